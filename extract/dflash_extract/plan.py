@@ -1,0 +1,69 @@
+"""Pure decisions made before the target runs: layers, the split, shards and batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import shown
+
+MAX_VAL_DOCUMENTS = 2000
+_MAX_PADDING = 0.1
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    members: np.ndarray  # positions in the corpus
+    starts: np.ndarray  # each member's first row in the split's arrays
+    shards: int
+
+
+def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
+    last = num_layers - 2  # transformers and the engines give the last layer's output only after the final norm
+    if last < 0:
+        raise DFlashError("the target has a single layer, and the last cannot be an anchor layer; give a deeper one")
+    if asked is None:
+        first, deepest = (1, num_layers - 3) if num_layers >= 4 else (0, last)
+        return sorted({round(first + step * (deepest - first) / 4) for step in range(5)})
+    if not asked or len(set(asked)) < len(asked) or not all(0 <= layer <= last for layer in asked):
+        raise DFlashError(
+            f"--layers {shown(asked)} does not fit a target of {num_layers} layers; "
+            f"give different ids from 0 to {last} (the last layer cannot be used)"
+        )
+    return sorted(asked)
+
+
+def held_out(hashes: np.ndarray, fraction: float) -> np.ndarray:
+    """Which documents are for validation. It goes by content, so copies stay on one side."""
+    if fraction in (0, 1):
+        return np.full(len(hashes), bool(fraction))
+    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS)
+    return (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
+
+
+def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:
+    """Fill shards with whole documents, in order."""
+    starts = []
+    shard = used = 0
+    for length in lengths:
+        if used + length > shard_tokens:
+            shard, used = shard + 1, 0
+        starts.append(shard * shard_rows + used)
+        used += length
+    return SplitPlan(members, np.array(starts, np.int64), shard + 1 if starts else 0)
+
+
+def batches(lengths: Sequence[int], batch_tokens: int) -> Iterator[list[int]]:
+    """Group documents of like length, longest first so that a lack of memory shows at once."""
+    batch: list[int] = []
+    real = 0
+    for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
+        padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
+        if padded > batch_tokens or real + lengths[index] < (1 - _MAX_PADDING) * padded:
+            yield batch
+            batch, real = [], 0
+        batch.append(index)
+        real += lengths[index]
+    if batch:
+        yield batch

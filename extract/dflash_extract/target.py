@@ -1,0 +1,126 @@
+"""The loaded target: anchor-layer states and the teacher for a batch of documents.
+
+Hooks take just the wanted layers and the head's input, so neither all layers' states nor a batch's
+full logits are ever held. Each document has its own right-padded row: packing several into one leaks
+between them through recurrent layers.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from dflash_extract.checkpoint import Checkpoint, fingerprint
+from dflash_shared.errors import DFlashError
+from dflash_shared.store.head import Embedding, Head
+from dflash_shared.store.layout import TargetInfo
+
+
+@dataclass(frozen=True)
+class States:
+    """One document's outputs, in the target's dtype and on its device."""
+
+    hidden: Tensor  # [tokens, layers, width]
+    final: Tensor  # [tokens, width], the head's input
+
+
+class Target:
+    def __init__(self, checkpoint: Checkpoint, layers: list[int], device: torch.device) -> None:
+        self._checkpoint = checkpoint
+        self._model = checkpoint.load_model(device)
+        self._device = device
+        blocks = self._decoder_layers()
+        self._tapped = [blocks[layer] for layer in layers]
+        self._head_module = self._model.get_output_embeddings()
+        self.embedding = self._measure_embedding()
+        self.head = self._measure_head()
+
+    @torch.inference_mode()
+    def run(self, documents: Sequence[Tensor]) -> list[States]:
+        """documents: each `[tokens]`."""
+        tokens = pad_sequence(list(documents), batch_first=True).to(self._device, torch.long)
+        mask = pad_sequence([torch.ones(len(each), dtype=torch.long) for each in documents], batch_first=True)
+        seen: dict[int | str, Tensor] = {}
+
+        def keep_output(slot: int, module: nn.Module, inputs: Any, output: Any) -> None:
+            # A copy, since the next layer may add to its input in place.
+            seen[slot] = (output if isinstance(output, Tensor) else output[0]).clone()
+
+        def keep_head_input(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            seen["final"] = inputs[0]
+            return inputs[0][:1, :1]  # the model's own logits are not used
+
+        with ExitStack() as hooks:
+            for slot, layer in enumerate(self._tapped):
+                hooks.enter_context(layer.register_forward_hook(partial(keep_output, slot)))
+            hooks.enter_context(self._head_module.register_forward_pre_hook(keep_head_input))
+            self._model(input_ids=tokens, attention_mask=mask.to(self._device), use_cache=False)
+        shape = (*tokens.shape, self.embedding.weight.shape[1])
+        if len(seen) <= len(self._tapped) or any(each.shape != shape for each in seen.values()):
+            raise self._unfit("its layers do not give one state of the embedding's width for each token")
+        hidden = torch.stack([seen[slot] for slot in range(len(self._tapped))], dim=2)
+        return [States(hidden[row, : len(each)], seen["final"][row, : len(each)]) for row, each in enumerate(documents)]
+
+    def info(self) -> TargetInfo:
+        checkpoint, config = self._checkpoint, self._checkpoint.text_config
+        rope = getattr(config, "rope_parameters", None) or {}
+        dense = not any(getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
+        intermediate = getattr(config, "intermediate_size", None)
+        return TargetInfo(
+            model=checkpoint.name,
+            revision=checkpoint.revision,
+            fingerprint=fingerprint(self._model),
+            model_type=checkpoint.config.model_type,
+            dtype=str(self._model.dtype).removeprefix("torch."),
+            num_layers=checkpoint.num_layers,
+            width=self.embedding.weight.shape[1],
+            vocab_size=checkpoint.vocab_size,
+            intermediate_size=intermediate if dense and isinstance(intermediate, int) else None,
+            max_positions=checkpoint.max_positions,
+            rope_theta=(rope.get("full_attention") or rope).get("rope_theta"),
+            bos_token_id=getattr(config, "bos_token_id", None),
+            stop_token_ids=checkpoint.stop_ids,
+            spare_token_ids=checkpoint.spare_token_ids(),
+            embedding_scale=self.embedding.scale,
+            logit_scale=self.head.scale,
+            logit_cap=self.head.cap,
+            tied_head=torch.equal(self.head.weight, self.embedding.weight),
+            head_bias=self.head.bias is not None,
+        )
+
+    def _decoder_layers(self) -> nn.ModuleList:
+        for module in (*self._model.get_decoder().modules(), *self._model.modules()):
+            if isinstance(module, nn.ModuleList) and len(module) == self._checkpoint.num_layers:
+                return module
+        raise self._unfit(f"its {self._checkpoint.num_layers} layers are not in one list")
+
+    def _measure_embedding(self) -> Embedding:
+        module = self._model.get_input_embeddings()
+        weight = module.weight.detach()
+        tokens = torch.arange(min(len(weight), 256), device=self._device)
+        scale = (module(tokens).float().norm() / weight[tokens].float().norm()).item()
+        return Embedding(weight, 1.0 if abs(scale - 1) < 1e-6 else float(f"{scale:.7g}"))
+
+    @torch.inference_mode()
+    def _measure_head(self) -> Head:
+        """Find the scale and cap by passing known logits through: each family names them differently."""
+        module = self._head_module
+        if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
+            raise self._unfit("its head is not a plain linear layer")
+        sent = torch.tensor([2.0**-12, 8.0, 2.0**20, 2.0**21], device=self._device)
+        with module.register_forward_hook(lambda _, inputs, output: sent[None, :, None].expand_as(output).clone()):
+            tokens = torch.zeros(1, len(sent), dtype=torch.long, device=self._device)
+            small, middle, large, larger = self._model(input_ids=tokens, use_cache=False).logits[0, :, 0].tolist()
+        scale, cap = float(f"{small * 2**12:.7g}"), large if large == larger else None
+        expected = Head(torch.ones(1, 1), None, scale, cap)(torch.tensor([[8.0]])).item()
+        if abs(expected - middle) > 1e-2 * abs(middle):
+            raise self._unfit("its logits are not a scaled or capped output of its head")
+        return Head(module.weight.detach(), module.bias, scale, cap)
+
+    def _unfit(self, why: str) -> DFlashError:
+        return DFlashError(f"{self._checkpoint.name} cannot have a DFlash drafter, because {why}; give another --model")

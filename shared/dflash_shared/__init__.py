@@ -1,0 +1,18 @@
+"""What both stages share: the store, settings and the terminal. The names below are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dflash_shared.errors import DFlashError
+
+if TYPE_CHECKING:
+    from dflash_shared.store.reader import Document, Store, open_store
+
+__all__ = ["DFlashError", "Document", "Store", "open_store"]
+
+
+def __getattr__(name: str) -> Any:
+    # The reader imports torch, which `--help` should not wait for.
+    if name in __all__:
+        return getattr(import_module("dflash_shared.store.reader"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,45 @@
+"""Writes that a crash cannot leave half done, and locks that keep a second writer out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from dflash_shared.errors import DFlashError
+
+LOCK = ".lock"
+PARTIAL = ".partial"
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(path.name + PARTIAL)
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether nothing of anyone's would be lost or mixed up by writing into `folder`."""
+    if not folder.exists():
+        return True
+    return folder.is_dir() and all(each.name == LOCK or each.suffix == PARTIAL for each in folder.iterdir())
+
+
+@contextmanager
+def sole_writer(path: Path, lock_file: Path | None = None) -> Iterator[None]:
+    """Hold the lock of `path`, by default a file inside it. The system frees it if the process dies."""
+    lock_file = lock_file or path / LOCK
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(lock_file).acquire(blocking=False)
+    except Timeout:
+        raise DFlashError(f"another process is writing {path}; wait for it or choose another path") from None
+    with held:
+        yield

@@ -1,0 +1,108 @@
+"""A setting is declared once, as a pydantic field. Its flag, TOML key and checks follow from that."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+from dflash_shared.errors import DFlashError, reason
+
+CONFIG_VERSION = 1
+
+
+def setting(default: Any, text: str, group: str, *, free: bool = False, **limits: Any) -> Any:
+    """Declare a setting, required if `default` is `...`. A `free` one may change when work is resumed."""
+    return Field(default, description=text, json_schema_extra={"group": group, "free": free}, **limits)
+
+
+def traits(field: FieldInfo) -> dict[str, Any]:
+    assert isinstance(field.json_schema_extra, dict)
+    return field.json_schema_extra
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return [value] if isinstance(value, int) else value
+
+
+IntList = Annotated[list[int], BeforeValidator(split_commas)]
+
+
+def shown(value: Any) -> str:
+    """A value as it would be typed after its flag."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value)) or "''"
+    return "unset" if value is None else str(value)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> Self:
+        """Defaults, overridden by the TOML file, overridden by the flags that were given."""
+        given = {name: value for name, value in flags.items() if value is not None}
+        values = cls.merge(_read_toml(file) if file else {}, given)
+        try:
+            settings = cls.model_validate(values)
+        except ValidationError as error:
+            # A mistyped key is the likely cause of any other complaint, so it goes first.
+            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+            name = str(problem["loc"][0])
+            if problem["type"] == "missing" and name not in values:
+                raise DFlashError(f"{flag(name)} is required; see --help") from None
+            if problem["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(name.replace("-", "_"), cls.model_fields, n=1)
+                cure = f'did you mean "{close[0]}"?' if close else "keys are the flags' names with underscores"
+                raise DFlashError(f'{file}: "{name}" is not a setting; {cure}') from None
+            where = flag(name) if name in given else f"{file}: {name} ="
+            rule = problem["msg"].replace("Input", "it")
+            raise DFlashError(f"{where} {values[name]!r} is not valid; {rule}") from None
+        for name, value in values.items():
+            if isinstance(value, bool) and not isinstance(getattr(settings, name), bool):
+                raise DFlashError(f"{file}: {name} is not a switch; give it a value, not true or false")
+        return settings
+
+    @classmethod
+    def merge(cls, from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
+        return from_file | from_flags
+
+    def binding(self) -> dict[str, Any]:
+        """The settings that decide the result, as JSON values."""
+        fields = type(self).model_fields
+        return self.model_dump(mode="json", include={name for name in fields if not traits(fields[name])["free"]})
+
+
+def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: Path, out_flag: str) -> None:
+    """Refuse to continue work that was begun with other settings."""
+    changed = [name for name in wanted if saved.get(name) != wanted[name]]
+    if changed:
+        details = " and ".join(f"{flag(n)} {shown(saved.get(n))} (now {shown(wanted[n])})" for n in changed[:3])
+        raise DFlashError(f"{path} was made with {details}; repeat its settings or choose another {out_flag}")
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        raise DFlashError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise DFlashError(f"{file} is not valid TOML ({reason(error)}); correct that line") from None
+    require_version(values.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, file)
+    return values
+
+
+def require_version(found: object, supported: int, path: Path) -> None:
+    if found != supported:
+        raise DFlashError(
+            f"{path} has format version {found} and this release reads version {supported}; upgrade dflash-offline"
+        )

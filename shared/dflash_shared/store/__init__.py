@@ -1,0 +1,1 @@
+"""The store: its format, and reading it. `dflash_extract.writer` writes it."""
