@@ -20,8 +20,7 @@ def setting(default: Any, text: str, group: str, *, free: bool = False, **limits
 
 
 def traits(field: FieldInfo) -> dict[str, Any]:
-    assert isinstance(field.json_schema_extra, dict)
-    return field.json_schema_extra
+    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
 
 
 def flag(name: str) -> str:
@@ -78,8 +77,8 @@ class Settings(BaseModel):
 
     def binding(self) -> dict[str, Any]:
         """The settings that decide the result, as JSON values."""
-        fields = type(self).model_fields
-        return self.model_dump(mode="json", include={name for name in fields if not traits(fields[name])["free"]})
+        free = {name for name, field in type(self).model_fields.items() if traits(field).get("free")}
+        return self.model_dump(mode="json", exclude=free)
 
 
 def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: Path, out_flag: str) -> None:

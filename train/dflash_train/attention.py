@@ -1,0 +1,85 @@
+"""Two ways to compute the same attention: FlexAttention for a GPU, and plain products for any device.
+
+Each takes the blocks and a layer's window, and returns a function of
+    query: [blocks, slots, heads, head size]
+    key, value: [blocks, slots, kv heads, head size]
+    context_key, context_value: [tokens, kv heads, head size]
+whose result has the query's shape.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from dflash_train.blocks import Blocks
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[[Blocks, int | None], Attend]
+
+_TILE = 128  # FlexAttention skips work in tiles of this size
+
+
+def plain_attention(blocks: Blocks, window: int | None) -> Attend:
+    """A document at a time, so that a block costs its own context and not the row."""
+    first, sees_slot = blocks.first_context(window), blocks.sees_slot(window)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
+        # n blocks, q and k slots, h kv heads, g query heads for each, t tokens, d head size
+        grouped = query.unflatten(2, (key.shape[2], -1)) * query.shape[-1] ** -0.5
+        lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
+        counts = [own.stop - own.start for _, own in blocks.documents]
+        parts = [each.split(counts) for each in (grouped, key, value)]
+        parts += [each.split(lengths) for each in (context_key, context_value)]
+        results = []
+        for (tokens, own), q, k, v, context_k, context_v in zip(blocks.documents, *parts, strict=True):
+            index = torch.arange(tokens.start, tokens.stop, device=query.device)
+            sees_token = (index >= first[own, :, None]) & (index < blocks.anchors[own, None, None])
+            to_context = torch.einsum("nqhgd,thd->hgnqt", q, context_k).masked_fill(~sees_token, -torch.inf)
+            to_block = torch.einsum("nqhgd,nkhd->hgnqk", q, k).masked_fill(~sees_slot, -torch.inf)
+            weights = torch.cat([to_context, to_block], -1).softmax(-1, dtype=torch.float32).to(v.dtype)
+            on_context, on_block = weights.split([len(index), len(sees_slot)], -1)
+            results.append(
+                torch.einsum("hgnqt,thd->nqhgd", on_context, context_v) + torch.einsum("hgnqk,nkhd->nqhgd", on_block, v)
+            )
+        return torch.cat(results).flatten(2, 3)
+
+    return attend
+
+
+def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: int, max_anchors: int) -> Attend:
+    """Pads every row to the same shape, so that the kernel compiles once."""
+    count, size = blocks.tokens.shape
+    tokens, queries = (-(-length // _TILE) * _TILE for length in (token_budget, max_anchors * size))
+    device = blocks.tokens.device
+    # A query sees two runs of keys: part of the context, and part of its own block, which lies after it.
+    sees_slot = blocks.sees_slot(window).int()
+    own_first = tokens + size * torch.arange(count, device=device)[:, None] + sees_slot.argmax(1)
+    bounds = (blocks.first_context(window), blocks.anchors[:, None].expand(-1, size), own_first, own_first + sees_slot.sum(1))
+    first, stop, block_first, block_stop = (F.pad(each.flatten(), (0, queries - count * size)).int() for each in bounds)
+
+    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return ((k >= first[q]) & (k < stop[q])) | ((k >= block_first[q]) & (k < block_stop[q]))
+
+    mask = create_block_mask(visible, None, None, queries, tokens + queries, device=device)
+    kernel = _compiled_flex() if device.type == "cuda" else flex_attention
+
+    def padded(rows: Tensor, length: int) -> Tensor:
+        return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows))).transpose(0, 1)[None]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
+        keys = torch.cat([padded(context_key, tokens), padded(key.flatten(0, 1), queries)], 2)
+        values = torch.cat([padded(context_value, tokens), padded(value.flatten(0, 1), queries)], 2)
+        result = kernel(padded(query.flatten(0, 1), queries).contiguous(), keys, values, block_mask=mask, enable_gqa=True)
+        assert isinstance(result, Tensor)
+        return result[0].transpose(0, 1)[: count * size].unflatten(0, (count, size))
+
+    return attend
+
+
+@functools.cache
+def _compiled_flex() -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, dynamic=False)

@@ -1,0 +1,106 @@
+"""Acceptance length over a store's documents, with its interval."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dflash_shared.devices import pick_device
+from dflash_shared.errors import DFlashError
+from dflash_shared.store.head import Embedding, Head
+from dflash_shared.store.reader import Store, open_store
+from dflash_shared.terminal import progress
+from dflash_train.loading import load_drafter, require_fit
+from dflash_train.model import Drafter
+from dflash_train.precision import compute_dtype
+from dflash_train.replay import Step, match_lengths, walk
+from dflash_train.states import StateDecoder
+
+_RESAMPLES = 4000
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    acceptance_length: float
+    interval: tuple[float, float] | None  # 95%, over documents; one document gives none
+    steps: int
+    tokens: int
+    documents: int
+    by_position: list[float | None]  # the share of steps that accept drafted token 1, 2, ...
+
+
+def evaluate(path: Path, store_path: Path, split: str, limit: int | None, device_name: str) -> dict[str, Any]:
+    store = open_store(store_path)
+    members = replayable(store, split, limit)
+    if not members:
+        cure = "extract longer answers" if store.members(split) else "choose another --split"
+        raise DFlashError(f"the store {store_path} has no answer to replay in --split {split}; {cure}")
+    device = pick_device(device_name)
+    saved = load_drafter(path)
+    require_fit(saved, store, path)
+    with progress("eval", len(members), "documents") as advance:
+        result = measure(saved.drafter.to(device), store, members, *store.ends(device, compute_dtype(device)), advance)
+    return asdict(result) | {"split": split, "answers": _answers(store, members), "control": saved.drafter.config.control}
+
+
+def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:
+    """The split's documents that have an anchor, or `limit` of them spread evenly."""
+    members = [(name, index) for name, index in store.members(split) if store.index(name)["anchors"][index]]
+    count = min(limit or len(members), len(members))
+    return [members[n * len(members) // count] for n in range(count)]
+
+
+def measure(
+    drafter: Drafter,
+    store: Store,
+    members: Sequence[tuple[str, int]],
+    embedding: Embedding,
+    head: Head,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Acceptance:
+    decoder = StateDecoder(store, drafter.config, head.weight.device)
+    walks = []
+    for split, index in members:
+        document = store.read(split, index, drafter.config.layers)
+        matched = match_lengths(drafter, document, decoder.clean(document), embedding, head)
+        walks.append(list(walk(document.loss_mask, matched)))
+        advance(1)
+    return summarise(walks, drafter.config.block_size)
+
+
+def summarise(walks: Sequence[Sequence[Step]], block_size: int) -> Acceptance:
+    """walks: each document's steps."""
+    tokens = np.array([sum(step.produced for step in steps) for steps in walks])
+    counts = np.array([len(steps) for steps in walks])
+    matched, left = np.array([(step.matched, step.left) for steps in walks for step in steps]).T
+    return Acceptance(
+        acceptance_length=float(tokens.sum() / counts.sum()),
+        interval=ratio_interval(tokens, counts) if len(walks) > 1 else None,
+        steps=int(counts.sum()),
+        tokens=int(tokens.sum()),
+        documents=len(walks),
+        by_position=[
+            float((matched[left >= slot] >= slot).mean()) if left.max() >= slot else None
+            for slot in range(1, block_size)
+        ],
+    )
+
+
+def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float]:
+    """A percentile bootstrap of whole documents, because the steps of one document are not independent."""
+    generator = np.random.default_rng(0)
+    draws = (generator.integers(len(steps), size=len(steps)) for _ in range(_RESAMPLES))
+    low, high = np.quantile([tokens[draw].sum() / steps[draw].sum() for draw in draws], [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _answers(store: Store, members: Sequence[tuple[str, int]]) -> str:
+    """Whose answers these are, which decides what replay means."""
+    manifest = store.manifest
+    sources = {int(store.index(split)["source"][index]) for split, index in members}
+    samplings = [manifest.sources[source].sampling or {} for source in sources]
+    if any(each.get("model") != manifest.target.model for each in samplings):
+        return "unknown"
+    return "greedy" if all(each.get("temperature") == 0 for each in samplings) else "sampled"

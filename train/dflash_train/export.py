@@ -1,0 +1,39 @@
+"""`dflash-train export`: a run's latest checkpoint as a folder that engines load."""
+
+import filecmp
+import json
+import shutil
+from pathlib import Path
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.files import PARTIAL, is_vacant
+from dflash_train.loading import load_run
+from dflash_train.published import CONFIG_FILE, VERSION_KEY, to_published
+from dflash_train.run_folder import MODEL, write_tensors
+
+
+def export(run: Path, out: Path, overwrite: bool) -> None:
+    info, drafter = load_run(run)
+    if info.drafter.control:
+        raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
+    if not is_vacant(out) and not _is_export(out):
+        raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
+    staged = out / f"export{PARTIAL}"
+    staged.mkdir(parents=True, exist_ok=True)
+    try:
+        config = to_published(info.drafter, info.target)
+        (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        weights = {name: each.bfloat16() for name, each in drafter.served_weights().items()}
+        write_tensors(staged / MODEL, weights, {"format": "pt"})
+        names = (CONFIG_FILE, MODEL)
+        if not overwrite and any((out / n).exists() and not filecmp.cmp(staged / n, out / n, shallow=False) for n in names):
+            raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
+        for name in names:
+            (staged / name).replace(out / name)
+    finally:
+        shutil.rmtree(staged)
+
+
+def _is_export(folder: Path) -> bool:
+    file = folder / CONFIG_FILE
+    return file.is_file() and VERSION_KEY.encode() in file.read_bytes()

@@ -1,0 +1,99 @@
+"""Check the settings against the store, and fill in the defaults that depend on it."""
+
+from typing import Any
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import shown
+from dflash_shared.store.layout import TargetInfo
+from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
+from dflash_train.model import DrafterConfig
+from dflash_train.packing import RowOrder
+from dflash_train.settings import DEFAULT_EPOCHS, ResolvedSettings, TrainSettings
+
+
+def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
+    _check_store(settings, store)
+    if settings.steps and settings.epochs:
+        raise DFlashError("--steps and --epochs both set the run's length; give one of them")
+    layers = sorted(set(settings.layers or store.layers))
+    store.require_layers(layers, "--layers")
+    noise_layers = layers[:-1] if settings.noise_layers is None else sorted(set(settings.noise_layers))
+    if not set(noise_layers) <= set(layers):
+        raise DFlashError(f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}")
+    defaults = {
+        "gamma": 1 + 0.375 * settings.block_size,  # the line through the published (8, 4) and (16, 7)
+        "noise_end": settings.noise_start / 5,
+        "lr": 1e-3 if settings.optimizer == "muon" else 6e-4,
+    }
+    derived = {
+        "steps": settings.steps or _steps(settings, store),
+        "epochs": None,
+        "layers": layers,
+        "noise_layers": noise_layers,
+        "mask_token_id": _mask_token(settings.mask_token_id, store),
+    }
+    given = settings.model_dump(exclude_none=True)
+    return ResolvedSettings(**defaults | given | derived | _sizes(settings, store.manifest.target))
+
+
+def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterConfig:
+    sliding = settings.sliding_layers
+    return DrafterConfig(
+        width=target.width,
+        windows=[settings.sliding_window] * sliding + [None] * (settings.num_draft_layers - sliding),
+        **settings.model_dump(include=set(DrafterConfig.model_fields)),
+    )
+
+
+def _check_store(settings: TrainSettings, store: Store) -> None:
+    manifest = store.manifest
+    if not manifest.splits["train"].documents:
+        raise DFlashError(f"the store {store.path} has no training documents; extract one with --val-fraction below 1")
+    index = store.index("train")
+    if not index["anchors"].any():
+        raise DFlashError(f"the store {store.path} never has two supervised tokens in a row; extract longer answers")
+    longest = index[index["length"].argmax()]
+    if longest["length"] > settings.token_budget:
+        raise DFlashError(
+            f"{manifest.sources[longest['source']].file} line {longest['line']} in the store {store.path} has "
+            f"{longest['length']} tokens, more than --token-budget {settings.token_budget}; raise it to that"
+        )
+    if settings.loss == "kl" and settings.teacher == "top-k" and not manifest.top_k:
+        raise DFlashError(f"the store {store.path} has no top-k teacher for --loss kl; use --loss ce")
+    if settings.loss == "kl" and settings.teacher == "exact" and not manifest.final_hidden:
+        raise DFlashError(f"--teacher exact needs a store extracted with --final-hidden, which {store.path} was not")
+
+
+def _steps(settings: TrainSettings, store: Store) -> int:
+    order = RowOrder(store.index("train"), settings)
+    return -(-order.rows_in(settings.epochs or DEFAULT_EPOCHS) // settings.rows_per_step)
+
+
+def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:
+    head_dim = settings.head_dim or (128 if target.width >= 2048 else 64)
+    heads = settings.num_heads or max(1, min(32, target.width // head_dim))
+    kv_heads = settings.num_kv_heads or min(n for n in range(1, heads + 1) if heads % n == 0 and 4 * n >= heads)
+    if heads % kv_heads:
+        raise DFlashError(f"--num-kv-heads {kv_heads} does not divide the {heads} query heads; choose a divisor")
+    if settings.sliding_layers > settings.num_draft_layers:
+        raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
+    return {
+        "head_dim": head_dim,
+        "num_heads": heads,
+        "num_kv_heads": kv_heads,
+        "intermediate_size": settings.intermediate_size or target.intermediate_size or 3 * target.width,
+        "rope_theta": settings.rope_theta or target.rope_theta or 1e6,
+    }
+
+
+def _mask_token(asked: int | None, store: Store) -> int:
+    counts = store.tensor("statistics/token_counts")
+    if asked is not None and asked >= len(counts):
+        raise DFlashError(f"--mask-token-id {asked} is outside the vocabulary; give an id below {len(counts)}")
+    spare = [token for token in store.manifest.target.spare_token_ids if counts[token] == 0]
+    rarest = len(counts) - 1 - int(counts.flip(0).argmin())
+    token = asked if asked is not None else spare[0] if spare else rarest
+    if counts[token]:
+        note(f"warning: the mask token {token} also occurs in the data, {int(counts[token]):,} times")
+    return token

@@ -1,0 +1,104 @@
+"""The settings of `dflash-train run`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from dflash_shared.settings import IntList, Settings, setting, split_commas
+
+DEFAULT_EPOCHS = 6
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainSettings(Settings):
+    """None stands for a default that depends on the store. `resolve.py` fills those in."""
+
+    store: Path = setting(..., "The store to train from.", "Run", free=True)
+    out: Path = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
+    steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
+    epochs: int | None = setting(None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1)
+    seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
+    control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
+    device: str = setting("auto", "Torch device; auto is the best one present.", "Run", free=True)
+
+    token_budget: int = setting(8192, "Most tokens in a row.", "Batches", ge=2)
+    max_batch_size: int = setting(64, "Most documents in a row.", "Batches", ge=1)
+    max_anchors: int = setting(512, "Most anchors in a row.", "Batches", ge=1)
+    rows_per_step: int = setting(1, "Rows in one optimiser step.", "Batches", ge=1)
+    prefetch: int = setting(4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0)
+
+    layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
+    block_size: int = setting(16, "Slots in a block, the anchor's included.", "Drafter", ge=2)
+    num_draft_layers: int = setting(5, "The drafter's layers.", "Drafter", ge=1)
+    num_heads: int | None = setting(None, "Query heads. Default: width / head size, at most 32.", "Drafter", ge=1)
+    num_kv_heads: int | None = setting(None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1)
+    head_dim: int | None = setting(
+        None, "Head size. Default: 128, or 64 below width 2,048.", "Drafter", ge=2, multiple_of=2
+    )
+    intermediate_size: int | None = setting(
+        None, "MLP size. Default: a dense target's, else three times the width.", "Drafter", ge=1
+    )
+    sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0)
+    sliding_window: int = setting(2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2)
+    rope_theta: float | None = setting(None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0)
+    mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
+
+    loss: Literal["ce", "kl"] = setting("kl", "Cross-entropy to the tokens, or KL to the teacher.", "Loss")
+    teacher: Literal["top-k", "exact"] = setting("top-k", "For KL; exact needs a store with --final-hidden.", "Loss")
+    weighting: Literal["decay", "streak"] = setting("decay", "How the slots of a block are weighted.", "Loss")
+    gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", gt=0)
+    streak_alpha: float = setting(0.5, "Smoothing of the streak weights.", "Loss", ge=0, le=1)
+
+    noise_type: Literal["gaussian", "uniform"] = setting(
+        "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
+    )
+    noise_start: float = setting(0.05, "Level at the end of the ramp.", "Noise", ge=0)
+    noise_end: float | None = setting(None, "Level at the last step. Default: a fifth of the start.", "Noise", ge=0)
+    noise_warmup: float = setting(0.04, "Share of the steps in the ramp from 0.", "Noise", ge=0, le=1)
+    noise_schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The path after the ramp.", "Noise")
+    noise_layers: IntList | None = setting(None, "Layers that get noise. Default: all but the deepest.", "Noise")
+    noise_scale: Literal["absolute", "relative"] = setting(
+        "absolute", "Relative measures the level in each channel's standard deviations.", "Noise"
+    )
+
+    optimizer: Literal["adamw", "muon"] = setting("adamw", "With muon, AdamW still trains the norms.", "Optimiser")
+    lr: float | None = setting(None, "Peak learning rate. Default: 6e-4, or 1e-3 with Muon.", "Optimiser", gt=0)
+    betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
+        (0.9, 0.95), "AdamW's betas.", "Optimiser"
+    )
+    weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0)
+    warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)
+    clip: float = setting(1.0, "Largest gradient norm; 0 does not clip.", "Optimiser", ge=0)
+
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", "Records", free=True, ge=1)
+    eval_every: int = setting(
+        1000, "Steps between validations, with one at the end; 0 has none.", "Records", free=True, ge=0
+    )
+    eval_documents: int = setting(64, "Documents in a validation.", "Records", free=True, ge=1)
+    checkpoint_every: int = setting(500, "Steps between checkpoints, with one at the end.", "Records", free=True, ge=1)
+    keep_checkpoints: int = setting(2, "How many of the latest checkpoints stay.", "Records", free=True, ge=1)
+
+    @classmethod
+    def merge(cls, from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
+        # Steps and epochs say the same thing, so either flag overrides both keys.
+        if {"steps", "epochs"} & set(from_flags):
+            from_file = {name: value for name, value in from_file.items() if name not in ("steps", "epochs")}
+        return from_file | from_flags
+
+
+class ResolvedSettings(TrainSettings):
+    """The same settings with nothing left to a default."""
+
+    steps: int
+    layers: list[int]
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    rope_theta: float
+    mask_token_id: int
+    gamma: float
+    noise_end: float
+    noise_layers: list[int]
+    lr: float

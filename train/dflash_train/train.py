@@ -1,0 +1,76 @@
+"""`dflash-train run`, top to bottom: resolve, resume, then step, log, validate and save."""
+
+from contextlib import closing
+
+import torch
+
+from dflash_shared.devices import pick_device
+from dflash_shared.errors import DFlashError
+from dflash_shared.files import sole_writer
+from dflash_shared.store.reader import Store, open_store
+from dflash_shared.terminal import note, progress
+from dflash_train import run_folder
+from dflash_train.batches import Batches
+from dflash_train.evaluate import measure, replayable
+from dflash_train.metrics import Metrics
+from dflash_train.prefetch import prefetch
+from dflash_train.resolve import drafter_config, resolve
+from dflash_train.settings import TrainSettings
+from dflash_train.step import Trainer
+
+
+def train(asked: TrainSettings) -> int:
+    """Train to the last step, from the latest checkpoint if there is one. Returns that step."""
+    store = open_store(asked.store)
+    settings, target, run = resolve(asked, store), store.manifest.target, asked.out
+    device = pick_device(settings.device)
+    info = run_folder.RunInfo(
+        store_id=store.manifest.id, target=target, drafter=drafter_config(settings, target), settings=settings.binding()
+    )
+    run_folder.check_destination(run, info)
+    with sole_writer(run):
+        run_folder.check_destination(run, info)  # again, now that nobody else can write
+        done = max(run_folder.checkpoint_steps(run), default=0)
+        if done == settings.steps:
+            note(f"{run} is already finished")
+            return done
+        try:
+            trainer = Trainer(store, settings, device)
+            if done:
+                folder = run_folder.checkpoint_folder(run, done)
+                trainer.drafter.load_state_dict(run_folder.read_tensors(folder / run_folder.MODEL))
+                trainer.optimizer.restore(run_folder.read_tensors(folder / run_folder.OPTIMIZER))
+                note(f"resuming {run} after step {done}")
+            run_folder.write_run(run, info, settings)
+            _loop(trainer, store, done)
+        except torch.OutOfMemoryError:
+            raise DFlashError("the device ran out of memory; start a run with fewer --max-anchors") from None
+    return settings.steps
+
+
+def _loop(trainer: Trainer, store: Store, done: int) -> None:
+    settings, run = trainer.settings, trainer.settings.out
+    validation = replayable(store, "val", settings.eval_documents) if settings.eval_every else []
+    metrics = Metrics(run / run_folder.METRICS_FILE, settings, done)
+    batches = prefetch(Batches(store, settings), range(done + 1, settings.steps + 1), settings.prefetch)
+    accepted = ""
+    with closing(batches), progress("train", settings.steps, "steps", done) as advance:
+        for fetched in batches:
+            step, last = fetched.step, fetched.step == settings.steps
+            result = trainer.step(step, fetched.value)
+            metrics.add(result, fetched)
+            validate = bool(validation) and (last or step % settings.eval_every == 0)
+            save = last or step % settings.checkpoint_every == 0
+            # A checkpoint always ends an interval, so a resumed run logs what an unbroken one would.
+            if validate or save or step == 1 or step % settings.log_every == 0:
+                line = metrics.summary(step)
+                if validate:
+                    length = measure(trainer.drafter, store, validation, trainer.embedding, trainer.head).acceptance_length
+                    line["val_acceptance_length"] = length
+                    accepted = f"  acceptance {length:.2f}"
+                metrics.write(line)
+                if save:
+                    files = {run_folder.MODEL: trainer.drafter.state_dict(), run_folder.OPTIMIZER: trainer.optimizer.tensors()}
+                    run_folder.save_checkpoint(run, step, files, settings.keep_checkpoints)
+                metrics.restart()
+            advance(1, f"loss {result.loss:.3f}{accepted}")
