@@ -39,7 +39,12 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         with self._loading("has no tokenizer that can be loaded", "add its files or give token rows"):
-            return transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
+            if not tokenizer.encode("text", add_special_tokens=False) or len(tokenizer) <= len(
+                tokenizer.all_special_ids
+            ):
+                raise ValueError("its vocabulary is empty")  # what some families make of missing files
+            return tokenizer
 
     @cached_property
     def optional_tokenizer(self) -> Any:

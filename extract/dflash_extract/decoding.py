@@ -15,6 +15,8 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release of transformers and family of model
+
 
 @torch.inference_mode()
 def answer_batch(
@@ -35,17 +37,17 @@ def answer_batch(
         for each in prompts
     ]
     accepted = inspect.signature(model.forward).parameters
-    cache_name = "cache_params" if "cache_params" in accepted else "past_key_values"
+    cache_name = next((name for name in _CACHE_NAMES if name in accepted), _CACHE_NAMES[0])
     answers: list[list[int]] = [[] for _ in prompts]
     running = list(range(len(prompts)))
     cache = None
     while True:
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1, cache_name: cache}
+        optional = {"position_ids": positions, "logits_to_keep": 1}
         given = {name: value for name, value in optional.items() if name in accepted}
-        output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **given)
+        output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **given, **{cache_name: cache})
         cache = output.get(cache_name)
-        if cache is None:
+        if cache is None or cache_name not in accepted:
             raise DFlashError(f"--model {checkpoint.name} keeps no decoding cache; answer the prompts with an engine")
         tokens = _choose(output.logits[:, -1].float(), [generators[row] for row in running], settings)[:, None]
         for row, token in zip(running, tokens[:, 0].tolist(), strict=True):

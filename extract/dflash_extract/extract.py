@@ -32,7 +32,9 @@ def extract(settings: ExtractSettings) -> None:
         try:
             _fill(writer, request.target, batch_tokens)
         except torch.OutOfMemoryError:
-            raise DFlashError(f"the device ran out of memory; repeat with --batch-tokens below {batch_tokens}") from None
+            raise DFlashError(
+                f"the device ran out of memory; repeat with --batch-tokens below {batch_tokens}"
+            ) from None
 
 
 def _fill(writer: StoreWriter, target: Target, batch_tokens: int) -> None:

@@ -11,7 +11,9 @@ class TargetSettings(Settings):
     model: str = setting(..., "The target: a Hub id or a folder.", "Input", free=True, min_length=1)
     data: Path = setting(..., "JSONL rows of `messages`, or of `input_ids` and `loss_mask`.", "Input", free=True)
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Input", free=True)
-    chat_template: Path | None = setting(None, "Jinja file to use in place of the model's template.", "Input", free=True)
+    chat_template: Path | None = setting(
+        None, "Jinja file to use in place of the model's template.", "Input", free=True
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The target's precision; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
     )

@@ -43,7 +43,11 @@ class StoreWriter:
 
     def write_plan(self, corpus: Corpus, plans: Mapping[str, SplitPlan], tables: Mapping[str, Tensor]) -> None:
         """Everything but the target's outputs. From here on the data file is no longer needed."""
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {layout.MANIFEST_KEY: self.manifest.model_dump()}}
+        group = {
+            "zarr_format": 3,
+            "node_type": "group",
+            "attributes": {layout.MANIFEST_KEY: self.manifest.model_dump()},
+        }
         write_atomically(self.path / "zarr.json", json.dumps(group, indent=2))
         for name, table in tables.items():
             self._write_table(name, layout.to_stored(table))
@@ -103,7 +107,12 @@ class StoreWriter:
         self._create(name, table.shape, table.dtype, (max(rows, 1), *table.shape[1:]), None)[:] = table
 
     def _create(
-        self, name: str, shape: tuple[int, ...], dtype: np.dtype, chunks: tuple[int, ...], shards: tuple[int, ...] | None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        chunks: tuple[int, ...],
+        shards: tuple[int, ...] | None,
     ) -> zarr.Array:
         # Shuffling bytes puts bf16's exponents together, and they are the part that compresses.
         compressors = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize), Crc32cCodec()]

@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done, and locks that keep a second writer out."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,10 +37,16 @@ def is_vacant(folder: Path) -> bool:
 def sole_writer(path: Path, lock_file: Path | None = None) -> Iterator[None]:
     """Hold the lock of `path`, by default a file inside it. The system frees it if the process dies."""
     lock_file = lock_file or path / LOCK
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    folder = lock_file.parent
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(lock_file).acquire(blocking=False)
     except Timeout:
         raise DFlashError(f"another process is writing {path}; wait for it or choose another path") from None
     with held:
-        yield
+        try:
+            yield
+        finally:
+            if created and list(folder.iterdir()) == [lock_file]:  # refused before anything was written
+                shutil.rmtree(folder, ignore_errors=True)

@@ -58,7 +58,12 @@ def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: i
     # A query sees two runs of keys: part of the context, and part of its own block, which lies after it.
     sees_slot = blocks.sees_slot(window).int()
     own_first = tokens + size * torch.arange(count, device=device)[:, None] + sees_slot.argmax(1)
-    bounds = (blocks.first_context(window), blocks.anchors[:, None].expand(-1, size), own_first, own_first + sees_slot.sum(1))
+    bounds = (
+        blocks.first_context(window),
+        blocks.anchors[:, None].expand(-1, size),
+        own_first,
+        own_first + sees_slot.sum(1),
+    )
     first, stop, block_first, block_stop = (F.pad(each.flatten(), (0, queries - count * size)).int() for each in bounds)
 
     def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
@@ -73,7 +78,9 @@ def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: i
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
         keys = torch.cat([padded(context_key, tokens), padded(key.flatten(0, 1), queries)], 2)
         values = torch.cat([padded(context_value, tokens), padded(value.flatten(0, 1), queries)], 2)
-        result = kernel(padded(query.flatten(0, 1), queries).contiguous(), keys, values, block_mask=mask, enable_gqa=True)
+        result = kernel(
+            padded(query.flatten(0, 1), queries).contiguous(), keys, values, block_mask=mask, enable_gqa=True
+        )
         assert isinstance(result, Tensor)
         return result[0].transpose(0, 1)[: count * size].unflatten(0, (count, size))
 

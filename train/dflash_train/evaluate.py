@@ -42,7 +42,11 @@ def evaluate(path: Path, store_path: Path, split: str, limit: int | None, device
     require_fit(saved, store, path)
     with progress("eval", len(members), "documents") as advance:
         result = measure(saved.drafter.to(device), store, members, *store.ends(device, compute_dtype(device)), advance)
-    return asdict(result) | {"split": split, "answers": _answers(store, members), "control": saved.drafter.config.control}
+    return asdict(result) | {
+        "split": split,
+        "answers": _answers(store, members),
+        "control": saved.drafter.config.control,
+    }
 
 
 def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:

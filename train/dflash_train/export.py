@@ -26,7 +26,9 @@ def export(run: Path, out: Path, overwrite: bool) -> None:
         weights = {name: each.bfloat16() for name, each in drafter.served_weights().items()}
         write_tensors(staged / MODEL, weights, {"format": "pt"})
         names = (CONFIG_FILE, MODEL)
-        if not overwrite and any((out / n).exists() and not filecmp.cmp(staged / n, out / n, shallow=False) for n in names):
+        if not overwrite and any(
+            (out / n).exists() and not filecmp.cmp(staged / n, out / n, shallow=False) for n in names
+        ):
             raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
         for name in names:
             (staged / name).replace(out / name)

@@ -72,5 +72,7 @@ def _build(config: DrafterConfig, file: Path, extra: dict[str, Tensor]) -> Draft
     try:
         drafter.load_state_dict(weights | extra, assign=True)
     except RuntimeError:
-        raise DFlashError(f"the weights in {file} do not fit the config beside them; restore the original files") from None
+        raise DFlashError(
+            f"the weights in {file} do not fit the config beside them; restore the original files"
+        ) from None
     return drafter

@@ -20,7 +20,9 @@ def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
     store.require_layers(layers, "--layers")
     noise_layers = layers[:-1] if settings.noise_layers is None else sorted(set(settings.noise_layers))
     if not set(noise_layers) <= set(layers):
-        raise DFlashError(f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}")
+        raise DFlashError(
+            f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
+        )
     defaults = {
         "gamma": 1 + 0.375 * settings.block_size,  # the line through the published (8, 4) and (16, 7)
         "noise_end": settings.noise_start / 5,

@@ -17,7 +17,9 @@ class TrainSettings(Settings):
     store: Path = setting(..., "The store to train from.", "Run", free=True)
     out: Path = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
     steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
-    epochs: int | None = setting(None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1)
+    epochs: int | None = setting(
+        None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1
+    )
     seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
     control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
     device: str = setting("auto", "Torch device; auto is the best one present.", "Run", free=True)

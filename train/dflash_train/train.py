@@ -65,12 +65,17 @@ def _loop(trainer: Trainer, store: Store, done: int) -> None:
             if validate or save or step == 1 or step % settings.log_every == 0:
                 line = metrics.summary(step)
                 if validate:
-                    length = measure(trainer.drafter, store, validation, trainer.embedding, trainer.head).acceptance_length
+                    length = measure(
+                        trainer.drafter, store, validation, trainer.embedding, trainer.head
+                    ).acceptance_length
                     line["val_acceptance_length"] = length
                     accepted = f"  acceptance {length:.2f}"
                 metrics.write(line)
                 if save:
-                    files = {run_folder.MODEL: trainer.drafter.state_dict(), run_folder.OPTIMIZER: trainer.optimizer.tensors()}
+                    files = {
+                        run_folder.MODEL: trainer.drafter.state_dict(),
+                        run_folder.OPTIMIZER: trainer.optimizer.tensors(),
+                    }
                     run_folder.save_checkpoint(run, step, files, settings.keep_checkpoints)
                 metrics.restart()
             advance(1, f"loss {result.loss:.3f}{accepted}")

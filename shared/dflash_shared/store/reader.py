@@ -85,7 +85,9 @@ class Store:
         rows = slice(int(entry["start"]), int(entry["start"] + entry["length"]))
         states = [f"hidden/{layer}" for layer in layers]
         with self._reading(f"{split} shard {rows.start // self.manifest.shard_rows}"):
-            reads = {name: self._array(f"{split}/{name}")[rows].read() for name in ("tokens", "loss_mask", *states, *extras)}
+            reads = {
+                name: self._array(f"{split}/{name}")[rows].read() for name in ("tokens", "loss_mask", *states, *extras)
+            }
             got = {name: layout.from_stored(read.result()) for name, read in reads.items()}
         return Document(
             split=split,

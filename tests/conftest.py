@@ -1,0 +1,49 @@
+import pytest
+import torch
+from helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
+
+from dflash_shared import open_store
+
+torch.set_num_threads(1)  # the tensors are tiny, and threads only contend
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def target(shared):
+    return make_target(shared / "target")
+
+
+@pytest.fixture(scope="session")
+def data(shared):
+    return write_rows(shared / "data.jsonl", token_rows(40))
+
+
+@pytest.fixture(scope="session")
+def store_flags(target, data):
+    return {"model": target, "data": data, "layers": "0,2,4", "shard_tokens": 200, "val_fraction": 0.2, "top_k": 8}
+
+
+@pytest.fixture(scope="session")
+def store(shared, store_flags):
+    """Random documents, in several shards."""
+    extract("run", store=shared / "store", final_hidden=True, **store_flags)
+    return open_store(shared / "store")
+
+
+@pytest.fixture(scope="session")
+def run(shared, store):
+    train("run", store=store.path, out=shared / "run", steps=4, **SMALL_DRAFTER)
+    return shared / "run"
+
+
+@pytest.fixture(scope="session")
+def own_answers(shared, target):
+    """A store of the target's own greedy answers, which a drafter can learn."""
+    prompts = write_rows(shared / "prompts.jsonl", [chat(f"{n * 7919 % 1000} + {n}?") for n in range(96)])
+    extract("generate", model=target, data=prompts, out=shared / "answers.jsonl", max_new_tokens=40, device="cpu")
+    extract("run", model=target, data=shared / "answers.jsonl", store=shared / "own", val_fraction=0.125)
+    return open_store(shared / "own")

@@ -1,0 +1,165 @@
+import re
+import shutil
+
+import pytest
+import torch
+from helpers import (
+    FAMILIES,
+    REAL_MODEL,
+    ROOT,
+    chat,
+    extract,
+    load_target,
+    make_target,
+    read_lines,
+    snapshot,
+    token_rows,
+    write_rows,
+)
+
+from dflash_extract import extract as extraction
+from dflash_shared import DFlashError, open_store
+
+CPU = torch.device("cpu")
+
+
+def assert_store_equals_forward_pass(store, model):
+    """Against transformers' own outputs for each document alone."""
+    embedding, head = store.ends(CPU, torch.float32)
+    count = 0
+    for document in store.documents():
+        with torch.no_grad():
+            output = model(document.tokens[None], output_hidden_states=True)
+            torch.testing.assert_close(embedding(document.tokens), model.get_input_embeddings()(document.tokens))
+        expected = torch.stack([output.hidden_states[layer + 1][0] for layer in store.layers], dim=1)
+        slack = 1e-4 * expected.square().mean(-1, keepdim=True).sqrt()  # float32 sums in another order
+        assert ((document.hidden - expected).abs() <= expected.abs() * 2**-8 + slack).all()
+
+        taught = document.loss_mask[1:]
+        logits = output.logits[0, :-1][taught]
+        logprobs, ids = logits.log_softmax(-1), document.teacher_ids[:-1][taught].long()
+        tail = logprobs.scatter(1, ids, -torch.inf).logsumexp(1, keepdim=True)
+        stored = document.teacher_logprobs[:-1][taught].float()
+        for top in (logprobs.gather(1, ids), logprobs.topk(ids.shape[1]).values):
+            torch.testing.assert_close(stored, torch.cat([top, tail], 1), rtol=1e-3, atol=1e-3)
+        assert not document.teacher_logprobs[:-1][~taught].any()
+        assert (head(document.final_hidden[:-1][taught]) - logits).norm() < 0.01 * logits.norm()
+        count += 1
+    assert count
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_store_equals_the_targets_forward_pass(family, tmp_path):
+    model = make_target(tmp_path / "model", family, tokenizer=False)
+    data = write_rows(tmp_path / "data.jsonl", token_rows(12))
+    extract("run", model=model, data=data, store=tmp_path / "s", shard_tokens=200, final_hidden=True, device="cpu")
+    assert_store_equals_forward_pass(open_store(tmp_path / "s"), load_target(model))
+
+
+def test_store_of_a_real_model_equals_its_forward_pass(tmp_path):
+    rows = [chat("What is 2 + 2?", "It is 4."), chat("Name a fruit.", "A pear."), chat("Hi", "Hello!", "Bye", "Bye.")]
+    data = write_rows(tmp_path / "data.jsonl", rows)
+    extract("run", model=REAL_MODEL, data=data, store=tmp_path / "s", final_hidden=True, device="cpu")
+    store = open_store(tmp_path / "s")
+    assert store.layers == [1, 8, 14, 20, 27]
+    assert re.fullmatch("[0-9a-f]{40}", store.manifest.target.revision)
+    assert "<|im_start|>" in store.manifest.chat_template
+    assert_store_equals_forward_pass(store, load_target(REAL_MODEL))
+
+
+def test_every_row_is_stored_once_with_its_line(store, data):
+    rows = read_lines(data)
+    lines = []
+    for document in store.documents():
+        lines.append(store.index(document.split)["line"][document.index])
+        row = {"input_ids": document.tokens.tolist(), "loss_mask": document.loss_mask.int().tolist()}
+        assert row == rows[lines[-1] - 1]
+    assert sorted(lines) == list(range(1, 41))
+    assert len(list(store.documents("val"))) == 8
+
+
+def test_the_reader_in_the_docs_reads_the_store(store):
+    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.S)[1]
+    assert "dflash_" not in code
+    scope = {}
+    exec(code, scope)
+    for document in store.documents():
+        tokens, mask, hidden = scope["read_document"](store.path, document.split, document.index)
+        assert tokens.tolist() == document.tokens.tolist() and mask.tolist() == document.loss_mask.tolist()
+        assert torch.equal(torch.from_numpy(hidden), document.hidden)
+
+
+def test_info_counts_what_is_on_disk(store, data):
+    facts, rows = extract.json("info", store.path), read_lines(data)
+    assert (facts["documents"], facts["layers"], facts["codec"], facts["complete"]) == (40, [0, 2, 4], "bf16", True)
+    assert facts["tokens"] == sum(len(row["input_ids"]) for row in rows)
+    assert facts["supervised_tokens"] == sum(sum(row["loss_mask"]) for row in rows)
+
+    def size(*folders):
+        return sum(file.stat().st_size for name in folders for file in (store.path / name).rglob("*") if file.is_file())
+
+    assert facts["state_bytes_per_token"] == size("train/hidden") / facts["splits"]["train"]["tokens"]
+    assert facts["bytes_per_token"] == size("train", "val") / facts["tokens"]
+    assert re.search(r"^documents +40$", extract("info", store.path), re.M)
+
+
+def test_an_interrupted_run_is_unfinished_and_resumes_with_the_missing_shards(
+    store, store_flags, tmp_path, monkeypatch
+):
+    computed = []
+    compute = extraction.compute_shard
+
+    def third_fails(*arguments):
+        computed.append(1)
+        if len(computed) == 3:
+            raise DFlashError("power cut")
+        return compute(*arguments)
+
+    monkeypatch.setattr(extraction, "compute_shard", third_fails)
+    flags = store_flags | {"store": tmp_path / "s", "final_hidden": True}
+    assert "power cut" in extract.refusal("run", **flags)
+    facts = extract.json("info", tmp_path / "s")
+    assert (facts["complete"], facts["committed_shards"]) == (False, 2)
+    with pytest.raises(DFlashError, match="unfinished"):
+        open_store(tmp_path / "s")
+    (tmp_path / "s/train/hidden/0/c/2").mkdir()
+    (tmp_path / "s/train/hidden/0/c/2/0").write_bytes(b"half a shard")
+    extract("run", **flags)
+    assert len(computed) == facts["shards"] + 1
+    assert snapshot(tmp_path / "s") == snapshot(store.path)
+
+
+def test_a_resume_with_other_weights_in_the_same_folder_is_refused(data, tmp_path):
+    flags = {"model": make_target(tmp_path / "model"), "data": data, "store": tmp_path / "s"}
+    extract("run", **flags)
+    (tmp_path / "s/commits/complete.json").unlink()
+    make_target(tmp_path / "model", seed=1)
+    assert "other weights" in extract.refusal("run", **flags)
+
+
+def test_long_documents_are_cut_and_those_left_unsupervised_dropped(target, tmp_path):
+    rows = [{"input_ids": [5] * 9, "loss_mask": [0] * n + [1] * (9 - n)} for n in (3, 7)]
+    extract("run", model=target, data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s", max_length=6)
+    assert [each.loss_mask.tolist() for each in open_store(tmp_path / "s").documents()] == [[0, 0, 0, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("damage", ["remove", "truncate", "flip"])
+def test_a_damaged_shard_is_an_error_and_never_zeros(store, damage, tmp_path):
+    shutil.copytree(store.path, tmp_path / "s")
+    file = tmp_path / "s/train/hidden/2/c/1/0"
+    content = file.read_bytes()
+    file.unlink()
+    if damage != "remove":
+        file.write_bytes(
+            content[:-9] if damage == "truncate" else content[:99] + bytes([content[99] ^ 1]) + content[100:]
+        )
+    with pytest.raises(DFlashError, match=r"train shard 1 .* damaged"):
+        list(open_store(tmp_path / "s").documents())
+
+
+def test_a_chunk_of_zeros_reads_back(target, tmp_path):
+    rows = [{"input_ids": [0] * 200, "loss_mask": [0] * 199 + [1]}, {"input_ids": [0], "loss_mask": [1]}]
+    extract("run", model=target, data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s")
+    documents = list(open_store(tmp_path / "s").documents())
+    assert sorted(len(each.tokens) for each in documents) == [1, 200]
+    assert not any(each.tokens.any() or each.teacher_ids[:64].any() for each in documents)

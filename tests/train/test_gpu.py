@@ -1,0 +1,20 @@
+"""The GPU path (compiled FlexAttention, bfloat16) against the CPU's."""
+
+import pytest
+import torch
+from helpers import resolved
+
+from dflash_train.batches import Batches
+from dflash_train.step import Trainer
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("changes", [{}, {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon"}])
+def test_steps_on_a_gpu_match_the_cpus(store, changes):
+    settings = resolved(store, noise_start=0, head_dim=64, num_heads=4, num_kv_heads=2, **changes)
+    batches = Batches(store, settings)
+    cpu, gpu = (Trainer(store, settings, torch.device(name)) for name in ("cpu", "cuda"))
+    for step in (1, 2, 3):
+        expected, got = cpu.step(step, batches(step)), gpu.step(step, batches(step))
+        assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=0.05)

@@ -1,0 +1,95 @@
+"""Against other projects' code: PyPI `dflash` decodes with our export, and SpecForge computes our loss."""
+
+import json
+
+import pytest
+import torch
+from helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
+from live import compare_with_replay, load_outside
+from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+from specforge.modeling.draft.dflash import DFlashDraftModel
+from transformers import Qwen3Config
+
+from dflash_shared import open_store
+from dflash_train.batches import make_row
+from dflash_train.blocks import anchor_candidates, make_blocks
+from dflash_train.loading import load_drafter
+from dflash_train.published import to_published
+from dflash_train.step import Trainer
+
+CPU = torch.device("cpu")
+SLIDING = {"sliding_layers": 1, "sliding_window": 6}
+OWN_SIZES = {"num_heads": 6, "num_kv_heads": 2, "rope_theta": 500}
+
+
+@pytest.mark.parametrize("shape", [{}, SLIDING | OWN_SIZES | {"optimizer": "muon"}], ids=["full", "sliding"])
+def test_live_decoding_is_greedy_and_accepts_what_replay_does(own_answers, target, shape, tmp_path):
+    train("run", store=own_answers.path, out=tmp_path / "r", steps=200, lr=1e-2, loss="ce", **SMALL_DRAFTER | shape)
+    train("export", tmp_path / "r", out=tmp_path / "d")
+    counts = compare_with_replay(tmp_path / "d", load_target(target), own_answers, own_answers.documents("val"))
+    assert counts["same_output"] == counts["same_as_stored"] == counts["documents"] == 12
+    assert counts["tokens"] > 1.15 * counts["steps"]  # a drafter that accepts nothing would prove nothing
+    assert counts["agreeing_steps"] >= 0.98 * counts["steps"]
+    for drafter in ("r", "d"):
+        reported = train.json("eval", tmp_path / drafter, store=own_answers.path)["acceptance_length"]
+        assert reported == pytest.approx(counts["tokens"] / counts["steps"], rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi"])
+@pytest.mark.parametrize("window", [3, 6])
+def test_the_export_gives_the_runs_logits_in_pypi_dflash(family, window, tmp_path):
+    folder = make_target(tmp_path / "model", family)
+    data = write_rows(tmp_path / "d.jsonl", [chat("a question", "and an answer")])
+    extract("run", model=folder, data=data, store=tmp_path / "s")
+    flags = SMALL_DRAFTER | SLIDING | OWN_SIZES | {"sliding_window": window, "steps": 10, "lr": 1e-2}
+    train("run", store=tmp_path / "s", out=tmp_path / "r", **flags)
+    train("export", tmp_path / "r", out=tmp_path / "d")
+
+    store, target, outside = open_store(tmp_path / "s"), load_target(folder), load_outside(tmp_path / "d")
+    (document,), (embedding, head), anchor = store.documents(), store.ends(CPU, torch.float32), 33
+    scale = json.loads((tmp_path / "d/config.json").read_text())["dflash_config"].get("input_embedding_scale", 1)
+    block = torch.tensor([[document.tokens[anchor], *[outside.mask_token_id] * 3]])
+    hidden = outside(
+        position_ids=torch.arange(anchor + 4)[None],
+        noise_embedding=target.get_input_embeddings().weight[block] * scale,
+        target_hidden=document.hidden[None, :anchor].flatten(2),
+    )
+    expected = outside.compute_logits(hidden, target.lm_head)
+    for name, tolerance in (("d", 1e-5), ("r", 2e-2)):  # the run's weights are not yet rounded to bfloat16
+        blocks = make_blocks([document], [torch.tensor([anchor])], 4)
+        ours = head(load_drafter(tmp_path / name).drafter(document.hidden, blocks, embedding))
+        assert (ours - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("shape", [{}, SLIDING | OWN_SIZES], ids=["full", "sliding"])
+@pytest.mark.parametrize(("weighting", "loss_type"), [("decay", "dflash"), ("streak", "dpace")])
+def test_cross_entropy_and_its_gradients_equal_specforges(own_answers, target, shape, weighting, loss_type):
+    settings = resolved(own_answers, loss="ce", weighting=weighting, gamma=2.5, noise_start=0, **shape)
+    trainer, model = Trainer(own_answers, settings, CPU), load_target(target)
+    torch.manual_seed(0)
+    for parameter in trainer.drafter.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    config = Qwen3Config(**to_published(trainer.drafter.config, own_answers.manifest.target))
+    config._attn_implementation = "sdpa"
+    theirs = DFlashDraftModel(config)
+    theirs.load_state_dict(trainer.drafter.served_weights())
+    options = {"block_size": 4, "attention_backend": "sdpa", "loss_decay_gamma": 2.5, "loss_type": loss_type}
+    online = OnlineDFlashModel(theirs, model.lm_head, model.model.embed_tokens, settings.mask_token_id, **options)
+
+    # SpecForge has a padded row for each document. Allowed 512 anchors, it takes every candidate.
+    documents = [own_answers.read("train", index, settings.layers) for index in range(3)]
+    fields = zip(*[(each.tokens, each.hidden.flatten(1), each.loss_mask.float()) for each in documents], strict=True)
+    expected, _, _ = online(*(torch.nn.utils.rnn.pad_sequence(list(field), batch_first=True) for field in fields))
+    result = trainer.forward(
+        1, make_row(documents, [anchor_candidates(each.loss_mask) for each in documents], settings)
+    )
+    # Its D-PACE divides by the number of documents, where we always divide by the weights.
+    ours = (result.loss * result.weight).sum() / (result.weight.sum() if weighting == "decay" else 3)
+
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
+    (ours + expected).backward()
+    for name, parameter in trainer.drafter.named_parameters():
+        gradient = theirs.get_parameter(name).grad * (
+            trainer.drafter.input_scale.flatten() if name == "fc.weight" else 1
+        )
+        assert (parameter.grad - gradient).norm() < 1e-4 * gradient.norm(), name
