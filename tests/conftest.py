@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
 
 from dflash_shared import open_store
+from helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
 
 torch.set_num_threads(1)  # the tensors are tiny, and threads only contend
 

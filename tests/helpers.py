@@ -62,7 +62,7 @@ def make_target(folder, family="llama", seed=0, tokenizer=True, **changes):
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     if model.lm_head.bias is not None:
-        torch.nn.init.normal_(model.lm_head.bias)
+        torch.nn.init.normal_(model.lm_head.bias, std=0.2)
     model.save_pretrained(folder)
     if tokenizer:
         special = ["<|bos|>", "<|turn|>", "<|end|>", "<|spare|>"]

@@ -2,13 +2,13 @@ import itertools
 from pathlib import Path
 
 import pytest
-from helpers import REAL_MODEL, TEMPLATE, chat
 
 from dflash_extract.chat import supervised_tokens
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.rows import Row
 from dflash_extract.settings import TargetSettings
 from dflash_shared import DFlashError
+from helpers import REAL_MODEL, TEMPLATE, chat
 
 
 def marked(model, row, template=None):

@@ -3,6 +3,9 @@ import shutil
 
 import pytest
 import torch
+
+from dflash_extract import extract as extraction
+from dflash_shared import DFlashError, open_store
 from helpers import (
     FAMILIES,
     REAL_MODEL,
@@ -16,9 +19,6 @@ from helpers import (
     token_rows,
     write_rows,
 )
-
-from dflash_extract import extract as extraction
-from dflash_shared import DFlashError, open_store
 
 CPU = torch.device("cpu")
 

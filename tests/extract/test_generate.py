@@ -3,6 +3,7 @@ import collections
 import pytest
 import torch
 import transformers
+
 from helpers import FAMILIES, STOP, chat, extract, load_target, make_target, read_lines, token_rows, write_rows
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import transformers
-from helpers import chat, extract, make_target, snapshot, token_rows, write_rows
 from safetensors.torch import load_file, save_file
 
 from dflash_shared.files import sole_writer
+from helpers import chat, extract, make_target, snapshot, token_rows, write_rows
 
 GOOD = json.dumps(chat("q", "a")).encode() + b"\n"
 

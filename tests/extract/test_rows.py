@@ -2,9 +2,9 @@ import gzip
 import json
 
 import pytest
-from helpers import chat
 
 from dflash_extract.rows import read_rows
+from helpers import chat
 
 ROWS = [chat("Café?\u2028", "Oui") | {"id": 1}, {"input_ids": [4, 5], "loss_mask": [0, 1], "id": "two"}]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()

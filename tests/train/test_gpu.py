@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from helpers import resolved
 
 from dflash_train.batches import Batches
 from dflash_train.step import Trainer
+from helpers import resolved
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import resolved
 
 from dflash_shared.store.head import Head
 from dflash_train.batches import Batches, make_row, teacher_arrays
@@ -11,6 +10,7 @@ from dflash_train.blocks import anchor_candidates
 from dflash_train.losses import slot_losses
 from dflash_train.step import Trainer
 from dflash_train.weights import decay_weights, streak_weights
+from helpers import resolved
 
 CPU = torch.device("cpu")
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import VOCAB, WIDTH, document
 
 from dflash_shared.store.head import Embedding, Head
 from dflash_train.attention import padded_flex_attention, plain_attention
 from dflash_train.blocks import anchor_candidates, make_blocks, sample_anchors
 from dflash_train.model import Drafter, DrafterConfig
+from helpers import VOCAB, WIDTH, document
 
 WINDOWS = [[None, None], [6, None], [3, 3]]
 DOCUMENTS = [document([0] * 4 + [1] * 14, 1), document([1] * 9 + [0] * 3 + [1] * 8, 2), document([0, 1, 1, 1], 3)]

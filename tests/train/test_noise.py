@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import SMALL_DRAFTER, document, read_lines, resolved, snapshot, train
 
 from dflash_train.batches import Batches
 from dflash_train.model import Drafter
 from dflash_train.resolve import drafter_config
 from dflash_train.schedules import learning_rate, noise_level
 from dflash_train.states import StateDecoder
+from helpers import SMALL_DRAFTER, document, read_lines, resolved, snapshot, train
 
 LONG = document([1] * 2000, layers=3)
 

@@ -4,8 +4,6 @@ import json
 
 import pytest
 import torch
-from helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
-from live import compare_with_replay, load_outside
 from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
 from specforge.modeling.draft.dflash import DFlashDraftModel
 from transformers import Qwen3Config
@@ -16,6 +14,8 @@ from dflash_train.blocks import anchor_candidates, make_blocks
 from dflash_train.loading import load_drafter
 from dflash_train.published import to_published
 from dflash_train.step import Trainer
+from helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
+from live import compare_with_replay, load_outside
 
 CPU = torch.device("cpu")
 SLIDING = {"sliding_layers": 1, "sliding_window": 6}

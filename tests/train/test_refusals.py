@@ -3,9 +3,9 @@
 import shutil
 
 import pytest
-from helpers import SMALL_DRAFTER, extract, make_target, snapshot, train
 
 from dflash_shared.files import sole_writer
+from helpers import SMALL_DRAFTER, extract, make_target, snapshot, train
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, snapshot, train
 
 from dflash_shared import DFlashError
 from dflash_train.batches import Batches
 from dflash_train.optimizers import Float32Products
 from dflash_train.step import Trainer
+from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, snapshot, train
 
 PROGRAM = [sys.executable, "-c", "from dflash_train.cli import app; app()"]
 TIMINGS = ("tokens_per_second", "slots_per_second", "queue_depth", "data_wait_seconds", "seconds")

@@ -70,7 +70,7 @@ def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: i
         return ((k >= first[q]) & (k < stop[q])) | ((k >= block_first[q]) & (k < block_stop[q]))
 
     mask = create_block_mask(visible, None, None, queries, tokens + queries, device=device)
-    kernel = _compiled_flex() if device.type == "cuda" else flex_attention
+    kernel = _flex_kernel(compiled=device.type == "cuda")
 
     def padded(rows: Tensor, length: int) -> Tensor:
         return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows))).transpose(0, 1)[None]
@@ -81,12 +81,11 @@ def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: i
         result = kernel(
             padded(query.flatten(0, 1), queries).contiguous(), keys, values, block_mask=mask, enable_gqa=True
         )
-        assert isinstance(result, Tensor)
         return result[0].transpose(0, 1)[: count * size].unflatten(0, (count, size))
 
     return attend
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, dynamic=False)
+def _flex_kernel(*, compiled: bool) -> Callable[..., Tensor]:
+    return torch.compile(flex_attention, dynamic=False) if compiled else flex_attention

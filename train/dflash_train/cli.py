@@ -36,7 +36,7 @@ def evaluate(
     store: Annotated[Path, typer.Option(metavar="PATH", help="The store whose answers are replayed.")],
     split: Annotated[str, typer.Option(metavar="val|train|all", help="Which documents.")] = "val",
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this many, evenly spread.")] = None,
-    device: Annotated[str, typer.Option(help="Torch device; auto is the best one present.")] = "auto",
+    device: Annotated[str, typer.Option(metavar="TEXT", help="Torch device; auto is the best one present.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Measure acceptance length by replaying stored answers."""

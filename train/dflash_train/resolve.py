@@ -36,7 +36,7 @@ def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
         "mask_token_id": _mask_token(settings.mask_token_id, store),
     }
     given = settings.model_dump(exclude_none=True)
-    return ResolvedSettings(**defaults | given | derived | _sizes(settings, store.manifest.target))
+    return ResolvedSettings.model_validate(defaults | given | derived | _sizes(settings, store.manifest.target))
 
 
 def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterConfig:

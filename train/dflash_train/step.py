@@ -54,8 +54,9 @@ class Trainer:
         self.decoder = StateDecoder(store, self.drafter.config, device)
         self.attention: Attention = plain_attention
         if device.type == "cuda":
-            limits = {"token_budget": settings.token_budget, "max_anchors": settings.max_anchors}
-            self.attention = partial(padded_flex_attention, **limits)
+            self.attention = partial(
+                padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors
+            )
 
     def step(self, step: int, rows: list[Row]) -> StepResult:
         total = weight = correct = torch.zeros((), device=self.device)
