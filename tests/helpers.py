@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
 from dflash_extract.cli import app as extract_app
-from dflash_shared.store.codecs import BF16
+from dflash_shared.store.codecs import Exact
 from dflash_shared.store.reader import Document
 from dflash_train.cli import app as train_app
 from dflash_train.resolve import resolve
@@ -51,6 +51,8 @@ FAMILIES = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
     },
+    "mamba": {"vocab_size": VOCAB, "hidden_size": WIDTH, "num_hidden_layers": 6, "tie_word_embeddings": False}
+    | {"eos_token_id": STOP, "pad_token_id": STOP},
     "gpt2": {"vocab_size": VOCAB, "n_embd": WIDTH, "n_layer": 6, "n_head": 4, "n_positions": 64}
     | {"bos_token_id": 0, "eos_token_id": STOP, "initializer_range": 0.1},
 }
@@ -109,7 +111,7 @@ def document(mask, seed=0, layers=2):
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(4, 260, (len(mask),), generator=generator)
     states = torch.randn(len(mask), layers, WIDTH, generator=generator).bfloat16()
-    return Document("train", seed, tokens, torch.tensor(mask, dtype=torch.bool), states, BF16)
+    return Document("train", seed, tokens, torch.tensor(mask, dtype=torch.bool), states, Exact())
 
 
 def resolved(store, **changes):
@@ -137,11 +139,18 @@ class Command:
     def json(self, *words, **flags):
         return json.loads(self(*words, json=True, **flags))
 
+    def problems(self, store, **flags):
+        """What `verify` finds."""
+        result = CliRunner().invoke(self.app, arguments("verify", store, json=True, **flags), catch_exceptions=False)
+        assert result.exit_code == 1, result.output
+        return json.loads(result.stdout)["problems"]
+
     def refusal(self, *words, **flags):
-        """The error, which must be one sentence on one line."""
+        """The error, which must be one sentence on the last line."""
         result = CliRunner().invoke(self.app, arguments(*words, **flags), catch_exceptions=False)
         assert result.exit_code == 1, result.output
-        (line,) = result.output.splitlines()
+        *notes, line = result.stderr.splitlines()
+        assert not result.stdout and not any("Traceback" in each or "error" in each for each in notes)
         assert line.startswith("error: ") and ". " not in line
         return line
 

@@ -78,14 +78,14 @@ def _mark(text: str, answers: list[_Answer], checkpoint: Checkpoint) -> tuple[li
 
 
 def _render(row: Row, messages: list[dict[str, Any]], checkpoint: Checkpoint, *, prompt: bool) -> str:
-    tokenizer = checkpoint.tokenizer
+    tokenizer, tools = checkpoint.tokenizer, row.fields.get("tools") or None
     if checkpoint.template is None:
         raise row.error(f"{checkpoint.name} has no chat template; pass --chat-template FILE or give token rows")
     try:
         text = tokenizer.apply_chat_template(
             messages,
-            tools=row.fields.get("tools") or None,
-            chat_template=checkpoint.template,
+            tools=tools,
+            chat_template=checkpoint.template_for(tools),
             add_generation_prompt=prompt,
             tokenize=False,
         )

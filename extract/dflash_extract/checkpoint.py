@@ -1,8 +1,10 @@
 """A target's checkpoint: its config and tokenizer at once, its weights only when asked for."""
 
-import hashlib
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,13 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from dflash_extract.fingerprint import fingerprint
 from dflash_extract.settings import TargetSettings
+from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_WEIGHTS_FAILURE = "has weights that cannot be loaded", "give a whole checkpoint in safetensors"
 
 
 class Checkpoint:
@@ -35,6 +42,28 @@ class Checkpoint:
         self.num_layers: int = self.text_config.num_hidden_layers
         positions = getattr(self.text_config, "max_position_embeddings", None)
         self.max_positions: int | None = positions if positions and positions > 0 else None
+        self.rope: dict[str, Any] = getattr(self.text_config, "rope_parameters", None) or {}
+        # LongRoPE changes every position's rotation once the padded batch is longer than this.
+        is_long = self.rope.get("rope_type") == "longrope"
+        self.rope_switch: int | None = self.rope.get("original_max_position_embeddings") if is_long else None
+        self.today = date.today()  # for templates that print it
+
+    @cached_property
+    def fingerprint(self) -> str:
+        def fetch(name: str, **options: bool) -> Any:
+            return cached_file(self.name, name, revision=self.revision, **options)
+
+        with self._loading(*_WEIGHTS_FAILURE):
+            index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+            names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ["model.safetensors"]
+            return fingerprint(map(fetch, set(names)))
+
+    def weight_bytes(self) -> int:
+        """On a GPU, from the config alone."""
+        with self._loading(*_WEIGHTS_FAILURE), torch.device("meta"):
+            count = transformers.AutoModelForCausalLM.from_config(self.config).num_parameters()
+        dtype = str(self.config.dtype) if self._settings.dtype == "auto" else self._settings.dtype
+        return count * (4 if "float32" in dtype else 2)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -59,11 +88,20 @@ class Checkpoint:
         file = self._settings.chat_template
         if file:
             try:
-                return file.read_text(encoding="utf-8-sig")
+                text = file.read_text(encoding="utf-8-sig")
             except UnicodeError:
                 raise DFlashError(f"--chat-template {file} is not UTF-8 text; save it as UTF-8") from None
+            # Any text is valid Jinja, and would stand in for every conversation.
+            if "messages" not in text or re.match(r'\s*\{\s*"', text):
+                raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give a .jinja file")
+            return text
         tokenizer = self.optional_tokenizer
         return tokenizer.get_chat_template() if tokenizer is not None and tokenizer.chat_template else None
+
+    def template_for(self, tools: Any) -> str:
+        """Some models have a second template for conversations with tools. Its clock stands at `today`."""
+        text = self.template if self._settings.chat_template else self.tokenizer.get_chat_template(tools=tools)
+        return _CLOCK.sub(lambda call: json.dumps(self.today.strftime(call[2])), text or "")
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -85,17 +123,22 @@ class Checkpoint:
         ids = [tokenizer.mask_token_id, len(tokenizer), *sorted(special, reverse=True)]
         return [each for each in ids if each not in roles and each < self.vocab_size][:64]
 
-    def load_model(self, device: torch.device) -> Any:
+    def load_model(self, devices: Sequence[torch.device]) -> Any:
+        """On one device, or with its layers spread over several GPUs."""
         dtype = self._settings.dtype
-        if dtype == "auto" and device.type == "cpu":
+        if dtype == "auto" and devices[0].type == "cpu":
             dtype = "float32"
-        with self._loading("has weights that cannot be loaded", "give a whole checkpoint in safetensors"):
+        placement: dict[str, Any] = {"device_map": devices[0]}
+        if len(devices) > 1:
+            memory = {device.index: torch.cuda.mem_get_info(device)[0] for device in devices}
+            placement = {"device_map": "balanced", "max_memory": memory}
+        with self._loading(*_WEIGHTS_FAILURE):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
-                device_map=device,
                 use_safetensors=True,  # the other format is a pickle
                 output_loading_info=True,
+                **placement,
                 **self._source,
             )
         if report["missing_keys"]:  # transformers would fill them with random numbers
@@ -110,14 +153,6 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # the Hub client and each model class raise kinds of their own
+            if is_out_of_memory(error):
+                raise
             raise DFlashError(f"--model {self._settings.model} {failure} ({reason(error)}); {cure}") from None
-
-
-def fingerprint(model: Any) -> str:
-    """Tells two sets of weights apart, wherever they lie, from a sample of every parameter."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        values = parameter.detach().flatten()
-        sample = values[:: max(1, len(values) // 1024)].to("cpu", torch.bfloat16)
-        digest.update(sample.float().numpy().tobytes())
-    return digest.hexdigest()[:32]

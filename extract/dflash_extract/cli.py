@@ -1,16 +1,17 @@
 """`dflash-extract`. Commands import their work when called, so that `--help` is quick."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dflash_extract.settings import ExtractSettings, GenerateSettings
+from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSettings, VerifySettings
 from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 
 app = new_app("Run the target model once, and store what drafters learn from.")
+StoreArgument = Annotated[str, typer.Argument(help="The store: a folder or `s3://BUCKET/PREFIX`.")]
 
 
 @app.command()
@@ -26,23 +27,69 @@ def generate(settings: GenerateSettings) -> None:
 @app.command()
 @plain_errors
 @with_settings(ExtractSettings)
-def run(settings: ExtractSettings) -> None:
-    """Write the target's states for a set of conversations to a store. The same command again resumes."""
+def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
+    """Write the target's states for a set of conversations to a store. The same command again resumes and repairs."""
     from dflash_extract.extract import extract
-    from dflash_extract.info import describe
+    from dflash_extract.planning import dry_run
+    from dflash_extract.request import Request
 
-    extract(settings)
-    facts = describe(settings.store)
-    print(f"{settings.store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens")
+    if settings.dry_run:
+        _print_facts(dry_run(Request(settings)), as_json)
+    elif extract(settings):
+        _print_written(str(settings.store), as_json)
 
 
 @app.command()
 @plain_errors
-def info(store: Annotated[Path, typer.Argument(help="The store's folder.")], as_json: AsJson = False) -> None:
+def info(store: StoreArgument, as_json: AsJson = False) -> None:
     """Describe a store, finished or not."""
     from dflash_extract.info import describe
 
+    _print_facts(describe(store), as_json)
+
+
+@app.command()
+@plain_errors
+@with_settings(VerifySettings)
+def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
+    """Check every file of a store against its checksum, and name the bad ones."""
+    from dflash_extract.verify import verify
+
+    result = verify(store, settings)
+    problems, recomputed = result["problems"], result["documents_recomputed"]
+    lines = [f"{each['record']}: {file} is {each['cause']}" for each in problems for file in each["files"]]
+    whole = f"{store} is whole" + (f", and {recomputed} documents match the target" if recomputed else "")
+    print(json.dumps(result) if as_json else "\n".join(lines) or whole)
+    if problems:
+        cure = "delete the files named, then " if recomputed else ""
+        raise DFlashError(f"{store} is damaged or unfinished; {cure}repeat the command that made it")
+
+
+@app.command()
+@plain_errors
+@with_settings(ConvertSettings)
+def convert(
+    store: StoreArgument,
+    copy: Annotated[str, typer.Argument(help="Where to write the new store.")],
+    settings: ConvertSettings,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a store with a smaller codec or fewer layers, without the target. The same command again resumes."""
+    from dflash_extract.convert import convert
+
+    convert(store, copy, settings)
+    _print_written(copy, as_json)
+
+
+def _print_written(store: str, as_json: bool) -> None:
+    from dflash_extract.info import describe
+
     facts = describe(store)
+    summary = f"{store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens"
+    print(json.dumps(facts) if as_json else summary)
+
+
+def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
     print(json.dumps(facts) if as_json else "\n".join(f"{name:<23}{_readable(facts[name])}" for name in facts))
 
 

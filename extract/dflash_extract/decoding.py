@@ -45,7 +45,9 @@ def answer_batch(
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": 1}
         given = {name: value for name, value in optional.items() if name in accepted}
-        output = model(input_ids=tokens, attention_mask=mask, use_cache=True, **given, **{cache_name: cache})
+        # Mamba multiplies its input by the mask, which fits only the prompt.
+        seen = None if cache is not None and "mamba" in model.config.model_type else mask
+        output = model(input_ids=tokens, attention_mask=seen, use_cache=True, **given, **{cache_name: cache})
         cache = output.get(cache_name)
         if cache is None or cache_name not in accepted:
             raise DFlashError(f"--model {checkpoint.name} keeps no decoding cache; answer the prompts with an engine")

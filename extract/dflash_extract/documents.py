@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,41 +22,40 @@ from dflash_shared.terminal import note, progress
 class Corpus:
     """Documents end to end, in the file's order."""
 
-    tokens: np.ndarray
-    loss_mask: np.ndarray
+    spool: IO[bytes]  # each one's tokens, then its mask
     index: np.ndarray  # of layout.DOCUMENT
-    hashes: np.ndarray  # of each document's tokens
     samplings: list[dict[str, Any] | None]  # by a document's `source`
     token_counts: np.ndarray
     digest: str
 
+    def read(self, document: np.void) -> tuple[np.ndarray, np.ndarray]:
+        """Its tokens and its loss mask."""
+        length = int(document["length"])
+        self.spool.seek(5 * int(document["start"]))
+        return np.frombuffer(self.spool.read(4 * length), "<i4"), np.frombuffer(self.spool.read(length), bool)
 
-def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: Path) -> Corpus:
-    index, hashes = [], []
+
+def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[bytes]) -> Corpus:
+    index = array("q")
     sources: dict[str, int] = {}
     counts = np.zeros(checkpoint.vocab_size, np.int64)
     digest = hashlib.sha256()
     start = cut = skipped = 0
-    with (
-        (spool / "tokens").open("wb") as token_file,
-        (spool / "mask").open("wb") as mask_file,
-        progress("tokenise", None, "documents") as advance,
-    ):
+    with progress("tokenise", None, "documents") as advance:
         for row, all_tokens, all_mask in _documents(file, checkpoint):
             tokens, mask = np.array(all_tokens[:max_length], "<i4"), np.array(all_mask[:max_length], bool)
             cut += len(all_tokens) > max_length
             if not mask.any():
                 skipped += 1
                 continue
-            token_file.write(tokens.tobytes())
-            mask_file.write(mask.tobytes())
+            spool.write(tokens.tobytes() + mask.tobytes())
             np.add.at(counts, tokens, 1)
             token_hash = hashlib.sha256(tokens.tobytes()).digest()
             digest.update(token_hash + mask.tobytes())
-            hashes.append(int.from_bytes(token_hash[:8]))
             sampling = row.fields.get("sampling")
             source = sources.setdefault(json.dumps(sampling if isinstance(sampling, dict) else None), len(sources))
-            index.append((start, len(tokens), mask.sum(), (mask[:-1] & mask[1:]).sum(), source, row.line))
+            anchors, short_hash = (mask[:-1] & mask[1:]).sum(), int.from_bytes(token_hash[:8]) >> 1
+            index.extend((start, len(tokens), mask.sum(), anchors, source, row.line, short_hash))
             start += len(tokens)
             advance(1)
     if not index:
@@ -66,10 +66,8 @@ def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: Path
     if skipped:
         note(f"{file}: documents left out for having no supervised token: {skipped:,}")
     return Corpus(
-        tokens=np.memmap(spool / "tokens", "<i4", "r"),
-        loss_mask=np.memmap(spool / "mask", bool, "r"),
-        index=np.array(index, DOCUMENT),
-        hashes=np.array(hashes, np.uint64),
+        spool=spool,
+        index=np.array(index, "<i8").view(DOCUMENT),
         samplings=[json.loads(text) for text in sources],
         token_counts=counts,
         digest=digest.hexdigest(),

@@ -1,50 +1,104 @@
-"""`dflash-extract run`, top to bottom: check the request, plan the store, fill the shards that it lacks."""
+"""`dflash-extract run`, top to bottom: check the request, plan, and share out the shards that are missing."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
-from dflash_extract.planning import create_store
+from dflash_extract import sizing, writer
+from dflash_extract.checkpoint import Checkpoint
+from dflash_extract.locking import store_lock
+from dflash_extract.placement import launched_rank, worker_devices
+from dflash_extract.planning import plan_files
 from dflash_extract.request import Request
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.shards import compute_shard
+from dflash_extract.shards import ShardMaker
 from dflash_extract.target import Target
-from dflash_extract.writer import StoreWriter
+from dflash_extract.team import Team, launched_team, local_team
+from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
-from dflash_shared.files import sole_writer
-from dflash_shared.store import layout
+from dflash_shared.store.layout import Shard
+from dflash_shared.store.location import Location
+from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note, progress
 
+_MEMORY_CURE = "raise --gpus-per-worker, lower --workers or --max-length, or use --dtype bfloat16"
 
-def extract(settings: ExtractSettings) -> None:
-    request = Request(settings)
-    request.check_destination()
-    store = settings.store
-    if layout.COMPLETE in layout.committed(store):
-        note(f"{store} is already complete")
+
+def extract(settings: ExtractSettings) -> bool:
+    """False in the processes of a torchrun other than the first, which leave the report to it."""
+    with enough_memory(_MEMORY_CURE):
+        if launched_rank()[1] == 1:
+            _lead(Request(settings), None)
+            return True
+        with launched_team().member() as team:
+            if team.rank:
+                _follow(settings, None, None, team)
+            else:
+                _lead(Request(settings), team)
+            return team.rank == 0
+
+
+def _lead(request: Request, launched: Team | None) -> None:
+    settings = request.settings
+    with store_lock(request.store) as check_lock, ExitStack() as stack:
+        request.find_part()  # again, now that nobody else can write
+        writer.ensure_plan(request.part, partial(plan_files, request), recheck=settings.recheck)
+        part = open_part(request.store, len(request.earlier))
+        todo = writer.missing_shards(part.location, part.manifest, recheck=settings.recheck)
+        if todo:
+            sizing.require_room(request.store, sizing.shard_bytes(part, todo))
+        else:
+            note(f"{part.location} has all its shards already")
+        if launched is None:
+            size = max(1, min(len(request.devices), len(todo)))
+            threads = max(1, torch.get_num_threads() // size)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+            team = stack.enter_context(local_team(size, partial(_follow, settings, request.devices, threads)))
+        else:
+            team = launched
+        job = {"part": len(request.earlier), "shards": todo, "revision": request.checkpoint.revision}
+        team.post("job", job)
+        _work_and_wait(request, part, todo, team, check_lock)
+        writer.finish(part.location, part.manifest)
+
+
+def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team, check_lock: Callable[[], None]) -> None:
+    total = sum(split.tokens for split in part.manifest.splits.values())
+    left = sum(int(part.shard_index(*shard)["length"].sum()) for shard in todo)
+    target = request.target if todo else None
+    with progress("extract", total, "tokens", total - left) as show:
+        shown = 0
+
+        def advance(tokens: int = 0) -> None:
+            nonlocal shown
+            check_lock()
+            done = team.count(tokens)
+            if done > shown:
+                show(done - shown)
+                shown = done
+
+        if target:
+            ShardMaker(target, part, request.settings.batch_tokens, advance).fill(todo[:: team.size])
+        for rank in range(1, team.size):
+            team.wait(f"done/{rank}", advance)
+        advance()
+
+
+def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads: int | None, team: Team) -> None:
+    job = team.wait("job")
+    shards = [(split, shard) for split, shard in job["shards"][team.rank :: team.size]]
+    if not shards:
         return
-    with sole_writer(store):
-        request.check_destination()  # again, now that nobody else can write
-        if layout.PLAN not in layout.committed(store):
-            create_store(request)
-        writer = StoreWriter(store, layout.read_manifest(store))
-        if request.target.info().fingerprint != writer.manifest.target.fingerprint:
-            raise DFlashError(f"{store} was begun with other weights than {settings.model} has; choose another --store")
-        batch_tokens = settings.batch_tokens or (16384 if request.device.type == "cuda" else 2048)
-        try:
-            _fill(writer, request.target, batch_tokens)
-        except torch.OutOfMemoryError:
-            raise DFlashError(
-                f"the device ran out of memory; repeat with --batch-tokens below {batch_tokens}"
-            ) from None
-
-
-def _fill(writer: StoreWriter, target: Target, batch_tokens: int) -> None:
-    manifest = writer.manifest
-    records = layout.committed(writer.path)
-    todo = [shard for shard in manifest.shards() if layout.shard_record(*shard) not in records]
-    total = sum(split.tokens for split in manifest.splits.values())
-    left = sum(writer.shard_tokens(*shard) for shard in todo)
-    with progress("extract", total, "tokens", total - left) as advance:
-        for split, shard in todo:
-            arrays = compute_shard(target, writer.planned(split, shard), manifest, split, batch_tokens, advance)
-            writer.write_shard(split, shard, arrays)
-    writer.finish()
+    if threads:
+        torch.set_num_threads(threads)
+    part = open_part(Location(settings.store), job["part"])
+    fixed = {"revision": job["revision"], "dtype": part.manifest.settings["dtype"]}
+    checkpoint = Checkpoint(settings.model_copy(update=fixed))
+    if checkpoint.fingerprint != part.manifest.target.fingerprint:
+        raise DFlashError(f"--model {settings.model} has other weights here than on the first node; copy those")
+    own = devices[team.rank] if devices else worker_devices(settings, checkpoint.weight_bytes)[0]
+    with enough_memory(_MEMORY_CURE):
+        ShardMaker(Target(checkpoint, part.manifest.layers, own), part, settings.batch_tokens, team.count).fill(shards)

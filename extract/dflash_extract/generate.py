@@ -7,6 +7,8 @@ row for each prompt, in order, so the rows that are already there say where to r
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,30 +21,42 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.decoding import answer_batch
 from dflash_extract.rows import read_rows, require_file
 from dflash_extract.settings import GenerateSettings
-from dflash_shared.devices import pick_device
+from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import LOCK, sole_writer
 from dflash_shared.settings import require_same
-from dflash_shared.terminal import progress
+from dflash_shared.terminal import note, progress
 
 _ROW_START = b'{"sampling":'
+_NAMES = ("model", "revision")  # for the record: the same weights may lie elsewhere
 _WINDOW_BATCHES = 4  # batches sorted by length together: more means less padding, and more lost to a crash
 
 
 def generate(settings: GenerateSettings) -> int:
     """Bring `settings.out` up to date, and return the number of answers in it."""
+    out = settings.out
     require_file(settings.data)
+    if out.is_dir():
+        raise DFlashError(f"--out {out} is a folder; give the path of a JSONL file")
+    if not settings.temperature and (settings.top_k or settings.top_p < 1):
+        raise DFlashError("--top-k and --top-p have no effect on greedy decoding; give a --temperature as well")
     device = pick_device(settings.device)
     checkpoint = Checkpoint(settings)
-    sampling = {"model": checkpoint.name, "revision": checkpoint.revision} | settings.binding()
-    total = sum(1 for _ in _prompts(settings, checkpoint))  # finds bad rows before the weights load
-    out = settings.out
-    with sole_writer(out, out.with_name(f".{out.name}{LOCK}")):
+    checkpoint.today = _date_of(out) or checkpoint.today
+    lengths = [len(prompt) for prompt in _prompts(settings, checkpoint)]  # finds bad rows before the weights load
+    total, switch = len(lengths), checkpoint.rope_switch
+    if switch and max(lengths) + settings.max_new_tokens > switch:
+        note(f"warning: this target changes its RoPE past {switch:,} tokens, so longer batches can answer differently")
+    sampling = {"model": checkpoint.name, "revision": checkpoint.revision, "weights": checkpoint.fingerprint}
+    sampling |= {"date": checkpoint.today.isoformat()} if "strftime_now" in (checkpoint.template or "") else {}
+    sampling |= settings.binding()
+    with sole_writer(out, out.with_name(f".{out.name}{LOCK}")), enough_memory("repeat with a lower --batch-size"):
         prompts = _prompts(settings, checkpoint)
         done, whole_bytes = _answered(out, prompts, total, sampling)
         if done >= total:
             return done
-        model = checkpoint.load_model(device)
+        with enough_memory("choose another --device or --dtype bfloat16"):
+            model = checkpoint.load_model([device])
         with out.open("ab") as file, progress("generate", total, "prompts", done) as advance:
             file.truncate(whole_bytes)
             while window := list(islice(prompts, settings.batch_size * _WINDOW_BATCHES)):
@@ -78,6 +92,13 @@ def _prompts(settings: GenerateSettings, checkpoint: Checkpoint) -> Iterator[lis
         yield prompt
 
 
+def _date_of(out: Path) -> date | None:
+    """The date that the template printed when this file was begun."""
+    with suppress(OSError, ValueError, LookupError, TypeError), out.open("rb") as file:
+        return date.fromisoformat(json.loads(file.readline())["sampling"]["date"])
+    return None
+
+
 def _generator(seed: int, prompt_index: int, device: torch.device) -> torch.Generator:
     """Each prompt has its own stream, so batching and resuming do not change what is drawn."""
     return torch.Generator(device).manual_seed(int(np.random.SeedSequence([seed, prompt_index]).generate_state(1)[0]))
@@ -103,7 +124,9 @@ def _answered(out: Path, prompts: Iterator[list[int]], total: int, sampling: dic
                 saved, prompt = dict(row["sampling"]), row["input_ids"][: row["loss_mask"].index(1)]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise foreign from None
-            require_same(saved, sampling, out, "--out")
+            if saved.get("weights") != sampling["weights"]:
+                raise DFlashError(f"{out} holds answers from other weights than --model has now; choose another --out")
+            require_same(saved, {name: sampling[name] for name in sampling if name not in _NAMES}, out, "--out")
             if done < total and prompt != next(prompts):
                 raise DFlashError(
                     f"{out} line {done + 1} answers another prompt; repeat its --data and template "

@@ -1,24 +1,30 @@
-"""The facts that `dflash-extract info` prints."""
+"""The facts that `dflash-extract info` prints. They come from the records; `verify` checks the files."""
 
-import json
-from pathlib import Path
+import os
+from collections import Counter
 from typing import Any
 
-from dflash_shared.errors import DFlashError
-from dflash_shared.store import layout
+from dflash_shared.store import layout, records
+from dflash_shared.store.location import Location
 
 
-def describe(store: Path) -> dict[str, Any]:
-    manifest = layout.read_manifest(store)
-    records = layout.committed(store)
-    complete = layout.COMPLETE in records
-    sizes = {file: size for record in records - {layout.COMPLETE} for file, size in _sizes(store, record).items()}
+def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    parts = list(layout.part_locations(Location(path)))
+    manifests = [layout.read_manifest(part)[0] for part in parts]
+    manifest = layout.joined(manifests)
+    sizes: Counter[str] = Counter()
+    committed, complete = 0, True
+    for part, own in zip(parts, manifests, strict=True):
+        ending = records.read_record(part, records.COMPLETE)
+        sizes.update(ending["bytes"] if ending else {})
+        committed += len(own.shards()) if ending else len(records.committed(part) - {records.PLAN})
+        complete &= ending is not None
     splits = manifest.splits
     tokens = sum(split.tokens for split in splits.values())
     main = "train" if splits["train"].tokens else "val"
 
     def per_token(prefixes: tuple[str, ...], count: int) -> float | None:
-        return sum(size for file, size in sizes.items() if file.startswith(prefixes)) / count if complete else None
+        return sum(size for name, size in sizes.items() if name.startswith(prefixes)) / count if complete else None
 
     return {
         "model": manifest.target.model,
@@ -33,19 +39,12 @@ def describe(store: Path) -> dict[str, Any]:
         "top_k": manifest.top_k,
         "final_hidden": manifest.final_hidden,
         "complete": complete,
+        "parts": len(parts),
         "shards": len(manifest.shards()),
-        "committed_shards": len(records - {layout.PLAN, layout.COMPLETE}),
-        "bytes": sum(sizes.values()),
-        "state_bytes_per_token": per_token((f"{main}/hidden/",), splits[main].tokens),
+        "committed_shards": committed,
+        "bytes": sizes.total() if complete else None,
+        "state_bytes_per_token": per_token((f"{main}/hidden",), splits[main].tokens),
         "bytes_per_token": per_token(tuple(f"{split}/" for split in splits), tokens),
         "id": manifest.id,
         "format_version": manifest.format_version,
     }
-
-
-def _sizes(store: Path, record: str) -> dict[str, int]:
-    file = layout.record_path(store, record)
-    try:
-        return dict(json.loads(file.read_bytes())["bytes"])
-    except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"the commit record {file} is damaged; copy the store again or extract a new one") from None

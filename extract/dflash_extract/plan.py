@@ -10,6 +10,7 @@ from dflash_shared.settings import shown
 
 MAX_VAL_DOCUMENTS = 2000
 _MAX_PADDING = 0.1
+Hashes = np.ndarray | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,17 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
     return sorted(asked)
 
 
-def held_out(hashes: np.ndarray, fraction: float) -> np.ndarray:
-    """Which documents are for validation. It goes by content, so copies stay on one side."""
-    if fraction in (0, 1):
-        return np.full(len(hashes), bool(fraction))
-    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS)
-    return (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
+def held_out(hashes: np.ndarray, fraction: float, in_train: Hashes = (), in_val: Hashes = ()) -> np.ndarray:
+    """Which documents are for validation. It goes by content, so copies stay on one side.
+
+    in_train, in_val: the hashes of documents that the store has already.
+    """
+    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - len(in_val))
+    if fraction in (0, 1) or count < 1:
+        chosen = np.full(len(hashes), fraction == 1)
+    else:
+        chosen = (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
+    return (chosen & ~np.isin(hashes, in_train)) | np.isin(hashes, in_val)
 
 
 def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:
@@ -54,13 +60,17 @@ def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_
     return SplitPlan(members, np.array(starts, np.int64), shard + 1 if starts else 0)
 
 
-def batches(lengths: Sequence[int], batch_tokens: int) -> Iterator[list[int]]:
-    """Group documents of like length, longest first so that a lack of memory shows at once."""
+def batches(lengths: Sequence[int], batch_tokens: int, boundary: int | None = None) -> Iterator[list[int]]:
+    """Group documents of like length, longest first so that a lack of memory shows at once.
+
+    None that is within `boundary` is padded beyond it.
+    """
     batch: list[int] = []
     real = 0
     for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
         padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        if padded > batch_tokens or real + lengths[index] < (1 - _MAX_PADDING) * padded:
+        crosses = batch and boundary and lengths[index] <= boundary < lengths[batch[0]]
+        if crosses or padded > batch_tokens or real + lengths[index] < (1 - _MAX_PADDING) * padded:
             yield batch
             batch, real = [], 0
         batch.append(index)

@@ -1,32 +1,94 @@
-"""Creating a store: everything that is fixed before the first shard is computed."""
+"""A part's plan: everything that is fixed before its first shard is computed."""
 
 import hashlib
-import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
+from dflash_extract import sizing
+from dflash_extract.arrays import CHUNK_ROWS, File, shard_file, skeleton, table_files
 from dflash_extract.documents import Corpus, read_corpus
 from dflash_extract.plan import SplitPlan, held_out, place
 from dflash_extract.request import Request
 from dflash_extract.statistics import channel_statistics, sample_documents
-from dflash_extract.target import Target
-from dflash_extract.writer import CHUNK_ROWS, StoreWriter
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import codecs
+from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest, Source, SplitInfo
 
 
-def create_store(request: Request) -> None:
-    settings = request.settings
-    # Beside the store, because the system's temporary folder is often small or in memory.
-    beside = settings.store.resolve().parent
-    with tempfile.TemporaryDirectory(prefix=".dflash-tokens-", dir=beside, ignore_cleanup_errors=True) as spool:
-        corpus = read_corpus(settings.data, request.checkpoint, settings.max_length, Path(spool))
+@dataclass(frozen=True)
+class Plan:
+    corpus: Corpus
+    splits: dict[str, SplitPlan]
+    codecs: dict[str, str]
+    shard_rows: int
+
+    def documents(self, split: str) -> np.ndarray:
+        """A copy of their records, where `start` still counts within the corpus."""
+        return self.corpus.index[self.splits[split].members]
+
+
+def dry_run(request: Request) -> dict[str, Any]:
+    with _planned(request) as plan:
+        index = plan.corpus.index
+        return {
+            "documents": len(index),
+            "tokens": int(index["length"].sum()),
+            "supervised_tokens": int(index["supervised"].sum()),
+            "layers": request.layers,
+            "codec": request.settings.codec,
+            "shards": sum(split.shards for split in plan.splits.values()),
+            "bytes": _size(request, plan),
+            "free_bytes": sizing.free_bytes(request.store),
+        }
+
+
+def plan_files(request: Request) -> Iterator[File]:
+    """Nothing is yielded until the data, the disk and the target have all passed their checks."""
+    with _planned(request) as plan:
+        has_shards = bool(records.committed(request.part) - {records.PLAN})
+        if not has_shards:
+            sizing.require_room(request.store, _size(request, plan))
+        manifest = _manifest(request, plan)
+        if request.begun and has_shards:
+            if manifest.id != request.begun.id:
+                raise DFlashError(f"{request.settings.data} no longer gives the tokens in {request.part}; extract anew")
+            manifest = request.begun
+        tables = {} if request.earlier else _shared_tables(request, plan, manifest)
+        tables["statistics/token_counts"] = torch.from_numpy(plan.corpus.token_counts)
+        yield from skeleton(manifest)
+        for name, table in tables.items():
+            yield from table_files(name, layout.to_stored(table))
+        for split, placed in plan.splits.items():
+            documents = plan.documents(split)
+            for shard in range(placed.shards):
+                members = documents[layout.shard_members(placed.starts, shard, plan.shard_rows)]
+                for name, pieces in zip(layout.PLANNED, zip(*map(plan.corpus.read, members), strict=True), strict=True):
+                    yield shard_file(manifest, split, name, shard, np.concatenate(pieces))
+            documents["start"] = placed.starts
+            yield from table_files(f"{split}/documents", structured_to_unstructured(documents))
+
+
+def split_codecs(name: str) -> dict[str, str]:
+    """A served drafter sees exact states, so it is judged on them."""
+    return {"train": codecs.ID_BY_NAME[name], "val": codecs.EXACT}
+
+
+@contextmanager
+def _planned(request: Request) -> Iterator[Plan]:
+    settings, folder = request.settings, request.store.folder
+    # On the store's disk, because the system's temporary folder is often small or in memory. The file
+    # has no name, so not even a kill leaves it behind.
+    with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
+        corpus = read_corpus(settings.data, request.checkpoint, settings.max_length, spool)
         longest = corpus.index[corpus.index["length"].argmax()]
         if longest["length"] > settings.shard_tokens:
             raise DFlashError(
@@ -34,59 +96,73 @@ def create_store(request: Request) -> None:
                 "raise --shard-tokens or lower --max-length"
             )
         shard_rows = -(-settings.shard_tokens // CHUNK_ROWS) * CHUNK_ROWS
-        is_val = held_out(corpus.hashes, settings.val_fraction)
-        plans = {
+        train, val = (
+            np.concatenate([np.zeros(0, np.int64), *(part.index(split)["hash"] for part in request.earlier)])
+            for split in layout.SPLITS
+        )
+        is_val = held_out(corpus.index["hash"], settings.val_fraction, train, val)
+        splits = {
             split: place(members, corpus.index["length"][members].tolist(), settings.shard_tokens, shard_rows)
             for split, members in (("train", np.flatnonzero(~is_val)), ("val", np.flatnonzero(is_val)))
         }
-        manifest = _manifest(request, corpus, plans, shard_rows)
-        tables = _tables(request.target, corpus, plans, manifest)
-        StoreWriter(settings.store, manifest).write_plan(corpus, plans, tables)
+        yield Plan(corpus, splits, split_codecs(settings.codec), shard_rows)
 
 
-def _manifest(request: Request, corpus: Corpus, plans: dict[str, SplitPlan], shard_rows: int) -> Manifest:
-    settings, target = request.settings, request.target.info()
-    identity = json.dumps([corpus.digest, target.fingerprint, settings.binding()], sort_keys=True)
+def _size(request: Request, plan: Plan) -> int:
+    settings, checkpoint = request.settings, request.checkpoint
+    width, tied = checkpoint.text_config.hidden_size, getattr(checkpoint.config, "tie_word_embeddings", False)
+    indexes = {split: plan.documents(split) for split in plan.splits}
+    data = sizing.data_bytes(indexes, plan.codecs, width, len(request.layers), settings.top_k, settings.final_hidden)
+    return data + (0 if request.earlier else sizing.table_bytes(checkpoint.vocab_size, width, tied))
+
+
+def _manifest(request: Request, plan: Plan) -> Manifest:
+    settings, corpus = request.settings, plan.corpus
+    before = request.earlier[-1].manifest.documents_sha256 if request.earlier else ""
     return Manifest(
-        id=hashlib.sha256(identity.encode()).hexdigest()[:32],
-        target=target,
+        target=request.target.info(),
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
-        shard_rows=shard_rows,
+        shard_rows=plan.shard_rows,
         splits={
             split: SplitInfo(
-                documents=len(plan.members),
-                tokens=int(corpus.index["length"][plan.members].sum()),
-                supervised_tokens=int(corpus.index["supervised"][plan.members].sum()),
-                shards=plan.shards,
-                # A served drafter sees exact states, so it is judged on them.
-                codec=(codecs.BF16 if split == "val" else codecs.BY_NAME[settings.codec]).id,
+                documents=len(placed.members),
+                tokens=int(plan.documents(split)["length"].sum()),
+                supervised_tokens=int(plan.documents(split)["supervised"].sum()),
+                shards=placed.shards,
+                codec=plan.codecs[split],
             )
-            for split, plan in plans.items()
+            for split, placed in plan.splits.items()
         },
         sources=[Source(file=str(settings.data), sha256=request.data_sha256, sampling=s) for s in corpus.samplings],
+        documents_sha256=hashlib.sha256((before + corpus.digest).encode()).hexdigest(),
         chat_template=request.checkpoint.template,
         settings=settings.binding(),
         versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
+    ).identified()
+
+
+def _shared_tables(request: Request, plan: Plan, manifest: Manifest) -> dict[str, Tensor]:
+    target = request.target
+    documents = plan.documents("train" if plan.splits["train"].shards else "val")
+    mean, std = channel_statistics(
+        target.run([torch.tensor(plan.corpus.read(each)[0])], [f"{request.settings.data} line {each['line']}"])[
+            0
+        ].hidden
+        for each in documents[sample_documents(len(documents))]
     )
-
-
-def _tables(target: Target, corpus: Corpus, plans: dict[str, SplitPlan], manifest: Manifest) -> dict[str, Tensor]:
-    members = plans["train" if plans["train"].shards else "val"].members
-    sample = corpus.index[members[sample_documents(len(members))]]
-    documents = (torch.tensor(corpus.tokens[each["start"] : each["start"] + each["length"]]) for each in sample)
-    mean, std = channel_statistics(target.run([tokens])[0].hidden for tokens in documents)
     weights = {
         "embedding": target.embedding.weight,
         "head": None if manifest.target.tied_head else target.head.weight,
         "head_bias": target.head.bias,
     }
-    return {
-        "statistics/mean": mean,
-        "statistics/std": std,
-        "statistics/token_counts": torch.from_numpy(corpus.token_counts),
-    } | {f"target/{name}": _smallest_exact(weight) for name, weight in weights.items() if weight is not None}
+    codec = codecs.new_codec(plan.codecs["train"], mean, std)
+    return (
+        {"statistics/mean": mean, "statistics/std": std}
+        | {f"codec/{name}": table for name, table in codec.tables.items()}
+        | {f"target/{name}": _smallest_exact(weight) for name, weight in weights.items() if weight is not None}
+    )
 
 
 def _smallest_exact(weight: Tensor) -> Tensor:

@@ -1,25 +1,36 @@
-"""What `dflash-extract run` was asked for, resolved against the target, and whether a store matches it."""
+"""What `dflash-extract run` was asked for, resolved against the target and against the store so far."""
 
 import hashlib
 from functools import cached_property
 
 from dflash_extract.checkpoint import Checkpoint
+from dflash_extract.locking import is_empty
+from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
 from dflash_extract.rows import require_file
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target import Target
-from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
-from dflash_shared.files import is_vacant
 from dflash_shared.settings import require_same
-from dflash_shared.store.layout import read_manifest
+from dflash_shared.store import layout, records
+from dflash_shared.store.location import Location
+from dflash_shared.store.part import Part
+
+_OWN_TO_A_PART = ("max_length", "val_fraction")
 
 
 class Request:
+    """Reads the store and writes nothing."""
+
     def __init__(self, settings: ExtractSettings) -> None:
         require_file(settings.data)
-        self.device = pick_device(settings.device)
+        self.store = Location(settings.store)
+        if settings.append and self.store.read(layout.NODE):
+            made_with = layout.read_manifest(self.store)[0].settings
+            unset = set(made_with) & set(ExtractSettings.model_fields) - settings.model_fields_set
+            settings = settings.model_copy(update={name: made_with[name] for name in unset})
         self.checkpoint = checkpoint = Checkpoint(settings)
+        self.devices = worker_devices(settings, checkpoint.weight_bytes)
         self.layers = anchor_layers(settings.layers, checkpoint.num_layers)
         resolved = {
             "layers": self.layers,
@@ -29,30 +40,56 @@ class Request:
         self.settings = settings.model_copy(update=resolved)
         with settings.data.open("rb") as file:
             self.data_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        self.find_part()
 
     @cached_property
     def target(self) -> Target:
         """Loaded on first use, after every check that needs no weights."""
-        return Target(self.checkpoint, self.layers, self.device)
+        return Target(self.checkpoint, self.layers, self.devices[0])
 
-    def check_destination(self) -> None:
-        """The folder must be vacant, or a store that this very request began."""
-        store, checkpoint = self.settings.store, self.checkpoint
-        if is_vacant(store):
+    def find_part(self) -> None:
+        """Set `part`, which is vacant or was begun by this very request, and the finished parts before it."""
+        self.earlier: list[Part] = []
+        for part in layout.part_locations(self.store):
+            self.part, self.begun = part, self._manifest(part)
+            if self.begun is None or self.begun.sources[0].sha256 == self.data_sha256:
+                return self._require_same(self.begun, ())
+            self._require_same(self.begun, _OWN_TO_A_PART)
+            if not self.settings.append:
+                raise DFlashError(
+                    f"{self.store} was made from other data than {self.settings.data} holds; "
+                    "repeat its --data, add this with --append, or choose another --store"
+                )
+            if not records.read_record(self.part, records.COMPLETE):
+                raise DFlashError(
+                    f"{self.part} is unfinished; finish it with --data {self.begun.sources[0].file} before appending"
+                )
+            self.earlier.append(Part(self.part, self.earlier[0] if self.earlier else None))
+        self.part, self.begun = layout.part_location(self.store, len(self.earlier)), None
+
+    def _manifest(self, part: Location) -> layout.Manifest | None:
+        """None if it is yet to be written, or to be repaired."""
+        content = part.read(layout.NODE)
+        try:
+            if content or part.read(records.record_key(records.PLAN)):
+                return layout.read_manifest(part)[0]
+        except records.Damage as damage:
+            return layout.parse_manifest(content, part) if content and damage.key != layout.NODE else None
+        if not is_empty(part):
+            raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
+        return None
+
+    def _require_same(self, manifest: layout.Manifest | None, free: tuple[str, ...]) -> None:
+        if manifest is None:
             return
-        if not (store / "zarr.json").is_file():
-            raise DFlashError(f"{store} exists and is not a store; choose a new or empty folder as --store")
-        manifest = read_manifest(store)
-        require_same(
-            {"model": manifest.target.model, "revision": manifest.target.revision} | manifest.settings,
-            {"model": checkpoint.name, "revision": checkpoint.revision} | self.settings.binding(),
-            store,
-            "--store",
-        )
-        if manifest.chat_template != checkpoint.template:
-            raise DFlashError(f"{store} was made with another chat template; repeat it or choose another --store")
-        if manifest.sources[0].sha256 != self.data_sha256:
+        checkpoint, target = self.checkpoint, manifest.target
+        asked = {name: value for name, value in self.settings.binding().items() if name not in free}
+        require_same(manifest.settings, asked, self.store, "--store")
+        if target.fingerprint != checkpoint.fingerprint:
+            made_from = target.model + (f" at --revision {target.revision}" if target.revision else "")
             raise DFlashError(
-                f"{store} was made from other data than {self.settings.data} holds; "
-                "repeat its --data or choose another --store"
+                f"{self.store} was made from other weights ({made_from}) than --model {self.settings.model} has now; "
+                "give those or choose another --store"
             )
+        if manifest.chat_template != checkpoint.template:
+            raise DFlashError(f"{self.store} was made with another chat template; repeat it or choose another --store")

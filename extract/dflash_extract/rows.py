@@ -8,6 +8,7 @@ import glob
 import json
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,8 +62,18 @@ class Row:
             content = message.get("content")
             if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
                 raise self.error(f"a {message['role']} message has no text as its content; give it a string")
+            if isinstance(message.get("tool_calls"), list):
+                for call in message["tool_calls"]:
+                    _decode_arguments(call)
         # Files that went through Arrow carry nulls for absent keys, and templates test for the key.
         return [{"content": ""} | {k: v for k, v in each.items() if v is not None} for each in messages]
+
+
+def _decode_arguments(call: Any) -> None:
+    """OpenAI's API holds a call's arguments as JSON text, and templates expect the object."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
+            call["function"]["arguments"] = arguments
 
 
 def require_file(file: Path) -> None:
@@ -96,6 +107,14 @@ def _lines(file: Path) -> Iterator[str]:
             for batch in datasets.IterableDataset.from_text(path, cache_dir=cache).iter(batch_size=256):
                 yield from batch["text"]
         except UnicodeError:
-            raise DFlashError(f"{file} is not UTF-8 text; save it as JSONL in UTF-8") from None
+            raise DFlashError(f"{file}{_undecodable_line(file)} is not UTF-8 text; save it as JSONL in UTF-8") from None
         except (OSError, EOFError, ValueError) as error:
             raise DFlashError(f"{file} cannot be read ({reason(error)}); give a whole JSONL file") from None
+
+
+def _undecodable_line(file: Path) -> str:
+    """Empty if it is the first, as it is in a compressed file or one wholly in another encoding."""
+    with file.open("rb") as lines:
+        bad = (n for n, line in enumerate(lines, 1) if line.decode(errors="ignore").encode() != line)
+        number = next(bad, 1)
+    return f" line {number}" if number > 1 else ""

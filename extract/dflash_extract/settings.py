@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from dflash_shared.settings import IntList, Settings, setting
+from dflash_shared.settings import IntList, Settings, StorePath, setting
+
+CodecName = Literal["bf16", "int8", "int4", "int2"]
+_DEVICE = "Torch device; auto is the best one present."
 
 
 class TargetSettings(Settings):
@@ -17,15 +20,15 @@ class TargetSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The target's precision; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
     )
-    device: str = setting("auto", "Torch device; auto is the best one present.", "Compute", free=True)
+    device: str = setting("auto", _DEVICE, "Compute", free=True)
 
 
 class ExtractSettings(TargetSettings):
-    store: Path = setting(..., "Folder to write the store to.", "Store", free=True)
+    store: StorePath = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", "Store", free=True)
     layers: IntList | None = setting(
         None, "Anchor layers, as zero-based layer ids. Default: five, evenly spaced from 1 to L-3.", "Store"
     )
-    codec: Literal["bf16"] = setting("bf16", "How the training split's states are stored.", "Store")
+    codec: CodecName = setting("bf16", "How the training split's states are stored.", "Store")
     top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
     max_length: int = setting(8192, "Cut documents at this length, or at the target's limit.", "Store", ge=2)
@@ -33,9 +36,30 @@ class ExtractSettings(TargetSettings):
         0.02, "Share of documents held out, at most 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
     )
     shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2)
+    append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
+    dry_run: bool = setting(False, "Print tokens, bytes and free space, and write nothing.", "Store", free=True)
+    recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
+    workers: int | None = setting(
+        None, "Processes, each with a copy of the target. Default: one, or all GPUs.", "Compute", free=True, ge=1
+    )
+    gpus_per_worker: int | None = setting(
+        None, "GPUs that one copy is spread over. Default: as few as hold it.", "Compute", free=True, ge=1
+    )
     batch_tokens: int | None = setting(
         None, "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.", "Compute", free=True, ge=1
     )
+
+
+class VerifySettings(Settings):
+    model: str | None = setting(None, "Also recompute a sample with this target, and compare.", "Sample")
+    sample: int = setting(16, "Documents to recompute, evenly spread.", "Sample", ge=1)
+    device: str = setting("auto", _DEVICE, "Sample")
+
+
+class ConvertSettings(Settings):
+    codec: CodecName | None = setting(None, "The copy's codec. Default: the store's.", "Copy")
+    layers: IntList | None = setting(None, "Anchor layers to keep. Default: all.", "Copy", min_length=1)
+    device: str = setting("auto", _DEVICE, "Copy")
 
 
 class GenerateSettings(TargetSettings):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_extract.checkpoint import Checkpoint, fingerprint
+from dflash_extract.checkpoint import Checkpoint
+from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.layout import TargetInfo
@@ -30,36 +31,53 @@ class States:
 
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, layers: list[int], device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, layers: list[int], device_names: Sequence[str]) -> None:
+        devices = [pick_device(name) for name in device_names]
+        if devices[0].type == "cuda":
+            torch.cuda.set_device(devices[0])  # Triton kernels run on the current device
         self._checkpoint = checkpoint
-        self._model = checkpoint.load_model(device)
-        self._device = device
+        self._model = checkpoint.load_model(devices)
+        self.device = devices[0]
+        self.rope_switch = checkpoint.rope_switch
         blocks = self._decoder_layers()
         self._tapped = [blocks[layer] for layer in layers]
         self._head_module = self._model.get_output_embeddings()
         self.embedding = self._measure_embedding()
         self.head = self._measure_head()
+        one, other = (each.final[0].float() for each in self._forward(torch.tensor([[5, 6, 7, 8], [5, 9, 10, 11]])))
+        if (one - other).norm() > 0.05 * one.norm():
+            raise self._unfit("its states depend on later tokens")
+
+    def run(self, documents: Sequence[Tensor], names: Sequence[str]) -> list[States]:
+        """documents: each `[tokens]`. names: what to call each in an error."""
+        outputs = self._forward(documents)
+        for name, states in zip(names, outputs, strict=True):
+            if not (states.hidden.isfinite().all() and states.final.isfinite().all()):
+                raise DFlashError(
+                    f"the target's states for {name} are not finite; "
+                    "extract a new store with --dtype bfloat16 or float32"
+                )
+        return outputs
 
     @torch.inference_mode()
-    def run(self, documents: Sequence[Tensor]) -> list[States]:
-        """documents: each `[tokens]`."""
-        tokens = pad_sequence(list(documents), batch_first=True).to(self._device, torch.long)
+    def _forward(self, documents: Sequence[Tensor] | Tensor) -> list[States]:
+        tokens = pad_sequence(list(documents), batch_first=True).to(self.device, torch.long)
         mask = pad_sequence([torch.ones(len(each), dtype=torch.long) for each in documents], batch_first=True)
         seen: dict[int | str, Tensor] = {}
 
         def keep_output(slot: int, module: nn.Module, inputs: Any, output: Any) -> None:
             # A copy, since the next layer may add to its input in place.
-            seen[slot] = (output if isinstance(output, Tensor) else output[0]).clone()
+            seen[slot] = (output if isinstance(output, Tensor) else output[0]).to(self.device, copy=True)
 
         def keep_head_input(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            seen["final"] = inputs[0]
+            seen["final"] = inputs[0].to(self._head_module.weight.device)
             return inputs[0][:1, :1]  # the model's own logits are not used
 
         with ExitStack() as hooks:
             for slot, layer in enumerate(self._tapped):
                 hooks.enter_context(layer.register_forward_hook(partial(keep_output, slot)))
             hooks.enter_context(self._head_module.register_forward_pre_hook(keep_head_input))
-            self._model(input_ids=tokens, attention_mask=mask.to(self._device), use_cache=False)
+            self._model(input_ids=tokens, attention_mask=mask.to(self.device), use_cache=False)
         shape = (*tokens.shape, self.embedding.weight.shape[1])
         if len(seen) <= len(self._tapped) or any(each.shape != shape for each in seen.values()):
             raise self._unfit("its layers do not give one state of the embedding's width for each token")
@@ -68,13 +86,12 @@ class Target:
 
     def info(self) -> TargetInfo:
         checkpoint, config = self._checkpoint, self._checkpoint.text_config
-        rope = getattr(config, "rope_parameters", None) or {}
         dense = not any(getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
         intermediate = getattr(config, "intermediate_size", None)
         return TargetInfo(
             model=checkpoint.name,
             revision=checkpoint.revision,
-            fingerprint=fingerprint(self._model),
+            fingerprint=checkpoint.fingerprint,
             model_type=checkpoint.config.model_type,
             dtype=str(self._model.dtype).removeprefix("torch."),
             num_layers=checkpoint.num_layers,
@@ -82,14 +99,14 @@ class Target:
             vocab_size=checkpoint.vocab_size,
             intermediate_size=intermediate if dense and isinstance(intermediate, int) else None,
             max_positions=checkpoint.max_positions,
-            rope_theta=(rope.get("full_attention") or rope).get("rope_theta"),
+            rope_theta=(checkpoint.rope.get("full_attention") or checkpoint.rope).get("rope_theta"),
             bos_token_id=getattr(config, "bos_token_id", None),
             stop_token_ids=checkpoint.stop_ids,
             spare_token_ids=checkpoint.spare_token_ids(),
             embedding_scale=self.embedding.scale,
             logit_scale=self.head.scale,
             logit_cap=self.head.cap,
-            tied_head=torch.equal(self.head.weight, self.embedding.weight),
+            tied_head=torch.equal(self.head.weight.cpu(), self.embedding.weight.cpu()),
             head_bias=self.head.bias is not None,
         )
 
@@ -102,7 +119,7 @@ class Target:
     def _measure_embedding(self) -> Embedding:
         module = self._model.get_input_embeddings()
         weight = module.weight.detach()
-        tokens = torch.arange(min(len(weight), 256), device=self._device)
+        tokens = torch.arange(min(len(weight), 256), device=weight.device)
         scale = (module(tokens).float().norm() / weight[tokens].float().norm()).item()
         return Embedding(weight, 1.0 if abs(scale - 1) < 1e-6 else float(f"{scale:.7g}"))
 
@@ -112,9 +129,9 @@ class Target:
         module = self._head_module
         if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
             raise self._unfit("its head is not a plain linear layer")
-        sent = torch.tensor([2.0**-12, 8.0, 2.0**20, 2.0**21], device=self._device)
+        sent = torch.tensor([2.0**-12, 8.0, 2.0**20, 2.0**21], device=module.weight.device)
         with module.register_forward_hook(lambda _, inputs, output: sent[None, :, None].expand_as(output).clone()):
-            tokens = torch.zeros(1, len(sent), dtype=torch.long, device=self._device)
+            tokens = torch.zeros(1, len(sent), dtype=torch.long, device=self.device)
             small, middle, large, larger = self._model(input_ids=tokens, use_cache=False).logits[0, :, 0].tolist()
         scale, cap = float(f"{small * 2**12:.7g}"), large if large == larger else None
         expected = Head(torch.ones(1, 1), None, scale, cap)(torch.tensor([[8.0]])).item()

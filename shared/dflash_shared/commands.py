@@ -93,6 +93,7 @@ def _option(name: str, field: FieldInfo) -> Any:
     group = traits(field)["group"]
     if field.annotation is bool:
         names = f"{flag(name)}/{flag('no_' + name)}"
+        text += f" On unless {flag('no_' + name)} is given." if field.default else ""
         return Annotated[bool | None, typer.Option(names, help=text, rich_help_panel=group, show_default=False)]
     if field.is_required():
         text += " Required."

@@ -30,7 +30,8 @@ def is_vacant(folder: Path) -> bool:
     """Whether nothing of anyone's would be lost or mixed up by writing into `folder`."""
     if not folder.exists():
         return True
-    return folder.is_dir() and all(each.name == LOCK or each.suffix == PARTIAL for each in folder.iterdir())
+    unfinished = (PARTIAL, ".__lock")  # the second is tensorstore's
+    return folder.is_dir() and all(each.name == LOCK or each.suffix in unfinished for each in folder.iterdir())
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """A setting is declared once, as a pydantic field. Its flag, TOML key and checks follow from that."""
 
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
 from dflash_shared.errors import DFlashError, reason
@@ -33,7 +34,12 @@ def split_commas(value: Any) -> Any:
     return [value] if isinstance(value, int) else value
 
 
+def _folder_or_url(value: Any) -> Any:
+    return Path(value) if isinstance(value, str) and "://" not in value else value  # a Path would lose a slash
+
+
 IntList = Annotated[list[int], BeforeValidator(split_commas)]
+StorePath = Annotated[Path | str, BeforeValidator(_folder_or_url)]
 
 
 def shown(value: Any) -> str:
@@ -45,6 +51,11 @@ def shown(value: Any) -> str:
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # no shell has read a TOML file
 
     @classmethod
     def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> Self:
@@ -81,7 +92,7 @@ class Settings(BaseModel):
         return self.model_dump(mode="json", exclude=free)
 
 
-def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: Path, out_flag: str) -> None:
+def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: object, out_flag: str) -> None:
     """Refuse to continue work that was begun with other settings."""
     changed = [name for name in wanted if saved.get(name) != wanted[name]]
     if changed:
@@ -100,7 +111,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
     return values
 
 
-def require_version(found: object, supported: int, path: Path) -> None:
+def require_version(found: object, supported: int, path: object) -> None:
     if found != supported:
         raise DFlashError(
             f"{path} has format version {found} and this release reads version {supported}; upgrade dflash-offline"

@@ -17,12 +17,17 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount, remark="")`. Shows a bar on a terminal and occasional lines in a log."""
+def progress(
+    title: str, total: int | None, unit: str, done: int = 0, *, quiet: bool = False
+) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount, remark="")`. Shows a bar on a terminal and occasional lines in a log.
+
+    A `quiet` one leaves no trace if it ends soon.
+    """
     began = logged = time.monotonic()
     count = done
     columns = (TextColumn(title), BarColumn(16), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-    bar = Progress(*columns, console=_console, disable=not _console.is_terminal, redirect_stdout=False)
+    bar = Progress(*columns, console=_console, disable=not _console.is_terminal, redirect_stdout=False, transient=quiet)
     task = bar.add_task("", total=total, completed=done)
 
     def advance(amount: int, remark: str = "") -> None:
@@ -35,7 +40,7 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
             parts.append(f"{timedelta(seconds=round((total - count) / rate))} left")
         text = "  ".join([*parts, remark]).rstrip()
         bar.update(task, completed=count, description=text)
-        if bar.disable and (count == total or now - logged >= _LOG_INTERVAL):
+        if bar.disable and ((count == total and not quiet) or now - logged >= _LOG_INTERVAL):
             logged = now
             note(f"{title}: {text}")
 

@@ -52,8 +52,8 @@ def test_a_template_that_rewrites_history_gives_a_document_for_each_context(targ
     ("template", "words"),
     [
         (TEMPLATE.replace("assistant\n", "assistant\nthink:"), "without its own generation prompt"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% for %}", "cannot render"),
+        ("{{ raise_exception('roles must alternate') }}" + TEMPLATE, "roles must alternate"),
+        ("{% for %}" + TEMPLATE, "cannot render"),
     ],
 )
 def test_a_template_that_gives_no_sure_mask_is_an_error(target, template, words, tmp_path):

@@ -1,15 +1,16 @@
 import re
-import shutil
 
 import pytest
 import torch
+import transformers
 
-from dflash_extract import extract as extraction
+from dflash_extract import shards
 from dflash_shared import DFlashError, open_store
 from helpers import (
     FAMILIES,
     REAL_MODEL,
     ROOT,
+    SIZES,
     chat,
     extract,
     load_target,
@@ -31,7 +32,8 @@ def assert_store_equals_forward_pass(store, model):
         with torch.no_grad():
             output = model(document.tokens[None], output_hidden_states=True)
             torch.testing.assert_close(embedding(document.tokens), model.get_input_embeddings()(document.tokens))
-        expected = torch.stack([output.hidden_states[layer + 1][0] for layer in store.layers], dim=1)
+        shift = model.config.model_type != "mamba"  # its list leaves out the embedding
+        expected = torch.stack([output.hidden_states[layer + shift][0] for layer in store.layers], dim=1)
         slack = 1e-4 * expected.square().mean(-1, keepdim=True).sqrt()  # float32 sums in another order
         assert ((document.hidden - expected).abs() <= expected.abs() * 2**-8 + slack).all()
 
@@ -79,7 +81,9 @@ def test_every_row_is_stored_once_with_its_line(store, data):
 
 
 def test_the_reader_in_the_docs_reads_the_store(store):
-    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.S)[1]
+    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[
+        1
+    ]
     assert "dflash_" not in code
     scope = {}
     exec(code, scope)
@@ -107,7 +111,7 @@ def test_an_interrupted_run_is_unfinished_and_resumes_with_the_missing_shards(
     store, store_flags, tmp_path, monkeypatch
 ):
     computed = []
-    compute = extraction.compute_shard
+    compute = shards.ShardMaker.compute
 
     def third_fails(*arguments):
         computed.append(1)
@@ -115,7 +119,7 @@ def test_an_interrupted_run_is_unfinished_and_resumes_with_the_missing_shards(
             raise DFlashError("power cut")
         return compute(*arguments)
 
-    monkeypatch.setattr(extraction, "compute_shard", third_fails)
+    monkeypatch.setattr(shards.ShardMaker, "compute", third_fails)
     flags = store_flags | {"store": tmp_path / "s", "final_hidden": True}
     assert "power cut" in extract.refusal("run", **flags)
     facts = extract.json("info", tmp_path / "s")
@@ -129,10 +133,10 @@ def test_an_interrupted_run_is_unfinished_and_resumes_with_the_missing_shards(
     assert snapshot(tmp_path / "s") == snapshot(store.path)
 
 
-def test_a_resume_with_other_weights_in_the_same_folder_is_refused(data, tmp_path):
+def test_a_rerun_goes_by_the_weights_and_not_by_their_folder(data, tmp_path):
     flags = {"model": make_target(tmp_path / "model"), "data": data, "store": tmp_path / "s"}
     extract("run", **flags)
-    (tmp_path / "s/commits/complete.json").unlink()
+    extract("run", **flags | {"model": make_target(tmp_path / "the same elsewhere")})
     make_target(tmp_path / "model", seed=1)
     assert "other weights" in extract.refusal("run", **flags)
 
@@ -143,18 +147,14 @@ def test_long_documents_are_cut_and_those_left_unsupervised_dropped(target, tmp_
     assert [each.loss_mask.tolist() for each in open_store(tmp_path / "s").documents()] == [[0, 0, 0, 1, 1, 1]]
 
 
-@pytest.mark.parametrize("damage", ["remove", "truncate", "flip"])
-def test_a_damaged_shard_is_an_error_and_never_zeros(store, damage, tmp_path):
-    shutil.copytree(store.path, tmp_path / "s")
-    file = tmp_path / "s/train/hidden/2/c/1/0"
-    content = file.read_bytes()
-    file.unlink()
-    if damage != "remove":
-        file.write_bytes(
-            content[:-9] if damage == "truncate" else content[:99] + bytes([content[99] ^ 1]) + content[100:]
-        )
-    with pytest.raises(DFlashError, match=r"train shard 1 .* damaged"):
-        list(open_store(tmp_path / "s").documents())
+def test_long_rope_gives_a_document_the_same_states_beside_a_longer_one(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    config = transformers.Phi3Config(**SIZES, original_max_position_embeddings=16, rope_parameters=rope)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    rows = [{"input_ids": list(range(4, 4 + n)), "loss_mask": [1] * n} for n in (15, 16, 17, 18)]
+    flags = {"data": write_rows(tmp_path / "d.jsonl", rows), "val_fraction": 0, "final_hidden": True, "device": "cpu"}
+    extract("run", model=tmp_path / "model", store=tmp_path / "s", **flags)
+    assert_store_equals_forward_pass(open_store(tmp_path / "s"), load_target(tmp_path / "model"))
 
 
 def test_a_chunk_of_zeros_reads_back(target, tmp_path):

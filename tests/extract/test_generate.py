@@ -1,10 +1,23 @@
 import collections
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from helpers import FAMILIES, STOP, chat, extract, load_target, make_target, read_lines, token_rows, write_rows
+from helpers import (
+    FAMILIES,
+    STOP,
+    TEMPLATE,
+    chat,
+    extract,
+    load_target,
+    make_target,
+    read_lines,
+    token_rows,
+    write_rows,
+)
 
 
 def split(row):
@@ -71,5 +84,35 @@ def test_a_rerun_that_differs_is_refused_and_changes_nothing(target, data, tmp_p
     before = out.read_bytes(), other.read_bytes()
     assert "--temperature 0.0 (now 1.0)" in extract.refusal("generate", **flags, temperature=1)
     assert "line 1 answers another prompt" in extract.refusal("generate", **flags | {"data": other})
+    assert "other weights" in extract.refusal("generate", **flags | {"model": make_target(tmp_path / "m", seed=1)})
+    assert "is a folder" in extract.refusal("generate", **flags | {"out": tmp_path})
+    assert "give a --temperature" in extract.refusal("generate", **flags, top_p=0.9)
     assert "did not write" in extract.refusal("generate", **flags | {"out": other})
     assert (out.read_bytes(), other.read_bytes()) == before
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(target, tmp_path, monkeypatch):
+    (tmp_path / "t.jinja").write_text("{{ strftime_now('%d %b') }}" + TEMPLATE)
+    flags = {"data": write_rows(tmp_path / "d.jsonl", [chat("a"), chat("b")]), "chat_template": tmp_path / "t.jinja"}
+    for day in (1, 2):
+        monkeypatch.setattr("dflash_extract.checkpoint.date", SimpleNamespace(today=lambda day=day: date(2026, 3, day)))
+        extract("generate", model=target, out=tmp_path / "o.jsonl", max_new_tokens=1, limit=day, **flags)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(target)
+    assert [tokenizer.decode(row["input_ids"][:6]) for row in read_lines(tmp_path / "o.jsonl")] == ["01 Mar"] * 2
+
+
+def test_running_out_of_memory_names_the_batch_size(target, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_extract.generate.answer_batch", lambda *_: torch.empty(2**55))
+    assert "lower --batch-size" in extract.refusal("generate", model=target, data=data, out=tmp_path / "o.jsonl")
+
+
+def test_tools_reach_the_models_tool_template_with_their_arguments_as_an_object(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(make_target(tmp_path / "m"))
+    calls = "{{ tools[0].name }} {{ messages[1].tool_calls[0].function.arguments | tojson }}"
+    tokenizer.chat_template = {"default": TEMPLATE, "tool_use": calls}
+    tokenizer.save_pretrained(tmp_path / "m")
+    row = chat("q", None, "r") | {"tools": [{"name": "add"}]}
+    row["messages"][1]["tool_calls"] = [{"function": {"name": "add", "arguments": '{"a": 1}'}}]
+    data = write_rows(tmp_path / "d.jsonl", [row])
+    extract("generate", model=tmp_path / "m", data=data, out=tmp_path / "o.jsonl", max_new_tokens=1)
+    assert tokenizer.decode(split(read_lines(tmp_path / "o.jsonl")[0])[0]) == 'add {"a": 1}'

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dflash_shared.files import sole_writer
-from helpers import chat, extract, make_target, snapshot, token_rows, write_rows
+from helpers import SIZES, chat, extract, make_target, snapshot, token_rows, write_rows
 
 GOOD = json.dumps(chat("q", "a")).encode() + b"\n"
 
@@ -21,6 +21,7 @@ GOOD = json.dumps(chat("q", "a")).encode() + b"\n"
         (GOOD + b"[" * 100_000, "line 2: not valid JSON"),
         (b"[1, 2]\n", "line 1: not a JSON object"),
         (b"\x80\x81\x82", "not UTF-8"),
+        (GOOD + GOOD.replace(b"q", b"\xe9"), "line 2 is not UTF-8"),
         (b'{"text": "hi"}', "line 1: the row has 'text'"),
         (b'{"messages": "hi"}', "not a list of objects"),
         (GOOD.replace(b"assistant", b"bot"), "role 'bot' is unknown"),
@@ -58,10 +59,11 @@ def test_bad_data(target, content, words, tmp_path):
         ({"shard_tokens": 8}, "more than a shard"),
         ({"device": "abacus"}, "--device abacus"),
         ({"chat_template": "absent.jinja"}, "absent.jinja"),
+        ({"store": "gs://bucket/s"}, "give a folder or s3://"),
     ],
 )
 def test_bad_flags(store_flags, flags, words, tmp_path):
-    assert words in extract.refusal("run", store=tmp_path / "s", **store_flags | flags)
+    assert words in extract.refusal("run", **{"store": tmp_path / "s"} | store_flags | flags)
     assert not list(tmp_path.iterdir())
 
 
@@ -83,6 +85,19 @@ def test_models_that_cannot_be_a_target(data, tmp_path):
     assert "lacks the weight model.norm.weight" in extract.refusal("run", **flags)
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] / 0}, file)
     assert "finite" in extract.refusal("run", **flags)
+
+
+def test_a_model_that_looks_ahead(data, tmp_path):
+    config = transformers.BertConfig(**SIZES | {"initializer_range": 0.3})
+    transformers.BertLMHeadModel(config).save_pretrained(tmp_path / "model")
+    assert "depend on later tokens" in extract.refusal("run", model=tmp_path / "model", data=data, store=tmp_path / "s")
+
+
+@pytest.mark.parametrize("text", ["", '{\n  "chat_template": "{{ messages }}"}'])
+def test_a_template_file_that_is_not_a_template(target, text, tmp_path):
+    (tmp_path / "t").write_text(text)
+    flags = {"data": write_rows(tmp_path / "d.jsonl", [chat("q")]), "chat_template": tmp_path / "t"}
+    assert "not a Jinja template" in extract.refusal("generate", model=target, out=tmp_path / "o", **flags)
 
 
 def test_a_rerun_with_other_settings(store, store_flags, tmp_path):

@@ -45,7 +45,9 @@ def test_applied_noise_has_the_scheduled_level(store, schedule, step, level):
 
 def test_relative_noise_is_in_units_of_each_channels_spread(store):
     noise = added(store, 21, noise_scale="relative", noise_layers=[2, 4])
-    torch.testing.assert_close(noise[:, 1:].std(0), 0.5 * store.tensor("statistics/std")[1:], rtol=0.08, atol=0)
+    torch.testing.assert_close(
+        noise[:, 1:].std(0), 0.5 * store.parts[0].tensor("statistics/std")[1:], rtol=0.08, atol=0
+    )
 
 
 def test_only_listed_layers_get_noise_and_by_default_not_the_deepest(store):
@@ -103,7 +105,7 @@ def test_the_controls_states_owe_nothing_to_the_stored_ones(store):
     control = decoder(store, resolved(store, control=True))
     states = control.clean(LONG)
     assert torch.equal(states, control.clean(replace(LONG, encoded=LONG.encoded * 0, tokens=LONG.tokens * 0)))
-    torch.testing.assert_close(states.std(0), store.tensor("statistics/std"), rtol=0.08, atol=0)
+    torch.testing.assert_close(states.std(0), store.parts[0].tensor("statistics/std"), rtol=0.08, atol=0)
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine(store):

@@ -150,3 +150,28 @@ def test_default_sizes_for_a_27b_target_are_the_published_drafters(store, monkey
     settings = resolved(store, head_dim=None, block_size=16)
     assert (settings.num_heads, settings.num_kv_heads, settings.head_dim) == (32, 8, 128)
     assert (settings.intermediate_size, settings.rope_theta, settings.gamma) == (17408, 1e7, 7)
+
+
+def test_the_logged_noise_is_zero_whenever_none_is_applied(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    train("run", config=run / "config.toml", out="~/off", noise_start=0)
+    train(
+        "run",
+        store=tomllib.loads((run / "config.toml").read_text())["store"],
+        out="~/one",
+        steps=4,
+        layers=2,
+        **SMALL_DRAFTER,
+    )
+    assert read_lines(run / "metrics.jsonl")[-1]["noise"] > 0
+    assert {line["noise"] for name in ("off", "one") for line in read_lines(tmp_path / name / "metrics.jsonl")} == {0}
+
+
+def test_eval_says_when_the_store_is_of_other_weights(store, store_flags, run, tmp_path):
+    extract("run", **store_flags | {"model": make_target(tmp_path / "m", seed=1), "store": tmp_path / "s"})
+    train("export", run, out=tmp_path / "d")
+    for drafter in (run, tmp_path / "d"):
+        assert [train.json("eval", drafter, store=s)["same_target"] for s in (store.path, tmp_path / "s")] == [
+            True,
+            False,
+        ]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash_shared.store.reader import FINAL_HIDDEN, TEACHER, Document, Store
+from dflash_shared.store.layout import FINAL_HIDDEN, TEACHER
+from dflash_shared.store.reader import Document, Store
 from dflash_train.blocks import Blocks, make_blocks, sample_anchors
 from dflash_train.packing import RowOrder
 from dflash_train.settings import ResolvedSettings

@@ -33,7 +33,7 @@ def run(settings: TrainSettings) -> None:
 @plain_errors
 def evaluate(
     drafter: Annotated[Path, typer.Argument(help="A run, or an exported drafter.")],
-    store: Annotated[Path, typer.Option(metavar="PATH", help="The store whose answers are replayed.")],
+    store: Annotated[str, typer.Option(metavar="PATH", help="The store whose answers are replayed.")],
     split: Annotated[str, typer.Option(metavar="val|train|all", help="Which documents.")] = "val",
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this many, evenly spread.")] = None,
     device: Annotated[str, typer.Option(metavar="TEXT", help="Torch device; auto is the best one present.")] = "auto",

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dflash_shared.devices import pick_device
+from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.reader import Store, open_store
-from dflash_shared.terminal import progress
+from dflash_shared.terminal import note, progress
 from dflash_train.loading import load_drafter, require_fit
 from dflash_train.model import Drafter
 from dflash_train.precision import compute_dtype
@@ -31,7 +31,7 @@ class Acceptance:
     by_position: list[float | None]  # the share of steps that accept drafted token 1, 2, ...
 
 
-def evaluate(path: Path, store_path: Path, split: str, limit: int | None, device_name: str) -> dict[str, Any]:
+def evaluate(path: Path, store_path: str, split: str, limit: int | None, device_name: str) -> dict[str, Any]:
     store = open_store(store_path)
     members = replayable(store, split, limit)
     if not members:
@@ -40,11 +40,15 @@ def evaluate(path: Path, store_path: Path, split: str, limit: int | None, device
     device = pick_device(device_name)
     saved = load_drafter(path)
     require_fit(saved, store, path)
-    with progress("eval", len(members), "documents") as advance:
+    same_target = saved.target_fingerprint == store.manifest.target.fingerprint
+    if not same_target:
+        note(f"warning: {path} was trained for other weights than those of the store's target")
+    with enough_memory("choose another --device"), progress("eval", len(members), "documents") as advance:
         result = measure(saved.drafter.to(device), store, members, *store.ends(device, compute_dtype(device)), advance)
     return asdict(result) | {
         "split": split,
         "answers": _answers(store, members),
+        "same_target": same_target,
         "control": saved.drafter.config.control,
     }
 
@@ -105,6 +109,6 @@ def _answers(store: Store, members: Sequence[tuple[str, int]]) -> str:
     manifest = store.manifest
     sources = {int(store.index(split)["source"][index]) for split, index in members}
     samplings = [manifest.sources[source].sampling or {} for source in sources]
-    if any(each.get("model") != manifest.target.model for each in samplings):
+    if any(each.get("weights") != manifest.target.fingerprint for each in samplings):
         return "unknown"
     return "greedy" if all(each.get("temperature") == 0 for each in samplings) else "sampled"

@@ -20,12 +20,13 @@ class SavedDrafter:
     drafter: Drafter
     vocab_size: int
     num_target_layers: int
+    target_fingerprint: str | None
 
 
 def load_drafter(path: Path) -> SavedDrafter:
     if (path / run_folder.RUN_FILE).is_file():
         info, drafter = load_run(path)
-        return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers)
+        return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers, info.target.fingerprint)
     file = path / published.CONFIG_FILE
     if not file.is_file():
         raise DFlashError(f"there is no run or drafter at {path}; give the --out of `dflash-train run` or `export`")
@@ -36,7 +37,9 @@ def load_drafter(path: Path) -> SavedDrafter:
     except (ValueError, LookupError, TypeError):
         raise DFlashError(f"{file} is not a config that `dflash-train export` wrote; give a run or an export") from None
     unscaled = {"input_scale": torch.ones(len(config.layers), config.width)}
-    return SavedDrafter(_build(config, path / run_folder.MODEL, unscaled), *shape)
+    weights = run_folder.read_tensors(path / run_folder.MODEL, "export the run again with --overwrite")
+    drafter = _build(config, weights | unscaled, path / run_folder.MODEL)
+    return SavedDrafter(drafter, *shape, values.get(published.FINGERPRINT_KEY))
 
 
 def load_run(run: Path) -> tuple[run_folder.RunInfo, Drafter]:
@@ -47,7 +50,8 @@ def load_run(run: Path) -> tuple[run_folder.RunInfo, Drafter]:
         raise DFlashError(f"the run {run} has no checkpoint yet; repeat its `dflash-train run` command")
     if steps[-1] != info.settings["steps"]:
         note(f"{run} is unfinished: using step {steps[-1]} of {info.settings['steps']}")
-    return info, _build(info.drafter, run_folder.checkpoint_folder(run, steps[-1]) / run_folder.MODEL, {})
+    file = run_folder.checkpoint_folder(run, steps[-1]) / run_folder.MODEL
+    return info, _build(info.drafter, run_folder.read_checkpoint(file), file)
 
 
 def require_fit(saved: SavedDrafter, store: Store, path: Path) -> None:
@@ -65,12 +69,11 @@ def require_fit(saved: SavedDrafter, store: Store, path: Path) -> None:
     store.require_layers(config.layers, str(path))
 
 
-def _build(config: DrafterConfig, file: Path, extra: dict[str, Tensor]) -> Drafter:
+def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:
     with torch.device("meta"):
         drafter = Drafter(config)
-    weights = {name: each.float() for name, each in run_folder.read_tensors(file).items()}
     try:
-        drafter.load_state_dict(weights | extra, assign=True)
+        drafter.load_state_dict({name: each.float() for name, each in weights.items()}, assign=True)
     except RuntimeError:
         raise DFlashError(
             f"the weights in {file} do not fit the config beside them; restore the original files"

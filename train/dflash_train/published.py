@@ -7,6 +7,7 @@ from dflash_train.model import DrafterConfig
 
 EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
+FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
 CONFIG_FILE = "config.json"
 
 
@@ -51,6 +52,7 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "bos_token_id": target.bos_token_id,
         "eos_token_id": target.stop_token_ids[0] if target.stop_token_ids else None,
         VERSION_KEY: EXPORT_VERSION,
+        FINGERPRINT_KEY: target.fingerprint,
     }
 
 

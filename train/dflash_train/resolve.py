@@ -23,18 +23,23 @@ def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
         raise DFlashError(
             f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
         )
+    if settings.noise_start and settings.noise_layers is None and not noise_layers:
+        note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
+    if not settings.sliding_layers and settings.sliding_window != TrainSettings.model_fields["sliding_window"].default:
+        note("warning: --sliding-window has no effect without --sliding-layers")
     defaults = {
         "gamma": 1 + 0.375 * settings.block_size,  # the line through the published (8, 4) and (16, 7)
         "noise_end": settings.noise_start / 5,
         "lr": 1e-3 if settings.optimizer == "muon" else 6e-4,
     }
-    derived = {
+    derived: dict[str, Any] = {
         "steps": settings.steps or _steps(settings, store),
         "epochs": None,
         "layers": layers,
         "noise_layers": noise_layers,
         "mask_token_id": _mask_token(settings.mask_token_id, store),
     }
+    derived |= {} if settings.noise_start else {"noise_end": 0.0}
     given = settings.model_dump(exclude_none=True)
     return ResolvedSettings.model_validate(defaults | given | derived | _sizes(settings, store.manifest.target))
 
@@ -58,7 +63,7 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
     longest = index[index["length"].argmax()]
     if longest["length"] > settings.token_budget:
         raise DFlashError(
-            f"{manifest.sources[longest['source']].file} line {longest['line']} in the store {store.path} has "
+            f"{manifest.name_of(longest)} in the store {store.path} has "
             f"{longest['length']} tokens, more than --token-budget {settings.token_budget}; raise it to that"
         )
     if settings.loss == "kl" and settings.teacher == "top-k" and not manifest.top_k:
@@ -90,7 +95,7 @@ def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:
 
 
 def _mask_token(asked: int | None, store: Store) -> int:
-    counts = store.tensor("statistics/token_counts")
+    counts = store.token_counts()
     if asked is not None and asked >= len(counts):
         raise DFlashError(f"--mask-token-id {asked} is outside the vocabulary; give an id below {len(counts)}")
     spare = [token for token in store.manifest.target.spare_token_ids if counts[token] == 0]

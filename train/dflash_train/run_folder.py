@@ -41,7 +41,7 @@ def read_run(run: Path) -> RunInfo:
         raise DFlashError(f"{file} does not describe a run; give a folder that `dflash-train run` wrote") from None
 
 
-def check_destination(run: Path, wanted: RunInfo) -> None:
+def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
     """The folder must be vacant, or a run that this very request began."""
     if is_vacant(run):
         return
@@ -50,6 +50,13 @@ def check_destination(run: Path, wanted: RunInfo) -> None:
     saved = read_run(run)
     if saved.store_id != wanted.store_id:
         raise DFlashError(f"{run} was trained from another store; repeat its --store or choose another --out")
+    # The steps last, since under --epochs they follow from the other settings.
+    require_same(saved.settings, {n: v for n, v in wanted.settings.items() if n != "steps"}, run, "--out")
+    before, now = saved.settings["steps"], wanted.settings["steps"]
+    if epochs and before != now:
+        raise DFlashError(
+            f"{run} has {before} steps and --epochs {epochs} gives {now}; repeat its length or choose another --out"
+        )
     require_same(saved.settings, wanted.settings, run, "--out")
 
 
@@ -89,8 +96,12 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     sync(file)
 
 
-def read_tensors(file: Path) -> dict[str, Tensor]:
+def read_checkpoint(file: Path) -> dict[str, Tensor]:
+    return read_tensors(file, "remove its folder to go back to an earlier one")
+
+
+def read_tensors(file: Path, cure: str) -> dict[str, Tensor]:
     try:
         return load_file(file)
     except (SafetensorError, FileNotFoundError):
-        raise DFlashError(f"{file} is missing or damaged; remove its folder to go back to an earlier one") from None
+        raise DFlashError(f"{file} is missing or damaged; {cure}") from None

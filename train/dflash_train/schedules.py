@@ -7,6 +7,8 @@ from dflash_train.settings import ResolvedSettings
 
 def noise_level(step: int, settings: ResolvedSettings) -> float:
     """0 at the first step, `noise_start` once the ramp is over, and `noise_end` at the last step."""
+    if not settings.noise_layers:
+        return 0.0
     done, last = step - 1, settings.steps - 1
     ramp = min(_share(settings.noise_warmup, settings.steps), last)
     if done < ramp:

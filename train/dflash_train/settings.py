@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from dflash_shared.settings import IntList, Settings, setting, split_commas
+from dflash_shared.settings import IntList, Settings, StorePath, flag, setting, split_commas
+from dflash_shared.terminal import note
 
 DEFAULT_EPOCHS = 6
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -14,7 +15,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainSettings(Settings):
     """None stands for a default that depends on the store. `resolve.py` fills those in."""
 
-    store: Path = setting(..., "The store to train from.", "Run", free=True)
+    store: StorePath = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", "Run", free=True)
     out: Path = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
     steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
     epochs: int | None = setting(
@@ -29,6 +30,10 @@ class TrainSettings(Settings):
     max_anchors: int = setting(512, "Most anchors in a row.", "Batches", ge=1)
     rows_per_step: int = setting(1, "Rows in one optimiser step.", "Batches", ge=1)
     prefetch: int = setting(4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0)
+    cache_dir: Path | None = setting(
+        None, "Folder for a local copy of a remote store's documents.", "Batches", free=True
+    )
+    cache_gb: float = setting(100.0, "Largest size of that copy.", "Batches", free=True, gt=0, le=1e4)
 
     layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
     block_size: int = setting(16, "Slots in a block, the anchor's included.", "Drafter", ge=2)
@@ -55,7 +60,7 @@ class TrainSettings(Settings):
     noise_type: Literal["gaussian", "uniform"] = setting(
         "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
     )
-    noise_start: float = setting(0.05, "Level at the end of the ramp.", "Noise", ge=0)
+    noise_start: float = setting(0.05, "Level at the end of the ramp; 0 turns noise off.", "Noise", ge=0)
     noise_end: float | None = setting(None, "Level at the last step. Default: a fifth of the start.", "Noise", ge=0)
     noise_warmup: float = setting(0.04, "Share of the steps in the ramp from 0.", "Noise", ge=0, le=1)
     noise_schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The path after the ramp.", "Noise")
@@ -86,6 +91,11 @@ class TrainSettings(Settings):
         # Steps and epochs say the same thing, so either flag overrides both keys.
         if {"steps", "epochs"} & set(from_flags):
             from_file = {name: value for name, value in from_file.items() if name not in ("steps", "epochs")}
+        # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
+        for source, derived in (("optimizer", "lr"), ("block_size", "gamma"), ("noise_start", "noise_end")):
+            changed = source in from_flags and from_flags[source] != str(from_file.get(source))
+            if changed and derived in from_file and derived not in from_flags and from_flags[source] != "0":
+                note(f"{flag(source)} is set by a flag, and {derived} = {from_file[derived]} still by the file")
         return from_file | from_flags
 
 

@@ -53,7 +53,7 @@ class Trainer:
         self.embedding, self.head = store.ends(device, compute_dtype(device))
         self.decoder = StateDecoder(store, self.drafter.config, device)
         self.attention: Attention = plain_attention
-        if device.type == "cuda":
+        if device.type == "cuda" and settings.head_dim >= 16:  # the least that FlexAttention compiles for
             self.attention = partial(
                 padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors
             )
@@ -73,7 +73,7 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.settings.clip or torch.inf)
         loss = total / weight
         if not (loss + norm).isfinite():
-            raise DFlashError(f"the loss or its gradient is not finite at step {step}; start a run with a lower --lr")
+            raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
         self.optimizer.step(learning_rate(step, self.settings))
         return StepResult(
             loss=loss.item(),

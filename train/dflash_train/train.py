@@ -2,10 +2,7 @@
 
 from contextlib import closing
 
-import torch
-
-from dflash_shared.devices import pick_device
-from dflash_shared.errors import DFlashError
+from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.files import sole_writer
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
@@ -22,29 +19,31 @@ from dflash_train.step import Trainer
 def train(asked: TrainSettings) -> int:
     """Train to the last step, from the latest checkpoint if there is one. Returns that step."""
     store = open_store(asked.store)
+    if (asked.out / run_folder.RUN_FILE).is_file():  # a run keeps the documents that it started with
+        store = store.as_of(run_folder.read_run(asked.out).store_id)
+    if asked.cache_dir:
+        store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
     settings, target, run = resolve(asked, store), store.manifest.target, asked.out
     device = pick_device(settings.device)
     info = run_folder.RunInfo(
         store_id=store.manifest.id, target=target, drafter=drafter_config(settings, target), settings=settings.binding()
     )
-    run_folder.check_destination(run, info)
+    run_folder.check_destination(run, info, asked.epochs)
     with sole_writer(run):
-        run_folder.check_destination(run, info)  # again, now that nobody else can write
+        run_folder.check_destination(run, info, asked.epochs)  # again, now that nobody else can write
         done = max(run_folder.checkpoint_steps(run), default=0)
         if done == settings.steps:
             note(f"{run} is already finished")
             return done
-        try:
+        with enough_memory("lower --max-anchors, with a new --out"):
             trainer = Trainer(store, settings, device)
             if done:
                 folder = run_folder.checkpoint_folder(run, done)
-                trainer.drafter.load_state_dict(run_folder.read_tensors(folder / run_folder.MODEL))
-                trainer.optimizer.restore(run_folder.read_tensors(folder / run_folder.OPTIMIZER))
+                trainer.drafter.load_state_dict(run_folder.read_checkpoint(folder / run_folder.MODEL))
+                trainer.optimizer.restore(run_folder.read_checkpoint(folder / run_folder.OPTIMIZER))
                 note(f"resuming {run} after step {done}")
             run_folder.write_run(run, info, settings)
             _loop(trainer, store, done)
-        except torch.OutOfMemoryError:
-            raise DFlashError("the device ran out of memory; start a run with fewer --max-anchors") from None
     return settings.steps
 
 

@@ -1,8 +1,10 @@
 """Format version 1: the manifest, and the name of everything in a store. docs/store.md specifies it."""
 
+import hashlib
 import json
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,16 +12,23 @@ from pydantic import BaseModel
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.store import records
+from dflash_shared.store.location import Location
 
 FORMAT_VERSION = 1
+NODE = "zarr.json"
 MANIFEST_KEY = "dflash"  # among the root group's attributes
 SPLITS = ("train", "val")
 
-# The columns of `{split}/documents`. `start` counts rows of the split's arrays.
-DOCUMENT = np.dtype([(name, "<i8") for name in ("start", "length", "supervised", "anchors", "source", "line")])
+# A split's arrays, besides the states. The planned ones are written before the target runs.
+PLANNED = ("tokens", "loss_mask")
+TEACHER = ("teacher_ids", "teacher_logprobs")
+FINAL_HIDDEN = ("final_hidden",)
 
-# Commit records, besides one for each shard. A part of the store counts only once its record exists.
-PLAN, COMPLETE = "plan", "complete"
+# The columns of `{split}/documents`. `start` counts rows of the split's arrays, and `hash` is of the tokens.
+DOCUMENT = np.dtype([(name, "<i8") for name in ("start", "length", "supervised", "anchors", "source", "line", "hash")])
+
+Shard = tuple[str, int]  # a split, and a number within it
 
 
 class TargetInfo(BaseModel):
@@ -63,8 +72,10 @@ class SplitInfo(BaseModel):
 
 
 class Manifest(BaseModel):
+    """Of one part: the first extraction, or one that was appended."""
+
     format_version: int = FORMAT_VERSION
-    id: str
+    id: str = ""
     target: TargetInfo
     layers: list[int]
     top_k: int
@@ -72,36 +83,82 @@ class Manifest(BaseModel):
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
+    documents_sha256: str  # of this part's tokens and masks, and of those of the parts before it
     chat_template: str | None
     settings: dict[str, Any]
     versions: dict[str, str]
 
-    def shards(self) -> list[tuple[str, int]]:
+    def identified(self) -> Self:
+        """With its id, which leaves out the states: their rounding differs between devices."""
+        identity = json.dumps([self.documents_sha256, self.target.fingerprint, self.settings], sort_keys=True)
+        return self.model_copy(update={"id": hashlib.sha256(identity.encode()).hexdigest()[:32]})
+
+    def shards(self) -> list[Shard]:
         return [(split, shard) for split in SPLITS for shard in range(self.splits[split].shards)]
 
+    def name_of(self, document: np.void) -> str:
+        return f"{self.sources[document['source']].file} line {document['line']}"
 
-def read_manifest(store: Path) -> Manifest:
-    file = store / "zarr.json"
-    if not file.is_file():
-        raise DFlashError(f"there is no store at {store}; make one with `dflash-extract run`")
+    def teacher_arrays(self) -> tuple[str, ...]:
+        return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
+
+
+def read_manifest(part: Location) -> tuple[Manifest, records.Stamps | None]:
+    """The manifest, and the files of the plan if that is committed."""
+    content, plan = part.read(NODE), records.read_record(part, records.PLAN)
+    if plan and (content is None or records.stamp(content) != plan["files"][NODE]):
+        raise records.Damage(part, NODE)
+    if content is None:
+        raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
+    return parse_manifest(content, part), plan["files"] if plan else None
+
+
+def parse_manifest(content: bytes, part: Location) -> Manifest:
     try:
-        attributes = json.loads(file.read_bytes())["attributes"][MANIFEST_KEY]
-        require_version(attributes["format_version"], FORMAT_VERSION, store)
+        attributes = json.loads(content)["attributes"][MANIFEST_KEY]
+        require_version(attributes["format_version"], FORMAT_VERSION, part)
         return Manifest.model_validate(attributes)
     except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{file} is not a store's manifest; give a folder that `dflash-extract run` wrote") from None
+        raise DFlashError(
+            f"{part}/{NODE} is not a store's manifest; give a folder that `dflash-extract run` wrote"
+        ) from None
 
 
-def shard_record(split: str, shard: int) -> str:
-    return f"{split}-{shard:06d}"
+def joined(manifests: Sequence[Manifest]) -> Manifest:
+    """A store's parts as one. Its id is that of the last."""
+    counted = ("documents", "tokens", "supervised_tokens", "shards")
+    splits = {
+        split: info.model_copy(update={n: sum(getattr(each.splits[split], n) for each in manifests) for n in counted})
+        for split, info in manifests[0].splits.items()
+    }
+    sources = [source for each in manifests for source in each.sources]
+    return manifests[0].model_copy(update={"id": manifests[-1].id, "splits": splits, "sources": sources})
 
 
-def record_path(store: Path, record: str) -> Path:
-    return store / "commits" / f"{record}.json"
+def part_location(store: Location, number: int) -> Location:
+    return store / f"appended/{number}" if number else store
 
 
-def committed(store: Path) -> set[str]:
-    return {file.stem for file in (store / "commits").glob("*.json")}
+def part_locations(store: Location) -> Iterator[Location]:
+    """The store itself, whether or not it exists, and then each part whose appending has begun."""
+    yield store
+    for number in count(1):
+        part = part_location(store, number)
+        if part.read(NODE) is None and part.read(records.record_key(records.PLAN)) is None:
+            return
+        yield part
+
+
+def hidden_array(layer: int) -> str:
+    return f"hidden/{layer}"
+
+
+def shard_key(array: str, shard: int, rank: int) -> str:
+    return f"{array}/c/{shard}" + "/0" * (rank - 1)
+
+
+def shard_members(starts: np.ndarray, shard: int, shard_rows: int) -> slice:
+    return slice(*np.searchsorted(starts, [shard * shard_rows, (shard + 1) * shard_rows]))
 
 
 def to_stored(tensor: torch.Tensor) -> np.ndarray:

@@ -1,29 +1,24 @@
-"""Reading a finished store.
-
-tensorstore does the reads: it is safe in threads, fetches a document's arrays in parallel, and can treat
-a missing chunk as an error, where Zarr's default is to return zeros.
-"""
+"""Reading a finished store, with the data that was appended to it, as one set of documents."""
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tensorstore
 import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
-from dflash_shared.store import layout
-from dflash_shared.store.codecs import Codec, codec_by_id
+from dflash_shared.store import layout, records
+from dflash_shared.store.cache import DocumentCache
+from dflash_shared.store.codecs import Codec
 from dflash_shared.store.head import Embedding, Head
-
-TEACHER = ("teacher_ids", "teacher_logprobs")
-FINAL_HIDDEN = ("final_hidden",)
+from dflash_shared.store.location import Location
+from dflash_shared.store.part import Part
+from dflash_shared.terminal import note
 
 
 @dataclass(frozen=True)
@@ -49,13 +44,13 @@ class Document:
 class Store:
     """A finished store, read-only. Get one from `open_store`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.manifest = layout.read_manifest(path)
-        if not layout.record_path(path, layout.COMPLETE).exists():
-            raise DFlashError(f"the store {path} is unfinished; repeat its `dflash-extract run` command to finish it")
-        self._arrays: dict[str, Any] = {}
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts = parts
+        self.path = parts[0].location.path
+        self.manifest = layout.joined([part.manifest for part in parts])
         self._index: dict[str, np.ndarray] = {}
+        self._codecs: dict[tuple[str, tuple[int, ...]], Codec] = {}
+        self._cache: DocumentCache | None = None
 
     @property
     def layers(self) -> list[int]:
@@ -64,8 +59,16 @@ class Store:
 
     def documents(self, split: str = "all") -> Iterator[Document]:
         """Every document of `"train"`, `"val"` or `"all"` (the two in that order)."""
-        extras = (TEACHER if self.manifest.top_k else ()) + (FINAL_HIDDEN if self.manifest.final_hidden else ())
+        extras = self.manifest.teacher_arrays()
         return (self.read(name, index, self.layers, extras) for name, index in self.members(split))
+
+    def as_of(self, store_id: str) -> "Store":
+        """The store as it was when it had that id, before later appends. Itself, if it never had."""
+        ids = [part.manifest.id for part in self.parts]
+        return Store(self.parts[: ids.index(store_id) + 1]) if store_id in ids else self
+
+    def use_cache(self, folder: Path, max_bytes: int) -> None:
+        self._cache = DocumentCache(folder, max_bytes, self.parts[0].manifest.id)
 
     def members(self, split: str) -> list[tuple[str, int]]:
         if split not in (*layout.SPLITS, "all"):
@@ -74,46 +77,59 @@ class Store:
         return [(name, index) for name in names for index in range(self.manifest.splits[name].documents)]
 
     def index(self, split: str) -> np.ndarray:
-        """The split's documents, as records of `layout.DOCUMENT`."""
+        """The split's documents, as records of `layout.DOCUMENT` whose `source` counts over all parts."""
         if split not in self._index:
-            self._index[split] = self.tensor(f"{split}/documents").numpy().view(layout.DOCUMENT)[:, 0]
+            indexes, sources = [part.index(split).copy() for part in self.parts], 0
+            for part, index in zip(self.parts, indexes, strict=True):
+                index["source"] += sources
+                sources += len(part.manifest.sources)
+            self._index[split] = np.concatenate(indexes)
         return self._index[split]
+
+    def locate(self, split: str, index: int) -> tuple[Part, np.void]:
+        for part in self.parts:
+            if index < len(part.index(split)):
+                return part, part.index(split)[index]
+            index -= len(part.index(split))
+        raise IndexError(index)
 
     def read(self, split: str, index: int, layers: Sequence[int], extras: Sequence[str] = ()) -> Document:
         """One document, touching only the given layers and optional arrays."""
-        entry = self.index(split)[index]
-        rows = slice(int(entry["start"]), int(entry["start"] + entry["length"]))
-        states = [f"hidden/{layer}" for layer in layers]
-        with self._reading(f"{split} shard {rows.start // self.manifest.shard_rows}"):
-            reads = {
-                name: self._array(f"{split}/{name}")[rows].read() for name in ("tokens", "loss_mask", *states, *extras)
-            }
-            got = {name: layout.from_stored(read.result()) for name, read in reads.items()}
+        part, entry = self.locate(split, index)
+        states = [layout.hidden_array(layer) for layer in layers]
+        names = (*layout.PLANNED, *states, *extras)
+        fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
+        key = f"{part.manifest.id} {split} {entry['start']} {' '.join(names)}"
+        got = self._cache.get(key, fetch) if self._cache else fetch()
         return Document(
             split=split,
             index=index,
             tokens=got["tokens"].long(),
             loss_mask=got["loss_mask"],
             encoded=torch.stack([got[name] for name in states], dim=1),
-            codec=codec_by_id(self.manifest.splits[split].codec),
+            codec=self.codec(split, layers),
             **{name: got[name] for name in extras},
         )
 
-    def tensor(self, name: str) -> Tensor:
-        """A whole array."""
-        with self._reading(name):
-            return layout.from_stored(self._array(name).read().result())
+    def codec(self, split: str, layers: Sequence[int]) -> Codec:
+        key = split, tuple(layers)
+        if key not in self._codecs:
+            self._codecs[key] = self.parts[0].codec(split, layers)
+        return self._codecs[key]
+
+    def token_counts(self) -> Tensor:
+        return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)
 
     def spread(self, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Each channel's mean and standard deviation: `[layers, width]` twice."""
-        rows = [self.layers.index(layer) for layer in layers]
-        return self.tensor("statistics/mean")[rows], self.tensor("statistics/std")[rows]
+        first = self.parts[0]
+        return first.by_layer("statistics/mean", layers), first.by_layer("statistics/std", layers)
 
     def ends(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, Head]:
         target = self.manifest.target
 
         def load(name: str) -> Tensor:
-            return self.tensor(f"target/{name}").to(device, dtype)
+            return self.parts[0].tensor(f"target/{name}").to(device, dtype)
 
         embedding = load("embedding")
         head = embedding if target.tied_head else load("head")
@@ -128,23 +144,18 @@ class Store:
                 "choose among those or extract a store that has it"
             )
 
-    def _array(self, name: str) -> Any:
-        if name not in self._arrays:
-            files = {"driver": "file", "path": f"{self.path.resolve() / name}/"}
-            spec = {"driver": "zarr3", "kvstore": files, "fill_missing_data_reads": False}
-            self._arrays[name] = tensorstore.open(spec, read=True).result()
-        return self._arrays[name]
-
-    @contextmanager
-    def _reading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise DFlashError(
-                f"{part} of the store {self.path} is missing or damaged; copy the store again or extract a new one"
-            ) from error
-
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Open a finished store. Raises `DFlashError` if it is missing, unfinished or of a newer format."""
-    return Store(Path(path))
+    """Open a finished store, in a folder or at `s3://`. Raises `DFlashError` if that is not possible."""
+    parts: list[Part] = []
+    for location in layout.part_locations(Location(path)):
+        if records.read_record(location, records.COMPLETE):
+            parts.append(Part(location, parts[0] if parts else None))
+            continue
+        layout.read_manifest(location)  # it may be no store at all
+        unfinished = f"is unfinished (it has no {records.record_key(records.COMPLETE)})"
+        if not parts:
+            raise DFlashError(f"the store {location} {unfinished}; repeat its `dflash-extract` command to finish it")
+        note(f"warning: the appended data at {location} {unfinished}, and is left out")
+        break
+    return Store(parts)

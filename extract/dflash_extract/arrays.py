@@ -1,0 +1,92 @@
+"""A store's files as bytes. Zarr encodes them in memory, so each can be checksummed and written whole."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import MemoryStore
+
+from dflash_shared.store import layout
+from dflash_shared.store.codecs import stored_row
+from dflash_shared.store.layout import Manifest
+
+CHUNK_ROWS = 64  # reading a document wastes one chunk on average
+_TABLE_CHUNK_BYTES = 1 << 25
+
+File = tuple[str, bytes]  # a key within the store, and the content
+
+
+def split_arrays(manifest: Manifest, split: str) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Each array's shape after its rows, and its type."""
+    width, k = manifest.target.width, manifest.top_k
+    columns, dtype = stored_row(manifest.splits[split].codec, width)
+    teacher = {
+        "teacher_ids": ((k,), "int32"),
+        "teacher_logprobs": ((k + 1,), "float16"),
+        "final_hidden": ((width,), "uint16"),
+    }
+    return {
+        "tokens": ((), "int32"),
+        "loss_mask": ((), "bool"),
+        **{layout.hidden_array(layer): ((columns,), dtype) for layer in manifest.layers},
+        **{name: teacher[name] for name in manifest.teacher_arrays()},
+    }
+
+
+def skeleton(manifest: Manifest) -> Iterator[File]:
+    """The manifest first, then the description of each split's arrays."""
+    yield layout.NODE, _group({layout.MANIFEST_KEY: manifest.model_dump()})
+    for split in layout.SPLITS:
+        yield from ((f"{group}/{layout.NODE}", _group({})) for group in (split, f"{split}/hidden"))
+        for name in split_arrays(manifest, split):
+            yield f"{split}/{name}/{layout.NODE}", _sharded(manifest, split, name)[1][layout.NODE].to_bytes()
+
+
+def shard_file(manifest: Manifest, split: str, name: str, shard: int, rows: np.ndarray) -> File:
+    array, files = _sharded(manifest, split, name)
+    first = shard * manifest.shard_rows
+    array[first : first + len(rows)] = rows
+    (content,) = (value for key, value in files.items() if key != layout.NODE)
+    return layout.shard_key(f"{split}/{name}", shard, array.ndim), content.to_bytes()
+
+
+def table_files(name: str, table: np.ndarray) -> Iterator[File]:
+    """An array that is always read whole, and its group."""
+    rows = min(len(table), _TABLE_CHUNK_BYTES // (table.itemsize * math.prod(table.shape[1:])))
+    array, files = _in_memory(table.shape, table.dtype, (max(rows, 1), *table.shape[1:]), None)
+    array[:] = table
+    yield f"{PurePosixPath(name).parent}/{layout.NODE}", _group({})
+    yield from ((f"{name}/{key}", files.pop(key).to_bytes()) for key in sorted(files))
+
+
+def _group(attributes: dict[str, Any]) -> bytes:
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
+
+
+def _sharded(manifest: Manifest, split: str, name: str) -> tuple[zarr.Array, dict[str, Any]]:
+    columns, dtype = split_arrays(manifest, split)[name]
+    # Tokens and masks are a few bytes a row, and need longer chunks to compress at all.
+    chunk_rows = CHUNK_ROWS if columns else math.gcd(manifest.shard_rows, 4096)
+    shape = (manifest.splits[split].shards * manifest.shard_rows, *columns)
+    return _in_memory(shape, np.dtype(dtype), (chunk_rows, *columns), (manifest.shard_rows, *columns))
+
+
+def _in_memory(
+    shape: tuple[int, ...], dtype: np.dtype, chunks: tuple[int, ...], shards: tuple[int, ...] | None
+) -> tuple[zarr.Array, dict[str, Any]]:
+    # Readers treat a missing chunk as damage, so a chunk of zeros must be written like any other.
+    zarr.config.set({"array.write_empty_chunks": True})
+    # Shuffling bytes puts bf16's exponents together, and they are the part that compresses. An integer
+    # codec's bytes are close to random, and not worth a slower read.
+    blosc = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize)
+    compressors: list[Any] = [Crc32cCodec()] if dtype == np.uint8 else [blosc, Crc32cCodec()]
+    files: dict[str, Any] = {}
+    array = zarr.create_array(
+        MemoryStore(files), shape=shape, dtype=dtype, chunks=chunks, shards=shards, compressors=compressors
+    )
+    return array, files

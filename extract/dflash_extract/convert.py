@@ -1,0 +1,101 @@
+"""`dflash-extract convert`: a copy of a store with a smaller codec or fewer layers, made without the target."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from dflash_extract import sizing, writer
+from dflash_extract.arrays import File, shard_file, skeleton, table_files
+from dflash_extract.damage import whole_record
+from dflash_extract.locking import is_empty, store_lock
+from dflash_extract.planning import split_codecs
+from dflash_extract.settings import ConvertSettings
+from dflash_shared.devices import pick_device
+from dflash_shared.errors import DFlashError
+from dflash_shared.store import codecs, layout, records
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.location import Location
+from dflash_shared.store.part import Part, open_part
+from dflash_shared.store.reader import Store, open_store
+from dflash_shared.terminal import progress
+
+_ROWS_AT_ONCE = 4096
+
+
+def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None:
+    source, copy, device = open_store(source_path), Location(copy_path), pick_device(settings.device)
+    layers = sorted(set(settings.layers or source.layers))
+    source.require_layers(layers, "--layers")
+    manifests = [_converted(part.manifest, settings.codec, layers) for part in source.parts]
+    _check_destination(copy, manifests)
+    with store_lock(copy) as check_lock:
+        _check_destination(copy, manifests)  # again, now that nobody else can write
+        for number, (old, manifest) in enumerate(zip(source.parts, manifests, strict=True)):
+            location = layout.part_location(copy, number)
+            writer.ensure_plan(location, partial(_plan_files, source, old, manifest))
+            new, todo = open_part(copy, number), writer.missing_shards(location, manifest)
+            sizing.require_room(copy, sizing.shard_bytes(new, todo))
+            with progress("convert", len(todo), "shards") as advance:
+                for split, shard in todo:
+                    check_lock()
+                    writer.write_shard(location, (split, shard), _shard_files(old, new, split, shard, device))
+                    advance(1)
+        # The first part last, so that no reader takes some of the parts for the whole.
+        for number in reversed(range(len(manifests))):
+            writer.finish(layout.part_location(copy, number), manifests[number])
+
+
+def _converted(old: Manifest, codec: str | None, layers: list[int]) -> Manifest:
+    was = old.settings["codec"]
+    settings = old.settings | {"codec": codec or was, "layers": layers}
+    ids = split_codecs(codec) if codec else {split: info.codec for split, info in old.splits.items()}
+    before, after = (codecs.bits_of(each) for each in (old.splits["train"].codec, ids["train"]))
+    if after > before:
+        raise DFlashError(f"--codec {codec} cannot bring back what {was} left out; extract a new store for that")
+    if after < before < codecs.BITS[codecs.EXACT]:
+        settings["rounded_before"] = [*old.settings.get("rounded_before", []), was]
+    splits = {split: info.model_copy(update={"codec": ids[split]}) for split, info in old.splits.items()}
+    return old.model_copy(update={"layers": layers, "settings": settings, "splits": splits}).identified()
+
+
+def _check_destination(copy: Location, manifests: list[Manifest]) -> None:
+    if is_empty(copy):
+        return
+    for location, wanted in zip(layout.part_locations(copy), manifests, strict=False):
+        content, plan = location.read(layout.NODE), whole_record(location, records.PLAN)
+        _, expected = next(skeleton(wanted))
+        if content != expected and not (plan and plan["files"][layout.NODE] == records.stamp(expected)):
+            raise DFlashError(f"{copy} holds something other than this conversion; choose a new or empty folder")
+
+
+def _plan_files(source: Store, old: Part, manifest: Manifest) -> Iterator[File]:
+    yield from skeleton(manifest)
+    if old is old.first:
+        mean, std = source.spread(manifest.layers)
+        codec_id = manifest.splits["train"].codec
+        kept = codec_id == old.manifest.splits["train"].codec
+        codec = old.codec("train", manifest.layers) if kept else codecs.new_codec(codec_id, mean, std)
+        tables = {"statistics/mean": mean, "statistics/std": std} | {f"codec/{n}": t for n, t in codec.tables.items()}
+        for name, table in tables.items():
+            yield from table_files(name, layout.to_stored(table))
+    remade = ("statistics/mean/", "statistics/std/", "codec/", "train/hidden/", "val/hidden/")
+    yield from ((key, old.file(key)) for key in old.plan_stamps if key != layout.NODE and not key.startswith(remade))
+
+
+def _shard_files(old: Part, new: Part, split: str, shard: int, device: torch.device) -> Iterator[File]:
+    manifest, name = new.manifest, records.shard_record(split, shard)
+    record = records.read_record(old.location, name)
+    if record is None:
+        raise records.Damage(old.location, records.record_key(name))
+    recoded = manifest.splits[split].codec != old.manifest.splits[split].codec
+    states = {layout.hidden_array(layer): layer for layer in manifest.layers}
+    for array in (*manifest.teacher_arrays(), *(() if recoded else states)):
+        key = layout.shard_key(f"{split}/{array}", shard, 2)
+        yield key, old.file(key, record["files"])
+    count = int(old.shard_index(split, shard)["length"].sum())
+    for array, layer in states.items() if recoded else ():
+        stored = old.rows(split, [array], shard * manifest.shard_rows, count)[array][:, None]
+        decode, encode = old.codec(split, [layer]).decode, new.codec(split, [layer]).encode
+        rows = torch.cat([encode(decode(each.to(device))).cpu() for each in stored.split(_ROWS_AT_ONCE)])
+        yield shard_file(manifest, split, array, shard, layout.to_stored(rows[:, 0]))

@@ -1,0 +1,46 @@
+"""Which devices each worker's copy of the target lies on."""
+
+import math
+import os
+from collections.abc import Callable
+
+import torch
+
+from dflash_extract.settings import ExtractSettings
+from dflash_shared.devices import pick_device
+from dflash_shared.errors import DFlashError
+
+_WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
+
+
+def launched_rank() -> tuple[int, int]:
+    """This process's rank and the number of processes, as torchrun sets them."""
+    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def worker_devices(settings: ExtractSettings, weight_bytes: Callable[[], int]) -> list[list[str]]:
+    """For each worker that this process stands for, itself first."""
+    launched = launched_rank()[1] > 1
+    if launched and settings.workers:
+        raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
+    if settings.device not in ("auto", "cuda") or not torch.cuda.is_available():
+        return [[str(pick_device(settings.device))]] * (settings.workers or 1)
+    memory = torch.cuda.get_device_properties(0).total_memory
+    each = settings.gpus_per_worker or math.ceil(weight_bytes() / (_WEIGHT_SHARE * memory))
+    # A tight fit is still worth a try when there are no more GPUs to spread over.
+    each = each if settings.gpus_per_worker else min(each, torch.cuda.device_count())
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    groups = share_out(torch.cuda.device_count(), each, rank + 1 if launched else settings.workers)
+    return groups[-1:] if launched else groups
+
+
+def share_out(gpus: int, each: int, workers: int | None) -> list[list[str]]:
+    workers = workers or max(1, gpus // each)
+    if workers * each > gpus:
+        raise DFlashError(
+            f"{workers} workers with {each} GPUs each need more than the {gpus} that are visible; "
+            "use fewer workers or a lower --gpus-per-worker"
+        )
+    return [[f"cuda:{worker * each + n}" for n in range(each)] for worker in range(workers)]

@@ -1,0 +1,105 @@
+"""Where a store lies: a folder or an `s3://` prefix. A file appears there whole or not at all."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tensorstore
+
+from dflash_shared.errors import DFlashError
+
+_ATTEMPTS = 12  # with the waits between them, about four minutes
+_ABSENT = b"\x02"  # tensorstore's generation of a file that does not exist
+_UNREACHABLE = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED")
+
+
+class Location:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        text = os.fspath(path)
+        if re.match(r"\w+://", text) and not re.match(r"s3://[^/]", text):
+            raise DFlashError(f"{text} cannot hold a store; give a folder or s3://BUCKET/PREFIX")
+        self.folder = None if text.startswith("s3://") else Path(text).expanduser()
+        self.path: Path | str = self.folder or text.rstrip("/")
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self}/{name}")
+
+    @cached_property
+    def files(self) -> Any:
+        """The tensorstore key-value store. Its errors are to be caught by `failures`."""
+        with self.failures("open"):
+            if self.folder:
+                return tensorstore.KvStore.open({"driver": "file", "path": f"{self.folder.resolve()}/"}).result()
+            # A wrong endpoint should fail at once. Patience is for a server that has answered before.
+            _open_s3(str(self), attempts=2).read("zarr.json").result()
+            attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+            return _open_s3(str(self), int(attempts) if attempts.isdigit() else _ATTEMPTS)
+
+    def read(self, key: str) -> bytes | None:
+        return self.read_version(key)[0]
+
+    def read_version(self, key: str) -> tuple[bytes | None, bytes]:
+        with self.failures("read", key):
+            result = self.files.read(key).result()
+        return result.value if result.state == "value" else None, result.stamp.generation
+
+    def write(self, key: str, content: bytes | None) -> None:
+        """None deletes the file."""
+        with self.failures("write", key):
+            self.files.write(key, content).result()
+
+    def swap(self, key: str, content: bytes, version: bytes = _ABSENT) -> bool:
+        """Write only if the file is still at `version`, by default absent. True if it now holds `content`."""
+        with self.failures("write", key):
+            written = self.files.write(key, content, if_equal=version).result().generation
+        # A retry can lose to its own first attempt, whose answer went missing.
+        return bool(written) or self.read(key) == content
+
+    def keys(self, prefix: str = "") -> list[str]:
+        with self.failures("list", prefix):
+            return [key.decode() for key in (self.files / prefix).list().result()]
+
+    @contextmanager
+    def failures(self, verb: str, key: str = "") -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            cure = "check the path and its disk" if self.folder else "check the bucket and the AWS_ settings"
+            where = f"{self}/{key}".rstrip("/")
+            raise DFlashError(f"cannot {verb} {where} ({_cause(error)}); {cure}, then repeat the command") from None
+
+
+def is_unreachable(error: ValueError) -> bool:
+    """Whether tensorstore failed to get at a file, which says nothing of its content."""
+    return str(error).startswith(_UNREACHABLE)
+
+
+def _cause(error: ValueError) -> str:
+    text = str(error)
+    found = re.search(r"OS error \d+: \w+ ([^\]]+)|x-amzn-error-code='(\w+)|CURL error ([^\[:]+)|<Code>(\w+)", text)
+    cause = next(filter(None, found.groups())) if found else text.split(" [")[0]
+    return cause.strip().split(". ")[0][:200]
+
+
+def _open_s3(url: str, attempts: int) -> Any:
+    bucket, _, prefix = url.removeprefix("s3://").partition("/")
+    env = os.environ
+    endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
+    spec = {
+        "driver": "s3",
+        "bucket": bucket,
+        "path": prefix and f"{prefix}/",
+        "endpoint": endpoint and endpoint.rstrip("/"),
+        "aws_region": env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or (endpoint and "us-east-1"),
+        "aws_credentials": {"type": "environment" if env.get("AWS_ACCESS_KEY_ID") else "default"},
+        "use_conditional_write": True,
+        "context": {"s3_request_retries": {"max_retries": max(1, attempts - 1)}},
+    }
+    return tensorstore.KvStore.open({name: value for name, value in spec.items() if value}).result()
