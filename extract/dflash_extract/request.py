@@ -62,7 +62,8 @@ class Request:
                 )
             if not records.read_record(self.part, records.COMPLETE):
                 raise DFlashError(
-                    f"{self.part} is unfinished; finish it with --data {self.begun.sources[0].file} before appending"
+                    f"{self.part} is unfinished; finish it with --data {self.begun.sources[0].file} before appending, "
+                    "or delete it"
                 )
             self.earlier.append(Part(self.part, self.earlier[0] if self.earlier else None))
         self.part, self.begun = layout.part_location(self.store, len(self.earlier)), None

@@ -57,7 +57,7 @@ class ShardMaker:
                     raise
                 self._halve(members)
                 continue
-            todo = [each for index, each in enumerate(todo) if index not in batch]
+            todo = [todo[index] for index in sorted(set(range(len(todo))) - set(batch))]
             self._advance(sum(len(each.tokens) for each in members))
         return arrays
 
