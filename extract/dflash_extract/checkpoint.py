@@ -17,8 +17,10 @@ from dflash_extract.fingerprint import fingerprint
 from dflash_extract.settings import TargetSettings
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.store.layout import Manifest
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_INERT_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 _WEIGHTS_FAILURE = "has weights that cannot be loaded", "give a whole checkpoint in safetensors"
 
 
@@ -34,6 +36,7 @@ class Checkpoint:
             # The Hub's cache names a snapshot after its commit. Pinning it keeps all files of one version.
             self.revision = None if folder.is_dir() else config_file.parent.name
             self._source = {"revision": self.revision, "trust_remote_code": False}
+            self.config_values: dict[str, Any] = json.loads(config_file.read_bytes())
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self._source)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
             raise DFlashError(f"--model {settings.model} is a {self.config.model_type} model; give a causal LM")
@@ -57,6 +60,22 @@ class Checkpoint:
             index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
             names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ["model.safetensors"]
             return fingerprint(map(fetch, set(names)))
+
+    def require_target_of(self, manifest: Manifest, store: object) -> None:
+        """The same weights with another config, say for RoPE, give other states."""
+        target, saved, own = manifest.target, manifest.target_config, self.config_values
+        changed = sorted(key for key in {*saved, *own} - _INERT_KEYS if saved.get(key) != own.get(key))
+        if changed or target.fingerprint != self.fingerprint:
+            what = f"another {changed[0]} in its config" if target.fingerprint == self.fingerprint else "other weights"
+            made_from = target.model + (f" at --revision {target.revision}" if target.revision else "")
+            raise DFlashError(
+                f"{store} was made from a target with {what} than --model {self._settings.model} has now; "
+                f"give {made_from} as it was, or use another store"
+            )
+
+    @property
+    def template_date(self) -> str | None:
+        return self.today.isoformat() if _CLOCK.search(self.template or "") else None
 
     def weight_bytes(self) -> int:
         """On a GPU, from the config alone."""

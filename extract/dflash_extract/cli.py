@@ -62,7 +62,9 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
     print(json.dumps(result) if as_json else "\n".join(lines) or whole)
     if problems:
         cure = "delete the files named, then " if recomputed else ""
-        raise DFlashError(f"{store} is damaged or unfinished; {cure}repeat the command that made it")
+        raise DFlashError(
+            f"{store} has damaged or missing files; {cure}repeat the command that wrote them, with its --append if any"
+        )
 
 
 @app.command()
@@ -86,6 +88,7 @@ def _print_written(store: str, as_json: bool) -> None:
 
     facts = describe(store)
     summary = f"{store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens"
+    summary += "" if facts["complete"] else ", counting an appended part that is unfinished"
     print(json.dumps(facts) if as_json else summary)
 
 

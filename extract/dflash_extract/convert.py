@@ -11,7 +11,7 @@ from dflash_extract.damage import whole_record
 from dflash_extract.locking import is_empty, store_lock
 from dflash_extract.planning import split_codecs
 from dflash_extract.settings import ConvertSettings
-from dflash_shared.devices import pick_device
+from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest
@@ -27,9 +27,16 @@ def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None
     source, copy, device = open_store(source_path), Location(copy_path), pick_device(settings.device)
     layers = sorted(set(settings.layers or source.layers))
     source.require_layers(layers, "--layers")
-    manifests = [_converted(part.manifest, settings.codec, layers) for part in source.parts]
+    origin = source.parts[0].location
+    if f"{_absolute(copy)}/".startswith(f"{_absolute(origin)}/"):
+        raise DFlashError(f"{copy} is within the store that is to be copied; choose a new or empty folder")
+    if unfinished := list(layout.part_locations(origin))[len(source.parts) :]:
+        raise DFlashError(f"{unfinished[0]} is unfinished; before converting, {records.repeat_command(unfinished[0])}")
+    manifests: list[Manifest] = []
+    for part in source.parts:
+        manifests.append(_converted(part.manifest, settings.codec, layers, manifests[-1].id if manifests else None))
     _check_destination(copy, manifests)
-    with store_lock(copy) as check_lock:
+    with store_lock(copy), enough_memory("choose another --device"):
         _check_destination(copy, manifests)  # again, now that nobody else can write
         for number, (old, manifest) in enumerate(zip(source.parts, manifests, strict=True)):
             location = layout.part_location(copy, number)
@@ -38,15 +45,20 @@ def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None
             sizing.require_room(copy, sizing.shard_bytes(new, todo))
             with progress("convert", len(todo), "shards") as advance:
                 for split, shard in todo:
-                    check_lock()
-                    writer.write_shard(location, (split, shard), _shard_files(old, new, split, shard, device))
+                    writer.write_shard(
+                        location, manifest.id, (split, shard), _shard_files(old, new, split, shard, device)
+                    )
                     advance(1)
         # The first part last, so that no reader takes some of the parts for the whole.
         for number in reversed(range(len(manifests))):
             writer.finish(layout.part_location(copy, number), manifests[number])
 
 
-def _converted(old: Manifest, codec: str | None, layers: list[int]) -> Manifest:
+def _absolute(location: Location) -> str:
+    return location.folder.resolve().as_posix() if location.folder else str(location)
+
+
+def _converted(old: Manifest, codec: str | None, layers: list[int], previous_id: str | None) -> Manifest:
     was = old.settings["codec"]
     settings = old.settings | {"codec": codec or was, "layers": layers}
     ids = split_codecs(codec) if codec else {split: info.codec for split, info in old.splits.items()}
@@ -56,7 +68,8 @@ def _converted(old: Manifest, codec: str | None, layers: list[int]) -> Manifest:
     if after < before < codecs.BITS[codecs.EXACT]:
         settings["rounded_before"] = [*old.settings.get("rounded_before", []), was]
     splits = {split: info.model_copy(update={"codec": ids[split]}) for split, info in old.splits.items()}
-    return old.model_copy(update={"layers": layers, "settings": settings, "splits": splits}).identified()
+    changes = {"layers": layers, "settings": settings, "splits": splits, "previous_id": previous_id}
+    return old.model_copy(update=changes).identified()
 
 
 def _check_destination(copy: Location, manifests: list[Manifest]) -> None:

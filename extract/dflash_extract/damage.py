@@ -20,10 +20,10 @@ def whole_record(location: Location, name: str) -> dict[str, Any] | None:
         return None
 
 
-def bad_files(location: Location, name: str, *, contents: bool = True) -> list[str]:
+def bad_files(location: Location, name: str, part_id: str | None = None, *, contents: bool = True) -> list[str]:
     """Those of one record, or the record itself. Without `contents`, a whole record is taken at its word."""
     record = whole_record(location, name)
-    if record is None:
+    if record is None or part_id not in (None, record["id"]):
         return [records.record_key(name)]
 
     def differs(key: str) -> bool:
@@ -41,7 +41,7 @@ def bad_shards(location: Location, manifest: Manifest, *, contents: bool = True)
     written = [shard for shard in found if records.shard_record(*shard) in present]
     with progress("check", len(written), "shards", quiet=True) as advance:
         for shard in written:
-            found[shard] = bad_files(location, records.shard_record(*shard), contents=contents)
+            found[shard] = bad_files(location, records.shard_record(*shard), manifest.id, contents=contents)
             advance(1)
     return {shard: files for shard, files in found.items() if files}
 

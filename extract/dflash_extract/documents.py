@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -35,12 +35,15 @@ class Corpus:
         return np.frombuffer(self.spool.read(4 * length), "<i4"), np.frombuffer(self.spool.read(length), bool)
 
 
-def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[bytes]) -> Corpus:
+def read_corpus(
+    file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[bytes], stored: Container[int]
+) -> Corpus:
+    """stored: the hashes of documents that the store has already, which are left out."""
     index = array("q")
     sources: dict[str, int] = {}
     counts = np.zeros(checkpoint.vocab_size, np.int64)
     digest = hashlib.sha256()
-    start = cut = skipped = 0
+    start = cut = skipped = known = 0
     with progress("tokenise", None, "documents") as advance:
         for row, all_tokens, all_mask in _documents(file, checkpoint):
             tokens, mask = np.array(all_tokens[:max_length], "<i4"), np.array(all_mask[:max_length], bool)
@@ -48,16 +51,22 @@ def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[b
             if not mask.any():
                 skipped += 1
                 continue
+            token_hash = hashlib.sha256(tokens.tobytes()).digest()
+            short_hash = int.from_bytes(token_hash[:8]) >> 1
+            if short_hash in stored:
+                known += 1
+                continue
             spool.write(tokens.tobytes() + mask.tobytes())
             np.add.at(counts, tokens, 1)
-            token_hash = hashlib.sha256(tokens.tobytes()).digest()
             digest.update(token_hash + mask.tobytes())
             sampling = row.fields.get("sampling")
             source = sources.setdefault(json.dumps(sampling if isinstance(sampling, dict) else None), len(sources))
-            anchors, short_hash = (mask[:-1] & mask[1:]).sum(), int.from_bytes(token_hash[:8]) >> 1
+            anchors = (mask[:-1] & mask[1:]).sum()
             index.extend((start, len(tokens), mask.sum(), anchors, source, row.line, short_hash))
             start += len(tokens)
             advance(1)
+    if known and not index:
+        raise DFlashError(f"the store has every document of {file} already; give a file with new ones")
     if not index:
         cure = "raise --max-length" if cut else "give rows with answers, which `dflash-extract generate` can write"
         raise DFlashError(f"{file} has no supervised token{f' within {max_length} tokens' if cut else ''}; {cure}")
@@ -65,6 +74,8 @@ def read_corpus(file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[b
         note(f"{file}: documents cut at {max_length:,} tokens: {cut:,}")
     if skipped:
         note(f"{file}: documents left out for having no supervised token: {skipped:,}")
+    if known:
+        note(f"{file}: documents left out for being in the store already: {known:,}")
     return Corpus(
         spool=spool,
         index=np.array(index, "<i8").view(DOCUMENT),

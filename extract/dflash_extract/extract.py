@@ -1,6 +1,5 @@
 """`dflash-extract run`, top to bottom: check the request, plan, and share out the shards that are missing."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -17,7 +16,6 @@ from dflash_extract.shards import ShardMaker
 from dflash_extract.target import Target
 from dflash_extract.team import Team, launched_team, local_team
 from dflash_shared.devices import enough_memory
-from dflash_shared.errors import DFlashError
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part, open_part
@@ -42,7 +40,7 @@ def extract(settings: ExtractSettings) -> bool:
 
 def _lead(request: Request, launched: Team | None) -> None:
     settings = request.settings
-    with store_lock(request.store) as check_lock, ExitStack() as stack:
+    with store_lock(request.store), ExitStack() as stack:
         request.find_part()  # again, now that nobody else can write
         writer.ensure_plan(request.part, partial(plan_files, request), recheck=settings.recheck)
         part = open_part(request.store, len(request.earlier))
@@ -61,11 +59,11 @@ def _lead(request: Request, launched: Team | None) -> None:
             team = launched
         job = {"part": len(request.earlier), "shards": todo, "revision": request.checkpoint.revision}
         team.post("job", job)
-        _work_and_wait(request, part, todo, team, check_lock)
+        _work_and_wait(request, part, todo, team)
         writer.finish(part.location, part.manifest)
 
 
-def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team, check_lock: Callable[[], None]) -> None:
+def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team) -> None:
     total = sum(split.tokens for split in part.manifest.splits.values())
     left = sum(int(part.shard_index(*shard)["length"].sum()) for shard in todo)
     target = request.target if todo else None
@@ -74,7 +72,7 @@ def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team, 
 
         def advance(tokens: int = 0) -> None:
             nonlocal shown
-            check_lock()
+            request.store.before_write()  # the other workers write under this lock too
             done = team.count(tokens)
             if done > shown:
                 show(done - shown)
@@ -97,8 +95,7 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     part = open_part(Location(settings.store), job["part"])
     fixed = {"revision": job["revision"], "dtype": part.manifest.settings["dtype"]}
     checkpoint = Checkpoint(settings.model_copy(update=fixed))
-    if checkpoint.fingerprint != part.manifest.target.fingerprint:
-        raise DFlashError(f"--model {settings.model} has other weights here than on the first node; copy those")
+    checkpoint.require_target_of(part.manifest, part.location)
     own = devices[team.rank] if devices else worker_devices(settings, checkpoint.weight_bytes)[0]
     with enough_memory(_MEMORY_CURE):
         ShardMaker(Target(checkpoint, part.manifest.layers, own), part, settings.batch_tokens, team.count).fill(shards)

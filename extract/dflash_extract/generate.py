@@ -48,7 +48,7 @@ def generate(settings: GenerateSettings) -> int:
     if switch and max(lengths) + settings.max_new_tokens > switch:
         note(f"warning: this target changes its RoPE past {switch:,} tokens, so longer batches can answer differently")
     sampling = {"model": checkpoint.name, "revision": checkpoint.revision, "weights": checkpoint.fingerprint}
-    sampling |= {"date": checkpoint.today.isoformat()} if "strftime_now" in (checkpoint.template or "") else {}
+    sampling |= {"date": checkpoint.template_date} if checkpoint.template_date else {}
     sampling |= settings.binding()
     with sole_writer(out, out.with_name(f".{out.name}{LOCK}")), enough_memory("repeat with a lower --batch-size"):
         prompts = _prompts(settings, checkpoint)

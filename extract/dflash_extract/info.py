@@ -11,7 +11,7 @@ from dflash_shared.store.location import Location
 def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
     parts = list(layout.part_locations(Location(path)))
     manifests = [layout.read_manifest(part)[0] for part in parts]
-    manifest = layout.joined(manifests)
+    manifest = layout.joined(parts[0], manifests)
     sizes: Counter[str] = Counter()
     committed, complete = 0, True
     for part, own in zip(parts, manifests, strict=True):

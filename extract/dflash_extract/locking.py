@@ -3,9 +3,8 @@
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import LOCK, is_vacant, sole_writer
@@ -21,45 +20,61 @@ def is_empty(store: Location) -> bool:
 
 
 @contextmanager
-def store_lock(store: Location) -> Iterator[Callable[[], None]]:
-    """Yield a function that raises if the lock has been lost. Call it between pieces of work."""
+def store_lock(store: Location) -> Iterator[None]:
+    """While it is held, `store.before_write` raises if the lock has been lost."""
     if store.folder:
         with sole_writer(store.folder):
-            yield lambda: None
+            yield
         return
-    busy = DFlashError(f"another process is writing {store}; wait for it or choose another path")
-    holder, stop, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
-    if not store.swap(LOCK, holder, _expired_version(store, busy)):
-        raise busy
+    lease, stop = _Lease(Location(store.path)), threading.Event()
 
-    def held_version() -> bytes | None:
-        content, version = store.read_version(LOCK)
-        return version if content and content.startswith(holder) else None
-
-    def renew() -> None:
-        for beat in count():
-            if stop.wait(RENEW_SECONDS):
-                return
-            with suppress(DFlashError):  # an outage, which the writes will wait out or report
-                version = held_version()
-                if version is None:
-                    return lost.set()
-                store.swap(LOCK, b"%s %d" % (holder, beat), version)
-
-    def check() -> None:
-        if lost.is_set():
-            raise busy
-
-    thread = threading.Thread(target=renew, daemon=True)
-    thread.start()
-    try:
-        yield check
-    finally:
-        stop.set()
-        thread.join(RENEW_SECONDS)
+    def keep() -> None:
+        while not stop.wait(RENEW_SECONDS):
+            with suppress(DFlashError):  # the next write reports it
+                lease.renew()
         with suppress(DFlashError):
-            if not thread.is_alive() and held_version():
-                store.write(LOCK, None)
+            lease.release()
+
+    thread = threading.Thread(target=keep, daemon=True)
+    thread.start()
+    unguarded, store.before_write = store.before_write, lease.check
+    try:
+        yield
+    finally:
+        store.before_write = unguarded
+        stop.set()
+        thread.join(RENEW_SECONDS + 1)  # in an outage, the lease is left to lapse
+
+
+class _Lease:
+    def __init__(self, store: Location) -> None:
+        self._store = store
+        self._holder = uuid.uuid4().hex.encode()
+        self._busy = DFlashError(f"another process is writing {store}; wait for it or choose another path")
+        self._mutex = threading.Lock()
+        if not store.swap(LOCK, self._holder, _expired_version(store, self._busy)):
+            raise self._busy
+        self._renewed = time.time()
+
+    def check(self) -> None:
+        """After an outage or a Ctrl-Z, another writer may have taken over."""
+        if time.time() - self._renewed > 2 * RENEW_SECONDS:
+            self.renew()
+
+    def renew(self) -> None:
+        with self._mutex:
+            began, version = time.time(), self._held_version()
+            if version is None or not self._store.swap(LOCK, b"%s %f" % (self._holder, began), version):
+                raise self._busy
+            self._renewed = began
+
+    def release(self) -> None:
+        if self._held_version():
+            self._store.write(LOCK, None)
+
+    def _held_version(self) -> bytes | None:
+        content, version = self._store.read_version(LOCK)
+        return version if content and content.startswith(self._holder) else None
 
 
 def _expired_version(store: Location, busy: DFlashError) -> bytes:

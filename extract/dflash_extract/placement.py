@@ -26,6 +26,8 @@ def worker_devices(settings: ExtractSettings, weight_bytes: Callable[[], int]) -
     if launched and settings.workers:
         raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
     if settings.device not in ("auto", "cuda") or not torch.cuda.is_available():
+        if (settings.gpus_per_worker or 1) > 1:
+            raise DFlashError("--gpus-per-worker needs several visible GPUs and --device auto; leave it out")
         return [[str(pick_device(settings.device))]] * (settings.workers or 1)
     memory = torch.cuda.get_device_properties(0).total_memory
     each = settings.gpus_per_worker or math.ceil(weight_bytes() / (_WEIGHT_SHARE * memory))

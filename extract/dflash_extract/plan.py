@@ -10,7 +10,6 @@ from dflash_shared.settings import shown
 
 MAX_VAL_DOCUMENTS = 2000
 _MAX_PADDING = 0.1
-Hashes = np.ndarray | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,12 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
     return sorted(asked)
 
 
-def held_out(hashes: np.ndarray, fraction: float, in_train: Hashes = (), in_val: Hashes = ()) -> np.ndarray:
-    """Which documents are for validation. It goes by content, so copies stay on one side.
-
-    in_train, in_val: the hashes of documents that the store has already.
-    """
-    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - len(in_val))
+def held_out(hashes: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
+    """Which documents are for validation. It goes by content, so copies stay on one side."""
+    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
     if fraction in (0, 1) or count < 1:
-        chosen = np.full(len(hashes), fraction == 1)
-    else:
-        chosen = (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
-    return (chosen & ~np.isin(hashes, in_train)) | np.isin(hashes, in_val)
+        return np.full(len(hashes), fraction == 1)
+    return (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
 
 
 def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:

@@ -1,6 +1,5 @@
 """A part's plan: everything that is fixed before its first shard is computed."""
 
-import hashlib
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,11 +53,11 @@ def dry_run(request: Request) -> dict[str, Any]:
 def plan_files(request: Request) -> Iterator[File]:
     """Nothing is yielded until the data, the disk and the target have all passed their checks."""
     with _planned(request) as plan:
-        has_shards = bool(records.committed(request.part) - {records.PLAN})
-        if not has_shards:
+        fixed = bool(records.committed(request.part))  # so this is a repair
+        if not fixed:
             sizing.require_room(request.store, _size(request, plan))
         manifest = _manifest(request, plan)
-        if request.begun and has_shards:
+        if request.begun and fixed:
             if manifest.id != request.begun.id:
                 raise DFlashError(f"{request.settings.data} no longer gives the tokens in {request.part}; extract anew")
             manifest = request.begun
@@ -88,7 +87,8 @@ def _planned(request: Request) -> Iterator[Plan]:
     # On the store's disk, because the system's temporary folder is often small or in memory. The file
     # has no name, so not even a kill leaves it behind.
     with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
-        corpus = read_corpus(settings.data, request.checkpoint, settings.max_length, spool)
+        stored = {h for part in request.earlier for split in layout.SPLITS for h in part.index(split)["hash"].tolist()}
+        corpus = read_corpus(settings.data, request.checkpoint, settings.max_length, spool, stored)
         longest = corpus.index[corpus.index["length"].argmax()]
         if longest["length"] > settings.shard_tokens:
             raise DFlashError(
@@ -96,11 +96,8 @@ def _planned(request: Request) -> Iterator[Plan]:
                 "raise --shard-tokens or lower --max-length"
             )
         shard_rows = -(-settings.shard_tokens // CHUNK_ROWS) * CHUNK_ROWS
-        train, val = (
-            np.concatenate([np.zeros(0, np.int64), *(part.index(split)["hash"] for part in request.earlier)])
-            for split in layout.SPLITS
-        )
-        is_val = held_out(corpus.index["hash"], settings.val_fraction, train, val)
+        held_before = sum(part.manifest.splits["val"].documents for part in request.earlier)
+        is_val = held_out(corpus.index["hash"], settings.val_fraction, held_before)
         splits = {
             split: place(members, corpus.index["length"][members].tolist(), settings.shard_tokens, shard_rows)
             for split, members in (("train", np.flatnonzero(~is_val)), ("val", np.flatnonzero(is_val)))
@@ -118,9 +115,10 @@ def _size(request: Request, plan: Plan) -> int:
 
 def _manifest(request: Request, plan: Plan) -> Manifest:
     settings, corpus = request.settings, plan.corpus
-    before = request.earlier[-1].manifest.documents_sha256 if request.earlier else ""
     return Manifest(
+        previous_id=request.earlier[-1].manifest.id if request.earlier else None,
         target=request.target.info(),
+        target_config=request.checkpoint.config_values,
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
@@ -136,8 +134,9 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
             for split, placed in plan.splits.items()
         },
         sources=[Source(file=str(settings.data), sha256=request.data_sha256, sampling=s) for s in corpus.samplings],
-        documents_sha256=hashlib.sha256((before + corpus.digest).encode()).hexdigest(),
+        documents_sha256=corpus.digest,
         chat_template=request.checkpoint.template,
+        template_date=request.checkpoint.template_date,
         settings=settings.binding(),
         versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
     ).identified()

@@ -1,9 +1,11 @@
 """What `dflash-extract run` was asked for, resolved against the target and against the store so far."""
 
 import hashlib
+from datetime import date
 from functools import cached_property
 
 from dflash_extract.checkpoint import Checkpoint
+from dflash_extract.damage import whole_record
 from dflash_extract.locking import is_empty
 from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
@@ -25,7 +27,7 @@ class Request:
     def __init__(self, settings: ExtractSettings) -> None:
         require_file(settings.data)
         self.store = Location(settings.store)
-        if settings.append and self.store.read(layout.NODE):
+        if settings.append:
             made_with = layout.read_manifest(self.store)[0].settings
             unset = set(made_with) & set(ExtractSettings.model_fields) - settings.model_fields_set
             settings = settings.model_copy(update={name: made_with[name] for name in unset})
@@ -53,6 +55,8 @@ class Request:
         for part in layout.part_locations(self.store):
             self.part, self.begun = part, self._manifest(part)
             if self.begun is None or self.begun.sources[0].sha256 == self.data_sha256:
+                if self.begun and self.begun.template_date:
+                    self.checkpoint.today = date.fromisoformat(self.begun.template_date)
                 return self._require_same(self.begun, ())
             self._require_same(self.begun, _OWN_TO_A_PART)
             if not self.settings.append:
@@ -62,20 +66,20 @@ class Request:
                 )
             if not records.read_record(self.part, records.COMPLETE):
                 raise DFlashError(
-                    f"{self.part} is unfinished; finish it with --data {self.begun.sources[0].file} before appending, "
-                    "or delete it"
+                    f"{self.part} is unfinished; finish it with --data {self.begun.sources[0].file} before appending"
+                    + (", or delete it and any later part" if self.earlier else "")
                 )
             self.earlier.append(Part(self.part, self.earlier[0] if self.earlier else None))
         self.part, self.begun = layout.part_location(self.store, len(self.earlier)), None
 
     def _manifest(self, part: Location) -> layout.Manifest | None:
-        """None if it is yet to be written, or to be repaired."""
-        content = part.read(layout.NODE)
-        try:
-            if content or part.read(records.record_key(records.PLAN)):
-                return layout.read_manifest(part)[0]
-        except records.Damage as damage:
-            return layout.parse_manifest(content, part) if content and damage.key != layout.NODE else None
+        """None if the part is vacant, or if neither copy of its manifest is left."""
+        if plan := whole_record(part, records.PLAN):
+            return layout.parse_manifest(plan["manifest"].encode(), part)
+        if content := part.read(layout.NODE):
+            return layout.parse_manifest(content, part)
+        if part.read(records.record_key(records.PLAN)):
+            return None
         if not is_empty(part):
             raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
         return None
@@ -83,14 +87,8 @@ class Request:
     def _require_same(self, manifest: layout.Manifest | None, free: tuple[str, ...]) -> None:
         if manifest is None:
             return
-        checkpoint, target = self.checkpoint, manifest.target
         asked = {name: value for name, value in self.settings.binding().items() if name not in free}
+        self.checkpoint.require_target_of(manifest, self.store)
         require_same(manifest.settings, asked, self.store, "--store")
-        if target.fingerprint != checkpoint.fingerprint:
-            made_from = target.model + (f" at --revision {target.revision}" if target.revision else "")
-            raise DFlashError(
-                f"{self.store} was made from other weights ({made_from}) than --model {self.settings.model} has now; "
-                "give those or choose another --store"
-            )
-        if manifest.chat_template != checkpoint.template:
+        if manifest.chat_template != self.checkpoint.template:
             raise DFlashError(f"{self.store} was made with another chat template; repeat it or choose another --store")

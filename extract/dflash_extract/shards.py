@@ -101,4 +101,4 @@ class ShardMaker:
     def _write(self, split: str, shard: int, arrays: dict[str, Tensor]) -> None:
         manifest = self._part.manifest
         files = (shard_file(manifest, split, name, shard, layout.to_stored(rows)) for name, rows in arrays.items())
-        write_shard(self._part.location, (split, shard), files)
+        write_shard(self._part.location, manifest.id, (split, shard), files)

@@ -12,7 +12,6 @@ from dflash_extract.placement import worker_devices
 from dflash_extract.settings import ExtractSettings, VerifySettings
 from dflash_extract.target import States, Target
 from dflash_shared.devices import enough_memory
-from dflash_shared.errors import DFlashError
 from dflash_shared.store import layout, records
 from dflash_shared.store.location import Location
 from dflash_shared.store.reader import Document, Store, open_store
@@ -24,8 +23,8 @@ _STATE_SLACK, _TEACHER_SLACK = 0.05, 0.3  # a share of a state's length, and nat
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
     problems = [problem for part in layout.part_locations(Location(path)) for problem in _file_problems(part)]
     compared = 0
-    if settings.model and not problems:
-        store = open_store(path)
+    store = None if problems else open_store(path)  # which checks that the parts belong together
+    if store and settings.model:
         members = store.members("all")
         sample = [members[n] for n in np.linspace(0, len(members) - 1, min(settings.sample, len(members)), dtype=int)]
         with enough_memory("free the device or choose another --device"):
@@ -45,9 +44,9 @@ def _file_problems(part: Location) -> Iterator[dict[str, Any]]:
     if content is None or layout.NODE in bad_plan:
         shards = {name: bad_files(part, name) for name in sorted(records.committed(part) - {records.PLAN})}
     else:
-        found = bad_shards(part, layout.parse_manifest(content, part))
-        shards = {records.shard_record(*shard): files for shard, files in found.items()}
-    shards[records.COMPLETE] = bad_files(part, records.COMPLETE)
+        manifest = layout.parse_manifest(content, part)
+        shards = {records.shard_record(*shard): files for shard, files in bad_shards(part, manifest).items()}
+        shards[records.COMPLETE] = bad_files(part, records.COMPLETE, manifest.id)
     yield from (problem(name, files) for name, files in shards.items() if files)
 
 
@@ -57,10 +56,7 @@ def _target(store: Store, settings: VerifySettings) -> Target:
     values = {"model": settings.model, "revision": revision, "device": settings.device, "store": store.path}
     as_extracted = ExtractSettings.model_validate(values | {"data": "", "dtype": store.manifest.settings["dtype"]})
     checkpoint = Checkpoint(as_extracted)
-    if checkpoint.fingerprint != made.fingerprint:
-        raise DFlashError(
-            f"{store.path} was made from other weights than --model {settings.model} has; give {made.model}"
-        )
+    checkpoint.require_target_of(store.manifest, store.path)
     return Target(checkpoint, store.layers, worker_devices(as_extracted, checkpoint.weight_bytes)[0])
 
 

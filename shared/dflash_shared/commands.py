@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -41,14 +42,15 @@ def plain_errors(command: Command) -> Command:
         try:
             return command(**arguments)
         except DFlashError as error:
-            message, status = f"error: {error}", 1
+            message = f"error: {error}"
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            message, status = f"error: {where}{error.strerror or error}; check the path and its disk", 1
+            message = f"error: {where}{error.strerror or error}; check the path and its disk"
         except KeyboardInterrupt:
-            message, status = "interrupted; the same command again continues", 130
+            print("interrupted; the same command again continues", file=sys.stderr, flush=True)
+            os._exit(130)  # every write survives a crash, and a normal exit would wait for those being retried
         print(message, file=sys.stderr)
-        raise typer.Exit(status)
+        raise typer.Exit(1)
 
     return guarded
 

@@ -72,6 +72,6 @@ def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, 
             put(key, content, like=shard and first)
             stamps[records.PLAN if name in layout.PLANNED else records.shard_record("train", shard)][key] = stamp
     for name, files in stamps.items():
-        put(records.record_key(name), records.seal({"record": name, "files": files}))
+        put(records.record_key(name), records.seal({"record": name, "id": manifest.id, "files": files}))
     writer.finish(Location(path), manifest)
     return path

@@ -34,7 +34,7 @@ def test_the_same_command_resumes_and_any_other_is_refused(store, tmp_path):
         (copy / key).unlink()
     extract("convert", store.path, copy, codec="int8")
     assert "something other" in extract.refusal("convert", store.path, copy, codec="int4")
-    assert "something other" in extract.refusal("convert", copy, copy, codec="int4")
+    assert "within the store" in extract.refusal("convert", copy, copy)
     assert "something other" in extract.refusal("convert", store.path, tmp_path)
     assert "needs layer 1" in extract.refusal("convert", store.path, tmp_path / "new", layers="1")
     assert snapshot(copy) == whole

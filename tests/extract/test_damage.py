@@ -9,7 +9,7 @@ import shutil
 import pytest
 import torch
 
-from dflash_extract import sizing
+from dflash_extract import planning, sizing
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from helpers import SMALL_DRAFTER, extract, make_target, snapshot, token_rows, train, write_rows
@@ -94,9 +94,22 @@ def test_the_same_command_repairs_that_file_alone(clean, copy, flags, key, damag
 
 def test_a_repair_with_other_settings_writes_nothing(copy, flags):
     (copy / "zarr.json").unlink()
-    before = snapshot(copy)
-    assert "does not reproduce it" in extract.refusal("run", store=copy, **flags | {"top_k": 3})
-    assert snapshot(copy) == before
+    for words in ("--top-k 4 (now 3)", "does not reproduce it"):
+        before = snapshot(copy)
+        assert words in extract.refusal("run", store=copy, **flags | {"top_k": 3})
+        assert snapshot(copy) == before
+        spoil(copy / "commits/plan.json", "flip", random.Random(0))
+
+
+@pytest.mark.parametrize("key", ["zarr.json", "commits/plan.json", "target/embedding/c/0/0"])
+def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
+    (copy / key).unlink()
+    measure = planning.channel_statistics
+    monkeypatch.setattr(planning, "version", lambda _: "99")
+    monkeypatch.setattr(planning, "channel_statistics", lambda documents: [1.001 * t for t in measure(documents)])
+    extract("run", store=copy, **flags)
+    assert extract.json("verify", copy)["ok"]
+    assert snapshot(copy / "codec") == snapshot(clean / "codec")
 
 
 def test_training_stops_and_names_the_file(copy, tmp_path):

@@ -59,6 +59,8 @@ def test_bad_data(target, content, words, tmp_path):
         ({"shard_tokens": 8}, "more than a shard"),
         ({"device": "abacus"}, "--device abacus"),
         ({"chat_template": "absent.jinja"}, "absent.jinja"),
+        ({"store": "s3:/bucket/s"}, "give a folder or s3://"),
+        ({"gpus_per_worker": 2, "device": "cpu"}, "--gpus-per-worker"),
         ({"store": "gs://bucket/s"}, "give a folder or s3://"),
     ],
 )

@@ -3,6 +3,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -73,15 +74,17 @@ def test_cached_documents_are_not_fetched_again(remote, run, tmp_path):
 def test_a_live_lease_keeps_a_second_writer_out_and_a_dead_one_is_taken_over(store_flags, monkeypatch):
     monkeypatch.setattr(locking, "RENEW_SECONDS", 0.3)
     location = Location(f"{BUCKET}/leased")
-    with locking.store_lock(location) as check:
-        with pytest.raises(DFlashError, match="another process is writing"), locking.store_lock(location):
+    with locking.store_lock(location):
+        with (
+            pytest.raises(DFlashError, match="another process is writing"),
+            locking.store_lock(Location(str(location))),
+        ):
             pass
-        check()
-        location.write(".lock", b"a writer that then dies")
+        location.write("probe", None)
+        Location(str(location)).write(".lock", b"a writer that took over, and then died")
+        time.sleep(1)
         with pytest.raises(DFlashError, match="another process is writing"):
-            for _ in range(100):
-                threading.Event().wait(0.1)
-                check()
+            (location / "appended/1").write("zarr.json", b"too late")
     extract("run", store=location, **store_flags)
     assert location.read(".lock") is None
 

@@ -1,9 +1,9 @@
-"""Format version 1: the manifest, and the name of everything in a store. docs/store.md specifies it."""
+"""Format version 1: the manifest, and the name of everything in a store. docs/format.md specifies it."""
 
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -76,21 +76,25 @@ class Manifest(BaseModel):
 
     format_version: int = FORMAT_VERSION
     id: str = ""
+    previous_id: str | None = None  # of the part that this one was appended to
     target: TargetInfo
+    target_config: dict[str, Any] = {}
     layers: list[int]
     top_k: int
     final_hidden: bool
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
-    documents_sha256: str  # of this part's tokens and masks, and of those of the parts before it
+    documents_sha256: str  # of the tokens and masks
     chat_template: str | None
+    template_date: str | None = None  # the day that the template printed, if it prints one
     settings: dict[str, Any]
     versions: dict[str, str]
 
     def identified(self) -> Self:
         """With its id, which leaves out the states: their rounding differs between devices."""
-        identity = json.dumps([self.documents_sha256, self.target.fingerprint, self.settings], sort_keys=True)
+        facts = [self.documents_sha256, self.target.fingerprint, self.settings, *filter(None, [self.previous_id])]
+        identity = json.dumps(facts, sort_keys=True)
         return self.model_copy(update={"id": hashlib.sha256(identity.encode()).hexdigest()[:32]})
 
     def shards(self) -> list[Shard]:
@@ -124,8 +128,14 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
         ) from None
 
 
-def joined(manifests: Sequence[Manifest]) -> Manifest:
+def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     """A store's parts as one. Its id is that of the last."""
+    for number, (before, after) in enumerate(pairwise(manifests), 1):
+        if after.previous_id != before.id:
+            raise DFlashError(
+                f"{part_location(store, number)} was appended to other data than now comes before it; "
+                "delete it and any later part, and append their data again"
+            )
     counted = ("documents", "tokens", "supervised_tokens", "shards")
     splits = {
         split: info.model_copy(update={n: sum(getattr(each.splits[split], n) for each in manifests) for n in counted})
@@ -141,12 +151,15 @@ def part_location(store: Location, number: int) -> Location:
 
 def part_locations(store: Location) -> Iterator[Location]:
     """The store itself, whether or not it exists, and then each part whose appending has begun."""
+
+    def begun(number: int) -> bool:
+        return any(part_location(store, number).read(key) for key in (NODE, records.record_key(records.PLAN)))
+
     yield store
     for number in count(1):
-        part = part_location(store, number)
-        if part.read(NODE) is None and part.read(records.record_key(records.PLAN)) is None:
+        if not begun(number) and not begun(number + 1):  # one that was deleted must not hide the rest
             return
-        yield part
+        yield part_location(store, number)
 
 
 def hidden_array(layer: int) -> str:

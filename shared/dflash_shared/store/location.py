@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,10 @@ _UNREACHABLE = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIE
 
 
 class Location:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], before_write: Callable[[], None] = lambda: None) -> None:
+        self.before_write = before_write  # a lock's chance to object, here and in the locations below
         text = os.fspath(path)
-        if re.match(r"\w+://", text) and not re.match(r"s3://[^/]", text):
+        if re.match(r"\w+://|s3:", text) and not re.match(r"s3://[^/]", text):
             raise DFlashError(f"{text} cannot hold a store; give a folder or s3://BUCKET/PREFIX")
         self.folder = None if text.startswith("s3://") else Path(text).expanduser()
         self.path: Path | str = self.folder or text.rstrip("/")
@@ -29,7 +30,7 @@ class Location:
         return str(self.path)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self}/{name}")
+        return Location(f"{self}/{name}", self.before_write)
 
     @cached_property
     def files(self) -> Any:
@@ -52,11 +53,13 @@ class Location:
 
     def write(self, key: str, content: bytes | None) -> None:
         """None deletes the file."""
+        self.before_write()
         with self.failures("write", key):
             self.files.write(key, content).result()
 
     def swap(self, key: str, content: bytes, version: bytes = _ABSENT) -> bool:
         """Write only if the file is still at `version`, by default absent. True if it now holds `content`."""
+        self.before_write()
         with self.failures("write", key):
             written = self.files.write(key, content, if_equal=version).result().generation
         # A retry can lose to its own first attempt, whose answer went missing.
@@ -91,6 +94,9 @@ def _cause(error: ValueError) -> str:
 def _open_s3(url: str, attempts: int) -> Any:
     bucket, _, prefix = url.removeprefix("s3://").partition("/")
     env = os.environ
+    # Without these, a request to a server that has stopped answering never ends.
+    env.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
+    env.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
     endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
     spec = {
         "driver": "s3",

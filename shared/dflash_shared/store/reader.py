@@ -47,7 +47,7 @@ class Store:
     def __init__(self, parts: list[Part]) -> None:
         self.parts = parts
         self.path = parts[0].location.path
-        self.manifest = layout.joined([part.manifest for part in parts])
+        self.manifest = layout.joined(parts[0].location, [part.manifest for part in parts])
         self._index: dict[str, np.ndarray] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], Codec] = {}
         self._cache: DocumentCache | None = None
@@ -147,15 +147,18 @@ class Store:
 
 def open_store(path: str | os.PathLike[str]) -> Store:
     """Open a finished store, in a folder or at `s3://`. Raises `DFlashError` if that is not possible."""
+    locations = list(layout.part_locations(Location(path)))
     parts: list[Part] = []
-    for location in layout.part_locations(Location(path)):
-        if records.read_record(location, records.COMPLETE):
+    for location in locations:
+        if ending := records.read_record(location, records.COMPLETE):
             parts.append(Part(location, parts[0] if parts else None))
+            if ending["id"] != parts[-1].manifest.id:
+                raise records.Damage(location, records.record_key(records.COMPLETE))
             continue
-        layout.read_manifest(location)  # it may be no store at all
-        unfinished = f"is unfinished (it has no {records.record_key(records.COMPLETE)})"
-        if not parts:
-            raise DFlashError(f"the store {location} {unfinished}; repeat its `dflash-extract` command to finish it")
-        note(f"warning: the appended data at {location} {unfinished}, and is left out")
-        break
+        manifest, _ = layout.read_manifest(location)  # it may be no store at all
+        unfinished = f"{location} is unfinished (it has no {records.record_key(records.COMPLETE)})"
+        # Only an append that is still under way may be passed over, so that training can go on beside it.
+        if not parts or location is not locations[-1] or len(records.committed(location)) > len(manifest.shards()):
+            raise DFlashError(f"{unfinished}; to finish it, {records.repeat_command(location)}")
+        note(f"warning: {unfinished}, and is left out")
     return Store(parts)

@@ -1,6 +1,7 @@
 """Commit records. Files count only once a record lists them, and a record carries its own checksum."""
 
 import json
+import re
 from typing import Any
 
 import xxhash
@@ -14,11 +15,14 @@ Stamps = dict[str, list[Any]]  # each file's size and checksum
 
 class Damage(DFlashError):
     def __init__(self, location: Location, key: str) -> None:
-        super().__init__(
-            f"{location}/{key} is missing or damaged; repeat the `dflash-extract` command that made the store "
-            "to repair it"
-        )
+        super().__init__(f"{location}/{key} is missing or damaged; to repair it, {repeat_command(location)}")
         self.key = key
+
+
+def repeat_command(part: Location) -> str:
+    if re.search(r"appended.\d+$", str(part)):
+        return "repeat the `dflash-extract run --append` that added that part"
+    return "repeat the `dflash-extract` command that made the store"
 
 
 def checksum(content: bytes) -> str:
