@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--corpus", type=Path, required=True, help="token rows to train on")
     parser.add_argument("--prompts", type=Path, required=True, help="other prompts, the first 500 being the test set")
     parser.add_argument("--work", type=Path, required=True, help="folder for the stores and runs")
-    parser.add_argument("--live-documents", type=int, default=32)
+    parser.add_argument("--live-documents", type=int, default=12)
     options = parser.parse_args()
     if unknown := set(options.stages) - set(stages):
         parser.error(f"{min(unknown)} is not a stage; choose from {', '.join(stages)}")
