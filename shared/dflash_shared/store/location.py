@@ -86,7 +86,8 @@ def is_unreachable(error: ValueError) -> bool:
 
 def _cause(error: ValueError) -> str:
     text = str(error)
-    found = re.search(r"OS error \d+: \w+ ([^\]]+)|x-amzn-error-code='(\w+)|CURL error ([^\[:]+)|<Code>(\w+)", text)
+    local = r"OS error \d+: \w+ ([^\]]+)|(No space left on device)"
+    found = re.search(local + r"|x-amzn-error-code='(\w+)|CURL error ([^\[:]+)|<Code>(\w+)", text)
     cause = next(filter(None, found.groups())) if found else text.split(" [")[0]
     return cause.strip().split(". ")[0][:200]
 
