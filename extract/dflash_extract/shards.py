@@ -32,7 +32,6 @@ class ShardMaker:
         self._part = part
         self._batch_tokens = batch_tokens or (16384 if target.device.type == "cuda" else 2048)
         self._advance = advance
-        self._codecs = {split: part.codec(split, part.manifest.layers) for split in layout.SPLITS}
 
     def fill(self, shards: Sequence[layout.Shard]) -> None:
         """Each shard is compressed and written while the next is computed."""
@@ -85,7 +84,7 @@ class ShardMaker:
         manifest = self._part.manifest
         outputs = self._target.run([each.tokens for each in members], [each.name for each in members])
         rows = torch.cat([each.offset + torch.arange(len(each.tokens)) for each in members])
-        encoded = self._codecs[split].encode(torch.cat([each.hidden for each in outputs]))
+        encoded = self._part.codec(split, manifest.layers).encode(torch.cat([each.hidden for each in outputs]))
         for position, layer in enumerate(manifest.layers):
             yield layout.hidden_array(layer), rows, encoded[:, position]
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.

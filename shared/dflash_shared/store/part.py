@@ -30,6 +30,7 @@ class Part:
         self.plan_stamps = stamps
         self._arrays: dict[str, Any] = {}
         self._index: dict[str, np.ndarray] = {}
+        self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
 
     def index(self, split: str) -> np.ndarray:
         """The split's documents, as records of `layout.DOCUMENT`."""
@@ -53,6 +54,12 @@ class Part:
         return self.first.tensor(name)[[self.manifest.layers.index(layer) for layer in layers]]
 
     def codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
+        key = split, tuple(layers)
+        if key not in self._codecs:
+            self._codecs[key] = self._read_codec(split, layers)
+        return self._codecs[key]
+
+    def _read_codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
         if codecs.bits_of(self.manifest.splits[split].codec) == codecs.BITS[codecs.EXACT]:
             return codecs.Exact()
         own = {name: self.by_layer(f"codec/{name}", layers) for name in codecs.LAYER_TABLES}

@@ -49,7 +49,6 @@ class Store:
         self.path = parts[0].location.path
         self.manifest = layout.joined(parts[0].location, [part.manifest for part in parts])
         self._index: dict[str, np.ndarray] = {}
-        self._codecs: dict[tuple[str, tuple[int, ...]], Codec] = {}
         self._cache: DocumentCache | None = None
 
     @property
@@ -107,15 +106,9 @@ class Store:
             tokens=got["tokens"].long(),
             loss_mask=got["loss_mask"],
             encoded=torch.stack([got[name] for name in states], dim=1),
-            codec=self.codec(split, layers),
+            codec=part.first.codec(split, layers),
             **{name: got[name] for name in extras},
         )
-
-    def codec(self, split: str, layers: Sequence[int]) -> Codec:
-        key = split, tuple(layers)
-        if key not in self._codecs:
-            self._codecs[key] = self.parts[0].codec(split, layers)
-        return self._codecs[key]
 
     def token_counts(self) -> Tensor:
         return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)

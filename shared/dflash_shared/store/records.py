@@ -16,7 +16,6 @@ Stamps = dict[str, list[Any]]  # each file's size and checksum
 class Damage(DFlashError):
     def __init__(self, location: Location, key: str) -> None:
         super().__init__(f"{location}/{key} is missing or damaged; to repair it, {repeat_command(location)}")
-        self.key = key
 
 
 def repeat_command(part: Location) -> str:
