@@ -24,7 +24,8 @@ def data(shared):
 
 @pytest.fixture(scope="session")
 def store_flags(target, data):
-    return {"model": target, "data": data, "layers": "0,2,4", "shard_tokens": 200, "val_fraction": 0.2, "top_k": 8}
+    shape = {"layers": "0,2,4", "shard_tokens": 200, "val_fraction": 0.2, "top_k": 8}
+    return {"model": target, "data": data, "codec": "bf16"} | shape
 
 
 @pytest.fixture(scope="session")

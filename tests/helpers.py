@@ -111,7 +111,7 @@ def document(mask, seed=0, layers=2):
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(4, 260, (len(mask),), generator=generator)
     states = torch.randn(len(mask), layers, WIDTH, generator=generator).bfloat16()
-    return Document("train", seed, tokens, torch.tensor(mask, dtype=torch.bool), states, Exact())
+    return Document("train", seed, tokens, torch.tensor(mask, dtype=torch.bool), states.unbind(1), Exact())
 
 
 def resolved(store, **changes):

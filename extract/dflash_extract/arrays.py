@@ -12,7 +12,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
 from dflash_shared.store import layout
-from dflash_shared.store.codecs import stored_row
+from dflash_shared.store.codecs import joint_columns, stored_row
 from dflash_shared.store.layout import Manifest
 
 CHUNK_ROWS = 64  # reading a document wastes one chunk on average
@@ -25,17 +25,16 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, tuple[tuple[int, .
     """Each array's shape after its rows, and its type."""
     width, k = manifest.target.width, manifest.top_k
     columns, dtype = stored_row(manifest.splits[split].codec, width)
-    teacher = {
+    special = {
+        "tokens": ((), "int32"),
+        "loss_mask": ((), "bool"),
+        layout.JOINT_ARRAY: ((joint_columns(manifest.joint_components),), "uint8"),
         "teacher_ids": ((k,), "int32"),
         "teacher_logprobs": ((k + 1,), "float16"),
         "final_hidden": ((width,), "uint16"),
     }
-    return {
-        "tokens": ((), "int32"),
-        "loss_mask": ((), "bool"),
-        **{layout.hidden_array(layer): ((columns,), dtype) for layer in manifest.layers},
-        **{name: teacher[name] for name in manifest.teacher_arrays()},
-    }
+    names = (*layout.PLANNED, *manifest.state_arrays(split, manifest.layers), *manifest.teacher_arrays())
+    return {name: special.get(name, ((columns,), dtype)) for name in names}
 
 
 def skeleton(manifest: Manifest) -> Iterator[File]:

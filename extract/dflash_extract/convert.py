@@ -8,19 +8,21 @@ import torch
 from dflash_extract import sizing, writer
 from dflash_extract.arrays import File, shard_file, skeleton, table_files
 from dflash_extract.damage import whole_record
-from dflash_extract.locking import is_empty, store_lock
+from dflash_extract.fitting import fit_codec
 from dflash_extract.planning import split_codecs
 from dflash_extract.settings import ConvertSettings
+from dflash_extract.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest
 from dflash_shared.store.location import Location
+from dflash_shared.store.locking import is_empty, store_lock
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import progress
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 1024
 
 
 def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None:
@@ -40,7 +42,7 @@ def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None
         _check_destination(copy, manifests)  # again, now that nobody else can write
         for number, (old, manifest) in enumerate(zip(source.parts, manifests, strict=True)):
             location = layout.part_location(copy, number)
-            writer.ensure_plan(location, partial(_plan_files, source, old, manifest))
+            writer.ensure_plan(location, partial(_plan_files, source, old, manifest, device))
             new, todo = open_part(copy, number), writer.missing_shards(location, manifest)
             sizing.require_room(copy, sizing.shard_bytes(new, todo))
             with progress("convert", len(todo), "shards") as advance:
@@ -62,13 +64,16 @@ def _converted(old: Manifest, codec: str | None, layers: list[int], previous_id:
     was = old.settings["codec"]
     settings = old.settings | {"codec": codec or was, "layers": layers}
     ids = split_codecs(codec) if codec else {split: info.codec for split, info in old.splits.items()}
-    before, after = (codecs.bits_of(each) for each in (old.splits["train"].codec, ids["train"]))
-    if after > before:
+    codecs.require_known(old.splits["train"].codec)
+    before, after = (codecs.VALUES_PER_BYTE[each] for each in (old.splits["train"].codec, ids["train"]))
+    if after < before:
         raise DFlashError(f"--codec {codec} cannot bring back what {was} left out; extract a new store for that")
-    if after < before < codecs.BITS[codecs.EXACT]:
+    if after > before > codecs.VALUES_PER_BYTE[codecs.EXACT]:
         settings["rounded_before"] = [*old.settings.get("rounded_before", []), was]
     splits = {split: info.model_copy(update={"codec": ids[split]}) for split, info in old.splits.items()}
-    changes = {"layers": layers, "settings": settings, "splits": splits, "previous_id": previous_id}
+    changes: dict[str, object] = {"layers": layers, "settings": settings, "splits": splits, "previous_id": previous_id}
+    if after > before:
+        changes["joint_components"] = codecs.joint_components(ids["train"], len(layers), old.target.width)
     return old.model_copy(update=changes).identified()
 
 
@@ -82,18 +87,28 @@ def _check_destination(copy: Location, manifests: list[Manifest]) -> None:
             raise DFlashError(f"{copy} holds something other than this conversion; choose a new or empty folder")
 
 
-def _plan_files(source: Store, old: Part, manifest: Manifest) -> Iterator[File]:
+def _plan_files(source: Store, old: Part, manifest: Manifest, device: torch.device) -> Iterator[File]:
     yield from skeleton(manifest)
     if old is old.first:
         mean, std = source.spread(manifest.layers)
         codec_id = manifest.splits["train"].codec
-        kept = codec_id == old.manifest.splits["train"].codec
-        codec = old.codec("train", manifest.layers) if kept else codecs.new_codec(codec_id, mean, std)
+        if codec_id == old.manifest.splits["train"].codec:
+            codec = old.codec("train", manifest.layers)
+        else:
+            sample = _sample(source, manifest.layers).to(device) if manifest.joint_components else None
+            codec = fit_codec(codec_id, mean, std, sample)
         tables = {"statistics/mean": mean, "statistics/std": std} | {f"codec/{n}": t for n, t in codec.tables.items()}
         for name, table in tables.items():
             yield from table_files(name, layout.to_stored(table))
     remade = ("statistics/mean/", "statistics/std/", "codec/", "train/hidden/", "val/hidden/")
     yield from ((key, old.file(key)) for key in old.plan_stamps if key != layout.NODE and not key.startswith(remade))
+
+
+def _sample(source: Store, layers: list[int]) -> torch.Tensor:
+    split = "train" if source.manifest.splits["train"].documents else "val"
+    chosen = sample_documents(source.manifest.splits[split].documents).tolist()
+    states = (source.read(split, index, layers).hidden for index in chosen)
+    return measure_states(states, JOINT_SAMPLE_TOKENS // len(chosen)).sample
 
 
 def _shard_files(old: Part, new: Part, split: str, shard: int, device: torch.device) -> Iterator[File]:
@@ -102,13 +117,17 @@ def _shard_files(old: Part, new: Part, split: str, shard: int, device: torch.dev
     if record is None:
         raise records.Damage(old.location, records.record_key(name))
     recoded = manifest.splits[split].codec != old.manifest.splits[split].codec
-    states = {layout.hidden_array(layer): layer for layer in manifest.layers}
+    states = manifest.state_arrays(split, manifest.layers)
     for array in (*manifest.teacher_arrays(), *(() if recoded else states)):
         key = layout.shard_key(f"{split}/{array}", shard, 2)
         yield key, old.file(key, record["files"])
-    count = int(old.shard_index(split, shard)["length"].sum())
-    for array, layer in states.items() if recoded else ():
-        stored = old.rows(split, [array], shard * manifest.shard_rows, count)[array][:, None]
-        decode, encode = old.codec(split, [layer]).decode, new.codec(split, [layer]).encode
-        rows = torch.cat([encode(decode(each.to(device))).cpu() for each in stored.split(_ROWS_AT_ONCE)])
-        yield shard_file(manifest, split, array, shard, layout.to_stored(rows[:, 0]))
+    if not recoded:
+        return
+    first, count = shard * manifest.shard_rows, int(old.shard_index(split, shard)["length"].sum())
+    decode, encode = old.codec(split, manifest.layers).decode, new.codec(split, manifest.layers).encode
+    sources, pieces = old.manifest.state_arrays(split, manifest.layers), []
+    for start in range(0, count, _ROWS_AT_ONCE):
+        stored = old.rows(split, sources, first + start, min(_ROWS_AT_ONCE, count - start))
+        pieces.append([each.cpu() for each in encode(decode([stored[array].to(device) for array in sources]))])
+    for array, rows in zip(states, zip(*pieces, strict=True), strict=True):
+        yield shard_file(manifest, split, array, shard, layout.to_stored(torch.cat(rows)))

@@ -7,7 +7,6 @@ import torch
 
 from dflash_extract import sizing, writer
 from dflash_extract.checkpoint import Checkpoint
-from dflash_extract.locking import store_lock
 from dflash_extract.placement import launched_rank, worker_devices
 from dflash_extract.planning import plan_files
 from dflash_extract.request import Request
@@ -18,6 +17,7 @@ from dflash_extract.team import Team, launched_team, local_team
 from dflash_shared.devices import enough_memory
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.location import Location
+from dflash_shared.store.locking import store_lock
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note, progress
 

@@ -15,9 +15,10 @@ from torch import Tensor
 from dflash_extract import sizing
 from dflash_extract.arrays import CHUNK_ROWS, File, shard_file, skeleton, table_files
 from dflash_extract.documents import Corpus, read_corpus
+from dflash_extract.fitting import fit_codec
 from dflash_extract.plan import SplitPlan, held_out, place
 from dflash_extract.request import Request
-from dflash_extract.statistics import channel_statistics, sample_documents
+from dflash_extract.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest, Source, SplitInfo
@@ -114,14 +115,15 @@ def _size(request: Request, plan: Plan) -> int:
 
 
 def _manifest(request: Request, plan: Plan) -> Manifest:
-    settings, corpus = request.settings, plan.corpus
+    settings, corpus, target = request.settings, plan.corpus, request.target.info()
     return Manifest(
         previous_id=request.earlier[-1].manifest.id if request.earlier else None,
-        target=request.target.info(),
+        target=target,
         target_config=request.checkpoint.config_values,
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
+        joint_components=codecs.joint_components(plan.codecs["train"], len(request.layers), target.width),
         shard_rows=plan.shard_rows,
         splits={
             split: SplitInfo(
@@ -145,20 +147,20 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
 def _shared_tables(request: Request, plan: Plan, manifest: Manifest) -> dict[str, Tensor]:
     target = request.target
     documents = plan.documents("train" if plan.splits["train"].shards else "val")
-    mean, std = channel_statistics(
-        target.run([torch.tensor(plan.corpus.read(each)[0])], [f"{request.settings.data} line {each['line']}"])[
-            0
-        ].hidden
-        for each in documents[sample_documents(len(documents))]
+    sample = documents[sample_documents(len(documents))]
+    kept = JOINT_SAMPLE_TOKENS // len(sample) if manifest.joint_components else 0
+    states = (
+        target.run([torch.tensor(plan.corpus.read(each)[0])], [manifest.name_of(each)])[0].hidden for each in sample
     )
+    found = measure_states(states, kept)
     weights = {
         "embedding": target.embedding.weight,
         "head": None if manifest.target.tied_head else target.head.weight,
         "head_bias": target.head.bias,
     }
-    codec = codecs.new_codec(plan.codecs["train"], mean, std)
+    codec = fit_codec(plan.codecs["train"], found.mean, found.std, found.sample.to(target.device))
     return (
-        {"statistics/mean": mean, "statistics/std": std}
+        {"statistics/mean": found.mean, "statistics/std": found.std}
         | {f"codec/{name}": table for name, table in codec.tables.items()}
         | {f"target/{name}": _smallest_exact(weight) for name, weight in weights.items() if weight is not None}
     )

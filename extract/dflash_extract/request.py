@@ -6,7 +6,6 @@ from functools import cached_property
 
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import whole_record
-from dflash_extract.locking import is_empty
 from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
 from dflash_extract.rows import require_file
@@ -16,6 +15,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.store import layout, records
 from dflash_shared.store.location import Location
+from dflash_shared.store.locking import is_empty
 from dflash_shared.store.part import Part
 
 _OWN_TO_A_PART = ("max_length", "val_fraction")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from dflash_shared.settings import IntList, Settings, StorePath, setting
+from dflash_shared.settings import IntList, Place, Settings, setting
 
-CodecName = Literal["bf16", "int8", "int4", "int2"]
+CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
 _DEVICE = "Torch device; auto is the best one present."
 
 
@@ -24,11 +24,11 @@ class TargetSettings(Settings):
 
 
 class ExtractSettings(TargetSettings):
-    store: StorePath = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", "Store", free=True)
+    store: Place = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", "Store", free=True)
     layers: IntList | None = setting(
         None, "Anchor layers, as zero-based layer ids. Default: five, evenly spaced from 1 to L-3.", "Store"
     )
-    codec: CodecName = setting("bf16", "How the training split's states are stored.", "Store")
+    codec: CodecName = setting("int4", "How the training split's states are stored.", "Store")
     top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
     max_length: int = setting(8192, "Cut documents at this length, or at the target's limit.", "Store", ge=2)

@@ -1,5 +1,6 @@
 """One worker's job: shard after shard, documents in and committed arrays out."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -43,22 +44,31 @@ class ShardMaker:
         todo = self._planned(split, shard)
         total = sum(len(each.tokens) for each in todo)
         arrays: dict[str, Tensor] = {}
-        while todo:
-            batch = next(batches([len(each.tokens) for each in todo], self._batch_tokens, self._target.rope_switch))
-            members = [todo[index] for index in batch]
-            try:
-                for name, rows, values in self._batch_arrays(members, split):
-                    if name not in arrays:
-                        arrays[name] = torch.zeros(total, values.shape[1], dtype=values.dtype)
-                    arrays[name][rows] = values.cpu()
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._halve(members)
-                continue
-            todo = [todo[index] for index in sorted(set(range(len(todo))) - set(batch))]
-            self._advance(sum(len(each.tokens) for each in members))
+
+        def keep(results: list[tuple[str, Tensor, Tensor]]) -> None:
+            for name, rows, values in results:
+                if name not in arrays:
+                    arrays[name] = torch.zeros(total, values.shape[1], dtype=values.dtype)
+                arrays[name][rows] = values.cpu()
+
+        queue = self._batched(todo)
+        with in_background(1) as submit:  # a batch leaves the device while the next is computed
+            while queue:
+                try:
+                    results = list(self._batch_arrays(queue[0], split))
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._halve(queue[0])
+                    queue = self._batched([each for members in queue for each in members])
+                    continue
+                submit(keep, results)
+                self._advance(sum(len(each.tokens) for each in queue.popleft()))
         return arrays
+
+    def _batched(self, todo: list[PlannedDocument]) -> deque[list[PlannedDocument]]:
+        groups = batches([len(each.tokens) for each in todo], self._batch_tokens, self._target.rope_switch)
+        return deque([todo[index] for index in group] for group in groups)
 
     def _halve(self, members: list[PlannedDocument]) -> None:
         longest = len(members[0].tokens)
@@ -85,8 +95,8 @@ class ShardMaker:
         outputs = self._target.run([each.tokens for each in members], [each.name for each in members])
         rows = torch.cat([each.offset + torch.arange(len(each.tokens)) for each in members])
         encoded = self._part.codec(split, manifest.layers).encode(torch.cat([each.hidden for each in outputs]))
-        for position, layer in enumerate(manifest.layers):
-            yield layout.hidden_array(layer), rows, encoded[:, position]
+        for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
+            yield name, rows, values
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.
         taught = torch.cat([torch.cat([each.loss_mask[1:], torch.tensor([False])]) for each in members])
         final = torch.cat([each.final for each in outputs])[taught]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.codecs import EXACT, stored_row
+from dflash_shared.store.codecs import EXACT, joint_columns, joint_components, stored_row
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part
@@ -24,7 +24,8 @@ def data_bytes(
     taught = _COMPRESSED_TEACHER * 6 * top_k + _COMPRESSED * 2 * width * final
     for split, index in indexes.items():
         state = _COMPRESSED * 2 * width if codecs[split] == EXACT else stored_row(codecs[split], width)[0]
-        total += index["length"].sum() * (layers * state + _TOKEN_BYTES) + index["supervised"].sum() * taught
+        state = layers * state + joint_columns(joint_components(codecs[split], layers, width))
+        total += index["length"].sum() * (state + _TOKEN_BYTES) + index["supervised"].sum() * taught
     return round(total)
 
 

@@ -1,12 +1,21 @@
-"""Each channel's mean and spread, which relative noise and the drafter's input scale are measured in."""
+"""What is measured on a sample of documents before any shard is written."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _SINK_RATIO = 10.0
+JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
+
+
+@dataclass(frozen=True)
+class Statistics:
+    mean: Tensor  # [layers, width]
+    std: Tensor
+    sample: Tensor  # [tokens, layers, width], in bfloat16
 
 
 def sample_documents(count: int) -> np.ndarray:
@@ -14,18 +23,22 @@ def sample_documents(count: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, max(8, min(256, count // 32)))).astype(int)
 
 
-def channel_statistics(documents: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """documents: each `[tokens, layers, width]`. Returns the mean and standard deviation, `[layers, width]`.
+def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statistics:
+    """documents: each `[tokens, layers, width]`. Up to `kept_of_each` of a document's tokens join the sample.
 
     First tokens and other attention sinks are left out: they reach 26,000 where the rest stay under
     720, and would set the scale alone.
     """
     count = total = squares = torch.zeros((), dtype=torch.float64)
+    kept = []
     for hidden in documents:
         rows = (hidden[1:] if len(hidden) > 1 else hidden).cpu().double()
         norms = rows.norm(dim=-1, keepdim=True)
         usual = norms <= _SINK_RATIO * norms.median(0).values
+        ordinary = usual.all(1)[:, 0].nonzero()[:, 0]
+        chosen = np.linspace(0, len(ordinary) - 1, min(kept_of_each, len(ordinary)), dtype=int)
+        kept.append(rows[ordinary[chosen]].bfloat16())
         rows = rows * usual
         count, total, squares = count + usual.sum(0), total + rows.sum(0), squares + rows.square().sum(0)
     mean = total / count
-    return mean.float(), (squares / count - mean.square()).clamp(min=0).sqrt().float()
+    return Statistics(mean.float(), (squares / count - mean.square()).clamp(min=0).sqrt().float(), torch.cat(kept))

@@ -62,7 +62,6 @@ class Target:
     @torch.inference_mode()
     def _forward(self, documents: Sequence[Tensor] | Tensor) -> list[States]:
         tokens = pad_sequence(list(documents), batch_first=True).to(self.device, torch.long)
-        mask = pad_sequence([torch.ones(len(each), dtype=torch.long) for each in documents], batch_first=True)
         seen: dict[int | str, Tensor] = {}
 
         def keep_output(slot: int, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -77,7 +76,8 @@ class Target:
             for slot, layer in enumerate(self._tapped):
                 hooks.enter_context(layer.register_forward_hook(partial(keep_output, slot)))
             hooks.enter_context(self._head_module.register_forward_pre_hook(keep_head_input))
-            self._model(input_ids=tokens, attention_mask=mask.to(self.device), use_cache=False)
+            # No mask: padding comes after every real token, and without one attention takes its fastest kernel.
+            self._model(input_ids=tokens, use_cache=False)
         shape = (*tokens.shape, self.embedding.weight.shape[1])
         if len(seen) <= len(self._tapped) or any(each.shape != shape for each in seen.values()):
             raise self._unfit("its layers do not give one state of the embedding's width for each token")

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -60,14 +59,14 @@ def with_settings(kind: type[Settings], *, config_file: bool = False) -> Callabl
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def parsed(config: Path | None = None, **arguments: Any) -> None:
+        def parsed(config: str | None = None, **arguments: Any) -> None:
             flags = {name: arguments.pop(name) for name in kind.model_fields}
             command(settings=kind.load(flags, config), **arguments)
 
         options = {name: _option(name, field) for name, field in kind.model_fields.items()}
         if config_file:
             text = "TOML file whose keys are the flags' names with underscores. Flags override it."
-            options["config"] = Annotated[Path | None, typer.Option(metavar="FILE", help=text)]
+            options["config"] = Annotated[str | None, typer.Option(metavar="FILE", help=text)]
         parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
         parameters += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)

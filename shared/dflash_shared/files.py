@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done, and locks that keep a second writer out."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,13 @@ from dflash_shared.errors import DFlashError
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    text = os.fspath(path)
+    if re.match(r"\w+://|s3:", text) and not re.match(r"s3://[^/]", text):
+        raise DFlashError(f"{text} is not a place that can be used; give a folder or s3://BUCKET/PREFIX")
+    return text.startswith("s3://")
 
 
 def sync(path: Path) -> None:

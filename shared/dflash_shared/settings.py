@@ -39,7 +39,7 @@ def _folder_or_url(value: Any) -> Any:
 
 
 IntList = Annotated[list[int], BeforeValidator(split_commas)]
-StorePath = Annotated[Path | str, BeforeValidator(_folder_or_url)]
+Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # local, or at s3://
 
 
 def shown(value: Any) -> str:
@@ -58,7 +58,7 @@ class Settings(BaseModel):
         return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # no shell has read a TOML file
 
     @classmethod
-    def load(cls, flags: Mapping[str, Any], file: Path | None = None) -> Self:
+    def load(cls, flags: Mapping[str, Any], file: str | None = None) -> Self:
         """Defaults, overridden by the TOML file, overridden by the flags that were given."""
         given = {name: value for name, value in flags.items() if value is not None}
         values = cls.merge(_read_toml(file) if file else {}, given)
@@ -100,9 +100,12 @@ def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: obje
         raise DFlashError(f"{path} was made with {details}; repeat its settings or choose another {out_flag}")
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
+def _read_toml(file: str) -> dict[str, Any]:
+    from dflash_shared.remote import for_reading  # `--help` should not wait for its imports
+
     try:
-        values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        with for_reading(file) as local:
+            values = tomllib.loads(local.read_text(encoding="utf-8-sig"))
     except UnicodeError:
         raise DFlashError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

@@ -32,7 +32,7 @@ def data(options):
     from dflash_shared import open_store
 
     corpus, answers, test = options.work / "corpus", options.work / "test.jsonl", options.work / "test"
-    call("dflash-extract", "run", "--model", MODEL, "--data", options.corpus, "--store", corpus)
+    call("dflash-extract", "run", "--model", MODEL, "--data", options.corpus, "--store", corpus, "--codec", "bf16")
     limits = ("--limit", TEST_PROMPTS, "--max-new-tokens", TEST_TOKENS)
     call("dflash-extract", "generate", "--model", MODEL, "--data", options.prompts, "--out", answers, *limits)
     call("dflash-extract", "run", "--model", MODEL, "--data", answers, "--store", test, "--val-fraction", 1)

@@ -8,9 +8,9 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from dflash_extract import writer
 from dflash_extract.arrays import shard_file, skeleton, table_files
+from dflash_extract.fitting import fit_codec
 from dflash_extract.planning import split_codecs
 from dflash_shared.store import layout, records
-from dflash_shared.store.codecs import new_codec
 from dflash_shared.store.location import Location
 
 VOCAB = 256
@@ -46,15 +46,15 @@ def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, 
     index["length"], index["supervised"], index["anchors"] = length, length, length - 1
     torch.manual_seed(0)
     mean, std = torch.zeros(layers, width), torch.ones(layers, width)
-    coder = new_codec(ids["train"], mean, std)
+    coder = fit_codec(ids["train"], mean, std)
     tables = {"statistics/mean": mean, "statistics/std": std, "target/embedding": torch.randn(VOCAB, width).bfloat16()}
     tables |= {"statistics/token_counts": torch.zeros(VOCAB, dtype=torch.long)}
     tables |= {f"codec/{name}": table for name, table in coder.tables.items()}
     tables = {name: layout.to_stored(table) for name, table in tables.items()}
     tables |= {"train/documents": structured_to_unstructured(index), "val/documents": np.zeros((0, 7), np.int64)}
-    states = coder.encode(torch.randn(min(rows, 1024), layers, width)).repeat(-(-rows // 1024), 1, 1)[:rows]
+    states = coder.encode(torch.randn(min(rows, 1024), layers, width))
     arrays = {"tokens": torch.randint(VOCAB, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
-    arrays |= {layout.hidden_array(layer): states[:, layer] for layer in range(layers)}
+    arrays |= {layout.hidden_array(layer): states[layer][torch.arange(rows) % 1024] for layer in range(layers)}
 
     def put(key, content, like=None):
         (path / key).parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ def test_dropping_layers_does_not_round_again_and_rounding_again_is_recorded(sto
     extract("convert", store.path, tmp_path / "a", codec="int4")
     extract("convert", tmp_path / "a", tmp_path / "b", layers="2,4")
     for whole, less in zip(*(open_store(tmp_path / name).documents() for name in "ab"), strict=True):
-        assert torch.equal(whole.encoded[:, 1:], less.encoded)
+        assert torch.equal(torch.stack(whole.encoded[1:]), torch.stack(less.encoded))
         torch.testing.assert_close(whole.hidden[:, 1:], less.hidden)
     extract("convert", tmp_path / "b", tmp_path / "c", codec="int2")
     assert open_store(tmp_path / "c").manifest.settings["rounded_before"] == ["int4"]
@@ -39,3 +39,12 @@ def test_the_same_command_resumes_and_any_other_is_refused(store, tmp_path):
     assert "needs layer 1" in extract.refusal("convert", store.path, tmp_path / "new", layers="1")
     assert snapshot(copy) == whole
     assert [each.name for each in tmp_path.iterdir()] == ["copy"]
+
+
+def test_a_joint_store_can_lose_layers_and_still_match_the_target(store, target, tmp_path):
+    extract("convert", store.path, tmp_path / "a", codec="joint")
+    extract("convert", tmp_path / "a", tmp_path / "b", layers="0,4")
+    for whole, less in zip(*(open_store(tmp_path / name).documents() for name in "ab"), strict=True):
+        torch.testing.assert_close(whole.hidden[:, [0, 2]], less.hidden)
+    assert extract.json("verify", tmp_path / "b", model=target)["ok"]
+    assert "cannot bring back" in extract.refusal("convert", tmp_path / "a", tmp_path / "c", codec="int2")

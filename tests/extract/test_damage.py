@@ -104,9 +104,9 @@ def test_a_repair_with_other_settings_writes_nothing(copy, flags):
 @pytest.mark.parametrize("key", ["zarr.json", "commits/plan.json", "target/embedding/c/0/0"])
 def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
     (copy / key).unlink()
-    measure = planning.channel_statistics
+    measure = planning.measure_states
     monkeypatch.setattr(planning, "version", lambda _: "99")
-    monkeypatch.setattr(planning, "channel_statistics", lambda documents: [1.001 * t for t in measure(documents)])
+    monkeypatch.setattr(planning, "measure_states", lambda states, kept: measure((1.001 * t for t in states), kept))
     extract("run", store=copy, **flags)
     assert extract.json("verify", copy)["ok"]
     assert snapshot(copy / "codec") == snapshot(clean / "codec")

@@ -22,6 +22,7 @@ from helpers import (
 )
 
 CPU = torch.device("cpu")
+EXACT = {"codec": "bf16", "final_hidden": True, "device": "cpu"}
 
 
 def assert_store_equals_forward_pass(store, model):
@@ -54,14 +55,14 @@ def assert_store_equals_forward_pass(store, model):
 def test_store_equals_the_targets_forward_pass(family, tmp_path):
     model = make_target(tmp_path / "model", family, tokenizer=False)
     data = write_rows(tmp_path / "data.jsonl", token_rows(12))
-    extract("run", model=model, data=data, store=tmp_path / "s", shard_tokens=200, final_hidden=True, device="cpu")
+    extract("run", model=model, data=data, store=tmp_path / "s", shard_tokens=200, **EXACT)
     assert_store_equals_forward_pass(open_store(tmp_path / "s"), load_target(model))
 
 
 def test_store_of_a_real_model_equals_its_forward_pass(tmp_path):
     rows = [chat("What is 2 + 2?", "It is 4."), chat("Name a fruit.", "A pear."), chat("Hi", "Hello!", "Bye", "Bye.")]
     data = write_rows(tmp_path / "data.jsonl", rows)
-    extract("run", model=REAL_MODEL, data=data, store=tmp_path / "s", final_hidden=True, device="cpu")
+    extract("run", model=REAL_MODEL, data=data, store=tmp_path / "s", **EXACT)
     store = open_store(tmp_path / "s")
     assert store.layers == [1, 8, 14, 20, 27]
     assert re.fullmatch("[0-9a-f]{40}", store.manifest.target.revision)
@@ -152,7 +153,7 @@ def test_long_rope_gives_a_document_the_same_states_beside_a_longer_one(tmp_path
     config = transformers.Phi3Config(**SIZES, original_max_position_embeddings=16, rope_parameters=rope)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
     rows = [{"input_ids": list(range(4, 4 + n)), "loss_mask": [1] * n} for n in (15, 16, 17, 18)]
-    flags = {"data": write_rows(tmp_path / "d.jsonl", rows), "val_fraction": 0, "final_hidden": True, "device": "cpu"}
+    flags = {"data": write_rows(tmp_path / "d.jsonl", rows), "val_fraction": 0} | EXACT
     extract("run", model=tmp_path / "model", store=tmp_path / "s", **flags)
     assert_store_equals_forward_pass(open_store(tmp_path / "s"), load_target(tmp_path / "model"))
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from dflash_extract.plan import anchor_layers, batches, held_out, place
-from dflash_extract.statistics import channel_statistics
+from dflash_extract.statistics import measure_states
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,7 @@ def test_statistics_leave_out_first_tokens_and_sinks():
     states = torch.randn(4, 50, 2, 8, generator=torch.Generator().manual_seed(0)) * 3 + 1
     usual = torch.cat([states[:, 1:7], states[:, 8:]], 1).flatten(0, 1)
     states[:, 0], states[:, 7] = 9, 26_000
-    mean, std = channel_statistics(states)
-    torch.testing.assert_close(mean, usual.mean(0))
-    torch.testing.assert_close(std, usual.std(0, correction=0))
+    found = measure_states(states, kept_of_each=50)
+    assert torch.equal(found.sample, usual.bfloat16())
+    torch.testing.assert_close(found.mean, usual.mean(0))
+    torch.testing.assert_close(found.std, usual.std(0, correction=0))

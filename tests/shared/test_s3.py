@@ -9,8 +9,9 @@ from unittest import mock
 
 import pytest
 
-from dflash_extract import locking, shards
+from dflash_extract import shards
 from dflash_shared import DFlashError
+from dflash_shared.store import locking
 from dflash_shared.store.location import Location
 from helpers import SMALL_DRAFTER, extract, snapshot, train
 from s3 import BUCKET, Server
@@ -51,6 +52,26 @@ def test_a_remote_store_is_the_local_one_for_every_command(remote, store, run, t
     extract("convert", remote, f"{BUCKET}/small", codec="int4")
     extract("convert", store.path, tmp_path / "small", codec="int4")
     assert contents(f"{BUCKET}/small") == contents(tmp_path / "small")
+
+
+def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
+    Location(BUCKET).write("c.toml", b"steps = 4\ncheckpoint_every = 1")
+    flags = {"config": f"{BUCKET}/c.toml", "store": store.path, "out": f"{BUCKET}/run"} | SMALL_DRAFTER
+    train("run", **flags)
+    last = contents(run / "checkpoints/step-0000004")
+    assert contents(f"{BUCKET}/run/checkpoints/step-0000004") == last
+    assert {key[:12] for key in contents(f"{BUCKET}/run/checkpoints")} == {"step-0000003", "step-0000004"}
+    Location(f"{BUCKET}/run").write("checkpoints/step-0000004/model.safetensors", None)  # an upload cut short
+    train("run", **flags)
+    assert contents(f"{BUCKET}/run/checkpoints/step-0000004") == last
+    assert f"{BUCKET}/run was made with --seed 0" in train.refusal("run", seed=1, **flags)
+
+    train("export", f"{BUCKET}/run", out=f"{BUCKET}/drafter")
+    train("export", run, out=tmp_path / "drafter")
+    assert contents(f"{BUCKET}/drafter") == contents(tmp_path / "drafter")
+    results = [train.json("eval", each, store=store.path) for each in (f"{BUCKET}/drafter", tmp_path / "drafter")]
+    assert results[0] == results[1]
+    assert f"nothing at {BUCKET}/ru;" in train.refusal("eval", f"{BUCKET}/ru", store=store.path)
 
 
 def test_damage_is_named_and_repaired(remote, store, store_flags, tmp_path):

@@ -33,9 +33,9 @@ def logits(model, documents, anchors, attention=plain_attention):
 
 def changed(original, rows):
     other = document(original.loss_mask.tolist(), seed=99)
-    encoded = original.encoded.clone()
-    encoded[rows] = other.encoded[rows] * 100
-    return replace(original, encoded=encoded)
+    encoded = original.hidden
+    encoded[rows] = other.hidden[rows] * 100
+    return replace(original, encoded=encoded.unbind(1))
 
 
 FLEX = partial(padded_flex_attention, token_budget=50, max_anchors=10)

@@ -104,7 +104,9 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
 def test_the_controls_states_owe_nothing_to_the_stored_ones(store):
     control = decoder(store, resolved(store, control=True))
     states = control.clean(LONG)
-    assert torch.equal(states, control.clean(replace(LONG, encoded=LONG.encoded * 0, tokens=LONG.tokens * 0)))
+    assert torch.equal(
+        states, control.clean(replace(LONG, encoded=[each * 0 for each in LONG.encoded], tokens=LONG.tokens * 0))
+    )
     torch.testing.assert_close(states.std(0), store.parts[0].tensor("statistics/std"), rtol=0.08, atol=0)
 
 

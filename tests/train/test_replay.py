@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train.evaluate import ratio_interval, summarise
+from dflash_train.evaluate import Replayed, ratio_interval, summarise
 from dflash_train.replay import Step, walk
 
 
@@ -13,7 +13,8 @@ def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left()
 
 
 def test_a_position_counts_only_the_steps_that_have_a_token_there():
-    result = summarise([[Step(0, 2, 4), Step(3, 1, 1)], [Step(0, 0, 3), Step(1, 0, 2), Step(2, 0, 1)]], block_size=6)
+    walks = [Step(0, 2, 4), Step(3, 1, 1)], [Step(0, 0, 3), Step(1, 0, 2), Step(2, 0, 1)]
+    result = summarise([Replayed(steps, 1.0, 1) for steps in walks], block_size=6)
     assert (result.acceptance_length, result.steps, result.tokens) == (7 / 5, 5, 7)
     assert result.by_position == pytest.approx([2 / 5, 1 / 3, 0, 0, None])
 

@@ -44,10 +44,9 @@ class Batches:
         settings = self._settings
         rows = []
         for number in range((step - 1) * settings.rows_per_step, step * settings.rows_per_step):
-            documents = [
-                self._store.read("train", index, settings.layers, teacher_arrays(settings))
-                for index in self._order.row(number)
-            ]
+            documents = self._store.read_many(
+                "train", self._order.row(number), settings.layers, teacher_arrays(settings)
+            )
             anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
             rows.append(make_row(documents, anchors, settings))
         return rows

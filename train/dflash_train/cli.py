@@ -1,7 +1,6 @@
 """`dflash-train`. Commands import their work when called, so that `--help` is quick."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -32,7 +31,7 @@ def run(settings: TrainSettings) -> None:
 @app.command("eval")
 @plain_errors
 def evaluate(
-    drafter: Annotated[Path, typer.Argument(help="A run, or an exported drafter.")],
+    drafter: Annotated[str, typer.Argument(help="A run, or an exported drafter.")],
     store: Annotated[str, typer.Option(metavar="PATH", help="The store whose answers are replayed.")],
     split: Annotated[str, typer.Option(metavar="val|train|all", help="Which documents.")] = "val",
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this many, evenly spread.")] = None,
@@ -49,8 +48,8 @@ def evaluate(
 @app.command()
 @plain_errors
 def export(
-    run: Annotated[Path, typer.Argument(help="The run, whose latest checkpoint is exported.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="Folder for config.json and model.safetensors.")],
+    run: Annotated[str, typer.Argument(help="The run, whose latest checkpoint is exported.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="Folder for config.json and model.safetensors.")],
     layout: Annotated[str, typer.Option("--format", metavar="dflash", help="The layout to write.")] = "dflash",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in that folder.")] = False,
 ) -> None:
@@ -70,5 +69,6 @@ def _readable(result: dict[str, Any]) -> str:
         f"acceptance length {result['acceptance_length']:.3f} ({interval}; "
         f"{result['documents']:,} documents, {result['steps']:,} steps)\n"
         f"accepted by position  {rates}\n"
+        f"loss {result['loss']:.3f} nats a slot\n"
         + ("This is a control, judged on random states." if result["control"] else _MEANING[result["answers"]])
     )

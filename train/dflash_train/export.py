@@ -7,15 +7,24 @@ from pathlib import Path
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import PARTIAL, is_vacant
+from dflash_shared.remote import for_reading, for_writing
 from dflash_train.loading import load_run
+from dflash_train.model import Drafter
 from dflash_train.published import CONFIG_FILE, VERSION_KEY, to_published
-from dflash_train.run_folder import MODEL, write_tensors
+from dflash_train.run_folder import MODEL, RunInfo, holds_no_optimizer, write_tensors
 
 
-def export(run: Path, out: Path, overwrite: bool) -> None:
-    info, drafter = load_run(run)
+def export(run: str, out: str, overwrite: bool) -> None:
+    with for_reading(run, holds_no_optimizer) as folder:
+        info, drafter = load_run(folder)
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
+    with for_writing(out) as (folder, publish):
+        _write(info, drafter, folder, overwrite)
+        publish(MODEL)
+
+
+def _write(info: RunInfo, drafter: Drafter, out: Path, overwrite: bool) -> None:
     if not is_vacant(out) and not _is_export(out):
         raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
     staged = out / f"export{PARTIAL}"

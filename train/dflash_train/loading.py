@@ -54,7 +54,7 @@ def load_run(run: Path) -> tuple[run_folder.RunInfo, Drafter]:
     return info, _build(info.drafter, run_folder.read_checkpoint(file), file)
 
 
-def require_fit(saved: SavedDrafter, store: Store, path: Path) -> None:
+def require_fit(saved: SavedDrafter, store: Store, path: str) -> None:
     target, config = store.manifest.target, saved.drafter.config
     for what, own, stored in (
         ("width", config.width, target.width),
@@ -66,7 +66,7 @@ def require_fit(saved: SavedDrafter, store: Store, path: Path) -> None:
                 f"{path} drafts for a target of {what} {own} and the store {store.path} has {stored}; "
                 "give a store of the drafter's own target"
             )
-    store.require_layers(config.layers, str(path))
+    store.require_layers(config.layers, path)
 
 
 def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.head import Embedding, Head
@@ -17,6 +18,7 @@ from dflash_train.model import Drafter
 from dflash_train.precision import autocast
 
 _ANCHORS_AT_ONCE = 128
+_LOSS_STRIDE = 16  # the loss needs the head at every slot, which a sample of the anchors pays for
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,20 @@ def match_lengths(drafter: Drafter, document: Document, states: Tensor, embeddin
             alive = alive[head(hidden[alive, slot]).argmax(1) == blocks.tokens[alive, slot]]
             matched[anchors[alive.cpu()]] = slot
     return matched.tolist()
+
+
+@torch.inference_mode()
+def slot_cross_entropy(
+    drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head
+) -> Tensor:
+    """`[slots]`, in nats. The anchors depend on the document alone, so drafters are compared on the same slots."""
+    candidates = anchor_candidates(document.loss_mask)
+    anchors = candidates[document.index % min(_LOSS_STRIDE, len(candidates)) :: _LOSS_STRIDE]
+    blocks = make_blocks([document], [anchors], drafter.config.block_size).to(states.device)
+    with autocast(states.device):
+        hidden = drafter(states, blocks, embedding)[blocks.labelled]
+    chunks = zip(hidden.split(head.chunk_rows), blocks.tokens[blocks.labelled].split(head.chunk_rows), strict=True)
+    return torch.cat([F.cross_entropy(head(rows), labels, reduction="none") for rows, labels in chunks])
 
 
 def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[Step]:

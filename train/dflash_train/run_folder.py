@@ -67,8 +67,13 @@ def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    names = (folder.name.removeprefix("step-") for folder in run.glob("checkpoints/step-*"))
+    """S3 cannot rename, so there the weights are sent last, and a folder without them does not count."""
+    names = (file.parent.name.removeprefix("step-") for file in run.glob(f"checkpoints/step-*/{MODEL}"))
     return sorted(int(name) for name in names if name.isdigit())
+
+
+def holds_no_optimizer(key: str) -> bool:
+    return not key.endswith(OPTIMIZER)
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -82,6 +87,7 @@ def save_checkpoint(run: Path, step: int, files: Mapping[str, Mapping[str, Tenso
     partial.mkdir(parents=True)
     for name, tensors in files.items():
         write_tensors(partial / name, tensors, {"format_version": str(RUN_VERSION)})
+    shutil.rmtree(checkpoint_folder(run, step), ignore_errors=True)
     partial.rename(checkpoint_folder(run, step))
     for old in checkpoint_steps(run)[:-keep]:
         shutil.rmtree(checkpoint_folder(run, old).rename(partial))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from dflash_shared.settings import IntList, Settings, StorePath, flag, setting, split_commas
+from dflash_shared.settings import IntList, Place, Settings, flag, setting, split_commas
 from dflash_shared.terminal import note
 
 DEFAULT_EPOCHS = 6
@@ -15,8 +15,8 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainSettings(Settings):
     """None stands for a default that depends on the store. `resolve.py` fills those in."""
 
-    store: StorePath = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", "Run", free=True)
-    out: Path = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
+    store: Place = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", "Run", free=True)
+    out: Place = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
     steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
     epochs: int | None = setting(
         None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1

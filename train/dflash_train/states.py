@@ -19,7 +19,7 @@ class StateDecoder:
     def clean(self, document: Document, seed: int = 0, step: int = 0) -> Tensor:
         """`[tokens, layers, width]`. For the control, random numbers with each channel's mean and spread."""
         if not self._config.control:
-            return document.codec.decode(document.encoded.to(self._device))
+            return document.codec.decode([each.to(self._device) for each in document.encoded])
         generator = torch_generator(self._device, seed, Stream.CONTROL, step, document.index)
         shape = (len(document.tokens), *self._mean.shape)
         return self._mean + self._std * torch.randn(shape, generator=generator, device=self._device)

@@ -1,14 +1,18 @@
 """`dflash-train run`, top to bottom: resolve, resume, then step, log, validate and save."""
 
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.files import sole_writer
+from dflash_shared.remote import for_writing
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
 from dflash_train import run_folder
 from dflash_train.batches import Batches
-from dflash_train.evaluate import measure, replayable
+from dflash_train.evaluate import replay, replayable, summarise
 from dflash_train.metrics import Metrics
 from dflash_train.prefetch import prefetch
 from dflash_train.resolve import drafter_config, resolve
@@ -19,11 +23,16 @@ from dflash_train.step import Trainer
 def train(asked: TrainSettings) -> int:
     """Train to the last step, from the latest checkpoint if there is one. Returns that step."""
     store = open_store(asked.store)
-    if (asked.out / run_folder.RUN_FILE).is_file():  # a run keeps the documents that it started with
-        store = store.as_of(run_folder.read_run(asked.out).store_id)
+    with for_writing(asked.out) as (run, publish):
+        return _train(asked, store, run, partial(publish, run_folder.MODEL))
+
+
+def _train(asked: TrainSettings, store: Store, run: Path, publish: Callable[[], None]) -> int:
+    if (run / run_folder.RUN_FILE).is_file():  # a run keeps the documents that it started with
+        store = store.as_of(run_folder.read_run(run).store_id)
     if asked.cache_dir:
         store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-    settings, target, run = resolve(asked, store), store.manifest.target, asked.out
+    settings, target = resolve(asked, store), store.manifest.target
     device = pick_device(settings.device)
     info = run_folder.RunInfo(
         store_id=store.manifest.id, target=target, drafter=drafter_config(settings, target), settings=settings.binding()
@@ -33,7 +42,7 @@ def train(asked: TrainSettings) -> int:
         run_folder.check_destination(run, info, asked.epochs)  # again, now that nobody else can write
         done = max(run_folder.checkpoint_steps(run), default=0)
         if done == settings.steps:
-            note(f"{run} is already finished")
+            note(f"{asked.out} is already finished")
             return done
         with enough_memory("lower --max-anchors, with a new --out"):
             trainer = Trainer(store, settings, device)
@@ -41,14 +50,15 @@ def train(asked: TrainSettings) -> int:
                 folder = run_folder.checkpoint_folder(run, done)
                 trainer.drafter.load_state_dict(run_folder.read_checkpoint(folder / run_folder.MODEL))
                 trainer.optimizer.restore(run_folder.read_checkpoint(folder / run_folder.OPTIMIZER))
-                note(f"resuming {run} after step {done}")
+                note(f"resuming {asked.out} after step {done}")
             run_folder.write_run(run, info, settings)
-            _loop(trainer, store, done)
+            publish()
+            _loop(trainer, store, run, done, publish)
     return settings.steps
 
 
-def _loop(trainer: Trainer, store: Store, done: int) -> None:
-    settings, run = trainer.settings, trainer.settings.out
+def _loop(trainer: Trainer, store: Store, run: Path, done: int, publish: Callable[[], None]) -> None:
+    settings = trainer.settings
     validation = replayable(store, "val", settings.eval_documents) if settings.eval_every else []
     metrics = Metrics(run / run_folder.METRICS_FILE, settings, done)
     batches = prefetch(Batches(store, settings), range(done + 1, settings.steps + 1), settings.prefetch)
@@ -64,11 +74,10 @@ def _loop(trainer: Trainer, store: Store, done: int) -> None:
             if validate or save or step == 1 or step % settings.log_every == 0:
                 line = metrics.summary(step)
                 if validate:
-                    length = measure(
-                        trainer.drafter, store, validation, trainer.embedding, trainer.head
-                    ).acceptance_length
-                    line["val_acceptance_length"] = length
-                    accepted = f"  acceptance {length:.2f}"
+                    documents = replay(trainer.drafter, store, validation, trainer.embedding, trainer.head)
+                    found = summarise(documents, settings.block_size)
+                    line |= {"val_acceptance_length": found.acceptance_length, "val_loss": found.loss}
+                    accepted = f"  acceptance {found.acceptance_length:.2f}"
                 metrics.write(line)
                 if save:
                     files = {
@@ -76,5 +85,6 @@ def _loop(trainer: Trainer, store: Store, done: int) -> None:
                         run_folder.OPTIMIZER: trainer.optimizer.tensors(),
                     }
                     run_folder.save_checkpoint(run, step, files, settings.keep_checkpoints)
+                    publish()
                 metrics.restart()
             advance(1, f"loss {result.loss:.3f}{accepted}")

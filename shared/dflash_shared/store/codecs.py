@@ -2,128 +2,131 @@
 
 Plain 4-bit rounding keeps 1 to 6 dB of signal over error, because a few channels are huge. So the
 integer codecs standardise each channel and rotate, which makes a token's values close to Gaussian, and
-then round to the levels that are best for a Gaussian.
+then round to the levels that are best for a Gaussian. The joint codec first takes out what the layers
+have in common.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.store.quantiser import Quantiser, packed_columns
 
-EXACT = "bf16/1"
-BITS = {EXACT: 16, "int8/1": 8, "int4/1": 4, "int2/1": 2}
-ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in BITS}
-LAYER_TABLES, COMMON_TABLES = ("mean", "scale"), ("left", "right", "levels")
+EXACT, JOINT = "bf16/1", "joint/1"
+VALUES_PER_BYTE = {EXACT: 0.5, "int8/1": 1, "int4/1": 2, "int2/1": 4, JOINT: 5}  # in a layer's own array
+ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
+LAYER_TABLES = ("mean", "scale", "joint_basis")  # the tables that have one row for each layer
+
+_QUANTISER_TABLES = ("mean", "scale", "left", "right", "levels")
+_VALUES_PER_COMPONENT = 30  # so the joint components, at 4 bits each, cost 0.13 bits a value
 
 
 class Codec(Protocol):
-    """Maps states `[tokens, layers, width]` to what is stored, `[tokens, layers, columns]`, and back."""
+    """Maps states `[tokens, layers, width]` to the rows of the store's arrays, and back.
+
+    The arrays are `[tokens, columns]`, in the order of `layout.state_arrays`.
+    """
 
     tables: Mapping[str, Tensor]
 
-    def encode(self, states: Tensor) -> Tensor: ...
+    def encode(self, states: Tensor) -> list[Tensor]: ...
 
-    def decode(self, stored: Tensor) -> Tensor: ...
+    def decode(self, stored: Sequence[Tensor]) -> Tensor: ...
 
 
 class Exact:
     def __init__(self) -> None:
         self.tables: Mapping[str, Tensor] = {}
 
-    def encode(self, states: Tensor) -> Tensor:
-        return states.bfloat16()
+    def encode(self, states: Tensor) -> list[Tensor]:
+        return list(states.bfloat16().unbind(1))
 
-    def decode(self, stored: Tensor) -> Tensor:
-        return stored.float()
+    def decode(self, stored: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(stored), 1).float()
 
 
 class Rotated:
-    """A stored row is one level's index for each channel, low bits first, and then a bfloat16 gain."""
+    def __init__(self, tables: Mapping[str, Tensor]) -> None:
+        self.tables = tables
+        self._quantiser = Quantiser(tables)
+
+    def encode(self, states: Tensor) -> list[Tensor]:
+        # From bfloat16, so that converting an exact store gives what extracting it anew would.
+        return list(self._quantiser.encode(states.bfloat16().float()).unbind(1))
+
+    def decode(self, stored: Sequence[Tensor]) -> Tensor:
+        return self._quantiser.decode(torch.stack(list(stored), 1))
+
+
+class Joint:
+    """The principal components of all layers together, finely, and then what each layer has left, coarsely.
+
+    Coding the rest, and not dropping it, bounds the harm of text that is unlike the sample.
+    """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.tables = tables
-        self._bits = int(math.log2(len(tables["levels"])))
-        self._moved: dict[torch.device, dict[str, Tensor]] = {}
+        self._rest = Quantiser({name: tables[name] for name in _QUANTISER_TABLES})
+        self._common = Quantiser({name: tables[f"joint_{name}"] for name in _QUANTISER_TABLES})
+        self._decoders: dict[torch.device, Tensor] = {}
+        self._encoders: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
-    def encode(self, states: Tensor) -> Tensor:
-        tables = self._on(states.device)
-        levels = tables["levels"]
-        # From bfloat16, so that converting an exact store gives what extracting it anew would.
-        standard = (states.bfloat16().float() - tables["mean"]) / tables["scale"]
-        values = _rotate(standard, tables["left"], tables["right"])
-        size = values.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
-        codes = torch.bucketize(values / size, (levels[1:] + levels[:-1]) / 2)
-        rounded = levels[codes]
-        gain = (values * rounded).sum(-1, keepdim=True) / rounded.square().sum(-1, keepdim=True)
-        per_byte = len(tables["shifts"])
-        grouped = F.pad(codes.to(torch.uint8), (0, -codes.shape[-1] % per_byte)).unflatten(-1, (-1, per_byte))
-        packed = (grouped << tables["shifts"]).sum(-1, dtype=torch.uint8)
-        return torch.cat([packed, gain.bfloat16().view(torch.uint8)], dim=-1)
+    def encode(self, states: Tensor) -> list[Tensor]:
+        states = states.bfloat16().float()
+        mean, encoder = self._encoder(states.device)
+        common = self._common.encode(((states - mean).flatten(1) @ encoder)[:, None])
+        rest = self._rest.encode(states - self._explained(common).view_as(states))
+        return [*rest.unbind(1), common[:, 0]]
 
-    def decode(self, stored: Tensor) -> Tensor:
-        tables = self._on(stored.device)
-        gain = stored[..., -2:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
-        values = F.embedding(stored[..., :-2].int(), tables["by_byte"]).flatten(-2)[..., : tables["mean"].shape[1]]
-        return (
-            _rotate(values, tables["left"].T, tables["right"].T).mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
-        )
+    def decode(self, stored: Sequence[Tensor]) -> Tensor:
+        rest = self._rest.decode(torch.stack(list(stored[:-1]), 1))
+        return rest.add_(self._explained(stored[-1][:, None]).view_as(rest))
 
-    def _on(self, device: torch.device) -> dict[str, Tensor]:
-        if device not in self._moved:
-            levels, shifts = self.tables["levels"], torch.arange(0, 8, self._bits, dtype=torch.uint8)
-            by_byte = levels[(torch.arange(256)[:, None] >> shifts) % len(levels)]
-            tables = {**self.tables, "shifts": shifts, "by_byte": by_byte}
-            self._moved[device] = {name: table.to(device) for name, table in tables.items()}
-        return self._moved[device]
+    def _explained(self, common: Tensor) -> Tensor:
+        if common.device not in self._decoders:
+            basis = self.tables["joint_basis"].float() * self.tables["scale"][..., None]
+            self._decoders[common.device] = basis.flatten(0, 1).T.to(common.device)
+        return self._common.decode(common)[:, 0] @ self._decoders[common.device]
+
+    def _encoder(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if device not in self._encoders:
+            # Least squares, since the basis is no longer orthogonal once `convert` has dropped layers.
+            basis = self.tables["joint_basis"].float().flatten(0, 1)
+            encoder = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
+            encoder /= self.tables["scale"].flatten()[:, None]
+            self._encoders[device] = self.tables["mean"].to(device), encoder.to(device)
+        return self._encoders[device]
 
 
-def bits_of(codec_id: str) -> int:
-    if codec_id not in BITS:
+def make_codec(codec_id: str, tables: Mapping[str, Tensor]) -> Codec:
+    return Exact() if codec_id == EXACT else Joint(tables) if codec_id == JOINT else Rotated(tables)
+
+
+def table_names(codec_id: str) -> tuple[str, ...]:
+    require_known(codec_id)
+    joint = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
+    return () if codec_id == EXACT else _QUANTISER_TABLES + (joint if codec_id == JOINT else ())
+
+
+def require_known(codec_id: str) -> None:
+    if codec_id not in VALUES_PER_BYTE:
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")
-    return BITS[codec_id]
 
 
 def stored_row(codec_id: str, width: int) -> tuple[int, str]:
     """Columns and Zarr type of one token's state in one layer."""
-    return (width, "uint16") if codec_id == EXACT else (math.ceil(width * bits_of(codec_id) / 8) + 2, "uint8")
+    require_known(codec_id)
+    return (width, "uint16") if codec_id == EXACT else (packed_columns(width, int(VALUES_PER_BYTE[codec_id])), "uint8")
 
 
-def new_codec(codec_id: str, mean: Tensor, std: Tensor) -> Codec:
-    """mean, std: [layers, width]. The tables go into the store, so nothing here has to be reproducible."""
-    if codec_id == EXACT:
-        return Exact()
-    width = mean.shape[1]
-    rows = max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0)
-    signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    # A channel that was still in the sample may move later, and must not then swamp the others.
-    spread = std.maximum(0.05 * std.median(1, keepdim=True).values).clamp(min=1e-6)
-    rotation = {"left": _hartley(rows), "right": _hartley(width // rows)}
-    return Rotated({"mean": mean, "scale": spread * signs, "levels": _lloyd_max(2 ** bits_of(codec_id))} | rotation)
+def joint_components(codec_id: str, layers: int, width: int) -> int:
+    """For a new store. A multiple of 8, so that their rotation splits into two small ones."""
+    return 8 * math.ceil(layers * width / _VALUES_PER_COMPONENT / 8) if codec_id == JOINT else 0
 
 
-def _rotate(values: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """By the Kronecker product of the two: at width 5,120, 35 times less work than one dense matrix."""
-    return (left @ (values.unflatten(-1, (len(left), len(right))) @ right)).flatten(-2)
-
-
-def _hartley(size: int) -> Tensor:
-    """Orthogonal, and like a Hadamard matrix it spreads any one channel over all; but it has every size."""
-    index = torch.arange(size, dtype=torch.float64)
-    angles = 2 * math.pi * index.outer(index) / size
-    return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
-
-
-def _lloyd_max(count: int) -> Tensor:
-    """The levels with the least squared error for a standard Gaussian."""
-    levels = math.sqrt(3) * torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
-    far = torch.tensor([40.0], dtype=torch.float64)
-    for _ in range(500):
-        edges = torch.cat([-far, (levels[1:] + levels[:-1]) / 2, far])
-        density = torch.exp(-edges.square() / 2) / math.sqrt(2 * math.pi)
-        levels = -density.diff() / torch.special.ndtr(edges).diff()
-    return levels.float()
+def joint_columns(components: int) -> int:
+    return packed_columns(components, 2) if components else 0

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
-from dflash_shared.store import records
+from dflash_shared.store import codecs, records
 from dflash_shared.store.location import Location
 
 FORMAT_VERSION = 1
@@ -24,6 +24,7 @@ SPLITS = ("train", "val")
 PLANNED = ("tokens", "loss_mask")
 TEACHER = ("teacher_ids", "teacher_logprobs")
 FINAL_HIDDEN = ("final_hidden",)
+JOINT_ARRAY = "hidden/joint"
 
 # The columns of `{split}/documents`. `start` counts rows of the split's arrays, and `hash` is of the tokens.
 DOCUMENT = np.dtype([(name, "<i8") for name in ("start", "length", "supervised", "anchors", "source", "line", "hash")])
@@ -82,6 +83,7 @@ class Manifest(BaseModel):
     layers: list[int]
     top_k: int
     final_hidden: bool
+    joint_components: int = 0  # of the joint codec
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
@@ -102,6 +104,10 @@ class Manifest(BaseModel):
 
     def name_of(self, document: np.void) -> str:
         return f"{self.sources[document['source']].file} line {document['line']}"
+
+    def state_arrays(self, split: str, layers: Sequence[int]) -> list[str]:
+        """Those that must be read to decode these layers."""
+        return [*map(hidden_array, layers), *([JOINT_ARRAY] if self.splits[split].codec == codecs.JOINT else [])]
 
     def teacher_arrays(self) -> tuple[str, ...]:
         return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())

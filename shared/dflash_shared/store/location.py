@@ -11,6 +11,7 @@ from typing import Any
 import tensorstore
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.files import is_remote
 
 _ATTEMPTS = 12  # with the waits between them, about four minutes
 _ABSENT = b"\x02"  # tensorstore's generation of a file that does not exist
@@ -21,20 +22,23 @@ class Location:
     def __init__(self, path: str | os.PathLike[str], before_write: Callable[[], None] = lambda: None) -> None:
         self.before_write = before_write  # a lock's chance to object, here and in the locations below
         text = os.fspath(path)
-        if re.match(r"\w+://|s3:", text) and not re.match(r"s3://[^/]", text):
-            raise DFlashError(f"{text} cannot hold a store; give a folder or s3://BUCKET/PREFIX")
-        self.folder = None if text.startswith("s3://") else Path(text).expanduser()
+        self._parent: tuple[Location, str] | None = None
+        self.folder = None if is_remote(text) else Path(text).expanduser()
         self.path: Path | str = self.folder or text.rstrip("/")
 
     def __str__(self) -> str:
         return str(self.path)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self}/{name}", self.before_write)
+        child = Location(f"{self}/{name}", self.before_write)
+        child._parent = self, name
+        return child
 
     @cached_property
     def files(self) -> Any:
         """The tensorstore key-value store. Its errors are to be caught by `failures`."""
+        if self._parent:
+            return self._parent[0].files / f"{self._parent[1]}/"
         with self.failures("open"):
             if self.folder:
                 return tensorstore.KvStore.open({"driver": "file", "path": f"{self.folder.resolve()}/"}).result()

@@ -60,10 +60,13 @@ class Part:
         return self._codecs[key]
 
     def _read_codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
-        if codecs.bits_of(self.manifest.splits[split].codec) == codecs.BITS[codecs.EXACT]:
-            return codecs.Exact()
-        own = {name: self.by_layer(f"codec/{name}", layers) for name in codecs.LAYER_TABLES}
-        return codecs.Rotated(own | {name: self.first.tensor(f"codec/{name}") for name in codecs.COMMON_TABLES})
+        codec_id = self.manifest.splits[split].codec
+        tables = {
+            name: self.by_layer(key, layers) if name in codecs.LAYER_TABLES else self.first.tensor(key)
+            for name in codecs.table_names(codec_id)
+            for key in [f"codec/{name}"]
+        }
+        return codecs.make_codec(codec_id, tables)
 
     def file(self, key: str, stamps: records.Stamps | None = None) -> bytes:
         """A whole file, which must be what the plan's record, or `stamps`, says."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,8 @@ from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
+_REMOTE_THREADS = 16
+
 
 @dataclass(frozen=True)
 class Document:
@@ -29,7 +32,7 @@ class Document:
     index: int
     tokens: Tensor  # [tokens]
     loss_mask: Tensor  # [tokens]
-    encoded: Tensor  # [tokens, layers, columns], as stored
+    encoded: Sequence[Tensor]  # each [tokens, columns], as stored
     codec: Codec
     teacher_ids: Tensor | None = None  # [tokens, k]
     teacher_logprobs: Tensor | None = None  # [tokens, k + 1], the last being all other tokens together
@@ -95,7 +98,7 @@ class Store:
     def read(self, split: str, index: int, layers: Sequence[int], extras: Sequence[str] = ()) -> Document:
         """One document, touching only the given layers and optional arrays."""
         part, entry = self.locate(split, index)
-        states = [layout.hidden_array(layer) for layer in layers]
+        states = part.manifest.state_arrays(split, layers)
         names = (*layout.PLANNED, *states, *extras)
         fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
         key = f"{part.manifest.id} {split} {entry['start']} {' '.join(names)}"
@@ -105,10 +108,20 @@ class Store:
             index=index,
             tokens=got["tokens"].long(),
             loss_mask=got["loss_mask"],
-            encoded=torch.stack([got[name] for name in states], dim=1),
+            encoded=[got[name] for name in states],
             codec=part.first.codec(split, layers),
             **{name: got[name] for name in extras},
         )
+
+    def read_many(
+        self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
+    ) -> list[Document]:
+        """Side by side, so that a row of many documents waits for S3's latency once."""
+        read = partial(self.read, split, layers=layers, extras=extras)
+        if self.parts[0].location.folder:
+            return list(map(read, indices))
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            return list(pool.map(read, indices))
 
     def token_counts(self) -> Tensor:
         return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)
