@@ -15,19 +15,19 @@ demo: install
 	$(BIN)/dflash-train eval $(DEMO)/drafter --store $(DEMO)/store
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 reference: install
 	$(BIN)/python tests/reference.py
 
 install: $(VENV)/installed
 
-# PyPI's torch is the GPU build on Linux. dflash and specforge are outside references for the demo and
-# the tests, and their own pins clash with each other's.
+# PyPI's torch is the GPU build on Linux. dflash, specforge and trl are outside references for the demo
+# and the tests, and their own pins clash with each other's.
 $(VENV)/installed: pyproject.toml Makefile
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name it with PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps dflash==0.1.0 specforge==0.2.0
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps dflash==0.1.0 specforge==0.2.0 trl==1.20.0
 	touch $@

@@ -14,31 +14,35 @@ import transformers
 from transformers.utils import cached_file
 
 from dflash_extract.fingerprint import fingerprint
-from dflash_extract.settings import TargetSettings
+from dflash_extract.quantised import dequantised
+from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.remote import for_reading
 from dflash_shared.store.layout import Manifest
 
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _INERT_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 _WEIGHTS_FAILURE = "has weights that cannot be loaded", "give a whole checkpoint in safetensors"
 
 
 class Checkpoint:
-    def __init__(self, settings: TargetSettings) -> None:
+    def __init__(self, settings: ModelSettings, dtype: str = "auto") -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._settings = settings
+        self._dtype = dtype
         folder = Path(settings.model).expanduser()
         self.name = str(folder.resolve()) if folder.is_dir() else settings.model
         with self._loading("is not a model that can be loaded", "give a causal LM's Hub id or folder"):
             config_file = Path(cached_file(self.name, "config.json", revision=settings.revision))
             # The Hub's cache names a snapshot after its commit. Pinning it keeps all files of one version.
             self.revision = None if folder.is_dir() else config_file.parent.name
-            self._source = {"revision": self.revision, "trust_remote_code": False}
+            self._source = {"revision": self.revision, "trust_remote_code": settings.trust_remote_code}
             self.config_values: dict[str, Any] = json.loads(config_file.read_bytes())
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self._source)
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+        own_code = settings.trust_remote_code and "AutoModelForCausalLM" in self.config_values.get("auto_map", ())
+        is_causal = own_code or type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if not is_causal or self.config.is_encoder_decoder:
             raise DFlashError(f"--model {settings.model} is a {self.config.model_type} model; give a causal LM")
         self.text_config = self.config.get_text_config(decoder=True)
         self.vocab_size: int = self.text_config.vocab_size
@@ -49,6 +53,9 @@ class Checkpoint:
         # LongRoPE changes every position's rotation once the padded batch is longer than this.
         is_long = self.rope.get("rope_type") == "longrope"
         self.rope_switch: int | None = self.rope.get("original_max_position_embeddings") if is_long else None
+        self.quantisation: dict[str, Any] | None = self.config_values.get(
+            "quantization_config"
+        ) or self.config_values.get("text_config", {}).get("quantization_config")
         self.today = date.today()  # for templates that print it
 
     @cached_property
@@ -56,10 +63,15 @@ class Checkpoint:
         def fetch(name: str, **options: bool) -> Any:
             return cached_file(self.name, name, revision=self.revision, **options)
 
+        self.require_loadable()
         with self._loading(*_WEIGHTS_FAILURE):
             index = fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
             names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ["model.safetensors"]
             return fingerprint(map(fetch, set(names)))
+
+    def require_loadable(self) -> None:
+        """What the config alone can tell, before any weights are fetched."""
+        dequantised(self.quantisation, self._settings.model)
 
     def require_target_of(self, manifest: Manifest, store: object) -> None:
         """The same weights with another config, say for RoPE, give other states."""
@@ -75,13 +87,15 @@ class Checkpoint:
 
     @property
     def template_date(self) -> str | None:
-        return self.today.isoformat() if _CLOCK.search(self.template or "") else None
+        return self.today.isoformat() if "strftime_now" in self.template_for(None) + self.template_for(True) else None
 
     def weight_bytes(self) -> int:
         """On a GPU, from the config alone."""
         with self._loading(*_WEIGHTS_FAILURE), torch.device("meta"):
-            count = transformers.AutoModelForCausalLM.from_config(self.config).num_parameters()
-        dtype = str(self.config.dtype) if self._settings.dtype == "auto" else self._settings.dtype
+            count = transformers.AutoModelForCausalLM.from_config(
+                self.config, trust_remote_code=self._settings.trust_remote_code
+            ).num_parameters()
+        dtype = str(self.config.dtype) if self._dtype == "auto" else self._dtype
         return count * (4 if "float32" in dtype else 2)
 
     @cached_property
@@ -92,6 +106,9 @@ class Checkpoint:
                 tokenizer.all_special_ids
             ):
                 raise ValueError("its vocabulary is empty")  # what some families make of missing files
+            if tokenizer.is_fast:  # a saved tokenizer may have either switched on
+                tokenizer.backend_tokenizer.no_truncation()
+                tokenizer.backend_tokenizer.no_padding()
             return tokenizer
 
     @cached_property
@@ -107,7 +124,8 @@ class Checkpoint:
         file = self._settings.chat_template
         if file:
             try:
-                text = file.read_text(encoding="utf-8-sig")
+                with for_reading(file) as local:
+                    text = local.read_text(encoding="utf-8-sig")
             except UnicodeError:
                 raise DFlashError(f"--chat-template {file} is not UTF-8 text; save it as UTF-8") from None
             # Any text is valid Jinja, and would stand in for every conversation.
@@ -115,12 +133,18 @@ class Checkpoint:
                 raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give a .jinja file")
             return text
         tokenizer = self.optional_tokenizer
-        return tokenizer.get_chat_template() if tokenizer is not None and tokenizer.chat_template else None
+        if tokenizer is not None and tokenizer.chat_template:
+            return tokenizer.get_chat_template()
+        with suppress(OSError, ValueError, LookupError, TypeError):  # where a multimodal model's processor keeps it
+            return json.loads(Path(cached_file(self.name, "chat_template.json", revision=self.revision)).read_bytes())[
+                "chat_template"
+            ]
+        return None
 
     def template_for(self, tools: Any) -> str:
-        """Some models have a second template for conversations with tools. Its clock stands at `today`."""
-        text = self.template if self._settings.chat_template else self.tokenizer.get_chat_template(tools=tools)
-        return _CLOCK.sub(lambda call: json.dumps(self.today.strftime(call[2])), text or "")
+        """Some models have a second template for conversations with tools."""
+        named = None if self._settings.chat_template else getattr(self.optional_tokenizer, "chat_template", None)
+        return (named.get("tool_use") if tools and isinstance(named, dict) else None) or self.template or ""
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -144,7 +168,7 @@ class Checkpoint:
 
     def load_model(self, devices: Sequence[torch.device]) -> Any:
         """On one device, or with its layers spread over several GPUs."""
-        dtype = self._settings.dtype
+        dtype = self._dtype
         if dtype == "auto" and devices[0].type == "cpu":
             dtype = "float32"
         placement: dict[str, Any] = {"device_map": devices[0]}
@@ -158,6 +182,7 @@ class Checkpoint:
                 use_safetensors=True,  # the other format is a pickle
                 output_loading_info=True,
                 **placement,
+                **dequantised(self.quantisation, self._settings.model),
                 **self._source,
             )
         if report["missing_keys"]:  # transformers would fill them with random numbers
@@ -172,6 +197,8 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # the Hub client and each model class raise kinds of their own
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, DFlashError):
                 raise
+            if "trust_remote_code" in str(error):
+                failure, cure = "needs code of its own", "read that code, and pass --trust-remote-code to run it"
             raise DFlashError(f"--model {self._settings.model} {failure} ({reason(error)}); {cure}") from None

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSettings, VerifySettings
+from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
 from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
@@ -19,9 +19,30 @@ StoreArgument = Annotated[str, typer.Argument(help="The store: a folder or `s3:/
 @with_settings(GenerateSettings)
 def generate(settings: GenerateSettings) -> None:
     """Have the target answer prompts, keeping the token ids. The same command again resumes."""
-    from dflash_extract.generate import generate
+    if not settings.temperature and (settings.top_k or settings.top_p < 1):
+        raise DFlashError("--top-k and --top-p have no effect on greedy decoding; give a --temperature as well")
+    if settings.server is None:
+        from dflash_extract.generate import generate
+    elif settings.chat_template:
+        raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
+    else:
+        from dflash_extract.regenerate import regenerate as generate
 
     print(f"{settings.out} holds {generate(settings):,} answers")
+
+
+@app.command()
+@plain_errors
+@with_settings(PreviewSettings)
+def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
+    """Show documents with their supervised tokens marked, and a summary of lengths. No weights are loaded."""
+    from dflash_extract.preview import preview, print_preview
+
+    facts, verdict = preview(settings)
+    if facts["documents"] or not verdict:
+        print(json.dumps(facts)) if as_json else print_preview(facts)
+    if verdict:
+        raise verdict
 
 
 @app.command()
@@ -31,10 +52,9 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     """Write the target's states for a set of conversations to a store. The same command again resumes and repairs."""
     from dflash_extract.extract import extract
     from dflash_extract.planning import dry_run
-    from dflash_extract.request import Request
 
     if settings.dry_run:
-        _print_facts(dry_run(Request(settings)), as_json)
+        _print_facts(dry_run(settings), as_json)
     elif extract(settings):
         _print_written(str(settings.store), as_json)
 
@@ -98,8 +118,11 @@ def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
 
 def _readable(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(
-            f"{name} ({_readable(each)})" if isinstance(each, dict) else f"{name} {_readable(each)}"
-            for name, each in value.items()
+        return (
+            ", ".join(
+                f"{name} ({_readable(each)})" if isinstance(each, dict) else f"{name} {_readable(each)}"
+                for name, each in value.items()
+            )
+            or "none"
         )
     return f"{value:,.0f}" if type(value) in (int, float) and value > 1 else shown(value)

@@ -1,32 +1,38 @@
-"""Rows to documents, spooled to disk: two billion tokens do not belong in memory."""
+"""All the data's documents, spooled to disk: two billion tokens do not belong in memory."""
 
 import hashlib
 import json
 from array import array
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 
-from dflash_extract.chat import supervised_tokens
 from dflash_extract.checkpoint import Checkpoint
-from dflash_extract.rows import Row, read_rows
+from dflash_extract.data.encoder import Encoded
+from dflash_extract.data.files import read_rows
+from dflash_extract.data.parallel import Job, encode_rows
+from dflash_extract.data.sources import DataFile
+from dflash_extract.data.tally import Tally, tallying
+from dflash_extract.settings import DataSettings, ExtractSettings
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.layout import DOCUMENT
+from dflash_shared.store.layout import DOCUMENT, Source
 from dflash_shared.terminal import note, progress
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents end to end, in the file's order."""
+    """Documents end to end, in the files' order."""
 
     spool: IO[bytes]  # each one's tokens, then its mask
     index: np.ndarray  # of layout.DOCUMENT
-    samplings: list[dict[str, Any] | None]  # by a document's `source`
+    families: np.ndarray  # for each document, the hash of the first one that its row gave
+    sources: list[Source]
     token_counts: np.ndarray
     digest: str
+    tally: dict[str, Any]
 
     def read(self, document: np.void) -> tuple[np.ndarray, np.ndarray]:
         """Its tokens and its loss mask."""
@@ -35,62 +41,78 @@ class Corpus:
         return np.frombuffer(self.spool.read(4 * length), "<i4"), np.frombuffer(self.spool.read(length), bool)
 
 
+def tallied_rows(
+    files: Sequence[DataFile],
+    job: Job,
+    checkpoint: Checkpoint,
+    settings: DataSettings,
+    max_length: int,
+    tally: Tally,
+    limit: int | None = None,
+) -> Iterator[Encoded]:
+    with progress("tokenise", None, "rows") as advance:
+        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, checkpoint, settings, max_length):
+            tally.add(encoded.row, encoded.fault, encoded.remarks)
+            if tally.is_hopeless:
+                return
+            advance(1)
+            yield encoded
+
+
 def read_corpus(
-    file: Path, checkpoint: Checkpoint, max_length: int, spool: IO[bytes], stored: Container[int]
+    files: Sequence[DataFile],
+    checkpoint: Checkpoint,
+    settings: ExtractSettings,
+    spool: IO[bytes],
+    stored: Container[int],
 ) -> Corpus:
     """stored: the hashes of documents that the store has already, which are left out."""
-    index = array("q")
-    sources: dict[str, int] = {}
+    index, families = array("q"), array("q")
+    sources: dict[tuple[str, str, str], int] = {}
     counts = np.zeros(checkpoint.vocab_size, np.int64)
     digest = hashlib.sha256()
-    start = cut = skipped = known = 0
-    with progress("tokenise", None, "documents") as advance:
-        for row, all_tokens, all_mask in _documents(file, checkpoint):
-            tokens, mask = np.array(all_tokens[:max_length], "<i4"), np.array(all_mask[:max_length], bool)
-            cut += len(all_tokens) > max_length
-            if not mask.any():
-                skipped += 1
-                continue
-            token_hash = hashlib.sha256(tokens.tobytes()).digest()
-            short_hash = int.from_bytes(token_hash[:8]) >> 1
-            if short_hash in stored:
-                known += 1
-                continue
-            spool.write(tokens.tobytes() + mask.tobytes())
-            np.add.at(counts, tokens, 1)
-            digest.update(token_hash + mask.tobytes())
-            sampling = row.fields.get("sampling")
-            source = sources.setdefault(json.dumps(sampling if isinstance(sampling, dict) else None), len(sources))
-            anchors = (mask[:-1] & mask[1:]).sum()
-            index.extend((start, len(tokens), mask.sum(), anchors, source, row.line, short_hash))
-            start += len(tokens)
-            advance(1)
+    start = known = 0
+    with tallying(settings) as tally:
+        for encoded in tallied_rows(files, "documents", checkpoint, settings, settings.max_length, tally):
+            row, family = encoded.row, None
+            for document in encoded.documents:
+                tokens, mask = document.ids, document.mask
+                token_hash = hashlib.sha256(tokens.tobytes()).digest()
+                short_hash = int.from_bytes(token_hash[:8]) >> 1
+                family = family or short_hash
+                if short_hash in stored:
+                    known += 1
+                    continue
+                spool.write(tokens.tobytes() + mask.tobytes())
+                np.add.at(counts, tokens, 1)
+                digest.update(token_hash + mask.tobytes())
+                source = sources.setdefault((row.file, row.unit, json.dumps(encoded.sampling)), len(sources))
+                supervised, anchors = (int(np.count_nonzero(each)) for each in (mask, mask[:-1] & mask[1:]))
+                index.extend((start, len(tokens), supervised, anchors, source, row.number, short_hash))
+                families.append(family)
+                start += len(tokens)
+        tally.conclude()
+    data = ", ".join(settings.data)
     if known and not index:
-        raise DFlashError(f"the store has every document of {file} already; give a file with new ones")
+        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
     if not index:
-        cure = "raise --max-length" if cut else "give rows with answers, which `dflash-extract generate` can write"
-        raise DFlashError(f"{file} has no supervised token{f' within {max_length} tokens' if cut else ''}; {cure}")
-    if cut:
-        note(f"{file}: documents cut at {max_length:,} tokens: {cut:,}")
-    if skipped:
-        note(f"{file}: documents left out for having no supervised token: {skipped:,}")
+        raise DFlashError(f"{data} has no supervised token within {settings.max_length} tokens; raise --max-length")
     if known:
-        note(f"{file}: documents left out for being in the store already: {known:,}")
+        note(f"{data}: documents left out for being in the store already: {known:,}")
     return Corpus(
         spool=spool,
         index=np.array(index, "<i8").view(DOCUMENT),
-        samplings=[json.loads(text) for text in sources],
+        families=np.array(families),
+        sources=[
+            Source(file=name, unit=unit, sha256=_holder(files, name).sha256, sampling=json.loads(sampling))
+            for name, unit, sampling in sources
+        ],
         token_counts=counts,
         digest=digest.hexdigest(),
+        tally=tally.facts(),
     )
 
 
-def _documents(file: Path, checkpoint: Checkpoint) -> Iterator[tuple[Row, list[int], list[bool]]]:
-    for row in read_rows(file):
-        if row.is_tokenised:
-            yield row, *row.tokens_and_mask(checkpoint.vocab_size)
-            continue
-        for tokens, mask in supervised_tokens(row, checkpoint) or [([], [])]:
-            if max(tokens, default=0) >= checkpoint.vocab_size:
-                raise row.error(f"token {max(tokens)} is not in the target's embedding; remove its text from the row")
-            yield row, tokens, mask
+def _holder(files: Sequence[DataFile], name: str) -> DataFile:
+    """The file of that name, or the archive that it lies in."""
+    return next(each for each in files if f"{name}/".startswith(f"{each.name}/"))

@@ -7,6 +7,7 @@ import torch
 
 from dflash_extract import sizing, writer
 from dflash_extract.checkpoint import Checkpoint
+from dflash_extract.data.sources import data_files
 from dflash_extract.placement import launched_rank, worker_devices
 from dflash_extract.planning import plan_files
 from dflash_extract.request import Request
@@ -28,19 +29,21 @@ def extract(settings: ExtractSettings) -> bool:
     """False in the processes of a torchrun other than the first, which leave the report to it."""
     with enough_memory(_MEMORY_CURE):
         if launched_rank()[1] == 1:
-            _lead(Request(settings), None)
+            _lead(settings, None)
             return True
         with launched_team().member() as team:
             if team.rank:
                 _follow(settings, None, None, team)
             else:
-                _lead(Request(settings), team)
+                _lead(settings, team)
             return team.rank == 0
 
 
-def _lead(request: Request, launched: Team | None) -> None:
-    settings = request.settings
-    with store_lock(request.store), ExitStack() as stack:
+def _lead(asked: ExtractSettings, launched: Team | None) -> None:
+    with ExitStack() as stack:
+        request = Request(asked, stack.enter_context(data_files(asked)))
+        settings = request.settings
+        stack.enter_context(store_lock(request.store))
         request.find_part()  # again, now that nobody else can write
         writer.ensure_plan(request.part, partial(plan_files, request), recheck=settings.recheck)
         part = open_part(request.store, len(request.earlier))
@@ -93,9 +96,9 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     if threads:
         torch.set_num_threads(threads)
     part = open_part(Location(settings.store), job["part"])
-    fixed = {"revision": job["revision"], "dtype": part.manifest.settings["dtype"]}
-    checkpoint = Checkpoint(settings.model_copy(update=fixed))
+    checkpoint = Checkpoint(settings.model_copy(update={"revision": job["revision"]}), part.manifest.settings["dtype"])
     checkpoint.require_target_of(part.manifest, part.location)
-    own = devices[team.rank] if devices else worker_devices(settings, checkpoint.weight_bytes)[0]
+    placement = checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
+    own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
     with enough_memory(_MEMORY_CURE):
         ShardMaker(Target(checkpoint, part.manifest.layers, own), part, settings.batch_tokens, team.count).fill(shards)

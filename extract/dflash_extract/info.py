@@ -33,6 +33,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
         "tokens": tokens,
         "supervised_tokens": sum(split.supervised_tokens for split in splits.values()),
         "splits": {name: split.model_dump() for name, split in splits.items()},
+        "unusable": dict(sum((Counter(each.rows.get("unusable")) for each in manifests), Counter())),
         "layers": manifest.layers,
         "width": manifest.target.width,
         "codec": manifest.settings["codec"],

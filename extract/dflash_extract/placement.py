@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from dflash_extract.settings import ExtractSettings
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 
@@ -20,21 +19,23 @@ def launched_rank() -> tuple[int, int]:
     return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def worker_devices(settings: ExtractSettings, weight_bytes: Callable[[], int]) -> list[list[str]]:
+def worker_devices(
+    device: str, weight_bytes: Callable[[], int], workers: int | None = None, gpus_per_worker: int | None = None
+) -> list[list[str]]:
     """For each worker that this process stands for, itself first."""
     launched = launched_rank()[1] > 1
-    if launched and settings.workers:
+    if launched and workers:
         raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
-    if settings.device not in ("auto", "cuda") or not torch.cuda.is_available():
-        if (settings.gpus_per_worker or 1) > 1:
+    if device not in ("auto", "cuda") or not torch.cuda.is_available():
+        if (gpus_per_worker or 1) > 1:
             raise DFlashError("--gpus-per-worker needs several visible GPUs and --device auto; leave it out")
-        return [[str(pick_device(settings.device))]] * (settings.workers or 1)
+        return [[str(pick_device(device))]] * (workers or 1)
     memory = torch.cuda.get_device_properties(0).total_memory
-    each = settings.gpus_per_worker or math.ceil(weight_bytes() / (_WEIGHT_SHARE * memory))
+    each = gpus_per_worker or math.ceil(weight_bytes() / (_WEIGHT_SHARE * memory))
     # A tight fit is still worth a try when there are no more GPUs to spread over.
-    each = each if settings.gpus_per_worker else min(each, torch.cuda.device_count())
+    each = each if gpus_per_worker else min(each, torch.cuda.device_count())
     rank = int(os.environ.get("LOCAL_RANK", 0))
-    groups = share_out(torch.cuda.device_count(), each, rank + 1 if launched else settings.workers)
+    groups = share_out(torch.cuda.device_count(), each, rank + 1 if launched else workers)
     return groups[-1:] if launched else groups
 
 

@@ -34,12 +34,15 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
     return sorted(asked)
 
 
-def held_out(hashes: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
-    """Which documents are for validation. It goes by content, so copies stay on one side."""
+def held_out(hashes: np.ndarray, families: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
+    """Which documents are for validation. A conversation's documents go together, and so do copies."""
     count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
     if fraction in (0, 1) or count < 1:
         return np.full(len(hashes), fraction == 1)
-    return (hashes <= np.sort(hashes)[count - 1]) & (hashes < hashes.max())  # something is left to train on
+    held = (families <= np.sort(families)[count - 1]) & (families < families.max())  # something is left to train on
+    while (copied := held & np.isin(hashes, hashes[~held])).any():
+        held &= ~np.isin(families, families[copied])
+    return held
 
 
 def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:

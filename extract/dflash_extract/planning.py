@@ -14,14 +14,16 @@ from torch import Tensor
 
 from dflash_extract import sizing
 from dflash_extract.arrays import CHUNK_ROWS, File, shard_file, skeleton, table_files
+from dflash_extract.data.sources import data_files
 from dflash_extract.documents import Corpus, read_corpus
 from dflash_extract.fitting import fit_codec
 from dflash_extract.plan import SplitPlan, held_out, place
 from dflash_extract.request import Request
+from dflash_extract.settings import ExtractSettings
 from dflash_extract.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
-from dflash_shared.store.layout import Manifest, Source, SplitInfo
+from dflash_shared.store.layout import Manifest, SplitInfo
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,10 @@ class Plan:
         return self.corpus.index[self.splits[split].members]
 
 
-def dry_run(request: Request) -> dict[str, Any]:
-    with _planned(request) as plan:
+def dry_run(settings: ExtractSettings) -> dict[str, Any]:
+    with data_files(settings) as files, _planned(request := Request(settings, files)) as plan:
         index = plan.corpus.index
-        return {
+        return plan.corpus.tally | {
             "documents": len(index),
             "tokens": int(index["length"].sum()),
             "supervised_tokens": int(index["supervised"].sum()),
@@ -60,7 +62,7 @@ def plan_files(request: Request) -> Iterator[File]:
         manifest = _manifest(request, plan)
         if request.begun and fixed:
             if manifest.id != request.begun.id:
-                raise DFlashError(f"{request.settings.data} no longer gives the tokens in {request.part}; extract anew")
+                raise DFlashError(f"{request.data_name} no longer gives the tokens in {request.part}; extract anew")
             manifest = request.begun
         tables = {} if request.earlier else _shared_tables(request, plan, manifest)
         tables["statistics/token_counts"] = torch.from_numpy(plan.corpus.token_counts)
@@ -89,16 +91,16 @@ def _planned(request: Request) -> Iterator[Plan]:
     # has no name, so not even a kill leaves it behind.
     with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
         stored = {h for part in request.earlier for split in layout.SPLITS for h in part.index(split)["hash"].tolist()}
-        corpus = read_corpus(settings.data, request.checkpoint, settings.max_length, spool, stored)
+        corpus = read_corpus(request.files, request.checkpoint, settings, spool, stored)
         longest = corpus.index[corpus.index["length"].argmax()]
         if longest["length"] > settings.shard_tokens:
             raise DFlashError(
-                f"{settings.data} line {longest['line']} has {longest['length']} tokens, more than a shard; "
-                "raise --shard-tokens or lower --max-length"
+                f"{corpus.sources[longest['source']].name_of(longest)} has {longest['length']} tokens, "
+                "more than a shard; raise --shard-tokens or lower --max-length"
             )
         shard_rows = -(-settings.shard_tokens // CHUNK_ROWS) * CHUNK_ROWS
         held_before = sum(part.manifest.splits["val"].documents for part in request.earlier)
-        is_val = held_out(corpus.index["hash"], settings.val_fraction, held_before)
+        is_val = held_out(corpus.index["hash"], corpus.families, settings.val_fraction, held_before)
         splits = {
             split: place(members, corpus.index["length"][members].tolist(), settings.shard_tokens, shard_rows)
             for split, members in (("train", np.flatnonzero(~is_val)), ("val", np.flatnonzero(is_val)))
@@ -135,11 +137,13 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
             )
             for split, placed in plan.splits.items()
         },
-        sources=[Source(file=str(settings.data), sha256=request.data_sha256, sampling=s) for s in corpus.samplings],
+        sources=corpus.sources,
+        data_sha256=request.data_sha256,
+        rows=corpus.tally,
         documents_sha256=corpus.digest,
         chat_template=request.checkpoint.template,
         template_date=request.checkpoint.template_date,
-        settings=settings.binding(),
+        settings={name: value for name, value in settings.binding().items() if value is not None},
         versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
     ).identified()
 

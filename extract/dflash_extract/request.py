@@ -1,14 +1,13 @@
 """What `dflash-extract run` was asked for, resolved against the target and against the store so far."""
 
-import hashlib
 from datetime import date
 from functools import cached_property
 
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import whole_record
+from dflash_extract.data.sources import DataFile, joint_sha256
 from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
-from dflash_extract.rows import require_file
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target import Target
 from dflash_shared.errors import DFlashError
@@ -18,21 +17,25 @@ from dflash_shared.store.location import Location
 from dflash_shared.store.locking import is_empty
 from dflash_shared.store.part import Part
 
-_OWN_TO_A_PART = ("max_length", "val_fraction")
+_OWN_TO_A_FILE = ("columns", "roles", "encoding")
+_OWN_TO_A_PART = ("max_length", "val_fraction", "chat_template_kwargs", *_OWN_TO_A_FILE)
 
 
 class Request:
     """Reads the store and writes nothing."""
 
-    def __init__(self, settings: ExtractSettings) -> None:
-        require_file(settings.data)
+    def __init__(self, settings: ExtractSettings, files: list[DataFile]) -> None:
+        self.files, self.data_name = files, ", ".join(settings.data)
         self.store = Location(settings.store)
         if settings.append:
             made_with = layout.read_manifest(self.store)[0].settings
-            unset = set(made_with) & set(ExtractSettings.model_fields) - settings.model_fields_set
+            unset = set(made_with) & set(ExtractSettings.model_fields) - {*settings.model_fields_set, *_OWN_TO_A_FILE}
             settings = settings.model_copy(update={name: made_with[name] for name in unset})
-        self.checkpoint = checkpoint = Checkpoint(settings)
-        self.devices = worker_devices(settings, checkpoint.weight_bytes)
+        self.checkpoint = checkpoint = Checkpoint(settings, settings.dtype)
+        checkpoint.require_loadable()
+        self.devices = worker_devices(
+            settings.device, checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
+        )
         self.layers = anchor_layers(settings.layers, checkpoint.num_layers)
         resolved = {
             "layers": self.layers,
@@ -40,8 +43,7 @@ class Request:
             "max_length": min(settings.max_length, checkpoint.max_positions or settings.max_length),
         }
         self.settings = settings.model_copy(update=resolved)
-        with settings.data.open("rb") as file:
-            self.data_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        self.data_sha256 = joint_sha256(files)
         self.find_part()
 
     @cached_property
@@ -54,14 +56,14 @@ class Request:
         self.earlier: list[Part] = []
         for part in layout.part_locations(self.store):
             self.part, self.begun = part, self._manifest(part)
-            if self.begun is None or self.begun.sources[0].sha256 == self.data_sha256:
+            if self.begun is None or self.data_sha256 == (self.begun.data_sha256 or self.begun.sources[0].sha256):
                 if self.begun and self.begun.template_date:
                     self.checkpoint.today = date.fromisoformat(self.begun.template_date)
                 return self._require_same(self.begun, ())
             self._require_same(self.begun, _OWN_TO_A_PART)
             if not self.settings.append:
                 raise DFlashError(
-                    f"{self.store} was made from other data than {self.settings.data} holds; "
+                    f"{self.store} was made from other data than {self.data_name} holds; "
                     "repeat its --data, add this with --append, or choose another --store"
                 )
             if not records.read_record(self.part, records.COMPLETE):

@@ -1,26 +1,92 @@
-"""The settings of `dflash-extract run` and `generate`."""
+"""The settings of `dflash-extract`'s commands."""
 
-from pathlib import Path
-from typing import Literal
+import codecs
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
 
 from dflash_shared.settings import IntList, Place, Settings, setting
 
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
+Column = Literal[
+    "messages", "tools", "system", "history", "prompt", "input", "completion", "reasoning", "text", "input_ids",
+    "loss_mask", "role", "content",
+]  # fmt: skip
+Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 _DEVICE = "Torch device; auto is the best one present."
+_MAX_LENGTH = "Cut documents at this length, or at the target's limit."
+_REMOTE_CODE = "Run the code that comes with the model, if it needs any."
 
 
-class TargetSettings(Settings):
+def _pairs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value
+    pairs = [pair.partition("=") for text in value for pair in text.split(",")]
+    if not all(name.strip() and target.strip() for name, _, target in pairs):
+        raise ValueError("write NAME=VALUE pairs, with commas between them")
+    return {name.strip(): target.strip() for name, _, target in pairs}
+
+
+def _json_object(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError('write a JSON object, such as {"enable_thinking": false}') from None
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("name an encoding, such as cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+class ModelSettings(Settings):
     # Free means only that the text may differ: what these name is compared by content on a resume.
-    model: str = setting(..., "The target: a Hub id or a folder.", "Input", free=True, min_length=1)
-    data: Path = setting(..., "JSONL rows of `messages`, or of `input_ids` and `loss_mask`.", "Input", free=True)
-    revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Input", free=True)
-    chat_template: Path | None = setting(
-        None, "Jinja file to use in place of the model's template.", "Input", free=True
+    model: str = setting(..., "The target: a Hub id or a folder.", "Target", free=True, min_length=1)
+    revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
+    chat_template: Place | None = setting(None, "Jinja file in place of the model's template.", "Target", free=True)
+    trust_remote_code: bool = setting(False, _REMOTE_CODE, "Target", free=True)
+
+
+class DataSettings(ModelSettings):
+    data: list[str] = setting(
+        ..., "A file, folder, glob, saved dataset, Hub id or `s3://` address.", "Data", free=True, repeats="PATH"
     )
+    data_config: str | None = setting(None, "The config of a Hub dataset.", "Data", free=True)
+    data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
+    columns: Annotated[dict[Column, str], BeforeValidator(_pairs)] | None = setting(
+        None, "Your names for columns, as in `prompt=query,completion=reply`.", "Data", repeats="KIND=NAME"
+    )
+    roles: Annotated[dict[str, Role], BeforeValidator(_pairs)] | None = setting(
+        None, "What your roles mean, as in `client=user,agent=assistant`.", "Data", repeats="NAME=ROLE"
+    )
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = setting(
+        None, "Of text files with no byte order mark. Default: UTF-8.", "Data"
+    )
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = setting(
+        None, 'Options for the template, in JSON: `{"enable_thinking": false}`.', "Data"
+    )
+    max_unusable: float = setting(0.1, "Stop if a larger share of rows cannot be used.", "Data", free=True, ge=0, le=1)
+    unusable_list: Place | None = setting(
+        None, "JSONL file for every row that is left out or changed, with the cause.", "Data", free=True
+    )
+    tokenise_workers: int | None = setting(None, "Default: one for each core.", "Data", free=True, ge=1)
+
+
+class TargetSettings(DataSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The target's precision; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
     )
     device: str = setting("auto", _DEVICE, "Compute", free=True)
+
+
+class PreviewSettings(DataSettings):
+    show: int = setting(3, "Documents to print.", "Preview", ge=0)
+    limit: int = setting(10_000, "Rows to read; 0 is all.", "Preview", ge=0)
+    max_length: int = setting(8192, _MAX_LENGTH, "Preview", ge=2)
 
 
 class ExtractSettings(TargetSettings):
@@ -31,7 +97,7 @@ class ExtractSettings(TargetSettings):
     codec: CodecName = setting("int4", "How the training split's states are stored.", "Store")
     top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
-    max_length: int = setting(8192, "Cut documents at this length, or at the target's limit.", "Store", ge=2)
+    max_length: int = setting(8192, _MAX_LENGTH, "Store", ge=2)
     val_fraction: float = setting(
         0.02, "Share of documents held out, at most 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
     )
@@ -53,6 +119,7 @@ class ExtractSettings(TargetSettings):
 class VerifySettings(Settings):
     model: str | None = setting(None, "Also recompute a sample with this target, and compare.", "Sample")
     sample: int = setting(16, "Documents to recompute, evenly spread.", "Sample", ge=1)
+    trust_remote_code: bool = setting(False, _REMOTE_CODE, "Sample")
     device: str = setting("auto", _DEVICE, "Sample")
 
 
@@ -63,11 +130,26 @@ class ConvertSettings(Settings):
 
 
 class GenerateSettings(TargetSettings):
-    out: Path = setting(..., "JSONL file to write token rows to.", "Answers", free=True)
+    out: Place = setting(..., "JSONL file to write the answers to.", "Answers", free=True)
     limit: int | None = setting(None, "Answer only the first N prompts.", "Answers", free=True, ge=1)
     max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1)
     temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0)
     top_p: float = setting(1.0, "Sample from the tokens that hold this much probability.", "Answers", gt=0, le=1)
     top_k: int = setting(0, "Sample from this many tokens; 0 is all.", "Answers", ge=0)
     seed: int = setting(0, "Seed for sampling.", "Answers", ge=0)
-    batch_size: int = setting(64, "Prompts answered together.", "Compute", free=True, ge=1)
+    batch_size: int = setting(64, "Prompts answered together, without a server.", "Compute", free=True, ge=1)
+    server: str | None = setting(
+        None,
+        "URL of an OpenAI-compatible server that runs the target. Its key is `OPENAI_API_KEY`.",
+        "Server",
+        free=True,
+    )
+    concurrency: int = setting(64, "Requests under way at once.", "Server", free=True, ge=1, le=4096)
+    timeout: float = setting(1800.0, "Seconds that one answer may take.", "Server", free=True, gt=0, le=1e6)
+    retry_seconds: float = setting(
+        600.0, "How long to wait for a server that has gone.", "Server", free=True, ge=0, le=1e6
+    )
+
+    def sampling(self) -> dict[str, Any]:
+        names = {"max_new_tokens", "temperature", "top_p", "top_k", "seed", "chat_template_kwargs"}
+        return self.model_dump(include=names)

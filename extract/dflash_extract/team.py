@@ -114,17 +114,21 @@ def local_team(size: int, work: Callable[[Team], None]) -> Iterator[Team]:
                     child.join()
 
 
-def _child(file: str, rank: int, size: int, work: Callable[[Team], None]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the leader's to handle
+def end_with_parent() -> None:
+    """For a child process, which also leaves Ctrl-C to its parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    def follow_parent() -> None:
-        # The store's lock died with the leader, so writing on would not be safe.
+    def follow() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _child(file: str, rank: int, size: int, work: Callable[[Team], None]) -> None:
+    end_with_parent()  # the store's lock dies with the leader, so writing on would not be safe
     with suppress(Exception), Team(dist.FileStore(file), rank, size).member() as team:  # the leader reports it
         work(team)
         return

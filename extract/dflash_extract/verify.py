@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import bad_files, bad_shards, whole_record
 from dflash_extract.placement import worker_devices
-from dflash_extract.settings import ExtractSettings, VerifySettings
+from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.target import States, Target
 from dflash_shared.devices import enough_memory
 from dflash_shared.store import layout, records
@@ -53,11 +53,10 @@ def _file_problems(part: Location) -> Iterator[dict[str, Any]]:
 def _target(store: Store, settings: VerifySettings) -> Target:
     made = store.manifest.target
     revision = made.revision if settings.model == made.model else None
-    values = {"model": settings.model, "revision": revision, "device": settings.device, "store": store.path}
-    as_extracted = ExtractSettings.model_validate(values | {"data": "", "dtype": store.manifest.settings["dtype"]})
-    checkpoint = Checkpoint(as_extracted)
+    model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
+    checkpoint = Checkpoint(model, store.manifest.settings["dtype"])
     checkpoint.require_target_of(store.manifest, store.path)
-    return Target(checkpoint, store.layers, worker_devices(as_extracted, checkpoint.weight_bytes)[0])
+    return Target(checkpoint, store.layers, worker_devices(settings.device, checkpoint.weight_bytes)[0])
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[dict[str, Any]]:

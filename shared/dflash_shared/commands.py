@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import Settings, flag, shown, traits
+from dflash_shared.terminal import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Command = Callable[..., None]
@@ -48,7 +49,7 @@ def plain_errors(command: Command) -> Command:
         except KeyboardInterrupt:
             print("interrupted; the same command again continues", file=sys.stderr, flush=True)
             os._exit(130)  # every write survives a crash, and a normal exit would wait for those being retried
-        print(message, file=sys.stderr)
+        print(printable(message), file=sys.stderr)
         raise typer.Exit(1)
 
     return guarded
@@ -80,6 +81,10 @@ def with_settings(kind: type[Settings], *, config_file: bool = False) -> Callabl
 
 
 def metavar(field: FieldInfo) -> str:
+    if traits(field)["repeats"]:
+        return traits(field)["repeats"]
+    if "dict" in str(field.annotation):
+        return "JSON"
     if get_origin(field.annotation) is Literal:
         return "|".join(get_args(field.annotation))
     for word, name in (("list", "A,B"), ("tuple", "A,B"), ("Path", "PATH"), ("int", "N"), ("float", "X")):
@@ -96,9 +101,11 @@ def _option(name: str, field: FieldInfo) -> Any:
         names = f"{flag(name)}/{flag('no_' + name)}"
         text += f" On unless {flag('no_' + name)} is given." if field.default else ""
         return Annotated[bool | None, typer.Option(names, help=text, rich_help_panel=group, show_default=False)]
+    if traits(field)["repeats"]:
+        text += " May be repeated."
     if field.is_required():
         text += " Required."
     elif field.default is not None:
         text += f" Default: {shown(field.default)}."
     option = typer.Option(flag(name), help=text, metavar=metavar(field), rich_help_panel=group, show_default=False)
-    return Annotated[str | None, option]
+    return Annotated[list[str] | None, option] if traits(field)["repeats"] else Annotated[str | None, option]

@@ -15,9 +15,13 @@ from dflash_shared.errors import DFlashError, reason
 CONFIG_VERSION = 1
 
 
-def setting(default: Any, text: str, group: str, *, free: bool = False, **limits: Any) -> Any:
-    """Declare a setting, required if `default` is `...`. A `free` one may change when work is resumed."""
-    return Field(default, description=text, json_schema_extra={"group": group, "free": free}, **limits)
+def setting(default: Any, text: str, group: str, *, free: bool = False, repeats: str = "", **limits: Any) -> Any:
+    """Declare a setting, required if `default` is `...`.
+
+    A `free` one may change when work is resumed. `repeats` names the value of a flag that can be given many times.
+    """
+    extra: dict[str, Any] = {"group": group, "free": free, "repeats": repeats}
+    return Field(default, description=text, json_schema_extra=extra, **limits)
 
 
 def traits(field: FieldInfo) -> dict[str, Any]:
@@ -75,8 +79,9 @@ class Settings(BaseModel):
                 cure = f'did you mean "{close[0]}"?' if close else "keys are the flags' names with underscores"
                 raise DFlashError(f'{file}: "{name}" is not a setting; {cure}') from None
             where = flag(name) if name in given else f"{file}: {name} ="
-            rule = problem["msg"].replace("Input", "it")
-            raise DFlashError(f"{where} {values[name]!r} is not valid; {rule}") from None
+            typed = shown(values[name]) if name in given else values[name]
+            rule = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
+            raise DFlashError(f"{where} {typed!r} is not valid; {rule}") from None
         for name, value in values.items():
             if isinstance(value, bool) and not isinstance(getattr(settings, name), bool):
                 raise DFlashError(f"{file}: {name} is not a switch; give it a value, not true or false")

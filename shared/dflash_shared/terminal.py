@@ -1,5 +1,6 @@
 """Notes and progress, on standard error so that standard output holds only results."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +10,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 _LOG_INTERVAL = 30.0  # seconds between lines when there is no terminal to redraw
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _console = Console(stderr=True)
 
 
+def printable(text: str) -> str:
+    """Users' text must not reach a terminal as its control codes."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def note(text: str) -> None:
-    _console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    _console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager

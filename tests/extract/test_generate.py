@@ -88,6 +88,7 @@ def test_a_rerun_that_differs_is_refused_and_changes_nothing(target, data, tmp_p
     assert "is a folder" in extract.refusal("generate", **flags | {"out": tmp_path})
     assert "give a --temperature" in extract.refusal("generate", **flags, top_p=0.9)
     assert "did not write" in extract.refusal("generate", **flags | {"out": other})
+    assert "also part of --data" in extract.refusal("generate", **flags | {"data": out})
     assert (out.read_bytes(), other.read_bytes()) == before
 
 
@@ -108,11 +109,14 @@ def test_running_out_of_memory_names_the_batch_size(target, data, tmp_path, monk
 
 def test_tools_reach_the_models_tool_template_with_their_arguments_as_an_object(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(make_target(tmp_path / "m"))
-    calls = "{{ tools[0].name }} {{ messages[1].tool_calls[0].function.arguments | tojson }}"
+    written = (
+        "{% for call in m.tool_calls %}{{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}"
+    )
+    calls = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + written)
     tokenizer.chat_template = {"default": TEMPLATE, "tool_use": calls}
     tokenizer.save_pretrained(tmp_path / "m")
     row = chat("q", None, "r") | {"tools": [{"name": "add"}]}
     row["messages"][1]["tool_calls"] = [{"function": {"name": "add", "arguments": '{"a": 1}'}}]
     data = write_rows(tmp_path / "d.jsonl", [row])
     extract("generate", model=tmp_path / "m", data=data, out=tmp_path / "o.jsonl", max_new_tokens=1)
-    assert tokenizer.decode(split(read_lines(tmp_path / "o.jsonl")[0])[0]) == 'add {"a": 1}'
+    assert 'add {"a": 1}' in tokenizer.decode(split(read_lines(tmp_path / "o.jsonl")[0])[0])

@@ -15,10 +15,10 @@ def test_default_layers_are_the_published_ones(depth, layers):
 
 def test_validation_is_capped_and_copies_stay_together():
     hashes = np.random.default_rng(0).integers(2**63, size=50_000).astype(np.uint64)
-    assert [held_out(hashes, f).sum() for f in (0, 1e-9, 0.01, 0.5, 1)] == [0, 1, 500, 2000, 50_000]
-    first, second = np.split(held_out(np.tile(hashes[:101], 2), 0.255), 2)
+    assert [held_out(hashes, hashes, f).sum() for f in (0, 1e-9, 0.01, 0.5, 1)] == [0, 1, 500, 2000, 50_000]
+    first, second = np.split(held_out(*[np.tile(hashes[:101], 2)] * 2, 0.255), 2)
     assert first.any() and (first == second).all()
-    assert not held_out(hashes[:1], 0.9).any()
+    assert not held_out(hashes[:1], hashes[:1], 0.9).any()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -48,3 +48,11 @@ def test_statistics_leave_out_first_tokens_and_sinks():
     assert torch.equal(found.sample, usual.bfloat16())
     torch.testing.assert_close(found.mean, usual.mean(0))
     torch.testing.assert_close(found.std, usual.std(0, correction=0))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_neither_a_copy_nor_a_conversation_straddles_the_split(seed):
+    generator = np.random.default_rng(seed)
+    hashes, families = generator.integers(2000, size=300), np.repeat(generator.integers(2000, size=100), 3)
+    held = held_out(hashes, families, 0.4)
+    assert held.any() and all(not set(each[held]) & set(each[~held]) for each in (hashes, families))

@@ -74,6 +74,21 @@ def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
     assert f"nothing at {BUCKET}/ru;" in train.refusal("eval", f"{BUCKET}/ru", store=store.path)
 
 
+def test_data_and_answers_can_be_remote_too(target, data, tmp_path):
+    for name in ("in/a.jsonl", "in/b.jsonl", "in/c.json"):
+        Location(BUCKET).write(name, data.read_bytes())
+    rows = [
+        extract.json("preview", model=target, data=f"{BUCKET}/{each}") for each in ("in/a.jsonl", "in", "in/*.jsonl")
+    ]
+    assert [each["rows"] for each in rows] == [40, 120, 80]
+    assert rows[1]["shown"][0]["place"] == f"{BUCKET}/in/a.jsonl line 1"
+    flags = {"model": target, "data": data, "max_new_tokens": 2}
+    for limit in (2, 5):
+        extract("generate", out=f"{BUCKET}/answers.jsonl", limit=limit, **flags)
+    extract("generate", out=tmp_path / "answers.jsonl", limit=5, **flags)
+    assert Location(BUCKET).read("answers.jsonl") == (tmp_path / "answers.jsonl").read_bytes()
+
+
 def test_damage_is_named_and_repaired(remote, store, store_flags, tmp_path):
     Location(remote).write("train/hidden/2/c/1/0", None)
     assert "hidden/2/c/1/0" in train.refusal("run", store=remote, out=tmp_path / "r", epochs=1, **SMALL_DRAFTER)

@@ -60,8 +60,12 @@ class Source(BaseModel):
     """Where documents came from. `sampling` is how `generate` made their answers, if it did."""
 
     file: str
+    unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
     sha256: str
     sampling: dict[str, Any] | None
+
+    def name_of(self, document: np.void) -> str:
+        return f"{self.file} {self.unit} {document['line']}"
 
 
 class SplitInfo(BaseModel):
@@ -87,6 +91,8 @@ class Manifest(BaseModel):
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
+    data_sha256: str | None = None  # of all the sources; if absent, the first one's
+    rows: dict[str, Any] = {}  # how many were read, and how many were left out or changed, by cause
     documents_sha256: str  # of the tokens and masks
     chat_template: str | None
     template_date: str | None = None  # the day that the template printed, if it prints one
@@ -103,7 +109,7 @@ class Manifest(BaseModel):
         return [(split, shard) for split in SPLITS for shard in range(self.splits[split].shards)]
 
     def name_of(self, document: np.void) -> str:
-        return f"{self.sources[document['source']].file} line {document['line']}"
+        return self.sources[document["source"]].name_of(document)
 
     def state_arrays(self, split: str, layers: Sequence[int]) -> list[str]:
         """Those that must be read to decode these layers."""

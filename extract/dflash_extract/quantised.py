@@ -1,0 +1,22 @@
+"""Quantised checkpoints. Those that transformers can expand to plain weights work, and the rest are refused."""
+
+from typing import Any
+
+import transformers
+
+from dflash_shared.errors import DFlashError
+
+_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
+
+def dequantised(quantisation: dict[str, Any] | None, model: str) -> dict[str, Any]:
+    """Options for `from_pretrained`. Computing on the packed weights would fetch and run kernels from the Hub."""
+    if not quantisation:
+        return {}
+    method = quantisation.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in quantisation else "unnamed")
+    if method not in _CONFIGS:
+        raise DFlashError(
+            f"--model {model} is quantised with {method}, and only {' and '.join(_CONFIGS)} can be dequantised; "
+            "give the checkpoint that it was made from"
+        )
+    return {"quantization_config": getattr(transformers, _CONFIGS[method])(**quantisation | {"dequantize": True})}
