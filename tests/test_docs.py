@@ -27,7 +27,8 @@ def test_the_manuals_commands_run_in_order(target, tmp_path, monkeypatch):
     # A tiny target stands in, on less work.
     smaller = {"generate": arguments(limit=12), "dflash-train run": arguments(steps=2, **SMALL_DRAFTER)}
     text = "".join(
-        (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("data", "store", "training", "evaluation")
+        (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+        for name in ("data", "answers", "store", "training", "evaluation")
     )
     for line in re.findall(r"^dflash-.*", text.replace("\\\n", ""), re.M):
         program, *words = shlex.split(line)

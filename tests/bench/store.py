@@ -21,6 +21,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import tensorstore
 import torch
@@ -31,6 +32,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from synthetic import synthetic_store
 
 from dflash_extract.plan import batches
+from dflash_extract.shards import ShardMaker
 from dflash_shared import open_store
 from helpers import REAL_MODEL, arguments, extract, load_target, make_target, read_lines, snapshot, write_rows
 
@@ -38,7 +40,7 @@ from helpers import REAL_MODEL, arguments, extract, load_target, make_target, re
 def codecs(options, scratch):
     exact, result = open_store(options.work / "corpus"), {}
     values = len(exact.layers) * exact.manifest.target.width
-    for codec in ("bf16", "int8", "int4", "int2"):
+    for codec in ("bf16", "int8", "int4", "int2", "joint"):
         facts = extract.json("convert", exact.path, scratch / codec, codec=codec)
         size = facts["state_bytes_per_token"]
         result[codec] = {"state_bytes": size, "bits": 8 * size / values, "all_bytes": facts["bytes_per_token"]}
@@ -73,12 +75,20 @@ def extraction(options, scratch):
             for chunk in output.last_hidden_state[:, :-1][mask[:, 1:].bool()].split(512):
                 model.lm_head(chunk).log_softmax(1).topk(32)
 
-    before, ours, after = map(seconds, (bare, lambda: extract("run", store=scratch / "s", **flags), bare))
+    fill, filling = ShardMaker.fill, []
+
+    def ours():
+        with mock.patch.object(ShardMaker, "fill", lambda *given: filling.append(seconds(lambda: fill(*given)))):
+            extract("run", store=scratch / f"s{len(filling)}", **flags)
+
+    before, first, second, after = map(seconds, (bare, ours, ours, bare))
     return {
         "tokens": sum(lengths),
         "bare_seconds": [before, after],
-        "whole_command_seconds": ours,
-        "share_of_bare_rate": (before + after) / 2 / ours,
+        "shard_seconds": filling,  # reading tokens, the forward pass, the teacher, encoding, writing and committing
+        "whole_command_seconds": [first, second],  # also loading, tokenising, statistics and the target's tables
+        "shards_share_of_bare_rate": (before + after) / sum(filling),
+        "whole_share_of_bare_rate": (before + after) / (first + second),
         "padding": 1 - sum(lengths) / sum(len(group) * lengths[group[0]] for group in groups),
     }
 
