@@ -4,7 +4,7 @@ DEMO ?= demo
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test install reference
+.PHONY: demo test install reference peers gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -19,6 +19,17 @@ test: install
 
 reference: install
 	$(BIN)/python tests/reference.py
+
+# For tests/bench/step.py.
+peers: install
+	$(BIN)/python -m pip install --quiet --no-deps speculators==0.9.0 hs-connectors
+	$(BIN)/python -m pip install --quiet loguru pydantic-settings python-dotenv openai
+
+gpu-check: peers
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
+	$(BIN)/python -m pytest tests/train/test_gpu.py tests/train/test_compile.py
+	$(BIN)/python tests/bench/step.py large --rounds 1 --profile
+	$(BIN)/python tests/bench/extraction.py
 
 install: $(VENV)/installed
 

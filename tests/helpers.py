@@ -57,6 +57,7 @@ FAMILIES = {
     | {"bos_token_id": 0, "eos_token_id": STOP, "initializer_range": 0.1},
 }
 SMALL_DRAFTER = {"block_size": 4, "num_draft_layers": 2, "head_dim": 16, "token_budget": 256, "max_anchors": 32}
+SMALL_DRAFTER |= {"optimizer": "adamw"}
 
 
 def make_target(folder, family="llama", seed=0, tokenizer=True, **changes):
@@ -161,3 +162,10 @@ extract, train = Command(extract_app), Command(train_app)
 def snapshot(folder):
     files = (file for file in folder.rglob("*") if file.is_file())
     return {str(file.relative_to(folder)): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+def results(run):
+    """All of a run that does not depend on the clock."""
+    timings = ("tokens_per_second", "slots_per_second", "queue_depth", "data_wait_seconds", "seconds")
+    lines = [{k: v for k, v in line.items() if k not in timings} for line in read_lines(run / "metrics.jsonl")]
+    return lines, snapshot(run / "checkpoints")

@@ -90,10 +90,13 @@ class AnswerFile:
 
 @contextmanager
 def answer_file(out: Path | str, inputs: Sequence[DataFile]) -> Iterator[AnswerFile]:
-    with for_writing(out, is_file=True) as (path, publish):
+    with for_writing(out) as (path, publish):
         if path.is_dir():
             raise DFlashError(f"--out {path} is a folder; give the path of a JSONL file")
-        if path.exists() and any(isinstance(each.place, Path) and path.samefile(each.place) for each in inputs):
+        if any(
+            each.name == out or (path.exists() and isinstance(each.place, Path) and path.samefile(each.place))
+            for each in inputs
+        ):
             raise DFlashError(f"--out {path} is also part of --data; write the answers somewhere else")
         with sole_writer(path, path.with_name(f".{path.name}{LOCK}")):
             try:

@@ -48,6 +48,7 @@ def skeleton(manifest: Manifest) -> Iterator[File]:
 
 def shard_file(manifest: Manifest, split: str, name: str, shard: int, rows: np.ndarray) -> File:
     array, files = _sharded(manifest, split, name)
+    assert rows.shape[1:] == array.shape[1:], name  # Zarr would cut them to fit
     first = shard * manifest.shard_rows
     array[first : first + len(rows)] = rows
     (content,) = (value for key, value in files.items() if key != layout.NODE)

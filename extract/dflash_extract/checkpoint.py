@@ -1,6 +1,7 @@
 """A target's checkpoint: its config and tokenizer at once, its weights only when asked for."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ import transformers
 from transformers.utils import cached_file
 
 from dflash_extract.fingerprint import fingerprint
-from dflash_extract.quantised import dequantised
+from dflash_extract.quantised import dequantised, require_scales_used
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
@@ -31,7 +32,7 @@ class Checkpoint:
         transformers.logging.disable_progress_bar()
         self._settings = settings
         self._dtype = dtype
-        folder = Path(settings.model).expanduser()
+        folder = Path(os.path.expanduser(settings.model))
         self.name = str(folder.resolve()) if folder.is_dir() else settings.model
         with self._loading("is not a model that can be loaded", "give a causal LM's Hub id or folder"):
             config_file = Path(cached_file(self.name, "config.json", revision=settings.revision))
@@ -190,6 +191,7 @@ class Checkpoint:
                 f"--model {self._settings.model} lacks the weight {min(report['missing_keys'])}; "
                 "give a whole causal LM checkpoint"
             )
+        require_scales_used(report["unexpected_keys"], self.num_layers, self._settings.model)
         return model.eval().requires_grad_(False)
 
     @contextmanager

@@ -42,8 +42,10 @@ def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None
         _check_destination(copy, manifests)  # again, now that nobody else can write
         for number, (old, manifest) in enumerate(zip(source.parts, manifests, strict=True)):
             location = layout.part_location(copy, number)
-            writer.ensure_plan(location, partial(_plan_files, source, old, manifest, device))
+            writer.ensure_plan(location, partial(_plan_files, source, old, manifest), Part(copy) if number else None)
             new, todo = open_part(copy, number), writer.missing_shards(location, manifest)
+            if todo and not _decode_alike(old, new):
+                raise DFlashError(f"{copy} was begun from another extraction than {source.path}; choose a new folder")
             sizing.require_room(copy, sizing.shard_bytes(new, todo))
             with progress("convert", len(todo), "shards") as advance:
                 for split, shard in todo:
@@ -54,6 +56,14 @@ def convert(source_path: str, copy_path: str, settings: ConvertSettings) -> None
         # The first part last, so that no reader takes some of the parts for the whole.
         for number in reversed(range(len(manifests))):
             writer.finish(layout.part_location(copy, number), manifests[number])
+
+
+def _decode_alike(old: Part, new: Part) -> bool:
+    """Where states are copied as they are."""
+    if old.manifest.splits["train"].codec != new.manifest.splits["train"].codec:
+        return True
+    one, other = (part.codec("train", new.manifest.layers).tables for part in (old, new))
+    return all(torch.equal(one[name], other[name]) for name in one)
 
 
 def _absolute(location: Location) -> str:
@@ -87,7 +97,7 @@ def _check_destination(copy: Location, manifests: list[Manifest]) -> None:
             raise DFlashError(f"{copy} holds something other than this conversion; choose a new or empty folder")
 
 
-def _plan_files(source: Store, old: Part, manifest: Manifest, device: torch.device) -> Iterator[File]:
+def _plan_files(source: Store, old: Part, manifest: Manifest) -> Iterator[File]:
     yield from skeleton(manifest)
     if old is old.first:
         mean, std = source.spread(manifest.layers)
@@ -95,7 +105,7 @@ def _plan_files(source: Store, old: Part, manifest: Manifest, device: torch.devi
         if codec_id == old.manifest.splits["train"].codec:
             codec = old.codec("train", manifest.layers)
         else:
-            sample = _sample(source, manifest.layers).to(device) if manifest.joint_components else None
+            sample = _sample(Store(source.parts[:1]), manifest.layers) if manifest.joint_components else None
             codec = fit_codec(codec_id, mean, std, sample)
         tables = {"statistics/mean": mean, "statistics/std": std} | {f"codec/{n}": t for n, t in codec.tables.items()}
         for name, table in tables.items():

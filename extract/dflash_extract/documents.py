@@ -28,7 +28,7 @@ class Corpus:
 
     spool: IO[bytes]  # each one's tokens, then its mask
     index: np.ndarray  # of layout.DOCUMENT
-    families: np.ndarray  # for each document, the hash of the first one that its row gave
+    families: np.ndarray  # for each document, the hash of the last one that its row gave
     sources: list[Source]
     token_counts: np.ndarray
     digest: str
@@ -74,12 +74,10 @@ def read_corpus(
     start = known = 0
     with tallying(settings) as tally:
         for encoded in tallied_rows(files, "documents", checkpoint, settings, settings.max_length, tally):
-            row, family = encoded.row, None
-            for document in encoded.documents:
+            row, hashes = encoded.row, [hashlib.sha256(each.ids.tobytes()).digest() for each in encoded.documents]
+            for document, token_hash in zip(encoded.documents, hashes, strict=True):
                 tokens, mask = document.ids, document.mask
-                token_hash = hashlib.sha256(tokens.tobytes()).digest()
-                short_hash = int.from_bytes(token_hash[:8]) >> 1
-                family = family or short_hash
+                short_hash, family = (int.from_bytes(each[:8]) >> 1 for each in (token_hash, hashes[-1]))
                 if short_hash in stored:
                     known += 1
                     continue

@@ -8,7 +8,7 @@ import torch
 from dflash_extract import sizing, writer
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.data.sources import data_files
-from dflash_extract.placement import launched_rank, worker_devices
+from dflash_extract.placement import worker_devices
 from dflash_extract.planning import plan_files
 from dflash_extract.request import Request
 from dflash_extract.settings import ExtractSettings
@@ -16,6 +16,7 @@ from dflash_extract.shards import ShardMaker
 from dflash_extract.target import Target
 from dflash_extract.team import Team, launched_team, local_team
 from dflash_shared.devices import enough_memory
+from dflash_shared.processes import launched_rank
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.location import Location
 from dflash_shared.store.locking import store_lock
@@ -45,7 +46,9 @@ def _lead(asked: ExtractSettings, launched: Team | None) -> None:
         settings = request.settings
         stack.enter_context(store_lock(request.store))
         request.find_part()  # again, now that nobody else can write
-        writer.ensure_plan(request.part, partial(plan_files, request), recheck=settings.recheck)
+        writer.ensure_plan(
+            request.part, partial(plan_files, request), next(iter(request.earlier), None), recheck=settings.recheck
+        )
         part = open_part(request.store, len(request.earlier))
         todo = writer.missing_shards(part.location, part.manifest, recheck=settings.recheck)
         if todo:

@@ -11,7 +11,10 @@ from dflash_shared.store.quantiser import nearest
 
 
 def fit_codec(codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = None) -> codecs.Codec:
-    """mean, std: [layers, width]. sample: [tokens, layers, width], which only the joint codec needs."""
+    """mean, std: [layers, width]. sample: [tokens, layers, width], which only the joint codec needs.
+
+    All on the CPU, since the target fills its device.
+    """
     if codec_id == codecs.EXACT:
         return codecs.Exact()
     per_byte = int(codecs.VALUES_PER_BYTE[codec_id])
@@ -19,7 +22,7 @@ def fit_codec(codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = 
         return codecs.Rotated(_quantiser_tables(mean, std, _lloyd_max(2 ** (8 // per_byte))))
     assert sample is not None
     tables = _quantiser_tables(mean, std, _codebook(per_byte))
-    standard = sample.float().sub(mean.to(sample.device)).div_(tables["scale"].to(sample.device)).flatten(1)
+    standard = (sample - mean).div_(tables["scale"]).flatten(1)
     basis, spread = _principal_components(standard, codecs.joint_components(codec_id, *mean.shape))
     common = _quantiser_tables(torch.zeros_like(spread)[None], spread[None], _lloyd_max(16))
     common["basis"] = basis.unflatten(0, mean.shape).bfloat16()
@@ -41,11 +44,11 @@ def _principal_components(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     basis, spread = torch.zeros(rows.shape[1], count), torch.ones(count)
     if not len(rows):
         return basis, spread
-    with torch.random.fork_rng([rows.device] if rows.is_cuda else []):
-        torch.manual_seed(0)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
         _, singular, directions = torch.svd_lowrank(rows, q=min(count + count // 4, *rows.shape), niter=4)
     found = min(count, int((singular > 1e-3 * singular[0]).sum()))
-    basis[:, :found], spread[:found] = directions[:, :found].cpu(), singular[:found].cpu() / math.sqrt(len(rows))
+    basis[:, :found], spread[:found] = directions[:, :found], singular[:found] / math.sqrt(len(rows))
     return basis, spread
 
 

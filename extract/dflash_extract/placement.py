@@ -8,15 +8,9 @@ import torch
 
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
+from dflash_shared.processes import launched_rank
 
 _WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
-
-
-def launched_rank() -> tuple[int, int]:
-    """This process's rank and the number of processes, as torchrun sets them."""
-    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
-        return 0, 1
-    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def worker_devices(

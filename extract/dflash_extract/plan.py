@@ -35,14 +35,16 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
 
 
 def held_out(hashes: np.ndarray, families: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
-    """Which documents are for validation. A conversation's documents go together, and so do copies."""
+    """Which documents are for validation. A conversation's go together, except one that has a copy in training."""
     count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
     if fraction in (0, 1) or count < 1:
         return np.full(len(hashes), fraction == 1)
-    held = (families <= np.sort(families)[count - 1]) & (families < families.max())  # something is left to train on
-    while (copied := held & np.isin(hashes, hashes[~held])).any():
-        held &= ~np.isin(families, families[copied])
-    return held
+    _, member_of, sizes = np.unique(families, return_inverse=True, return_counts=True)
+    sizes[sizes > max(count, 2 * np.median(sizes))] = 0  # a row with many copies would be the whole split
+    chosen = (sizes > 0) & (sizes.cumsum() - sizes < count)
+    chosen[-1] &= not chosen.all()  # something is left to train on
+    held = chosen[member_of]
+    return held & ~np.isin(hashes, hashes[~held])
 
 
 def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:

@@ -112,7 +112,15 @@ def _size(request: Request, plan: Plan) -> int:
     settings, checkpoint = request.settings, request.checkpoint
     width, tied = checkpoint.text_config.hidden_size, getattr(checkpoint.config, "tie_word_embeddings", False)
     indexes = {split: plan.documents(split) for split in plan.splits}
-    data = sizing.data_bytes(indexes, plan.codecs, width, len(request.layers), settings.top_k, settings.final_hidden)
+    data = sizing.data_bytes(
+        indexes,
+        plan.codecs,
+        width,
+        len(request.layers),
+        settings.top_k,
+        settings.final_hidden,
+        request.joint_components,
+    )
     return data + (0 if request.earlier else sizing.table_bytes(checkpoint.vocab_size, width, tied))
 
 
@@ -125,7 +133,7 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
-        joint_components=codecs.joint_components(plan.codecs["train"], len(request.layers), target.width),
+        joint_components=request.joint_components,
         shard_rows=plan.shard_rows,
         splits={
             split: SplitInfo(
@@ -162,7 +170,7 @@ def _shared_tables(request: Request, plan: Plan, manifest: Manifest) -> dict[str
         "head": None if manifest.target.tied_head else target.head.weight,
         "head_bias": target.head.bias,
     }
-    codec = fit_codec(plan.codecs["train"], found.mean, found.std, found.sample.to(target.device))
+    codec = fit_codec(plan.codecs["train"], found.mean, found.std, found.sample)
     return (
         {"statistics/mean": found.mean, "statistics/std": found.std}
         | {f"codec/{name}": table for name, table in codec.tables.items()}

@@ -1,9 +1,11 @@
 """`generate --server`: every assistant turn written anew by a served target, many conversations at a time."""
 
 import json
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -100,12 +102,11 @@ def _conversations(
     prompts: Iterator[Prompt], server: Server, settings: GenerateSettings, tally: Tally
 ) -> Iterator[list[dict[str, Any]]]:
     """Rows as they are finished, so that one long answer holds up no other."""
-    pool = ThreadPoolExecutor(settings.concurrency)
     running: dict[Future[dict[str, Any]], Prompt] = {}
     try:
         while not tally.verdict():
             for prompt in islice(prompts, settings.concurrency - len(running)):
-                running[pool.submit(_converse, prompt, server, settings)] = prompt
+                running[_in_thread(partial(_converse, prompt, server, settings))] = prompt
             if not running:
                 return
             finished = wait(running, return_when=FIRST_COMPLETED).done
@@ -118,7 +119,20 @@ def _conversations(
                     raise error
     finally:
         server.stop()
-        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _in_thread(work: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
+    """A pool's threads would keep the process alive, after an error, until their requests time out."""
+    future: Future[dict[str, Any]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def _converse(prompt: Prompt, server: Server, settings: GenerateSettings) -> dict[str, Any]:
@@ -128,7 +142,12 @@ def _converse(prompt: Prompt, server: Server, settings: GenerateSettings) -> dic
     written: list[dict[str, Any]] = []
     new_ids: dict[str | None, str | None] = {}
     for turn, message in enumerate(given):
-        if message.role != "assistant" or all(each.role in ("system", "developer", "assistant") for each in history):
+        is_asked = (
+            message.role == "assistant" and message.supervised and any(m.role in ("user", "tool") for m in history)
+        )
+        if is_asked and history[-1].role == "assistant" and not message.calls:
+            continue  # a server would take the turn before for the start of this one
+        if not is_asked or history[-1].role == "assistant":
             history.append(replace(message, call_id=new_ids.get(message.call_id, message.call_id)))
             written.append(on_the_wire(history[-1]) | ({"weight": 0} if message.role == "assistant" else {}))
             continue

@@ -12,7 +12,7 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.target import Target
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
-from dflash_shared.store import layout, records
+from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.location import Location
 from dflash_shared.store.locking import is_empty
 from dflash_shared.store.part import Part
@@ -50,6 +50,14 @@ class Request:
     def target(self) -> Target:
         """Loaded on first use, after every check that needs no weights."""
         return Target(self.checkpoint, self.layers, self.devices[0])
+
+    @property
+    def joint_components(self) -> int:
+        """An appended part has the store's, which may have had more layers when they were fitted."""
+        if self.earlier:
+            return self.earlier[0].manifest.joint_components
+        width = self.checkpoint.text_config.hidden_size
+        return codecs.joint_components(codecs.ID_BY_NAME[self.settings.codec], len(self.layers), width)
 
     def find_part(self) -> None:
         """Set `part`, which is vacant or was begun by this very request, and the finished parts before it."""

@@ -17,8 +17,9 @@ from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.terminal import note
 
-_BUSY = (408, 425, 429, 502, 503, 504)
-_OWN_FAULT_TRIES = 4  # of a request that gets status 500, which some servers give for a prompt they cannot take
+_BUSY = (408, 425, 429, 503)
+_OWN_FAULT_TRIES = 3
+_PROBE_SECONDS = 60.0
 _FIRST_CONTACT_SECONDS = 3.0
 _LONGEST_WAIT = 30.0
 # What the servers take beyond OpenAI's API: requests for token ids, and no penalty or cut of their own.
@@ -42,8 +43,8 @@ class Server:
             raise DFlashError("OPENAI_API_KEY holds characters that no key has; set it again")
         self._pool = urllib3.PoolManager(
             maxsize=settings.concurrency,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            timeout=urllib3.Timeout(connect=10, read=settings.timeout),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
             retries=False,
         )
         self._extras: dict[str, Any] = _EXTRAS
@@ -63,7 +64,7 @@ class Server:
         body |= {name: value for name, value in optional.items() if value}
         while True:
             extras = self._extras
-            status, text = self._request("POST", "chat/completions", extras | body, settings.retry_seconds)
+            status, text = self._request("chat/completions", extras | body, settings.retry_seconds)
             refused = [name for name in extras if name not in body and re.search(rf"\b{name}\b", text)]
             if status not in (400, 422) or not refused:
                 break
@@ -77,7 +78,7 @@ class Server:
 
     def _served_model(self) -> str:
         asked = self._settings.model
-        status, text = self._request("GET", "models", None, _FIRST_CONTACT_SECONDS)
+        status, text = self._request("models", None, _FIRST_CONTACT_SECONDS)
         try:
             names = [each["id"] for each in json.loads(text)["data"]] if status == 200 else []
         except (ValueError, LookupError, TypeError):
@@ -91,34 +92,49 @@ class Server:
         note(f"{self._url} calls its only model {names[0]}, which is taken to be {asked}")
         return names[0]
 
-    def _request(self, method: str, path: str, body: Any, patience: float) -> tuple[int, str]:
+    def _request(self, path: str, body: Any, patience: float) -> tuple[int, str]:
         """Tries again, with growing waits, until the server has been away for `patience` seconds."""
-        payload = None if body is None else json.dumps(body, default=str).encode()
-        headers = {**self._pool.headers, "Content-Type": "application/json"}
         since, wait, faults = None, 0.25, 0
         while True:
-            asked_wait = 0.0
-            try:
-                reply = self._pool.request(method, f"{self._url}/{path}", body=payload, headers=headers, redirect=False)
-                status, text = reply.status, reply.data.decode(errors="replace")
-                faults += status >= 500 and status not in _BUSY
-                if status in (401, 403):
-                    raise DFlashError(f"{self._url} refuses the key (status {status}); set it in OPENAI_API_KEY")
-                if body is not None and (status in (404, 405) or 300 <= status < 400):
-                    raise DFlashError(f"{self._url}/{path} gives status {status} ({self._said(text)}); check --server")
-                if status not in _BUSY and (status < 500 or body is None or faults == _OWN_FAULT_TRIES):
-                    return status, text
-                # It is there, perhaps still loading its model.
-                cause, patience = f"status {status}", self._settings.retry_seconds
-                after = reply.headers.get("Retry-After", "")
-                asked_wait = float(after) if after.isdecimal() else 0.0
-            except urllib3.exceptions.HTTPError as error:
-                cause = reason(error.__cause__ or error)
+            status, text, asked_wait = self._once(path, body)
+            if status and status not in _BUSY and (status < 500 or body is None):
+                return status, text
+            cause = f"status {status}" if status else text
+            if status:  # it is there, perhaps still loading its model
+                patience = self._settings.retry_seconds
+            # A failure is the prompt's own only if the server can answer another.
+            if body is not None and status not in _BUSY and self._is_well():
+                faults, since = faults + 1, None
+                if faults == _OWN_FAULT_TRIES:
+                    raise Unusable(
+                        "the server fails on it", "see its log, or raise --timeout", self._said(text or cause)
+                    )
             since = since or time.monotonic()
             left = since + patience - time.monotonic()
             if left <= 0 or self._stopped.wait(min(left, max(asked_wait, wait * random.uniform(0.5, 1)))):
                 raise DFlashError(f"{self._url} does not answer ({cause}); start it and repeat the command")
             wait = min(2 * wait, _LONGEST_WAIT)
+
+    def _is_well(self) -> bool:
+        body = {"model": self.model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        return self._once("chat/completions", body, _PROBE_SECONDS)[0] == 200
+
+    def _once(self, path: str, body: Any, seconds: float | None = None) -> tuple[int, str, float]:
+        """The status, the text and the wait that the server asks for. Without a reply, 0 and the cause."""
+        timeout = urllib3.Timeout(connect=10, read=seconds or (self._settings.timeout if body else _PROBE_SECONDS))
+        payload, method = (json.dumps(body, default=str).encode(), "POST") if body else (None, "GET")
+        try:
+            reply = self._pool.request(method, f"{self._url}/{path}", body=payload, timeout=timeout, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            return 0, reason(error.__cause__ or error), 0
+        status, text, after = reply.status, reply.data.decode(errors="replace"), reply.headers.get("Retry-After", "")
+        if status in (401, 403):
+            raise DFlashError(f"{self._url} refuses the key (status {status}); set it in OPENAI_API_KEY")
+        if body and (status in (404, 405) or 300 <= status < 400):
+            raise DFlashError(f"{self._url}/{path} gives status {status} ({self._said(text)}); check --server")
+        if re.search(r'"finish_reason"\s*:\s*"(abort|error)"', text):
+            return 0, "the answer was aborted", 0
+        return status, text, float(after) if after.isdecimal() else 0
 
     def _said(self, text: str) -> str:
         text = text.replace(self._key, "***") if self._key else text

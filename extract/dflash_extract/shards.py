@@ -52,7 +52,7 @@ class ShardMaker:
                 arrays[name][rows] = values.cpu()
 
         queue = self._batched(todo)
-        with in_background(1) as submit:  # a batch leaves the device while the next is computed
+        with in_background(1) as submit:  # a batch is put in its place while the next is computed
             while queue:
                 try:
                     results = list(self._batch_arrays(queue[0], split))
@@ -96,7 +96,7 @@ class ShardMaker:
         rows = torch.cat([each.offset + torch.arange(len(each.tokens)) for each in members])
         encoded = self._part.codec(split, manifest.layers).encode(torch.cat([each.hidden for each in outputs]))
         for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
-            yield name, rows, values
+            yield name, rows, values.contiguous()  # here, where running out of memory is caught
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.
         taught = torch.cat([torch.cat([each.loss_mask[1:], torch.tensor([False])]) for each in members])
         final = torch.cat([each.final for each in outputs])[taught]

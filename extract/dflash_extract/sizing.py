@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.codecs import EXACT, joint_columns, joint_components, stored_row
+from dflash_shared.store.codecs import EXACT, joint_columns, stored_row
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part
@@ -17,14 +17,20 @@ _TOKEN_BYTES = 2
 
 
 def data_bytes(
-    indexes: Mapping[str, np.ndarray], codecs: Mapping[str, str], width: int, layers: int, top_k: int, final: bool
+    indexes: Mapping[str, np.ndarray],
+    codecs: Mapping[str, str],
+    width: int,
+    layers: int,
+    top_k: int,
+    final: bool,
+    components: int,
 ) -> int:
     """indexes, codecs: by split."""
     total = 0.0
     taught = _COMPRESSED_TEACHER * 6 * top_k + _COMPRESSED * 2 * width * final
     for split, index in indexes.items():
         state = _COMPRESSED * 2 * width if codecs[split] == EXACT else stored_row(codecs[split], width)[0]
-        state = layers * state + joint_columns(joint_components(codecs[split], layers, width))
+        state = layers * state + joint_columns(components) * (codecs[split] != EXACT)
         total += index["length"].sum() * (state + _TOKEN_BYTES) + index["supervised"].sum() * taught
     return round(total)
 
@@ -32,7 +38,13 @@ def data_bytes(
 def shard_bytes(part: Part, shards: Sequence[Shard]) -> int:
     manifest = part.manifest
     codecs = {split: info.codec for split, info in manifest.splits.items()}
-    shape = manifest.target.width, len(manifest.layers), manifest.top_k, manifest.final_hidden
+    shape = (
+        manifest.target.width,
+        len(manifest.layers),
+        manifest.top_k,
+        manifest.final_hidden,
+        manifest.joint_components,
+    )
     return sum(data_bytes({split: part.shard_index(split, shard)}, codecs, *shape) for split, shard in shards)
 
 

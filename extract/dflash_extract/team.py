@@ -6,7 +6,6 @@ Rank 0 leads. It starts the others itself, or torchrun has started them, perhaps
 import json
 import multiprocessing
 import os
-import signal
 import tempfile
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.processes import end_with_parent, how_it_ended
 
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 300.0  # after which a worker on another node is taken to be dead
@@ -50,7 +50,7 @@ class Team:
         if self._board.check(["failure"]):
             raise DFlashError(json.loads(self._board.get("failure")))
         for rank, status in ended.items():
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            how = how_it_ended(status)
             raise DFlashError(
                 f"worker {rank} {how}; repeat the command to go on, with fewer --workers if memory is short"
             )
@@ -112,19 +112,6 @@ def local_team(size: int, work: Callable[[Team], None]) -> Iterator[Team]:
                 if child.pid:
                     child.kill()
                     child.join()
-
-
-def end_with_parent() -> None:
-    """For a child process, which also leaves Ctrl-C to its parent."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def follow() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()
 
 
 def _child(file: str, rank: int, size: int, work: Callable[[Team], None]) -> None:

@@ -15,14 +15,20 @@ from dflash_extract.arrays import File
 from dflash_extract.damage import bad_files, bad_shards, in_threads, whole_record
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import records
-from dflash_shared.store.layout import NODE, Manifest, Shard, parse_manifest
+from dflash_shared.store.layout import NODE, Manifest, Shard, parse_manifest, part_location
 from dflash_shared.store.location import Location
+from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN
 from dflash_shared.terminal import note
 
 
-def ensure_plan(part: Location, files: Callable[[], Iterable[File]], *, recheck: bool = True) -> None:
-    """Write the plan, or what is damaged of it. `files`, the manifest first, is called only if that is needed."""
+def ensure_plan(
+    part: Location, files: Callable[[], Iterable[File]], first: Part | None, *, recheck: bool = True
+) -> None:
+    """Write the plan, or what is damaged of it. `files`, the manifest first, is called only if that is needed.
+
+    first: the store's first part, if this is a later one.
+    """
     bad, record = set(bad_files(part, PLAN, contents=recheck)), whole_record(part, PLAN)
     if not bad:
         return
@@ -38,15 +44,17 @@ def ensure_plan(part: Location, files: Callable[[], Iterable[File]], *, recheck:
         raise _not_rebuilt(part, records.record_key(PLAN))
     if not part.swap(NODE, manifest, version):  # alone and first, since it marks the folder as ours
         raise _second_writer(part)
-    stamps = {NODE: records.stamp(manifest)}
+    stamps, in_use = {NODE: records.stamp(manifest)}, shard or part_location(part, 1).read(NODE)
     with in_background(8) as submit:
         for key, fresh in remaining:
-            content = _kept_table(part, key, fresh) if shard and key.startswith("codec/") else fresh
+            content = _kept_table(part, key, fresh) if in_use and key.startswith("codec/") else fresh
             if key not in stamps:
                 stamps[key] = records.stamp(content)
                 submit(part.write, key, content)
     part.write(records.record_key(PLAN), None)
-    _commit(part, PLAN, part_id, files=stamps, manifest=manifest.decode())
+    _commit(
+        part, PLAN, part_id, files=stamps, manifest=manifest.decode(), **({"tables": first.tables_id} if first else {})
+    )
 
 
 def _repair_plan(part: Location, files: Iterable[File], wanted: records.Stamps) -> None:

@@ -97,7 +97,7 @@ def _option(name: str, field: FieldInfo) -> Any:
     # Values arrive as text and unset flags as None: pydantic checks flags and files alike.
     text = f"{field.description}"
     group = traits(field)["group"]
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         names = f"{flag(name)}/{flag('no_' + name)}"
         text += f" On unless {flag('no_' + name)} is given." if field.default else ""
         return Annotated[bool | None, typer.Option(names, help=text, rich_help_panel=group, show_default=False)]

@@ -5,6 +5,8 @@ them in parts: an optimiser's state can exceed the 5 GB that one request may car
 """
 
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +15,10 @@ from typing import Any
 
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.files import LOCK, PARTIAL, is_remote
-from dflash_shared.store.location import Location
+from dflash_shared.store.location import Location, s3_attempts
 from dflash_shared.store.locking import store_lock
+
+ONE_FILE = ("",)  # the keys of a single object
 
 
 class Copy:
@@ -22,21 +26,30 @@ class Copy:
 
     def __init__(self, url: str, folder: Path) -> None:
         import boto3
+        from botocore.config import Config
 
         self.url = url.rstrip("/")
         self._bucket, _, self._prefix = self.url.removeprefix("s3://").partition("/")
         self.path = folder / "copy" / PurePosixPath(self.url).name
         self._synced: dict[str, tuple[int, int]] = {}
+        self.is_unsent = False
+        Location(self.url).read("probe")  # a wrong endpoint fails here, at once
         with self._failures("open"):
-            self._client = boto3.client("s3", region_name=os.environ.get("AWS_REGION"))
+            patience = Config(retries={"mode": "standard", "total_max_attempts": max(1, s3_attempts())})
+            self._client = boto3.client("s3", region_name=os.environ.get("AWS_REGION"), config=patience)
 
-    def remote_keys(self) -> list[str]:
+    def remote_keys(self, marks: Sequence[str] | None) -> list[str]:
+        """Unless there are none, one of `marks` must be among them: a wrong prefix may hold terabytes."""
         with self._failures("list"):
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._prefix)
             names = [each["Key"] for page in pages for each in page.get("Contents", ())]
         below = f"{self._prefix}/".lstrip("/")
         keys = [name.removeprefix(below) for name in names if name.startswith(below) and not name.endswith("/")]
-        return [""] if self._prefix in names else [key for key in keys if _travels(key)]
+        keys = [""] if self._prefix in names else list(filter(_travels, keys))
+        if keys and marks and not set(marks) & set(keys):
+            wanted = f"it has no {' or '.join(marks)}" if any(marks) else "it is not one file"
+            raise DFlashError(f"{self.url} holds something else ({wanted}); check the address")
+        return keys
 
     def pull(self, keys: Sequence[str]) -> None:
         self.path.parent.mkdir(exist_ok=True)
@@ -82,21 +95,29 @@ class Copy:
 @contextmanager
 def empty_copy(url: str) -> Iterator[Copy]:
     """Errors inside the block name the URL, and not the copy."""
-    with tempfile.TemporaryDirectory(prefix="dflash-s3-") as folder:
-        copy = Copy(url, Path(folder))
-        try:
-            yield copy
-        except DFlashError as error:
-            raise DFlashError(str(error).replace(str(copy.path), copy.url)) from None
+    folder, copy = Path(tempfile.mkdtemp(prefix="dflash-s3-")), None
+    try:
+        copy = Copy(url, folder)
+        yield copy
+    except DFlashError as error:
+        if copy is None:
+            raise
+        kept = f" (what was not sent is in {copy.path})" if copy.is_unsent else ""
+        raise DFlashError(str(error).replace(str(copy.path), copy.url) + kept) from None
+    finally:
+        if not (copy and copy.is_unsent):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
-def for_reading(path: Path | str, wanted: Callable[[str], bool] = lambda key: True) -> Iterator[Path]:
+def for_reading(
+    path: Path | str, marks: Sequence[str] | None = ONE_FILE, wanted: Callable[[str], bool] = lambda key: True
+) -> Iterator[Path]:
     if not is_remote(path):
-        yield Path(path).expanduser()
+        yield Path(os.path.expanduser(path))
         return
     with empty_copy(str(path)) as copy:
-        keys = copy.remote_keys()
+        keys = copy.remote_keys(marks)
         if not keys:
             raise DFlashError(f"there is nothing at {path}; check the address")
         copy.pull(list(filter(wanted, keys)))
@@ -104,20 +125,26 @@ def for_reading(path: Path | str, wanted: Callable[[str], bool] = lambda key: Tr
 
 
 @contextmanager
-def for_writing(path: Path | str, *, is_file: bool = False) -> Iterator[tuple[Path, Callable[..., None]]]:
+def for_writing(path: Path | str, marks: Sequence[str] = ONE_FILE) -> Iterator[tuple[Path, Callable[..., None]]]:
     """Yield a local path and `publish`, which takes `Copy.push`'s argument. No other writer gets in meanwhile."""
     if not is_remote(path):
-        yield Path(path).expanduser(), lambda *_: None
+        yield Path(os.path.expanduser(path)), lambda *_: None
         return
-    guarded = Location(f"{path}{LOCK}" if is_file else path)
-    with store_lock(guarded), empty_copy(str(path)) as copy:
-        copy.pull(copy.remote_keys())
+    if marks == ONE_FILE and not re.fullmatch(r"s3://[^/]+/.*[^/]", str(path)):
+        raise DFlashError(f"{path} does not name a file; give s3://BUCKET/NAME")
+    guarded = Location(f"{path}{LOCK}" if marks == ONE_FILE else path)
+    with empty_copy(str(path)) as copy:
+        copy.remote_keys(marks)  # before the lock, which must not disturb somebody else's
+        with store_lock(guarded):
+            copy.pull(copy.remote_keys(marks))
 
-        def publish(*arguments: Any) -> None:
-            guarded.before_write()
-            copy.push(*arguments)
+            def publish(*arguments: Any) -> None:
+                copy.is_unsent = True
+                guarded.before_write()
+                copy.push(*arguments)
+                copy.is_unsent = False
 
-        yield copy.path, publish
+            yield copy.path, publish
 
 
 def _travels(key: str) -> bool:

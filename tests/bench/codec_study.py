@@ -2,7 +2,8 @@
 
     python tests/bench/codec_study.py --work FOLDER [ARM=SEEDS ...]
 
-FOLDER is what small.py's data stage filled. An arm is a codec or `control`. Finished work is kept.
+FOLDER is what small.py's data stage filled. An arm is a codec or `control`. bf16 and one other need
+several seeds. Finished work is kept in FOLDER/codecs; delete that after a change to the code or the drafter.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from dflash_train.evaluate import replay, replayable
 from dflash_train.loading import load_drafter
 
 ARMS = ["bf16=3", "int4=3", "joint=3", "int8=1", "int2=1", "control=1"]
-STUDENT = {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}  # the 97.5% point, by the number of seeds
+STUDENT = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447}  # the 97.5% point, by degrees of freedom
 
 
 def judged(work, arm, seed):
@@ -39,20 +40,21 @@ def judged(work, arm, seed):
     return np.array(json.loads(file.read_text()))
 
 
-def compare(own, baseline):
-    """Both `[seeds, documents, 2]`, the two terms of a ratio. The 95% interval is over seeds and documents."""
+def differences(own, baseline, documents=slice(None)):
+    """By seed. Both `[seeds, documents, 2]`, the two terms of a ratio."""
+    return np.divide(*own[:, documents].sum(1).T) - np.divide(*baseline[: len(own), documents].sum(1).T)
 
-    def differences(documents):
-        one, other = own[:, documents].sum(1), baseline[:, documents].sum(1)
-        return one[:, 0] / one[:, 1] - other[:, 0] / other[:, 1]
 
-    seeds, count = own.shape[:2]
-    by_seed = differences(slice(None))
-    over_documents = np.std(
-        [differences(d).mean() for d in np.random.default_rng(0).integers(count, size=(2000, count))]
+def compare(own, baseline, spread):
+    """The 95% interval is over seeds and documents. spread: of a paired difference, for an arm with one seed."""
+    by_seed, draws = (
+        differences(own, baseline),
+        np.random.default_rng(0).integers(own.shape[1], size=(2000, own.shape[1])),
     )
-    over_seeds = STUDENT[seeds] * by_seed.std(ddof=1) / math.sqrt(seeds) if seeds > 1 else 0.0
-    return {"difference": by_seed.mean(), "plus_or_minus": math.hypot(1.96 * over_documents, over_seeds)}
+    over_documents = 1.96 * np.std([differences(own, baseline, draw).mean() for draw in draws])
+    deviation, freedom = (by_seed.std(ddof=1), len(own) - 1) if len(own) > 1 else spread
+    over_seeds = STUDENT[min(freedom, max(STUDENT))] * deviation / math.sqrt(len(own))
+    return {"difference": by_seed.mean(), "plus_or_minus": math.hypot(over_documents, over_seeds)}
 
 
 def main():
@@ -60,14 +62,21 @@ def main():
     parser.add_argument("arms", nargs="*", default=ARMS, metavar="ARM=SEEDS")
     parser.add_argument("--work", type=Path, required=True)
     options = parser.parse_args()
-    for arm, seeds in (each.split("=") for each in options.arms):
-        own, exact = (np.stack([judged(options.work, n, seed) for seed in range(int(seeds))]) for n in (arm, "bf16"))
-        result = {}
-        for name, terms in (("acceptance_length", slice(0, 2)), ("loss", slice(2, 4))):
+    arms = {
+        arm: np.stack([judged(options.work, arm, seed) for seed in range(int(seeds))])
+        for arm, seeds in (each.split("=") for each in options.arms)
+    }
+    results = {arm: {} for arm in arms}
+    for name, terms in (("acceptance_length", slice(0, 2)), ("loss", slice(2, 4))):
+        exact = arms["bf16"][..., terms]
+        repeated = [differences(own[..., terms], exact) for arm, own in arms.items() if len(own) > 1 and arm != "bf16"]
+        freedom = sum(len(each) - 1 for each in repeated)
+        pooled = math.sqrt(sum(each.var() * len(each) for each in repeated) / freedom), freedom
+        for arm, own in arms.items():
             by_seed = np.divide(*own[..., terms].sum(1).T)
-            result[name] = {"mean": by_seed.mean(), "by_seed": by_seed.tolist()}
-            result[name] |= compare(own[..., terms], exact[..., terms])
-        print(json.dumps({arm: result}), flush=True)
+            results[arm][name] = {"by_seed": by_seed.tolist()} | compare(own[..., terms], exact, pooled)
+    for arm, result in results.items():
+        print(json.dumps({arm: result}))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
 """The store's benchmarks. docs/results.md reports them.
 
-    python tests/bench/store.py --work FOLDER [--corpus CORPUS.jsonl] [--small-disk FOLDER] STAGE ...
+    python tests/bench/store.py --work FOLDER [--small-disk FOLDER] STAGE ...
 
 codecs      size and error of each codec; FOLDER/corpus is the store that small.py's data stage makes
-extraction  speed against a bare forward pass, on the start of --corpus
 reads       shuffled whole documents at width 5,120, beside zarr-python
 scale       peak memory as the data grows, and planning and opening 1.1M documents
 crashes     20 kills, and a full disk if --small-disk names a file system that may be filled
@@ -21,7 +20,6 @@ import time
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import tensorstore
 import torch
@@ -31,66 +29,28 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from synthetic import synthetic_store
 
-from dflash_extract.plan import batches
-from dflash_extract.shards import ShardMaker
 from dflash_shared import open_store
-from helpers import REAL_MODEL, arguments, extract, load_target, make_target, read_lines, snapshot, write_rows
+from helpers import arguments, extract, make_target, snapshot
 
 
 def codecs(options, scratch):
     exact, result = open_store(options.work / "corpus"), {}
     values = len(exact.layers) * exact.manifest.target.width
     for codec in ("bf16", "int8", "int4", "int2", "joint"):
-        facts = extract.json("convert", exact.path, scratch / codec, codec=codec)
+        copy = options.work / "codecs" / codec  # which the codec study trains from
+        facts = extract.json("convert", exact.path, copy, codec=codec)
         size = facts["state_bytes_per_token"]
         result[codec] = {"state_bytes": size, "bits": 8 * size / values, "all_bytes": facts["bytes_per_token"]}
         if codec == "bf16":
             continue
         # First tokens apart: they are so large that they would decide a sum over all tokens.
         signal, error = torch.zeros(2, 2, len(exact.layers), dtype=torch.float64)
-        for one, other in zip(exact.documents("train"), open_store(scratch / codec).documents("train"), strict=True):
+        for one, other in zip(exact.documents("train"), open_store(copy).documents("train"), strict=True):
             for total, squares in ((signal, one.hidden.square()), (error, (one.hidden - other.hidden).square())):
                 total += torch.stack([squares[0].sum(1), squares[1:].sum((0, 2))])
         first, others = (10 * (signal / error).log10()).tolist()
         result[codec] |= {"db_first_tokens": first, "db_other_tokens": others}
     return result
-
-
-def extraction(options, scratch):
-    rows = read_lines(options.corpus)[:200]
-    data, lengths = write_rows(scratch / "data.jsonl", rows), [len(row["input_ids"]) for row in rows]
-    groups, pad = list(batches(lengths, 2048)), torch.nn.utils.rnn.pad_sequence
-    flags = {"model": REAL_MODEL, "data": data, "device": "cpu", "codec": "int4"}
-    extract("run", store=scratch / "warm", **flags | {"data": write_rows(scratch / "one.jsonl", rows[:1])})
-    model = load_target(REAL_MODEL)
-
-    @torch.inference_mode()
-    def bare():
-        for group in groups:
-            tokens, mask = (
-                pad([torch.tensor(rows[n][key]) for n in group], True) for key in ("input_ids", "loss_mask")
-            )
-            output = model.model(tokens, output_hidden_states=True, use_cache=False)
-            torch.stack([output.hidden_states[layer + 1] for layer in (1, 8, 14, 20, 27)], 2).bfloat16()
-            for chunk in output.last_hidden_state[:, :-1][mask[:, 1:].bool()].split(512):
-                model.lm_head(chunk).log_softmax(1).topk(32)
-
-    fill, filling = ShardMaker.fill, []
-
-    def ours():
-        with mock.patch.object(ShardMaker, "fill", lambda *given: filling.append(seconds(lambda: fill(*given)))):
-            extract("run", store=scratch / f"s{len(filling)}", **flags)
-
-    before, first, second, after = map(seconds, (bare, ours, ours, bare))
-    return {
-        "tokens": sum(lengths),
-        "bare_seconds": [before, after],
-        "shard_seconds": filling,  # reading tokens, the forward pass, the teacher, encoding, writing and committing
-        "whole_command_seconds": [first, second],  # also loading, tokenising, statistics and the target's tables
-        "shards_share_of_bare_rate": (before + after) / sum(filling),
-        "whole_share_of_bare_rate": (before + after) / (first + second),
-        "padding": 1 - sum(lengths) / sum(len(group) * lengths[group[0]] for group in groups),
-    }
 
 
 def reads(options, scratch):
@@ -211,15 +171,12 @@ def peak_mb(program, **flags):
 
 
 def main():
-    stages = {stage.__name__: stage for stage in (codecs, extraction, reads, scale, crashes)}
+    stages = {stage.__name__: stage for stage in (codecs, reads, scale, crashes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stages", nargs="+", choices=stages, metavar="STAGE")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--corpus", type=Path)
     parser.add_argument("--small-disk", type=Path)
     options = parser.parse_args()
-    if "extraction" in options.stages and not options.corpus:
-        parser.error("the extraction stage needs --corpus")
     options.work.mkdir(parents=True, exist_ok=True)
     for name in options.stages:
         with tempfile.TemporaryDirectory(dir=options.work) as scratch:

@@ -13,13 +13,11 @@ from dflash_extract.planning import split_codecs
 from dflash_shared.store import layout, records
 from dflash_shared.store.location import Location
 
-VOCAB = 256
 
-
-def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, length, linked=True):
+def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, length, vocab=256, linked=True):
     rows = documents_per_shard * length
     shard_rows, ids = -(-rows // 64) * 64, split_codecs(codec)
-    sizes = {"num_layers": layers + 3, "width": width, "vocab_size": VOCAB, "stop_token_ids": [], "spare_token_ids": []}
+    sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
     names = dict.fromkeys(("model", "fingerprint", "model_type", "dtype"), "synthetic")
     ends = {"embedding_scale": 1, "logit_scale": 1, "tied_head": True, "head_bias": False}
     manifest = layout.Manifest(
@@ -47,13 +45,17 @@ def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, 
     torch.manual_seed(0)
     mean, std = torch.zeros(layers, width), torch.ones(layers, width)
     coder = fit_codec(ids["train"], mean, std)
-    tables = {"statistics/mean": mean, "statistics/std": std, "target/embedding": torch.randn(VOCAB, width).bfloat16()}
-    tables |= {"statistics/token_counts": torch.zeros(VOCAB, dtype=torch.long)}
+    tables = {
+        "statistics/mean": mean,
+        "statistics/std": std,
+        "target/embedding": torch.empty(vocab, width, dtype=torch.bfloat16).normal_(0, 0.02),
+    }
+    tables |= {"statistics/token_counts": torch.zeros(vocab, dtype=torch.long)}
     tables |= {f"codec/{name}": table for name, table in coder.tables.items()}
     tables = {name: layout.to_stored(table) for name, table in tables.items()}
     tables |= {"train/documents": structured_to_unstructured(index), "val/documents": np.zeros((0, 7), np.int64)}
     states = coder.encode(torch.randn(min(rows, 1024), layers, width))
-    arrays = {"tokens": torch.randint(VOCAB, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
+    arrays = {"tokens": torch.randint(vocab, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
     arrays |= {layout.hidden_array(layer): states[layer][torch.arange(rows) % 1024] for layer in range(layers)}
 
     def put(key, content, like=None):

@@ -50,9 +50,11 @@ def test_statistics_leave_out_first_tokens_and_sinks():
     torch.testing.assert_close(found.std, usual.std(0, correction=0))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_neither_a_copy_nor_a_conversation_straddles_the_split(seed):
-    generator = np.random.default_rng(seed)
-    hashes, families = generator.integers(2000, size=300), np.repeat(generator.integers(2000, size=100), 3)
-    held = held_out(hashes, families, 0.4)
-    assert held.any() and all(not set(each[held]) & set(each[~held]) for each in (hashes, families))
+@pytest.mark.parametrize("openings", [1, 2, 100])
+def test_conversations_are_held_out_whole_but_for_copies_in_training(openings):
+    generator = np.random.default_rng(openings)
+    last = np.concatenate([generator.permutation(100), np.full(100, -1)])  # half of the rows are one row
+    hashes = np.stack([1000 + last % openings, 2000 + last, last], 1)
+    held = held_out(hashes.flatten(), last.repeat(3), 0.1).reshape(-1, 3)
+    assert not set(hashes[held]) & set(hashes[~held])
+    assert held[:, 1].tolist() == held[:, 2].tolist() and held[:, 2].sum() == 20

@@ -101,7 +101,7 @@ def test_requests_overlap_up_to_the_bound_and_rows_end_in_order(generate):
 
 
 def test_a_busy_server_is_asked_again_and_a_strict_one_without_extras(generate):
-    script = [(429, {}, {"Retry-After": 0}), (503, b"loading"), (500, b"")]
+    script = [(429, {}, {"Retry-After": 0}), (503, b"loading"), *[(500, b"")] * 4]
 
     def moody(request):
         unknown = sorted(set(request) - {"model", "messages", "max_tokens", "temperature", "top_p", "seed"})
@@ -109,6 +109,20 @@ def test_a_busy_server_is_asked_again_and_a_strict_one_without_extras(generate):
 
     (row,), _ = generate([chat("q")], moody)
     assert row["messages"][1]["content"] == "Re: q" and not script
+
+
+@pytest.mark.parametrize("failure", [(504, b""), reply({"content": "Half an"}, finish_reason="abort")])
+def test_a_prompt_that_always_fails_costs_only_itself(generate, failure):
+    prompts = [chat(str(n)) for n in range(10)]
+    rows, _ = generate(prompts, lambda request: failure if request["messages"][0]["content"] == "0" else echo(request))
+    assert [row["origin"]["index"] for row in rows] == list(range(1, 10))
+
+
+def test_examples_stay_and_two_answers_in_a_row_become_one(generate):
+    messages = [user("example"), said("given") | {"weight": 0}, user("q"), said("one"), said("two"), user("r")]
+    (row,), _ = generate([{"messages": messages}], echo)
+    assert [each["content"] for each in row["messages"]] == ["example", "given", "q", "Re: q", "r", "Re: r"]
+    assert row["messages"][1]["weight"] == 0
 
 
 def test_a_refused_prompt_is_listed_and_tried_again_by_a_rerun(generate, tmp_path, monkeypatch):

@@ -128,6 +128,14 @@ def test_an_mxfp4_checkpoint_gives_the_states_of_its_dequantised_weights(flags):
     assert_store_equals_forward_pass(open_store(flags["store"]), model)
 
 
+@pytest.mark.parametrize("quantisation", [None, {"quant_method": "fp8"}])
+def test_scales_that_would_be_ignored_are_refused(quantisation, flags):
+    weights, name = load_file(make_target(flags["model"]) / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    weights |= {name: (100 * weights[name]).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.01)}
+    rewrite(flags["model"], weights, quantisation)
+    assert f"it has {name}_scale" in extract.refusal("run", **flags)
+
+
 @pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "compressed-tensors"])
 def test_other_quantisations_are_refused_by_name_and_can_be_previewed(method, flags):
     rewrite(make_target(flags["model"]), {"w": torch.zeros(1)}, {"quant_method": method})

@@ -71,6 +71,7 @@ def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
     assert contents(f"{BUCKET}/drafter") == contents(tmp_path / "drafter")
     results = [train.json("eval", each, store=store.path) for each in (f"{BUCKET}/drafter", tmp_path / "drafter")]
     assert results[0] == results[1]
+    assert "holds something else" in train.refusal("run", **flags | {"out": BUCKET})
     assert f"nothing at {BUCKET}/ru;" in train.refusal("eval", f"{BUCKET}/ru", store=store.path)
 
 
@@ -85,6 +86,10 @@ def test_data_and_answers_can_be_remote_too(target, data, tmp_path):
     flags = {"model": target, "data": data, "max_new_tokens": 2}
     for limit in (2, 5):
         extract("generate", out=f"{BUCKET}/answers.jsonl", limit=limit, **flags)
+    assert "part of --data" in extract.refusal(
+        "generate", **flags | {"data": f"{BUCKET}/in", "out": f"{BUCKET}/in/a.jsonl"}
+    )
+    assert "does not name a file" in extract.refusal("generate", out=BUCKET, **flags)
     extract("generate", out=tmp_path / "answers.jsonl", limit=5, **flags)
     assert Location(BUCKET).read("answers.jsonl") == (tmp_path / "answers.jsonl").read_bytes()
 

@@ -97,7 +97,8 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
         [states for training, states in fed if not training],
         [each.hidden for each in store.documents("val")],
     )
-    assert all(torch.equal(got, expected) for got, expected in zip(judged, exact * 4, strict=True))
+    assert all(torch.equal(got, expected) for got, expected in zip(judged[::2], exact * 4, strict=True))
+    assert all(map(torch.equal, judged[::2], judged[1::2]))  # for the steps, and for the loss
     assert snapshot(store.path) == before
 
 

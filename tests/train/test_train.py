@@ -3,26 +3,21 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 import tomllib
-from contextlib import nullcontext
 
 import pytest
 import torch
 
 from dflash_shared import DFlashError
 from dflash_train.batches import Batches
-from dflash_train.optimizers import Float32Products
+from dflash_train.group import ALONE
+from dflash_train.muon import Muon
+from dflash_train.resolve import resolve
+from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
-from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, snapshot, train
+from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, results, train
 
 PROGRAM = [sys.executable, "-c", "from dflash_train.cli import app; app()"]
-TIMINGS = ("tokens_per_second", "slots_per_second", "queue_depth", "data_wait_seconds", "seconds")
-
-
-def results(run):
-    lines = [{k: v for k, v in line.items() if k not in TIMINGS} for line in read_lines(run / "metrics.jsonl")]
-    return lines, snapshot(run / "checkpoints")
 
 
 def test_a_drafter_learns_and_does_better_than_the_control(own_answers, tmp_path):
@@ -59,7 +54,7 @@ def test_metrics_describe_the_steps_since_the_line_before(store, tmp_path):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_same_command_resumes_to_the_same_bits(store, optimizer, tmp_path, monkeypatch):
     flags = {"store": store.path, "steps": 12, "checkpoint_every": 5, "log_every": 2, "optimizer": optimizer}
-    flags |= SMALL_DRAFTER | {"device": "cpu"}
+    flags = SMALL_DRAFTER | flags | {"device": "cpu"}
     train("run", out=tmp_path / "whole", **flags)
     taken, step = [], Trainer.step
 
@@ -79,7 +74,7 @@ def test_the_same_command_resumes_to_the_same_bits(store, optimizer, tmp_path, m
     assert sorted(os.listdir(tmp_path / "cut/checkpoints")) == ["step-0000010", "step-0000012"]
 
 
-def test_a_killed_process_resumes_offline_with_no_target_and_no_model_cache(data, tmp_path):
+def test_training_works_offline_with_no_target_and_no_model_cache(data, tmp_path):
     extract("run", model=make_target(tmp_path / "model"), data=data, store=tmp_path / "s")
     shutil.rmtree(tmp_path / "model")
     blocked = tmp_path / "blocked"
@@ -92,18 +87,9 @@ def test_a_killed_process_resumes_offline_with_no_target_and_no_model_cache(data
     )
     hidden = {"HOME": str(blocked), "HF_HOME": str(blocked), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(blocked)}
     environment = os.environ | hidden | {"OMP_NUM_THREADS": "1"}
-    flags = {"store": tmp_path / "s", "steps": 150, "checkpoint_every": 2, "device": "cpu"} | SMALL_DRAFTER
-    command = PROGRAM + arguments("run", out=tmp_path / "cut", **flags)
-
-    with subprocess.Popen(command, env=environment) as process:
-        while process.poll() is None and not list(tmp_path.glob("cut/checkpoints/step-*")):
-            time.sleep(0.01)
-        process.kill()
-    assert "resuming" in subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
-    train("run", out=tmp_path / "whole", **flags)
-    assert results(tmp_path / "cut") == results(tmp_path / "whole")
-
-    subprocess.run(PROGRAM + arguments("export", tmp_path / "cut", out=tmp_path / "d"), env=environment, check=True)
+    flags = {"store": tmp_path / "s", "steps": 4, "device": "cpu"} | SMALL_DRAFTER
+    subprocess.run(PROGRAM + arguments("run", out=tmp_path / "r", **flags), env=environment, check=True)
+    subprocess.run(PROGRAM + arguments("export", tmp_path / "r", out=tmp_path / "d"), env=environment, check=True)
     evaluate = PROGRAM + arguments("eval", tmp_path / "d", store=tmp_path / "s", json=True)
     assert json.loads(subprocess.check_output(evaluate, env=environment))["answers"] == "unknown"
 
@@ -133,21 +119,23 @@ def test_optimiser_settings_reach_the_weights(store, change):
     assert not torch.allclose(*weights, rtol=0, atol=1e-6)
 
 
-def test_float32_products_leave_muons_update_as_it_is():
-    updates = []
-    for mode in (nullcontext(), Float32Products()):
-        weight = torch.nn.Parameter(torch.zeros(48, 96))
-        weight.grad = torch.randn(48, 96, generator=torch.Generator().manual_seed(0))
-        with mode:
-            torch.optim.Muon([weight]).step()
-        updates.append(weight.detach())
-    assert (updates[0] - updates[1]).norm() < 0.02 * updates[0].norm()
+@pytest.mark.parametrize("shape", [(48, 96), (97, 33)])
+def test_muon_is_torchs_within_its_rounding(shape):
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
+    optimizers = Muon([ours], 0.1, ALONE), torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
+    optimizers[0].param_groups[0]["lr"] = 0.1
+    for seed in range(3):
+        ours.grad, theirs.grad = (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for _ in range(2))
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.02 * (theirs - 1).norm()
 
 
 def test_default_sizes_for_a_27b_target_are_the_published_drafters(store, monkeypatch):
     large = {"width": 5120, "intermediate_size": 17408, "rope_theta": 1e7}
     monkeypatch.setattr(store.manifest, "target", store.manifest.target.model_copy(update=large))
-    settings = resolved(store, head_dim=None, block_size=16)
+    settings = resolve(TrainSettings(store=store.path, out="unused"), store)
+    assert (settings.num_draft_layers, settings.block_size, settings.max_anchors) == (5, 16, 512)
     assert (settings.num_heads, settings.num_kv_heads, settings.head_dim) == (32, 8, 128)
     assert (settings.intermediate_size, settings.rope_theta, settings.gamma) == (17408, 1e7, 7)
 

@@ -32,8 +32,9 @@ def plain_attention(blocks: Blocks, window: int | None) -> Attend:
         grouped = query.unflatten(2, (key.shape[2], -1)) * query.shape[-1] ** -0.5
         lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
         counts = [own.stop - own.start for _, own in blocks.documents]
-        parts = [each.split(counts) for each in (grouped, key, value)]
-        parts += [each.split(lengths) for each in (context_key, context_value)]
+        spare_blocks, spare_tokens = len(query) - sum(counts), len(context_key) - sum(lengths)  # padding
+        parts = [each.split([*counts, spare_blocks])[:-1] for each in (grouped, key, value)]
+        parts += [each.split([*lengths, spare_tokens])[:-1] for each in (context_key, context_value)]
         results = []
         for (tokens, own), q, k, v, context_k, context_v in zip(blocks.documents, *parts, strict=True):
             index = torch.arange(tokens.start, tokens.stop, device=query.device)
@@ -45,7 +46,7 @@ def plain_attention(blocks: Blocks, window: int | None) -> Attend:
             results.append(
                 torch.einsum("hgnqt,thd->nqhgd", on_context, context_v) + torch.einsum("hgnqk,nkhd->nqhgd", on_block, v)
             )
-        return torch.cat(results).flatten(2, 3)
+        return torch.cat([*results, value.new_zeros(spare_blocks, *grouped.shape[1:])]).flatten(2, 3)
 
     return attend
 

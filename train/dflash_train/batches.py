@@ -1,6 +1,7 @@
 """A step's rows, read from the store: a pure function of the settings and the step."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from dflash_shared.store.layout import FINAL_HIDDEN, TEACHER
 from dflash_shared.store.reader import Document, Store
 from dflash_train.blocks import Blocks, make_blocks, sample_anchors
+from dflash_train.group import ALONE, Group
 from dflash_train.packing import RowOrder
 from dflash_train.settings import ResolvedSettings
 
@@ -17,6 +19,16 @@ class Row:
     documents: list[Document]
     blocks: Blocks
     teacher: dict[str, Tensor]  # the stored arrays that the loss needs, one row for each labelled slot
+    slots: Tensor  # the labelled ones, counted through all blocks
+    counts: bool = True  # if not, it only keeps a process in step with those that have a row
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Row":
+        documents = [replace(each, encoded=list(map(change, each.encoded))) for each in self.documents]
+        teacher = {name: change(rows) for name, rows in self.teacher.items()}
+        return Row(documents, self.blocks.mapped(change), teacher, change(self.slots), self.counts)
+
+    def to(self, device: torch.device) -> "Row":
+        return self.mapped(lambda each: each.to(device))
 
 
 def teacher_arrays(settings: ResolvedSettings) -> tuple[str, ...]:
@@ -31,22 +43,41 @@ def make_row(documents: list[Document], anchors: list[Tensor], settings: Resolve
         name: torch.cat([getattr(document, name) for document in documents])[blocks.teacher_rows]
         for name in teacher_arrays(settings)
     }
-    return Row(documents, blocks, teacher)
+    return Row(documents, blocks, teacher, blocks.labelled.flatten().nonzero()[:, 0])
 
 
 class Batches:
-    def __init__(self, store: Store, settings: ResolvedSettings) -> None:
+    """This process's share of each step's rows."""
+
+    def __init__(
+        self, store: Store, settings: ResolvedSettings, group: Group = ALONE, device: torch.device | None = None
+    ) -> None:
         self._store = store
         self._settings = settings
+        self._group = group
         self._order = RowOrder(store.index("train"), settings)
+        self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
 
     def __call__(self, step: int) -> list[Row]:
-        settings = self._settings
+        settings, count, group = self._settings, self._settings.rows_per_step, self._group
         rows = []
-        for number in range((step - 1) * settings.rows_per_step, step * settings.rows_per_step):
-            documents = self._store.read_many(
-                "train", self._order.row(number), settings.layers, teacher_arrays(settings)
-            )
+        for place in range(group.rank, -(-count // group.size) * group.size, group.size):
+            members = self._order.row((step - 1) * count + min(place, count - 1))
+            documents = self._store.read_many("train", members, settings.layers, teacher_arrays(settings))
             anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
-            rows.append(make_row(documents, anchors, settings))
-        return rows
+            rows.append(replace(make_row(documents, anchors, settings), counts=place < count))
+        return _on_gpu(rows, self._stream) if self._stream else rows
+
+
+def _on_gpu(rows: list[Row], stream: torch.cuda.Stream) -> list[Row]:
+    """From pinned memory on a stream of their own, so that the copies overlap the step before."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        moved = tensor.pin_memory().to(stream.device, non_blocking=True)
+        moved.record_stream(torch.cuda.default_stream(stream.device))  # its memory is not free until that is done
+        return moved
+
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        rows = [row.mapped(copy) for row in rows]
+    stream.synchronize()
+    return rows

@@ -1,11 +1,12 @@
 """Anchors, and the blocks that start at them: positions, labels and who may see whom."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
@@ -45,9 +46,23 @@ class Blocks:
         behind = self.slots[:, None] - self.slots
         return torch.ones_like(behind, dtype=torch.bool) if window is None else (behind >= 0) & (behind < window)
 
-    def to(self, device: torch.device) -> "Blocks":
+    def padded(self, tokens: int, blocks: int) -> "Blocks":
+        """With tokens and blocks at the end that belong to no document."""
+        spare = blocks - len(self.anchors)
+        return replace(
+            self,
+            positions=F.pad(self.positions, (0, tokens - len(self.positions))),
+            anchors=F.pad(self.anchors, (0, spare)),
+            tokens=F.pad(self.tokens, (0, 0, 0, spare)),
+            labelled=F.pad(self.labelled, (0, 0, 0, spare)),
+        )
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Blocks":
         names = ("positions", "anchors", "tokens", "labelled")
-        return replace(self, **{name: getattr(self, name).to(device) for name in names})
+        return Blocks(self.documents, *(change(getattr(self, name)) for name in names))
+
+    def to(self, device: torch.device) -> "Blocks":
+        return self.mapped(lambda each: each.to(device))
 
 
 def anchor_candidates(loss_mask: Tensor) -> Tensor:

@@ -12,11 +12,13 @@ from dflash_shared.remote import for_reading
 from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
+from dflash_train.checkpoints import is_not_optimizer
 from dflash_train.loading import load_drafter, require_fit
 from dflash_train.model import Drafter
 from dflash_train.precision import compute_dtype
+from dflash_train.published import CONFIG_FILE
 from dflash_train.replay import Step, match_lengths, slot_cross_entropy, walk
-from dflash_train.run_folder import holds_no_optimizer
+from dflash_train.run_folder import RUN_FILE
 from dflash_train.states import StateDecoder
 
 _RESAMPLES = 4000
@@ -46,15 +48,17 @@ class Acceptance:
     by_position: list[float | None]  # the share of steps that accept drafted token 1, 2, ...
 
 
-def evaluate(path: str, store_path: str, split: str, limit: int | None, device_name: str) -> dict[str, Any]:
+def evaluate(
+    path: str, checkpoint: str, store_path: str, split: str, limit: int | None, device_name: str
+) -> dict[str, Any]:
     store = open_store(store_path)
     members = replayable(store, split, limit)
     if not members:
         cure = "extract longer answers" if store.members(split) else "choose another --split"
         raise DFlashError(f"the store {store_path} has no answer to replay in --split {split}; {cure}")
     device = pick_device(device_name)
-    with for_reading(path, holds_no_optimizer) as folder:
-        saved = load_drafter(folder)
+    with for_reading(path, [RUN_FILE, CONFIG_FILE], is_not_optimizer) as folder:
+        saved = load_drafter(folder, checkpoint)
     require_fit(saved, store, path)
     same_target = saved.target_fingerprint == store.manifest.target.fingerprint
     if not same_target:

@@ -8,18 +8,19 @@ from pathlib import Path
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import PARTIAL, is_vacant
 from dflash_shared.remote import for_reading, for_writing
+from dflash_train.checkpoints import MODEL, is_not_optimizer, write_tensors
 from dflash_train.loading import load_run
 from dflash_train.model import Drafter
 from dflash_train.published import CONFIG_FILE, VERSION_KEY, to_published
-from dflash_train.run_folder import MODEL, RunInfo, holds_no_optimizer, write_tensors
+from dflash_train.run_folder import RUN_FILE, RunInfo
 
 
-def export(run: str, out: str, overwrite: bool) -> None:
-    with for_reading(run, holds_no_optimizer) as folder:
-        info, drafter = load_run(folder)
+def export(run: str, checkpoint: str, out: str, overwrite: bool) -> None:
+    with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
+        info, drafter = load_run(folder, checkpoint)
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
-    with for_writing(out) as (folder, publish):
+    with for_writing(out, [CONFIG_FILE]) as (folder, publish):
         _write(info, drafter, folder, overwrite)
         publish(MODEL)
 

@@ -5,7 +5,7 @@ once, by hand, while its logits exist: two passes through the head, and only `[s
 Weights are applied afterwards, so they may depend on the drafter's own probabilities.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,12 +25,36 @@ class SlotLosses:
 
 def slot_losses(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> SlotLosses:
     """hidden: [slots, width]. KL to the teacher's stored arrays, or cross-entropy if there are none."""
-    chunks = []
+    count = max(1, -(-len(hidden) // head.chunk_rows))
+    chunks = torch.arange(len(hidden), device=hidden.device).tensor_split(count)
+    return _by_chunks(_chunk, chunks, hidden, head, labels, teacher)
+
+
+def compiled_slot_losses(most_slots: int) -> Callable[..., SlotLosses]:
+    """The same, with every chunk of one size. The last is filled up with copies of a slot."""
+    kernel = torch.compile(_chunk, dynamic=False, fullgraph=True)
+
+    def losses(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> SlotLosses:
+        size = -(-most_slots // -(-most_slots // head.chunk_rows))
+        rows = torch.arange(-(-len(hidden) // size) * size, device=hidden.device).clamp(max=len(hidden) - 1)
+        return _by_chunks(kernel, rows.split(size), hidden, head, labels, teacher)
+
+    return losses
+
+
+def _by_chunks(
+    kernel: Callable[..., tuple[Tensor, ...]],
+    chunks: Sequence[Tensor],
+    hidden: Tensor,
+    head: Head,
+    labels: Tensor,
+    teacher: Mapping[str, Tensor],
+) -> SlotLosses:
     with torch.no_grad():
-        count = max(1, -(-len(hidden) // head.chunk_rows))
-        for rows in torch.arange(len(hidden), device=hidden.device).tensor_split(count):
-            chunks.append(_chunk(hidden[rows], head, labels[rows], {name: t[rows] for name, t in teacher.items()}))
-    loss, gradient, probability, correct = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+        results = [
+            kernel(hidden[rows], head, labels[rows], {n: t[rows] for n, t in teacher.items()}) for rows in chunks
+        ]
+    loss, gradient, probability, correct = (torch.cat(parts)[: len(hidden)] for parts in zip(*results, strict=True))
     # The second term is zero, and its derivative is `gradient`.
     return SlotLosses(loss + ((hidden - hidden.detach()) * gradient).sum(1), probability, correct)
 
@@ -38,8 +62,7 @@ def slot_losses(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str
 def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
     logits = head(hidden)
     cap_slope = 1 - (logits / head.cap).square() if head.cap else None
-    highest, guess = logits.max(1, keepdim=True)
-    logits -= highest
+    logits -= logits.amax(1, keepdim=True)
     label_logit = logits.gather(1, labels[:, None])
     if "final_hidden" in teacher:
         loss, log_total, gradient = _full_kl(logits, head(teacher["final_hidden"]).log_softmax(1))
@@ -49,12 +72,12 @@ def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Ten
         loss, log_total, gradient = _bucket_kl(logits, teacher["teacher_ids"].long(), log_p)
     else:
         # Cross-entropy is KL to a teacher that is certain of the label.
-        certain = torch.tensor([0.0, -1e4], device=logits.device).expand(len(labels), 2)
+        certain = (torch.arange(2, device=logits.device) * -1e4).expand(len(labels), 2)
         loss, log_total, gradient = _bucket_kl(logits, labels[:, None], certain)
     if cap_slope is not None:
         gradient *= cap_slope
     gradient = (gradient.to(head.weight.dtype) @ head.weight).float() * head.scale
-    return loss, gradient, (label_logit - log_total)[:, 0].exp(), guess[:, 0] == labels
+    return loss, gradient, (label_logit - log_total)[:, 0].exp(), label_logit[:, 0] == 0
 
 
 def _bucket_kl(logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:

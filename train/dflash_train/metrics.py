@@ -1,11 +1,12 @@
 """`metrics.jsonl`. A line describes the steps since the line before it."""
 
 import json
+import math
 import time
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from dflash_shared.files import sync, write_atomically
 from dflash_train.prefetch import Fetched
@@ -15,50 +16,69 @@ from dflash_train.step import StepResult
 
 
 class Metrics:
-    def __init__(self, file: Path, settings: ResolvedSettings, resumed_step: int) -> None:
-        self._file = file
+    def __init__(self, settings: ResolvedSettings, interval: dict[str, Any] | None) -> None:
+        """interval: what `unwritten` gave for the checkpoint that is resumed."""
         self._settings = settings
+        self._output: tuple[Path, Callable[[dict[str, Any]], None]] | None = None
+        self._steps: list[dict[str, Any]] = interval["steps"] if interval else []
+        self._began = time.perf_counter() - (interval["seconds"] if interval else 0)
+
+    def write_to(self, file: Path, resumed_step: int, track: Callable[[dict[str, Any]], None]) -> None:
         # Steps after the checkpoint will be taken, and logged, again.
         lines = file.read_text(encoding="utf-8", errors="replace").splitlines() if file.exists() else []
         write_atomically(file, "".join(f"{line}\n" for line in lines if _step_of(line) <= resumed_step))
-        self.restart()
-
-    def restart(self) -> None:
-        """Begin a new interval. Time before this, as for validation or a checkpoint, is not in the rates."""
-        self._results: list[StepResult] = []
-        self._waited, self._ready, self._began = 0.0, 0, time.perf_counter()
+        self._output = file, track
 
     def add(self, result: StepResult, fetched: Fetched[Any]) -> None:
-        self._results.append(result)
-        self._waited += fetched.waited
-        self._ready += fetched.ready
+        self._steps.append(asdict(result) | {"waited": fetched.waited, "ready": fetched.ready})
+
+    def unwritten(self) -> dict[str, Any]:
+        """For a checkpoint between two lines, so that a resumed run logs what an unbroken one would."""
+        return {"interval": {"steps": self._steps, "seconds": time.perf_counter() - self._began}} if self._steps else {}
+
+    def restart_if_written(self) -> None:
+        """Time before this, as for validation or a checkpoint, is not in the rates."""
+        if not self._steps:
+            self._began = time.perf_counter()
 
     def summary(self, step: int) -> dict[str, Any]:
-        settings, results = self._settings, self._results
-        seconds = time.perf_counter() - self._began
-        correct = torch.stack([each.correct for each in results]).sum(0).tolist()
-        labelled = torch.stack([each.labelled for each in results]).sum(0).tolist()
-        tokens = sum(each.tokens for each in results)
+        settings, steps, seconds = self._settings, self._steps, time.perf_counter() - self._began
+        correct, labelled = (
+            list(map(sum, zip(*(each[n] for each in steps), strict=True))) for n in ("correct", "labelled")
+        )
+        tokens, taken = (
+            sum(each["tokens"] for each in steps),
+            [e for e in steps if math.isfinite(e["loss"] + e["grad_norm"])],
+        )
+
+        def mean(name: str, over: list[dict[str, Any]]) -> float | None:
+            return sum(each[name] for each in over) / len(over) if over else None
+
         return {
             "step": step,
-            "loss": sum(each.loss for each in results) / len(results),
+            "loss": mean("loss", taken),
             "accuracy": sum(correct) / sum(labelled),
             "accuracy_by_slot": [a / b if b else None for a, b in zip(correct[1:], labelled[1:], strict=True)],
             "noise": noise_level(step, settings),
             "lr": learning_rate(step, settings),
-            "grad_norm": sum(each.grad_norm for each in results) / len(results),
+            "grad_norm": mean("grad_norm", taken),
+            "skipped_steps": len(steps) - len(taken),
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
-            "padding_share": 1 - tokens / (len(results) * settings.rows_per_step * settings.token_budget),
-            "queue_depth": self._ready / len(results),
-            "data_wait_seconds": self._waited,
+            "padding_share": 1 - tokens / (len(steps) * settings.rows_per_step * settings.token_budget),
+            "queue_depth": mean("ready", steps),
+            "data_wait_seconds": sum(each["waited"] for each in steps),
             "seconds": seconds,
         }
 
     def write(self, line: dict[str, Any]) -> None:
-        with self._file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-        sync(self._file)
+        self._steps = []
+        if self._output:
+            file, track = self._output
+            with file.open("a", encoding="utf-8") as lines:
+                lines.write(json.dumps(line) + "\n")
+            sync(file)
+            track(line)
 
 
 def _step_of(line: str) -> float:

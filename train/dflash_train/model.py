@@ -56,10 +56,11 @@ class SelfAttention(nn.Module):
         self.q_norm = Norm(config.head_dim, config.norm_eps)
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 
-    def forward(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation], attend: Attend) -> Tensor:
+    def project(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation]) -> tuple[Tensor, ...]:
+        """The arguments of `Attend`."""
         key, value = self._keys_and_values(x, rotations[0])
         query = rotate(self.q_norm(self._heads(self.q_proj(x))), rotations[0]).to(value.dtype)
-        return self.o_proj(attend(query, key, value, *self._keys_and_values(context, rotations[1])).flatten(-2))
+        return query, key, value, *self._keys_and_values(context, rotations[1])
 
     def _keys_and_values(self, x: Tensor, by: Rotation) -> tuple[Tensor, Tensor]:
         value = self._heads(self.v_proj(x))
@@ -89,7 +90,13 @@ class Layer(nn.Module):
         self.mlp = MLP(config)
 
     def forward(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation], attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), context, rotations, attend)
+        return self.finish(x, attend(*self.project(x, context, rotations)).flatten(-2).contiguous())
+
+    def project(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation]) -> tuple[Tensor, ...]:
+        return self.self_attn.project(self.input_layernorm(x), context, rotations)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.self_attn.o_proj(attended)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -106,11 +113,21 @@ class Drafter(nn.Module):
         # Deep layers and a few channels are many times larger than the rest, and would drown them out.
         self.register_buffer("input_scale", torch.ones(len(config.layers), config.width))
 
+    @classmethod
+    def from_weights(cls, config: DrafterConfig, weights: dict[str, Tensor]) -> "Drafter":
+        """It uses these very tensors."""
+        with torch.device("meta"):
+            drafter = cls(config)
+        drafter.load_state_dict(weights, assign=True)
+        return drafter
+
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         """mean, std: [layers, width], of the states."""
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=0.02, generator=generator)
+            elif isinstance(module, Norm):
+                nn.init.ones_(module.weight)
         # The root mean square, since `fc` has no bias that could take a mean away.
         size = torch.hypot(mean, std)
         self.input_scale.copy_(1 / size.maximum(0.01 * size.mean(1, keepdim=True)).clamp(min=1e-8))
@@ -121,12 +138,15 @@ class Drafter(nn.Module):
         weights["fc.weight"] = weights["fc.weight"] * weights.pop("input_scale").flatten()
         return weights
 
+    def context(self, states: Tensor) -> Tensor:
+        return self.hidden_norm(self.fc((states * self.input_scale).flatten(1)))
+
     def forward(
         self, states: Tensor, blocks: Blocks, embedding: Embedding, attention: Attention = plain_attention
     ) -> Tensor:
         """states: [tokens, layers, width]. Returns the head's inputs, `[blocks, slots, width]`."""
         config = self.config
-        context = self.hidden_norm(self.fc((states * self.input_scale).flatten(1)))
+        context = self.context(states)
         x = embedding(blocks.tokens.masked_fill(blocks.slots > 0, config.mask_token_id))
         rotations = rotation(blocks.slot_positions, config), rotation(blocks.positions, config)
         attend = {window: attention(blocks, window) for window in set(config.windows)}

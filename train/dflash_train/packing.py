@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dflash_train.settings import TrainSettings
+from dflash_train.settings import ResolvedSettings
 from dflash_train.streams import Stream, numpy_generator
 
 _OPEN_ROWS = 16  # more would fill rows a little better, and mix the shuffle a little less
@@ -28,7 +28,7 @@ def pack(documents: list[int], lengths: list[int], token_budget: int, max_docume
 class RowOrder:
     """The endless sequence of rows, epoch after epoch. Holds one epoch at a time."""
 
-    def __init__(self, index: np.ndarray, settings: TrainSettings) -> None:
+    def __init__(self, index: np.ndarray, settings: ResolvedSettings) -> None:
         self._lengths = index["length"]
         self._usable = np.flatnonzero(index["anchors"])
         self._settings = settings

@@ -9,13 +9,48 @@ from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.model import DrafterConfig
 from dflash_train.packing import RowOrder
-from dflash_train.settings import DEFAULT_EPOCHS, ResolvedSettings, TrainSettings
+from dflash_train.settings import (
+    DEFAULT_EPOCHS,
+    LARGE_DEFAULTS,
+    SMALL_DEFAULTS,
+    SMALL_WIDTH,
+    ResolvedSettings,
+    TrainSettings,
+)
 
 
-def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
-    _check_store(settings, store)
-    if settings.steps and settings.epochs:
+def resolve(asked: TrainSettings, store: Store) -> ResolvedSettings:
+    _check_store(asked, store)
+    if asked.steps and asked.epochs:
         raise DFlashError("--steps and --epochs both set the run's length; give one of them")
+    target = store.manifest.target
+    values = _sized_defaults(target) | ({"lr": 6e-4} if asked.optimizer == "adamw" else {})
+    values["token_budget"] = max(values["token_budget"], int(store.index("train")["length"].max()))
+    values |= asked.model_dump(exclude_none=True) | _layers(asked, store) | _sizes(asked, target)
+    values.setdefault("gamma", 1 + 0.375 * values["block_size"])  # the line through the published (8, 4) and (16, 7)
+    values["noise_end"] = values.get("noise_end", asked.noise_start / 5) if asked.noise_start else 0.0
+    values |= {"steps": asked.steps or 1, "epochs": None, "mask_token_id": _mask_token(asked.mask_token_id, store)}
+    settings = ResolvedSettings.model_validate(values)
+    if settings.sliding_layers > settings.num_draft_layers:
+        raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
+    if not settings.sliding_layers and settings.sliding_window != TrainSettings.model_fields["sliding_window"].default:
+        note("warning: --sliding-window has no effect without --sliding-layers")
+    if asked.steps:
+        return settings
+    rows = RowOrder(store.index("train"), settings).rows_in(asked.epochs or DEFAULT_EPOCHS)
+    return settings.model_copy(update={"steps": -(-rows // settings.rows_per_step)})
+
+
+def rows_per_step(settings: TrainSettings, target: TargetInfo) -> int:
+    return settings.rows_per_step or _sized_defaults(target)["rows_per_step"]
+
+
+def _sized_defaults(target: TargetInfo) -> dict[str, Any]:
+    """By the target and not by the devices, which must not change the result."""
+    return dict(SMALL_DEFAULTS if target.width < SMALL_WIDTH else LARGE_DEFAULTS)
+
+
+def _layers(settings: TrainSettings, store: Store) -> dict[str, list[int]]:
     layers = sorted(set(settings.layers or store.layers))
     store.require_layers(layers, "--layers")
     noise_layers = layers[:-1] if settings.noise_layers is None else sorted(set(settings.noise_layers))
@@ -25,23 +60,7 @@ def resolve(settings: TrainSettings, store: Store) -> ResolvedSettings:
         )
     if settings.noise_start and settings.noise_layers is None and not noise_layers:
         note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
-    if not settings.sliding_layers and settings.sliding_window != TrainSettings.model_fields["sliding_window"].default:
-        note("warning: --sliding-window has no effect without --sliding-layers")
-    defaults = {
-        "gamma": 1 + 0.375 * settings.block_size,  # the line through the published (8, 4) and (16, 7)
-        "noise_end": settings.noise_start / 5,
-        "lr": 1e-3 if settings.optimizer == "muon" else 6e-4,
-    }
-    derived: dict[str, Any] = {
-        "steps": settings.steps or _steps(settings, store),
-        "epochs": None,
-        "layers": layers,
-        "noise_layers": noise_layers,
-        "mask_token_id": _mask_token(settings.mask_token_id, store),
-    }
-    derived |= {} if settings.noise_start else {"noise_end": 0.0}
-    given = settings.model_dump(exclude_none=True)
-    return ResolvedSettings.model_validate(defaults | given | derived | _sizes(settings, store.manifest.target))
+    return {"layers": layers, "noise_layers": noise_layers}
 
 
 def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterConfig:
@@ -61,7 +80,7 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
     if not index["anchors"].any():
         raise DFlashError(f"the store {store.path} never has two supervised tokens in a row; extract longer answers")
     longest = index[index["length"].argmax()]
-    if longest["length"] > settings.token_budget:
+    if settings.token_budget and longest["length"] > settings.token_budget:
         raise DFlashError(
             f"{manifest.name_of(longest)} in the store {store.path} has "
             f"{longest['length']} tokens, more than --token-budget {settings.token_budget}; raise it to that"
@@ -72,19 +91,12 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
         raise DFlashError(f"--teacher exact needs a store extracted with --final-hidden, which {store.path} was not")
 
 
-def _steps(settings: TrainSettings, store: Store) -> int:
-    order = RowOrder(store.index("train"), settings)
-    return -(-order.rows_in(settings.epochs or DEFAULT_EPOCHS) // settings.rows_per_step)
-
-
 def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:
     head_dim = settings.head_dim or (128 if target.width >= 2048 else 64)
     heads = settings.num_heads or max(1, min(32, target.width // head_dim))
     kv_heads = settings.num_kv_heads or min(n for n in range(1, heads + 1) if heads % n == 0 and 4 * n >= heads)
     if heads % kv_heads:
         raise DFlashError(f"--num-kv-heads {kv_heads} does not divide the {heads} query heads; choose a divisor")
-    if settings.sliding_layers > settings.num_draft_layers:
-        raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
     return {
         "head_dim": head_dim,
         "num_heads": heads,

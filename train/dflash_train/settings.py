@@ -9,7 +9,29 @@ from dflash_shared.settings import IntList, Place, Settings, flag, setting, spli
 from dflash_shared.terminal import note
 
 DEFAULT_EPOCHS = 6
+SMALL_WIDTH = 1024
+# The published recipe, on a node of 8 GPUs; and what suits a target that is small enough for a CPU.
+LARGE_DEFAULTS = {
+    "num_draft_layers": 5,
+    "block_size": 16,
+    "token_budget": 8192,
+    "max_anchors": 512,
+    "rows_per_step": 8,
+    "lr": 1e-3,
+}
+SMALL_DEFAULTS = {
+    "num_draft_layers": 2,
+    "block_size": 8,
+    "token_budget": 1024,
+    "max_anchors": 160,
+    "rows_per_step": 1,
+    "lr": 2e-3,
+}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _by_size(name: str) -> str:
+    return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below width {SMALL_WIDTH:,}."
 
 
 class TrainSettings(Settings):
@@ -23,12 +45,20 @@ class TrainSettings(Settings):
     )
     seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
     control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
-    device: str = setting("auto", "Torch device; auto is the best one present.", "Run", free=True)
 
-    token_budget: int = setting(8192, "Most tokens in a row.", "Batches", ge=2)
+    device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
+    workers: int | None = setting(None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1)
+    fsdp: bool = setting(False, "Shard weights and optimiser state over the workers.", "Devices", free=True)
+    compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
+
+    token_budget: int | None = setting(
+        None, f"Most tokens in a row. {_by_size('token_budget')} A longer document raises it.", "Batches", ge=2
+    )
     max_batch_size: int = setting(64, "Most documents in a row.", "Batches", ge=1)
-    max_anchors: int = setting(512, "Most anchors in a row.", "Batches", ge=1)
-    rows_per_step: int = setting(1, "Rows in one optimiser step.", "Batches", ge=1)
+    max_anchors: int | None = setting(None, f"Most anchors in a row. {_by_size('max_anchors')}", "Batches", ge=1)
+    rows_per_step: int | None = setting(
+        None, f"Rows in one optimiser step, over all workers. {_by_size('rows_per_step')}", "Batches", ge=1
+    )
     prefetch: int = setting(4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0)
     cache_dir: Path | None = setting(
         None, "Folder for a local copy of a remote store's documents.", "Batches", free=True
@@ -36,8 +66,12 @@ class TrainSettings(Settings):
     cache_gb: float = setting(100.0, "Largest size of that copy.", "Batches", free=True, gt=0, le=1e4)
 
     layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
-    block_size: int = setting(16, "Slots in a block, the anchor's included.", "Drafter", ge=2)
-    num_draft_layers: int = setting(5, "The drafter's layers.", "Drafter", ge=1)
+    block_size: int | None = setting(
+        None, f"Slots in a block, the anchor's included. {_by_size('block_size')}", "Drafter", ge=2
+    )
+    num_draft_layers: int | None = setting(
+        None, f"The drafter's layers. {_by_size('num_draft_layers')}", "Drafter", ge=1
+    )
     num_heads: int | None = setting(None, "Query heads. Default: width / head size, at most 32.", "Drafter", ge=1)
     num_kv_heads: int | None = setting(None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1)
     head_dim: int | None = setting(
@@ -69,8 +103,8 @@ class TrainSettings(Settings):
         "absolute", "Relative measures the level in each channel's standard deviations.", "Noise"
     )
 
-    optimizer: Literal["adamw", "muon"] = setting("adamw", "With muon, AdamW still trains the norms.", "Optimiser")
-    lr: float | None = setting(None, "Peak learning rate. Default: 6e-4, or 1e-3 with Muon.", "Optimiser", gt=0)
+    optimizer: Literal["adamw", "muon"] = setting("muon", "With muon, AdamW still trains the norms.", "Optimiser")
+    lr: float | None = setting(None, f"Peak learning rate. {_by_size('lr')} With AdamW, 0.0006.", "Optimiser", gt=0)
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
@@ -84,7 +118,9 @@ class TrainSettings(Settings):
     )
     eval_documents: int = setting(64, "Documents in a validation.", "Records", free=True, ge=1)
     checkpoint_every: int = setting(500, "Steps between checkpoints, with one at the end.", "Records", free=True, ge=1)
-    keep_checkpoints: int = setting(2, "How many of the latest checkpoints stay.", "Records", free=True, ge=1)
+    keep_checkpoints: int = setting(2, "How many of the latest stay, beside the best.", "Records", free=True, ge=1)
+    tensorboard: bool = setting(False, "Also log to `tensorboard/` in the run.", "Records", free=True)
+    wandb: bool = setting(False, "Also log to Weights & Biases, as its `WANDB_` variables say.", "Records", free=True)
 
     @classmethod
     def merge(cls, from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +139,11 @@ class ResolvedSettings(TrainSettings):
     """The same settings with nothing left to a default."""
 
     steps: int
+    rows_per_step: int
+    token_budget: int
+    max_anchors: int
+    block_size: int
+    num_draft_layers: int
     layers: list[int]
     num_heads: int
     num_kv_heads: int

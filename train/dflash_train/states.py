@@ -27,16 +27,15 @@ class StateDecoder:
     def noised(self, document: Document, step: int, settings: ResolvedSettings) -> Tensor:
         states = self.clean(document, settings.seed, step)
         level = noise_level(step, settings)
-        layers = list(states.unbind(1))
         for layer in settings.noise_layers if level else ():
             position = self._config.layers.index(layer)
             generator = torch_generator(self._device, settings.seed, Stream.NOISE, step, document.index, layer)
-            noise = torch.empty(layers[position].shape, device=self._device)
+            noise = torch.empty(states[:, position].shape, device=self._device)
             if settings.noise_type == "gaussian":
                 noise.normal_(0, level, generator=generator)
             else:
                 noise.uniform_(-level, level, generator=generator)
             if settings.noise_scale == "relative":
                 noise *= self._std[position]
-            layers[position] = layers[position] + noise
-        return torch.stack(layers, dim=1)
+            states[:, position] += noise
+        return states

@@ -1,18 +1,23 @@
 """One optimiser step: rows in, updated weights and a tally out."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
 from dflash_train.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.batches import Row
-from dflash_train.losses import slot_losses
+from dflash_train.group import ALONE, Group, placed_like, whole
+from dflash_train.losses import compiled_slot_losses, slot_losses
 from dflash_train.model import Drafter
 from dflash_train.optimizers import Optimizer
+from dflash_train.parallel import accumulating, compile_parts, distribute
 from dflash_train.precision import autocast, compute_dtype
 from dflash_train.resolve import drafter_config
 from dflash_train.schedules import learning_rate
@@ -20,6 +25,8 @@ from dflash_train.settings import ResolvedSettings
 from dflash_train.states import StateDecoder
 from dflash_train.streams import Stream, torch_generator
 from dflash_train.weights import decay_weights, streak_weights
+
+_MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
 
 
 @dataclass(frozen=True)
@@ -33,23 +40,32 @@ class RowResult:
 
 @dataclass(frozen=True)
 class StepResult:
+    """Of the whole group. If the loss or the norm is not finite, the step was skipped."""
+
     loss: float
     grad_norm: float
-    correct: Tensor  # [slots]
-    labelled: Tensor  # [slots]
+    correct: list[int]  # by slot
+    labelled: list[int]
     tokens: int
 
 
 class Trainer:
-    def __init__(self, store: Store, settings: ResolvedSettings, device: torch.device) -> None:
-        self.settings = settings
-        self.device = device
-        self.drafter = Drafter(drafter_config(settings, store.manifest.target))
+    def __init__(self, store: Store, settings: ResolvedSettings, device: torch.device, group: Group = ALONE) -> None:
+        self.settings, self.device, self.group = settings, device, group
+        self.is_sharded = settings.fsdp and group.size > 1
+        self.is_compiled = device.type == "cuda" if settings.compile is None else settings.compile
+        with torch.device("meta"):  # torch's own initial values would be drawn for nothing
+            self.drafter = Drafter(drafter_config(settings, store.manifest.target))
         # On the CPU, so that every device starts from the same weights.
         generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
-        self.drafter.initialise(generator, *store.spread(settings.layers))
+        self.drafter.to_empty(device="cpu").initialise(generator, *store.spread(settings.layers))
         self.drafter.to(device)
-        self.optimizer = Optimizer(self.drafter, settings)
+        self._slot_losses = slot_losses
+        if self.is_compiled:
+            compile_parts(self.drafter)
+            self._slot_losses = compiled_slot_losses(settings.max_anchors * (settings.block_size - 1))
+        self._model = distribute(self.drafter, group, device, sharded=self.is_sharded)
+        self.optimizer = Optimizer(self.drafter, settings, group)
         self.embedding, self.head = store.ends(device, compute_dtype(device))
         self.decoder = StateDecoder(store, self.drafter.config, device)
         self.attention: Attention = plain_attention
@@ -57,47 +73,74 @@ class Trainer:
             self.attention = partial(
                 padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors
             )
+        self._skipped = 0
 
     def step(self, step: int, rows: list[Row]) -> StepResult:
-        total = weight = correct = torch.zeros((), device=self.device)
+        size = self.settings.block_size
+        tally = torch.zeros(3 + 2 * size, device=self.device)
         for row in rows:
-            result = self.forward(step, row)
-            weighted = (result.loss * result.weight).sum()
-            weighted.backward()
-            total, weight = total + weighted.detach(), weight + result.weight.sum()
-            correct = correct + result.correct.sum(0)
-        # The loss is a weighted mean over the whole step, and streak weights are known only now.
+            with accumulating(self._model, last=row is rows[-1]):
+                result = self.forward(step, row)
+                weighted = (result.loss * result.weight).sum()
+                (weighted * row.counts).backward()
+            sums = torch.stack(
+                [weighted.detach(), result.weight.sum(), torch.full_like(tally[0], len(row.blocks.positions))]
+            )
+            tally += row.counts * torch.cat([sums, result.correct.sum(0), row.blocks.labelled.sum(0).to(self.device)])
         gradients = [each.grad for each in self.drafter.parameters() if each.grad is not None]
-        for gradient in gradients:
-            gradient /= weight
-        norm = torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.settings.clip or torch.inf)
-        loss = total / weight
-        if not (loss + norm).isfinite():
+        raw_norm = whole(torch.nn.utils.get_total_norm(gradients)).item()
+        total, weight, tokens, *by_slot = self.group.total(tally).tolist()
+        # The loss is a weighted mean over the whole step, and streak weights are known only now.
+        scale = self.group.size / weight if weight else math.nan
+        loss, norm = total * scale / self.group.size, raw_norm * scale
+        if math.isfinite(loss + norm):
+            torch._foreach_mul_(gradients, scale * min(1.0, (self.settings.clip or math.inf) / (norm + 1e-6)))
+            self.optimizer.step(learning_rate(step, self.settings))
+            self._skipped = 0
+        else:
+            self._skip(step)
+        self.drafter.zero_grad()
+        counts = list(map(round, by_slot))
+        return StepResult(loss, norm, counts[:size], counts[size:], round(tokens))
+
+    def _skip(self, step: int) -> None:
+        self._skipped += 1
+        if self._skipped == _MOST_SKIPPED or step == self.settings.steps:
             raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
-        self.optimizer.step(learning_rate(step, self.settings))
-        return StepResult(
-            loss=loss.item(),
-            grad_norm=norm.item(),
-            correct=correct.cpu(),
-            labelled=torch.cat([row.blocks.labelled for row in rows]).sum(0),
-            tokens=sum(len(row.blocks.positions) for row in rows),
-        )
+        if self.group.leads:
+            note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
 
     def forward(self, step: int, row: Row) -> RowResult:
-        settings = self.settings
+        settings, row = self.settings, row.to(self.device)
         states = torch.cat([self.decoder.noised(document, step, settings) for document in row.documents])
-        blocks = row.blocks.to(self.device)
+        blocks = row.blocks
+        if self.is_compiled:  # to one shape, so that nothing is compiled twice
+            blocks = blocks.padded(settings.token_budget, settings.max_anchors)
+            states = F.pad(states, (0, 0, 0, 0, 0, settings.token_budget - len(states)))
         with autocast(self.device):
-            hidden = self.drafter(states, blocks, self.embedding, self.attention)
-        labelled = blocks.labelled
-        teacher = {name: rows.to(self.device) for name, rows in row.teacher.items()}
-        slots = slot_losses(hidden[labelled], self.head, blocks.tokens[labelled], teacher)
+            hidden = self._model(states, blocks, self.embedding, self.attention)
+        labelled, labels = row.blocks.labelled, row.blocks.tokens.flatten()[row.slots]
+        slots = self._slot_losses(hidden.flatten(0, 1).index_select(0, row.slots), self.head, labels, row.teacher)
 
         def by_block(values: Tensor) -> Tensor:
-            return values.new_zeros(labelled.shape).masked_scatter(labelled, values)
+            return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
 
         if settings.weighting == "streak":
             weight = streak_weights(labelled, by_block(slots.label_probability), settings.streak_alpha)
         else:
             weight = decay_weights(labelled, settings.gamma)
         return RowResult(by_block(slots.loss), weight, by_block(slots.correct))
+
+    def weights(self) -> dict[str, Tensor]:
+        """Whole, in the leader, and empty in the others. All must ask."""
+        gathered = ((name, whole(each)) for name, each in self.drafter.state_dict().items())
+        return {name: each for name, each in gathered if self.group.leads}
+
+    def set_weight(self, name: str, value: Tensor) -> None:
+        own = self.drafter.state_dict()[name]
+        own.copy_(placed_like(value, own))
+
+    def plain_drafter(self) -> Drafter | None:
+        """For the leader, one with the present weights that is neither sharded nor compiled. All must ask."""
+        weights = self.weights()
+        return Drafter.from_weights(self.drafter.config, weights) if weights else None

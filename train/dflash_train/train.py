@@ -1,90 +1,146 @@
 """`dflash-train run`, top to bottom: resolve, resume, then step, log, validate and save."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from dflash_shared.devices import enough_memory, pick_device
+import torch
+
+from dflash_shared.devices import enough_memory
 from dflash_shared.files import sole_writer
 from dflash_shared.remote import for_writing
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
-from dflash_train import run_folder
+from dflash_train import checkpoints, run_folder, saving
 from dflash_train.batches import Batches
 from dflash_train.evaluate import replay, replayable, summarise
+from dflash_train.group import Group
+from dflash_train.launch import launch
 from dflash_train.metrics import Metrics
 from dflash_train.prefetch import prefetch
-from dflash_train.resolve import drafter_config, resolve
-from dflash_train.settings import TrainSettings
+from dflash_train.resolve import drafter_config, resolve, rows_per_step
+from dflash_train.settings import ResolvedSettings, TrainSettings
+from dflash_train.signals import stop_requests
 from dflash_train.step import Trainer
+from dflash_train.trackers import require_trackers, tracking
 
 
-def train(asked: TrainSettings) -> int:
-    """Train to the last step, from the latest checkpoint if there is one. Returns that step."""
+@dataclass(frozen=True)
+class Outcome:
+    step: int  # of the latest checkpoint
+    signal: int = 0  # that stopped the run before its end
+
+
+@dataclass(frozen=True)
+class _Job:
+    settings: ResolvedSettings
+    info: run_folder.RunInfo
+    run: Path  # the leader's folder, which is a temporary one for a run on S3
+    done: int
+
+
+def train(asked: TrainSettings) -> Outcome | None:
+    """Train to the last step, from the latest checkpoint if there is one. None in a torchrun's other processes."""
+    require_trackers(asked)
+    return launch(asked, lambda: rows_per_step(asked, open_store(asked.store).manifest.target), partial(_work, asked))
+
+
+def _work(asked: TrainSettings, group: Group, device: torch.device) -> Outcome:
     store = open_store(asked.store)
-    with for_writing(asked.out) as (run, publish):
-        return _train(asked, store, run, partial(publish, run_folder.MODEL))
+    with ExitStack() as held, enough_memory("use --fsdp on several GPUs, or a lower --max-anchors with a new --out"):
+        publishers: list[Callable[[str], None]] = []
+
+        def take_folder() -> _Job:
+            run, publish = held.enter_context(for_writing(asked.out, [run_folder.RUN_FILE]))
+            publishers.append(publish)
+            return _plan(asked, store, run, group, held)
+
+        job = group.by_leader(take_folder)
+        if job.done == job.settings.steps:
+            return Outcome(job.done)
+        store = store.as_of(job.info.store_id)
+        if asked.cache_dir:
+            store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
+        trainer = Trainer(store, job.settings, device, group)
+        if job.done:
+            saving.restore(trainer, job.run, job.done)
+        group.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
+        return _loop(trainer, store, job, partial(group.by_leader, lambda: publishers[0](checkpoints.MODEL)))
 
 
-def _train(asked: TrainSettings, store: Store, run: Path, publish: Callable[[], None]) -> int:
+def _plan(asked: TrainSettings, store: Store, run: Path, group: Group, held: ExitStack) -> _Job:
     if (run / run_folder.RUN_FILE).is_file():  # a run keeps the documents that it started with
         store = store.as_of(run_folder.read_run(run).store_id)
-    if asked.cache_dir:
-        store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
     settings, target = resolve(asked, store), store.manifest.target
-    device = pick_device(settings.device)
     info = run_folder.RunInfo(
         store_id=store.manifest.id, target=target, drafter=drafter_config(settings, target), settings=settings.binding()
     )
     run_folder.check_destination(run, info, asked.epochs)
-    with sole_writer(run):
-        run_folder.check_destination(run, info, asked.epochs)  # again, now that nobody else can write
-        done = max(run_folder.checkpoint_steps(run), default=0)
-        if done == settings.steps:
-            note(f"{asked.out} is already finished")
-            return done
-        with enough_memory("lower --max-anchors, with a new --out"):
-            trainer = Trainer(store, settings, device)
-            if done:
-                folder = run_folder.checkpoint_folder(run, done)
-                trainer.drafter.load_state_dict(run_folder.read_checkpoint(folder / run_folder.MODEL))
-                trainer.optimizer.restore(run_folder.read_checkpoint(folder / run_folder.OPTIMIZER))
-                note(f"resuming {asked.out} after step {done}")
-            run_folder.write_run(run, info, settings)
-            publish()
-            _loop(trainer, store, run, done, publish)
-    return settings.steps
+    held.enter_context(sole_writer(run))
+    run_folder.check_destination(run, info, asked.epochs)  # again, now that nobody else can write
+    done = checkpoints.latest_whole(run, weights_only=False)
+    checkpoints.set_aside_after(run, done)
+    if done:
+        note(
+            f"{asked.out} is already finished" if done == settings.steps else f"resuming {asked.out} after step {done}"
+        )
+    if settings.rows_per_step % group.size:
+        note(
+            f"warning: some of the {group.size} workers have no row in a round; make --rows-per-step a multiple of that"
+        )
+    return _Job(settings, info, run, done)
 
 
-def _loop(trainer: Trainer, store: Store, run: Path, done: int, publish: Callable[[], None]) -> None:
-    settings = trainer.settings
+def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]) -> Outcome:
+    settings, run, group = job.settings, job.run, trainer.group
     validation = replayable(store, "val", settings.eval_documents) if settings.eval_every else []
-    metrics = Metrics(run / run_folder.METRICS_FILE, settings, done)
-    batches = prefetch(Batches(store, settings), range(done + 1, settings.steps + 1), settings.prefetch)
-    accepted = ""
-    with closing(batches), progress("train", settings.steps, "steps", done) as advance:
-        for fetched in batches:
+    best = group.by_leader(lambda: checkpoints.best_of(run) or (0.0, 0))[0]
+    load, steps = Batches(store, settings, group, trainer.device), range(job.done + 1, settings.steps + 1)
+    with ExitStack() as stack:
+        metrics = Metrics(settings, checkpoints.record_of(run, job.done).get("interval"))
+        if group.leads:
+            metrics.write_to(
+                run / run_folder.METRICS_FILE, job.done, stack.enter_context(tracking(settings, run, job.done))
+            )
+        advance = stack.enter_context(progress("train", settings.steps, "steps", job.done)) if group.leads else None
+        publish()
+        stop, accepted = stack.enter_context(stop_requests()), ""
+        for fetched in stack.enter_context(closing(prefetch(load, steps, settings.prefetch))):
             step, last = fetched.step, fetched.step == settings.steps
             result = trainer.step(step, fetched.value)
             metrics.add(result, fetched)
-            validate = bool(validation) and (last or step % settings.eval_every == 0)
+            scores: dict[str, Any] = {}
             save = last or step % settings.checkpoint_every == 0
-            # A checkpoint always ends an interval, so a resumed run logs what an unbroken one would.
+            validate = bool(validation) and (last or step % settings.eval_every == 0)
             if validate or save or step == 1 or step % settings.log_every == 0:
                 line = metrics.summary(step)
                 if validate:
-                    documents = replay(trainer.drafter, store, validation, trainer.embedding, trainer.head)
-                    found = summarise(documents, settings.block_size)
-                    line |= {"val_acceptance_length": found.acceptance_length, "val_loss": found.loss}
-                    accepted = f"  acceptance {found.acceptance_length:.2f}"
-                metrics.write(line)
-                if save:
-                    files = {
-                        run_folder.MODEL: trainer.drafter.state_dict(),
-                        run_folder.OPTIMIZER: trainer.optimizer.tensors(),
-                    }
-                    run_folder.save_checkpoint(run, step, files, settings.keep_checkpoints)
-                    publish()
-                metrics.restart()
-            advance(1, f"loss {result.loss:.3f}{accepted}")
+                    scores = _validate(trainer, store, validation)
+                    length = scores["val_acceptance_length"]
+                    save, best, accepted = save or length > best, max(best, length), f"  acceptance {length:.2f}"
+                metrics.write(line | scores)
+            # All must stop at the same step, whichever of them got the signal.
+            signals = group.total(torch.tensor([stop.signal, bool(stop.signal)])).tolist()
+            if save or signals[0]:
+                saving.save(trainer, run, step, scores | metrics.unwritten())
+                publish()
+            if signals[0] and not last:
+                return Outcome(step, stop.signal or signals[0] // signals[1])
+            metrics.restart_if_written()
+            if advance:
+                advance(1, f"loss {result.loss:.3f}{accepted}")
+    return Outcome(settings.steps)
+
+
+def _validate(trainer: Trainer, store: Store, members: list[tuple[str, int]]) -> dict[str, Any]:
+    drafter = trainer.plain_drafter()
+
+    def measure() -> dict[str, Any]:
+        assert drafter is not None
+        found = summarise(replay(drafter, store, members, trainer.embedding, trainer.head), drafter.config.block_size)
+        return {"val_acceptance_length": found.acceptance_length, "val_loss": found.loss}
+
+    return trainer.group.by_leader(measure)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from dflash_extract.data.messages import Message
-from dflash_extract.data.template import Template
+from dflash_extract.data.template import ANSWER, USER, Template
 
 Remark = Callable[[str], None]  # tells the user of a change, which is counted by its text
 
@@ -30,7 +30,14 @@ def adapted(messages: list[Message], template: Template, remark: Remark) -> list
     if not can.results and any(each.role == "tool" for each in messages):
         remark("tool results given as the user's, since the template has no such role")
         messages = [Message("user", each.content) if each.role == "tool" else each for each in messages]
-    return messages if can.repeated_roles else _alternating(messages, remark)
+    if can.repeated_roles:
+        return messages
+    messages = alternating(messages, remark)
+    first = int(messages[0].role == "system")
+    if len(messages) > first + 1 and messages[first].role == "assistant" and not template.trial(ANSWER, USER, ANSWER):
+        remark("an opening assistant turn left out, since the template must start with the user")
+        del messages[first]
+    return messages
 
 
 def adapted_message(message: Message, template: Template, remark: Remark) -> Message:
@@ -41,6 +48,9 @@ def adapted_message(message: Message, template: Template, remark: Remark) -> Mes
     if message.reasoning and template.can.reasoning_is_off:
         remark("reasoning left out, since the generation prompt turns it off; see --chat-template-kwargs")
         message = replace(message, reasoning="")
+    if message.calls and message.reasoning and message.content and not template.can.text_beside_reasoned_calls:
+        remark("text beside a tool call joined to its reasoning, since the template takes only one of them")
+        message = replace(message, content="", parts=(), reasoning=f"{message.reasoning}\n\n{message.content}")
     if message.calls and not template.can.calls:
         remark("tool calls left unsupervised, since the template does not write them")
         return replace(message, calls=(), supervised=False)
@@ -82,13 +92,13 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
             yield message
             continue
         for number, call in enumerate(message.calls):
-            silent = Message("assistant", "", supervised=message.supervised)
+            silent = Message("assistant", "", supervised=message.supervised and not message.served.token_ids)
             yield replace(silent if number else message, calls=(call,))
             yield from (each for each in results if each.call_id == call.id)
         yield from (each for each in results if each.call_id not in [call.id for call in message.calls])
 
 
-def _alternating(messages: list[Message], remark: Remark) -> list[Message]:
+def alternating(messages: list[Message], remark: Remark) -> list[Message]:
     result: list[Message] = []
     for message in messages:
         if result and message.role == result[-1].role != "tool" and not result[-1].calls:

@@ -39,6 +39,8 @@ class Completions:
             return _continuation(prompt, self.template.render([*history, message]))
 
         text = rest(answer)
+        if text is None and after == "assistant":
+            return self.alone("user", answer, remark)
         if text is None and self.template.reasoning_key and not answer.reasoning:
             # The prompt may open the reasoning, which the template closes only if there is some.
             text = (rest(replace(answer, reasoning=OTHER)) or "").replace(OTHER, "", 1) or None
@@ -65,10 +67,15 @@ class Completions:
     def _ended(self, text: str, answer: Message, remark: Remark) -> str:
         if answer.reasoning.strip()[:20] not in text:
             remark("reasoning left out, since the template does not write it")
+        if answer.calls and answer.content.strip()[:20] not in text:
+            remark("text beside a tool call left out, since the template does not write it")
+        surplus, missing = self._endings[bool(answer.calls)]
         if answer.served.cut:
+            tail = self.template.trial(USER, ANSWER).rpartition(SAID)[2]
+            text = text.removesuffix(tail)
+            text = text if answer.content else text.rpartition("</think>")[0] or text
             last = (answer.content or answer.reasoning).strip()
             return text[: text.rfind(last) + len(last)] if last and last in text else ""
-        surplus, missing = self._endings[bool(answer.calls)]
         return text.removesuffix(surplus) + missing
 
     @cached_property

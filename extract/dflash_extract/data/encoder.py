@@ -23,6 +23,7 @@ from dflash_shared.errors import DFlashError
 
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
 _MOST_TEMPLATES = 256
+_MANY_MESSAGES = 32
 
 
 @dataclass
@@ -93,8 +94,10 @@ class Encoder:
             yield Tokens(document.ids, np.arange(len(document.ids)) > 0)
         elif self._is_raw(shape):
             prompt = self._begun(shape.messages[0].content)
-            end = self._checkpoint.tokenizer.eos_token or ""
-            text = prompt + "".join(each.content.removesuffix(end) + end for each in shape.messages[1:])
+            # The token that ends the prompt's turns ends this one too.
+            end = next((stop for stop in self._stops if stop in prompt[1:]), self._checkpoint.tokenizer.eos_token or "")
+            said = [each.content for each in shape.messages[1:]]
+            text = prompt + "".join(s.rstrip() if s.rstrip().endswith(self._stops) else s + end for s in said)
             yield self._tokenised(Marked(text, [(len(prompt), len(text))]))
         else:
             yield from self._conversation(shape, remark)
@@ -105,14 +108,21 @@ class Encoder:
         if any(self._special.search(each.content) for each in conversation.messages):
             remark("a special token's text in a message, read as that token as an engine would")
         messages = adapted(conversation.messages, template, remark)
-        turns, with_ids = [], []
+        if tools and not template.can.tools:
+            remark("the list of tools left out, since the template does not write it")
+        turns, with_ids, words, beyond, is_long = [], [], 0, False, len(messages) > _MANY_MESSAGES
         for turn, message in enumerate(messages):
             own = adapted_message(message.regenerated, template, remark) if message.regenerated else message
-            if not turn or own.role != "assistant":
+            if beyond:
+                break
+            # A word is at least one token. An answer beyond the cut is the last that need be looked at.
+            beyond = words > 2 * self._max_length and own.role == "assistant"
+            words += 1 + len(message.split_inline().content.split()) if is_long else 0
+            if not turn or own.role != "assistant" or not own.supervised:
                 continue
             if own.served.token_ids:
                 with_ids.append((turn, own))
-            elif own.supervised and (own.content.strip() or own.reasoning or own.calls):
+            elif own.content.strip() or own.reasoning or own.calls:
                 if own is message:
                     turns.append(turn)
                 else:
@@ -182,6 +192,10 @@ class Encoder:
         return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
     @cached_property
+    def _stops(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self._checkpoint.tokenizer.decode([token]) for token in self._checkpoint.stop_ids)))
+
+    @cached_property
     def _special(self) -> re.Pattern[str]:
         added = self._checkpoint.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
@@ -200,6 +214,11 @@ class Encoder:
                 self._completions.clear()
             text = checkpoint.template_for(conversation.tools)
             template = Template(text, tokenizer.special_tokens_map | conversation.options, checkpoint.today)
-            stops = [stop for token in checkpoint.stop_ids if (stop := tokenizer.decode([token]))]
-            self._completions[key] = Completions(template, stops)
+            if failure := template.failure():
+                if conversation.options != (self._settings.chat_template_kwargs or {}):
+                    raise Unusable("the chat template refuses its options", "correct or remove them", failure)
+                raise DFlashError(
+                    f"the chat template cannot render even one message ({failure}); correct it or its options"
+                )
+            self._completions[key] = Completions(template, self._stops)
         return self._completions[key]

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dflash_extract.data.json_rows import json_rows
-from dflash_extract.data.rows import Row
+from dflash_extract.data.rows import Row, Unusable
 from dflash_extract.data.sources import DataFile
 from dflash_extract.data.tables import table_rows
 from dflash_extract.settings import DataSettings
@@ -105,16 +105,28 @@ def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[Row]:
     else:
         batches = pa.ipc.open_stream(file)
     pieces = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
-    records = (record for piece in pieces for record in piece.to_pylist(maps_as_pydicts="lossy"))
-    return (Row(name, number, _without_nulls(record), "row") for number, record in enumerate(records, 1))
+    records = (record for piece in pieces for record in _records(piece))
+    return (Row(name, number, record, "row") for number, record in enumerate(records, 1))
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls, and a template would print them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(each) for each in value]
+def _records(batch: Any) -> list[dict[str, Any] | Unusable]:
+    try:
+        kind = pa.struct(batch.schema)
+        return [_as_written(each, kind) for each in batch.to_pylist(maps_as_pydicts="lossy")]
+    except (ValueError, OverflowError, RecursionError) as error:
+        if len(batch) == 1:
+            return [Unusable("a value that cannot be read", "correct it or drop its column", reason(error))]
+        return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls, and holds values of mixed types as JSON text."""
+    if isinstance(kind, pa.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _as_written(each, kind[key].type) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and not pa.types.is_primitive(inner := getattr(kind, "value_type", pa.null())):
+        return [_as_written(each, inner) for each in value]
     return value
 
 
@@ -141,8 +153,7 @@ def _encoding(name: str, sample: bytes, asked: str | None) -> str:
     if found != "utf-8" or asked:
         return found if found != "utf-8" else str(asked)
     text = codecs.getincrementaldecoder(found)("surrogateescape").decode(sample)
-    valid = text.encode(errors="ignore")
-    if len(valid) == len(text.encode(errors="surrogateescape")) or not valid.isascii():
+    if len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
         return found
     # Western text has few accented letters in a row, and other scripts have little else.
     if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", sample):

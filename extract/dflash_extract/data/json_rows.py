@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from dflash_extract.data.rows import MAX_ROW_CHARACTERS, Row, Unusable, too_deep, too_long
+from dflash_extract.data.rows import MAX_ROW_CHARACTERS, Row, Unusable, folded, too_deep, too_long
 from dflash_extract.data.shapes import known_columns
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
@@ -19,25 +19,20 @@ def json_rows(name: str, text: IO[str], start: str, settings: DataSettings) -> I
     """start: how the text begins, without leading space."""
     first, _, rest = start.partition("\n")
     wrapper = _WRAPPER.match(start)
-    if wrapper and ((rest.lstrip().startswith("{") and _is_whole(first)) or _is_mapped(wrapper[0], settings)):
-        wrapper = None  # a row with a column of that name
-    if wrapper:
+    whole = _parsed(first)
+    is_row = isinstance(whole, dict) and (rest.strip() or known_columns(settings) & set(map(folded, whole)))
+    if wrapper and not is_row and wrapper[0].split('"')[1] not in known_columns(settings):
         return _spread(name, text, wrapped=True)
     indented = first.strip() == "{" or (rest[:1] in (" ", "\t") and rest.lstrip()[:1] == '"')
-    is_array = start.startswith("[") and not (rest.lstrip().startswith("[") and _is_whole(first))
+    is_array = start.startswith("[") and not (rest.lstrip().startswith("[") and whole is not None)
     return _spread(name, text) if is_array or indented else _lines(name, text)
 
 
-def _is_mapped(opening: str, settings: DataSettings) -> bool:
-    return opening.split('"')[1] in known_columns(settings)
-
-
-def _is_whole(line: str) -> bool:
+def _parsed(line: str) -> Any:
     try:
-        json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return None
 
 
 def lines_of(text: IO[str]) -> Iterator[str | Unusable]:
@@ -65,6 +60,8 @@ def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[Row]:
         gap = _BETWEEN_ROWS.match(buffer, position)[0]  # type: ignore[index]
         line, position, depth = line + gap.count("\n"), position + len(gap), depth + gap.count("[") - gap.count("]")
         if wrapped and not depth:
+            if re.search(r"\[\s*\{", buffer[position:] + text.read(_BLOCK)):
+                raise DFlashError(f"{name} has a second array of objects after line {line}; keep only the rows")
             return
         try:
             value, end = decode(buffer, position)

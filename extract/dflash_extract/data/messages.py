@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_extract.data.rows import Unusable, folded, structured
+from dflash_extract.data.rows import Unusable, folded, is_null, structured
 from dflash_extract.settings import DataSettings
 
 MAX_MESSAGES = 10_000
+_CUT = ("length", "content_filter", "abort")
 _CALL = "function_call"  # ShareGPT's role for an assistant turn whose text is a call
 ROLES = {
     "system": ("system",),
@@ -22,7 +23,9 @@ ROLES = {
 }
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text", "refusal"), ("thinking", "reasoning")
-_INLINE = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.S)
+_MEDIA_PART = re.compile(r"(input_)?(image|audio|video|file)(_url|_embeds)?")
+# The opening tag may have been part of the prompt, and the closing one may have been cut off.
+_INLINE = re.compile(r"\s*<think>(.*?)(?:</think>|\Z)(.*)|(.*?\n)</think>(.*)", re.S)
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,11 @@ class Message:
 
     def split_inline(self) -> "Message":
         """With reasoning that stands in `<think>` tags moved to its own field."""
-        found = None if self.reasoning or "</think>" not in self.content else _INLINE.match(self.content)
-        if not found or "<think>" in found[1]:
+        found = None if self.reasoning or "think>" not in self.content else _INLINE.match(self.content)
+        if not found or "<think>" in (found[3] or ""):
             return self
-        return replace(self, content=found[2].lstrip("\n"), parts=(), reasoning=found[1].strip("\n"))
+        reasoning, content = (each for each in found.groups() if each is not None)
+        return replace(self, content=content.lstrip("\n"), parts=(), reasoning=reasoning.strip("\n"))
 
     def as_openai(self, reasoning_key: str | None = "reasoning_content", *, as_parts: bool = False) -> dict[str, Any]:
         """With only the keys that have a value, since templates test for a key's presence."""
@@ -101,7 +105,7 @@ def read_messages(value: Any, settings: DataSettings) -> list[Message]:
 
 
 def _message(entry: dict[str, Any], roles: Mapping[str, str], mapped: Mapping[Any, str]) -> Message:
-    fields = {folded(key): value for key, value in entry.items() if value is not None}
+    fields = {folded(key): value for key, value in entry.items() if not is_null(value)}
 
     def first(meaning: str, *names: str) -> Any:
         keys = (folded(mapped[meaning]), *names) if meaning in mapped else names
@@ -125,12 +129,16 @@ def _message(entry: dict[str, Any], roles: Mapping[str, str], mapped: Mapping[An
         parts=tuple(texts) if len(texts) > 1 else (),
         reasoning=reasoning if reasoning and isinstance(reasoning, str) else "\n".join(thoughts),
         calls=calls,
-        name=fields.get("name"),
-        call_id=fields.get("tool_call_id"),
+        name=_label(fields.get("name")),
+        call_id=_label(fields.get("tool_call_id")),
         supervised=fields.get("weight", 1) != 0,
-        served=Served(fields.get("token_ids"), fields.get("prompt_token_ids"), fields.get("finish_reason") == "length"),
+        served=Served(fields.get("token_ids"), fields.get("prompt_token_ids"), fields.get("finish_reason") in _CUT),
         regenerated=_message(own, roles, mapped) if isinstance(own, dict) else None,
     )
+
+
+def _label(value: Any) -> str | None:
+    return None if value is None else str(value)
 
 
 def _texts(content: Any, role: str) -> tuple[list[str], list[str]]:
@@ -138,7 +146,11 @@ def _texts(content: Any, role: str) -> tuple[list[str], list[str]]:
     if content is None or isinstance(content, str):
         return [content or ""], []
     parts = content if isinstance(content, list) else [content]
-    is_typed = all(isinstance(part, dict) and ("type" in part or set(part) == {"text"}) for part in parts)
+    kinds = [
+        str(each.get("type", "text" if set(each) == {"text"} else "")) if isinstance(each, dict) else ""
+        for each in parts
+    ]
+    is_typed = bool(parts) and all(kind in _TEXT_PARTS or _MEDIA_PART.fullmatch(kind) for kind in kinds)
     if isinstance(content, int | float) or (role in ("tool", _CALL) and not is_typed):
         return [json.dumps(content, ensure_ascii=False, default=str)], []
     texts: list[str] = []
@@ -147,8 +159,9 @@ def _texts(content: Any, role: str) -> tuple[list[str], list[str]]:
         kind = (
             part.get("type", "text" if "text" in part else next(iter(part), None)) if isinstance(part, dict) else None
         )
-        text = (part.get("text") or part.get(kind) or "") if kind in _TEXT_PARTS + _REASONING_PARTS else None
-        if re.search("image|audio|video|file", str(kind)):
+        keys = ("text", kind, "value", "content") if kind in _TEXT_PARTS + _REASONING_PARTS else ()
+        text = next((part[key] for key in keys if part.get(key) is not None), None)
+        if _MEDIA_PART.fullmatch(str(kind)):
             raise Unusable("images, audio or video", "only text can be used")
         if not isinstance(text, str):
             raise Unusable("content that is not text", "give a string or text parts", f"a part of type {kind!r:.40}")
@@ -166,12 +179,12 @@ def _call(entry: Any) -> Call:
     function = structured(entry.get("function") or entry) if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Unusable("a tool call has no name", 'write {"function": {"name": ..., "arguments": ...}}')
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = parsed if isinstance(parsed := json.loads(arguments), dict) else arguments
     text_or_object = arguments if isinstance(arguments, dict | str) else json.dumps(arguments, default=str)
-    return Call(function["name"], text_or_object, entry.get("id"))
+    return Call(function["name"], text_or_object, _label(entry.get("id")))
 
 
 def _from_call_text(message: Message) -> Message:

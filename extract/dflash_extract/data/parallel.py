@@ -14,8 +14,8 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.data.encoder import Encoded, Encoder
 from dflash_extract.data.rows import Row
 from dflash_extract.settings import DataSettings
-from dflash_extract.team import end_with_parent
 from dflash_shared.errors import DFlashError
+from dflash_shared.processes import end_with_parent
 
 Job = Literal["documents", "prompt"]  # a method of Encoder
 

@@ -69,6 +69,10 @@ def folded(name: object) -> str:
     return _folded(str(name)[:200])
 
 
+def is_null(value: Any) -> bool:
+    return value is None or value != value  # pandas writes a missing value as NaN
+
+
 def structured(value: Any) -> Any:
     """A list or object that a table holds as text, in JSON or as pandas prints it. Anything else as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):

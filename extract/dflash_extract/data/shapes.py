@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.data.messages import Message, read_messages, read_tools
-from dflash_extract.data.rows import Unusable, folded, structured
+from dflash_extract.data.rows import Unusable, folded, is_null, structured
 from dflash_extract.settings import DataSettings
 
 # For each column that `--columns` can map, the names that are recognised without it.
@@ -57,7 +57,7 @@ def known_columns(settings: DataSettings) -> set[str]:
 
 
 def recognise(row: Mapping[str, Any], settings: DataSettings) -> Conversation | Tokens | str:
-    fields = {folded(name): value for name, value in row.items() if value is not None and value not in ("", [])}
+    fields = {folded(name): value for name, value in row.items() if not is_null(value) and value not in ("", [])}
     got = _by_meaning(fields, settings.columns or {})
     if "input_ids" in got and ("loss_mask" in got or "labels" in fields or not got.keys() & set(_KINDS[1:])):
         return _tokens(got, fields)
@@ -87,9 +87,9 @@ def _by_meaning(fields: dict[str, Any], mapped: Mapping[Any, str]) -> dict[str, 
     overruled = set(_KINDS) if got.keys() & set(_KINDS) else set()
     for meaning, names in COLUMNS.items():
         found = [name for name in names if name in fields and name not in taken.values()]
-        if found and meaning not in got and meaning not in overruled:
+        if found and meaning not in taken and meaning not in overruled:
             got[meaning] = fields[found[0]]
-    if "prompt" not in got and "input" in got and "completion" in got and not overruled:
+    if "prompt" not in got | taken and "input" in got and "completion" in got and not overruled:
         got["prompt"] = got.pop("input")
     return got
 
@@ -125,7 +125,11 @@ def _prompt(got: dict[str, Any], settings: DataSettings) -> list[Message]:
 def _completion(got: dict[str, Any], settings: DataSettings) -> list[Message]:
     if "completion" not in got:
         return []
-    answer = {"role": "assistant", "reasoning_content": got.get("reasoning")}
+    # In some data sets the column says only whether the answer reasons.
+    is_text = folded(got.get("reasoning")) not in ("on", "off", "true", "false") and "</think>" not in str(
+        got["completion"]
+    )
+    answer = {"role": "assistant", "reasoning_content": got.get("reasoning") if is_text else None}
     given = _as_messages(got["completion"], settings)
     return given or read_messages([answer | {"content": _text(got["completion"], "completion")}], settings)
 

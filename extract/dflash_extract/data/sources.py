@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -64,7 +65,7 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
 
 
 def _local_or_hub(entry: str, settings: DataSettings) -> list[DataFile]:
-    path = Path(entry).expanduser()
+    path = Path(os.path.expanduser(entry))
     if path.is_dir():
         return _folder(path, settings)
     if path.is_file():
@@ -76,9 +77,9 @@ def _local_or_hub(entry: str, settings: DataSettings) -> list[DataFile]:
         if not matches:
             raise DFlashError(f"--data {entry} matches no file; check the pattern")
         files = [each for each in matches if each.is_file()]
-        named = [each for each in files if _is_data(each.name)] or files
-        folders = [file for each in matches if each.is_dir() and not files for file in _folder(each, settings)]
-        return [DataFile(str(each), each) for each in named] + folders
+        named = _data_among(files, entry, also=".txt") or files
+        folders = [each for each in matches if each.is_dir() and "**" not in entry]
+        return [DataFile(str(each), each) for each in named] + [f for each in folders for f in _folder(each, settings)]
     hub = _HUB_ID.fullmatch(entry)
     if hub and not _DATA_NAME.search(hub[1]) and not Path(path.parts[0]).is_dir():
         return _dataset(hub[1], hub[2], hub[3] or settings.data_config, hub[4] or settings.data_split)
@@ -89,7 +90,7 @@ def _remote(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFil
     magic = re.search(r"[^/]*[*?\[]", url)
     root, pattern = (url[: magic.start()], url[magic.start() :]) if magic else (url, "")
     ending = PurePosixPath(pattern.replace("**", "*")).name or "*"
-    local = copies.enter_context(for_reading(root, lambda key: not key or PurePosixPath(key).match(ending)))
+    local = copies.enter_context(for_reading(root, None, lambda key: not key or PurePosixPath(key).match(ending)))
     found = _local_or_hub(f"{glob.escape(str(local))}/{pattern}" if pattern else str(local), settings)
     return [DataFile(each.name.replace(str(local), root.rstrip("/")), each.place) for each in found]
 
@@ -100,11 +101,15 @@ def _folder(folder: Path, settings: DataSettings) -> list[DataFile]:
     if settings.data_config or settings.data_split:
         return _dataset(str(folder.absolute()), None, settings.data_config, settings.data_split)
     shown = (each for each in folder.rglob("*") if not any(p.startswith(".") for p in each.relative_to(folder).parts))
-    return [DataFile(str(each), each) for each in sorted(shown) if each.is_file() and _is_data(each.name)]
+    return [DataFile(str(each), each) for each in _data_among(sorted(filter(Path.is_file, shown)), str(folder))]
 
 
-def _is_data(name: str) -> bool:
-    return bool(_DATA_NAME.search(name)) and name not in _NOT_DATA
+def _data_among(files: list[Path], entry: str, also: str | None = None) -> list[Path]:
+    files = [each for each in files if each.name not in _NOT_DATA and not re.match("README|LICEN[SC]E", each.name)]
+    others = {each for each in files if not _DATA_NAME.search(each.name) and each.suffix != also}
+    if others and len(others) < len(files):
+        note(f"{entry}: passing over {len(others):,} files of other kinds, such as {min(others)}")
+    return [each for each in files if each not in others]
 
 
 def _saved(folder: Path, split: str | None) -> list[DataFile]:

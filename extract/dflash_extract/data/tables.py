@@ -12,20 +12,15 @@ from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
 _SEPARATORS = ",\t;|"
-_TITLE_LINES = 30
+_TITLE_LINES, _TITLE_GAP = 30, 2
 
 
 def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: bool) -> Iterator[Row]:
     """else_lines: without a header, each line is a row of plain text."""
     lines = _whole_lines(name, text)
     head, known = list(islice(lines, _TITLE_LINES)), known_columns(settings)
-    # The header is the line that names most columns, the earliest such.
-    count, above, separator = max(
-        ((len(known & set(_names(line, each))), at, each) for at, line in enumerate(head) for each in _SEPARATORS),
-        key=lambda found: found[0],
-        default=(0, 0, ","),
-    )
-    if count > else_lines:
+    if header := _header(head, known, strict=else_lines):
+        above, separator = header
         return _cells(name, chain(head[above:], lines), above, separator)
     if else_lines or not "".join(head).strip():
         numbered = enumerate(chain(head, lines), 1)
@@ -35,6 +30,23 @@ def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: 
         f"{name} has no header with a known column (it begins {first[:80]!r}); "
         "add a header such as prompt,completion, or map yours with --columns prompt=NAME,completion=NAME"
     )
+
+
+def _header(head: list[str], known: set[str], *, strict: bool) -> tuple[int, str] | None:
+    """Its line and separator: the first line to name a column, unless that is a title just above a better one."""
+    found, since, quotes = None, 0, 0
+    for at, line in enumerate(head):
+        count, separator = max(
+            ((len(known & set(_names(line, each))), each) for each in _SEPARATORS), key=lambda t: t[0]
+        )
+        if strict and line.strip():  # prose must not pass for a header
+            is_header = count > 1 and (separator == "\t" or count == len(_names(line, separator)))
+            return (at, separator) if is_header else None
+        if count > 1 and not quotes % 2 and since <= _TITLE_GAP:
+            return at, separator
+        found = found or ((at, separator) if count else None)
+        since, quotes = since + bool(found and line.strip(_SEPARATORS + " \n")), quotes + line.count('"') * bool(found)
+    return found
 
 
 def _whole_lines(name: str, text: IO[str]) -> Iterator[str]:

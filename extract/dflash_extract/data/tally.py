@@ -88,7 +88,7 @@ def tallying(settings: DataSettings) -> Iterator[Tally]:
     if settings.unusable_list is None:
         yield Tally(settings.max_unusable, None)
         return
-    with for_writing(settings.unusable_list, is_file=True) as (file, publish):
+    with for_writing(settings.unusable_list) as (file, publish):
         if file.is_file():
             with file.open("rb") as earlier:
                 line = earlier.readline(1 << 16)

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from dflash_extract.data.messages import Call, Message
 from dflash_extract.data.rows import Unusable
-from dflash_shared.errors import DFlashError, reason
+from dflash_shared.errors import reason
 
 ASKED, SAID, OTHER = "Qzq1Qzq", "Qzq2Qzq", "Qzq3Qzq"  # text that no template has, and none would alter
 USER, ANSWER = Message("user", ASKED), Message("assistant", SAID)
@@ -33,6 +33,8 @@ class Abilities:
     calls: bool
     parallel_calls: bool
     raw_arguments: bool  # arguments that are not JSON are written as they are
+    text_beside_reasoned_calls: bool
+    tools: bool
     results: bool
     reasoning_is_off: bool  # the generation prompt leaves no room for it
 
@@ -49,7 +51,26 @@ class Template:
         key, (takes_parts, needs_parts) = self.reasoning_key, self._parts
         as_parts = [needs_parts or (takes_parts and bool(each.parts)) for each in messages]
         given = [each.as_openai(key, as_parts=parts) for each, parts in zip(messages, as_parts, strict=True)]
-        return self._render(given, tools, prompt)
+        try:
+            return self._render(given, tools, prompt)
+        except Unusable:  # the API lets a tool go without a description, and some templates do not
+            functions = [each.get("function") for each in tools or ()]
+            if all(not isinstance(each, dict) or "description" in each for each in functions):
+                raise
+            described = [
+                {"type": "function", "function": {"description": ""} | each}
+                for each in functions
+                if isinstance(each, dict)
+            ]
+            return self._render(given, described, prompt)
+
+    def failure(self) -> str | None:
+        """Why it cannot render even one message, if it cannot."""
+        try:
+            self.trial(USER, prompt=True) or self.render([USER], prompt=True)
+        except Unusable as error:
+            return error.detail
+        return None
 
     def trial(self, *messages: Message, prompt: bool = False) -> str:
         """Empty if the template refuses."""
@@ -80,6 +101,8 @@ class Template:
             calls=shows(USER, CALLING, text=SAID),
             parallel_calls=shows(USER, Message("assistant", "", calls=(*CALLING.calls, second))),
             raw_arguments=shows(USER, Message("assistant", "", calls=(raw,)), text='{"cut'),
+            text_beside_reasoned_calls=bool(self.trial(USER, replace(CALLING, content=OTHER, reasoning=OTHER))),
+            tools="tools" in self._text,
             results=shows(USER, CALLING, RESULT, ANSWER),
             reasoning_is_off=bool(self.reasoning_key) and not (reasoned.startswith(prompt) or opens_reasoning(prompt)),
         )
@@ -88,13 +111,6 @@ class Template:
     def _parts(self) -> tuple[bool, bool]:
         """Whether it takes content as a list of parts, and whether it takes nothing else."""
         plain, listed = (self._trial([USER.as_openai(as_parts=each)], True) for each in (False, True))
-        if not plain and not listed:
-            try:
-                self._render([USER.as_openai()], None, True)
-            except Unusable as error:
-                raise DFlashError(
-                    f"the chat template cannot render even one message ({error.detail}); correct it or its options"
-                ) from None
         takes = ASKED in listed and not any(f"{quote}text{quote}" in listed for quote in "'\"")
         return takes, takes and ASKED not in plain
 

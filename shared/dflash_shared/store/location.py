@@ -23,7 +23,7 @@ class Location:
         self.before_write = before_write  # a lock's chance to object, here and in the locations below
         text = os.fspath(path)
         self._parent: tuple[Location, str] | None = None
-        self.folder = None if is_remote(text) else Path(text).expanduser()
+        self.folder = None if is_remote(text) else Path(os.path.expanduser(text))
         self.path: Path | str = self.folder or text.rstrip("/")
 
     def __str__(self) -> str:
@@ -44,8 +44,7 @@ class Location:
                 return tensorstore.KvStore.open({"driver": "file", "path": f"{self.folder.resolve()}/"}).result()
             # A wrong endpoint should fail at once. Patience is for a server that has answered before.
             _open_s3(str(self), attempts=2).read("zarr.json").result()
-            attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
-            return _open_s3(str(self), int(attempts) if attempts.isdigit() else _ATTEMPTS)
+            return _open_s3(str(self), s3_attempts())
 
     def read(self, key: str) -> bytes | None:
         return self.read_version(key)[0]
@@ -81,6 +80,11 @@ class Location:
             cure = "check the path and its disk" if self.folder else "check the bucket and the AWS_ settings"
             where = f"{self}/{key}".rstrip("/")
             raise DFlashError(f"cannot {verb} {where} ({_cause(error)}); {cure}, then repeat the command") from None
+
+
+def s3_attempts() -> int:
+    attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+    return int(attempts) if attempts.isdecimal() else _ATTEMPTS
 
 
 def is_unreachable(error: ValueError) -> bool:

@@ -28,6 +28,15 @@ class Part:
         if stamps is None:
             raise Damage(location, records.record_key(records.PLAN))
         self.plan_stamps = stamps
+        # What its states were encoded with. Tables fitted again, on another device, would decode them to noise.
+        self.tables_id: str = first.tables_id if first else records.tables_id(stamps)
+        if (
+            first
+            and (records.read_record(location, records.PLAN) or {}).get("tables", self.tables_id) != self.tables_id
+        ):
+            raise DFlashError(
+                f"{location} was encoded with other tables than the store has now; delete and append it again"
+            )
         self._arrays: dict[str, Any] = {}
         self._index: dict[str, np.ndarray] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}

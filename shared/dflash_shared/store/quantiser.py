@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_GPU_VALUES = 1 << 25  # about 1 GB of temporaries beside the target
 _CACHED_VALUES = 1 << 17  # on a CPU, pieces that stay in its cache encode several times faster
 _GRID, _REACH = 1 << 14, 6.0  # a table over this range finds a level several times faster than a search
 
@@ -36,7 +37,7 @@ class Quantiser:
         self._tables["by_byte"] = levels
 
     def encode(self, vectors: Tensor) -> Tensor:
-        rows = len(vectors) if vectors.is_cuda else _CACHED_VALUES // math.prod(vectors.shape[1:])
+        rows = (_GPU_VALUES if vectors.is_cuda else _CACHED_VALUES) // math.prod(vectors.shape[1:])
         return torch.cat([self._encode(each) for each in vectors.split(max(rows, 1))])
 
     def _encode(self, vectors: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ def _pack(groups: Tensor, by_cell: Tensor) -> Tensor:
 def nearest(points: Tensor, codebook: Tensor) -> Tensor:
     """points: [n, size]. codebook: [256, size]. Returns each point's row of it, as a byte."""
     offset, found = codebook.square().sum(1) / -2, []
-    for chunk in points.split(1 << 20 if points.is_cuda else 1 << 9):  # 1 GB of scores, or what a CPU's cache holds
+    for chunk in points.split(1 << 18 if points.is_cuda else 1 << 9):  # 256 MB of scores, or what a CPU's cache holds
         scores = (chunk @ codebook.T).add_(offset)
         # NumPy's search is vectorised, and torch's on a CPU is not.
         found.append((torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)).byte())

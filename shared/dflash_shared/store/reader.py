@@ -101,7 +101,7 @@ class Store:
         states = part.manifest.state_arrays(split, layers)
         names = (*layout.PLANNED, *states, *extras)
         fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
-        key = f"{part.manifest.id} {split} {entry['start']} {' '.join(names)}"
+        key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
         got = self._cache.get(key, fetch) if self._cache else fetch()
         return Document(
             split=split,

@@ -17,6 +17,9 @@ class Damage(DFlashError):
     def __init__(self, location: Location, key: str) -> None:
         super().__init__(f"{location}/{key} is missing or damaged; to repair it, {repeat_command(location)}")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DFlashError, self.args  # as it passes to another process
+
 
 def repeat_command(part: Location) -> str:
     if re.search(r"appended.\d+$", str(part)):
@@ -31,6 +34,10 @@ def checksum(content: bytes) -> str:
 
 def stamp(content: bytes) -> list[Any]:
     return [len(content), checksum(content)]
+
+
+def tables_id(plan: Stamps) -> str:
+    return checksum(" ".join(plan[key][1] for key in sorted(plan) if re.match("codec/.*/c/", key)).encode())
 
 
 def shard_record(split: str, shard: int) -> str:

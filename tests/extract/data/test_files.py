@@ -152,6 +152,30 @@ def test_fields_may_differ_in_type_and_gain_no_nulls(tmp_path):
     assert [row.fields() for row in rows_of(tmp_path / "a.parquet")] == rows
 
 
+def test_columns_that_datasets_holds_as_json_are_parsed(tmp_path):
+    rows = [chat("q", "a"), chat([{"type": "text", "text": "q"}], '"a"')]
+    features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))
+    encoded = [{"messages": [m | {"content": json.dumps(m["content"])} for m in row["messages"]]} for row in rows]
+    both = datasets.Dataset.from_list(encoded, features=features)
+    both.save_to_disk(tmp_path / "saved")
+    both.to_parquet(tmp_path / "a.parquet")
+    assert pairs_of(tmp_path / "saved") == pairs_of(tmp_path / "a.parquet") == [("q", "a"), ("q", '"a"')]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "last"),
+    [
+        ("a.csv", 'text\n"See:\n| Input | Output |"\nend\n', {"text": "end"}),
+        ("a.csv", 'prompt,completion\n"id, context, question, answer",a\nq,b\n', {"prompt": "q", "completion": "b"}),
+        ("a.txt", "The parts are, input, output, and state\nend\n", {"text": "end"}),
+        ("a.jsonl", '{"text": "first"}\n{"items": [{}], "text": "end"}', {"items": [{}], "text": "end"}),
+    ],
+)
+def test_data_that_looks_like_a_header_is_data(name, content, last, tmp_path):
+    _, second = rows_of(saved(tmp_path, name, content))
+    assert second.fields() == last
+
+
 def test_an_overlong_line_costs_only_its_own_row(tmp_path, monkeypatch):
     monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 100)
     rows = rows_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
@@ -185,6 +209,7 @@ def test_a_saved_dataset_and_its_splits(tmp_path):
         ("a.json", json.dumps(ROWS)[:-1], "never closed"),
         ("a.json", "[" * 100_000 + "{", "is never closed|nested|not valid JSON"),
         ("a.csv", table() + '"open,a\nb,c\n', "line 6: a quote is out of place"),
+        ("a.json", json.dumps({"examples": ROWS, "data": ROWS}), "a second array"),
         ("a.csv", "query,reply\nq,a\n", "--columns prompt=NAME"),
         ("a.csv", "prompt,Prompt\nq,a\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),

@@ -109,7 +109,7 @@ def test_the_messages_rendered_grow_linearly_with_the_turns(masker, name, option
 @pytest.mark.parametrize("name", ["qwen3_6", "gptoss", "gemma4_v10", "deepseek_r1_distill"])
 def test_reasoning_is_the_same_under_any_key_or_inline(masker, name):
     forms = [{"content": "4", key: "Add."} for key in ("reasoning_content", "reasoning", "thinking")]
-    forms += [{"content": "<think>\nAdd.\n</think>\n\n4"}, {"content": "Add.</think>4"}]
+    forms += [{"content": "<think>\nAdd.\n</think>\n\n4"}, {"content": "Add.\n</think>4"}]
     forms += [{"content": [{"type": "thinking", "thinking": "Add."}, {"type": "text", "text": "4"}]}]
     rows = ({"messages": [user("2+2?"), {"role": "assistant"} | form], "enable_thinking": True} for form in forms)
     (answer,) = {answers(masker(name)(row))[0] for row in rows}
@@ -167,6 +167,31 @@ def test_the_date_is_the_runs_own(name, printed, tmp_path):
     masker = Masker(model_with(name, tmp_path))
     masker.checkpoint.today = date(2031, 2, 3)
     assert printed in masker(CONVERSATIONS["system"])[0] and masker.checkpoint.template_date == "2031-02-03"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "gptoss"])
+@pytest.mark.parametrize(("content", "end"), [("<think>\nthink", "think"), ("e", "e")])
+def test_an_answer_that_was_cut_ends_with_its_own_text(masker, name, content, end):
+    (answer,) = answers(masker(name)({"messages": [user("?"), said(content) | {"finish_reason": "length"}]}))
+    assert answer.replace(">", "\n").split("\n")[-1] == end
+    assert ("</think>" in answer or "final" in answer) == (end == "e")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_awkward_but_valid_conversations_keep_their_answers(masker, name):
+    bare_tool = {"name": "weather", "parameters": {"type": "object", "properties": {}}}
+    call = said("Wait.", "Look it up.", ["Oslo"])
+    messages = [said("Welcome."), user("?"), call, result({"type": "profile"}), said("Cold.")]
+    documents = masker(name)({"messages": messages, "tools": [bare_tool]})
+    assert "Cold." in answers(documents)[-1] and "profile" in documents[-1]
+    assert len(answers(documents)) == (1 if name in NO_TOOLS else 2)
+
+
+def test_answers_far_beyond_the_cut_are_never_rendered(masker, monkeypatch):
+    short, render, counts = Masker(masker("qwen3").checkpoint.name, max_length=64), Template.render, []
+    monkeypatch.setattr(Template, "render", lambda self, m, *a, **k: counts.append(len(m)) or render(self, m, *a, **k))
+    messages = [each for n in range(1000) for each in (user(f"Say {n}"), said(f"{n}."))]
+    assert short({"messages": messages}) == short({"messages": messages[:30]}) and max(counts) < 100
 
 
 def test_a_target_that_ends_its_turn_with_the_next_header_learns_that_token(masker):

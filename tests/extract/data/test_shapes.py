@@ -36,7 +36,9 @@ def with_template(target, folder, text):
         {"messages": [user([{"type": "text", "text": "q"}]), said(["a"]) | {"tool_calls": None}], "images": []},
         {"instruction": "q", "input": "", "output": "a", "text": "another rendering"},
         {"prompt": "q", "completion": "a"},
-        {"input": "q", "output": "a"},
+        {"input": "q", "output": "a", "reasoning": "off"},
+        {"instruction": "q", "input": float("nan"), "system": float("nan"), "output": "a"},
+        {"messages": [user([{"type": "text", "value": "q"}]), said("a")]},
         {"prompt": [user("q")], "completion": [said("a")]},
     ],
 )
@@ -47,6 +49,7 @@ def test_each_shape_gives_the_same_document(masker, row):
 def test_flags_map_other_columns_and_roles(target):
     pair = Masker(target, columns=["prompt=Query,completion=reply"])
     assert pair({"query": "q", "reply": "a"} | chat("other", "other")) == PLAIN
+    assert "no supervised" in pair.encode({"query": "q", "reply": "", "response": "rejected"}).fault.cause
     turns = Masker(target, columns=["messages=log", "role=who,content=says"], roles=["client=user,agent=assistant"])
     assert turns({"log": [{"who": "client", "says": "q"}, {"who": "Agent", "says": "a"}]}) == PLAIN
 
@@ -70,7 +73,7 @@ def test_sharegpts_tool_roles_are_calls_and_results(tmp_path):
 
 
 def test_turns_that_are_marked_or_in_the_prompt_or_empty_are_context(masker):
-    weighted = [user("q"), said("no") | {"weight": 0}, user("q"), said(""), user("q"), said("yes")]
+    weighted = [user("q"), said("no") | {"weight": 0, "token_ids": [5]}, user("q"), said(""), user("q"), said("yes")]
     in_prompt = {"prompt": [user("q"), said("no"), user("q")], "completion": "yes"}
     assert answers(masker({"messages": weighted})) == answers(masker(in_prompt)) == ["yes<|end|>"]
 
@@ -126,7 +129,7 @@ def test_without_a_template_pairs_and_text_work_with_one_bos(tmp_path):
 
 
 def test_a_prompt_that_is_rendered_already_is_not_rendered_again(masker):
-    assert masker({"prompt": HEADER, "completion": "a"}) == PLAIN
+    assert masker({"prompt": HEADER, "completion": "a"}) == masker({"prompt": HEADER, "output": "a<|end|>\n"}) == PLAIN
 
 
 def test_padding_that_is_the_end_token_goes_by_the_attention_mask(masker):

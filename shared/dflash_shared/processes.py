@@ -1,0 +1,30 @@
+"""What both stages need to know of the processes around them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+
+
+def launched_rank() -> tuple[int, int]:
+    """This process's rank and the number of processes, as torchrun sets them."""
+    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def end_with_parent() -> None:
+    """For a child process, which also leaves Ctrl-C to its parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def follow() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def how_it_ended(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

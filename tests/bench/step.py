@@ -1,0 +1,182 @@
+"""A training step beside SpecForge's and speculators'. docs/results.md reports it.
+
+    python tests/bench/step.py [--profile] SHAPE ...
+
+All take the same drafter, documents, anchors, cross-entropy, fused AdamW and precision, each in a process
+of its own. Ours reads, decodes and noises its rows; the others get theirs ready on the device.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import peers
+from synthetic import synthetic_store
+
+from dflash_shared import open_store
+from dflash_shared.devices import pick_device
+from dflash_train import batches
+from dflash_train.precision import compute_dtype
+from dflash_train.prefetch import prefetch
+from dflash_train.resolve import drafter_config, resolve
+from dflash_train.settings import TrainSettings
+from dflash_train.step import Trainer
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+WARM, TIMED = (2, 6) if DEVICE.type == "cuda" else (1, 3)
+
+
+def qwen_27b(divisor):
+    """The published drafter for Qwen3.6-27B, with all sizes but depth, block and head size divided."""
+    sizes = {"intermediate_size": 17408, "num_heads": 32, "num_kv_heads": 8, "sliding_window": 2048}
+    sizes |= {"token_budget": 8192, "max_anchors": 512}
+    fixed = {"num_draft_layers": 5, "sliding_layers": 4, "block_size": 16, "head_dim": 128}
+    store = {"width": 5120 // divisor, "vocab": 248320 // divisor, "length": 2048 // divisor}
+    return store, fixed | {name: size // divisor for name, size in sizes.items()}
+
+
+SMALL = {"num_draft_layers": 2, "block_size": 8, "intermediate_size": 1536, "token_budget": 1000, "max_anchors": 160}
+SHAPES = {
+    "small": ({"width": 576, "vocab": 49152, "length": 200}, SMALL),
+    "large": qwen_27b(1),
+    "large/8": qwen_27b(8),
+    "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
+}
+
+
+def even_anchors(documents, max_anchors, seed, step):
+    """As many in each document, so that SpecForge has no padding, and none that speculators would leave out."""
+    generator = torch.Generator().manual_seed(step)
+    count = max_anchors // len(documents)
+    return [torch.randperm(len(each.tokens) - 16, generator=generator)[:count].sort().values for each in documents]
+
+
+def needed_flops(row, config, vocab):
+    """Forward and backward. The head and `fc` need no gradient by one of their two inputs."""
+    blocks, width, queries = row.blocks, config.width, config.num_heads * config.head_dim
+    keys, slots, tokens = 2 * config.num_kv_heads * config.head_dim, blocks.tokens.numel(), len(blocks.positions)
+    total = 4 * len(row.slots) * width * vocab + 4 * tokens * len(config.layers) * width**2
+    for window in config.windows:
+        seen = (blocks.anchors[:, None] - blocks.first_context(window)).clamp(min=0).sum()
+        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(window).sum())
+        total += 6 * slots * width * (2 * queries + keys + 3 * config.intermediate_size)
+        total += 6 * tokens * width * keys + 12 * seen * queries
+    return total
+
+
+def now():
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def matmul_rate():
+    size, times = 8192 if DEVICE.type == "cuda" else 2048, []
+    one, result = (torch.randn(size, size, device=DEVICE, dtype=compute_dtype(DEVICE)) for _ in range(2))
+    for _ in range(8):
+        began = now()
+        torch.mm(one, one, out=result)
+        times.append(now() - began)
+    return 2 * size**3 / statistics.median(times)
+
+
+def peak_bytes():
+    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
+
+
+def measure(name, path, flags, profile):
+    if name == "speculators" and DEVICE.type == "cpu":
+        torch._dynamo.config.disable = True
+    store = open_store(path)
+    fixed = {"store": path, "out": "unused", "steps": 100, "loss": "ce", "optimizer": "adamw", "weighting": "decay"}
+    settings = resolve(TrainSettings(**fixed, **flags, rows_per_step=1), store)
+    config, steps = drafter_config(settings, store.manifest.target), range(1, WARM + TIMED + 1)
+    with mock.patch.object(batches, "sample_anchors", even_anchors):
+        load, seconds, waited, result = batches.Batches(store, settings), [], 0.0, {}
+        if name == "ours":
+            trainer = Trainer(store, settings, pick_device(DEVICE.type))
+            began = now()
+            for fetched in prefetch(batches.Batches(store, settings, device=trainer.device), steps, settings.prefetch):
+                trainer.step(fetched.step, fetched.value)
+                seconds.append(now() - began)
+                began, waited = now(), waited + fetched.waited * (fetched.step > WARM)
+        else:
+            peer = {"specforge": peers.SpecForge, "speculators": peers.Speculators}[name](
+                store, settings, config, DEVICE
+            )
+            optimizer = torch.optim.AdamW(peer.parameters, 1e-5, fused=True)
+            for step in steps:
+                loss = peer.loss_of(*load(step))
+                began = now()
+                peers.optimise(peer.parameters, optimizer, loss())
+                seconds.append(now() - began)
+        result["peak"] = peak_bytes()
+        if profile and name == "ours":
+            result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
+        rows = [row for step in steps[WARM:] for row in load(step)]
+    flops = sum(needed_flops(row, config, store.manifest.target.vocab_size) for row in rows)
+    counts = {"slots": sum(len(row.slots) for row in rows), "flops": flops, "rate": matmul_rate()}
+    return result | counts | {"seconds": sum(seconds[WARM:]), "waited": waited}
+
+
+def profile_of(step):
+    with torch.profiler.profile() as profiler:
+        step()
+    key = "self_device_time_total" if DEVICE.type == "cuda" else "self_cpu_time_total"
+    times = {each.key: getattr(each, key) for each in profiler.key_averages() if each.device_type.name == "CPU"}
+    return {name: round(times[name] / sum(times.values()), 3) for name in sorted(times, key=times.get)[:-13:-1]}
+
+
+def in_new_process(work, *arguments, **flags):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments, **flags).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
+    parser.add_argument("--rounds", type=int, default=2, help="times that each takes its turn")
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--trainers", nargs="+", default=["ours", "specforge", "speculators"])
+    options = parser.parse_args()
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for shape in options.shapes:
+        sizes, flags = SHAPES[shape]
+        with tempfile.TemporaryDirectory() as folder:
+            # In a process of its own, since a child's peak memory starts at its parent's.
+            path = in_new_process(
+                synthetic_store, Path(folder), layers=5, codec="int4", shards=2, documents_per_shard=20, **sizes
+            )
+            runs = {name: [] for name in options.trainers}
+            for name in options.trainers * options.rounds:
+                try:
+                    runs[name].append(in_new_process(measure, name, path, flags, options.profile))
+                except torch.OutOfMemoryError:
+                    print(json.dumps({"shape": shape, "trainer": name, "out_of_memory": True}), flush=True)
+        rate = statistics.median(run["rate"] for own in runs.values() for run in own)
+        for name, own in filter(lambda item: item[1], runs.items()):
+            seconds, slots, flops, waited = (
+                sum(run[k] for run in own) for k in ("seconds", "slots", "flops", "waited")
+            )
+            line = {"shape": shape, "trainer": name, "step_seconds": [run["seconds"] / TIMED for run in own]}
+            line |= {"slots_per_second": slots / seconds, "matmul_gflops": rate / 1e9, "share": flops / seconds / rate}
+            line |= {"peak_mb": max(run["peak"] for run in own) / 1e6, "waiting": waited / seconds}
+            print(json.dumps(line | {"profile": own[-1].get("profile")}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

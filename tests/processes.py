@@ -1,0 +1,15 @@
+"""For child processes of tests. It imports little, so that they start quickly."""
+
+import sys
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def run_command(words):
+    import torch
+
+    from dflash_train.cli import app
+
+    torch.set_num_threads(1)
+    app(words)

@@ -1,0 +1,133 @@
+"""A run's checkpoints: safetensors, and a JSON record with their checksums. Each appears whole or not at all."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.files import PARTIAL, sync, write_atomically
+from dflash_shared.terminal import note
+from dflash_train.run_folder import RUN_VERSION
+
+MODEL, OPTIMIZER, SHARDED_OPTIMIZER, RECORD = "model.safetensors", "optimizer.safetensors", "optimizer", "record.json"
+
+
+def steps_of(run: Path) -> list[int]:
+    names = (folder.name.removeprefix("step-") for folder in run.glob("checkpoints/step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def folder_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:07d}"
+
+
+def is_not_optimizer(key: str) -> bool:
+    return not key.endswith(OPTIMIZER) and f"/{SHARDED_OPTIMIZER}/" not in key
+
+
+def record_of(run: Path, step: int) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder_of(run, step) / RECORD).read_bytes()))
+    return {}
+
+
+def best_of(run: Path) -> tuple[float, int] | None:
+    """The highest validation acceptance length among the checkpoints, and its step."""
+    scores = ((record_of(run, step).get("val_acceptance_length"), step) for step in steps_of(run))
+    return max(((score, step) for score, step in scores if isinstance(score, float)), default=None)
+
+
+def begin(run: Path) -> Path:
+    """An empty folder for the next checkpoint's files."""
+    partial = run / "checkpoints" / PARTIAL
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def commit(run: Path, step: int, facts: dict[str, Any], keep: int) -> None:
+    """A folder gets its final name when it is whole, and loses it before it is taken apart."""
+    partial = run / "checkpoints" / PARTIAL
+    files = sorted(each for each in partial.rglob("*") if each.is_file())
+    for file in files:
+        sync(file)
+    checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+    write_atomically(partial / RECORD, json.dumps({"format_version": RUN_VERSION, "files": checksums} | facts))
+    partial.rename(folder_of(run, step))
+    best = best_of(run)
+    for old in steps_of(run)[:-keep]:
+        if not best or old != best[1]:
+            shutil.rmtree(folder_of(run, old).rename(partial))
+
+
+def latest_whole(run: Path, *, weights_only: bool) -> int:
+    """0 if there is no checkpoint."""
+    faults = []
+    for step in reversed(steps_of(run)):
+        if fault := damaged_file(run, step, weights_only=weights_only):
+            faults.append(fault)
+            continue
+        for fault in faults:
+            note(f"warning: {fault} is missing or damaged; using step {step}")
+        return step
+    if faults:
+        raise DFlashError(f"{faults[0]} is missing or damaged, and no other checkpoint is whole; restore or remove it")
+    return 0
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """Damaged checkpoints make way for those that will replace them, and are not deleted."""
+    for later in (each for each in steps_of(run) if each > step):
+        aside = folder_of(run, later).with_suffix(".damaged")
+        shutil.rmtree(aside, ignore_errors=True)
+        folder_of(run, later).rename(aside)
+
+
+def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
+    folder, checksums = folder_of(run, step), record_of(run, step).get("files")
+    if not isinstance(checksums, dict) or MODEL not in checksums:
+        if (folder / RECORD).exists():
+            return folder / RECORD
+        checksums = dict.fromkeys((MODEL, OPTIMIZER))  # without a record, only the files' structure can be checked
+    for name in [MODEL] if weights_only else checksums:
+        try:
+            with safe_open(folder / name, "pt"):
+                if checksums[name] not in (None, _checksum(folder / name)):
+                    return folder / name
+        except (SafetensorError, OSError):
+            return folder / name
+    return None
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    on_host = {name: each.detach().cpu().contiguous() for name, each in tensors.items()}
+    try:
+        save_file(on_host, file, metadata or {"format_version": str(RUN_VERSION)})
+    except SafetensorError as error:
+        raise DFlashError(f"{file} cannot be written ({error}); free some space and repeat the command") from None
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private, and a server must read it
+    sync(file)
+
+
+def read_tensors(file: Path, cure: str = "restore it") -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (SafetensorError, FileNotFoundError):
+        raise DFlashError(f"{file} is missing or damaged; {cure}") from None
+
+
+def _checksum(file: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with file.open("rb") as content:
+        while block := content.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()

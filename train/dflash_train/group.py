@@ -1,0 +1,70 @@
+"""The processes that train together. One process alone is a group too, and needs no communication."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from dflash_shared.errors import DFlashError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes the run's files and talks to the user."""
+        return self.rank == 0
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """Summed over the processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def spread(self, tensor: Tensor, owner: int = 0) -> Tensor:
+        """The owner's values, in place."""
+        if self.size > 1:
+            dist.broadcast(tensor, owner)
+        return tensor
+
+    def by_leader(self, work: Callable[[], T]) -> T:
+        """Only the leader does the work, and all get its result or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        try:
+            outcome = [work() if self.leads else None]
+        except DFlashError as error:
+            outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], DFlashError):
+            raise outcome[0]
+        return outcome[0]
+
+
+ALONE = Group()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # a DTensor, whose module takes a second to import
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gathered, if it is sharded, and then every process must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placed_like(tensor: Tensor, model: Any) -> Tensor:
+    """tensor: whole, and the same in every process."""
+    if not is_sharded(model):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
