@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dflash_extract.data.json_rows import json_rows
-from dflash_extract.data.rows import Row, Unusable
+from dflash_extract.data.rows import ASIDE, Row, Unusable
 from dflash_extract.data.sources import DataFile
 from dflash_extract.data.tables import table_rows
 from dflash_extract.settings import DataSettings
@@ -133,12 +133,13 @@ def _as_written(value: Any, kind: Any) -> Any:
 def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings) -> Iterator[Row]:
     encoding = _encoding(name, sample, settings.encoding)
     start = sample.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
-    if "\0" in start[:4096].rstrip("\0") or sample.startswith(b"version https://git-lfs"):
+    if start[:4096].rstrip("\0").count("\0") > 2 or sample.startswith(b"version https://git-lfs"):
         raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
     # A bad byte becomes half of a surrogate pair, which makes its row unusable and leaves the others.
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     kind = re.search(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$", name.lower())
     is_table = bool(kind and kind[1] in ("csv", "tsv"))
+    start = re.sub(rf"\A(?:(?:{ASIDE.pattern})\s*\n\s*)+", "", start)
     try:
         if re.match(r'\{\s*"|\[\s*[\[{\]]', start) or (kind and "json" in kind[1]):
             yield from json_rows(name, text, start, settings)

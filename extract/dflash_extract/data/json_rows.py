@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from dflash_extract.data.rows import MAX_ROW_CHARACTERS, Row, Unusable, folded, too_deep, too_long
+from dflash_extract.data.rows import ASIDE, MAX_ROW_CHARACTERS, Row, Unusable, folded, too_deep, too_long
 from dflash_extract.data.shapes import known_columns
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
 _BLOCK = 1 << 20
-_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
+_BETWEEN_ROWS = re.compile(rf"(?:[\s,\[\]\ufeff]+|{ASIDE.pattern})*+")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)')
 
 
@@ -47,7 +47,7 @@ def lines_of(text: IO[str]) -> Iterator[str | Unusable]:
 def _lines(name: str, text: IO[str]) -> Iterator[Row]:
     for number, line in enumerate(lines_of(text), 1):
         content = line if isinstance(line, Unusable) else line.strip("\0\x1a \t\n").removesuffix(",")
-        if content:
+        if content and not (isinstance(content, str) and ASIDE.fullmatch(content)):
             yield Row(name, number, content)
 
 
@@ -58,7 +58,8 @@ def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[Row]:
     line, number, depth = 1 + buffer.count("\n", 0, position), 0, 0
     while True:
         gap = _BETWEEN_ROWS.match(buffer, position)[0]  # type: ignore[index]
-        line, position, depth = line + gap.count("\n"), position + len(gap), depth + gap.count("[") - gap.count("]")
+        line, position, brackets = line + gap.count("\n"), position + len(gap), ASIDE.sub("", gap)
+        depth += brackets.count("[") - brackets.count("]")
         if wrapped and not depth:
             if re.search(r"\[\s*\{", buffer[position:] + text.read(_BLOCK)):
                 raise DFlashError(f"{name} has a second array of objects after line {line}; keep only the rows")

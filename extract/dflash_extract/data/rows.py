@@ -4,12 +4,14 @@ import ast
 import functools
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 MAX_ROW_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100
+ASIDE = re.compile(r"```\w*|(?://|#)[^\n]*")  # a code fence or a comment, around JSON that was pasted or typed
 
 
 class Unusable(Exception):
@@ -61,7 +63,7 @@ def too_deep() -> Unusable:
 
 @functools.lru_cache(1024)
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff").casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip("\ufeff \t\r\n.:").casefold())
 
 
 def folded(name: object) -> str:

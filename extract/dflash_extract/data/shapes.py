@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -170,8 +171,11 @@ def _tokens(got: dict[str, Any], fields: dict[str, Any]) -> Tokens:
 
 def whole_numbers(value: Any, name: str) -> np.ndarray:
     value = structured(value)
-    kinds = set(map(type, value)) if isinstance(value, list) else {str}
-    numbers = np.array(value) if kinds <= {int, float, bool} else None
-    if numbers is None or numbers.dtype == object or (float in kinds and not (numbers % 1 == 0).all()):
+    kinds = set(map(type, value)) if isinstance(value, list) else {dict}
+    numbers = None
+    if kinds <= {int, float, bool, str}:
+        with suppress(ValueError, OverflowError):
+            numbers = np.array(value, float)
+    if numbers is None or not ((numbers == numbers.round()) & (abs(numbers) < 2**31)).all():
         raise Unusable(f"{name} is not a list of whole numbers", "give one for each token")
     return numbers.astype(np.int64)

@@ -93,5 +93,5 @@ def _cells(name: str, lines: Iterator[str], above: int, separator: str) -> Itera
                 raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
         elif "".join(cells[len(header) :]).strip():
             yield Row(name, number, Unusable("more cells than the header has", "quote text that holds the separator"))
-        elif "".join(cells).strip() and list(map(folded, cells)) != list(map(folded, header)):
+        elif "".join(cells).strip() not in ("", "```") and list(map(folded, cells)) != list(map(folded, header)):
             yield Row(name, number, {column: cell for column, cell in zip(header, cells, strict=False) if cell})

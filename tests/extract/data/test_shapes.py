@@ -30,7 +30,7 @@ def with_template(target, folder, text):
         chat("q", "a"),
         chat("q", "a", "unanswered"),
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "tools": "", "system": ""},
-        {" Messages": [{"Role": "USER", "Content": "q", "tool_calls": []}, {"role": "Assistant ", "content": "a"}]},
+        {" Messages": [{"Role": "USER", "Content": "q", "tool_calls": []}, {"role": "Assistant. ", "content": "a"}]},
         {"messages": json.dumps(chat("q", "a")["messages"])},
         {"messages": repr(chat("q", "a")["messages"])},
         {"messages": [user([{"type": "text", "text": "q"}]), said(["a"]) | {"tool_calls": None}], "images": []},
@@ -135,7 +135,7 @@ def test_a_prompt_that_is_rendered_already_is_not_rendered_again(masker):
 def test_padding_that_is_the_end_token_goes_by_the_attention_mask(masker):
     ids = masker.checkpoint.tokenizer.encode("qa<|end|><|end|><|end|>")
     padded = {"input_ids": ids, "attention_mask": [1, 1, 1, 0, 0]}
-    assert masker(padded | {"labels": [-100, *ids[1:]]}) == masker(padded | {"loss_mask": [0, 1, 1, 1, 1]})
+    assert masker(padded | {"labels": [-100, *ids[1:]]}) == masker(padded | {"loss_mask": ["0", 1.0, True, 1, 1]})
     assert masker(padded | {"labels": [-100, *ids[1:]]}) == ["q⟦a<|end|>⟧"]
 
 
