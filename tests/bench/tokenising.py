@@ -30,7 +30,7 @@ TEMPLATES += [("qwen3_6", {"preserve_thinking": True})]
 def least_seconds(*works):
     """In turns, so that a change in the machine's speed meets all alike."""
     times = [[] for _ in works]
-    for _ in range(3):
+    for _ in range(2):
         for work, own in zip(works, times, strict=True):
             began = time.process_time()
             work()
@@ -73,7 +73,7 @@ def main():
                 result[f"{turns} turns"] = compare(masker, [long] * (200 // turns), options)
             print(json.dumps(result), flush=True)
 
-        rows, rates = [Row("", 1, json.dumps(each)) for each in fields] * 100, {}
+        rows, rates = [Row("", 1, json.dumps(each)) for each in fields] * 30, {}
         for workers in (1, 2):
             own = DataSettings(model=masker.checkpoint.name, data=["unused"], tokenise_workers=workers)
             results = encode_rows(rows, "documents", masker.checkpoint, own, 8192)

@@ -4,7 +4,9 @@ Answers share a text while each one's prompt and completion begin the next one's
 template rewrites earlier turns, by dropping their reasoning say, a new text starts.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,18 +30,29 @@ def marked_texts(
     """turns: which messages are the answers to mark."""
     texts: list[Marked] = []  # from the last, as are their spans
     pending, searching, refusal = list(turns), True, None
+    trusted: set[tuple[str, bool]] = set()  # kinds of answer whose completion proved not to depend on the history
+
+    @functools.cache
+    def alone(turn: int) -> str:
+        return completions.alone(messages[turn - 1].role, messages[turn], remark)
+
     while pending:
         turn = pending.pop()
         try:
-            prompt, completion = completions.served(messages[:turn], messages[turn], tools, remark)
+            kind = messages[turn - 1].role, bool(messages[turn].calls)
+            known = alone(turn) if kind in trusted else None
+            prompt, completion = completions.served(messages[:turn], messages[turn], tools, remark, known)
         except Unusable as error:
             refusal = error
             continue
         if not texts or not texts[-1].text.startswith(prompt + completion):
             texts.append(Marked(prompt + completion, []))
         texts[-1].spans.append((len(prompt), len(prompt) + len(completion)))
+        with suppress(Unusable):
+            if pending and completion == alone(turn):
+                trusted.add(kind)
         if searching and pending:
-            spans = _earlier_spans(texts[-1], messages, pending, tools, completions, remark)
+            spans = _earlier_spans(texts[-1], messages, pending, tools, completions, alone)
             searching = spans is not None
             texts[-1].spans.extend(spans or ())
             del pending[len(pending) - len(spans or ()) :]
@@ -51,7 +64,12 @@ def marked_texts(
 
 
 def _earlier_spans(
-    marked: Marked, messages: Sequence[Message], turns: list[int], tools: Any, completions: Completions, remark: Remark
+    marked: Marked,
+    messages: Sequence[Message],
+    turns: list[int],
+    tools: Any,
+    completions: Completions,
+    alone: Callable[[int], str],
 ) -> list[Span] | None:
     """Where the last of `turns` stand in the text, latest first. None if a search cannot tell.
 
@@ -62,9 +80,8 @@ def _earlier_spans(
     found: list[tuple[int, str, int]] = []  # where a generation prompt starts, it and the completion, and its length
     try:
         for turn in reversed(turns):
-            after = messages[turn - 1].role
-            lead = completions.lead(after)
-            piece = lead + completions.alone(after, messages[turn], remark)
+            lead = completions.lead(messages[turn - 1].role)
+            piece = lead + alone(turn)
             start = text.rfind(piece, 0, limit)
             if start < 0:
                 break

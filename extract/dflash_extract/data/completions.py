@@ -20,9 +20,13 @@ class Completions:
         self._stops = stops
         self._contexts: dict[str, tuple[tuple[Message, ...], str, str]] = {}
 
-    def served(self, history: Sequence[Message], answer: Message, tools: Any, remark: Remark) -> tuple[str, str]:
-        """The prompt that an engine would render, and the completion."""
+    def served(
+        self, history: Sequence[Message], answer: Message, tools: Any, remark: Remark, known: str | None
+    ) -> tuple[str, str]:
+        """The prompt that an engine would render, and the completion. known: from `alone`, if it is to be trusted."""
         prompt = self.template.render(history, tools, prompt=True)
+        if known is not None and prompt.endswith(self.lead(history[-1].role)):
+            return prompt, known
         if (text := _continuation(prompt, self.template.render([*history, answer], tools))) is not None:
             return prompt, self._ended(text, answer, remark)
         return prompt, self.alone(history[-1].role, answer, remark)

@@ -131,14 +131,7 @@ class Encoder:
         yield from self._from_ids([(messages[:turn], own) for turn, own in with_ids], template, tools)
 
     def _texts(self, texts: list[Marked]) -> Iterator[Tokens]:
-        overlong, document = "", None
-        for marked in texts:
-            if document is None or not (overlong and marked.text.startswith(overlong)):
-                document = self._tokenised(marked)
-                kept = document.ids[: self._max_length]
-                # A later text that begins like this one has no answer before the cut either.
-                overlong = "" if document.mask[: len(kept)].any() else self._checkpoint.tokenizer.decode(kept)
-            yield document
+        return tokenise(texts, self._checkpoint.tokenizer, self._max_length)
 
     def _from_ids(self, answers: list[tuple[list[Message], Message]], template: Template, tools: Any) -> list[Tokens]:
         """Answers as a server generated them. One joins the next where it is the start of that one's prompt."""
@@ -162,7 +155,7 @@ class Encoder:
         return documents
 
     def _tokenised(self, marked: Marked) -> Tokens:
-        return tokenise(marked, self._checkpoint.tokenizer, self._max_length)
+        return next(self._texts([marked]))
 
     def _ids(self, text: str) -> np.ndarray:
         return self._tokenised(Marked(text, [])).ids

@@ -7,6 +7,8 @@ from datetime import date
 import pytest
 
 from dflash_extract.data import answers as search
+from dflash_extract.data import encoder, masks
+from dflash_extract.data.completions import Completions
 from dflash_extract.data.template import Template
 from templates import CONVERSATIONS, SYSTEM, TOOLS, Masker, answers, model_with, result, said, text_of, user
 
@@ -81,7 +83,7 @@ def random_conversation(generator):
 
 
 @pytest.mark.parametrize("name", [*NAMES, "glm4_7", "qwen2_5", "phi3"])
-def test_searching_for_answers_gives_what_rendering_each_prompt_gives(masker, name, monkeypatch):
+def test_the_short_cuts_give_what_rendering_and_tokenising_each_turn_gives(masker, name, monkeypatch):
     rows = [random_conversation(random.Random(seed)) for seed in range(30)]
 
     def documents():
@@ -90,7 +92,10 @@ def test_searching_for_answers_gives_what_rendering_each_prompt_gives(masker, na
         ]
 
     searched = documents()
+    served, tokenise = Completions.served, masks.tokenise
     monkeypatch.setattr(search, "_earlier_spans", lambda *_: None)
+    monkeypatch.setattr(Completions, "served", lambda *given: served(*given[:-1], None))
+    monkeypatch.setattr(encoder, "tokenise", lambda texts, *rest: (next(tokenise([each], *rest)) for each in texts))
     assert searched == documents() and sum(map(bool, searched)) > 20
 
 
