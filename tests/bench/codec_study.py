@@ -16,6 +16,7 @@ import torch
 from small import HERE, call
 
 from dflash_shared import open_store
+from dflash_shared.devices import pick_device
 from dflash_train.evaluate import replay, replayable
 from dflash_train.loading import load_drafter
 
@@ -34,7 +35,7 @@ def judged(work, arm, seed):
         flags = ("--store", store, "--out", run, "--seed", seed, *["--control"] * (arm == "control"))
         call("dflash-train", "run", "--config", HERE / "codec_study.toml", *flags)
         test = open_store(work / "test")
-        ends = test.ends(torch.device("cpu"), torch.float32)
+        ends = test.ends(pick_device("cpu"), torch.float32)
         documents = replay(load_drafter(run).drafter, test, replayable(test, "val", None), *ends)
         file.write_text(json.dumps([(each.tokens, len(each.steps), each.loss, each.slots) for each in documents]))
     return np.array(json.loads(file.read_text()))

@@ -2,8 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from dflash_train.blocks import anchor_candidates, make_blocks
 from dflash_train.evaluate import Replayed, ratio_interval, summarise
-from dflash_train.replay import Step, walk
+from dflash_train.loading import load_drafter
+from dflash_train.replay import Step, match_lengths, walk
+from helpers import SMALL_DRAFTER, train
 
 
 def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left():
@@ -28,3 +31,18 @@ def test_the_interval_covers_the_true_length_about_95_times_in_100(monkeypatch):
         low, high = ratio_interval(tokens, steps)
         covered += low <= 2 <= high
     assert 0.91 <= covered / 300 <= 0.98
+
+
+def test_screening_by_a_few_tokens_changes_no_match(own_answers, tmp_path, monkeypatch):
+    train("run", store=own_answers.path, out=tmp_path, steps=60, lr=1e-2, loss="ce", **SMALL_DRAFTER)
+    drafter, (embedding, head) = load_drafter(tmp_path).drafter, own_answers.ends(torch.device("cpu"), torch.float32)
+    monkeypatch.setattr("dflash_train.replay._RIVALS", 16)
+    total = 0
+    for document in own_answers.documents("val"):
+        anchors = anchor_candidates(document.loss_mask)
+        blocks = make_blocks([document], [anchors], 4)
+        correct = (head(drafter(document.hidden, blocks, embedding)).argmax(-1) == blocks.tokens) & blocks.labelled
+        matched = torch.tensor(match_lengths(drafter, document, document.hidden, embedding, head))
+        assert torch.equal(matched[anchors], correct[:, 1:].cumprod(1).sum(1))
+        total += matched.sum()
+    assert total > 20

@@ -5,7 +5,7 @@ drafting at every possible anchor, in parallel, gives all that a decoder's walk 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,8 @@ from dflash_train.model import Drafter
 from dflash_train.precision import autocast
 
 _ANCHORS_AT_ONCE = 128
+_RIVALS = 2048  # the lowest ids are a tokenizer's commonest tokens
+_ROUNDING = 0.5  # more than bfloat16 can move a logit by
 _LOSS_STRIDE = 16  # the loss needs the head at every slot, which a sample of the anchors pays for
 
 
@@ -40,18 +42,20 @@ def match_lengths(drafter: Drafter, document: Document, states: Tensor, embeddin
     """For each position, how many drafted tokens in a row match the answer if a block is anchored there."""
     matched = torch.zeros(len(document.tokens), dtype=torch.long)
     candidates = anchor_candidates(document.loss_mask)
+    rivals = torch.cat([document.tokens, torch.arange(min(_RIVALS, len(head.weight)))]).unique().to(states.device)
+    rival_head = replace(head, weight=head.weight[rivals], bias=None if head.bias is None else head.bias[rivals])
     for anchors in candidates.split(_ANCHORS_AT_ONCE) if len(candidates) else ():
         blocks = make_blocks([document], [anchors], drafter.config.block_size).to(states.device)
         with autocast(states.device):
             hidden = drafter(states, blocks, embedding)
-        # The head is most of the cost, and a block needs it only until its first miss.
-        alive = torch.arange(len(anchors), device=states.device)
-        for slot in range(1, drafter.config.block_size):
-            alive = alive[blocks.labelled[alive, slot]]
-            if not len(alive):
-                break
-            alive = alive[head(hidden[alive, slot]).argmax(1) == blocks.tokens[alive, slot]]
-            matched[anchors[alive.cpu()]] = slot
+        # The head is most of the cost. Most misses show already among a few of its rows.
+        hidden, labels = hidden[:, 1:], blocks.tokens[:, 1:]
+        logits = rival_head(hidden)
+        behind = logits.amax(-1) - logits.gather(-1, torch.searchsorted(rivals, labels.contiguous())[..., None])[..., 0]
+        possible = (blocks.labelled[:, 1:] & (behind <= _ROUNDING)).cumprod(1).bool()
+        guesses = torch.cat([head(rows).argmax(1) for rows in hidden[possible].split(head.chunk_rows)])
+        correct = possible.masked_scatter(possible, guesses == labels[possible])
+        matched[anchors] = correct.cumprod(1).sum(1).cpu()
     return matched.tolist()
 
 
