@@ -29,6 +29,7 @@ gpu-check: peers
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(BIN)/python -m pytest tests/train/test_gpu.py tests/train/test_compile.py
 	$(BIN)/python tests/bench/step.py large --rounds 1 --profile
+	$(BIN)/python tests/bench/step.py large-muon --rounds 1 --trainers ours
 	$(BIN)/python tests/bench/extraction.py
 
 install: $(VENV)/installed

@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -36,7 +37,7 @@ from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WARM, TIMED = (2, 6) if DEVICE.type == "cuda" else (1, 3)
+WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (1, 3)
 
 
 def qwen_27b(divisor):
@@ -52,6 +53,7 @@ SMALL = {"num_draft_layers": 2, "block_size": 8, "intermediate_size": 1536, "tok
 SHAPES = {
     "small": ({"width": 576, "vocab": 49152, "length": 200}, SMALL),
     "large": qwen_27b(1),
+    "large-muon": (qwen_27b(1)[0], qwen_27b(1)[1] | {"optimizer": "muon", "rows_per_step": 8}),  # ours alone
     "large/8": qwen_27b(8),
     "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
 }
@@ -101,19 +103,22 @@ def peak_bytes():
 def measure(name, path, flags, profile):
     if name == "speculators" and DEVICE.type == "cpu":
         torch._dynamo.config.disable = True
-    store = open_store(path)
+    device, store = pick_device(DEVICE.type), open_store(path)  # which also tunes the allocator, for all alike
     fixed = {"store": path, "out": "unused", "steps": 100, "loss": "ce", "optimizer": "adamw", "weighting": "decay"}
-    settings = resolve(TrainSettings(**fixed, **flags, rows_per_step=1), store)
+    settings = resolve(TrainSettings(**fixed | {"rows_per_step": 1} | flags), store)
     config, steps = drafter_config(settings, store.manifest.target), range(1, WARM + TIMED + 1)
     with mock.patch.object(batches, "sample_anchors", even_anchors):
         load, seconds, waited, result = batches.Batches(store, settings), [], 0.0, {}
         if name == "ours":
-            trainer = Trainer(store, settings, pick_device(DEVICE.type))
+            trainer = Trainer(store, settings, device)
             began = now()
-            for fetched in prefetch(batches.Batches(store, settings, device=trainer.device), steps, settings.prefetch):
+            # The run goes on beyond the timed steps, so that each of them has a step read beside it.
+            queue = prefetch(batches.Batches(store, settings, device=device), range(1, 100), settings.prefetch)
+            for fetched in islice(queue, len(steps)):
                 trainer.step(fetched.step, fetched.value)
                 seconds.append(now() - began)
                 began, waited = now(), waited + fetched.waited * (fetched.step > WARM)
+            queue.close()
         else:
             peer = {"specforge": peers.SpecForge, "speculators": peers.Speculators}[name](
                 store, settings, config, DEVICE
@@ -165,8 +170,8 @@ def main():
             for name in options.trainers * options.rounds:
                 try:
                     runs[name].append(in_new_process(measure, name, path, flags, options.profile))
-                except torch.OutOfMemoryError:
-                    print(json.dumps({"shape": shape, "trainer": name, "out_of_memory": True}), flush=True)
+                except Exception as error:  # the others' figures are still wanted
+                    print(json.dumps({"shape": shape, "trainer": name, "failed": repr(error)[:500]}), flush=True)
         rate = statistics.median(run["rate"] for own in runs.values() for run in own)
         for name, own in filter(lambda item: item[1], runs.items()):
             seconds, slots, flops, waited = (
@@ -174,7 +179,11 @@ def main():
             )
             line = {"shape": shape, "trainer": name, "step_seconds": [run["seconds"] / TIMED for run in own]}
             line |= {"slots_per_second": slots / seconds, "matmul_gflops": rate / 1e9, "share": flops / seconds / rate}
-            line |= {"peak_mb": max(run["peak"] for run in own) / 1e6, "waiting": waited / seconds}
+            line |= {
+                "gflops": flops / seconds / 1e9,
+                "peak_mb": max(run["peak"] for run in own) / 1e6,
+                "waiting": waited / seconds,
+            }
             print(json.dumps(line | {"profile": own[-1].get("profile")}), flush=True)
 
 

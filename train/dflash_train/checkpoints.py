@@ -63,6 +63,7 @@ def commit(run: Path, step: int, facts: dict[str, Any], keep: int) -> None:
     checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
     write_atomically(partial / RECORD, json.dumps({"format_version": RUN_VERSION, "files": checksums} | facts))
     partial.rename(folder_of(run, step))
+    sync(partial.parent)  # the new name must outlive a power cut before an old one goes
     best = best_of(run)
     for old in steps_of(run)[:-keep]:
         if not best or old != best[1]:
@@ -97,7 +98,8 @@ def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
     if not isinstance(checksums, dict) or MODEL not in checksums:
         if (folder / RECORD).exists():
             return folder / RECORD
-        checksums = dict.fromkeys((MODEL, OPTIMIZER))  # without a record, only the files' structure can be checked
+        parts = [f"{SHARDED_OPTIMIZER}/{each.name}" for each in (folder / SHARDED_OPTIMIZER).glob("*")]
+        checksums = dict.fromkeys((MODEL, *(parts or [OPTIMIZER])))  # only their structure can be checked
     for name in [MODEL] if weights_only else checksums:
         try:
             with safe_open(folder / name, "pt"):

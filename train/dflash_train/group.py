@@ -16,6 +16,7 @@ T = TypeVar("T")
 class Group:
     rank: int = 0
     size: int = 1
+    patient: Any = None  # a process group with a long timeout, in which to wait for the leader
 
     @property
     def leads(self) -> bool:
@@ -43,7 +44,7 @@ class Group:
             outcome = [work() if self.leads else None]
         except DFlashError as error:
             outcome = [error]
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, 0, self.patient)
         if isinstance(outcome[0], DFlashError):
             raise outcome[0]
         return outcome[0]

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import wait
 from typing import Any, TypeVar
@@ -24,7 +26,8 @@ from dflash_train.signals import Stop, stop_requests
 T = TypeVar("T")
 Work = Callable[[Group, torch.device], T]
 
-_PATIENCE = timedelta(hours=2)  # the others wait while the leader validates, saves or uploads
+_PATIENCE = timedelta(minutes=20)  # enough for a slow reader or a compilation, and then a node is taken to be lost
+_LEADER_PATIENCE = timedelta(hours=2)  # while it validates, saves or uploads
 
 
 class _PeerLost(DFlashError):
@@ -44,7 +47,7 @@ def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work
     size = settings.workers or 1
     if not settings.workers and _on_gpus(settings) and (gpus := torch.cuda.device_count()) > 1:
         rows = rows_per_step()
-        size = -(-rows // -(-rows // gpus))  # as few as take a step in the same time
+        size = gpus if settings.fsdp else -(-rows // -(-rows // gpus))  # as few as take a step in the same time
         if size < gpus:
             note(f"using {size} of {gpus} GPUs; a --rows-per-step that is a multiple of {gpus} uses all")
     return work(ALONE, _device(settings, 0)) if size == 1 else _supervise(settings, size, work)
@@ -70,6 +73,7 @@ def _joined(group: Group, device: torch.device, board: dist.Store | None) -> Ite
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     try:
         dist.init_process_group(backend, store=board, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
+        group = replace(group, patient=dist.new_group(backend="gloo", timeout=_LEADER_PATIENCE))
         yield group
         group.by_leader(lambda: None)  # nobody leaves while another still needs it
     except RuntimeError as error:
@@ -114,7 +118,7 @@ def _outcome(reports: list[Any], ended: dict[int, int], stop: Stop) -> Any:
     errors = [each for each in reports if isinstance(each, DFlashError | OSError)]
     if causes := [each for each in errors if not isinstance(each, _PeerLost)]:
         raise causes[0]
-    if stop.signal:  # before the first step, when there is nothing to save
+    if stop.signal and -signal.SIGTERM in ended.values():  # before the first step, when there is nothing to save
         raise KeyboardInterrupt
     rank = min(ended, key=ended.__getitem__)
     raise DFlashError(f"worker {rank} {how_it_ended(ended[rank])}; repeat the command to go on")
@@ -127,8 +131,8 @@ def _child(group: Group, settings: TrainSettings, work: Work[Any], board: str, t
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all are on this machine, so no port need face outward
     try:
         device = _device(settings, group.rank)
-        with _joined(group, device, dist.FileStore(board, group.size)):
-            result = work(group, device)
+        with _joined(group, device, dist.FileStore(board, group.size)) as joined:
+            result = work(joined, device)
     except (DFlashError, OSError) as error:
         reports.put(error)
         os._exit(1)

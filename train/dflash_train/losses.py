@@ -64,6 +64,8 @@ def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Ten
     cap_slope = 1 - (logits / head.cap).square() if head.cap else None
     logits -= logits.amax(1, keepdim=True)
     label_logit = logits.gather(1, labels[:, None])
+    # A CPU's argmax is slow, and float32 logits do not tie.
+    correct = label_logit[:, 0] == 0 if head.weight.dtype == torch.float32 else logits.argmax(1) == labels
     if "final_hidden" in teacher:
         loss, log_total, gradient = _full_kl(logits, head(teacher["final_hidden"]).log_softmax(1))
     elif teacher:
@@ -77,7 +79,7 @@ def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Ten
     if cap_slope is not None:
         gradient *= cap_slope
     gradient = (gradient.to(head.weight.dtype) @ head.weight).float() * head.scale
-    return loss, gradient, (label_logit - log_total)[:, 0].exp(), label_logit[:, 0] == 0
+    return loss, gradient, (label_logit - log_total)[:, 0].exp(), correct
 
 
 def _bucket_kl(logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -13,6 +13,7 @@ from dflash_train.model import Drafter
 
 def compile_parts(drafter: Drafter) -> None:
     """All but attention, whose shapes follow the documents. Layers share their graphs, so depth costs no time."""
+    torch._dynamo.config.optimize_ddp = False  # it would cut them up, and they are short enough to overlap with DDP
     parts: list[tuple[Any, str]] = [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
     for module, name in [(drafter, "context"), *parts]:
         setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))

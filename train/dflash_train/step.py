@@ -105,7 +105,7 @@ class Trainer:
 
     def _skip(self, step: int) -> None:
         self._skipped += 1
-        if self._skipped == _MOST_SKIPPED or step == self.settings.steps:
+        if self._skipped == min(_MOST_SKIPPED, self.settings.steps):
             raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
         if self.group.leads:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")

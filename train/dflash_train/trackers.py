@@ -1,15 +1,15 @@
 """Copies of the metrics for TensorBoard and Weights & Biases, which are optional."""
 
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.files import write_atomically
 from dflash_train.settings import ResolvedSettings, TrainSettings
 
 Log = Callable[[int, dict[str, float]], object]
@@ -57,8 +57,10 @@ def _tensorboard(settings: ResolvedSettings, run: Path, done: int) -> Iterator[L
 def _wandb(settings: ResolvedSettings, run: Path, done: int) -> Iterator[Log]:
     import wandb
 
-    place = settings.out if isinstance(settings.out, str) else run.resolve()
-    identity = xxhash.xxh3_64_hexdigest(f"{place} {settings.binding()}".encode())  # so that a resume continues it
+    file = run / "wandb-id"  # so that a resume continues the same run there
+    if not file.exists():
+        write_atomically(file, uuid.uuid4().hex)
+    identity = file.read_text(encoding="utf-8").strip()
     options: dict[str, Any] = {"project": os.environ.get("WANDB_PROJECT", "dflash-offline"), "resume": "allow"}
     try:
         session = wandb.init(id=identity, name=run.name, dir=run, config=settings.binding(), **options)

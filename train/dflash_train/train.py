@@ -50,7 +50,7 @@ def train(asked: TrainSettings) -> Outcome | None:
 
 def _work(asked: TrainSettings, group: Group, device: torch.device) -> Outcome:
     store = open_store(asked.store)
-    with ExitStack() as held, enough_memory("use --fsdp on several GPUs, or a lower --max-anchors with a new --out"):
+    with ExitStack() as held, enough_memory("lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"):
         publishers: list[Callable[[str], None]] = []
 
         def take_folder() -> _Job:
