@@ -48,3 +48,10 @@ def own_answers(shared, target):
     extract("generate", model=target, data=prompts, out=shared / "answers.jsonl", max_new_tokens=40, device="cpu")
     extract("run", model=target, data=shared / "answers.jsonl", store=shared / "own", val_fraction=0.125)
     return open_store(shared / "own")
+
+
+@pytest.fixture(scope="session")
+def learned(shared, own_answers):
+    """A run whose drafts are often accepted."""
+    train("run", store=own_answers.path, out=shared / "learned", steps=150, lr=1e-2, loss="ce", **SMALL_DRAFTER)
+    return shared / "learned"

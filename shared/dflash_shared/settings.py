@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -65,7 +65,11 @@ class Settings(BaseModel):
     def load(cls, flags: Mapping[str, Any], file: str | None = None) -> Self:
         """Defaults, overridden by the TOML file, overridden by the flags that were given."""
         given = {name: value for name, value in flags.items() if value is not None}
-        values = cls.merge(_read_toml(file) if file else {}, given)
+        return cls.checked(cls.merge(read_toml(file) if file else {}, given), file, given)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any], file: str | None, given: Container[str] = ()) -> Self:
+        """An error names the flag of a setting in `given`, and else the file."""
         try:
             settings = cls.model_validate(values)
         except ValidationError as error:
@@ -105,7 +109,7 @@ def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: obje
         raise DFlashError(f"{path} was made with {details}; repeat its settings or choose another {out_flag}")
 
 
-def _read_toml(file: str) -> dict[str, Any]:
+def read_toml(file: str) -> dict[str, Any]:
     from dflash_shared.remote import for_reading  # `--help` should not wait for its imports
 
     try:

@@ -46,7 +46,7 @@ class SpecForge:
 
         def loss():
             self.model._sample_anchor_positions = lambda *_: (anchors, torch.ones_like(anchors, dtype=torch.bool))
-            with autocast(self.device):
+            with autocast(self.device, compute_dtype(self.device)):
                 return self.model(*inputs)[0]
 
         return loss
@@ -87,7 +87,10 @@ class Speculators:
 
         def loss():
             chosen = anchors, torch.ones_like(anchors, dtype=torch.bool)
-            with mock.patch.object(self._core, "select_anchors", lambda *_: chosen), autocast(self.device):
+            with (
+                mock.patch.object(self._core, "select_anchors", lambda *_: chosen),
+                autocast(self.device, compute_dtype(self.device)),
+            ):
                 return self.drafter(*inputs, **self._options)[1]
 
         return loss

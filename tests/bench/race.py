@@ -24,6 +24,7 @@ import peers
 from small import call
 
 from dflash_shared import open_store
+from dflash_shared.devices import pick_device
 from dflash_train.batches import Batches
 from dflash_train.checkpoints import MODEL, write_tensors
 from dflash_train.published import CONFIG_FILE, to_published
@@ -38,7 +39,7 @@ def specforge(options, out):
     settings = resolve(TrainSettings(store=store.path, out=out), store)
     config = drafter_config(settings, store.manifest.target)
     torch.manual_seed(0)
-    peer, load = peers.SpecForge(store, settings, config, torch.device("cpu")), Batches(store, settings)
+    peer, load = peers.SpecForge(store, settings, config, pick_device("cpu")), Batches(store, settings)
     optimizer, began = torch.optim.AdamW(peer.parameters, weight_decay=0, fused=True), time.process_time()
     for step in count(1):
         done = (time.process_time() - began) / (60 * options.minutes)  # the schedule follows the clock

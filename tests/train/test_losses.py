@@ -9,13 +9,13 @@ from dflash_train.batches import Batches, make_row, teacher_arrays
 from dflash_train.blocks import anchor_candidates
 from dflash_train.losses import slot_losses
 from dflash_train.step import Trainer
-from dflash_train.weights import decay_weights, streak_weights
+from dflash_train.weights import decay_weights, streak_weights, tree_passing
 from helpers import resolved
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("kind", ["ce", "top-k", "exact"])
+@pytest.mark.parametrize("kind", ["ce", "top-k", "exact", "top-k tv", "exact tv"])
 @pytest.mark.parametrize(("scale", "cap", "spread"), [(1.0, None, 1), (0.5, 4.0, 1), (1.0, None, 6)])
 def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, spread, monkeypatch):
     torch.manual_seed(0)
@@ -28,17 +28,20 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, sprea
         logits = (x.double() @ head.weight.double().T + head.bias) * scale
         return (cap * torch.tanh(logits / cap) if cap else logits).softmax(1)
 
+    def distance(p, q):
+        return (p - q).abs().sum(1) / 2 if "tv" in kind else (p * (p / q).log()).sum(1)
+
     q, p = probabilities(hidden), probabilities(final)
     if kind == "ce":
         teacher, expected = {}, F.nll_loss(q.log(), labels, reduction="none")
-    elif kind == "exact":
-        teacher, expected = {"final_hidden": final}, (p * (p / q).log()).sum(1)
+    elif "exact" in kind:
+        teacher, expected = {"final_hidden": final}, distance(p, q)
     else:
         ids = p.topk(5).indices
         p5, q5 = (torch.cat([x.gather(1, ids), x.scatter(1, ids, 0).sum(1, keepdim=True)], 1) for x in (p, q))
-        teacher, expected = {"teacher_ids": ids, "teacher_logprobs": p5.log()}, (p5 * (p5 / q5).log()).sum(1)
+        teacher, expected = {"teacher_ids": ids, "teacher_logprobs": p5.log()}, distance(p5, q5)
 
-    got = slot_losses(hidden, head, labels, teacher)
+    got = slot_losses(hidden, head, labels, teacher, "tv" in kind)
     close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(got.loss, expected, **close)
     gradients = [torch.autograd.grad((loss * weights).sum(), hidden)[0] for loss in (got.loss, expected)]
@@ -95,3 +98,38 @@ def test_the_teacher_of_a_slot_is_the_one_that_chose_its_label(own_answers):
     (row,) = Batches(own_answers, resolved(own_answers))(1)
     assert len(row.documents) > 1
     assert row.teacher["teacher_ids"][:, 0].tolist() == row.blocks.tokens[row.blocks.labelled].tolist()
+
+
+def test_a_tree_of_one_passes_a_slot_as_a_chain_does_and_a_larger_one_as_often_as_draws_show():
+    torch.manual_seed(0)
+    labelled, q = (
+        torch.tensor([[False, True, True, True]] * 3),
+        torch.tensor([[0, 0.5, 0.1, 0.3], [0, 1, 1, 0.01], [0] * 4]),
+    )
+    torch.testing.assert_close(tree_passing(labelled, q, 1)[:, 1:], q[:, 1:])
+    drawn = (torch.rand(20000, 8, 3, 3) < q[:, 1:]).cumprod(-1).amax(1).float().mean(0)
+    torch.testing.assert_close(tree_passing(labelled, q, 8)[:, 1:].cumprod(1), drawn, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("loss", ["ce", "kl"])
+def test_a_narrowed_vocabulary_gives_the_loss_of_a_head_that_forbids_the_other_tokens(own_answers, loss):
+    settings = resolved(own_answers, loss=loss, max_anchors=1, train_vocab=100)
+    (narrow,), (later,) = (Batches(own_answers, settings)(step) for step in (1, 2))
+    (whole,) = Batches(own_answers, settings.model_copy(update={"train_vocab": None}))(1)
+    assert len(narrow.vocabulary) == 100 and not torch.equal(narrow.vocabulary, later.vocabulary)
+    assert torch.equal(narrow.vocabulary[narrow.labels], whole.labels)
+    trainer = Trainer(own_answers, settings, CPU)
+    got, unforbidden = trainer.forward(1, narrow).loss, trainer.forward(1, whole).loss
+    forbidden = torch.full([len(trainer.head.weight)], -1e4).index_fill(0, narrow.vocabulary, 0)
+    trainer.head = Head(trainer.head.weight, forbidden)
+    torch.testing.assert_close(got, trainer.forward(1, whole).loss)
+    assert not torch.allclose(got, unforbidden)
+
+
+def test_bfloat16_products_give_nearly_the_same_step(store):
+    exact, rounded = (
+        Trainer(store, settings, CPU).step(1, Batches(store, settings)(1))
+        for settings in (resolved(store, precision=name, optimizer="muon") for name in ("float32", "bfloat16"))
+    )
+    assert exact.loss != rounded.loss
+    assert (rounded.loss, rounded.grad_norm) == pytest.approx((exact.loss, exact.grad_norm), rel=0.02)

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from dflash_train.blocks import anchor_candidates, make_blocks
-from dflash_train.evaluate import Replayed, ratio_interval, summarise
+from dflash_train.evaluate import score
 from dflash_train.loading import load_drafter
 from dflash_train.replay import Step, match_lengths, walk
-from helpers import SMALL_DRAFTER, train
+from dflash_train.scores import ratio_interval, summarise
 
 
 def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left():
@@ -17,13 +17,15 @@ def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left()
 
 def test_a_position_counts_only_the_steps_that_have_a_token_there():
     walks = [Step(0, 2, 4), Step(3, 1, 1)], [Step(0, 0, 3), Step(1, 0, 2), Step(2, 0, 1)]
-    result = summarise([Replayed(steps, 1.0, 1) for steps in walks], block_size=6)
-    assert (result.acceptance_length, result.steps, result.tokens) == (7 / 5, 5, 7)
-    assert result.by_position == pytest.approx([2 / 5, 1 / 3, 0, 0, None])
+    ranks = np.array([[0, 1, 7, -1, -1], [0, 0, -1, -1, -1]])
+    result = summarise([score("", steps, {}, 1.0, ranks) for steps in walks])
+    assert (result["acceptance_length"], result["steps"], result["tokens"]) == (7 / 5, 5, 7)
+    assert result["by_position"] == pytest.approx([2 / 5, 1 / 3, 0, 0, None])
+    assert [result["top_k_accuracy"][k][:4] for k in (1, 2, 8)] == [[1, 0.5, 0, None], [1, 1, 0, None], [1, 1, 1, None]]
 
 
 def test_the_interval_covers_the_true_length_about_95_times_in_100(monkeypatch):
-    monkeypatch.setattr("dflash_train.evaluate._RESAMPLES", 400)
+    monkeypatch.setattr("dflash_train.scores._RESAMPLES", 400)
     generator, covered = np.random.default_rng(0), 0
     for _ in range(300):
         steps = generator.integers(10, 80, size=80)
@@ -33,9 +35,8 @@ def test_the_interval_covers_the_true_length_about_95_times_in_100(monkeypatch):
     assert 0.91 <= covered / 300 <= 0.98
 
 
-def test_screening_by_a_few_tokens_changes_no_match(own_answers, tmp_path, monkeypatch):
-    train("run", store=own_answers.path, out=tmp_path, steps=60, lr=1e-2, loss="ce", **SMALL_DRAFTER)
-    drafter, (embedding, head) = load_drafter(tmp_path).drafter, own_answers.ends(torch.device("cpu"), torch.float32)
+def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):
+    drafter, (embedding, head) = load_drafter(learned).drafter, own_answers.ends(torch.device("cpu"), torch.float32)
     monkeypatch.setattr("dflash_train.replay._RIVALS", 16)
     total = 0
     for document in own_answers.documents("val"):

@@ -1,25 +1,20 @@
 """`dflash-train`. Commands import their work when called, so that `--help` is quick."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
-from dflash_train.settings import TrainSettings
+from dflash_train.readable import readable
+from dflash_train.settings import EvalSettings, TrainSettings
 
 app = new_app("Train DFlash drafters from a store, without the target.")
 Checkpoint = Annotated[
     str, typer.Option(metavar="last|best|STEP", help="Of a run; the best has the highest validation acceptance length.")
 ]
-
-_MEANING = {
-    "greedy": "The answers are the target's own and greedy, so this equals live decoding.",
-    "sampled": "The answers were sampled from the target, so this equals live decoding in distribution.",
-    "unknown": "The answers are not known to be the target's own, so this is only a proxy for live decoding.",
-}
 
 
 @app.command()
@@ -39,20 +34,17 @@ def run(settings: TrainSettings) -> None:
 
 @app.command("eval")
 @plain_errors
+@with_settings(EvalSettings)
 def evaluate(
     drafter: Annotated[str, typer.Argument(help="A run, or an exported drafter.")],
-    store: Annotated[str, typer.Option(metavar="PATH", help="The store whose answers are replayed.")],
-    split: Annotated[str, typer.Option(metavar="val|train|all", help="Which documents.")] = "val",
-    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this many, evenly spread.")] = None,
-    device: Annotated[str, typer.Option(metavar="TEXT", help="Torch device; auto is the best one present.")] = "auto",
-    checkpoint: Checkpoint = "last",
+    settings: EvalSettings,
     as_json: AsJson = False,
 ) -> None:
     """Measure acceptance length by replaying stored answers."""
     from dflash_train.evaluate import evaluate
 
-    result = evaluate(drafter, checkpoint, store, split, limit, device)
-    print(json.dumps(result) if as_json else _readable(result))
+    result = evaluate(drafter, settings)
+    print(json.dumps(result) if as_json else readable(result))
 
 
 @app.command()
@@ -73,13 +65,34 @@ def export(
     print(f"{out} holds the drafter")
 
 
-def _readable(result: dict[str, Any]) -> str:
-    interval = "95% interval {:.3f} to {:.3f}".format(*result["interval"]) if result["interval"] else "no interval"
-    rates = "  ".join(f"{slot}: {rate:.1%}" for slot, rate in enumerate(result["by_position"], 1) if rate is not None)
-    return (
-        f"acceptance length {result['acceptance_length']:.3f} ({interval}; "
-        f"{result['documents']:,} documents, {result['steps']:,} steps)\n"
-        f"accepted by position  {rates}\n"
-        f"loss {result['loss']:.3f} nats a slot\n"
-        + ("This is a control, judged on random states." if result["control"] else _MEANING[result["answers"]])
-    )
+@app.command()
+@plain_errors
+def sweep(
+    file: Annotated[str, typer.Argument(help="TOML with the seeds, a base, and a grid or named variants.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="Folder for the runs and their results.")],
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: one for each GPU.")
+    ] = None,
+    index: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this run, counted from 0.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file and list the runs.")] = False,
+) -> None:
+    """Train and judge variants over seeds. The same command again runs what is missing."""
+    from dflash_train.sweep.runner import sweep
+
+    if stopped_by := sweep(file, out, jobs, index, dry_run):
+        note("stopped; the same command again continues")
+        raise typer.Exit(128 + stopped_by)
+
+
+@app.command()
+@plain_errors
+def report(
+    folder: Annotated[str, typer.Argument(help="A sweep or a run, finished or not.")],
+    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="The variant to compare with.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="PATH", help="Where to write. Default: the folder itself.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a table, and write report.csv and report.html."""
+    from dflash_train.report.write import report
+
+    report(folder, baseline, out, as_json)

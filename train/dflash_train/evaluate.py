@@ -1,7 +1,6 @@
-"""Acceptance length over a store's documents, with its interval."""
+"""`dflash-train eval`: a drafter replayed on a store's documents."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -17,61 +16,49 @@ from dflash_train.loading import load_drafter, require_fit
 from dflash_train.model import Drafter
 from dflash_train.precision import compute_dtype
 from dflash_train.published import CONFIG_FILE
-from dflash_train.replay import Step, match_lengths, slot_cross_entropy, walk
+from dflash_train.replay import Step, match_lengths, sampled_slots, tree_match_lengths, walk
 from dflash_train.run_folder import RUN_FILE
+from dflash_train.scores import TOP_K, DocumentScore, summarise
+from dflash_train.settings import EvalSettings, ReplaySettings
 from dflash_train.states import StateDecoder
 
-_RESAMPLES = 4000
+
+def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
+    documents, facts = judge(path, settings)
+    result = summarise(documents) | facts
+    for each in (result, *result["trees"]):
+        cost = None if settings.draft_cost is None else settings.draft_cost + settings.verify_cost
+        each["speed_up"] = cost and each["acceptance_length"] / cost
+    return result
 
 
-@dataclass(frozen=True)
-class Replayed:
-    """One document."""
-
-    steps: list[Step]
-    loss: float  # summed over `slots`
-    slots: int
-
-    @property
-    def tokens(self) -> int:
-        return sum(step.produced for step in self.steps)
-
-
-@dataclass(frozen=True)
-class Acceptance:
-    acceptance_length: float
-    interval: tuple[float, float] | None  # 95%, over documents; one document gives none
-    loss: float  # mean cross-entropy of a slot
-    steps: int
-    tokens: int
-    documents: int
-    by_position: list[float | None]  # the share of steps that accept drafted token 1, 2, ...
-
-
-def evaluate(
-    path: str, checkpoint: str, store_path: str, split: str, limit: int | None, device_name: str
-) -> dict[str, Any]:
-    store = open_store(store_path)
-    members = replayable(store, split, limit)
-    if not members:
-        cure = "extract longer answers" if store.members(split) else "choose another --split"
-        raise DFlashError(f"the store {store_path} has no answer to replay in --split {split}; {cure}")
-    device = pick_device(device_name)
+def judge(path: str, settings: EvalSettings) -> tuple[list[DocumentScore], dict[str, Any]]:
+    """The scores, and the facts that say what they mean."""
+    store = open_store(settings.store)
+    members, device = judged_members(store, settings), pick_device(settings.device)
     with for_reading(path, [RUN_FILE, CONFIG_FILE], is_not_optimizer) as folder:
-        saved = load_drafter(folder, checkpoint)
+        saved = load_drafter(folder, settings.checkpoint)
     require_fit(saved, store, path)
     same_target = saved.target_fingerprint == store.manifest.target.fingerprint
     if not same_target:
         note(f"warning: {path} was trained for other weights than those of the store's target")
     with enough_memory("choose another --device"), progress("eval", len(members), "documents") as advance:
-        ends = store.ends(device, compute_dtype(device))
-        documents = replay(saved.drafter.to(device), store, members, *ends, advance)
-    return asdict(summarise(documents, saved.drafter.config.block_size)) | {
-        "split": split,
+        ends = store.ends(device, compute_dtype(device, settings.precision))
+        documents = replay(saved.drafter.to(device), store, members, *ends, settings.budgets, advance)
+    return documents, {
+        "split": settings.split,
         "answers": _answers(store, members),
         "same_target": same_target,
         "control": saved.drafter.config.control,
     }
+
+
+def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
+    members = replayable(store, settings.split, settings.limit)
+    if not members:
+        cure = "extract longer answers" if store.members(settings.split) else "choose another --split"
+        raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {cure}")
+    return members
 
 
 def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:
@@ -87,42 +74,34 @@ def replay(
     members: Sequence[tuple[str, int]],
     embedding: Embedding,
     head: Head,
+    budgets: Sequence[int] = (),
     advance: Callable[[int], None] = lambda _: None,
-) -> list[Replayed]:
+) -> list[DocumentScore]:
     decoder = StateDecoder(store, drafter.config, head.weight.device)
     documents = []
     for split, index in members:
         document = store.read(split, index, drafter.config.layers)
-        inputs = drafter, document, decoder.clean(document), embedding, head
-        steps, losses = list(walk(document.loss_mask, match_lengths(*inputs))), slot_cross_entropy(*inputs)
-        documents.append(Replayed(steps, losses.sum().item(), len(losses)))
+        inputs, mask = (drafter, document, decoder.clean(document), embedding, head), document.loss_mask
+        trees = {size: len(list(walk(mask, own))) for size, own in tree_match_lengths(*inputs, budgets).items()}
+        source = store.manifest.sources[store.index(split)["source"][index]].file
+        documents.append(score(source, list(walk(mask, match_lengths(*inputs))), trees, *sampled_slots(*inputs)))
         advance(1)
     return documents
 
 
-def summarise(documents: Sequence[Replayed], block_size: int) -> Acceptance:
-    tokens, counts = np.array([(each.tokens, len(each.steps)) for each in documents]).T
-    matched, left = np.array([(step.matched, step.left) for each in documents for step in each.steps]).T
-    return Acceptance(
-        acceptance_length=float(tokens.sum() / counts.sum()),
-        interval=ratio_interval(tokens, counts) if len(documents) > 1 else None,
-        loss=sum(each.loss for each in documents) / sum(each.slots for each in documents),
-        steps=int(counts.sum()),
-        tokens=int(tokens.sum()),
-        documents=len(documents),
-        by_position=[
-            float((matched[left >= slot] >= slot).mean()) if left.max() >= slot else None
-            for slot in range(1, block_size)
-        ],
+def score(source: str, steps: list[Step], tree_steps: dict[int, int], loss: float, ranks: np.ndarray) -> DocumentScore:
+    slots = range(1, ranks.shape[1] + 1)
+    return DocumentScore(
+        source=source,
+        tokens=sum(step.produced for step in steps),
+        steps=len(steps),
+        tree_steps=tree_steps,
+        reached=[sum(step.left >= slot for step in steps) for slot in slots],
+        accepted=[sum(step.matched >= slot for step in steps) for slot in slots],
+        loss=loss,
+        sampled=(ranks >= 0).sum(0).tolist(),
+        within_top={k: ((ranks >= 0) & (ranks < k)).sum(0).tolist() for k in TOP_K},
     )
-
-
-def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float]:
-    """A percentile bootstrap of whole documents, because the steps of one document are not independent."""
-    generator = np.random.default_rng(0)
-    draws = (generator.integers(len(steps), size=len(steps)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([tokens[draw].sum() / steps[draw].sum() for draw in draws], [0.025, 0.975])
-    return float(low), float(high)
 
 
 def _answers(store: Store, members: Sequence[tuple[str, int]]) -> str:

@@ -69,18 +69,20 @@ def _chosen_step(run: Path, checkpoint: str) -> int:
 
 
 def require_fit(saved: SavedDrafter, store: Store, path: str) -> None:
-    target, config = store.manifest.target, saved.drafter.config
-    for what, own, stored in (
-        ("width", config.width, target.width),
-        ("vocabulary size", saved.vocab_size, target.vocab_size),
-        ("depth", saved.num_target_layers, target.num_layers),
-    ):
+    require_same_shape((saved.drafter.config.width, saved.vocab_size, saved.num_target_layers), store, path)
+    store.require_layers(saved.drafter.config.layers, path)
+
+
+def require_same_shape(shape: tuple[int, int, int], store: Store, path: str) -> None:
+    """shape: the width, vocabulary size and depth of the drafter's target."""
+    target = store.manifest.target
+    stored_shape = target.width, target.vocab_size, target.num_layers
+    for what, own, stored in zip(("width", "vocabulary size", "depth"), shape, stored_shape, strict=True):
         if own != stored:
             raise DFlashError(
                 f"{path} drafts for a target of {what} {own} and the store {store.path} has {stored}; "
                 "give a store of the drafter's own target"
             )
-    store.require_layers(config.layers, path)
 
 
 def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:

@@ -7,11 +7,15 @@ Weights are applied afterwards, so they may depend on the drafter's own probabil
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from dflash_shared.store.head import Head
+
+# Overwrites the drafter's and the teacher's log-probabilities, and gives the loss and its gradient by the logits.
+Distance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -23,21 +27,25 @@ class SlotLosses:
     correct: Tensor
 
 
-def slot_losses(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> SlotLosses:
-    """hidden: [slots, width]. KL to the teacher's stored arrays, or cross-entropy if there are none."""
+def slot_losses(
+    hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool = False
+) -> SlotLosses:
+    """hidden: [slots, width]. KL or total variation to the teacher's stored arrays; cross-entropy if there are none."""
     count = max(1, -(-len(hidden) // head.chunk_rows))
     chunks = torch.arange(len(hidden), device=hidden.device).tensor_split(count)
-    return _by_chunks(_chunk, chunks, hidden, head, labels, teacher)
+    return _by_chunks(partial(_chunk, tv=tv), chunks, hidden, head, labels, teacher)
 
 
 def compiled_slot_losses(most_slots: int) -> Callable[..., SlotLosses]:
     """The same, with every chunk of one size. The last is filled up with copies of a slot."""
     kernel = torch.compile(_chunk, dynamic=False, fullgraph=True)
 
-    def losses(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> SlotLosses:
+    def losses(
+        hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool = False
+    ) -> SlotLosses:
         size = -(-most_slots // -(-most_slots // head.chunk_rows))
         rows = torch.arange(-(-len(hidden) // size) * size, device=hidden.device).clamp(max=len(hidden) - 1)
-        return _by_chunks(kernel, rows.split(size), hidden, head, labels, teacher)
+        return _by_chunks(partial(kernel, tv=tv), rows.split(size), hidden, head, labels, teacher)
 
     return losses
 
@@ -59,7 +67,8 @@ def _by_chunks(
     return SlotLosses(loss + ((hidden - hidden.detach()) * gradient).sum(1), probability, correct)
 
 
-def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool) -> tuple[Tensor, ...]:
+    distance = _tv if tv else _kl
     logits = head(hidden)
     cap_slope = 1 - (logits / head.cap).square() if head.cap else None
     logits -= logits.amax(1, keepdim=True)
@@ -67,23 +76,24 @@ def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Ten
     # A CPU's argmax is slow, and float32 logits do not tie.
     correct = label_logit[:, 0] == 0 if head.weight.dtype == torch.float32 else logits.argmax(1) == labels
     if "final_hidden" in teacher:
-        loss, log_total, gradient = _full_kl(logits, head(teacher["final_hidden"]).log_softmax(1))
+        log_total = logits.logsumexp(1, keepdim=True)
+        loss, gradient = distance(logits.sub_(log_total), head(teacher["final_hidden"]).log_softmax(1))
     elif teacher:
         # Renormalised, since float16 leaves the sum a little off 1.
         log_p = teacher["teacher_logprobs"].float().log_softmax(1)
-        loss, log_total, gradient = _bucket_kl(logits, teacher["teacher_ids"].long(), log_p)
+        loss, log_total, gradient = _in_buckets(distance, logits, teacher["teacher_ids"].long(), log_p)
     else:
         # Cross-entropy is KL to a teacher that is certain of the label.
         certain = (torch.arange(2, device=logits.device) * -1e4).expand(len(labels), 2)
-        loss, log_total, gradient = _bucket_kl(logits, labels[:, None], certain)
+        loss, log_total, gradient = _in_buckets(_kl, logits, labels[:, None], certain)
     if cap_slope is not None:
         gradient *= cap_slope
     gradient = (gradient.to(head.weight.dtype) @ head.weight).float() * head.scale
     return loss, gradient, (label_logit - log_total)[:, 0].exp(), correct
 
 
-def _bucket_kl(logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """KL over k tokens and one bucket for the rest. The gradient is built in the logits' own memory.
+def _in_buckets(distance: Distance, logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The distance over k tokens and one bucket for the rest. The gradient is built in the logits' own memory.
 
     logits: [slots, vocabulary], at most 0. ids: [slots, k]. log_p: [slots, k + 1].
     Returns the loss, the log of the softmax's denominator, and the gradient by the logits.
@@ -93,13 +103,18 @@ def _bucket_kl(logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tens
     tail = rest.sum(1, keepdim=True).clamp(min=1e-30)
     buckets = torch.cat([top, tail.log()], 1)
     log_total = buckets.logsumexp(1, keepdim=True)
-    log_q, p = buckets - log_total, log_p.exp()
-    excess = log_q.exp() - p  # by bucket; the tail's is shared out among its tokens
-    gradient = rest.mul_(excess[:, -1:] / tail).scatter_(1, ids, excess[:, :-1])
-    return (p * (log_p - log_q)).sum(1), log_total, gradient
+    loss, excess = distance(buckets - log_total, log_p.clone())
+    # The tail's gradient is shared out among its tokens.
+    return loss, log_total, rest.mul_(excess[:, -1:] / tail).scatter_(1, ids, excess[:, :-1])
 
 
-def _full_kl(logits: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    log_total = logits.logsumexp(1, keepdim=True)
-    log_q, p = logits.sub_(log_total), log_p.exp()
-    return log_p.sub_(log_q).mul_(p).sum(1), log_total, log_q.exp_().sub_(p)
+def _kl(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    p = log_p.exp()
+    return log_p.sub_(log_q).mul_(p).sum(1), log_q.exp_().sub_(p)
+
+
+def _tv(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    q = log_q.exp_()
+    shortfall = log_p.exp_().sub_(q)
+    loss, slope = shortfall.abs().sum(1) / 2, shortfall.sign_().mul_(-0.5)
+    return loss, q.mul_(slope.sub_((slope * q).sum(1, keepdim=True)))

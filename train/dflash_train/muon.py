@@ -11,24 +11,23 @@ import torch
 from torch import Tensor
 
 from dflash_train.group import Group, placed_like, whole
-from dflash_train.precision import compute_dtype
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: list[Any], weight_decay: float, group: Group) -> None:
+    def __init__(self, matrices: list[Any], weight_decay: float, group: Group, dtype: torch.dtype) -> None:
         # By size, so that the matrices of one round take about the same time.
         super().__init__(sorted(matrices, key=torch.numel), {"lr": 0.0, "weight_decay": weight_decay})
-        self._group = group
+        self._group, self._dtype = group, dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (options,), group = self.param_groups, self._group
         for first in range(0, len(options["params"]), group.size):
             matrices = options["params"][first : first + group.size]
-            updates = [whole(self._nesterov(each).to(compute_dtype(each.device))) for each in matrices]
+            updates = [whole(self._nesterov(each).to(self._dtype)) for each in matrices]
             if group.rank < len(updates):
                 updates[group.rank] = orthogonalised(updates[group.rank])
             for owner, (matrix, update) in enumerate(zip(matrices, updates, strict=True)):

@@ -11,14 +11,14 @@ from dflash_train.settings import ResolvedSettings
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, settings: ResolvedSettings, group: Group) -> None:
+    def __init__(self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype) -> None:
         self._parameters = dict(model.named_parameters())
         matrices = [each for each in self._parameters.values() if each.ndim == 2]
         norms = [each for each in self._parameters.values() if each.ndim != 2]
         groups: list[dict[str, Any]] = [{"params": norms, "weight_decay": 0.0}]
         self._parts: list[torch.optim.Optimizer] = []
         if settings.optimizer == "muon":
-            self._parts.append(Muon(matrices, settings.weight_decay, group))
+            self._parts.append(Muon(matrices, settings.weight_decay, group, dtype))
         else:
             groups.append({"params": matrices, "weight_decay": settings.weight_decay})
         self._parts.append(torch.optim.AdamW(groups, betas=settings.betas, fused=True))

@@ -1,12 +1,16 @@
-"""A GPU multiplies in bfloat16, and everything else in float32. Weights are always float32."""
+"""The type of the products: by default bfloat16 on a GPU and float32 elsewhere. Weights are always float32."""
 
 import torch
 
+from dflash_train.settings import Precision
 
-def compute_dtype(device: torch.device) -> torch.dtype:
+
+def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:
+    if precision != "auto":
+        return getattr(torch, precision)
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=compute_dtype(device) == torch.bfloat16)
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)

@@ -4,9 +4,10 @@ Where an answer is the target's own, verification accepts exactly the drafted to
 drafting at every possible anchor, in parallel, gives all that a decoder's walk through it could meet.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +17,7 @@ from dflash_shared.store.reader import Document
 from dflash_train.blocks import anchor_candidates, make_blocks
 from dflash_train.model import Drafter
 from dflash_train.precision import autocast
+from dflash_train.tree import prefix_places
 
 _ANCHORS_AT_ONCE = 128
 _RIVALS = 2048  # the lowest ids are a tokenizer's commonest tokens
@@ -41,18 +43,14 @@ class Step:
 def match_lengths(drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head) -> list[int]:
     """For each position, how many drafted tokens in a row match the answer if a block is anchored there."""
     matched = torch.zeros(len(document.tokens), dtype=torch.long)
-    candidates = anchor_candidates(document.loss_mask)
     rivals = torch.cat([document.tokens, torch.arange(min(_RIVALS, len(head.weight)))]).unique().to(states.device)
-    rival_head = replace(head, weight=head.weight[rivals], bias=None if head.bias is None else head.bias[rivals])
-    for anchors in candidates.split(_ANCHORS_AT_ONCE) if len(candidates) else ():
-        blocks = make_blocks([document], [anchors], drafter.config.block_size).to(states.device)
-        with autocast(states.device):
-            hidden = drafter(states, blocks, embedding)
+    rival_head = head.of(rivals)
+    for anchors in _in_chunks(anchor_candidates(document.loss_mask)):
+        hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
         # The head is most of the cost. Most misses show already among a few of its rows.
-        hidden, labels = hidden[:, 1:], blocks.tokens[:, 1:]
         logits = rival_head(hidden)
-        behind = logits.amax(-1) - logits.gather(-1, torch.searchsorted(rivals, labels.contiguous())[..., None])[..., 0]
-        possible = (blocks.labelled[:, 1:] & (behind <= _ROUNDING)).cumprod(1).bool()
+        behind = logits.amax(-1) - logits.gather(-1, torch.searchsorted(rivals, labels)[..., None])[..., 0]
+        possible = (labelled & (behind <= _ROUNDING)).cumprod(1).bool()
         guesses = torch.cat([head(rows).argmax(1) for rows in hidden[possible].split(head.chunk_rows)])
         correct = possible.masked_scatter(possible, guesses == labels[possible])
         matched[anchors] = correct.cumprod(1).sum(1).cpu()
@@ -60,17 +58,50 @@ def match_lengths(drafter: Drafter, document: Document, states: Tensor, embeddin
 
 
 @torch.inference_mode()
-def slot_cross_entropy(
+def tree_match_lengths(
+    drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head, budgets: Sequence[int]
+) -> dict[int, list[int]]:
+    """The same by budget, where the longest start of the answer that is in the tree matches."""
+    matched = {budget: torch.zeros(len(document.tokens), dtype=torch.long) for budget in budgets}
+    for anchors in _in_chunks(anchor_candidates(document.loss_mask)) if budgets else ():
+        hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
+        places = prefix_places((head(slot).log_softmax(1) for slot in hidden.unbind(1)), labels, max(budgets))
+        for budget, own in matched.items():
+            own[anchors] = (labelled & (places < budget)).cumprod(1).sum(1).cpu()
+    return {budget: own.tolist() for budget, own in matched.items()}
+
+
+@torch.inference_mode()
+def sampled_slots(
     drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head
-) -> Tensor:
-    """`[slots]`, in nats. The anchors depend on the document alone, so drafters are compared on the same slots."""
+) -> tuple[float, np.ndarray]:
+    """The summed cross-entropy in nats, and `[anchors, slots]`: how many tokens outrank the label, or -1 without one.
+
+    The anchors depend on the document alone, so drafters are compared on the same slots.
+    """
     candidates = anchor_candidates(document.loss_mask)
     anchors = candidates[document.index % min(_LOSS_STRIDE, len(candidates)) :: _LOSS_STRIDE]
+    hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
+    loss, ranks = 0.0, []
+    for rows, own in zip(hidden[labelled].split(head.chunk_rows), labels[labelled].split(head.chunk_rows), strict=True):
+        logits = head(rows)
+        loss += F.cross_entropy(logits, own, reduction="sum").item()
+        ranks.append((logits > logits.gather(1, own[:, None])).sum(1))
+    return loss, torch.full_like(labels, -1).masked_scatter(labelled, torch.cat(ranks)).cpu().numpy()
+
+
+def _in_chunks(anchors: Tensor) -> Sequence[Tensor]:
+    return anchors.split(_ANCHORS_AT_ONCE) if len(anchors) else ()
+
+
+def _drafted(
+    drafter: Drafter, document: Document, anchors: Tensor, states: Tensor, embedding: Embedding
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The head's inputs, the labels and which of them count: `[anchors, slots, ...]`, without the anchor's own slot."""
     blocks = make_blocks([document], [anchors], drafter.config.block_size).to(states.device)
-    with autocast(states.device):
-        hidden = drafter(states, blocks, embedding)[blocks.labelled]
-    chunks = zip(hidden.split(head.chunk_rows), blocks.tokens[blocks.labelled].split(head.chunk_rows), strict=True)
-    return torch.cat([F.cross_entropy(head(rows), labels, reduction="none") for rows, labels in chunks])
+    with autocast(states.device, embedding.weight.dtype):
+        hidden = drafter(states, blocks, embedding)
+    return hidden[:, 1:], blocks.tokens[:, 1:].contiguous(), blocks.labelled[:, 1:]
 
 
 def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[Step]:

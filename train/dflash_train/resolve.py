@@ -85,10 +85,12 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
             f"{manifest.name_of(longest)} in the store {store.path} has "
             f"{longest['length']} tokens, more than --token-budget {settings.token_budget}; raise it to that"
         )
-    if settings.loss == "kl" and settings.teacher == "top-k" and not manifest.top_k:
-        raise DFlashError(f"the store {store.path} has no top-k teacher for --loss kl; use --loss ce")
-    if settings.loss == "kl" and settings.teacher == "exact" and not manifest.final_hidden:
+    if settings.loss != "ce" and settings.teacher == "top-k" and not manifest.top_k:
+        raise DFlashError(f"the store {store.path} has no top-k teacher for --loss {settings.loss}; use --loss ce")
+    if settings.loss != "ce" and settings.teacher == "exact" and not manifest.final_hidden:
         raise DFlashError(f"--teacher exact needs a store extracted with --final-hidden, which {store.path} was not")
+    if settings.loss != "ce" and settings.teacher == "exact" and settings.train_vocab:
+        raise DFlashError("--teacher exact needs the whole head; leave out --train-vocab")
 
 
 def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:

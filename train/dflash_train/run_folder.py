@@ -11,10 +11,10 @@ from dflash_shared.files import is_vacant, write_atomically
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.model import DrafterConfig
-from dflash_train.settings import ResolvedSettings
+from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
 
 RUN_VERSION = 1
-RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+RUN_FILE, METRICS_FILE, VALIDATION_FILE = "run.json", "metrics.jsonl", "validation.json"
 
 
 class RunInfo(BaseModel):
@@ -30,7 +30,7 @@ def read_run(run: Path) -> RunInfo:
     try:
         values = json.loads(file.read_bytes())
         require_version(values["format_version"], RUN_VERSION, run)
-        return RunInfo.model_validate(values)
+        return RunInfo.model_validate(values | {"settings": IMPLIED_SETTINGS | values["settings"]})
     except (ValueError, LookupError, TypeError):
         raise DFlashError(f"{file} does not describe a run; give a folder that `dflash-train run` wrote") from None
 

@@ -27,6 +27,10 @@ SMALL_DEFAULTS = {
     "rows_per_step": 1,
     "lr": 2e-3,
 }
+Precision = Literal["auto", "float32", "bfloat16"]
+_PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
+# What a run whose run.json lacks these keys was trained with.
+IMPLIED_SETTINGS = {"tree_budget": 64, "train_vocab": None}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -50,6 +54,7 @@ class TrainSettings(Settings):
     workers: int | None = setting(None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1)
     fsdp: bool = setting(False, "Shard weights and optimiser state over the workers.", "Devices", free=True)
     compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
+    precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
 
     token_budget: int | None = setting(
         None, f"Most tokens in a row. {_by_size('token_budget')} A longer document raises it.", "Batches", ge=2
@@ -85,11 +90,17 @@ class TrainSettings(Settings):
     rope_theta: float | None = setting(None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0)
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
 
-    loss: Literal["ce", "kl"] = setting("kl", "Cross-entropy to the tokens, or KL to the teacher.", "Loss")
-    teacher: Literal["top-k", "exact"] = setting("top-k", "For KL; exact needs a store with --final-hidden.", "Loss")
-    weighting: Literal["decay", "streak"] = setting("decay", "How the slots of a block are weighted.", "Loss")
+    loss: Literal["ce", "kl", "tv"] = setting(
+        "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher.", "Loss"
+    )
+    teacher: Literal["top-k", "exact"] = setting("top-k", "For kl and tv; exact needs --final-hidden.", "Loss")
+    weighting: Literal["decay", "streak", "tree"] = setting("decay", "How the slots of a block are weighted.", "Loss")
     gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", gt=0)
-    streak_alpha: float = setting(0.5, "Smoothing of the streak weights.", "Loss", ge=0, le=1)
+    streak_alpha: float = setting(0.5, "Smoothing of the streak and tree weights.", "Loss", ge=0, le=1)
+    tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
+    train_vocab: int | None = setting(
+        None, "Train a row against only this many of the head's tokens, which is faster. Default: all.", "Loss", ge=2
+    )
 
     noise_type: Literal["gaussian", "uniform"] = setting(
         "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
@@ -155,3 +166,31 @@ class ResolvedSettings(TrainSettings):
     noise_end: float
     noise_layers: list[int]
     lr: float
+
+
+class ReplaySettings(Settings):
+    """How a drafter is judged. These are also the keys of a sweep's `[eval]` table."""
+
+    store: Place | None = setting(None, "The store whose answers are replayed.", "Replay")
+    split: Literal["val", "train", "all"] = setting("val", "Which documents.", "Replay")
+    limit: int | None = setting(None, "Only this many, evenly spread.", "Replay", ge=1)
+    tree_budget: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], BeforeValidator(split_commas)] | None = setting(
+        None, "Also verify trees of this many drafted tokens; one budget or several.", "Replay"
+    )
+    checkpoint: Annotated[str, BeforeValidator(str)] = setting(
+        "last", "Of a run: last, a step, or best, which has the highest validation acceptance length.", "Replay"
+    )
+    precision: Precision = setting("auto", _PRECISION, "Replay")
+
+    @property
+    def budgets(self) -> list[int]:
+        return sorted(set(self.tree_budget or ()))
+
+
+class EvalSettings(ReplaySettings):
+    store: Place = setting(..., "The store whose answers are replayed.", "Replay")
+    device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
+    draft_cost: float | None = setting(
+        None, "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.", "Speed-up", ge=0
+    )
+    verify_cost: float = setting(1.0, "Time to verify a block or a tree, in plain decoding steps.", "Speed-up", gt=0)

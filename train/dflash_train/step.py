@@ -24,7 +24,7 @@ from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings
 from dflash_train.states import StateDecoder
 from dflash_train.streams import Stream, torch_generator
-from dflash_train.weights import decay_weights, streak_weights
+from dflash_train.weights import slot_weights
 
 _MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
 
@@ -65,8 +65,9 @@ class Trainer:
             compile_parts(self.drafter)
             self._slot_losses = compiled_slot_losses(settings.max_anchors * (settings.block_size - 1))
         self._model = distribute(self.drafter, group, device, sharded=self.is_sharded)
-        self.optimizer = Optimizer(self.drafter, settings, group)
-        self.embedding, self.head = store.ends(device, compute_dtype(device))
+        self.dtype = compute_dtype(device, settings.precision)
+        self.optimizer = Optimizer(self.drafter, settings, group, self.dtype)
+        self.embedding, self.head = store.ends(device, self.dtype)
         self.decoder = StateDecoder(store, self.drafter.config, device)
         self.attention: Attention = plain_attention
         if device.type == "cuda" and settings.head_dim >= 16:  # the least that FlexAttention compiles for
@@ -117,18 +118,16 @@ class Trainer:
         if self.is_compiled:  # to one shape, so that nothing is compiled twice
             blocks = blocks.padded(settings.token_budget, settings.max_anchors)
             states = F.pad(states, (0, 0, 0, 0, 0, settings.token_budget - len(states)))
-        with autocast(self.device):
+        with autocast(self.device, self.dtype):
             hidden = self._model(states, blocks, self.embedding, self.attention)
-        labelled, labels = row.blocks.labelled, row.blocks.tokens.flatten()[row.slots]
-        slots = self._slot_losses(hidden.flatten(0, 1).index_select(0, row.slots), self.head, labels, row.teacher)
+        labelled, head = row.blocks.labelled, self.head if row.vocabulary is None else self.head.of(row.vocabulary)
+        hidden = hidden.flatten(0, 1).index_select(0, row.slots)
+        slots = self._slot_losses(hidden, head, row.labels, row.teacher, settings.loss == "tv")
 
         def by_block(values: Tensor) -> Tensor:
             return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
 
-        if settings.weighting == "streak":
-            weight = streak_weights(labelled, by_block(slots.label_probability), settings.streak_alpha)
-        else:
-            weight = decay_weights(labelled, settings.gamma)
+        weight = slot_weights(labelled, by_block(slots.label_probability), settings)
         return RowResult(by_block(slots.loss), weight, by_block(slots.correct))
 
     def weights(self) -> dict[str, Tensor]:

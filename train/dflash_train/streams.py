@@ -16,6 +16,7 @@ class Stream(IntEnum):
     ANCHORS = 3
     NOISE = 4
     CONTROL = 5
+    VOCABULARY = 6
 
 
 def numpy_generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

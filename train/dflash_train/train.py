@@ -10,18 +10,19 @@ from typing import Any
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.files import sole_writer
+from dflash_shared.files import sole_writer, write_atomically
 from dflash_shared.remote import for_writing
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
 from dflash_train import checkpoints, run_folder, saving
 from dflash_train.batches import Batches
-from dflash_train.evaluate import replay, replayable, summarise
+from dflash_train.evaluate import replay, replayable
 from dflash_train.group import Group
 from dflash_train.launch import launch
 from dflash_train.metrics import Metrics
 from dflash_train.prefetch import prefetch
 from dflash_train.resolve import drafter_config, resolve, rows_per_step
+from dflash_train.scores import Scores, summarise
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.signals import stop_requests
 from dflash_train.step import Trainer
@@ -118,7 +119,7 @@ def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]
             if validate or save or step == 1 or step % settings.log_every == 0:
                 line = metrics.summary(step)
                 if validate:
-                    scores = _validate(trainer, store, validation)
+                    scores = _validate(trainer, store, validation, run, step)
                     length = scores["val_acceptance_length"]
                     save, best, accepted = save or length > best, max(best, length), f"  acceptance {length:.2f}"
                 metrics.write(line | scores)
@@ -135,12 +136,14 @@ def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]
     return Outcome(settings.steps)
 
 
-def _validate(trainer: Trainer, store: Store, members: list[tuple[str, int]]) -> dict[str, Any]:
+def _validate(trainer: Trainer, store: Store, members: list[tuple[str, int]], run: Path, step: int) -> dict[str, Any]:
     drafter = trainer.plain_drafter()
 
     def measure() -> dict[str, Any]:
         assert drafter is not None
-        found = summarise(replay(drafter, store, members, trainer.embedding, trainer.head), drafter.config.block_size)
-        return {"val_acceptance_length": found.acceptance_length, "val_loss": found.loss}
+        scores = Scores(step=step, documents=replay(drafter, store, members, trainer.embedding, trainer.head))
+        write_atomically(run / run_folder.VALIDATION_FILE, scores.model_dump_json())
+        found = summarise(scores.documents)
+        return {"val_acceptance_length": found["acceptance_length"], "val_loss": found["loss"]}
 
     return trainer.group.by_leader(measure)

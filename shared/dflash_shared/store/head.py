@@ -1,6 +1,6 @@
 """The target's frozen ends, which a drafter borrows: the embedding and the LM head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,10 @@ class Head:
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+    def of(self, tokens: Tensor) -> "Head":
+        """With only these tokens' rows."""
+        return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
 
     @property
     def chunk_rows(self) -> int:

@@ -1,0 +1,1 @@
+"""From a sweep or a run to a table, a CSV file and a page."""
