@@ -4,7 +4,7 @@ DEMO ?= demo
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test install reference peers gpu-check
+.PHONY: demo test install reference gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -20,12 +20,7 @@ test: install
 reference: install
 	$(BIN)/python tests/reference.py
 
-# For tests/bench/step.py.
-peers: install
-	$(BIN)/python -m pip install --quiet --no-deps speculators==0.9.0 hs-connectors
-	$(BIN)/python -m pip install --quiet loguru pydantic-settings python-dotenv openai
-
-gpu-check: peers
+gpu-check: install
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
 	$(BIN)/python -m pytest tests/train/test_gpu.py tests/train/test_compile.py
 	$(BIN)/python tests/bench/step.py large --rounds 1 --profile
@@ -34,12 +29,12 @@ gpu-check: peers
 
 install: $(VENV)/installed
 
-# PyPI's torch is the GPU build on Linux. dflash, specforge and trl are outside references for the demo
-# and the tests, and their own pins clash with each other's.
+# PyPI's torch is the GPU build on Linux. dflash, specforge, speculators and trl are outside references for
+# the demo and the tests, and their own pins clash with each other's.
 $(VENV)/installed: pyproject.toml Makefile
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name it with PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps dflash==0.1.0 specforge==0.2.0 trl==1.20.0
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps dflash==0.1.0 specforge==0.2.0 speculators==0.9.0 hs-connectors trl==1.20.0
 	touch $@

@@ -1,11 +1,13 @@
 """Live speculative decoding by PyPI `dflash`, compared with replay. Tests and benchmarks both use it."""
 
+import json
 import time
 from collections import Counter
 
 import dflash.model
 import torch
 
+from dflash_train.fit import fitted
 from dflash_train.loading import load_drafter
 from dflash_train.replay import Step, match_lengths, walk
 
@@ -13,16 +15,16 @@ dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
 
 
 def load_outside(export):
-    drafter, report = dflash.model.DFlashDraftModel.from_pretrained(
-        export, dtype=torch.float32, output_loading_info=True
-    )
+    (architecture,) = json.loads((export / "config.json").read_text())["architectures"]
+    kind = getattr(dflash.model, architecture)
+    drafter, report = kind.from_pretrained(export, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return drafter.eval()
 
 
 def compare_with_replay(export, target, store, documents):
     """Counts over `documents`, each one prompt and the target's greedy answer to it."""
-    outside, ours = load_outside(export), load_drafter(export).drafter
+    outside, ours = load_outside(export), fitted(load_drafter(export), store, "the export")
     ends, stops = store.ends(torch.device("cpu"), torch.float32), store.manifest.target.stop_token_ids
     counts = Counter()
     for document in documents:
@@ -52,3 +54,13 @@ def compare_with_replay(export, target, store, documents):
             counts.update(steps=1, agreeing_steps=int(agrees), tokens=min(produced, left))
             anchor += produced
     return counts
+
+
+def assisted_passes(target, drafter, document):
+    """The target's passes after the prompt's, in transformers' assisted generation. It must give the stored answer."""
+    prompt, passes = document.tokens[None, ~document.loss_mask], []
+    options = {"attention_mask": torch.ones_like(prompt), "max_length": len(document.tokens), "do_sample": False}
+    with target.register_forward_hook(lambda *_: passes.append(1)):
+        output = target.generate(prompt, assistant_model=drafter, speculation_type="dflash", **options)
+    assert output[0].tolist() == document.tokens.tolist()
+    return len(passes) - 1

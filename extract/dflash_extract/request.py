@@ -6,6 +6,7 @@ from functools import cached_property
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import whole_record
 from dflash_extract.data.sources import DataFile, joint_sha256
+from dflash_extract.like import layers_like
 from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
 from dflash_extract.settings import ExtractSettings
@@ -36,7 +37,8 @@ class Request:
         self.devices = worker_devices(
             settings.device, checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
         )
-        self.layers = anchor_layers(settings.layers, checkpoint.num_layers)
+        asked = layers_like(settings.like, settings.layers, checkpoint) if settings.like else settings.layers
+        self.layers = anchor_layers(asked, checkpoint.num_layers)
         resolved = {
             "layers": self.layers,
             "top_k": min(settings.top_k, checkpoint.vocab_size),

@@ -94,6 +94,12 @@ class ExtractSettings(TargetSettings):
     layers: IntList | None = setting(
         None, "Anchor layers, as zero-based layer ids. Default: five, evenly spaced from 1 to L-3.", "Store"
     )
+    like: str | None = setting(
+        None,
+        "Store the anchor layers of this drafter, beside any --layers: a run, folder or Hub id.",
+        "Store",
+        free=True,
+    )
     codec: CodecName = setting("int4", "How the training split's states are stored.", "Store")
     top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")

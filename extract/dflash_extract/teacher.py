@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from dflash_shared.store.head import Head
+from dflash_shared.store.head import Head, top_k
 
-_GROUP = 64
 _LOG_ZERO = -6e4  # finite in float16, so that no reader meets 0 * inf
 
 
@@ -14,20 +13,10 @@ def top_k_teacher(final: Tensor, head: Head, k: int) -> tuple[Tensor, Tensor]:
     all_ids, all_logprobs = [], []
     for chunk in final.split(head.chunk_rows):
         logits = head(chunk)
-        top, ids = _top_k(logits, k)
+        top, ids = top_k(logits, k)
         # Summing the tail itself keeps it accurate where 1 - sum(top) would round to nothing.
         last = top[:, -1:]
         tail = logits.sub_(last).exp_().scatter_(1, ids, 0.0).sum(1, keepdim=True).log() + last
         all_ids.append(ids.int())
         all_logprobs.append(torch.cat([top, tail], 1).log_softmax(1).clamp(min=_LOG_ZERO).half())
     return torch.cat(all_ids), torch.cat(all_logprobs)
-
-
-def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The top k lie in the k groups with the highest maxima, and maxima are three times cheaper to find."""
-    if logits.shape[1] % _GROUP or logits.shape[1] < 4 * k * _GROUP:
-        return logits.topk(k)
-    groups = logits.unflatten(1, (-1, _GROUP)).amax(2).topk(k).indices
-    candidates = (groups[..., None] * _GROUP + torch.arange(_GROUP, device=logits.device)).flatten(1)
-    top, places = logits.gather(1, candidates).topk(k)
-    return top, candidates.gather(1, places)

@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen3Config
 
 from dflash_train.precision import autocast, compute_dtype
-from dflash_train.published import to_published
+from dflash_train.serving.published import to_published
 
 
 def frozen_ends(store, device):

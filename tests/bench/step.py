@@ -71,9 +71,9 @@ def needed_flops(row, config, vocab):
     blocks, width, queries = row.blocks, config.width, config.num_heads * config.head_dim
     keys, slots, tokens = 2 * config.num_kv_heads * config.head_dim, blocks.tokens.numel(), len(blocks.positions)
     total = 4 * len(row.slots) * width * vocab + 4 * tokens * len(config.layers) * width**2
-    for window in config.windows:
-        seen = (blocks.anchors[:, None] - blocks.first_context(window)).clamp(min=0).sum()
-        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(window).sum())
+    for span in config.spans:
+        seen = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0).sum()
+        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(span).sum())
         total += 6 * slots * width * (2 * queries + keys + 3 * config.intermediate_size)
         total += 6 * tokens * width * keys + 12 * seen * queries
     return total

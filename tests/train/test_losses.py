@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from dflash_shared.store.head import Head
 from dflash_train.batches import Batches, make_row, teacher_arrays
 from dflash_train.blocks import anchor_candidates
-from dflash_train.losses import slot_losses
+from dflash_train.losses import Objective, Slots, slot_losses
 from dflash_train.step import Trainer
 from dflash_train.weights import decay_weights, streak_weights, tree_passing
 from helpers import resolved
@@ -16,8 +16,8 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("kind", ["ce", "top-k", "exact", "top-k tv", "exact tv"])
-@pytest.mark.parametrize(("scale", "cap", "spread"), [(1.0, None, 1), (0.5, 4.0, 1), (1.0, None, 6)])
-def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, spread, monkeypatch):
+@pytest.mark.parametrize(("scale", "cap", "spread", "share"), [(1, None, 1, 0), (0.5, 4, 1, 0.3), (1, None, 6, 0)])
+def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, spread, share, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(Head, "chunk_rows", 7)
     head = Head(torch.randn(50, 16), torch.randn(50), scale, cap)
@@ -41,13 +41,17 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, sprea
         p5, q5 = (torch.cat([x.gather(1, ids), x.scatter(1, ids, 0).sum(1, keepdim=True)], 1) for x in (p, q))
         teacher, expected = {"teacher_ids": ids, "teacher_logprobs": p5.log()}, distance(p5, q5)
 
-    got = slot_losses(hidden, head, labels, teacher, "tv" in kind)
+    got = slot_losses(Slots(hidden, labels, teacher, Objective("tv" in kind, share, overlap=True, candidates=3)), head)
+    expected = (1 - share) * expected + share * F.nll_loss(q.log(), labels, reduction="none")
     close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(got.loss, expected, **close)
     gradients = [torch.autograd.grad((loss * weights).sum(), hidden)[0] for loss in (got.loss, expected)]
     torch.testing.assert_close(*gradients, **close)
     torch.testing.assert_close(got.label_probability, q[range(30), labels].detach(), **close)
     assert torch.equal(got.correct, q.argmax(1) == labels)
+    torch.testing.assert_close(q.gather(1, got.candidates), q.topk(3).values, **close)
+    if "exact" in kind:
+        torch.testing.assert_close(got.overlap, p.minimum(q).sum(1).detach(), **close)
 
 
 def test_logits_exist_a_chunk_at_a_time_and_are_not_kept_for_the_backward_pass(monkeypatch):
@@ -55,7 +59,9 @@ def test_logits_exist_a_chunk_at_a_time_and_are_not_kept_for_the_backward_pass(m
     monkeypatch.setattr(Head, "chunk_rows", 8)
     monkeypatch.setattr(Head, "__call__", lambda head, x: rows.append(len(x)) or call(head, x))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
-        slot_losses(torch.randn(30, 4, requires_grad=True), Head(torch.randn(999, 4)), torch.zeros(30).long(), {})
+        slot_losses(
+            Slots(torch.randn(30, 4, requires_grad=True), torch.zeros(30).long(), {}), Head(torch.randn(999, 4))
+        )
     assert sum(rows) == 30 and max(rows) <= 8
     assert saved == [(30, 4)]
 

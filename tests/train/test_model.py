@@ -9,7 +9,8 @@ import torch
 from dflash_shared.store.head import Embedding, Head
 from dflash_train.attention import padded_flex_attention, plain_attention
 from dflash_train.blocks import anchor_candidates, make_blocks, sample_anchors
-from dflash_train.model import Drafter, DrafterConfig
+from dflash_train.config import DrafterConfig
+from dflash_train.model import Drafter
 from helpers import VOCAB, WIDTH, document
 
 WINDOWS = [[None, None], [6, None], [3, 3]]

@@ -1,7 +1,5 @@
 """Against other projects' code: PyPI `dflash` decodes with our export, and SpecForge computes our loss."""
 
-import json
-
 import pytest
 import torch
 from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
@@ -11,8 +9,9 @@ from transformers import Qwen3Config
 from dflash_shared import open_store
 from dflash_train.batches import make_row
 from dflash_train.blocks import anchor_candidates, make_blocks
+from dflash_train.fit import fitted
 from dflash_train.loading import load_drafter
-from dflash_train.published import to_published
+from dflash_train.serving.published import to_published
 from dflash_train.step import Trainer
 from helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
 from live import compare_with_replay, load_outside
@@ -22,7 +21,11 @@ SLIDING = {"sliding_layers": 1, "sliding_window": 6}
 OWN_SIZES = {"num_heads": 6, "num_kv_heads": 2, "rope_theta": 500}
 
 
-@pytest.mark.parametrize("shape", [{}, SLIDING | OWN_SIZES | {"optimizer": "muon"}], ids=["full", "sliding"])
+@pytest.mark.parametrize(
+    "shape",
+    [{}, SLIDING | OWN_SIZES | {"optimizer": "muon"}, {"drafter": "dflash2"}],
+    ids=["full", "sliding", "dflash2"],
+)
 def test_live_decoding_is_greedy_and_accepts_what_replay_does(own_answers, target, shape, tmp_path):
     train("run", store=own_answers.path, out=tmp_path / "r", steps=200, lr=1e-2, loss="ce", **SMALL_DRAFTER | shape)
     train("export", tmp_path / "r", out=tmp_path / "d")
@@ -47,17 +50,17 @@ def test_the_export_gives_the_runs_logits_in_pypi_dflash(family, window, tmp_pat
 
     store, target, outside = open_store(tmp_path / "s"), load_target(folder), load_outside(tmp_path / "d")
     (document,), (embedding, head), anchor = store.documents(), store.ends(CPU, torch.float32), 33
-    scale = json.loads((tmp_path / "d/config.json").read_text())["dflash_config"].get("input_embedding_scale", 1)
+    assert outside.config.dflash_config.get("input_embedding_scale", 1) == 1  # vLLM and SGLang would ignore another
     block = torch.tensor([[document.tokens[anchor], *[outside.mask_token_id] * 3]])
     hidden = outside(
         position_ids=torch.arange(anchor + 4)[None],
-        noise_embedding=target.get_input_embeddings().weight[block] * scale,
+        noise_embedding=target.get_input_embeddings().weight[block],
         target_hidden=document.hidden[None, :anchor].flatten(2),
     )
     expected = outside.compute_logits(hidden, target.lm_head)
     for name, tolerance in (("d", 1e-5), ("r", 2e-2)):  # the run's weights are not yet rounded to bfloat16
         blocks = make_blocks([document], [torch.tensor([anchor])], 4)
-        ours = head(load_drafter(tmp_path / name).drafter(document.hidden, blocks, embedding))
+        ours = head(fitted(load_drafter(tmp_path / name), store, name)(document.hidden, blocks, embedding))
         assert (ours - expected).norm() < tolerance * expected.norm()
 
 

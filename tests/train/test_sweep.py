@@ -135,3 +135,10 @@ def test_variants_of_one_seed_see_the_same_batches_and_anchors(store, tmp_path):
 def test_runs_are_spread_over_the_gpus(runs, workers, at_once, expected):
     jobs = [SimpleNamespace(train=SimpleNamespace(workers=workers, fsdp=False))] * runs
     assert [each["CUDA_VISIBLE_DEVICES"] for each in device_shares(jobs, at_once, list("4567"), 8)] == expected.split()
+
+
+def test_the_base_may_start_from_a_runs_config(run, tmp_path):
+    shutil.copy(run / "config.toml", tmp_path / "earlier.toml")
+    (tmp_path / "sweep.toml").write_text('[base]\nconfig = "earlier.toml"\nepochs = 2\n[grid]\nloss = ["ce"]')
+    settings = read_sweep(str(tmp_path / "sweep.toml")).variants[0].settings
+    assert (settings.block_size, settings.steps, settings.epochs, settings.loss) == (4, None, 2, "ce")

@@ -1,6 +1,6 @@
 """Two ways to compute the same attention: FlexAttention for a GPU, and plain products for any device.
 
-Each takes the blocks and a layer's window, and returns a function of
+Each takes the blocks and a layer's span, and returns a function of
     query: [blocks, slots, heads, head size]
     key, value: [blocks, slots, kv heads, head size]
     context_key, context_value: [tokens, kv heads, head size]
@@ -15,17 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from dflash_train.blocks import Blocks
+from dflash_train.blocks import Blocks, Span
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-Attention = Callable[[Blocks, int | None], Attend]
+Attention = Callable[[Blocks, Span], Attend]
 
 _TILE = 128  # FlexAttention skips work in tiles of this size
 
 
-def plain_attention(blocks: Blocks, window: int | None) -> Attend:
+def plain_attention(blocks: Blocks, span: Span) -> Attend:
     """A document at a time, so that a block costs its own context and not the row."""
-    first, sees_slot = blocks.first_context(window), blocks.sees_slot(window)
+    first, sees_slot = blocks.first_context(span.window), blocks.sees_slot(span)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
         # n blocks, q and k slots, h kv heads, g query heads for each, t tokens, d head size
@@ -51,16 +51,16 @@ def plain_attention(blocks: Blocks, window: int | None) -> Attend:
     return attend
 
 
-def padded_flex_attention(blocks: Blocks, window: int | None, *, token_budget: int, max_anchors: int) -> Attend:
+def padded_flex_attention(blocks: Blocks, span: Span, *, token_budget: int, max_anchors: int) -> Attend:
     """Pads every row to the same shape, so that the kernel compiles once."""
-    count, size = blocks.tokens.shape
+    count, size = len(blocks.anchors), blocks.size
     tokens, queries = (-(-length // _TILE) * _TILE for length in (token_budget, max_anchors * size))
     device = blocks.tokens.device
     # A query sees two runs of keys: part of the context, and part of its own block, which lies after it.
-    sees_slot = blocks.sees_slot(window).int()
+    sees_slot = blocks.sees_slot(span).int()
     own_first = tokens + size * torch.arange(count, device=device)[:, None] + sees_slot.argmax(1)
     bounds = (
-        blocks.first_context(window),
+        blocks.first_context(span.window),
         blocks.anchors[:, None].expand(-1, size),
         own_first,
         own_first + sees_slot.sum(1),

@@ -45,7 +45,7 @@ def teacher_arrays(settings: ResolvedSettings) -> tuple[str, ...]:
 
 
 def make_row(documents: list[Document], anchors: list[Tensor], settings: ResolvedSettings) -> Row:
-    blocks = make_blocks(documents, anchors, settings.block_size)
+    blocks = make_blocks(documents, anchors, settings.block_size, settings.sample_from_anchor)
     teacher = {
         name: torch.cat([getattr(document, name) for document in documents])[blocks.teacher_rows]
         for name in teacher_arrays(settings)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ from dflash_shared.store.reader import Document
 from dflash_train.streams import Stream, numpy_generator
 
 
+class Span(NamedTuple):
+    """What a layer's slots attend to."""
+
+    window: int | None
+    causal: bool  # within the block
+
+
 @dataclass(frozen=True)
 class Blocks:
     """The blocks of one row, grouped by document. Token indices count from the start of the row."""
@@ -20,12 +28,13 @@ class Blocks:
     documents: tuple[tuple[slice, slice], ...]  # each one's tokens, and its blocks
     positions: Tensor  # [tokens], within the document
     anchors: Tensor  # [blocks], token indices
-    tokens: Tensor  # [blocks, slots]: the anchor's token, then the labels
-    labelled: Tensor  # [blocks, slots]: the slots that have a loss
+    tokens: Tensor  # [blocks, 1 + drafted]: the anchor's token, then the labels
+    labelled: Tensor  # the same shape: those that have a loss
+    size: int  # slots in a block, which is one fewer if the anchor's own slot drafts a token
 
     @property
     def slots(self) -> Tensor:
-        return torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        return torch.arange(self.size, device=self.tokens.device)
 
     @property
     def slot_positions(self) -> Tensor:
@@ -34,17 +43,17 @@ class Blocks:
     @property
     def teacher_rows(self) -> Tensor:
         """For each labelled slot, the token whose stored distribution predicts it."""
-        return (self.anchors[:, None] + self.slots - 1)[self.labelled]
+        return (self.anchors[:, None] + torch.arange(self.tokens.shape[1]) - 1)[self.labelled]
 
     def first_context(self, window: int | None) -> Tensor:
         """`[blocks, slots]`: a slot sees the tokens from this one up to its anchor, which it does not see."""
         reach = self.slot_positions if window is None else self.slot_positions.clamp(max=window - 1)
         return self.anchors[:, None] + self.slots - reach
 
-    def sees_slot(self, window: int | None) -> Tensor:
-        """`[slots, slots]` within one block: bidirectional in a full layer, causal in a sliding one."""
+    def sees_slot(self, span: Span) -> Tensor:
+        """`[slots, slots]` within one block."""
         behind = self.slots[:, None] - self.slots
-        return torch.ones_like(behind, dtype=torch.bool) if window is None else (behind >= 0) & (behind < window)
+        return (behind.abs() < (span.window or self.size)) & (behind >= (0 if span.causal else -self.size))
 
     def padded(self, tokens: int, blocks: int) -> "Blocks":
         """With tokens and blocks at the end that belong to no document."""
@@ -59,7 +68,8 @@ class Blocks:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Blocks":
         names = ("positions", "anchors", "tokens", "labelled")
-        return Blocks(self.documents, *(change(getattr(self, name)) for name in names))
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in names}
+        return replace(self, **changed)
 
     def to(self, device: torch.device) -> "Blocks":
         return self.mapped(lambda each: each.to(device))
@@ -81,13 +91,15 @@ def sample_anchors(documents: Sequence[Document], max_anchors: int, seed: int, s
     return [own[torch.from_numpy(draw <= highest)] for own, draw in zip(candidates, draws, strict=True)]
 
 
-def make_blocks(documents: Sequence[Document], anchors: Sequence[Tensor], block_size: int) -> Blocks:
+def make_blocks(
+    documents: Sequence[Document], anchors: Sequence[Tensor], block_size: int, from_anchor: bool = False
+) -> Blocks:
     """anchors: for each document, positions within it."""
     token_starts = [0, *accumulate(len(document.tokens) for document in documents)]
     block_starts = [0, *accumulate(map(len, anchors))]
     tokens, labelled = [], []
     for document, own in zip(documents, anchors, strict=True):
-        places = own[:, None] + torch.arange(block_size)
+        places = own[:, None] + torch.arange(block_size + from_anchor)
         inside = places < len(document.tokens)
         places = places * inside
         # Labels stop for good at the first unsupervised token: what follows it is not the target's to say.
@@ -103,4 +115,5 @@ def make_blocks(documents: Sequence[Document], anchors: Sequence[Tensor], block_
         anchors=torch.cat([own + start for own, start in zip(anchors, token_starts, strict=False)]),
         tokens=torch.cat(tokens),
         labelled=torch.cat(labelled),
+        size=block_size,
     )

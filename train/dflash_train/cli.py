@@ -6,15 +6,11 @@ from typing import Annotated
 import typer
 
 from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
-from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 from dflash_train.readable import readable
-from dflash_train.settings import EvalSettings, TrainSettings
+from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
 
 app = new_app("Train DFlash drafters from a store, without the target.")
-Checkpoint = Annotated[
-    str, typer.Option(metavar="last|best|STEP", help="Of a run; the best has the highest validation acceptance length.")
-]
 
 
 @app.command()
@@ -36,7 +32,7 @@ def run(settings: TrainSettings) -> None:
 @plain_errors
 @with_settings(EvalSettings)
 def evaluate(
-    drafter: Annotated[str, typer.Argument(help="A run, or an exported drafter.")],
+    drafter: Annotated[str, typer.Argument(help="A run, a drafter's folder or a Hub id.")],
     settings: EvalSettings,
     as_json: AsJson = False,
 ) -> None:
@@ -49,20 +45,13 @@ def evaluate(
 
 @app.command()
 @plain_errors
-def export(
-    run: Annotated[str, typer.Argument(help="The run.")],
-    out: Annotated[str, typer.Option(metavar="PATH", help="Folder for config.json and model.safetensors.")],
-    layout: Annotated[str, typer.Option("--format", metavar="dflash", help="The layout to write.")] = "dflash",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in that folder.")] = False,
-    checkpoint: Checkpoint = "last",
-) -> None:
-    """Write a drafter in the published DFlash layout."""
-    if layout != "dflash":
-        raise DFlashError(f"--format {layout} is not a layout that can be written; use dflash")
-    from dflash_train.export import export
+@with_settings(ExportSettings)
+def export(run: Annotated[str, typer.Argument(help="The run.")], settings: ExportSettings) -> None:
+    """Write a drafter in a layout that engines load."""
+    from dflash_train.serving.export import export
 
-    export(run, checkpoint, out, overwrite)
-    print(f"{out} holds the drafter")
+    export(run, settings)
+    print(f"{settings.out} holds the drafter; its README.md says how to serve it")
 
 
 @app.command()

@@ -1,26 +1,28 @@
 """`dflash-train eval`: a drafter replayed on a store's documents."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
-from dflash_shared.remote import for_reading
 from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
-from dflash_train.checkpoints import is_not_optimizer
-from dflash_train.loading import load_drafter, require_fit
+from dflash_train.fit import fitted, is_same_target
+from dflash_train.loading import load_drafter
 from dflash_train.model import Drafter
 from dflash_train.precision import compute_dtype
-from dflash_train.published import CONFIG_FILE
 from dflash_train.replay import Step, match_lengths, sampled_slots, tree_match_lengths, walk
-from dflash_train.run_folder import RUN_FILE
 from dflash_train.scores import TOP_K, DocumentScore, summarise
 from dflash_train.settings import EvalSettings, ReplaySettings
 from dflash_train.states import StateDecoder
+
+_BARRED = -100.0
 
 
 def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
@@ -36,21 +38,32 @@ def judge(path: str, settings: EvalSettings) -> tuple[list[DocumentScore], dict[
     """The scores, and the facts that say what they mean."""
     store = open_store(settings.store)
     members, device = judged_members(store, settings), pick_device(settings.device)
-    with for_reading(path, [RUN_FILE, CONFIG_FILE], is_not_optimizer) as folder:
-        saved = load_drafter(folder, settings.checkpoint)
-    require_fit(saved, store, path)
-    same_target = saved.target_fingerprint == store.manifest.target.fingerprint
-    if not same_target:
+    saved = load_drafter(path, settings.checkpoint)
+    drafter, same_target = fitted(saved, store, path), is_same_target(saved, store)
+    require_trees(drafter.config.drafter, settings)
+    if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
     with enough_memory("choose another --device"), progress("eval", len(members), "documents") as advance:
-        ends = store.ends(device, compute_dtype(device, settings.precision))
-        documents = replay(saved.drafter.to(device), store, members, *ends, settings.budgets, advance)
+        embedding, head = store.ends(device, compute_dtype(device, settings.precision))
+        head = head if saved.vocabulary is None else _only(saved.vocabulary.to(device), head)
+        documents = replay(drafter.to(device), store, members, embedding, head, settings.budgets, advance)
     return documents, {
         "split": settings.split,
         "answers": _answers(store, members),
         "same_target": same_target,
         "control": saved.drafter.config.control,
     }
+
+
+def require_trees(kind: str, settings: ReplaySettings) -> None:
+    if settings.budgets and kind != "dflash":
+        raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
+
+
+def _only(tokens: Tensor, head: Head) -> Head:
+    """For a drafter with a reduced vocabulary, which never drafts the other tokens."""
+    barred = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, tokens, 0)
+    return replace(head, bias=barred if head.bias is None else head.bias + barred)
 
 
 def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
@@ -78,7 +91,7 @@ def replay(
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[DocumentScore]:
     decoder = StateDecoder(store, drafter.config, head.weight.device)
-    documents = []
+    head, documents = drafter.own_head(head), []
     for split, index in members:
         document = store.read(split, index, drafter.config.layers)
         inputs, mask = (drafter, document, decoder.clean(document), embedding, head), document.loss_mask

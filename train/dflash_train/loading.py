@@ -1,57 +1,69 @@
-"""Loading a trained drafter from a run's checkpoint or from an export."""
+"""Loading a trained drafter: a run's checkpoint, an export, or what another trainer saved."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from dflash_shared.drafters import RUN_FILE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
-from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-from dflash_train import checkpoints, published, run_folder
-from dflash_train.model import Drafter, DrafterConfig
+from dflash_train import checkpoints, run_folder
+from dflash_train.config import DrafterConfig
+from dflash_train.model import Drafter
+from dflash_train.serving import published
+from dflash_train.serving.foreign import config_from, read_weights
+from dflash_train.variants import DRAFTERS
+
+_OF_THE_TARGET = ("embed_tokens.weight", "lm_head.weight")
 
 
 @dataclass(frozen=True)
 class SavedDrafter:
     drafter: Drafter
     vocab_size: int
-    num_target_layers: int
+    num_target_layers: int | None
     target_fingerprint: str | None
+    embedding_scale: float | None = None  # that it expects, if that is not the target's own
+    vocabulary: Tensor | None = None  # the tokens that it can draft, if not all
+    copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
 
 
-def load_drafter(path: Path, checkpoint: str = "last") -> SavedDrafter:
-    if (path / run_folder.RUN_FILE).is_file():
-        info, drafter = load_run(path, checkpoint)
-        return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers, info.target.fingerprint)
-    file = path / published.CONFIG_FILE
-    if not file.is_file():
-        raise DFlashError(f"there is no run or drafter at {path}; give the --out of `dflash-train run` or `export`")
-    if checkpoint != "last":
-        raise DFlashError(f"{path} is an export, which has no checkpoints to choose from; leave out --checkpoint")
-    try:
-        values = json.loads(file.read_bytes())
-        require_version(values[published.VERSION_KEY], published.EXPORT_VERSION, path)
-        config, shape = published.from_published(values), (values["vocab_size"], values["num_target_layers"])
-    except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{file} is not a config that `dflash-train export` wrote; give a run or an export") from None
-    unscaled = {"input_scale": torch.ones(len(config.layers), config.width)}
-    weights = checkpoints.read_tensors(path / checkpoints.MODEL, "export the run again with --overwrite")
-    drafter = _build(config, weights | unscaled, path / checkpoints.MODEL)
-    return SavedDrafter(drafter, *shape, values.get(published.FINGERPRINT_KEY))
+def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
+    with drafter_folder(name, checkpoints.is_not_optimizer) as folder:
+        if (folder / RUN_FILE).is_file():
+            info, drafter, _ = load_run(folder, checkpoint)
+            return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers, info.target.fingerprint)
+        if checkpoint != "last":
+            raise DFlashError(f"{name} is an export, which has no checkpoints to choose from; leave out --checkpoint")
+        keys = published_keys(folder)
+        require_version(keys.get(published.VERSION_KEY, published.EXPORT_VERSION), published.EXPORT_VERSION, name)
+        weights = read_weights(folder)
+        config = config_from(keys, weights, folder)
+        copies = {each: weights.pop(each) for each in _OF_THE_TARGET if each in weights}
+        offsets = weights.pop("d2t", None)
+        weights["input_scale"] = torch.ones(len(config.layers), config.width)
+        return SavedDrafter(
+            _build(config, weights, folder / checkpoints.MODEL),
+            config.vocab_size,
+            keys.get("num_target_layers"),
+            keys.get(published.FINGERPRINT_KEY),
+            None if keys.get("model_type") == published.TRANSFORMERS_TYPE else keys.get("input_embedding_scale") or 1.0,
+            None if offsets is None else offsets + torch.arange(len(offsets)),
+            copies,
+        )
 
 
-def load_run(run: Path, checkpoint: str) -> tuple[run_folder.RunInfo, Drafter]:
-    if not (run / run_folder.RUN_FILE).is_file():
+def load_run(run: Path, checkpoint: str) -> tuple[run_folder.RunInfo, Drafter, int]:
+    if not (run / RUN_FILE).is_file():
         raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
     info, step = run_folder.read_run(run), _chosen_step(run, checkpoint)
     if checkpoint == "last" and step != info.settings["steps"]:
         note(f"{run} is unfinished: using step {step} of {info.settings['steps']}")
     file = checkpoints.folder_of(run, step) / checkpoints.MODEL
-    return info, _build(info.drafter, checkpoints.read_tensors(file), file)
+    return info, _build(info.drafter, checkpoints.read_tensors(file), file), step
 
 
 def _chosen_step(run: Path, checkpoint: str) -> int:
@@ -68,27 +80,13 @@ def _chosen_step(run: Path, checkpoint: str) -> int:
     return choices[checkpoint]
 
 
-def require_fit(saved: SavedDrafter, store: Store, path: str) -> None:
-    require_same_shape((saved.drafter.config.width, saved.vocab_size, saved.num_target_layers), store, path)
-    store.require_layers(saved.drafter.config.layers, path)
-
-
-def require_same_shape(shape: tuple[int, int, int], store: Store, path: str) -> None:
-    """shape: the width, vocabulary size and depth of the drafter's target."""
-    target = store.manifest.target
-    stored_shape = target.width, target.vocab_size, target.num_layers
-    for what, own, stored in zip(("width", "vocabulary size", "depth"), shape, stored_shape, strict=True):
-        if own != stored:
-            raise DFlashError(
-                f"{path} drafts for a target of {what} {own} and the store {store.path} has {stored}; "
-                "give a store of the drafter's own target"
-            )
-
-
 def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:
-    try:
-        return Drafter.from_weights(config, {name: each.float() for name, each in weights.items()})
-    except RuntimeError:
-        raise DFlashError(
-            f"the weights in {file} do not fit the config beside them; restore the original files"
-        ) from None
+    with torch.device("meta"):
+        expected = {name: each.shape for name, each in DRAFTERS[config.drafter](config).state_dict().items()}
+    for name in sorted({*expected, *weights}):
+        if name not in weights or weights[name].shape != expected.get(name):
+            fault = "is missing" if name not in weights else "has another shape" if name in expected else "is unknown"
+            raise DFlashError(
+                f"the weights in {file} do not fit the config beside them ({name} {fault}); restore the original files"
+            )
+    return DRAFTERS[config.drafter].from_weights(config, {name: each.float() for name, each in weights.items()})

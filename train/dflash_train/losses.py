@@ -6,78 +6,111 @@ Weights are applied afterwards, so they may depend on the drafter's own probabil
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from dflash_shared.store.head import Head
+from dflash_shared.store.head import Head, top_k
 
 # Overwrites the drafter's and the teacher's log-probabilities, and gives the loss and its gradient by the logits.
 Distance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Watcher = Callable[[Tensor, Tensor], None]  # of each chunk's label probabilities and gradient by the logits
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a pass through the head computes. Without a teacher the loss is cross-entropy."""
+
+    tv: bool = False  # in place of KL
+    ce_share: float = 0.0
+    overlap: bool = False
+    candidates: int = 0
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The labelled slots of a row. Labels and the teacher's ids count within the rows of the head."""
+
+    hidden: Tensor  # [slots, width]
+    labels: Tensor
+    teacher: Mapping[str, Tensor]  # its stored arrays
+    objective: Objective = field(default_factory=Objective)
 
 
 @dataclass(frozen=True)
 class SlotLosses:
-    """All `[slots]`. Only `loss` carries a gradient."""
+    """All `[slots, ...]`. Only `loss` carries a gradient."""
 
     loss: Tensor
     label_probability: Tensor
     correct: Tensor
+    overlap: Tensor  # if the objective asks: 1 - total variation, the chance that a sampled draft is accepted
+    candidates: Tensor  # the likeliest rows of the head, as many as the objective asks for
 
 
-def slot_losses(
-    hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool = False
-) -> SlotLosses:
-    """hidden: [slots, width]. KL or total variation to the teacher's stored arrays; cross-entropy if there are none."""
-    count = max(1, -(-len(hidden) // head.chunk_rows))
-    chunks = torch.arange(len(hidden), device=hidden.device).tensor_split(count)
-    return _by_chunks(partial(_chunk, tv=tv), chunks, hidden, head, labels, teacher)
+ThroughHead = Callable[[Slots, Head, Watcher | None], SlotLosses]
 
 
-def compiled_slot_losses(most_slots: int) -> Callable[..., SlotLosses]:
+def slot_losses(slots: Slots, head: Head, watch: Watcher | None = None) -> SlotLosses:
+    count = max(1, -(-len(slots.hidden) // head.chunk_rows))
+    chunks = torch.arange(len(slots.hidden), device=slots.hidden.device).tensor_split(count)
+    return _by_chunks(_chunk, chunks, slots, head, watch)
+
+
+def compiled_slot_losses(most_slots: int) -> ThroughHead:
     """The same, with every chunk of one size. The last is filled up with copies of a slot."""
     kernel = torch.compile(_chunk, dynamic=False, fullgraph=True)
 
-    def losses(
-        hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool = False
-    ) -> SlotLosses:
-        size = -(-most_slots // -(-most_slots // head.chunk_rows))
-        rows = torch.arange(-(-len(hidden) // size) * size, device=hidden.device).clamp(max=len(hidden) - 1)
-        return _by_chunks(partial(kernel, tv=tv), rows.split(size), hidden, head, labels, teacher)
+    def losses(slots: Slots, head: Head, watch: Watcher | None = None) -> SlotLosses:
+        size, count = -(-most_slots // -(-most_slots // head.chunk_rows)), len(slots.hidden)
+        rows = torch.arange(-(-count // size) * size, device=slots.hidden.device).clamp(max=count - 1)
+        return _by_chunks(kernel, rows.split(size), slots, head, watch)
 
     return losses
 
 
 def _by_chunks(
-    kernel: Callable[..., tuple[Tensor, ...]],
-    chunks: Sequence[Tensor],
-    hidden: Tensor,
-    head: Head,
-    labels: Tensor,
-    teacher: Mapping[str, Tensor],
+    kernel: Callable[..., tuple[Tensor, ...]], chunks: Sequence[Tensor], slots: Slots, head: Head, watch: Watcher | None
 ) -> SlotLosses:
+    hidden, results = slots.hidden, []
     with torch.no_grad():
-        results = [
-            kernel(hidden[rows], head, labels[rows], {n: t[rows] for n, t in teacher.items()}) for rows in chunks
-        ]
-    loss, gradient, probability, correct = (torch.cat(parts)[: len(hidden)] for parts in zip(*results, strict=True))
+        for rows in chunks:
+            teacher = {name: each[rows] for name, each in slots.teacher.items()}
+            by_logits, *outputs = kernel(hidden[rows], head, slots.labels[rows], teacher, slots.objective)
+            results.append(outputs)
+            if watch:
+                watch(outputs[2], by_logits)
+            del by_logits  # before the next chunk's are made
+    loss, gradient, *others = (torch.cat(parts)[: len(hidden)] for parts in zip(*results, strict=True))
     # The second term is zero, and its derivative is `gradient`.
-    return SlotLosses(loss + ((hidden - hidden.detach()) * gradient).sum(1), probability, correct)
+    return SlotLosses(loss + ((hidden - hidden.detach()) * gradient).sum(1), *others)
 
 
-def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], tv: bool) -> tuple[Tensor, ...]:
-    distance = _tv if tv else _kl
-    logits = head(hidden)
+def _chunk(
+    hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Tensor], objective: Objective
+) -> tuple[Tensor, ...]:
+    logits, labels = head(hidden), labels[:, None]
     cap_slope = 1 - (logits / head.cap).square() if head.cap else None
     logits -= logits.amax(1, keepdim=True)
-    label_logit = logits.gather(1, labels[:, None])
+    label_logit = logits.gather(1, labels)
     # A CPU's argmax is slow, and float32 logits do not tie.
-    correct = label_logit[:, 0] == 0 if head.weight.dtype == torch.float32 else logits.argmax(1) == labels
+    correct = label_logit[:, 0] == 0 if head.weight.dtype == torch.float32 else logits.argmax(1) == labels[:, 0]
+    candidates = top_k(logits, objective.candidates)[1] if objective.candidates else labels[:, :0]
+    share, overlaps = objective.ce_share if teacher else 0.0, [label_logit[:, :0]]
+
+    def distance(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+        if objective.overlap:
+            overlaps.append(log_q.minimum(log_p).exp_().sum(1))
+        q = log_q.exp() if share else None
+        loss, gradient = (_tv if objective.tv else _kl)(log_q, log_p)
+        return loss, gradient if q is None else gradient.lerp_(q, share)
+
     if "final_hidden" in teacher:
         log_total = logits.logsumexp(1, keepdim=True)
-        loss, gradient = distance(logits.sub_(log_total), head(teacher["final_hidden"]).log_softmax(1))
+        final = teacher["final_hidden"]
+        exact = replace(head, weight=head.weight[:, : final.shape[1]])  # without any columns that a drafter added
+        loss, gradient = distance(logits.sub_(log_total), exact(final).log_softmax(1))
     elif teacher:
         # Renormalised, since float16 leaves the sum a little off 1.
         log_p = teacher["teacher_logprobs"].float().log_softmax(1)
@@ -85,11 +118,16 @@ def _chunk(hidden: Tensor, head: Head, labels: Tensor, teacher: Mapping[str, Ten
     else:
         # Cross-entropy is KL to a teacher that is certain of the label.
         certain = (torch.arange(2, device=logits.device) * -1e4).expand(len(labels), 2)
-        loss, log_total, gradient = _in_buckets(_kl, logits, labels[:, None], certain)
+        loss, log_total, gradient = _in_buckets(distance, logits, labels, certain)
+    log_label = (label_logit - log_total)[:, 0]
+    if share:
+        loss = loss.lerp(-log_label, share)
+        gradient.scatter_add_(1, labels, torch.full_like(label_logit, -share))
     if cap_slope is not None:
         gradient *= cap_slope
-    gradient = (gradient.to(head.weight.dtype) @ head.weight).float() * head.scale
-    return loss, gradient, (label_logit - log_total)[:, 0].exp(), correct
+    by_logits = gradient.to(head.weight.dtype)
+    by_hidden = (by_logits @ head.weight).float() * head.scale
+    return by_logits, loss, by_hidden, log_label.exp(), correct, overlaps[-1], candidates
 
 
 def _in_buckets(distance: Distance, logits: Tensor, ids: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:

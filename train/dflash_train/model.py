@@ -1,30 +1,23 @@
-"""The drafter, under the weight names that engines load. It knows nothing of devices, losses or files."""
+"""The DFlash drafter, under the weight names that engines load. It knows nothing of devices or files.
+
+It is also the backbone of the drafters in `variants`, which override its last few methods.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel
 from torch import Tensor, nn
 
-from dflash_shared.store.head import Embedding
+from dflash_shared.store.head import Embedding, Head
 from dflash_train.attention import Attend, Attention, plain_attention
 from dflash_train.blocks import Blocks
+from dflash_train.config import DrafterConfig
+from dflash_train.losses import SlotLosses, Slots, ThroughHead
 
 Rotation = tuple[Tensor, Tensor]
-
-
-class DrafterConfig(BaseModel):
-    width: int
-    layers: list[int]  # the target's anchor layers
-    block_size: int
-    mask_token_id: int
-    windows: list[int | None]  # one for each of the drafter's layers; None is full attention
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    intermediate_size: int
-    rope_theta: float
-    norm_eps: float = 1e-6
-    control: bool = False  # trained, and so to be judged, on states that carry no information
+Weigh = Callable[[Tensor], Tensor]  # from the slots' label probabilities to their weights
 
 
 class Norm(nn.RMSNorm):
@@ -101,6 +94,8 @@ class Layer(nn.Module):
 
 
 class Drafter(nn.Module):
+    architecture: ClassVar[str] = "DFlashDraftModel"
+    layer_class: ClassVar[type[Layer]] = Layer
     input_scale: Tensor
 
     def __init__(self, config: DrafterConfig) -> None:
@@ -108,13 +103,13 @@ class Drafter(nn.Module):
         self.config = config
         self.fc = nn.Linear(len(config.layers) * config.width, config.width, bias=False)
         self.hidden_norm = Norm(config.width, config.norm_eps)
-        self.layers = nn.ModuleList(Layer(config) for _ in config.windows)
+        self.layers = nn.ModuleList(self.layer_class(config) for _ in config.windows)
         self.norm = Norm(config.width, config.norm_eps)
         # Deep layers and a few channels are many times larger than the rest, and would drown them out.
         self.register_buffer("input_scale", torch.ones(len(config.layers), config.width))
 
     @classmethod
-    def from_weights(cls, config: DrafterConfig, weights: dict[str, Tensor]) -> "Drafter":
+    def from_weights(cls, config: DrafterConfig, weights: dict[str, Tensor]) -> Self:
         """It uses these very tensors."""
         with torch.device("meta"):
             drafter = cls(config)
@@ -123,8 +118,8 @@ class Drafter(nn.Module):
 
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         """mean, std: [layers, width], of the states."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Linear) and name.endswith(("fc", "_proj")):  # a variant draws its own afterwards
                 nn.init.normal_(module.weight, std=0.02, generator=generator)
             elif isinstance(module, Norm):
                 nn.init.ones_(module.weight)
@@ -144,12 +139,42 @@ class Drafter(nn.Module):
     def forward(
         self, states: Tensor, blocks: Blocks, embedding: Embedding, attention: Attention = plain_attention
     ) -> Tensor:
-        """states: [tokens, layers, width]. Returns the head's inputs, `[blocks, slots, width]`."""
+        """states: [tokens, layers, width]. Returns `[blocks, 1 + drafted, width]`, in line with the labels."""
         config = self.config
         context = self.context(states)
-        x = embedding(blocks.tokens.masked_fill(blocks.slots > 0, config.mask_token_id))
+        x = embedding(blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, config.mask_token_id))
         rotations = rotation(blocks.slot_positions, config), rotation(blocks.positions, config)
-        attend = {window: attention(blocks, window) for window in set(config.windows)}
-        for layer, window in zip(self.layers, config.windows, strict=True):
-            x = layer(x, context, rotations, attend[window])
-        return self.norm(x)
+        attend = {span: attention(blocks, span) for span in set(config.spans)}
+        for layer, span in zip(self.layers, config.spans, strict=True):
+            x = layer(x, context, rotations, attend[span])
+        return F.pad(self.norm(x), (0, 0, 1, 0)) if config.sample_from_anchor else self.norm(x)
+
+    # From here on, `hidden` is `[slots, width]`, and `previous` holds the token before each slot's own.
+
+    @property
+    def candidates(self) -> int:
+        """The drafted token is among this many of the highest logits."""
+        return 1
+
+    def own_head(self, head: Head) -> Head:
+        """The head that `head_input` goes into."""
+        return head
+
+    def head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        return hidden
+
+    def choose(self, logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:
+        return logits.argmax(1)
+
+    def losses(self, slots: Slots, previous: Tensor, head: Head, through: ThroughHead, weigh: Weigh) -> SlotLosses:
+        return through(slots, head, None)
+
+    @staticmethod
+    def published_keys(config: DrafterConfig) -> dict[str, Any]:
+        """Beyond DFlash's."""
+        return {}
+
+    @staticmethod
+    def from_published(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+        """Fields of the config, beyond DFlash's. It may put weights into our form."""
+        return {}

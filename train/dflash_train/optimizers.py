@@ -1,4 +1,4 @@
-"""AdamW, or Muon for the matrices with AdamW for the norms, behind one object."""
+"""AdamW, or Muon for the matrices with AdamW for the rest, behind one object."""
 
 from typing import Any
 
@@ -13,9 +13,11 @@ from dflash_train.settings import ResolvedSettings
 class Optimizer:
     def __init__(self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype) -> None:
         self._parameters = dict(model.named_parameters())
-        matrices = [each for each in self._parameters.values() if each.ndim == 2]
-        norms = [each for each in self._parameters.values() if each.ndim != 2]
-        groups: list[dict[str, Any]] = [{"params": norms, "weight_decay": 0.0}]
+        # Muon suits matrices that map states to states, and not tables with a row for each token.
+        is_matrix = {n: each.ndim == 2 and n.startswith(("fc.", "layers.")) for n, each in self._parameters.items()}
+        matrices = [each for name, each in self._parameters.items() if is_matrix[name]]
+        others = [each for name, each in self._parameters.items() if not is_matrix[name]]
+        groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         self._parts: list[torch.optim.Optimizer] = []
         if settings.optimizer == "muon":
             self._parts.append(Muon(matrices, settings.weight_decay, group, dtype))

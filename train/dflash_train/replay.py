@@ -2,6 +2,7 @@
 
 Where an answer is the target's own, verification accepts exactly the drafted tokens that match it. So
 drafting at every possible anchor, in parallel, gives all that a decoder's walk through it could meet.
+A `head` here is what the drafter's `own_head` gives.
 """
 
 from collections.abc import Iterator, Sequence
@@ -46,14 +47,21 @@ def match_lengths(drafter: Drafter, document: Document, states: Tensor, embeddin
     rivals = torch.cat([document.tokens, torch.arange(min(_RIVALS, len(head.weight)))]).unique().to(states.device)
     rival_head = head.of(rivals)
     for anchors in _in_chunks(anchor_candidates(document.loss_mask)):
-        hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
-        # The head is most of the cost. Most misses show already among a few of its rows.
-        logits = rival_head(hidden)
-        behind = logits.amax(-1) - logits.gather(-1, torch.searchsorted(rivals, labels)[..., None])[..., 0]
-        possible = (labelled & (behind <= _ROUNDING)).cumprod(1).bool()
-        guesses = torch.cat([head(rows).argmax(1) for rows in hidden[possible].split(head.chunk_rows)])
-        correct = possible.masked_scatter(possible, guesses == labels[possible])
-        matched[anchors] = correct.cumprod(1).sum(1).cpu()
+        hidden, tokens, labelled = _drafted(drafter, document, anchors, states, embedding)
+        alive, previous = torch.arange(len(anchors), device=states.device), tokens[:, 0]
+        for slot in range(1, tokens.shape[1]):
+            inputs, labels = drafter.head_input(hidden[alive, slot], previous), tokens[alive, slot]
+            # The head is most of the cost. Most misses show already among a few of its rows.
+            logits = rival_head(inputs)
+            ahead = logits > logits.gather(1, torch.searchsorted(rivals, labels)[:, None]) + _ROUNDING
+            possible = labelled[alive, slot] & (ahead.sum(1) < drafter.candidates)
+            alive, previous, inputs = alive[possible], previous[possible], inputs[possible]
+            if not len(alive):
+                break
+            drafted = drafter.choose(head(inputs), hidden[alive, slot], previous)
+            right = drafted == labels[possible]
+            alive, previous = alive[right], drafted[right]
+            matched[anchors[alive.cpu()]] = slot
     return matched.tolist()
 
 
@@ -64,7 +72,7 @@ def tree_match_lengths(
     """The same by budget, where the longest start of the answer that is in the tree matches."""
     matched = {budget: torch.zeros(len(document.tokens), dtype=torch.long) for budget in budgets}
     for anchors in _in_chunks(anchor_candidates(document.loss_mask)) if budgets else ():
-        hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
+        hidden, labels, labelled = (each[:, 1:] for each in _drafted(drafter, document, anchors, states, embedding))
         places = prefix_places((head(slot).log_softmax(1) for slot in hidden.unbind(1)), labels, max(budgets))
         for budget, own in matched.items():
             own[anchors] = (labelled & (places < budget)).cumprod(1).sum(1).cpu()
@@ -82,12 +90,12 @@ def sampled_slots(
     candidates = anchor_candidates(document.loss_mask)
     anchors = candidates[document.index % min(_LOSS_STRIDE, len(candidates)) :: _LOSS_STRIDE]
     hidden, labels, labelled = _drafted(drafter, document, anchors, states, embedding)
-    loss, ranks = 0.0, []
-    for rows, own in zip(hidden[labelled].split(head.chunk_rows), labels[labelled].split(head.chunk_rows), strict=True):
+    inputs, loss, ranks = drafter.head_input(hidden[labelled], labels.roll(1, 1)[labelled]), 0.0, []
+    for rows, own in zip(inputs.split(head.chunk_rows), labels[labelled].split(head.chunk_rows), strict=True):
         logits = head(rows)
         loss += F.cross_entropy(logits, own, reduction="sum").item()
         ranks.append((logits > logits.gather(1, own[:, None])).sum(1))
-    return loss, torch.full_like(labels, -1).masked_scatter(labelled, torch.cat(ranks)).cpu().numpy()
+    return loss, torch.full_like(labels, -1).masked_scatter(labelled, torch.cat(ranks))[:, 1:].cpu().numpy()
 
 
 def _in_chunks(anchors: Tensor) -> Sequence[Tensor]:
@@ -97,11 +105,12 @@ def _in_chunks(anchors: Tensor) -> Sequence[Tensor]:
 def _drafted(
     drafter: Drafter, document: Document, anchors: Tensor, states: Tensor, embedding: Embedding
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The head's inputs, the labels and which of them count: `[anchors, slots, ...]`, without the anchor's own slot."""
-    blocks = make_blocks([document], [anchors], drafter.config.block_size).to(states.device)
+    """The drafter's outputs, the answer's tokens from the anchor on, and which are labels: `[anchors, tokens, ...]`."""
+    config = drafter.config
+    blocks = make_blocks([document], [anchors], config.block_size, config.sample_from_anchor).to(states.device)
     with autocast(states.device, embedding.weight.dtype):
         hidden = drafter(states, blocks, embedding)
-    return hidden[:, 1:], blocks.tokens[:, 1:].contiguous(), blocks.labelled[:, 1:]
+    return hidden, blocks.tokens, blocks.labelled
 
 
 def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[Step]:

@@ -7,7 +7,7 @@ from dflash_shared.settings import shown
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-from dflash_train.model import DrafterConfig
+from dflash_train.config import DrafterConfig
 from dflash_train.packing import RowOrder
 from dflash_train.settings import (
     DEFAULT_EPOCHS,
@@ -17,20 +17,23 @@ from dflash_train.settings import (
     ResolvedSettings,
     TrainSettings,
 )
+from dflash_train.warm_start import with_shape_of
 
 
-def resolve(asked: TrainSettings, store: Store) -> ResolvedSettings:
+def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = None) -> ResolvedSettings:
+    """start: the shape of --init."""
     _check_store(asked, store)
     if asked.steps and asked.epochs:
         raise DFlashError("--steps and --epochs both set the run's length; give one of them")
     target = store.manifest.target
+    asked, inherited = with_shape_of(start, asked) if start else (asked, {})
     values = _sized_defaults(target) | ({"lr": 6e-4} if asked.optimizer == "adamw" else {})
     values["token_budget"] = max(values["token_budget"], int(store.index("train")["length"].max()))
     values |= asked.model_dump(exclude_none=True) | _layers(asked, store) | _sizes(asked, target)
     values.setdefault("gamma", 1 + 0.375 * values["block_size"])  # the line through the published (8, 4) and (16, 7)
     values["noise_end"] = values.get("noise_end", asked.noise_start / 5) if asked.noise_start else 0.0
     values |= {"steps": asked.steps or 1, "epochs": None, "mask_token_id": _mask_token(asked.mask_token_id, store)}
-    settings = ResolvedSettings.model_validate(values)
+    settings = ResolvedSettings.model_validate(values | _by_kind(values, target) | {"inherited": inherited})
     if settings.sliding_layers > settings.num_draft_layers:
         raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
     if not settings.sliding_layers and settings.sliding_window != TrainSettings.model_fields["sliding_window"].default:
@@ -50,6 +53,20 @@ def _sized_defaults(target: TargetInfo) -> dict[str, Any]:
     return dict(SMALL_DEFAULTS if target.width < SMALL_WIDTH else LARGE_DEFAULTS)
 
 
+def _by_kind(values: dict[str, Any], target: TargetInfo) -> dict[str, Any]:
+    kind = values["drafter"]
+    from_anchor = values.get("sample_from_anchor", kind == "dspark")
+    if from_anchor and kind != "dspark":
+        raise DFlashError(f"engines serve only dspark with --sample-from-anchor, not {kind}; leave it out")
+    if kind != "dflash" and not values["rank"]:
+        raise DFlashError(f"{kind} needs a --rank of 1 or more; give one, or remove rank = 0 from the config")
+    if kind == "dflash2" and target.width % 16:
+        raise DFlashError(
+            f"dflash2 needs a width that is a multiple of 16, not {target.width}; choose another --drafter"
+        )
+    return {"sample_from_anchor": from_anchor, "rank": 0 if kind == "dflash" else values["rank"]}
+
+
 def _layers(settings: TrainSettings, store: Store) -> dict[str, list[int]]:
     layers = sorted(set(settings.layers or store.layers))
     store.require_layers(layers, "--layers")
@@ -65,11 +82,9 @@ def _layers(settings: TrainSettings, store: Store) -> dict[str, list[int]]:
 
 def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterConfig:
     sliding = settings.sliding_layers
-    return DrafterConfig(
-        width=target.width,
-        windows=[settings.sliding_window] * sliding + [None] * (settings.num_draft_layers - sliding),
-        **settings.model_dump(include=set(DrafterConfig.model_fields)),
-    )
+    windows = [settings.sliding_window] * sliding + [None] * (settings.num_draft_layers - sliding)
+    shape: dict[str, Any] = {"width": target.width, "vocab_size": target.vocab_size, "windows": windows}
+    return DrafterConfig(**shape | settings.model_dump(include=set(DrafterConfig.model_fields)) | settings.inherited)
 
 
 def _check_store(settings: TrainSettings, store: Store) -> None:
@@ -96,6 +111,10 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
 def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:
     head_dim = settings.head_dim or (128 if target.width >= 2048 else 64)
     heads = settings.num_heads or max(1, min(32, target.width // head_dim))
+    if target.width >= SMALL_WIDTH and not settings.num_heads and not settings.num_kv_heads:
+        # An engine splits both kinds of head over its GPUs, whose number is a power of two.
+        groups = 1 << (max(1, heads // 4).bit_length() - 1)
+        settings, heads = settings.model_copy(update={"num_kv_heads": groups}), heads - heads % groups
     kv_heads = settings.num_kv_heads or min(n for n in range(1, heads + 1) if heads % n == 0 and 4 * n >= heads)
     if heads % kv_heads:
         raise DFlashError(f"--num-kv-heads {kv_heads} does not divide the {heads} query heads; choose a divisor")

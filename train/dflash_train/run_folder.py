@@ -1,20 +1,40 @@
 """A run on disk: its resolved config, and what it trains on which store."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import tomli_w
 from pydantic import BaseModel
 
+from dflash_shared.drafters import RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import is_vacant, write_atomically
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
-from dflash_shared.store.layout import TargetInfo
-from dflash_train.model import DrafterConfig
+from dflash_shared.store.layout import Manifest, TargetInfo
+from dflash_train.config import DrafterConfig
 from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
 
 RUN_VERSION = 1
-RUN_FILE, METRICS_FILE, VALIDATION_FILE = "run.json", "metrics.jsonl", "validation.json"
+METRICS_FILE, VALIDATION_FILE = "metrics.jsonl", "validation.json"
+
+
+class DataInfo(BaseModel):
+    """For the model card."""
+
+    files: list[str]
+    documents: int
+    tokens: int
+    codec: str
+    own_answers: bool
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "DataInfo":
+        weights = {(each.sampling or {}).get("weights") for each in manifest.sources}
+        return cls(
+            files=list(dict.fromkeys(PurePosixPath(each.file).name for each in manifest.sources)),
+            own_answers=weights == {manifest.target.fingerprint},
+            **manifest.splits["train"].model_dump(include={"documents", "tokens", "codec"}),
+        )
 
 
 class RunInfo(BaseModel):
@@ -23,6 +43,8 @@ class RunInfo(BaseModel):
     target: TargetInfo
     drafter: DrafterConfig
     settings: dict[str, object]  # those that decide the result
+    start: DrafterConfig | None = None  # the shape of --init
+    data: DataInfo | None = None
 
 
 def read_run(run: Path) -> RunInfo:

@@ -17,6 +17,7 @@ LARGE_DEFAULTS = {
     "token_budget": 8192,
     "max_anchors": 512,
     "rows_per_step": 8,
+    "rank": 256,
     "lr": 1e-3,
 }
 SMALL_DEFAULTS = {
@@ -25,12 +26,16 @@ SMALL_DEFAULTS = {
     "token_budget": 1024,
     "max_anchors": 160,
     "rows_per_step": 1,
+    "rank": 64,
     "lr": 2e-3,
 }
+DrafterKind = Literal["dflash", "dspark", "dflash2"]
 Precision = Literal["auto", "float32", "bfloat16"]
+_CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
 _PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
 # What a run whose run.json lacks these keys was trained with.
-IMPLIED_SETTINGS = {"tree_budget": 64, "train_vocab": None}
+IMPLIED_SETTINGS: dict[str, Any] = {"drafter": "dflash", "rank": 0, "sample_from_anchor": False, "init": None}
+IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": None}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -49,6 +54,10 @@ class TrainSettings(Settings):
     )
     seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
     control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
+    init: str | None = setting(None, "Start from this run, folder or Hub id, and take its shape.", "Run", min_length=1)
+    other_target: bool = setting(
+        False, "Allow an --init that is for other weights of the same shape.", "Run", free=True
+    )
 
     device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
     workers: int | None = setting(None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1)
@@ -70,6 +79,7 @@ class TrainSettings(Settings):
     )
     cache_gb: float = setting(100.0, "Largest size of that copy.", "Batches", free=True, gt=0, le=1e4)
 
+    drafter: DrafterKind = setting("dflash", "DFlash, or one of its successors.", "Drafter")
     layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
     block_size: int | None = setting(
         None, f"Slots in a block, the anchor's included. {_by_size('block_size')}", "Drafter", ge=2
@@ -89,10 +99,15 @@ class TrainSettings(Settings):
     sliding_window: int = setting(2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2)
     rope_theta: float | None = setting(None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0)
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
+    rank: int | None = setting(None, f"Of the token tables of dspark and dflash2. {_by_size('rank')}", "Drafter", ge=0)
+    sample_from_anchor: bool | None = setting(
+        None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
+    )
 
     loss: Literal["ce", "kl", "tv"] = setting(
         "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher.", "Loss"
     )
+    ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl or tv.", "Loss", ge=0, le=1)
     teacher: Literal["top-k", "exact"] = setting("top-k", "For kl and tv; exact needs --final-hidden.", "Loss")
     weighting: Literal["decay", "streak", "tree"] = setting("decay", "How the slots of a block are weighted.", "Loss")
     gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", gt=0)
@@ -114,7 +129,9 @@ class TrainSettings(Settings):
         "absolute", "Relative measures the level in each channel's standard deviations.", "Noise"
     )
 
-    optimizer: Literal["adamw", "muon"] = setting("muon", "With muon, AdamW still trains the norms.", "Optimiser")
+    optimizer: Literal["adamw", "muon"] = setting(
+        "muon", "With muon, AdamW still trains norms and tables.", "Optimiser"
+    )
     lr: float | None = setting(None, f"Peak learning rate. {_by_size('lr')} With AdamW, 0.0006.", "Optimiser", gt=0)
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
@@ -166,6 +183,9 @@ class ResolvedSettings(TrainSettings):
     noise_end: float
     noise_layers: list[int]
     lr: float
+    rank: int
+    sample_from_anchor: bool
+    inherited: dict[str, Any] = Field({}, exclude=True)  # what --init has of a shape that no setting can say
 
 
 class ReplaySettings(Settings):
@@ -177,9 +197,7 @@ class ReplaySettings(Settings):
     tree_budget: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], BeforeValidator(split_commas)] | None = setting(
         None, "Also verify trees of this many drafted tokens; one budget or several.", "Replay"
     )
-    checkpoint: Annotated[str, BeforeValidator(str)] = setting(
-        "last", "Of a run: last, a step, or best, which has the highest validation acceptance length.", "Replay"
-    )
+    checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Replay")
     precision: Precision = setting("auto", _PRECISION, "Replay")
 
     @property
@@ -194,3 +212,15 @@ class EvalSettings(ReplaySettings):
         None, "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.", "Speed-up", ge=0
     )
     verify_cost: float = setting(1.0, "Time to verify a block or a tree, in plain decoding steps.", "Speed-up", gt=0)
+
+
+class ExportSettings(Settings):
+    out: Place = setting(..., "Folder for the config, the weights and a model card.", "Export")
+    format: Literal["dflash", "transformers"] = setting(
+        "dflash", "The published layout, or the one for transformers' assisted generation.", "Export"
+    )
+    engine: Literal["vllm", "sglang", "llama.cpp", "dflash", "transformers"] | None = setting(
+        None, "Refuse unless this engine can serve it: vllm, sglang, llama.cpp, dflash or transformers.", "Export"
+    )
+    checkpoint: str = setting("last", _CHECKPOINT, "Export")
+    overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")

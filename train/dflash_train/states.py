@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Document, Store
-from dflash_train.model import DrafterConfig
+from dflash_train.config import DrafterConfig
 from dflash_train.schedules import noise_level
 from dflash_train.settings import ResolvedSettings
 from dflash_train.streams import Stream, torch_generator

@@ -14,7 +14,7 @@ from dflash_shared.terminal import note
 from dflash_train.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.batches import Row
 from dflash_train.group import ALONE, Group, placed_like, whole
-from dflash_train.losses import compiled_slot_losses, slot_losses
+from dflash_train.losses import Objective, Slots, ThroughHead, compiled_slot_losses, slot_losses
 from dflash_train.model import Drafter
 from dflash_train.optimizers import Optimizer
 from dflash_train.parallel import accumulating, compile_parts, distribute
@@ -24,6 +24,8 @@ from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings
 from dflash_train.states import StateDecoder
 from dflash_train.streams import Stream, torch_generator
+from dflash_train.variants import DRAFTERS
+from dflash_train.warm_start import take_weights
 from dflash_train.weights import slot_weights
 
 _MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
@@ -50,20 +52,29 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, store: Store, settings: ResolvedSettings, device: torch.device, group: Group = ALONE) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: ResolvedSettings,
+        device: torch.device,
+        group: Group = ALONE,
+        start: Drafter | None = None,
+    ) -> None:
         self.settings, self.device, self.group = settings, device, group
         self.is_sharded = settings.fsdp and group.size > 1
         self.is_compiled = device.type == "cuda" if settings.compile is None else settings.compile
         with torch.device("meta"):  # torch's own initial values would be drawn for nothing
-            self.drafter = Drafter(drafter_config(settings, store.manifest.target))
+            self.drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
         # On the CPU, so that every device starts from the same weights.
         generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
         self.drafter.to_empty(device="cpu").initialise(generator, *store.spread(settings.layers))
+        if start:
+            take_weights(self.drafter, start)
         self.drafter.to(device)
-        self._slot_losses = slot_losses
+        self._through_head: ThroughHead = slot_losses
         if self.is_compiled:
             compile_parts(self.drafter)
-            self._slot_losses = compiled_slot_losses(settings.max_anchors * (settings.block_size - 1))
+            self._through_head = compiled_slot_losses(settings.max_anchors * self.drafter.config.drafted)
         self._model = distribute(self.drafter, group, device, sharded=self.is_sharded)
         self.dtype = compute_dtype(device, settings.precision)
         self.optimizer = Optimizer(self.drafter, settings, group, self.dtype)
@@ -77,7 +88,7 @@ class Trainer:
         self._skipped = 0
 
     def step(self, step: int, rows: list[Row]) -> StepResult:
-        size = self.settings.block_size
+        size = 1 + self.drafter.config.drafted
         tally = torch.zeros(3 + 2 * size, device=self.device)
         for row in rows:
             with accumulating(self._model, last=row is rows[-1]):
@@ -121,14 +132,17 @@ class Trainer:
         with autocast(self.device, self.dtype):
             hidden = self._model(states, blocks, self.embedding, self.attention)
         labelled, head = row.blocks.labelled, self.head if row.vocabulary is None else self.head.of(row.vocabulary)
-        hidden = hidden.flatten(0, 1).index_select(0, row.slots)
-        slots = self._slot_losses(hidden, head, row.labels, row.teacher, settings.loss == "tv")
 
         def by_block(values: Tensor) -> Tensor:
             return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
 
-        weight = slot_weights(labelled, by_block(slots.label_probability), settings)
-        return RowResult(by_block(slots.loss), weight, by_block(slots.correct))
+        def weigh(label_probability: Tensor) -> Tensor:
+            return slot_weights(labelled, by_block(label_probability), settings).flatten()[row.slots]
+
+        objective = Objective(settings.loss == "tv", settings.ce_share)
+        slots = Slots(hidden.flatten(0, 1).index_select(0, row.slots), row.labels, row.teacher, objective)
+        found = self.drafter.losses(slots, row.blocks.tokens.flatten()[row.slots - 1], head, self._through_head, weigh)
+        return RowResult(*map(by_block, (found.loss, weigh(found.label_probability), found.correct)))
 
     def weights(self) -> dict[str, Tensor]:
         """Whole, in the leader, and empty in the others. All must ask."""
@@ -142,4 +156,4 @@ class Trainer:
     def plain_drafter(self) -> Drafter | None:
         """For the leader, one with the present weights that is neither sharded nor compiled. All must ask."""
         weights = self.weights()
-        return Drafter.from_weights(self.drafter.config, weights) if weights else None
+        return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, weights) if weights else None

@@ -10,16 +10,20 @@ from typing import Any
 import torch
 
 from dflash_shared.devices import enough_memory
+from dflash_shared.drafters import RUN_FILE
 from dflash_shared.files import sole_writer, write_atomically
 from dflash_shared.remote import for_writing
+from dflash_shared.settings import require_same
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
 from dflash_train import checkpoints, run_folder, saving
 from dflash_train.batches import Batches
+from dflash_train.config import DrafterConfig
 from dflash_train.evaluate import replay, replayable
 from dflash_train.group import Group
 from dflash_train.launch import launch
 from dflash_train.metrics import Metrics
+from dflash_train.model import Drafter
 from dflash_train.prefetch import prefetch
 from dflash_train.resolve import drafter_config, resolve, rows_per_step
 from dflash_train.scores import Scores, summarise
@@ -27,6 +31,7 @@ from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.signals import stop_requests
 from dflash_train.step import Trainer
 from dflash_train.trackers import require_trackers, tracking
+from dflash_train.warm_start import starting_drafter
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,15 @@ def _work(asked: TrainSettings, group: Group, device: torch.device) -> Outcome:
     store = open_store(asked.store)
     with ExitStack() as held, enough_memory("lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"):
         publishers: list[Callable[[str], None]] = []
+        starts: list[Drafter | None] = []
 
         def take_folder() -> _Job:
-            run, publish = held.enter_context(for_writing(asked.out, [run_folder.RUN_FILE]))
+            run, publish = held.enter_context(for_writing(asked.out, [RUN_FILE]))
             publishers.append(publish)
-            return _plan(asked, store, run, group, held)
+            if checkpoints.steps_of(run) and (run / RUN_FILE).is_file():  # --init may be gone by now
+                return _plan(asked, store, run, _shape_to_resume(asked, run), group, held)
+            starts.append(starting_drafter(asked, store))
+            return _plan(asked, store, run, starts[0].config if starts[0] else None, group, held)
 
         job = group.by_leader(take_folder)
         if job.done == job.settings.steps:
@@ -65,19 +74,34 @@ def _work(asked: TrainSettings, group: Group, device: torch.device) -> Outcome:
         store = store.as_of(job.info.store_id)
         if asked.cache_dir:
             store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-        trainer = Trainer(store, job.settings, device, group)
+        start = None if job.done else starts[0] if starts else starting_drafter(asked, store)
+        trainer = Trainer(store, job.settings, device, group, start)
+        del start, starts[:]
         if job.done:
             saving.restore(trainer, job.run, job.done)
         group.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
         return _loop(trainer, store, job, partial(group.by_leader, lambda: publishers[0](checkpoints.MODEL)))
 
 
-def _plan(asked: TrainSettings, store: Store, run: Path, group: Group, held: ExitStack) -> _Job:
-    if (run / run_folder.RUN_FILE).is_file():  # a run keeps the documents that it started with
+def _shape_to_resume(asked: TrainSettings, run: Path) -> DrafterConfig | None:
+    saved = run_folder.read_run(run)
+    require_same(saved.settings, {"init": asked.init}, run, "--out")
+    return saved.start
+
+
+def _plan(
+    asked: TrainSettings, store: Store, run: Path, start: DrafterConfig | None, group: Group, held: ExitStack
+) -> _Job:
+    if (run / RUN_FILE).is_file():  # a run keeps the documents that it started with
         store = store.as_of(run_folder.read_run(run).store_id)
-    settings, target = resolve(asked, store), store.manifest.target
+    settings, manifest = resolve(asked, store, start), store.manifest
     info = run_folder.RunInfo(
-        store_id=store.manifest.id, target=target, drafter=drafter_config(settings, target), settings=settings.binding()
+        store_id=manifest.id,
+        target=manifest.target,
+        drafter=drafter_config(settings, manifest.target),
+        settings=settings.binding(),
+        start=start,
+        data=run_folder.DataInfo.of(manifest),
     )
     run_folder.check_destination(run, info, asked.epochs)
     held.enter_context(sole_writer(run))

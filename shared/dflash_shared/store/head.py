@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_GROUP = 64
+
 
 @dataclass(frozen=True)
 class Embedding:
@@ -22,19 +24,41 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+    tokens: Tensor | None = None  # those that it has rows for, if not all
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """hidden: [rows, width]. Float32 logits, as the target's own last step makes them."""
-        logits = F.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float()
+        return self.finished(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float())
+
+    def at(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """rows: [len(hidden), k]. Only those logits."""
+        logits = torch.einsum("nw,nkw->nk", hidden.to(self.weight.dtype), self.weight[rows]).float()
+        return self.finished(logits if self.bias is None else logits + self.bias[rows])
+
+    def finished(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
     def of(self, tokens: Tensor) -> "Head":
         """With only these tokens' rows."""
-        return replace(self, weight=self.weight[tokens], bias=None if self.bias is None else self.bias[tokens])
+        bias = None if self.bias is None else self.bias[tokens]
+        return replace(self, weight=self.weight[tokens], bias=bias, tokens=tokens)
+
+    def tokens_at(self, rows: Tensor) -> Tensor:
+        return rows if self.tokens is None else self.tokens[rows]
 
     @property
     def chunk_rows(self) -> int:
         """Rows of logits to hold at once: 1 GB of them on a GPU, else 128 MB. Fewer slow the product down."""
         return max(1, (1 << 28 if self.weight.is_cuda else 1 << 25) // len(self.weight))
+
+
+def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The top k lie in the k groups with the highest maxima, and maxima are three times cheaper to find."""
+    if logits.shape[1] % _GROUP or logits.shape[1] < 4 * k * _GROUP:
+        return logits.topk(k)
+    groups = logits.unflatten(1, (-1, _GROUP)).amax(2).topk(k).indices
+    candidates = (groups[..., None] * _GROUP + torch.arange(_GROUP, device=logits.device)).flatten(1)
+    top, places = logits.gather(1, candidates).topk(k)
+    return top, candidates.gather(1, places)

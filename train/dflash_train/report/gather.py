@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from dflash_shared.drafters import RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.location import Location
-from dflash_train.run_folder import METRICS_FILE, RUN_FILE, VALIDATION_FILE, RunInfo
+from dflash_train.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo
 from dflash_train.scores import DocumentScore, Scores
 from dflash_train.sweep.folder import PlannedRun, read_info, read_record
 

@@ -1,5 +1,6 @@
 """A sweep file, as named variants with checked settings."""
 
+import os
 from dataclasses import dataclass
 from itertools import product
 from typing import Annotated, Any
@@ -7,9 +8,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.files import is_remote
 from dflash_shared.settings import Settings, read_toml, shown
 from dflash_train.settings import ReplaySettings, TrainSettings
 
+_LENGTH = {"steps", "epochs"}  # they say the same thing, so either replaces both
 _MOST_RUNS = 10_000
 _SET_BY_THE_SWEEP = {"seed": "list the seeds as seeds = [0, 1, 2] at the top", "out": "give --out"}
 
@@ -44,11 +47,14 @@ def read_sweep(path: str) -> SweepFile:
     for key in set(values) & set(TrainSettings.model_fields):
         raise DFlashError(f"{path}: {key} stands outside a table; {_SET_BY_THE_SWEEP.get(key, 'move it under [base]')}")
     tables = _Tables.checked(values, path)
+    base = dict(tables.base)
+    if "config" in base:
+        beside = os.path.join(os.path.dirname(path), config := os.path.expanduser(str(base.pop("config"))))
+        shared = read_toml(config if is_remote(config) else beside)
+        base = _overridden({key: shared[key] for key in shared if key not in _SET_BY_THE_SWEEP}, base)
     seeds, variants = list(dict.fromkeys(tables.seeds)), []
     for name, changes in _expanded(tables, path, _MOST_RUNS // len(seeds)).items():
-        # Steps and epochs say the same thing, so a variant's replaces the base's.
-        replaced = {"steps", "epochs"} if {"steps", "epochs"} & set(changes) else set()
-        own = {key: value for key, value in tables.base.items() if key not in replaced} | changes
+        own = _overridden(base, changes)
         for key in set(own) & set(_SET_BY_THE_SWEEP):
             raise DFlashError(f"{path}: a variant cannot set {key}; {_SET_BY_THE_SWEEP[key]}")
         if "store" not in own:
@@ -59,6 +65,11 @@ def read_sweep(path: str) -> SweepFile:
         raise DFlashError(f'{path}: the baseline "{tables.baseline}" is no variant; choose among {"; ".join(names)}')
     replay = ReplaySettings.checked(tables.eval, f"{path}, [eval]")
     return SweepFile(path, seeds, variants, tables.baseline or names[0], replay)
+
+
+def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    replaced = _LENGTH if _LENGTH & set(changes) else set()
+    return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
 def _expanded(tables: _Tables, path: str, most: int) -> dict[str, dict[str, Any]]:

@@ -15,13 +15,14 @@ from typing import Any
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
-from dflash_train.evaluate import judged_members
-from dflash_train.loading import require_same_shape
+from dflash_train.evaluate import judged_members, require_trees
+from dflash_train.fit import require_same_shape
 from dflash_train.resolve import resolve
 from dflash_train.settings import IMPLIED_SETTINGS, EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from dflash_train.trackers import require_trackers
+from dflash_train.warm_start import starting_drafter
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,12 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
     """The jobs go seed by seed, so that an early report already has every variant."""
     known = dict(before.known) if before else {}
     names = {_digest(each | {"settings": IMPLIED_SETTINGS | each["settings"]}): name for name, each in known.items()}
-    opened, variants, documents = functools.cache(open_store), [], {}
+    opened, variants = functools.cache(open_store), []
+    documents: dict[str, str] = {}
     jobs: dict[tuple[int, str], Job] = {}
     for variant in file.variants:
         own = {"store": file.replay.store or variant.settings.store, "device": variant.settings.device}
-        judge, runs = EvalSettings(**file.replay.model_dump() | own), []
+        judge, runs = EvalSettings.model_validate(file.replay.model_dump() | own), []
         for place, seed in enumerate(file.seeds):
             asked = variant.settings.model_copy(update={"seed": seed})
             try:
@@ -70,9 +72,11 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
 def _checked(asked: TrainSettings, judge: EvalSettings, opened: Callable[[Path | str], Store]) -> ResolvedSettings:
     require_trackers(asked)
     store, judging = opened(asked.store), opened(judge.store)
-    settings, target = resolve(asked, store), store.manifest.target
+    start = starting_drafter(asked, store)
+    settings, target = resolve(asked, store, start.config if start else None), store.manifest.target
     require_same_shape((target.width, target.vocab_size, target.num_layers), judging, "it")
     judging.require_layers(settings.layers, "it")
+    require_trees(settings.drafter, judge)
     validates = settings.eval_every and store.manifest.splits["val"].documents
     if judge.checkpoint not in ("last", *(["best"] if validates else [])):
         raise DFlashError("checkpoint in [eval] cannot be found in every run; use last, or best for runs that validate")

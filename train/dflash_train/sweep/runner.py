@@ -103,7 +103,10 @@ class _Pool:
         return cause
 
     def _in_a_process(self, job: Job, share: dict[str, str], stop: Stop) -> str | None:
-        settings = {"train": job.train.model_dump(mode="json"), "judge": job.judge.model_dump(mode="json")}
+        settings = {
+            "train": job.train.model_dump(mode="json", exclude_unset=True),
+            "judge": job.judge.model_dump(mode="json"),
+        }
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "dflash_train.sweep.job"],
             env=os.environ | share | {"TTY_COMPATIBLE": "0"},
