@@ -58,13 +58,14 @@ def write_gguf(file, layers):
 
 
 class Server:
-    def __init__(self, model_file):
+    def __init__(self, model_file, program="llama-server", flags=("--parallel", "4", "--threads", "1")):
+        self.program, self.flags = program, flags
         self.file, (self.port,) = model_file, free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
-        command = ["llama-server", "--model", self.file, "--host", "127.0.0.1", "--port", str(self.port), "--jinja"]
-        command += ["--parallel", "4", "--ctx-size", "1024", "--threads", "1", "--no-webui", "--offline"]
+        command = [self.program, "--model", self.file, "--host", "127.0.0.1", "--port", str(self.port), "--jinja"]
+        command += ["--ctx-size", "1024", "--no-webui", "--offline", *self.flags]
         with self.file.with_suffix(".log").open("ab") as log:
             self.process = subprocess.Popen(command, env=os.environ | {"LLAMA_API_KEY": KEY}, stdout=log, stderr=log)
         deadline = time.monotonic() + 120

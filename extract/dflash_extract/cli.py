@@ -10,11 +10,14 @@ from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 
-app = new_app("Run the target model once, and store what drafters learn from.")
+app = new_app(
+    "Run the target model once, and store what drafters learn from.",
+    "dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store",
+)
 StoreArgument = Annotated[str, typer.Argument(help="The store: a folder or `s3://BUCKET/PREFIX`.")]
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract generate --model Qwen/Qwen3-8B --data prompts.jsonl --out answers.jsonl")
 @plain_errors
 @with_settings(GenerateSettings)
 def generate(settings: GenerateSettings) -> None:
@@ -31,7 +34,7 @@ def generate(settings: GenerateSettings) -> None:
     print(f"{settings.out} holds {generate(settings):,} answers")
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract preview --model Qwen/Qwen3-8B --data answers.jsonl")
 @plain_errors
 @with_settings(PreviewSettings)
 def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
@@ -45,7 +48,7 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
         raise verdict
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store")
 @plain_errors
 @with_settings(ExtractSettings)
 def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
@@ -59,7 +62,7 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
         _print_written(str(settings.store), as_json)
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract info store")
 @plain_errors
 def info(store: StoreArgument, as_json: AsJson = False) -> None:
     """Describe a store, finished or not."""
@@ -68,7 +71,7 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
     _print_facts(describe(store), as_json)
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract verify store")
 @plain_errors
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
@@ -87,7 +90,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
         )
 
 
-@app.command()
+@app.command(epilog="Example: dflash-extract convert store small --codec joint")
 @plain_errors
 @with_settings(ConvertSettings)
 def convert(

@@ -19,8 +19,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and 
 Command = Callable[..., None]
 
 
-def new_app(text: str) -> typer.Typer:
-    app = typer.Typer(help=text, no_args_is_help=True, pretty_exceptions_enable=False)
+def new_app(text: str, example: str) -> typer.Typer:
+    app = typer.Typer(help=text, epilog=f"Example: {example}", no_args_is_help=True, pretty_exceptions_enable=False)
 
     def print_version(wanted: bool) -> None:
         if wanted:

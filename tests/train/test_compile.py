@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -13,10 +14,16 @@ TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(store, monkeypatch):
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2"])
+def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(store, kind, monkeypatch):
+    torch.compiler.reset()
+    if kind != "dflash" and DEVICE.type == "cpu":  # the same graphs, without a minute in the C++ compiler
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(Head, "chunk_rows", 100)  # several chunks, the last of them not full
     varied = {"steps": 200, "max_anchors": 96, "sliding_layers": 1, "sliding_window": 6, "weighting": "streak"}
-    eager, compiled = (Trainer(store, resolved(store, compile=on, **varied), DEVICE) for on in (False, True))
+    eager, compiled = (
+        Trainer(store, resolved(store, compile=on, drafter=kind, **varied), DEVICE) for on in (False, True)
+    )
     batches, shapes = Batches(store, eager.settings), set()
     losses = []
     for trainer in (eager, compiled):
@@ -25,7 +32,7 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
         (result.loss * result.weight).sum().backward()
     assert (losses[0] - losses[1]).norm() < TOLERANCE * losses[0].norm()
     for (name, one), other in zip(eager.drafter.named_parameters(), compiled.drafter.parameters(), strict=True):
-        assert (one.grad - other.grad).norm() < TOLERANCE * one.grad.norm(), name
+        assert (one.grad - other.grad).norm() <= TOLERANCE * one.grad.norm(), name
     with torch.compiler.set_stance("fail_on_recompile"):
         for step in range(1, 201):
             (row,) = batches(step)

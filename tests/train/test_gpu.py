@@ -10,7 +10,15 @@ from helpers import SMALL_DRAFTER, extract, read_lines, resolved, train
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("changes", [{}, {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon"},
+        {"drafter": "dspark"},
+        {"drafter": "dflash2"},
+    ],
+)
 def test_steps_on_a_gpu_match_the_cpus(store, changes):
     settings = resolved(store, noise_start=0, compile=False, head_dim=64, num_heads=4, num_kv_heads=2, **changes)
     batches = Batches(store, settings)

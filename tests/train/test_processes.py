@@ -63,6 +63,14 @@ def test_fsdp_matches_one_process_and_each_resumes_the_others_checkpoint(flags, 
     assert_same(tmp_path / "on two", alone)
 
 
+@pytest.mark.parametrize(("kind", "mode"), [("dspark", {"fsdp": True}), ("dspark", {}), ("dflash2", {"fsdp": True})])
+def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, kind, mode, tmp_path):
+    flags, alone = flags | {"drafter": kind, "train_vocab": 200}, tmp_path / "alone"
+    train("run", out=alone, **flags)
+    train("run", out=from_the_middle(alone, tmp_path / "on two"), workers=2, **flags, **mode)
+    assert_same(tmp_path / "on two", alone)
+
+
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):
     command = arguments(BIN / "dflash-train", "run", out=tmp_path, workers=2, **flags | {"steps": 10**5})
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -15,6 +15,7 @@ from dflash_train.muon import Muon
 from dflash_train.resolve import resolve
 from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
+from dflash_train.variants import DRAFTERS
 from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, results, train
 
 PROGRAM = [sys.executable, "-c", "from dflash_train.cli import app; app()"]
@@ -51,10 +52,10 @@ def test_metrics_describe_the_steps_since_the_line_before(store, tmp_path):
     assert all(0 <= line["queue_depth"] <= 4 and 0 < line["data_wait_seconds"] < line["seconds"] for line in each)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_the_same_command_resumes_to_the_same_bits(store, optimizer, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("optimizer", "kind"), [("adamw", "dflash"), *(("muon", each) for each in DRAFTERS)])
+def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_path, monkeypatch):
     flags = {"store": store.path, "steps": 12, "checkpoint_every": 5, "log_every": 2, "optimizer": optimizer}
-    flags = SMALL_DRAFTER | flags | {"device": "cpu"}
+    flags = SMALL_DRAFTER | flags | {"device": "cpu", "drafter": kind}
     train("run", out=tmp_path / "whole", **flags)
     taken, step = [], Trainer.step
 
@@ -122,7 +123,10 @@ def test_optimiser_settings_reach_the_weights(store, change):
 @pytest.mark.parametrize("shape", [(48, 96), (97, 33)])
 def test_muon_is_torchs_within_its_rounding(shape):
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    optimizers = Muon([ours], 0.1, ALONE), torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
+    optimizers = (
+        Muon([ours], 0.1, ALONE, torch.float32),
+        torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
+    )
     optimizers[0].param_groups[0]["lr"] = 0.1
     for seed in range(3):
         ours.grad, theirs.grad = (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) for _ in range(2))

@@ -10,10 +10,10 @@ from dflash_shared.terminal import note
 from dflash_train.readable import readable
 from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
 
-app = new_app("Train DFlash drafters from a store, without the target.")
+app = new_app("Train DFlash drafters from a store, without the target.", "dflash-train run --store store --out run")
 
 
-@app.command()
+@app.command(epilog="Example: dflash-train run --store store --out run")
 @plain_errors
 @with_settings(TrainSettings, config_file=True)
 def run(settings: TrainSettings) -> None:
@@ -28,7 +28,7 @@ def run(settings: TrainSettings) -> None:
         print(f"{settings.out} holds a drafter trained for {outcome.step:,} steps")
 
 
-@app.command("eval")
+@app.command("eval", epilog="Example: dflash-train eval run --store store --tree-budget 16,64")
 @plain_errors
 @with_settings(EvalSettings)
 def evaluate(
@@ -43,7 +43,7 @@ def evaluate(
     print(json.dumps(result) if as_json else readable(result))
 
 
-@app.command()
+@app.command(epilog="Example: dflash-train export run --out drafter")
 @plain_errors
 @with_settings(ExportSettings)
 def export(run: Annotated[str, typer.Argument(help="The run.")], settings: ExportSettings) -> None:
@@ -54,7 +54,7 @@ def export(run: Annotated[str, typer.Argument(help="The run.")], settings: Expor
     print(f"{settings.out} holds the drafter; its README.md says how to serve it")
 
 
-@app.command()
+@app.command(epilog="Example: dflash-train sweep sweep.toml --out sweep")
 @plain_errors
 def sweep(
     file: Annotated[str, typer.Argument(help="TOML with the seeds, a base, and a grid or named variants.")],
@@ -73,7 +73,7 @@ def sweep(
         raise typer.Exit(128 + stopped_by)
 
 
-@app.command()
+@app.command(epilog="Example: dflash-train report sweep")
 @plain_errors
 def report(
     folder: Annotated[str, typer.Argument(help="A sweep or a run, finished or not.")],
