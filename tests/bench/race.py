@@ -2,7 +2,7 @@
 
     python tests/bench/race.py --work FOLDER [specforge] [ours]
 
-FOLDER is what small.py's data stage filled. Minutes are those of one core, as CPU time, so that other work
+FOLDER is what data.py filled. Minutes are those of one core, as CPU time, so that other work
 on the machine does not count. SpecForge's drafter has the shape that our defaults give.
 """
 
@@ -11,6 +11,7 @@ import json
 import math
 import os
 import resource
+import subprocess
 import sys
 import time
 from itertools import count
@@ -21,7 +22,6 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import peers
-from small import call
 
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
@@ -33,6 +33,11 @@ from dflash_train.serving.published import to_published
 from dflash_train.settings import TrainSettings
 
 RATE, WARMUP = 6e-4, 0.04  # the recipe, with cross-entropy, decay weights and a clip at 1
+
+
+def train(*words):
+    command = [Path(sys.executable).with_name("dflash-train"), *map(str, words)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def specforge(options, out):
@@ -59,7 +64,7 @@ def specforge(options, out):
 
 def ours(options, out):
     """The whole command, with its start and its validation."""
-    call("dflash-train", "run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps)
+    train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps)
     return {"steps": options.steps, "minutes": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / 60}
 
 
@@ -78,7 +83,7 @@ def main():
         if out.exists():
             parser.error(f"{out} exists; remove it")
         result = runners[name](options, out)
-        judged = json.loads(call("dflash-train", "eval", out, "--store", options.work / "test", "--json"))
+        judged = json.loads(train("eval", out, "--store", options.work / "test", "--precision", "bfloat16", "--json"))
         print(json.dumps({name: result | judged}), flush=True)
 
 

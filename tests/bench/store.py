@@ -2,7 +2,7 @@
 
     python tests/bench/store.py --work FOLDER [--small-disk FOLDER] STAGE ...
 
-codecs      size and error of each codec; FOLDER/corpus is the store that small.py's data stage makes
+codecs      size and error of each codec; FOLDER/corpus is the store that data.py makes
 reads       shuffled whole documents at width 5,120, beside zarr-python
 scale       peak memory as the data grows, and planning and opening 1.1M documents
 crashes     20 kills, and a full disk if --small-disk names a file system that may be filled
@@ -40,7 +40,9 @@ def codecs(options, scratch):
         copy = options.work / "codecs" / codec  # which the codec study trains from
         facts = extract.json("convert", exact.path, copy, codec=codec)
         size = facts["state_bytes_per_token"]
-        result[codec] = {"state_bytes": size, "bits": 8 * size / values, "all_bytes": facts["bytes_per_token"]}
+        optional = sum(each.stat().st_size for each in copy.glob("*/final_hidden/c/*/*")) / facts["tokens"]
+        result[codec] = {"state_bytes": size, "bits": 8 * size / values}
+        result[codec]["all_bytes_but_final_hidden"] = facts["bytes_per_token"] - optional
         if codec == "bf16":
             continue
         # First tokens apart: they are so large that they would decide a sum over all tokens.
