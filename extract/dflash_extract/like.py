@@ -3,9 +3,9 @@
 import json
 
 from dflash_extract.checkpoint import Checkpoint
-from dflash_shared.drafters import CONFIG_FILE, RUN_FILE, drafter_folder, published_keys, require_shape
+from dflash_shared.drafters import CONFIG_FILE, RUN_FILE, RUN_VERSION, drafter_folder, published_keys, require_shape
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import shown
+from dflash_shared.settings import require_version, shown
 
 
 def layers_like(drafter: str, asked: list[int] | None, checkpoint: Checkpoint) -> list[int]:
@@ -13,6 +13,7 @@ def layers_like(drafter: str, asked: list[int] | None, checkpoint: Checkpoint) -
         if (folder / RUN_FILE).is_file():
             try:
                 run = json.loads((folder / RUN_FILE).read_bytes())
+                require_version(run["format_version"], RUN_VERSION, drafter)
                 layers, target = run["drafter"]["layers"], run["target"]
                 shape = target["width"], target["vocab_size"], target["num_layers"]
             except (ValueError, LookupError, TypeError):

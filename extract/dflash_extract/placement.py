@@ -8,7 +8,7 @@ import torch
 
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
-from dflash_shared.processes import launched_rank
+from dflash_shared.processes import launched_rank, require_one_launcher
 
 _WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
 
@@ -18,8 +18,7 @@ def worker_devices(
 ) -> list[list[str]]:
     """For each worker that this process stands for, itself first."""
     launched = launched_rank()[1] > 1
-    if launched and workers:
-        raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
+    require_one_launcher(workers)
     if device not in ("auto", "cuda") or not torch.cuda.is_available():
         if (gpus_per_worker or 1) > 1:
             raise DFlashError("--gpus-per-worker needs several visible GPUs and --device auto; leave it out")

@@ -26,8 +26,8 @@ def sample_documents(count: int) -> np.ndarray:
 def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statistics:
     """documents: each `[tokens, layers, width]`. Up to `kept_of_each` of a document's tokens join the sample.
 
-    First tokens and other attention sinks are left out: they reach 26,000 where the rest stay under
-    720, and would set the scale alone.
+    First tokens and other attention sinks are left out: in SmolLM2 they reach 26,000 where the rest
+    stay under 720, and would set the scale alone.
     """
     count = total = squares = torch.zeros((), dtype=torch.float64)
     kept = []

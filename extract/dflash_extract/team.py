@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.processes import end_with_parent, how_it_ended
+from dflash_shared.processes import end_with_parent, how_it_ended, started
 
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 300.0  # after which a worker on another node is taken to be dead
@@ -102,16 +102,8 @@ def local_team(size: int, work: Callable[[Team], None]) -> Iterator[Team]:
         board = dist.FileStore(file) if size > 1 else dist.HashStore()
         spawn = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks and CUDA
         children = [spawn.Process(target=_child, args=(file, rank, size, work)) for rank in range(1, size)]
-        try:
-            for child in children:
-                child.start()
-            with Team(board, 0, size, children).member() as team:
-                yield team
-        finally:
-            for child in children:
-                if child.pid:
-                    child.kill()
-                    child.join()
+        with started(children), Team(board, 0, size, children).member() as team:
+            yield team
 
 
 def _child(file: str, rank: int, size: int, work: Callable[[Team], None]) -> None:

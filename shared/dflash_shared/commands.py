@@ -85,8 +85,9 @@ def metavar(field: FieldInfo) -> str:
         return traits(field)["repeats"]
     if "dict" in str(field.annotation):
         return "JSON"
-    if get_origin(field.annotation) is Literal:
-        return "|".join(get_args(field.annotation))
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if get_origin(kind) is Literal:
+            return "|".join(get_args(kind))
     for word, name in (("list", "A,B"), ("tuple", "A,B"), ("Path", "PATH"), ("int", "N"), ("float", "X")):
         if word in str(field.annotation):
             return name

@@ -12,6 +12,8 @@ from dflash_shared.errors import DFlashError, reason
 from dflash_shared.remote import for_reading
 
 RUN_FILE, CONFIG_FILE = "run.json", "config.json"
+RUN_VERSION = 1
+TRANSFORMERS_TYPE = "muse_glimmer_assistant"
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 
 
@@ -57,7 +59,7 @@ def published_keys(folder: Path) -> dict[str, Any]:
             keys = keys["transformer_layer_config"] | keys
             keys["target_layer_ids"] = [each - 1 for each in keys["aux_hidden_state_layer_ids"]]
             keys["is_causal"] = False if keys.get("sliding_window_non_causal") else None
-        if keys.get("model_type") == "muse_glimmer_assistant":
+        if keys.get("model_type") == TRANSFORMERS_TYPE:
             keys["is_causal"] = False
         numbers = [*keys["target_layer_ids"], keys["hidden_size"], keys["mask_token_id"]]
         if len(numbers) < 3 or not all(isinstance(each, int) for each in numbers):

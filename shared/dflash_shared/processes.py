@@ -4,6 +4,11 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+
+from dflash_shared.errors import DFlashError
 
 
 def launched_rank() -> tuple[int, int]:
@@ -11,6 +16,25 @@ def launched_rank() -> tuple[int, int]:
     if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def require_one_launcher(workers: int | None) -> None:
+    if workers and launched_rank()[1] > 1:
+        raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
+
+
+@contextmanager
+def started(children: Sequence[BaseProcess]) -> Iterator[None]:
+    """None of them outlives the block."""
+    try:
+        for child in children:
+            child.start()
+        yield
+    finally:
+        for child in children:
+            if child.pid:
+                child.kill()
+                child.join()
 
 
 def end_with_parent() -> None:

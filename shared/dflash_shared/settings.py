@@ -92,8 +92,8 @@ class Settings(BaseModel):
         return settings
 
     @classmethod
-    def merge(cls, from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
-        return from_file | from_flags
+    def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        return base | changes
 
     def binding(self) -> dict[str, Any]:
         """The settings that decide the result, as JSON values."""

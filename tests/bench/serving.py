@@ -22,8 +22,8 @@ from transformers import AutoModel
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
-from dflash_train.evaluate import replay
 from dflash_train.loading import load_drafter
+from dflash_train.replay import replay
 from helpers import REAL_MODEL, load_target, train
 from live import assisted_passes, compare_with_replay
 from llama import KEY, Server
@@ -105,7 +105,7 @@ def main():
     documents = [store.read("val", index, store.layers) for index in range(options.documents)]
     for name in options.engines:
         with tempfile.TemporaryDirectory() as folder:
-            train("export", options.run, out=folder, engine=name, format=name if name == "transformers" else "dflash")
+            train("export", options.run, out=folder, engine=name)
             print(json.dumps({name: engines[name](options, Path(folder), store, documents)}), flush=True)
 
 

@@ -9,7 +9,7 @@ from dflash_train.batches import Batches, make_row, teacher_arrays
 from dflash_train.blocks import anchor_candidates
 from dflash_train.losses import Objective, Slots, slot_losses
 from dflash_train.step import Trainer
-from dflash_train.weights import decay_weights, streak_weights, tree_passing
+from dflash_train.weighting import decay_weights, streak_weights, tree_passing
 from helpers import resolved
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from dflash_shared.files import sole_writer
-from helpers import SMALL_DRAFTER, extract, make_target, snapshot, train
+from helpers import SMALL_DRAFTER, extract, make_target, resolved, snapshot, train
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,14 @@ def test_an_export_is_replaced_only_on_request(store, run, tmp_path):
     assert snapshot(tmp_path / "d") == before
     train("export", tmp_path / "other", out=tmp_path / "d", overwrite=True)
     assert snapshot(tmp_path / "d") != before
+    (tmp_path / "d/model.safetensors").unlink()  # new weights must not get the other drafter's config and card
+    train("export", run, out=tmp_path / "d")
+    assert snapshot(tmp_path / "d") == before
+
+
+def test_a_setting_that_nothing_reads_gets_a_warning(store, capsys):
+    resolved(store, weighting="decay", gamma=2, tree_budget=8)
+    assert capsys.readouterr().err == "warning: --tree-budget has no effect without --weighting tree\n"
 
 
 def test_a_damaged_checkpoint(store, run, tmp_path):

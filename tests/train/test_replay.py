@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from dflash_train.blocks import anchor_candidates, make_blocks
-from dflash_train.evaluate import score
 from dflash_train.loading import load_drafter
-from dflash_train.replay import Step, match_lengths, walk
+from dflash_train.replay import Step, match_lengths, score, walk
 from dflash_train.scores import ratio_interval, summarise
 
 

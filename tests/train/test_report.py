@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from dflash_train.report.intervals import contributions, estimate
+from dflash_train.intervals import contributions, estimate
 from dflash_train.scores import TOP_K, DocumentScore, Scores
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from helpers import read_lines, train

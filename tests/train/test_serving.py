@@ -79,12 +79,12 @@ def test_the_config_weights_and_commands_are_those_that_vllm_and_sglang_read(sto
 
 
 @pytest.mark.parametrize("width", [1024, 2560, 2816, 2880, 3584, 5120])
-def test_default_heads_can_be_split_over_two_or_four_gpus(store, width):
+def test_default_heads_can_be_split_over_up_to_eight_gpus(store, width):
     wide = open_store(store.path)
     target = wide.manifest.target.model_copy(update={"width": width})
     wide.manifest = wide.manifest.model_copy(update={"target": target})
     config = drafter_config(resolve(TrainSettings(store="-", out="-"), wide), target)
-    assert config.num_heads % config.num_kv_heads == config.num_kv_heads % 4 == 0
+    assert config.num_heads % 8 == config.num_heads % config.num_kv_heads == 8 % config.num_kv_heads == 0
     assert objection("vllm", config, target) is None
 
 

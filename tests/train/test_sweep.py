@@ -15,6 +15,7 @@ from dflash_shared.files import sole_writer
 from dflash_train.batches import Batches
 from dflash_train.resolve import resolve
 from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import plan
 from dflash_train.sweep.runner import device_shares
 from helpers import SMALL_DRAFTER, extract, make_target, snapshot, token_rows, train, write_rows
 from processes import BIN
@@ -100,6 +101,8 @@ def test_a_failed_run_spares_the_rest_and_a_grown_file_runs_only_what_is_new(sto
         ({"grid": {"seed": [1, 2]}}, ["seeds = [0, 1, 2]"]),
         ({"grid": {"lr": [1]}, "variants": {"a": {"lr": 2}}}, ["both [grid]"]),
         ({"grid": {name: list(range(1, 30)) for name in ("lr", "gamma", "clip")}}, ["more than 10,000 runs"]),
+        ({"variants": {"a": {"seeds": [1]}}}, ["above the first"]),
+        ({"grid": {"device": ["gpu"]}}, ["no device"]),
         ({"steps": 4}, ["move it under [base]"]),
         ({"variant": {"a": {}}}, ['did you mean "variants"']),
         ({"seeds": []}, ["seeds", "at least 1"]),
@@ -142,3 +145,35 @@ def test_the_base_may_start_from_a_runs_config(run, tmp_path):
     (tmp_path / "sweep.toml").write_text('[base]\nconfig = "earlier.toml"\nepochs = 2\n[grid]\nloss = ["ce"]')
     settings = read_sweep(str(tmp_path / "sweep.toml")).variants[0].settings
     assert (settings.block_size, settings.steps, settings.epochs, settings.loss) == (4, None, 2, "ce")
+
+
+def planned(file, before=None):
+    return plan(read_sweep(str(file)), "out", before)
+
+
+def test_any_setting_that_varies_and_other_starting_weights_make_another_run(store, run, tmp_path):
+    grid = {"precision": ["float32", "bfloat16"], "prefetch": [0, 2]}
+    assert len(planned(sweep_file(tmp_path, store.path, grid=grid))[1]) == 4
+    train("run", store=store.path, out=tmp_path / "other", steps=1, **SMALL_DRAFTER)
+    file, names = sweep_file(tmp_path, store.path, {"init": str(tmp_path / "d")}), []
+    for start in (run, tmp_path / "other", run):
+        train("export", start, out=tmp_path / "d", overwrite=True)
+        names.append(planned(file)[1][0].run.name)
+    assert names[0] == names[2] != names[1]
+
+
+def test_a_sweep_keeps_its_documents_when_the_store_grows(target, tmp_path):
+    rows, flags = token_rows(40), {"model": target, "store": tmp_path / "s", "val_fraction": 0.3}
+    extract("run", data=write_rows(tmp_path / "a.jsonl", rows[:20]), **flags)
+    file = sweep_file(tmp_path, tmp_path / "s", grid={"prefetch": [0, 2]})
+    train("sweep", file, out=tmp_path / "out", index=0)
+    extract("run", data=write_rows(tmp_path / "b.jsonl", rows[20:]), append=True, **flags)
+    train("sweep", file, out=tmp_path / "out")
+    assert len(list(tmp_path.glob("out/runs/*"))) == 2
+    assert [row["difference"] for row in table(tmp_path / "out") if row["measure"] == "loss"] == [None, 0]
+
+
+def test_a_saved_config_leaves_another_kind_its_defaults(store, run, tmp_path):
+    (tmp_path / "sweep.toml").write_text(f'[base]\nconfig = "{run}/config.toml"\ndrafter = "dspark"')
+    settings = resolve(read_sweep(str(tmp_path / "sweep.toml")).variants[0].settings, store)
+    assert settings.sample_from_anchor and settings.rank

@@ -11,11 +11,11 @@ import torch
 from dflash_shared import DFlashError
 from dflash_train.batches import Batches
 from dflash_train.group import ALONE
+from dflash_train.kinds import DRAFTERS
 from dflash_train.muon import Muon
 from dflash_train.resolve import resolve
 from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
-from dflash_train.variants import DRAFTERS
 from helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, resolved, results, train
 
 PROGRAM = [sys.executable, "-c", "from dflash_train.cli import app; app()"]

@@ -84,7 +84,25 @@ def test_a_drafter_saved_by_speculators_gives_its_logits(store, options, tmp_pat
     train("export", tmp_path / "r", out=tmp_path / "d")
     assert (logits(load_drafter(tmp_path / "d").drafter, store) - ours).norm() < 0.03 * ours.norm()
     whole, own = (train.json("eval", tmp_path / name, store=store.path) for name in ("r", "theirs"))
-    assert (own["loss"] > whole["loss"] + 1) == ("draft_vocab_size" in options)
+    assert own["loss"] == (None if "draft_vocab_size" in options else pytest.approx(whole["loss"], rel=1e-4))
+    assert ("nats" in train("eval", tmp_path / "theirs", store=store.path)) == (own["loss"] is not None)
+
+
+def test_a_dspark_with_a_reduced_vocabulary_keeps_the_rows_of_its_tokens(store, tmp_path):
+    theirs = speculator("dspark", store, tmp_path, draft_vocab_size=100)
+    saved = load_drafter(tmp_path)
+    assert torch.equal(
+        saved.drafter.markov_head.markov_w2.weight[saved.vocabulary], theirs.markov_head.markov_w2.weight
+    )
+    assert train.json("eval", tmp_path, store=store.path)["acceptance_length"] >= 1
+
+
+def test_transformers_own_config_needs_no_vocabulary_size(store, run, tmp_path):
+    train("export", run, out=tmp_path, engine="transformers")
+    before, config = train.json("eval", tmp_path, store=store.path), json.loads((tmp_path / "config.json").read_text())
+    del config["vocab_size"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert train.json("eval", tmp_path, store=store.path) == before
 
 
 def test_a_run_with_init_resumes_and_repeats_without_surprises(store, export, tmp_path):

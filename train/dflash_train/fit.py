@@ -26,7 +26,7 @@ def fitted(saved: SavedDrafter, store: Store, name: str) -> Drafter:
     return saved.drafter if factor == 1 else for_smaller_embedding(saved.drafter, factor)
 
 
-def require_same_shape(shape: tuple[int, int, int | None], store: Store, name: str) -> None:
+def require_same_shape(shape: tuple[int, int | None, int | None], store: Store, name: str) -> None:
     target = store.manifest.target
     require_shape(name, shape, f"the store {store.path}", (target.width, target.vocab_size, target.num_layers))
 

@@ -29,7 +29,7 @@ class Group:
             dist.all_reduce(tensor)
         return tensor
 
-    def spread(self, tensor: Tensor, owner: int = 0) -> Tensor:
+    def broadcast(self, tensor: Tensor, owner: int = 0) -> Tensor:
         """The owner's values, in place."""
         if self.size > 1:
             dist.broadcast(tensor, owner)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.processes import end_with_parent, how_it_ended, launched_rank
+from dflash_shared.processes import end_with_parent, how_it_ended, launched_rank, require_one_launcher, started
 from dflash_shared.terminal import note
 from dflash_train.group import ALONE, Group
 from dflash_train.settings import TrainSettings
@@ -37,9 +37,8 @@ class _PeerLost(DFlashError):
 def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work[T]) -> T | None:
     """The leader's result. None in the other processes of a torchrun."""
     rank, size = launched_rank()
+    require_one_launcher(settings.workers)
     if size > 1:
-        if settings.workers:
-            raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
         device = _device(settings, int(os.environ.get("LOCAL_RANK", 0)))
         with _joined(Group(rank, size), device, None) as group:
             result = work(group, device)
@@ -90,20 +89,13 @@ def _supervise(settings: TrainSettings, size: int, work: Work[T]) -> T:
     with tempfile.TemporaryDirectory(prefix="dflash-group-") as folder:
         shared = settings, work, os.path.join(folder, "board"), threads, reports
         children = [spawn.Process(target=_child, args=(Group(rank, size), *shared)) for rank in range(size)]
-        try:
-            for child in children:
-                child.start()
+        with started(children):
             with stop_requests(lambda: _ask_to_stop(children)) as stop:
                 while not any(child.exitcode for child in children) and (
                     alive := [c for c in children if c.is_alive()]
                 ):
                     wait([child.sentinel for child in alive])
             ended = {rank: child.exitcode for rank, child in enumerate(children) if child.exitcode}
-        finally:
-            for child in children:
-                if child.pid:
-                    child.kill()
-                    child.join()
     return _outcome([reports.get() for _ in iter(reports.empty, True)], ended, stop)
 
 

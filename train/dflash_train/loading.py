@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_shared.drafters import RUN_FILE, drafter_folder, published_keys
+from dflash_shared.drafters import RUN_FILE, TRANSFORMERS_TYPE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
 from dflash_shared.terminal import note
 from dflash_train import checkpoints, run_folder
 from dflash_train.config import DrafterConfig
+from dflash_train.kinds import DRAFTERS
 from dflash_train.model import Drafter
 from dflash_train.serving import published
 from dflash_train.serving.foreign import config_from, read_weights
-from dflash_train.variants import DRAFTERS
 
 _OF_THE_TARGET = ("embed_tokens.weight", "lm_head.weight")
 
@@ -23,7 +23,7 @@ _OF_THE_TARGET = ("embed_tokens.weight", "lm_head.weight")
 @dataclass(frozen=True)
 class SavedDrafter:
     drafter: Drafter
-    vocab_size: int
+    vocab_size: int | None
     num_target_layers: int | None
     target_fingerprint: str | None
     embedding_scale: float | None = None  # that it expects, if that is not the target's own
@@ -47,10 +47,10 @@ def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
         weights["input_scale"] = torch.ones(len(config.layers), config.width)
         return SavedDrafter(
             _build(config, weights, folder / checkpoints.MODEL),
-            config.vocab_size,
+            config.vocab_size or None,
             keys.get("num_target_layers"),
             keys.get(published.FINGERPRINT_KEY),
-            None if keys.get("model_type") == published.TRANSFORMERS_TYPE else keys.get("input_embedding_scale") or 1.0,
+            None if keys.get("model_type") == TRANSFORMERS_TYPE else keys.get("input_embedding_scale") or 1.0,
             None if offsets is None else offsets + torch.arange(len(offsets)),
             copies,
         )

@@ -1,6 +1,6 @@
 """The DFlash drafter, under the weight names that engines load. It knows nothing of devices or files.
 
-It is also the backbone of the drafters in `variants`, which override its last few methods.
+It is also the backbone of the drafters in `kinds`, which override its last few methods.
 """
 
 from collections.abc import Callable
@@ -94,7 +94,11 @@ class Layer(nn.Module):
 
 
 class Drafter(nn.Module):
+    title: ClassVar[str] = "DFlash"
     architecture: ClassVar[str] = "DFlashDraftModel"
+    method: ClassVar[str] = "dflash"  # the name under which vLLM and SGLang serve it
+    rank_key: ClassVar[str | None] = None  # in a published config, if it has tables for the token before a slot
+    drafts_from_anchor: ClassVar[bool] = False  # whether engines let it
     layer_class: ClassVar[type[Layer]] = Layer
     input_scale: Tensor
 
@@ -119,7 +123,7 @@ class Drafter(nn.Module):
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         """mean, std: [layers, width], of the states."""
         for name, module in self.named_modules():
-            if isinstance(module, nn.Linear) and name.endswith(("fc", "_proj")):  # a variant draws its own afterwards
+            if isinstance(module, nn.Linear) and name.endswith(("fc", "_proj")):  # a successor draws its own afterwards
                 nn.init.normal_(module.weight, std=0.02, generator=generator)
             elif isinstance(module, Norm):
                 nn.init.ones_(module.weight)
@@ -170,11 +174,16 @@ class Drafter(nn.Module):
         return through(slots, head, None)
 
     @staticmethod
-    def published_keys(config: DrafterConfig) -> dict[str, Any]:
+    def objection(config: DrafterConfig) -> str | None:
+        """Why it cannot have this shape."""
+        return None
+
+    @staticmethod
+    def to_keys(config: DrafterConfig) -> dict[str, Any]:
         """Beyond DFlash's."""
         return {}
 
     @staticmethod
-    def from_published(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    def from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
         """Fields of the config, beyond DFlash's. It may put weights into our form."""
         return {}

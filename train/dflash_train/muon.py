@@ -35,7 +35,7 @@ class Muon(torch.optim.Optimizer):
                     matrix.mul_(1 - options["lr"] * options["weight_decay"])
                 # As large as AdamW's updates, so that one rate serves both.
                 rate = options["lr"] * 0.2 * math.sqrt(max(matrix.shape))
-                matrix.add_(placed_like(group.spread(update.contiguous(), owner), matrix), alpha=-rate)
+                matrix.add_(placed_like(group.broadcast(update.contiguous(), owner), matrix), alpha=-rate)
 
     def _nesterov(self, matrix: Any) -> Tensor:
         state = self.state[matrix]

@@ -15,7 +15,8 @@ def readable(result: dict[str, Any]) -> str:
     lines.append(f"accepted by position  {_rates(result['by_position'])}")
     if result["trees"]:
         lines += [f"{f'top-{k} accuracy':<20}  {_rates(rates)}" for k, rates in result["top_k_accuracy"].items()]
-    lines.append(f"loss {result['loss']:.3f} nats a slot")
+    if result["loss"] is not None:
+        lines.append(f"loss {result['loss']:.3f} nats a slot")
     lines.append("This is a control, judged on random states." if result["control"] else _MEANING[result["answers"]])
     return "\n".join(lines)
 

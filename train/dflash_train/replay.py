@@ -5,7 +5,7 @@ drafting at every possible anchor, in parallel, gives all that a decoder's walk 
 A `head` here is what the drafter's `own_head` gives.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.head import Embedding, Head
-from dflash_shared.store.reader import Document
+from dflash_shared.store.reader import Document, Store
 from dflash_train.blocks import anchor_candidates, make_blocks
 from dflash_train.model import Drafter
 from dflash_train.precision import autocast
+from dflash_train.scores import TOP_K, DocumentScore
+from dflash_train.states import StateDecoder
 from dflash_train.tree import prefix_places
 
 _ANCHORS_AT_ONCE = 128
@@ -38,6 +40,49 @@ class Step:
     def produced(self) -> int:
         """The accepted tokens and the target's bonus token, if the answer has room for it."""
         return min(self.matched + 1, self.left)
+
+
+def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:
+    """The split's documents that have an anchor, or `limit` of them spread evenly."""
+    members = [(name, index) for name, index in store.members(split) if store.index(name)["anchors"][index]]
+    count = min(limit or len(members), len(members))
+    return [members[n * len(members) // count] for n in range(count)]
+
+
+def replay(
+    drafter: Drafter,
+    store: Store,
+    members: Sequence[tuple[str, int]],
+    embedding: Embedding,
+    head: Head,
+    budgets: Sequence[int] = (),
+    advance: Callable[[int], None] = lambda _: None,
+) -> list[DocumentScore]:
+    decoder = StateDecoder(store, drafter.config, head.weight.device)
+    head, documents = drafter.own_head(head), []
+    for split, index in members:
+        document = store.read(split, index, drafter.config.layers)
+        inputs, mask = (drafter, document, decoder.clean(document), embedding, head), document.loss_mask
+        trees = {size: len(list(walk(mask, own))) for size, own in tree_match_lengths(*inputs, budgets).items()}
+        source = store.manifest.sources[store.index(split)["source"][index]].file
+        documents.append(score(source, list(walk(mask, match_lengths(*inputs))), trees, *sampled_slots(*inputs)))
+        advance(1)
+    return documents
+
+
+def score(source: str, steps: list[Step], tree_steps: dict[int, int], loss: float, ranks: np.ndarray) -> DocumentScore:
+    slots = range(1, ranks.shape[1] + 1)
+    return DocumentScore(
+        source=source,
+        tokens=sum(step.produced for step in steps),
+        steps=len(steps),
+        tree_steps=tree_steps,
+        reached=[sum(step.left >= slot for step in steps) for slot in slots],
+        accepted=[sum(step.matched >= slot for step in steps) for slot in slots],
+        loss=loss,
+        sampled=(ranks >= 0).sum(0).tolist(),
+        within_top={k: ((ranks >= 0) & (ranks < k)).sum(0).tolist() for k in TOP_K},
+    )
 
 
 @torch.inference_mode()

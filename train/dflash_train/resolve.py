@@ -1,13 +1,15 @@
 """Check the settings against the store, and fill in the defaults that depend on it."""
 
+import math
 from typing import Any
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import shown
+from dflash_shared.settings import flag, shown
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.config import DrafterConfig
+from dflash_train.kinds import DRAFTERS
 from dflash_train.packing import RowOrder
 from dflash_train.settings import (
     DEFAULT_EPOCHS,
@@ -27,17 +29,18 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
         raise DFlashError("--steps and --epochs both set the run's length; give one of them")
     target = store.manifest.target
     asked, inherited = with_shape_of(start, asked) if start else (asked, {})
-    values = _sized_defaults(target) | ({"lr": 6e-4} if asked.optimizer == "adamw" else {})
+    values: dict[str, Any] = _sized_defaults(target) | ({"lr": 6e-4} if asked.optimizer == "adamw" else {})
     values["token_budget"] = max(values["token_budget"], int(store.index("train")["length"].max()))
     values |= asked.model_dump(exclude_none=True) | _layers(asked, store) | _sizes(asked, target)
-    values.setdefault("gamma", 1 + 0.375 * values["block_size"])  # the line through the published (8, 4) and (16, 7)
+    values.setdefault("gamma", _usual_gamma(values["block_size"]))
     values["noise_end"] = values.get("noise_end", asked.noise_start / 5) if asked.noise_start else 0.0
     values |= {"steps": asked.steps or 1, "epochs": None, "mask_token_id": _mask_token(asked.mask_token_id, store)}
-    settings = ResolvedSettings.model_validate(values | _by_kind(values, target) | {"inherited": inherited})
+    settings = ResolvedSettings.model_validate(values | _by_kind(values) | {"inherited": inherited})
     if settings.sliding_layers > settings.num_draft_layers:
         raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
-    if not settings.sliding_layers and settings.sliding_window != TrainSettings.model_fields["sliding_window"].default:
-        note("warning: --sliding-window has no effect without --sliding-layers")
+    if why := DRAFTERS[settings.drafter].objection(drafter_config(settings, target)):
+        raise DFlashError(f"{settings.drafter} {why}; choose another --drafter")
+    _warn_of_idle(settings)
     if asked.steps:
         return settings
     rows = RowOrder(store.index("train"), settings).rows_in(asked.epochs or DEFAULT_EPOCHS)
@@ -53,18 +56,34 @@ def _sized_defaults(target: TargetInfo) -> dict[str, Any]:
     return dict(SMALL_DEFAULTS if target.width < SMALL_WIDTH else LARGE_DEFAULTS)
 
 
-def _by_kind(values: dict[str, Any], target: TargetInfo) -> dict[str, Any]:
-    kind = values["drafter"]
-    from_anchor = values.get("sample_from_anchor", kind == "dspark")
-    if from_anchor and kind != "dspark":
-        raise DFlashError(f"engines serve only dspark with --sample-from-anchor, not {kind}; leave it out")
-    if kind != "dflash" and not values["rank"]:
-        raise DFlashError(f"{kind} needs a --rank of 1 or more; give one, or remove rank = 0 from the config")
-    if kind == "dflash2" and target.width % 16:
-        raise DFlashError(
-            f"dflash2 needs a width that is a multiple of 16, not {target.width}; choose another --drafter"
-        )
-    return {"sample_from_anchor": from_anchor, "rank": 0 if kind == "dflash" else values["rank"]}
+def _by_kind(values: dict[str, Any]) -> dict[str, Any]:
+    name, kind = values["drafter"], DRAFTERS[values["drafter"]]
+    from_anchor = values.get("sample_from_anchor", kind.drafts_from_anchor)
+    if from_anchor and not kind.drafts_from_anchor:
+        cure = "--init was trained so, and can become a --drafter dspark" if values.get("init") else "leave it out"
+        raise DFlashError(f"engines do not serve {name} with --sample-from-anchor; {cure}")
+    if kind.rank_key and not values["rank"]:
+        raise DFlashError(f"{name} needs a --rank of 1 or more; give one, or remove rank = 0 from the config")
+    return {"sample_from_anchor": from_anchor, "rank": values["rank"] if kind.rank_key else 0}
+
+
+def _usual_gamma(block_size: int) -> float:
+    return 1 + 0.375 * block_size  # the line through the published (8, 4) and (16, 7)
+
+
+def _warn_of_idle(settings: ResolvedSettings) -> None:
+    usual = {name: field.default for name, field in TrainSettings.model_fields.items()}
+    usual["gamma"] = _usual_gamma(settings.block_size)
+    for name, is_read, needed in (
+        ("sliding_window", settings.sliding_layers, "--sliding-layers"),
+        ("gamma", settings.weighting == "decay", "--weighting decay"),
+        ("streak_alpha", settings.weighting != "decay", "--weighting streak or tree"),
+        ("tree_budget", settings.weighting == "tree", "--weighting tree"),
+        ("ce_share", settings.loss != "ce", "--loss kl or tv"),
+        ("teacher", settings.loss != "ce", "--loss kl or tv"),
+    ):
+        if not is_read and getattr(settings, name) != usual[name]:
+            note(f"warning: {flag(name)} has no effect without {needed}")
 
 
 def _layers(settings: TrainSettings, store: Store) -> dict[str, list[int]]:
@@ -112,9 +131,9 @@ def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:
     head_dim = settings.head_dim or (128 if target.width >= 2048 else 64)
     heads = settings.num_heads or max(1, min(32, target.width // head_dim))
     if target.width >= SMALL_WIDTH and not settings.num_heads and not settings.num_kv_heads:
-        # An engine splits both kinds of head over its GPUs, whose number is a power of two.
-        groups = 1 << (max(1, heads // 4).bit_length() - 1)
-        settings, heads = settings.model_copy(update={"num_kv_heads": groups}), heads - heads % groups
+        # An engine splits both kinds of head over its GPUs, of which a node has up to 8.
+        heads = heads - heads % 8 or heads
+        settings = settings.model_copy(update={"num_kv_heads": math.gcd(heads, 8 if heads == 32 else 4)})
     kv_heads = settings.num_kv_heads or min(n for n in range(1, heads + 1) if heads % n == 0 and 4 * n >= heads)
     if heads % kv_heads:
         raise DFlashError(f"--num-kv-heads {kv_heads} does not divide the {heads} query heads; choose a divisor")

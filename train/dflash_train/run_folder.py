@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import tomli_w
 from pydantic import BaseModel
 
-from dflash_shared.drafters import RUN_FILE
+from dflash_shared.drafters import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.files import is_vacant, write_atomically
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
@@ -14,7 +14,6 @@ from dflash_shared.store.layout import Manifest, TargetInfo
 from dflash_train.config import DrafterConfig
 from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
 
-RUN_VERSION = 1
 METRICS_FILE, VALIDATION_FILE = "metrics.jsonl", "validation.json"
 
 
@@ -78,5 +77,6 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
 
 def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
     write_atomically(run / RUN_FILE, info.model_dump_json(indent=2))
-    config = {"format_version": CONFIG_VERSION} | settings.model_dump(mode="json", exclude_none=True)
+    unused = set() if settings.rank else {"rank", "sample_from_anchor"}  # another --drafter then gets its defaults
+    config = {"format_version": CONFIG_VERSION} | settings.model_dump(mode="json", exclude_none=True, exclude=unused)
     write_atomically(run / "config.toml", tomli_w.dumps(config))

@@ -50,7 +50,7 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
         tensors: dict[str, Tensor] = {}
         for name, (shape, dtype) in _listed(read, tensors, group).items():
             own = tensors.pop(name) if group.leads else torch.empty(shape, dtype=dtype)
-            put(name, group.spread(own.to(trainer.device, copy=True)))
+            put(name, group.broadcast(own.to(trainer.device, copy=True)))
 
 
 def _listed(read: Any, tensors: dict[str, Tensor], group: Group) -> dict[str, tuple[torch.Size, torch.dtype]]:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from dflash_train.intervals import contributions, estimate
+
 SCORES_VERSION = 1
 TOP_K = (1, 2, 4, 8, 16)
-_RESAMPLES = 4000
 
 
 class DocumentScore(BaseModel):
@@ -53,18 +54,15 @@ def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
     return _shares([each.accepted for each in documents], [each.reached for each in documents])
 
 
-def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float]:
-    """A percentile bootstrap of whole documents, because the steps of one document are not independent."""
-    generator = np.random.default_rng(0)
-    draws = (generator.integers(len(steps), size=len(steps)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([tokens[draw].sum() / steps[draw].sum() for draw in draws], [0.025, 0.975])
-    return float(low), float(high)
+def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float] | None:
+    """Over whole documents, because the steps of one document are not independent."""
+    return estimate(contributions(tokens[None], steps[None])).bounds
 
 
 def _length(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
     return {
         "acceptance_length": float(tokens.sum() / steps.sum()),
-        "interval": ratio_interval(tokens, steps) if len(steps) > 1 else None,
+        "interval": ratio_interval(tokens, steps),
         "steps": int(steps.sum()),
     }
 

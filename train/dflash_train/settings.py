@@ -1,4 +1,4 @@
-"""The settings of `dflash-train run`."""
+"""The settings of `dflash-train run`, `eval` and `export`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -87,7 +87,7 @@ class TrainSettings(Settings):
     num_draft_layers: int | None = setting(
         None, f"The drafter's layers. {_by_size('num_draft_layers')}", "Drafter", ge=1
     )
-    num_heads: int | None = setting(None, "Query heads. Default: width / head size, at most 32.", "Drafter", ge=1)
+    num_heads: int | None = setting(None, "Query heads. Default: about width / head size, at most 32.", "Drafter", ge=1)
     num_kv_heads: int | None = setting(None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1)
     head_dim: int | None = setting(
         None, "Head size. Default: 128, or 64 below width 2,048.", "Drafter", ge=2, multiple_of=2
@@ -151,16 +151,16 @@ class TrainSettings(Settings):
     wandb: bool = setting(False, "Also log to Weights & Biases, as its `WANDB_` variables say.", "Records", free=True)
 
     @classmethod
-    def merge(cls, from_file: dict[str, Any], from_flags: dict[str, Any]) -> dict[str, Any]:
-        # Steps and epochs say the same thing, so either flag overrides both keys.
-        if {"steps", "epochs"} & set(from_flags):
-            from_file = {name: value for name, value in from_file.items() if name not in ("steps", "epochs")}
+    def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        # Steps and epochs say the same thing, so either replaces both.
+        if {"steps", "epochs"} & set(changes):
+            base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
         # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
         for source, derived in (("optimizer", "lr"), ("block_size", "gamma"), ("noise_start", "noise_end")):
-            changed = source in from_flags and from_flags[source] != str(from_file.get(source))
-            if changed and derived in from_file and derived not in from_flags and from_flags[source] != "0":
-                note(f"{flag(source)} is set by a flag, and {derived} = {from_file[derived]} still by the file")
-        return from_file | from_flags
+            changed = source in changes and str(changes[source]) not in (str(base.get(source)), "0", "0.0")
+            if changed and derived in base and derived not in changes:
+                note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
+        return base | changes
 
 
 class ResolvedSettings(TrainSettings):
@@ -216,11 +216,15 @@ class EvalSettings(ReplaySettings):
 
 class ExportSettings(Settings):
     out: Place = setting(..., "Folder for the config, the weights and a model card.", "Export")
-    format: Literal["dflash", "transformers"] = setting(
-        "dflash", "The published layout, or the one for transformers' assisted generation.", "Export"
+    format: Literal["dflash", "transformers"] | None = setting(
+        None, "The published layout, or the one for transformers. Default: the engine's, else dflash.", "Export"
     )
     engine: Literal["vllm", "sglang", "llama.cpp", "dflash", "transformers"] | None = setting(
-        None, "Refuse unless this engine can serve it: vllm, sglang, llama.cpp, dflash or transformers.", "Export"
+        None, "Refuse unless this engine can serve it.", "Export"
     )
     checkpoint: str = setting("last", _CHECKPOINT, "Export")
     overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")
+
+    @property
+    def layout(self) -> str:
+        return self.format or ("transformers" if self.engine == "transformers" else "dflash")

@@ -14,6 +14,7 @@ from dflash_shared.terminal import note
 from dflash_train.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.batches import Row
 from dflash_train.group import ALONE, Group, placed_like, whole
+from dflash_train.kinds import DRAFTERS
 from dflash_train.losses import Objective, Slots, ThroughHead, compiled_slot_losses, slot_losses
 from dflash_train.model import Drafter
 from dflash_train.optimizers import Optimizer
@@ -24,9 +25,8 @@ from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings
 from dflash_train.states import StateDecoder
 from dflash_train.streams import Stream, torch_generator
-from dflash_train.variants import DRAFTERS
 from dflash_train.warm_start import take_weights
-from dflash_train.weights import slot_weights
+from dflash_train.weighting import slot_weights
 
 _MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
 

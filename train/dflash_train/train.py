@@ -19,12 +19,12 @@ from dflash_shared.terminal import note, progress
 from dflash_train import checkpoints, run_folder, saving
 from dflash_train.batches import Batches
 from dflash_train.config import DrafterConfig
-from dflash_train.evaluate import replay, replayable
 from dflash_train.group import Group
 from dflash_train.launch import launch
 from dflash_train.metrics import Metrics
 from dflash_train.model import Drafter
 from dflash_train.prefetch import prefetch
+from dflash_train.replay import replay, replayable
 from dflash_train.resolve import drafter_config, resolve, rows_per_step
 from dflash_train.scores import Scores, summarise
 from dflash_train.settings import ResolvedSettings, TrainSettings
@@ -48,14 +48,18 @@ class _Job:
     done: int
 
 
-def train(asked: TrainSettings) -> Outcome | None:
-    """Train to the last step, from the latest checkpoint if there is one. None in a torchrun's other processes."""
+def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
+    """Train to the last step, from the latest checkpoint if there is one. None in a torchrun's other processes.
+
+    store_id: leaves out what was appended to the store since.
+    """
     require_trackers(asked)
-    return launch(asked, lambda: rows_per_step(asked, open_store(asked.store).manifest.target), partial(_work, asked))
+    work = partial(_work, asked, store_id)
+    return launch(asked, lambda: rows_per_step(asked, open_store(asked.store).manifest.target), work)
 
 
-def _work(asked: TrainSettings, group: Group, device: torch.device) -> Outcome:
-    store = open_store(asked.store)
+def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.device) -> Outcome:
+    store = open_store(asked.store).as_of(store_id)
     with ExitStack() as held, enough_memory("lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"):
         publishers: list[Callable[[str], None]] = []
         starts: list[Drafter | None] = []

@@ -14,7 +14,7 @@ from dflash_train.model import Drafter
 from dflash_train.settings import TrainSettings
 
 _FIXED = ("layers", "num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_theta", "sample_from_anchor")
-_UNSAYABLE = {"windows", "is_causal", "norm_eps", "conv_kernel_size", "conv_group_size", "selector_top_k"}
+_UNSAYABLE = {*DrafterConfig.model_fields} - {*TrainSettings.model_fields, "width", "vocab_size"}
 
 
 def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
@@ -35,8 +35,9 @@ def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
 def with_shape_of(start: DrafterConfig, asked: TrainSettings) -> tuple[TrainSettings, dict[str, Any]]:
     """The settings, and the rest of the shape. A plain DFlash may become one of its successors."""
     given = asked.model_dump(exclude_unset=True, exclude_none=True)
+    given |= {"layers": sorted(set(asked.layers))} if asked.layers else {}
     windows = list(filter(None, start.windows))
-    fixed = start.model_dump(include={*_FIXED, *(() if start.drafter == "dflash" else ("drafter", "rank"))})
+    fixed = start.model_dump(include={*_FIXED, *(("drafter", "rank") if start.rank else ())})
     fixed |= {"num_draft_layers": len(start.windows), "sliding_layers": len(windows)}
     fixed |= {"sliding_window": windows[0]} if windows else {}
     for name in (name for name in fixed if given.get(name, fixed[name]) != fixed[name]):

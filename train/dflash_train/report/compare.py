@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dflash_train.intervals import Estimate, contributions, estimate
 from dflash_train.report.gather import Study, VariantRecord
-from dflash_train.report.intervals import Estimate, contributions, estimate
 from dflash_train.scores import DocumentScore
 
 CHAIN, LOSS = "acceptance length", "loss"
@@ -75,8 +75,8 @@ def _lines(
             lines.append(Line(variant, None, None, "no result"))
         elif variant is baseline or not paired:
             lines.append(Line(variant, value, None, "baseline" if variant is baseline else "no seed in common"))
-        elif is_loss and _slots(variant) != _slots(baseline):
-            lines.append(Line(variant, value, None, "another block size"))
+        elif is_loss and (variant.drafter, _slots(variant)) != (baseline.drafter, _slots(baseline)):
+            lines.append(Line(variant, value, None, "another block size or kind"))
         else:
             difference = estimate(np.stack(paired))
             lines.append(Line(variant, value, difference, _verdict(difference, is_loss)))

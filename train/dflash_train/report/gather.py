@@ -28,7 +28,7 @@ class RunRecord:
         if self.failure:
             return f"failed: {self.failure}"
         if not self.metrics:
-            return "not started"
+            return "finished" if self.documents else "not started"
         if self.metrics[-1]["step"] < self.steps:
             return f"at step {self.metrics[-1]['step']:,} of {self.steps:,}"
         return "finished" if self.documents else "trained, and not judged"
@@ -39,6 +39,7 @@ class VariantRecord:
     name: str
     changes: str
     runs: list[RunRecord]
+    drafter: str = "dflash"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def gather(place: Location) -> Study:
     if place.folder and not place.folder.is_dir():
         raise DFlashError(f"there is no folder {place}; give the --out of `dflash-train sweep` or `run`")
     if info := read_info(place):
-        variants = [VariantRecord(v.name, v.changes, [_planned(place, run) for run in v.runs]) for v in info.variants]
+        variants = [
+            VariantRecord(v.name, v.changes, [_planned(place, run) for run in v.runs], v.drafter) for v in info.variants
+        ]
         return Study(title, info.judged_on, info.baseline, variants)
     run = read_record(place, RUN_FILE, RunInfo, "restore it")
     if not run:

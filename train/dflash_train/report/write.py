@@ -13,10 +13,10 @@ import jinja2
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.location import Location
 from dflash_shared.terminal import note, printable
+from dflash_train.intervals import Estimate
 from dflash_train.report import charts
 from dflash_train.report.compare import Line, Table, tables
 from dflash_train.report.gather import RunRecord, Study, gather
-from dflash_train.report.intervals import Estimate
 
 
 def report(folder: str, baseline: str | None, out: str | None, as_json: bool) -> None:

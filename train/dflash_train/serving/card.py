@@ -7,10 +7,10 @@ from typing import Any
 
 import tomli_w
 
+from dflash_train.kinds import DRAFTERS
 from dflash_train.run_folder import RunInfo
 from dflash_train.serving.engines import ENGINES, objection, usage
 
-_NAMES = {"dflash": "DFlash", "dspark": "DSpark", "dflash2": "DFlash2"}
 _TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}
 _SHOWN_FILES = 10
 
@@ -24,7 +24,7 @@ def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, pa
     revision = f"revision {_code(target.revision)}" if target.revision else f"fingerprint {_code(target.fingerprint)}"
     parts = [
         "\n".join(header),
-        f"# A {_NAMES[drafter.drafter]} drafter for {_code(target.model)}",
+        f"# A {DRAFTERS[drafter.drafter].title} drafter for {_code(target.model)}",
         f"It drafts {drafter.drafted} tokens at a time for that model at {revision}, and is of no use without it. "
         f"Exported by dflash-offline {version('dflash-offline')} at step {step:,} of {info.settings['steps']:,}.",
         "## Acceptance",

@@ -7,8 +7,10 @@ from shlex import quote
 
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.config import DrafterConfig
+from dflash_train.kinds import DRAFTERS
 
 ENGINES = {"dflash": ("vllm", "sglang", "llama.cpp", "dflash"), "transformers": ("transformers",)}  # by format
+_KINDS = {"dflash": ("dflash", "dflash2"), "transformers": ("dflash",)}  # the other engines have all
 # Model types from which an engine cannot take anchor-layer states. The lists are not complete.
 _NO_STATES = {
     "vllm": "gemma|gemma2|gemma3(_text)?|granitemoehybrid",
@@ -24,15 +26,10 @@ def objection(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | 
 
 def _objections(engine: str, drafter: DrafterConfig, target: TargetInfo) -> Iterator[str]:
     causal = {span.causal for span in drafter.spans}
-    if engine == "transformers":
-        if drafter.drafter != "dflash":
-            yield f"it has no {drafter.drafter}"
-        if any(drafter.windows) or True in causal:
-            yield "it has no causal layers, and counts a sliding window differently"
-    if engine == "dflash" and drafter.drafter == "dspark":
-        yield "it has no dspark"
-    if drafter.sample_from_anchor and drafter.drafter != "dspark":
-        yield "only dspark drafts from the anchor's slot"
+    if drafter.drafter not in _KINDS.get(engine, DRAFTERS):
+        yield f"it has no {drafter.drafter}"
+    if engine == "transformers" and (any(drafter.windows) or True in causal):
+        yield "it has no causal layers, and counts a sliding window differently"
     if engine in _NO_STATES:
         if re.fullmatch(_NO_STATES[engine], target.model_type):
             yield f"it cannot take states from a {target.model_type} target"
@@ -51,7 +48,7 @@ def _objections(engine: str, drafter: DrafterConfig, target: TargetInfo) -> Iter
 def usage(engine: str, drafter: DrafterConfig, target: TargetInfo, path: str) -> tuple[str, str]:
     """A language, and the code that serves the drafter at `path`."""
     model, revision = quote(target.model), f" --revision {quote(target.revision)}" if target.revision else ""
-    method = "dspark" if drafter.drafter == "dspark" else "dflash"
+    method = DRAFTERS[drafter.drafter].method
     if engine == "vllm":
         config = json.dumps({"method": method, "model": path, "num_speculative_tokens": drafter.drafted})
         return "sh", f"vllm serve {model}{revision} \\\n  --speculative-config {quote(config)}"
@@ -77,7 +74,7 @@ def usage(engine: str, drafter: DrafterConfig, target: TargetInfo, path: str) ->
             f"drafter = AutoModel.from_pretrained({path!r}, dtype=target.dtype)\n"
             'output = target.generate(input_ids, assistant_model=drafter, speculation_type="dflash", max_new_tokens=32)'
         )
-    kind = "DFlash2DraftModel" if drafter.drafter == "dflash2" else "DFlashDraftModel"
+    kind = DRAFTERS[drafter.drafter].architecture
     return "python", (
         f"from dflash.model import {kind}\nfrom transformers import AutoModelForCausalLM\n\n{opening}"
         f"drafter = {kind}.from_pretrained({path!r}, dtype=target.dtype)\n"

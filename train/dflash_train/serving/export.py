@@ -35,14 +35,14 @@ def export(run: str, settings: ExportSettings) -> None:
         info, drafter, step = load_run(folder, settings.checkpoint)
         record = record_of(folder, step)
     _require_servable(run, info, settings)
-    if settings.format == "transformers":  # which embeds with the target's own module, scale and all
+    if settings.layout == "transformers":  # which embeds with the target's own module, scale and all
         config, names = to_transformers(drafter.config, info.target), TRANSFORMERS_NAMES
     else:
         drafter = for_smaller_embedding(drafter, info.target.embedding_scale)
         config, names = to_published(drafter.config, info.target), {}
     weights = {names.get(name, name): each.bfloat16() for name, each in drafter.served_weights().items()}
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
-        card = model_card(info, step, record, settings.format, str(settings.out))
+        card = model_card(info, step, record, settings.layout, str(settings.out))
         _write(config, weights, card, folder, settings.overwrite)
         publish(MODEL)
 
@@ -50,9 +50,9 @@ def export(run: str, settings: ExportSettings) -> None:
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None:
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
-    against = {engine: objection(engine, info.drafter, info.target) for engine in ENGINES[settings.format]}
+    against = {engine: objection(engine, info.drafter, info.target) for engine in ENGINES[settings.layout]}
     if settings.engine and settings.engine not in against:
-        raise DFlashError(f"--engine {settings.engine} does not load --format {settings.format}; choose the other one")
+        raise DFlashError(f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one")
     for engine, why in against.items():
         if why and (engine == settings.engine or all(against.values())):
             raise DFlashError(
@@ -74,8 +74,11 @@ def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: P
         write_tensors(staged / MODEL, weights, {"format": "pt"})
         if not overwrite and (out / MODEL).exists() and not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
             raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
-        for name in (CONFIG_FILE, MODEL, CARD):
-            if overwrite or not (out / name).exists():  # the user may have edited it
+        is_new = overwrite or not (out / MODEL).exists()
+        if is_new:  # first to go and last to come, so that weights never lie beside another drafter's config
+            (out / MODEL).unlink(missing_ok=True)
+        for name in (CONFIG_FILE, CARD, MODEL):
+            if is_new or not (out / name).exists():  # the user may have edited it
                 (staged / name).replace(out / name)
     finally:
         shutil.rmtree(staged)

@@ -10,8 +10,8 @@ from dflash_shared.drafters import CONFIG_FILE
 from dflash_shared.errors import DFlashError
 from dflash_train.checkpoints import MODEL, read_tensors
 from dflash_train.config import DrafterConfig
+from dflash_train.kinds import DRAFTERS
 from dflash_train.serving.published import TRANSFORMERS_NAMES
-from dflash_train.variants import DRAFTERS
 
 # Keys that change what an engine computes, with the one value that we implement.
 _ONLY = {
@@ -58,13 +58,14 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
             raise DFlashError(f"{file} has {name} {keys[name]!r:.40}, which is not supported; choose another drafter")
         if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
             raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
-        kind = "dspark" if keys.get("markov_rank") else "dflash2" if keys.get("selector_rank") else "dflash"
-        return DrafterConfig(**_backbone(keys) | DRAFTERS[kind].from_published(keys, weights) | {"drafter": kind})
+        kind = next((name for name, each in DRAFTERS.items() if keys.get(each.rank_key or "")), "dflash")
+        values = _backbone(keys) | DRAFTERS[kind].from_keys(keys, weights)
+        return DrafterConfig.model_validate(values | {"drafter": kind})
     except KeyError as missing:
         raise DFlashError(f"{file} has no {missing}; give a drafter in the DFlash or speculators layout") from None
     except ValidationError as error:
         raise DFlashError(f"{file} gives no valid {error.errors()[0]['loc'][0]}; restore the original file") from None
-    except (TypeError, AttributeError, ArithmeticError):
+    except (TypeError, AttributeError, ArithmeticError, IndexError, RuntimeError):
         raise DFlashError(f"{file} is not a drafter's config; restore the original file") from None
 
 
@@ -76,7 +77,7 @@ def _backbone(keys: dict[str, Any]) -> dict[str, Any]:
         sliding, causal = [True] * len(kinds), bool(causal)
     return {
         "width": keys["hidden_size"],
-        "vocab_size": keys["vocab_size"],
+        "vocab_size": keys.get("vocab_size") or 0,
         "layers": keys["target_layer_ids"],
         "block_size": keys["block_size"],
         "sample_from_anchor": keys.get("sample_from_anchor", False),

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from dflash_shared.drafters import TRANSFORMERS_TYPE
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.config import DrafterConfig
+from dflash_train.kinds import DRAFTERS
 from dflash_train.model import Drafter
-from dflash_train.variants import DRAFTERS
 
 EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
-TRANSFORMERS_TYPE = "muse_glimmer_assistant"
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _SHRINKING = ("fc.weight", *(f"{each}_proj.weight" for each in ("q", "k", "o", "down")))
 
@@ -27,7 +27,7 @@ def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
 def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
     """For a drafter that takes the embedding without its scale, as vLLM and SGLang give it."""
     window, kind = max(filter(None, drafter.windows), default=None), DRAFTERS[drafter.drafter]
-    own, causal = kind.published_keys(drafter), {span.causal for span in drafter.spans}
+    own, causal = kind.to_keys(drafter), {span.causal for span in drafter.spans}
     dflash = own.pop("dflash_config", {}) | {"mask_token_id": drafter.mask_token_id, "target_layer_ids": drafter.layers}
     dflash["mask_token"] = "<|dflash mask, by id|>"  # SGLang refuses a name that the tokenizer has at another id
     if target.embedding_scale != 1:

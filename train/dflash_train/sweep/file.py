@@ -12,7 +12,6 @@ from dflash_shared.files import is_remote
 from dflash_shared.settings import Settings, read_toml, shown
 from dflash_train.settings import ReplaySettings, TrainSettings
 
-_LENGTH = {"steps", "epochs"}  # they say the same thing, so either replaces both
 _MOST_RUNS = 10_000
 _SET_BY_THE_SWEEP = {"seed": "list the seeds as seeds = [0, 1, 2] at the top", "out": "give --out"}
 
@@ -51,12 +50,14 @@ def read_sweep(path: str) -> SweepFile:
     if "config" in base:
         beside = os.path.join(os.path.dirname(path), config := os.path.expanduser(str(base.pop("config"))))
         shared = read_toml(config if is_remote(config) else beside)
-        base = _overridden({key: shared[key] for key in shared if key not in _SET_BY_THE_SWEEP}, base)
+        base = TrainSettings.merge({key: shared[key] for key in shared if key not in _SET_BY_THE_SWEEP}, base)
     seeds, variants = list(dict.fromkeys(tables.seeds)), []
     for name, changes in _expanded(tables, path, _MOST_RUNS // len(seeds)).items():
-        own = _overridden(base, changes)
+        own = TrainSettings.merge(base, changes)
         for key in set(own) & set(_SET_BY_THE_SWEEP):
             raise DFlashError(f"{path}: a variant cannot set {key}; {_SET_BY_THE_SWEEP[key]}")
+        for key in set(own) & {"seeds", "baseline"}:
+            raise DFlashError(f"{path}: {key} stands inside a table; move it above the first one")
         if "store" not in own:
             raise DFlashError(f'{path}: variant "{name}" has no store; add store = "PATH" under [base]')
         variants.append(Variant(name, changes, TrainSettings.checked(own | {"out": "."}, f'{path}, variant "{name}"')))
@@ -65,11 +66,6 @@ def read_sweep(path: str) -> SweepFile:
         raise DFlashError(f'{path}: the baseline "{tables.baseline}" is no variant; choose among {"; ".join(names)}')
     replay = ReplaySettings.checked(tables.eval, f"{path}, [eval]")
     return SweepFile(path, seeds, variants, tables.baseline or names[0], replay)
-
-
-def _overridden(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    replaced = _LENGTH if _LENGTH & set(changes) else set()
-    return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
 def _expanded(tables: _Tables, path: str, most: int) -> dict[str, dict[str, Any]]:

@@ -32,6 +32,7 @@ class PlannedRun(BaseModel):
 class PlannedVariant(BaseModel):
     name: str
     changes: str
+    drafter: str
     runs: list[PlannedRun]
 
 
@@ -40,6 +41,7 @@ class SweepInfo(BaseModel):
     baseline: str
     judged_on: str
     variants: list[PlannedVariant]
+    stores: list[str]  # the ids of all that it has used
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
 
 

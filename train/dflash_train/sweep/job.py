@@ -19,10 +19,11 @@ from dflash_train.train import train
 @plain_errors
 def carry_out(order: dict[str, Any]) -> None:
     settings = TrainSettings.model_validate(order["train"])
-    outcome = train(settings)
+    trained_from, judged_on = order["store_ids"]
+    outcome = train(settings, trained_from)
     if outcome and outcome.signal:
         raise typer.Exit(128 + outcome.signal)
-    documents, _ = judge(str(settings.out), EvalSettings.model_validate(order["judge"]))
+    documents, _ = judge(str(settings.out), EvalSettings.model_validate(order["judge"]), judged_on)
     Location(order["sweep"]).write(order["scores"], Scores(documents=documents).model_dump_json().encode())
 
 

@@ -106,6 +106,7 @@ class _Pool:
         settings = {
             "train": job.train.model_dump(mode="json", exclude_unset=True),
             "judge": job.judge.model_dump(mode="json"),
+            "store_ids": job.store_ids,
         }
         with subprocess.Popen(
             [sys.executable, "-P", "-m", "dflash_train.sweep.job"],

@@ -67,7 +67,7 @@ class Selector(nn.Module):
 
 
 class DFlash2(Drafter):
-    architecture = "DFlash2DraftModel"
+    title, architecture, rank_key = "DFlash2", "DFlash2DraftModel", "selector_rank"
     layer_class = ConvolvedLayer
 
     def __init__(self, config: DrafterConfig) -> None:
@@ -97,7 +97,11 @@ class DFlash2(Drafter):
         return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
     def losses(self, slots: Slots, previous: Tensor, head: Head, through: ThroughHead, weigh: Weigh) -> SlotLosses:
-        found = through(replace(slots, objective=replace(slots.objective, candidates=self.candidates)), head, None)
+        found = through(
+            replace(slots, objective=replace(slots.objective, candidates=min(self.candidates, len(head.weight)))),
+            head,
+            None,
+        )
         # A label that is no candidate takes the place of the least likely, so that every slot teaches the selector.
         offered, rows = (found.candidates == slots.labels[:, None]).any(1), found.candidates.clone()
         rows[:, -1] = torch.where(offered, rows[:, -1], slots.labels)
@@ -107,11 +111,16 @@ class DFlash2(Drafter):
         return replace(found, loss=loss, correct=offered & (scores.argmax(1) == right))
 
     @staticmethod
-    def published_keys(config: DrafterConfig) -> dict[str, Any]:
+    def objection(config: DrafterConfig) -> str | None:
+        size = config.conv_group_size
+        return f"needs a width that is a multiple of {size}, not {config.width}" if config.width % size else None
+
+    @staticmethod
+    def to_keys(config: DrafterConfig) -> dict[str, Any]:
         return {"dflash_config": config.model_dump(include=set(_SIZES)) | {"selector_rank": config.rank}}
 
     @staticmethod
-    def from_published(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    def from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
         for name in [each for each in weights if each.endswith("_codebook.weight")]:  # as PyPI `dflash` saves them
             weights[name.removesuffix(".weight")] = weights.pop(name)
         return {name: keys[name] for name in _SIZES} | {"rank": keys["selector_rank"]}

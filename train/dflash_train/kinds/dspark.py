@@ -25,7 +25,8 @@ class MarkovHead(nn.Module):
 
 
 class DSpark(Drafter):
-    architecture = "Qwen3DSparkModel"
+    title, architecture, method = "DSpark", "Qwen3DSparkModel", "dspark"
+    rank_key, drafts_from_anchor = "markov_rank", True
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
@@ -61,7 +62,7 @@ class DSpark(Drafter):
         return table.weight if head.tokens is None else table(head.tokens)
 
     @staticmethod
-    def published_keys(config: DrafterConfig) -> dict[str, Any]:
+    def to_keys(config: DrafterConfig) -> dict[str, Any]:
         return {
             "block_size": config.drafted,
             "sample_from_anchor": config.sample_from_anchor,
@@ -72,12 +73,17 @@ class DSpark(Drafter):
         }
 
     @staticmethod
-    def from_published(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    def from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
         # A confidence head may be absent, or may not see the token before.
         inputs, name = keys["hidden_size"] + keys["markov_rank"], "confidence_head.proj"
         known = weights.get(f"{name}.weight", torch.zeros(1, 0))
         weights[f"{name}.weight"] = F.pad(known, (0, inputs - known.shape[1]))
         weights.setdefault(f"{name}.bias", torch.zeros(1))
+        if "d2t" in weights:  # a reduced vocabulary, whose tokens alone have a row
+            own, table = weights["d2t"] + torch.arange(len(weights["d2t"])), "markov_head.markov_w2.weight"
+            weights[table] = (
+                weights[table].new_zeros(keys["vocab_size"], keys["markov_rank"]).index_copy(0, own, weights[table])
+            )
         from_anchor = keys.get("sample_from_anchor", True)
         slots = keys["block_size"] + (not from_anchor and "speculators_model_type" not in keys)
         return {"rank": keys["markov_rank"], "sample_from_anchor": from_anchor, "block_size": slots}
