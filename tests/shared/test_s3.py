@@ -68,7 +68,8 @@ def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
 
     train("export", f"{BUCKET}/run", out=f"{BUCKET}/drafter")
     train("export", run, out=tmp_path / "drafter")
-    assert contents(f"{BUCKET}/drafter") == contents(tmp_path / "drafter")
+    remote, local = contents(f"{BUCKET}/drafter"), contents(tmp_path / "drafter")
+    assert remote.pop("README.md") and local.pop("README.md") and remote == local  # a card names its own place
     results = [train.json("eval", each, store=store.path) for each in (f"{BUCKET}/drafter", tmp_path / "drafter")]
     assert results[0] == results[1]
     assert "holds something else" in train.refusal("run", **flags | {"out": BUCKET})

@@ -101,7 +101,8 @@ def test_the_best_checkpoint_outlives_the_pruning_and_can_be_exported(flags, tmp
     assert sorted(os.listdir(tmp_path / "r/checkpoints")) == [f"step-{n:07}" for n in (4, 10, 12)]
     for choice in ("best", "4", "last"):
         train("export", tmp_path / "r", out=tmp_path / choice, checkpoint=choice)
-    assert snapshot(tmp_path / "best") == snapshot(tmp_path / "4") != snapshot(tmp_path / "last")
+    best, fourth, last = (snapshot(tmp_path / each)["model.safetensors"] for each in ("best", "4", "last"))
+    assert best == fourth != last
     assert "one of last, best, 4, 10, 12" in train.refusal("export", tmp_path / "r", out=tmp_path / "d", checkpoint=3)
 
 

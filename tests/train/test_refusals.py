@@ -84,7 +84,7 @@ def test_folders_that_hold_something_else(store, run, tmp_path):
     assert "is not a run" in train.refusal("run", store=store.path, out=tmp_path)
     assert "is not an exported drafter" in train.refusal("export", run, out=tmp_path, overwrite=True)
     assert "no run at" in train.refusal("export", tmp_path, out=tmp_path / "d")
-    assert "config.json is not a config" in train.refusal("eval", tmp_path, store=store.path)
+    assert "config.json has no 'target_layer_ids'" in train.refusal("eval", tmp_path, store=store.path)
     assert list(snapshot(tmp_path)) == ["config.json"]
 
 

@@ -23,8 +23,7 @@ def test_a_position_counts_only_the_steps_that_have_a_token_there():
     assert [result["top_k_accuracy"][k][:4] for k in (1, 2, 8)] == [[1, 0.5, 0, None], [1, 1, 0, None], [1, 1, 1, None]]
 
 
-def test_the_interval_covers_the_true_length_about_95_times_in_100(monkeypatch):
-    monkeypatch.setattr("dflash_train.scores._RESAMPLES", 400)
+def test_the_interval_covers_the_true_length_about_95_times_in_100():
     generator, covered = np.random.default_rng(0), 0
     for _ in range(300):
         steps = generator.integers(10, 80, size=80)

@@ -57,7 +57,7 @@ def sweep(tmp_path):
     variants = []
     for number, name in enumerate(effects):
         runs = [PlannedRun(seed=n, name=f"{number}-{n}", steps=20, scores=f"{number}-{n}.json") for n in range(3)]
-        variants.append(PlannedVariant(name=name, changes=name, runs=runs))
+        variants.append(PlannedVariant(name=name, changes=name, drafter="dflash", runs=runs))
         for run, own in zip(runs, steps[number], strict=True):
             slots = {
                 "reached": [9, 9],

@@ -93,7 +93,9 @@ def test_what_an_engine_would_serve_differently_is_refused_by_name(store, store_
     out = tmp_path / "d"
     assert "no causal layers" in train.refusal("export", tmp_path / "r", out=out, format="transformers")
     assert "cannot mix causal" in train.refusal("export", tmp_path / "r", out=out, engine="llama.cpp")
-    assert "does not load --format" in train.refusal("export", tmp_path / "r", out=out, engine="transformers")
+    assert "does not load --format" in train.refusal(
+        "export", tmp_path / "r", out=out, engine="vllm", format="transformers"
+    )
     extract("run", store=tmp_path / "s", **store_flags | {"model": make_target(tmp_path / "m", "phi")})
     train("run", store=tmp_path / "s", out=tmp_path / "biased", steps=1, sliding_layers=2, **SMALL_DRAFTER)
     assert "bias of the target's head" in train.refusal("export", tmp_path / "biased", out=out, engine="vllm")
