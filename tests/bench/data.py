@@ -36,7 +36,7 @@ def corpus(options):
 
 
 def few(options):
-    rows = write_rows(options.work / "few.jsonl", read_lines(options.corpus)[:64])
+    rows = write_rows(options.work / "few.jsonl", read_lines(options.corpus)[:16])
     extracted(options, "few", rows, codec="bf16", val_fraction=0)
 
 
