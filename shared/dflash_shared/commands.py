@@ -44,6 +44,8 @@ def plain_errors(command: Command) -> Command:
         except DFlashError as error:
             message = f"error: {error}"
         except OSError as error:
+            if isinstance(error, BrokenPipeError) and not error.filename:
+                raise  # as after `| head`, which typer ends in silence
             where = f"{error.filename}: " if error.filename else ""
             message = f"error: {where}{error.strerror or error}; check the path and its disk"
         except KeyboardInterrupt:

@@ -42,7 +42,7 @@ def train(*words):
 
 def specforge(options, out):
     store = open_store(options.work / "corpus")
-    settings = resolve(TrainSettings(store=store.path, out=out), store)
+    settings = resolve(TrainSettings(store=store.path, out=out, train_vocab=0), store)
     config = drafter_config(settings, store.manifest.target)
     torch.manual_seed(0)
     peer, load = peers.SpecForge(store, settings, config, pick_device("cpu")), Batches(store, settings)
@@ -59,13 +59,13 @@ def specforge(options, out):
     out.mkdir(parents=True)
     (out / CONFIG_FILE).write_text(json.dumps(to_published(config, store.manifest.target)))
     write_tensors(out / MODEL, peer.drafter.state_dict())
-    return {"steps": step - 1, "minutes": (time.process_time() - began) / 60}
+    return {"train_steps": step - 1, "minutes": (time.process_time() - began) / 60}
 
 
 def ours(options, out):
     """The whole command, with its start and its validation."""
     train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps)
-    return {"steps": options.steps, "minutes": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / 60}
+    return {"train_steps": options.steps, "minutes": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / 60}
 
 
 def main():
@@ -74,7 +74,7 @@ def main():
     parser.add_argument("runners", nargs="*", default=list(runners), metavar="RUNNER")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=30, help="SpecForge's time")
-    parser.add_argument("--steps", type=int, default=100, help="ours; choose what fits a third of that time")
+    parser.add_argument("--steps", type=int, default=200, help="ours; choose what fits a third of that time")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

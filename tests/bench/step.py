@@ -105,7 +105,7 @@ def measure(name, path, flags, profile):
         torch._dynamo.config.disable = True
     device, store = pick_device(DEVICE.type), open_store(path)  # which also tunes the allocator, for all alike
     fixed = {"store": path, "out": "unused", "steps": 100, "loss": "ce", "optimizer": "adamw", "weighting": "decay"}
-    settings = resolve(TrainSettings(**fixed | {"rows_per_step": 1} | flags), store)
+    settings = resolve(TrainSettings(**fixed | {"rows_per_step": 1, "train_vocab": 0} | flags), store)
     config, steps = drafter_config(settings, store.manifest.target), range(1, WARM + TIMED + 1)
     with mock.patch.object(batches, "sample_anchors", even_anchors):
         load, seconds, waited, result = batches.Batches(store, settings), [], 0.0, {}

@@ -121,7 +121,7 @@ def test_a_tree_of_one_passes_a_slot_as_a_chain_does_and_a_larger_one_as_often_a
 def test_a_narrowed_vocabulary_gives_the_loss_of_a_head_that_forbids_the_other_tokens(own_answers, loss):
     settings = resolved(own_answers, loss=loss, max_anchors=1, train_vocab=100)
     (narrow,), (later,) = (Batches(own_answers, settings)(step) for step in (1, 2))
-    (whole,) = Batches(own_answers, settings.model_copy(update={"train_vocab": None}))(1)
+    (whole,) = Batches(own_answers, settings.model_copy(update={"train_vocab": 0}))(1)
     assert len(narrow.vocabulary) == 100 and not torch.equal(narrow.vocabulary, later.vocabulary)
     assert torch.equal(narrow.vocabulary[narrow.labels], whole.labels)
     trainer = Trainer(own_answers, settings, CPU)

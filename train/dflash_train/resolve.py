@@ -30,6 +30,8 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
     target = store.manifest.target
     asked, inherited = with_shape_of(start, asked) if start else (asked, {})
     values: dict[str, Any] = _sized_defaults(target) | ({"lr": 6e-4} if asked.optimizer == "adamw" else {})
+    if asked.teacher == "exact" or values["train_vocab"] >= target.vocab_size:
+        values["train_vocab"] = 0
     values["token_budget"] = max(values["token_budget"], int(store.index("train")["length"].max()))
     values |= asked.model_dump(exclude_none=True) | _layers(asked, store) | _sizes(asked, target)
     values.setdefault("gamma", _usual_gamma(values["block_size"]))
@@ -124,7 +126,7 @@ def _check_store(settings: TrainSettings, store: Store) -> None:
     if settings.loss != "ce" and settings.teacher == "exact" and not manifest.final_hidden:
         raise DFlashError(f"--teacher exact needs a store extracted with --final-hidden, which {store.path} was not")
     if settings.loss != "ce" and settings.teacher == "exact" and settings.train_vocab:
-        raise DFlashError("--teacher exact needs the whole head; leave out --train-vocab")
+        raise DFlashError("--teacher exact needs the whole head; set --train-vocab 0")
 
 
 def _sizes(settings: TrainSettings, target: TargetInfo) -> dict[str, Any]:

@@ -19,6 +19,7 @@ LARGE_DEFAULTS = {
     "rows_per_step": 8,
     "rank": 256,
     "lr": 1e-3,
+    "train_vocab": 0,
 }
 SMALL_DEFAULTS = {
     "num_draft_layers": 2,
@@ -27,7 +28,8 @@ SMALL_DEFAULTS = {
     "max_anchors": 160,
     "rows_per_step": 1,
     "rank": 64,
-    "lr": 2e-3,
+    "lr": 3e-3,
+    "train_vocab": 4096,
 }
 DrafterKind = Literal["dflash", "dspark", "dflash2"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -35,7 +37,7 @@ _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation
 _PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
 # What a run whose run.json lacks these keys was trained with.
 IMPLIED_SETTINGS: dict[str, Any] = {"drafter": "dflash", "rank": 0, "sample_from_anchor": False, "init": None}
-IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": None}
+IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": 0}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -109,12 +111,15 @@ class TrainSettings(Settings):
     )
     ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl or tv.", "Loss", ge=0, le=1)
     teacher: Literal["top-k", "exact"] = setting("top-k", "For kl and tv; exact needs --final-hidden.", "Loss")
-    weighting: Literal["decay", "streak", "tree"] = setting("decay", "How the slots of a block are weighted.", "Loss")
+    weighting: Literal["decay", "streak", "tree"] = setting("streak", "How the slots of a block are weighted.", "Loss")
     gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", gt=0)
     streak_alpha: float = setting(0.5, "Smoothing of the streak and tree weights.", "Loss", ge=0, le=1)
     tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
     train_vocab: int | None = setting(
-        None, "Train a row against only this many of the head's tokens, which is faster. Default: all.", "Loss", ge=2
+        None,
+        f"Train a row against only this many of the head's tokens; 0 is all. {_by_size('train_vocab')}",
+        "Loss",
+        ge=0,
     )
 
     noise_type: Literal["gaussian", "uniform"] = setting(
@@ -184,6 +189,7 @@ class ResolvedSettings(TrainSettings):
     noise_layers: list[int]
     lr: float
     rank: int
+    train_vocab: int
     sample_from_anchor: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # what --init has of a shape that no setting can say
 
