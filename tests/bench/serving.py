@@ -3,7 +3,7 @@
     python tests/bench/serving.py --work FOLDER --run RUN [--llama-cpp CHECKOUT] ENGINE ...
 
 FOLDER is what data.py filled. The engines are dflash, transformers and llama.cpp. CHECKOUT is
-a llama.cpp that knows DFlash, with its server in build/bin.
+a llama.cpp that knows DFlash, with its server in build/bin; its converter needs sentencepiece.
 """
 
 import argparse
