@@ -57,6 +57,7 @@ SHAPES = {
     "large/8": qwen_27b(8),
     "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
 }
+SHAPES |= {f"small-{kind}": (SHAPES["small"][0], SMALL | {"drafter": kind}) for kind in ("dspark", "dflash2")}  # ours
 
 
 def even_anchors(documents, max_anchors, seed, step):

@@ -75,7 +75,7 @@ def sweep(tmp_path):
             (tmp_path / run.folder).mkdir(parents=True)
             lines = [json.dumps({"step": step, "loss": 9 / step, "noise": 0.1, "seconds": 30}) for step in (1, 20)]
             (tmp_path / run.folder / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3']))
-    info = SweepInfo(baseline="base", judged_on=MARKUP, variants=variants, known={})
+    info = SweepInfo(baseline="base", judged_on=MARKUP, variants=variants, stores=[], known={})
     (tmp_path / "sweep.json").write_text(info.model_dump_json())
     return tmp_path
 
