@@ -90,7 +90,7 @@ def write_rows(file, rows):
 
 
 def read_lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
+    return [json.loads(line) for line in file.read_bytes().splitlines()]  # str also splits at U+2028
 
 
 def chat(*turns):
