@@ -38,10 +38,13 @@ def marked_texts(
 
     while pending:
         turn = pending.pop()
+        history, after = messages[:turn], messages[turn - 1].role
+        kind = after, bool(messages[turn].calls)
         try:
-            kind = messages[turn - 1].role, bool(messages[turn].calls)
-            known = alone(turn) if kind in trusted else None
-            prompt, completion = completions.served(messages[:turn], messages[turn], tools, remark, known)
+            prompt = completions.template.render(history, tools, prompt=True)
+            is_known = kind in trusted and prompt.endswith(completions.lead(after))
+            served = None if is_known else completions.after(prompt, history, messages[turn], tools, remark)
+            completion = alone(turn) if served is None else served
         except Unusable as error:
             refusal = error
             continue

@@ -19,17 +19,15 @@ class Completions:
         self.template = template
         self._stops = stops
         self._contexts: dict[str, tuple[tuple[Message, ...], str, str]] = {}
+        self._dropped: dict[tuple[str, bool, str], bool] = {}
 
-    def served(
-        self, history: Sequence[Message], answer: Message, tools: Any, remark: Remark, known: str | None
-    ) -> tuple[str, str]:
-        """The prompt that an engine would render, and the completion. known: from `alone`, if it is to be trusted."""
-        prompt = self.template.render(history, tools, prompt=True)
-        if known is not None and prompt.endswith(self.lead(history[-1].role)):
-            return prompt, known
-        if (text := _continuation(prompt, self.template.render([*history, answer], tools))) is not None:
-            return prompt, self._ended(text, answer, remark)
-        return prompt, self.alone(history[-1].role, answer, remark)
+    def after(self, prompt: str, history: Sequence[Message], answer: Message, tools: Any, remark: Remark) -> str | None:
+        """The completion after the real history, unless the template rewrites `prompt` once it is answered."""
+        role = history[-1].role
+        if prompt.endswith(self.lead(role)) and all(self._drops_lead(role, answer, each) for each in ("", OTHER)):
+            return None
+        text = _continuation(prompt, self.template.render([*history, answer], tools))
+        return None if text is None else self._ended(text, answer, remark)
 
     def lead(self, after: str) -> str:
         """The generation prompt."""
@@ -38,29 +36,37 @@ class Completions:
     def alone(self, after: str, answer: Message, remark: Remark) -> str:
         """The completion after a stand-in history: cheap, and safe from a template that rewrites the real one."""
         history, prompt, _ = self._context(after)
-
-        def rest(message: Message) -> str | None:
-            return _continuation(prompt, self.template.render([*history, message]))
-
-        text = rest(answer)
+        written = self.template.render([*history, answer])
+        text = _continuation(prompt, written)
         if text is None and after == "assistant":
             return self.alone("user", answer, remark)
-        if text is None and self.template.reasoning_key and not answer.reasoning:
+        may_reason = self.template.reasoning_key and not self._drops_lead(after, answer, OTHER)
+        if text is None and may_reason and not answer.reasoning:
             # The prompt may open the reasoning, which the template closes only if there is some.
-            text = (rest(replace(answer, reasoning=OTHER)) or "").replace(OTHER, "", 1) or None
+            reasoned = self.template.render([*history, replace(answer, reasoning=OTHER)])
+            text = (_continuation(prompt, reasoned) or "").replace(OTHER, "", 1) or None
         if text is None:
-            answer = answer.split_inline()
-            plain = replace(answer, reasoning="")
+            given, answer = answer, answer.split_inline()
+            if (plain := replace(answer, reasoning="")) != given:
+                written = self.template.render([*history, plain])
             if opens_reasoning(prompt):  # and the template cannot write what follows
-                text = f"{answer.reasoning}\n</think>\n\n{self._after_header(history, plain)}"
+                text = f"{answer.reasoning}\n</think>\n\n{self._after_header(history, written)}"
             else:
-                text = rest(plain) or self._after_header(history, plain)
+                text = _continuation(prompt, written) or self._after_header(history, written)
         return self._ended(text, answer, remark)
 
-    def _after_header(self, history: Sequence[Message], answer: Message) -> str:
+    def _drops_lead(self, after: str, like: Message, reasoning: str) -> bool:
+        """Whether such an answer is written without the generation prompt. Knowing it saves a render."""
+        key = after, bool(like.calls), reasoning
+        if key not in self._dropped:
+            history, prompt, _ = self._context(after)
+            text = self.template.trial(*history, replace(CALLING if like.calls else ANSWER, reasoning=reasoning))
+            self._dropped[key] = bool(text) and not text.startswith(prompt)
+        return self._dropped[key]
+
+    def _after_header(self, history: Sequence[Message], text: str) -> str:
         """For a generation prompt that differs from the header of a written answer."""
         header, found, _ = self.template.trial(*history, ANSWER).rpartition(SAID)
-        text = self.template.render([*history, answer])
         if not found or not text.startswith(header):
             raise Unusable(
                 "the chat template writes an answer without its generation prompt",

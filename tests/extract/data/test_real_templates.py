@@ -92,9 +92,10 @@ def test_the_short_cuts_give_what_rendering_and_tokenising_each_turn_gives(maske
         ]
 
     searched = documents()
-    served, tokenise = Completions.served, masks.tokenise
+    tokenise = masks.tokenise
     monkeypatch.setattr(search, "_earlier_spans", lambda *_: None)
-    monkeypatch.setattr(Completions, "served", lambda *given: served(*given[:-1], None))
+    monkeypatch.setattr(Completions, "lead", lambda *_: "\0")  # so that no prompt looks like a known one
+    monkeypatch.setattr(Completions, "_drops_lead", lambda *_: False)
     monkeypatch.setattr(encoder, "tokenise", lambda texts, *rest: (next(tokenise([each], *rest)) for each in texts))
     assert searched == documents() and sum(map(bool, searched)) > 20
 
