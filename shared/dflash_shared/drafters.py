@@ -61,9 +61,12 @@ def published_keys(folder: Path) -> dict[str, Any]:
             keys["is_causal"] = False if keys.get("sliding_window_non_causal") else None
         if keys.get("model_type") == TRANSFORMERS_TYPE:
             keys["is_causal"] = False
-        numbers = [*keys["target_layer_ids"], keys["hidden_size"], keys["mask_token_id"]]
-        if len(numbers) < 3 or not all(isinstance(each, int) for each in numbers):
-            raise ValueError
+        for name in ("target_layer_ids", "hidden_size", "mask_token_id"):
+            numbers = keys[name] if name == "target_layer_ids" else [keys[name]]
+            if not numbers or not all(isinstance(each, int) for each in numbers):
+                raise DFlashError(f"{file} has {name} {keys[name]!r:.40}; write whole numbers, with no point or quotes")
+    except json.JSONDecodeError as error:
+        raise DFlashError(f"{file} is not JSON at line {error.lineno} ({error.msg}); correct or restore it") from None
     except KeyError as missing:
         raise DFlashError(f"{file} has no {missing}; give a drafter in the DFlash or speculators layout") from None
     except (ValueError, TypeError, AttributeError, RecursionError):

@@ -86,6 +86,10 @@ def test_folders_that_hold_something_else(store, run, tmp_path):
     assert "no run at" in train.refusal("export", tmp_path, out=tmp_path / "d")
     assert "config.json has no 'target_layer_ids'" in train.refusal("eval", tmp_path, store=store.path)
     assert list(snapshot(tmp_path)) == ["config.json"]
+    (tmp_path / "config.json").write_text('{\n"hidden_size": 32\n"block_size": 4}')
+    assert "config.json is not JSON at line 3" in train.refusal("eval", tmp_path, store=store.path)
+    (tmp_path / "config.json").write_text('{"target_layer_ids": [0, 2], "hidden_size": "32"}')
+    assert "has hidden_size '32'" in train.refusal("eval", tmp_path, store=store.path)
 
 
 def test_an_export_is_replaced_only_on_request(store, run, tmp_path):
