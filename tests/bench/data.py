@@ -22,7 +22,7 @@ MODULES = "calendar difflib fnmatch gzip heapq inspect ipaddress operator os pyd
 
 
 def extracted(options, name, data, **flags):
-    extract("run", model=REAL_MODEL, data=data, store=options.work / name, dtype="bfloat16", **flags)
+    extract("run", model=REAL_MODEL, data=data, store=options.work / name, dtype=options.dtype, **flags)
 
 
 def answered(options, name, prompts, **flags):
@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--corpus", type=Path, required=True, help="token rows to train on")
     parser.add_argument("--prompts", type=Path, required=True, help="at least 660 other prompts")
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU with no bfloat16 instructions")
     options = parser.parse_args()
     if unknown := set(options.stores) - set(makers):
         parser.error(f"{min(unknown)} is not a store; choose from {', '.join(makers)}")
