@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -24,6 +23,8 @@ def new_app(text: str, example: str) -> typer.Typer:
 
     def print_version(wanted: bool) -> None:
         if wanted:
+            from importlib.metadata import version  # slow to import, and --help must be quick
+
             print(f"dflash-offline {version('dflash-offline')}")
             raise typer.Exit
 
