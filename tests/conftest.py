@@ -1,10 +1,14 @@
+import os
+
 import pytest
 import torch
 
 from dflash_shared import open_store
 from helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
 
-torch.set_num_threads(1)  # the tensors are tiny, and threads only contend
+# The tensors are tiny, so threads only contend. Their number also changes rounding, so child processes get the same.
+torch.set_num_threads(1)
+os.environ |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="session")
