@@ -4,6 +4,9 @@ DEMO ?= demo
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test install reference gpu-check
 
 demo: install
