@@ -7,9 +7,6 @@ BIN = Path(sys.executable).parent
 
 
 def run_command(words):
-    import torch
-
     from dflash_train.cli import app
 
-    torch.set_num_threads(1)
     app(words)

@@ -87,7 +87,7 @@ def test_training_works_offline_with_no_target_and_no_model_cache(data, tmp_path
         "sys.addaudithook(lambda event, _: event in ('socket.connect', 'socket.getaddrinfo') and os._exit(9))"
     )
     hidden = {"HOME": str(blocked), "HF_HOME": str(blocked), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(blocked)}
-    environment = os.environ | hidden | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | hidden
     flags = {"store": tmp_path / "s", "steps": 4, "device": "cpu"} | SMALL_DRAFTER
     subprocess.run(PROGRAM + arguments("run", out=tmp_path / "r", **flags), env=environment, check=True)
     subprocess.run(PROGRAM + arguments("export", tmp_path / "r", out=tmp_path / "d"), env=environment, check=True)
