@@ -14,7 +14,9 @@ from dflash_shared.store import layout, records
 from dflash_shared.store.location import Location
 
 
-def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, length, vocab=256, linked=True):
+def synthetic_store(
+    path, *, width, layers, codec, shards, documents_per_shard, length, vocab=256, top_k=0, linked=True
+):
     rows = documents_per_shard * length
     shard_rows, ids = -(-rows // 64) * 64, split_codecs(codec)
     sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
@@ -23,7 +25,7 @@ def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, 
     manifest = layout.Manifest(
         target=dict.fromkeys(layout.TargetInfo.model_fields) | sizes | names | ends,
         layers=range(layers),
-        top_k=0,
+        top_k=top_k,
         final_hidden=False,
         shard_rows=shard_rows,
         splits={
@@ -57,6 +59,9 @@ def synthetic_store(path, *, width, layers, codec, shards, documents_per_shard, 
     states = coder.encode(torch.randn(min(rows, 1024), layers, width))
     arrays = {"tokens": torch.randint(vocab, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
     arrays |= {layout.hidden_array(layer): states[layer][torch.arange(rows) % 1024] for layer in range(layers)}
+    if top_k:  # a run of ids from a random start, so that a row of them has no repeats
+        arrays["teacher_ids"] = ((torch.randint(vocab, (rows, 1)) + torch.arange(top_k)) % vocab).int()
+        arrays["teacher_logprobs"] = torch.randn(rows, top_k + 1).log_softmax(1).half()
 
     def put(key, content, like=None):
         (path / key).parent.mkdir(parents=True, exist_ok=True)

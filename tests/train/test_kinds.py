@@ -103,11 +103,12 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
     monkeypatch.setattr(Head, "chunk_rows", chunk_rows)
     settings = resolved(store, drafter="dspark", loss="ce", weighting="streak", noise_start=0, train_vocab=150)
     trainer, (row,) = Trainer(store, settings, CPU), Batches(store, settings)(1)
-    drafter, trainer.head = shaken(trainer.drafter), replace(trainer.head, scale=0.5, cap=3.0)
+    drafter, trainer.forward.head = shaken(trainer.drafter), replace(trainer.head, scale=0.5, cap=3.0)
     result, markov, labelled = trainer.forward(1, row), drafter.markov_head, row.blocks.labelled
     hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)[labelled]
     bias = markov.markov_w1(row.blocks.tokens.roll(1, 1)[labelled]) @ markov.markov_w2.weight.T
-    logits = 3 * torch.tanh((hidden @ trainer.head.weight.T + bias)[:, row.vocabulary] / 6)
+    logits = 3 * torch.tanh((hidden @ store.ends(CPU, torch.float32)[1].weight.T + bias)[:, row.vocabulary] / 6)
+    logits = logits + row.multiplicity.log()
     losses = result.loss[labelled], F.cross_entropy(logits, row.labels, reduction="none")
     gradients = (torch.autograd.grad(each @ result.weight[labelled], markov.markov_w2.weight)[0] for each in losses)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from dflash_shared.store.head import Head
 from dflash_train.batches import Batches, make_row, teacher_arrays
 from dflash_train.blocks import anchor_candidates
-from dflash_train.losses import Objective, Slots, slot_losses
+from dflash_train.losses import HeadLoss, Objective, Slots
 from dflash_train.step import Trainer
 from dflash_train.weighting import decay_weights, streak_weights, tree_passing
 from helpers import resolved
@@ -41,7 +41,7 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, sprea
         p5, q5 = (torch.cat([x.gather(1, ids), x.scatter(1, ids, 0).sum(1, keepdim=True)], 1) for x in (p, q))
         teacher, expected = {"teacher_ids": ids, "teacher_logprobs": p5.log()}, distance(p5, q5)
 
-    got = slot_losses(Slots(hidden, labels, teacher, Objective("tv" in kind, share, overlap=True, candidates=3)), head)
+    got = HeadLoss()(Slots(hidden, labels, teacher, Objective("tv" in kind, share, overlap=True, candidates=3)), head)
     expected = (1 - share) * expected + share * F.nll_loss(q.log(), labels, reduction="none")
     close = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(got.loss, expected, **close)
@@ -55,13 +55,11 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(kind, scale, cap, sprea
 
 
 def test_logits_exist_a_chunk_at_a_time_and_are_not_kept_for_the_backward_pass(monkeypatch):
-    rows, saved, call = [], [], Head.__call__
+    rows, saved, call = [], [], Head.rounded_logits
     monkeypatch.setattr(Head, "chunk_rows", 8)
-    monkeypatch.setattr(Head, "__call__", lambda head, x: rows.append(len(x)) or call(head, x))
+    monkeypatch.setattr(Head, "rounded_logits", lambda head, x: rows.append(len(x)) or call(head, x))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
-        slot_losses(
-            Slots(torch.randn(30, 4, requires_grad=True), torch.zeros(30).long(), {}), Head(torch.randn(999, 4))
-        )
+        HeadLoss()(Slots(torch.randn(30, 4, requires_grad=True), torch.zeros(30).long(), {}), Head(torch.randn(999, 4)))
     assert sum(rows) == 30 and max(rows) <= 8
     assert saved == [(30, 4)]
 
@@ -115,21 +113,6 @@ def test_a_tree_of_one_passes_a_slot_as_a_chain_does_and_a_larger_one_as_often_a
     torch.testing.assert_close(tree_passing(labelled, q, 1)[:, 1:], q[:, 1:])
     drawn = (torch.rand(20000, 8, 3, 3) < q[:, 1:]).cumprod(-1).amax(1).float().mean(0)
     torch.testing.assert_close(tree_passing(labelled, q, 8)[:, 1:].cumprod(1), drawn, atol=0.01, rtol=0)
-
-
-@pytest.mark.parametrize("loss", ["ce", "kl"])
-def test_a_narrowed_vocabulary_gives_the_loss_of_a_head_that_forbids_the_other_tokens(own_answers, loss):
-    settings = resolved(own_answers, loss=loss, max_anchors=1, train_vocab=100)
-    (narrow,), (later,) = (Batches(own_answers, settings)(step) for step in (1, 2))
-    (whole,) = Batches(own_answers, settings.model_copy(update={"train_vocab": 0}))(1)
-    assert len(narrow.vocabulary) == 100 and not torch.equal(narrow.vocabulary, later.vocabulary)
-    assert torch.equal(narrow.vocabulary[narrow.labels], whole.labels)
-    trainer = Trainer(own_answers, settings, CPU)
-    got, unforbidden = trainer.forward(1, narrow).loss, trainer.forward(1, whole).loss
-    forbidden = torch.full([len(trainer.head.weight)], -1e4).index_fill(0, narrow.vocabulary, 0)
-    trainer.head = Head(trainer.head.weight, forbidden)
-    torch.testing.assert_close(got, trainer.forward(1, whole).loss)
-    assert not torch.allclose(got, unforbidden)
 
 
 def test_bfloat16_products_give_nearly_the_same_step(store):

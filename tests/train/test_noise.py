@@ -20,7 +20,7 @@ def decoder(store, settings):
 
 def added(store, step, source=LONG, **changes):
     settings = resolved(store, **{"steps": 101, "noise_warmup": 0.2, "noise_start": 0.5, "noise_end": 0.1} | changes)
-    return decoder(store, settings).noised(source, step, settings) - source.hidden
+    return decoder(store, settings).noised([source], step, settings, len(source.tokens)) - source.hidden
 
 
 @pytest.mark.parametrize(

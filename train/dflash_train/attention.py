@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from dflash_train.blocks import Blocks, Span
 
@@ -70,21 +70,44 @@ def padded_flex_attention(blocks: Blocks, span: Span, *, token_budget: int, max_
     def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return ((k >= first[q]) & (k < stop[q])) | ((k >= block_first[q]) & (k < block_stop[q]))
 
-    mask = create_block_mask(visible, None, None, queries, tokens + queries, device=device)
+    tiles = _tile_lists([(first, stop), (block_first, block_stop)], tokens + queries)
+    mask = BlockMask.from_kv_blocks(*tiles, BLOCK_SIZE=_TILE, mask_mod=visible)
     kernel = _flex_kernel(compiled=device.type == "cuda")
 
-    def padded(rows: Tensor, length: int) -> Tensor:
-        return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows))).transpose(0, 1)[None]
-
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-        keys = torch.cat([padded(context_key, tokens), padded(key.flatten(0, 1), queries)], 2)
-        values = torch.cat([padded(context_value, tokens), padded(value.flatten(0, 1), queries)], 2)
-        result = kernel(
-            padded(query.flatten(0, 1), queries).contiguous(), keys, values, block_mask=mask, enable_gqa=True
-        )
-        return result[0].transpose(0, 1)[: count * size].unflatten(0, (count, size))
+        own_queries = _padded(query.flatten(0, 1), queries)
+        keys = torch.cat([_padded(context_key, tokens), _padded(key.flatten(0, 1), queries)])
+        values = torch.cat([_padded(context_value, tokens), _padded(value.flatten(0, 1), queries)])
+        heads_first = [each[None].transpose(1, 2) for each in (own_queries, keys, values)]
+        result = kernel(*heads_first, block_mask=mask, enable_gqa=True).squeeze(0).transpose(0, 1)
+        if count * size < queries:  # even a slice of the whole would cost the backward pass a copy
+            result = result[: count * size]
+        return result.unflatten(0, (count, size))
 
     return attend
+
+
+def _padded(rows: Tensor, length: int) -> Tensor:
+    return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows))) if len(rows) < length else rows
+
+
+def _tile_lists(runs: list[tuple[Tensor, Tensor]], keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each tile of queries, the count and the list of the key tiles that it sees in part, and then whole.
+
+    runs: each query's first key and the key after its last. They give the tiles without a mask of queries by keys.
+    """
+    tile_first = torch.arange(0, keys, _TILE, device=runs[0][0].device)
+    tile_stop = tile_first + _TILE
+    first, stop = (torch.stack(each).view(len(runs), -1, _TILE, 1) for each in zip(*runs, strict=True))
+    sees_some = (first.maximum(tile_first) < stop.minimum(tile_stop)).any(0).any(1)
+    sees_all = ((first <= tile_first) & (stop >= tile_stop)).any(0).all(1)
+    return *_listed(sees_some & ~sees_all), *_listed(sees_all)
+
+
+def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """chosen: [query tiles, key tiles]. How many each row has, and their columns, which come before the others."""
+    flags = chosen[None, None].int()
+    return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
 @functools.cache

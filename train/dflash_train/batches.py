@@ -1,5 +1,6 @@
 """A step's rows, read from the store: a pure function of the settings and the step."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,12 +10,13 @@ from torch import Tensor
 from dflash_shared.store.layout import FINAL_HIDDEN, TEACHER
 from dflash_shared.store.reader import Document, Store
 from dflash_train.blocks import Blocks, make_blocks, sample_anchors
+from dflash_train.flops import row_flops
 from dflash_train.group import ALONE, Group
 from dflash_train.packing import RowOrder
+from dflash_train.resolve import drafter_config
 from dflash_train.settings import ResolvedSettings
 from dflash_train.streams import Stream, numpy_generator
-
-_UNSEEN_COUNT = 0.1
+from dflash_train.vocabulary import draw_sample, sample_size, uncorrected_sample
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,21 @@ class Row:
     slots: Tensor  # the labelled ones, counted through all blocks
     labels: Tensor  # of those
     vocabulary: Tensor | None = None  # some of the head's tokens; the labels and the teacher then count within them
+    multiplicity: Tensor | None = None  # how many of the head's tokens each of those stands for
     counts: bool = True  # if not, it only keeps a process in step with those that have a row
+    flops: float = 0.0  # that its forward and backward passes need
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Row":
-        documents = [replace(each, encoded=list(map(change, each.encoded))) for each in self.documents]
-        teacher = {name: change(rows) for name, rows in self.teacher.items()}
-        vocabulary = None if self.vocabulary is None else change(self.vocabulary)
-        slots, labels = change(self.slots), change(self.labels)
-        return Row(documents, self.blocks.mapped(change), teacher, slots, labels, vocabulary, self.counts)
+        return replace(
+            self,
+            documents=[replace(each, encoded=list(map(change, each.encoded))) for each in self.documents],
+            blocks=self.blocks.mapped(change),
+            teacher={name: change(rows) for name, rows in self.teacher.items()},
+            slots=change(self.slots),
+            labels=change(self.labels),
+            vocabulary=None if self.vocabulary is None else change(self.vocabulary),
+            multiplicity=None if self.multiplicity is None else change(self.multiplicity),
+        )
 
     def to(self, device: torch.device) -> "Row":
         return self.mapped(lambda each: each.to(device))
@@ -53,16 +62,6 @@ def make_row(documents: list[Document], anchors: list[Tensor], settings: Resolve
     return Row(documents, blocks, teacher, blocks.labelled.flatten().nonzero()[:, 0], blocks.tokens[blocks.labelled])
 
 
-def narrowed(row: Row, priority: Tensor, size: int) -> Row:
-    """To the tokens that the row's loss names, and those of the highest `priority` up to `size` in all."""
-    ids = {name: each.long() for name, each in row.teacher.items() if name == "teacher_ids"}
-    named = torch.cat([row.labels, *(each.flatten() for each in ids.values())]).unique()
-    size = min(-(-len(named) // size) * size, len(priority))  # whole multiples, so that few shapes are compiled
-    vocabulary = priority.index_fill(0, named, torch.inf).topk(size, sorted=False).indices.sort().values
-    teacher = row.teacher | {name: torch.searchsorted(vocabulary, each) for name, each in ids.items()}
-    return replace(row, teacher=teacher, labels=torch.searchsorted(vocabulary, row.labels), vocabulary=vocabulary)
-
-
 class Batches:
     """This process's share of each step's rows."""
 
@@ -73,25 +72,44 @@ class Batches:
         self._settings = settings
         self._group = group
         self._order = RowOrder(store.index("train"), settings)
+        self._config = drafter_config(settings, store.manifest.target)
         self._counts = store.token_counts() if settings.train_vocab else torch.empty(0)
         self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
 
     def __call__(self, step: int) -> list[Row]:
-        settings, count, group = self._settings, self._settings.rows_per_step, self._group
-        rows = []
-        for place in range(group.rank, -(-count // group.size) * group.size, group.size):
-            members = self._order.row((step - 1) * count + min(place, count - 1))
-            documents = self._store.read_many("train", members, settings.layers, teacher_arrays(settings))
-            anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
-            row = make_row(documents, anchors, settings)
-            if settings.train_vocab:
-                # Every token gets its turn, since all of them compete when the drafter is served.
-                draws = numpy_generator(settings.seed, Stream.VOCABULARY, step, place).exponential(
-                    size=len(self._counts)
-                )
-                row = narrowed(row, (self._counts + _UNSEEN_COUNT) / torch.from_numpy(draws), settings.train_vocab)
-            rows.append(replace(row, counts=place < count))
+        group = self._group
+        rounds = math.ceil(self._settings.rows_per_step / group.size)
+        rows = [self.row(step, place) for place in range(group.rank, rounds * group.size, group.size)]
         return _on_gpu(rows, self._stream) if self._stream else rows
+
+    def row(self, step: int, place: int) -> Row:
+        """One of a step's rows, on the host. Beyond the last come copies of it, which do not count."""
+        settings, count = self._settings, self._settings.rows_per_step
+        members = self._order.row((step - 1) * count + min(place, count - 1))
+        documents = self._store.read_many("train", members, settings.layers, teacher_arrays(settings))
+        anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
+        row = self._narrowed(make_row(documents, anchors, settings), step, place)
+        head_rows = self._config.vocab_size if row.vocabulary is None else len(row.vocabulary)
+        flops = row_flops(row.blocks, self._config, head_rows, exact_teacher="final_hidden" in row.teacher)
+        return replace(row, counts=place < count, flops=flops)
+
+    def _narrowed(self, row: Row, step: int, place: int) -> Row:
+        """To a sample of the head, if `--train-vocab` asks for one."""
+        settings = self._settings
+        draw, size = draw_sample, sample_size(settings, self._config.vocab_size)
+        if not settings.corrects_vocabulary:
+            draw, size = uncorrected_sample, settings.train_vocab
+        if not size:
+            return row
+        generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, place)
+        sample = draw(row.labels, row.teacher, self._counts, size, generator)
+        return replace(
+            row,
+            teacher=sample.teacher,
+            labels=sample.labels,
+            vocabulary=sample.tokens,
+            multiplicity=sample.multiplicity,
+        )
 
 
 def _on_gpu(rows: list[Row], stream: torch.cuda.Stream) -> list[Row]:

@@ -62,6 +62,11 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
+def local_shard(tensor: Any) -> Tensor:
+    """The rows that this rank holds, in the same memory. All of them, if it is not sharded."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def placed_like(tensor: Tensor, model: Any) -> Tensor:
     """tensor: whole, and the same in every process."""
     if not is_sharded(model):

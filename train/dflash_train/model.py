@@ -14,7 +14,7 @@ from dflash_shared.store.head import Embedding, Head
 from dflash_train.attention import Attend, Attention, plain_attention
 from dflash_train.blocks import Blocks
 from dflash_train.config import DrafterConfig
-from dflash_train.losses import SlotLosses, Slots, ThroughHead
+from dflash_train.losses import HeadLoss, SlotLosses, Slots
 
 Rotation = tuple[Tensor, Tensor]
 Weigh = Callable[[Tensor], Tensor]  # from the slots' label probabilities to their weights
@@ -22,7 +22,8 @@ Weigh = Callable[[Tensor], Tensor]  # from the slots' label probabilities to the
 
 class Norm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        """In float32, even where the weights were gathered in bfloat16."""
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
 
 
 def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
@@ -151,7 +152,11 @@ class Drafter(nn.Module):
         attend = {span: attention(blocks, span) for span in set(config.spans)}
         for layer, span in zip(self.layers, config.spans, strict=True):
             x = layer(x, context, rotations, attend[span])
-        return F.pad(self.norm(x), (0, 0, 1, 0)) if config.sample_from_anchor else self.norm(x)
+        return self.output(x)
+
+    def output(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        return F.pad(normed, (0, 0, 1, 0)) if self.config.sample_from_anchor else normed
 
     # From here on, `hidden` is `[slots, width]`, and `previous` holds the token before each slot's own.
 
@@ -161,7 +166,7 @@ class Drafter(nn.Module):
         return 1
 
     def own_head(self, head: Head) -> Head:
-        """The head that `head_input` goes into."""
+        """The head that `head_input` goes into, from the target's or from an earlier result, which it may change."""
         return head
 
     def head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
@@ -170,7 +175,7 @@ class Drafter(nn.Module):
     def choose(self, logits: Tensor, hidden: Tensor, previous: Tensor) -> Tensor:
         return logits.argmax(1)
 
-    def losses(self, slots: Slots, previous: Tensor, head: Head, through: ThroughHead, weigh: Weigh) -> SlotLosses:
+    def losses(self, slots: Slots, previous: Tensor, head: Head, through: HeadLoss, weigh: Weigh) -> SlotLosses:
         return through(slots, head, None)
 
     @staticmethod

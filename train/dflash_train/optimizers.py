@@ -18,7 +18,7 @@ class Optimizer:
         matrices = [each for name, each in self._parameters.items() if is_matrix[name]]
         others = [each for name, each in self._parameters.items() if not is_matrix[name]]
         groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
-        self._parts: list[torch.optim.Optimizer] = []
+        self._parts: list[Any] = []
         if settings.optimizer == "muon":
             self._parts.append(Muon(matrices, settings.weight_decay, group, dtype))
         else:
@@ -26,10 +26,14 @@ class Optimizer:
         self._parts.append(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
         self._owners = {each: part for part in self._parts for own in part.param_groups for each in own["params"]}
 
-    def step(self, rate: float) -> None:
+    def step(self, rate: float, gradient_scale: float) -> None:
+        """Step as if the gradients had been multiplied by `gradient_scale`, which would take a pass over them."""
+        device = next(iter(self._parameters.values())).device
         for part in self._parts:
             for group in part.param_groups:
                 group["lr"] = rate
+            divisor = 1 / gradient_scale
+            part.grad_scale = divisor if isinstance(part, Muon) else torch.full((), divisor, device=device)
             part.step()
 
     def tensors(self) -> dict[str, Tensor]:

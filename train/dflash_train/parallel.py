@@ -1,39 +1,44 @@
-"""Compilation and data parallelism, applied to the drafter from outside."""
+"""Compilation and data parallelism, applied to the drafter from outside.
 
-from contextlib import AbstractContextManager, nullcontext
+With several ranks, FSDP2 gives each a slice of the rows of every float32 weight and of the optimiser's
+state. A step gathers the weights in the type of the products, and reduces the gradients in that type. So
+on a GPU half the bytes travel, and every pass over the weights is shared out.
+"""
+
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from dflash_train.group import Group
 from dflash_train.model import Drafter
 
 
 def compile_parts(drafter: Drafter) -> None:
-    """All but attention, whose shapes follow the documents. Layers share their graphs, so depth costs no time."""
-    torch._dynamo.config.optimize_ddp = False  # it would cut them up, and they are short enough to overlap with DDP
-    parts: list[tuple[Any, str]] = [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
-    for module, name in [(drafter, "context"), *parts]:
+    """All but attention, which compiles its own kernel. Layers share their graphs, so depth costs no time."""
+    parts: list[tuple[Any, str]] = [(drafter, "context"), (drafter, "output")]
+    parts += [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
+    for module, name in parts:
         setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
 
 
-def distribute(drafter: Drafter, group: Group, device: torch.device, *, sharded: bool) -> nn.Module:
-    """What to call in place of the drafter, so that its gradients are averaged over the group."""
-    if group.size == 1:
-        return drafter
-    if not sharded:
-        return DistributedDataParallel(drafter, broadcast_buffers=False, gradient_as_bucket_view=True)
+def shard(drafter: Drafter, group: Group, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
+    """From now on the drafter's gradients are averaged over the ranks.
+
+    save_memory: free a layer's gathered weights after its forward pass, and gather them again for the backward one.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (group.size,))
-    for module in (*drafter.layers, drafter):
-        fully_shard(module, mesh=mesh)
-    return drafter
+    # The states and the residual stream stay in float32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype, cast_forward_inputs=False)
+    for layer in drafter.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=save_memory)
+    # A successor's tables are used after the forward pass, by its loss, so these weights stay gathered.
+    fully_shard(drafter, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
 
 
-def accumulating(model: nn.Module, *, last: bool) -> AbstractContextManager[None]:
-    """DDP exchanges gradients only with a step's last row. FSDP does so with each, or it would hold them whole."""
-    return model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext()
+def communicate_after_backward(sharded: Any, *, wanted: bool) -> None:
+    """If not wanted, the next backward pass keeps the gathered weights and its own gradients, for a later row."""
+    sharded.set_requires_gradient_sync(wanted)
+    sharded.set_reshard_after_backward(wanted)

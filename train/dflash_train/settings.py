@@ -63,7 +63,9 @@ class TrainSettings(Settings):
 
     device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
     workers: int | None = setting(None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1)
-    fsdp: bool = setting(False, "Shard weights and optimiser state over the workers.", "Devices", free=True)
+    fsdp: bool = setting(
+        False, "With several workers, save memory by gathering a layer's weights for each pass.", "Devices", free=True
+    )
     compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
     precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
 
@@ -192,6 +194,7 @@ class ResolvedSettings(TrainSettings):
     train_vocab: int
     sample_from_anchor: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # what --init has of a shape that no setting can say
+    corrects_vocabulary: bool = Field(True, exclude=True)  # false only in a run that an earlier release began
 
 
 class ReplaySettings(Settings):

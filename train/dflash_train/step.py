@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
@@ -13,31 +12,22 @@ from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.batches import Row
-from dflash_train.group import ALONE, Group, placed_like, whole
+from dflash_train.forward import ForwardPass
+from dflash_train.group import ALONE, Group, local_shard, placed_like, whole
 from dflash_train.kinds import DRAFTERS
-from dflash_train.losses import Objective, Slots, ThroughHead, compiled_slot_losses, slot_losses
+from dflash_train.losses import HeadLoss
 from dflash_train.model import Drafter
 from dflash_train.optimizers import Optimizer
-from dflash_train.parallel import accumulating, compile_parts, distribute
-from dflash_train.precision import autocast, compute_dtype
+from dflash_train.parallel import communicate_after_backward, compile_parts, shard
+from dflash_train.precision import compute_dtype
 from dflash_train.resolve import drafter_config
 from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings
 from dflash_train.states import StateDecoder
 from dflash_train.streams import Stream, torch_generator
 from dflash_train.warm_start import take_weights
-from dflash_train.weighting import slot_weights
 
 _MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
-
-
-@dataclass(frozen=True)
-class RowResult:
-    """All `[blocks, slots]`, and zero where a slot has no label."""
-
-    loss: Tensor
-    weight: Tensor
-    correct: Tensor
 
 
 @dataclass(frozen=True)
@@ -49,6 +39,15 @@ class StepResult:
     correct: list[int]  # by slot
     labelled: list[int]
     tokens: int
+    flops: float  # that the forward and backward passes needed
+
+
+def compiles(settings: ResolvedSettings, device: torch.device) -> bool:
+    return device.type == "cuda" if settings.compile is None else settings.compile
+
+
+def uses_flex_attention(settings: ResolvedSettings, device: torch.device) -> bool:
+    return device.type == "cuda" and settings.head_dim >= 16  # the least that it compiles for
 
 
 class Trainer:
@@ -60,60 +59,78 @@ class Trainer:
         group: Group = ALONE,
         start: Drafter | None = None,
     ) -> None:
-        self.settings, self.device, self.group = settings, device, group
-        self.is_sharded = settings.fsdp and group.size > 1
-        self.is_compiled = device.type == "cuda" if settings.compile is None else settings.compile
-        with torch.device("meta"):  # torch's own initial values would be drawn for nothing
-            self.drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-        # On the CPU, so that every device starts from the same weights.
-        generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
-        self.drafter.to_empty(device="cpu").initialise(generator, *store.spread(settings.layers))
-        if start:
-            take_weights(self.drafter, start)
-        self.drafter.to(device)
-        self._through_head: ThroughHead = slot_losses
-        if self.is_compiled:
-            compile_parts(self.drafter)
-            self._through_head = compiled_slot_losses(settings.max_anchors * self.drafter.config.drafted)
-        self._model = distribute(self.drafter, group, device, sharded=self.is_sharded)
+        self.settings = settings
+        self.device = device
+        self.group = group
         self.dtype = compute_dtype(device, settings.precision)
+        self.drafter = _initial_drafter(store, settings, start).to(device)
+        compiled = compiles(settings, device)
+        if compiled:
+            compile_parts(self.drafter)
+        self.embedding, head = store.ends(device, self.dtype)
+        self.head = self.drafter.own_head(head)
+        if group.size > 1:
+            shard(self.drafter, group, device, self.dtype, save_memory=settings.fsdp)
         self.optimizer = Optimizer(self.drafter, settings, group, self.dtype)
-        self.embedding, self.head = store.ends(device, self.dtype)
-        self.decoder = StateDecoder(store, self.drafter.config, device)
-        self.attention: Attention = plain_attention
-        if device.type == "cuda" and settings.head_dim >= 16:  # the least that FlexAttention compiles for
-            self.attention = partial(
-                padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors
-            )
+        config = self.drafter.config
+        self.forward = ForwardPass(
+            settings=settings,
+            decoder=StateDecoder(store, config, device, compiled=compiled),
+            drafter=self.drafter,
+            attention=_attention(settings, device),
+            embedding=self.embedding,
+            head=self.head,
+            head_loss=HeadLoss(settings.max_anchors * config.drafted if compiled else None),
+            pads_rows=compiled,
+        )
         self._skipped = 0
 
     def step(self, step: int, rows: list[Row]) -> StepResult:
-        size = 1 + self.drafter.config.drafted
-        tally = torch.zeros(3 + 2 * size, device=self.device)
-        for row in rows:
-            with accumulating(self._model, last=row is rows[-1]):
-                result = self.forward(step, row)
-                weighted = (result.loss * result.weight).sum()
-                (weighted * row.counts).backward()
-            sums = torch.stack(
-                [weighted.detach(), result.weight.sum(), torch.full_like(tally[0], len(row.blocks.positions))]
-            )
-            tally += row.counts * torch.cat([sums, result.correct.sum(0), row.blocks.labelled.sum(0).to(self.device)])
-        gradients = [each.grad for each in self.drafter.parameters() if each.grad is not None]
-        raw_norm = whole(torch.nn.utils.get_total_norm(gradients)).item()
-        total, weight, tokens, *by_slot = self.group.total(tally).tolist()
+        tallies = [self._backward(step, row, is_last=row is rows[-1]) for row in rows]
+        own = {name: sum(each[name] for each in tallies) for name in tallies[0]}
+        totals = self._totals(own | {"squared_norm": self._squared_norm()})
+
         # The loss is a weighted mean over the whole step, and streak weights are known only now.
-        scale = self.group.size / weight if weight else math.nan
-        loss, norm = total * scale / self.group.size, raw_norm * scale
+        weight = totals["weight"].item() or math.nan
+        loss = totals["weighted_loss"].item() / weight
+        scale = self.group.size / weight  # the gradients are means over the ranks
+        norm = scale * math.sqrt(totals["squared_norm"])
         if math.isfinite(loss + norm):
-            torch._foreach_mul_(gradients, scale * min(1.0, (self.settings.clip or math.inf) / (norm + 1e-6)))
-            self.optimizer.step(learning_rate(step, self.settings))
+            clipping = min(1.0, (self.settings.clip or math.inf) / (norm + 1e-6))
+            self.optimizer.step(learning_rate(step, self.settings), scale * clipping)
             self._skipped = 0
         else:
             self._skip(step)
         self.drafter.zero_grad()
-        counts = list(map(round, by_slot))
-        return StepResult(loss, norm, counts[:size], counts[size:], round(tokens))
+        correct, labelled = (totals[name].long().tolist() for name in ("correct", "labelled"))
+        return StepResult(loss, norm, correct, labelled, int(totals["tokens"]), totals["flops"].item())
+
+    def _backward(self, step: int, row: Row, *, is_last: bool) -> dict[str, Tensor]:
+        """Add a row's gradients to the drafter's. Returns the row's sums, which stay on the device."""
+        if self.group.size > 1:
+            communicate_after_backward(self.drafter, wanted=is_last or self.settings.fsdp)
+        result = self.forward(step, row)
+        weighted_loss = (result.loss * result.weight).sum()
+        (weighted_loss * row.counts).backward()
+        tally = {
+            "weighted_loss": weighted_loss.detach(),
+            "weight": result.weight.sum(),
+            "correct": result.correct.sum(0),
+            "labelled": row.blocks.labelled.sum(0).to(self.device),
+            "tokens": weighted_loss.new_full((), len(row.blocks.positions)),
+            "flops": weighted_loss.new_full((), row.flops),
+        }
+        return {name: each * row.counts for name, each in tally.items()}
+
+    def _squared_norm(self) -> Tensor:
+        """Of the part of the gradient that this rank holds."""
+        gradients = [local_shard(each.grad) for each in self.drafter.parameters() if each.grad is not None]
+        return torch.nn.utils.get_total_norm(gradients).square()
+
+    def _totals(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sums over the ranks, on the host. They travel as one tensor, so a step waits for its device only once."""
+        together = self.group.total(torch.cat([each.flatten().float() for each in own.values()])).cpu()
+        return dict(zip(own, together.split([each.numel() for each in own.values()]), strict=True))
 
     def _skip(self, step: int) -> None:
         self._skipped += 1
@@ -121,28 +138,6 @@ class Trainer:
             raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
         if self.group.leads:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
-
-    def forward(self, step: int, row: Row) -> RowResult:
-        settings, row = self.settings, row.to(self.device)
-        states = torch.cat([self.decoder.noised(document, step, settings) for document in row.documents])
-        blocks = row.blocks
-        if self.is_compiled:  # to one shape, so that nothing is compiled twice
-            blocks = blocks.padded(settings.token_budget, settings.max_anchors)
-            states = F.pad(states, (0, 0, 0, 0, 0, settings.token_budget - len(states)))
-        with autocast(self.device, self.dtype):
-            hidden = self._model(states, blocks, self.embedding, self.attention)
-        labelled, head = row.blocks.labelled, self.head if row.vocabulary is None else self.head.of(row.vocabulary)
-
-        def by_block(values: Tensor) -> Tensor:
-            return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
-
-        def weigh(label_probability: Tensor) -> Tensor:
-            return slot_weights(labelled, by_block(label_probability), settings).flatten()[row.slots]
-
-        objective = Objective(settings.loss == "tv", settings.ce_share)
-        slots = Slots(hidden.flatten(0, 1).index_select(0, row.slots), row.labels, row.teacher, objective)
-        found = self.drafter.losses(slots, row.blocks.tokens.flatten()[row.slots - 1], head, self._through_head, weigh)
-        return RowResult(*map(by_block, (found.loss, weigh(found.label_probability), found.correct)))
 
     def weights(self) -> dict[str, Tensor]:
         """Whole, in the leader, and empty in the others. All must ask."""
@@ -157,3 +152,20 @@ class Trainer:
         """For the leader, one with the present weights that is neither sharded nor compiled. All must ask."""
         weights = self.weights()
         return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, weights) if weights else None
+
+
+def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | None) -> Drafter:
+    """On the CPU, so that every device starts from the same weights."""
+    with torch.device("meta"):  # torch's own initial values would be drawn for nothing
+        drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
+    generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
+    drafter.to_empty(device="cpu").initialise(generator, *store.spread(settings.layers))
+    if start:
+        take_weights(drafter, start)
+    return drafter
+
+
+def _attention(settings: ResolvedSettings, device: torch.device) -> Attention:
+    if not uses_flex_attention(settings, device):
+        return plain_attention
+    return partial(padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors)

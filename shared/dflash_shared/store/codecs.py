@@ -37,6 +37,9 @@ class Codec(Protocol):
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor: ...
 
+    def prepare(self, device: torch.device) -> None:
+        """Move what `decode` needs to a device now. It would do so itself, but must not while it is compiled."""
+
 
 class Exact:
     def __init__(self) -> None:
@@ -47,6 +50,9 @@ class Exact:
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(stored), 1).float()
+
+    def prepare(self, device: torch.device) -> None:
+        pass
 
 
 class Rotated:
@@ -60,6 +66,9 @@ class Rotated:
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
         return self._quantiser.decode(torch.stack(list(stored), 1))
+
+    def prepare(self, device: torch.device) -> None:
+        self._quantiser.prepare(device)
 
 
 class Joint:
@@ -86,10 +95,15 @@ class Joint:
         rest = self._rest.decode(torch.stack(list(stored[:-1]), 1))
         return rest.add_(self._explained(stored[-1][:, None]).view_as(rest))
 
-    def _explained(self, common: Tensor) -> Tensor:
-        if common.device not in self._decoders:
+    def prepare(self, device: torch.device) -> None:
+        self._rest.prepare(device)
+        self._common.prepare(device)
+        if device not in self._decoders:
             basis = self.tables["joint_basis"].float() * self.tables["scale"][..., None]
-            self._decoders[common.device] = basis.flatten(0, 1).T.to(common.device)
+            self._decoders[device] = basis.flatten(0, 1).T.to(device)
+
+    def _explained(self, common: Tensor) -> Tensor:
+        self.prepare(common.device)
         return self._common.decode(common)[:, 0] @ self._decoders[common.device]
 
     def _encoder(self, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,10 @@ class Head:
         """hidden: [rows, width]. Float32 logits, as the target's own last step makes them."""
         return self.finished(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias).float())
 
+    def rounded_logits(self, hidden: Tensor) -> Tensor:
+        """The same in the weight's own type, which may take half the memory."""
+        return self.finished(F.linear(hidden.to(self.weight.dtype), self.weight, self.bias))
+
     def at(self, hidden: Tensor, rows: Tensor) -> Tensor:
         """rows: [len(hidden), k]. Only those logits."""
         logits = torch.einsum("nw,nkw->nk", hidden.to(self.weight.dtype), self.weight[rows]).float()

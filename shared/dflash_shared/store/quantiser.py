@@ -52,11 +52,15 @@ class Quantiser:
         gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
         return torch.cat([packed, gain[..., None].bfloat16().view(torch.uint8)], dim=-1)
 
+    def prepare(self, device: torch.device) -> None:
+        self._on(device)
+
     def decode(self, stored: Tensor) -> Tensor:
+        """To float32. Under autocast the rotation alone is rounded, before the large channels get their size back."""
         tables = self._on(stored.device)
         gain = stored[..., -2:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
         values = _rotate(self._unpack(stored[..., :-2]), tables["left"].T, tables["right"].T)
-        return values.mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
+        return values.float().mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
 
     def _unpack(self, packed: Tensor) -> Tensor:
         return F.embedding(packed.int(), self._on(packed.device)["by_byte"]).flatten(-2)[..., : self._width]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dflash_shared.store.head import Head, top_k
 from dflash_train.config import DrafterConfig
-from dflash_train.losses import SlotLosses, Slots, ThroughHead
+from dflash_train.losses import HeadLoss, SlotLosses, Slots
 from dflash_train.model import Drafter, Layer, Rotation, Weigh
 
 _SIZES = ("conv_kernel_size", "conv_group_size", "selector_top_k")
@@ -28,7 +28,7 @@ class Convolutions(nn.Module):
 
     def forward(self, side: int, x: Tensor, steer: Tensor) -> Tensor:
         """x, steer: [blocks, slots, width]."""
-        base, slots = self.base_kernel[side], x.shape[1]
+        base, slots = self.base_kernel[side].float(), x.shape[1]
         change = F.linear(steer, self.kernel_projection.weight.chunk(2)[side]).unflatten(2, (len(base), -1, 1))
         groups = (change.shape[3], -1)
         result = x.new_zeros(())
@@ -62,8 +62,9 @@ class Selector(nn.Module):
 
     def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
         """candidates: [slots, k]. What is added to their logits."""
-        expected = F.embedding(previous, self.predecessor_codebook) * self.hidden_projection(hidden)
-        return torch.einsum("nr,nkr->nk", expected, F.embedding(candidates, self.successor_codebook))
+        projected = F.linear(hidden, self.hidden_projection.weight.float())
+        expected = F.embedding(previous, self.predecessor_codebook) * projected
+        return torch.einsum("nr,nkr->nk", expected, F.embedding(candidates, self.successor_codebook).float())
 
 
 class DFlash2(Drafter):
@@ -96,7 +97,7 @@ class DFlash2(Drafter):
         scores = likeliest + self.candidate_selector(hidden, previous, tokens)
         return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
-    def losses(self, slots: Slots, previous: Tensor, head: Head, through: ThroughHead, weigh: Weigh) -> SlotLosses:
+    def losses(self, slots: Slots, previous: Tensor, head: Head, through: HeadLoss, weigh: Weigh) -> SlotLosses:
         found = through(
             replace(slots, objective=replace(slots.objective, candidates=min(self.candidates, len(head.weight)))),
             head,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dflash_shared.store.head import Head
 from dflash_train.config import DrafterConfig
-from dflash_train.losses import SlotLosses, Slots, ThroughHead
+from dflash_train.losses import HeadLoss, SlotLosses, Slots
 from dflash_train.model import Drafter, Weigh
 
 
@@ -41,19 +41,24 @@ class DSpark(Drafter):
             nn.init.zeros_(each)
 
     def own_head(self, head: Head) -> Head:
-        return replace(head, weight=torch.cat([head.weight, self._columns(head).detach().to(head.weight.dtype)], 1))
+        width = self.config.width
+        if head.weight.shape[1] == width:  # a copy of the whole head, which a run makes only once
+            head = replace(head, weight=F.pad(head.weight, (0, self.config.rank)))
+        head.weight[:, width:] = self._columns(head).detach()
+        return head
 
     def head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
         return torch.cat([hidden, self.markov_head.markov_w1(previous)], 1)
 
-    def losses(self, slots: Slots, previous: Tensor, head: Head, through: ThroughHead, weigh: Weigh) -> SlotLosses:
+    def losses(self, slots: Slots, previous: Tensor, head: Head, through: HeadLoss, weigh: Weigh) -> SlotLosses:
         inputs, columns = self.head_input(slots.hidden, previous), self._columns(head)
         gradient = _ColumnGradient(inputs[:, self.config.width :].detach() * head.scale, columns, weigh)
         wide = replace(slots, hidden=inputs, objective=replace(slots.objective, overlap=True))
         found = through(wide, self.own_head(head), gradient.watch)
         # Zero, and in the weighted sum of the slots its derivative is the columns' gradient.
         carrier = ((columns - columns.detach()) * gradient.total()).sum() / weigh(found.label_probability).sum()
-        confidence = self.confidence_head["proj"](inputs)[:, 0]
+        projection = self.confidence_head["proj"]
+        confidence = F.linear(inputs, projection.weight.float(), projection.bias.float())[:, 0]
         doubt = F.binary_cross_entropy_with_logits(confidence, found.overlap, reduction="none")
         return replace(found, loss=found.loss + doubt + carrier)
 
@@ -94,7 +99,7 @@ class _ColumnGradient:
 
     def __init__(self, inputs: Tensor, columns: Tensor, weigh: Weigh) -> None:
         self._inputs, self._weigh = inputs, weigh
-        self._sum = torch.zeros_like(columns)
+        self._sum = torch.zeros_like(columns, dtype=torch.float32)
         self._probabilities = inputs.new_zeros(0)
         self._waiting: tuple[int, Tensor] | None = None
 

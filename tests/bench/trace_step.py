@@ -1,0 +1,288 @@
+"""A training step of the 27B recipe on H100s, calculated from a trace at full size. docs/results.md reports it.
+
+    python tests/bench/trace_step.py [--gpus 8] [--set drafter=dspark] ...
+
+The trainer's own code runs on fake tensors, once for each rank, and `roofline` prices its kernels. No GPU is
+needed. With PYTHONPATH set to another checkout's three source folders, it traces that one.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed import device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.flop_counter import register_flop_formula
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import roofline
+from synthetic import synthetic_store
+
+from dflash_shared import open_store
+from dflash_shared.store.head import Embedding, Head
+from dflash_train import attention, parallel, step
+from dflash_train.batches import Batches
+from dflash_train.group import Group
+from dflash_train.resolve import drafter_config, resolve
+from dflash_train.settings import TrainSettings
+
+WIDTH, VOCAB, TILE = 5120, 248320, 128
+RECIPE = {"intermediate_size": 17408, "sliding_layers": 4, "steps": 100, "compile": True, "precision": "bfloat16"}
+STEP = 50  # one with noise
+PARTS = {  # the innermost of these files on the stack says what a kernel is for
+    "states": "decode and noise",
+    "losses": "loss",
+    "dspark": "loss",
+    "dflash2": "loss",
+    "attention": "attention",
+    "muon": "Muon",
+    "optimizers": "norm, rescale, AdamW",
+    "clip_grad": "norm, rescale, AdamW",
+    "_fsdp_collectives": "copies for collectives",
+}
+attention_flops = 0  # of one layer's forward pass
+
+
+@torch.library.custom_op("traced::flex", mutates_args=())
+def flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Stands for FlexAttention's kernel, which cannot be lowered without a GPU."""
+
+
+@torch.library.custom_op("traced::flex_backward", mutates_args=())
+def flex_backward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """tensors: the query, key, value, output and the output's gradient."""
+
+
+flex.register_fake(lambda query, key, value: torch.empty_like(query))
+flex_backward.register_fake(lambda tensors: [torch.empty_like(each) for each in tensors[:3]])
+flex.register_autograd(
+    lambda ctx, gradient: tuple(flex_backward([*ctx.saved_tensors, gradient])),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
+)
+register_flop_formula(torch.ops.traced.flex)(lambda *_, **__: attention_flops)
+# Its backward kernel computes the scores twice more: seven products against two.
+register_flop_formula(torch.ops.traced.flex_backward)(lambda *_, **__: 3.5 * attention_flops)
+
+
+def flops_in_tiles(blocks, config):
+    """Of a layer's attention, on average. A tile of 128 queries computes every tile of keys that one of them sees."""
+    tiles = 0
+    for span in config.spans:
+        first = blocks.first_context(span.window).flatten().split(TILE)
+        stop = blocks.anchors.repeat_interleave(blocks.size).split(TILE)
+        for own_first, own_stop in zip(first, stop, strict=True):
+            tiles += 1 + (int(own_stop.max()) - 1) // TILE + 1 - int(own_first.min()) // TILE
+    return 4 * tiles * TILE**2 * config.num_heads * config.head_dim / len(config.spans)
+
+
+def ideal_seconds(row, config, gpus, rows_each):
+    """A row's products and an even share of Muon's, with nothing else."""
+    blocks, queries = row.blocks, config.num_heads * config.head_dim
+    keys, slots, tokens = config.num_kv_heads * config.head_dim, blocks.tokens.numel(), len(blocks.positions)
+    layer = [(config.intermediate_size, WIDTH)] * 3 + [(WIDTH, queries), (WIDTH, keys)] * 2
+    fc = len(config.layers) * WIDTH, WIDTH
+    flops = 4 * len(row.slots) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
+    for span in config.spans:
+        seen = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0).sum()
+        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(span).sum())
+        flops += 6 * slots * sum(a * b for a, b in layer) + 12 * tokens * WIDTH * keys + 12 * seen * queries
+    # The usual Newton-Schulz iteration: five rounds of three products, two of which are symmetric and need three quarters of the work.
+    muon = sum(5 * (3.5 * long * short**2 + 1.5 * short**3) for long, short in [fc, *layer * len(config.spans)])
+    return (rows_each * flops + muon / gpus) / roofline.BFLOAT16_RATE
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A collective."""
+
+    bytes: float  # over one GPU's link
+    waits: str  # for its result: "now", "later" (at the next that blocks), or "ahead" (now, but it began early)
+
+
+@contextmanager
+def recorded_collectives(events, gpus):
+    share = (gpus - 1) / gpus
+
+    def stand_in(link_bytes, waits):
+        return lambda *args, **kwargs: events.append(Transfer(link_bytes(*args, **kwargs), waits))
+
+    def whole(*args, **kwargs):
+        return max(map(roofline.size, (*args, *kwargs.values())))
+
+    def shared_out(*args, **kwargs):
+        return share * whole(*args, **kwargs)
+
+    stand_ins = {
+        "all_reduce": stand_in(lambda *args, **kwargs: 2 * shared_out(*args, **kwargs), "now"),
+        "broadcast": stand_in(whole, "now"),
+        "all_to_all_single": stand_in(shared_out, "now"),
+        # FSDP gathers ahead and reduces behind, on streams of their own.
+        **dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), stand_in(shared_out, "ahead")),
+        **dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor"), stand_in(shared_out, "later")),
+    }
+    with mock.patch.multiple(dist, create=True, **stand_ins):
+        yield
+
+
+def ddp_stand_in(events, gpus):
+    """For a checkout that uses DDP, whose backward pass cannot run on fake tensors."""
+
+    def reduce(parameter):
+        events.append(("copies for collectives", roofline.Kernel("bucket", 0, 2 * roofline.size(parameter))))
+        events.append(Transfer(2 * (gpus - 1) / gpus * roofline.size(parameter), "later"))
+
+    class DataParallel(torch.nn.Module):
+        def __init__(self, drafter, **_):
+            super().__init__()
+            self.forward = drafter.forward
+            for parameter in drafter.parameters():
+                parameter.register_post_accumulate_grad_hook(reduce)
+
+    return mock.patch.object(parallel, "DistributedDataParallel", DataParallel, create=True)
+
+
+@contextmanager
+def gpu_path(fake_mode, store):
+    """What the trainer would choose on a GPU, and the values that it reads back from one."""
+    mesh = device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))  # it needs real tensors
+
+    def ends(device, dtype):
+        return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), Head(torch.empty(VOCAB, WIDTH, dtype=dtype))
+
+    with ExitStack() as stack:
+        for owner, name, value in (
+            (device_mesh, "init_device_mesh", lambda *_: mesh),
+            (store, "ends", ends),
+            (store, "spread", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
+            (Head, "chunk_rows", property(lambda head: (1 << 28) // len(head.weight))),
+            (attention, "_flex_kernel", lambda compiled: lambda query, key, value, **_: flex(query, key, value)),
+            (FakeTensor, "item", lambda tensor: 1.0),
+            (FakeTensor, "__float__", lambda tensor: 1.0),
+            (FakeTensor, "__int__", lambda tensor: 1),
+            (FakeTensor, "tolist", lambda tensor: [1.0] * len(tensor)),
+            (torch.nn.Module, "to_empty", to_fake),
+            (torch.nn.Module, "to", lambda module, device: module),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, value))
+        stack.enter_context(fake_mode)
+        yield
+
+
+def to_fake(model, device):
+    weights = {name: torch.empty(each.shape) for name, each in model.state_dict().items()}
+    model.load_state_dict(weights, assign=True)
+    return model
+
+
+def traced_rank(store, settings, rows, rank, gpus, fake_mode, events):
+    """Its kernels, each with the part of the step that it is for, and its transfers, in order."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=gpus)
+    with gpu_path(fake_mode, store), recorded_collectives(events, gpus), ddp_stand_in(events, gpus):
+        sizes = {"token_budget": settings.token_budget, "max_anchors": settings.max_anchors}
+        with mock.patch.object(step, "plain_attention", partial(attention.padded_flex_attention, **sizes)):
+            trainer = step.Trainer(store, settings, torch.device("cpu"), Group(rank, gpus))
+        for _ in range(2):  # the first compiles, and makes the optimiser's state
+            events.clear()
+            with roofline.Meter(partial(record, events)):
+                trainer.step(STEP, rows)
+    dist.destroy_process_group()
+    return list(events)
+
+
+def record(events, kernel):
+    part = next((PARTS[name] for name in roofline.calling_files() if name in PARTS), "drafter")
+    if kernel.name.startswith("flex"):
+        part = "attention"
+    elif kernel.name == "_foreach_mul_":
+        part = "norm, rescale, AdamW"
+    events.append((part, kernel))
+
+
+def timeline(ranks, link_rate):
+    """Seconds until the last rank ends. A transfer begins when the link is free and every rank has reached it."""
+    clocks, link_free, remaining = [0.0] * len(ranks), 0.0, [iter(events) for events in ranks]
+    while True:
+        transfers = []
+        for rank, events in enumerate(remaining):
+            for event in events:
+                if isinstance(event, Transfer):
+                    transfers.append(event)
+                    break
+                clocks[rank] += event[1].seconds
+        if not transfers:
+            return max(*clocks, link_free)
+        waits = transfers[0].waits
+        begins = link_free if waits == "ahead" else max(link_free, *clocks)
+        link_free = begins + max(each.bytes for each in transfers) / link_rate
+        if waits != "later":
+            clocks = [max(clock, link_free) for clock in clocks]
+
+
+def report(ranks, link_rate, ideal):
+    def busy(events):
+        return sum(event[1].seconds for event in events if not isinstance(event, Transfer))
+
+    busiest, seconds = max(ranks, key=busy), timeline(ranks, link_rate)
+    by_part = Counter()
+    for part, kernel in (event for event in busiest if not isinstance(event, Transfer)):
+        by_part[f"{part}: {'products' if kernel.flops else 'other'}"] += kernel.seconds
+    by_part["waiting for the link or a peer"] = seconds - busy(busiest)
+    return {
+        "step_ms": round(1e3 * seconds, 1),
+        "ideal_ms": round(1e3 * ideal, 1),
+        "ratio": round(seconds / ideal, 3),
+        "link_gb": round(sum(event.bytes for event in busiest if isinstance(event, Transfer)) / 1e9, 2),
+        "busiest_rank_ms": {name: round(1e3 * each, 1) for name, each in sorted(by_part.items())},
+    }
+
+
+def main():
+    global attention_flops
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--gpus", type=int, default=8)
+    parser.add_argument("--link", type=float, default=350, help="GB/s into and out of each GPU; NVLink's by default")
+    parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE", help="in place of the recipe's")
+    parser.add_argument("--kernels", type=int, default=0, help="also list this many of the dearest kinds of kernel")
+    options = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder:
+        shape = {"width": WIDTH, "layers": 5, "codec": "int4", "length": 2048, "vocab": 4096, "top_k": 32}
+        store = open_store(synthetic_store(Path(folder), shards=1, documents_per_shard=4, **shape))
+        store.manifest.target = store.manifest.target.model_copy(update={"vocab_size": VOCAB})
+        store.token_counts = lambda: torch.zeros(VOCAB, dtype=torch.long)
+        changes = dict(each.split("=") for each in options.set)
+        settings = resolve(TrainSettings(store=folder, out="unused", **RECIPE | changes), store)
+        config = drafter_config(settings, store.manifest.target)
+        rows = Batches(store, settings, Group(0, options.gpus))(STEP)
+        attention_flops = flops_in_tiles(rows[0].blocks, config)
+        ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
+
+        fake_mode, events = FakeTensorMode(allow_non_fake_inputs=True), []
+        fake_rows = [row.mapped(fake_mode.from_tensor) for row in rows]
+        with roofline.compiling_to_kernels(partial(record, events), fake_mode):
+            trace = partial(traced_rank, store, settings, fake_rows, gpus=options.gpus, fake_mode=fake_mode)
+            ranks = [trace(rank=rank, events=events) for rank in range(options.gpus)]
+    print(json.dumps(report(ranks, 1e9 * options.link, ideal), indent=1))
+    kinds = Counter()
+    for part, kernel in (event for event in ranks[0] if not isinstance(event, Transfer)):
+        kinds[part, kernel.name, round(kernel.bytes / 1e6)] += kernel.seconds
+    for (part, name, megabytes), seconds in kinds.most_common(options.kernels):
+        print(f"{1e3 * seconds:6.2f} ms  {part}: {name} of {megabytes} MB")
+
+
+if __name__ == "__main__":
+    main()
