@@ -14,6 +14,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.files import is_remote
 
 _ATTEMPTS = 12  # with the waits between them, about four minutes
+_FILE_REQUESTS = 64  # at once
 _ABSENT = b"\x02"  # tensorstore's generation of a file that does not exist
 _UNREACHABLE = ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED")
 
@@ -41,7 +42,7 @@ class Location:
             return self._parent[0].files / f"{self._parent[1]}/"
         with self.failures("open"):
             if self.folder:
-                return tensorstore.KvStore.open({"driver": "file", "path": f"{self.folder.resolve()}/"}).result()
+                return _open_folder(self.folder)
             # A wrong endpoint should fail at once. Patience is for a server that has answered before.
             _open_s3(str(self), attempts=2).read("zarr.json").result()
             return _open_s3(str(self), s3_attempts())
@@ -98,6 +99,13 @@ def _cause(error: ValueError) -> str:
     found = re.search(local + r"|x-amzn-error-code='(\w+)|CURL error ([^\[:]+)|<Code>(\w+)", text)
     cause = next(filter(None, found.groups())) if found else text.split(" [")[0]
     return cause.strip().split(". ")[0][:200]
+
+
+def _open_folder(folder: Path) -> Any:
+    # tensorstore's own limit is the number of cores, but on NFS a request mostly waits.
+    concurrency = {"limit": max(_FILE_REQUESTS, os.cpu_count() or 1)}
+    spec = {"driver": "file", "path": f"{folder.resolve()}/", "context": {"file_io_concurrency": concurrency}}
+    return tensorstore.KvStore.open(spec).result()
 
 
 def _open_s3(url: str, attempts: int) -> Any:

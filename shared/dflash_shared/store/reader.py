@@ -21,7 +21,7 @@ from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
-_REMOTE_THREADS = 16
+_DOCUMENTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,10 @@ class Store:
     def read_many(
         self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
     ) -> list[Document]:
-        """Side by side, so that a row of many documents waits for S3's latency once."""
+        """Side by side, so that a row of many documents waits for the latency of S3 or NFS once."""
+        self.parts[0].codec(split, layers)  # or every thread would load the same tables
         read = partial(self.read, split, layers=layers, extras=extras)
-        if self.parts[0].location.folder:
-            return list(map(read, indices))
-        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        with ThreadPoolExecutor(_DOCUMENTS_AT_ONCE) as pool:
             return list(pool.map(read, indices))
 
     def token_counts(self) -> Tensor:
