@@ -5,20 +5,25 @@ import os
 import signal
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from dflash_shared.devices import pick_device
-from dflash_shared.errors import DFlashError, reason
+from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent, how_it_ended, launched_rank, require_one_launcher, started
 from dflash_shared.terminal import note
+from dflash_train.exchange_errors import ConnectionLost, connecting, exchanging
 from dflash_train.group import ALONE, Group
 from dflash_train.settings import TrainSettings
 from dflash_train.signals import Stop, stop_requests
@@ -27,11 +32,8 @@ T = TypeVar("T")
 Work = Callable[[Group, torch.device], T]
 
 _PATIENCE = timedelta(minutes=20)  # enough for a slow reader or a compilation, and then a node is taken to be lost
-_LEADER_PATIENCE = timedelta(hours=2)  # while it validates, saves or uploads
-
-
-class _PeerLost(DFlashError):
-    pass
+_LEADER_PATIENCE = timedelta(hours=2)  # while it saves or uploads, or another worker validates
+_EXIT_SECONDS = 10  # a dying worker's connections close before its exit status is known
 
 
 def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work[T]) -> T | None:
@@ -70,53 +72,73 @@ def _device(settings: TrainSettings, local_rank: int) -> torch.device:
 @contextmanager
 def _joined(group: Group, device: torch.device, board: dist.Store | None) -> Iterator[Group]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    try:
+    with connecting():
         dist.init_process_group(backend, store=board, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
         group = replace(group, patient=dist.new_group(backend="gloo", timeout=_LEADER_PATIENCE))
+    with exchanging():
         yield group
         group.by_leader(lambda: None)  # nobody leaves while another still needs it
-    except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
-            raise
-        raise _PeerLost(f"another worker has stopped ({reason(error)}); repeat the command to go on") from None
     dist.destroy_process_group()
 
 
 def _supervise(settings: TrainSettings, size: int, work: Work[T]) -> T:
     """This process only watches, so that it can end the rest when one fails in the middle of an exchange."""
     spawn = multiprocessing.get_context("spawn")
-    reports, threads = spawn.SimpleQueue(), max(1, torch.get_num_threads() // size)
+    queue = spawn.SimpleQueue()
+    threads = max(1, torch.get_num_threads() // size)
     with tempfile.TemporaryDirectory(prefix="dflash-group-") as folder:
-        shared = settings, work, os.path.join(folder, "board"), threads, reports
+        shared = settings, work, os.path.join(folder, "board"), threads, queue
         children = [spawn.Process(target=_child, args=(Group(rank, size), *shared)) for rank in range(size)]
-        with started(children):
-            with stop_requests(lambda: _ask_to_stop(children)) as stop:
-                while not any(child.exitcode for child in children) and (
-                    alive := [c for c in children if c.is_alive()]
-                ):
-                    wait([child.sentinel for child in alive])
-            ended = {rank: child.exitcode for rank, child in enumerate(children) if child.exitcode}
-    return _outcome([reports.get() for _ in iter(reports.empty, True)], ended, stop)
+        with started(children), stop_requests(lambda: _ask_to_stop(children)) as stop:
+            reports, failed = _watch(children, queue)
+    if failed:
+        raise _cause(reports, failed, stop)
+    return reports[0]
 
 
-def _ask_to_stop(children: list[Any]) -> None:
+def _watch(children: Sequence[BaseProcess], queue: SimpleQueue) -> tuple[dict[int, Any], dict[int, int]]:
+    """Wait until all have ended or one has failed.
+
+    Returns the results and errors that they sent, and the exit statuses of those that failed, both by rank.
+    """
+    reports: dict[int, Any] = {}
+    deadline = None
+    while True:
+        statuses = [child.exitcode for child in children]  # first, so that each one that has ended has its report
+        reports.update(queue.get() for _ in iter(queue.empty, True))
+        running = [child.sentinel for child, status in zip(children, statuses, strict=True) if status is None]
+        failed = {rank: status for rank, status in enumerate(statuses) if status}
+        if not running or any(not isinstance(reports.get(rank), ConnectionLost) for rank in failed):
+            return reports, failed
+        if not failed:
+            wait(running)
+            continue
+        # Those that have ended only lost a connection, so the worker at its other end is probably ending too.
+        deadline = deadline or time.monotonic() + _EXIT_SECONDS
+        if not wait(running, max(0, deadline - time.monotonic())):
+            return reports, failed
+
+
+def _ask_to_stop(children: Sequence[BaseProcess]) -> None:
     for child in children:
         child.terminate()
 
 
-def _outcome(reports: list[Any], ended: dict[int, int], stop: Stop) -> Any:
-    if not ended:
-        return reports[0]
-    errors = [each for each in reports if isinstance(each, DFlashError | OSError)]
-    if causes := [each for each in errors if not isinstance(each, _PeerLost)]:
-        raise causes[0]
-    if stop.signal and -signal.SIGTERM in ended.values():  # before the first step, when there is nothing to save
-        raise KeyboardInterrupt
-    rank = min(ended, key=ended.__getitem__)
-    raise DFlashError(f"worker {rank} {how_it_ended(ended[rank])}; repeat the command to go on")
+def _cause(reports: dict[int, Any], failed: dict[int, int], stop: Stop) -> BaseException:
+    """The failure that explains the others. failed: exit statuses, by rank."""
+    errors = [each for each in reports.values() if isinstance(each, Exception)]
+    if causes := [each for each in errors if not isinstance(each, ConnectionLost)]:
+        return causes[0]
+    if stop.signal and -signal.SIGTERM in failed.values():  # before the first step, when there is nothing to save
+        return KeyboardInterrupt()
+    if crashes := [f"worker {rank} {how_it_ended(status)}" for rank, status in failed.items() if rank not in reports]:
+        return DFlashError(f"{' and '.join(crashes)}; see any message above, and repeat the command to go on")
+    return errors[0]
 
 
-def _child(group: Group, settings: TrainSettings, work: Work[Any], board: str, threads: int, reports: Any) -> None:
+def _child(
+    group: Group, settings: TrainSettings, work: Work[Any], board: str, threads: int, queue: SimpleQueue
+) -> None:
     end_with_parent()
     torch.set_num_threads(threads)
     if "lo" in dict(socket.if_nameindex()).values():
@@ -126,7 +148,10 @@ def _child(group: Group, settings: TrainSettings, work: Work[Any], board: str, t
         with _joined(group, device, dist.FileStore(board, group.size)) as joined:
             result = work(joined, device)
     except (DFlashError, OSError) as error:
-        reports.put(error)
+        queue.put((group.rank, error))
+        os._exit(1)  # a normal exit could wait for a collective that will never end
+    except Exception:
+        traceback.print_exc()
         os._exit(1)
     if group.leads:
-        reports.put(result)
+        queue.put((group.rank, result))
