@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from dflash_train import train as loop
+from dflash_train import validation
 from dflash_train.batches import Batches
 from dflash_train.step import Trainer
 from helpers import SMALL_DRAFTER, arguments, read_lines, resolved, results, snapshot, train
@@ -96,7 +96,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, h
 
 def test_the_best_checkpoint_outlives_the_pruning_and_can_be_exported(flags, tmp_path, monkeypatch):
     scores = iter([1.1, 1.5, 1.2, 1.3, 1.2, 1.4])
-    monkeypatch.setattr(loop, "_validate", lambda *_: {"val_acceptance_length": next(scores)})
+    monkeypatch.setattr(validation, "summarise", lambda _: {"acceptance_length": next(scores), "loss": 1.0})
     train("run", out=tmp_path / "r", eval_every=2, **flags | {"checkpoint_every": 5})
     assert sorted(os.listdir(tmp_path / "r/checkpoints")) == [f"step-{n:07}" for n in (4, 10, 12)]
     for choice in ("best", "4", "last"):

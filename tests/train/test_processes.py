@@ -1,5 +1,6 @@
 """Several processes, through gloo, against one."""
 
+import json
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ from s3 import free_ports
 def flags(store):
     """Three rows for two workers, so that both accumulation and an idle round occur."""
     length = {"steps": 6, "rows_per_step": 3, "checkpoint_every": 3, "log_every": 1, "eval_every": 3}
+    length |= {"eval_documents": 5}  # which two workers cannot share evenly
     return SMALL_DRAFTER | {"store": store.path, "optimizer": "muon", "weighting": "streak", "device": "cpu"} | length
 
 
@@ -35,6 +37,8 @@ def assert_same(run, alone):
     got, expected = (load_file(each / "checkpoints/step-0000006/model.safetensors") for each in (run, alone))
     for name, weight in expected.items():
         assert (got[name] - weight).norm() < 1e-4 * weight.norm(), name
+    got, expected = (json.loads((each / "validation.json").read_text())["documents"] for each in (run, alone))
+    assert got == [document | {"loss": pytest.approx(document["loss"], rel=1e-4)} for document in expected]
 
 
 def from_the_middle(run, copy):
@@ -56,7 +60,6 @@ def test_fsdp_matches_one_process_and_each_resumes_the_others_checkpoint(flags, 
     train("run", out=alone, **flags)
     train("run", out=tmp_path / "r", workers=2, fsdp=True, **flags)
     assert_same(tmp_path / "r", alone)
-    assert [each.suffix for each in tmp_path.glob("r/checkpoints/step-0000003/optimizer/*")] == [".safetensors"] * 2
     train("run", out=from_the_middle(tmp_path / "r", tmp_path / "on one"), **flags)
     assert_same(tmp_path / "on one", alone)
     train("run", out=from_the_middle(alone, tmp_path / "on two"), workers=2, fsdp=True, **flags)

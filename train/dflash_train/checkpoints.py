@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -17,7 +19,8 @@ from dflash_shared.files import PARTIAL, sync, write_atomically
 from dflash_shared.terminal import note
 from dflash_train.run_folder import RUN_VERSION
 
-MODEL, OPTIMIZER, SHARDED_OPTIMIZER, RECORD = "model.safetensors", "optimizer.safetensors", "optimizer", "record.json"
+MODEL, OPTIMIZER, RECORD = "model.safetensors", "optimizer.safetensors", "record.json"
+SHARDED_OPTIMIZER = "optimizer"  # a folder that earlier releases wrote under --fsdp, in place of OPTIMIZER
 
 
 def steps_of(run: Path) -> list[int]:
@@ -46,21 +49,18 @@ def best_of(run: Path) -> tuple[float, int] | None:
     return max(((score, step) for score, step in scores if isinstance(score, float)), default=None)
 
 
-def begin(run: Path) -> Path:
-    """An empty folder for the next checkpoint's files."""
+def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any], keep: int) -> None:
+    """Write a checkpoint, and remove those that are neither among the latest `keep` nor the best.
+
+    A folder gets its final name when it is whole, and loses it before it is taken apart.
+    """
     partial = run / "checkpoints" / PARTIAL
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    return partial
-
-
-def commit(run: Path, step: int, facts: dict[str, Any], keep: int) -> None:
-    """A folder gets its final name when it is whole, and loses it before it is taken apart."""
-    partial = run / "checkpoints" / PARTIAL
-    files = sorted(each for each in partial.rglob("*") if each.is_file())
-    for file in files:
-        sync(file)
-    checksums = {file.relative_to(partial).as_posix(): _checksum(file) for file in files}
+    checksums = {}
+    for name, tensors in files.items():
+        write_tensors(partial / name, tensors)
+        checksums[name] = _checksum(partial / name)
     write_atomically(partial / RECORD, json.dumps({"format_version": RUN_VERSION, "files": checksums} | facts))
     partial.rename(folder_of(run, step))
     sync(partial.parent)  # the new name must outlive a power cut before an old one goes
@@ -108,6 +108,21 @@ def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
         except (SafetensorError, OSError):
             return folder / name
     return None
+
+
+def read_optimizer(folder: Path) -> dict[str, Tensor]:
+    """The optimiser's whole state, from a checkpoint's folder."""
+    if not (folder / SHARDED_OPTIMIZER).is_dir():
+        return read_tensors(folder / OPTIMIZER)
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    reader = dcp.HuggingFaceStorageReader(str(folder / SHARDED_OPTIMIZER))  # safetensors, and no pickle
+    listed: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    state = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in listed.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # that it loads in one process, as it is asked to
+        dcp.load(state, storage_reader=reader, no_dist=True)
+    return state
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

@@ -1,6 +1,6 @@
 """The processes that train together. One process alone is a group too, and needs no communication."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,13 +10,14 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Group:
     rank: int = 0
     size: int = 1
-    patient: Any = None  # a process group with a long timeout, in which to wait for the leader
+    patient: Any = None  # a process group with a long timeout, in which to wait for another's slow work
 
     @property
     def leads(self) -> bool:
@@ -48,6 +49,14 @@ class Group:
         if isinstance(outcome[0], DFlashError):
             raise outcome[0]
         return outcome[0]
+
+    def share_out(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[T]]) -> list[T]:
+        """What `work(items)` would give, one result an item, with each rank doing a part. Every rank must call this."""
+        if self.size == 1:
+            return work(items)
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, work(items[self.rank :: self.size]), self.patient)
+        return [parts[place % self.size][place // self.size] for place in range(len(items))]
 
 
 ALONE = Group()

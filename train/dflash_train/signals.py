@@ -6,10 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import torch
+
+from dflash_train.group import Group
+
 
 @dataclass
 class Stop:
     signal: int = 0
+
+    def agreed_by(self, group: Group) -> int:
+        """The signal that any rank has received, or 0. Every rank must call this, and all get the same answer."""
+        by_rank = torch.zeros(group.size, dtype=torch.long)
+        by_rank[group.rank] = self.signal
+        return int(group.total(by_rank).max())
 
 
 @contextmanager

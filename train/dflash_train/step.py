@@ -145,15 +145,13 @@ class Trainer:
         return RowResult(*map(by_block, (found.loss, weigh(found.label_probability), found.correct)))
 
     def weights(self) -> dict[str, Tensor]:
-        """Whole, in the leader, and empty in the others. All must ask."""
-        gathered = ((name, whole(each)) for name, each in self.drafter.state_dict().items())
-        return {name: each for name, each in gathered if self.group.leads}
+        """The full weights, gathered on every rank. Every rank must call this."""
+        return {name: whole(each) for name, each in self.drafter.state_dict().items()}
 
     def set_weight(self, name: str, value: Tensor) -> None:
         own = self.drafter.state_dict()[name]
         own.copy_(placed_like(value, own))
 
-    def plain_drafter(self) -> Drafter | None:
-        """For the leader, one with the present weights that is neither sharded nor compiled. All must ask."""
-        weights = self.weights()
-        return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, weights) if weights else None
+    def plain_drafter(self) -> Drafter:
+        """A drafter with the present weights that is neither sharded nor compiled. Every rank must call this."""
+        return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, self.weights())

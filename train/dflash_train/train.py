@@ -1,17 +1,16 @@
 """`dflash-train run`, top to bottom: resolve, resume, then step, log, validate and save."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from dflash_shared.devices import enough_memory
 from dflash_shared.drafters import RUN_FILE
-from dflash_shared.files import sole_writer, write_atomically
+from dflash_shared.files import sole_writer
 from dflash_shared.remote import for_writing
 from dflash_shared.settings import require_same
 from dflash_shared.store.reader import Store, open_store
@@ -19,19 +18,22 @@ from dflash_shared.terminal import note, progress
 from dflash_train import checkpoints, run_folder, saving
 from dflash_train.batches import Batches
 from dflash_train.config import DrafterConfig
+from dflash_train.exchange_errors import exchanging
 from dflash_train.group import Group
 from dflash_train.launch import launch
 from dflash_train.metrics import Metrics
 from dflash_train.model import Drafter
 from dflash_train.prefetch import prefetch
-from dflash_train.replay import replay, replayable
 from dflash_train.resolve import drafter_config, resolve, rows_per_step
-from dflash_train.scores import Scores, summarise
+from dflash_train.saving import Saver
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.signals import stop_requests
 from dflash_train.step import Trainer
 from dflash_train.trackers import require_trackers, tracking
+from dflash_train.validation import Validation
 from dflash_train.warm_start import starting_drafter
+
+_MEMORY_CURE = "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,13 @@ class _Job:
     settings: ResolvedSettings
     info: run_folder.RunInfo
     run: Path  # the leader's folder, which is a temporary one for a run on S3
-    done: int
+    done: int  # steps that an earlier command took
+
+    def saves(self, step: int) -> bool:
+        return step == self.settings.steps or step % self.settings.checkpoint_every == 0
+
+    def logs(self, step: int) -> bool:
+        return step == 1 or step % self.settings.log_every == 0 or self.saves(step)
 
 
 def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
@@ -60,7 +68,8 @@ def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
 
 def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.device) -> Outcome:
     store = open_store(asked.store).as_of(store_id)
-    with ExitStack() as held, enough_memory("lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"):
+    # In this order, so that NCCL's own lack of memory keeps its message.
+    with enough_memory(_MEMORY_CURE), exchanging(), ExitStack() as held:
         publishers: list[Callable[[str], None]] = []
         starts: list[Drafter | None] = []
 
@@ -84,7 +93,7 @@ def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.devic
         if job.done:
             saving.restore(trainer, job.run, job.done)
         group.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
-        return _loop(trainer, store, job, partial(group.by_leader, lambda: publishers[0](checkpoints.MODEL)))
+        return _loop(trainer, store, job, lambda: publishers[0](checkpoints.MODEL))
 
 
 def _shape_to_resume(asked: TrainSettings, run: Path) -> DrafterConfig | None:
@@ -124,54 +133,55 @@ def _plan(
 
 
 def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]) -> Outcome:
-    settings, run, group = job.settings, job.run, trainer.group
-    validation = replayable(store, "val", settings.eval_documents) if settings.eval_every else []
-    best = group.by_leader(lambda: checkpoints.best_of(run) or (0.0, 0))[0]
-    load, steps = Batches(store, settings, group, trainer.device), range(job.done + 1, settings.steps + 1)
-    with ExitStack() as stack:
-        metrics = Metrics(settings, checkpoints.record_of(run, job.done).get("interval"))
-        if group.leads:
-            metrics.write_to(
-                run / run_folder.METRICS_FILE, job.done, stack.enter_context(tracking(settings, run, job.done))
-            )
-        advance = stack.enter_context(progress("train", settings.steps, "steps", job.done)) if group.leads else None
-        publish()
-        stop, accepted = stack.enter_context(stop_requests()), ""
-        for fetched in stack.enter_context(closing(prefetch(load, steps, settings.prefetch))):
-            step, last = fetched.step, fetched.step == settings.steps
+    """publish: uploads the run, if it is on S3. Only the leader may call it."""
+    settings, group = job.settings, trainer.group
+    batches = Batches(store, settings, group, trainer.device)
+    steps = range(job.done + 1, settings.steps + 1)
+    with (
+        _metrics(job, group) as metrics,
+        _progress(job, group) as advance,
+        stop_requests() as stop,
+        Saver(trainer, job.run, publish) as saver,  # its end waits for the last write
+        closing(prefetch(batches, steps, settings.prefetch)) as fetching,
+    ):
+        validation = Validation(trainer, store, job.run, saver)
+        for fetched in fetching:
+            step = fetched.step
             result = trainer.step(step, fetched.value)
             metrics.add(result, fetched)
-            scores: dict[str, Any] = {}
-            save = last or step % settings.checkpoint_every == 0
-            validate = bool(validation) and (last or step % settings.eval_every == 0)
-            if validate or save or step == 1 or step % settings.log_every == 0:
-                line = metrics.summary(step)
-                if validate:
-                    scores = _validate(trainer, store, validation, run, step)
-                    length = scores["val_acceptance_length"]
-                    save, best, accepted = save or length > best, max(best, length), f"  acceptance {length:.2f}"
+            saver.raise_if_failed()
+
+            scores: dict[str, float] = {}
+            if validation.is_due(step):
+                line = metrics.summary(step)  # first, so that its rates leave the validation out
+                scores = validation.run(step)
                 metrics.write(line | scores)
-            # All must stop at the same step, whichever of them got the signal.
-            signals = group.total(torch.tensor([stop.signal, bool(stop.signal)])).tolist()
-            if save or signals[0]:
-                saving.save(trainer, run, step, scores | metrics.unwritten())
-                publish()
-            if signals[0] and not last:
-                return Outcome(step, stop.signal or signals[0] // signals[1])
+            elif job.logs(step):
+                metrics.write(metrics.summary(step))
+
+            stop_signal = stop.agreed_by(group)  # every rank must stop at the same step
+            if job.saves(step) or validation.best_step == step or stop_signal:
+                saver.save(step, scores | metrics.unwritten())
+            if stop_signal and step < settings.steps:
+                return Outcome(step, stop_signal)
             metrics.restart_if_written()
-            if advance:
-                advance(1, f"loss {result.loss:.3f}{accepted}")
+            advance(1, f"loss {result.loss:.3f}  {validation.remark}")
     return Outcome(settings.steps)
 
 
-def _validate(trainer: Trainer, store: Store, members: list[tuple[str, int]], run: Path, step: int) -> dict[str, Any]:
-    drafter = trainer.plain_drafter()
+@contextmanager
+def _metrics(job: _Job, group: Group) -> Iterator[Metrics]:
+    """Every rank keeps them, and the leader alone writes them."""
+    metrics = Metrics(job.settings, checkpoints.record_of(job.run, job.done).get("interval"))
+    if not group.leads:
+        yield metrics
+        return
+    with tracking(job.settings, job.run, job.done) as track:
+        metrics.write_to(job.run / run_folder.METRICS_FILE, job.done, track)
+        yield metrics
 
-    def measure() -> dict[str, Any]:
-        assert drafter is not None
-        scores = Scores(step=step, documents=replay(drafter, store, members, trainer.embedding, trainer.head))
-        write_atomically(run / run_folder.VALIDATION_FILE, scores.model_dump_json())
-        found = summarise(scores.documents)
-        return {"val_acceptance_length": found["acceptance_length"], "val_loss": found["loss"]}
 
-    return trainer.group.by_leader(measure)
+def _progress(job: _Job, group: Group) -> AbstractContextManager[Callable[..., None]]:
+    if group.leads:
+        return progress("train", job.settings.steps, "steps", job.done)
+    return nullcontext(lambda *_: None)
