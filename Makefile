@@ -4,10 +4,15 @@ DEMO ?= demo
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Of the machine with the GPU, which need not be the one that collects its wheels.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_27_x86_64 manylinux2014_x86_64
+GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if $(filter-out 0,$(REHEARSE)),--rehearse)
+
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test install reference gpu-check
+.PHONY: demo test install reference gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -23,12 +28,23 @@ test: install
 reference: install
 	$(BIN)/python tests/reference.py
 
+# The folder gets its name only when it is whole, since gpu-check goes by its presence.
+gpu-wheels:
+	rm -rf gpu-wheels gpu-wheels.partial
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --requirement tests/bench/gpu_wheels.txt \
+		--python-version $(GPU_PYTHON_VERSION) $(addprefix --platform ,$(GPU_PLATFORMS)) --dest gpu-wheels.partial
+	mv gpu-wheels.partial gpu-wheels
+	@du -sh gpu-wheels
+
+# With the wheels it needs no network, and uses the machine's own torch. Without them it installs the project.
+ifneq ($(wildcard gpu-wheels),)
+gpu-check:
+	$(PYTHON) $(GPU_CHECK) --wheels gpu-wheels
+else
 gpu-check: install
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU")'
-	$(BIN)/python -m pytest tests/train/test_gpu.py tests/train/test_compile.py
-	$(BIN)/python tests/bench/step.py large --rounds 1 --profile
-	$(BIN)/python tests/bench/step.py large-muon --rounds 1 --trainers ours
-	$(BIN)/python tests/bench/extraction.py
+	$(if $(filter-out 0,$(REHEARSE)),,$(BIN)/python -m pip install --quiet --no-compile flash-linear-attention)
+	$(BIN)/python $(GPU_CHECK)
+endif
 
 install: $(VENV)/installed
 

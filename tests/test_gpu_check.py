@@ -1,0 +1,74 @@
+"""How `make gpu-check` treats its stages. Small programs stand in for them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from filelock import FileLock
+
+from bench import gpu_check
+from bench.gpu_check import Stage, run_stages
+
+
+def stage(name, program, weight=1000, **traits):
+    return Stage(name, ["-c", program], weight, **traits)
+
+
+def summary_of(stages, out):
+    run_stages(stages, os.environ, out, seconds=600)
+    return {each["stage"]: each for each in json.loads((out / "summary.json").read_text())}
+
+
+def test_every_kind_of_failure_is_recorded_and_the_later_stages_still_run(tmp_path):
+    stages = [
+        stage("crash", "raise SystemExit('no kernel')"),
+        stage("hang", "import time; time.sleep(600)", weight=1),
+        stage("peer", """print('{"trainer": "specforge", "failed": "OutOfMemoryError"}')""", gives_figures=True),
+        stage("silent", "print('{not json')", gives_figures=True),
+        stage("good", """print('a warning'); print('{"share": 0.5}')""", gives_figures=True),
+    ]
+    summary = summary_of(stages, tmp_path)
+    assert {name: each["failure"] for name, each in summary.items()} == {
+        "crash": "it ended with status 1",
+        "hang": "it ran out of its 0 s",
+        "peer": "one of its trainers failed",
+        "silent": "it gave no figures",
+        "good": None,
+    }
+    assert summary["good"]["figures"] == [{"share": 0.5}]
+    assert (tmp_path / "crash.log").read_text() == "no kernel\n"
+
+
+def test_nothing_runs_after_an_essential_stage_that_fails(tmp_path):
+    stages = [stage("machine", "raise SystemExit(1)", is_essential=True), stage("step", "pass")]
+    assert list(summary_of(stages, tmp_path)) == ["machine"]
+
+
+def test_a_stages_children_do_not_outlive_it(tmp_path):
+    lock = tmp_path / "device.lock"
+    program = f"import fcntl, os, time; held = open({str(lock)!r}, 'w'); fcntl.flock(held, fcntl.LOCK_EX)\n"
+    program += "if os.fork() == 0: time.sleep(600)"
+    assert summary_of([stage("leaky", program)], tmp_path)["leaky"]["failure"] is None
+    with FileLock(lock, timeout=60):  # which the child holds while it lives
+        pass
+
+
+def test_a_wheel_that_cannot_be_installed_fails_the_whole_check(tmp_path):
+    (tmp_path / "broken-1.0-py3-none-any.whl").write_text("cut short")
+    command = [sys.executable, gpu_check.__file__, "--rehearse", "--wheels", tmp_path, "--out", tmp_path / "out"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 1
+    assert "broken" in finished.stdout
+    assert sorted(os.listdir(tmp_path / "out")) == ["install.log", "summary.json"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cure"), [(["steps"], "choose among tests, step"), (["--wheels=none"], "gpu-wheels")]
+)
+def test_bad_options_are_refused_with_their_cure(words, cure, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", *words])
+    with pytest.raises(SystemExit):
+        gpu_check.parse_options()
+    assert cure in capsys.readouterr().err
