@@ -167,5 +167,6 @@ def snapshot(folder):
 def results(run):
     """All of a run that does not depend on the clock."""
     timings = ("tokens_per_second", "slots_per_second", "queue_depth", "data_wait_seconds", "seconds")
+    timings += ("mfu", "peak_memory_bytes")
     lines = [{k: v for k, v in line.items() if k not in timings} for line in read_lines(run / "metrics.jsonl")]
     return lines, snapshot(run / "checkpoints")

@@ -99,7 +99,7 @@ def ideal_seconds(row, config, gpus, rows_each):
         seen = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0).sum()
         seen = int(seen + len(blocks.anchors) * blocks.sees_slot(span).sum())
         flops += 6 * slots * sum(a * b for a, b in layer) + 12 * tokens * WIDTH * keys + 12 * seen * queries
-    # The usual Newton-Schulz iteration: five rounds of three products, two of which are symmetric and need three quarters of the work.
+    # The usual Newton-Schulz iteration: five rounds of three products. Two are symmetric, which saves a quarter.
     muon = sum(5 * (3.5 * long * short**2 + 1.5 * short**3) for long, short in [fc, *layer * len(config.spans)])
     return (rows_each * flops + muon / gpus) / roofline.BFLOAT16_RATE
 
@@ -163,7 +163,7 @@ def gpu_path(fake_mode, store):
         return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), Head(torch.empty(VOCAB, WIDTH, dtype=dtype))
 
     with ExitStack() as stack:
-        for owner, name, value in (
+        for owner, name, stand_in in (
             (device_mesh, "init_device_mesh", lambda *_: mesh),
             (store, "ends", ends),
             (store, "spread", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
@@ -176,7 +176,7 @@ def gpu_path(fake_mode, store):
             (torch.nn.Module, "to_empty", to_fake),
             (torch.nn.Module, "to", lambda module, device: module),
         ):
-            stack.enter_context(mock.patch.object(owner, name, value))
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
         stack.enter_context(fake_mode)
         yield
 

@@ -5,8 +5,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash_shared.store.head import Embedding, Head
+from dflash_train import attention
 from dflash_train.attention import padded_flex_attention, plain_attention
 from dflash_train.blocks import anchor_candidates, make_blocks, sample_anchors
 from dflash_train.config import DrafterConfig
@@ -76,6 +78,40 @@ def test_flex_attention_equals_the_plain_path(windows):
     torch.testing.assert_close(
         logits(model, DOCUMENTS, ANCHORS, FLEX), logits(model, DOCUMENTS, ANCHORS), atol=1e-4, rtol=1e-4
     )
+
+
+LONG = [document([1] * length, length) for length in (700, 20, 100)]
+
+
+@pytest.mark.parametrize("window", [None, 40, 400])
+def test_the_block_masks_tiles_are_those_of_a_dense_mask(window, monkeypatch):
+    masks = []
+    monkeypatch.setattr(
+        attention, "flex_attention", lambda query, *_, block_mask, **__: masks.append(block_mask) or query
+    )
+    attention._flex_kernel.cache_clear()
+    sizes = {"token_budget": 900, "max_anchors": 210}
+    logits(drafter([window]), LONG, sample_anchors(LONG, 200, 0, 1), partial(padded_flex_attention, **sizes))
+    attention._flex_kernel.cache_clear()
+    (ours,) = masks
+    dense = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, device="cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices", "full_q_indices"):
+        assert torch.equal(getattr(ours, name), getattr(dense, name)), name
+    assert window == 40 or dense.full_kv_num_blocks.any()
+
+
+def test_flex_attentions_gradients_equal_the_plain_paths(monkeypatch):
+    # FlexAttention refuses a backward pass on a CPU only because Inductor has no kernel for it.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_, **__: None)
+    kernel = torch.compile(attention.flex_attention, backend="aot_eager", dynamic=False, fullgraph=True)
+    monkeypatch.setattr(attention, "_flex_kernel", lambda compiled: kernel)
+    model, blocks = drafter([6, None]), make_blocks(DOCUMENTS, ANCHORS, 5)
+    states, gradients = torch.cat([each.hidden for each in DOCUMENTS]), []
+    for path in (FLEX, plain_attention):
+        hidden = model(states, blocks, Embedding(WEIGHT), path)
+        gradients.append(torch.autograd.grad(Head(WEIGHT)(hidden).logsumexp(-1).sum(), list(model.parameters())))
+    for (name, _), flex, plain in zip(model.named_parameters(), *gradients, strict=True):
+        assert (flex - plain).norm() < 1e-4 * plain.norm(), name
 
 
 def test_labels_stop_at_the_first_unsupervised_token_or_the_documents_end():

@@ -3,13 +3,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor
 
+from dflash_shared import open_store
 from dflash_train.batches import Batches
 from dflash_train.model import Drafter
 from dflash_train.resolve import drafter_config
 from dflash_train.schedules import learning_rate, noise_level
 from dflash_train.states import StateDecoder
-from helpers import SMALL_DRAFTER, document, read_lines, resolved, snapshot, train
+from helpers import SMALL_DRAFTER, document, extract, read_lines, resolved, snapshot, train
 
 LONG = document([1] * 2000, layers=3)
 
@@ -67,6 +69,22 @@ def test_noise_is_a_function_of_seed_step_document_and_layer(store):
     assert all(torch.cosine_similarity(noise[:, 1].flatten(), each.flatten(), 0).abs() < 0.02 for each in others)
 
 
+@pytest.mark.parametrize("codec", ["int8", "int4", "joint"])
+def test_a_row_decodes_to_its_documents_states_and_autocast_rounds_less_than_the_codec(store, codec, tmp_path):
+    extract("convert", store.path, tmp_path / "s", codec=codec)
+    coded = open_store(tmp_path / "s")
+    settings = resolved(coded, noise_start=0)
+    (row,), (exact_row,) = (Batches(each, settings)(1) for each in (coded, store))
+    singly, exact = (torch.cat([each.hidden for each in own.documents]) for own in (row, exact_row))
+    at_once = decoder(coded, settings).noised(row.documents, 1, settings, 300)
+    assert at_once.shape == (300, 3, 32) and at_once.isfinite().all()
+    torch.testing.assert_close(at_once[: len(singly)], singly)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = decoder(coded, settings).noised(row.documents, 1, settings, len(singly))
+    assert rounded.dtype == torch.float32
+    assert 0 < (rounded - singly).norm() < (1 if codec == "int8" else 0.1) * (singly - exact).norm()
+
+
 def test_runs_that_differ_in_noise_see_the_same_batches(store):
     (quiet,), (loud,) = (Batches(store, resolved(store, noise_start=level))(7) for level in (0, 1))
     assert torch.equal(quiet.blocks.anchors, loud.blocks.anchors) and torch.equal(
@@ -78,7 +96,8 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
     before, fed, forward = snapshot(store.path), [], Drafter.forward
 
     def spy(drafter, states, *rest):
-        fed.append((torch.is_grad_enabled(), states))
+        if not isinstance(states, FakeTensor):  # as in the account's trace
+            fed.append((torch.is_grad_enabled(), states))
         return forward(drafter, states, *rest)
 
     monkeypatch.setattr(Drafter, "forward", spy)

@@ -12,7 +12,7 @@ from dflash_shared import DFlashError
 from dflash_train.batches import Batches
 from dflash_train.group import ALONE
 from dflash_train.kinds import DRAFTERS
-from dflash_train.muon import Muon
+from dflash_train.muon import Muon, orthogonalised, orthogonalising_flops, share_out
 from dflash_train.resolve import resolve
 from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
@@ -133,6 +133,33 @@ def test_muon_is_torchs_within_its_rounding(shape):
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.02 * (theirs - 1).norm()
+
+
+@pytest.mark.parametrize("decay", [0, 1, 2, 30], ids="singular values fall as n^-{}".format)
+def test_rounds_on_the_gram_matrix_equal_plain_ones_and_are_no_less_stable_in_bfloat16(decay):
+    def plain(x):
+        x = x / x.norm()
+        for _ in range(5):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+        return x
+
+    torch.manual_seed(decay)
+    left, right = (torch.linalg.qr(torch.randn(rows, 192).double())[0] for rows in (192, 650))
+    matrix = left * (torch.arange(1.0, 193) ** -decay + 1e-4) @ right.T
+    exact = plain(matrix)
+    torch.testing.assert_close(orthogonalised(matrix), exact)
+    ours, usual = orthogonalised(matrix.bfloat16()).double(), plain(matrix.bfloat16()).double()
+    assert (ours - exact).norm() < 1.5 * (usual - exact).norm() + 0.02 * exact.norm()
+    assert torch.linalg.matrix_norm(ours, 2) < 1.25
+
+
+def test_muons_work_for_the_27b_drafter_falls_evenly_on_eight_ranks():
+    shapes = [(5120, 25600)] + [(17408, 5120)] * 15 + [(4096, 5120), (1024, 5120)] * 10
+    owned = share_out(shapes, 8)
+    assert sorted(index for own in owned for index in own) == list(range(len(shapes)))
+    work = [sum(orthogonalising_flops(shapes[index]) for index in own) for own in owned]
+    assert max(work) < 1.1 * sum(work) / 8
 
 
 def test_default_sizes_for_a_27b_target_are_the_published_drafters(store, monkeypatch):

@@ -1,11 +1,13 @@
 """`dflash-train`. Commands import their work when called, so that `--help` is quick."""
 
 import json
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 from dflash_train.readable import readable
 from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
@@ -16,10 +18,22 @@ app = new_app("Train DFlash drafters from a store, without the target.", "dflash
 @app.command(epilog="Example: dflash-train run --store store --out run")
 @plain_errors
 @with_settings(TrainSettings, config_file=True)
-def run(settings: TrainSettings) -> None:
+def run(
+    settings: TrainSettings,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the run's size, FLOPs and memory. Needs no GPU.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Train a drafter. The same command again resumes."""
-    from dflash_train.train import train
+    if as_json and not dry_run:
+        raise DFlashError("--json is for --dry-run; add that, or read metrics.jsonl in the run")
+    from dflash_train.train import planned_account, train
 
+    if dry_run:
+        account = planned_account(settings)
+        print(json.dumps(asdict(account)) if as_json else account)
+        return
     outcome = train(settings)
     if outcome and outcome.signal:
         note(f"stopped, with step {outcome.step:,} saved; the same command again continues")

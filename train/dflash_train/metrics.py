@@ -6,19 +6,24 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from dflash_shared.files import sync, write_atomically
+from dflash_train.packing import RowOrder
 from dflash_train.prefetch import Fetched
 from dflash_train.schedules import learning_rate, noise_level
-from dflash_train.settings import ResolvedSettings
-from dflash_train.step import StepResult
+from dflash_train.step import StepResult, Trainer
+from dflash_train.usage import peak_flops, peak_memory
 
 
 class Metrics:
-    def __init__(self, settings: ResolvedSettings, interval: dict[str, Any] | None) -> None:
+    def __init__(self, trainer: Trainer, order: RowOrder, interval: dict[str, Any] | None) -> None:
         """interval: what `unwritten` gave for the checkpoint that is resumed."""
-        self._settings = settings
+        self._settings = trainer.settings
+        self._device = trainer.device
+        self._peak_flops = trainer.group.size * peak_flops(trainer.device, trainer.dtype)
+        self._order = order
         self._output: tuple[Path, Callable[[dict[str, Any]], None]] | None = None
         self._steps: list[dict[str, Any]] = interval["steps"] if interval else []
         self._began = time.perf_counter() - (interval["seconds"] if interval else 0)
@@ -51,11 +56,16 @@ class Metrics:
             [e for e in steps if math.isfinite(e["loss"] + e["grad_norm"])],
         )
 
+        progress = self._order.progress(step * settings.rows_per_step)
+        counted = [each["flops"] for each in steps if "flops" in each]  # an earlier release's steps have none
+
         def mean(name: str, over: list[dict[str, Any]]) -> float | None:
             return sum(each[name] for each in over) / len(over) if over else None
 
         return {
             "step": step,
+            "epoch": progress.epochs,
+            "tokens_seen": progress.tokens,
             "loss": mean("loss", taken),
             "accuracy": sum(correct) / sum(labelled),
             "accuracy_by_slot": [a / b if b else None for a, b in zip(correct[1:], labelled[1:], strict=True)],
@@ -65,6 +75,8 @@ class Metrics:
             "skipped_steps": len(steps) - len(taken),
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
+            "mfu": fmean(counted) * len(steps) / seconds / self._peak_flops,
+            "peak_memory_bytes": peak_memory(self._device),
             "padding_share": 1 - tokens / (len(steps) * settings.rows_per_step * settings.token_budget),
             "queue_depth": mean("ready", steps),
             "data_wait_seconds": sum(each["waited"] for each in steps),

@@ -139,7 +139,8 @@ class Drafter(nn.Module):
         return weights
 
     def context(self, states: Tensor) -> Tensor:
-        return self.hidden_norm(self.fc((states * self.input_scale).flatten(1)))
+        mixed = self.fc((states * self.input_scale).flatten(1))
+        return self.hidden_norm(mixed).to(mixed.dtype)  # once, and not again by every layer's products
 
     def forward(
         self, states: Tensor, blocks: Blocks, embedding: Embedding, attention: Attention = plain_attention

@@ -10,13 +10,17 @@ from dflash_train.muon import Muon
 from dflash_train.settings import ResolvedSettings
 
 
+def matrix_names(model: nn.Module) -> list[str]:
+    """Of the weights that map states to states. Muon suits those, and not tables with a row for each token."""
+    return [name for name, each in model.named_parameters() if each.ndim == 2 and name.startswith(("fc.", "layers."))]
+
+
 class Optimizer:
     def __init__(self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype) -> None:
         self._parameters = dict(model.named_parameters())
-        # Muon suits matrices that map states to states, and not tables with a row for each token.
-        is_matrix = {n: each.ndim == 2 and n.startswith(("fc.", "layers.")) for n, each in self._parameters.items()}
-        matrices = [each for name, each in self._parameters.items() if is_matrix[name]]
-        others = [each for name, each in self._parameters.items() if not is_matrix[name]]
+        names = matrix_names(model)
+        matrices = [self._parameters[name] for name in names]
+        others = [each for name, each in self._parameters.items() if name not in names]
         groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         self._parts: list[Any] = []
         if settings.optimizer == "muon":

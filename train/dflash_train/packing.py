@@ -1,5 +1,8 @@
 """Which documents share which row. An epoch is a shuffle, packed first-fit into a few open rows."""
 
+from itertools import chain
+from typing import NamedTuple
+
 import numpy as np
 
 from dflash_train.settings import ResolvedSettings
@@ -25,25 +28,49 @@ def pack(documents: list[int], lengths: list[int], token_budget: int, max_docume
     return rows
 
 
+class Progress(NamedTuple):
+    epochs: float
+    tokens: int
+
+
 class RowOrder:
     """The endless sequence of rows, epoch after epoch. Holds one epoch at a time."""
 
     def __init__(self, index: np.ndarray, settings: ResolvedSettings) -> None:
-        self._lengths = index["length"]
+        self._lengths = index["length"].astype(np.int64)
         self._usable = np.flatnonzero(index["anchors"])
         self._settings = settings
-        self._epoch, self._first, self._rows = 0, 0, self._packed(0)
+        self.tokens_per_epoch = int(self._lengths[self._usable].sum())
+        self._hold(epoch=0, first=0)
 
     def rows_in(self, epochs: int) -> int:
         return sum(len(self._packed(epoch)) for epoch in range(epochs))
 
     def row(self, number: int) -> list[int]:
+        place = self._place_of(number)
+        return self._rows[place]
+
+    def progress(self, rows: int) -> Progress:
+        """After that many rows, which must be one or more. A part of an epoch counts by its tokens."""
+        place = self._place_of(rows - 1)
+        tokens = self._epoch * self.tokens_per_epoch + int(self._tokens_through[place])
+        return Progress(tokens / self.tokens_per_epoch, tokens)
+
+    def _place_of(self, number: int) -> int:
+        """Move to the epoch that has this row, and give its place there."""
         if number < self._first:
-            self._epoch, self._first, self._rows = 0, 0, self._packed(0)
+            self._hold(epoch=0, first=0)
         while number >= self._first + len(self._rows):
-            self._epoch, self._first = self._epoch + 1, self._first + len(self._rows)
-            self._rows = self._packed(self._epoch)
-        return self._rows[number - self._first]
+            self._hold(self._epoch + 1, self._first + len(self._rows))
+        return number - self._first
+
+    def _hold(self, epoch: int, first: int) -> None:
+        self._epoch = epoch
+        self._first = first
+        self._rows = self._packed(epoch)
+        documents = list(chain.from_iterable(self._rows))
+        last_documents = np.cumsum([len(row) for row in self._rows]) - 1
+        self._tokens_through = self._lengths[documents].cumsum()[last_documents]
 
     def _packed(self, epoch: int) -> list[list[int]]:
         settings = self._settings

@@ -8,8 +8,10 @@ from dflash_train.settings import Precision
 def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:
     if precision != "auto":
         return getattr(torch, precision)
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    if device.type != "cuda":
+        return torch.float32
+    is_absent = not torch.cuda.is_available()  # a dry run may plan for a GPU elsewhere
+    return torch.bfloat16 if is_absent or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

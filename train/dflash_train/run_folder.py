@@ -44,6 +44,7 @@ class RunInfo(BaseModel):
     settings: dict[str, object]  # those that decide the result
     start: DrafterConfig | None = None  # the shape of --init
     data: DataInfo | None = None
+    corrects_vocabulary: bool = False  # whether --train-vocab weighs the tokens that it draws
 
 
 def read_run(run: Path) -> RunInfo:

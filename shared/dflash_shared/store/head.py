@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+GPU_CHUNK_LOGITS = 1 << 28
+_CPU_CHUNK_LOGITS = 1 << 25
 _GROUP = 64
 
 
@@ -54,8 +56,8 @@ class Head:
 
     @property
     def chunk_rows(self) -> int:
-        """Rows of logits to hold at once: 1 GB of them on a GPU, else 128 MB. Fewer slow the product down."""
-        return max(1, (1 << 28 if self.weight.is_cuda else 1 << 25) // len(self.weight))
+        """Rows of logits to hold at once: in float32, 1 GB on a GPU and else 128 MB. Fewer slow the product."""
+        return max(1, (GPU_CHUNK_LOGITS if self.weight.is_cuda else _CPU_CHUNK_LOGITS) // len(self.weight))
 
 
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

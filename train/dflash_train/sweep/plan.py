@@ -98,8 +98,22 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
             'name one for all as store = "PATH" under [eval]'
         )
     judged_on = f"split {file.replay.split} of {file.replay.store or 'the training store'}"
-    info = SweepInfo(baseline=file.baseline, judged_on=judged_on, variants=variants, known=known, stores=opened.ids)
+    is_mixed = before is not None and not before.corrects_vocabulary and _any_samples_the_head(before)
+    if is_mixed:
+        note(f"warning: {out} has runs without the correction for --train-vocab, which new runs get; use a new --out")
+    info = SweepInfo(
+        baseline=file.baseline,
+        judged_on=judged_on,
+        variants=variants,
+        known=known,
+        stores=opened.ids,
+        corrects_vocabulary=not is_mixed,
+    )
     return info, [jobs[key] for key in sorted(jobs, key=lambda key: key[0])]
+
+
+def _any_samples_the_head(sweep: SweepInfo) -> bool:
+    return any(each["settings"].get("train_vocab") for each in sweep.known.values())
 
 
 def _checked(asked: TrainSettings, start: Drafter | None, judge: EvalSettings, opened: _Stores) -> ResolvedSettings:
