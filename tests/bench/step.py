@@ -3,14 +3,14 @@
     python tests/bench/step.py [--profile] SHAPE ...
 
 All take the same drafter, documents, anchors, cross-entropy, fused AdamW and precision, each in a process
-of its own. Ours reads, decodes and noises its rows; the others get theirs ready on the device.
+of its own. Ours reads, decodes and noises its rows; the others get theirs ready on the device. `ours-quarter`
+alone trains against a quarter of the vocabulary, and `ours-mkl` leaves a CPU's products to the peers' library.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -35,6 +35,7 @@ from dflash_train.prefetch import prefetch
 from dflash_train.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
 from dflash_train.step import Trainer
+from dflash_train.usage import measured_flops, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (1, 3)
@@ -55,6 +56,7 @@ SHAPES = {
     "large": qwen_27b(1),
     "large-muon": (qwen_27b(1)[0], qwen_27b(1)[1] | {"optimizer": "muon", "rows_per_step": 8}),  # ours alone
     "large/8": qwen_27b(8),
+    "large/8-muon": (qwen_27b(8)[0], qwen_27b(8)[1] | {"optimizer": "muon"}),  # ours alone
     "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
 }
 SHAPES |= {f"small-{kind}": (SHAPES["small"][0], SMALL | {"drafter": kind}) for kind in ("dspark", "dflash2")}  # ours
@@ -67,41 +69,17 @@ def even_anchors(documents, max_anchors, seed, step):
     return [torch.randperm(len(each.tokens) - 16, generator=generator)[:count].sort().values for each in documents]
 
 
-def needed_flops(row, config, vocab):
-    """Forward and backward. The head and `fc` need no gradient by one of their two inputs."""
-    blocks, width, queries = row.blocks, config.width, config.num_heads * config.head_dim
-    keys, slots, tokens = 2 * config.num_kv_heads * config.head_dim, blocks.tokens.numel(), len(blocks.positions)
-    total = 4 * len(row.slots) * width * vocab + 4 * tokens * len(config.layers) * width**2
-    for span in config.spans:
-        seen = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0).sum()
-        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(span).sum())
-        total += 6 * slots * width * (2 * queries + keys + 3 * config.intermediate_size)
-        total += 6 * tokens * width * keys + 12 * seen * queries
-    return total
-
-
 def now():
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def matmul_rate():
-    size, times = 8192 if DEVICE.type == "cuda" else 2048, []
-    one, result = (torch.randn(size, size, device=DEVICE, dtype=compute_dtype(DEVICE)) for _ in range(2))
-    for _ in range(8):
-        began = now()
-        torch.mm(one, one, out=result)
-        times.append(now() - began)
-    return 2 * size**3 / statistics.median(times)
-
-
-def peak_bytes():
-    on_host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
-
-
 def measure(name, path, flags, profile):
+    if name == "ours-quarter":
+        name, flags = "ours", flags | {"train_vocab": open_store(path).manifest.target.vocab_size // 4}
+    if name == "ours-mkl":
+        name, torch.backends.mkldnn.enabled = "ours", False
     if name == "speculators" and DEVICE.type == "cpu":
         torch._dynamo.config.disable = True
     device, store = pick_device(DEVICE.type), open_store(path)  # which also tunes the allocator, for all alike
@@ -130,12 +108,16 @@ def measure(name, path, flags, profile):
                 began = now()
                 peers.optimise(peer.parameters, optimizer, loss())
                 seconds.append(now() - began)
-        result["peak"] = peak_bytes()
+        result["peak"] = peak_memory(device)
         if profile and name == "ours":
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
         rows = [row for step in steps[WARM:] for row in load(step)]
-    flops = sum(needed_flops(row, config, store.manifest.target.vocab_size) for row in rows)
-    counts = {"slots": sum(len(row.slots) for row in rows), "flops": flops, "rate": matmul_rate()}
+    flops = sum(row.flops for row in rows)
+    counts = {
+        "slots": sum(len(row.slots) for row in rows),
+        "flops": flops,
+        "rate": measured_flops(device, compute_dtype(device)),
+    }
     return result | counts | {"seconds": sum(seconds[WARM:]), "waited": waited}
 
 
@@ -157,7 +139,7 @@ def main():
     parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--rounds", type=int, default=2, help="times that each takes its turn")
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--trainers", nargs="+", default=["ours", "specforge", "speculators"])
+    parser.add_argument("--trainers", nargs="+", default=["ours", "ours-quarter", "specforge", "speculators"])
     options = parser.parse_args()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for shape in options.shapes:

@@ -1,4 +1,9 @@
-"""The GPU path (compiled FlexAttention, bfloat16) against the CPU's."""
+"""The GPU path (compiled, FlexAttention, bfloat16) against plain float32 steps on the CPU.
+
+With DFLASH_REHEARSE=1 they run without a GPU, on as much of that path as a CPU has.
+"""
+
+import os
 
 import pytest
 import torch
@@ -7,40 +12,46 @@ from dflash_train.batches import Batches
 from dflash_train.step import Trainer
 from helpers import SMALL_DRAFTER, extract, read_lines, resolved, train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+REHEARSAL = os.environ.get("DFLASH_REHEARSE") == "1"
+DEVICE = "cpu" if REHEARSAL else "cuda"
+pytestmark = pytest.mark.skipif(not REHEARSAL and not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {},
-        {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon"},
+        {"train_vocab": 150},
+        {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon", "compile": True},
         {"drafter": "dspark"},
         {"drafter": "dflash2"},
     ],
 )
 def test_steps_on_a_gpu_match_the_cpus(store, changes):
-    settings = resolved(store, noise_start=0, compile=False, head_dim=64, num_heads=4, num_kv_heads=2, **changes)
-    batches = Batches(store, settings)
-    cpu, gpu = (Trainer(store, settings, torch.device(name)) for name in ("cpu", "cuda"))
+    shape = {"noise_start": 0, "compile": False, "head_dim": 64, "num_heads": 4, "num_kv_heads": 2}
+    tuned = resolved(store, precision="bfloat16", **shape | changes)
+    plain = tuned.model_copy(update={"precision": "float32", "compile": False})
+    cpu, gpu = Trainer(store, plain, torch.device("cpu")), Trainer(store, tuned, torch.device(DEVICE))
+    on_cpu, on_gpu = Batches(store, plain), Batches(store, tuned, device=torch.device(DEVICE))
     for step in (1, 2, 3):
-        expected, got = cpu.step(step, batches(step)), gpu.step(step, batches(step))
+        expected, got = cpu.step(step, on_cpu(step)), gpu.step(step, on_gpu(step))
         assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=0.05)
 
 
 @pytest.mark.parametrize("codec", ["bf16", "int4", "joint"])
-def test_a_store_from_a_gpu_matches_the_target_on_the_cpu_and_trains(store_flags, target, codec, tmp_path):
-    extract("run", store=tmp_path / "s", device="cuda", workers=1, **store_flags | {"codec": codec})
-    assert extract.json("verify", tmp_path / "s", model=target, device="cpu")["ok"]
-    train("run", store=tmp_path / "s", out=tmp_path / "r", steps=3, device="cuda", no_compile=True, **SMALL_DRAFTER)
-    assert train.json("eval", tmp_path / "r", store=tmp_path / "s", device="cuda")["acceptance_length"] >= 1
+def test_a_store_from_a_gpu_matches_the_target_and_a_run_is_judged_as_on_the_cpu(store_flags, target, codec, tmp_path):
+    store, run = tmp_path / "s", tmp_path / "r"
+    extract("run", store=store, device=DEVICE, workers=1, **store_flags | {"codec": codec})
+    assert extract.json("verify", store, model=target, device="cpu")["ok"]
+    train("run", store=store, out=run, steps=3, device=DEVICE, workers=1, no_compile=True, **SMALL_DRAFTER)
+    got = train.json("eval", run, store=store, device=DEVICE, precision="bfloat16")
+    assert got["loss"] == pytest.approx(train.json("eval", run, store=store, device="cpu")["loss"], rel=0.01)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("mode", [{}, {"fsdp": True}], ids=["ddp", "fsdp"])
+@pytest.mark.skipif(not REHEARSAL and torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("mode", [{}, {"fsdp": True}], ids=["weights kept", "weights freed"])
 def test_two_gpus_match_one(store, mode, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 4, "rows_per_step": 2, "optimizer": "muon", "log_every": 1}
     for workers in (1, 2):
-        train("run", out=tmp_path / str(workers), workers=workers, **flags, **mode)
+        train("run", out=tmp_path / str(workers), workers=workers, device=DEVICE, precision="bfloat16", **flags, **mode)
     one, two = ([line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")] for name in "12")
     assert two == pytest.approx(one, rel=0.02)

@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from helpers import SMALL_DRAFTER, arguments, read_lines, train
@@ -46,7 +47,7 @@ def from_the_middle(run, copy):
     return copy
 
 
-def test_ddp_under_torchrun_matches_one_process(flags, alone, tmp_path):
+def test_two_under_torchrun_match_one_process(flags, alone, tmp_path):
     where = ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1), "--nproc-per-node", 2, "--no-python"]
     command = arguments(BIN / "torchrun", *where, BIN / "dflash-train", "run", out=tmp_path / "r", **flags)
     printed = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
@@ -72,6 +73,18 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, kind, m
     train("run", out=alone, **flags)
     train("run", out=from_the_middle(alone, tmp_path / "on two"), workers=2, **flags, **mode)
     assert_same(tmp_path / "on two", alone)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_weights_and_gradients_that_travel_in_bfloat16_give_nearly_the_same_run(flags, kind, tmp_path):
+    flags = flags | {"drafter": kind, "precision": "bfloat16", "steps": 3}
+    for workers in (1, 2):
+        train("run", out=tmp_path / str(workers), workers=workers, **flags)
+    for one, two in zip(*(read_lines(tmp_path / name / "metrics.jsonl") for name in "12"), strict=True):
+        assert (two["loss"], two["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=0.02)
+    assert {each.dtype for each in load_file(tmp_path / "2/checkpoints/step-0000003/model.safetensors").values()} == {
+        torch.float32
+    }
 
 
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):

@@ -25,30 +25,58 @@ _TILE = 128  # FlexAttention skips work in tiles of this size
 
 def plain_attention(blocks: Blocks, span: Span) -> Attend:
     """A document at a time, so that a block costs its own context and not the row."""
-    first, sees_slot = blocks.first_context(span.window), blocks.sees_slot(span)
+    sees_slot = blocks.sees_slot(span)
+    first = blocks.first_context(span.window)
+    hidden_tokens = [_outside(tokens, first[own], blocks.anchors[own]) for tokens, own in blocks.documents]
+    lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
+    counts = [own.stop - own.start for _, own in blocks.documents]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-        # n blocks, q and k slots, h kv heads, g query heads for each, t tokens, d head size
-        grouped = query.unflatten(2, (key.shape[2], -1)) * query.shape[-1] ** -0.5
-        lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
-        counts = [own.stop - own.start for _, own in blocks.documents]
-        spare_blocks, spare_tokens = len(query) - sum(counts), len(context_key) - sum(lengths)  # padding
-        parts = [each.split([*counts, spare_blocks])[:-1] for each in (grouped, key, value)]
-        parts += [each.split([*lengths, spare_tokens])[:-1] for each in (context_key, context_value)]
-        results = []
-        for (tokens, own), q, k, v, context_k, context_v in zip(blocks.documents, *parts, strict=True):
-            index = torch.arange(tokens.start, tokens.stop, device=query.device)
-            sees_token = (index >= first[own, :, None]) & (index < blocks.anchors[own, None, None])
-            to_context = torch.einsum("nqhgd,thd->hgnqt", q, context_k).masked_fill(~sees_token, -torch.inf)
-            to_block = torch.einsum("nqhgd,nkhd->hgnqk", q, k).masked_fill(~sees_slot, -torch.inf)
-            weights = torch.cat([to_context, to_block], -1).softmax(-1, dtype=torch.float32).to(v.dtype)
-            on_context, on_block = weights.split([len(index), len(sees_slot)], -1)
-            results.append(
-                torch.einsum("hgnqt,thd->nqhgd", on_context, context_v) + torch.einsum("hgnqk,nkhd->nqhgd", on_block, v)
-            )
-        return torch.cat([*results, value.new_zeros(spare_blocks, *grouped.shape[1:])]).flatten(2, 3)
+        # h kv heads, n blocks, g query heads for each kv head, q and k slots, t tokens, d head size
+        scaled = query.unflatten(2, (key.shape[2], -1)) * query.shape[-1] ** -0.5
+        grouped = scaled.permute(2, 0, 3, 1, 4).contiguous()
+        to_block = torch.einsum("hngqd,nkhd->hngqk", grouped, key).masked_fill(~sees_slot, -torch.inf)
+
+        by_document = zip(
+            _split(grouped, counts, dim=1),
+            _split(to_block, counts, dim=1),
+            _split(context_key.permute(1, 2, 0), lengths, dim=2),
+            _split(context_value.transpose(0, 1), lengths, dim=1),
+            hidden_tokens,
+            strict=True,
+        )
+        from_context, on_block = zip(*(_attend_to_context(*each) for each in by_document), strict=True)
+        padding = (0, 0, 0, 0, 0, 0, 0, len(query) - sum(counts))  # blocks that belong to no document
+        from_block = torch.einsum("hngqk,nkhd->hngqd", F.pad(torch.cat(on_block, 1), padding), value)
+        result = F.pad(torch.cat(from_context, 1), padding) + from_block
+        return result.permute(1, 3, 0, 2, 4).flatten(2, 3)
 
     return attend
+
+
+def _outside(tokens: slice, first: Tensor, anchors: Tensor) -> Tensor:
+    """`[blocks, 1, slots, tokens]`: -inf for those of a document's tokens that a slot does not see, and else 0."""
+    index = torch.arange(tokens.start, tokens.stop, device=first.device)
+    sees = (index >= first[:, None, :, None]) & (index < anchors[:, None, None, None])
+    return torch.where(sees, 0.0, -torch.inf).bfloat16()  # which leaves a sum in the scores' own type
+
+
+def _split(whole: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
+    """Without the padding that may follow the last part."""
+    return whole.split([*sizes, whole.shape[dim] - sum(sizes)], dim)[:-1]
+
+
+def _attend_to_context(
+    query: Tensor, to_block: Tensor, key: Tensor, value: Tensor, hidden_tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For one document: what its context adds to the result, and the weights that are left for the block's slots.
+
+    query: [h, n, g, q, d]. to_block: the scores [h, n, g, q, k]. key: [h, d, t]. value: [h, t, d].
+    """
+    to_context = query.flatten(1, 3).bmm(key).unflatten(1, query.shape[1:4]) + hidden_tokens
+    weights = torch.cat([to_context, to_block], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
+    on_context, on_block = weights.split([to_context.shape[-1], to_block.shape[-1]], -1)
+    return on_context.flatten(1, 3).bmm(value).view(query.shape), on_block
 
 
 def padded_flex_attention(blocks: Blocks, span: Span, *, token_budget: int, max_anchors: int) -> Attend:

@@ -19,13 +19,17 @@ def row_flops(blocks: Blocks, config: DrafterConfig, head_rows: int, *, exact_te
 
     fc = 4 * tokens * len(config.layers) * width * width  # the states need no gradient
     by_slot = 2 * queries + keys_and_values + 3 * config.intermediate_size
+    looks_back = 0
     if config.drafter == "dflash2":
+        looks_back = config.conv_kernel_size - 1
         by_slot += 4 * config.conv_kernel_size * width // config.conv_group_size
     layer = 6 * width * (slots * by_slot + tokens * keys_and_values)
+    repeated = slots - len(blocks.anchors) * min(blocks.size, 2 + looks_back)  # the first layer projects these once
+    layers = len(config.spans) * layer - 6 * width * repeated * (queries + keys_and_values)
     by_head_row = (6 if exact_teacher else 4) * width  # the head is frozen
     if config.drafter == "dspark":
         by_head_row += 6 * config.rank
-    return fc + len(config.spans) * layer + attention_flops(blocks, config) + labelled * head_rows * by_head_row
+    return fc + layers + attention_flops(blocks, config) + labelled * head_rows * by_head_row
 
 
 def attention_flops(blocks: Blocks, config: DrafterConfig) -> float:

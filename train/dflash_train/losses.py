@@ -152,11 +152,13 @@ def _scan(slots: Slots, head: Head) -> _Scan:
     """The logits, and all that needs to know which of them are the highest."""
     labels, wanted = slots.labels[:, None], slots.objective.candidates
     logits = head.rounded_logits(slots.hidden)
-    peak = logits.amax(1, keepdim=True)
     if logits.dtype == torch.float32:  # these do not tie, and a CPU's argmax is slow
+        peak = logits.amax(1, keepdim=True)
         correct = logits.gather(1, labels) == peak
     else:
-        correct = logits.argmax(1, keepdim=True) == labels
+        best = logits.argmax(1, keepdim=True)
+        peak = logits.gather(1, best)
+        correct = best == labels
     candidates = top_k(logits, wanted)[1] if wanted else labels[:, :0]
     return _Scan(logits, peak.float(), correct[:, 0], candidates)
 

@@ -38,6 +38,12 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
+def _repeat_last_slot(x: Tensor, slots: int) -> Tensor:
+    """x: [blocks, some slots, heads, head size]."""
+    missing = slots - x.shape[1]
+    return torch.cat([x, x[:, -1:].expand(-1, missing, -1, -1)], 1) if missing else x
+
+
 class SelfAttention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
@@ -51,14 +57,18 @@ class SelfAttention(nn.Module):
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 
     def project(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation]) -> tuple[Tensor, ...]:
-        """The arguments of `Attend`."""
-        key, value = self._keys_and_values(x, rotations[0])
-        query = rotate(self.q_norm(self._heads(self.q_proj(x))), rotations[0]).to(value.dtype)
-        return query, key, value, *self._keys_and_values(context, rotations[1])
+        """The arguments of `Attend`. If `x` has fewer slots than a block, its last stands for the rest."""
+        by_slot, by_token = rotations
+        block_size = by_slot[0].shape[1]
+        own = self.q_norm(self._heads(self.q_proj(x))), *self._keys_and_values(x)
+        query, key, value = (_repeat_last_slot(each, block_size) for each in own)
+        context_key, context_value = self._keys_and_values(context)
+        rotated = rotate(query, by_slot), rotate(key, by_slot), rotate(context_key, by_token)
+        query, key, context_key = (each.to(value.dtype) for each in rotated)
+        return query, key, value, context_key, context_value
 
-    def _keys_and_values(self, x: Tensor, by: Rotation) -> tuple[Tensor, Tensor]:
-        value = self._heads(self.v_proj(x))
-        return rotate(self.k_norm(self._heads(self.k_proj(x))), by).to(value.dtype), value
+    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.k_norm(self._heads(self.k_proj(x))), self._heads(self.v_proj(x))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim))
@@ -76,6 +86,8 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
+    looks_back = 0  # how many earlier slots a slot's projections depend on
+
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.input_layernorm = Norm(config.width, config.norm_eps)
@@ -83,8 +95,13 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(config.width, config.norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation], attend: Attend) -> Tensor:
-        return self.finish(x, attend(*self.project(x, context, rotations)).flatten(-2).contiguous())
+    def forward(
+        self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation], attend: Attend, is_first: bool
+    ) -> Tensor:
+        # The first layer's input is the mask token in all slots but the anchor's, so few need to be projected.
+        distinct = x[:, : 2 + self.looks_back].contiguous() if is_first else x
+        attended = attend(*self.project(distinct, context, rotations))
+        return self.finish(x, attended.flatten(-2).contiguous())
 
     def project(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation]) -> tuple[Tensor, ...]:
         return self.self_attn.project(self.input_layernorm(x), context, rotations)
@@ -149,10 +166,11 @@ class Drafter(nn.Module):
         config = self.config
         context = self.context(states)
         x = embedding(blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, config.mask_token_id))
+        x = x.to(context.dtype)  # the residual stream has the type of the products, as it has in an engine
         rotations = rotation(blocks.slot_positions, config), rotation(blocks.positions, config)
         attend = {span: attention(blocks, span) for span in set(config.spans)}
         for layer, span in zip(self.layers, config.spans, strict=True):
-            x = layer(x, context, rotations, attend[span])
+            x = layer(x, context, rotations, attend[span], layer is self.layers[0])
         return self.output(x)
 
     def output(self, x: Tensor) -> Tensor:

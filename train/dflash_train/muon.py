@@ -28,12 +28,15 @@ Shape = tuple[int, ...]
 class Muon(torch.optim.Optimizer):
     """With several ranks, the matrices must be sharded by rows, as FSDP does it."""
 
-    grad_scale = 1.0  # the gradients count as divided by this, as for torch's fused optimisers
+    grad_scale = torch.ones(())  # the gradients count as divided by this, as for torch's fused optimisers
 
-    def __init__(self, matrices: list[Any], weight_decay: float, group: Group, dtype: torch.dtype) -> None:
+    def __init__(
+        self, matrices: list[Any], weight_decay: float, group: Group, dtype: torch.dtype, *, compiled: bool = False
+    ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
         self._group = group
         self._dtype = dtype
+        self._look_ahead = torch.compile(_look_ahead, dynamic=False) if compiled else _look_ahead
         self._owned = share_out([each.shape for each in matrices], group.size)
 
     @torch.no_grad()
@@ -54,16 +57,12 @@ class Muon(torch.optim.Optimizer):
             rows.add_(update, alpha=-rate)
 
     def _nesterov(self, matrix: Any) -> Tensor:
-        """Update the momentum of this rank's rows. Returns their look-ahead direction, whose size does not matter."""
+        """Update the momentum of this rank's rows. Returns their look-ahead direction."""
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
         momentum = local_shard(state["momentum_buffer"])
-        gradient = local_shard(matrix.grad)
-        gradient_share = (1 - _MOMENTUM) / self.grad_scale
-        momentum.mul_(_MOMENTUM).add_(gradient, alpha=gradient_share)
-        direction = torch.empty_like(momentum, dtype=self._dtype)
-        return torch.add(momentum, gradient, alpha=gradient_share / _MOMENTUM, out=direction)
+        return self._look_ahead(momentum, local_shard(matrix.grad), self.grad_scale, self._dtype)
 
     def _updates_by_owners(self, matrices: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """Each matrix, with the update of this rank's rows of it."""
@@ -84,6 +83,13 @@ class Muon(torch.optim.Optimizer):
 
         returned = _all_to_all(outgoing, [[each.shape for each in owned] for owned in directions], like)
         return [pair for owned, rows in zip(by_owner, returned, strict=True) for pair in zip(owned, rows, strict=True)]
+
+
+def _look_ahead(momentum: Tensor, gradient: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compiled, this is one pass over the two."""
+    scaled = gradient / divisor
+    momentum.lerp_(scaled, 1 - _MOMENTUM)
+    return scaled.lerp_(momentum, _MOMENTUM).to(dtype)
 
 
 def share_out(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:

@@ -16,7 +16,9 @@ def matrix_names(model: nn.Module) -> list[str]:
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype, *, compiled: bool
+    ) -> None:
         self._parameters = dict(model.named_parameters())
         names = matrix_names(model)
         matrices = [self._parameters[name] for name in names]
@@ -24,7 +26,7 @@ class Optimizer:
         groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         self._parts: list[Any] = []
         if settings.optimizer == "muon":
-            self._parts.append(Muon(matrices, settings.weight_decay, group, dtype))
+            self._parts.append(Muon(matrices, settings.weight_decay, group, dtype, compiled=compiled))
         else:
             groups.append({"params": matrices, "weight_decay": settings.weight_decay})
         self._parts.append(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
@@ -33,11 +35,11 @@ class Optimizer:
     def step(self, rate: float, gradient_scale: float) -> None:
         """Step as if the gradients had been multiplied by `gradient_scale`, which would take a pass over them."""
         device = next(iter(self._parameters.values())).device
+        divisor = torch.full((), 1 / gradient_scale, device=device)
         for part in self._parts:
             for group in part.param_groups:
                 group["lr"] = rate
-            divisor = 1 / gradient_scale
-            part.grad_scale = divisor if isinstance(part, Muon) else torch.full((), divisor, device=device)
+            part.grad_scale = divisor
             part.step()
 
     def tensors(self) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ def shard(drafter: Drafter, group: Group, device: torch.device, dtype: torch.dty
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (group.size,))
-    # The states and the residual stream stay in float32.
+    # The states and the rotations stay in float32.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype, cast_forward_inputs=False)
     for layer in drafter.layers:
         fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=save_memory)

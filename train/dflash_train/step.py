@@ -17,6 +17,7 @@ from dflash_train.group import ALONE, Group, local_shard, placed_like, whole
 from dflash_train.kinds import DRAFTERS
 from dflash_train.losses import HeadLoss
 from dflash_train.model import Drafter
+from dflash_train.onednn import faster_products
 from dflash_train.optimizers import Optimizer
 from dflash_train.parallel import communicate_after_backward, compile_parts, shard
 from dflash_train.precision import compute_dtype
@@ -71,7 +72,7 @@ class Trainer:
         self.head = self.drafter.own_head(head)
         if group.size > 1:
             shard(self.drafter, group, device, self.dtype, save_memory=settings.fsdp)
-        self.optimizer = Optimizer(self.drafter, settings, group, self.dtype)
+        self.optimizer = Optimizer(self.drafter, settings, group, self.dtype, compiled=compiled)
         config = self.drafter.config
         self.forward = ForwardPass(
             settings=settings,
@@ -86,8 +87,12 @@ class Trainer:
         self._skipped = 0
 
     def step(self, step: int, rows: list[Row]) -> StepResult:
+        with faster_products(self.device, self.dtype, self.drafter.config.width):
+            return self._step(step, rows)
+
+    def _step(self, step: int, rows: list[Row]) -> StepResult:
         tallies = [self._backward(step, row, is_last=row is rows[-1]) for row in rows]
-        own = {name: sum(each[name] for each in tallies) for name in tallies[0]}
+        own = {name: torch.stack([each[name] for each in tallies]).sum(0) for name in tallies[0]}
         totals = self._totals(own | {"squared_norm": self._squared_norm()})
 
         # The loss is a weighted mean over the whole step, and streak weights are known only now.

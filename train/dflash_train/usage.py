@@ -7,6 +7,8 @@ import time
 
 import torch
 
+from dflash_train.onednn import faster_products
+
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that is part of a GPU's own counts.
 _DATA_SHEETS = {
     "H100 PCIe": 756,
@@ -37,9 +39,14 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         for name, rate in _DATA_SHEETS.items():
             if name in own_name:
                 return rate * 1e12
-    size = 1024 if device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(_seconds_to_square(matrix) for _ in range(3))
+    return measured_flops(device, dtype)
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.rand(size, size, device=device, dtype=dtype)
+    with faster_products(device, dtype, size):
+        return 2 * size**3 / min(_seconds_to_square(matrix) for _ in range(3))
 
 
 def _seconds_to_square(matrix: torch.Tensor) -> float:

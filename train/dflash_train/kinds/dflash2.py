@@ -35,13 +35,14 @@ class Convolutions(nn.Module):
         for tap in range(len(base)):
             earlier = F.pad(x, (0, 0, tap, 0))[:, :slots].unflatten(2, groups)
             result = result + earlier * (base[tap].view(groups) + change[:, :, tap])
-        return result.flatten(2)
+        return result.flatten(2).to(x.dtype)
 
 
 class ConvolvedLayer(Layer):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
         self.attention_conv, self.mlp_conv = Convolutions(config), Convolutions(config)
+        self.looks_back = config.conv_kernel_size - 1
 
     def project(self, x: Tensor, context: Tensor, rotations: tuple[Rotation, Rotation]) -> tuple[Tensor, ...]:
         normed = self.input_layernorm(x)

@@ -57,8 +57,8 @@ class DSpark(Drafter):
         found = through(wide, self.own_head(head), gradient.watch)
         # Zero, and in the weighted sum of the slots its derivative is the columns' gradient.
         carrier = ((columns - columns.detach()) * gradient.total()).sum() / weigh(found.label_probability).sum()
-        projection = self.confidence_head["proj"]
-        confidence = F.linear(inputs, projection.weight.float(), projection.bias.float())[:, 0]
+        weight, bias = (each.float() for each in self.confidence_head.parameters())
+        confidence = F.linear(inputs, weight, bias)[:, 0]
         doubt = F.binary_cross_entropy_with_logits(confidence, found.overlap, reduction="none")
         return replace(found, loss=found.loss + doubt + carrier)
 
