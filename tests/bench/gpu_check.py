@@ -63,8 +63,8 @@ def preparations(wheels: Path | None, site: Path) -> list[Stage]:
 
 def checks(rehearse: bool) -> list[Stage]:
     # The tests mostly wait for the compiler, so several share the GPU. A benchmark has it alone.
-    processes = 0 if rehearse else min(8, os.cpu_count() or 1)
-    tests = ["-m", "pytest", "--verbose", "--durations=10", f"--numprocesses={processes}", "--maxschedchunk=1", *TESTS]
+    sharing = ["--numprocesses=auto", "--maxprocesses=8", "--maxschedchunk=1"]
+    tests = ["-m", "pytest", "--verbose", "--durations=10", *sharing, *TESTS]
     step = ["tests/bench/step.py", "large/8" if rehearse else "large", "--rounds", "1", "--profile"]
     muon = ["tests/bench/step.py", "large/8-muon" if rehearse else "large-muon", "--rounds", "1"]
     extraction = ["tests/bench/extraction.py", "--small"] if rehearse else ["tests/bench/extraction.py"]
