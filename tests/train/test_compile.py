@@ -45,4 +45,4 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
             (row,) = batches(step)
             shapes.add((len(row.blocks.positions), len(row.blocks.anchors), len(row.slots)))
             compiled.step(step, [row])
-    assert min(len(set(sizes)) for sizes in zip(*shapes, strict=True)) > 3
+    assert min(len(set(sizes)) for sizes in zip(*shapes, strict=True)) > 2

@@ -99,7 +99,8 @@ class HeadLoss:
         count = len(labels)
         if not self._most_slots:
             return torch.arange(count, device=labels.device).tensor_split(max(1, math.ceil(count / head.chunk_rows)))
-        size = math.ceil(self._most_slots / math.ceil(self._most_slots / head.chunk_rows))
+        most_rows = head.chunk_rows * 4 // head.weight.itemsize  # as many bytes, since no logit is kept in float32
+        size = math.ceil(self._most_slots / math.ceil(self._most_slots / most_rows))
         numbers = torch.arange(math.ceil(count / size) * size, device=labels.device)
         return numbers.clamp(max=count - 1).split(size)  # copies of a slot fill the last one up
 

@@ -119,7 +119,7 @@ class TrainSettings(Settings):
     tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
     train_vocab: int | None = setting(
         None,
-        f"Train a row against only this many of the head's tokens; 0 is all. {_by_size('train_vocab')}",
+        f"Train a row against a sample of this many of the head's tokens; 0 is all. {_by_size('train_vocab')}",
         "Loss",
         ge=0,
     )
