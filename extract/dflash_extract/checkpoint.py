@@ -15,6 +15,7 @@ import transformers
 from transformers.utils import cached_file
 
 from dflash_extract.fingerprint import fingerprint
+from dflash_extract.hub_kernels import drop_named_kernels, fetching_refused
 from dflash_extract.quantised import dequantised, require_scales_used
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
@@ -45,6 +46,7 @@ class Checkpoint:
         is_causal = own_code or type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         if not is_causal or self.config.is_encoder_decoder:
             raise DFlashError(f"--model {settings.model} is a {self.config.model_type} model; give a causal LM")
+        self._implementations = drop_named_kernels(self.config, settings.model)
         self.text_config = self.config.get_text_config(decoder=True)
         self.vocab_size: int = self.text_config.vocab_size
         self.num_layers: int = self.text_config.num_hidden_layers
@@ -92,7 +94,7 @@ class Checkpoint:
 
     def weight_bytes(self) -> int:
         """On a GPU, from the config alone."""
-        with self._loading(*_WEIGHTS_FAILURE), torch.device("meta"):
+        with self._loading(*_WEIGHTS_FAILURE), fetching_refused(), torch.device("meta"):
             count = transformers.AutoModelForCausalLM.from_config(
                 self.config, trust_remote_code=self._settings.trust_remote_code
             ).num_parameters()
@@ -176,12 +178,14 @@ class Checkpoint:
         if len(devices) > 1:
             memory = {device.index: torch.cuda.mem_get_info(device)[0] for device in devices}
             placement = {"device_map": "balanced", "max_memory": memory}
-        with self._loading(*_WEIGHTS_FAILURE):
+        with self._loading(*_WEIGHTS_FAILURE), fetching_refused():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
                 use_safetensors=True,  # the other format is a pickle
+                use_kernels=False,
                 output_loading_info=True,
+                **self._implementations,
                 **placement,
                 **dequantised(self.quantisation, self._settings.model),
                 **self._source,

@@ -1,0 +1,46 @@
+"""Keeping transformers from fetching kernels from the Hub: they are code that the user did not ask to run.
+
+It has three ways to them. `use_kernels` is on by default in newer releases, a model's config can name one as its
+attention, and a few model classes fetch their own when they are built.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers.integrations import hub_kernels
+
+from dflash_shared.terminal import note
+
+# What torch itself provides. Even `flash_attention_2` comes from the Hub when its package is missing.
+_BUILT_IN = {
+    "attn_implementation": (None, "eager", "sdpa"),
+    "experts_implementation": (None, "eager", "batched_mm", "grouped_mm"),
+}
+
+
+def drop_named_kernels(config: Any, model: str) -> dict[str, None]:
+    """Reset each implementation in `config` that torch lacks. Returns the same as options for `from_pretrained`."""
+    options: dict[str, None] = {}
+    for name, built_in in _BUILT_IN.items():
+        named = [getattr(each, f"_{name}", None) for each in (config, config.get_text_config(decoder=True))]
+        if outside := [each for each in named if each not in built_in]:
+            note(f"{model} names {outside[0]} as its {name}; using torch's own, since no kernel is fetched")
+            setattr(config, f"_{name}", None)
+            options[name] = None
+    return options
+
+
+@contextmanager
+def fetching_refused() -> Iterator[None]:
+    """Within this block, a model class that asks for a kernel gets none, and falls back on torch."""
+
+    def refuse(name: str, **_: Any) -> None:
+        raise ImportError(f"it needs the kernel {name}, and none is fetched from the Hub")
+
+    fetch = getattr(hub_kernels, "get_kernel_hub", None)  # absent without the `kernels` package
+    hub_kernels.get_kernel_hub = refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel_hub = fetch
