@@ -39,7 +39,7 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, tuple[tuple[int, .
 
 def skeleton(manifest: Manifest) -> Iterator[File]:
     """The manifest first, then the description of each split's arrays."""
-    yield layout.NODE, _group({layout.MANIFEST_KEY: manifest.model_dump()})
+    yield layout.NODE, _group({layout.MANIFEST_KEY: manifest.attributes()})
     for split in layout.SPLITS:
         yield from ((f"{group}/{layout.NODE}", _group({})) for group in (split, f"{split}/hidden"))
         for name in split_arrays(manifest, split):

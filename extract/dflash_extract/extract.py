@@ -10,7 +10,7 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.data.sources import data_files
 from dflash_extract.placement import worker_devices
 from dflash_extract.planning import plan_files
-from dflash_extract.request import Request
+from dflash_extract.request import Request, tuning_for
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.shards import ShardMaker
 from dflash_extract.target import Target
@@ -104,4 +104,5 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     placement = checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
     own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
     with enough_memory(_MEMORY_CURE):
-        ShardMaker(Target(checkpoint, part.manifest.layers, own), part, settings.batch_tokens, team.count).fill(shards)
+        target = Target(checkpoint, part.manifest.layers, own, tuning_for(settings))
+        ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)

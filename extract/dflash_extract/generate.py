@@ -19,6 +19,7 @@ from dflash_extract.data.parallel import encode_rows
 from dflash_extract.data.sources import DataFile, data_files
 from dflash_extract.data.tally import tallying
 from dflash_extract.decoding import answer_batch
+from dflash_extract.delta_net import delta_kernel
 from dflash_extract.documents import tallied_rows
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.devices import enough_memory, pick_device
@@ -46,6 +47,9 @@ def generate(settings: GenerateSettings) -> int:
             return done
         with enough_memory("choose another --device or --dtype bfloat16"):
             model = checkpoint.load_model([device])
+        delta = delta_kernel(model, device)
+        if delta and delta.warning:
+            note(delta.warning)
         with enough_memory("repeat with a lower --batch-size"), progress("generate", total, "prompts", done) as advance:
             while window := list(islice(prompts, settings.batch_size * _WINDOW_BATCHES)):
                 answers: dict[int, list[int]] = {}

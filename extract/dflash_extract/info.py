@@ -39,6 +39,7 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
         "codec": manifest.settings["codec"],
         "top_k": manifest.top_k,
         "final_hidden": manifest.final_hidden,
+        "kernels": _kernels(manifests),
         "complete": complete,
         "parts": len(parts),
         "shards": len(manifest.shards()),
@@ -49,3 +50,12 @@ def describe(path: str | os.PathLike[str]) -> dict[str, Any]:
         "id": manifest.id,
         "format_version": manifest.format_version,
     }
+
+
+def _kernels(manifests: list[layout.Manifest]) -> dict[str, str] | None:
+    """Those of all parts. None for a store from before they were recorded."""
+    found: dict[str, list[str]] = {}
+    for manifest in manifests:
+        for name, kernel in manifest.kernels.items():
+            found.setdefault(name, []).append(kernel)
+    return {name: " and ".join(dict.fromkeys(kernels)) for name, kernels in found.items()} or None

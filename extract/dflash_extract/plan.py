@@ -59,7 +59,21 @@ def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_
     return SplitPlan(members, np.array(starts, np.int64), shard + 1 if starts else 0)
 
 
-def batches(lengths: Sequence[int], batch_tokens: int, boundary: int | None = None) -> Iterator[list[int]]:
+def packed_batches(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
+    """Put each document, longest first, in the first batch that has room. All but the last end up nearly full."""
+    batches: list[list[int]] = []
+    room: list[int] = []
+    for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
+        chosen = next((number for number, left in enumerate(room) if lengths[index] <= left), len(room))
+        if chosen == len(room):
+            batches.append([])
+            room.append(batch_tokens)
+        batches[chosen].append(index)
+        room[chosen] -= lengths[index]
+    return batches
+
+
+def padded_batches(lengths: Sequence[int], batch_tokens: int, boundary: int | None = None) -> Iterator[list[int]]:
     """Group documents of like length, longest first so that a lack of memory shows at once.
 
     None that is within `boundary` is padded beyond it.

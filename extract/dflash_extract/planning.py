@@ -153,6 +153,7 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
         template_date=request.checkpoint.template_date,
         settings={name: value for name, value in settings.binding().items() if value is not None},
         versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
+        kernels=request.target.kernels,
     ).identified()
 
 
@@ -161,9 +162,7 @@ def _shared_tables(request: Request, plan: Plan, manifest: Manifest) -> dict[str
     documents = plan.documents("train" if plan.splits["train"].shards else "val")
     sample = documents[sample_documents(len(documents))]
     kept = JOINT_SAMPLE_TOKENS // len(sample) if manifest.joint_components else 0
-    states = (
-        target.run([torch.tensor(plan.corpus.read(each)[0])], [manifest.name_of(each)])[0].hidden for each in sample
-    )
+    states = (target.run(torch.tensor(plan.corpus.read(each)[0]), manifest.name_of(each)).hidden for each in sample)
     found = measure_states(states, kept)
     weights = {
         "embedding": target.embedding.weight,

@@ -10,16 +10,21 @@ from dflash_extract.like import layers_like
 from dflash_extract.placement import worker_devices
 from dflash_extract.plan import anchor_layers
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target import Target
+from dflash_extract.target import Target, Tuning
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.location import Location
 from dflash_shared.store.locking import is_empty
 from dflash_shared.store.part import Part
+from dflash_shared.terminal import note
 
 _OWN_TO_A_FILE = ("columns", "roles", "encoding")
 _OWN_TO_A_PART = ("max_length", "val_fraction", "chat_template_kwargs", *_OWN_TO_A_FILE)
+
+
+def tuning_for(settings: ExtractSettings) -> Tuning:
+    return Tuning(pack=settings.pack, compile=settings.compile)
 
 
 class Request:
@@ -51,7 +56,14 @@ class Request:
     @cached_property
     def target(self) -> Target:
         """Loaded on first use, after every check that needs no weights."""
-        return Target(self.checkpoint, self.layers, self.devices[0])
+        target = Target(self.checkpoint, self.layers, self.devices[0], tuning_for(self.settings))
+        for remark in target.remarks:
+            note(remark)
+        begun_with = self.begun.kernels if self.begun else {}
+        for name, kernel in begun_with.items():
+            if target.kernels.get(name) != kernel:
+                note(f"{self.part} records {name} as {kernel}; going on with {target.kernels.get(name)}")
+        return target
 
     @property
     def joint_components(self) -> int:

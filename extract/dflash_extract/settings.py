@@ -120,6 +120,10 @@ class ExtractSettings(TargetSettings):
     batch_tokens: int | None = setting(
         None, "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.", "Compute", free=True, ge=1
     )
+    pack: bool = setting(True, "Run a batch's documents in one row, if the target allows it.", "Compute", free=True)
+    compile: bool | None = setting(
+        None, "Use `torch.compile` on packed rows. Default: for a target on one GPU.", "Compute", free=True
+    )
 
 
 class VerifySettings(Settings):

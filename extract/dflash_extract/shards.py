@@ -8,15 +8,20 @@ import torch
 from torch import Tensor
 
 from dflash_extract.arrays import shard_file
-from dflash_extract.plan import batches
-from dflash_extract.target import Target
-from dflash_extract.teacher import top_k_teacher
+from dflash_extract.collecting import Collector, Rows
+from dflash_extract.compiling import compiled
+from dflash_extract.plan import packed_batches, padded_batches
+from dflash_extract.target import Target, require_finite
+from dflash_extract.teacher import TopKTeacher
 from dflash_extract.writer import in_background, write_shard
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import layout
+from dflash_shared.store import codecs, layout
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
+
+_ROW_LENGTHS = 64  # a packed row is padded to one of this many lengths, and most to the longest
+_IS_FINITE = "is_finite"  # collected like an array, so that checking it makes no device wait
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,26 @@ class PlannedDocument:
     loss_mask: Tensor
 
 
+@dataclass(frozen=True)
+class ComputedShard:
+    documents: list[PlannedDocument]
+    collector: Collector
+
+
+def default_batch_tokens(device_type: str) -> int:
+    return 16384 if device_type == "cuda" else 2048
+
+
 class ShardMaker:
+    """Its own thread only queues work on the device. Other threads wait for the results, and write them."""
+
     def __init__(self, target: Target, part: Part, batch_tokens: int | None, advance: Callable[[int], object]) -> None:
         self._target = target
         self._part = part
-        self._batch_tokens = batch_tokens or (16384 if target.device.type == "cuda" else 2048)
+        self._batch_tokens = batch_tokens or default_batch_tokens(target.device.type)
         self._advance = advance
+        self._teacher = TopKTeacher(target.head, part.manifest.top_k, is_compiled=target.is_compiled)
+        self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}
 
     def fill(self, shards: Sequence[layout.Shard]) -> None:
         """Each shard is compressed and written while the next is computed."""
@@ -40,44 +59,40 @@ class ShardMaker:
             for split, shard in shards:
                 submit(self._write, split, shard, self.compute(split, shard))
 
-    def compute(self, split: str, shard: int) -> dict[str, Tensor]:
+    def compute(self, split: str, shard: int) -> ComputedShard:
+        """Returns once the last batch is queued on the device."""
         todo = self._planned(split, shard)
-        total = sum(len(each.tokens) for each in todo)
-        arrays: dict[str, Tensor] = {}
-
-        def keep(results: list[tuple[str, Tensor, Tensor]]) -> None:
-            for name, rows, values in results:
-                if name not in arrays:
-                    arrays[name] = torch.zeros(total, values.shape[1], dtype=values.dtype)
-                arrays[name][rows] = values.cpu()
-
+        collector = Collector(sum(len(each.tokens) for each in todo))
         queue = self._batched(todo)
-        with in_background(1) as submit:  # a batch is put in its place while the next is computed
-            while queue:
-                try:
-                    results = list(self._batch_arrays(queue[0], split))
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    self._halve(queue[0])
-                    queue = self._batched([each for members in queue for each in members])
-                    continue
-                submit(keep, results)
-                self._advance(sum(len(each.tokens) for each in queue.popleft()))
-        return arrays
+        while queue:
+            try:
+                collector.add(list(self._batch_arrays(queue[0], split)))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._halve(queue[0])
+                queue = self._batched([each for members in queue for each in members])
+                continue
+            self._advance(sum(len(each.tokens) for each in queue.popleft()))
+        return ComputedShard(todo, collector)
 
     def _batched(self, todo: list[PlannedDocument]) -> deque[list[PlannedDocument]]:
-        groups = batches([len(each.tokens) for each in todo], self._batch_tokens, self._target.rope_switch)
+        lengths = [len(each.tokens) for each in todo]
+        if self._target.is_packed:
+            groups = packed_batches(lengths, self._batch_tokens)
+        else:
+            groups = list(padded_batches(lengths, self._batch_tokens, self._target.rope_switch))
         return deque([todo[index] for index in group] for group in groups)
 
     def _halve(self, members: list[PlannedDocument]) -> None:
-        longest = len(members[0].tokens)
+        lengths = [len(each.tokens) for each in members]
         if len(members) == 1:
             raise DFlashError(
-                f"{members[0].name} ({longest:,} tokens) alone runs the device out of memory; "
+                f"{members[0].name} ({lengths[0]:,} tokens) alone runs the device out of memory; "
                 "raise --gpus-per-worker, or extract a new store with a lower --max-length"
             ) from None
-        self._batch_tokens = len(members) * longest // 2
+        tried = sum(lengths) if self._target.is_packed else len(members) * max(lengths)
+        self._batch_tokens = tried // 2
         note(f"out of memory; going on with --batch-tokens {self._batch_tokens}")
 
     def _planned(self, split: str, shard: int) -> list[PlannedDocument]:
@@ -89,25 +104,41 @@ class ShardMaker:
             for entry, *pair in zip(entries, *(flat[name].split(lengths) for name in layout.PLANNED), strict=True)
         ]
 
-    def _batch_arrays(self, members: list[PlannedDocument], split: str) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each array's name, the rows of the shard to set, and their values."""
+    @torch.inference_mode()
+    def _batch_arrays(self, members: list[PlannedDocument], split: str) -> Iterator[Rows]:
         manifest = self._part.manifest
-        outputs = self._target.run([each.tokens for each in members], [each.name for each in members])
+        multiple = max(1, self._batch_tokens // _ROW_LENGTHS)
+        states = self._target.forward([each.tokens for each in members], multiple)
         rows = torch.cat([each.offset + torch.arange(len(each.tokens)) for each in members])
-        encoded = self._part.codec(split, manifest.layers).encode(torch.cat([each.hidden for each in outputs]))
+        yield Rows(_IS_FINITE, rows, states.is_finite())
+        encoded = self._encode(states.hidden, split)
         for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
-            yield name, rows, values.contiguous()  # here, where running out of memory is caught
+            yield Rows(name, rows, values)
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.
-        taught = torch.cat([torch.cat([each.loss_mask[1:], torch.tensor([False])]) for each in members])
-        final = torch.cat([each.final for each in outputs])[taught]
+        is_taught = torch.cat([torch.cat([each.loss_mask[1:], torch.tensor([False])]) for each in members])
+        taught = is_taught.nonzero()[:, 0]
+        final = states.final[taught.to(states.final.device, non_blocking=True)]
         if manifest.top_k:
-            ids, logprobs = top_k_teacher(final, self._target.head, manifest.top_k)
-            yield "teacher_ids", rows[taught], ids
-            yield "teacher_logprobs", rows[taught], logprobs
+            ids, logprobs = self._teacher(final)
+            yield Rows("teacher_ids", rows[taught], ids)
+            yield Rows("teacher_logprobs", rows[taught], logprobs)
         if manifest.final_hidden:
-            yield "final_hidden", rows[taught], final.bfloat16()
+            yield Rows("final_hidden", rows[taught], final.bfloat16())
 
-    def _write(self, split: str, shard: int, arrays: dict[str, Tensor]) -> None:
-        manifest = self._part.manifest
+    def _encode(self, hidden: Tensor, split: str) -> list[Tensor]:
+        codec = self._part.codec(split, self._part.manifest.layers)
+        # The exact codec has nothing to fuse, and the joint one's search is a loop of matrix products.
+        if not self._target.is_compiled or not isinstance(codec, codecs.Rotated):
+            return codec.encode(hidden)
+        if split not in self._compiled_encoders:
+            codec.encode(hidden[:1])  # moves its tables to the device, which would else cost a second compilation
+            self._compiled_encoders[split] = compiled(codec.encode, varying=0)
+        return self._compiled_encoders[split](hidden.bfloat16())  # the compiler would skip this rounding
+
+    def _write(self, split: str, shard: int, computed: ComputedShard) -> None:
+        manifest, arrays = self._part.manifest, computed.collector.arrays()
+        is_finite = arrays.pop(_IS_FINITE)
+        for each in computed.documents:
+            require_finite(is_finite[each.offset : each.offset + len(each.tokens)], each.name)
         files = (shard_file(manifest, split, name, shard, layout.to_stored(rows)) for name, rows in arrays.items())
         write_shard(self._part.location, manifest.id, (split, shard), files)

@@ -1,8 +1,8 @@
 """The loaded target: anchor-layer states and the teacher for a batch of documents.
 
 Hooks take just the wanted layers and the head's input, so neither all layers' states nor a batch's
-full logits are ever held. Each document has its own right-padded row: packing several into one leaks
-between them through recurrent layers.
+full logits are ever held. A batch is one packed row where `packing` can keep its documents apart, and
+else a right-padded row for each document.
 """
 
 from collections.abc import Sequence
@@ -15,23 +15,42 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from dflash_extract import packing
 from dflash_extract.checkpoint import Checkpoint
+from dflash_extract.compiling import compile_layers
+from dflash_extract.delta_net import delta_kernel
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.layout import TargetInfo
 
+_PROBE = [torch.tensor([5, 6, 7, 8]), torch.tensor([5, 9, 10, 11])]  # two documents that begin alike
+_PROBE_SLACK = 0.15  # of a state's length: above what rounding to 8 or 16 bits does
+
 
 @dataclass(frozen=True)
 class States:
-    """One document's outputs, in the target's dtype and on its device."""
+    """The outputs for one or more documents, end to end, in the target's dtype and on its device."""
 
     hidden: Tensor  # [tokens, layers, width]
     final: Tensor  # [tokens, width], the head's input
 
+    def is_finite(self) -> Tensor:
+        """For each token. A sum is finite only if all its terms are, and takes one pass."""
+        final_sums = self.final.sum(1, dtype=torch.float32).to(self.hidden.device)
+        return (self.hidden.sum((1, 2), dtype=torch.float32) + final_sums).isfinite()
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Faster ways to the same states. Each is taken only where the target and the device allow it."""
+
+    pack: bool = True
+    compile: bool | None = None  # None: on one GPU
+
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, layers: list[int], device_names: Sequence[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, layers: list[int], device_names: Sequence[str], tuning: Tuning) -> None:
         devices = [pick_device(name) for name in device_names]
         if devices[0].type == "cuda":
             torch.cuda.set_device(devices[0])  # Triton kernels run on the current device
@@ -39,29 +58,42 @@ class Target:
         self._model = checkpoint.load_model(devices)
         self.device = devices[0]
         self.rope_switch = checkpoint.rope_switch
+        self.is_packed = self.is_compiled = False
+        self.kernels: dict[str, str] = {}  # what computes the states, for the manifest
+        self.remarks: list[str] = []  # for the user, from whichever worker reports
         blocks = self._decoder_layers()
         self._tapped = [blocks[layer] for layer in layers]
         self._head_module = self._model.get_output_embeddings()
         self.embedding = self._measure_embedding()
         self.head = self._measure_head()
-        one, other = (each.final[0].float() for each in self._forward(torch.tensor([[5, 6, 7, 8], [5, 9, 10, 11]])))
+        plain = self.forward(_PROBE).final.float()
+        one, other = plain[0], plain[len(_PROBE[0])]
         if (one - other).norm() > 0.05 * one.norm():
             raise self._unfit("its states depend on later tokens")
+        self._tune(tuning, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
+        if self.is_packed:
+            self._require_same_as(plain)
 
-    def run(self, documents: Sequence[Tensor], names: Sequence[str]) -> list[States]:
-        """documents: each `[tokens]`. names: what to call each in an error."""
-        outputs = self._forward(documents)
-        for name, states in zip(names, outputs, strict=True):
-            if not (states.hidden.isfinite().all() and states.final.isfinite().all()):
-                raise DFlashError(
-                    f"the target's states for {name} are not finite; "
-                    "extract a new store with --dtype bfloat16 or float32"
-                )
-        return outputs
+    def run(self, document: Tensor, name: str) -> States:
+        """document: [tokens]. name: what to call it in an error."""
+        states = self.forward([document])
+        require_finite(states.is_finite(), name)
+        return states
 
     @torch.inference_mode()
-    def _forward(self, documents: Sequence[Tensor] | Tensor) -> list[States]:
-        tokens = pad_sequence(list(documents), batch_first=True).to(self.device, torch.long)
+    def forward(self, documents: Sequence[Tensor], multiple: int = 1) -> States:
+        """documents: each `[tokens]`. A packed row is padded to a multiple of `multiple`."""
+        if self.is_packed:
+            hidden, final = self._tap(packing.pack(documents, multiple).model_inputs(self.device))
+            count = sum(map(len, documents))
+            return States(hidden[0, :count], final[0, :count])
+        # No mask: padding comes after every real token, and without one attention takes its fastest kernel.
+        tokens = pad_sequence(list(documents), batch_first=True).long()
+        hidden, final = self._tap({"input_ids": tokens.to(self.device, non_blocking=True)})
+        return States(_without_padding(hidden, documents), _without_padding(final, documents))
+
+    def _tap(self, model_inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The anchor layers' outputs `[rows, length, layers, width]`, and the head's input `[rows, length, width]`."""
         seen: dict[int | str, Tensor] = {}
 
         def keep_output(slot: int, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -76,13 +108,39 @@ class Target:
             for slot, layer in enumerate(self._tapped):
                 hooks.enter_context(layer.register_forward_hook(partial(keep_output, slot)))
             hooks.enter_context(self._head_module.register_forward_pre_hook(keep_head_input))
-            # No mask: padding comes after every real token, and without one attention takes its fastest kernel.
-            self._model(input_ids=tokens, use_cache=False)
-        shape = (*tokens.shape, self.embedding.weight.shape[1])
+            self._model(**model_inputs, use_cache=False)
+        shape = (*model_inputs["input_ids"].shape, self.embedding.weight.shape[1])
         if len(seen) <= len(self._tapped) or any(each.shape != shape for each in seen.values()):
             raise self._unfit("its layers do not give one state of the embedding's width for each token")
-        hidden = torch.stack([seen[slot] for slot in range(len(self._tapped))], dim=2)
-        return [States(hidden[row, : len(each)], seen["final"][row, : len(each)]) for row, each in enumerate(documents)]
+        return torch.stack([seen[slot] for slot in range(len(self._tapped))], dim=2), seen["final"]
+
+    def _tune(self, tuning: Tuning, *, on_one_gpu: bool) -> None:
+        delta = delta_kernel(self._model, self.device)
+        wants_compiling = on_one_gpu if tuning.compile is None else tuning.compile
+        self.is_packed = tuning.pack and not self.rope_switch and packing.can_pack(self._model)
+        self.is_compiled = self.is_packed and wants_compiling
+        if self.is_packed:
+            packing.take_packed_rows(self._model, use_fla=delta is not None and delta.is_fla)
+        if self.is_compiled:
+            compile_layers(self._decoder_layers())
+        elif wants_compiling:
+            self.remarks.append("the target runs in padded rows and is not compiled, since only packed rows are")
+        self.kernels["rows"] = "packed" if self.is_packed else "padded"
+        self.kernels["layers"] = "compiled" if self.is_compiled else "eager"
+        if delta:
+            self.kernels["gated_delta_rule"] = delta.name
+        if delta and delta.warning:
+            self.remarks.append(delta.warning)
+
+    def _require_same_as(self, plain: Tensor) -> None:
+        """A release of transformers, or a kernel, that mixes documents would otherwise spoil a store unseen."""
+        # The compiler tunes its kernels for the first length that it sees.
+        tuned = self.forward(_PROBE, multiple=4096 if self.device.type == "cuda" else 1).final.float()
+        errors = (tuned - plain).norm(dim=1) / plain.norm(dim=1)
+        if errors[len(_PROBE[0]) :].mean() > _PROBE_SLACK:  # states that are not finite are caught by their document
+            raise DFlashError(
+                f"{self._checkpoint.name} gives other states in a packed row than alone; repeat with --no-pack"
+            )
 
     def info(self) -> TargetInfo:
         checkpoint, config = self._checkpoint, self._checkpoint.text_config
@@ -141,3 +199,14 @@ class Target:
 
     def _unfit(self, why: str) -> DFlashError:
         return DFlashError(f"{self._checkpoint.name} cannot have a DFlash drafter, because {why}; give another --model")
+
+
+def require_finite(is_finite: Tensor, name: str) -> None:
+    if not is_finite.all():
+        raise DFlashError(
+            f"the target's states for {name} are not finite; extract a new store with --dtype bfloat16 or float32"
+        )
+
+
+def _without_padding(rows: Tensor, documents: Sequence[Tensor]) -> Tensor:
+    return torch.cat([row[: len(document)] for row, document in zip(rows, documents, strict=True)])

@@ -10,7 +10,7 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import bad_files, bad_shards, whole_record
 from dflash_extract.placement import worker_devices
 from dflash_extract.settings import ModelSettings, VerifySettings
-from dflash_extract.target import States, Target
+from dflash_extract.target import States, Target, Tuning
 from dflash_shared.devices import enough_memory
 from dflash_shared.store import layout, records
 from dflash_shared.store.location import Location
@@ -56,7 +56,8 @@ def _target(store: Store, settings: VerifySettings) -> Target:
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
     checkpoint = Checkpoint(model, store.manifest.settings["dtype"])
     checkpoint.require_target_of(store.manifest, store.path)
-    return Target(checkpoint, store.layers, worker_devices(settings.device, checkpoint.weight_bytes)[0])
+    devices = worker_devices(settings.device, checkpoint.weight_bytes)[0]
+    return Target(checkpoint, store.layers, devices, Tuning(pack=False, compile=False))  # transformers' own layers
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[dict[str, Any]]:
@@ -66,7 +67,7 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Targe
             store.read(split, index, store.layers, store.manifest.teacher_arrays()),
             part.manifest.name_of(entry),
         )
-        (fresh,) = target.run([document.tokens], [name])
+        fresh = target.run(document.tokens, name)
         if wrong := list(_differences(document, fresh, target, store.layers)):
             shard = int(entry["start"]) // part.manifest.shard_rows
             yield {

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from store import random_rows, seconds
 
-from dflash_extract.plan import anchor_layers, batches
+from dflash_extract.plan import anchor_layers, padded_batches
 from dflash_extract.shards import ShardMaker
 from dflash_shared.devices import pick_device
 from helpers import REAL_MODEL, extract, read_lines, write_rows
@@ -37,7 +37,7 @@ def random_target(folder, device):
 def measure(name, data, device, scratch):
     rows, on_gpu = read_lines(data), device.type == "cuda"
     lengths, batch_tokens = [len(row["input_ids"]) for row in rows], 16384 if on_gpu else 2048
-    groups = list(batches(lengths, batch_tokens))
+    groups = list(padded_batches(lengths, batch_tokens))
     flags = {"model": name, "device": device, "workers": 1, "batch_tokens": batch_tokens}
     extract("run", data=write_rows(scratch / "one.jsonl", rows[:1]), store=scratch / "warm", **flags)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto" if on_gpu else torch.float32).to(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_extract.plan import anchor_layers, batches, held_out, place
+from dflash_extract.plan import anchor_layers, held_out, padded_batches, place
 from dflash_extract.statistics import measure_states
 
 
@@ -33,7 +33,7 @@ def test_documents_lie_whole_in_one_shard_and_never_overlap(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_batches_cover_every_document_with_little_padding(seed):
     lengths = np.random.default_rng(seed).integers(1, 300, size=80)
-    groups = list(batches(lengths.tolist(), 256))
+    groups = list(padded_batches(lengths.tolist(), 256))
     assert sorted(index for group in groups for index in group) == list(range(80))
     for group in groups:
         padded = len(group) * lengths[group].max()

@@ -64,15 +64,15 @@ def test_nobody_waits_for_ever_on_a_silent_node(rank, monkeypatch):
 
 
 def test_running_out_of_memory_halves_the_batch_and_goes_on(store, store_flags, tmp_path, monkeypatch):
-    run, room, refused = Target.run, 70, []
+    run, room, refused = Target.forward, 70, []
 
-    def small_device(self, documents, names):
-        if len(documents) * len(documents[0]) > room:
+    def small_device(self, documents, multiple=1):
+        if sum(map(len, documents)) > room:
             refused.append(len(documents))
             raise torch.OutOfMemoryError
-        return run(self, documents, names)
+        return run(self, documents, multiple)
 
-    monkeypatch.setattr(Target, "run", small_device)
+    monkeypatch.setattr(Target, "forward", small_device)
     extract("run", store=tmp_path / "s", **store_flags)
     assert 1 <= len(refused) <= 2  # the smaller size is kept
     for got, expected in zip(open_store(tmp_path / "s").documents(), store.documents(), strict=True):

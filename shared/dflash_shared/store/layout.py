@@ -98,6 +98,11 @@ class Manifest(BaseModel):
     template_date: str | None = None  # the day that the template printed, if it prints one
     settings: dict[str, Any]
     versions: dict[str, str]
+    kernels: dict[str, str] = {}  # what computed the states
+
+    def attributes(self) -> dict[str, Any]:
+        """As it is stored. One from before `kernels` was recorded must give the same bytes again, to be repaired."""
+        return self.model_dump(exclude=None if self.kernels else {"kernels"})
 
     def identified(self) -> Self:
         """With its id, which leaves out the states: their rounding differs between devices."""

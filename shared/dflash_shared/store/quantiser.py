@@ -37,6 +37,8 @@ class Quantiser:
         self._tables["by_byte"] = levels
 
     def encode(self, vectors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # few temporaries are left, and a loop would be compiled for each length
+            return self._encode(vectors)
         rows = (_GPU_VALUES if vectors.is_cuda else _CACHED_VALUES) // math.prod(vectors.shape[1:])
         return torch.cat([self._encode(each) for each in vectors.split(max(rows, 1))])
 

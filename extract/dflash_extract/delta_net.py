@@ -1,0 +1,144 @@
+"""Gated DeltaNet layers: which kernel runs them, and Qwen3.5's over a packed row.
+
+A layer carries one token to later ones in two ways: a short convolution, and the delta rule's recurrent state.
+Both must start afresh at each document. transformers' own layer can do that only with two compiled packages, and in
+some releases it ignores the boundaries without a word.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import pairwise
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash_shared.errors import reason
+
+_FLA_RULES = "fla.ops.gated_delta_rule"
+_FLA_DEVICES = ("cuda",)
+_PACKED_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+
+
+@dataclass(frozen=True)
+class DeltaKernel:
+    name: str  # for the manifest
+    warning: str | None = None
+
+    @property
+    def is_fla(self) -> bool:
+        return self.warning is None
+
+
+def delta_kernel(model: nn.Module, device: torch.device) -> DeltaKernel | None:
+    """None if the model has no such layers. transformers' own layers choose by the same test, and say nothing."""
+    if not any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules()):
+        return None
+    slow = "the target's Gated DeltaNet layers run as a slow Python loop, because flash-linear-attention"
+    if device.type not in _FLA_DEVICES:
+        return DeltaKernel("torch", f"{slow} needs an NVIDIA or AMD GPU")
+    try:
+        import_module(_FLA_RULES)
+    except Exception as error:  # a Triton that does not fit raises all kinds
+        cure = "install it with `pip install 'dflash-offline[fla]'`"
+        return DeltaKernel("torch", f"warning: {slow} cannot be imported ({reason(error)}); {cure}")
+    return DeltaKernel(f"flash-linear-attention {import_module('fla').__version__}")
+
+
+def take_packed_rows(model: nn.Module, use_fla: bool) -> None:
+    layers: list[Any] = [module for module in model.modules() if type(module).__name__ in _PACKED_CLASSES]
+    for layer in layers:
+        layer.use_fla = use_fla
+        layer.forward = MethodType(_packed_forward, layer)
+
+
+def _packed_forward(
+    layer: Any,
+    hidden_states: Tensor,
+    *,
+    document_positions: Tensor,
+    host_bounds: Tensor,
+    device_bounds: Tensor,
+    **_: Any,
+) -> Tensor:
+    """hidden_states: [1, length, width]."""
+    sizes = [layer.key_dim, layer.key_dim, layer.value_dim]
+    projected = layer.in_proj_qkv(hidden_states).split(sizes, dim=-1)
+    filters = layer.conv1d.weight[:, 0].split(sizes)
+    # One at a time, so that each comes out contiguous, as the delta rule's kernel wants it.
+    query = _convolved(projected[0], filters[0], document_positions).unflatten(-1, (-1, layer.head_k_dim))
+    key = _convolved(projected[1], filters[1], document_positions).unflatten(-1, (-1, layer.head_k_dim))
+    value = _convolved(projected[2], filters[2], document_positions).unflatten(-1, (-1, layer.head_v_dim))
+
+    step = F.softplus(layer.in_proj_a(hidden_states).float() + layer.dt_bias)
+    log_decay = -step * layer.A_log.float().exp()
+    write_strength = layer.in_proj_b(hidden_states).sigmoid()
+    mixed = delta_rule(
+        _unit(query), _unit(key), value, log_decay, write_strength, host_bounds, device_bounds, layer.use_fla
+    )
+
+    gate = layer.in_proj_z(hidden_states).view_as(mixed)
+    return layer.out_proj(layer.norm(mixed, gate).flatten(2))
+
+
+def _convolved(inputs: Tensor, filters: Tensor, positions: Tensor) -> Tensor:
+    """A causal convolution of each channel that stops at its document's start, and then SiLU.
+
+    inputs: [1, length, channels]. filters: [channels, taps], the last tap for the token itself.
+    """
+    length, taps = inputs.shape[1], filters.shape[1]
+    filters = filters.T.float()
+    padded = F.pad(inputs, (0, 0, taps - 1, 0))
+    total = inputs * filters[-1]
+    for back in range(1, taps):
+        tap = taps - 1 - back
+        earlier = torch.where(positions[..., None] >= back, padded[:, tap : tap + length], 0)
+        total = total.addcmul(earlier, filters[tap])
+    return F.silu(total).to(inputs.dtype)
+
+
+def _unit(heads: Tensor) -> Tensor:
+    """Each scaled to length 1. The kernel could do it, but here the compiler fuses it with the convolution."""
+    squares = heads.float().square().sum(-1, keepdim=True)
+    return (heads * torch.rsqrt(squares + 1e-6)).to(heads.dtype)
+
+
+# An operator, so that `torch.compile` calls it as it is.
+@torch.library.custom_op("dflash::delta_rule", mutates_args=())
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    write_strength: Tensor,
+    host_bounds: Tensor,
+    device_bounds: Tensor,
+    use_fla: bool,
+) -> Tensor:
+    """The gated delta rule within each document. query, key, value: [1, length, heads, size]."""
+    if use_fla:
+        output, _ = import_module(_FLA_RULES).chunk_gated_delta_rule(
+            query,
+            key,
+            value,
+            g=log_decay,
+            beta=write_strength,
+            cu_seqlens=device_bounds,
+            cu_seqlens_cpu=host_bounds.cpu(),
+        )
+        return output.contiguous()
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    query, key = (each.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for each in (query, key))
+    output = _empty_output(query, key, value)
+    for start, end in pairwise(host_bounds.tolist()):
+        *own, g, beta = (each[:, start:end] for each in (query, key, value, log_decay, write_strength))
+        output[:, start:end], _ = torch_chunk_gated_delta_rule(*own, g=g, beta=beta)
+    return output
+
+
+@delta_rule.register_fake
+def _empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return value.new_empty(value.shape)
