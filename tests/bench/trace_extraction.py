@@ -1,0 +1,251 @@
+"""The time of one shard of the recipe's job on an H100, calculated with no GPU. docs/results.md reports it.
+
+    python tests/bench/trace_extraction.py [--no-compile] [--without-fla] [--codec NAME] [--shards N]
+
+The extraction code runs on fake tensors of Qwen3.6-27B's shapes, and roofline.py prices each kernel. Eight layers
+stand for the 64. Attention and flash-linear-attention are priced by formula. The host is taken to keep up.
+With 9ab8245 on PYTHONPATH and --no-compile, it traces that release.
+"""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from roofline import BFLOAT16_RATE, Kernel, Meter, calling_files, compiling_to_kernels, size
+
+from dflash_extract import shards, target
+from dflash_extract.fitting import fit_codec
+from dflash_shared.store import codecs, quantiser
+from dflash_shared.store.head import Head
+
+WIDTH, VOCAB, DEPTH, TRACED_DEPTH, ANCHORS = 5120, 248_320, 64, 8, [0, 1, 2, 3, 4]
+HEADS, HEAD_SIZE = 24, 256
+KEY_HEADS, VALUE_HEADS, DELTA_SIZE, CHUNK = 16, 48, 128, 64  # of Gated DeltaNet
+SHARD_TOKENS, BATCH_TOKENS, SUPERVISED = 65_536, 16_384, 0.6
+HOST_RATE = 25e9  # bytes a second from the GPU to the host
+IS_RELEASED = not hasattr(target, "Tuning")
+PYTHON_LOOP = qwen.torch_chunk_gated_delta_rule
+
+
+def recipe_config(depth):
+    return transformers.Qwen3_5TextConfig(
+        vocab_size=VOCAB,
+        hidden_size=WIDTH,
+        intermediate_size=17_408,
+        num_hidden_layers=depth,
+        num_attention_heads=HEADS,
+        num_key_value_heads=4,
+        head_dim=HEAD_SIZE,
+        linear_num_key_heads=KEY_HEADS,
+        linear_num_value_heads=VALUE_HEADS,
+        linear_key_head_dim=DELTA_SIZE,
+        linear_value_head_dim=DELTA_SIZE,
+    )
+
+
+def recipe_lengths(count):
+    """For each shard, its documents' lengths: log-normal, about 1,800 tokens on average, and at most 8,192."""
+    generator, filled = np.random.default_rng(0), [[]]
+    while len(filled) <= count:
+        length = int(np.clip(generator.lognormal(7.2, 0.8), 16, 8192))
+        if sum(filled[-1]) + length > SHARD_TOKENS:
+            filled.append([])
+        filled[-1].append(length)
+    return filled[:count]
+
+
+def attention_kernel(lengths):
+    """Two causal products for each row."""
+    return Kernel("attention", sum(2 * HEADS * HEAD_SIZE * length**2 for length in lengths), 0)
+
+
+def fla_kernel(tokens):
+    """What `chunk_gated_delta_rule` of flash-linear-attention 0.6 moves besides one pass over its arguments."""
+    keys, values = 2 * KEY_HEADS * DELTA_SIZE, 2 * VALUE_HEADS * DELTA_SIZE  # bytes a token, as are the rest
+    reread = 3 * keys + (4 * keys if IS_RELEASED else 0)  # k, by three more kernels; and q and k, if it normalises them
+    triangle = 3 * 2 * VALUE_HEADS * CHUNK  # written, then read twice
+    corrections = 3 * 2 * values  # w, u and the new values are each written and read
+    states = 2 * values * DELTA_SIZE // CHUNK  # one for each chunk, written and read
+    return Kernel("gated delta rule", 0, tokens * (reread + triangle + corrections + states))
+
+
+class Answers(TorchDispatchMode):
+    """Fake tensors have no values. This stands in where the code asks for one."""
+
+    answer = False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default):
+            return self.answer if isinstance(args[0], FakeTensor) else operator(*args)
+        if operator is torch.ops.aten.index.Tensor and getattr(args[1][0], "dtype", None) == torch.bool:
+            args = args[0], [torch.from_numpy(np.flatnonzero(args[1][0].tolist()))]
+        if operator.namespace != "aten" or not operator.has_kernel_for_dispatch_key(
+            torch._C.DispatchKey.CompositeImplicitAutograd
+        ):
+            return operator(*args, **(kwargs or {}))
+        with self:  # in inference mode, `linear` and its like arrive whole, and the meter knows only their parts
+            return operator.decompose(*args, **(kwargs or {}))
+
+
+class Trace:
+    def __init__(self, with_fla):
+        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
+        self.seconds = Counter()
+        self.shapes = []  # of each batch's tokens
+        self.rows = []  # the lengths that the present batch's layers mix apart
+        self._with_fla = with_fla
+        self._in_layer = False
+
+    def record(self, kernel):
+        if self._in_layer:
+            part = "layers: products" if kernel.name in ("mm", "addmm") else "layers: norms, gates, convolution"
+            if kernel.name == "attention":
+                part = "layers: attention"
+            if kernel.name == "gated delta rule" or self._in_layer == "loop":
+                part = "layers: gated delta rule"
+            self.seconds[part] += kernel.seconds * DEPTH / TRACED_DEPTH
+            return
+        files = set(calling_files())
+        part = "teacher" if "teacher" in files else "encoding" if "codecs" in files else "other"
+        self.seconds[part] += kernel.seconds
+
+    def enter_layer(self, layer, inputs):
+        self._in_layer = True
+        batch, tokens, _ = inputs[0].shape
+        rows = self.rows if batch == 1 else [tokens] * batch
+        if hasattr(layer, "self_attn"):
+            self.record(attention_kernel(rows))
+        elif self._with_fla:
+            self.record(fla_kernel(batch * tokens))
+        else:
+            self._in_layer = "loop"
+            with self.fake:
+                for length, count in Counter(rows).items():
+                    values = torch.empty(count, length, VALUE_HEADS, DELTA_SIZE, dtype=torch.bfloat16)
+                    gates = torch.empty(count, length, VALUE_HEADS)
+                    PYTHON_LOOP(values, values, values, g=gates, beta=gates, use_qk_l2norm_in_kernel=True)
+            self._in_layer = True
+
+    def leave_layer(self, *_):
+        self._in_layer = False
+
+    def one_pass(self, *inputs, like):
+        """A fused kernel that reads its inputs once and writes its output."""
+        self.record(Kernel("fused", 0, size(inputs) + size(like)))
+        return torch.empty_like(like)
+
+    def stand_ins(self):
+        """For the GPU's kernels and sizes, and for measurements that need values."""
+
+        def attention(query, key, value, **_):
+            return self.one_pass(query, key, value, like=query)
+
+        def delta_rule(query, key, value, **_):
+            return self.one_pass(query, key, value, like=value), None
+
+        yield mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)
+        yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
+        yield mock.patch.object(Head, "chunk_rows", (1 << 28) // VOCAB)
+        yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
+        yield mock.patch.object(target.Target, "_measure_embedding", lambda own: own._model.get_input_embeddings())
+        yield mock.patch.object(target.Target, "_measure_head", lambda own: Head(own._head_module.weight))
+        # Each shape is compiled apart, so that its kernels have sizes.
+        yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
+        yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
+
+
+def fake_target(trace, compiled):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(recipe_config(TRACED_DEPTH), dtype=torch.bfloat16)
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, each in tensors.items():
+                with trace.fake:
+                    tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
+    checkpoint = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, text_config=model.config)
+    checkpoint.load_model.return_value = model.eval()
+    options = {} if IS_RELEASED else {"tuning": target.Tuning(compile=compiled)}
+    loaded = target.Target(checkpoint, ANCHORS, ["cpu"], **options)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(trace.enter_layer)
+        layer.register_forward_hook(trace.leave_layer)
+    return loaded
+
+
+def fake_part(codec_name):
+    """As much of a store as making a batch's arrays needs."""
+    mean = torch.zeros(len(ANCHORS), WIDTH)
+    codec = fit_codec(codecs.ID_BY_NAME[codec_name], mean, mean + 1)
+    manifest = SimpleNamespace(layers=ANCHORS, top_k=32, final_hidden=False, state_arrays=lambda _, layers: layers)
+    return SimpleNamespace(manifest=manifest, codec=lambda *_: codec)
+
+
+def document(length):
+    is_supervised = torch.arange(length) >= (1 - SUPERVISED) * length
+    return shards.PlannedDocument("", 0, torch.zeros(length, dtype=torch.int32), is_supervised)
+
+
+def ideal_seconds():
+    """A full shard's products with the layers' weights, at the GPU's whole rate."""
+    with torch.device("meta"):
+        layers = transformers.AutoModelForCausalLM.from_config(recipe_config(DEPTH)).model.layers
+    return 2 * sum(each.numel() for each in layers.parameters()) * SHARD_TOKENS / BFLOAT16_RATE
+
+
+def trace_shards(options):
+    trace, answers = Trace(not options.without_fla), Answers()
+    part, lengths = fake_part(options.codec), recipe_lengths(options.shards)
+    with ExitStack() as stack:
+        for each in (*trace.stand_ins(), compiling_to_kernels(trace.record, trace.fake), Meter(trace.record), answers):
+            stack.enter_context(each)
+        maker = shards.ShardMaker(fake_target(trace, not options.no_compile), part, BATCH_TOKENS, lambda _: None)
+        answers.answer = True  # from here on the one question is whether the states are finite
+        trace.seconds.clear()
+        for shard in lengths:
+            for members in maker._batched([document(length) for length in shard]):
+                trace.rows = [len(each.tokens) for each in members]
+                values = [each[-1] for each in maker._batch_arrays(members, "train")]
+                if IS_RELEASED:  # now it has a stream of its own, beside the next batch
+                    trace.seconds["copy to the host"] += size(values) / HOST_RATE
+                else:
+                    values = [each.contiguous() for each in values]
+    tokens, ideal = sum(map(sum, lengths)), ideal_seconds()
+    parts = {name: seconds * SHARD_TOKENS / tokens for name, seconds in trace.seconds.most_common()}
+    return {
+        "seconds": round(sum(parts.values()), 3),  # for 65,536 real tokens
+        "ideal_seconds": round(ideal, 3),
+        "times_the_ideal": round(sum(parts.values()) / ideal, 3),
+        "parts": {name: round(seconds, 3) for name, seconds in parts.items()},
+        "batches": len(trace.shapes),
+        "shapes": len(set(trace.shapes)),
+        "tokens_a_batch": tokens // len(trace.shapes),
+        "padding": round(1 - tokens / sum(shape.numel() for shape in trace.shapes), 4),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--without-fla", action="store_true", help="price transformers' Python loop in its place")
+    parser.add_argument("--codec", default="int4", choices=["bf16", "int8", "int4"])
+    parser.add_argument("--shards", type=int, default=4)
+    print(json.dumps(trace_shards(parser.parse_args())))
+
+
+if __name__ == "__main__":
+    main()
