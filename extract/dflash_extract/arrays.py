@@ -1,4 +1,8 @@
-"""A store's files as bytes. Zarr encodes them in memory, so each can be checksummed and written whole."""
+"""A store's files as bytes, so that each can be checksummed and written whole.
+
+Zarr describes the arrays and encodes the tables. Shards are laid out here, to the same bytes: Zarr spends seconds of
+Python on one, and the thread that feeds the GPU needs the interpreter meanwhile.
+"""
 
 import json
 import math
@@ -8,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import zarr
+from numcodecs import Blosc
+from numcodecs.checksum32 import CRC32C
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
@@ -17,6 +23,7 @@ from dflash_shared.store.layout import Manifest
 
 CHUNK_ROWS = 64  # reading a document wastes one chunk on average
 _TABLE_CHUNK_BYTES = 1 << 25
+_ABSENT = 2**64 - 1  # in a shard's index, the offset and size of a chunk that was not written
 
 File = tuple[str, bytes]  # a key within the store, and the content
 
@@ -43,16 +50,25 @@ def skeleton(manifest: Manifest) -> Iterator[File]:
     for split in layout.SPLITS:
         yield from ((f"{group}/{layout.NODE}", _group({})) for group in (split, f"{split}/hidden"))
         for name in split_arrays(manifest, split):
-            yield f"{split}/{name}/{layout.NODE}", _sharded(manifest, split, name)[1][layout.NODE].to_bytes()
+            yield f"{split}/{name}/{layout.NODE}", _description(manifest, split, name)
 
 
 def shard_file(manifest: Manifest, split: str, name: str, shard: int, rows: np.ndarray) -> File:
-    array, files = _sharded(manifest, split, name)
-    assert rows.shape[1:] == array.shape[1:], name  # Zarr would cut them to fit
-    first = shard * manifest.shard_rows
-    array[first : first + len(rows)] = rows
-    (content,) = (value for key, value in files.items() if key != layout.NODE)
-    return layout.shard_key(f"{split}/{name}", shard, array.ndim), content.to_bytes()
+    """In Zarr's sharding format: the chunks in order, and then an index of their offsets and sizes."""
+    columns, dtype = split_arrays(manifest, split)[name]
+    assert rows.shape[1:] == columns and len(rows) <= manifest.shard_rows, name
+    rows = np.ascontiguousarray(rows, dtype)
+    chunk_rows = _chunk_rows(manifest, columns)
+    index = np.full((manifest.shard_rows // chunk_rows, 2), _ABSENT, "<u8")
+    pieces, offset = [], 0
+    for number, first in enumerate(range(0, len(rows), chunk_rows)):
+        content = _chunk(rows[first : first + chunk_rows], chunk_rows)
+        checksum = _crc32c(content)
+        pieces += [content, checksum]
+        index[number] = offset, len(content) + len(checksum)
+        offset += len(content) + len(checksum)
+    pieces += [index.tobytes(), _crc32c(index.tobytes())]
+    return layout.shard_key(f"{split}/{name}", shard, rows.ndim), b"".join(pieces)
 
 
 def table_files(name: str, table: np.ndarray) -> Iterator[File]:
@@ -68,12 +84,30 @@ def _group(attributes: dict[str, Any]) -> bytes:
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
 
 
-def _sharded(manifest: Manifest, split: str, name: str) -> tuple[zarr.Array, dict[str, Any]]:
+def _chunk_rows(manifest: Manifest, columns: tuple[int, ...]) -> int:
+    """Tokens and masks are a few bytes a row, and need longer chunks to compress at all."""
+    return CHUNK_ROWS if columns else math.gcd(manifest.shard_rows, 4096)
+
+
+def _chunk(rows: np.ndarray, chunk_rows: int) -> bytes:
+    """Filled up with zeros, and compressed as `_in_memory` describes it."""
+    if len(rows) < chunk_rows:
+        rows = np.concatenate([rows, np.zeros((chunk_rows - len(rows), *rows.shape[1:]), rows.dtype)])
+    if rows.dtype == np.uint8:
+        return rows.tobytes()
+    return Blosc(cname="zstd", clevel=1, shuffle=Blosc.SHUFFLE, typesize=rows.itemsize).encode(rows)
+
+
+def _crc32c(content: bytes) -> bytes:
+    return CRC32C.checksum(content).to_bytes(4, "little")
+
+
+def _description(manifest: Manifest, split: str, name: str) -> bytes:
     columns, dtype = split_arrays(manifest, split)[name]
-    # Tokens and masks are a few bytes a row, and need longer chunks to compress at all.
-    chunk_rows = CHUNK_ROWS if columns else math.gcd(manifest.shard_rows, 4096)
     shape = (manifest.splits[split].shards * manifest.shard_rows, *columns)
-    return _in_memory(shape, np.dtype(dtype), (chunk_rows, *columns), (manifest.shard_rows, *columns))
+    chunks, shards = (_chunk_rows(manifest, columns), *columns), (manifest.shard_rows, *columns)
+    _, files = _in_memory(shape, np.dtype(dtype), chunks, shards)
+    return files[layout.NODE].to_bytes()
 
 
 def _in_memory(

@@ -6,14 +6,20 @@ import math
 import torch
 from torch import Tensor
 
+from dflash_shared.devices import is_out_of_memory
 from dflash_shared.store import codecs
 from dflash_shared.store.quantiser import nearest
+from dflash_shared.terminal import note
+
+_CPU = torch.device("cpu")
 
 
-def fit_codec(codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = None) -> codecs.Codec:
+def fit_codec(
+    codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = None, device: torch.device = _CPU
+) -> codecs.Codec:
     """mean, std: [layers, width]. sample: [tokens, layers, width], which only the joint codec needs.
 
-    All on the CPU, since the target fills its device.
+    They and the tables are on the CPU. The joint codec's components, which take minutes there, are found on `device`.
     """
     if codec_id == codecs.EXACT:
         return codecs.Exact()
@@ -23,7 +29,7 @@ def fit_codec(codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = 
     assert sample is not None
     tables = _quantiser_tables(mean, std, _codebook(per_byte))
     standard = (sample - mean).div_(tables["scale"]).flatten(1)
-    basis, spread = _principal_components(standard, codecs.joint_components(codec_id, *mean.shape))
+    basis, spread = _principal_components(standard, codecs.joint_components(codec_id, *mean.shape), device)
     common = _quantiser_tables(torch.zeros_like(spread)[None], spread[None], _lloyd_max(16))
     common["basis"] = basis.unflatten(0, mean.shape).bfloat16()
     return codecs.Joint(tables | {f"joint_{name}": table for name, table in common.items()})
@@ -39,17 +45,33 @@ def _quantiser_tables(mean: Tensor, std: Tensor, levels: Tensor) -> dict[str, Te
     return {"mean": mean, "scale": spread * signs, "levels": levels} | rotation
 
 
-def _principal_components(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _principal_components(rows: Tensor, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The directions `[columns, count]` and the spread along each. Too few rows leave the last ones zero."""
     basis, spread = torch.zeros(rows.shape[1], count), torch.ones(count)
     if not len(rows):
         return basis, spread
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        _, singular, directions = torch.svd_lowrank(rows, q=min(count + count // 4, *rows.shape), niter=4)
+    rank = min(count + count // 4, *rows.shape)
+    try:
+        singular, directions = _leading_directions(rows, rank, device if device.type == "cuda" else _CPU)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        note("the device has no room to fit the codec; fitting it on the CPU, which is slower")
+        singular, directions = _leading_directions(rows, rank, _CPU)
     found = min(count, int((singular > 1e-3 * singular[0]).sum()))
     basis[:, :found], spread[:found] = directions[:, :found], singular[:found] / math.sqrt(len(rows))
     return basis, spread
+
+
+def _leading_directions(rows: Tensor, rank: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Singular values `[rank]` and their directions `[columns, rank]`, by a randomised method with a fixed seed."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(0)
+        _, singular, directions = torch.svd_lowrank(rows.to(device), q=rank, niter=4)
+    return singular.cpu(), directions.cpu()
 
 
 def _hartley(size: int) -> Tensor:

@@ -169,7 +169,7 @@ def _shared_tables(request: Request, plan: Plan, manifest: Manifest) -> dict[str
         "head": None if manifest.target.tied_head else target.head.weight,
         "head_bias": target.head.bias,
     }
-    codec = fit_codec(plan.codecs["train"], found.mean, found.std, found.sample)
+    codec = fit_codec(plan.codecs["train"], found.mean, found.std, found.sample, target.device)
     return (
         {"statistics/mean": found.mean, "statistics/std": found.std}
         | {f"codec/{name}": table for name, table in codec.tables.items()}

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash_extract.arrays import shard_file
+from dflash_extract.arrays import File, shard_file
 from dflash_extract.collecting import Collector, Rows
 from dflash_extract.compiling import compiled
+from dflash_extract.damage import in_threads
 from dflash_extract.plan import packed_batches, padded_batches
 from dflash_extract.target import Target, require_finite
 from dflash_extract.teacher import TopKTeacher
@@ -140,5 +141,9 @@ class ShardMaker:
         is_finite = arrays.pop(_IS_FINITE)
         for each in computed.documents:
             require_finite(is_finite[each.offset : each.offset + len(each.tokens)], each.name)
-        files = (shard_file(manifest, split, name, shard, layout.to_stored(rows)) for name, rows in arrays.items())
+
+        def encoded(name: str) -> File:
+            return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
+
+        files = in_threads(encoded, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
         write_shard(self._part.location, manifest.id, (split, shard), files)

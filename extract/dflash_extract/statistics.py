@@ -27,18 +27,20 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statis
     """documents: each `[tokens, layers, width]`. Up to `kept_of_each` of a document's tokens join the sample.
 
     First tokens and other attention sinks are left out: in SmolLM2 they reach 26,000 where the rest
-    stay under 720, and would set the scale alone.
+    stay under 720, and would set the scale alone. The sums are taken on the states' device.
     """
     count = total = squares = torch.zeros((), dtype=torch.float64)
     kept = []
     for hidden in documents:
-        rows = (hidden[1:] if len(hidden) > 1 else hidden).cpu().double()
+        device = "cpu" if hidden.is_mps else hidden.device  # Apple's GPUs have no float64
+        rows = (hidden[1:] if len(hidden) > 1 else hidden).to(device).to(torch.float64, copy=True)
         norms = rows.norm(dim=-1, keepdim=True)
         usual = norms <= _SINK_RATIO * norms.median(0).values
         ordinary = usual.all(1)[:, 0].nonzero()[:, 0]
         chosen = np.linspace(0, len(ordinary) - 1, min(kept_of_each, len(ordinary)), dtype=int)
-        kept.append(rows[ordinary[chosen]].bfloat16())
-        rows = rows * usual
-        count, total, squares = count + usual.sum(0), total + rows.sum(0), squares + rows.square().sum(0)
+        kept.append(rows[ordinary[chosen]].bfloat16().cpu())
+        count = count + usual.sum(0).cpu()
+        total = total + rows.mul_(usual).sum(0).cpu()
+        squares = squares + rows.square_().sum(0).cpu()
     mean = total / count
     return Statistics(mean.float(), (squares / count - mean.square()).clamp(min=0).sqrt().float(), torch.cat(kept))
