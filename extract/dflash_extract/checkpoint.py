@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from dflash_extract import fp8
 from dflash_extract.fingerprint import fingerprint
 from dflash_extract.hub_kernels import drop_named_kernels, fetching_refused
 from dflash_extract.quantised import dequantised, require_scales_used
@@ -59,6 +60,7 @@ class Checkpoint:
         self.quantisation: dict[str, Any] | None = self.config_values.get(
             "quantization_config"
         ) or self.config_values.get("text_config", {}).get("quantization_config")
+        self.quant_method: str | None = (self.quantisation or {}).get("quant_method")
         self.today = date.today()  # for templates that print it
 
     @cached_property
@@ -92,14 +94,23 @@ class Checkpoint:
     def template_date(self) -> str | None:
         return self.today.isoformat() if "strftime_now" in self.template_for(None) + self.template_for(True) else None
 
-    def weight_bytes(self) -> int:
-        """On a GPU, from the config alone."""
+    @cached_property
+    def without_weights(self) -> Any:
+        """The model on the meta device, from the config alone."""
         with self._loading(*_WEIGHTS_FAILURE), fetching_refused(), torch.device("meta"):
-            count = transformers.AutoModelForCausalLM.from_config(
+            return transformers.AutoModelForCausalLM.from_config(
                 self.config, trust_remote_code=self._settings.trust_remote_code
-            ).num_parameters()
+            )
+
+    @property
+    def value_bytes(self) -> int:
+        """Of one weight or activation on a GPU."""
         dtype = str(self.config.dtype) if self._dtype == "auto" else self._dtype
-        return count * (4 if "float32" in dtype else 2)
+        return 4 if "float32" in dtype else 2
+
+    def weight_bytes(self) -> int:
+        """On a GPU, and dequantised."""
+        return self.without_weights.num_parameters() * self.value_bytes
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -170,7 +181,24 @@ class Checkpoint:
         return [each for each in ids if each not in roles and each < self.vocab_size][:64]
 
     def load_model(self, devices: Sequence[torch.device]) -> Any:
-        """On one device, or with its layers spread over several GPUs."""
+        """On one device, or with its layers spread over several GPUs. Quantised weights are dequantised."""
+        return self._load(devices, dequantised(self.quantisation, self._settings.model))
+
+    def load_fp8_model(self, devices: Sequence[torch.device]) -> Any:
+        """With its FP8 weights as they are. Raises `fp8.Unsupported` where they cannot run so."""
+        if self._dtype != "auto":
+            raise fp8.Unsupported(f"--dtype {self._dtype} asks for that")
+        if any(".experts." in name for name, _ in self.without_weights.named_parameters()):
+            raise fp8.Unsupported("torch has no block-scaled FP8 product for experts")
+        fp8.require_support(self.quantisation or {}, devices[0])
+        try:
+            model = self._load(devices, {})
+        except DFlashError as error:
+            raise fp8.Unsupported(f"transformers cannot load it as it is ({reason(error)})") from None
+        fp8.replace_linears(model)
+        return model
+
+    def _load(self, devices: Sequence[torch.device], options: dict[str, Any]) -> Any:
         dtype = self._dtype
         if dtype == "auto" and devices[0].type == "cpu":
             dtype = "float32"
@@ -187,7 +215,7 @@ class Checkpoint:
                 output_loading_info=True,
                 **self._implementations,
                 **placement,
-                **dequantised(self.quantisation, self._settings.model),
+                **options,
                 **self._source,
             )
         if report["missing_keys"]:  # transformers would fill them with random numbers

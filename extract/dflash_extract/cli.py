@@ -57,7 +57,8 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     from dflash_extract.planning import dry_run
 
     if settings.dry_run:
-        _print_facts(dry_run(settings), as_json)
+        facts = dry_run(settings)
+        _print_facts(facts if as_json else _dry_run_in_words(facts), as_json)
     elif extract(settings):
         _print_written(str(settings.store), as_json)
 
@@ -104,6 +105,25 @@ def convert(
 
     convert(store, copy, settings)
     _print_written(copy, as_json)
+
+
+def _dry_run_in_words(facts: dict[str, Any]) -> dict[str, Any]:
+    """The same facts, with each estimate in its unit and with what it rests on."""
+    from dflash_extract.sizing import readable
+
+    lines = dict(facts)
+    lines["size"] = readable(lines.pop("bytes"))
+    free = lines.pop("free_bytes")
+    lines["free space"] = "unknown" if free is None else readable(free)
+    for name, size in lines.pop("codecs").items():
+        parts = f"{readable(size['fixed_bytes'])} fixed + {readable(size['bytes_per_token'])} a token"
+        lines[f"with --codec {name}"] = f"{readable(size['bytes'])} = {parts}"
+    memory, weights = readable(lines.pop("device_memory_bytes")), readable(lines.pop("weight_bytes"))
+    lines["device memory"] = f"about {memory} for each worker, of which {weights} are weights"
+    hours, rate = lines.pop("gpu_hours"), lines.pop("assumed_tflops")
+    work = f"{lines.pop('flops'):.2g} FLOPs at an assumed {rate} TFLOP/s"
+    lines["GPU-hours"] = f"{hours:,.2f}, for {work}" if hours >= 0.01 else f"under 0.01, for {work}"
+    return lines
 
 
 def _print_written(store: str, as_json: bool) -> None:

@@ -104,5 +104,5 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     placement = checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
     own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
     with enough_memory(_MEMORY_CURE):
-        target = Target(checkpoint, part.manifest.layers, own, tuning_for(settings))
+        target = Target(checkpoint, part.manifest.layers, own, tuning_for(settings, part.manifest))
         ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)

@@ -47,6 +47,8 @@ def generate(settings: GenerateSettings) -> int:
             return done
         with enough_memory("choose another --device or --dtype bfloat16"):
             model = checkpoint.load_model([device])
+        if checkpoint.quant_method:
+            note(f"the target's {checkpoint.quant_method} weights are dequantised; a --server can run them as they are")
         delta = delta_kernel(model, device)
         if delta and delta.warning:
             note(delta.warning)

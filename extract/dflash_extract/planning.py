@@ -16,10 +16,12 @@ from dflash_extract import sizing
 from dflash_extract.arrays import CHUNK_ROWS, File, shard_file, skeleton, table_files
 from dflash_extract.data.sources import data_files
 from dflash_extract.documents import Corpus, read_corpus
+from dflash_extract.estimates import gpu_needs
 from dflash_extract.fitting import fit_codec
 from dflash_extract.plan import SplitPlan, held_out, place
 from dflash_extract.request import Request
 from dflash_extract.settings import ExtractSettings
+from dflash_extract.shards import default_batch_tokens
 from dflash_extract.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
@@ -40,16 +42,26 @@ class Plan:
 
 def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     with data_files(settings) as files, _planned(request := Request(settings, files)) as plan:
-        index = plan.corpus.index
-        return plan.corpus.tally | {
+        index, settings = plan.corpus.index, request.settings
+        tokens = int(index["length"].sum())
+        choices = [settings.codec] if request.earlier else list(codecs.ID_BY_NAME)  # a part has its store's codec
+        sizes = {name: _size(request, plan, name) for name in choices}
+        batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")
+        return {
+            **plan.corpus.tally,
             "documents": len(index),
-            "tokens": int(index["length"].sum()),
+            "tokens": tokens,
             "supervised_tokens": int(index["supervised"].sum()),
             "layers": request.layers,
-            "codec": request.settings.codec,
+            "codec": settings.codec,
             "shards": sum(split.shards for split in plan.splits.values()),
-            "bytes": _size(request, plan),
+            "bytes": sizes[settings.codec].total,
             "free_bytes": sizing.free_bytes(request.store),
+            "codecs": {
+                name: {"bytes": size.total, "fixed_bytes": size.fixed, "bytes_per_token": size.data / tokens}
+                for name, size in sizes.items()
+            },
+            **gpu_needs(request.checkpoint, index, len(request.layers), batch_tokens, settings.top_k),
         }
 
 
@@ -58,7 +70,7 @@ def plan_files(request: Request) -> Iterator[File]:
     with _planned(request) as plan:
         fixed = bool(records.committed(request.part))  # so this is a repair
         if not fixed:
-            sizing.require_room(request.store, _size(request, plan))
+            sizing.require_room(request.store, _size(request, plan, request.settings.codec).total)
         manifest = _manifest(request, plan)
         if request.begun and fixed:
             if manifest.id != request.begun.id:
@@ -108,20 +120,16 @@ def _planned(request: Request) -> Iterator[Plan]:
         yield Plan(corpus, splits, split_codecs(settings.codec), shard_rows)
 
 
-def _size(request: Request, plan: Plan) -> int:
-    settings, checkpoint = request.settings, request.checkpoint
+def _size(request: Request, plan: Plan, codec: str) -> sizing.Size:
+    settings, checkpoint, layers = request.settings, request.checkpoint, len(request.layers)
     width, tied = checkpoint.text_config.hidden_size, getattr(checkpoint.config, "tie_word_embeddings", False)
     indexes = {split: plan.documents(split) for split in plan.splits}
+    components = request.joint_components(codec)
     data = sizing.data_bytes(
-        indexes,
-        plan.codecs,
-        width,
-        len(request.layers),
-        settings.top_k,
-        settings.final_hidden,
-        request.joint_components,
+        indexes, split_codecs(codec), width, layers, settings.top_k, settings.final_hidden, components
     )
-    return data + (0 if request.earlier else sizing.table_bytes(checkpoint.vocab_size, width, tied))
+    tables = sizing.table_bytes(checkpoint.vocab_size, width, tied, layers * components)
+    return sizing.Size(fixed=0 if request.earlier else tables, data=data)
 
 
 def _manifest(request: Request, plan: Plan) -> Manifest:
@@ -133,7 +141,7 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
-        joint_components=request.joint_components,
+        joint_components=request.joint_components(settings.codec),
         shard_rows=plan.shard_rows,
         splits={
             split: SplitInfo(

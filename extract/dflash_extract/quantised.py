@@ -12,7 +12,7 @@ _CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 def dequantised(quantisation: dict[str, Any] | None, model: str) -> dict[str, Any]:
-    """Options for `from_pretrained`. Computing on the packed weights would fetch and run kernels from the Hub."""
+    """Options for `from_pretrained`. On packed weights, transformers would fetch and run kernels from the Hub."""
     if not quantisation:
         return {}
     method = quantisation.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in quantisation else "unnamed")

@@ -3,6 +3,7 @@
 from datetime import date
 from functools import cached_property
 
+from dflash_extract import fp8
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import whole_record
 from dflash_extract.data.sources import DataFile, joint_sha256
@@ -23,8 +24,10 @@ _OWN_TO_A_FILE = ("columns", "roles", "encoding")
 _OWN_TO_A_PART = ("max_length", "val_fraction", "chat_template_kwargs", *_OWN_TO_A_FILE)
 
 
-def tuning_for(settings: ExtractSettings) -> Tuning:
-    return Tuning(pack=settings.pack, compile=settings.compile)
+def tuning_for(settings: ExtractSettings, made: layout.Manifest | None) -> Tuning:
+    """made: the store's manifest, if it has one. FP8 activations change the states, so a store keeps to one way."""
+    keeps_fp8 = made is None or made.kernels.get("fp8") == fp8.AS_PUBLISHED
+    return Tuning(pack=settings.pack, compile=settings.compile, fp8=keeps_fp8)
 
 
 class Request:
@@ -56,7 +59,8 @@ class Request:
     @cached_property
     def target(self) -> Target:
         """Loaded on first use, after every check that needs no weights."""
-        target = Target(self.checkpoint, self.layers, self.devices[0], tuning_for(self.settings))
+        made = self.earlier[0].manifest if self.earlier else self.begun
+        target = Target(self.checkpoint, self.layers, self.devices[0], tuning_for(self.settings, made))
         for remark in target.remarks:
             note(remark)
         begun_with = self.begun.kernels if self.begun else {}
@@ -65,13 +69,12 @@ class Request:
                 note(f"{self.part} records {name} as {kernel}; going on with {target.kernels.get(name)}")
         return target
 
-    @property
-    def joint_components(self) -> int:
+    def joint_components(self, codec: str) -> int:
         """An appended part has the store's, which may have had more layers when they were fitted."""
         if self.earlier:
             return self.earlier[0].manifest.joint_components
         width = self.checkpoint.text_config.hidden_size
-        return codecs.joint_components(codecs.ID_BY_NAME[self.settings.codec], len(self.layers), width)
+        return codecs.joint_components(codecs.ID_BY_NAME[codec], len(self.layers), width)
 
     def find_part(self) -> None:
         """Set `part`, which is vacant or was begun by this very request, and the finished parts before it."""

@@ -109,7 +109,7 @@ class ExtractSettings(TargetSettings):
     )
     shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2)
     append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
-    dry_run: bool = setting(False, "Print tokens, bytes and free space, and write nothing.", "Store", free=True)
+    dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
     recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
     workers: int | None = setting(
         None, "Processes, each with a copy of the target. Default: one, or all GPUs.", "Compute", free=True, ge=1

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from dflash_shared.store.part import Part
 # What zstd leaves of bfloat16 values and of the teacher, measured on SmolLM2.
 _COMPRESSED, _COMPRESSED_TEACHER = 0.8, 0.55
 _TOKEN_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Size:
+    fixed: int  # bytes of tables, however much data there is
+    data: int  # bytes that grow with the tokens
+
+    @property
+    def total(self) -> int:
+        return self.fixed + self.data
 
 
 def data_bytes(
@@ -48,8 +59,10 @@ def shard_bytes(part: Part, shards: Sequence[Shard]) -> int:
     return sum(data_bytes({split: part.shard_index(split, shard)}, codecs, *shape) for split, shard in shards)
 
 
-def table_bytes(vocab_size: int, width: int, tied_head: bool) -> int:
-    return round(_COMPRESSED * 2 * vocab_size * width * (1 if tied_head else 2))
+def table_bytes(vocab_size: int, width: int, tied_head: bool, basis_rows: int) -> int:
+    """The embedding, the head and the joint codec's basis, each of them bfloat16 rows of `width` values."""
+    rows = vocab_size * (1 if tied_head else 2) + basis_rows
+    return round(_COMPRESSED * 2 * width * rows)
 
 
 def free_bytes(store: Location) -> int | None:

@@ -5,6 +5,7 @@ full logits are ever held. A batch is one packed row where `packing` can keep it
 else a right-padded row for each document.
 """
 
+import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_extract import packing
+from dflash_extract import fp8, packing
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.compiling import compile_layers
 from dflash_extract.delta_net import delta_kernel
@@ -43,10 +44,11 @@ class States:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Faster ways to the same states. Each is taken only where the target and the device allow it."""
+    """Faster ways to the states. Each is taken only where the target and the device allow it."""
 
     pack: bool = True
     compile: bool | None = None  # None: on one GPU
+    fp8: bool = True  # run FP8 weights as they are, which also rounds the activations
 
 
 class Target:
@@ -55,12 +57,12 @@ class Target:
         if devices[0].type == "cuda":
             torch.cuda.set_device(devices[0])  # Triton kernels run on the current device
         self._checkpoint = checkpoint
-        self._model = checkpoint.load_model(devices)
         self.device = devices[0]
         self.rope_switch = checkpoint.rope_switch
         self.is_packed = self.is_compiled = False
         self.kernels: dict[str, str] = {}  # what computes the states, for the manifest
         self.remarks: list[str] = []  # for the user, from whichever worker reports
+        self._model = self._load(devices, tuning)
         blocks = self._decoder_layers()
         self._tapped = [blocks[layer] for layer in layers]
         self._head_module = self._model.get_output_embeddings()
@@ -113,6 +115,23 @@ class Target:
         if len(seen) <= len(self._tapped) or any(each.shape != shape for each in seen.values()):
             raise self._unfit("its layers do not give one state of the embedding's width for each token")
         return torch.stack([seen[slot] for slot in range(len(self._tapped))], dim=2), seen["final"]
+
+    def _load(self, devices: list[torch.device], tuning: Tuning) -> Any:
+        method = self._checkpoint.quant_method
+        cause = "the store was begun so" if method == "fp8" else "running them packed needs kernels from the Hub"
+        if method == "fp8" and tuning.fp8:
+            try:
+                model = self._checkpoint.load_fp8_model(devices)
+            except fp8.Unsupported as unsupported:
+                cause = str(unsupported)
+            else:
+                self.kernels[method] = fp8.AS_PUBLISHED
+                return model
+            gc.collect()  # there may be no room for a second copy beside the first
+        if method:
+            self.kernels[method] = "dequantised"
+            self.remarks.append(f"the target's {method} weights are dequantised, because {cause}")
+        return self._checkpoint.load_model(devices)
 
     def _tune(self, tuning: Tuning, *, on_one_gpu: bool) -> None:
         delta = delta_kernel(self._model, self.device)

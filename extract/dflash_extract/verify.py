@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dflash_extract import fp8
 from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.damage import bad_files, bad_shards, whole_record
 from dflash_extract.placement import worker_devices
@@ -18,6 +19,7 @@ from dflash_shared.store.reader import Document, Store, open_store
 
 # What rounding in another precision, or on another device, can account for.
 _STATE_SLACK, _TEACHER_SLACK = 0.05, 0.3  # a share of a state's length, and nats
+_FP8_SLACK = 4  # times as much, for a store whose target rounded its activations to 8 bits
 
 
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
@@ -57,7 +59,8 @@ def _target(store: Store, settings: VerifySettings) -> Target:
     checkpoint = Checkpoint(model, store.manifest.settings["dtype"])
     checkpoint.require_target_of(store.manifest, store.path)
     devices = worker_devices(settings.device, checkpoint.weight_bytes)[0]
-    return Target(checkpoint, store.layers, devices, Tuning(pack=False, compile=False))  # transformers' own layers
+    plainest = Tuning(pack=False, compile=False, fp8=False)  # so that it checks the tuned paths too
+    return Target(checkpoint, store.layers, devices, plainest)
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[dict[str, Any]]:
@@ -68,7 +71,8 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Targe
             part.manifest.name_of(entry),
         )
         fresh = target.run(document.tokens, name)
-        if wrong := list(_differences(document, fresh, target, store.layers)):
+        leeway = _FP8_SLACK if part.manifest.kernels.get("fp8") == fp8.AS_PUBLISHED else 1
+        if wrong := list(_differences(document, fresh, target, store.layers, leeway)):
             shard = int(entry["start"]) // part.manifest.shard_rows
             yield {
                 "record": records.shard_record(split, shard),
@@ -77,10 +81,11 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Targe
             }
 
 
-def _differences(document: Document, fresh: States, target: Target, layers: list[int]) -> Iterator[str]:
+def _differences(document: Document, fresh: States, target: Target, layers: list[int], leeway: int) -> Iterator[str]:
     """The arrays that are further from the target's output than their rounding explains."""
+    state_slack, teacher_slack = leeway * _STATE_SLACK, leeway * _TEACHER_SLACK
     hidden, codec = fresh.hidden.float().cpu(), document.codec
-    allowed = 1.5 * _relative_error(codec.decode(codec.encode(hidden)), hidden) + _STATE_SLACK
+    allowed = 1.5 * _relative_error(codec.decode(codec.encode(hidden)), hidden) + state_slack
     for layer, within in zip(layers, _relative_error(document.hidden, hidden) <= allowed, strict=True):
         if not within:
             yield layout.hidden_array(layer)
@@ -92,9 +97,9 @@ def _differences(document: Document, fresh: States, target: Target, layers: list
         expected = target.head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[rows].long())
         stored = document.teacher_logprobs[rows, :-1].float()
         gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()
-        if not gap <= _TEACHER_SLACK:
+        if not gap <= teacher_slack:
             yield from layout.TEACHER
-    if document.final_hidden is not None and not _relative_error(document.final_hidden[rows], final) <= _STATE_SLACK:
+    if document.final_hidden is not None and not _relative_error(document.final_hidden[rows], final) <= state_slack:
         yield from layout.FINAL_HIDDEN
 
 

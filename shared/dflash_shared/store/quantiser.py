@@ -52,7 +52,8 @@ class Quantiser:
         packed = packed.view(*values.shape[:-1], -1)
         rounded = self._unpack(packed)
         gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
-        return torch.cat([packed, gain[..., None].bfloat16().view(torch.uint8)], dim=-1)
+        bits = gain[..., None].bfloat16().view(torch.int16)  # torch 2.11 cannot compile a view of it as bytes
+        return torch.cat([packed, (bits & 255).byte(), (bits >> 8 & 255).byte()], dim=-1)
 
     def decode(self, stored: Tensor) -> Tensor:
         tables = self._on(stored.device)
