@@ -26,7 +26,8 @@ from dflash_shared.store.head import Embedding, Head
 from dflash_shared.store.layout import TargetInfo
 
 _PROBE = [torch.tensor([5, 6, 7, 8]), torch.tensor([5, 9, 10, 11])]  # two documents that begin alike
-_PROBE_SLACK = 0.15  # of a state's length: above what rounding to 8 or 16 bits does
+# Shares of a state's length. Other kernels' rounding reaches 0.1 through 64 layers of bfloat16, and a leak about 1.
+_SAME_KERNELS_SLACK, _OTHER_KERNELS_SLACK = 0.05, 0.4
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Target:
         self.head = self._measure_head()
         plain = self.forward(_PROBE).final.float()
         one, other = plain[0], plain[len(_PROBE[0])]
-        if (one - other).norm() > 0.05 * one.norm():
+        if (one - other).norm() > _SAME_KERNELS_SLACK * one.norm():
             raise self._unfit("its states depend on later tokens")
         self._tune(tuning, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
         if self.is_packed:
@@ -153,10 +154,13 @@ class Target:
 
     def _require_same_as(self, plain: Tensor) -> None:
         """A release of transformers, or a kernel, that mixes documents would otherwise spoil a store unseen."""
-        # The compiler tunes its kernels for the first length that it sees.
-        tuned = self.forward(_PROBE, multiple=4096 if self.device.type == "cuda" else 1).final.float()
-        errors = (tuned - plain).norm(dim=1) / plain.norm(dim=1)
-        if errors[len(_PROBE[0]) :].mean() > _PROBE_SLACK:  # states that are not finite are caught by their document
+        first, second = _PROBE
+        multiple = 4096 if self.device.type == "cuda" else 1  # the compiler tunes for the first length that it sees
+        packed = self.forward([first, second], multiple).final[len(first) :].float()
+        after_another = self.forward([first - 4, second], multiple).final[len(first) :].float()
+        leaks = (packed - after_another).norm() > _SAME_KERNELS_SLACK * packed.norm()
+        differs = (packed - plain[len(first) :]).norm() > _OTHER_KERNELS_SLACK * packed.norm()
+        if leaks or differs:
             raise DFlashError(
                 f"{self._checkpoint.name} gives other states in a packed row than alone; repeat with --no-pack"
             )

@@ -148,5 +148,6 @@ def _second_writer(part: Location) -> DFlashError:
 def _not_rebuilt(part: Location, key: str) -> DFlashError:
     return DFlashError(
         f"{part}/{key} needs repair and this command does not reproduce it; repeat the command that made the "
-        "store, on the same kind of device, or restore that file from a copy"
+        "store, on the same kind of device and with the kernels that `info` shows (--no-pack if it shows none), "
+        "or restore that file from a copy"
     )
