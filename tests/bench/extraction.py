@@ -1,92 +1,132 @@
 """Extraction against a bare batched forward pass that computes the same outputs. docs/results.md reports it.
 
-    python tests/bench/extraction.py [--corpus CORPUS.jsonl]
+    python tests/bench/extraction.py [--small | --corpus CORPUS.jsonl] [--no-compile] [--no-pack]
 
-With a corpus, SmolLM2 on its start. Without, for a GPU: random tokens and a random Qwen3 of 1.7B parameters.
+By default, for an 80 GB GPU and with no network: two shards of random tokens, through Qwen3.6-27B's shapes with
+random weights. --small rehearses that on a CPU. With a corpus, SmolLM2 runs on its start.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from store import random_rows, seconds
+from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
+from store import seconds
 
+from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.plan import anchor_layers, padded_batches
-from dflash_extract.shards import ShardMaker
+from dflash_extract.shards import ShardMaker, default_batch_tokens
 from dflash_shared.devices import pick_device
 from helpers import REAL_MODEL, extract, read_lines, write_rows
 
+SMALL = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+SMALL |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
+SMALL |= {"linear_value_head_dim": 16}
 
-def random_target(folder, device):
-    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "tie_word_embeddings": True}
-    config = transformers.Qwen3Config(num_attention_heads=16, num_key_value_heads=8, **sizes)
+
+def random_weights(config, device):
+    """Made on the device: 54 GB would take minutes to write and to load. Each call gives the same ones."""
+    torch.manual_seed(0)
     with device:
-        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
 
 
-def measure(name, data, device, scratch):
-    rows, on_gpu = read_lines(data), device.type == "cuda"
-    lengths, batch_tokens = [len(row["input_ids"]) for row in rows], 16384 if on_gpu else 2048
-    groups = list(padded_batches(lengths, batch_tokens))
-    flags = {"model": name, "device": device, "workers": 1, "batch_tokens": batch_tokens}
-    extract("run", data=write_rows(scratch / "one.jsonl", rows[:1]), store=scratch / "warm", **flags)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto" if on_gpu else torch.float32).to(
-        device
-    )
+def random_rows(vocab_size, shrink):
+    generator = torch.Generator().manual_seed(0)
+    lengths = [max(2, length // shrink) for shard in recipe_lengths(2) for length in shard]
+    tokens = [torch.randint(4, vocab_size, (length,), generator=generator) for length in lengths]
+    return [{"input_ids": each.tolist(), "loss_mask": supervised(len(each)).int().tolist()} for each in tokens]
+
+
+@torch.inference_mode()
+def bare_seconds(model, rows, device):
+    """transformers' own layers on padded rows, with the anchor layers' states and the top 32 tokens."""
     layers = anchor_layers(None, model.config.num_hidden_layers)
+    groups = list(padded_batches([len(row["input_ids"]) for row in rows], default_batch_tokens(device.type)))
 
-    @torch.inference_mode()
-    def bare():
+    def run(groups):
         for group in groups:
-            tokens, mask = (
-                pad_sequence([torch.tensor(rows[n][key]) for n in group], True).to(device)
-                for key in ("input_ids", "loss_mask")
-            )
+            tokens = pad_sequence([torch.tensor(rows[n]["input_ids"]) for n in group], True).to(device)
+            mask = pad_sequence([torch.tensor(rows[n]["loss_mask"]) for n in group], True).to(device)
             output = model.model(tokens, output_hidden_states=True, use_cache=False)
             torch.stack([output.hidden_states[layer + 1] for layer in layers], 2).bfloat16()
-            for chunk in output.last_hidden_state[:, :-1][mask[:, 1:].bool()].split(2048 if on_gpu else 512):
+            for chunk in output.last_hidden_state[:, :-1][mask[:, 1:].bool()].split(512):
                 model.lm_head(chunk).float().log_softmax(1).topk(32).indices.cpu()
 
-    fill, filling = ShardMaker.fill, []
+    # Without cuDNN's attention, whose planning of each new shape would be counted against it.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        run(groups[:1])  # kernels are tuned on first use
+        return seconds(lambda: run(groups))
 
-    def ours():
-        with mock.patch.object(ShardMaker, "fill", lambda *given: filling.append(seconds(lambda: fill(*given)))):
-            extract("run", data=data, store=scratch / f"s{len(filling)}", **flags)
 
-    before, first, second, after = map(seconds, (bare, ours, ours, bare))
-    return {
-        "tokens": sum(lengths),
-        "bare_seconds": [before, after],
-        "shard_seconds": filling,  # reading tokens, the forward pass, the teacher, encoding, writing and committing
-        "whole_command_seconds": [first, second],  # also loading, tokenising, statistics and the target's tables
-        "shards_share_of_bare_rate": (before + after) / sum(filling),
-        "whole_share_of_bare_rate": (before + after) / (first + second),
-        "padding": 1 - sum(lengths) / sum(len(group) * lengths[group[0]] for group in groups),
-    }
+def our_seconds(flags):
+    """The whole command, and its shards: made once to compile the teacher and the codec, and then timed."""
+    fill, result = ShardMaker.fill, {}
+
+    def timed_fill(maker, shards):
+        result["warming_seconds"] = seconds(lambda: warm(maker, shards[0]))
+        result["shard_seconds"] = seconds(lambda: fill(maker, shards))
+
+    def warm(maker, shard):
+        with mock.patch.object(maker, "_advance"):
+            maker.compute(*shard).collector.arrays()
+
+    with mock.patch.object(ShardMaker, "fill", timed_fill):
+        whole = seconds(lambda: result.update(kernels=extract.json("run", **flags)["kernels"]))
+    return result | {"whole_command_seconds": whole - result["warming_seconds"]}
+
+
+def measure(options, device, scratch, stack):
+    flags = {"store": scratch / "s", "device": device, "workers": 1, "val_fraction": 0}
+    flags |= {name: True for name in ("no_compile", "no_pack") if getattr(options, name)}
+    if options.corpus:
+        rows, flags["model"] = read_lines(options.corpus)[: options.documents], REAL_MODEL
+        dtype = "auto" if device.type == "cuda" else torch.float32
+        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=dtype, use_kernels=False).to(device)
+    else:
+        config, shrink = (recipe_config(**SMALL), 32) if options.small else (recipe_config(), 1)
+        rows, model = random_rows(config.vocab_size, shrink), random_weights(config, device)
+        flags |= {"model": scratch / "m", "shard_tokens": SHARD_TOKENS // shrink}
+        config.save_pretrained(scratch / "m")
+        save_file({"fingerprinted": torch.zeros(1)}, scratch / "m/model.safetensors")
+        stack.enter_context(mock.patch.object(Checkpoint, "load_model", return_value=model))
+    tokens = sum(len(row["input_ids"]) for row in rows)
+    bare = bare_seconds(model, rows, device)  # first, since extraction changes the model's layers
+    ours = our_seconds(flags | {"data": write_rows(scratch / "d.jsonl", rows)})
+    result = {"tokens": tokens, "bare_seconds": bare, **ours, "shards_share_of_bare_rate": bare / ours["shard_seconds"]}
+    result["seconds_for_65536_tokens"] = ours["shard_seconds"] * SHARD_TOKENS / tokens
+    if device.type == "cuda":
+        result["times_the_h100_ideal"] = ours["shard_seconds"] / (layer_flops(model.config) * tokens / BFLOAT16_RATE)
+        result["peak_memory_bytes"] = torch.cuda.max_memory_allocated()
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--small", action="store_true")
     parser.add_argument("--corpus", type=Path)
-    parser.add_argument("--documents", type=int, default=200)
+    parser.add_argument("--documents", type=int, default=200, help="of the corpus")
+    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--no-pack", action="store_true")
     options, device = parser.parse_args(), pick_device("auto")
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        if options.corpus:
-            name, data = REAL_MODEL, write_rows(scratch / "d.jsonl", read_lines(options.corpus)[: options.documents])
-        else:
-            name, data = random_target(scratch / "m", device), random_rows(scratch / "d.jsonl", options.documents, 1800)
-        print(json.dumps(measure(name, data, device, scratch)))
+    if not options.small and not options.corpus and device.type != "cuda":
+        parser.error("the full size needs a GPU; give --small or --corpus")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        print(json.dumps(measure(options, device, Path(folder), stack)))
 
 
 if __name__ == "__main__":

@@ -25,52 +25,29 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from roofline import BFLOAT16_RATE, Kernel, Meter, calling_files, compiling_to_kernels, size
+from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
+from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 
 from dflash_extract import shards, target
 from dflash_extract.fitting import fit_codec
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.store.head import Head
 
-WIDTH, VOCAB, DEPTH, TRACED_DEPTH, ANCHORS = 5120, 248_320, 64, 8, [0, 1, 2, 3, 4]
-HEADS, HEAD_SIZE = 24, 256
-KEY_HEADS, VALUE_HEADS, DELTA_SIZE, CHUNK = 16, 48, 128, 64  # of Gated DeltaNet
-SHARD_TOKENS, BATCH_TOKENS, SUPERVISED = 65_536, 16_384, 0.6
+CONFIG = recipe_config()
+TRACED_DEPTH, ANCHORS = 8, [0, 1, 2, 3, 4]
+KEY_HEADS, VALUE_HEADS = CONFIG.linear_num_key_heads, CONFIG.linear_num_value_heads  # of Gated DeltaNet
+DELTA_SIZE, CHUNK = CONFIG.linear_value_head_dim, 64
+BATCH_TOKENS = 16_384
 HOST_RATE = 25e9  # bytes a second from the GPU to the host
 IS_RELEASED = not hasattr(target, "Tuning")
 PYTHON_LOOP = qwen.torch_chunk_gated_delta_rule
 
 
-def recipe_config(depth):
-    return transformers.Qwen3_5TextConfig(
-        vocab_size=VOCAB,
-        hidden_size=WIDTH,
-        intermediate_size=17_408,
-        num_hidden_layers=depth,
-        num_attention_heads=HEADS,
-        num_key_value_heads=4,
-        head_dim=HEAD_SIZE,
-        linear_num_key_heads=KEY_HEADS,
-        linear_num_value_heads=VALUE_HEADS,
-        linear_key_head_dim=DELTA_SIZE,
-        linear_value_head_dim=DELTA_SIZE,
-    )
-
-
-def recipe_lengths(count):
-    """For each shard, its documents' lengths: log-normal, about 1,800 tokens on average, and at most 8,192."""
-    generator, filled = np.random.default_rng(0), [[]]
-    while len(filled) <= count:
-        length = int(np.clip(generator.lognormal(7.2, 0.8), 16, 8192))
-        if sum(filled[-1]) + length > SHARD_TOKENS:
-            filled.append([])
-        filled[-1].append(length)
-    return filled[:count]
-
-
 def attention_kernel(lengths):
     """Two causal products for each row."""
-    return Kernel("attention", sum(2 * HEADS * HEAD_SIZE * length**2 for length in lengths), 0)
+    return Kernel(
+        "attention", sum(2 * CONFIG.num_attention_heads * CONFIG.head_dim * length**2 for length in lengths), 0
+    )
 
 
 def fla_kernel(tokens):
@@ -117,7 +94,7 @@ class Trace:
                 part = "layers: attention"
             if kernel.name == "gated delta rule" or self._in_layer == "loop":
                 part = "layers: gated delta rule"
-            self.seconds[part] += kernel.seconds * DEPTH / TRACED_DEPTH
+            self.seconds[part] += kernel.seconds * CONFIG.num_hidden_layers / TRACED_DEPTH
             return
         files = set(calling_files())
         part = "teacher" if "teacher" in files else "encoding" if "codecs" in files else "other"
@@ -159,7 +136,7 @@ class Trace:
 
         yield mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)
         yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
-        yield mock.patch.object(Head, "chunk_rows", (1 << 28) // VOCAB)
+        yield mock.patch.object(Head, "chunk_rows", (1 << 28) // CONFIG.vocab_size)
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
         yield mock.patch.object(target.Target, "_measure_embedding", lambda own: own._model.get_input_embeddings())
         yield mock.patch.object(target.Target, "_measure_head", lambda own: Head(own._head_module.weight))
@@ -169,14 +146,15 @@ class Trace:
 
 
 def fake_target(trace, compiled):
+    config = recipe_config(num_hidden_layers=TRACED_DEPTH)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(recipe_config(TRACED_DEPTH), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    checkpoint = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, text_config=model.config)
+    checkpoint = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, text_config=model.config)
     checkpoint.load_model.return_value = model.eval()
     options = {} if IS_RELEASED else {"tuning": target.Tuning(compile=compiled)}
     loaded = target.Target(checkpoint, ANCHORS, ["cpu"], **options)
@@ -189,22 +167,14 @@ def fake_target(trace, compiled):
 
 def fake_part(codec_name):
     """As much of a store as making a batch's arrays needs."""
-    mean = torch.zeros(len(ANCHORS), WIDTH)
+    mean = torch.zeros(len(ANCHORS), CONFIG.hidden_size)
     codec = fit_codec(codecs.ID_BY_NAME[codec_name], mean, mean + 1)
     manifest = SimpleNamespace(layers=ANCHORS, top_k=32, final_hidden=False, state_arrays=lambda _, layers: layers)
     return SimpleNamespace(manifest=manifest, codec=lambda *_: codec)
 
 
 def document(length):
-    is_supervised = torch.arange(length) >= (1 - SUPERVISED) * length
-    return shards.PlannedDocument("", 0, torch.zeros(length, dtype=torch.int32), is_supervised)
-
-
-def ideal_seconds():
-    """A full shard's products with the layers' weights, at the GPU's whole rate."""
-    with torch.device("meta"):
-        layers = transformers.AutoModelForCausalLM.from_config(recipe_config(DEPTH)).model.layers
-    return 2 * sum(each.numel() for each in layers.parameters()) * SHARD_TOKENS / BFLOAT16_RATE
+    return shards.PlannedDocument("", 0, torch.zeros(length, dtype=torch.int32), supervised(length))
 
 
 def trace_shards(options):
@@ -224,7 +194,8 @@ def trace_shards(options):
                     trace.seconds["copy to the host"] += size(values) / HOST_RATE
                 else:
                     values = [each.contiguous() for each in values]
-    tokens, ideal = sum(map(sum, lengths)), ideal_seconds()
+    tokens = sum(map(sum, lengths))
+    ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE
     parts = {name: seconds * SHARD_TOKENS / tokens for name, seconds in trace.seconds.most_common()}
     return {
         "seconds": round(sum(parts.values()), 3),  # for 65,536 real tokens
