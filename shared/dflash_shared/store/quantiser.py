@@ -37,6 +37,8 @@ class Quantiser:
         self._tables["by_byte"] = levels
 
     def encode(self, vectors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # few temporaries are left, and a loop would be compiled for each length
+            return self._encode(vectors)
         rows = (_GPU_VALUES if vectors.is_cuda else _CACHED_VALUES) // math.prod(vectors.shape[1:])
         return torch.cat([self._encode(each) for each in vectors.split(max(rows, 1))])
 
@@ -50,7 +52,8 @@ class Quantiser:
         packed = packed.view(*values.shape[:-1], -1)
         rounded = self._unpack(packed)
         gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
-        return torch.cat([packed, gain[..., None].bfloat16().view(torch.uint8)], dim=-1)
+        bits = gain[..., None].bfloat16().view(torch.int16)  # torch 2.11 cannot compile a view of it as bytes
+        return torch.cat([packed, (bits & 255).byte(), (bits >> 8 & 255).byte()], dim=-1)
 
     def prepare(self, device: torch.device) -> None:
         self._on(device)
