@@ -182,7 +182,12 @@ class Checkpoint:
 
     def load_model(self, devices: Sequence[torch.device]) -> Any:
         """On one device, or with its layers spread over several GPUs. Quantised weights are dequantised."""
-        return self._load(devices, dequantised(self.quantisation, self._settings.model))
+        model = self._load(devices, dequantised(self.quantisation, self._settings.model))
+        if self.quant_method == "mxfp4":  # transformers 5.17 leaves the experts in bfloat16, whatever was asked for
+            for weight in model.parameters():
+                if weight.dtype == torch.bfloat16:
+                    weight.data = weight.data.to(model.dtype)
+        return model
 
     def load_fp8_model(self, devices: Sequence[torch.device]) -> Any:
         """With its FP8 weights as they are. Raises `fp8.Unsupported` where they cannot run so."""
