@@ -42,7 +42,7 @@ gpu-check:
 	$(PYTHON) $(GPU_CHECK) --wheels gpu-wheels
 else
 gpu-check: install
-	$(if $(filter-out 0,$(REHEARSE)),,$(BIN)/python -m pip install --quiet --no-compile flash-linear-attention)
+	$(if $(filter-out 0,$(REHEARSE)),,$(BIN)/python -m pip install --quiet --no-compile --editable '.[fla]')
 	$(BIN)/python $(GPU_CHECK)
 endif
 

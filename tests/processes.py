@@ -5,7 +5,9 @@ import signal
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 BIN = Path(sys.executable).parent
 
@@ -28,3 +30,20 @@ def second_worker_dies(group, _):
         time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
     group.share_out([0, 1], list)
+
+
+def steps_with_no_recompilation(settings, group, device):
+    """Three steps' losses and norms. The graphs are the real ones, without a minute in the C++ compiler."""
+    import torch
+
+    from dflash_shared import open_store
+    from dflash_train.batches import Batches
+    from dflash_train.step import Trainer
+
+    store = open_store(settings.store)
+    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        trainer, batches = Trainer(store, settings, device, group), Batches(store, settings, group)
+    results = [trainer.step(1, batches(1))]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results += [trainer.step(step, batches(step)) for step in (2, 3)]
+    return [figure for each in results for figure in (each.loss, each.grad_norm)]

@@ -92,5 +92,13 @@ def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)
 
 
-def test_json_without_a_dry_run_is_refused(store, tmp_path):
-    assert "--json is for --dry-run" in train.refusal("run", store=store.path, out=tmp_path / "r", json=True)
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"json": True}, "--json is for --dry-run"),
+        ({"dry_run": True, "device": "cuda:abc"}, "--device cuda:abc cannot be used"),
+        ({"dry_run": True, "device": "cuda:0", "workers": 8}, "cannot share --device cuda:0"),
+    ],
+)
+def test_a_dry_runs_flags_are_checked(store, tmp_path, flags, words):
+    assert words in train.refusal("run", store=store.path, out=tmp_path / "r", **flags)

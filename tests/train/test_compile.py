@@ -10,7 +10,7 @@ from dflash_train.batches import Batches
 from dflash_train.step import Trainer
 from helpers import extract, resolved
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
 
 

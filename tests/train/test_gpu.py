@@ -8,6 +8,7 @@ import os
 import pytest
 import torch
 
+from dflash_shared.devices import pick_device
 from dflash_train.batches import Batches
 from dflash_train.step import Trainer
 from helpers import SMALL_DRAFTER, extract, read_lines, resolved, train
@@ -24,14 +25,15 @@ pytestmark = pytest.mark.skipif(not REHEARSAL and not torch.cuda.is_available(),
         {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon", "compile": True},
         {"drafter": "dspark"},
         {"drafter": "dflash2"},
+        {"flex_attention": False},
     ],
 )
 def test_steps_on_a_gpu_match_the_cpus(store, changes):
     shape = {"noise_start": 0, "compile": False, "head_dim": 64, "num_heads": 4, "num_kv_heads": 2}
     tuned = resolved(store, precision="bfloat16", **shape | changes)
     plain = tuned.model_copy(update={"precision": "float32", "compile": False})
-    cpu, gpu = Trainer(store, plain, torch.device("cpu")), Trainer(store, tuned, torch.device(DEVICE))
-    on_cpu, on_gpu = Batches(store, plain), Batches(store, tuned, device=torch.device(DEVICE))
+    cpu, gpu = Trainer(store, plain, torch.device("cpu")), Trainer(store, tuned, pick_device(DEVICE))
+    on_cpu, on_gpu = Batches(store, plain), Batches(store, tuned, device=pick_device(DEVICE))
     for step in (1, 2, 3):
         expected, got = cpu.step(step, on_cpu(step)), gpu.step(step, on_gpu(step))
         assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=0.05)

@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
-from helpers import SMALL_DRAFTER, arguments, read_lines, train
-from processes import BIN
+from dflash_train.launch import launch
+from helpers import SMALL_DRAFTER, arguments, read_lines, resolved, train
+from processes import BIN, steps_with_no_recompilation
 from s3 import free_ports
 
 
@@ -75,16 +76,13 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, kind, m
     assert_same(tmp_path / "on two", alone)
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
-def test_weights_and_gradients_that_travel_in_bfloat16_give_nearly_the_same_run(flags, kind, tmp_path):
-    flags = flags | {"drafter": kind, "precision": "bfloat16", "steps": 3}
-    for workers in (1, 2):
-        train("run", out=tmp_path / str(workers), workers=workers, **flags)
-    for one, two in zip(*(read_lines(tmp_path / name / "metrics.jsonl") for name in "12"), strict=True):
-        assert (two["loss"], two["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=0.02)
-    assert {each.dtype for each in load_file(tmp_path / "2/checkpoints/step-0000003/model.safetensors").values()} == {
-        torch.float32
-    }
+@pytest.mark.parametrize("changes", [{"drafter": "dspark", "compile": True}, {"drafter": "dflash2", "fsdp": True}])
+def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes):
+    def figures(**own):
+        settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
+        return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+
+    assert figures(workers=2, precision="bfloat16") == pytest.approx(figures(compile=False), rel=0.01)
 
 
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -64,6 +65,21 @@ def worker_count(settings: TrainSettings, rows_per_step: Callable[[], int]) -> i
     return size
 
 
+def planned_device(settings: TrainSettings, workers: int) -> torch.device:
+    """The first worker's, where a GPU need not be present."""
+    names_a_gpu = re.fullmatch(r"cuda(:\d+)?", settings.device)
+    device = torch.device("cuda") if names_a_gpu else pick_device(settings.device)
+    if workers > 1:
+        _require_one_each(settings, device)
+    return device
+
+
+def _require_one_each(settings: TrainSettings, device: torch.device) -> None:
+    has_one_each = device.type == "cuda" and settings.device in ("auto", "cuda")
+    if device.type != "cpu" and not has_one_each:
+        raise DFlashError(f"several processes cannot share --device {settings.device}; use cpu, or cuda for a GPU each")
+
+
 def _on_gpus(settings: TrainSettings) -> bool:
     return settings.device in ("auto", "cuda") and torch.cuda.is_available()
 
@@ -72,8 +88,8 @@ def _device(settings: TrainSettings, local_rank: int) -> torch.device:
     if _on_gpus(settings) and local_rank >= torch.cuda.device_count():
         raise DFlashError(f"there are more processes than the {torch.cuda.device_count()} visible GPUs; start fewer")
     device = pick_device(f"cuda:{local_rank}" if _on_gpus(settings) else settings.device)
-    if local_rank and device.type != "cpu" and not _on_gpus(settings):
-        raise DFlashError(f"several processes cannot share --device {settings.device}; use cpu, or cuda for a GPU each")
+    if local_rank:
+        _require_one_each(settings, device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device

@@ -67,6 +67,7 @@ class TrainSettings(Settings):
         False, "With several workers, save memory by gathering a layer's weights for each pass.", "Devices", free=True
     )
     compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
+    flex_attention: bool = setting(True, "On a GPU, use FlexAttention and not plain products.", "Devices", free=True)
     precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
 
     token_budget: int | None = setting(

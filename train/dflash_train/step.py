@@ -48,7 +48,8 @@ def compiles(settings: ResolvedSettings, device: torch.device) -> bool:
 
 
 def uses_flex_attention(settings: ResolvedSettings, device: torch.device) -> bool:
-    return device.type == "cuda" and settings.head_dim >= 16  # the least that it compiles for
+    can_compile = device.type == "cuda" and settings.head_dim >= 16
+    return settings.flex_attention and can_compile
 
 
 class Trainer:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from dflash_shared.devices import enough_memory, pick_device
+from dflash_shared.devices import enough_memory
 from dflash_shared.drafters import RUN_FILE
 from dflash_shared.files import sole_writer
 from dflash_shared.remote import for_writing
@@ -21,7 +21,7 @@ from dflash_train.batches import Batches
 from dflash_train.config import DrafterConfig
 from dflash_train.exchange_errors import exchanging
 from dflash_train.group import Group
-from dflash_train.launch import launch, worker_count
+from dflash_train.launch import launch, planned_device, worker_count
 from dflash_train.metrics import Metrics
 from dflash_train.model import Drafter
 from dflash_train.packing import RowOrder
@@ -75,10 +75,10 @@ def planned_account(asked: TrainSettings) -> Account:
     store = open_store(asked.store)
     start = starting_drafter(asked, store)
     settings = resolve(asked, store, start.config if start else None)
-    on_gpu = asked.device.partition(":")[0] == "cuda"
-    device = torch.device("cuda") if on_gpu else pick_device(asked.device)
+    workers = worker_count(asked, lambda: settings.rows_per_step)
+    device = planned_device(asked, workers)
     _note_sample_size(settings, store)
-    return account(store, settings, device, worker_count(asked, lambda: settings.rows_per_step))
+    return account(store, settings, device, workers)
 
 
 def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.device) -> Outcome:
