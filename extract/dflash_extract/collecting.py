@@ -54,7 +54,7 @@ def _on_host(values: Tensor) -> Tensor:
     if not values.is_cuda:
         return values.cpu()
     stream = torch.cuda.Stream(values.device)
-    with torch.cuda.stream(stream):
+    with torch.cuda.device(values.device), torch.cuda.stream(stream):  # a new thread's own device is GPU 0
         copy = values.to("cpu", non_blocking=True)
     stream.synchronize()
     return copy

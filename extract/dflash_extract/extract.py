@@ -10,7 +10,7 @@ from dflash_extract.checkpoint import Checkpoint
 from dflash_extract.data.sources import data_files
 from dflash_extract.placement import worker_devices
 from dflash_extract.planning import plan_files
-from dflash_extract.request import Request, tuning_for
+from dflash_extract.request import Request, note_other_kernels, require_same_rounding, tuning_for
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.shards import ShardMaker
 from dflash_extract.target import Target
@@ -105,4 +105,6 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
     with enough_memory(_MEMORY_CURE):
         target = Target(checkpoint, part.manifest.layers, own, tuning_for(settings, part.manifest))
+        require_same_rounding(target, part.manifest, part.location)
+        note_other_kernels(target, part.manifest, part.location)
         ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)

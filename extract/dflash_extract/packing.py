@@ -36,12 +36,17 @@ class PackedRow:
     def model_inputs(self, device: torch.device) -> dict[str, Tensor]:
         """transformers hands the names that it does not know down to every layer."""
         positions = self.positions.to(device, non_blocking=True)
+        # flash-linear-attention waits for the device to index the bounds. It keeps the result for the later
+        # layers, but not that of inference tensors.
+        with torch.inference_mode(False):
+            host_bounds = self.bounds.clone()  # reading these does not wait for the device
+            device_bounds = self.bounds.to(device, non_blocking=True, copy=True)
         return {
             "input_ids": self.tokens.to(device, non_blocking=True),
             "position_ids": positions,
             "document_positions": positions.clone(),
-            "host_bounds": self.bounds,  # reading these does not wait for the device
-            "device_bounds": self.bounds.to(device, non_blocking=True, copy=True),
+            "host_bounds": host_bounds,
+            "device_bounds": device_bounds,
         }
 
 

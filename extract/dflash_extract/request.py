@@ -30,6 +30,19 @@ def tuning_for(settings: ExtractSettings, made: layout.Manifest | None) -> Tunin
     return Tuning(pack=settings.pack, compile=settings.compile, fp8=keeps_fp8)
 
 
+def require_same_rounding(target: Target, made: layout.Manifest, place: Location) -> None:
+    if made.kernels.get("fp8") == fp8.AS_PUBLISHED and target.kernels.get("fp8") != fp8.AS_PUBLISHED:
+        raise DFlashError(
+            f"{place} was begun in FP8, but here {target.remarks[0]}; go on where it was begun, or use a new --store"
+        )
+
+
+def note_other_kernels(target: Target, made: layout.Manifest, place: Location) -> None:
+    for name, kernel in made.kernels.items():
+        if target.kernels.get(name) != kernel:
+            note(f"{place} records {name} as {kernel}; going on with {target.kernels.get(name)}")
+
+
 class Request:
     """Reads the store and writes nothing."""
 
@@ -63,10 +76,10 @@ class Request:
         target = Target(self.checkpoint, self.layers, self.devices[0], tuning_for(self.settings, made))
         for remark in target.remarks:
             note(remark)
-        begun_with = self.begun.kernels if self.begun else {}
-        for name, kernel in begun_with.items():
-            if target.kernels.get(name) != kernel:
-                note(f"{self.part} records {name} as {kernel}; going on with {target.kernels.get(name)}")
+        if made:
+            require_same_rounding(target, made, self.store)
+        if self.begun:
+            note_other_kernels(target, self.begun, self.part)
         return target
 
     def joint_components(self, codec: str) -> int:

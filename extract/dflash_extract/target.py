@@ -127,6 +127,7 @@ class Target:
                 cause = str(unsupported)
             else:
                 self.kernels[method] = fp8.AS_PUBLISHED
+                self.remarks.append("the target runs in FP8, activations included; --dtype bfloat16 would not")
                 return model
             gc.collect()  # there may be no room for a second copy beside the first
         if method:

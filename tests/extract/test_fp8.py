@@ -42,7 +42,7 @@ def flags(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_fp8_weights_run_as_they_are_where_the_device_can(family, able_device, flags, notes_of):
     model = make_fp8_target(flags["model"], family)
-    assert "dequantised" not in notes_of("run", **flags)
+    assert "runs in FP8, activations included" in notes_of("run", **flags)
     assert extract.json("info", flags["store"])["kernels"]["fp8"] == "as published"
     assert 0.01 < state_error(open_store(flags["store"]), model) < 0.1  # the activations have 3 bits of mantissa
     assert extract.json("verify", flags["store"], model=flags["model"])["ok"]
@@ -56,6 +56,15 @@ def test_a_store_that_was_begun_dequantised_goes_on_so(able_device, flags, notes
     (flags["store"] / "commits/train-000000.json").unlink()
     assert "because the store was begun so" in notes_of("run", **flags)
     assert_store_equals_forward_pass(open_store(flags["store"]), model)
+
+
+def test_a_store_that_was_begun_in_fp8_is_not_finished_dequantised(able_device, flags, monkeypatch):
+    make_fp8_target(flags["model"], "qwen3")
+    extract("run", **flags)
+    (flags["store"] / "commits/train-000000.json").unlink()
+    monkeypatch.setattr(fp8, "_DEVICES", ("cuda",))
+    error = extract.refusal("run", **flags)
+    assert "was begun in FP8" in error and "cpu has no FP8 product" in error
 
 
 def no_product(*_):
