@@ -17,7 +17,7 @@ def decode(target_name: str, drafter_folder: str, question: str, max_new_tokens:
     if device == "cpu":
         dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
     tokenizer = AutoTokenizer.from_pretrained(target_name)
-    target = AutoModelForCausalLM.from_pretrained(target_name, dtype=dtype, device_map=device)
+    target = AutoModelForCausalLM.from_pretrained(target_name, dtype=dtype, device_map=device, use_kernels=False)
     drafter = dflash.model.DFlashDraftModel.from_pretrained(drafter_folder, dtype=dtype, device_map=device)
     messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]

@@ -67,7 +67,7 @@ def usage(engine: str, drafter: DrafterConfig, target: TargetInfo, path: str) ->
             f"--spec-draft-n-max {drafter.drafted}"
         )
     source = f"{target.model!r}, revision={target.revision!r}" if target.revision else repr(target.model)
-    opening = f"target = AutoModelForCausalLM.from_pretrained({source})\n"
+    opening = f"target = AutoModelForCausalLM.from_pretrained({source}, use_kernels=False)\n"
     if engine == "transformers":
         return "python", (
             f"from transformers import AutoModel, AutoModelForCausalLM\n\n{opening}"
