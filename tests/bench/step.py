@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -38,7 +38,7 @@ from dflash_train.step import Trainer
 from dflash_train.usage import measured_flops, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (1, 3)
+WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (2, 8)
 
 
 def qwen_27b(divisor):
@@ -76,49 +76,70 @@ def now():
 
 
 def measure(name, path, flags, profile):
+    """Yields each step's seconds, and then a dict of the other figures."""
     if name == "ours-quarter":
-        name, flags = "ours", flags | {"train_vocab": open_store(path).manifest.target.vocab_size // 4}
+        flags = flags | {"train_vocab": open_store(path).manifest.target.vocab_size // 4}
     if name == "ours-mkl":
-        name, torch.backends.mkldnn.enabled = "ours", False
+        torch.backends.mkldnn.enabled = False
     if name == "speculators" and DEVICE.type == "cpu":
         torch._dynamo.config.disable = True
     device, store = pick_device(DEVICE.type), open_store(path)  # which also tunes the allocator, for all alike
     fixed = {"store": path, "out": "unused", "steps": 100, "loss": "ce", "optimizer": "adamw", "weighting": "decay"}
     settings = resolve(TrainSettings(**fixed | {"rows_per_step": 1, "train_vocab": 0} | flags), store)
-    config, steps = drafter_config(settings, store.manifest.target), range(1, WARM + TIMED + 1)
+    steps, result = range(1, WARM + TIMED + 1), {"waited": 0.0}
     with mock.patch.object(batches, "sample_anchors", even_anchors):
-        load, seconds, waited, result = batches.Batches(store, settings), [], 0.0, {}
-        if name == "ours":
+        load = batches.Batches(store, settings)
+        if name.startswith("ours"):
             trainer = Trainer(store, settings, device)
-            began = now()
             # The run goes on beyond the timed steps, so that each of them has a step read beside it.
             queue = prefetch(batches.Batches(store, settings, device=device), range(1, 100), settings.prefetch)
-            for fetched in islice(queue, len(steps)):
-                trainer.step(fetched.step, fetched.value)
-                seconds.append(now() - began)
-                began, waited = now(), waited + fetched.waited * (fetched.step > WARM)
+            for step in steps:
+                began = now()
+                fetched = next(queue)
+                trainer.step(step, fetched.value)
+                result["waited"] += fetched.waited * (step > WARM)
+                yield now() - began
             queue.close()
         else:
-            peer = {"specforge": peers.SpecForge, "speculators": peers.Speculators}[name](
-                store, settings, config, DEVICE
-            )
+            kind = {"specforge": peers.SpecForge, "speculators": peers.Speculators}[name]
+            peer = kind(store, settings, drafter_config(settings, store.manifest.target), DEVICE)
             optimizer = torch.optim.AdamW(peer.parameters, 1e-5, fused=True)
             for step in steps:
                 loss = peer.loss_of(*load(step))
                 began = now()
                 peers.optimise(peer.parameters, optimizer, loss())
-                seconds.append(now() - began)
+                yield now() - began
         result["peak"] = peak_memory(device)
         if profile and name == "ours":
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
         rows = [row for step in steps[WARM:] for row in load(step)]
-    flops = sum(row.flops for row in rows)
-    counts = {
-        "slots": sum(len(row.slots) for row in rows),
-        "flops": flops,
-        "rate": measured_flops(device, compute_dtype(device)),
-    }
-    return result | counts | {"seconds": sum(seconds[WARM:]), "waited": waited}
+    counts = {"slots": sum(len(row.slots) for row in rows), "flops": sum(row.flops for row in rows)}
+    yield result | counts | {"rate": measured_flops(device, compute_dtype(device))}
+
+
+_measurements = {}
+
+
+def advance(name, *arguments):
+    """In a trainer's own process: the next thing that its measurement yields."""
+    if name not in _measurements:
+        _measurements[name] = measure(name, *arguments)
+    return next(_measurements[name])
+
+
+def in_turns(names, shape, *arguments):
+    """Each trainer's figures. They take a step each in turn, so that a busy spell of the machine slows all alike."""
+    yielded = {name: [] for name in names}
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(new_process()) for name in names}
+        for name in names * (WARM + TIMED + 1):
+            try:
+                if name in yielded:
+                    yielded[name].append(pools[name].submit(advance, name, *arguments).result())
+            except Exception as error:  # the others' figures are still wanted
+                print(json.dumps({"shape": shape, "trainer": name, "failed": repr(error)[:500]}), flush=True)
+                del yielded[name]
+    return {name: own[-1] | {"seconds": own[WARM:-1]} for name, own in yielded.items()}
 
 
 def profile_of(step):
@@ -129,15 +150,34 @@ def profile_of(step):
     return {name: round(times[name] / sum(times.values()), 3) for name in sorted(times, key=times.get)[:-13:-1]}
 
 
-def in_new_process(work, *arguments, **flags):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(work, *arguments, **flags).result()
+def new_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def summary(own, peers_runs, rate):
+    """own: a trainer's runs. peers_runs: each peer's. A ratio is the median over pairs of steps on the same rows."""
+    steps = [each for run in own for each in run["seconds"]]
+    slots, flops, waited = (sum(run[key] for run in own) for key in ("slots", "flops", "waited"))
+    line = {
+        "step_seconds": statistics.median(steps),
+        "fastest_and_slowest": [min(steps), max(steps)],
+        "slots_per_second": slots / sum(steps),
+        "gflops": flops / sum(steps) / 1e9,
+        "matmul_gflops": rate / 1e9,
+        "share": flops / sum(steps) / rate,
+        "peak_mb": max(run["peak"] for run in own) / 1e6,
+        "waiting": waited / sum(steps),
+    }
+    for name, runs in peers_runs.items():
+        theirs = [each for run in runs for each in run["seconds"]]
+        line[f"times_{name}"] = statistics.median(peer / step for peer, step in zip(theirs, steps, strict=False))
+    return line | {"profile": own[-1].get("profile")}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
-    parser.add_argument("--rounds", type=int, default=2, help="times that each takes its turn")
+    parser.add_argument("--rounds", type=int, default=1, help="times that all start anew")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--trainers", nargs="+", default=["ours", "ours-quarter", "specforge", "speculators"])
     options = parser.parse_args()
@@ -146,28 +186,19 @@ def main():
         sizes, flags = SHAPES[shape]
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, since a child's peak memory starts at its parent's.
-            path = in_new_process(
-                synthetic_store, Path(folder), layers=5, codec="int4", shards=2, documents_per_shard=20, **sizes
-            )
-            runs = {name: [] for name in options.trainers}
-            for name in options.trainers * options.rounds:
-                try:
-                    runs[name].append(in_new_process(measure, name, path, flags, options.profile))
-                except Exception as error:  # the others' figures are still wanted
-                    print(json.dumps({"shape": shape, "trainer": name, "failed": repr(error)[:500]}), flush=True)
-        rate = statistics.median(run["rate"] for own in runs.values() for run in own)
-        for name, own in filter(lambda item: item[1], runs.items()):
-            seconds, slots, flops, waited = (
-                sum(run[k] for run in own) for k in ("seconds", "slots", "flops", "waited")
-            )
-            line = {"shape": shape, "trainer": name, "step_seconds": [run["seconds"] / TIMED for run in own]}
-            line |= {"slots_per_second": slots / seconds, "matmul_gflops": rate / 1e9, "share": flops / seconds / rate}
-            line |= {
-                "gflops": flops / seconds / 1e9,
-                "peak_mb": max(run["peak"] for run in own) / 1e6,
-                "waiting": waited / seconds,
-            }
-            print(json.dumps(line | {"profile": own[-1].get("profile")}), flush=True)
+            with new_process() as pool:
+                made = {"layers": 5, "codec": "int4", "shards": 2, "documents_per_shard": 20}
+                path = pool.submit(synthetic_store, Path(folder), **made, **sizes).result()
+            # A GPU has the memory for only one at a time.
+            groups = [[name] for name in options.trainers] if DEVICE.type == "cuda" else [options.trainers]
+            runs = {}
+            for names in groups * options.rounds:
+                for name, run in in_turns(names, shape, path, flags, options.profile).items():
+                    runs.setdefault(name, []).append(run)
+        rates = [run["rate"] for own in runs.values() for run in own]
+        peers_runs = {name: own for name, own in runs.items() if not name.startswith("ours")}
+        for name, own in runs.items():
+            print(json.dumps({"shape": shape, "trainer": name} | summary(own, peers_runs, max(rates))), flush=True)
 
 
 if __name__ == "__main__":
