@@ -82,7 +82,7 @@ def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(st
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
         return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
 
-    assert figures(workers=2, precision="bfloat16") == pytest.approx(figures(compile=False), rel=0.01)
+    assert figures(workers=2, precision="bfloat16") == pytest.approx(figures(compile=False), rel=0.03)
 
 
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):

@@ -1,11 +1,12 @@
 """`--train-vocab`, against the whole head."""
 
-import json
+import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import tomli_w
 import torch
 from typer.testing import CliRunner
 
@@ -13,8 +14,10 @@ from dflash_shared.store.head import Head
 from dflash_train.batches import Batches
 from dflash_train.losses import HeadLoss, Objective, Slots
 from dflash_train.step import Trainer
+from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import plan
 from dflash_train.vocabulary import draw_sample
-from helpers import SMALL_DRAFTER, arguments, read_lines, resolved, train
+from helpers import SMALL_DRAFTER, arguments, resolved, results, train
 
 VOCAB, SLOTS, TOP_K = 400, 12, 6
 
@@ -94,15 +97,48 @@ def test_a_sample_too_small_for_the_labels_is_raised_with_a_note(store, tmp_path
     assert len(Batches(store, resolved(store, train_vocab=20))(1)[0].vocabulary) == 129
 
 
+def test_the_correction_is_on_but_for_a_small_targets_default_sample(store, monkeypatch):
+    def corrects(width, **flags):
+        larger = {"width": width, "vocab_size": 49152}
+        monkeypatch.setattr(store.manifest, "target", store.manifest.target.model_copy(update=larger))
+        return resolved(store, **flags).vocab_correction
+
+    assert not corrects(576) and not corrects(576, train_vocab=4096) and not corrects(5120)
+    assert corrects(576, train_vocab=12288) and corrects(576, vocab_correction=True)
+    assert corrects(5120, train_vocab=4096) and not corrects(5120, train_vocab=4096, vocab_correction=False)
+
+
+def forget_the_setting(file):
+    """Make it a file of the first release, which had no correction."""
+    file.write_text(re.sub(r',\s*"vocab_correction": ?false', "", file.read_text()))
+    assert "vocab_correction" not in file.read_text()
+
+
 def test_a_run_that_was_begun_without_the_correction_keeps_its_loss(store, tmp_path):
-    flags = {"store": store.path, "steps": 2, "train_vocab": 150, "loss": "ce"}
-    assert "without the correction" not in notes_of(out=tmp_path, **flags)
-    corrected = read_lines(tmp_path / "metrics.jsonl")[0]["loss"]
-    shutil.rmtree(tmp_path / "checkpoints")
-    info = json.loads((tmp_path / "run.json").read_text())
-    del info["corrects_vocabulary"]
-    (tmp_path / "run.json").write_text(json.dumps(info))
-    assert "without the correction" in notes_of(out=tmp_path, **flags)
-    assert "without the correction" in notes_of(out=tmp_path, **flags)
+    flags = {"store": store.path, "steps": 2, "checkpoint_every": 1, "train_vocab": 150, "loss": "ce"}
+    notes_of(out=tmp_path / "new", **flags)
+    notes_of(out=tmp_path / "old", no_vocab_correction=True, **flags)
+    (corrected, _), unbroken = results(tmp_path / "new")[0], results(tmp_path / "old")
     # An untrained drafter spreads its mass evenly, so a sample of 150 in 264 lacks that share of it.
-    assert read_lines(tmp_path / "metrics.jsonl")[0]["loss"] == pytest.approx(corrected + np.log(150 / 264), abs=0.15)
+    assert unbroken[0][0]["loss"] == pytest.approx(corrected["loss"] + np.log(150 / 264), abs=0.15)
+    shutil.rmtree(tmp_path / "old/checkpoints/step-0000002")
+    forget_the_setting(tmp_path / "old/run.json")
+    assert "resuming" in notes_of(out=tmp_path / "old", **flags)
+    assert results(tmp_path / "old") == unbroken
+
+
+def test_so_does_a_sweep_and_it_repeats_no_run(store, tmp_path):
+    base = SMALL_DRAFTER | {"store": str(store.path), "steps": 2, "train_vocab": 150}
+
+    def planned(before, **changes):
+        file = tmp_path / "sweep.toml"
+        file.write_text(tomli_w.dumps({"seeds": [0], "base": base | changes, "grid": {"loss": ["kl", "ce"]}}))
+        return plan(read_sweep(str(file)), "out", before)
+
+    before, jobs = planned(None, vocab_correction=False)
+    assert planned(before)[1][0].run.name != jobs[0].run.name
+    for identity in before.known.values():
+        del identity["settings"]["vocab_correction"]
+    assert [(each.run.name, each.train.vocab_correction) for each in planned(before)[1]] == [
+        (each.run.name, False) for each in jobs
+    ]

@@ -97,7 +97,7 @@ class Batches:
         """To a sample of the head, if `--train-vocab` asks for one."""
         settings = self._settings
         draw, size = draw_sample, sample_size(settings, self._config.vocab_size)
-        if not settings.corrects_vocabulary:
+        if not settings.vocab_correction:
             draw, size = uncorrected_sample, settings.train_vocab
         if not size:
             return row

@@ -34,6 +34,7 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
         values["train_vocab"] = 0
     values["token_budget"] = max(values["token_budget"], int(store.index("train")["length"].max()))
     values |= asked.model_dump(exclude_none=True) | _layers(asked, store) | _sizes(asked, target)
+    values["vocab_correction"] = _vocab_correction(asked, values["train_vocab"], target)
     values.setdefault("gamma", _usual_gamma(values["block_size"]))
     values["noise_end"] = values.get("noise_end", asked.noise_start / 5) if asked.noise_start else 0.0
     values |= {"steps": asked.steps or 1, "epochs": None, "mask_token_id": _mask_token(asked.mask_token_id, store)}
@@ -56,6 +57,17 @@ def rows_per_step(settings: TrainSettings, target: TargetInfo) -> int:
 def _sized_defaults(target: TargetInfo) -> dict[str, Any]:
     """By the target and not by the devices, which must not change the result."""
     return dict(SMALL_DEFAULTS if target.width < SMALL_WIDTH else LARGE_DEFAULTS)
+
+
+def _vocab_correction(asked: TrainSettings, train_vocab: int, target: TargetInfo) -> bool:
+    if not train_vocab:
+        if asked.vocab_correction:
+            note("warning: --vocab-correction has no effect without --train-vocab")
+        return False
+    if asked.vocab_correction is not None:
+        return asked.vocab_correction
+    # A small target's short runs accept more without it.
+    return train_vocab != _sized_defaults(target)["train_vocab"]
 
 
 def _by_kind(values: dict[str, Any]) -> dict[str, Any]:

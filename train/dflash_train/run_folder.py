@@ -44,7 +44,6 @@ class RunInfo(BaseModel):
     settings: dict[str, object]  # those that decide the result
     start: DrafterConfig | None = None  # the shape of --init
     data: DataInfo | None = None
-    corrects_vocabulary: bool = False  # whether --train-vocab weighs the tokens that it draws
 
 
 def read_run(run: Path) -> RunInfo:
@@ -79,5 +78,7 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
 def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
     write_atomically(run / RUN_FILE, info.model_dump_json(indent=2))
     unused = set() if settings.rank else {"rank", "sample_from_anchor"}  # another --drafter then gets its defaults
+    if not settings.train_vocab:
+        unused.add("vocab_correction")
     config = {"format_version": CONFIG_VERSION} | settings.model_dump(mode="json", exclude_none=True, exclude=unused)
     write_atomically(run / "config.toml", tomli_w.dumps(config))

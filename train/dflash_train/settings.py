@@ -37,7 +37,8 @@ _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation
 _PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
 # What a run whose run.json lacks these keys was trained with.
 IMPLIED_SETTINGS: dict[str, Any] = {"drafter": "dflash", "rank": 0, "sample_from_anchor": False, "init": None}
-IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": 0}
+IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": 0, "vocab_correction": False}
+_DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -124,6 +125,12 @@ class TrainSettings(Settings):
         "Loss",
         ge=0,
     )
+    vocab_correction: bool | None = setting(
+        None,
+        "Give that sample one size, and weigh it to stand for the whole head. "
+        f"Default: on, but for {SMALL_DEFAULTS['train_vocab']} tokens below width {SMALL_WIDTH:,}.",
+        "Loss",
+    )
 
     noise_type: Literal["gaussian", "uniform"] = setting(
         "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
@@ -164,7 +171,7 @@ class TrainSettings(Settings):
         if {"steps", "epochs"} & set(changes):
             base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
         # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
-        for source, derived in (("optimizer", "lr"), ("block_size", "gamma"), ("noise_start", "noise_end")):
+        for source, derived in _DERIVED.items():
             changed = source in changes and str(changes[source]) not in (str(base.get(source)), "0", "0.0")
             if changed and derived in base and derived not in changes:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
@@ -193,9 +200,9 @@ class ResolvedSettings(TrainSettings):
     lr: float
     rank: int
     train_vocab: int
+    vocab_correction: bool
     sample_from_anchor: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # what --init has of a shape that no setting can say
-    corrects_vocabulary: bool = Field(True, exclude=True)  # false only in a run that an earlier release began
 
 
 class ReplaySettings(Settings):

@@ -121,15 +121,13 @@ def _shape_to_resume(asked: TrainSettings, run: Path) -> DrafterConfig | None:
 def _plan(
     asked: TrainSettings, store: Store, run: Path, start: DrafterConfig | None, group: Group, held: ExitStack
 ) -> _Job:
-    saved = run_folder.read_run(run) if (run / RUN_FILE).is_file() else None
-    if saved:  # a run keeps the documents that it started with
+    if (run / RUN_FILE).is_file():  # a run keeps the documents and the loss that it started with
+        saved = run_folder.read_run(run)
         store = store.as_of(saved.store_id)
+        if asked.vocab_correction is None:
+            asked = asked.model_copy(update={"vocab_correction": saved.settings["vocab_correction"]})
     settings, manifest = resolve(asked, store, start), store.manifest
-    if saved and not saved.corrects_vocabulary and settings.train_vocab:  # and its loss
-        note(f"{asked.out} was begun without the correction for --train-vocab, and keeps that loss")
-        settings = settings.model_copy(update={"corrects_vocabulary": False})
-    else:
-        _note_sample_size(settings, store)
+    _note_sample_size(settings, store)
     info = run_folder.RunInfo(
         store_id=manifest.id,
         target=manifest.target,
@@ -137,7 +135,6 @@ def _plan(
         settings=settings.binding(),
         start=start,
         data=run_folder.DataInfo.of(manifest),
-        corrects_vocabulary=settings.corrects_vocabulary,
     )
     run_folder.check_destination(run, info, asked.epochs)
     held.enter_context(sole_writer(run))
@@ -158,7 +155,7 @@ def _plan(
 def _note_sample_size(settings: ResolvedSettings, store: Store) -> None:
     vocab_size = store.manifest.target.vocab_size
     size = sample_size(settings, vocab_size) or vocab_size
-    if 0 < settings.train_vocab < size:
+    if settings.vocab_correction and settings.train_vocab < size:
         note(f"--train-vocab {settings.train_vocab} has too little room for a row's labels, so {size} tokens are used")
 
 

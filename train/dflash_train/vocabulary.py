@@ -1,8 +1,8 @@
-"""`--train-vocab`: a row is trained against a sample of the head, which always has the same size.
+"""`--train-vocab`: a row is trained against a sample of the head.
 
 The tokens that the row's loss names are taken for certain. The others are drawn by their frequency, and one that
 had the chance p of being drawn counts 1/p times in the softmax. So the softmax's denominator is an unbiased
-estimate of the whole head's.
+estimate of the whole head's, and the sample has one size for the compiler.
 """
 
 import math
@@ -58,7 +58,7 @@ def draw_sample(
 def uncorrected_sample(
     labels: Tensor, teacher: dict[str, Tensor], counts: Tensor, size: int, generator: np.random.Generator
 ) -> Sample:
-    """For a run that was begun without the correction: every token counts once, and the size grows to hold all."""
+    """`--no-vocab-correction`: every token counts once, and the size grows to hold all."""
     ids = {name: each.long() for name, each in teacher.items() if name == "teacher_ids"}
     named = torch.cat([labels, *(each.flatten() for each in ids.values())]).unique()
     size = min(math.ceil(len(named) / size) * size, len(counts))

@@ -43,7 +43,6 @@ class SweepInfo(BaseModel):
     variants: list[PlannedVariant]
     stores: list[str]  # the ids of all that it has used
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
-    corrects_vocabulary: bool = False  # whether all its runs with --train-vocab weigh the tokens that they draw
 
 
 def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Record | None:

@@ -61,13 +61,16 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
     """The jobs go seed by seed, so that an early report already has every variant."""
     known = dict(before.known) if before else {}
     names = {_digest(each | {"settings": IMPLIED_SETTINGS | each["settings"]}): name for name, each in known.items()}
+    # A sweep from before that setting keeps its loss, so that its runs stay comparable.
+    is_uncorrected = any("vocab_correction" not in each["settings"] for each in known.values())
     opened, variants = _Stores(before.stores if before else []), []
     documents: dict[str, str] = {}
     jobs: dict[tuple[int, str], Job] = {}
     for variant in file.variants:
         own = {"store": file.replay.store or variant.settings.store, "device": variant.settings.device}
         judge, runs = EvalSettings.model_validate(file.replay.model_dump() | own), []
-        seeded = [variant.settings.model_copy(update={"seed": seed}) for seed in file.seeds]
+        kept = {"vocab_correction": False} if is_uncorrected and variant.settings.vocab_correction is None else {}
+        seeded = [variant.settings.model_copy(update={"seed": seed} | kept) for seed in file.seeds]
         try:
             start = starting_drafter(variant.settings, opened(variant.settings.store))
             resolved = [_checked(each, start, judge, opened) for each in seeded]
@@ -98,22 +101,8 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
             'name one for all as store = "PATH" under [eval]'
         )
     judged_on = f"split {file.replay.split} of {file.replay.store or 'the training store'}"
-    is_mixed = before is not None and not before.corrects_vocabulary and _any_samples_the_head(before)
-    if is_mixed:
-        note(f"warning: {out} has runs without the correction for --train-vocab, which new runs get; use a new --out")
-    info = SweepInfo(
-        baseline=file.baseline,
-        judged_on=judged_on,
-        variants=variants,
-        known=known,
-        stores=opened.ids,
-        corrects_vocabulary=not is_mixed,
-    )
+    info = SweepInfo(baseline=file.baseline, judged_on=judged_on, variants=variants, known=known, stores=opened.ids)
     return info, [jobs[key] for key in sorted(jobs, key=lambda key: key[0])]
-
-
-def _any_samples_the_head(sweep: SweepInfo) -> bool:
-    return any(each["settings"].get("train_vocab") for each in sweep.known.values())
 
 
 def _checked(asked: TrainSettings, start: Drafter | None, judge: EvalSettings, opened: _Stores) -> ResolvedSettings:
