@@ -256,6 +256,7 @@ def main():
     parser.add_argument("--link", type=float, default=350, help="GB/s into and out of each GPU; NVLink's by default")
     parser.add_argument("--set", action="append", default=[], metavar="SETTING=VALUE", help="in place of the recipe's")
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the dearest kinds of kernel")
+    parser.add_argument("--account", action="store_true", help="print what `run --dry-run` would, and no times")
     options = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     warnings.simplefilter("ignore")
@@ -270,6 +271,11 @@ def main():
         rows = Batches(store, settings, Group(0, options.gpus))(STEP)
         attention_flops = flops_in_tiles(rows[0].blocks, config)
         ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
+
+        if options.account:
+            from dflash_train.account import account  # which an earlier checkout lacks
+
+            return print(account(store, settings, torch.device("cuda"), options.gpus))
 
         fake_mode, events = FakeTensorMode(allow_non_fake_inputs=True), []
         fake_rows = [row.mapped(fake_mode.from_tensor) for row in rows]
