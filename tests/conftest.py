@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dflash_shared import open_store
-from helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
+from support.helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
 
 # The tensors are tiny, so threads only contend. Their number also changes rounding, so child processes get the same.
 torch.set_num_threads(1)

@@ -8,8 +8,8 @@ import typer
 
 from dflash_extract.cli import app as extract_app
 from dflash_train.cli import app as train_app
-from helpers import extract, train
-from processes import BIN
+from support.helpers import extract, train
+from support.processes import BIN
 
 PROGRAMS = {"dflash-extract": (extract_app, extract), "dflash-train": (train_app, train)}
 

@@ -7,7 +7,7 @@ import typer
 import reference
 from dflash_shared import open_store
 from dflash_train.sweep.file import read_sweep
-from helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train
+from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from dflash_shared import open_store
-from helpers import ROOT, extract, read_lines, train
+from support.helpers import ROOT, extract, read_lines, train
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/formats").glob("*.tar.xz")), ids=lambda file: file.name)

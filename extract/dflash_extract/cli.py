@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
-from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 
@@ -25,11 +25,11 @@ def generate(settings: GenerateSettings) -> None:
     if not settings.temperature and (settings.top_k or settings.top_p < 1):
         raise DFlashError("--top-k and --top-p have no effect on greedy decoding; give a --temperature as well")
     if settings.server is None:
-        from dflash_extract.generate import generate
+        from dflash_extract.generate.local import generate
     elif settings.chat_template:
         raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
     else:
-        from dflash_extract.regenerate import regenerate as generate
+        from dflash_extract.generate.regenerate import regenerate as generate
 
     print(f"{settings.out} holds {generate(settings):,} answers")
 
@@ -39,7 +39,7 @@ def generate(settings: GenerateSettings) -> None:
 @with_settings(PreviewSettings)
 def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
     """Show documents with their supervised tokens marked, and a summary of lengths. No weights are loaded."""
-    from dflash_extract.preview import preview, print_preview
+    from dflash_extract.commands.preview import preview, print_preview
 
     facts, verdict = preview(settings)
     if facts["documents"] or not verdict:
@@ -53,8 +53,8 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
 @with_settings(ExtractSettings)
 def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     """Write the target's states for a set of conversations to a store. The same command again resumes and repairs."""
-    from dflash_extract.extract import extract
-    from dflash_extract.planning import dry_run
+    from dflash_extract.commands.extract import extract
+    from dflash_extract.plan.planning import dry_run
 
     if settings.dry_run:
         facts = dry_run(settings)
@@ -67,7 +67,7 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
 @plain_errors
 def info(store: StoreArgument, as_json: AsJson = False) -> None:
     """Describe a store, finished or not."""
-    from dflash_extract.info import describe
+    from dflash_extract.commands.info import describe
 
     _print_facts(describe(store), as_json)
 
@@ -77,7 +77,7 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
     """Check every file of a store against its checksum, and name the bad ones."""
-    from dflash_extract.verify import verify
+    from dflash_extract.commands.verify import verify
 
     result = verify(store, settings)
     problems, recomputed = result["problems"], result["documents_recomputed"]
@@ -101,7 +101,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Copy a store with a smaller codec or fewer layers, without the target. The same command again resumes."""
-    from dflash_extract.convert import convert
+    from dflash_extract.commands.convert import convert
 
     convert(store, copy, settings)
     _print_written(copy, as_json)
@@ -109,7 +109,7 @@ def convert(
 
 def _dry_run_in_words(facts: dict[str, Any]) -> dict[str, Any]:
     """The same facts, with each estimate in its unit and with what it rests on."""
-    from dflash_extract.sizing import readable
+    from dflash_extract.plan.sizing import readable
 
     lines = dict(facts)
     lines["size"] = readable(lines.pop("bytes"))
@@ -127,7 +127,7 @@ def _dry_run_in_words(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _print_written(store: str, as_json: bool) -> None:
-    from dflash_extract.info import describe
+    from dflash_extract.commands.info import describe
 
     facts = describe(store)
     summary = f"{store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens"

@@ -110,7 +110,7 @@ def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: obje
 
 
 def read_toml(file: str) -> dict[str, Any]:
-    from dflash_shared.remote import for_reading  # `--help` should not wait for its imports
+    from dflash_shared.storage.s3_mirror import for_reading  # `--help` should not wait for its imports
 
     try:
         with for_reading(file) as local:

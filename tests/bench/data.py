@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
-from helpers import REAL_MODEL, extract, read_lines, write_rows
+from support.helpers import REAL_MODEL, extract, read_lines, write_rows
 
 MODULES = "calendar difflib fnmatch gzip heapq inspect ipaddress operator os pydoc shutil statistics textwrap threading"
 

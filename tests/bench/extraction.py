@@ -25,11 +25,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from store import seconds
 
-from dflash_extract.checkpoint import Checkpoint
-from dflash_extract.plan import anchor_layers, padded_batches
-from dflash_extract.shards import ShardMaker, default_batch_tokens
+from dflash_extract.plan.plan import anchor_layers, padded_batches
+from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.workers.shards import ShardMaker, default_batch_tokens
 from dflash_shared.devices import pick_device
-from helpers import REAL_MODEL, extract, read_lines, write_rows
+from support.helpers import REAL_MODEL, extract, read_lines, write_rows
 
 SMALL = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}

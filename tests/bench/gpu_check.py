@@ -24,7 +24,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = [ROOT / name for name in ("shared", "extract", "train")]
-TESTS = ["tests/train/test_compile.py", "tests/train/test_gpu.py", "tests/extract/test_gpu.py"]
+TESTS = ["tests/train/training/test_compile.py", "tests/train/test_gpu.py", "tests/extract/test_gpu.py"]
 
 SECONDS = 570  # with GRACE_SECONDS for the last stage, still under 10 minutes
 REHEARSAL_SECONDS = 3600

@@ -6,8 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen3Config
 
-from dflash_train.precision import autocast, compute_dtype
-from dflash_train.serving.published import to_published
+from dflash_train.formats.published import to_published
+from dflash_train.runtime.precision import autocast, compute_dtype
 
 
 def frozen_ends(store, device):

@@ -25,12 +25,12 @@ import peers
 
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
-from dflash_shared.drafters import CONFIG_FILE
-from dflash_train.batches import Batches
-from dflash_train.checkpoints import MODEL, write_tensors
-from dflash_train.resolve import drafter_config, resolve
-from dflash_train.serving.published import to_published
+from dflash_shared.drafter_files import CONFIG_FILE
+from dflash_train.data.batches import Batches
+from dflash_train.formats.checkpoints import MODEL, write_tensors
+from dflash_train.formats.published import to_published
 from dflash_train.settings import TrainSettings
+from dflash_train.training.resolve import drafter_config, resolve
 
 RATE, WARMUP = 6e-4, 0.04  # the recipe, with cross-entropy, decay weights and a clip at 1
 

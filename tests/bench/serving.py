@@ -22,11 +22,11 @@ from transformers import AutoModel
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
-from dflash_train.loading import load_drafter
-from dflash_train.replay import replay
-from helpers import REAL_MODEL, load_target, train
-from live import assisted_passes, compare_with_replay
-from llama import KEY, Server
+from dflash_train.evaluation.replay import replay
+from dflash_train.formats.loading import load_drafter
+from support.helpers import REAL_MODEL, load_target, train
+from support.live import assisted_passes, compare_with_replay
+from support.llama import KEY, Server
 
 
 def replayed(export, store, documents):

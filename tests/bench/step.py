@@ -29,13 +29,13 @@ from synthetic import synthetic_store
 
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
-from dflash_train import batches
-from dflash_train.precision import compute_dtype
-from dflash_train.prefetch import prefetch
-from dflash_train.resolve import drafter_config, resolve
+from dflash_train.data import batches
+from dflash_train.data.prefetch import prefetch
+from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import TrainSettings
-from dflash_train.step import Trainer
-from dflash_train.usage import measured_flops, peak_memory
+from dflash_train.training.resolve import drafter_config, resolve
+from dflash_train.training.step import Trainer
+from dflash_train.training.usage import measured_flops, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (2, 8)

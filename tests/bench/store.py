@@ -30,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from synthetic import synthetic_store
 
 from dflash_shared import open_store
-from helpers import arguments, extract, make_target, snapshot
+from support.helpers import arguments, extract, make_target, snapshot
 
 
 def codecs(options, scratch):
@@ -107,7 +107,9 @@ def crashes(options, scratch):
     data, generator = random_rows(scratch / "d.jsonl", 200, 100), random.Random(0)
     flags = {"model": make_target(scratch / "model"), "data": data, "shard_tokens": 1000, "codec": "int4"}
     context = multiprocessing.get_context("forkserver")  # which spares each process the imports
-    context.set_forkserver_preload(["__main__", "dflash_extract.extract", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        ["__main__", "dflash_extract.commands.extract", "transformers.models.llama.modeling_llama"]
+    )
 
     def run(store, patience=None):
         process = context.Process(target=extract_once, args=(flags | {"store": store},))

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from dflash_extract import writer
-from dflash_extract.arrays import shard_file, skeleton, table_files
-from dflash_extract.fitting import fit_codec
-from dflash_extract.planning import split_codecs
+from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.plan.planning import split_codecs
+from dflash_extract.store import writer
+from dflash_extract.store.arrays import shard_file, skeleton, table_files
+from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
-from dflash_shared.store.location import Location
 
 
 def synthetic_store(

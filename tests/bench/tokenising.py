@@ -14,14 +14,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.data.adapt import adapted
-from dflash_extract.data.files import read_rows
-from dflash_extract.data.parallel import encode_rows
-from dflash_extract.data.rows import Row
-from dflash_extract.data.shapes import recognise
-from dflash_extract.data.sources import data_files
+from dflash_extract.chat.adapt import adapted
+from dflash_extract.chat.pool import encode_rows
+from dflash_extract.chat.shapes import recognise
+from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.rows import Row
+from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
-from templates import Masker, model_with
+from support.templates import Masker, model_with
 
 TEMPLATES = [(name, {}) for name in ("smollm2", "llama3_1", "gemma3", "gemma4_v10", "gptoss", "qwen3", "qwen3_6")]
 TEMPLATES += [("qwen3_6", {"preserve_thinking": True})]

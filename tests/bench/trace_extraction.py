@@ -28,10 +28,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 
-from dflash_extract import shards, target
-from dflash_extract.fitting import fit_codec
+from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.target import forward as target
+from dflash_extract.workers import shards
 from dflash_shared.store import codecs, quantiser
-from dflash_shared.store.head import Head
+from dflash_shared.target_head import Head
 
 CONFIG = recipe_config()
 TRACED_DEPTH, ANCHORS = 8, [0, 1, 2, 3, 4]

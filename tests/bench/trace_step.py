@@ -32,12 +32,13 @@ import roofline
 from synthetic import synthetic_store
 
 from dflash_shared import open_store
-from dflash_shared.store.head import Embedding, Head
-from dflash_train import attention, parallel, step
-from dflash_train.batches import Batches
-from dflash_train.group import Group
-from dflash_train.resolve import drafter_config, resolve
+from dflash_shared.target_head import Embedding, Head
+from dflash_train.data.batches import Batches
+from dflash_train.drafter import attention
+from dflash_train.runtime.ranks import Group
 from dflash_train.settings import TrainSettings
+from dflash_train.training import parallel, step
+from dflash_train.training.resolve import drafter_config, resolve
 
 WIDTH, VOCAB, TILE = 5120, 248320, 128
 RECIPE = {"intermediate_size": 17408, "sliding_layers": 4, "steps": 100, "compile": True, "precision": "bfloat16"}
@@ -273,7 +274,7 @@ def main():
         ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
 
         if options.account:
-            from dflash_train.account import account  # which an earlier checkout lacks
+            from dflash_train.training.account import account  # which an earlier checkout lacks
 
             return print(account(store, settings, torch.device("cuda"), options.gpus))
 

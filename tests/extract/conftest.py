@@ -1,7 +1,7 @@
 import pytest
 from typer.testing import CliRunner
 
-from helpers import arguments, extract
+from support.helpers import arguments, extract
 
 
 @pytest.fixture

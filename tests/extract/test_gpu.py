@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from dflash_shared import open_store
-from fp8_models import WIDE, make_fp8_target, state_error
-from helpers import extract, make_target, write_rows
+from support.fp8_models import WIDE, make_fp8_target, state_error
+from support.helpers import extract, make_target, write_rows
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"

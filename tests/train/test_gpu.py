@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from dflash_shared.devices import pick_device
-from dflash_train.batches import Batches
-from dflash_train.step import Trainer
-from helpers import SMALL_DRAFTER, extract, read_lines, resolved, train
+from dflash_train.data.batches import Batches
+from dflash_train.training.step import Trainer
+from support.helpers import SMALL_DRAFTER, extract, read_lines, resolved, train
 
 REHEARSAL = os.environ.get("DFLASH_REHEARSE") == "1"
 DEVICE = "cpu" if REHEARSAL else "cuda"

@@ -7,14 +7,14 @@ from specforge.modeling.draft.dflash import DFlashDraftModel
 from transformers import Qwen3Config
 
 from dflash_shared import open_store
-from dflash_train.batches import make_row
-from dflash_train.blocks import anchor_candidates, make_blocks
-from dflash_train.fit import fitted
-from dflash_train.loading import load_drafter
-from dflash_train.serving.published import to_published
-from dflash_train.step import Trainer
-from helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
-from live import compare_with_replay, load_outside
+from dflash_train.data.batches import make_row
+from dflash_train.data.blocks import anchor_candidates, make_blocks
+from dflash_train.formats.fit import fitted
+from dflash_train.formats.loading import load_drafter
+from dflash_train.formats.published import to_published
+from dflash_train.training.step import Trainer
+from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
+from support.live import compare_with_replay, load_outside
 
 CPU = torch.device("cpu")
 SLIDING = {"sliding_layers": 1, "sliding_window": 6}

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from dflash_shared.files import sole_writer
-from helpers import SMALL_DRAFTER, extract, make_target, resolved, snapshot, train
+from dflash_shared.storage.local import sole_writer
+from support.helpers import SMALL_DRAFTER, extract, make_target, resolved, snapshot, train
 
 
 @pytest.mark.parametrize(

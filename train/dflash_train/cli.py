@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from dflash_shared.commands import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
-from dflash_train.readable import readable
+from dflash_train.evaluation.readable import readable
 from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
 
 app = new_app("Train DFlash drafters from a store, without the target.", "dflash-train run --store store --out run")
@@ -28,7 +28,7 @@ def run(
     """Train a drafter. The same command again resumes."""
     if as_json and not dry_run:
         raise DFlashError("--json is for --dry-run; add that, or read metrics.jsonl in the run")
-    from dflash_train.train import planned_account, train
+    from dflash_train.training.train import planned_account, train
 
     if dry_run:
         account = planned_account(settings)
@@ -51,7 +51,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure acceptance length by replaying stored answers."""
-    from dflash_train.evaluate import evaluate
+    from dflash_train.evaluation.evaluate import evaluate
 
     result = evaluate(drafter, settings)
     print(json.dumps(result) if as_json else readable(result))
@@ -62,7 +62,7 @@ def evaluate(
 @with_settings(ExportSettings)
 def export(run: Annotated[str, typer.Argument(help="The run.")], settings: ExportSettings) -> None:
     """Write a drafter in a layout that engines load."""
-    from dflash_train.serving.export import export
+    from dflash_train.export.export import export
 
     export(run, settings)
     print(f"{settings.out} holds the drafter; its README.md says how to serve it")

@@ -1,1 +1,4 @@
-"""The store: its format, and reading it. `dflash_extract.writer` writes it."""
+"""The store's format, and reading it. `dflash_extract.store` writes it.
+
+It reaches files through `storage`.
+"""

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, records
-from dflash_shared.store.location import Location
 
 FORMAT_VERSION = 1
 NODE = "zarr.json"

@@ -13,8 +13,8 @@ import tensorstore
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.location import Location, is_unreachable
 from dflash_shared.store import codecs, layout, records
-from dflash_shared.store.location import Location, is_unreachable
 from dflash_shared.store.records import Damage
 
 

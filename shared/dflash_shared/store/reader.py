@@ -13,12 +13,12 @@ from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
+from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
 from dflash_shared.store.cache import DocumentCache
 from dflash_shared.store.codecs import Codec
-from dflash_shared.store.head import Embedding, Head
-from dflash_shared.store.location import Location
 from dflash_shared.store.part import Part
+from dflash_shared.target_head import Embedding, Head
 from dflash_shared.terminal import note
 
 _DOCUMENTS_AT_ONCE = 16

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.location import Location
+from dflash_shared.storage.location import Location
 
 PLAN, COMPLETE = "plan", "complete"  # besides one for each shard
 Stamps = dict[str, list[Any]]  # each file's size and checksum

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from dflash_train.evaluation.scores import by_position
 from dflash_train.report.gather import Study, VariantRecord
-from dflash_train.scores import by_position
 
 WIDTH, HEIGHT = 440, 220  # of the area inside the axes
 _MOST_POINTS = 200

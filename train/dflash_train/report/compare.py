@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dflash_train.intervals import Estimate, contributions, estimate
+from dflash_train.evaluation.intervals import Estimate, contributions, estimate
+from dflash_train.evaluation.scores import DocumentScore
 from dflash_train.report.gather import Study, VariantRecord
-from dflash_train.scores import DocumentScore
 
 CHAIN, LOSS = "acceptance length", "loss"
 _MOST_SOURCES = 20

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from dflash_shared.drafters import RUN_FILE
+from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.location import Location
-from dflash_train.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo
-from dflash_train.scores import DocumentScore, Scores
+from dflash_shared.storage.location import Location
+from dflash_train.evaluation.scores import DocumentScore, Scores
+from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo
 from dflash_train.sweep.folder import PlannedRun, read_info, read_record
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.location import Location
+from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note, printable
-from dflash_train.intervals import Estimate
+from dflash_train.evaluation.intervals import Estimate
 from dflash_train.report import charts
 from dflash_train.report.compare import Line, Table, tables
 from dflash_train.report.gather import RunRecord, Study, gather

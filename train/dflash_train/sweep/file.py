@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.files import is_remote
 from dflash_shared.settings import Settings, read_toml, shown
+from dflash_shared.storage.local import is_remote
 from dflash_train.settings import ReplaySettings, TrainSettings
 
 _MOST_RUNS = 10_000

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
-from dflash_shared.store.location import Location
+from dflash_shared.storage.location import Location
 
 SWEEP_VERSION = 1
 SWEEP_FILE = "sweep.json"

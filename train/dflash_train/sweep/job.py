@@ -8,12 +8,12 @@ from typing import Any
 
 import typer
 
-from dflash_shared.commands import plain_errors
-from dflash_shared.store.location import Location
-from dflash_train.evaluate import judge
-from dflash_train.scores import Scores
+from dflash_shared.cli_builder import plain_errors
+from dflash_shared.storage.location import Location
+from dflash_train.evaluation.evaluate import judge
+from dflash_train.evaluation.scores import Scores
 from dflash_train.settings import EvalSettings, TrainSettings
-from dflash_train.train import train
+from dflash_train.training.train import train
 
 
 @plain_errors

@@ -18,15 +18,15 @@ import xxhash
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.evaluate import judged_members, require_trees
-from dflash_train.fit import require_same_shape
-from dflash_train.model import Drafter
-from dflash_train.resolve import resolve
+from dflash_train.drafter.model import Drafter
+from dflash_train.evaluation.evaluate import judged_members, require_trees
+from dflash_train.formats.fit import require_same_shape
 from dflash_train.settings import IMPLIED_SETTINGS, EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from dflash_train.trackers import require_trackers
-from dflash_train.warm_start import starting_drafter
+from dflash_train.training.resolve import resolve
+from dflash_train.training.trackers import require_trackers
+from dflash_train.training.warm_start import starting_drafter
 
 _SEEN_IN_RESULTS = ("precision", "eval_every", "eval_documents")  # though a run may be resumed with others
 

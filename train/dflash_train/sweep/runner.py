@@ -11,11 +11,11 @@ from queue import SimpleQueue
 import torch
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.files import is_vacant
 from dflash_shared.processes import how_it_ended, launched_rank
-from dflash_shared.store.location import Location
+from dflash_shared.storage.local import is_vacant
+from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note, printable
-from dflash_train.signals import Stop, stop_requests
+from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.folder import SWEEP_FILE, read_info
 from dflash_train.sweep.plan import Job, plan

@@ -1,0 +1,85 @@
+"""Encoding rows on all cores, in order. Templates are Python, so threads would not do."""
+
+import multiprocessing
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from datetime import date
+from typing import Literal
+
+from dflash_extract.chat.encoder import Encoded, Encoder
+from dflash_extract.inputs.rows import Row
+from dflash_extract.settings import DataSettings
+from dflash_extract.target.pretrained import Checkpoint
+from dflash_shared.errors import DFlashError
+from dflash_shared.processes import end_with_parent
+
+Job = Literal["documents", "prompt"]  # a method of Encoder
+
+_ALONE_SECONDS = 5.0  # about what starting the workers takes, so small data goes without
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 128, 1 << 20
+_encoder: Encoder  # a worker's
+
+
+def encode_rows(
+    rows: Iterable[Row], job: Job, checkpoint: Checkpoint, settings: DataSettings, max_length: int
+) -> Iterator[Encoded]:
+    workers, remaining = settings.tokenise_workers or _cores(), iter(rows)
+    if workers == 1 or not settings.tokenise_workers:
+        encode, spent = getattr(Encoder(checkpoint, settings, max_length), job), 0.0
+        for number, row in enumerate(remaining):
+            began = time.monotonic()
+            encoded = encode(row)
+            spent += time.monotonic() - began if number else 0  # the first row loads the tokenizer
+            yield encoded
+            if workers > 1 and spent > _ALONE_SECONDS:
+                break
+    # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
+    method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    multiprocessing.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
+    start = settings.model_copy(update={"revision": checkpoint.revision}), checkpoint.today, max_length
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start, start)
+    queue: deque[Future[list[Encoded]]] = deque()
+    try:
+        for chunk in _chunks(remaining):
+            queue.append(pool.submit(_work, job, chunk))
+            if len(queue) > 2 * workers:
+                yield from queue.popleft().result()
+        while queue:
+            yield from queue.popleft().result()
+    except BrokenProcessPool:
+        raise DFlashError("a tokenising process died; if memory is short, lower --tokenise-workers") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += len(row.content) if isinstance(row.content, str) else 0
+        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _start(settings: DataSettings, today: date, max_length: int) -> None:
+    global _encoder
+    end_with_parent()
+    checkpoint = Checkpoint(settings)
+    checkpoint.today = today
+    _encoder = Encoder(checkpoint, settings, max_length)
+
+
+def _work(job: Job, rows: list[Row]) -> list[Encoded]:
+    return list(map(getattr(_encoder, job), rows))

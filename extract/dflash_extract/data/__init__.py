@@ -1,1 +1,0 @@
-"""From the files that users have to documents: sources, rows, conversations, and then tokens with masks."""

@@ -1,0 +1,163 @@
+"""A file's rows, streamed. Its first bytes decide how it is read, since names often mislead."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dflash_extract.inputs.json_rows import json_rows
+from dflash_extract.inputs.rows import ASIDE, Row, Unusable
+from dflash_extract.inputs.sources import DataFile
+from dflash_extract.inputs.tables import table_rows
+from dflash_extract.settings import DataSettings
+from dflash_shared.errors import DFlashError, reason
+from dflash_shared.terminal import note
+
+Opener = Callable[[], IO[bytes]]  # each call starts from the first byte
+
+_SAMPLE_BYTES = 1 << 20
+_BATCH_ROWS = 64
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
+    b"\x04\x22\x4d\x18": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "lz4")),
+}
+_BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, NotImplementedError)
+
+
+def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Row]:
+    empty = True
+    for file in files:
+        try:
+            for row in _rows(file.name, file.open, settings):
+                empty = False
+                yield row
+        except _BROKEN as error:
+            raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give a whole file") from None
+    if empty:
+        raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each row")
+
+
+def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = False) -> Iterator[Row]:
+    with opener() as file:
+        sample = file.read(_SAMPLE_BYTES)
+    unpack = next((each for magic, each in _DECOMPRESSORS.items() if sample.startswith(magic)), None)
+    if packed and (unpack or sample.startswith(b"PK\x03\x04")):
+        raise DFlashError(f"{name} is an archive within an archive; unpack it")
+    with opener() as file:
+        if unpack:
+            yield from _rows(name, partial(_unpacked, unpack, file), settings, True)
+        elif sample.startswith(b"PK\x03\x04"):
+            yield from _zip_rows(name, zipfile.ZipFile(file), settings)
+        elif sample.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from _columnar_rows(name, file, sample)
+        else:
+            yield from _text_rows(name, file, sample, settings)
+
+
+def _unpacked(unpack: Callable[[Any], Any], file: IO[bytes]) -> IO[bytes]:
+    file.seek(0)
+    return unpack(_KeptOpen(file))
+
+
+class _KeptOpen(io.RawIOBase):
+    """Arrow's decompressors close what they read from."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.seek, self.tell = file.read, file.seek, file.tell  # type: ignore[method-assign]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+
+def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[Row]:
+    if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
+        raise DFlashError(f"{name} is a workbook or document; save it as CSV")
+    for member in sorted(archive.infolist(), key=lambda each: each.filename):
+        if member.flag_bits & 1:
+            raise DFlashError(f"{name} has a password; unpack it")
+        if not member.is_dir() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)", member.filename):
+            yield from _rows(f"{name}/{member.filename}", partial(archive.open, member), settings, True)
+
+
+def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[Row]:
+    if sample.startswith(b"PAR1"):
+        batches = pq.ParquetFile(file, buffer_size=_SAMPLE_BYTES).iter_batches(_BATCH_ROWS, use_threads=False)
+    elif sample.startswith(b"ARROW1"):
+        reader = pa.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(file)
+    pieces = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
+    records = (record for piece in pieces for record in _records(piece))
+    return (Row(name, number, record, "row") for number, record in enumerate(records, 1))
+
+
+def _records(batch: Any) -> list[dict[str, Any] | Unusable]:
+    try:
+        kind = pa.struct(batch.schema)
+        return [_as_written(each, kind) for each in batch.to_pylist(maps_as_pydicts="lossy")]
+    except (ValueError, OverflowError, RecursionError) as error:
+        if len(batch) == 1:
+            return [Unusable("a value that cannot be read", "correct it or drop its column", reason(error))]
+        return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls, and holds values of mixed types as JSON text."""
+    if isinstance(kind, pa.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _as_written(each, kind[key].type) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and not pa.types.is_primitive(inner := getattr(kind, "value_type", pa.null())):
+        return [_as_written(each, inner) for each in value]
+    return value
+
+
+def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings) -> Iterator[Row]:
+    encoding = _encoding(name, sample, settings.encoding)
+    start = sample.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
+    if start[:4096].rstrip("\0").count("\0") > 2 or sample.startswith(b"version https://git-lfs"):
+        raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
+    # A bad byte becomes half of a surrogate pair, which makes its row unusable and leaves the others.
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    kind = re.search(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$", name.lower())
+    is_table = bool(kind and kind[1] in ("csv", "tsv"))
+    start = re.sub(rf"\A(?:(?:{ASIDE.pattern})\s*\n\s*)+", "", start)
+    try:
+        if re.match(r'\{\s*"|\[\s*[\[{\]]', start) or (kind and "json" in kind[1]):
+            yield from json_rows(name, text, start, settings)
+        else:
+            yield from table_rows(name, text, settings, else_lines=bool(kind) and not is_table)
+    except UnicodeError:
+        raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+
+
+def _encoding(name: str, sample: bytes, asked: str | None) -> str:
+    found = json.detect_encoding(sample[:4])  # by a byte order mark, or by where the zero bytes are
+    if found != "utf-8" or asked:
+        return found if found != "utf-8" else str(asked)
+    text = codecs.getincrementaldecoder(found)("surrogateescape").decode(sample)
+    if len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
+        return found
+    # Western text has few accented letters in a row, and other scripts have little else.
+    if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", sample):
+        raise DFlashError(f"{name} is not UTF-8 text; save it as UTF-8 or name its encoding with --encoding")
+    note(f"warning: {name} is not UTF-8 and is read as Windows-1252; if that is wrong, give --encoding")
+    return "cp1252"

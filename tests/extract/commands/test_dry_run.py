@@ -1,0 +1,49 @@
+"""The estimates of `dflash-extract run --dry-run`, against stores that were made and FLOPs that were counted."""
+
+import re
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from support.helpers import extract, load_target, make_target, token_rows, write_rows
+
+
+def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
+    model = make_target(tmp_path / "m", hidden_size=128, tokenizer=False)
+    flags = {"model": model, "data": write_rows(tmp_path / "d.jsonl", token_rows(150)), "shard_tokens": 2048}
+    plan = extract.json("run", store=tmp_path / "none", dry_run=True, **flags)
+    assert list(plan["codecs"]) == ["bf16", "int8", "int4", "int2", "joint"]
+    assert plan["bytes"] == plan["codecs"]["int4"]["bytes"]
+    extract("run", store=tmp_path / "exact", codec="bf16", **flags)
+    for codec, size in plan["codecs"].items():
+        made = extract.json("convert", tmp_path / "exact", tmp_path / codec, codec=codec)
+        assert size["bytes_per_token"] == pytest.approx(made["bytes_per_token"], rel=0.2)
+        assert size["fixed_bytes"] + size["bytes_per_token"] * plan["tokens"] == pytest.approx(size["bytes"])
+    shorter = extract.json("run", store=tmp_path / "none", dry_run=True, **flags | {"max_length": 12})
+    assert shorter["tokens"] < plan["tokens"]
+    assert shorter["codecs"]["int4"]["fixed_bytes"] == plan["codecs"]["int4"]["fixed_bytes"] > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_flops_are_those_of_the_targets_forward_pass(family, tmp_path):
+    folder, tokens = make_target(tmp_path / "m", family, tokenizer=False), [5, 6, 7]
+    data = write_rows(tmp_path / "d.jsonl", [{"input_ids": tokens, "loss_mask": [1] * 3}])
+    plan = extract.json("run", model=folder, data=data, store=tmp_path / "s", dry_run=True)
+    model = load_target(folder)
+    model.set_experts_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.tensor([tokens]))
+    assert plan["flops"] == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert plan["weight_bytes"] == sum(each.nbytes for each in model.parameters())
+    assert plan["gpu_hours"] * 3600 * plan["assumed_tflops"] * 1e12 == pytest.approx(plan["flops"])
+
+
+def test_a_large_targets_account_is_readable_and_needs_only_its_config(data, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    transformers.Qwen3Config(**sizes, dtype="bfloat16").save_pretrained(tmp_path / "m")  # Qwen3-8B: 8.19B weights
+    text = extract("run", model=tmp_path / "m", data=data, store=tmp_path / "s", dry_run=True)
+    assert re.search(r"^with --codec int4 +2\.0 GB = 2\.0 GB fixed \+ 1\d\.\d kB a token$", text, re.M)
+    assert re.search(r"^device memory +about 2\d\.\d GB for each worker, of which 16\.4 GB are weights$", text, re.M)
+    assert re.search(r"^GPU-hours .* at an assumed 500 TFLOP/s$", text, re.M)

@@ -1,0 +1,124 @@
+import collections
+from datetime import date
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from support.helpers import (
+    FAMILIES,
+    STOP,
+    TEMPLATE,
+    chat,
+    extract,
+    load_target,
+    make_target,
+    read_lines,
+    token_rows,
+    write_rows,
+)
+
+
+def split(row):
+    start = row["loss_mask"].index(1)
+    assert all(row["loss_mask"][start:])
+    return row["input_ids"][:start], row["input_ids"][start:]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_batched_answers_equal_greedy_decoding_of_each_prompt_alone(family, tmp_path):
+    folder, rows = make_target(tmp_path / "model", family, tokenizer=False), token_rows(6)
+    model, stops = load_target(folder), [STOP, *range(4, 260, 5)]
+    # Many stop tokens end the rows at different times. The penalty is one that greedy decoding must ignore.
+    transformers.GenerationConfig(eos_token_id=stops, repetition_penalty=3.0).save_pretrained(folder)
+    out = tmp_path / "out.jsonl"
+    extract(
+        "generate", model=folder, data=write_rows(tmp_path / "d.jsonl", rows), out=out, max_new_tokens=12, device="cpu"
+    )
+    lengths = set()
+    for row, answered in zip(rows, read_lines(out), strict=True):
+        prompt, answer = split(answered)
+        assert prompt == row["input_ids"][: row["loss_mask"].index(1)]
+        ids = torch.tensor([prompt])
+        expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, eos_token_id=stops)
+        assert prompt + answer == expected[0].tolist()
+        lengths.add(len(answer))
+    assert len(lengths) > 1
+
+
+def test_a_stored_closing_answer_is_replaced(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [chat("q", "a", "r", "old")])
+    extract("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=2)
+    prompt, _ = split(read_lines(tmp_path / "o.jsonl")[0])
+    assert transformers.AutoTokenizer.from_pretrained(target).decode(prompt) == (
+        "<|turn|>user\nq<|end|>\n<|turn|>assistant\na<|end|>\n<|turn|>user\nr<|end|>\n<|turn|>assistant\n"
+    )
+
+
+def test_samples_follow_the_targets_distribution(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [{"input_ids": [7, 8, 9], "loss_mask": [0, 0, 0]}] * 2000)
+    extract("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=1, temperature=0.2, top_k=4)
+    counts = collections.Counter(row["input_ids"][-1] for row in read_lines(tmp_path / "o.jsonl"))
+    top = load_target(target)(torch.tensor([[7, 8, 9]])).logits[0, -1].topk(4)
+    assert set(counts) == set(top.indices.tolist())
+    shares = [counts[token] / 2000 for token in top.indices.tolist()]
+    assert shares == pytest.approx((top.values / 0.2).softmax(0).tolist(), abs=0.04)
+
+
+@pytest.mark.parametrize("kept", [0.01, 0.3, 0.77])
+def test_a_file_cut_anywhere_resumes_to_the_same_samples(target, data, kept, tmp_path):
+    out = tmp_path / "o.jsonl"
+    flags = {"model": target, "data": data, "out": out, "max_new_tokens": 6, "temperature": 0.8, "limit": 9}
+    extract("generate", **flags)
+    whole = out.read_bytes()
+    out.write_bytes(whole[: int(len(whole) * kept)])
+    extract("generate", batch_size=2, **flags)
+    assert out.read_bytes() == whole
+
+
+def test_a_rerun_that_differs_is_refused_and_changes_nothing(target, data, tmp_path):
+    out, other = tmp_path / "o.jsonl", write_rows(tmp_path / "other.jsonl", token_rows(3, seed=1))
+    flags = {"model": target, "data": data, "out": out, "max_new_tokens": 2, "limit": 3}
+    extract("generate", **flags)
+    before = out.read_bytes(), other.read_bytes()
+    assert "--temperature 0.0 (now 1.0)" in extract.refusal("generate", **flags, temperature=1)
+    assert "line 1 answers another prompt" in extract.refusal("generate", **flags | {"data": other})
+    assert "other weights" in extract.refusal("generate", **flags | {"model": make_target(tmp_path / "m", seed=1)})
+    assert "is a folder" in extract.refusal("generate", **flags | {"out": tmp_path})
+    assert "give a --temperature" in extract.refusal("generate", **flags, top_p=0.9)
+    assert "did not write" in extract.refusal("generate", **flags | {"out": other})
+    assert "also part of --data" in extract.refusal("generate", **flags | {"data": out})
+    assert (out.read_bytes(), other.read_bytes()) == before
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(target, tmp_path, monkeypatch):
+    (tmp_path / "t.jinja").write_text("{{ strftime_now('%d %b') }}" + TEMPLATE)
+    flags = {"data": write_rows(tmp_path / "d.jsonl", [chat("a"), chat("b")]), "chat_template": tmp_path / "t.jinja"}
+    for day in (1, 2):
+        monkeypatch.setattr(
+            "dflash_extract.target.pretrained.date", SimpleNamespace(today=lambda day=day: date(2026, 3, day))
+        )
+        extract("generate", model=target, out=tmp_path / "o.jsonl", max_new_tokens=1, limit=day, **flags)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(target)
+    assert [tokenizer.decode(row["input_ids"][:6]) for row in read_lines(tmp_path / "o.jsonl")] == ["01 Mar"] * 2
+
+
+def test_running_out_of_memory_names_the_batch_size(target, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_extract.generate.local.answer_batch", lambda *_: torch.empty(2**55))
+    assert "lower --batch-size" in extract.refusal("generate", model=target, data=data, out=tmp_path / "o.jsonl")
+
+
+def test_tools_reach_the_models_tool_template_with_their_arguments_as_an_object(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(make_target(tmp_path / "m"))
+    written = (
+        "{% for call in m.tool_calls %}{{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}"
+    )
+    calls = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + written)
+    tokenizer.chat_template = {"default": TEMPLATE, "tool_use": calls}
+    tokenizer.save_pretrained(tmp_path / "m")
+    row = chat("q", None, "r") | {"tools": [{"name": "add"}]}
+    row["messages"][1]["tool_calls"] = [{"function": {"name": "add", "arguments": '{"a": 1}'}}]
+    data = write_rows(tmp_path / "d.jsonl", [row])
+    extract("generate", model=tmp_path / "m", data=data, out=tmp_path / "o.jsonl", max_new_tokens=1)
+    assert 'add {"a": 1}' in tokenizer.decode(split(read_lines(tmp_path / "o.jsonl")[0])[0])

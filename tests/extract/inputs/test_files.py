@@ -1,0 +1,227 @@
+"""A file as people really save it gives the same documents as a clean one."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import random
+import zipfile
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from dflash_extract.chat.shapes import recognise
+from dflash_extract.inputs import json_rows
+from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.rows import Unusable
+from dflash_extract.inputs.sources import data_files
+from dflash_extract.settings import DataSettings
+from dflash_shared import DFlashError
+from support.helpers import chat, write_rows
+
+PAIRS = [("Où est le café, s'il vous plaît?", 'Il dit "là";\n\tà gauche.'), ("007", " 1,50"), ("NA", "null")]
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(separator=",", header=("prompt", "completion"), **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows([header, *PAIRS])
+    return text.getvalue()
+
+
+def columnar(write):
+    sink = io.BytesIO()
+    write(pa.Table.from_pylist(ROWS), sink)
+    return sink.getvalue()
+
+
+def arrow(opener):
+    def write(rows, sink):
+        with opener(sink, rows.schema) as writer:
+            writer.write_table(rows)
+
+    return columnar(write)
+
+
+def zipped(**members):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return sink.getvalue()
+
+
+def rows_of(*data, **flags):
+    settings = DataSettings(model="unused", data=list(map(str, data)), **flags)
+    with data_files(settings) as files:
+        return list(read_rows(files, settings))
+
+
+def pairs_of(*data, **flags):
+    shapes = (recognise(row.fields(), DataSettings(model="unused", data=["unused"])) for row in rows_of(*data, **flags))
+    return [tuple(message.content for message in each.messages) for each in shapes]
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+VARIANTS = {
+    "clean.jsonl": JSONL,
+    "my chats [1].txt": JSONL,
+    "lines.json": JSONL.rstrip(),
+    "joined.jsonl": "\ufeff" + JSONL.replace("\n", "\n\ufeff"),
+    "crlf.jsonl": JSONL.replace("\n", "\r\n \r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "windows.jsonl": JSONL.encode("cp1252"),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS, "version": 1}, indent=1),
+    "printed.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "pasted.json": f"```json\n// [see] below\n{json.dumps(ROWS, indent=2)}\n```\n",
+    "pasted.jsonl": f"# chats\n```\n{JSONL}```",
+    "pasted.csv": f"```csv\n{table()}```\n",
+    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.csv.bz2": bz2.compress(table().encode()),
+    "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.jsonl.lz4": pa.compress(JSONL.encode(), "lz4", asbytes=True),
+    "misnamed.jsonl": gzip.compress(JSONL.encode()),
+    "a.zip": zipped(**{"in/a.csv": table(), "__MACOSX/._a.csv": b"\0"}),
+    "a.parquet": columnar(pq.write_table),
+    "a.parquet.gz": gzip.compress(columnar(pq.write_table)),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
+    "a.csv": table(),
+    "a.tsv": table("\t"),
+    "semicolons.CSV": "sep=;\n" + table(";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL).replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel.txt": table("\t").encode("utf-16"),
+    "titled.csv": "Prompts, for a test\n\nText\n" + table(header=("Prompt ", "COMPLETION")) + ",\n\n",
+    "twice.csv": table().replace("NA", "prompt,completion\nNA"),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_variant_gives_the_same_rows(name, tmp_path):
+    assert pairs_of(saved(tmp_path, name, VARIANTS[name])) == PAIRS
+
+
+def test_another_legacy_encoding_must_be_named(tmp_path):
+    pair = ("東京の天気はどうですか", "晴れです")
+    file = saved(tmp_path, "a.csv", f"prompt,completion\n{','.join(pair)}\n".encode("shift_jis"))
+    with pytest.raises(DFlashError, match="--encoding"):
+        pairs_of(file)
+    assert pairs_of(file, encoding="shift_jis") == [pair]
+
+
+def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    assert pairs_of(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" means?\tSay "hello"\n')) == [
+        ('"Hi" means?', 'Say "hello"')
+    ]
+
+
+def test_rows_are_numbered_by_their_first_line(tmp_path):
+    assert [row.number for row in rows_of(saved(tmp_path, "a.jsonl", "\n\n" + JSONL))] == [3, 4, 5]
+    assert [row.number for row in rows_of(saved(tmp_path, "a.csv", "Title\n" + table()))] == [3, 5, 6]
+
+
+def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
+    generator = random.Random(0)
+    values = [-1.5e10, True, None, 'a"]\\é😀', [[], {}], 12345]
+    rows = [{"text": "x" * generator.randrange(40), "more": generator.sample(values, 3)} for _ in range(30)]
+    for block in range(1, 60):
+        monkeypatch.setattr(json_rows, "_BLOCK", block)
+        file = saved(tmp_path, "a.json", json.dumps(rows, indent=generator.choice([None, 1])))
+        assert [row.fields() for row in rows_of(file)] == rows
+
+
+def test_fields_may_differ_in_type_and_gain_no_nulls(tmp_path):
+    def calling(arguments):
+        return {
+            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        }
+
+    rows = [calling({"a": 1}) | {"id": 1}, calling({"b": None}) | {"id": "two"}, calling("text")]
+    assert [row.fields() for row in rows_of(write_rows(tmp_path / "a.jsonl", rows))] == rows
+    rows = [calling({"a": 1}), calling({"b": "x"})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [row.fields() for row in rows_of(tmp_path / "a.parquet")] == rows
+
+
+def test_columns_that_datasets_holds_as_json_are_parsed(tmp_path):
+    rows = [chat("q", "a"), chat([{"type": "text", "text": "q"}], '"a"')]
+    features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))
+    encoded = [{"messages": [m | {"content": json.dumps(m["content"])} for m in row["messages"]]} for row in rows]
+    both = datasets.Dataset.from_list(encoded, features=features)
+    both.save_to_disk(tmp_path / "saved")
+    both.to_parquet(tmp_path / "a.parquet")
+    assert pairs_of(tmp_path / "saved") == pairs_of(tmp_path / "a.parquet") == [("q", "a"), ("q", '"a"')]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "last"),
+    [
+        ("a.csv", 'text\n"See:\n| Input | Output |"\nend\n', {"text": "end"}),
+        ("a.csv", 'prompt,completion\n"id, context, question, answer",a\nq,b\n', {"prompt": "q", "completion": "b"}),
+        ("a.txt", "The parts are, input, output, and state\nend\n", {"text": "end"}),
+        ("a.jsonl", '{"text": "first"}\n{"items": [{}], "text": "end"}', {"items": [{}], "text": "end"}),
+    ],
+)
+def test_data_that_looks_like_a_header_is_data(name, content, last, tmp_path):
+    _, second = rows_of(saved(tmp_path, name, content))
+    assert second.fields() == last
+
+
+def test_an_overlong_line_costs_only_its_own_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 100)
+    rows = rows_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
+    assert [isinstance(row.content, Unusable) for row in rows] == [False, True, False] and rows[2].number == 3
+
+
+def test_folders_globs_and_repeats_read_each_file_once_in_order(tmp_path):
+    (tmp_path / "in/.cache").mkdir(parents=True)
+    for name, row in zip(("a.jsonl", "in/b.jsonl", "in/c.json"), ROWS, strict=True):
+        write_rows(tmp_path / name, [row])
+    for name in ("README.md", "in/.cache/d.json", "dataset_info.json"):
+        saved(tmp_path, name, "{}")
+    assert pairs_of(tmp_path) == pairs_of(tmp_path / "**/?.json*") == PAIRS
+    assert pairs_of(tmp_path / "in", tmp_path) == [*PAIRS[1:], PAIRS[0]]
+
+
+def test_a_saved_dataset_and_its_splits(tmp_path):
+    chats = datasets.Dataset.from_list([chat(*pair) for pair in PAIRS])
+    chats.select([2, 0]).save_to_disk(tmp_path / "one", num_shards=2)
+    datasets.DatasetDict(train=chats, test=chats.select([1])).save_to_disk(tmp_path / "two")
+    assert pairs_of(tmp_path / "one") == [PAIRS[2], PAIRS[0]]
+    assert (pairs_of(tmp_path / "two"), pairs_of(tmp_path / "two", data_split="test")) == (PAIRS, PAIRS[1:2])
+    with pytest.raises(DFlashError, match="one of train, test"):
+        pairs_of(tmp_path / "two", data_split="dev")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.json", json.dumps(ROWS, indent=1).replace('"007"', "007"), "line 7: not valid JSON"),
+        ("a.json", json.dumps(ROWS)[:-1], "never closed"),
+        ("a.json", "[" * 100_000 + "{", "is never closed|nested|not valid JSON"),
+        ("a.csv", table() + '"open,a\nb,c\n', "line 6: a quote is out of place"),
+        ("a.json", json.dumps({"examples": ROWS, "data": ROWS}), "a second array"),
+        ("a.csv", "query,reply\nq,a\n", "--columns prompt=NAME"),
+        ("a.csv", "prompt,Prompt\nq,a\n", "names a column twice"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
+        ("a.parquet", columnar(pq.write_table)[:-12], "cannot be read"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "not data"),
+        ("a.xlsx", zipped(**{"[Content_Types].xml": ""}), "save it as CSV"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_read_says_why(name, content, words, tmp_path):
+    with pytest.raises(DFlashError, match=words):
+        pairs_of(saved(tmp_path, name, content))

@@ -1,0 +1,37 @@
+"""Shard files against those that zarr-python writes for the same description, as earlier releases did."""
+
+import tarfile
+
+import numpy as np
+import pytest
+import zarr
+
+from dflash_extract.store.arrays import shard_file, skeleton, split_arrays
+from dflash_shared import open_store
+from support.helpers import ROOT
+
+
+@pytest.mark.parametrize("shard_rows", [64 * 7, 8192])
+@pytest.mark.parametrize("share", [0.001, 0.5, 0.9, 1])
+def test_a_shard_file_has_the_bytes_that_zarr_writes(shard_rows, share, store, tmp_path):
+    splits = store.manifest.splits | {"train": store.manifest.splits["train"].model_copy(update={"codec": "int4/1"})}
+    manifest = store.manifest.model_copy(update={"shard_rows": shard_rows, "splits": splits})
+    for key, content in skeleton(manifest):
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / key).write_bytes(content)
+    count, generator = max(1, int(share * shard_rows)), np.random.default_rng(0)
+    for name, (columns, dtype) in split_arrays(manifest, "train").items():
+        rows = generator.integers(0, 200, (count, *columns)).astype(dtype)
+        rows[: count // 2] = 0  # a chunk of zeros is written like any other
+        array = zarr.open_array(tmp_path / "train" / name).with_config({"write_empty_chunks": True})
+        array[shard_rows : shard_rows + count] = rows
+        key, content = shard_file(manifest, "train", name, 1, rows)
+        assert content == (tmp_path / key).read_bytes(), name
+
+
+def test_a_released_manifest_gains_no_kernels_when_it_is_written_again(tmp_path):
+    """A repair, or a resumed conversion, compares its bytes."""
+    with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    _, content = next(skeleton(open_store(tmp_path / "store").parts[0].manifest))
+    assert b"kernels" not in content and b"versions" in content

@@ -1,0 +1,162 @@
+"""No damaged file is read as data, `verify` finds each one, and the same command again repairs it."""
+
+import json
+import random
+import re
+import resource
+import shutil
+
+import pytest
+import torch
+
+from dflash_extract.plan import planning, sizing
+from dflash_shared import DFlashError, open_store
+from dflash_shared.store import records
+from support.helpers import SMALL_DRAFTER, extract, make_target, snapshot, token_rows, train, write_rows
+
+DAMAGES = ["delete", "cut", "flip"]
+
+
+@pytest.fixture(scope="module")
+def flags(shared, target):
+    data = write_rows(shared / "few.jsonl", token_rows(5))
+    options = {"layers": "0,2", "shard_tokens": 90, "val_fraction": 0.2, "top_k": 4, "codec": "int4"}
+    return {"model": target, "data": data} | options
+
+
+@pytest.fixture(scope="module")
+def clean(shared, flags):
+    extract("run", store=shared / "clean", **flags)
+    return shared / "clean"
+
+
+@pytest.fixture
+def copy(clean, tmp_path):
+    return shutil.copytree(clean, tmp_path / "s")
+
+
+def spoil(file, damage, generator):
+    content = bytearray(file.read_bytes())
+    file.unlink()
+    if damage == "cut":
+        file.write_bytes(content[: generator.randrange(len(content))])
+    if damage == "flip":
+        content[generator.randrange(len(content))] ^= 1 << generator.randrange(8)
+        file.write_bytes(content)
+
+
+def everything(path):
+    """All that training can read."""
+    store = open_store(path)
+    tensors = [store.token_counts(), *store.spread(store.layers)]
+    tensors += [end.weight for end in store.ends(torch.device("cpu"), torch.float32)]
+    for each in store.documents():
+        tensors += [each.tokens, each.loss_mask, each.hidden, each.teacher_ids, each.teacher_logprobs]
+    return store.manifest, [tensor.tolist() for tensor in tensors]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_every_file_is_checked(clean, copy, damage):
+    expected, generator = everything(clean), random.Random(damage)
+    for key in sorted(set(snapshot(clean)) - {".lock"}):
+        spoil(copy / key, damage, generator)
+        assert [file for each in extract.problems(copy) for file in each["files"]] == [f"{copy}/{key}"]
+        # Reading needs neither the groups' empty descriptions nor the shards' own records.
+        if re.fullmatch(r"commits/\w+-\d+.json|(\w+|\w+/hidden)/zarr.json", key):
+            assert everything(copy) == expected
+        else:
+            with pytest.raises(DFlashError, match=re.escape(key)):
+                everything(copy)
+        shutil.copy(clean / key, copy / key)
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(
+    "key",
+    [
+        "zarr.json",
+        "commits/plan.json",
+        "commits/train-000001.json",
+        "commits/complete.json",
+        "codec/scale/c/0/0",
+        "train/tokens/c/1",
+        "train/hidden/2/c/1/0",
+    ],
+)
+def test_the_same_command_repairs_that_file_alone(clean, copy, flags, key, damage):
+    spoil(copy / key, damage, random.Random(key))
+    bystander = copy / "train/hidden/0/c/0/0"
+    before = bystander.stat().st_ino, bystander.stat().st_mtime_ns
+    extract("run", store=copy, **flags)
+    assert snapshot(copy) == snapshot(clean)
+    assert (bystander.stat().st_ino, bystander.stat().st_mtime_ns) == before
+
+
+def test_a_repair_with_other_settings_writes_nothing(copy, flags):
+    (copy / "zarr.json").unlink()
+    for words in ("--top-k 4 (now 3)", "does not reproduce it"):
+        before = snapshot(copy)
+        assert words in extract.refusal("run", store=copy, **flags | {"top_k": 3})
+        assert snapshot(copy) == before
+        spoil(copy / "commits/plan.json", "flip", random.Random(0))
+
+
+@pytest.mark.parametrize("key", ["zarr.json", "commits/plan.json", "target/embedding/c/0/0"])
+def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
+    (copy / key).unlink()
+    measure = planning.measure_states
+    monkeypatch.setattr(planning, "version", lambda _: "99")
+    monkeypatch.setattr(planning, "measure_states", lambda states, kept: measure((1.001 * t for t in states), kept))
+    extract("run", store=copy, **flags)
+    assert extract.json("verify", copy)["ok"]
+    assert snapshot(copy / "codec") == snapshot(clean / "codec")
+
+
+def test_training_stops_and_names_the_file(copy, tmp_path):
+    spoil(copy / "train/hidden/2/c/1/0", "flip", random.Random(0))
+    assert "train/hidden/2/c/1/0" in train.refusal("run", store=copy, out=tmp_path / "r", **SMALL_DRAFTER)
+    assert not (tmp_path / "r/checkpoints").exists()
+
+
+def test_verify_names_every_bad_shard_even_when_whole_files_changed_places(copy):
+    one, other = copy / "train/hidden/0/c/0/0", copy / "train/hidden/2/c/0/0"
+    one.write_bytes(other.read_bytes())
+    (copy / "val/teacher_ids/c/0/0").unlink()
+    assert [each["record"] for each in extract.problems(copy)] == ["train-000000", "val-000000"]
+
+
+@pytest.mark.parametrize("array", ["hidden/0", "teacher_ids"])
+def test_the_target_shows_wrong_content_that_checksums_cannot(clean, copy, target, array):
+    assert extract.json("verify", clean, model=target) == {"ok": True, "problems": [], "documents_recomputed": 5}
+    key = f"train/{array}/c/1/0"
+    (copy / key).write_bytes((copy / f"train/{array}/c/0/0").read_bytes())
+    record = json.loads((copy / "commits/train-000001.json").read_text())["body"]
+    record["files"][key] = records.stamp((copy / key).read_bytes())
+    (copy / "commits/train-000001.json").write_bytes(records.seal(record))
+    assert extract.json("verify", copy)["ok"]
+    problems = extract.problems(copy, model=target)
+    assert problems and all(f"{copy}/{key}" in each["files"] and "few.jsonl line" in each["cause"] for each in problems)
+
+
+def test_verify_with_another_model(clean, tmp_path):
+    assert "other weights" in extract.refusal("verify", clean, model=make_target(tmp_path, seed=1))
+    assert "no store at" in extract.refusal("verify", tmp_path)
+
+
+def test_a_write_that_fails_is_an_error_and_resumes(clean, flags, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        error = extract.refusal("run", store=tmp_path / "s", **flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write" in error and "File too large" in error
+    extract("run", store=tmp_path / "s", **flags)
+    assert snapshot(tmp_path / "s") == snapshot(clean)
+
+
+def test_a_store_that_cannot_fit_is_refused_before_the_weights_load(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda _: 2000)
+    monkeypatch.setattr("dflash_extract.target.pretrained.Checkpoint.load_model", None)
+    assert "its disk has 2.0 kB free" in extract.refusal("run", store=tmp_path / "s", **flags)
+    assert not list(tmp_path.iterdir())

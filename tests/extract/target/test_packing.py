@@ -1,0 +1,142 @@
+"""Packed rows, compiled or not, against transformers' own forward pass of each document alone."""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from dflash_extract.plan.plan import packed_batches
+from dflash_extract.target import delta_net, packing
+from dflash_shared import open_store
+from support.forward import EXACT, assert_store_equals_forward_pass
+from support.helpers import SIZES, extract, load_target, make_target, token_rows, write_rows
+
+
+@pytest.fixture(scope="module")
+def hybrid(shared):
+    """Gated DeltaNet layers that forget slowly, so that a leak would reach far into the next document."""
+    model = load_target(make_target(shared / "hybrid", "qwen3_5_text", tokenizer=False))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4.0)
+    model.save_pretrained(shared / "hybrid")
+    return shared / "hybrid"
+
+
+@pytest.fixture
+def flags(hybrid, tmp_path):
+    """Some documents are shorter than the convolution, and some longer than a chunk of the delta rule."""
+    generator = torch.Generator().manual_seed(0)
+    documents = [torch.randint(4, 260, (n,), generator=generator).tolist() for n in (2, 3, 150, 65, 64, 20, 90, 7)]
+    data = write_rows(tmp_path / "d.jsonl", [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in documents])
+    return {"model": hybrid, "data": data, "store": tmp_path / "s", "batch_tokens": 256, "val_fraction": 0} | EXACT
+
+
+@pytest.mark.parametrize(("choice", "rows"), [({}, "packed"), ({"no_pack": True}, "padded")])
+def test_nothing_leaks_between_documents_through_gated_delta_net(choice, rows, flags, notes_of):
+    assert "slow Python loop, because flash-linear-attention needs" in notes_of("run", **flags, **choice)
+    assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
+    kernels = extract.json("info", flags["store"])["kernels"]
+    assert kernels == {"rows": rows, "layers": "eager", "gated_delta_rule": "torch"}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("mistral", {"sliding_window": 8}), ("qwen2", {"use_sliding_window": True, "sliding_window": 8})],
+)
+def test_sliding_windows_hold_in_a_packed_row(family, changes, flags, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **SIZES, **changes, max_window_layers=3)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "m")
+    assert extract.json("run", **flags | {"model": tmp_path / "m"})["kernels"]["rows"] == "packed"
+    assert_store_equals_forward_pass(open_store(flags["store"]), load_target(tmp_path / "m"))
+
+
+def test_a_packed_row_that_leaks_is_refused_before_anything_is_written(flags, monkeypatch):
+    pack = packing.pack
+    monkeypatch.setattr(packing, "pack", lambda documents, multiple: pack([torch.cat(documents)], multiple))
+    assert "repeat with --no-pack" in extract.refusal("run", **flags)
+    assert not (flags["store"] / "zarr.json").exists()
+
+
+def test_batches_are_full_and_hold_every_document_once():
+    lengths = np.random.default_rng(0).lognormal(7.2, 0.8, 36).clip(16, 8192).astype(int)
+    groups = packed_batches([*lengths.tolist(), 20_000], 16384)
+    assert sorted(index for group in groups for index in group) == list(range(37))
+    assert groups[0] == [36]  # longer than a batch, and so alone
+    sizes = [lengths[group].sum() for group in groups[1:]]
+    assert max(sizes) <= 16384 and min(sizes[:-1]) > 0.98 * 16384
+
+
+def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):
+    """The recurrence itself, under the names that flash-linear-attention gives its arguments."""
+    assert all(each.is_contiguous() for each in (q, k, v)) and torch.equal(cu_seqlens, cu_seqlens_cpu)
+    q, k = (each[0].repeat_interleave(v.shape[2] // k.shape[2], dim=1) for each in (q, k))
+    outputs = []
+    for start, end in pairwise(cu_seqlens.tolist()):
+        state = torch.zeros(v.shape[2], k.shape[-1], v.shape[-1])
+        for t in range(start, end):
+            state = state * g[0, t].exp()[:, None, None]
+            surprise = v[0, t] - torch.einsum("hk,hkv->hv", k[t], state)
+            state = state + torch.einsum("h,hk,hv->hkv", beta[0, t], k[t], surprise)
+            outputs.append(torch.einsum("hk,hkv->hv", q[t], state) / k.shape[-1] ** 0.5)
+    return torch.stack(outputs)[None], None
+
+
+def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(
+    flags, notes_of, tmp_path, monkeypatch
+):
+    plain, rows = extract.json("run", **flags | {"store": tmp_path / "plain"}), []
+
+    def kernel(*arguments, **named):
+        rows.append(len(named["cu_seqlens"]) - 1)
+        return delta_rule_by_token(*arguments, **named)
+
+    monkeypatch.setattr(delta_net, "_FLA_DEVICES", ("cpu",))
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__="9.9"))
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
+    assert "Python loop" not in notes_of("run", **flags)
+    facts = extract.json("info", flags["store"])
+    assert facts["kernels"]["gated_delta_rule"] == "flash-linear-attention 9.9" and facts["id"] == plain["id"]
+    assert max(rows) > 2
+    assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
+
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
+    (flags["store"] / "commits/train-000000.json").unlink()
+    notes = notes_of("run", **flags)
+    assert "pip install 'dflash-offline[fla]'" in notes
+    assert "records gated_delta_rule as flash-linear-attention 9.9; going on with torch" in notes
+
+
+def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_target(flags, tmp_path):
+    torch._dynamo.reset()
+    rows = write_rows(tmp_path / "d.jsonl", token_rows(30))
+    flags |= {"data": rows, "codec": "int8", "val_fraction": 0.3, "shard_tokens": 300, "batch_tokens": 128}
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert extract.json("run", compile=True, **flags)["kernels"]["layers"] == "compiled"
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 4  # two kinds of layer, teacher, codec
+    store, model = open_store(flags["store"]), load_target(flags["model"])
+    exact = SimpleNamespace(ends=store.ends, layers=store.layers, documents=lambda: store.documents("val"))
+    assert_store_equals_forward_pass(exact, model)
+    for document in store.documents("train"):
+        outputs = model(document.tokens[None], output_hidden_states=True).hidden_states
+        expected = torch.stack([outputs[layer + 1][0] for layer in store.layers], dim=1)
+        assert (document.hidden - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_compiler_that_fails_names_the_flag(flags, monkeypatch):
+    def no_compiler(graph, inputs):
+        raise OSError("no C compiler")
+
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile_(function, backend=no_compiler))
+    assert "repeat the command with --no-compile" in extract.refusal("run", compile=True, **flags)
+
+
+def test_a_family_that_cannot_be_packed_says_that_it_is_not_compiled(flags, notes_of, tmp_path):
+    flags["model"] = make_target(tmp_path / "m", "mamba", tokenizer=False)
+    assert "padded rows and is not compiled" in notes_of("run", compile=True, **flags)
+    assert extract.json("info", flags["store"])["kernels"] == {"rows": "padded", "layers": "eager"}

@@ -1,0 +1,117 @@
+import re
+
+import pytest
+import torch
+
+from dflash_extract.plan.fitting import fit_codec
+from dflash_shared import open_store
+from dflash_shared.store.codecs import joint_columns, joint_components, stored_row
+from support.helpers import ROOT, SMALL_DRAFTER, extract, read_lines, train
+
+# The least error that a scalar quantiser can have on a Gaussian (Max, 1960), in dB.
+BEST = {"int2/1": 9.3, "int4/1": 20.2, "int8/1": 43.8}
+EVERY = BEST | {"joint/1": 9.6}
+
+
+def decibels(decoded, exact):
+    return 10 * torch.log10(exact.square().sum() / (decoded - exact).square().sum()).item()
+
+
+def states(width, seed):
+    """Heavy tails, and channels whose sizes and means differ by orders of magnitude."""
+    torch.manual_seed(seed)
+    mean, std = 5 * torch.randn(2, width), torch.randn(2, width).mul(1.5).exp()
+    noise = torch.distributions.StudentT(5).sample((400, 2, width)) / (5 / 3) ** 0.5
+    return (mean + std * noise).bfloat16().float(), mean, std
+
+
+@pytest.mark.parametrize("codec_id", BEST)
+@pytest.mark.parametrize("width", [576, 5120, 331, 2 * 3 * 5 * 7])
+def test_the_error_is_that_of_the_best_quantiser_at_any_width(codec_id, width):
+    exact, mean, std = states(width, seed=width)
+    codec = fit_codec(codec_id, mean, std)
+    stored = codec.encode(exact)
+    assert [(each.shape, each.dtype) for each in stored] == [((400, stored_row(codec_id, width)[0]), torch.uint8)] * 2
+    assert decibels(codec.decode(stored) - mean, exact - mean) == pytest.approx(BEST[codec_id], abs=1)
+
+
+def test_the_levels_are_the_published_ones():
+    levels = fit_codec("int2/1", torch.zeros(1, 8), torch.ones(1, 8)).tables["levels"]
+    assert levels.tolist() == pytest.approx([-1.510, -0.4528, 0.4528, 1.510], abs=1e-3)
+
+
+def correlated(seed):
+    """Two layers that share 80% of their variance, in eight directions that the seed picks."""
+    torch.manual_seed(seed)
+    common = torch.randn(2000, 8) @ torch.randn(8, 2 * 120) / 8**0.5
+    return (0.8**0.5 * common.view(-1, 2, 120) + 0.2**0.5 * torch.randn(2000, 2, 120)).bfloat16().float()
+
+
+def test_the_joint_codec_gains_what_the_layers_share_and_survives_other_text():
+    sample, alike = correlated(seed=0).chunk(2)
+    codec, unlike = fit_codec("joint/1", sample.mean(0), sample.std(0), sample), correlated(seed=1)
+    # 1.6 bits allow a Gaussian 9.6 dB at most, and taking away 80% of the variance is worth 7 more.
+    assert 14 < decibels(codec.decode(codec.encode(alike)), alike) < 17
+    assert 7 < decibels(codec.decode(codec.encode(unlike)), unlike) < 9.6
+
+
+@pytest.mark.parametrize("width", [576, 2048, 2880, 4096, 5120])
+def test_the_joint_codec_stays_within_its_bits(width):
+    size = 5 * stored_row("joint/1", width)[0] + joint_columns(joint_components("joint/1", 5, width))
+    assert 1.7 < 8 * size / (5 * width) < 1.79
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3])
+def test_the_joint_codec_fits_a_sample_with_fewer_tokens_than_components(tokens):
+    exact, mean, std = states(576, seed=0)
+    codec = fit_codec("joint/1", mean, std, exact[:tokens])
+    assert decibels(codec.decode(codec.encode(exact)) - mean, exact - mean) > 7
+
+
+@pytest.mark.parametrize("codec_id", EVERY)
+def test_huge_tokens_still_channels_and_zeros_stay_finite_and_harm_no_other_token(codec_id):
+    exact, mean, std = states(576, seed=0)
+    std[:, :3] = 0
+    codec = fit_codec(codec_id, mean.bfloat16().float(), std, exact)
+    odd = exact.clone()
+    odd[0, :, 7], odd[1], odd[2] = 1e7, 0, mean
+    decoded = codec.decode(codec.encode(odd))
+    assert decoded.isfinite().all()
+    assert decoded[0, :, 7].tolist() == pytest.approx([1e7] * 2, rel=0.3)
+    assert torch.equal(decoded[3:], codec.decode(codec.encode(exact))[3:])
+
+
+@pytest.mark.parametrize("codec_id", EVERY)
+def test_a_store_is_coded_for_training_and_exact_for_validation(store, store_flags, codec_id, tmp_path):
+    extract("run", store=tmp_path / "s", **store_flags | {"codec": codec_id.removesuffix("/1")})
+    coded = open_store(tmp_path / "s")
+    got, exact = (torch.cat([each.hidden for each in one.documents("train")]) for one in (coded, store))
+    assert EVERY[codec_id] - 2 < decibels(got, exact) < EVERY[codec_id] + 8
+    for one, other in zip(coded.documents("val"), store.documents("val"), strict=True):
+        assert torch.equal(one.hidden, other.hidden)
+    torch.testing.assert_close(
+        coded.read("train", 3, [4, 0]).hidden, coded.read("train", 3, [0, 2, 4]).hidden[:, [2, 0]]
+    )
+
+    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[
+        1
+    ]
+    scope = {}
+    exec(code, scope)
+    for document in coded.documents():
+        hidden = scope["read_document"](coded.path, document.split, document.index)[2]
+        torch.testing.assert_close(torch.from_numpy(hidden), document.hidden)
+
+
+def test_training_sees_the_decoded_states(store, tmp_path):
+    extract("convert", store.path, tmp_path / "int8", codec="int8")
+    losses = []
+    for name, path, flags in (
+        ("a", store.path, {}),
+        ("b", tmp_path / "int8", {}),
+        ("c", store.path, {"control": True}),
+    ):
+        train("run", store=path, out=tmp_path / name, steps=8, log_every=1, lr=1e-2, **SMALL_DRAFTER, **flags)
+        losses.append(torch.tensor([line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]))
+    exact, coded, control = losses
+    assert 0 < (coded - exact).norm() < 0.1 * (control - exact).norm()

@@ -1,0 +1,66 @@
+"""Live speculative decoding by PyPI `dflash`, compared with replay. Tests and benchmarks both use it."""
+
+import json
+import time
+from collections import Counter
+
+import dflash.model
+import torch
+
+from dflash_train.evaluation.replay import Step, match_lengths, walk
+from dflash_train.formats.fit import fitted
+from dflash_train.formats.loading import load_drafter
+
+dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
+
+
+def load_outside(export):
+    (architecture,) = json.loads((export / "config.json").read_text())["architectures"]
+    kind = getattr(dflash.model, architecture)
+    drafter, report = kind.from_pretrained(export, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return drafter.eval()
+
+
+def compare_with_replay(export, target, store, documents):
+    """Counts over `documents`, each one prompt and the target's greedy answer to it."""
+    outside, ours = load_outside(export), fitted(load_drafter(export), store, "the export")
+    ends, stops = store.ends(torch.device("cpu"), torch.float32), store.manifest.target.stop_token_ids
+    counts = Counter()
+    for document in documents:
+        start, end = int(document.loss_mask.int().argmax()), len(document.tokens)
+        prompt = document.tokens[None, :start]
+        # A block more than is compared, because the decoder shrinks its last blocks.
+        new_tokens = end - start + ours.config.block_size
+        began = time.perf_counter()
+        live = dflash.model.dflash_generate(outside, target, prompt, new_tokens, stops, return_stats=True)
+        between = time.perf_counter()
+        plain = target.generate(
+            prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens, do_sample=False
+        )
+        counts.update(documents=1, drafted_seconds=between - began, plain_seconds=time.perf_counter() - between)
+        counts["same_output"] += torch.equal(live.output_ids, plain)
+        counts["same_as_stored"] += torch.equal(live.output_ids[0, :end], document.tokens)
+
+        matched = match_lengths(ours, document, document.hidden, *ends)
+        counts["replay_steps"] += len(list(walk(document.loss_mask, matched)))
+        # At the live anchors, since one near-tie would shift every later step of a separate walk.
+        anchor = start
+        for produced in live.acceptance_lengths:
+            if anchor >= end - 1:
+                break
+            left = end - 1 - anchor
+            agrees = Step(anchor, matched[anchor], left).produced == min(produced, left)
+            counts.update(steps=1, agreeing_steps=int(agrees), tokens=min(produced, left))
+            anchor += produced
+    return counts
+
+
+def assisted_passes(target, drafter, document):
+    """The target's passes after the prompt's, in transformers' assisted generation. It must give the stored answer."""
+    prompt, passes = document.tokens[None, ~document.loss_mask], []
+    options = {"attention_mask": torch.ones_like(prompt), "max_length": len(document.tokens), "do_sample": False}
+    with target.register_forward_hook(lambda *_: passes.append(1)):
+        output = target.generate(prompt, assistant_model=drafter, speculation_type="dflash", **options)
+    assert output[0].tolist() == document.tokens.tolist()
+    return len(passes) - 1

@@ -1,0 +1,146 @@
+"""DSpark and DFlash2, against speculators' implementation and against plain autograd."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dflash_shared.target_head import Head
+from dflash_train.data.batches import Batches, make_row
+from dflash_train.data.blocks import make_blocks
+from dflash_train.evaluation.replay import match_lengths
+from dflash_train.formats.loading import load_drafter
+from dflash_train.settings import TrainSettings
+from dflash_train.training.resolve import resolve
+from dflash_train.training.step import Trainer
+from support.helpers import SMALL_DRAFTER, resolved, train
+from support.outside_models import called, shaken, speculator
+
+CPU = torch.device("cpu")
+VARIANTS = {
+    "dspark": ("dspark", {"markov_rank": 8}),
+    "dspark-after-anchor": ("dspark", {"markov_rank": 8, "sample_from_anchor": False}),
+    "dflash2": ("dflash2", {"selector_rank": 8, "conv_group_size": 8, "conv_kernel_size": 3, "sliding": True}),
+}
+each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), ids=VARIANTS)
+
+
+def greedy_document(store):
+    """Its labels are the teacher's likeliest tokens, which is what speculators takes for labels."""
+    document, (_, head) = next(store.documents("val")), store.ends(CPU, torch.float32)
+    final = torch.randn(document.final_hidden.shape, generator=torch.Generator().manual_seed(0))
+    tokens = head(final).argmax(1).roll(1)
+    return replace(document, tokens=tokens, final_hidden=final, loss_mask=torch.ones_like(document.loss_mask))
+
+
+@each_variant
+@pytest.mark.parametrize("loss", ["kl", "mixed"])
+def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss, tmp_path, monkeypatch):
+    monkeypatch.setattr(Head, "chunk_rows", 9)
+    theirs, start = speculator(kind, store, tmp_path, **options), load_drafter(tmp_path).drafter
+    own = {"loss": "tv", "ce_share": 0.1} if loss == "mixed" else {}
+    asked = TrainSettings(
+        store=store.path, out="-", teacher="exact", weighting="decay", gamma=2.5, noise_start=0, **own
+    )
+    settings = resolve(asked, store, start.config)
+    trainer, document = Trainer(store, settings, CPU, start=start), greedy_document(store)
+    anchors = torch.arange(1, len(document.tokens) - 5)
+    row = make_row([document], [anchors], settings)
+    result = trainer.forward(1, row)
+    ours = (result.loss * result.weight).sum() / len(row.slots)  # it divides by the slots, and we by their weights
+    expected = called(theirs, document, anchors, '{"ce": 0.1, "tv": 0.9}' if own else "kl_div", gamma=2.5)[1]
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-4)
+    (ours + expected).backward()
+    for name, parameter in trainer.drafter.named_parameters():
+        gradient = theirs.get_parameter(name).grad * (
+            trainer.drafter.input_scale.flatten() if name == "fc.weight" else 1
+        )
+        assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm(), name
+
+
+def drafted_by(theirs, document, anchor):
+    """Each slot's logits before any choice among candidates, and its token. It sees the token that was drafted."""
+    hidden, logits, *_ = called(theirs._backbone_forward, document, torch.tensor([anchor]))
+    token = document.tokens[anchor][None]
+    for slot in range(0 if theirs.config.sample_from_anchor else 1, 4):
+        own, state = logits[:, slot], hidden[:, slot]
+        if hasattr(theirs, "markov_head"):
+            own = own + theirs.markov_head.block_bias(prev_token_ids=token, hidden_states=state)
+            token = own.argmax(1)
+        else:
+            candidates, scores = theirs.candidate_selector.select(own, state, token)
+            token = candidates[0, scores.argmax(1)]
+        yield own, token
+
+
+@each_variant
+@torch.no_grad()
+def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(store, kind, options, tmp_path):
+    theirs, ours = speculator(kind, store, tmp_path, **options), load_drafter(tmp_path).drafter
+    document, (embedding, head) = greedy_document(store), store.ends(CPU, torch.float32)
+    head = ours.own_head(head)
+    for anchor in range(1, len(document.tokens) - 5, 3):
+        blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
+        hidden, tokens = ours(document.hidden, blocks, embedding), [document.tokens[anchor][None]]
+        for slot, (expected, token) in enumerate(drafted_by(theirs, document, anchor), 1):
+            logits = head(ours.head_input(hidden[:, slot], tokens[-1]))
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+            tokens.append(ours.choose(logits, hidden[:, slot], tokens[-1]))
+            assert tokens[-1] == token
+        # An answer that goes as drafted for some tokens, and then does not.
+        agreed, answer = anchor % len(tokens), document.tokens.clone()
+        answer[anchor : anchor + len(tokens)] = torch.cat(tokens)
+        answer[anchor + agreed + 1] ^= 1
+        assert match_lengths(ours, replace(document, tokens=answer), document.hidden, embedding, head)[anchor] == agreed
+
+
+@pytest.mark.parametrize("chunk_rows", [8, 1000])
+def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_capped_head(
+    store, chunk_rows, monkeypatch
+):
+    monkeypatch.setattr(Head, "chunk_rows", chunk_rows)
+    settings = resolved(store, drafter="dspark", loss="ce", weighting="streak", noise_start=0, train_vocab=150)
+    trainer, (row,) = Trainer(store, settings, CPU), Batches(store, settings)(1)
+    drafter, trainer.forward.head = shaken(trainer.drafter), replace(trainer.head, scale=0.5, cap=3.0)
+    result, markov, labelled = trainer.forward(1, row), drafter.markov_head, row.blocks.labelled
+    hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)[labelled]
+    bias = markov.markov_w1(row.blocks.tokens.roll(1, 1)[labelled]) @ markov.markov_w2.weight.T
+    logits = 3 * torch.tanh((hidden @ store.ends(CPU, torch.float32)[1].weight.T + bias)[:, row.vocabulary] / 6)
+    logits = logits + row.multiplicity.log()
+    losses = result.loss[labelled], F.cross_entropy(logits, row.labels, reduction="none")
+    gradients = (torch.autograd.grad(each @ result.weight[labelled], markov.markov_w2.weight)[0] for each in losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_whole(
+    own_answers, learned, kind, tmp_path
+):
+    def judged(drafter):
+        return train.json("eval", drafter, store=own_answers.path)["acceptance_length"]
+
+    flags = {"store": own_answers.path, "init": learned, "drafter": kind, "max_anchors": 32, "token_budget": 256}
+    train("run", out=tmp_path / "still", steps=1, lr=1e-12, **flags)
+    assert judged(tmp_path / "still") == judged(learned)
+    train("run", out=tmp_path / "r", steps=100, lr=3e-3, loss="ce", train_vocab=200, **flags)
+    train("export", tmp_path / "r", out=tmp_path / "d")
+    assert judged(tmp_path / "r") == pytest.approx(judged(tmp_path / "d"), rel=0.02) and judged(
+        tmp_path / "d"
+    ) > judged(learned)
+    assert "independent slots" in train.refusal("eval", tmp_path / "d", store=own_answers.path, tree_budget=4)
+    assert f"has --drafter {kind}, not dflash" in train.refusal(
+        "run", out=tmp_path / "x", **flags | {"init": tmp_path / "d", "drafter": "dflash"}
+    )
+    assert f"it has no {kind}" in train.refusal("export", tmp_path / "r", out=tmp_path / "t", format="transformers")
+
+
+@pytest.mark.parametrize(("flags", "drafted"), [({}, 4), ({"no_sample_from_anchor": True}, 3)])
+def test_engines_read_dsparks_block_size_as_the_tokens_that_it_drafts(store, flags, drafted, tmp_path):
+    train("run", store=store.path, out=tmp_path / "r", steps=1, drafter="dspark", **SMALL_DRAFTER | flags)
+    train("export", tmp_path / "r", out=tmp_path / "d")
+    config = json.loads((tmp_path / "d/config.json").read_text())
+    assert (config["block_size"], config["sample_from_anchor"]) == (drafted, not flags)
+    assert len(train.json("eval", tmp_path / "d", store=store.path)["by_position"]) == drafted
+    assert load_drafter(tmp_path / "d").drafter.config == load_drafter(tmp_path / "r").drafter.config

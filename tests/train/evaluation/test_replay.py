@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from dflash_train.data.blocks import anchor_candidates, make_blocks
+from dflash_train.evaluation.replay import Step, match_lengths, score, walk
+from dflash_train.evaluation.scores import ratio_interval, summarise
+from dflash_train.formats.loading import load_drafter
+
+
+def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left():
+    mask = torch.tensor([0, 1, 1, 1, 1, 1, 1, 1, 0, 1, 0, 1, 1]).bool()
+    steps = list(walk(mask, [0, 2, 3, 3, 0, 2, 1, 0, 0, 0, 0, 0, 0]))
+    assert [(step.anchor, step.produced) for step in steps] == [(1, 3), (4, 1), (5, 2), (11, 1)]
+
+
+def test_a_position_counts_only_the_steps_that_have_a_token_there():
+    walks = [Step(0, 2, 4), Step(3, 1, 1)], [Step(0, 0, 3), Step(1, 0, 2), Step(2, 0, 1)]
+    ranks = np.array([[0, 1, 7, -1, -1], [0, 0, -1, -1, -1]])
+    result = summarise([score("", steps, {}, 1.0, ranks) for steps in walks])
+    assert (result["acceptance_length"], result["steps"], result["tokens"]) == (7 / 5, 5, 7)
+    assert result["by_position"] == pytest.approx([2 / 5, 1 / 3, 0, 0, None])
+    assert [result["top_k_accuracy"][k][:4] for k in (1, 2, 8)] == [[1, 0.5, 0, None], [1, 1, 0, None], [1, 1, 1, None]]
+
+
+def test_the_interval_covers_the_true_length_about_95_times_in_100():
+    generator, covered = np.random.default_rng(0), 0
+    for _ in range(300):
+        steps = generator.integers(10, 80, size=80)
+        tokens = steps + generator.poisson(steps * generator.uniform(0, 2, size=80))  # documents differ in ease
+        low, high = ratio_interval(tokens, steps)
+        covered += low <= 2 <= high
+    assert 0.91 <= covered / 300 <= 0.98
+
+
+def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):
+    drafter, (embedding, head) = load_drafter(learned).drafter, own_answers.ends(torch.device("cpu"), torch.float32)
+    monkeypatch.setattr("dflash_train.evaluation.replay._RIVALS", 16)
+    total = 0
+    for document in own_answers.documents("val"):
+        anchors = anchor_candidates(document.loss_mask)
+        blocks = make_blocks([document], [anchors], 4)
+        correct = (head(drafter(document.hidden, blocks, embedding)).argmax(-1) == blocks.tokens) & blocks.labelled
+        matched = torch.tensor(match_lengths(drafter, document, document.hidden, embedding, head))
+        assert torch.equal(matched[anchors], correct[:, 1:].cumprod(1).sum(1))
+        total += matched.sum()
+    assert total > 20

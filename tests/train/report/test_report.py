@@ -1,0 +1,143 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_1samp
+
+from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.scores import TOP_K, DocumentScore, Scores
+from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
+from support.helpers import read_lines, train
+
+MARKUP, FORMULA = '</title><script>document.title="ran"</script><b>[red]x', "=1+1;@SUM(A1)"
+
+
+def simulated(generator, effects, seeds=3, documents=60, by_seed=0.02, by_document=0.02):
+    """Tokens, and each variant's steps `[seeds, documents]`, whose true acceptance length is 2 + its effect."""
+    tokens, ease = generator.integers(60, 300, documents), generator.normal(0, 0.05, documents)
+    luck, steps = generator.normal(0, 0.02, (seeds, 1)), []
+    for effect in effects:
+        own = generator.normal(0, by_seed, (seeds, 1)) + generator.normal(0, by_document, documents)
+        steps.append(generator.binomial(tokens, (1 + luck + ease + own) / (2 + effect)))
+    return tokens, steps
+
+
+@pytest.mark.parametrize(
+    ("seeds", "by_seed", "by_document"), [(3, 0.02, 0.02), (3, 0.05, 0), (3, 0, 0.1), (5, 0.01, 0.05), (8, 0, 0)]
+)
+@pytest.mark.parametrize("effect", [0, 0.2])
+def test_intervals_cover_a_known_effect_about_95_times_in_100(seeds, by_seed, by_document, effect):
+    generator, covered = np.random.default_rng(0), []
+    for _ in range(1000):
+        tokens, steps = simulated(generator, [0, effect], seeds, by_seed=by_seed, by_document=by_document)
+        baseline, own = (contributions(np.broadcast_to(tokens, each.shape), each) for each in steps)
+        found = estimate(own - baseline), estimate(own)
+        covered.append(
+            [abs(each.value - true) <= each.margin for each, true in zip(found, (effect, 2 + effect), strict=True)]
+        )
+    assert all(0.93 <= share <= 0.99 for share in np.mean(covered, 0))
+
+
+def test_with_one_source_of_variation_the_interval_is_students():
+    values = np.array([0.1, 0.4, 0.2, 0.9])
+    expected = tuple(ttest_1samp(values, 0).confidence_interval())
+    assert estimate(np.tile(values[:, None], 7)).bounds == pytest.approx(expected)
+    assert estimate(values[None]).bounds == pytest.approx(expected)
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    effects = {"base": 0, MARKUP: 0.4, FORMULA: -0.4, "same": 0}
+    tokens, steps = simulated(np.random.default_rng(1), effects.values(), by_seed=0.002)
+    variants = []
+    for number, name in enumerate(effects):
+        runs = [PlannedRun(seed=n, name=f"{number}-{n}", steps=20, scores=f"{number}-{n}.json") for n in range(3)]
+        variants.append(PlannedVariant(name=name, changes=name, drafter="dflash", runs=runs))
+        for run, own in zip(runs, steps[number], strict=True):
+            slots = {
+                "reached": [9, 9],
+                "accepted": [5, 2],
+                "sampled": [4, 4],
+                "within_top": dict.fromkeys(TOP_K, (1, 1)),
+            }
+            documents = [
+                DocumentScore(
+                    source=(MARKUP, FORMULA)[n % 2], tokens=a, steps=b, tree_steps={8: b - 5}, loss=b, **slots
+                )
+                for n, (a, b) in enumerate(zip(tokens.tolist(), own.tolist(), strict=True))
+            ]
+            (tmp_path / run.scores).write_text(Scores(documents=documents).model_dump_json())
+            (tmp_path / run.folder).mkdir(parents=True)
+            lines = [json.dumps({"step": step, "loss": 9 / step, "noise": 0.1, "seconds": 30}) for step in (1, 20)]
+            (tmp_path / run.folder / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3']))
+    info = SweepInfo(baseline="base", judged_on=MARKUP, variants=variants, stores=[], known={})
+    (tmp_path / "sweep.json").write_text(info.model_dump_json())
+    return tmp_path
+
+
+def test_verdicts_follow_the_effects_and_the_baseline_can_be_changed(sweep):
+    def verdicts(measure, **flags):
+        rows = train.json("report", sweep, **flags)["rows"]
+        return [row["verdict"] for row in rows if (row["measure"], row["source"]) == (measure, None)]
+
+    for measure in ("acceptance length", "acceptance length, tree of 8", "loss"):
+        assert verdicts(measure) == ["baseline", "better", "worse", "no clear difference"]
+    assert verdicts("acceptance length", baseline=MARKUP) == ["worse", "baseline", "worse", "worse"]
+    for seed in (0, 2):
+        (sweep / f"1-{seed}.json").unlink()
+    assert verdicts("acceptance length")[1] == "better on one seed"
+    assert "choose among base" in train.refusal("report", sweep, baseline="other")
+    (sweep / "1-1.json").write_text("{")
+    assert "1-1.json is damaged" in train.refusal("report", sweep)
+
+
+def test_names_stay_text_in_the_table_and_the_spreadsheet(sweep):
+    assert MARKUP in train("report", sweep)
+    with (sweep / "report.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC))
+    assert {row["variant"] for row in rows} == {"base", MARKUP, f"'{FORMULA}", "same"}
+    assert not any(cell.startswith("=") for row in rows for cell in row.values() if isinstance(cell, str))
+    assert rows[2]["difference"] == pytest.approx(-0.4, abs=0.05) and rows[2]["train_seconds"] == 60
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= set(dict(attributes))
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_stands_alone_and_shows_names_as_text_in_a_browser(sweep, tmp_path_factory):
+    train("report", sweep)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = ["chromium", *(f"--{each}" for each in flags.split()), "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command += [f"--user-data-dir={tmp_path_factory.mktemp('profile')}", (sweep / "report.html").as_uri()]
+    page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
+    assert "script" not in page.tags and page.tags.count("b") == 1 and not page.attributes & {"src", "href"}
+    assert {MARKUP, FORMULA, "no clear difference"} <= set(page.texts)
+    assert page.tags.count("polyline") == 3 * 4
+
+
+def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
+    row = train.json("report", run, out=tmp_path)["rows"][0]
+    assert row["value"] == pytest.approx(read_lines(run / "metrics.jsonl")[-1]["val_acceptance_length"])
+    assert "Noise level" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    early = tmp_path / "early"
+    early.mkdir()
+    assert "no sweep or run" in train.refusal("report", early)
+    shutil.copy(run / "run.json", early)
+    assert "not started" in train("report", early)

@@ -1,0 +1,48 @@
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from dflash_shared import open_store
+from dflash_shared.target_head import Head
+from dflash_train.data.batches import Batches
+from dflash_train.training.step import Trainer
+from support.helpers import extract, resolved
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2"])
+def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(store, kind, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    if kind != "dflash" and DEVICE.type == "cpu":  # the same graphs, without a minute in the C++ compiler
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(Head, "chunk_rows", 100)  # several chunks, the last of them not full
+    varied = {"steps": 200, "max_anchors": 96, "sliding_layers": 1, "sliding_window": 6, "weighting": "streak"}
+    if kind == "dflash":
+        extract("convert", store.path, tmp_path / "coded", codec="joint")
+        store = open_store(tmp_path / "coded")
+    else:
+        varied |= {"optimizer": "muon", "max_anchors": 56, "train_vocab": 230}
+    eager, compiled = (
+        Trainer(store, resolved(store, compile=on, drafter=kind, **varied), DEVICE) for on in (False, True)
+    )
+    batches, shapes = Batches(store, eager.settings), set()
+    losses = []
+    for trainer in (eager, compiled):
+        result = trainer.forward(2, batches(2)[0])
+        losses.append(result.loss.detach())
+        (result.loss * result.weight).sum().backward()
+    assert (losses[0] - losses[1]).norm() < TOLERANCE * losses[0].norm()
+    for (name, one), other in zip(eager.drafter.named_parameters(), compiled.drafter.parameters(), strict=True):
+        assert (one.grad - other.grad).norm() <= TOLERANCE * one.grad.norm(), name
+    compiled.step(1, batches(1))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for step in range(2, 61):
+            (row,) = batches(step)
+            shapes.add((len(row.blocks.positions), len(row.blocks.anchors), len(row.slots)))
+            compiled.step(step, [row])
+    assert min(len(set(sizes)) for sizes in zip(*shapes, strict=True)) > 2

@@ -1,0 +1,89 @@
+"""`dflash-train export`: a run's checkpoint as a folder that engines load."""
+
+import filecmp
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
+from dflash_shared.errors import DFlashError
+from dflash_shared.storage.local import PARTIAL, is_vacant
+from dflash_shared.storage.s3_mirror import for_reading, for_writing
+from dflash_shared.terminal import note
+from dflash_train.export.card import model_card
+from dflash_train.export.engines import ENGINES, objection
+from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
+from dflash_train.formats.loading import load_run
+from dflash_train.formats.published import (
+    TRANSFORMERS_NAMES,
+    VERSION_KEY,
+    for_smaller_embedding,
+    to_published,
+    to_transformers,
+)
+from dflash_train.formats.run_folder import RunInfo
+from dflash_train.settings import ExportSettings
+
+CARD = "README.md"
+
+
+def export(run: str, settings: ExportSettings) -> None:
+    with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
+        info, drafter, step = load_run(folder, settings.checkpoint)
+        record = record_of(folder, step)
+    _require_servable(run, info, settings)
+    if settings.layout == "transformers":  # which embeds with the target's own module, scale and all
+        config, names = to_transformers(drafter.config, info.target), TRANSFORMERS_NAMES
+    else:
+        drafter = for_smaller_embedding(drafter, info.target.embedding_scale)
+        config, names = to_published(drafter.config, info.target), {}
+    weights = {names.get(name, name): each.bfloat16() for name, each in drafter.served_weights().items()}
+    with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
+        card = model_card(info, step, record, settings.layout, str(settings.out))
+        _write(config, weights, card, folder, settings.overwrite)
+        publish(MODEL)
+
+
+def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None:
+    if info.drafter.control:
+        raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
+    against = {engine: objection(engine, info.drafter, info.target) for engine in ENGINES[settings.layout]}
+    if settings.engine and settings.engine not in against:
+        raise DFlashError(f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one")
+    for engine, why in against.items():
+        if why and (engine == settings.engine or all(against.values())):
+            raise DFlashError(
+                f"{engine} would not serve {run} as it was trained: {why}; choose another engine or format"
+            )
+    for engine, why in against.items():
+        if why and not settings.engine:
+            note(f"warning: not for {engine}: {why}")
+
+
+def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool) -> None:
+    if not is_vacant(out) and not _is_export(out):
+        raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
+    staged = out / f"export{PARTIAL}"
+    staged.mkdir(parents=True, exist_ok=True)
+    try:
+        (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
+        write_tensors(staged / MODEL, weights, {"format": "pt"})
+        if not overwrite and (out / MODEL).exists() and not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
+            raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
+        is_new = overwrite or not (out / MODEL).exists()
+        if is_new:  # first to go and last to come, so that weights never lie beside another drafter's config
+            (out / MODEL).unlink(missing_ok=True)
+        for name in (CONFIG_FILE, CARD, MODEL):
+            if is_new or not (out / name).exists():  # the user may have edited it
+                (staged / name).replace(out / name)
+    finally:
+        shutil.rmtree(staged)
+
+
+def _is_export(folder: Path) -> bool:
+    file = folder / CONFIG_FILE
+    return file.is_file() and VERSION_KEY.encode() in file.read_bytes()

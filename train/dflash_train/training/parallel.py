@@ -1,0 +1,44 @@
+"""Compilation and data parallelism, applied to the drafter from outside.
+
+With several ranks, FSDP2 gives each a slice of the rows of every float32 weight and of the optimiser's
+state. A step gathers the weights in the type of the products, and reduces the gradients in that type. So
+on a GPU half the bytes travel, and every pass over the weights is shared out.
+"""
+
+from typing import Any
+
+import torch
+
+from dflash_train.drafter.model import Drafter
+from dflash_train.runtime.ranks import Group
+
+
+def compile_parts(drafter: Drafter) -> None:
+    """All but attention, which compiles its own kernel. Layers share their graphs, so depth costs no time."""
+    parts: list[tuple[Any, str]] = [(drafter, "context"), (drafter, "output")]
+    parts += [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
+    for module, name in parts:
+        setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
+
+
+def shard(drafter: Drafter, group: Group, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
+    """From now on the drafter's gradients are averaged over the ranks.
+
+    save_memory: free a layer's gathered weights after its forward pass, and gather them again for the backward one.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = init_device_mesh(device.type, (group.size,))
+    # The states and the rotations stay in float32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype, cast_forward_inputs=False)
+    for layer in drafter.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=save_memory)
+    # A successor's tables are used after the forward pass, by its loss, so these weights stay gathered.
+    fully_shard(drafter, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+
+
+def communicate_after_backward(sharded: Any, *, wanted: bool) -> None:
+    """If not wanted, the next backward pass keeps the gathered weights and its own gradients, for a later row."""
+    sharded.set_requires_gradient_sync(wanted)
+    sharded.set_reshard_after_backward(wanted)
