@@ -95,7 +95,7 @@ class Settings(BaseModel):
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         return base | changes
 
-    def binding(self) -> dict[str, Any]:
+    def result_settings(self) -> dict[str, Any]:
         """The settings that decide the result, as JSON values."""
         free = {name for name, field in type(self).model_fields.items() if traits(field).get("free")}
         return self.model_dump(mode="json", exclude=free)

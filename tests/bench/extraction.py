@@ -26,7 +26,7 @@ from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_confi
 from store import seconds
 
 from dflash_extract.plan.plan import anchor_layers, padded_batches
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.workers.shards import ShardMaker, default_batch_tokens
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, write_rows
@@ -103,7 +103,7 @@ def measure(options, device, scratch, stack):
         flags |= {"model": scratch / "m", "shard_tokens": SHARD_TOKENS // shrink}
         config.save_pretrained(scratch / "m")
         save_file({"fingerprinted": torch.zeros(1)}, scratch / "m/model.safetensors")
-        stack.enter_context(mock.patch.object(Checkpoint, "load_model", return_value=model))
+        stack.enter_context(mock.patch.object(PretrainedTarget, "load_model", return_value=model))
     tokens = sum(len(row["input_ids"]) for row in rows)
     bare = bare_seconds(model, rows, device)  # first, since extraction changes the model's layers
     ours = our_seconds(flags | {"data": write_rows(scratch / "d.jsonl", rows)})

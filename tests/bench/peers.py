@@ -11,7 +11,7 @@ from dflash_train.runtime.precision import autocast, compute_dtype
 
 
 def frozen_ends(store, device):
-    embedding, head = store.ends(device, compute_dtype(device))
+    embedding, head = store.embedding_and_head(device, compute_dtype(device))
     linear = torch.nn.Linear(*head.weight.shape[::-1], bias=False, device="meta")
     linear.weight = torch.nn.Parameter(head.weight, requires_grad=False)
     return torch.nn.Embedding.from_pretrained(embedding.weight), linear

@@ -30,7 +30,10 @@ from support.llama import KEY, Server
 
 
 def replayed(export, store, documents):
-    members, ends = [("val", each.index) for each in documents], store.ends(torch.device("cpu"), torch.float32)
+    members, ends = (
+        [("val", each.index) for each in documents],
+        store.embedding_and_head(torch.device("cpu"), torch.float32),
+    )
     return replay(load_drafter(export).drafter, store, members, *ends)
 
 

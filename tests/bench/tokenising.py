@@ -18,7 +18,7 @@ from dflash_extract.chat.adapt import adapted
 from dflash_extract.chat.pool import encode_rows
 from dflash_extract.chat.shapes import recognise
 from dflash_extract.inputs.files import read_rows
-from dflash_extract.inputs.rows import Row
+from dflash_extract.inputs.rows import InputRow
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from support.templates import Masker, model_with
@@ -40,7 +40,7 @@ def least_seconds(*works):
 
 def compare(masker, conversations, options):
     """On messages that the template accepts. `tokens` is ours over the bare call's, which has one document."""
-    tokenizer, rows = masker.checkpoint.tokenizer, []
+    tokenizer, rows = masker.pretrained.tokenizer, []
     for each in conversations:
         template = masker.encoder._completions_for(each).template
         messages = [message.as_openai() for message in adapted(each.messages, template, lambda _: None)]
@@ -73,10 +73,10 @@ def main():
                 result[f"{turns} turns"] = compare(masker, [long] * (200 // turns), options)
             print(json.dumps(result), flush=True)
 
-        rows, rates = [Row("", 1, json.dumps(each)) for each in fields] * 30, {}
+        rows, rates = [InputRow("", 1, json.dumps(each)) for each in fields] * 30, {}
         for workers in (1, 2):
-            own = DataSettings(model=masker.checkpoint.name, data=["unused"], tokenise_workers=workers)
-            results = encode_rows(rows, "documents", masker.checkpoint, own, 8192)
+            own = DataSettings(model=masker.pretrained.name, data=["unused"], tokenise_workers=workers)
+            results = encode_rows(rows, "documents", masker.pretrained, own, 8192)
             next(results)  # the workers have started
             began = time.perf_counter()
             rates[workers] = sum(1 for _ in results) / (time.perf_counter() - began)

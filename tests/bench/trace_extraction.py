@@ -155,10 +155,10 @@ def fake_target(trace, compiled):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    checkpoint = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, text_config=model.config)
-    checkpoint.load_model.return_value = model.eval()
+    pretrained = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, text_config=model.config)
+    pretrained.load_model.return_value = model.eval()
     options = {} if IS_RELEASED else {"tuning": target.Tuning(compile=compiled)}
-    loaded = target.Target(checkpoint, ANCHORS, ["cpu"], **options)
+    loaded = target.Target(pretrained, ANCHORS, ["cpu"], **options)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(trace.enter_layer)

@@ -35,7 +35,7 @@ from dflash_shared import open_store
 from dflash_shared.target_head import Embedding, Head
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
-from dflash_train.runtime.ranks import Group
+from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import TrainSettings
 from dflash_train.training import parallel, step
 from dflash_train.training.resolve import drafter_config, resolve
@@ -81,12 +81,12 @@ register_flop_formula(torch.ops.traced.flex_backward)(lambda *_, **__: 3.5 * att
 def flops_in_tiles(blocks, config):
     """Of a layer's attention, on average. A tile of 128 queries computes every tile of keys that one of them sees."""
     tiles = 0
-    for span in config.spans:
-        first = blocks.first_context(span.window).flatten().split(TILE)
+    for pattern in config.attention_patterns:
+        first = blocks.first_context(pattern.window).flatten().split(TILE)
         stop = blocks.anchors.repeat_interleave(blocks.size).split(TILE)
         for own_first, own_stop in zip(first, stop, strict=True):
             tiles += 1 + (int(own_stop.max()) - 1) // TILE + 1 - int(own_first.min()) // TILE
-    return 4 * tiles * TILE**2 * config.num_heads * config.head_dim / len(config.spans)
+    return 4 * tiles * TILE**2 * config.num_heads * config.head_dim / len(config.attention_patterns)
 
 
 def ideal_seconds(row, config, gpus, rows_each):
@@ -96,12 +96,14 @@ def ideal_seconds(row, config, gpus, rows_each):
     layer = [(config.intermediate_size, WIDTH)] * 3 + [(WIDTH, queries), (WIDTH, keys)] * 2
     fc = len(config.layers) * WIDTH, WIDTH
     flops = 4 * len(row.slots) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
-    for span in config.spans:
-        seen = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0).sum()
-        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(span).sum())
+    for pattern in config.attention_patterns:
+        seen = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0).sum()
+        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(pattern).sum())
         flops += 6 * slots * sum(a * b for a, b in layer) + 12 * tokens * WIDTH * keys + 12 * seen * queries
     # The usual Newton-Schulz iteration: five rounds of three products. Two are symmetric, which saves a quarter.
-    muon = sum(5 * (3.5 * long * short**2 + 1.5 * short**3) for long, short in [fc, *layer * len(config.spans)])
+    muon = sum(
+        5 * (3.5 * long * short**2 + 1.5 * short**3) for long, short in [fc, *layer * len(config.attention_patterns)]
+    )
     return (rows_each * flops + muon / gpus) / roofline.BFLOAT16_RATE
 
 
@@ -160,7 +162,7 @@ def gpu_path(fake_mode, store):
     """What the trainer would choose on a GPU, and the values that it reads back from one."""
     mesh = device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))  # it needs real tensors
 
-    def ends(device, dtype):
+    def embedding_and_head(device, dtype):
         return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), Head(torch.empty(VOCAB, WIDTH, dtype=dtype))
 
     with ExitStack() as stack:
@@ -194,7 +196,7 @@ def traced_rank(store, settings, rows, rank, gpus, fake_mode, events):
     with gpu_path(fake_mode, store), recorded_collectives(events, gpus), ddp_stand_in(events, gpus):
         sizes = {"token_budget": settings.token_budget, "max_anchors": settings.max_anchors}
         with mock.patch.object(step, "plain_attention", partial(attention.padded_flex_attention, **sizes)):
-            trainer = step.Trainer(store, settings, torch.device("cpu"), Group(rank, gpus))
+            trainer = step.Trainer(store, settings, torch.device("cpu"), Ranks(rank, gpus))
         for _ in range(2):  # the first compiles, and makes the optimiser's state
             events.clear()
             with roofline.Meter(partial(record, events)):
@@ -269,7 +271,7 @@ def main():
         changes = dict(each.split("=") for each in options.set)
         settings = resolve(TrainSettings(store=folder, out="unused", **RECIPE | changes), store)
         config = drafter_config(settings, store.manifest.target)
-        rows = Batches(store, settings, Group(0, options.gpus))(STEP)
+        rows = Batches(store, settings, Ranks(0, options.gpus))(STEP)
         attention_flops = flops_in_tiles(rows[0].blocks, config)
         ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
 

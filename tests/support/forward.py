@@ -8,7 +8,7 @@ EXACT = {"codec": "bf16", "final_hidden": True, "device": "cpu"}
 
 def assert_store_equals_forward_pass(store, model):
     """Against transformers' own outputs for each document alone."""
-    embedding, head = store.ends(CPU, torch.float32)
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
     count = 0
     for document in store.documents():
         with torch.no_grad():

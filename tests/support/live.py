@@ -8,7 +8,7 @@ import dflash.model
 import torch
 
 from dflash_train.evaluation.replay import Step, match_lengths, walk
-from dflash_train.formats.fit import fitted
+from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 
 dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
@@ -24,8 +24,8 @@ def load_outside(export):
 
 def compare_with_replay(export, target, store, documents):
     """Counts over `documents`, each one prompt and the target's greedy answer to it."""
-    outside, ours = load_outside(export), fitted(load_drafter(export), store, "the export")
-    ends, stops = store.ends(torch.device("cpu"), torch.float32), store.manifest.target.stop_token_ids
+    outside, ours = load_outside(export), adapted_to_store(load_drafter(export), store, "the export")
+    ends, stops = store.embedding_and_head(torch.device("cpu"), torch.float32), store.manifest.target.stop_token_ids
     counts = Counter()
     for document in documents:
         start, end = int(document.loss_mask.int().argmax()), len(document.tokens)

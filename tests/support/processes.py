@@ -18,21 +18,21 @@ def run_command(words):
     app(words)
 
 
-def second_worker_dies(group, _):
+def second_worker_dies(ranks, _):
     """Its connections close a while before it is gone, as when a process has a GPU to let go of."""
     import psutil
 
-    group.share_out([0, 1], list)  # both have joined
-    if group.rank == 1:
+    ranks.share_out([0, 1], list)  # both have joined
+    if ranks.rank == 1:
         for connection in psutil.Process().net_connections():
             if connection.raddr:
                 socket.socket(fileno=os.dup(connection.fd)).shutdown(socket.SHUT_RDWR)
         time.sleep(1)
         os.kill(os.getpid(), signal.SIGKILL)
-    group.share_out([0, 1], list)
+    ranks.share_out([0, 1], list)
 
 
-def steps_with_no_recompilation(settings, group, device):
+def steps_with_no_recompilation(settings, ranks, device):
     """Three steps' losses and norms. The graphs are the real ones, without a minute in the C++ compiler."""
     import torch
 
@@ -42,7 +42,7 @@ def steps_with_no_recompilation(settings, group, device):
 
     store = open_store(settings.store)
     with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
-        trainer, batches = Trainer(store, settings, device, group), Batches(store, settings, group)
+        trainer, batches = Trainer(store, settings, device, ranks), Batches(store, settings, ranks)
     results = [trainer.step(1, batches(1))]
     with torch.compiler.set_stance("fail_on_recompile"):
         results += [trainer.step(step, batches(step)) for step in (2, 3)]

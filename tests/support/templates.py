@@ -7,9 +7,9 @@ from importlib.metadata import distribution
 import transformers
 
 from dflash_extract.chat.encoder import Encoder
-from dflash_extract.inputs.rows import Row
+from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from support.helpers import REAL_MODEL
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
@@ -60,11 +60,11 @@ def model_with(name, folder):
 class Masker:
     def __init__(self, model, max_length=1 << 20, **flags):
         settings = DataSettings(model=str(model), data=["unused"], **flags)
-        self.checkpoint = Checkpoint(settings)
-        self.encoder = Encoder(self.checkpoint, settings, max_length)
+        self.pretrained = PretrainedTarget(settings)
+        self.encoder = Encoder(self.pretrained, settings, max_length)
 
     def encode(self, row):
-        return self.encoder.documents(Row("chats.jsonl", 7, row))
+        return self.encoder.documents(InputRow("chats.jsonl", 7, row))
 
     def __call__(self, row):
         """Each document as text, with its supervised spans in brackets."""
@@ -75,7 +75,7 @@ class Masker:
 
     def bracketed(self, ids, mask):
         spans = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
-        decoded = [(on, self.checkpoint.tokenizer.decode([token for token, _ in span])) for on, span in spans]
+        decoded = [(on, self.pretrained.tokenizer.decode([token for token, _ in span])) for on, span in spans]
         return "".join(f"⟦{text}⟧" if on else text for on, text in decoded)
 
 

@@ -9,7 +9,7 @@ from transformers import Qwen3Config
 from dflash_shared import open_store
 from dflash_train.data.batches import make_row
 from dflash_train.data.blocks import anchor_candidates, make_blocks
-from dflash_train.formats.fit import fitted
+from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 from dflash_train.formats.published import to_published
 from dflash_train.training.step import Trainer
@@ -49,7 +49,7 @@ def test_the_export_gives_the_runs_logits_in_pypi_dflash(family, window, tmp_pat
     train("export", tmp_path / "r", out=tmp_path / "d")
 
     store, target, outside = open_store(tmp_path / "s"), load_target(folder), load_outside(tmp_path / "d")
-    (document,), (embedding, head), anchor = store.documents(), store.ends(CPU, torch.float32), 33
+    (document,), (embedding, head), anchor = store.documents(), store.embedding_and_head(CPU, torch.float32), 33
     assert outside.config.dflash_config.get("input_embedding_scale", 1) == 1  # vLLM and SGLang would ignore another
     block = torch.tensor([[document.tokens[anchor], *[outside.mask_token_id] * 3]])
     hidden = outside(
@@ -60,7 +60,7 @@ def test_the_export_gives_the_runs_logits_in_pypi_dflash(family, window, tmp_pat
     expected = outside.compute_logits(hidden, target.lm_head)
     for name, tolerance in (("d", 1e-5), ("r", 2e-2)):  # the run's weights are not yet rounded to bfloat16
         blocks = make_blocks([document], [torch.tensor([anchor])], 4)
-        ours = head(fitted(load_drafter(tmp_path / name), store, name)(document.hidden, blocks, embedding))
+        ours = head(adapted_to_store(load_drafter(tmp_path / name), store, name)(document.hidden, blocks, embedding))
         assert (ours - expected).norm() < tolerance * expected.norm()
 
 

@@ -15,13 +15,13 @@ from dflash_extract.chat.completions import Completions
 from dflash_extract.chat.messages import Message
 from dflash_extract.inputs.rows import Unusable
 
-Span = tuple[int, int]  # of characters
+CharSpan = tuple[int, int]  # of characters
 
 
 @dataclass(frozen=True)
 class Marked:
     text: str
-    spans: list[Span]
+    spans: list[CharSpan]
 
 
 def marked_texts(
@@ -73,7 +73,7 @@ def _earlier_spans(
     tools: Any,
     completions: Completions,
     alone: Callable[[int], str],
-) -> list[Span] | None:
+) -> list[CharSpan] | None:
     """Where the last of `turns` stand in the text, latest first. None if a search cannot tell.
 
     Rendering each answer's prompt would take quadratic time. So completions are searched for, and only

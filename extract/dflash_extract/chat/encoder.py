@@ -16,9 +16,9 @@ from dflash_extract.chat.masks import tokenise
 from dflash_extract.chat.messages import Message
 from dflash_extract.chat.shapes import Conversation, Tokens, recognise, whole_numbers
 from dflash_extract.chat.template import Template
-from dflash_extract.inputs.rows import Row, Unusable
+from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
@@ -28,7 +28,7 @@ _MANY_MESSAGES = 32
 
 @dataclass
 class Encoded:
-    row: Row
+    row: InputRow
     documents: list[Tokens] = field(default_factory=list)
     sampling: dict[str, Any] | None = None
     remarks: set[str] = field(default_factory=set)
@@ -36,13 +36,13 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, checkpoint: Checkpoint, settings: DataSettings, max_length: int) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, pretrained: PretrainedTarget, settings: DataSettings, max_length: int) -> None:
+        self._pretrained = pretrained
         self._settings = settings
         self._max_length = max_length
         self._completions: dict[str, Completions] = {}
 
-    def documents(self, row: Row) -> Encoded:
+    def documents(self, row: InputRow) -> Encoded:
         """Cut at the greatest length. One of which nothing supervised is left is dropped."""
         result = Encoded(replace(row, content=""))
         try:
@@ -62,7 +62,7 @@ class Encoder:
             result.fault = fault
         return result
 
-    def prompt(self, row: Row) -> Encoded:
+    def prompt(self, row: InputRow) -> Encoded:
         """One document with nothing supervised: what the target is to answer."""
         result = Encoded(replace(row, content=""))
         try:
@@ -95,7 +95,7 @@ class Encoder:
         elif self._is_raw(shape):
             prompt = self._begun(shape.messages[0].content)
             # The token that ends the prompt's turns ends this one too.
-            end = next((stop for stop in self._stops if stop in prompt[1:]), self._checkpoint.tokenizer.eos_token or "")
+            end = next((stop for stop in self._stops if stop in prompt[1:]), self._pretrained.tokenizer.eos_token or "")
             said = [each.content for each in shape.messages[1:]]
             text = prompt + "".join(s.rstrip() if s.rstrip().endswith(self._stops) else s + end for s in said)
             yield self._tokenised(Marked(text, [(len(prompt), len(text))]))
@@ -131,7 +131,7 @@ class Encoder:
         yield from self._from_ids([(messages[:turn], own) for turn, own in with_ids], template, tools)
 
     def _texts(self, texts: list[Marked]) -> Iterator[Tokens]:
-        return tokenise(texts, self._checkpoint.tokenizer, self._max_length)
+        return tokenise(texts, self._pretrained.tokenizer, self._max_length)
 
     def _from_ids(self, answers: list[tuple[list[Message], Message]], template: Template, tools: Any) -> list[Tokens]:
         """Answers as a server generated them. One joins the next where it is the start of that one's prompt."""
@@ -143,7 +143,7 @@ class Encoder:
                 if given
                 else self._ids(template.render(history, tools, prompt=True))
             )
-            text = self._checkpoint.tokenizer.decode(self._checked(Tokens(ids, ids), lambda _: None).ids)
+            text = self._pretrained.tokenizer.decode(self._checked(Tokens(ids, ids), lambda _: None).ids)
             words = re.findall(r"\w+", answer.content)
             if words and max(words[:50], key=len) not in text:
                 raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")
@@ -161,11 +161,11 @@ class Encoder:
         return self._tokenised(Marked(text, [])).ids
 
     def _checked(self, document: Tokens, remark: Remark) -> Tokens:
-        ids, size = document.ids, self._checkpoint.vocab_size
+        ids, size = document.ids, self._pretrained.vocab_size
         if ids.min() < 0 or ids.max() >= size:
             detail = f"{ids[(ids < 0) | (ids >= size)][0]} is not from 0 to {size - 1}"
             raise Unusable("a token id outside the vocabulary", "use the target's own tokenizer", detail)
-        if len(ids) > 1 and ids[0] == ids[1] == getattr(self._checkpoint.text_config, "bos_token_id", None):
+        if len(ids) > 1 and ids[0] == ids[1] == getattr(self._pretrained.text_config, "bos_token_id", None):
             remark("two BOS tokens at the start, which an engine's prompt would not have")
         return Tokens(ids.astype("<i4"), document.mask)
 
@@ -173,7 +173,7 @@ class Encoder:
         """Whether a prompt and completion go without a template: there is none, or it was applied already."""
         if not conversation.is_pair:
             return False
-        return self._checkpoint.template is None or bool(self._special.match(conversation.messages[0].content))
+        return self._pretrained.template is None or bool(self._special.match(conversation.messages[0].content))
 
     def _begun(self, text: str) -> str:
         return text if text.startswith(self._start) else self._start + text
@@ -181,32 +181,32 @@ class Encoder:
     @cached_property
     def _start(self) -> str:
         """The BOS token's text, if the tokenizer begins plain text with it."""
-        tokenizer = self._checkpoint.tokenizer
+        tokenizer = self._pretrained.tokenizer
         return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
     @cached_property
     def _stops(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self._checkpoint.tokenizer.decode([token]) for token in self._checkpoint.stop_ids)))
+        return tuple(filter(None, (self._pretrained.tokenizer.decode([token]) for token in self._pretrained.stop_ids)))
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
-        added = self._checkpoint.tokenizer.added_tokens_decoder.values()
+        added = self._pretrained.tokenizer.added_tokens_decoder.values()
         return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
     def _completions_for(self, conversation: Conversation) -> Completions:
         key = json.dumps([conversation.options, bool(conversation.tools)], sort_keys=True, default=str)
         if key not in self._completions:
-            checkpoint, tokenizer = self._checkpoint, self._checkpoint.tokenizer
-            if checkpoint.template is None:
+            pretrained, tokenizer = self._pretrained, self._pretrained.tokenizer
+            if pretrained.template is None:
                 raise DFlashError(
-                    f"{checkpoint.name} has no chat template; pass --chat-template FILE or give token rows"
+                    f"{pretrained.name} has no chat template; pass --chat-template FILE or give token rows"
                 )
             if reserved := _RESERVED & set(conversation.options):
                 raise Unusable("a template option with a reserved name", "remove it", min(reserved))
             if len(self._completions) == _MOST_TEMPLATES:
                 self._completions.clear()
-            text = checkpoint.template_for(conversation.tools)
-            template = Template(text, tokenizer.special_tokens_map | conversation.options, checkpoint.today)
+            text = pretrained.template_for(conversation.tools)
+            template = Template(text, tokenizer.special_tokens_map | conversation.options, pretrained.today)
             if failure := template.failure():
                 if conversation.options != (self._settings.chat_template_kwargs or {}):
                     raise Unusable("the chat template refuses its options", "correct or remove them", failure)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.answers import Marked, Span
+from dflash_extract.chat.answers import Marked, CharSpan
 from dflash_extract.chat.shapes import Tokens
 from dflash_extract.inputs.rows import Unusable
 
@@ -48,7 +48,7 @@ def _checked(text: str) -> str:
     return text
 
 
-def _mask(encoding: Any, text: str, spans: list[Span]) -> np.ndarray:
+def _mask(encoding: Any, text: str, spans: list[CharSpan]) -> np.ndarray:
     """A token that lies across the start of an answer is supervised if it holds more of it than white space."""
     mask = np.zeros(len(encoding), bool)
 

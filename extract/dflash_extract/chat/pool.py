@@ -11,9 +11,9 @@ from datetime import date
 from typing import Literal
 
 from dflash_extract.chat.encoder import Encoded, Encoder
-from dflash_extract.inputs.rows import Row
+from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent
 
@@ -25,11 +25,11 @@ _encoder: Encoder  # a worker's
 
 
 def encode_rows(
-    rows: Iterable[Row], job: Job, checkpoint: Checkpoint, settings: DataSettings, max_length: int
+    rows: Iterable[InputRow], job: Job, pretrained: PretrainedTarget, settings: DataSettings, max_length: int
 ) -> Iterator[Encoded]:
     workers, remaining = settings.tokenise_workers or _cores(), iter(rows)
     if workers == 1 or not settings.tokenise_workers:
-        encode, spent = getattr(Encoder(checkpoint, settings, max_length), job), 0.0
+        encode, spent = getattr(Encoder(pretrained, settings, max_length), job), 0.0
         for number, row in enumerate(remaining):
             began = time.monotonic()
             encoded = encode(row)
@@ -40,7 +40,7 @@ def encode_rows(
     # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
     multiprocessing.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
-    start = settings.model_copy(update={"revision": checkpoint.revision}), checkpoint.today, max_length
+    start = settings.model_copy(update={"revision": pretrained.revision}), pretrained.today, max_length
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start, start)
     queue: deque[Future[list[Encoded]]] = deque()
     try:
@@ -60,8 +60,8 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
+def _chunks(rows: Iterator[InputRow]) -> Iterator[list[InputRow]]:
+    chunk: list[InputRow] = []
     size = 0
     for row in rows:
         chunk.append(row)
@@ -76,10 +76,10 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 def _start(settings: DataSettings, today: date, max_length: int) -> None:
     global _encoder
     end_with_parent()
-    checkpoint = Checkpoint(settings)
-    checkpoint.today = today
-    _encoder = Encoder(checkpoint, settings, max_length)
+    pretrained = PretrainedTarget(settings)
+    pretrained.today = today
+    _encoder = Encoder(pretrained, settings, max_length)
 
 
-def _work(job: Job, rows: list[Row]) -> list[Encoded]:
+def _work(job: Job, rows: list[InputRow]) -> list[Encoded]:
     return list(map(getattr(_encoder, job), rows))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from dflash_extract.inputs.rows import Row, Unusable
+from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.s3_mirror import for_writing
@@ -20,7 +20,7 @@ _HOPELESS_ROWS = 1000  # if none of the first so many can be used, the rest are 
 class _Cause:
     fault: Unusable | None  # the first; None if the rows were used
     count: int = 0
-    rows: list[Row] = field(default_factory=list)
+    rows: list[InputRow] = field(default_factory=list)
 
 
 class Tally:
@@ -30,14 +30,14 @@ class Tally:
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
 
-    def add(self, row: Row, fault: Unusable | None = None, remarks: Iterable[str] = ()) -> None:
+    def add(self, row: InputRow, fault: Unusable | None = None, remarks: Iterable[str] = ()) -> None:
         self.rows += 1
         if fault:
             self.reject(row, fault)
         for remark in () if fault else sorted(remarks):
             self._count(remark, row, None)
 
-    def reject(self, row: Row, fault: Unusable) -> None:
+    def reject(self, row: InputRow, fault: Unusable) -> None:
         """A row that has been added."""
         self.unusable += 1
         self._count(fault.cause, row, fault)
@@ -73,11 +73,11 @@ class Tally:
         if error := self.verdict():
             raise error
 
-    def _count(self, cause: str, row: Row, fault: Unusable | None) -> None:
+    def _count(self, cause: str, row: InputRow, fault: Unusable | None) -> None:
         entry = self._causes.setdefault(cause, _Cause(fault))
         entry.count += 1
         if len(entry.rows) < _NAMED_ROWS:
-            entry.rows.append(Row(row.file, row.number, "", row.unit))
+            entry.rows.append(InputRow(row.file, row.number, "", row.unit))
         if self._listing:
             line = {"file": row.file, row.unit: row.number, "unusable": bool(fault), "cause": cause}
             self._listing.write(json.dumps(line | ({"detail": fault.detail} if fault and fault.detail else {})) + "\n")
@@ -101,7 +101,7 @@ def tallying(settings: DataSettings) -> Iterator[Tally]:
             publish()
 
 
-def _places(rows: list[Row]) -> str:
+def _places(rows: list[InputRow]) -> str:
     before = [None, *(row.file for row in rows)]
     return ", ".join(
         str(row.number) if row.file == file else row.place for row, file in zip(rows, before, strict=False)

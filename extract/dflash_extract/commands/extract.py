@@ -13,9 +13,9 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
 from dflash_extract.target.forward import Target
 from dflash_extract.target.placement import worker_devices
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.workers.shards import ShardMaker
-from dflash_extract.workers.team import Team, launched_team, local_team
+from dflash_extract.workers.team import ShardWorkers, launched_workers, local_workers
 from dflash_shared.devices import enough_memory
 from dflash_shared.processes import launched_rank
 from dflash_shared.storage.lease import store_lock
@@ -33,7 +33,7 @@ def extract(settings: ExtractSettings) -> bool:
         if launched_rank()[1] == 1:
             _lead(settings, None)
             return True
-        with launched_team().member() as team:
+        with launched_workers().member() as team:
             if team.rank:
                 _follow(settings, None, None, team)
             else:
@@ -41,7 +41,7 @@ def extract(settings: ExtractSettings) -> bool:
             return team.rank == 0
 
 
-def _lead(asked: ExtractSettings, launched: Team | None) -> None:
+def _lead(asked: ExtractSettings, launched: ShardWorkers | None) -> None:
     with ExitStack() as stack:
         request = Request(asked, stack.enter_context(data_files(asked)))
         settings = request.settings
@@ -61,16 +61,16 @@ def _lead(asked: ExtractSettings, launched: Team | None) -> None:
             threads = max(1, torch.get_num_threads() // size)
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-            team = stack.enter_context(local_team(size, partial(_follow, settings, request.devices, threads)))
+            team = stack.enter_context(local_workers(size, partial(_follow, settings, request.devices, threads)))
         else:
             team = launched
-        job = {"part": len(request.earlier), "shards": todo, "revision": request.checkpoint.revision}
+        job = {"part": len(request.earlier), "shards": todo, "revision": request.pretrained.revision}
         team.post("job", job)
         _work_and_wait(request, part, todo, team)
         writer.finish(part.location, part.manifest)
 
 
-def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team) -> None:
+def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: ShardWorkers) -> None:
     total = sum(split.tokens for split in part.manifest.splits.values())
     left = sum(int(part.shard_index(*shard)["length"].sum()) for shard in todo)
     target = request.target if todo else None
@@ -92,7 +92,9 @@ def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: Team) 
         advance()
 
 
-def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads: int | None, team: Team) -> None:
+def _follow(
+    settings: ExtractSettings, devices: list[list[str]] | None, threads: int | None, team: ShardWorkers
+) -> None:
     job = team.wait("job")
     shards = [(split, shard) for split, shard in job["shards"][team.rank :: team.size]]
     if not shards:
@@ -100,12 +102,14 @@ def _follow(settings: ExtractSettings, devices: list[list[str]] | None, threads:
     if threads:
         torch.set_num_threads(threads)
     part = open_part(Location(settings.store), job["part"])
-    checkpoint = Checkpoint(settings.model_copy(update={"revision": job["revision"]}), part.manifest.settings["dtype"])
-    checkpoint.require_target_of(part.manifest, part.location)
-    placement = checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
+    pretrained = PretrainedTarget(
+        settings.model_copy(update={"revision": job["revision"]}), part.manifest.settings["dtype"]
+    )
+    pretrained.require_target_of(part.manifest, part.location)
+    placement = pretrained.weight_bytes, settings.workers, settings.gpus_per_worker
     own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
     with enough_memory(_MEMORY_CURE):
-        target = Target(checkpoint, part.manifest.layers, own, tuning_for(settings, part.manifest))
+        target = Target(pretrained, part.manifest.layers, own, tuning_for(settings, part.manifest))
         require_same_rounding(target, part.manifest, part.location)
         note_other_kernels(target, part.manifest, part.location)
         ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)

@@ -13,7 +13,7 @@ from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.documents import tallied_rows
 from dflash_extract.settings import PreviewSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import printable
 
@@ -25,16 +25,16 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
     lengths, supervised = array("q"), array("q")
     shown: list[dict[str, Any]] = []
     with data_files(settings) as files, tallying(settings) as tally:
-        checkpoint = Checkpoint(settings)
-        max_length = min(settings.max_length, checkpoint.max_positions or settings.max_length)
+        pretrained = PretrainedTarget(settings)
+        max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
         for encoded in tallied_rows(
-            files, "documents", checkpoint, settings, max_length, tally, settings.limit or None
+            files, "documents", pretrained, settings, max_length, tally, settings.limit or None
         ):
             for document in encoded.documents:
                 lengths.append(len(document.ids))
                 supervised.append(int(document.mask.sum()))
                 if len(shown) < settings.show:
-                    shown.append({"place": encoded.row.place, "pieces": _pieces(document, checkpoint)})
+                    shown.append({"place": encoded.row.place, "pieces": _pieces(document, pretrained)})
     tally.report()
     facts = tally.facts() | {"documents": len(lengths), "tokens": sum(lengths), "supervised_tokens": sum(supervised)}
     spreads = {"length": _spread(lengths), "supervised_length": _spread(supervised)}
@@ -66,8 +66,8 @@ def print_preview(facts: dict[str, Any]) -> None:
             console.print(f"{title:<22}" + "  ".join(f"{label} {value:,}" for label, value in facts[name].items()))
 
 
-def _pieces(document: Tokens, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    tokenizer, pieces = checkpoint.optional_tokenizer, []
+def _pieces(document: Tokens, pretrained: PretrainedTarget) -> list[dict[str, Any]]:
+    tokenizer, pieces = pretrained.optional_tokenizer, []
     for supervised, run in groupby(zip(document.ids.tolist(), document.mask.tolist(), strict=True), lambda t: t[1]):
         ids = [token for token, _ in run]
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if tokenizer is not None else f"{ids}"

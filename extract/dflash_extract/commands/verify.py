@@ -11,7 +11,7 @@ from dflash_extract.store.damage import bad_files, bad_shards, whole_record
 from dflash_extract.target import fp8
 from dflash_extract.target.forward import States, Target, Tuning
 from dflash_extract.target.placement import worker_devices
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.devices import enough_memory
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
@@ -27,7 +27,7 @@ def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
     compared = 0
     store = None if problems else open_store(path)  # which checks that the parts belong together
     if store and settings.model:
-        members = store.members("all")
+        members = store.document_ids("all")
         sample = [members[n] for n in np.linspace(0, len(members) - 1, min(settings.sample, len(members)), dtype=int)]
         with enough_memory("free the device or choose another --device"):
             problems, compared = list(_content_problems(store, sample, _target(store, settings))), len(sample)
@@ -56,11 +56,11 @@ def _target(store: Store, settings: VerifySettings) -> Target:
     made = store.manifest.target
     revision = made.revision if settings.model == made.model else None
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
-    checkpoint = Checkpoint(model, store.manifest.settings["dtype"])
-    checkpoint.require_target_of(store.manifest, store.path)
-    devices = worker_devices(settings.device, checkpoint.weight_bytes)[0]
+    pretrained = PretrainedTarget(model, store.manifest.settings["dtype"])
+    pretrained.require_target_of(store.manifest, store.path)
+    devices = worker_devices(settings.device, pretrained.weight_bytes)[0]
     plainest = Tuning(pack=False, compile=False, fp8=False)  # so that it checks the tuned paths too
-    return Target(checkpoint, store.layers, devices, plainest)
+    return Target(pretrained, store.layers, devices, plainest)
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from dflash_extract.settings import GenerateSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release of transformers and family of model
@@ -24,15 +24,15 @@ def answer_batch(
     prompts: list[list[int]],
     generators: list[torch.Generator],
     settings: GenerateSettings,
-    checkpoint: Checkpoint,
+    pretrained: PretrainedTarget,
 ) -> list[list[int]]:
     """Each prompt's answer, with its stop token if it ended by itself."""
     longest = max(map(len, prompts))
     tokens = torch.tensor([[0] * (longest - len(each)) + each for each in prompts], device=model.device)
     mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts], device=model.device)
     room = [
-        min(settings.max_new_tokens, checkpoint.max_positions - len(each))
-        if checkpoint.max_positions
+        min(settings.max_new_tokens, pretrained.max_positions - len(each))
+        if pretrained.max_positions
         else settings.max_new_tokens
         for each in prompts
     ]
@@ -50,14 +50,14 @@ def answer_batch(
         output = model(input_ids=tokens, attention_mask=seen, use_cache=True, **given, **{cache_name: cache})
         cache = output.get(cache_name)
         if cache is None or cache_name not in accepted:
-            raise DFlashError(f"--model {checkpoint.name} keeps no decoding cache; answer the prompts with an engine")
+            raise DFlashError(f"--model {pretrained.name} keeps no decoding cache; answer the prompts with an engine")
         tokens = _choose(output.logits[:, -1].float(), [generators[row] for row in running], settings)[:, None]
         for row, token in zip(running, tokens[:, 0].tolist(), strict=True):
             answers[row].append(token)
         kept = [
             index
             for index, row in enumerate(running)
-            if answers[row][-1] not in checkpoint.stop_ids and len(answers[row]) < room[row]
+            if answers[row][-1] not in pretrained.stop_ids and len(answers[row]) < room[row]
         ]
         if not kept:
             return answers

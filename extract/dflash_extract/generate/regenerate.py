@@ -18,7 +18,7 @@ from dflash_extract.chat.tally import Tally, tallying
 from dflash_extract.generate.answer_file import AnswerFile, answer_file
 from dflash_extract.generate.server import Server, on_the_wire
 from dflash_extract.inputs.files import read_rows
-from dflash_extract.inputs.rows import Row, Unusable
+from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile, data_files
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError
@@ -28,7 +28,7 @@ from dflash_shared.terminal import progress
 @dataclass(frozen=True)
 class Prompt:
     index: int  # among all rows of the data
-    row: Row
+    row: InputRow
     conversation: Conversation
 
     @property

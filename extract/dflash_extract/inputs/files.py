@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dflash_extract.inputs.json_rows import json_rows
-from dflash_extract.inputs.rows import ASIDE, Row, Unusable
+from dflash_extract.inputs.rows import ASIDE, InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.tables import table_rows
 from dflash_extract.settings import DataSettings
@@ -38,7 +38,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 _BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, NotImplementedError)
 
 
-def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Row]:
+def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
     empty = True
     for file in files:
         try:
@@ -51,7 +51,7 @@ def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Row
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each row")
 
 
-def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = False) -> Iterator[Row]:
+def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = False) -> Iterator[InputRow]:
     with opener() as file:
         sample = file.read(_SAMPLE_BYTES)
     unpack = next((each for magic, each in _DECOMPRESSORS.items() if sample.startswith(magic)), None)
@@ -86,7 +86,7 @@ class _KeptOpen(io.RawIOBase):
         return True
 
 
-def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[Row]:
+def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[InputRow]:
     if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
         raise DFlashError(f"{name} is a workbook or document; save it as CSV")
     for member in sorted(archive.infolist(), key=lambda each: each.filename):
@@ -96,7 +96,7 @@ def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> It
             yield from _rows(f"{name}/{member.filename}", partial(archive.open, member), settings, True)
 
 
-def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[Row]:
+def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[InputRow]:
     if sample.startswith(b"PAR1"):
         batches = pq.ParquetFile(file, buffer_size=_SAMPLE_BYTES).iter_batches(_BATCH_ROWS, use_threads=False)
     elif sample.startswith(b"ARROW1"):
@@ -106,7 +106,7 @@ def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[Row]:
         batches = pa.ipc.open_stream(file)
     pieces = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
     records = (record for piece in pieces for record in _records(piece))
-    return (Row(name, number, record, "row") for number, record in enumerate(records, 1))
+    return (InputRow(name, number, record, "row") for number, record in enumerate(records, 1))
 
 
 def _records(batch: Any) -> list[dict[str, Any] | Unusable]:
@@ -130,7 +130,7 @@ def _as_written(value: Any, kind: Any) -> Any:
     return value
 
 
-def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings) -> Iterator[Row]:
+def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings) -> Iterator[InputRow]:
     encoding = _encoding(name, sample, settings.encoding)
     start = sample.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
     if start[:4096].rstrip("\0").count("\0") > 2 or sample.startswith(b"version https://git-lfs"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from dflash_extract.chat.shapes import known_columns
-from dflash_extract.inputs.rows import ASIDE, MAX_ROW_CHARACTERS, Row, Unusable, folded, too_deep, too_long
+from dflash_extract.inputs.rows import ASIDE, MAX_ROW_CHARACTERS, InputRow, Unusable, folded, too_deep, too_long
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
@@ -15,7 +15,7 @@ _BETWEEN_ROWS = re.compile(rf"(?:[\s,\[\]\ufeff]+|{ASIDE.pattern})*+")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)')
 
 
-def json_rows(name: str, text: IO[str], start: str, settings: DataSettings) -> Iterator[Row]:
+def json_rows(name: str, text: IO[str], start: str, settings: DataSettings) -> Iterator[InputRow]:
     """start: how the text begins, without leading space."""
     first, _, rest = start.partition("\n")
     wrapper = _WRAPPER.match(start)
@@ -44,14 +44,14 @@ def lines_of(text: IO[str]) -> Iterator[str | Unusable]:
         yield line.lstrip("\ufeff") if whole else too_long()  # joined files keep each part's byte order mark
 
 
-def _lines(name: str, text: IO[str]) -> Iterator[Row]:
+def _lines(name: str, text: IO[str]) -> Iterator[InputRow]:
     for number, line in enumerate(lines_of(text), 1):
         content = line if isinstance(line, Unusable) else line.strip("\0\x1a \t\n").removesuffix(",")
         if content and not (isinstance(content, str) and ASIDE.fullmatch(content)):
-            yield Row(name, number, content)
+            yield InputRow(name, number, content)
 
 
-def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[Row]:
+def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[InputRow]:
     """Rows that do not keep to lines. After a syntax error nobody knows where the next begins, so that is fatal."""
     decode, buffer = json.JSONDecoder().raw_decode, text.read(_BLOCK)
     position = buffer.index("[") if wrapped else 0
@@ -82,7 +82,7 @@ def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[Row]:
             fault = Unusable("not valid JSON", "correct it", detail)
             raise _fatal(name, line, too_long() if len(rest) > MAX_ROW_CHARACTERS else fault) from None
         number += 1
-        yield Row(name, number, _as_row(value), "row")
+        yield InputRow(name, number, _as_row(value), "row")
         line, position = line + buffer.count("\n", position, end), end
 
 

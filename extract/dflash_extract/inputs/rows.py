@@ -27,7 +27,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Row:
+class InputRow:
     file: str
     number: int  # from 1
     content: str | dict[str, Any] | Unusable  # JSON text is parsed by whichever process tokenises the row

@@ -7,7 +7,7 @@ from typing import IO
 
 from dflash_extract.chat.shapes import known_columns
 from dflash_extract.inputs.json_rows import lines_of
-from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, Row, Unusable, folded
+from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, InputRow, Unusable, folded
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
@@ -15,7 +15,7 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES, _TITLE_GAP = 30, 2
 
 
-def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: bool) -> Iterator[Row]:
+def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: bool) -> Iterator[InputRow]:
     """else_lines: without a header, each line is a row of plain text."""
     lines = _whole_lines(name, text)
     head, known = list(islice(lines, _TITLE_LINES)), known_columns(settings)
@@ -24,7 +24,7 @@ def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: 
         return _cells(name, chain(head[above:], lines), above, separator)
     if else_lines or not "".join(head).strip():
         numbered = enumerate(chain(head, lines), 1)
-        return (Row(name, number, {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
+        return (InputRow(name, number, {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
     first = next(line.strip() for line in head if line.strip())
     raise DFlashError(
         f"{name} has no header with a known column (it begins {first[:80]!r}); "
@@ -60,7 +60,7 @@ def _names(line: str, separator: str) -> list[str]:
     return [folded(cell.strip().strip('"')) for cell in line.split(separator)]
 
 
-def _cells(name: str, lines: Iterator[str], above: int, separator: str) -> Iterator[Row]:
+def _cells(name: str, lines: Iterator[str], above: int, separator: str) -> Iterator[InputRow]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first = next(lines)
     # Space after a separator is part of the text, unless the header has it too.
@@ -92,6 +92,8 @@ def _cells(name: str, lines: Iterator[str], above: int, separator: str) -> Itera
             if len(set(names)) < len(names):
                 raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
         elif "".join(cells[len(header) :]).strip():
-            yield Row(name, number, Unusable("more cells than the header has", "quote text that holds the separator"))
+            yield InputRow(
+                name, number, Unusable("more cells than the header has", "quote text that holds the separator")
+            )
         elif "".join(cells).strip() not in ("", "```") and list(map(folded, cells)) != list(map(folded, header)):
-            yield Row(name, number, {column: cell for column, cell in zip(header, cells, strict=False) if cell})
+            yield InputRow(name, number, {column: cell for column, cell in zip(header, cells, strict=False) if cell})

@@ -16,7 +16,7 @@ from dflash_extract.chat.tally import Tally, tallying
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings, ExtractSettings
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.layout import DOCUMENT, Source
 from dflash_shared.terminal import note, progress
@@ -44,14 +44,14 @@ class Corpus:
 def tallied_rows(
     files: Sequence[DataFile],
     job: Job,
-    checkpoint: Checkpoint,
+    pretrained: PretrainedTarget,
     settings: DataSettings,
     max_length: int,
     tally: Tally,
     limit: int | None = None,
 ) -> Iterator[Encoded]:
     with progress("tokenise", None, "rows") as advance:
-        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, checkpoint, settings, max_length):
+        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, pretrained, settings, max_length):
             tally.add(encoded.row, encoded.fault, encoded.remarks)
             if tally.is_hopeless:
                 return
@@ -61,7 +61,7 @@ def tallied_rows(
 
 def read_corpus(
     files: Sequence[DataFile],
-    checkpoint: Checkpoint,
+    pretrained: PretrainedTarget,
     settings: ExtractSettings,
     spool: IO[bytes],
     stored: Container[int],
@@ -69,11 +69,11 @@ def read_corpus(
     """stored: the hashes of documents that the store has already, which are left out."""
     index, families = array("q"), array("q")
     sources: dict[tuple[str, str, str], int] = {}
-    counts = np.zeros(checkpoint.vocab_size, np.int64)
+    counts = np.zeros(pretrained.vocab_size, np.int64)
     digest = hashlib.sha256()
     start = known = 0
     with tallying(settings) as tally:
-        for encoded in tallied_rows(files, "documents", checkpoint, settings, settings.max_length, tally):
+        for encoded in tallied_rows(files, "documents", pretrained, settings, settings.max_length, tally):
             row, hashes = encoded.row, [hashlib.sha256(each.ids.tobytes()).digest() for each in encoded.documents]
             for document, token_hash in zip(encoded.documents, hashes, strict=True):
                 tokens, mask = document.ids, document.mask

@@ -2,7 +2,7 @@
 
 import json
 
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.drafter_files import (
     CONFIG_FILE,
     RUN_FILE,
@@ -15,7 +15,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version, shown
 
 
-def layers_like(drafter: str, asked: list[int] | None, checkpoint: Checkpoint) -> list[int]:
+def layers_like(drafter: str, asked: list[int] | None, pretrained: PretrainedTarget) -> list[int]:
     with drafter_folder(drafter, (RUN_FILE, CONFIG_FILE).__contains__) as folder:
         if (folder / RUN_FILE).is_file():
             try:
@@ -29,11 +29,11 @@ def layers_like(drafter: str, asked: list[int] | None, checkpoint: Checkpoint) -
             keys = published_keys(folder)
             layers = keys["target_layer_ids"]
             shape = keys["hidden_size"], keys.get("vocab_size"), keys.get("num_target_layers")
-    own = checkpoint.text_config.hidden_size, checkpoint.vocab_size, checkpoint.num_layers
-    require_shape(f"--like {drafter}", shape, checkpoint.name, own)
-    if not all(0 <= layer <= checkpoint.num_layers - 2 for layer in layers):
+    own = pretrained.text_config.hidden_size, pretrained.vocab_size, pretrained.num_layers
+    require_shape(f"--like {drafter}", shape, pretrained.name, own)
+    if not all(0 <= layer <= pretrained.num_layers - 2 for layer in layers):
         raise DFlashError(
-            f"--like {drafter} reads layers {shown(layers)} and {checkpoint.name} can give 0 to "
-            f"{checkpoint.num_layers - 2}; use the drafter's own target"
+            f"--like {drafter} reads layers {shown(layers)} and {pretrained.name} can give 0 to "
+            f"{pretrained.num_layers - 2}; use the drafter's own target"
         )
     return sorted({*layers, *(asked or ())})

@@ -61,7 +61,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
                 name: {"bytes": size.total, "fixed_bytes": size.fixed, "bytes_per_token": size.data / tokens}
                 for name, size in sizes.items()
             },
-            **gpu_needs(request.checkpoint, index, len(request.layers), batch_tokens, settings.top_k),
+            **gpu_needs(request.pretrained, index, len(request.layers), batch_tokens, settings.top_k),
         }
 
 
@@ -103,7 +103,7 @@ def _planned(request: Request) -> Iterator[Plan]:
     # has no name, so not even a kill leaves it behind.
     with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
         stored = {h for part in request.earlier for split in layout.SPLITS for h in part.index(split)["hash"].tolist()}
-        corpus = read_corpus(request.files, request.checkpoint, settings, spool, stored)
+        corpus = read_corpus(request.files, request.pretrained, settings, spool, stored)
         longest = corpus.index[corpus.index["length"].argmax()]
         if longest["length"] > settings.shard_tokens:
             raise DFlashError(
@@ -121,14 +121,14 @@ def _planned(request: Request) -> Iterator[Plan]:
 
 
 def _size(request: Request, plan: Plan, codec: str) -> sizing.Size:
-    settings, checkpoint, layers = request.settings, request.checkpoint, len(request.layers)
-    width, tied = checkpoint.text_config.hidden_size, getattr(checkpoint.config, "tie_word_embeddings", False)
+    settings, pretrained, layers = request.settings, request.pretrained, len(request.layers)
+    width, tied = pretrained.text_config.hidden_size, getattr(pretrained.config, "tie_word_embeddings", False)
     indexes = {split: plan.documents(split) for split in plan.splits}
     components = request.joint_components(codec)
     data = sizing.data_bytes(
         indexes, split_codecs(codec), width, layers, settings.top_k, settings.final_hidden, components
     )
-    tables = sizing.table_bytes(checkpoint.vocab_size, width, tied, layers * components)
+    tables = sizing.table_bytes(pretrained.vocab_size, width, tied, layers * components)
     return sizing.Size(fixed=0 if request.earlier else tables, data=data)
 
 
@@ -137,7 +137,7 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
     return Manifest(
         previous_id=request.earlier[-1].manifest.id if request.earlier else None,
         target=target,
-        target_config=request.checkpoint.config_values,
+        target_config=request.pretrained.config_values,
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
@@ -157,9 +157,9 @@ def _manifest(request: Request, plan: Plan) -> Manifest:
         data_sha256=request.data_sha256,
         rows=corpus.tally,
         documents_sha256=corpus.digest,
-        chat_template=request.checkpoint.template,
-        template_date=request.checkpoint.template_date,
-        settings={name: value for name, value in settings.binding().items() if value is not None},
+        chat_template=request.pretrained.template,
+        template_date=request.pretrained.template_date,
+        settings={name: value for name, value in settings.result_settings().items() if value is not None},
         versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
         kernels=request.target.kernels,
     ).identified()

@@ -11,7 +11,7 @@ from dflash_extract.store.damage import whole_record
 from dflash_extract.target import fp8
 from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.placement import worker_devices
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_empty
@@ -53,17 +53,17 @@ class Request:
             made_with = layout.read_manifest(self.store)[0].settings
             unset = set(made_with) & set(ExtractSettings.model_fields) - {*settings.model_fields_set, *_OWN_TO_A_FILE}
             settings = settings.model_copy(update={name: made_with[name] for name in unset})
-        self.checkpoint = checkpoint = Checkpoint(settings, settings.dtype)
-        checkpoint.require_loadable()
+        self.pretrained = pretrained = PretrainedTarget(settings, settings.dtype)
+        pretrained.require_loadable()
         self.devices = worker_devices(
-            settings.device, checkpoint.weight_bytes, settings.workers, settings.gpus_per_worker
+            settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker
         )
-        asked = layers_like(settings.like, settings.layers, checkpoint) if settings.like else settings.layers
-        self.layers = anchor_layers(asked, checkpoint.num_layers)
+        asked = layers_like(settings.like, settings.layers, pretrained) if settings.like else settings.layers
+        self.layers = anchor_layers(asked, pretrained.num_layers)
         resolved = {
             "layers": self.layers,
-            "top_k": min(settings.top_k, checkpoint.vocab_size),
-            "max_length": min(settings.max_length, checkpoint.max_positions or settings.max_length),
+            "top_k": min(settings.top_k, pretrained.vocab_size),
+            "max_length": min(settings.max_length, pretrained.max_positions or settings.max_length),
         }
         self.settings = settings.model_copy(update=resolved)
         self.data_sha256 = joint_sha256(files)
@@ -73,7 +73,7 @@ class Request:
     def target(self) -> Target:
         """Loaded on first use, after every check that needs no weights."""
         made = self.earlier[0].manifest if self.earlier else self.begun
-        target = Target(self.checkpoint, self.layers, self.devices[0], tuning_for(self.settings, made))
+        target = Target(self.pretrained, self.layers, self.devices[0], tuning_for(self.settings, made))
         for remark in target.remarks:
             note(remark)
         if made:
@@ -86,7 +86,7 @@ class Request:
         """An appended part has the store's, which may have had more layers when they were fitted."""
         if self.earlier:
             return self.earlier[0].manifest.joint_components
-        width = self.checkpoint.text_config.hidden_size
+        width = self.pretrained.text_config.hidden_size
         return codecs.joint_components(codecs.ID_BY_NAME[codec], len(self.layers), width)
 
     def find_part(self) -> None:
@@ -96,7 +96,7 @@ class Request:
             self.part, self.begun = part, self._manifest(part)
             if self.begun is None or self.data_sha256 == (self.begun.data_sha256 or self.begun.sources[0].sha256):
                 if self.begun and self.begun.template_date:
-                    self.checkpoint.today = date.fromisoformat(self.begun.template_date)
+                    self.pretrained.today = date.fromisoformat(self.begun.template_date)
                 return self._require_same(self.begun, ())
             self._require_same(self.begun, _OWN_TO_A_PART)
             if not self.settings.append:
@@ -127,8 +127,8 @@ class Request:
     def _require_same(self, manifest: layout.Manifest | None, free: tuple[str, ...]) -> None:
         if manifest is None:
             return
-        asked = {name: value for name, value in self.settings.binding().items() if name not in free}
-        self.checkpoint.require_target_of(manifest, self.store)
+        asked = {name: value for name, value in self.settings.result_settings().items() if name not in free}
+        self.pretrained.require_target_of(manifest, self.store)
         require_same(manifest.settings, asked, self.store, "--store")
-        if manifest.chat_template != self.checkpoint.template:
+        if manifest.chat_template != self.pretrained.template:
             raise DFlashError(f"{self.store} was made with another chat template; repeat it or choose another --store")

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dflash_extract.target import fp8, packing
 from dflash_extract.target.compiling import compile_layers
 from dflash_extract.target.delta_net import delta_kernel
-from dflash_extract.target.pretrained import Checkpoint
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.layout import TargetInfo
@@ -53,13 +53,15 @@ class Tuning:
 
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, layers: list[int], device_names: Sequence[str], tuning: Tuning) -> None:
+    def __init__(
+        self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], tuning: Tuning
+    ) -> None:
         devices = [pick_device(name) for name in device_names]
         if devices[0].type == "cuda":
             torch.cuda.set_device(devices[0])  # Triton kernels run on the current device
-        self._checkpoint = checkpoint
+        self._pretrained = pretrained
         self.device = devices[0]
-        self.rope_switch = checkpoint.rope_switch
+        self.rope_switch = pretrained.rope_switch
         self.is_packed = self.is_compiled = False
         self.kernels: dict[str, str] = {}  # what computes the states, for the manifest
         self.remarks: list[str] = []  # for the user, from whichever worker reports
@@ -118,11 +120,11 @@ class Target:
         return torch.stack([seen[slot] for slot in range(len(self._tapped))], dim=2), seen["final"]
 
     def _load(self, devices: list[torch.device], tuning: Tuning) -> Any:
-        method = self._checkpoint.quant_method
+        method = self._pretrained.quant_method
         cause = "the store was begun so" if method == "fp8" else "running them packed needs kernels from the Hub"
         if method == "fp8" and tuning.fp8:
             try:
-                model = self._checkpoint.load_fp8_model(devices)
+                model = self._pretrained.load_fp8_model(devices)
             except fp8.Unsupported as unsupported:
                 cause = str(unsupported)
             else:
@@ -133,7 +135,7 @@ class Target:
         if method:
             self.kernels[method] = "dequantised"
             self.remarks.append(f"the target's {method} weights are dequantised, because {cause}")
-        return self._checkpoint.load_model(devices)
+        return self._pretrained.load_model(devices)
 
     def _tune(self, tuning: Tuning, *, on_one_gpu: bool) -> None:
         delta = delta_kernel(self._model, self.device)
@@ -163,28 +165,28 @@ class Target:
         differs = (packed - plain[len(first) :]).norm() > _OTHER_KERNELS_SLACK * packed.norm()
         if leaks or differs:
             raise DFlashError(
-                f"{self._checkpoint.name} gives other states in a packed row than alone; repeat with --no-pack"
+                f"{self._pretrained.name} gives other states in a packed row than alone; repeat with --no-pack"
             )
 
     def info(self) -> TargetInfo:
-        checkpoint, config = self._checkpoint, self._checkpoint.text_config
+        pretrained, config = self._pretrained, self._pretrained.text_config
         dense = not any(getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
         intermediate = getattr(config, "intermediate_size", None)
         return TargetInfo(
-            model=checkpoint.name,
-            revision=checkpoint.revision,
-            fingerprint=checkpoint.fingerprint,
-            model_type=checkpoint.config.model_type,
+            model=pretrained.name,
+            revision=pretrained.revision,
+            fingerprint=pretrained.fingerprint,
+            model_type=pretrained.config.model_type,
             dtype=str(self._model.dtype).removeprefix("torch."),
-            num_layers=checkpoint.num_layers,
+            num_layers=pretrained.num_layers,
             width=self.embedding.weight.shape[1],
-            vocab_size=checkpoint.vocab_size,
+            vocab_size=pretrained.vocab_size,
             intermediate_size=intermediate if dense and isinstance(intermediate, int) else None,
-            max_positions=checkpoint.max_positions,
-            rope_theta=(checkpoint.rope.get("full_attention") or checkpoint.rope).get("rope_theta"),
+            max_positions=pretrained.max_positions,
+            rope_theta=(pretrained.rope.get("full_attention") or pretrained.rope).get("rope_theta"),
             bos_token_id=getattr(config, "bos_token_id", None),
-            stop_token_ids=checkpoint.stop_ids,
-            spare_token_ids=checkpoint.spare_token_ids(),
+            stop_token_ids=pretrained.stop_ids,
+            spare_token_ids=pretrained.spare_token_ids(),
             embedding_scale=self.embedding.scale,
             logit_scale=self.head.scale,
             logit_cap=self.head.cap,
@@ -194,9 +196,9 @@ class Target:
 
     def _decoder_layers(self) -> nn.ModuleList:
         for module in (*self._model.get_decoder().modules(), *self._model.modules()):
-            if isinstance(module, nn.ModuleList) and len(module) == self._checkpoint.num_layers:
+            if isinstance(module, nn.ModuleList) and len(module) == self._pretrained.num_layers:
                 return module
-        raise self._unfit(f"its {self._checkpoint.num_layers} layers are not in one list")
+        raise self._unfit(f"its {self._pretrained.num_layers} layers are not in one list")
 
     def _measure_embedding(self) -> Embedding:
         module = self._model.get_input_embeddings()
@@ -222,7 +224,7 @@ class Target:
         return Head(module.weight.detach(), module.bias, scale, cap)
 
     def _unfit(self, why: str) -> DFlashError:
-        return DFlashError(f"{self._checkpoint.name} cannot have a DFlash drafter, because {why}; give another --model")
+        return DFlashError(f"{self._pretrained.name} cannot have a DFlash drafter, because {why}; give another --model")
 
 
 def require_finite(is_finite: Tensor, name: str) -> None:

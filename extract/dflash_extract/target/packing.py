@@ -28,7 +28,7 @@ _ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 
 
 @dataclass(frozen=True)
-class PackedRow:
+class PackedInputs:
     tokens: Tensor  # [1, length]
     positions: Tensor  # [1, length], within each token's document
     bounds: Tensor  # [documents + 1], where each begins and the last ends; padding counts as one more
@@ -50,7 +50,7 @@ class PackedRow:
         }
 
 
-def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedRow:
+def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedInputs:
     """documents: each `[tokens]`. The row is padded to a multiple of `multiple`."""
     tokens = [each.long() for each in documents]
     positions = [torch.arange(len(each)) for each in documents]
@@ -58,7 +58,7 @@ def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedRow:
         tokens.append(torch.zeros(padding, dtype=torch.long))
         positions.append(torch.zeros(padding, dtype=torch.long))
     bounds = torch.tensor([0, *map(len, tokens)]).cumsum(0)
-    return PackedRow(torch.cat(tokens)[None], torch.cat(positions)[None], bounds)
+    return PackedInputs(torch.cat(tokens)[None], torch.cat(positions)[None], bounds)
 
 
 def can_pack(model: Any) -> bool:

@@ -28,7 +28,7 @@ _INERT_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", 
 _WEIGHTS_FAILURE = "has weights that cannot be loaded", "give a whole checkpoint in safetensors"
 
 
-class Checkpoint:
+class PretrainedTarget:
     def __init__(self, settings: ModelSettings, dtype: str = "auto") -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()

@@ -23,7 +23,7 @@ _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 300.0  # after which a worker on another node is taken to be dead
 
 
-class Team:
+class ShardWorkers:
     def __init__(self, board: dist.Store, rank: int, size: int, children: Sequence[BaseProcess] = ()) -> None:
         self.rank, self.size = rank, size
         self._board = board
@@ -62,7 +62,7 @@ class Team:
                 raise DFlashError(f"worker {rank} has gone silent; check its node, and repeat the command to go on")
 
     @contextmanager
-    def member(self) -> Iterator["Team"]:
+    def member(self) -> Iterator["ShardWorkers"]:
         """Show the others that this worker is alive, and then how it ended."""
         stop = threading.Event()
 
@@ -88,27 +88,29 @@ class Team:
             thread.join()
 
 
-def launched_team() -> Team:
+def launched_workers() -> ShardWorkers:
     board, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart of the workers.
-    return Team(dist.PrefixStore(f"dflash/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", board), rank, size)
+    return ShardWorkers(
+        dist.PrefixStore(f"dflash/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", board), rank, size
+    )
 
 
 @contextmanager
-def local_team(size: int, work: Callable[[Team], None]) -> Iterator[Team]:
+def local_workers(size: int, work: Callable[[ShardWorkers], None]) -> Iterator[ShardWorkers]:
     """Start ranks 1 and up on `work`, and yield rank 0. None of them outlives the block."""
     with tempfile.TemporaryDirectory(prefix="dflash-team-") as folder:
         file = os.path.join(folder, "board")
         board = dist.FileStore(file) if size > 1 else dist.HashStore()
         spawn = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks and CUDA
         children = [spawn.Process(target=_child, args=(file, rank, size, work)) for rank in range(1, size)]
-        with started(children), Team(board, 0, size, children).member() as team:
+        with started(children), ShardWorkers(board, 0, size, children).member() as team:
             yield team
 
 
-def _child(file: str, rank: int, size: int, work: Callable[[Team], None]) -> None:
+def _child(file: str, rank: int, size: int, work: Callable[[ShardWorkers], None]) -> None:
     end_with_parent()  # the store's lock dies with the leader, so writing on would not be safe
-    with suppress(Exception), Team(dist.FileStore(file), rank, size).member() as team:  # the leader reports it
+    with suppress(Exception), ShardWorkers(dist.FileStore(file), rank, size).member() as team:  # the leader reports it
         work(team)
         return
     os._exit(1)

@@ -62,7 +62,7 @@ class Store:
     def documents(self, split: str = "all") -> Iterator[Document]:
         """Every document of `"train"`, `"val"` or `"all"` (the two in that order)."""
         extras = self.manifest.teacher_arrays()
-        return (self.read(name, index, self.layers, extras) for name, index in self.members(split))
+        return (self.read(name, index, self.layers, extras) for name, index in self.document_ids(split))
 
     def as_of(self, store_id: str) -> "Store":
         """The store as it was when it had that id, before later appends. Itself, if it never had."""
@@ -72,7 +72,7 @@ class Store:
     def use_cache(self, folder: Path, max_bytes: int) -> None:
         self._cache = DocumentCache(folder, max_bytes, self.parts[0].manifest.id)
 
-    def members(self, split: str) -> list[tuple[str, int]]:
+    def document_ids(self, split: str) -> list[tuple[str, int]]:
         if split not in (*layout.SPLITS, "all"):
             raise DFlashError(f"{split!r} is not a split; use train, val or all")
         names = layout.SPLITS if split == "all" else (split,)
@@ -125,12 +125,12 @@ class Store:
     def token_counts(self) -> Tensor:
         return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)
 
-    def spread(self, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def mean_and_std(self, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Each channel's mean and standard deviation: `[layers, width]` twice."""
         first = self.parts[0]
         return first.by_layer("statistics/mean", layers), first.by_layer("statistics/std", layers)
 
-    def ends(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, Head]:
+    def embedding_and_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, Head]:
         target = self.manifest.target
 
         def load(name: str) -> Tensor:
@@ -140,6 +140,11 @@ class Store:
         head = embedding if target.tied_head else load("head")
         bias = load("head_bias") if target.head_bias else None
         return Embedding(embedding, target.embedding_scale), Head(head, bias, target.logit_scale, target.logit_cap)
+
+    # Released under these names.
+    members = document_ids
+    spread = mean_and_std
+    ends = embedding_and_head
 
     def require_layers(self, layers: Sequence[int], asker: str) -> None:
         missing = [layer for layer in layers if layer not in self.layers]

@@ -24,7 +24,7 @@ def masker(tmp_path_factory):
 
 def tagged(masker, name, messages, tools, **options):
     """TRL's text for these messages, with its supervised spans in brackets."""
-    got = masker.checkpoint.tokenizer.apply_chat_template(
+    got = masker.pretrained.tokenizer.apply_chat_template(
         messages,
         tools=tools,
         chat_template=text_of(f"{name}_training"),
@@ -53,7 +53,7 @@ def test_each_answer_is_trls_and_follows_the_served_prompt(masker, name, kind, t
         (text[:at], text[at:].split("⟧")[0][1:]) for text in documents for at in range(len(text)) if text[at] == "⟦"
     ]
     for turn, (before, answer) in zip(turns, spans, strict=True):
-        served = ours.checkpoint.tokenizer.apply_chat_template(
+        served = ours.pretrained.tokenizer.apply_chat_template(
             messages[:turn], tools=tools, add_generation_prompt=True, tokenize=False, **options
         )
         context = before.replace("⟦", "").replace("⟧", "")
@@ -171,8 +171,8 @@ def test_parts_reach_a_template_that_takes_them_and_are_joined_for_the_others(ma
 @pytest.mark.parametrize(("name", "printed"), [("gptoss", "2031-02-03"), ("llama3_2", "03 Feb 2031")])
 def test_the_date_is_the_runs_own(name, printed, tmp_path):
     masker = Masker(model_with(name, tmp_path))
-    masker.checkpoint.today = date(2031, 2, 3)
-    assert printed in masker(CONVERSATIONS["system"])[0] and masker.checkpoint.template_date == "2031-02-03"
+    masker.pretrained.today = date(2031, 2, 3)
+    assert printed in masker(CONVERSATIONS["system"])[0] and masker.pretrained.template_date == "2031-02-03"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "gptoss"])
@@ -194,7 +194,7 @@ def test_awkward_but_valid_conversations_keep_their_answers(masker, name):
 
 
 def test_answers_far_beyond_the_cut_are_never_rendered(masker, monkeypatch):
-    short, render, counts = Masker(masker("qwen3").checkpoint.name, max_length=64), Template.render, []
+    short, render, counts = Masker(masker("qwen3").pretrained.name, max_length=64), Template.render, []
     monkeypatch.setattr(Template, "render", lambda self, m, *a, **k: counts.append(len(m)) or render(self, m, *a, **k))
     messages = [each for n in range(1000) for each in (user(f"Say {n}"), said(f"{n}."))]
     assert short({"messages": messages}) == short({"messages": messages[:30]}) and max(counts) < 100

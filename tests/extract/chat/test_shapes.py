@@ -133,7 +133,7 @@ def test_a_prompt_that_is_rendered_already_is_not_rendered_again(masker):
 
 
 def test_padding_that_is_the_end_token_goes_by_the_attention_mask(masker):
-    ids = masker.checkpoint.tokenizer.encode("qa<|end|><|end|><|end|>")
+    ids = masker.pretrained.tokenizer.encode("qa<|end|><|end|><|end|>")
     padded = {"input_ids": ids, "attention_mask": [1, 1, 1, 0, 0]}
     assert masker(padded | {"labels": [-100, *ids[1:]]}) == masker(padded | {"loss_mask": ["0", 1.0, True, 1, 1]})
     assert masker(padded | {"labels": [-100, *ids[1:]]}) == ["q⟦a<|end|>⟧"]
@@ -141,7 +141,7 @@ def test_padding_that_is_the_end_token_goes_by_the_attention_mask(masker):
 
 def test_a_servers_token_ids_are_used_as_they_are():
     masker = Masker(REAL_MODEL)
-    tokenizer = masker.checkpoint.tokenizer
+    tokenizer = masker.pretrained.tokenizer
     by_letter = [*(tokenizer.encode(letter)[0] for letter in "yes"), tokenizer.eos_token_id]
     usual = said("yes") | {"token_ids": tokenizer.encode("yes<|im_end|>")}
     row = {"messages": [user("q"), usual, user("r"), said("yes") | {"token_ids": by_letter}]}

@@ -48,8 +48,8 @@ def spoil(file, damage, generator):
 def everything(path):
     """All that training can read."""
     store = open_store(path)
-    tensors = [store.token_counts(), *store.spread(store.layers)]
-    tensors += [end.weight for end in store.ends(torch.device("cpu"), torch.float32)]
+    tensors = [store.token_counts(), *store.mean_and_std(store.layers)]
+    tensors += [end.weight for end in store.embedding_and_head(torch.device("cpu"), torch.float32)]
     for each in store.documents():
         tensors += [each.tokens, each.loss_mask, each.hidden, each.teacher_ids, each.teacher_logprobs]
     return store.manifest, [tensor.tolist() for tensor in tensors]
@@ -157,6 +157,6 @@ def test_a_write_that_fails_is_an_error_and_resumes(clean, flags, tmp_path):
 
 def test_a_store_that_cannot_fit_is_refused_before_the_weights_load(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda _: 2000)
-    monkeypatch.setattr("dflash_extract.target.pretrained.Checkpoint.load_model", None)
+    monkeypatch.setattr("dflash_extract.target.pretrained.PretrainedTarget.load_model", None)
     assert "its disk has 2.0 kB free" in extract.refusal("run", store=tmp_path / "s", **flags)
     assert not list(tmp_path.iterdir())

@@ -119,7 +119,9 @@ def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_targe
     assert extract.json("run", compile=True, **flags)["kernels"]["layers"] == "compiled"
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 4  # two kinds of layer, teacher, codec
     store, model = open_store(flags["store"]), load_target(flags["model"])
-    exact = SimpleNamespace(ends=store.ends, layers=store.layers, documents=lambda: store.documents("val"))
+    exact = SimpleNamespace(
+        embedding_and_head=store.embedding_and_head, layers=store.layers, documents=lambda: store.documents("val")
+    )
     assert_store_equals_forward_pass(exact, model)
     for document in store.documents("train"):
         outputs = model(document.tokens[None], output_hidden_states=True).hidden_states

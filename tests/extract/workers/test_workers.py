@@ -60,7 +60,7 @@ def test_torchrun_gives_the_same_store(store, store_flags, tmp_path):
 def test_nobody_waits_for_ever_on_a_silent_node(rank, monkeypatch):
     monkeypatch.setattr(team, "_SILENCE_SECONDS", 0.2)
     with pytest.raises(DFlashError, match=f"worker {1 - rank} has gone silent"):
-        team.Team(dist.HashStore(), rank, 2).wait("never")
+        team.ShardWorkers(dist.HashStore(), rank, 2).wait("never")
 
 
 def test_running_out_of_memory_halves_the_batch_and_goes_on(store, store_flags, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def test_the_loss_and_gradient_on_a_sample_equal_autograds(size, seed):
     sample = draw_sample(labels, teacher, counts, size, np.random.default_rng(seed))
     assert len(sample.tokens.unique()) == size and torch.equal(sample.tokens[sample.labels], labels)
     slots = Slots(hidden, sample.labels, sample.teacher, Objective(ce_share=0.25), sample.multiplicity)
-    got = HeadLoss()(slots, head.of(sample.tokens)).loss
+    got = HeadLoss()(slots, head.restricted_to(sample.tokens)).loss
 
     weights = torch.zeros(VOCAB).index_copy(0, sample.tokens, sample.multiplicity)
     masses = head(hidden).double().exp() * weights

@@ -29,7 +29,7 @@ each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), i
 
 def greedy_document(store):
     """Its labels are the teacher's likeliest tokens, which is what speculators takes for labels."""
-    document, (_, head) = next(store.documents("val")), store.ends(CPU, torch.float32)
+    document, (_, head) = next(store.documents("val")), store.embedding_and_head(CPU, torch.float32)
     final = torch.randn(document.final_hidden.shape, generator=torch.Generator().manual_seed(0))
     tokens = head(final).argmax(1).roll(1)
     return replace(document, tokens=tokens, final_hidden=final, loss_mask=torch.ones_like(document.loss_mask))
@@ -79,7 +79,7 @@ def drafted_by(theirs, document, anchor):
 @torch.no_grad()
 def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(store, kind, options, tmp_path):
     theirs, ours = speculator(kind, store, tmp_path, **options), load_drafter(tmp_path).drafter
-    document, (embedding, head) = greedy_document(store), store.ends(CPU, torch.float32)
+    document, (embedding, head) = greedy_document(store), store.embedding_and_head(CPU, torch.float32)
     head = ours.own_head(head)
     for anchor in range(1, len(document.tokens) - 5, 3):
         blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
@@ -107,7 +107,9 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
     result, markov, labelled = trainer.forward(1, row), drafter.markov_head, row.blocks.labelled
     hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)[labelled]
     bias = markov.markov_w1(row.blocks.tokens.roll(1, 1)[labelled]) @ markov.markov_w2.weight.T
-    logits = 3 * torch.tanh((hidden @ store.ends(CPU, torch.float32)[1].weight.T + bias)[:, row.vocabulary] / 6)
+    logits = 3 * torch.tanh(
+        (hidden @ store.embedding_and_head(CPU, torch.float32)[1].weight.T + bias)[:, row.vocabulary] / 6
+    )
     logits = logits + row.multiplicity.log()
     losses = result.loss[labelled], F.cross_entropy(logits, row.labels, reduction="none")
     gradients = (torch.autograd.grad(each @ result.weight[labelled], markov.markov_w2.weight)[0] for each in losses)

@@ -13,7 +13,7 @@ from transformers import AutoModel, Qwen3Config
 
 from dflash_shared import open_store
 from dflash_train.export.card import model_card
-from dflash_train.export.engines import objection
+from dflash_train.export.engines import why_engine_refuses
 from dflash_train.formats.run_folder import read_run
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import drafter_config, resolve
@@ -85,7 +85,7 @@ def test_default_heads_can_be_split_over_up_to_eight_gpus(store, width):
     wide.manifest = wide.manifest.model_copy(update={"target": target})
     config = drafter_config(resolve(TrainSettings(store="-", out="-"), wide), target)
     assert config.num_heads % 8 == config.num_heads % config.num_kv_heads == 8 % config.num_kv_heads == 0
-    assert objection("vllm", config, target) is None
+    assert why_engine_refuses("vllm", config, target) is None
 
 
 def test_what_an_engine_would_serve_differently_is_refused_by_name(store, store_flags, tmp_path):

@@ -11,7 +11,7 @@ from specforge.modeling.draft.dflash import DFlashDraftModel
 
 from dflash_shared import open_store
 from dflash_train.data.blocks import make_blocks
-from dflash_train.formats.fit import fitted
+from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import resolve
@@ -27,7 +27,10 @@ CPU, ANCHOR = torch.device("cpu"), 9
 
 @torch.no_grad()
 def logits(drafter, store):
-    document, (embedding, head) = store.read("val", 0, drafter.config.layers), store.ends(CPU, torch.float32)
+    document, (embedding, head) = (
+        store.read("val", 0, drafter.config.layers),
+        store.embedding_and_head(CPU, torch.float32),
+    )
     return head(drafter(document.hidden, make_blocks([document], [torch.tensor([ANCHOR])], 4), embedding))[0]
 
 
@@ -50,7 +53,7 @@ def test_an_export_given_to_init_has_identical_logits(layout, family, store_flag
     train("run", store=tmp_path / "s", out=tmp_path / "r", steps=3, lr=1e-2, **SMALL_DRAFTER)
     train("export", tmp_path / "r", out=tmp_path / "d", format=layout)
     store = open_store(tmp_path / "s")
-    exported, trained = (logits(fitted(load_drafter(tmp_path / name), store, name), store) for name in "dr")
+    exported, trained = (logits(adapted_to_store(load_drafter(tmp_path / name), store, name), store) for name in "dr")
     assert torch.equal(logits(started_from(tmp_path / "d", store), store), exported)
     assert (exported - trained).norm() < 0.02 * trained.norm()  # an export is rounded to bfloat16
 
@@ -60,7 +63,7 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
     own = {"dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 4]}, "block_size": 4, "num_target_layers": 6}
     theirs = shaken(DFlashDraftModel(layer_config(sliding, **own)))
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
-    document, (embedding, head) = store.read("val", 0, [0, 4]), store.ends(CPU, torch.float32)
+    document, (embedding, head) = store.read("val", 0, [0, 4]), store.embedding_and_head(CPU, torch.float32)
     sees = torch.ones(1, 1, 4, ANCHOR + 4).bool()
     hidden = theirs(
         position_ids=torch.arange(ANCHOR + 4)[None],

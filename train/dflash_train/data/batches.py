@@ -14,13 +14,13 @@ from dflash_train.data.packing import RowOrder
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.data.vocabulary import draw_sample, sample_size, uncorrected_sample
 from dflash_train.drafter.flops import row_flops
-from dflash_train.runtime.ranks import ALONE, Group
+from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.resolve import drafter_config
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     documents: list[Document]
     blocks: Blocks
     teacher: dict[str, Tensor]  # the stored arrays that the loss needs, one row for each labelled slot
@@ -28,10 +28,10 @@ class Row:
     labels: Tensor  # of those
     vocabulary: Tensor | None = None  # some of the head's tokens; the labels and the teacher then count within them
     multiplicity: Tensor | None = None  # how many of the head's tokens each of those stands for
-    counts: bool = True  # if not, it only keeps a process in step with those that have a row
+    is_real: bool = True  # if not, it only keeps a process in step with those that have a row
     flops: float = 0.0  # that its forward and backward passes need
 
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Row":
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedRow":
         return replace(
             self,
             documents=[replace(each, encoded=list(map(change, each.encoded))) for each in self.documents],
@@ -43,7 +43,7 @@ class Row:
             multiplicity=None if self.multiplicity is None else change(self.multiplicity),
         )
 
-    def to(self, device: torch.device) -> "Row":
+    def to(self, device: torch.device) -> "PackedRow":
         return self.mapped(lambda each: each.to(device))
 
 
@@ -53,36 +53,38 @@ def teacher_arrays(settings: ResolvedSettings) -> tuple[str, ...]:
     return FINAL_HIDDEN if settings.teacher == "exact" else TEACHER
 
 
-def make_row(documents: list[Document], anchors: list[Tensor], settings: ResolvedSettings) -> Row:
+def make_row(documents: list[Document], anchors: list[Tensor], settings: ResolvedSettings) -> PackedRow:
     blocks = make_blocks(documents, anchors, settings.block_size, settings.sample_from_anchor)
     teacher = {
         name: torch.cat([getattr(document, name) for document in documents])[blocks.teacher_rows]
         for name in teacher_arrays(settings)
     }
-    return Row(documents, blocks, teacher, blocks.labelled.flatten().nonzero()[:, 0], blocks.tokens[blocks.labelled])
+    return PackedRow(
+        documents, blocks, teacher, blocks.labelled.flatten().nonzero()[:, 0], blocks.tokens[blocks.labelled]
+    )
 
 
 class Batches:
     """This process's share of each step's rows."""
 
     def __init__(
-        self, store: Store, settings: ResolvedSettings, group: Group = ALONE, device: torch.device | None = None
+        self, store: Store, settings: ResolvedSettings, ranks: Ranks = ALONE, device: torch.device | None = None
     ) -> None:
         self._store = store
         self._settings = settings
-        self._group = group
+        self._ranks = ranks
         self._order = RowOrder(store.index("train"), settings)
         self._config = drafter_config(settings, store.manifest.target)
         self._counts = store.token_counts() if settings.train_vocab else torch.empty(0)
         self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
 
-    def __call__(self, step: int) -> list[Row]:
-        group = self._group
-        rounds = math.ceil(self._settings.rows_per_step / group.size)
-        rows = [self.row(step, place) for place in range(group.rank, rounds * group.size, group.size)]
+    def __call__(self, step: int) -> list[PackedRow]:
+        ranks = self._ranks
+        rounds = math.ceil(self._settings.rows_per_step / ranks.world_size)
+        rows = [self.row(step, place) for place in range(ranks.rank, rounds * ranks.world_size, ranks.world_size)]
         return _on_gpu(rows, self._stream) if self._stream else rows
 
-    def row(self, step: int, place: int) -> Row:
+    def row(self, step: int, place: int) -> PackedRow:
         """One of a step's rows, on the host. Beyond the last come copies of it, which do not count."""
         settings, count = self._settings, self._settings.rows_per_step
         members = self._order.row((step - 1) * count + min(place, count - 1))
@@ -91,9 +93,9 @@ class Batches:
         row = self._narrowed(make_row(documents, anchors, settings), step, place)
         head_rows = self._config.vocab_size if row.vocabulary is None else len(row.vocabulary)
         flops = row_flops(row.blocks, self._config, head_rows, exact_teacher="final_hidden" in row.teacher)
-        return replace(row, counts=place < count, flops=flops)
+        return replace(row, is_real=place < count, flops=flops)
 
-    def _narrowed(self, row: Row, step: int, place: int) -> Row:
+    def _narrowed(self, row: PackedRow, step: int, place: int) -> PackedRow:
         """To a sample of the head, if `--train-vocab` asks for one."""
         settings = self._settings
         draw, size = draw_sample, sample_size(settings, self._config.vocab_size)
@@ -112,7 +114,7 @@ class Batches:
         )
 
 
-def _on_gpu(rows: list[Row], stream: torch.cuda.Stream) -> list[Row]:
+def _on_gpu(rows: list[PackedRow], stream: torch.cuda.Stream) -> list[PackedRow]:
     """From pinned memory on a stream of their own, so that the copies overlap the step before."""
 
     def copy(tensor: Tensor) -> Tensor:

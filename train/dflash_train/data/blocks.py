@@ -14,7 +14,7 @@ from dflash_shared.store.reader import Document
 from dflash_train.data.streams import Stream, numpy_generator
 
 
-class Span(NamedTuple):
+class AttentionPattern(NamedTuple):
     """What a layer's slots attend to."""
 
     window: int | None
@@ -50,10 +50,10 @@ class Blocks:
         reach = self.slot_positions if window is None else self.slot_positions.clamp(max=window - 1)
         return self.anchors[:, None] + self.slots - reach
 
-    def sees_slot(self, span: Span) -> Tensor:
+    def sees_slot(self, pattern: AttentionPattern) -> Tensor:
         """`[slots, slots]` within one block."""
         behind = self.slots[:, None] - self.slots
-        return (behind.abs() < (span.window or self.size)) & (behind >= (0 if span.causal else -self.size))
+        return (behind.abs() < (pattern.window or self.size)) & (behind >= (0 if pattern.causal else -self.size))
 
     def padded(self, tokens: int, blocks: int) -> "Blocks":
         """With tokens and blocks at the end that belong to no document."""

@@ -18,7 +18,7 @@ class StateDecoder:
     def __init__(self, store: Store, config: DrafterConfig, device: torch.device, *, compiled: bool = False) -> None:
         self._config = config
         self._device = device
-        self._mean, self._std = (each.to(device) for each in store.spread(config.layers))
+        self._mean, self._std = (each.to(device) for each in store.mean_and_std(config.layers))
         self._decode = torch.compile(_decode, dynamic=False, fullgraph=True) if compiled else _decode
 
     def clean(self, document: Document, seed: int = 0, step: int = 0) -> Tensor:

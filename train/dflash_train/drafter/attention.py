@@ -15,18 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash_train.data.blocks import Blocks, Span
+from dflash_train.data.blocks import Blocks, AttentionPattern
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-Attention = Callable[[Blocks, Span], Attend]
+Attention = Callable[[Blocks, AttentionPattern], Attend]
 
 _TILE = 128  # FlexAttention skips work in tiles of this size
 
 
-def plain_attention(blocks: Blocks, span: Span) -> Attend:
+def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
     """A document at a time, so that a block costs its own context and not the row."""
-    sees_slot = blocks.sees_slot(span)
-    first = blocks.first_context(span.window)
+    sees_slot = blocks.sees_slot(pattern)
+    first = blocks.first_context(pattern.window)
     hidden_tokens = [_outside(tokens, first[own], blocks.anchors[own]) for tokens, own in blocks.documents]
     lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
     counts = [own.stop - own.start for _, own in blocks.documents]
@@ -79,16 +79,16 @@ def _attend_to_context(
     return on_context.flatten(1, 3).bmm(value).view(query.shape), on_block
 
 
-def padded_flex_attention(blocks: Blocks, span: Span, *, token_budget: int, max_anchors: int) -> Attend:
+def padded_flex_attention(blocks: Blocks, pattern: AttentionPattern, *, token_budget: int, max_anchors: int) -> Attend:
     """Pads every row to the same shape, so that the kernel compiles once."""
     count, size = len(blocks.anchors), blocks.size
     tokens, queries = (-(-length // _TILE) * _TILE for length in (token_budget, max_anchors * size))
     device = blocks.tokens.device
     # A query sees two runs of keys: part of the context, and part of its own block, which lies after it.
-    sees_slot = blocks.sees_slot(span).int()
+    sees_slot = blocks.sees_slot(pattern).int()
     own_first = tokens + size * torch.arange(count, device=device)[:, None] + sees_slot.argmax(1)
     bounds = (
-        blocks.first_context(span.window),
+        blocks.first_context(pattern.window),
         blocks.anchors[:, None].expand(-1, size),
         own_first,
         own_first + sees_slot.sum(1),

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dflash_train.data.blocks import Span
+from dflash_train.data.blocks import AttentionPattern
 from dflash_train.settings import DrafterKind
 
 
@@ -34,5 +34,8 @@ class DrafterConfig(BaseModel):
         return self.block_size - 1 + self.sample_from_anchor
 
     @property
-    def spans(self) -> list[Span]:
-        return [Span(each, each is not None if self.is_causal is None else self.is_causal) for each in self.windows]
+    def attention_patterns(self) -> list[AttentionPattern]:
+        return [
+            AttentionPattern(each, each is not None if self.is_causal is None else self.is_causal)
+            for each in self.windows
+        ]

@@ -113,7 +113,7 @@ class DFlash2(Drafter):
         return replace(found, loss=loss, correct=offered & (scores.argmax(1) == right))
 
     @staticmethod
-    def objection(config: DrafterConfig) -> str | None:
+    def why_shape_is_invalid(config: DrafterConfig) -> str | None:
         size = config.conv_group_size
         return f"needs a width that is a multiple of {size}, not {config.width}" if config.width % size else None
 

@@ -25,7 +25,7 @@ def row_flops(blocks: Blocks, config: DrafterConfig, head_rows: int, *, exact_te
         by_slot += 4 * config.conv_kernel_size * width // config.conv_group_size
     layer = 6 * width * (slots * by_slot + tokens * keys_and_values)
     repeated = slots - len(blocks.anchors) * min(blocks.size, 2 + looks_back)  # the first layer projects these once
-    layers = len(config.spans) * layer - 6 * width * repeated * (queries + keys_and_values)
+    layers = len(config.attention_patterns) * layer - 6 * width * repeated * (queries + keys_and_values)
     by_head_row = (6 if exact_teacher else 4) * width  # the head is frozen
     if config.drafter == "dspark":
         by_head_row += 6 * config.rank
@@ -35,7 +35,7 @@ def row_flops(blocks: Blocks, config: DrafterConfig, head_rows: int, *, exact_te
 def attention_flops(blocks: Blocks, config: DrafterConfig) -> float:
     """Of all layers, for the pairs of a query and a key that it sees."""
     pairs = 0
-    for span in config.spans:
-        context = (blocks.anchors[:, None] - blocks.first_context(span.window)).clamp(min=0)
-        pairs += int(context.sum()) + len(blocks.anchors) * int(blocks.sees_slot(span).sum())
+    for pattern in config.attention_patterns:
+        context = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
+        pairs += int(context.sum()) + len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
     return 12 * pairs * config.num_heads * config.head_dim

@@ -168,9 +168,9 @@ class Drafter(nn.Module):
         x = embedding(blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, config.mask_token_id))
         x = x.to(context.dtype)  # the residual stream has the type of the products, as it has in an engine
         rotations = rotation(blocks.slot_positions, config), rotation(blocks.positions, config)
-        attend = {span: attention(blocks, span) for span in set(config.spans)}
-        for layer, span in zip(self.layers, config.spans, strict=True):
-            x = layer(x, context, rotations, attend[span], layer is self.layers[0])
+        attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
+        for layer, pattern in zip(self.layers, config.attention_patterns, strict=True):
+            x = layer(x, context, rotations, attend[pattern], layer is self.layers[0])
         return self.output(x)
 
     def output(self, x: Tensor) -> Tensor:
@@ -198,7 +198,7 @@ class Drafter(nn.Module):
         return through(slots, head, None)
 
     @staticmethod
-    def objection(config: DrafterConfig) -> str | None:
+    def why_shape_is_invalid(config: DrafterConfig) -> str | None:
         """Why it cannot have this shape."""
         return None
 

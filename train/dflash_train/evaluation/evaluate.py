@@ -15,7 +15,7 @@ from dflash_shared.terminal import note, progress
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import DocumentScore, summarise
-from dflash_train.formats.fit import fitted, is_same_target
+from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.loading import load_drafter
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
@@ -24,7 +24,7 @@ _BARRED = -100.0
 
 
 def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
-    documents, facts = judge(path, settings)
+    documents, facts = score_drafter(path, settings)
     result = summarise(documents) | facts
     for each in (result, *result["trees"]):
         cost = None if settings.draft_cost is None else settings.draft_cost + settings.verify_cost
@@ -32,17 +32,17 @@ def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
     return result
 
 
-def judge(path: str, settings: EvalSettings, store_id: str = "") -> tuple[list[DocumentScore], dict[str, Any]]:
+def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tuple[list[DocumentScore], dict[str, Any]]:
     """The scores, and the facts that say what they mean. store_id: leaves out what was appended since."""
     store = open_store(settings.store).as_of(store_id)
     members, device = judged_members(store, settings), pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
-    drafter, same_target = fitted(saved, store, path), is_same_target(saved, store)
+    drafter, same_target = adapted_to_store(saved, store, path), is_same_target(saved, store)
     require_trees(drafter.config.drafter, settings)
     if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
     with enough_memory("choose another --device"), progress("eval", len(members), "documents") as advance:
-        embedding, head = store.ends(device, compute_dtype(device, settings.precision))
+        embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
         head = head if saved.vocabulary is None else _only(saved.vocabulary.to(device), head)
         documents = replay(drafter.to(device), store, members, embedding, head, settings.budgets, advance)
     barred = {} if saved.vocabulary is None else {"loss": None}  # infinite, at a label that it cannot draft
@@ -68,7 +68,7 @@ def _only(tokens: Tensor, head: Head) -> Head:
 def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
     members = replayable(store, settings.split, settings.limit)
     if not members:
-        cure = "extract longer answers" if store.members(settings.split) else "choose another --split"
+        cure = "extract longer answers" if store.document_ids(settings.split) else "choose another --split"
         raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {cure}")
     return members
 

@@ -44,7 +44,7 @@ class Step:
 
 def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:
     """The split's documents that have an anchor, or `limit` of them spread evenly."""
-    members = [(name, index) for name, index in store.members(split) if store.index(name)["anchors"][index]]
+    members = [(name, index) for name, index in store.document_ids(split) if store.index(name)["anchors"][index]]
     count = min(limit or len(members), len(members))
     return [members[n * len(members) // count] for n in range(count)]
 
@@ -90,7 +90,7 @@ def match_lengths(drafter: Drafter, document: Document, states: Tensor, embeddin
     """For each position, how many drafted tokens in a row match the answer if a block is anchored there."""
     matched = torch.zeros(len(document.tokens), dtype=torch.long)
     rivals = torch.cat([document.tokens, torch.arange(min(_RIVALS, len(head.weight)))]).unique().to(states.device)
-    rival_head = head.of(rivals)
+    rival_head = head.restricted_to(rivals)
     for anchors in _in_chunks(anchor_candidates(document.loss_mask)):
         hidden, tokens, labelled = _drafted(drafter, document, anchors, states, embedding)
         alive, previous = torch.arange(len(anchors), device=states.device), tokens[:, 0]

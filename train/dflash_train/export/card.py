@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.export.engines import ENGINES, objection, usage
+from dflash_train.export.engines import ENGINES, why_engine_refuses, usage
 from dflash_train.formats.run_folder import RunInfo
 
 _TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}
@@ -33,7 +33,7 @@ def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, pa
         f"Where the drafter is not at {_code(path)}, give its folder or Hub id in that place.",
     ]
     for engine in ENGINES[layout]:
-        against = objection(engine, drafter, target)
+        against = why_engine_refuses(engine, drafter, target)
         parts.append(f"### {_TITLES.get(engine, engine)}")
         parts.append(f"Not usable: {against}." if against else _block(*usage(engine, drafter, target, path)))
     recipe = tomli_w.dumps({name: value for name, value in info.settings.items() if value is not None})

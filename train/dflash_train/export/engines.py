@@ -19,13 +19,13 @@ _NO_STATES = {
 }
 
 
-def objection(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
+def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
     """Why the engine would not serve the drafter as it was trained."""
-    return next(_objections(engine, drafter, target), None)
+    return next(_reasons_to_refuse(engine, drafter, target), None)
 
 
-def _objections(engine: str, drafter: DrafterConfig, target: TargetInfo) -> Iterator[str]:
-    causal = {span.causal for span in drafter.spans}
+def _reasons_to_refuse(engine: str, drafter: DrafterConfig, target: TargetInfo) -> Iterator[str]:
+    causal = {pattern.causal for pattern in drafter.attention_patterns}
     if drafter.drafter not in _KINDS.get(engine, DRAFTERS):
         yield f"it has no {drafter.drafter}"
     if engine == "transformers" and (any(drafter.windows) or True in causal):

@@ -14,7 +14,7 @@ from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.terminal import note
 from dflash_train.export.card import model_card
-from dflash_train.export.engines import ENGINES, objection
+from dflash_train.export.engines import ENGINES, why_engine_refuses
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
 from dflash_train.formats.loading import load_run
 from dflash_train.formats.published import (
@@ -50,7 +50,7 @@ def export(run: str, settings: ExportSettings) -> None:
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None:
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
-    against = {engine: objection(engine, info.drafter, info.target) for engine in ENGINES[settings.layout]}
+    against = {engine: why_engine_refuses(engine, info.drafter, info.target) for engine in ENGINES[settings.layout]}
     if settings.engine and settings.engine not in against:
         raise DFlashError(f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one")
     for engine, why in against.items():

@@ -11,7 +11,7 @@ from dflash_train.formats.loading import SavedDrafter
 from dflash_train.formats.published import for_smaller_embedding
 
 
-def fitted(saved: SavedDrafter, store: Store, name: str) -> Drafter:
+def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
     """The drafter as it must be to take the store's embedding."""
     config, target = saved.drafter.config, store.manifest.target
     require_same_shape((config.width, saved.vocab_size, saved.num_target_layers), store, name)
@@ -37,7 +37,7 @@ def is_same_target(saved: SavedDrafter, store: Store) -> bool | None:
         return saved.target_fingerprint == store.manifest.target.fingerprint
     if not saved.copies:
         return None
-    embedding, head = store.ends(torch.device("cpu"), torch.bfloat16)
+    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.bfloat16)
     own = {"embed_tokens.weight": embedding.weight}
     own["lm_head.weight"] = head.weight if saved.vocabulary is None else head.weight[saved.vocabulary]
     return all(

@@ -27,7 +27,7 @@ def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
 def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
     """For a drafter that takes the embedding without its scale, as vLLM and SGLang give it."""
     window, kind = max(filter(None, drafter.windows), default=None), DRAFTERS[drafter.drafter]
-    own, causal = kind.to_keys(drafter), {span.causal for span in drafter.spans}
+    own, causal = kind.to_keys(drafter), {pattern.causal for pattern in drafter.attention_patterns}
     dflash = own.pop("dflash_config", {}) | {"mask_token_id": drafter.mask_token_id, "target_layer_ids": drafter.layers}
     dflash["mask_token"] = "<|dflash mask, by id|>"  # SGLang refuses a name that the tokenizer has at another id
     if target.embedding_scale != 1:

@@ -27,7 +27,7 @@ class DataInfo(BaseModel):
     own_answers: bool
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "DataInfo":
+    def from_manifest(cls, manifest: Manifest) -> "DataInfo":
         weights = {(each.sampling or {}).get("weights") for each in manifest.sources}
         return cls(
             files=list(dict.fromkeys(PurePosixPath(each.file).name for each in manifest.sources)),

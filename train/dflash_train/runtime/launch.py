@@ -26,12 +26,12 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent, how_it_ended, launched_rank, require_one_launcher, started
 from dflash_shared.terminal import note
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
-from dflash_train.runtime.ranks import ALONE, Group
+from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.settings import TrainSettings
 
 T = TypeVar("T")
-Work = Callable[[Group, torch.device], T]
+Work = Callable[[Ranks, torch.device], T]
 
 _PATIENCE = timedelta(minutes=20)  # enough for a slow reader or a compilation, and then a node is taken to be lost
 _LEADER_PATIENCE = timedelta(hours=2)  # while it saves or uploads, or another worker validates
@@ -44,8 +44,8 @@ def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work
     require_one_launcher(settings.workers)
     if size > 1:
         device = _device(settings, int(os.environ.get("LOCAL_RANK", 0)))
-        with _joined(Group(rank, size), device, None) as group:
-            result = work(group, device)
+        with _joined(Ranks(rank, size), device, None) as ranks:
+            result = work(ranks, device)
         return None if rank else result
     size = worker_count(settings, rows_per_step)
     return work(ALONE, _device(settings, 0)) if size == 1 else _supervise(settings, size, work)
@@ -96,14 +96,14 @@ def _device(settings: TrainSettings, local_rank: int) -> torch.device:
 
 
 @contextmanager
-def _joined(group: Group, device: torch.device, board: dist.Store | None) -> Iterator[Group]:
+def _joined(ranks: Ranks, device: torch.device, board: dist.Store | None) -> Iterator[Ranks]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with connecting():
-        dist.init_process_group(backend, store=board, rank=group.rank, world_size=group.size, timeout=_PATIENCE)
-        group = replace(group, patient=dist.new_group(backend="gloo", timeout=_LEADER_PATIENCE))
+        dist.init_process_group(backend, store=board, rank=ranks.rank, world_size=ranks.world_size, timeout=_PATIENCE)
+        ranks = replace(ranks, patient=dist.new_group(backend="gloo", timeout=_LEADER_PATIENCE))
     with exchanging():
-        yield group
-        group.by_leader(lambda: None)  # nobody leaves while another still needs it
+        yield ranks
+        ranks.by_leader(lambda: None)  # nobody leaves while another still needs it
     dist.destroy_process_group()
 
 
@@ -114,7 +114,7 @@ def _supervise(settings: TrainSettings, size: int, work: Work[T]) -> T:
     threads = max(1, torch.get_num_threads() // size)
     with tempfile.TemporaryDirectory(prefix="dflash-group-") as folder:
         shared = settings, work, os.path.join(folder, "board"), threads, queue
-        children = [spawn.Process(target=_child, args=(Group(rank, size), *shared)) for rank in range(size)]
+        children = [spawn.Process(target=_child, args=(Ranks(rank, size), *shared)) for rank in range(size)]
         with started(children), stop_requests(lambda: _ask_to_stop(children)) as stop:
             reports, failed = _watch(children, queue)
     if failed:
@@ -163,21 +163,21 @@ def _cause(reports: dict[int, Any], failed: dict[int, int], stop: Stop) -> BaseE
 
 
 def _child(
-    group: Group, settings: TrainSettings, work: Work[Any], board: str, threads: int, queue: SimpleQueue
+    ranks: Ranks, settings: TrainSettings, work: Work[Any], board: str, threads: int, queue: SimpleQueue
 ) -> None:
     end_with_parent()
     torch.set_num_threads(threads)
     if "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # all are on this machine, so no port need face outward
     try:
-        device = _device(settings, group.rank)
-        with _joined(group, device, dist.FileStore(board, group.size)) as joined:
+        device = _device(settings, ranks.rank)
+        with _joined(ranks, device, dist.FileStore(board, ranks.world_size)) as joined:
             result = work(joined, device)
     except (DFlashError, OSError) as error:
-        queue.put((group.rank, error))
+        queue.put((ranks.rank, error))
         os._exit(1)  # a normal exit could wait for a collective that will never end
     except Exception:
         traceback.print_exc()
         os._exit(1)
-    if group.leads:
-        queue.put((group.rank, result))
+    if ranks.is_leader:
+        queue.put((ranks.rank, result))

@@ -14,35 +14,35 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Group:
+class Ranks:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     patient: Any = None  # a process group with a long timeout, in which to wait for another's slow work
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """The leader alone writes the run's files and talks to the user."""
         return self.rank == 0
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Summed over the processes, in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor, owner: int = 0) -> Tensor:
         """The owner's values, in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast(tensor, owner)
         return tensor
 
     def by_leader(self, work: Callable[[], T]) -> T:
         """Only the leader does the work, and all get its result or its refusal."""
-        if self.size == 1:
+        if self.world_size == 1:
             return work()
         outcome: list[Any] = [None]
         try:
-            outcome = [work() if self.leads else None]
+            outcome = [work() if self.is_leader else None]
         except DFlashError as error:
             outcome = [error]
         dist.broadcast_object_list(outcome, 0, self.patient)
@@ -52,14 +52,14 @@ class Group:
 
     def share_out(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[T]]) -> list[T]:
         """What `work(items)` would give, one result an item, with each rank doing a part. Every rank must call this."""
-        if self.size == 1:
+        if self.world_size == 1:
             return work(items)
-        parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, work(items[self.rank :: self.size]), self.patient)
-        return [parts[place % self.size][place // self.size] for place in range(len(items))]
+        parts: list[Any] = [None] * self.world_size
+        dist.all_gather_object(parts, work(items[self.rank :: self.world_size]), self.patient)
+        return [parts[place % self.world_size][place // self.world_size] for place in range(len(items))]
 
 
-ALONE = Group()
+ALONE = Ranks()
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 import torch
 
-from dflash_train.runtime.ranks import Group
+from dflash_train.runtime.ranks import Ranks
 
 
 @dataclass
 class Stop:
     signal: int = 0
 
-    def agreed_by(self, group: Group) -> int:
+    def agreed_by(self, ranks: Ranks) -> int:
         """The signal that any rank has received, or 0. Every rank must call this, and all get the same answer."""
-        by_rank = torch.zeros(group.size, dtype=torch.long)
-        by_rank[group.rank] = self.signal
-        return int(group.total(by_rank).max())
+        by_rank = torch.zeros(ranks.world_size, dtype=torch.long)
+        by_rank[ranks.rank] = self.signal
+        return int(ranks.all_reduce(by_rank).max())
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import typer
 
 from dflash_shared.cli_builder import plain_errors
 from dflash_shared.storage.location import Location
-from dflash_train.evaluation.evaluate import judge
+from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import Scores
 from dflash_train.settings import EvalSettings, TrainSettings
 from dflash_train.training.train import train
@@ -23,7 +23,7 @@ def carry_out(order: dict[str, Any]) -> None:
     outcome = train(settings, trained_from)
     if outcome and outcome.signal:
         raise typer.Exit(128 + outcome.signal)
-    documents, _ = judge(str(settings.out), EvalSettings.model_validate(order["judge"]), judged_on)
+    documents, _ = score_drafter(str(settings.out), EvalSettings.model_validate(order["judge"]), judged_on)
     Location(order["sweep"]).write(order["scores"], Scores(documents=documents).model_dump_json().encode())
 
 

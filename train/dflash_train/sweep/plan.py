@@ -84,7 +84,7 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
             telling = settings.model_dump(
                 mode="json", include={*_SEEN_IN_RESULTS, *variant.changes} - {"store", "epochs"}
             )
-            identity = {"store_id": ids[0], "settings": settings.binding() | telling} | origin
+            identity = {"store_id": ids[0], "settings": settings.result_settings() | telling} | origin
             slug = re.sub(r"[^a-z0-9.]+", "-", variant.name.lower())[:60].strip("-.") or "variant"
             name = names.setdefault(_digest(identity), f"{slug}-seed{seed}-{_digest(identity)}")
             known[name] = identity

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
-from dflash_train.data.batches import Batches, Row
-from dflash_train.data.blocks import Blocks, Span
+from dflash_train.data.batches import Batches, PackedRow
+from dflash_train.data.blocks import Blocks, AttentionPattern
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
@@ -82,7 +82,7 @@ def account(store: Store, settings: ResolvedSettings, device: torch.device, work
 
 
 def _traced_passes(
-    store: Store, settings: ResolvedSettings, row: Row, device: torch.device, workers: int
+    store: Store, settings: ResolvedSettings, row: PackedRow, device: torch.device, workers: int
 ) -> tuple[float, int]:
     """A row's FLOPs; and the peak bytes of the frozen ends, the weights in use, their gradients and activations."""
     target, dtype = store.manifest.target, compute_dtype(device, settings.precision)
@@ -114,7 +114,9 @@ def _traced_passes(
     return trace.flops + is_fused * attention_flops(row.blocks, config), trace.peak_bytes
 
 
-def _other_bytes(drafter: Drafter, settings: ResolvedSettings, row: Row, device: torch.device, workers: int) -> int:
+def _other_bytes(
+    drafter: Drafter, settings: ResolvedSettings, row: PackedRow, device: torch.device, workers: int
+) -> int:
     """What a worker holds beside that: the optimiser's state, its slice of the weights, and the rows read ahead."""
     parameters = sum(each.numel() for each in drafter.parameters())
     under_muon = sum(each.numel() for each in _muon_matrices(drafter, settings))
@@ -145,7 +147,7 @@ class _GpuHead(Head):
         return max(1, GPU_CHUNK_LOGITS // len(self.weight))
 
 
-def _fused_attention(blocks: Blocks, span: Span) -> Attend:
+def _fused_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
     """Stands for FlexAttention, which cannot be traced without a GPU. It keeps the same tensors, and counts no FLOP."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.batches import Row
+from dflash_train.data.batches import PackedRow
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attention
 from dflash_train.drafter.model import Drafter
@@ -35,7 +35,7 @@ class ForwardPass:
     head_loss: HeadLoss
     pads_rows: bool  # to one shape, so that nothing is compiled twice
 
-    def __call__(self, step: int, row: Row) -> RowResult:
+    def __call__(self, step: int, row: PackedRow) -> RowResult:
         row = row.to(self.head.weight.device)
         hidden = self._hidden(step, row)
         labelled = row.blocks.labelled
@@ -49,11 +49,11 @@ class ForwardPass:
         objective = Objective(self.settings.loss == "tv", self.settings.ce_share)
         slots = Slots(hidden, row.labels, row.teacher, objective, row.multiplicity)
         previous = row.blocks.tokens.flatten()[row.slots - 1]
-        head = self.head if row.vocabulary is None else self.head.of(row.vocabulary)
+        head = self.head if row.vocabulary is None else self.head.restricted_to(row.vocabulary)
         found = self.drafter.losses(slots, previous, head, self.head_loss, weigh)
         return RowResult(by_block(found.loss), by_block(weigh(found.label_probability)), by_block(found.correct))
 
-    def _hidden(self, step: int, row: Row) -> Tensor:
+    def _hidden(self, step: int, row: PackedRow) -> Tensor:
         """The drafter's output at the labelled slots: `[slots, width]`."""
         settings, blocks = self.settings, row.blocks
         if self.pads_rows:

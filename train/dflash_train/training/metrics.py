@@ -22,7 +22,7 @@ class Metrics:
         """interval: what `unwritten` gave for the checkpoint that is resumed."""
         self._settings = trainer.settings
         self._device = trainer.device
-        self._peak_flops = trainer.group.size * peak_flops(trainer.device, trainer.dtype)
+        self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
         self._order = order
         self._output: tuple[Path, Callable[[dict[str, Any]], None]] | None = None
         self._steps: list[dict[str, Any]] = interval["steps"] if interval else []

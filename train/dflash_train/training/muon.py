@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dflash_train.runtime.ranks import Group, local_shard
+from dflash_train.runtime.ranks import Ranks, local_shard
 
 _MOMENTUM = 0.95
 _A, _B, _C = 3.4445, -4.7750, 2.0315
@@ -31,20 +31,20 @@ class Muon(torch.optim.Optimizer):
     grad_scale = torch.ones(())  # the gradients count as divided by this, as for torch's fused optimisers
 
     def __init__(
-        self, matrices: list[Any], weight_decay: float, group: Group, dtype: torch.dtype, *, compiled: bool = False
+        self, matrices: list[Any], weight_decay: float, ranks: Ranks, dtype: torch.dtype, *, compiled: bool = False
     ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
-        self._group = group
+        self._ranks = ranks
         self._dtype = dtype
         self._look_ahead = torch.compile(_look_ahead, dynamic=False) if compiled else _look_ahead
-        self._owned = share_out([each.shape for each in matrices], group.size)
+        self._owned = share_out([each.shape for each in matrices], ranks.world_size)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (options,) = self.param_groups
         matrices = options["params"]
         updates: Iterable[tuple[Tensor, Tensor]]
-        if self._group.size == 1:  # one matrix at a time, to save memory
+        if self._ranks.world_size == 1:  # one matrix at a time, to save memory
             updates = ((each, orthogonalised(self._nesterov(each))) for each in matrices)
         else:
             updates = self._updates_by_owners(matrices)
@@ -66,9 +66,9 @@ class Muon(torch.optim.Optimizer):
 
     def _updates_by_owners(self, matrices: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """Each matrix, with the update of this rank's rows of it."""
-        ranks = range(self._group.size)
+        ranks = range(self._ranks.world_size)
         by_owner = [[matrices[index] for index in owned] for owned in self._owned]
-        mine = by_owner[self._group.rank]
+        mine = by_owner[self._ranks.rank]
         like = torch.empty(0, dtype=self._dtype, device=matrices[0].device)
 
         directions = [[self._nesterov(each) for each in owned] for owned in by_owner]

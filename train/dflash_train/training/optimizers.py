@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dflash_train.runtime.ranks import Group, placed_like
+from dflash_train.runtime.ranks import Ranks, placed_like
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.muon import Muon
 
@@ -17,7 +17,7 @@ def matrix_names(model: nn.Module) -> list[str]:
 
 class Optimizer:
     def __init__(
-        self, model: nn.Module, settings: ResolvedSettings, group: Group, dtype: torch.dtype, *, compiled: bool
+        self, model: nn.Module, settings: ResolvedSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool
     ) -> None:
         self._parameters = dict(model.named_parameters())
         names = matrix_names(model)
@@ -26,7 +26,7 @@ class Optimizer:
         groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         self._parts: list[Any] = []
         if settings.optimizer == "muon":
-            self._parts.append(Muon(matrices, settings.weight_decay, group, dtype, compiled=compiled))
+            self._parts.append(Muon(matrices, settings.weight_decay, ranks, dtype, compiled=compiled))
         else:
             groups.append({"params": matrices, "weight_decay": settings.weight_decay})
         self._parts.append(torch.optim.AdamW(groups, betas=settings.betas, fused=True))

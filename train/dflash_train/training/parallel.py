@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dflash_train.drafter.model import Drafter
-from dflash_train.runtime.ranks import Group
+from dflash_train.runtime.ranks import Ranks
 
 
 def compile_parts(drafter: Drafter) -> None:
@@ -21,7 +21,7 @@ def compile_parts(drafter: Drafter) -> None:
         setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
 
 
-def shard(drafter: Drafter, group: Group, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
+def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
     """From now on the drafter's gradients are averaged over the ranks.
 
     save_memory: free a layer's gathered weights after its forward pass, and gather them again for the backward one.
@@ -29,7 +29,7 @@ def shard(drafter: Drafter, group: Group, device: torch.device, dtype: torch.dty
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(device.type, (group.size,))
+    mesh = init_device_mesh(device.type, (ranks.world_size,))
     # The states and the rotations stay in float32.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype, cast_forward_inputs=False)
     for layer in drafter.layers:

@@ -41,7 +41,7 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
     settings = ResolvedSettings.model_validate(values | _by_kind(values) | {"inherited": inherited})
     if settings.sliding_layers > settings.num_draft_layers:
         raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
-    if why := DRAFTERS[settings.drafter].objection(drafter_config(settings, target)):
+    if why := DRAFTERS[settings.drafter].why_shape_is_invalid(drafter_config(settings, target)):
         raise DFlashError(f"{settings.drafter} {why}; choose another --drafter")
     _warn_of_idle(settings)
     if asked.steps:

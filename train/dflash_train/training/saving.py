@@ -29,7 +29,7 @@ class Saver:
     def __init__(self, trainer: Trainer, run: Path, publish: Callable[[], None]) -> None:
         """publish: uploads the run's folder, if the run is on S3."""
         self._trainer = trainer
-        self._group = trainer.group
+        self._ranks = trainer.ranks
         self._run = run
         self._publish = publish
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}
@@ -37,13 +37,13 @@ class Saver:
         self._pending: deque[Future[None]] = deque()
 
     def __enter__(self) -> Self:
-        self._group.by_leader(self._publish)  # a bucket that refuses the run should do so before the first step
+        self._ranks.by_leader(self._publish)  # a bucket that refuses the run should do so before the first step
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if error is None:
-                self._group.by_leader(self._wait)
+                self._ranks.by_leader(self._wait)
             elif isinstance(error, Exception):  # and not a second Ctrl-C, which must not wait
                 self._wait_after_failure()
         finally:
@@ -51,7 +51,7 @@ class Saver:
 
     def save(self, step: int, facts: dict[str, Any]) -> None:
         """Copy the trainer's state, and start to write it with `facts` in its record. Every rank must call this."""
-        self._group.by_leader(self._wait)  # the checkpoint before is written from the same buffers
+        self._ranks.by_leader(self._wait)  # the checkpoint before is written from the same buffers
         self._gather(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
         self._gather(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
         self._start(partial(self._write, step, deepcopy(facts)))  # later steps change the caller's facts
@@ -69,14 +69,14 @@ class Saver:
         """One tensor at a time, so that no device holds the whole state."""
         for name, shard in state.items():
             tensor = whole(shard)
-            if not self._group.leads:
+            if not self._ranks.is_leader:
                 continue
             if name not in buffers:  # kept, because pinning memory is slower than copying to it
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             buffers[name].copy_(tensor)
 
     def _start(self, work: Callable[[], None]) -> None:
-        if self._group.leads:
+        if self._ranks.is_leader:
             self._pending.append(self._writer.submit(work))
 
     def _write(self, step: int, facts: dict[str, Any]) -> None:
@@ -103,13 +103,13 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
 
 def _hand_out(trainer: Trainer, read: Callable[[], dict[str, Tensor]], put: Callable[[str, Tensor], None]) -> None:
     """The leader calls `read`, and every rank calls `put` with one tensor at a time."""
-    group = trainer.group
+    ranks = trainer.ranks
     tensors: dict[str, Tensor] = {}
 
     def read_and_describe() -> dict[str, tuple[torch.Size, torch.dtype]]:
         tensors.update(read())
         return {name: (each.shape, each.dtype) for name, each in tensors.items()}
 
-    for name, (shape, dtype) in group.by_leader(read_and_describe).items():
-        own = tensors.pop(name) if group.leads else torch.empty(shape, dtype=dtype)
-        put(name, group.broadcast(own.to(trainer.device, copy=True)))
+    for name, (shape, dtype) in ranks.by_leader(read_and_describe).items():
+        own = tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
+        put(name, ranks.broadcast(own.to(trainer.device, copy=True)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-from dflash_train.data.batches import Row
+from dflash_train.data.batches import PackedRow
 from dflash_train.data.states import StateDecoder
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.drafter.attention import Attention, padded_flex_attention, plain_attention
@@ -19,7 +19,7 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.runtime.onednn import faster_products
 from dflash_train.runtime.precision import compute_dtype
-from dflash_train.runtime.ranks import ALONE, Group, local_shard, placed_like, whole
+from dflash_train.runtime.ranks import ALONE, Ranks, local_shard, placed_like, whole
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.forward import ForwardPass
 from dflash_train.training.optimizers import Optimizer
@@ -58,22 +58,22 @@ class Trainer:
         store: Store,
         settings: ResolvedSettings,
         device: torch.device,
-        group: Group = ALONE,
+        ranks: Ranks = ALONE,
         start: Drafter | None = None,
     ) -> None:
         self.settings = settings
         self.device = device
-        self.group = group
+        self.ranks = ranks
         self.dtype = compute_dtype(device, settings.precision)
         self.drafter = _initial_drafter(store, settings, start).to(device)
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.embedding, head = store.ends(device, self.dtype)
+        self.embedding, head = store.embedding_and_head(device, self.dtype)
         self.head = self.drafter.own_head(head)
-        if group.size > 1:
-            shard(self.drafter, group, device, self.dtype, save_memory=settings.fsdp)
-        self.optimizer = Optimizer(self.drafter, settings, group, self.dtype, compiled=compiled)
+        if ranks.world_size > 1:
+            shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
+        self.optimizer = Optimizer(self.drafter, settings, ranks, self.dtype, compiled=compiled)
         config = self.drafter.config
         self.forward = ForwardPass(
             settings=settings,
@@ -87,11 +87,11 @@ class Trainer:
         )
         self._skipped = 0
 
-    def step(self, step: int, rows: list[Row]) -> StepResult:
+    def step(self, step: int, rows: list[PackedRow]) -> StepResult:
         with faster_products(self.device, self.dtype, self.drafter.config.width):
             return self._step(step, rows)
 
-    def _step(self, step: int, rows: list[Row]) -> StepResult:
+    def _step(self, step: int, rows: list[PackedRow]) -> StepResult:
         tallies = [self._backward(step, row, is_last=row is rows[-1]) for row in rows]
         own = {name: torch.stack([each[name] for each in tallies]).sum(0) for name in tallies[0]}
         totals = self._totals(own | {"squared_norm": self._squared_norm()})
@@ -99,7 +99,7 @@ class Trainer:
         # The loss is a weighted mean over the whole step, and streak weights are known only now.
         weight = totals["weight"].item() or math.nan
         loss = totals["weighted_loss"].item() / weight
-        scale = self.group.size / weight  # the gradients are means over the ranks
+        scale = self.ranks.world_size / weight  # the gradients are means over the ranks
         norm = scale * math.sqrt(totals["squared_norm"])
         if math.isfinite(loss + norm):
             clipping = min(1.0, (self.settings.clip or math.inf) / (norm + 1e-6))
@@ -111,13 +111,13 @@ class Trainer:
         correct, labelled = (totals[name].long().tolist() for name in ("correct", "labelled"))
         return StepResult(loss, norm, correct, labelled, int(totals["tokens"]), totals["flops"].item())
 
-    def _backward(self, step: int, row: Row, *, is_last: bool) -> dict[str, Tensor]:
+    def _backward(self, step: int, row: PackedRow, *, is_last: bool) -> dict[str, Tensor]:
         """Add a row's gradients to the drafter's. Returns the row's sums, which stay on the device."""
-        if self.group.size > 1:
+        if self.ranks.world_size > 1:
             communicate_after_backward(self.drafter, wanted=is_last or self.settings.fsdp)
         result = self.forward(step, row)
         weighted_loss = (result.loss * result.weight).sum()
-        (weighted_loss * row.counts).backward()
+        (weighted_loss * row.is_real).backward()
         tally = {
             "weighted_loss": weighted_loss.detach(),
             "weight": result.weight.sum(),
@@ -126,7 +126,7 @@ class Trainer:
             "tokens": weighted_loss.new_full((), len(row.blocks.positions)),
             "flops": weighted_loss.new_full((), row.flops),
         }
-        return {name: each * row.counts for name, each in tally.items()}
+        return {name: each * row.is_real for name, each in tally.items()}
 
     def _squared_norm(self) -> Tensor:
         """Of the part of the gradient that this rank holds."""
@@ -135,14 +135,14 @@ class Trainer:
 
     def _totals(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
         """Sums over the ranks, on the host. They travel as one tensor, so a step waits for its device only once."""
-        together = self.group.total(torch.cat([each.flatten().float() for each in own.values()])).cpu()
+        together = self.ranks.all_reduce(torch.cat([each.flatten().float() for each in own.values()])).cpu()
         return dict(zip(own, together.split([each.numel() for each in own.values()]), strict=True))
 
     def _skip(self, step: int) -> None:
         self._skipped += 1
         if self._skipped == min(_MOST_SKIPPED, self.settings.steps):
             raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
-        if self.group.leads:
+        if self.ranks.is_leader:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
 
     def weights(self) -> dict[str, Tensor]:
@@ -163,7 +163,7 @@ def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | 
     with torch.device("meta"):  # torch's own initial values would be drawn for nothing
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
     generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
-    drafter.to_empty(device="cpu").initialise(generator, *store.spread(settings.layers))
+    drafter.to_empty(device="cpu").initialise(generator, *store.mean_and_std(settings.layers))
     if start:
         take_weights(drafter, start)
     return drafter

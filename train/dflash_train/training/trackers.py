@@ -63,7 +63,7 @@ def _wandb(settings: ResolvedSettings, run: Path, done: int) -> Iterator[Log]:
     identity = file.read_text(encoding="utf-8").strip()
     options: dict[str, Any] = {"project": os.environ.get("WANDB_PROJECT", "dflash-offline"), "resume": "allow"}
     try:
-        session = wandb.init(id=identity, name=run.name, dir=run, config=settings.binding(), **options)
+        session = wandb.init(id=identity, name=run.name, dir=run, config=settings.result_settings(), **options)
     except wandb.Error as error:
         raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
     with session:

@@ -24,7 +24,7 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, run_folder
 from dflash_train.runtime.exchange_errors import exchanging
 from dflash_train.runtime.launch import launch, planned_device, worker_count
-from dflash_train.runtime.ranks import Group
+from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.training import saving
@@ -82,7 +82,7 @@ def planned_account(asked: TrainSettings) -> Account:
     return account(store, settings, device, workers)
 
 
-def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.device) -> Outcome:
+def _work(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
     store = open_store(asked.store).as_of(store_id)
     # In this order, so that NCCL's own lack of memory keeps its message.
     with enough_memory(_MEMORY_CURE), exchanging(), ExitStack() as held:
@@ -93,23 +93,23 @@ def _work(asked: TrainSettings, store_id: str, group: Group, device: torch.devic
             run, publish = held.enter_context(for_writing(asked.out, [RUN_FILE]))
             publishers.append(publish)
             if checkpoints.steps_of(run) and (run / RUN_FILE).is_file():  # --init may be gone by now
-                return _plan(asked, store, run, _shape_to_resume(asked, run), group, held)
+                return _plan(asked, store, run, _shape_to_resume(asked, run), ranks, held)
             starts.append(starting_drafter(asked, store))
-            return _plan(asked, store, run, starts[0].config if starts[0] else None, group, held)
+            return _plan(asked, store, run, starts[0].config if starts[0] else None, ranks, held)
 
-        job = group.by_leader(take_folder)
+        job = ranks.by_leader(take_folder)
         if job.done == job.settings.steps:
             return Outcome(job.done)
         store = store.as_of(job.info.store_id)
         if asked.cache_dir:
             store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-        group.by_leader(lambda: note(str(account(store, job.settings, device, group.size))))
+        ranks.by_leader(lambda: note(str(account(store, job.settings, device, ranks.world_size))))
         start = None if job.done else starts[0] if starts else starting_drafter(asked, store)
-        trainer = Trainer(store, job.settings, device, group, start)
+        trainer = Trainer(store, job.settings, device, ranks, start)
         del start, starts[:]
         if job.done:
             saving.restore(trainer, job.run, job.done)
-        group.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
+        ranks.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
         return _loop(trainer, store, job, lambda: publishers[0](checkpoints.MODEL))
 
 
@@ -120,7 +120,7 @@ def _shape_to_resume(asked: TrainSettings, run: Path) -> DrafterConfig | None:
 
 
 def _plan(
-    asked: TrainSettings, store: Store, run: Path, start: DrafterConfig | None, group: Group, held: ExitStack
+    asked: TrainSettings, store: Store, run: Path, start: DrafterConfig | None, ranks: Ranks, held: ExitStack
 ) -> _Job:
     if (run / RUN_FILE).is_file():  # a run keeps the documents and the loss that it started with
         saved = run_folder.read_run(run)
@@ -133,9 +133,9 @@ def _plan(
         store_id=manifest.id,
         target=manifest.target,
         drafter=drafter_config(settings, manifest.target),
-        settings=settings.binding(),
+        settings=settings.result_settings(),
         start=start,
-        data=run_folder.DataInfo.of(manifest),
+        data=run_folder.DataInfo.from_manifest(manifest),
     )
     run_folder.check_destination(run, info, asked.epochs)
     held.enter_context(sole_writer(run))
@@ -146,9 +146,9 @@ def _plan(
         note(
             f"{asked.out} is already finished" if done == settings.steps else f"resuming {asked.out} after step {done}"
         )
-    if settings.rows_per_step % group.size:
+    if settings.rows_per_step % ranks.world_size:
         note(
-            f"warning: some of the {group.size} workers have no row in a round; make --rows-per-step a multiple of that"
+            f"warning: some of the {ranks.world_size} workers have no row in a round; make --rows-per-step a multiple of that"
         )
     return _Job(settings, info, run, done)
 
@@ -162,12 +162,12 @@ def _note_sample_size(settings: ResolvedSettings, store: Store) -> None:
 
 def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]) -> Outcome:
     """publish: uploads the run, if it is on S3. Only the leader may call it."""
-    settings, group = job.settings, trainer.group
-    batches = Batches(store, settings, group, trainer.device)
+    settings, ranks = job.settings, trainer.ranks
+    batches = Batches(store, settings, ranks, trainer.device)
     steps = range(job.done + 1, settings.steps + 1)
     with (
         _metrics(job, trainer, store) as metrics,
-        _progress(job, group) as advance,
+        _progress(job, ranks) as advance,
         stop_requests() as stop,
         Saver(trainer, job.run, publish) as saver,  # its end waits for the last write
         closing(prefetch(batches, steps, settings.prefetch)) as fetching,
@@ -187,7 +187,7 @@ def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]
             elif job.logs(step):
                 metrics.write(metrics.summary(step))
 
-            stop_signal = stop.agreed_by(group)  # every rank must stop at the same step
+            stop_signal = stop.agreed_by(ranks)  # every rank must stop at the same step
             if job.saves(step) or validation.best_step == step or stop_signal:
                 saver.save(step, scores | metrics.unwritten())
             if stop_signal and step < settings.steps:
@@ -202,7 +202,7 @@ def _metrics(job: _Job, trainer: Trainer, store: Store) -> Iterator[Metrics]:
     """Every rank keeps them, and the leader alone writes them."""
     order = RowOrder(store.index("train"), job.settings)
     metrics = Metrics(trainer, order, checkpoints.record_of(job.run, job.done).get("interval"))
-    if not trainer.group.leads:
+    if not trainer.ranks.is_leader:
         yield metrics
         return
     with tracking(job.settings, job.run, job.done) as track:
@@ -210,7 +210,7 @@ def _metrics(job: _Job, trainer: Trainer, store: Store) -> Iterator[Metrics]:
         yield metrics
 
 
-def _progress(job: _Job, group: Group) -> AbstractContextManager[Callable[..., None]]:
-    if group.leads:
+def _progress(job: _Job, ranks: Ranks) -> AbstractContextManager[Callable[..., None]]:
+    if ranks.is_leader:
         return progress("train", job.settings.steps, "steps", job.done)
     return nullcontext(lambda *_: None)

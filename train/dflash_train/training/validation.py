@@ -20,7 +20,7 @@ class Validation:
         self._saver = saver
         settings = trainer.settings
         self._members = replayable(store, "val", settings.eval_documents) if settings.eval_every else []
-        best = trainer.group.by_leader(lambda: checkpoints.best_of(run))
+        best = trainer.ranks.by_leader(lambda: checkpoints.best_of(run))
         self._best_length, self.best_step = best or (0.0, 0)
         self.remark = ""  # on the latest result, for the progress bar
 
@@ -43,6 +43,6 @@ class Validation:
     def _replay(self) -> list[DocumentScore]:
         trainer = self._trainer
         drafter = trainer.plain_drafter()
-        return trainer.group.share_out(
+        return trainer.ranks.share_out(
             self._members, lambda share: replay(drafter, self._store, share, trainer.embedding, trainer.head)
         )

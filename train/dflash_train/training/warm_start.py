@@ -9,7 +9,7 @@ from dflash_shared.settings import flag, shown
 from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
-from dflash_train.formats.fit import fitted, is_same_target
+from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
 
@@ -21,7 +21,7 @@ def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
     if not asked.init:
         return None
     saved, name = load_drafter(asked.init), f"--init {asked.init}"
-    drafter = fitted(saved, store, name)
+    drafter = adapted_to_store(saved, store, name)
     if drafter.config.control:
         raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
     if is_same_target(saved, store) is False and not asked.other_target:
