@@ -25,9 +25,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from store import seconds
 
-from dflash_extract.plan.plan import anchor_layers, padded_batches
+from dflash_extract.plan.plan import anchor_layers, default_batch_tokens, padded_batches
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.workers.shards import ShardMaker, default_batch_tokens
+from dflash_extract.workers.shards import ShardMaker
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, write_rows
 

@@ -31,6 +31,7 @@ from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data import batches
 from dflash_train.data.prefetch import prefetch
+from dflash_train.drafter.flops import row_flops
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import drafter_config, resolve
@@ -113,7 +114,8 @@ def measure(name, path, flags, profile):
         if profile and name == "ours":
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
         rows = [row for step in steps[WARM:] for row in load(step)]
-    counts = {"slots": sum(len(row.slots) for row in rows), "flops": sum(row.flops for row in rows)}
+    config = drafter_config(settings, store.manifest.target)
+    counts = {"slots": sum(len(row.slots) for row in rows), "flops": sum(row_flops(row, config) for row in rows)}
     yield result | counts | {"rate": measured_flops(device, compute_dtype(device))}
 
 

@@ -168,8 +168,8 @@ def gpu_path(fake_mode, store):
     with ExitStack() as stack:
         for owner, name, stand_in in (
             (device_mesh, "init_device_mesh", lambda *_: mesh),
-            (store, "ends", ends),
-            (store, "spread", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
+            (store, "embedding_and_head", embedding_and_head),
+            (store, "mean_and_std", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
             (Head, "chunk_rows", property(lambda head: (1 << 28) // len(head.weight))),
             (attention, "_flex_kernel", lambda compiled: lambda query, key, value, **_: flex(query, key, value)),
             (FakeTensor, "item", lambda tensor: 1.0),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.answers import Marked, CharSpan
+from dflash_extract.chat.answers import CharSpan, Marked
 from dflash_extract.chat.shapes import Tokens
 from dflash_extract.inputs.rows import Unusable
 

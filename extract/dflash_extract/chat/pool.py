@@ -4,24 +4,47 @@ import multiprocessing
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from datetime import date
+from itertools import islice
 from typing import Literal
 
 from dflash_extract.chat.encoder import Encoded, Encoder
+from dflash_extract.chat.tally import Tally
+from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import InputRow
+from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent
+from dflash_shared.terminal import progress
 
 Job = Literal["documents", "prompt"]  # a method of Encoder
 
 _ALONE_SECONDS = 5.0  # about what starting the workers takes, so small data goes without
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 128, 1 << 20
 _encoder: Encoder  # a worker's
+
+
+def tallied_rows(
+    files: Sequence[DataFile],
+    job: Job,
+    pretrained: PretrainedTarget,
+    settings: DataSettings,
+    max_length: int,
+    tally: Tally,
+    limit: int | None = None,
+) -> Iterator[Encoded]:
+    with progress("tokenise", None, "rows") as advance:
+        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, pretrained, settings, max_length):
+            tally.add(encoded.row, encoded.fault, encoded.remarks)
+            if tally.is_hopeless:
+                return
+            advance(1)
+            yield encoded
 
 
 def encode_rows(

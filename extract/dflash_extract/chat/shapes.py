@@ -9,23 +9,9 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.chat.messages import Message, read_messages, read_tools
-from dflash_extract.inputs.rows import Unusable, folded, is_null, structured
+from dflash_extract.inputs.rows import COLUMNS, Unusable, folded, is_null, structured
 from dflash_extract.settings import DataSettings
 
-# For each column that `--columns` can map, the names that are recognised without it.
-COLUMNS = {
-    "input_ids": ("input_ids",),
-    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
-    "messages": ("messages", "conversations", "conversation"),
-    "tools": ("tools", "functions"),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "prompt": ("prompt", "instruction", "question"),
-    "input": ("input", "context"),
-    "completion": ("completion", "output", "response", "answer"),
-    "reasoning": ("reasoning", "reasoning_content", "thinking"),
-    "text": ("text",),
-}
 _KINDS = ("input_ids", "messages", "prompt", "text")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 
@@ -51,10 +37,6 @@ class Conversation:
 class Tokens:
     ids: np.ndarray
     mask: np.ndarray
-
-
-def known_columns(settings: DataSettings) -> set[str]:
-    return {name for names in COLUMNS.values() for name in names} | set(map(folded, (settings.columns or {}).values()))
 
 
 def recognise(row: Mapping[str, Any], settings: DataSettings) -> Conversation | Tokens | str:

@@ -8,10 +8,10 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from dflash_extract.chat.pool import tallied_rows
 from dflash_extract.chat.shapes import Tokens
 from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.sources import data_files
-from dflash_extract.plan.documents import tallied_rows
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError

@@ -5,8 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from dflash_extract.chat.shapes import known_columns
-from dflash_extract.inputs.rows import ASIDE, MAX_ROW_CHARACTERS, InputRow, Unusable, folded, too_deep, too_long
+from dflash_extract.inputs.rows import (
+    ASIDE,
+    MAX_ROW_CHARACTERS,
+    InputRow,
+    Unusable,
+    folded,
+    known_columns,
+    too_deep,
+    too_long,
+)
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 

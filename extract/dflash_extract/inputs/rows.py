@@ -9,9 +9,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from dflash_extract.settings import DataSettings
+
 MAX_ROW_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100
 ASIDE = re.compile(r"```\w*|(?://|#)[^\n]*")  # a code fence or a comment, around JSON that was pasted or typed
+
+# For each column that `--columns` can map, the names that are recognised without it.
+COLUMNS = {
+    "input_ids": ("input_ids",),
+    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools", "functions"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "prompt": ("prompt", "instruction", "question"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answer"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "text": ("text",),
+}
 
 
 class Unusable(Exception):
@@ -94,3 +111,7 @@ def _check_nesting(value: Any, levels: int) -> None:
     for member in value.values() if isinstance(value, dict) else value:
         if isinstance(member, dict | list):
             _check_nesting(member, levels - 1)
+
+
+def known_columns(settings: DataSettings) -> set[str]:
+    return {name for names in COLUMNS.values() for name in names} | set(map(folded, (settings.columns or {}).values()))

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO
 
-from dflash_extract.chat.shapes import known_columns
 from dflash_extract.inputs.json_rows import lines_of
-from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, InputRow, Unusable, folded
+from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, InputRow, Unusable, folded, known_columns
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 

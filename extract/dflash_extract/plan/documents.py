@@ -3,23 +3,20 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import IO, Any
 
 import numpy as np
 
-from dflash_extract.chat.encoder import Encoded
-from dflash_extract.chat.pool import Job, encode_rows
-from dflash_extract.chat.tally import Tally, tallying
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.chat.pool import tallied_rows
+from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.sources import DataFile
-from dflash_extract.settings import DataSettings, ExtractSettings
+from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.layout import DOCUMENT, Source
-from dflash_shared.terminal import note, progress
+from dflash_shared.terminal import note
 
 
 @dataclass(frozen=True)
@@ -39,24 +36,6 @@ class Corpus:
         length = int(document["length"])
         self.spool.seek(5 * int(document["start"]))
         return np.frombuffer(self.spool.read(4 * length), "<i4"), np.frombuffer(self.spool.read(length), bool)
-
-
-def tallied_rows(
-    files: Sequence[DataFile],
-    job: Job,
-    pretrained: PretrainedTarget,
-    settings: DataSettings,
-    max_length: int,
-    tally: Tally,
-    limit: int | None = None,
-) -> Iterator[Encoded]:
-    with progress("tokenise", None, "rows") as advance:
-        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, pretrained, settings, max_length):
-            tally.add(encoded.row, encoded.fault, encoded.remarks)
-            if tally.is_hopeless:
-                return
-            advance(1)
-            yield encoded
 
 
 def read_corpus(

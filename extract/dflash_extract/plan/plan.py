@@ -90,3 +90,7 @@ def padded_batches(lengths: Sequence[int], batch_tokens: int, boundary: int | No
         real += lengths[index]
     if batch:
         yield batch
+
+
+def default_batch_tokens(device_type: str) -> int:
+    return 16384 if device_type == "cuda" else 2048

@@ -16,13 +16,12 @@ from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan import sizing
 from dflash_extract.plan.documents import Corpus, read_corpus
 from dflash_extract.plan.fitting import fit_codec
-from dflash_extract.plan.plan import SplitPlan, held_out, place
+from dflash_extract.plan.plan import SplitPlan, default_batch_tokens, held_out, place
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store.arrays import CHUNK_ROWS, File, shard_file, skeleton, table_files
 from dflash_extract.target.estimates import gpu_needs
-from dflash_extract.workers.shards import default_batch_tokens
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest, SplitInfo

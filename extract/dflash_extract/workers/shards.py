@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dflash_extract.plan.plan import packed_batches, padded_batches
+from dflash_extract.plan.plan import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.store.arrays import File, shard_file
 from dflash_extract.store.damage import in_threads
 from dflash_extract.store.writer import in_background, write_shard
@@ -37,10 +37,6 @@ class PlannedDocument:
 class ComputedShard:
     documents: list[PlannedDocument]
     collector: Collector
-
-
-def default_batch_tokens(device_type: str) -> int:
-    return 16384 if device_type == "cuda" else 2048
 
 
 class ShardMaker:

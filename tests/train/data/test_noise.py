@@ -7,17 +7,17 @@ from torch._subclasses import FakeTensor
 
 from dflash_shared import open_store
 from dflash_train.data.batches import Batches
+from dflash_train.data.noise import noise_level
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.model import Drafter
-from dflash_train.training.resolve import drafter_config
-from dflash_train.training.schedules import learning_rate, noise_level
+from dflash_train.training.schedules import learning_rate
 from support.helpers import SMALL_DRAFTER, document, extract, read_lines, resolved, snapshot, train
 
 LONG = document([1] * 2000, layers=3)
 
 
 def decoder(store, settings):
-    return StateDecoder(store, drafter_config(settings, store.manifest.target), torch.device("cpu"))
+    return StateDecoder(store, settings.layers, torch.device("cpu"), control=settings.control)
 
 
 def added(store, step, source=LONG, **changes):

@@ -1,6 +1,7 @@
 """The account of a run and the metrics of its use of a device, against real steps."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from dflash_train.data.batches import Batches
+from dflash_train.drafter.flops import row_flops
 from dflash_train.training.account import account
+from dflash_train.training.resolve import drafter_config
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, train
 
@@ -22,6 +25,11 @@ CASES = [
 ]
 
 
+def counted_batches(store, settings):
+    config = drafter_config(settings, store.manifest.target)
+    return Batches(store, settings, count_flops=partial(row_flops, config=config))
+
+
 def allocators_peak(work):
     """Bytes, as the CPU's allocator reports them to the profiler."""
     with torch.profiler.profile(profile_memory=True) as profiler:
@@ -33,7 +41,7 @@ def allocators_peak(work):
 @pytest.mark.parametrize("changes", CASES)
 def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
     settings = resolved(store, prefetch=0, **WIDE, **changes)
-    traced, rows = account(store, settings, CPU, 1), [Batches(store, settings).row(1, 0) for _ in range(2)]
+    traced, rows = account(store, settings, CPU, 1), [counted_batches(store, settings).row(1, 0) for _ in range(2)]
     rows = rows[: settings.rows_per_step]
 
     def two_steps():
@@ -88,7 +96,7 @@ def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path
     monkeypatch.setattr("dflash_train.training.metrics.peak_flops", lambda device, dtype: 1e9)
     train("run", store=store.path, out=tmp_path, steps=3, device="cpu", **SMALL_DRAFTER)
     line = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
-    flops = sum(Batches(store, resolved(store))(step)[0].flops for step in (2, 3))
+    flops = sum(counted_batches(store, resolved(store))(step)[0].flops for step in (2, 3))
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)
 
 

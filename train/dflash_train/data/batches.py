@@ -13,10 +13,8 @@ from dflash_train.data.blocks import Blocks, make_blocks, sample_anchors
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.data.vocabulary import draw_sample, sample_size, uncorrected_sample
-from dflash_train.drafter.flops import row_flops
 from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.settings import ResolvedSettings
-from dflash_train.training.resolve import drafter_config
 
 
 @dataclass(frozen=True)
@@ -68,13 +66,19 @@ class Batches:
     """This process's share of each step's rows."""
 
     def __init__(
-        self, store: Store, settings: ResolvedSettings, ranks: Ranks = ALONE, device: torch.device | None = None
+        self,
+        store: Store,
+        settings: ResolvedSettings,
+        ranks: Ranks = ALONE,
+        device: torch.device | None = None,
+        count_flops: Callable[[PackedRow], float] = lambda _: 0.0,
     ) -> None:
+        """count_flops: gives each row its `flops` while it is still on the host, where that makes no GPU wait."""
         self._store = store
         self._settings = settings
         self._ranks = ranks
         self._order = RowOrder(store.index("train"), settings)
-        self._config = drafter_config(settings, store.manifest.target)
+        self._count_flops = count_flops
         self._counts = store.token_counts() if settings.train_vocab else torch.empty(0)
         self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
 
@@ -91,14 +95,12 @@ class Batches:
         documents = self._store.read_many("train", members, settings.layers, teacher_arrays(settings))
         anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
         row = self._narrowed(make_row(documents, anchors, settings), step, place)
-        head_rows = self._config.vocab_size if row.vocabulary is None else len(row.vocabulary)
-        flops = row_flops(row.blocks, self._config, head_rows, exact_teacher="final_hidden" in row.teacher)
-        return replace(row, is_real=place < count, flops=flops)
+        return replace(row, is_real=place < count, flops=self._count_flops(row))
 
     def _narrowed(self, row: PackedRow, step: int, place: int) -> PackedRow:
         """To a sample of the head, if `--train-vocab` asks for one."""
         settings = self._settings
-        draw, size = draw_sample, sample_size(settings, self._config.vocab_size)
+        draw, size = draw_sample, sample_size(settings, self._store.manifest.target.vocab_size)
         if not settings.vocab_correction:
             draw, size = uncorrected_sample, settings.train_vocab
         if not size:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_train.loss.losses import NEVER
 from dflash_train.settings import ResolvedSettings
 
+NEVER = -1e4  # the logit of a token that has no chance; -inf would make NaNs
 _UNSEEN_COUNT = 0.1  # every token gets its turn, since all of them compete when the drafter is served
 _NAMED_SHARE = 0.75  # at most; the rest of the sample must stand for all other tokens
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from dflash_train.data.blocks import Blocks, AttentionPattern
+from dflash_train.data.blocks import AttentionPattern, Blocks
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Attention = Callable[[Blocks, AttentionPattern], Attend]

@@ -4,12 +4,16 @@ Padding, decoding and the optimiser are left out. A weight costs 2 FLOPs for eac
 2 more for each of its two gradients that is needed.
 """
 
+from dflash_train.data.batches import PackedRow
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.config import DrafterConfig
 
 
-def row_flops(blocks: Blocks, config: DrafterConfig, head_rows: int, *, exact_teacher: bool = False) -> float:
+def row_flops(row: PackedRow, config: DrafterConfig) -> float:
     """Of the forward and backward passes."""
+    blocks = row.blocks
+    head_rows = config.vocab_size if row.vocabulary is None else len(row.vocabulary)
+    exact_teacher = "final_hidden" in row.teacher
     width = config.width
     queries = config.num_heads * config.head_dim
     keys_and_values = 2 * config.num_kv_heads * config.head_dim

@@ -58,7 +58,7 @@ def replay(
     budgets: Sequence[int] = (),
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[DocumentScore]:
-    decoder = StateDecoder(store, drafter.config, head.weight.device)
+    decoder = StateDecoder(store, drafter.config.layers, head.weight.device, control=drafter.config.control)
     head, documents = drafter.own_head(head), []
     for split, index in members:
         document = store.read(split, index, drafter.config.layers)

@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.export.engines import ENGINES, why_engine_refuses, usage
+from dflash_train.export.engines import ENGINES, usage, why_engine_refuses
 from dflash_train.formats.run_folder import RunInfo
 
 _TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}

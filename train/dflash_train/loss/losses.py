@@ -17,10 +17,9 @@ import torch
 from torch import Tensor
 
 from dflash_shared.target_head import Head, top_k
+from dflash_train.data.vocabulary import NEVER
 
 Watcher = Callable[[Tensor, Tensor], None]  # of each chunk's label probabilities and gradient by the logits
-
-NEVER = -1e4  # the logit of a token that has no chance; -inf would make NaNs
 
 
 @dataclass(frozen=True)

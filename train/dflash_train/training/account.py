@@ -14,7 +14,7 @@ from torch import Tensor
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches, PackedRow
-from dflash_train.data.blocks import Blocks, AttentionPattern
+from dflash_train.data.blocks import AttentionPattern, Blocks
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
@@ -88,7 +88,7 @@ def _traced_passes(
     target, dtype = store.manifest.target, compute_dtype(device, settings.precision)
     config = drafter_config(settings, target)
     is_fused = uses_flex_attention(settings, device)
-    decoder = StateDecoder(store, config, _CPU)
+    decoder = StateDecoder(store, config.layers, _CPU, control=config.control)
     row.documents[0].codec.prepare(_CPU)  # now, so that it keeps real tables
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](config)

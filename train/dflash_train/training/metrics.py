@@ -10,9 +10,10 @@ from statistics import fmean
 from typing import Any
 
 from dflash_shared.storage.local import sync, write_atomically
+from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
-from dflash_train.training.schedules import learning_rate, noise_level
+from dflash_train.training.schedules import learning_rate
 from dflash_train.training.step import StepResult, Trainer
 from dflash_train.training.usage import peak_flops, peak_memory
 

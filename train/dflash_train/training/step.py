@@ -77,7 +77,7 @@ class Trainer:
         config = self.drafter.config
         self.forward = ForwardPass(
             settings=settings,
-            decoder=StateDecoder(store, config, device, compiled=compiled),
+            decoder=StateDecoder(store, config.layers, device, control=config.control, compiled=compiled),
             drafter=self.drafter,
             attention=_attention(settings, device),
             embedding=self.embedding,

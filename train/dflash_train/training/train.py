@@ -20,6 +20,7 @@ from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import prefetch
 from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.flops import row_flops
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, run_folder
 from dflash_train.runtime.exchange_errors import exchanging
@@ -148,7 +149,8 @@ def _plan(
         )
     if settings.rows_per_step % ranks.world_size:
         note(
-            f"warning: some of the {ranks.world_size} workers have no row in a round; make --rows-per-step a multiple of that"
+            f"warning: some of the {ranks.world_size} workers have no row in a round; "
+            "make --rows-per-step a multiple of that"
         )
     return _Job(settings, info, run, done)
 
@@ -163,7 +165,7 @@ def _note_sample_size(settings: ResolvedSettings, store: Store) -> None:
 def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]) -> Outcome:
     """publish: uploads the run, if it is on S3. Only the leader may call it."""
     settings, ranks = job.settings, trainer.ranks
-    batches = Batches(store, settings, ranks, trainer.device)
+    batches = Batches(store, settings, ranks, trainer.device, partial(row_flops, config=job.info.drafter))
     steps = range(job.done + 1, settings.steps + 1)
     with (
         _metrics(job, trainer, store) as metrics,
