@@ -129,27 +129,34 @@ def arguments(*words, **flags):
 
 
 class Command:
+    """One of the two programs, called in this process. `name=value` becomes `--name value`."""
+
     def __init__(self, app):
         self.app = app
 
-    def __call__(self, *words, **flags):
+    def _invoke(self, status, words, flags):
         result = CliRunner().invoke(self.app, arguments(*words, **flags), catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout
+        assert result.exit_code == status, result.output
+        return result
+
+    def __call__(self, *words, **flags):
+        return self._invoke(0, words, flags).stdout
+
+    def notes(self, *words, **flags):
+        """What a command that succeeds tells the user on standard error."""
+        return self._invoke(0, words, flags).stderr
 
     def json(self, *words, **flags):
         return json.loads(self(*words, json=True, **flags))
 
     def problems(self, store, **flags):
         """What `verify` finds."""
-        result = CliRunner().invoke(self.app, arguments("verify", store, json=True, **flags), catch_exceptions=False)
-        assert result.exit_code == 1, result.output
+        result = self._invoke(1, ["verify", store, "--json"], flags)
         return json.loads(result.stdout)["problems"]
 
     def refusal(self, *words, **flags):
         """The error, which must be one sentence on the last line."""
-        result = CliRunner().invoke(self.app, arguments(*words, **flags), catch_exceptions=False)
-        assert result.exit_code == 1, result.output
+        result = self._invoke(1, words, flags)
         *notes, line = result.stderr.splitlines()
         assert not result.stdout and not any("Traceback" in each or "error" in each for each in notes)
         assert line.startswith("error: ") and ". " not in line

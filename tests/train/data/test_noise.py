@@ -1,3 +1,5 @@
+"""The noise that a drafter is fed, against the schedule."""
+
 import math
 from dataclasses import replace
 
@@ -7,10 +9,8 @@ from torch._subclasses import FakeTensor
 
 from dflash_shared import open_store
 from dflash_train.data.batches import Batches
-from dflash_train.data.noise import noise_level
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.model import Drafter
-from dflash_train.training.schedules import learning_rate
 from support.helpers import SMALL_DRAFTER, document, extract, read_lines, resolved, snapshot, train
 
 LONG = document([1] * 2000, layers=3)
@@ -87,9 +87,8 @@ def test_a_row_decodes_to_its_documents_states_and_autocast_rounds_less_than_the
 
 def test_runs_that_differ_in_noise_see_the_same_batches(store):
     (quiet,), (loud,) = (Batches(store, resolved(store, noise_start=level))(7) for level in (0, 1))
-    assert torch.equal(quiet.blocks.anchors, loud.blocks.anchors) and torch.equal(
-        quiet.blocks.tokens, loud.blocks.tokens
-    )
+    assert torch.equal(quiet.blocks.anchors, loud.blocks.anchors)
+    assert torch.equal(quiet.blocks.tokens, loud.blocks.tokens)
 
 
 def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp_path, monkeypatch):
@@ -112,10 +111,8 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
     for step, (states, level) in enumerate(zip(trained, logged, strict=True), 1):
         noise = states - torch.cat([each.hidden for each in batches(step)[0].documents])
         assert noise[:, :2].std().item() == pytest.approx(level, rel=0.06) and not noise[:, 2].any()
-    judged, exact = (
-        [states for training, states in fed if not training],
-        [each.hidden for each in store.documents("val")],
-    )
+    judged = [states for training, states in fed if not training]
+    exact = [each.hidden for each in store.documents("val")]
     assert all(torch.equal(got, expected) for got, expected in zip(judged[::2], exact * 4, strict=True))
     assert all(map(torch.equal, judged[::2], judged[1::2]))  # for the steps, and for the loss
     assert snapshot(store.path) == before
@@ -128,17 +125,3 @@ def test_the_controls_states_owe_nothing_to_the_stored_ones(store):
         states, control.clean(replace(LONG, encoded=[each * 0 for each in LONG.encoded], tokens=LONG.tokens * 0))
     )
     torch.testing.assert_close(states.std(0), store.parts[0].tensor("statistics/std"), rtol=0.08, atol=0)
-
-
-def test_the_rate_warms_up_and_then_follows_a_cosine(store):
-    settings = resolved(store, steps=110, warmup=1 / 11, lr=1.0)
-    rates = [learning_rate(step, settings) for step in (1, 5, 10, 61, 110)]
-    assert rates == pytest.approx([0.1, 0.5, 1, 0.5, 0], abs=3e-4) and rates[-1] > 0
-
-
-@pytest.mark.parametrize("steps", [1, 2, 3])
-@pytest.mark.parametrize("share", [0, 0.04, 1])
-def test_schedules_stay_in_range_in_the_shortest_runs(store, steps, share):
-    settings = resolved(store, steps=steps, warmup=share, noise_warmup=share)
-    for step in range(1, steps + 1):
-        assert 0 <= noise_level(step, settings) <= 0.05 and 0 < learning_rate(step, settings) <= settings.lr

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import tomli_w
 import torch
-from typer.testing import CliRunner
 
 from dflash_shared.target_head import Head
 from dflash_train.data.batches import Batches
@@ -17,7 +16,7 @@ from dflash_train.loss.losses import HeadLoss, Objective, Slots
 from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.plan import plan
 from dflash_train.training.step import Trainer
-from support.helpers import SMALL_DRAFTER, arguments, resolved, results, train
+from support.helpers import SMALL_DRAFTER, resolved, results, train
 
 VOCAB, SLOTS, TOP_K = 400, 12, 6
 
@@ -87,9 +86,7 @@ def test_every_rows_sample_has_one_size_and_its_loss_is_near_the_whole_heads(own
 
 
 def notes_of(**flags):
-    result = CliRunner().invoke(train.app, arguments("run", **SMALL_DRAFTER | flags), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stderr
+    return train.notes("run", **SMALL_DRAFTER | flags)
 
 
 def test_a_sample_too_small_for_the_labels_is_raised_with_a_note(store, tmp_path):

@@ -1,4 +1,8 @@
-"""A step's rows, read from the store: a pure function of the settings and the step."""
+"""A step's rows, read from the store: choose the documents, read them, choose the anchors, and build the blocks.
+
+The rows depend only on the settings and the step, and not on the number of ranks. The states stay encoded here:
+`states` decodes them on the device.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +13,8 @@ from torch import Tensor
 
 from dflash_shared.store.layout import FINAL_HIDDEN, TEACHER
 from dflash_shared.store.reader import Document, Store
-from dflash_train.data.blocks import Blocks, make_blocks, sample_anchors
+from dflash_train.data.anchors import sample_anchors
+from dflash_train.data.blocks import Blocks, make_blocks
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.data.vocabulary import draw_sample, sample_size, uncorrected_sample
@@ -19,51 +24,66 @@ from dflash_train.settings import ResolvedSettings
 
 @dataclass(frozen=True)
 class PackedRow:
+    """Several documents end to end with their blocks: the input of one forward pass."""
+
     documents: list[Document]
     blocks: Blocks
-    teacher: dict[str, Tensor]  # the stored arrays that the loss needs, one row for each labelled slot
-    slots: Tensor  # the labelled ones, counted through all blocks
-    labels: Tensor  # of those
-    vocabulary: Tensor | None = None  # some of the head's tokens; the labels and the teacher then count within them
-    multiplicity: Tensor | None = None  # how many of the head's tokens each of those stands for
-    is_real: bool = True  # if not, it only keeps a process in step with those that have a row
-    flops: float = 0.0  # that its forward and backward passes need
+    teacher: dict[str, Tensor]  # the stored arrays that the loss needs, each `[labels, ...]`
+    slots: Tensor  # [labels]: where each label stands in the flattened `blocks.tokens`
+    labels: Tensor  # [labels]
+    # With `--train-vocab`: a sample of the head's tokens. The labels and the teacher's ids are then indices into it.
+    vocabulary: Tensor | None = None
+    multiplicity: Tensor | None = None  # how many of the head's tokens each sampled one stands for
+    is_real: bool = True  # false for a filler, which adds no gradient and only keeps its rank in step with the others
+    flops: float = 0.0  # of its forward and backward passes
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedRow":
+        """A copy with `change` applied to every tensor that the device needs."""
+
+        def change_states(document: Document) -> Document:
+            return replace(document, encoded=[change(array) for array in document.encoded])
+
+        def change_optional(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else change(tensor)
+
         return replace(
             self,
-            documents=[replace(each, encoded=list(map(change, each.encoded))) for each in self.documents],
+            documents=[change_states(document) for document in self.documents],
             blocks=self.blocks.mapped(change),
-            teacher={name: change(rows) for name, rows in self.teacher.items()},
+            teacher={name: change(array) for name, array in self.teacher.items()},
             slots=change(self.slots),
             labels=change(self.labels),
-            vocabulary=None if self.vocabulary is None else change(self.vocabulary),
-            multiplicity=None if self.multiplicity is None else change(self.multiplicity),
+            vocabulary=change_optional(self.vocabulary),
+            multiplicity=change_optional(self.multiplicity),
         )
 
     def to(self, device: torch.device) -> "PackedRow":
-        return self.mapped(lambda each: each.to(device))
+        return self.mapped(lambda tensor: tensor.to(device))
 
 
 def teacher_arrays(settings: ResolvedSettings) -> tuple[str, ...]:
+    """The names of the store's arrays that the loss needs beside the states."""
     if settings.loss == "ce":
         return ()
-    return FINAL_HIDDEN if settings.teacher == "exact" else TEACHER
+    if settings.teacher == "exact":
+        return FINAL_HIDDEN
+    return TEACHER
 
 
 def make_row(documents: list[Document], anchors: list[Tensor], settings: ResolvedSettings) -> PackedRow:
+    """Build the blocks at these anchors, and pick out each label with its teacher."""
     blocks = make_blocks(documents, anchors, settings.block_size, settings.sample_from_anchor)
-    teacher = {
-        name: torch.cat([getattr(document, name) for document in documents])[blocks.teacher_rows]
-        for name in teacher_arrays(settings)
-    }
-    return PackedRow(
-        documents, blocks, teacher, blocks.labelled.flatten().nonzero()[:, 0], blocks.tokens[blocks.labelled]
-    )
+    teacher = {}
+    for name in teacher_arrays(settings):
+        by_token = torch.cat([getattr(document, name) for document in documents])
+        teacher[name] = by_token[blocks.teacher_rows]
+    slots = blocks.labelled.flatten().nonzero()[:, 0]
+    labels = blocks.tokens[blocks.labelled]
+    return PackedRow(documents, blocks, teacher, slots, labels)
 
 
 class Batches:
-    """This process's share of each step's rows."""
+    """Call it with a step to get this rank's share of that step's rows."""
 
     def __init__(
         self,
@@ -73,40 +93,54 @@ class Batches:
         device: torch.device | None = None,
         count_flops: Callable[[PackedRow], float] = lambda _: 0.0,
     ) -> None:
-        """count_flops: gives each row its `flops` while it is still on the host, where that makes no GPU wait."""
+        """count_flops: gives each row its `flops` while it is still on the host, where counting stalls no GPU."""
         self._store = store
         self._settings = settings
         self._ranks = ranks
-        self._order = RowOrder(store.index("train"), settings)
         self._count_flops = count_flops
-        self._counts = store.token_counts() if settings.train_vocab else torch.empty(0)
-        self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
+        self._order = RowOrder(store.index("train"), settings)
+        self._token_counts = store.token_counts() if settings.train_vocab else torch.empty(0)
+        self._copy_stream = None
+        if device and device.type == "cuda":
+            self._copy_stream = torch.cuda.Stream(device)
 
     def __call__(self, step: int) -> list[PackedRow]:
-        ranks = self._ranks
-        rounds = math.ceil(self._settings.rows_per_step / ranks.world_size)
-        rows = [self.row(step, place) for place in range(ranks.rank, rounds * ranks.world_size, ranks.world_size)]
-        return _on_gpu(rows, self._stream) if self._stream else rows
+        # Rows are dealt out like cards. Every rank gets as many, since each row takes part in collectives.
+        world_size = self._ranks.world_size
+        rows_per_rank = math.ceil(self._settings.rows_per_step / world_size)
+        places = range(self._ranks.rank, rows_per_rank * world_size, world_size)
+        rows = [self.row(step, place) for place in places]
+        if self._copy_stream:
+            return _copy_to_gpu(rows, self._copy_stream)
+        return rows
 
     def row(self, step: int, place: int) -> PackedRow:
-        """One of a step's rows, on the host. Beyond the last come copies of it, which do not count."""
-        settings, count = self._settings, self._settings.rows_per_step
-        members = self._order.row((step - 1) * count + min(place, count - 1))
-        documents = self._store.read_many("train", members, settings.layers, teacher_arrays(settings))
-        anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
-        row = self._narrowed(make_row(documents, anchors, settings), step, place)
-        return replace(row, is_real=place < count, flops=self._count_flops(row))
-
-    def _narrowed(self, row: PackedRow, step: int, place: int) -> PackedRow:
-        """To a sample of the head, if `--train-vocab` asks for one."""
+        """One of a step's rows, on the host. A place beyond `--rows-per-step` gives a filler made of the last row."""
         settings = self._settings
-        draw, size = draw_sample, sample_size(settings, self._store.manifest.target.vocab_size)
-        if not settings.vocab_correction:
-            draw, size = uncorrected_sample, settings.train_vocab
+        last_place = settings.rows_per_step - 1
+        row_number = (step - 1) * settings.rows_per_step + min(place, last_place)
+
+        indices = self._order.row(row_number)
+        documents = self._store.read_many("train", indices, settings.layers, teacher_arrays(settings))
+        anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
+        row = make_row(documents, anchors, settings)
+        row = self._with_sampled_vocabulary(row, step, place)
+        return replace(row, is_real=place <= last_place, flops=self._count_flops(row))
+
+    def _with_sampled_vocabulary(self, row: PackedRow, step: int, place: int) -> PackedRow:
+        """Restrict the row to a sample of the head's tokens, if `--train-vocab` asks for one."""
+        settings = self._settings
+        if settings.vocab_correction:
+            draw = draw_sample
+            size = sample_size(settings, self._store.manifest.target.vocab_size)
+        else:
+            draw = uncorrected_sample
+            size = settings.train_vocab
         if not size:
             return row
+
         generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, place)
-        sample = draw(row.labels, row.teacher, self._counts, size, generator)
+        sample = draw(row.labels, row.teacher, self._token_counts, size, generator)
         return replace(
             row,
             teacher=sample.teacher,
@@ -116,13 +150,14 @@ class Batches:
         )
 
 
-def _on_gpu(rows: list[PackedRow], stream: torch.cuda.Stream) -> list[PackedRow]:
-    """From pinned memory on a stream of their own, so that the copies overlap the step before."""
+def _copy_to_gpu(rows: list[PackedRow], stream: torch.cuda.Stream) -> list[PackedRow]:
+    """Copy from pinned memory on a separate CUDA stream, so that the copies overlap the step before."""
 
     def copy(tensor: Tensor) -> Tensor:
-        moved = tensor.pin_memory().to(stream.device, non_blocking=True)
-        moved.record_stream(torch.cuda.default_stream(stream.device))  # its memory is not free until that is done
-        return moved
+        on_gpu = tensor.pin_memory().to(stream.device, non_blocking=True)
+        # The step runs on the default stream. The allocator must not reuse this memory until that has finished with it.
+        on_gpu.record_stream(torch.cuda.default_stream(stream.device))
+        return on_gpu
 
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         rows = [row.mapped(copy) for row in rows]

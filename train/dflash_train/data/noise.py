@@ -1,28 +1,38 @@
-"""The noise that training adds to stored states as they are read, and its level at each step. Steps count from 1."""
+"""The noise that training adds to the stored states as it reads them. Steps count from 1.
 
-import math
+The store holds clean states. `StateDecoder.noised` adds the noise on the device, after decoding and before the
+drafter sees them. So one store serves every noise setting, and evaluation sees no noise at all.
+"""
+
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
+from dflash_train.data.curves import cosine_decay, share_of_steps
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.settings import ResolvedSettings
 
 
 def noise_level(step: int, settings: ResolvedSettings) -> float:
-    """0 at the first step, `noise_start` once the ramp is over, and `noise_end` at the last step."""
+    """The schedule: 0 at the first step, up in a line to `noise_start`, then on to `noise_end` at the last step."""
     if not settings.noise_layers:
         return 0.0
-    done, last = step - 1, settings.steps - 1
-    ramp = min(share_of_steps(settings.noise_warmup, settings.steps), last)
-    if done < ramp:
-        return settings.noise_start * done / ramp
-    progress = (done - ramp) / max(last - ramp, 1)
-    left = {"cosine": cosine_decay(progress), "linear": 1 - progress, "constant": 1.0}[settings.noise_schedule]
-    return settings.noise_start * left + settings.noise_end * (1 - left)
+    steps_done = step - 1
+    steps_before_last = settings.steps - 1
+    ramp_steps = min(share_of_steps(settings.noise_warmup, settings.steps), steps_before_last)
+    if steps_done < ramp_steps:
+        return settings.noise_start * steps_done / ramp_steps
+
+    progress = (steps_done - ramp_steps) / max(steps_before_last - ramp_steps, 1)
+    if settings.noise_schedule == "cosine":
+        share_of_start = cosine_decay(progress)
+    elif settings.noise_schedule == "linear":
+        share_of_start = 1 - progress
+    else:  # constant
+        share_of_start = 1.0
+    return settings.noise_start * share_of_start + settings.noise_end * (1 - share_of_start)
 
 
 def draw_noise(
@@ -32,34 +42,37 @@ def draw_noise(
     shape: tuple[int, int, int],
     device: torch.device,
 ) -> Tensor | None:
-    """shape: `[layers, tokens, width]`. Each document and layer draws its own, so packing does not change it."""
+    """A row's noise at this step, or None if the run has no noise. Padding and the other layers get zeros.
+
+    shape: `[layers, tokens, width]`. Layers come first so that each draw fills one contiguous piece of memory.
+    """
     if not settings.noise_start or not settings.noise_layers:
         return None
     level = noise_level(step, settings)
     noise = torch.zeros(shape, device=device)
-    starts = accumulate((len(each.tokens) for each in documents), initial=0)
-    for document, start in zip(documents, starts, strict=False):
+    start = 0
+    for document in documents:
+        end = start + len(document.tokens)
         for layer in settings.noise_layers:
-            own = noise[settings.layers.index(layer), start : start + len(document.tokens)]
+            # One generator for each document and layer, so that neither packing nor the other layers change the draw.
             generator = torch_generator(device, settings.seed, Stream.NOISE, step, document.index, layer)
+            piece = noise[settings.layers.index(layer), start:end]
             if settings.noise_type == "gaussian":
-                own.normal_(0, level, generator=generator)
+                piece.normal_(0, level, generator=generator)
             else:
-                own.uniform_(-level, level, generator=generator)
+                piece.uniform_(-level, level, generator=generator)
+        start = end
     return noise
 
 
 def add_noise(states: Tensor, noise: Tensor | None, unit: Tensor | None) -> Tensor:
-    """unit: [layers, width], what the noise is measured in, if not in the states' own units."""
+    """Add what `draw_noise` gave to `states: [tokens, layers, width]`, in place.
+
+    unit: `[layers, width]`, each channel's standard deviation for relative noise. None for absolute noise.
+    """
     if noise is None:
         return states
-    by_token = noise.transpose(0, 1)
-    return states.add_(by_token if unit is None else by_token * unit)
-
-
-def share_of_steps(fraction: float, steps: int) -> int:
-    return max(1, round(fraction * steps)) if fraction else 0
-
-
-def cosine_decay(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
+    noise = noise.transpose(0, 1)
+    if unit is not None:
+        noise = noise * unit
+    return states.add_(noise)

@@ -1,4 +1,8 @@
-"""Which documents share which row. An epoch is a shuffle, packed first-fit into a few open rows."""
+"""Which documents share which row. A row is as many documents as fit in `--token-budget`.
+
+Each epoch shuffles the documents and packs them first-fit. The result depends only on the seed and the epoch, so
+every rank, and every resume, works out the same rows for itself.
+"""
 
 from itertools import chain
 from typing import NamedTuple
@@ -12,13 +16,16 @@ _OPEN_ROWS = 16  # more would fill rows a little better, and mix the shuffle a l
 
 
 def pack(documents: list[int], lengths: list[int], token_budget: int, max_documents: int) -> list[list[int]]:
+    """Put each document in the first open row that has room for it, or else in a new row."""
     rows: list[list[int]] = []
-    room: dict[int, int] = {}  # tokens left in each open row
+    room: dict[int, int] = {}  # tokens left in each row that is still open
     for document, length in zip(documents, lengths, strict=True):
-        row = next((row for row, left in room.items() if length <= left), len(rows))
-        if row == len(rows):
+        row = _first_with_room(room, length)
+        if row is None:
             if len(room) == _OPEN_ROWS:
-                del room[min(room, key=room.__getitem__)]
+                fullest = min(room, key=room.__getitem__)
+                del room[fullest]
+            row = len(rows)
             rows.append([])
             room[row] = token_budget
         rows[row].append(document)
@@ -28,51 +35,68 @@ def pack(documents: list[int], lengths: list[int], token_budget: int, max_docume
     return rows
 
 
+def _first_with_room(room: dict[int, int], length: int) -> int | None:
+    for row, tokens_left in room.items():
+        if length <= tokens_left:
+            return row
+    return None
+
+
 class Progress(NamedTuple):
+    """How much of the data a run has seen."""
+
     epochs: float
     tokens: int
 
 
 class RowOrder:
-    """The endless sequence of rows, epoch after epoch. Holds one epoch at a time."""
+    """The endless sequence of rows, epoch after epoch. It holds one epoch at a time, so ask in rising order."""
 
     def __init__(self, index: np.ndarray, settings: ResolvedSettings) -> None:
+        """index: the training split's records of `layout.DOCUMENT`."""
         self._lengths = index["length"].astype(np.int64)
-        self._usable = np.flatnonzero(index["anchors"])
+        self._usable = np.flatnonzero(index["anchors"])  # a document with no possible anchor teaches nothing
         self._settings = settings
         self.tokens_per_epoch = int(self._lengths[self._usable].sum())
-        self._hold(epoch=0, first=0)
+        self._load_epoch(0, first_row=0)
 
     def rows_in(self, epochs: int) -> int:
-        return sum(len(self._packed(epoch)) for epoch in range(epochs))
+        """How many rows the first `epochs` epochs have. Each shuffle packs into a slightly different number."""
+        count = 0
+        for epoch in range(epochs):
+            rows = self._rows if epoch == self._epoch else self._pack_epoch(epoch)
+            count += len(rows)
+        return count
 
     def row(self, number: int) -> list[int]:
-        place = self._place_of(number)
+        """The indices of the documents in a row. Rows count from 0 through all epochs."""
+        place = self._seek(number)
         return self._rows[place]
 
     def progress(self, rows: int) -> Progress:
-        """After that many rows, which must be one or more. A part of an epoch counts by its tokens."""
-        place = self._place_of(rows - 1)
-        tokens = self._epoch * self.tokens_per_epoch + int(self._tokens_through[place])
+        """The progress after that many rows, which must be one or more. A part of an epoch counts by its tokens."""
+        place = self._seek(rows - 1)
+        tokens = self._epoch * self.tokens_per_epoch + int(self._tokens_through_row[place])
         return Progress(tokens / self.tokens_per_epoch, tokens)
 
-    def _place_of(self, number: int) -> int:
-        """Move to the epoch that has this row, and give its place there."""
-        if number < self._first:
-            self._hold(epoch=0, first=0)
-        while number >= self._first + len(self._rows):
-            self._hold(self._epoch + 1, self._first + len(self._rows))
-        return number - self._first
+    def _seek(self, number: int) -> int:
+        """Load the epoch that has this row, and return the row's place in it."""
+        if number < self._first_row:
+            self._load_epoch(0, first_row=0)
+        while number >= self._first_row + len(self._rows):
+            self._load_epoch(self._epoch + 1, first_row=self._first_row + len(self._rows))
+        return number - self._first_row
 
-    def _hold(self, epoch: int, first: int) -> None:
+    def _load_epoch(self, epoch: int, first_row: int) -> None:
         self._epoch = epoch
-        self._first = first
-        self._rows = self._packed(epoch)
+        self._first_row = first_row
+        self._rows = self._pack_epoch(epoch)
         documents = list(chain.from_iterable(self._rows))
-        last_documents = np.cumsum([len(row) for row in self._rows]) - 1
-        self._tokens_through = self._lengths[documents].cumsum()[last_documents]
+        last_of_each_row = np.cumsum([len(row) for row in self._rows]) - 1
+        self._tokens_through_row = self._lengths[documents].cumsum()[last_of_each_row]
 
-    def _packed(self, epoch: int) -> list[list[int]]:
+    def _pack_epoch(self, epoch: int) -> list[list[int]]:
         settings = self._settings
-        order = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(self._usable)
-        return pack(order.tolist(), self._lengths[order].tolist(), settings.token_budget, settings.max_batch_size)
+        shuffled = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(self._usable)
+        lengths = self._lengths[shuffled]
+        return pack(shuffled.tolist(), lengths.tolist(), settings.token_budget, settings.max_batch_size)

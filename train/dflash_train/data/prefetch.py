@@ -1,4 +1,7 @@
-"""Reading ahead in a thread. Reads release the interpreter lock, and a forked reader could deadlock."""
+"""Loading the next steps' rows in a background thread, while the device works on this one.
+
+A thread suffices, because reading and decompressing release the interpreter lock. A forked reader could deadlock.
+"""
 
 import time
 from collections import deque
@@ -13,29 +16,36 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Fetched(Generic[T]):
+    """What was loaded for a step, and whether loading kept up with training."""
+
     step: int
     value: T
-    waited: float  # seconds
-    ready: int  # items that were waiting in the queue, this one included
+    waited: float  # seconds that training stood still for it
+    ready: int  # steps that were loaded already when it was asked for, this one included
 
 
 def prefetch(load: Callable[[int], T], steps: Iterable[int], depth: int) -> Generator[Fetched[T]]:
-    """Yield `load(step)` in order, with at most `depth` more loaded or loading. Errors surface at their step."""
+    """Yield `load(step)` in order, with at most `depth` more loaded or loading. An error is raised at its own step."""
     upcoming = iter(steps)
     queue: deque[tuple[int, Future[T]]] = deque()
-    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    loader = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
 
-    def fill(size: int) -> bool:
-        queue.extend((step, pool.submit(load, step)) for step in islice(upcoming, max(0, size - len(queue))))
-        return bool(queue)
+    def fill_queue_to(size: int) -> None:
+        missing = max(0, size - len(queue))
+        for step in islice(upcoming, missing):
+            queue.append((step, loader.submit(load, step)))
 
     try:
-        while fill(1):
+        while True:
+            fill_queue_to(1)  # with a depth of 0, nothing was started ahead
+            if not queue:
+                return
             ready = sum(future.done() for _, future in queue)
             step, future = queue.popleft()
-            fill(depth)
+            fill_queue_to(depth)
+
             began = time.perf_counter()
             value = future.result()
-            yield Fetched(step, value, time.perf_counter() - began, ready)
+            yield Fetched(step, value, waited=time.perf_counter() - began, ready=ready)
     finally:
-        pool.shutdown(cancel_futures=True)
+        loader.shutdown(cancel_futures=True)

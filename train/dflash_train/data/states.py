@@ -1,4 +1,7 @@
-"""Stored states on their way into the drafter: decoded on its device, then noised if it is training."""
+"""The stored states on their way into the drafter: decoded on its device, and noised if it is training.
+
+States travel to the device in their stored form, which is several times smaller than the decoded one.
+"""
 
 from collections.abc import Sequence
 
@@ -13,6 +16,12 @@ from dflash_train.settings import ResolvedSettings
 
 
 class StateDecoder:
+    """Gives the states that a drafter reads: `noised` ones for training, and `clean` ones for evaluation.
+
+    A control run gets random numbers in their place, with each channel's mean and standard deviation. It shows how
+    far a drafter gets on the tokens alone.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -22,38 +31,53 @@ class StateDecoder:
         control: bool = False,
         compiled: bool = False,
     ) -> None:
-        self._layers = layers
-        self._control = control
+        self._is_control = control
         self._device = device
-        self._mean, self._std = (each.to(device) for each in store.mean_and_std(layers))
-        self._decode = torch.compile(_decode, dynamic=False, fullgraph=True) if compiled else _decode
+        mean, std = store.mean_and_std(layers)
+        self._mean = mean.to(device)
+        self._std = std.to(device)
+        self._decode_and_noise = _decode_and_noise
+        if compiled:
+            self._decode_and_noise = torch.compile(_decode_and_noise, dynamic=False, fullgraph=True)
 
     def clean(self, document: Document, seed: int = 0, step: int = 0) -> Tensor:
-        """`[tokens, layers, width]`. For the control, random numbers with each channel's mean and spread."""
-        if not self._control:
-            return document.codec.decode([each.to(self._device) for each in document.encoded])
+        """One document's states without noise: `[tokens, layers, width]`. Only a control uses the seed and the step."""
+        if self._is_control:
+            return self._random_states(document, seed, step)
+        return document.codec.decode([array.to(self._device) for array in document.encoded])
+
+    def noised(self, documents: Sequence[Document], step: int, settings: ResolvedSettings, tokens: int) -> Tensor:
+        """A whole row's states with this step's noise, padded to `[tokens, layers, width]`.
+
+        The documents must be on the device already.
+        """
+        layers, width = self._mean.shape
+        noise = draw_noise(documents, step, settings, (layers, tokens, width), self._device)
+        unit = self._std if settings.noise_scale == "relative" else None
+        if self._is_control:
+            states = [self._random_states(document, settings.seed, step) for document in documents]
+            return add_noise(_join_and_pad(states, tokens), noise, unit)
+
+        codec = documents[0].codec  # all of a store's training documents have the same one
+        codec.prepare(self._device)
+        # A codec keeps a document in several arrays. Each is joined over the documents, to decode the row in one call.
+        by_array = zip(*(document.encoded for document in documents), strict=True)
+        stored = [_join_and_pad(pieces, tokens) for pieces in by_array]
+        return self._decode_and_noise(codec, stored, noise, unit)
+
+    def _random_states(self, document: Document, seed: int, step: int) -> Tensor:
         generator = torch_generator(self._device, seed, Stream.CONTROL, step, document.index)
         shape = (len(document.tokens), *self._mean.shape)
         return self._mean + self._std * torch.randn(shape, generator=generator, device=self._device)
 
-    def noised(self, documents: Sequence[Document], step: int, settings: ResolvedSettings, tokens: int) -> Tensor:
-        """A whole row's states, padded to `[tokens, layers, width]`. The documents must be on the device."""
-        noise = draw_noise(documents, step, settings, (len(self._layers), tokens, self._mean.shape[1]), self._device)
-        unit = self._std if settings.noise_scale == "relative" else None
-        if self._control:
-            states = _joined([self.clean(each, settings.seed, step) for each in documents], tokens)
-            return add_noise(states, noise, unit)
-        codec = documents[0].codec  # one for all of a store's training documents
-        codec.prepare(self._device)
-        stored = [_joined(arrays, tokens) for arrays in zip(*(each.encoded for each in documents), strict=True)]
-        return self._decode(codec, stored, noise, unit)
+
+def _join_and_pad(pieces: Sequence[Tensor], length: int) -> Tensor:
+    """Concatenate along the first dimension, and fill up with zeros to that length."""
+    missing = length - sum(map(len, pieces))
+    padding = pieces[0].new_zeros(missing, *pieces[0].shape[1:])
+    return torch.cat([*pieces, padding])
 
 
-def _joined(parts: Sequence[Tensor], rows: int) -> Tensor:
-    """One after another, and then zeros, up to that many rows."""
-    padding = parts[0].new_zeros(rows - sum(map(len, parts)), *parts[0].shape[1:])
-    return torch.cat([*parts, padding])
-
-
-def _decode(codec: Codec, stored: list[Tensor], noise: Tensor | None, unit: Tensor | None) -> Tensor:
+def _decode_and_noise(codec: Codec, stored: list[Tensor], noise: Tensor | None, unit: Tensor | None) -> Tensor:
+    """One function, so that the compiler can fuse the noise into the decoding."""
     return add_noise(codec.decode(stored), noise, unit)

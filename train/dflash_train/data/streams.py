@@ -1,7 +1,7 @@
-"""Random numbers as pure functions of the seed and of where they are used.
+"""Random generators that depend only on the seed and on where they are used.
 
-No generator outlives one use. So a resume has no random state to restore, and a change of noise leaves
-order and anchors as they were.
+Each use builds its own generator from the seed, a stream and a place, such as a step and a document. So a resume
+has no random state to restore, and a change to the noise leaves the order of documents and the anchors as they were.
 """
 
 from enum import IntEnum
@@ -11,6 +11,8 @@ import torch
 
 
 class Stream(IntEnum):
+    """What the random numbers are for. Changing a value would change the result of every run."""
+
     WEIGHTS = 1
     ORDER = 2
     ANCHORS = 3
@@ -20,8 +22,11 @@ class Stream(IntEnum):
 
 
 def numpy_generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:
+    """A generator that is independent of those for every other stream and place."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *place)))
 
 
 def torch_generator(device: torch.device, seed: int, stream: Stream, *place: int) -> torch.Generator:
-    return torch.Generator(device).manual_seed(int(numpy_generator(seed, stream, *place).integers(2**63)))
+    """The same for torch, so that large tensors can be drawn on the device that uses them."""
+    torch_seed = int(numpy_generator(seed, stream, *place).integers(2**63))
+    return torch.Generator(device).manual_seed(torch_seed)
