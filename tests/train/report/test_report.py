@@ -7,47 +7,13 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from scipy.stats import ttest_1samp
 
-from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.scores import TOP_K, DocumentScore, Scores
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from support.helpers import read_lines, train
+from support.simulation import simulated
 
 MARKUP, FORMULA = '</title><script>document.title="ran"</script><b>[red]x', "=1+1;@SUM(A1)"
-
-
-def simulated(generator, effects, seeds=3, documents=60, by_seed=0.02, by_document=0.02):
-    """Tokens, and each variant's steps `[seeds, documents]`, whose true acceptance length is 2 + its effect."""
-    tokens, ease = generator.integers(60, 300, documents), generator.normal(0, 0.05, documents)
-    luck, steps = generator.normal(0, 0.02, (seeds, 1)), []
-    for effect in effects:
-        own = generator.normal(0, by_seed, (seeds, 1)) + generator.normal(0, by_document, documents)
-        steps.append(generator.binomial(tokens, (1 + luck + ease + own) / (2 + effect)))
-    return tokens, steps
-
-
-@pytest.mark.parametrize(
-    ("seeds", "by_seed", "by_document"), [(3, 0.02, 0.02), (3, 0.05, 0), (3, 0, 0.1), (5, 0.01, 0.05), (8, 0, 0)]
-)
-@pytest.mark.parametrize("effect", [0, 0.2])
-def test_intervals_cover_a_known_effect_about_95_times_in_100(seeds, by_seed, by_document, effect):
-    generator, covered = np.random.default_rng(0), []
-    for _ in range(1000):
-        tokens, steps = simulated(generator, [0, effect], seeds, by_seed=by_seed, by_document=by_document)
-        baseline, own = (contributions(np.broadcast_to(tokens, each.shape), each) for each in steps)
-        found = estimate(own - baseline), estimate(own)
-        covered.append(
-            [abs(each.value - true) <= each.margin for each, true in zip(found, (effect, 2 + effect), strict=True)]
-        )
-    assert all(0.93 <= share <= 0.99 for share in np.mean(covered, 0))
-
-
-def test_with_one_source_of_variation_the_interval_is_students():
-    values = np.array([0.1, 0.4, 0.2, 0.9])
-    expected = tuple(ttest_1samp(values, 0).confidence_interval())
-    assert estimate(np.tile(values[:, None], 7)).bounds == pytest.approx(expected)
-    assert estimate(values[None]).bounds == pytest.approx(expected)
 
 
 @pytest.fixture

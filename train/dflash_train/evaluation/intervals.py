@@ -1,8 +1,9 @@
-"""95% intervals over seeds and documents, both of which are samples.
+"""95% intervals that treat both the seeds and the documents as samples.
 
-A ratio of sums is first written as the mean of one number for each seed and document. A two-way analysis of
-variance then gives each of the two a Student margin, and they add as squares. Satterthwaite's pooled degrees of
-freedom would be narrower, but cover only 92% when three seeds differ much.
+An acceptance length is a ratio of sums. It is first rewritten as the mean of one number for each seed and document.
+A two-way analysis of variance then gives a Student margin for the seeds and one for the documents, and the two add as
+squares. Satterthwaite's pooled degrees of freedom would give narrower intervals, but those cover only 92% when three
+seeds differ much.
 """
 
 import math
@@ -14,36 +15,53 @@ from scipy.special import stdtrit
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value, and half the width of its interval."""
+
     value: float
     margin: float | None  # None for a single document
-    seeds: int  # with one, the margin covers documents only
+    seeds: int  # with one seed, the margin covers only the choice of documents
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        return None if self.margin is None else (self.value - self.margin, self.value + self.margin)
+        if self.margin is None:
+            return None
+        return self.value - self.margin, self.value + self.margin
 
 
 def contributions(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
-    """All `[seeds, documents]`. A row's mean is that seed's ratio, and it varies as the ratio does."""
+    """Linearise each seed's ratio of sums (the delta method). All three arrays are `[seeds, documents]`.
+
+    The mean of a seed's contributions is its ratio, and that mean varies as the ratio does.
+    """
     ratios = numerators.sum(1, keepdims=True) / denominators.sum(1, keepdims=True)
     return ratios + (numerators - ratios * denominators) / denominators.mean(1, keepdims=True)
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    """values: `[seeds, documents]`, contributions or their paired differences."""
-    (seeds, documents), mean = values.shape, float(values.mean())
+    """The mean of `values: [seeds, documents]`, which are contributions or paired differences of them."""
+    seeds, documents = values.shape
+    mean = float(values.mean())
     if documents == 1:
         return Estimate(mean, None, seeds)
-    by_seed, by_document = values.mean(1), values.mean(0)
-    over_documents = by_document.var(ddof=1) / documents
-    margin = _margin(over_documents, documents)
-    if seeds > 1:
-        # Each of the two spreads holds the residual, which must count once.
-        residual = np.square(values - by_seed[:, None] - by_document + mean).sum() / (seeds - 1) / (documents - 1)
-        apart = _margin(by_seed.var(ddof=1) / seeds, seeds), _margin(over_documents - residual / values.size, documents)
-        margin = max(margin, math.hypot(*apart))  # a few seeds can agree by chance
-    return Estimate(mean, margin, seeds)
+
+    by_document = values.mean(0)
+    document_variance = by_document.var(ddof=1) / documents
+    documents_alone = _margin(document_variance, documents)
+    if seeds == 1:
+        return Estimate(mean, documents_alone, seeds)
+
+    by_seed = values.mean(1)
+    seed_variance = by_seed.var(ddof=1) / seeds
+    # Both variances include what neither the seed nor the document explains. It must count once, so one gives it up.
+    residuals = values - by_seed[:, None] - by_document + mean
+    residual_variance = np.square(residuals).sum() / (seeds - 1) / (documents - 1) / values.size
+    seed_margin = _margin(seed_variance, seeds)
+    document_margin = _margin(document_variance - residual_variance, documents)
+    together = math.hypot(seed_margin, document_margin)
+    # A few seeds can agree by chance, which must not make the interval narrower than the documents alone do.
+    return Estimate(mean, max(documents_alone, together), seeds)
 
 
 def _margin(variance: float, count: int) -> float:
+    """Student's 95% margin for a mean of `count` samples. variance: that of the mean."""
     return float(stdtrit(count - 1, 0.975)) * math.sqrt(max(variance, 0))

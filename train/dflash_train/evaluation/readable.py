@@ -1,8 +1,8 @@
-"""The result of `dflash-train eval`, for a person."""
+"""The result of `dflash-train eval` as text for a person."""
 
 from typing import Any
 
-_MEANING = {
+_MEANING_BY_ANSWERS = {
     "greedy": "The answers are the target's own and greedy, so this equals live decoding.",
     "sampled": "The answers were sampled from the target, so this equals live decoding in distribution.",
     "unknown": "The answers are not known to be the target's own, so this is only a proxy for live decoding.",
@@ -10,21 +10,36 @@ _MEANING = {
 
 
 def readable(result: dict[str, Any]) -> str:
+    """result: what `--json` would print."""
     lines = [f"acceptance length {_length(result)}; {result['documents']:,} documents, {result['steps']:,} steps"]
-    lines += [f"with a tree of {tree['budget']}: {_length(tree)}" for tree in result["trees"]]
+    for tree in result["trees"]:
+        lines.append(f"with a tree of {tree['budget']}: {_length(tree)}")
     lines.append(f"accepted by position  {_rates(result['by_position'])}")
-    if result["trees"]:
-        lines += [f"{f'top-{k} accuracy':<20}  {_rates(rates)}" for k, rates in result["top_k_accuracy"].items()]
+    if result["trees"]:  # only a tree can use the drafter's second and later choices
+        for k, rates in result["top_k_accuracy"].items():
+            label = f"top-{k} accuracy"
+            lines.append(f"{label:<20}  {_rates(rates)}")
     if result["loss"] is not None:
         lines.append(f"loss {result['loss']:.3f} nats a slot")
-    lines.append("This is a control, judged on random states." if result["control"] else _MEANING[result["answers"]])
+
+    if result["control"]:
+        lines.append("This is a control, judged on random states.")
+    else:
+        lines.append(_MEANING_BY_ANSWERS[result["answers"]])
     return "\n".join(lines)
 
 
 def _length(result: dict[str, Any]) -> str:
-    interval = "95% interval {:.3f} to {:.3f}".format(*result["interval"]) if result["interval"] else "no interval"
-    speed = f", an estimated {result['speed_up']:.2f} times plain decoding's speed" if result["speed_up"] else ""
-    return f"{result['acceptance_length']:.3f} ({interval}){speed}"
+    """An acceptance length with its interval, and the speed-up if one was estimated."""
+    text = f"{result['acceptance_length']:.3f}"
+    if result["interval"]:
+        low, high = result["interval"]
+        text += f" (95% interval {low:.3f} to {high:.3f})"
+    else:
+        text += " (no interval)"
+    if result["speed_up"]:
+        text += f", an estimated {result['speed_up']:.2f} times plain decoding's speed"
+    return text
 
 
 def _rates(rates: list[float | None]) -> str:

@@ -1,4 +1,7 @@
-"""What replay found, document by document, so that runs can be compared later without a store."""
+"""What replay found for each document, and its summary.
+
+Runs and sweeps save these records, so that a report can compare them later without a store.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,53 +16,67 @@ TOP_K = (1, 2, 4, 8, 16)
 
 
 class DocumentScore(BaseModel):
-    """The lists have an entry for each drafted slot."""
+    """The replay of one document's answers. Each list has an entry for each drafted slot."""
 
-    source: str
-    tokens: int
-    steps: int
-    tree_steps: dict[int, int]  # by budget
-    reached: list[int]  # steps that have a token of the answer there
-    accepted: list[int]
-    loss: float  # summed over the sampled slots
-    sampled: list[int]
-    within_top: dict[int, list[int]]  # of those, by k
+    source: str  # the file that the document came from
+    tokens: int  # that were decoded
+    steps: int  # passes of the target that it took; tokens / steps is the acceptance length
+    tree_steps: dict[int, int]  # the same with a tree, for each budget
+    reached: list[int]  # steps in which the answer had a token for that slot
+    accepted: list[int]  # steps in which that slot's token was accepted
+    loss: float  # cross-entropy, summed over the sampled slots
+    sampled: list[int]  # how often that slot was sampled for the loss
+    within_top: dict[int, list[int]]  # for each k, how many of those had their label among the drafter's top k
 
 
 class Scores(BaseModel):
+    """A file of scores."""
+
     format_version: int = SCORES_VERSION
-    step: int | None = None  # of the run, for a validation
+    step: int | None = None  # for a validation, the step of the run at which it was made
     documents: list[DocumentScore]
 
 
 def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:
-    """docs/evaluation.md explains the keys."""
-    tokens, steps = np.array([(each.tokens, each.steps) for each in documents]).T
-    sampled, trees = [each.sampled for each in documents], []
+    """The figures that `dflash-train eval --json` prints. The manual explains the keys."""
+    tokens = np.array([document.tokens for document in documents])
+    steps = np.array([document.steps for document in documents])
+    sampled = [document.sampled for document in documents]
+
+    trees = []
     for budget in documents[0].tree_steps:
-        own = np.array([each.tree_steps[budget] for each in documents])
-        trees.append({"budget": budget} | _length(tokens, own))
-    return _length(tokens, steps) | {
-        "loss": sum(each.loss for each in documents) / int(np.sum(sampled)),
+        tree_steps = np.array([document.tree_steps[budget] for document in documents])
+        trees.append({"budget": budget} | _acceptance(tokens, tree_steps))
+
+    top_k_accuracy = {}
+    for k in TOP_K:
+        hits = [document.within_top[k] for document in documents]
+        top_k_accuracy[k] = _shares_by_slot(hits, sampled)
+
+    return _acceptance(tokens, steps) | {
+        "loss": sum(document.loss for document in documents) / int(np.sum(sampled)),
         "tokens": int(tokens.sum()),
         "documents": len(documents),
         "by_position": by_position(documents),
-        "top_k_accuracy": {k: _shares([each.within_top[k] for each in documents], sampled) for k in TOP_K},
+        "top_k_accuracy": top_k_accuracy,
         "tree_acceptance_length": trees[-1]["acceptance_length"] if trees else None,
         "trees": trees,
     }
 
 
 def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
-    return _shares([each.accepted for each in documents], [each.reached for each in documents])
+    """For each drafted slot, the share of steps that accepted it."""
+    accepted = [document.accepted for document in documents]
+    reached = [document.reached for document in documents]
+    return _shares_by_slot(accepted, reached)
 
 
 def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float] | None:
-    """Over whole documents, because the steps of one document are not independent."""
+    """The acceptance length's 95% interval. Documents are the samples, since one's steps are not independent."""
     return estimate(contributions(tokens[None], steps[None])).bounds
 
 
-def _length(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
+def _acceptance(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
     return {
         "acceptance_length": float(tokens.sum() / steps.sum()),
         "interval": ratio_interval(tokens, steps),
@@ -67,5 +84,7 @@ def _length(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _shares(parts: list[list[int]], wholes: list[list[int]]) -> list[float | None]:
-    return [float(a / b) if b else None for a, b in zip(np.sum(parts, 0), np.sum(wholes, 0), strict=True)]
+def _shares_by_slot(hits: list[list[int]], tries: list[list[int]]) -> list[float | None]:
+    """Both are `[documents][slots]`. A slot that was never tried gets None."""
+    totals = zip(np.sum(hits, 0), np.sum(tries, 0), strict=True)
+    return [float(hit / tried) if tried else None for hit, tried in totals]

@@ -1,7 +1,8 @@
-"""DDTree (arXiv:2604.12989): the target verifies the most probable prefixes of a block, and not one chain.
+"""Tree verification, as in DDTree (arXiv:2604.12989): the target checks a block's most probable prefixes at once.
 
-A prefix's probability is the product of its slots'. Replay needs no tree, only the place that the answer's
-prefixes take in that order: one is in the tree of every budget above its place.
+A prefix's probability is the product of its tokens' probabilities, and a tree with a budget of n holds the n most
+probable prefixes. Replay need not build that tree. It only asks what place each prefix of the stored answer takes
+among all prefixes: a prefix in place p, counted from 0, is in the tree of every budget above p.
 """
 
 from collections.abc import Iterable
@@ -11,24 +12,41 @@ from torch import Tensor
 
 
 def prefix_places(log_probabilities: Iterable[Tensor], labels: Tensor, most: int) -> Tensor:
-    """`[blocks, slots]`: how many prefixes come before the labels up to each slot. Exact below `most`.
+    """`[blocks, slots]`: how many prefixes rank before the labels up to each slot. Counts below `most` are exact.
 
-    log_probabilities: `[blocks, vocabulary]` for each slot. In a tie the shorter prefix comes first, and
-    among equally long ones the labels come last, so that no tree is larger than its budget.
+    log_probabilities: `[blocks, vocabulary]` for each slot. labels: `[blocks, slots]`.
+    In a tie the shorter prefix ranks first, and among equally long ones the labels rank last, so that no tree is
+    larger than its budget.
     """
-    best = own = torch.zeros(len(labels), 1, device=labels.device)
-    levels, owns = [], []
+    best = torch.zeros(len(labels), 1, device=labels.device)  # the empty prefix has probability 1
+    answer = best
+    best_by_depth = []
+    answer_by_depth = []
     for slot, label in zip(log_probabilities, labels.unbind(1), strict=True):
-        top = slot.topk(min(most + 1, slot.shape[1])).values
-        # The i-th prefix with the j-th token has i * j - 1 better ones, so most pairs need no look.
-        i, j = (torch.arange(1, each.shape[1] + 1, device=labels.device) for each in (best, top))
-        prefixes, tokens = (i[:, None] * j <= most + 1).nonzero().unbind(1)
-        best = (best[:, prefixes] + top[:, tokens]).topk(min(most + 1, len(tokens))).values
-        own = own + slot.gather(1, label[:, None])
-        levels.append(best)
-        owns.append(own)
+        best = _best_extensions(best, slot, most + 1)
+        answer = answer + slot.gather(1, label[:, None])
+        best_by_depth.append(best)
+        answer_by_depth.append(answer)
+
     places = []
-    for depth, own in enumerate(owns):
-        deeper = sum((level > own).sum(1) for level in levels[depth + 1 :])
-        places.append((torch.cat(levels[: depth + 1], 1) >= own).sum(1) - 1 + deeper)
+    for depth, answer in enumerate(answer_by_depth):
+        no_longer = torch.cat(best_by_depth[: depth + 1], 1)
+        place = (no_longer >= answer).sum(1) - 1  # the answer's prefix is one of them
+        for longer in best_by_depth[depth + 1 :]:
+            place = place + (longer > answer).sum(1)
+        places.append(place)
     return torch.stack(places, 1)
+
+
+def _best_extensions(prefixes: Tensor, slot: Tensor, count: int) -> Tensor:
+    """The log probabilities of the `count` best prefixes that are one token longer, best first.
+
+    prefixes: `[blocks, n]`, log probabilities, best first. slot: `[blocks, vocabulary]`, those of the next token.
+    """
+    tokens = slot.topk(min(count, slot.shape[1])).values
+    # The i-th prefix with the j-th token has at least i * j - 1 better pairs, so most pairs need not be looked at.
+    i = torch.arange(1, prefixes.shape[1] + 1, device=slot.device)
+    j = torch.arange(1, tokens.shape[1] + 1, device=slot.device)
+    prefix_of_pair, token_of_pair = (i[:, None] * j <= count).nonzero().unbind(1)
+    pairs = prefixes[:, prefix_of_pair] + tokens[:, token_of_pair]
+    return pairs.topk(min(count, pairs.shape[1])).values

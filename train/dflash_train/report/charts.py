@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. The template turns it into SVG."""
+"""The curves on the report's page, as pixel positions. `page.jinja` turns them into SVG."""
 
 import math
 from collections import defaultdict
@@ -8,67 +8,104 @@ from statistics import fmean
 from dflash_train.evaluation.scores import by_position
 from dflash_train.report.gather import Study, VariantRecord
 
-WIDTH, HEIGHT = 440, 220  # of the area inside the axes
-_MOST_POINTS = 200
+# Of the area inside the axes, in pixels.
+WIDTH = 440
+HEIGHT = 220
+_MOST_POINTS = 200  # in a curve; a longer one is averaged down
+_MOST_GAPS = 6  # between an axis's ticks, roughly
+_TITLE_BY_METRIC = {
+    "val_acceptance_length": "Validation acceptance length",
+    "val_loss": "Validation loss",
+    "loss": "Training loss, each by its own definition",
+    "noise": "Noise level, each in its own scale",
+}
+
 Points = list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    across: str
-    x_ticks: list[tuple[float, str]]
+    x_label: str
+    x_ticks: list[tuple[float, str]]  # each one's pixel and text
     y_ticks: list[tuple[float, str]]
     curves: list[Points]  # one for each variant, in pixels
 
 
 def charts(study: Study) -> list[Chart]:
-    logged = {
-        "Validation acceptance length": "val_acceptance_length",
-        "Validation loss": "val_loss",
-        "Training loss, each by its own definition": "loss",
-        "Noise level, each in its own scale": "noise",
-    }
-    wanted = [(title, "step", [_logged(each, key) for each in study.variants]) for title, key in logged.items()]
-    wanted.append(("Share of steps that accept a position", "position", list(map(_positions, study.variants))))
-    return [_chart(*each) for each in wanted if any(each[2])]
+    """Every chart for which some variant has a point."""
+    found = []
+    for metric, title in _TITLE_BY_METRIC.items():
+        curves = [_metric_curve(variant, metric) for variant in study.variants]
+        if any(curves):
+            found.append(_chart(title, "step", curves))
+    curves = [_position_curve(variant) for variant in study.variants]
+    if any(curves):
+        found.append(_chart("Share of steps that accept a position", "position", curves))
+    return found
 
 
-def _logged(variant: VariantRecord, key: str) -> Points:
-    """The mean over the seeds that have got so far."""
-    values = defaultdict(list)
-    for line in (line for run in variant.runs for line in run.metrics):
-        if isinstance(line.get(key), int | float) and math.isfinite(line[key]):
-            values[line["step"]].append(line[key])
-    points = [(step, fmean(values[step])) for step in sorted(values)]
-    size = -(-len(points) // _MOST_POINTS) or 1
-    groups = (points[first : first + size] for first in range(0, len(points), size))
-    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+def _metric_curve(variant: VariantRecord, metric: str) -> Points:
+    """A metric at each step, as the mean over the seeds that have got so far."""
+    values_by_step = defaultdict(list)
+    for run in variant.runs:
+        for line in run.metrics:
+            value = line.get(metric)
+            if isinstance(value, int | float) and math.isfinite(value):
+                values_by_step[line["step"]].append(value)
+    return _averaged_down([(step, fmean(values_by_step[step])) for step in sorted(values_by_step)])
 
 
-def _positions(variant: VariantRecord) -> Points:
-    documents = [each for run in variant.runs for each in run.documents or ()]
-    return [(n, share) for n, share in enumerate(by_position(documents) if documents else (), 1) if share is not None]
+def _averaged_down(points: Points) -> Points:
+    """Replace neighbours by their mean, so that a long run keeps the page small."""
+    group_size = max(1, math.ceil(len(points) / _MOST_POINTS))
+    averaged = []
+    for first in range(0, len(points), group_size):
+        xs, ys = zip(*points[first : first + group_size], strict=True)
+        averaged.append((fmean(xs), fmean(ys)))
+    return averaged
 
 
-def _chart(title: str, across: str, curves: list[Points]) -> Chart:
-    xs = _ticks([x for curve in curves for x, _ in curve], least_gap=1)
-    ys = _ticks([y for curve in curves for _, y in curve], least_gap=1e-4)
+def _position_curve(variant: VariantRecord) -> Points:
+    """The share of steps that accept each drafted position, over the documents of all seeds."""
+    documents = []
+    for run in variant.runs:
+        documents += run.documents or []
+    if not documents:
+        return []
+    return [(position, share) for position, share in enumerate(by_position(documents), 1) if share is not None]
 
-    def x_of(x: float) -> float:
-        return round(WIDTH * (x - xs[0]) / (xs[-1] - xs[0]), 1)
 
-    def y_of(y: float) -> float:
-        return round(HEIGHT * (ys[-1] - y) / (ys[-1] - ys[0]), 1)
+def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
+    """Choose axes that hold all the curves, and turn values into pixels."""
+    points = [point for curve in curves for point in curve]
+    x_ticks = _ticks([x for x, _ in points], least_gap=1)
+    y_ticks = _ticks([y for _, y in points], least_gap=1e-4)
 
-    placed = [[(x_of(x), y_of(y)) for x, y in curve] for curve in curves]
-    return Chart(title, across, [(x_of(x), f"{x:,.0f}") for x in xs], [(y_of(y), f"{y:,.6g}") for y in ys], placed)
+    def x_pixel(x: float) -> float:
+        return round(WIDTH * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), 1)
+
+    def y_pixel(y: float) -> float:
+        return round(HEIGHT * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1)  # SVG counts downwards
+
+    def in_pixels(curve: Points) -> Points:
+        return [(x_pixel(x), y_pixel(y)) for x, y in curve]
+
+    return Chart(
+        title=title,
+        x_label=x_label,
+        x_ticks=[(x_pixel(x), f"{x:,.0f}") for x in x_ticks],
+        y_ticks=[(y_pixel(y), f"{y:,.6g}") for y in y_ticks],
+        curves=[in_pixels(curve) for curve in curves],
+    )
 
 
 def _ticks(values: list[float], least_gap: float) -> list[float]:
-    """Round numbers that enclose the values."""
-    rough = max((max(values) - min(values)) / 6, least_gap)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    first, last = math.floor(min(values) / gap), math.ceil(max(values) / gap)
-    return [gap * number for number in range(first, max(last, first + 1) + 1)]
+    """At least two round numbers that enclose the values. They are 1, 2 or 5 times a power of ten apart."""
+    rough_gap = max((max(values) - min(values)) / _MOST_GAPS, least_gap)
+    power = 10 ** math.floor(math.log10(rough_gap))
+    round_gaps = [power * factor for factor in (1, 2, 5, 10)]
+    gap = min(gap for gap in round_gaps if gap >= rough_gap)
+    first = math.floor(min(values) / gap)
+    last = max(math.ceil(max(values) / gap), first + 1)
+    return [gap * number for number in range(first, last + 1)]

@@ -1,7 +1,12 @@
-"""Each variant's figures, and their differences from the baseline's on the same seeds and documents."""
+"""The report's tables: each variant's figure, and its difference from the baseline's.
+
+Differences are paired: they compare the same seed on the same document, which makes their intervals much narrower
+than those of the figures themselves.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,86 +14,137 @@ from dflash_train.evaluation.intervals import Estimate, contributions, estimate
 from dflash_train.evaluation.scores import DocumentScore
 from dflash_train.report.gather import Study, VariantRecord
 
-CHAIN, LOSS = "acceptance length", "loss"
-_MOST_SOURCES = 20
-Terms = Callable[[DocumentScore], tuple[float, float] | None]  # of a ratio, or None to leave the document out
+ACCEPTANCE = "acceptance length"
+LOSS = "loss"
+_MOST_SOURCES = 20  # that get a table of their own
+
+# Every figure is a ratio of two sums. A measure takes a run's documents, and gives a numerator and a denominator for
+# each one that counts.
+Terms = list[tuple[float, float]]
+Measure = Callable[[list[DocumentScore]], Terms]
 
 
 @dataclass(frozen=True)
 class Line:
+    """One variant in one table."""
+
     variant: VariantRecord
     value: Estimate | None
-    difference: Estimate | None
+    difference: Estimate | None  # from the baseline
     verdict: str
+
+    @property
+    def seeds(self) -> int:
+        """How many seeds have a result."""
+        return self.value.seeds if self.value else 0
 
 
 @dataclass(frozen=True)
 class Table:
     measure: str
-    source: str | None  # None is all
+    source: str | None  # None for all documents
     lines: list[Line]
 
 
 def tables(study: Study) -> list[Table]:
-    """The first is acceptance length over all documents."""
-    documents = next((run.documents for variant in study.variants for run in variant.runs if run.documents), [])
-
-    def tree(budget: int) -> Terms:
-        return lambda each: (each.tokens, each.tree_steps[budget])
-
-    def within(source: str) -> Terms:
-        return lambda each: (each.tokens, each.steps) if each.source == source else None
-
-    found = [Table(CHAIN, None, _lines(study, lambda each: (each.tokens, each.steps)))]
+    """Acceptance length over all documents, then with each tree, then the loss, then acceptance by source."""
+    found = [Table(ACCEPTANCE, None, _lines(study, _acceptance))]
+    documents = _first_scores(study.variants)
     if not documents:
         return found
-    found += [Table(f"{CHAIN}, tree of {size}", None, _lines(study, tree(size))) for size in documents[0].tree_steps]
-    found.append(Table(LOSS, None, _lines(study, lambda each: (each.loss, sum(each.sampled)), is_loss=True)))
-    sources, counts = np.unique([each.source for each in documents], return_counts=True)
-    for source in sources[np.argsort(-counts, kind="stable")][:_MOST_SOURCES].tolist() if len(sources) > 1 else ():
-        found.append(Table(CHAIN, source, _lines(study, within(source), named_as=documents)))
+
+    for budget in documents[0].tree_steps:
+        lines = _lines(study, partial(_tree_acceptance, budget))
+        found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines))
+    found.append(Table(LOSS, None, _lines(study, _loss, is_loss=True)))
+    for source in _largest_sources(documents):
+        # Chosen by place, not by name: stores with the same documents may have got them from other paths.
+        is_chosen = [document.source == source for document in documents]
+        found.append(Table(ACCEPTANCE, source, _lines(study, partial(_acceptance_of_some, is_chosen))))
     return found
 
 
-def _lines(
-    study: Study, terms: Terms, *, is_loss: bool = False, named_as: list[DocumentScore] | None = None
-) -> list[Line]:
-    def by_seed(variant: VariantRecord) -> dict[int, np.ndarray]:
-        found = {}
+def _acceptance(documents: list[DocumentScore]) -> Terms:
+    return [(document.tokens, document.steps) for document in documents]
+
+
+def _tree_acceptance(budget: int, documents: list[DocumentScore]) -> Terms:
+    return [(document.tokens, document.tree_steps[budget]) for document in documents]
+
+
+def _acceptance_of_some(is_chosen: list[bool], documents: list[DocumentScore]) -> Terms:
+    return _acceptance([document for document, chosen in zip(documents, is_chosen, strict=True) if chosen])
+
+
+def _loss(documents: list[DocumentScore]) -> Terms:
+    return [(document.loss, sum(document.sampled)) for document in documents]
+
+
+def _first_scores(variants: list[VariantRecord]) -> list[DocumentScore]:
+    """The scores of the first run that has any. All runs of a study are scored on the same documents."""
+    for variant in variants:
         for run in variant.runs:
-            documents = run.documents or []
-            if named_as and documents:  # stores with the same documents may have got them from other paths
-                documents = [
-                    a.model_copy(update={"source": b.source}) for a, b in zip(documents, named_as, strict=True)
-                ]
-            if pairs := list(filter(None, map(terms, documents))):
-                found[run.seed] = contributions(*np.array(pairs, float).T[:, None])[0]
-        return found
-
-    baseline = next(each for each in study.variants if each.name == study.baseline)
-    theirs, lines = by_seed(baseline), []
-    for variant in study.variants:
-        own = by_seed(variant)
-        value = estimate(np.stack(list(own.values()))) if own else None
-        paired = [own[seed] - theirs[seed] for seed in own if seed in theirs]
-        if not own:
-            lines.append(Line(variant, None, None, "no result"))
-        elif variant is baseline or not paired:
-            lines.append(Line(variant, value, None, "baseline" if variant is baseline else "no seed in common"))
-        elif is_loss and (variant.drafter, _slots(variant)) != (baseline.drafter, _slots(baseline)):
-            lines.append(Line(variant, value, None, "another block size or kind"))
-        else:
-            difference = estimate(np.stack(paired))
-            lines.append(Line(variant, value, difference, _verdict(difference, is_loss)))
-    return lines
+            if run.documents:
+                return run.documents
+    return []
 
 
-def _slots(variant: VariantRecord) -> int:
-    return next(len(run.documents[0].sampled) for run in variant.runs if run.documents)
+def _largest_sources(documents: list[DocumentScore]) -> list[str]:
+    """The sources with the most documents. A single source is left out, since its table would repeat the first."""
+    sources, counts = np.unique([document.source for document in documents], return_counts=True)
+    if len(sources) == 1:
+        return []
+    largest_first = sources[np.argsort(-counts, kind="stable")]
+    return largest_first[:_MOST_SOURCES].tolist()
+
+
+def _lines(study: Study, measure: Measure, *, is_loss: bool = False) -> list[Line]:
+    baseline = {variant.name: variant for variant in study.variants}[study.baseline]
+    return [_line(variant, baseline, measure, is_loss) for variant in study.variants]
+
+
+def _line(variant: VariantRecord, baseline: VariantRecord, measure: Measure, is_loss: bool) -> Line:
+    own = _contributions_by_seed(variant, measure)
+    if not own:
+        return Line(variant, None, None, "no result")
+    value = estimate(np.stack(list(own.values())))
+    if variant is baseline:
+        return Line(variant, value, None, "baseline")
+
+    baselines = _contributions_by_seed(baseline, measure)
+    paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
+    if not paired:
+        return Line(variant, value, None, "no seed in common")
+    if is_loss and not _losses_are_comparable(variant, baseline):
+        return Line(variant, value, None, "another block size or kind")
+    difference = estimate(np.stack(paired))
+    return Line(variant, value, difference, _verdict(difference, lower_is_better=is_loss))
+
+
+def _contributions_by_seed(variant: VariantRecord, measure: Measure) -> dict[int, np.ndarray]:
+    """For each seed that has scores, one number for each document. Their mean is that seed's figure."""
+    by_seed = {}
+    for run in variant.runs:
+        if run.documents:
+            numerators, denominators = np.array(measure(run.documents), float).T
+            by_seed[run.seed] = contributions(numerators[None], denominators[None])[0]
+    return by_seed
+
+
+def _losses_are_comparable(variant: VariantRecord, baseline: VariantRecord) -> bool:
+    """Later slots are harder, and some kinds of drafter are told more, so the loss compares only like with like."""
+    return variant.drafter == baseline.drafter and _drafted_slots(variant) == _drafted_slots(baseline)
+
+
+def _drafted_slots(variant: VariantRecord) -> int:
+    return len(_first_scores([variant])[0].sampled)
 
 
 def _verdict(difference: Estimate, lower_is_better: bool) -> str:
     if difference.margin is None or abs(difference.value) <= difference.margin:
         return "no clear difference"
-    word = "better" if (difference.value < 0) == lower_is_better else "worse"
-    return word if difference.seeds > 1 else f"{word} on one seed"
+    is_lower = difference.value < 0
+    word = "better" if is_lower == lower_is_better else "worse"
+    if difference.seeds == 1:
+        return f"{word} on one seed"
+    return word

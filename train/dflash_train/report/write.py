@@ -14,74 +14,130 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note, printable
 from dflash_train.evaluation.intervals import Estimate
-from dflash_train.report import charts
-from dflash_train.report.compare import Line, Table, tables
-from dflash_train.report.gather import RunRecord, Study, gather
+from dflash_train.report import charts, compare
+from dflash_train.report.compare import Line, Table
+from dflash_train.report.gather import Study, gather
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def report(folder: str, baseline: str | None, out: str | None, as_json: bool) -> None:
-    study, place = gather(Location(folder)), Location(out or folder)
-    names = [each.name for each in study.variants]
-    if baseline not in (None, *names):
+    """Write report.csv and report.html, and print the tables."""
+    study = gather(Location(folder))
+    destination = Location(out or folder)
+    if baseline is not None:
+        study = _with_baseline(study, baseline, folder)
+    tables = compare.tables(study)
+    rows = [_flat_row(table, line) for table in tables for line in table.lines]
+
+    destination.write("report.csv", _spreadsheet(rows).encode())
+    destination.write("report.html", _page(study, tables).encode(errors="replace"))
+    note(f"wrote {destination}/report.csv and {destination}/report.html")
+    if as_json:
+        print(json.dumps({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows}))
+    else:
+        print(printable(_terminal_text(study, tables)))
+
+
+def _with_baseline(study: Study, baseline: str, folder: str) -> Study:
+    names = [variant.name for variant in study.variants]
+    if baseline not in names:
         raise DFlashError(f'--baseline "{baseline}" is no variant of {folder}; choose among {"; ".join(names)}')
-    study = replace(study, baseline=baseline or study.baseline)
-    found = tables(study)
-    rows = [_row(table, line) for table in found for line in table.lines]
-    place.write("report.csv", _spreadsheet(rows).encode())
-    place.write("report.html", _page(study, found).encode(errors="replace"))
-    note(f"wrote {place}/report.csv and {place}/report.html")
-    summary = {"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows}
-    print(json.dumps(summary) if as_json else printable(_text(study, found)))
-
-
-def seconds_of(run: RunRecord) -> float:
-    return sum(line.get("seconds", 0) for line in run.metrics)
+    return replace(study, baseline=baseline)
 
 
 def shown(estimate: Estimate | None, sign: str = "") -> str:
+    """An estimate as `1.234 ± 0.056`. sign: "+" shows the sign of a positive value too."""
     if not estimate:
         return ""
-    return f"{estimate.value:{sign}.3f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.3f}")
+    text = f"{estimate.value:{sign}.3f}"
+    if estimate.margin is not None:
+        text += f" ± {estimate.margin:.3f}"
+    return text
 
 
-def _row(table: Table, line: Line) -> dict[str, Any]:
-    row: dict[str, Any] = {"variant": line.variant.name, "measure": table.measure, "source": table.source}
-    row["seeds"] = line.value.seeds if line.value else 0
-    for name, estimate in (("value", line.value), ("difference", line.difference)):
-        low, high = (estimate and estimate.bounds) or (None, None)
-        row |= {name: estimate and estimate.value, f"{name}_low": low, f"{name}_high": high}
-    seconds = [seconds_of(run) for run in line.variant.runs if run.documents]
-    return row | {"verdict": line.verdict, "train_seconds": fmean(seconds or [0]), "changes": line.variant.changes}
+def _flat_row(table: Table, line: Line) -> dict[str, Any]:
+    """A table's line as a row of report.csv and of `--json`."""
+    seconds = [run.seconds for run in line.variant.runs if run.documents]
+    return {
+        "variant": line.variant.name,
+        "measure": table.measure,
+        "source": table.source,
+        "seeds": line.seeds,
+        **_estimate_columns("value", line.value),
+        **_estimate_columns("difference", line.difference),
+        "verdict": line.verdict,
+        "train_seconds": fmean(seconds) if seconds else 0.0,
+        "changes": line.variant.changes,
+    }
+
+
+def _estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
+    value = low = high = None
+    if estimate:
+        value = estimate.value
+        if estimate.bounds:
+            low, high = estimate.bounds
+    return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
 def _spreadsheet(rows: list[dict[str, Any]]) -> str:
-    def inert(cell: Any) -> Any:
-        # A spreadsheet would compute it. Some split cells at a semicolon or a tab, so all text is quoted too.
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") else cell
-
     text = io.StringIO()
+    # All text is quoted, because some spreadsheets also split cells at a semicolon or a tab.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([list(rows[0]), *(map(inert, row.values()) for row in rows)])
+    writer.writerow(rows[0].keys())
+    for row in rows:
+        writer.writerow(_never_a_formula(cell) for cell in row.values())
     return text.getvalue()
 
 
-def _text(study: Study, found: list[Table]) -> str:
-    lines = [f"Judged on {study.judged_on}. ± is 95%, over seeds and documents; with one seed, over documents only."]
-    for table in (each for each in found if each.source is None):
-        rows = [("variant", "seeds", table.measure, "difference", "")]
-        for line in table.lines:
-            seeds = f"{line.value.seeds if line.value else 0}/{len(line.variant.runs)}"
-            name = " ".join(line.variant.name.split())
-            rows.append((name, seeds, shown(line.value), shown(line.difference, "+"), line.verdict))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    open_runs = [(each.name, run) for each in study.variants for run in each.runs if run.state != "finished"]
-    lines += [""] * bool(open_runs) + [f"{name}, seed {run.seed}: {run.state}" for name, run in open_runs]
-    return "\n".join(lines)
+def _never_a_formula(cell: Any) -> Any:
+    """Users name the variants, and a spreadsheet would compute a name such as `=1+1`. An apostrophe stops that."""
+    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
 
 
-def _page(study: Study, found: list[Table]) -> str:
+def _terminal_text(study: Study, tables: list[Table]) -> str:
+    """The tables over all documents, then the runs that are not finished. Tables by source are left to the files."""
+    heading = f"Judged on {study.judged_on}. ± is 95%, over seeds and documents; with one seed, over documents only."
+    paragraphs = [heading]
+    paragraphs += [_terminal_table(table) for table in tables if table.source is None]
+
+    unfinished = []
+    for variant in study.variants:
+        for run in variant.runs:
+            if run.state != "finished":
+                unfinished.append(f"{variant.name}, seed {run.seed}: {run.state}")
+    if unfinished:
+        paragraphs.append("\n".join(unfinished))
+    return "\n\n".join(paragraphs)
+
+
+def _terminal_table(table: Table) -> str:
+    rows = [("variant", "seeds", table.measure, "difference", "")]
+    for line in table.lines:
+        name_on_one_line = " ".join(line.variant.name.split())
+        seeds = f"{line.seeds}/{len(line.variant.runs)}"
+        rows.append((name_on_one_line, seeds, shown(line.value), shown(line.difference, "+"), line.verdict))
+
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        aligned.append("  ".join(cells).rstrip())
+    return "\n".join(aligned)
+
+
+def _page(study: Study, tables: list[Table]) -> str:
+    """One HTML file that loads nothing else. Escaping keeps users' names as text."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(files(__package__).joinpath("page.jinja").read_text(encoding="utf-8"))
-    drawing = {"charts": charts.charts(study), "width": charts.WIDTH, "height": charts.HEIGHT}
-    return template.render(study=study, tables=found, shown=shown, seconds_of=seconds_of, **drawing)
+    return template.render(
+        study=study,
+        tables=tables,
+        charts=charts.charts(study),
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+        shown=shown,
+    )
