@@ -14,8 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.chat.adapt import adapted
-from dflash_extract.chat.pool import encode_rows
+from dflash_extract.chat.adapt import adapt_messages
+from dflash_extract.chat.encoder import Encoder
+from dflash_extract.chat.pool import encode_in_order
 from dflash_extract.chat.shapes import recognise
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import InputRow
@@ -28,7 +29,7 @@ TEMPLATES += [("qwen3_6", {"preserve_thinking": True})]
 
 
 def least_seconds(*works):
-    """In turns, so that a change in the machine's speed meets all alike."""
+    """Time the works in turns, so that a change in the machine's speed meets all alike."""
     times = [[] for _ in works]
     for _ in range(2):
         for work, own in zip(works, times, strict=True):
@@ -38,48 +39,68 @@ def least_seconds(*works):
     return [min(own) for own in times]
 
 
+def accepted_row(masker, conversation, options):
+    """Adapt a conversation beforehand, since the bare call would refuse some as they are."""
+    template = masker.encoder._templates.completions_for(conversation).template
+    adapted = adapt_messages(conversation.messages, template, remark=lambda _: None)
+    messages = [message.as_openai() for message in adapted]
+    return {"messages": messages, "tools": conversation.tools, "chat_template_kwargs": options}
+
+
 def compare(masker, conversations, options):
-    """On messages that the template accepts. `tokens` is ours over the bare call's, which has one document."""
-    tokenizer, rows = masker.pretrained.tokenizer, []
-    for each in conversations:
-        template = masker.encoder._completions_for(each).template
-        messages = [message.as_openai() for message in adapted(each.messages, template, lambda _: None)]
-        rows.append({"messages": messages, "tools": each.tools, "chat_template_kwargs": options})
+    """Return our time and our tokens as multiples of the bare call's, which makes one document of a conversation."""
+    tokenizer = masker.pretrained.tokenizer
+    rows = [accepted_row(masker, conversation, options) for conversation in conversations]
 
     def bare():
         results = (tokenizer.apply_chat_template(row["messages"], tools=row["tools"], **options) for row in rows)
-        return sum(len(each["input_ids"]) for each in results)
+        return sum(len(result["input_ids"]) for result in results)
 
     def ours():
         return sum(len(document.ids) for row in rows for document in masker.encode(row).documents)
 
-    tokens, (theirs, own) = ours() / bare(), least_seconds(bare, ours)
-    return {"time": round(own / theirs, 2), "tokens": round(tokens, 2), "ms": round(1000 * own, 1)}
+    tokens = ours() / bare()
+    bare_seconds, our_seconds = least_seconds(bare, ours)
+    return {
+        "time": round(our_seconds / bare_seconds, 2),
+        "tokens": round(tokens, 2),
+        "ms": round(1000 * our_seconds, 1),
+    }
+
+
+def long_conversation(texts, turns, settings):
+    pairs = zip(cycle(("user", "assistant")), cycle(texts), strict=False)
+    messages = [{"role": role, "content": text} for role, text in islice(pairs, turns)]
+    return recognise({"messages": messages}, settings)
+
+
+def rows_per_second(pretrained, rows, workers):
+    settings = DataSettings(model=pretrained.name, data=["unused"], tokenise_workers=workers)
+    results = encode_in_order(rows, Encoder(pretrained, settings, 8192), Encoder.documents)
+    next(results)  # the workers have started
+    began = time.perf_counter()
+    count = sum(1 for _ in results)
+    return count / (time.perf_counter() - began)
 
 
 def main():
     settings = DataSettings(model="unused", data=sys.argv[1:])
     with data_files(settings) as files:
-        fields = [row.fields() for row in read_rows(files, settings)]
-    real = [recognise(each, settings) for each in fields]
-    texts = [message.content for each in real for message in each.messages if message.content][::-1]
+        raw_rows = [row.fields() for row in read_rows(files, settings)]
+    real = [recognise(row, settings) for row in raw_rows]
+    texts = [message.content for conversation in real for message in conversation.messages if message.content]
+    texts.reverse()
     with tempfile.TemporaryDirectory() as folder:
         for name, options in TEMPLATES:
-            masker = Masker(model_with(name, Path(folder, name)), max_length=1 << 16)
+            masker = Masker(model_with(name, Path(folder, name), whole_vocabulary=True), max_length=1 << 16)
             result = {"template": name, "options": options, "real": compare(masker, real, options)}
             for turns in (2, 20, 200):
-                roles = zip(cycle(("user", "assistant")), islice(cycle(texts), turns), strict=False)
-                long = recognise({"messages": [{"role": role, "content": text} for role, text in roles]}, settings)
-                result[f"{turns} turns"] = compare(masker, [long] * (200 // turns), options)
+                conversations = [long_conversation(texts, turns, settings)] * (200 // turns)
+                result[f"{turns} turns"] = compare(masker, conversations, options)
             print(json.dumps(result), flush=True)
 
-        rows, rates = [InputRow("", 1, json.dumps(each)) for each in fields] * 30, {}
-        for workers in (1, 2):
-            own = DataSettings(model=masker.pretrained.name, data=["unused"], tokenise_workers=workers)
-            results = encode_rows(rows, "documents", masker.pretrained, own, 8192)
-            next(results)  # the workers have started
-            began = time.perf_counter()
-            rates[workers] = sum(1 for _ in results) / (time.perf_counter() - began)
+        rows = [InputRow("", 1, json.dumps(row)) for row in raw_rows] * 30
+        rates = {workers: rows_per_second(masker.pretrained, rows, workers) for workers in (1, 2)}
         print(json.dumps({"rows_per_second_by_workers": rates}))
 
 

@@ -1,10 +1,13 @@
 """Real chat templates, from the `trl` package, and conversations that use all that they can express."""
 
+import functools
 import itertools
+import json
 import re
 from importlib.metadata import distribution
 
 import transformers
+from tokenizers import Tokenizer
 
 from dflash_extract.chat.encoder import Encoder
 from dflash_extract.inputs.rows import InputRow
@@ -13,6 +16,7 @@ from dflash_extract.target.pretrained import PretrainedTarget
 from support.helpers import REAL_MODEL
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
+SMALL_VOCABULARY = 4096  # loading all 49,152 of SmolLM2's tokens would take most of a test's time
 # The tokens at which each family's engine stops.
 STOPS = {
     "qwen": ["<|im_end|>"],
@@ -41,10 +45,30 @@ def text_of(name):
     return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def model_with(name, folder):
-    """A checkpoint with no weights: SmolLM2's tokenizer, that template and its special tokens."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
-    stops = next((stops for family, stops in STOPS.items() if name.startswith(family)), ["</s>"])
+def stops_of(name):
+    for family, stops in STOPS.items():
+        if name.startswith(family):
+            return stops
+    return ["</s>"]
+
+
+@functools.cache
+def small_tokenizer_json():
+    """SmolLM2's tokenizer with only its first tokens, which are the bytes and the commonest merges."""
+    spec = json.loads(transformers.AutoTokenizer.from_pretrained(REAL_MODEL).backend_tokenizer.to_str())
+    vocab = {token: index for token, index in spec["model"]["vocab"].items() if index < SMALL_VOCABULARY}
+    merges = [[left, right] for left, right in spec["model"]["merges"] if left + right in vocab]
+    spec["model"] |= {"vocab": vocab, "merges": merges}
+    return json.dumps(spec)
+
+
+def model_with(name, folder, whole_vocabulary=False):
+    """Write a checkpoint with no weights: SmolLM2's tokenizer, the named template and that one's special tokens."""
+    if whole_vocabulary:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    else:
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(small_tokenizer_json()))
+    stops = stops_of(name)
     tags = re.findall(r"<[|\uff5c][^\s<>'\"]+>|<[^\s<>'\"]+\|>|<\w+_of_turn>", text_of(name))
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": stops[0]})
     tokenizer.add_tokens(sorted({*tags, *stops}), special_tokens=True)
@@ -58,6 +82,8 @@ def model_with(name, folder):
 
 
 class Masker:
+    """Encodes rows for a model, and shows their masks as text."""
+
     def __init__(self, model, max_length=1 << 20, **flags):
         settings = DataSettings(model=str(model), data=["unused"], **flags)
         self.pretrained = PretrainedTarget(settings)
@@ -71,15 +97,18 @@ class Masker:
         encoded = self.encode(row)
         if encoded.fault:
             raise encoded.fault
-        return [self.bracketed(each.ids.tolist(), each.mask.tolist()) for each in encoded.documents]
+        return [self.bracketed(document.ids.tolist(), document.mask.tolist()) for document in encoded.documents]
 
     def bracketed(self, ids, mask):
-        spans = itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
-        decoded = [(on, self.pretrained.tokenizer.decode([token for token, _ in span])) for on, span in spans]
-        return "".join(f"⟦{text}⟧" if on else text for on, text in decoded)
+        text = ""
+        for supervised, run in itertools.groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1]):
+            piece = self.pretrained.tokenizer.decode([token for token, _ in run])
+            text += f"⟦{piece}⟧" if supervised else piece
+        return text
 
 
 def answers(documents):
+    """The supervised spans of the texts that a `Masker` gave."""
     return [span for text in documents for span in re.findall("⟦(.*?)⟧", text, re.S)]
 
 
@@ -88,6 +117,7 @@ def user(text):
 
 
 def said(text, reasoning=None, cities=()):
+    """An assistant message, with a call of the weather tool for each city."""
     calls = [{"type": "function", "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
     optional = {"reasoning_content": reasoning, "thinking": reasoning, "tool_calls": calls}
     return {"role": "assistant", "content": text} | {key: value for key, value in optional.items() if value}

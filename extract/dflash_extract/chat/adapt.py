@@ -1,118 +1,186 @@
-"""Rewriting what a template would refuse, or would drop in silence, into something that it can express."""
+"""Rewrites what a chat template would refuse, or would drop in silence, into something that it can express.
 
-from collections.abc import Callable, Iterator
+For a template with no system role, for instance, the messages
+
+    system: "Be brief."    user: "Hi"
+
+become one user message that holds both texts, and the user is told how many rows were changed in that way.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
+from dflash_extract.chat import trials
 from dflash_extract.chat.messages import Message
-from dflash_extract.chat.template import ANSWER, USER, Template
+from dflash_extract.chat.template import Template
+from dflash_extract.chat.tools import Call
 
-Remark = Callable[[str], None]  # tells the user of a change, which is counted by its text
+Remark = Callable[[str], None]  # tells the user of a change to a row; rows are counted by the remark's text
+
+_SYSTEM_ROLES = ("system", "developer")
 
 
-def adapted(messages: list[Message], template: Template, remark: Remark) -> list[Message]:
+def adapt_messages(messages: list[Message], template: Template, remark: Remark) -> list[Message]:
+    """Adapt each message, then the roles and their order. Each step may leave work for the later ones."""
     can = template.can
-    messages = [adapted_message(each, template, remark) for each in messages]
+    messages = [adapt_message(message, template, remark) for message in messages]
     if not can.developer:
-        messages = [replace(each, role="system") if each.role == "developer" else each for each in messages]
-    if not can.later_system and any(each.role in ("system", "developer") for each in messages[1:]):
+        messages = [_developer_as_system(message) for message in messages]
+    if not can.later_system and any(message.role in _SYSTEM_ROLES for message in messages[1:]):
         remark("system messages joined at the start, since the template has no place for later ones")
-        systems = [each for each in messages if each.role in ("system", "developer")]
-        messages = [_joined(systems), *(each for each in messages if each.role not in ("system", "developer"))]
+        messages = _system_messages_first(messages)
     if not can.system and messages[0].role == "system":
         remark("a system message put before the user's, since the template has no such role")
-        count = 2 if len(messages) > 1 and messages[1].role == "user" else 1
-        messages = [replace(_joined(messages[:count]), role="user"), *messages[count:]]
-    if any(len(each.calls) > 1 for each in messages):
-        messages = with_call_ids(messages)
+        messages = _system_as_user(messages)
+    if any(len(message.calls) > 1 for message in messages):
+        messages = with_call_ids(messages)  # only ids say which result answers which call
         if can.calls and not can.parallel_calls:
             remark("parallel tool calls made one after another, since the template takes one at a time")
-            messages = list(_one_call_at_a_time(messages))
-    if not can.results and any(each.role == "tool" for each in messages):
+            messages = _one_call_at_a_time(messages)
+    if not can.results and any(message.role == "tool" for message in messages):
         remark("tool results given as the user's, since the template has no such role")
-        messages = [Message("user", each.content) if each.role == "tool" else each for each in messages]
-    if can.repeated_roles:
-        return messages
-    messages = alternating(messages, remark)
-    first = int(messages[0].role == "system")
-    if len(messages) > first + 1 and messages[first].role == "assistant" and not template.trial(ANSWER, USER, ANSWER):
-        remark("an opening assistant turn left out, since the template must start with the user")
-        del messages[first]
+        messages = [_result_as_user(message) for message in messages]
+    if not can.repeated_roles:
+        messages = _alternating(messages, remark)
+        messages = _without_refused_opening(messages, template, remark)
     return messages
 
 
-def adapted_message(message: Message, template: Template, remark: Remark) -> Message:
+def adapt_message(message: Message, template: Template, remark: Remark) -> Message:
+    """Adapt the reasoning and tool calls of an assistant message. Other messages are returned as they are."""
     if message.role != "assistant":
         return message
+    can = template.can
     if template.reasoning_key:
-        message = message.split_inline()
-    if message.reasoning and template.can.reasoning_is_off:
+        message = message.split_inline_reasoning()
+    if message.reasoning and can.reasoning_is_off:
         remark("reasoning left out, since the generation prompt turns it off; see --chat-template-kwargs")
         message = replace(message, reasoning="")
-    if message.calls and message.reasoning and message.content and not template.can.text_beside_reasoned_calls:
+    if not message.calls:
+        return message
+
+    if message.reasoning and message.content and not can.text_beside_reasoned_calls:
         remark("text beside a tool call joined to its reasoning, since the template takes only one of them")
         message = replace(message, content="", parts=(), reasoning=f"{message.reasoning}\n\n{message.content}")
-    if message.calls and not template.can.calls:
+    if not can.calls:
         remark("tool calls left unsupervised, since the template does not write them")
         return replace(message, calls=(), supervised=False)
-    if not template.can.raw_arguments and any(isinstance(call.arguments, str) for call in message.calls):
-        remark("tool calls left unsupervised and without arguments, since those are not a JSON object")  # as in vLLM
-        calls = (replace(call, arguments={}) if isinstance(call.arguments, str) else call for call in message.calls)
-        return replace(message, calls=tuple(calls), supervised=False)
+    if not can.raw_arguments and any(isinstance(call.arguments, str) for call in message.calls):
+        remark("tool calls left unsupervised and without arguments, since those are not a JSON object")
+        calls = tuple(_without_raw_arguments(call) for call in message.calls)
+        return replace(message, calls=calls, supervised=False)
     return message
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Calls that have no id get one, and results that name none take them in order."""
-    result: list[Message] = []
+    """Give an id to each call that has none. A result that names no waiting call answers the earliest one."""
+    labelled = []
     waiting: list[str | None] = []
     for turn, message in enumerate(messages):
         if message.calls:
-            calls = (replace(call, id=call.id or f"c{turn:05}{n:03}") for n, call in enumerate(message.calls))
+            calls = []
+            for number, call in enumerate(message.calls):
+                calls.append(replace(call, id=call.id or f"c{turn:05}{number:03}"))
             message = replace(message, calls=tuple(calls))
-            waiting = [call.id for call in message.calls]
+            waiting = [call.id for call in calls]
         elif message.role == "tool" and waiting:
-            answered = waiting.pop(waiting.index(message.call_id) if message.call_id in waiting else 0)
-            message = replace(message, call_id=answered)
-        result.append(message)
-    return result
+            call_id = message.call_id if message.call_id in waiting else waiting[0]
+            waiting.remove(call_id)
+            message = replace(message, call_id=call_id)
+        labelled.append(message)
+    return labelled
 
 
 def results_after(messages: list[Message], turn: int) -> list[Message]:
-    end = next((n for n in range(turn + 1, len(messages)) if messages[n].role != "tool"), len(messages))
+    """Return the tool results that directly follow the message at `turn`."""
+    end = turn + 1
+    while end < len(messages) and messages[end].role == "tool":
+        end += 1
     return messages[turn + 1 : end]
 
 
-def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
+def _developer_as_system(message: Message) -> Message:
+    return replace(message, role="system") if message.role == "developer" else message
+
+
+def _result_as_user(message: Message) -> Message:
+    return Message("user", message.content) if message.role == "tool" else message
+
+
+def _without_raw_arguments(call: Call) -> Call:
+    """Replace arguments that are not a JSON object by an empty one, as vLLM does."""
+    return replace(call, arguments={}) if isinstance(call.arguments, str) else call
+
+
+def _system_messages_first(messages: list[Message]) -> list[Message]:
+    systems = [message for message in messages if message.role in _SYSTEM_ROLES]
+    others = [message for message in messages if message.role not in _SYSTEM_ROLES]
+    return [_joined(systems), *others]
+
+
+def _system_as_user(messages: list[Message]) -> list[Message]:
+    """Give the opening system message to the user, joined with the user's own message if that comes next."""
+    user_is_next = len(messages) > 1 and messages[1].role == "user"
+    count = 2 if user_is_next else 1
+    return [replace(_joined(messages[:count]), role="user"), *messages[count:]]
+
+
+def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    sequence = []
     turn = 0
     while turn < len(messages):
         message = messages[turn]
-        results = results_after(messages, turn) if len(message.calls) > 1 else []
-        turn += 1 + len(results)
-        if len(message.calls) <= 1:
-            yield message
-            continue
-        for number, call in enumerate(message.calls):
-            silent = Message("assistant", "", supervised=message.supervised and not message.served.token_ids)
-            yield replace(silent if number else message, calls=(call,))
-            yield from (each for each in results if each.call_id == call.id)
-        yield from (each for each in results if each.call_id not in [call.id for call in message.calls])
+        if len(message.calls) > 1:
+            results = results_after(messages, turn)
+            sequence += _calls_in_sequence(message, results)
+            turn += 1 + len(results)
+        else:
+            sequence.append(message)
+            turn += 1
+    return sequence
 
 
-def alternating(messages: list[Message], remark: Remark) -> list[Message]:
-    result: list[Message] = []
-    for message in messages:
-        if result and message.role == result[-1].role != "tool" and not result[-1].calls:
+def _calls_in_sequence(message: Message, results: list[Message]) -> list[Message]:
+    """Give each call a message of its own, followed by its results. The first keeps the text and the reasoning."""
+    # A server's token ids stay with the first message and cover all the calls, so the others are then context.
+    blank = Message("assistant", "", supervised=message.supervised and not message.served.token_ids)
+    sequence = []
+    for number, call in enumerate(message.calls):
+        caller = message if number == 0 else blank
+        sequence.append(replace(caller, calls=(call,)))
+        sequence += [result for result in results if result.call_id == call.id]
+    call_ids = [call.id for call in message.calls]
+    return sequence + [result for result in results if result.call_id not in call_ids]
+
+
+def _alternating(messages: list[Message], remark: Remark) -> list[Message]:
+    """Join neighbours of one role. Tool results stay apart, and nothing is joined onto a call."""
+    alternating = messages[:1]
+    for message in messages[1:]:
+        previous = alternating[-1]
+        if message.role == previous.role and message.role != "tool" and not previous.calls:
             remark("turns of one role in a row joined, since the template wants them to alternate")
-            message = _joined([result.pop(), message])
-        result.append(message)
-    return result
+            alternating[-1] = _joined([previous, message])
+        else:
+            alternating.append(message)
+    return alternating
+
+
+def _without_refused_opening(messages: list[Message], template: Template, remark: Remark) -> list[Message]:
+    """Drop an assistant turn that opens the conversation, if the template refuses that and more turns follow."""
+    first = 1 if messages[0].role == "system" else 0
+    assistant_opens = len(messages) > first + 1 and messages[first].role == "assistant"
+    if not assistant_opens or template.trial(trials.ANSWER, trials.USER, trials.ANSWER):
+        return messages
+    remark("an opening assistant turn left out, since the template must start with the user")
+    return messages[:first] + messages[first + 1 :]
 
 
 def _joined(messages: list[Message]) -> Message:
     return Message(
         messages[0].role,
-        "\n\n".join(each.content for each in messages if each.content),
-        reasoning="\n\n".join(each.reasoning for each in messages if each.reasoning),
+        "\n\n".join(message.content for message in messages if message.content),
+        reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
         calls=messages[-1].calls,
-        supervised=all(each.supervised for each in messages),
+        supervised=all(message.supervised for message in messages),
     )

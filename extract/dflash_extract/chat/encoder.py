@@ -1,217 +1,194 @@
-"""One row to its documents: token ids with a loss mask."""
+"""Turns one row into documents: token ids with a loss mask.
+
+The mask follows one rule for any chat template. An answer's context is the prompt that an engine would render for
+it, and its supervised tokens are what the target would generate after that prompt. For a user's "Hi" and the answer
+"Hello.", a small template might give:
+
+    the prompt            <user>Hi<end><assistant>
+    with the answer       <user>Hi<end><assistant>Hello.<end>
+    so the completion is                          Hello.<end>
+
+A conversation goes through these steps, each in the module of that name:
+
+1. `shapes` reads the row, in whichever layout it has, as messages.
+2. `adapt` rewrites the messages that the `template` cannot express.
+3. `turns` chooses the answers to learn.
+4. `answers` renders the text and marks where each answer lies in it, with `completions` to say what to mark.
+5. `masks` tokenises the text and turns the marked characters into a mask.
+
+Token rows, plain text and answers that come with a server's token ids (`served_ids`) need fewer steps.
+"""
 
 import json
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.adapt import Remark, adapted, adapted_message
-from dflash_extract.chat.answers import Marked, marked_texts
-from dflash_extract.chat.completions import Completions
-from dflash_extract.chat.masks import tokenise
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.shapes import Conversation, Tokens, recognise, whole_numbers
-from dflash_extract.chat.template import Template
+from dflash_extract.chat.adapt import Remark, adapt_messages
+from dflash_extract.chat.answers import CharSpan, MarkedText, mark_answers
+from dflash_extract.chat.masks import tokenise, tokenise_unmarked
+from dflash_extract.chat.served_ids import documents_from_served_ids
+from dflash_extract.chat.shapes import Conversation, Shape, recognise
+from dflash_extract.chat.special_tokens import SpecialTokens
+from dflash_extract.chat.template_cache import TemplateCache
+from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
+from dflash_extract.chat.turns import choose_answers
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_shared.errors import DFlashError
-
-_RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
-_MOST_TEMPLATES = 256
-_MANY_MESSAGES = 32
 
 
 @dataclass
 class Encoded:
-    row: InputRow
+    """What became of one row: its documents, or the fault that makes it unusable."""
+
+    row: InputRow  # without its content, which a worker process need not send back
     documents: list[Tokens] = field(default_factory=list)
-    sampling: dict[str, Any] | None = None
-    remarks: set[str] = field(default_factory=set)
+    sampling: dict[str, Any] | None = None  # how the answers were generated, if the row says
+    remarks: set[str] = field(default_factory=set)  # the changes that the user is told of
     fault: Unusable | None = None
 
 
 class Encoder:
+    """Encodes rows for one target. A fault of a row is returned; one that would hit every row is raised."""
+
     def __init__(self, pretrained: PretrainedTarget, settings: DataSettings, max_length: int) -> None:
-        self._pretrained = pretrained
-        self._settings = settings
-        self._max_length = max_length
-        self._completions: dict[str, Completions] = {}
+        self.pretrained = pretrained
+        self.settings = settings
+        self.max_length = max_length
+        self._special = SpecialTokens(pretrained)
+        self._templates = TemplateCache(pretrained, settings, self._special)
 
     def documents(self, row: InputRow) -> Encoded:
-        """Cut at the greatest length. One of which nothing supervised is left is dropped."""
+        """Encode a row for training, as documents of at most `max_length` tokens."""
         result = Encoded(replace(row, content=""))
+        remark = result.remarks.add
         try:
             fields = row.fields()
-            sampling = fields.get("sampling")
-            result.sampling = json.loads(json.dumps(sampling, default=str)) if isinstance(sampling, dict) else None
-            whole = list(self._whole(recognise(fields, self._settings), result.remarks.add))
-            if not any(each.mask.any() or len(each.ids) > self._max_length for each in whole):
-                raise Unusable("no supervised token", "give rows with answers, which `dflash-extract generate` writes")
-            kept = [Tokens(each.ids[: self._max_length], each.mask[: self._max_length]) for each in whole]
-            result.documents = [self._checked(each, result.remarks.add) for each in kept if each.mask.any()]
-            if not result.documents:
-                result.remarks.add(f"left out for having no supervised token within --max-length {self._max_length}")
-            elif any(len(each.ids) > self._max_length for each in whole):
-                result.remarks.add(f"cut at --max-length {self._max_length}")
+            result.sampling = _sampling_record(fields)
+            shape = recognise(fields, self.settings)
+            uncut = self._uncut_documents(shape, remark)
+            result.documents = self._cut_to_length(uncut, remark)
         except Unusable as fault:
             result.fault = fault
         return result
 
     def prompt(self, row: InputRow) -> Encoded:
-        """One document with nothing supervised: what the target is to answer."""
+        """Encode a row for `generate`, as one unsupervised document that the target is to answer."""
         result = Encoded(replace(row, content=""))
+        remark = result.remarks.add
         try:
-            shape = recognise(row.fields(), self._settings)
-            if isinstance(shape, Tokens):
-                ids = shape.ids[: shape.mask.argmax()] if shape.mask.any() else shape.ids
-            elif isinstance(shape, str):
-                raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
-            elif self._is_raw(shape):
-                ids = self._tokenised(Marked(self._begun(shape.unanswered().messages[0].content), [])).ids
-            else:
-                template = self._completions_for(shape).template
-                messages = adapted(shape.unanswered().messages, template, result.remarks.add)
-                ids = self._ids(template.render(messages, shape.tools, prompt=True))
-            if not len(ids):
+            shape = recognise(row.fields(), self.settings)
+            ids = self._prompt_ids(shape, remark)
+            if len(ids) == 0:
                 raise Unusable("the prompt is empty", "give it unsupervised tokens to answer")
-            if len(ids) >= self._max_length:
-                raise Unusable(f"the prompt fills the target's {self._max_length:,} positions", "shorten it")
-            result.documents = [self._checked(Tokens(ids, np.zeros(len(ids), bool)), result.remarks.add)]
+            if len(ids) >= self.max_length:
+                raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
+            result.documents = [self._checked_document(ids, np.zeros(len(ids), bool), remark)]
         except Unusable as fault:
             result.fault = fault
         return result
 
-    def _whole(self, shape: Conversation | Tokens | str, remark: Remark) -> Iterator[Tokens]:
+    def _uncut_documents(self, shape: Shape, remark: Remark) -> list[Tokens]:
         if isinstance(shape, Tokens):
-            yield shape
-        elif isinstance(shape, str):
-            document = self._tokenised(Marked(self._begun(shape), []))
-            yield Tokens(document.ids, np.arange(len(document.ids)) > 0)
-        elif self._is_raw(shape):
-            prompt = self._begun(shape.messages[0].content)
-            # The token that ends the prompt's turns ends this one too.
-            end = next((stop for stop in self._stops if stop in prompt[1:]), self._pretrained.tokenizer.eos_token or "")
-            said = [each.content for each in shape.messages[1:]]
-            text = prompt + "".join(s.rstrip() if s.rstrip().endswith(self._stops) else s + end for s in said)
-            yield self._tokenised(Marked(text, [(len(prompt), len(text))]))
-        else:
-            yield from self._conversation(shape, remark)
+            return [shape]
+        if isinstance(shape, str):
+            ids = self._ids(self._special.with_bos(shape))
+            return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
+        if self._skips_template(shape):
+            return self._tokenise([self._marked_pair(shape)])
+        return self._conversation_documents(shape, remark)
 
-    def _conversation(self, conversation: Conversation, remark: Remark) -> Iterator[Tokens]:
-        completions, tools = self._completions_for(conversation), conversation.tools
+    def _conversation_documents(self, conversation: Conversation, remark: Remark) -> list[Tokens]:
+        """Run steps 2 to 5 of the list at the top of this module."""
+        completions = self._templates.completions_for(conversation)
         template = completions.template
-        if any(self._special.search(each.content) for each in conversation.messages):
+        tools = conversation.tools
+        if any(self._special.occur_in(message.content) for message in conversation.messages):
             remark("a special token's text in a message, read as that token as an engine would")
-        messages = adapted(conversation.messages, template, remark)
         if tools and not template.can.tools:
             remark("the list of tools left out, since the template does not write it")
-        turns, with_ids, words, beyond, is_long = [], [], 0, False, len(messages) > _MANY_MESSAGES
-        for turn, message in enumerate(messages):
-            own = adapted_message(message.regenerated, template, remark) if message.regenerated else message
-            if beyond:
-                break
-            # A word is at least one token. An answer beyond the cut is the last that need be looked at.
-            beyond = words > 2 * self._max_length and own.role == "assistant"
-            words += 1 + len(message.split_inline().content.split()) if is_long else 0
-            if not turn or own.role != "assistant" or not own.supervised:
-                continue
-            if own.served.token_ids:
-                with_ids.append((turn, own))
-            elif own.content.strip() or own.reasoning or own.calls:
-                if own is message:
-                    turns.append(turn)
-                else:
-                    yield from self._texts(marked_texts([*messages[:turn], own], [turn], tools, completions, remark))
-        yield from self._texts(marked_texts(messages, turns, tools, completions, remark))
-        yield from self._from_ids([(messages[:turn], own) for turn, own in with_ids], template, tools)
 
-    def _texts(self, texts: list[Marked]) -> Iterator[Tokens]:
-        return tokenise(texts, self._pretrained.tokenizer, self._max_length)
+        messages = adapt_messages(conversation.messages, template, remark)
+        chosen = choose_answers(messages, template, self.max_length, remark)
 
-    def _from_ids(self, answers: list[tuple[list[Message], Message]], template: Template, tools: Any) -> list[Tokens]:
-        """Answers as a server generated them. One joins the next where it is the start of that one's prompt."""
         documents: list[Tokens] = []
-        for history, answer in answers:
-            given, ids = answer.served.prompt_token_ids, whole_numbers(answer.served.token_ids, "token_ids")
-            prompt = (
-                whole_numbers(given, "prompt_token_ids")
-                if given
-                else self._ids(template.render(history, tools, prompt=True))
-            )
-            text = self._pretrained.tokenizer.decode(self._checked(Tokens(ids, ids), lambda _: None).ids)
-            words = re.findall(r"\w+", answer.content)
-            if words and max(words[:50], key=len) not in text:
-                raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")
-            mask = np.arange(len(prompt) + len(ids)) >= len(prompt)
-            if documents and np.array_equal(documents[-1].ids, prompt[: len(documents[-1].ids)]):
-                earlier = documents.pop().mask
-                mask[: len(earlier)] = earlier
-            documents.append(Tokens(np.concatenate([prompt, ids]), mask))
-        return documents
+        for turn, answer in chosen.regenerated.items():
+            branch = [*messages[:turn], answer]
+            documents += self._tokenise(mark_answers(branch, [turn], tools, completions, remark))
+        documents += self._tokenise(mark_answers(messages, chosen.in_place, tools, completions, remark))
 
-    def _tokenised(self, marked: Marked) -> Tokens:
-        return next(self._texts([marked]))
+        def render_prompt(turn: int) -> np.ndarray:
+            return self._ids(template.render(messages[:turn], tools, prompt=True))
 
-    def _ids(self, text: str) -> np.ndarray:
-        return self._tokenised(Marked(text, [])).ids
+        return documents + documents_from_served_ids(chosen.with_ids, render_prompt, self.pretrained)
 
-    def _checked(self, document: Tokens, remark: Remark) -> Tokens:
-        ids, size = document.ids, self._pretrained.vocab_size
-        if ids.min() < 0 or ids.max() >= size:
-            detail = f"{ids[(ids < 0) | (ids >= size)][0]} is not from 0 to {size - 1}"
-            raise Unusable("a token id outside the vocabulary", "use the target's own tokenizer", detail)
-        if len(ids) > 1 and ids[0] == ids[1] == getattr(self._pretrained.text_config, "bos_token_id", None):
+    def _cut_to_length(self, uncut: list[Tokens], remark: Remark) -> list[Tokens]:
+        """Cut the documents at `max_length`, and drop those that are left with no supervised token."""
+        is_too_long = any(len(document.ids) > self.max_length for document in uncut)
+        # The end of a very long text is never tokenised, so its empty mask does not prove that it has no answer.
+        if not is_too_long and not any(document.mask.any() for document in uncut):
+            raise Unusable("no supervised token", "give rows with answers, which `dflash-extract generate` writes")
+
+        kept = []
+        for document in uncut:
+            mask = document.mask[: self.max_length]
+            if mask.any():
+                kept.append(self._checked_document(document.ids[: self.max_length], mask, remark))
+        if not kept:
+            remark(f"left out for having no supervised token within --max-length {self.max_length}")
+        elif is_too_long:
+            remark(f"cut at --max-length {self.max_length}")
+        return kept
+
+    def _checked_document(self, ids: np.ndarray, mask: np.ndarray, remark: Remark) -> Tokens:
+        """Check the ids against the target, and narrow them to the int32 that a store holds."""
+        require_in_vocabulary(ids, self.pretrained.vocab_size)
+        bos_id = getattr(self.pretrained.text_config, "bos_token_id", None)
+        if len(ids) > 1 and ids[0] == ids[1] == bos_id:
             remark("two BOS tokens at the start, which an engine's prompt would not have")
-        return Tokens(ids.astype("<i4"), document.mask)
+        return Tokens(ids.astype("<i4"), mask)
 
-    def _is_raw(self, conversation: Conversation) -> bool:
-        """Whether a prompt and completion go without a template: there is none, or it was applied already."""
+    def _prompt_ids(self, shape: Shape, remark: Remark) -> np.ndarray:
+        if isinstance(shape, Tokens):
+            if not shape.mask.any():
+                return shape.ids
+            first_supervised = shape.mask.argmax()
+            return shape.ids[:first_supervised]
+        if isinstance(shape, str):
+            raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
+        if self._skips_template(shape):
+            prompt = shape.unanswered().messages[0].content
+            return self._ids(self._special.with_bos(prompt))
+        template = self._templates.completions_for(shape).template
+        messages = adapt_messages(shape.unanswered().messages, template, remark)
+        return self._ids(template.render(messages, shape.tools, prompt=True))
+
+    def _skips_template(self, conversation: Conversation) -> bool:
+        """A prompt and completion go without a template if the target has none, or if it was applied already."""
         if not conversation.is_pair:
             return False
-        return self._pretrained.template is None or bool(self._special.match(conversation.messages[0].content))
+        return self.pretrained.template is None or self._special.begin(conversation.messages[0].content)
 
-    def _begun(self, text: str) -> str:
-        return text if text.startswith(self._start) else self._start + text
+    def _marked_pair(self, pair: Conversation) -> MarkedText:
+        """Join a prompt and its completion without a template, and end the completion with a stop token."""
+        prompt = self._special.with_bos(pair.messages[0].content)
+        text = prompt
+        for completion in pair.messages[1:]:  # there is one, or none
+            text += self._special.with_stop(completion.content, prompt)
+        return MarkedText(text, [CharSpan(len(prompt), len(text))])
 
-    @cached_property
-    def _start(self) -> str:
-        """The BOS token's text, if the tokenizer begins plain text with it."""
-        tokenizer = self._pretrained.tokenizer
-        return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
+    def _tokenise(self, texts: list[MarkedText]) -> list[Tokens]:
+        return tokenise(texts, self.pretrained.tokenizer, self.max_length)
 
-    @cached_property
-    def _stops(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self._pretrained.tokenizer.decode([token]) for token in self._pretrained.stop_ids)))
+    def _ids(self, text: str) -> np.ndarray:
+        return tokenise_unmarked(text, self.pretrained.tokenizer, self.max_length)
 
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = self._pretrained.tokenizer.added_tokens_decoder.values()
-        return re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
-    def _completions_for(self, conversation: Conversation) -> Completions:
-        key = json.dumps([conversation.options, bool(conversation.tools)], sort_keys=True, default=str)
-        if key not in self._completions:
-            pretrained, tokenizer = self._pretrained, self._pretrained.tokenizer
-            if pretrained.template is None:
-                raise DFlashError(
-                    f"{pretrained.name} has no chat template; pass --chat-template FILE or give token rows"
-                )
-            if reserved := _RESERVED & set(conversation.options):
-                raise Unusable("a template option with a reserved name", "remove it", min(reserved))
-            if len(self._completions) == _MOST_TEMPLATES:
-                self._completions.clear()
-            text = pretrained.template_for(conversation.tools)
-            template = Template(text, tokenizer.special_tokens_map | conversation.options, pretrained.today)
-            if failure := template.failure():
-                if conversation.options != (self._settings.chat_template_kwargs or {}):
-                    raise Unusable("the chat template refuses its options", "correct or remove them", failure)
-                raise DFlashError(
-                    f"the chat template cannot render even one message ({failure}); correct it or its options"
-                )
-            self._completions[key] = Completions(template, self._stops)
-        return self._completions[key]
+def _sampling_record(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the `sampling` column that `generate` writes, with any value that JSON cannot hold turned into text."""
+    sampling = fields.get("sampling")
+    if not isinstance(sampling, dict):
+        return None
+    return json.loads(json.dumps(sampling, default=str))

@@ -1,15 +1,18 @@
-"""Encoding rows on all cores, in order. Templates are Python, so threads would not do."""
+"""Encodes rows on all cores, and yields the results in the rows' order.
+
+Templates run in Python, so the workers are processes and not threads. Starting them takes seconds, so by default
+this process begins alone, and calls on them only if the data proves large.
+"""
 
 import multiprocessing
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from datetime import date
 from itertools import islice
-from typing import Literal
 
 from dflash_extract.chat.encoder import Encoded, Encoder
 from dflash_extract.chat.tally import Tally
@@ -22,24 +25,20 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent
 from dflash_shared.terminal import progress
 
-Job = Literal["documents", "prompt"]  # a method of Encoder
+Job = Callable[[Encoder, InputRow], Encoded]  # Encoder.documents or Encoder.prompt
 
-_ALONE_SECONDS = 5.0  # about what starting the workers takes, so small data goes without
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 128, 1 << 20
-_encoder: Encoder  # a worker's
+_ALONE_SECONDS = 5.0  # about what starting the workers takes
+_CHUNK_ROWS = 128
+_CHUNK_CHARACTERS = 1 << 20
+_CHUNKS_PER_WORKER = 2  # in flight: enough to keep it busy, without reading all the data into memory
+
+_worker_encoder: Encoder  # set only in a worker process
 
 
-def tallied_rows(
-    files: Sequence[DataFile],
-    job: Job,
-    pretrained: PretrainedTarget,
-    settings: DataSettings,
-    max_length: int,
-    tally: Tally,
-    limit: int | None = None,
-) -> Iterator[Encoded]:
+def encode_and_tally(rows: Iterable[InputRow], encoder: Encoder, job: Job, tally: Tally) -> Iterator[Encoded]:
+    """Encode the rows under a progress bar, and count their faults and remarks. Stop early if all are unusable."""
     with progress("tokenise", None, "rows") as advance:
-        for encoded in encode_rows(islice(read_rows(files, settings), limit), job, pretrained, settings, max_length):
+        for encoded in encode_in_order(rows, encoder, job):
             tally.add(encoded.row, encoded.fault, encoded.remarks)
             if tally.is_hopeless:
                 return
@@ -47,62 +46,117 @@ def tallied_rows(
             yield encoded
 
 
-def encode_rows(
-    rows: Iterable[InputRow], job: Job, pretrained: PretrainedTarget, settings: DataSettings, max_length: int
-) -> Iterator[Encoded]:
-    workers, remaining = settings.tokenise_workers or _cores(), iter(rows)
-    if workers == 1 or not settings.tokenise_workers:
-        encode, spent = getattr(Encoder(pretrained, settings, max_length), job), 0.0
-        for number, row in enumerate(remaining):
-            began = time.monotonic()
-            encoded = encode(row)
-            spent += time.monotonic() - began if number else 0  # the first row loads the tokenizer
-            yield encoded
-            if workers > 1 and spent > _ALONE_SECONDS:
-                break
-    # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
-    method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-    multiprocessing.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
-    start = settings.model_copy(update={"revision": pretrained.revision}), pretrained.today, max_length
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start, start)
-    queue: deque[Future[list[Encoded]]] = deque()
+def encode_in_order(rows: Iterable[InputRow], encoder: Encoder, job: Job) -> Iterator[Encoded]:
+    """Yield `job(encoder, row)` for each row, on as many processes as `--tokenise-workers` asks for."""
+    remaining = iter(rows)
+    workers = encoder.settings.tokenise_workers
+    if not workers:
+        workers = _usable_cores()
+        if workers > 1:
+            yield from _encode_until_workers_pay(remaining, encoder, job)
+    if workers == 1:
+        for row in remaining:
+            yield job(encoder, row)
+    else:
+        yield from _encode_on_workers(remaining, encoder, job, workers)
+
+
+def _encode_until_workers_pay(rows: Iterator[InputRow], encoder: Encoder, job: Job) -> Iterator[Encoded]:
+    """Encode rows in this process for a few seconds, and leave the rest in the iterator."""
+    seconds = 0.0
+    for number, row in enumerate(rows):
+        began = time.monotonic()
+        encoded = job(encoder, row)
+        if number > 0:  # the first row loads the tokenizer, which says nothing of the data's size
+            seconds += time.monotonic() - began
+        yield encoded
+        if seconds > _ALONE_SECONDS:
+            return
+
+
+def _encode_on_workers(rows: Iterator[InputRow], encoder: Encoder, job: Job, workers: int) -> Iterator[Encoded]:
+    pool = _worker_pool(encoder, workers)
+    in_flight: deque[Future[list[Encoded]]] = deque()
     try:
-        for chunk in _chunks(remaining):
-            queue.append(pool.submit(_work, job, chunk))
-            if len(queue) > 2 * workers:
-                yield from queue.popleft().result()
-        while queue:
-            yield from queue.popleft().result()
+        for chunk in _chunks(rows):
+            in_flight.append(pool.submit(_encode_chunk, job, chunk))
+            if len(in_flight) > _CHUNKS_PER_WORKER * workers:
+                yield from in_flight.popleft().result()
+        while in_flight:
+            yield from in_flight.popleft().result()
     except BrokenProcessPool:
         raise DFlashError("a tokenising process died; if memory is short, lower --tokenise-workers") from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _worker_pool(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
+    """Make a pool whose workers each build a copy of `encoder`. None starts before a chunk is submitted."""
+    # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
+    method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    multiprocessing.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
+    # The workers must see the same commit of the model, and the same date, as this process.
+    settings = encoder.settings.model_copy(update={"revision": encoder.pretrained.revision})
+    return ProcessPoolExecutor(
+        workers,
+        mp_context=multiprocessing.get_context(method),
+        initializer=_start_worker,
+        initargs=(settings, encoder.pretrained.today, encoder.max_length),
+    )
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _chunks(rows: Iterator[InputRow]) -> Iterator[list[InputRow]]:
     chunk: list[InputRow] = []
-    size = 0
+    characters = 0
     for row in rows:
         chunk.append(row)
-        size += len(row.content) if isinstance(row.content, str) else 0
-        if len(chunk) == _CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+        if isinstance(row.content, str):
+            characters += len(row.content)
+        if len(chunk) == _CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
-def _start(settings: DataSettings, today: date, max_length: int) -> None:
-    global _encoder
+def _start_worker(settings: DataSettings, today: date, max_length: int) -> None:
+    global _worker_encoder
     end_with_parent()
     pretrained = PretrainedTarget(settings)
     pretrained.today = today
-    _encoder = Encoder(pretrained, settings, max_length)
+    _worker_encoder = Encoder(pretrained, settings, max_length)
 
 
-def _work(job: Job, rows: list[InputRow]) -> list[Encoded]:
-    return list(map(getattr(_encoder, job), rows))
+def _encode_chunk(job: Job, rows: list[InputRow]) -> list[Encoded]:
+    return [job(_worker_encoder, row) for row in rows]
+
+
+_JOBS: dict[str, Job] = {"documents": Encoder.documents, "prompt": Encoder.prompt}
+
+
+def tallied_rows(
+    files: Sequence[DataFile],
+    job: str,
+    pretrained: PretrainedTarget,
+    settings: DataSettings,
+    max_length: int,
+    tally: Tally,
+    limit: int | None = None,
+) -> Iterator[Encoded]:
+    """Call `encode_and_tally` on the first `limit` rows of the files, with a new encoder and the job of that name."""
+    rows = islice(read_rows(files, settings), limit)
+    return encode_and_tally(rows, Encoder(pretrained, settings, max_length), _JOBS[job], tally)
+
+
+def encode_rows(
+    rows: Iterable[InputRow], job: str, pretrained: PretrainedTarget, settings: DataSettings, max_length: int
+) -> Iterator[Encoded]:
+    """Call `encode_in_order` with a new encoder and the job of that name."""
+    return encode_in_order(rows, Encoder(pretrained, settings, max_length), _JOBS[job])

@@ -1,163 +1,183 @@
-"""What a row is: a conversation in one of the usual shapes, plain text, or tokens."""
+"""Recognises what a row is, by the names of its columns: a conversation, plain text, or tokens.
+
+    {"messages": [...]}                          a Conversation, in OpenAI's or ShareGPT's spelling
+    {"instruction": "Hi", "output": "Hello."}    a Conversation of two messages
+    {"text": "Once upon a time"}                 a str
+    {"input_ids": [5, 6], "loss_mask": [0, 1]}   Tokens
+
+A column's *meaning* is a key of `rows.COLUMNS`. Both "instruction" and "question" mean "prompt", for instance.
+"""
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from dflash_extract.chat.messages import Message, read_messages, read_tools
+from dflash_extract.chat.messages import Message, read_messages
+from dflash_extract.chat.tokens import Tokens, read_token_row
+from dflash_extract.chat.tools import Tools, read_tools
 from dflash_extract.inputs.rows import COLUMNS, Unusable, folded, is_null, structured
 from dflash_extract.settings import DataSettings
 
-_KINDS = ("input_ids", "messages", "prompt", "text")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_TEXT_KINDS = {"messages", "prompt", "text"}
+_KINDS = {"input_ids", *_TEXT_KINDS}  # the meanings that decide what kind of row it is
+_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_SWITCH_VALUES = ("on", "off", "true", "false")
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """A row's messages, with all else that the chat template is given."""
+
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-    options: dict[str, Any] = field(default_factory=dict)  # for the template
-    is_pair: bool = False  # a prompt and a completion, which need no template
+    tools: Tools = None
+    options: dict[str, Any] = field(default_factory=dict)  # such as enable_thinking
+    is_pair: bool = False  # just a prompt and a completion, which can do without a template
 
     def unanswered(self) -> "Conversation":
-        """Without its closing answer, ready for the target to give its own."""
+        """Return the conversation without its closing answers, ready for the target to give its own."""
         messages = list(self.messages)
         while messages and messages[-1].role == "assistant":
             messages.pop()
-        if not any(message.role != "system" for message in messages):
+        if all(message.role == "system" for message in messages):
             raise Unusable("no message to answer", "add a user message")
         return replace(self, messages=messages)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    ids: np.ndarray
-    mask: np.ndarray
+Shape = Conversation | Tokens | str
 
 
-def recognise(row: Mapping[str, Any], settings: DataSettings) -> Conversation | Tokens | str:
-    fields = {folded(name): value for name, value in row.items() if not is_null(value) and value not in ("", [])}
-    got = _by_meaning(fields, settings.columns or {})
-    if "input_ids" in got and ("loss_mask" in got or "labels" in fields or not got.keys() & set(_KINDS[1:])):
-        return _tokens(got, fields)
-    if any(structured(fields.get(name)) for name in _MEDIA):
+def recognise(row: Mapping[str, Any], settings: DataSettings) -> Shape:
+    """Read a row as the first kind that fits: tokens, messages, a prompt and its completion, or plain text."""
+    fields = {folded(name): value for name, value in row.items() if _has_value(value)}
+    columns = _columns_by_meaning(fields, settings.columns or {})
+    if _is_token_row(columns, fields):
+        return read_token_row(
+            columns["input_ids"], columns.get("loss_mask"), fields.get("labels"), fields.get("attention_mask")
+        )
+    if any(structured(fields.get(name)) for name in _MEDIA_COLUMNS):
         raise Unusable("images, audio or video", "only text can be used")
-    if "messages" in got:
-        messages = read_messages(got["messages"], settings)
-        if "completion" in got and "completion" in (settings.columns or {}):
-            messages += _completion(got, settings)
-    elif "prompt" in got and ("completion" in got or "text" not in got):
-        messages = _prompt(got, settings) + _completion(got, settings)
-    elif "text" in got:
-        return _text(got["text"], "text")
+
+    if "messages" in columns:
+        messages = read_messages(columns["messages"], settings)
+        if "completion" in (settings.columns or {}):  # beside messages, it counts only if the user named it
+            messages += _completion_messages(columns, settings)
+    elif "prompt" in columns and ("completion" in columns or "text" not in columns):
+        messages = _prompt_messages(columns, settings) + _completion_messages(columns, settings)
+    elif "text" in columns:
+        return _as_text(columns["text"], "text")
     else:
+        names = ", ".join(repr(name) for name in row) or "none"
         cure = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
-        raise Unusable("no known columns", cure, f"the row has {', '.join(map(repr, row)) or 'none':.100}")
-    if "system" in got and messages[0].role not in ("system", "developer"):
-        messages.insert(0, Message("system", _text(got["system"], "system")))
-    is_pair = "messages" not in got and all(message.role != "system" for message in messages) and len(messages) <= 2
-    return Conversation(messages, read_tools(got.get("tools")), _options(fields, settings), is_pair)
+        raise Unusable("no known columns", cure, f"the row has {names:.100}")
+
+    if "system" in columns and messages[0].role not in ("system", "developer"):
+        messages.insert(0, Message("system", _as_text(columns["system"], "system")))
+    has_system = any(message.role == "system" for message in messages)
+    return Conversation(
+        messages,
+        tools=read_tools(columns.get("tools")),
+        options=_template_options(fields, settings),
+        is_pair="messages" not in columns and not has_system and len(messages) <= 2,
+    )
 
 
-def _by_meaning(fields: dict[str, Any], mapped: Mapping[Any, str]) -> dict[str, Any]:
-    taken = {meaning: folded(name) for meaning, name in mapped.items() if meaning in COLUMNS}
-    got = {meaning: fields[name] for meaning, name in taken.items() if name in fields}
+def _has_value(value: Any) -> bool:
+    return not is_null(value) and value not in ("", [])
+
+
+def _columns_by_meaning(fields: dict[str, Any], mapping: Mapping[Any, str]) -> dict[str, Any]:
+    """Key the row's values by meaning. A name that `--columns` maps replaces the usual names for that meaning."""
+    mapped_names = {meaning: folded(name) for meaning, name in mapping.items() if meaning in COLUMNS}
+    columns = {meaning: fields[name] for meaning, name in mapped_names.items() if name in fields}
     # A mapped column says what kind of row this is, whatever else the row has.
-    overruled = set(_KINDS) if got.keys() & set(_KINDS) else set()
-    for meaning, names in COLUMNS.items():
-        found = [name for name in names if name in fields and name not in taken.values()]
-        if found and meaning not in taken and meaning not in overruled:
-            got[meaning] = fields[found[0]]
-    if "prompt" not in got | taken and "input" in got and "completion" in got and not overruled:
-        got["prompt"] = got.pop("input")
-    return got
+    kind_is_mapped = not _KINDS.isdisjoint(columns)
+
+    for meaning, usual_names in COLUMNS.items():
+        if meaning in mapped_names or (kind_is_mapped and meaning in _KINDS):
+            continue
+        for name in usual_names:
+            if name in fields and name not in mapped_names.values():
+                columns[meaning] = fields[name]
+                break
+
+    # Alpaca's "input" adds to the prompt. In a row that has only an input and an output, it is the prompt.
+    lacks_prompt = "prompt" not in columns and "prompt" not in mapped_names and not kind_is_mapped
+    if lacks_prompt and "input" in columns and "completion" in columns:
+        columns["prompt"] = columns.pop("input")
+    return columns
 
 
-def _text(value: Any, column: str) -> str:
-    if not isinstance(value, str | int | float):
-        raise Unusable(f"{column} is not text", "give it a string")
-    return value if isinstance(value, str) else json.dumps(value)
+def _is_token_row(columns: dict[str, Any], fields: dict[str, Any]) -> bool:
+    """Ids that come without a mask give way to any text in the row."""
+    if "input_ids" not in columns:
+        return False
+    return "loss_mask" in columns or "labels" in fields or _TEXT_KINDS.isdisjoint(columns)
+
+
+def _prompt_messages(columns: dict[str, Any], settings: DataSettings) -> list[Message]:
+    messages = _as_messages(columns["prompt"], settings)
+    if messages:
+        # Where the row has a completion, the answers within its prompt are only context.
+        return [replace(message, supervised="completion" not in columns) for message in messages]
+    history = _history_messages(columns.get("history", []))
+    texts = [_as_text(columns[meaning], meaning) for meaning in ("prompt", "input") if meaning in columns]
+    return [*history, Message("user", "\n\n".join(texts))]
+
+
+def _history_messages(value: Any) -> list[Message]:
+    pairs = structured(value)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise Unusable("history is not a list of pairs", "write [[prompt, answer], ...]")
+    messages = []
+    for prompt, answer in pairs:
+        messages.append(Message("user", _as_text(prompt, "history")))
+        messages.append(Message("assistant", _as_text(answer, "history")))
+    return messages
+
+
+def _completion_messages(columns: dict[str, Any], settings: DataSettings) -> list[Message]:
+    if "completion" not in columns:
+        return []
+    messages = _as_messages(columns["completion"], settings)
+    if messages:
+        return messages
+    text = _as_text(columns["completion"], "completion")
+    reasoning = columns.get("reasoning")
+    # In some data sets the column says only whether the answer reasons, or the answer holds its reasoning itself.
+    if folded(reasoning) in _SWITCH_VALUES or "</think>" in text:
+        reasoning = None
+    return read_messages([{"role": "assistant", "reasoning_content": reasoning, "content": text}], settings)
 
 
 def _as_messages(value: Any, settings: DataSettings) -> list[Message] | None:
-    """A prompt or completion may itself be a list of messages, or text that only looks like one."""
+    """Read a prompt or completion that is itself a list of messages, or return None if it is ordinary text."""
     if isinstance(value, list):
         return read_messages(value, settings)
+    # Text that holds a JSON list is taken for messages only if every entry has a role.
     parsed = structured(value)
-    is_chat = isinstance(parsed, list) and parsed and all(isinstance(m, dict) and "role" in m for m in parsed)
-    return read_messages(parsed, settings) if is_chat else None
+    if not isinstance(parsed, list) or not parsed:
+        return None
+    if not all(isinstance(entry, dict) and "role" in entry for entry in parsed):
+        return None
+    return read_messages(parsed, settings)
 
 
-def _prompt(got: dict[str, Any], settings: DataSettings) -> list[Message]:
-    if given := _as_messages(got["prompt"], settings):
-        return [replace(message, supervised="completion" not in got) for message in given]
-    history = structured(got.get("history", []))
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise Unusable("history is not a list of pairs", "write [[prompt, answer], ...]")
-    earlier = [
-        Message(role, _text(pair[n], "history")) for pair in history for n, role in enumerate(("user", "assistant"))
-    ]
-    text = "\n\n".join(_text(got[name], name) for name in ("prompt", "input") if name in got)
-    return [*earlier, Message("user", text)]
+def _as_text(value: Any, column: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise Unusable(f"{column} is not text", "give it a string")
 
 
-def _completion(got: dict[str, Any], settings: DataSettings) -> list[Message]:
-    if "completion" not in got:
-        return []
-    # In some data sets the column says only whether the answer reasons.
-    is_text = folded(got.get("reasoning")) not in ("on", "off", "true", "false") and "</think>" not in str(
-        got["completion"]
-    )
-    answer = {"role": "assistant", "reasoning_content": got.get("reasoning") if is_text else None}
-    given = _as_messages(got["completion"], settings)
-    return given or read_messages([answer | {"content": _text(got["completion"], "completion")}], settings)
-
-
-def _options(fields: dict[str, Any], settings: DataSettings) -> dict[str, Any]:
-    own = structured(fields.get("chat_template_kwargs", {}))
-    if not isinstance(own, dict):
+def _template_options(fields: dict[str, Any], settings: DataSettings) -> dict[str, Any]:
+    """Merge the options of the flag, the row's `enable_thinking` and its `chat_template_kwargs`. The later wins."""
+    row_options = structured(fields.get("chat_template_kwargs", {}))
+    if not isinstance(row_options, dict):
         raise Unusable("chat_template_kwargs is not an object", 'write {"name": value}')
-    thinking = {"true": True, "false": False}.get(str(fields.get("enable_thinking")).lower())
-    return (settings.chat_template_kwargs or {}) | ({} if thinking is None else {"enable_thinking": thinking}) | own
-
-
-def _tokens(got: dict[str, Any], fields: dict[str, Any]) -> Tokens:
-    ids = whole_numbers(got["input_ids"], "input_ids")
-    if "loss_mask" not in got and "labels" not in fields:
-        raise Unusable("input_ids without a loss_mask or labels", "give one 0 or 1 for each token id")
-
-    def aligned(value: Any, name: str) -> np.ndarray:
-        values = whole_numbers(value, name)
-        if len(values) != len(ids):
-            detail = f"{len(ids)} input_ids but {len(values)} {name} values"
-            raise Unusable(f"{name} and input_ids differ in length", "give one value for each token", detail)
-        return values
-
-    if "loss_mask" in got:
-        mask = aligned(got["loss_mask"], "loss_mask")
-        if wrong := mask[(mask != 0) & (mask != 1)].tolist():
-            raise Unusable("loss_mask is not 0s and 1s", "use 1 for supervised tokens", f"it holds {wrong[0]}")
-    else:
-        labels = aligned(fields["labels"], "labels")
-        mask = labels != -100
-        if (labels != ids)[mask].any():
-            raise Unusable("labels differ from input_ids", "give them unshifted, with -100 where there is no loss")
-    # By the mask and never by the id, since padding is often the end-of-turn token.
-    real = aligned(fields["attention_mask"], "attention_mask") != 0 if "attention_mask" in fields else slice(None)
-    return Tokens(ids[real], mask[real].astype(bool))
-
-
-def whole_numbers(value: Any, name: str) -> np.ndarray:
-    value = structured(value)
-    kinds = set(map(type, value)) if isinstance(value, list) else {dict}
-    numbers = None
-    if kinds <= {int, float, bool, str}:
-        with suppress(ValueError, OverflowError):
-            numbers = np.array(value, float)
-    if numbers is None or not ((numbers == numbers.round()) & (abs(numbers) < 2**31)).all():
-        raise Unusable(f"{name} is not a list of whole numbers", "give one for each token")
-    return numbers.astype(np.int64)
+    options = dict(settings.chat_template_kwargs or {})
+    thinking = str(fields.get("enable_thinking")).lower()  # a CSV file holds it as text
+    if thinking in ("true", "false"):
+        options["enable_thinking"] = thinking == "true"
+    return options | row_options

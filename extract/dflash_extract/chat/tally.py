@@ -1,9 +1,10 @@
-"""Counting the rows that are left out or changed, by cause, and stopping when too many cannot be used."""
+"""Counts the rows that are left out or changed, by cause, and stops the command when too many cannot be used."""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import IO, Any
 
 from dflash_extract.inputs.rows import InputRow, Unusable
@@ -12,88 +13,114 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
-_NAMED_ROWS = 10  # of each cause
+_NAMED_ROWS = 10  # the report names this many rows of each cause
 _HOPELESS_ROWS = 1000  # if none of the first so many can be used, the rest are not read
+_MAX_LINE_BYTES = 1 << 16
 
 
 @dataclass
 class _Cause:
-    fault: Unusable | None  # the first; None if the rows were used
+    """The rows that share one fault or one remark."""
+
+    text: str
+    fault: Unusable | None  # that of the first row; None for a remark, whose rows were used
     count: int = 0
-    rows: list[InputRow] = field(default_factory=list)
+    first_rows: list[InputRow] = field(default_factory=list)
 
 
 class Tally:
-    def __init__(self, limit: float, listing: IO[str] | None) -> None:
-        self.rows = self.unusable = 0
-        self._limit = limit
+    """Counts rows. `max_unusable` is the share that may be unusable, and `listing` is the `--unusable-list` file."""
+
+    def __init__(self, max_unusable: float, listing: IO[str] | None) -> None:
+        self.rows = 0
+        self.unusable = 0
+        self._max_unusable = max_unusable
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
 
     def add(self, row: InputRow, fault: Unusable | None = None, remarks: Iterable[str] = ()) -> None:
+        """Count a row, with its fault if it has one and otherwise with its remarks."""
         self.rows += 1
         if fault:
             self.reject(row, fault)
-        for remark in () if fault else sorted(remarks):
+            return
+        for remark in sorted(remarks):
             self._count(remark, row, None)
 
     def reject(self, row: InputRow, fault: Unusable) -> None:
-        """A row that has been added."""
+        """Count a row as unusable after it has been added."""
         self.unusable += 1
         self._count(fault.cause, row, fault)
 
     @property
     def is_hopeless(self) -> bool:
-        return self._limit < 1 and self.unusable == self.rows >= _HOPELESS_ROWS
-
-    def counts(self, *, unusable: bool) -> dict[str, int]:
-        return {cause: each.count for cause, each in self._causes.items() if bool(each.fault) == unusable}
+        """Whether so many rows have failed, with none that worked, that reading on is a waste."""
+        return self._max_unusable < 1 and self.unusable == self.rows and self.rows >= _HOPELESS_ROWS
 
     def facts(self) -> dict[str, Any]:
-        return {"rows": self.rows, "unusable": self.counts(unusable=True), "remarks": self.counts(unusable=False)}
+        """Return the counts as they go into a store and into `--json` output."""
+        return {
+            "rows": self.rows,
+            "unusable": {cause.text: cause.count for cause in self._faults()},
+            "remarks": {cause.text: cause.count for cause in self._remarks()},
+        }
 
     def report(self) -> None:
-        for cause, each in sorted(self._causes.items(), key=lambda item: not item[1].fault):
-            rows = f"{each.count:,} of {self.rows:,} rows"
-            what = f"{rows} left out: {each.fault.explained}" if each.fault else f"{rows}: {cause}"
-            more = " and more, which --unusable-list FILE lists" if each.count > len(each.rows) else ""
-            note(f"{what}\n  {_places(each.rows)}{more}")
+        """Print each cause with its count and its first rows."""
+        for cause in self._faults() + self._remarks():
+            share = f"{cause.count:,} of {self.rows:,} rows"
+            headline = f"{share} left out: {cause.fault.explained}" if cause.fault else f"{share}: {cause.text}"
+            places = _places(cause.first_rows)
+            if cause.count > len(cause.first_rows):
+                places += " and more, which --unusable-list FILE lists"
+            note(f"{headline}\n  {places}")
 
     def verdict(self) -> DFlashError | None:
-        if not self.unusable or (self.unusable <= self._limit * self.rows and self.unusable < self.rows):
+        """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""
+        some_are_usable = self.unusable < self.rows
+        is_within_limit = self.unusable <= self._max_unusable * self.rows
+        if self.unusable == 0 or (some_are_usable and is_within_limit):
             return None
-        worst = max((each for each in self._causes.values() if each.fault), key=lambda each: each.count)
-        assert worst.fault
+        commonest = max(self._faults(), key=lambda cause: cause.count)
+        assert commonest.fault
         share = f"{self.unusable:,} of {self.rows:,} rows cannot be used"
-        share += f", more than --max-unusable {self._limit:g} allows" if self.unusable < self.rows else ""
-        return DFlashError(f"{worst.rows[0].place}: {worst.fault.explained} ({share})")
+        if some_are_usable:
+            share += f", more than --max-unusable {self._max_unusable:g} allows"
+        return DFlashError(f"{commonest.first_rows[0].place}: {commonest.fault.explained} ({share})")
 
     def conclude(self) -> None:
+        """Print the report, and raise the verdict if there is one."""
         self.report()
-        if error := self.verdict():
+        error = self.verdict()
+        if error:
             raise error
 
-    def _count(self, cause: str, row: InputRow, fault: Unusable | None) -> None:
-        entry = self._causes.setdefault(cause, _Cause(fault))
-        entry.count += 1
-        if len(entry.rows) < _NAMED_ROWS:
-            entry.rows.append(InputRow(row.file, row.number, "", row.unit))
+    def _faults(self) -> list[_Cause]:
+        return [cause for cause in self._causes.values() if cause.fault]
+
+    def _remarks(self) -> list[_Cause]:
+        return [cause for cause in self._causes.values() if not cause.fault]
+
+    def _count(self, text: str, row: InputRow, fault: Unusable | None) -> None:
+        cause = self._causes.setdefault(text, _Cause(text, fault))
+        cause.count += 1
+        if len(cause.first_rows) < _NAMED_ROWS:
+            cause.first_rows.append(replace(row, content=""))
         if self._listing:
-            line = {"file": row.file, row.unit: row.number, "unusable": bool(fault), "cause": cause}
-            self._listing.write(json.dumps(line | ({"detail": fault.detail} if fault and fault.detail else {})) + "\n")
+            line = {"file": row.file, row.unit: row.number, "unusable": bool(fault), "cause": text}
+            if fault and fault.detail:
+                line["detail"] = fault.detail
+            self._listing.write(json.dumps(line) + "\n")
 
 
 @contextmanager
 def tallying(settings: DataSettings) -> Iterator[Tally]:
+    """Yield a tally. Its `--unusable-list` is published even if the block fails, which is when it is needed most."""
     if settings.unusable_list is None:
         yield Tally(settings.max_unusable, None)
         return
     with for_writing(settings.unusable_list) as (file, publish):
-        if file.is_file():
-            with file.open("rb") as earlier:
-                line = earlier.readline(1 << 16)
-            if line and not (line.startswith(b'{"file": ') and b'"unusable": ' in line):
-                raise DFlashError(f"--unusable-list {file} holds something else; name a new file")
+        _require_safe_to_overwrite(file)
         try:
             with file.open("w", encoding="utf-8") as listing:
                 yield Tally(settings.max_unusable, listing)
@@ -101,8 +128,22 @@ def tallying(settings: DataSettings) -> Iterator[Tally]:
             publish()
 
 
+def _require_safe_to_overwrite(file: Path) -> None:
+    """Only an empty file or an earlier list is overwritten, in case the flag names the user's data by mistake."""
+    if not file.is_file():
+        return
+    with file.open("rb") as earlier:
+        first_line = earlier.readline(_MAX_LINE_BYTES)
+    is_listing = first_line.startswith(b'{"file": ') and b'"unusable": ' in first_line
+    if first_line and not is_listing:
+        raise DFlashError(f"--unusable-list {file} holds something else; name a new file")
+
+
 def _places(rows: list[InputRow]) -> str:
-    before = [None, *(row.file for row in rows)]
-    return ", ".join(
-        str(row.number) if row.file == file else row.place for row, file in zip(rows, before, strict=False)
-    )
+    """List rows without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"."""
+    places = []
+    previous_file = None
+    for row in rows:
+        places.append(str(row.number) if row.file == previous_file else row.place)
+        previous_file = row.file
+    return ", ".join(places)

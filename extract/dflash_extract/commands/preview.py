@@ -1,16 +1,18 @@
-"""`dflash-extract preview`: what would be learned from the data, without loading the target's weights."""
+"""`dflash-extract preview` shows what would be learned from the data, without loading the target's weights."""
 
 from array import array
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from dflash_extract.chat.pool import tallied_rows
-from dflash_extract.chat.shapes import Tokens
+from dflash_extract.chat.encoder import Encoder
+from dflash_extract.chat.pool import encode_and_tally
 from dflash_extract.chat.tally import tallying
+from dflash_extract.chat.tokens import Tokens
+from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
@@ -18,62 +20,94 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import printable
 
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
+_SUPERVISED_STYLE = "black on green"
 
 
 def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | None]:
-    """The facts, and the error that `run` would stop with on these rows."""
-    lengths, supervised = array("q"), array("q")
+    """Return the facts that `--json` prints, and the error that `run` would stop with on these rows, if any."""
+    lengths = array("q")
+    supervised_lengths = array("q")
     shown: list[dict[str, Any]] = []
     with data_files(settings) as files, tallying(settings) as tally:
         pretrained = PretrainedTarget(settings)
         max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
-        for encoded in tallied_rows(
-            files, "documents", pretrained, settings, max_length, tally, settings.limit or None
-        ):
+        encoder = Encoder(pretrained, settings, max_length)
+        rows = islice(read_rows(files, settings), settings.limit or None)  # --limit 0 reads all
+        for encoded in encode_and_tally(rows, encoder, Encoder.documents, tally):
             for document in encoded.documents:
                 lengths.append(len(document.ids))
-                supervised.append(int(document.mask.sum()))
+                supervised_lengths.append(int(document.mask.sum()))
                 if len(shown) < settings.show:
                     shown.append({"place": encoded.row.place, "pieces": _pieces(document, pretrained)})
     tally.report()
-    facts = tally.facts() | {"documents": len(lengths), "tokens": sum(lengths), "supervised_tokens": sum(supervised)}
-    spreads = {"length": _spread(lengths), "supervised_length": _spread(supervised)}
-    return facts | spreads | {"limited": tally.rows == settings.limit, "shown": shown}, tally.verdict()
+    facts = tally.facts() | {
+        "documents": len(lengths),
+        "tokens": sum(lengths),
+        "supervised_tokens": sum(supervised_lengths),
+        "length": _quantiles(lengths),
+        "supervised_length": _quantiles(supervised_lengths),
+        "limited": tally.rows == settings.limit,
+        "shown": shown,
+    }
+    return facts, tally.verdict()
 
 
 def print_preview(facts: dict[str, Any]) -> None:
+    """Print the sample documents with their supervised tokens marked, then the totals and the lengths."""
     console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
     coloured = console.is_terminal and not console.no_color and console.color_system is not None
     for document in facts["shown"]:
         console.print(Text(f"--- {printable(document['place'])}", "bold"))
-        text = Text()
-        for piece in document["pieces"]:
-            words = printable(piece["text"])
-            if not piece["supervised"]:
-                text.append(words)
-            else:  # a line break has no colour of its own
-                text.append(words.replace("\n", "↵\n") if coloured else f"⟦{words}⟧", "black on green")
-        console.print(text)
-    share = facts["supervised_tokens"] / max(facts["tokens"], 1)
-    console.print(Text(f"--- supervised tokens are {'green' if coloured else 'within ⟦ ⟧'}", "bold"))
-    console.print(
-        f"{facts['rows']:,} rows{' (the first; --limit 0 reads all)' if facts['limited'] else ''}, "
-        f"{sum(facts['unusable'].values()):,} unusable; {facts['documents']:,} documents; "
-        f"{facts['tokens']:,} tokens, {facts['supervised_tokens']:,} supervised ({share:.0%})"
-    )
-    for name, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):
-        if facts[name]:
-            console.print(f"{title:<22}" + "  ".join(f"{label} {value:,}" for label, value in facts[name].items()))
+        console.print(_highlighted(document["pieces"], coloured))
+    marking = "green" if coloured else "within ⟦ ⟧"
+    console.print(Text(f"--- supervised tokens are {marking}", "bold"))
+    console.print(_totals(facts))
+    for key, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):
+        if facts[key]:
+            quantiles = "  ".join(f"{label} {value:,}" for label, value in facts[key].items())
+            console.print(f"{title:<22}{quantiles}")
 
 
 def _pieces(document: Tokens, pretrained: PretrainedTarget) -> list[dict[str, Any]]:
-    tokenizer, pieces = pretrained.optional_tokenizer, []
-    for supervised, run in groupby(zip(document.ids.tolist(), document.mask.tolist(), strict=True), lambda t: t[1]):
-        ids = [token for token, _ in run]
-        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if tokenizer is not None else f"{ids}"
+    """Split a document wherever its mask changes, and decode each piece."""
+    tokenizer = pretrained.optional_tokenizer
+    pieces = []
+    start = 0
+    for supervised, run in groupby(document.mask.tolist()):
+        end = start + len(list(run))
+        ids = document.ids[start:end].tolist()
+        text = str(ids) if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         pieces.append({"text": text, "supervised": supervised, "ids": ids})
+        start = end
     return pieces
 
 
-def _spread(values: "array[int]") -> dict[str, int]:
-    return {name: int(np.quantile(values, at, method="nearest")) for name, at in _QUANTILES.items() if values}
+def _quantiles(values: "array[int]") -> dict[str, int]:
+    if not values:
+        return {}
+    return {label: int(np.quantile(values, share, method="nearest")) for label, share in _QUANTILES.items()}
+
+
+def _highlighted(pieces: list[dict[str, Any]], coloured: bool) -> Text:
+    text = Text()
+    for piece in pieces:
+        words = printable(piece["text"])
+        if not piece["supervised"]:
+            text.append(words)
+        elif coloured:
+            text.append(words.replace("\n", "↵\n"), _SUPERVISED_STYLE)  # a bare line break would show no colour
+        else:
+            text.append(f"⟦{words}⟧", _SUPERVISED_STYLE)
+    return text
+
+
+def _totals(facts: dict[str, Any]) -> str:
+    rows = f"{facts['rows']:,} rows"
+    if facts["limited"]:
+        rows += " (the first; --limit 0 reads all)"
+    unusable = sum(facts["unusable"].values())
+    share = facts["supervised_tokens"] / max(facts["tokens"], 1)
+    return (
+        f"{rows}, {unusable:,} unusable; {facts['documents']:,} documents; "
+        f"{facts['tokens']:,} tokens, {facts['supervised_tokens']:,} supervised ({share:.0%})"
+    )

@@ -2,12 +2,13 @@
 
 import functools
 import random
+import re
 from datetime import date
 
 import pytest
 
-from dflash_extract.chat import answers as search
 from dflash_extract.chat import encoder, masks
+from dflash_extract.chat.answers import _AnswerFinder
 from dflash_extract.chat.completions import Completions
 from dflash_extract.chat.template import Template
 from support.templates import CONVERSATIONS, SYSTEM, TOOLS, Masker, answers, model_with, result, said, text_of, user
@@ -20,6 +21,38 @@ NO_TOOLS = ("llama3", "gemma3")
 @pytest.fixture(scope="module")
 def masker(tmp_path_factory):
     return functools.cache(lambda name: Masker(model_with(name, tmp_path_factory.mktemp(name))))
+
+
+@pytest.fixture
+def rendered(monkeypatch):
+    """The number of messages in each render, other than the trials."""
+    counts = []
+    render = Template.render
+
+    def counted(self, messages, *args, **kwargs):
+        counts.append(len(messages))
+        return render(self, messages, *args, **kwargs)
+
+    monkeypatch.setattr(Template, "render", counted)
+    return counts
+
+
+def counting_conversation(answer_count, reasoning=None):
+    messages = []
+    for number in range(answer_count):
+        messages += [user(f"Say {number}"), said(f"{number}.", reasoning)]
+    return messages
+
+
+def without_reasoning(message):
+    return {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+
+
+def contexts_and_answers(documents):
+    """Each supervised span, after all the text that comes before it in its document."""
+    for text in documents:
+        for span in re.finditer("⟦(.*?)⟧", text, re.S):
+            yield re.sub("[⟦⟧]", "", text[: span.start()]), span[1]
 
 
 def tagged(masker, name, messages, tools, **options):
@@ -39,24 +72,22 @@ def tagged(masker, name, messages, tools, **options):
 @pytest.mark.parametrize("kind", CONVERSATIONS)
 @pytest.mark.parametrize("name", NAMES)
 def test_each_answer_is_trls_and_follows_the_served_prompt(masker, name, kind, thinking):
-    row, options = CONVERSATIONS[kind], {"enable_thinking": thinking}
-    ours, messages, tools = masker(name), row["messages"], row.get("tools")
+    row = CONVERSATIONS[kind]
+    messages = row["messages"]
+    tools = row.get("tools")
+    options = {"enable_thinking": thinking}
+    ours = masker(name)
     if (tools and name in NO_TOOLS) or (kind == "parallel" and name in ONE_CALL):
-        with_remark = ours.encode(row).remarks  # TRL drops or refuses these; the tests below say what is done here
-        assert any("tool calls" in each for each in with_remark)
+        remarks = ours.encode(row).remarks  # TRL drops or refuses these; the tests below say what is done here
+        assert any("tool calls" in remark for remark in remarks)
         return
-    documents = ours(row | options)
     if not thinking and name.startswith(("qwen", "gemma4")):  # the target would not have reasoned
-        messages = [{k: v for k, v in each.items() if k not in ("reasoning_content", "thinking")} for each in messages]
+        messages = [without_reasoning(message) for message in messages]
     turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-    spans = [
-        (text[:at], text[at:].split("⟧")[0][1:]) for text in documents for at in range(len(text)) if text[at] == "⟦"
-    ]
-    for turn, (before, answer) in zip(turns, spans, strict=True):
+    for turn, (context, answer) in zip(turns, contexts_and_answers(ours(row | options)), strict=True):
         served = ours.pretrained.tokenizer.apply_chat_template(
             messages[:turn], tools=tools, add_generation_prompt=True, tokenize=False, **options
         )
-        context = before.replace("⟦", "").replace("⟧", "")
         assert context in (served, served + "\n")  # one token can hold the prompt's last line break and the next
         # TRL also supervises the line break after the end of turn, which no target generates.
         expected = answers([tagged(ours, name, messages[: turn + 1], tools, **options)])[-1].removesuffix("\n")
@@ -86,30 +117,33 @@ def random_conversation(generator):
 def test_the_short_cuts_give_what_rendering_and_tokenising_each_turn_gives(masker, name, monkeypatch):
     rows = [random_conversation(random.Random(seed)) for seed in range(30)]
 
-    def documents():
-        return [
-            [(each.ids.tolist(), each.mask.tolist()) for each in masker(name).encode(row).documents] for row in rows
-        ]
+    def documents_by_row():
+        results = []
+        for row in rows:
+            documents = masker(name).encode(row).documents
+            results.append([(document.ids.tolist(), document.mask.tolist()) for document in documents])
+        return results
 
-    searched = documents()
-    tokenise = masks.tokenise
-    monkeypatch.setattr(search, "_earlier_spans", lambda *_: None)
-    monkeypatch.setattr(Completions, "lead", lambda *_: "\0")  # so that no prompt looks like a known one
-    monkeypatch.setattr(Completions, "_drops_lead", lambda *_: False)
-    monkeypatch.setattr(encoder, "tokenise", lambda texts, *rest: (next(tokenise([each], *rest)) for each in texts))
-    assert searched == documents() and sum(map(bool, searched)) > 20
+    def tokenise_separately(texts, tokenizer, max_length):
+        return [masks.tokenise([text], tokenizer, max_length)[0] for text in texts]
+
+    with_short_cuts = documents_by_row()
+    assert sum(map(bool, with_short_cuts)) > 20
+    monkeypatch.setattr(_AnswerFinder, "search", lambda *_, **__: [])
+    monkeypatch.setattr(Completions, "generation_prompt", lambda *_: "\0")  # so that no prompt looks like a known one
+    monkeypatch.setattr(Completions, "_omits_generation_prompt", lambda *_, **__: False)
+    monkeypatch.setattr(encoder, "tokenise", tokenise_separately)
+    assert documents_by_row() == with_short_cuts
 
 
 @pytest.mark.parametrize(
     ("name", "options"), [("llama3_1", {}), ("gemma3", {}), ("qwen3_6", {"preserve_thinking": True})]
 )
-def test_the_messages_rendered_grow_linearly_with_the_turns(masker, name, options, monkeypatch):
-    render, counts = Template.render, []
-    monkeypatch.setattr(Template, "render", lambda self, m, *a, **k: counts.append(len(m)) or render(self, m, *a, **k))
-    messages = [each for n in range(100) for each in (user(f"Say {n}"), said(f"{n}.", "Hm."))]
+def test_the_messages_rendered_grow_linearly_with_the_turns(masker, name, options, rendered):
+    messages = counting_conversation(100, "Hm.")
     documents = masker(name)({"messages": messages, "chat_template_kwargs": options})
     assert len(documents) == 1 and len(answers(documents)) == 100
-    assert sum(counts) < 4 * len(messages)
+    assert len(messages) <= sum(rendered) < 4 * len(messages)
 
 
 @pytest.mark.parametrize("name", ["qwen3_6", "gptoss", "gemma4_v10", "deepseek_r1_distill"])
@@ -126,15 +160,20 @@ def test_reasoning_is_the_same_under_any_key_or_inline(masker, name):
 def test_arguments_are_the_same_as_text_or_object_and_content_may_be_null(masker, name):
     call = {"function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}
     as_text = {"role": "assistant", "content": None, "tool_calls": [call]}
-    one, other = (masker(name)({"messages": [user("?"), each]}) for each in (as_text, said("", cities=["Oslo"])))
-    assert one == other and "Oslo" in answers(one)[0]
+    documents = masker(name)({"messages": [user("?"), as_text]})
+    assert documents == masker(name)({"messages": [user("?"), said("", cities=["Oslo"])]})
+    assert "Oslo" in answers(documents)[0]
 
 
 @pytest.mark.parametrize(("name", "written"), [("qwen3", True), ("qwen3_6", False), ("gptoss", False)])
 def test_arguments_that_are_not_json_are_supervised_only_if_the_template_can_write_them(masker, name, written):
     broken = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": '{"city": "Os'}}]}
-    *call, last = answers(masker(name)({"messages": [user("?"), broken, result("Bad call"), said("Sorry.")]}))
-    assert "Sorry." in last and ['{"city": "Os' in each for each in call] == [True] * written
+    *calls, last = answers(masker(name)({"messages": [user("?"), broken, result("Bad call"), said("Sorry.")]}))
+    assert "Sorry." in last
+    if written:
+        assert len(calls) == 1 and '{"city": "Os' in calls[0]
+    else:
+        assert calls == []
 
 
 @pytest.mark.parametrize("name", ONE_CALL)
@@ -164,8 +203,9 @@ def test_no_message_is_lost_whatever_its_role_or_order(masker, name):
 @pytest.mark.parametrize(("name", "joined"), [("qwen3", "a\nb"), ("qwen3_6", "ab"), ("llama3_1", "a\nb")])
 def test_parts_reach_a_template_that_takes_them_and_are_joined_for_the_others(masker, name, joined):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    one, other = (masker(name)({"messages": [user(each), said(each)]}) for each in (parts, joined))
-    assert one == other
+    documents = masker(name)({"messages": [user(parts), said(parts)]})
+    assert documents == masker(name)({"messages": [user(joined), said(joined)]})
+    assert joined in answers(documents)[0]
 
 
 @pytest.mark.parametrize(("name", "printed"), [("gptoss", "2031-02-03"), ("llama3_2", "03 Feb 2031")])
@@ -193,11 +233,12 @@ def test_awkward_but_valid_conversations_keep_their_answers(masker, name):
     assert len(answers(documents)) == (1 if name in NO_TOOLS else 2)
 
 
-def test_answers_far_beyond_the_cut_are_never_rendered(masker, monkeypatch):
-    short, render, counts = Masker(masker("qwen3").pretrained.name, max_length=64), Template.render, []
-    monkeypatch.setattr(Template, "render", lambda self, m, *a, **k: counts.append(len(m)) or render(self, m, *a, **k))
-    messages = [each for n in range(1000) for each in (user(f"Say {n}"), said(f"{n}."))]
-    assert short({"messages": messages}) == short({"messages": messages[:30]}) and max(counts) < 100
+def test_answers_far_beyond_the_cut_are_never_rendered(masker, rendered):
+    short = Masker(masker("qwen3").pretrained.name, max_length=64)
+    messages = counting_conversation(1000)
+    documents = short({"messages": messages})
+    assert documents and documents == short({"messages": messages[:30]})
+    assert max(rendered) < 100
 
 
 def test_a_target_that_ends_its_turn_with_the_next_header_learns_that_token(masker):

@@ -1,0 +1,54 @@
+"""Chooses which turns of a conversation are learned. A *turn* is the index of a message."""
+
+from dataclasses import dataclass, field
+
+from dflash_extract.chat.adapt import Remark, adapt_message
+from dflash_extract.chat.messages import Message
+from dflash_extract.chat.template import Template
+
+_MANY_MESSAGES = 32  # up to this many, all turns are rendered and no words are counted
+
+
+@dataclass
+class ChosenAnswers:
+    """The answers to learn, grouped by how each becomes tokens."""
+
+    in_place: list[int] = field(default_factory=list)  # the usual case: turns that are learned as they stand
+    # The conversation went on from a recorded answer, so the target's own one gets a document to itself.
+    regenerated: dict[int, Message] = field(default_factory=dict)
+    with_ids: dict[int, Message] = field(default_factory=dict)  # the server gave the token ids that it generated
+
+
+def choose_answers(messages: list[Message], template: Template, max_length: int, remark: Remark) -> ChosenAnswers:
+    """Choose the assistant turns that have a prompt, are supervised and say something."""
+    chosen = ChosenAnswers()
+    last_turn = _last_turn_in_reach(messages, max_length)
+    for turn, message in enumerate(messages):
+        answer = message
+        if message.regenerated:
+            answer = adapt_message(message.regenerated, template, remark)
+        if turn > last_turn:
+            break
+        if turn == 0 or answer.role != "assistant" or not answer.supervised:
+            continue
+        says_something = answer.content.strip() or answer.reasoning or answer.calls
+        if answer.served.token_ids:
+            chosen.with_ids[turn] = answer
+        elif says_something and message.regenerated:
+            chosen.regenerated[turn] = answer
+        elif says_something:
+            chosen.in_place.append(turn)
+    return chosen
+
+
+def _last_turn_in_reach(messages: list[Message], max_length: int) -> int:
+    """Return the first answer that lies far beyond `max_length`, or else the last turn. No later one is rendered."""
+    if len(messages) > _MANY_MESSAGES:
+        words = 0  # a word is at least one token, and so is a message's header
+        for turn, message in enumerate(messages):
+            learned = message.regenerated or message
+            if words > 2 * max_length and learned.role == "assistant":
+                return turn
+            # Reasoning is not counted, since a template may drop it from earlier turns.
+            words += 1 + len(message.split_inline_reasoning().content.split())
+    return len(messages) - 1
