@@ -6,6 +6,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from dflash_extract.chat import pool
 from dflash_shared import open_store
 from support.helpers import ROOT, TEMPLATE, arguments, chat, extract, read_lines, snapshot, write_rows
 from support.templates import said, user
@@ -30,11 +31,12 @@ def test_unusable_rows_are_counted_by_cause_and_listed(target, mixed, tmp_path):
     flags = {"model": target, "data": mixed, "store": tmp_path / "s", "unusable_list": tmp_path / "bad.jsonl"}
     notes = CliRunner().invoke(extract.app, arguments("run", **flags)).stderr
     assert "2 of 30 rows left out: images" in notes and f"{mixed} line 1, 29\n" in notes
-    listed = [(each["file"], each["line"], each["cause"]) for each in read_lines(tmp_path / "bad.jsonl")]
-    causes = ["images, audio or video"] * 2 + ["not valid JSON"]
-    assert listed == [(str(mixed), line, cause) for line, cause in zip((1, 29, 30), causes, strict=True)]
+    listed = [(entry["file"], entry["line"], entry["cause"]) for entry in read_lines(tmp_path / "bad.jsonl")]
+    media = "images, audio or video"
+    assert listed == [(str(mixed), 1, media), (str(mixed), 29, media), (str(mixed), 30, "not valid JSON")]
     facts = extract.json("info", tmp_path / "s")
-    assert (facts["documents"], facts["unusable"]) == (27, {causes[0]: 2, causes[2]: 1})
+    assert facts["documents"] == 27
+    assert facts["unusable"] == {media: 2, "not valid JSON": 1}
 
 
 def test_too_many_stop_the_run_before_the_weights_are_needed(weightless, mixed, tmp_path):
@@ -47,11 +49,11 @@ def test_too_many_stop_the_run_before_the_weights_are_needed(weightless, mixed, 
 
 
 def test_preview_shows_what_run_stores(target, weightless, tmp_path):
-    data = [word for name in ("pairs.csv", "sharegpt.json") for word in ("--data", EXAMPLES / name)]
+    data = ["--data", EXAMPLES / "pairs.csv", "--data", EXAMPLES / "sharegpt.json"]
     facts = extract.json("preview", *data, model=weightless, show=100)
     extract("run", *data, model=target, store=tmp_path / "s", val_fraction=0)
     store = open_store(tmp_path / "s")
-    lengths = [len(each.tokens) for each in store.documents()]
+    lengths = [len(document.tokens) for document in store.documents()]
     assert (facts["documents"], facts["length"]["most"], facts["tokens"]) == (len(lengths), max(lengths), sum(lengths))
     for shown, document in zip(facts["shown"], store.documents(), strict=True):
         pairs = [(token, piece["supervised"]) for piece in shown["pieces"] for token in piece["ids"]]
@@ -69,13 +71,20 @@ def test_preview_colours_the_answer_and_prints_no_code_of_the_users(weightless, 
     assert "assistant\n\x1b[30;42myes<|end|>\x1b[0m" in extract("preview", **flags)
 
 
-def test_several_processes_give_the_store_of_one(target, tmp_path):
+def test_several_processes_give_the_store_of_one(target, tmp_path, monkeypatch):
     (tmp_path / "t.jinja").write_text("{{ strftime_now('%Y') }}" + TEMPLATE)
     data = write_rows(tmp_path / "d.jsonl", [IMAGE if n % 50 == 7 else chat(f"{n}", "a") for n in range(700)])
-    for count in (1, 2):
-        flags = {"store": tmp_path / f"s{count}", "tokenise_workers": count, "chat_template": tmp_path / "t.jinja"}
-        extract("run", model=target, data=data, layers=0, top_k=0, **flags)
-    assert snapshot(tmp_path / "s1") == snapshot(tmp_path / "s2")
+    flags = {"model": target, "data": data, "layers": 0, "top_k": 0, "chat_template": tmp_path / "t.jinja"}
+    extract("run", store=tmp_path / "one", tokenise_workers=1, **flags)
+    extract("run", store=tmp_path / "two", tokenise_workers=2, **flags)
+    assert extract.json("info", tmp_path / "two")["documents"] == 686
+    assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")
+
+    # By default this process begins alone, and hands over to the workers part of the way through.
+    monkeypatch.setattr(pool, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(pool, "_ALONE_SECONDS", 0)
+    extract("run", store=tmp_path / "handed over", **flags)
+    assert snapshot(tmp_path / "handed over") == snapshot(tmp_path / "one")
 
 
 def test_a_resume_must_read_the_data_in_the_same_way(target, tmp_path):
