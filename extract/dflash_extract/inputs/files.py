@@ -1,7 +1,6 @@
 """A file's rows, streamed. Its first bytes decide how it is read, since names often mislead."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -16,13 +15,13 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dflash_extract.inputs.encoding import KEEP_BAD_BYTES, text_encoding
 from dflash_extract.inputs.json_rows import json_rows
 from dflash_extract.inputs.rows import ASIDE, InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.tables import table_rows
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.terminal import note
 
 Opener = Callable[[], IO[bytes]]  # each call starts from the first byte
 
@@ -57,6 +56,8 @@ def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = Fals
     unpack = next((each for magic, each in _DECOMPRESSORS.items() if sample.startswith(magic)), None)
     if packed and (unpack or sample.startswith(b"PK\x03\x04")):
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
+    if not unpack and not sample.startswith((b"PK\x03\x04", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        encoding = text_encoding(name, sample, opener, settings.encoding)
     with opener() as file:
         if unpack:
             yield from _rows(name, partial(_unpacked, unpack, file), settings, True)
@@ -65,7 +66,7 @@ def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = Fals
         elif sample.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
             yield from _columnar_rows(name, file, sample)
         else:
-            yield from _text_rows(name, file, sample, settings)
+            yield from _text_rows(name, file, sample, encoding, settings)
 
 
 def _unpacked(unpack: Callable[[Any], Any], file: IO[bytes]) -> IO[bytes]:
@@ -130,13 +131,11 @@ def _as_written(value: Any, kind: Any) -> Any:
     return value
 
 
-def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings) -> Iterator[InputRow]:
-    encoding = _encoding(name, sample, settings.encoding)
+def _text_rows(name: str, file: IO[bytes], sample: bytes, encoding: str, settings: DataSettings) -> Iterator[InputRow]:
     start = sample.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
     if start[:4096].rstrip("\0").count("\0") > 2 or sample.startswith(b"version https://git-lfs"):
         raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
-    # A bad byte becomes half of a surrogate pair, which makes its row unusable and leaves the others.
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    text = io.TextIOWrapper(file, encoding, errors=KEEP_BAD_BYTES)
     kind = re.search(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$", name.lower())
     is_table = bool(kind and kind[1] in ("csv", "tsv"))
     start = re.sub(rf"\A(?:(?:{ASIDE.pattern})\s*\n\s*)+", "", start)
@@ -147,17 +146,3 @@ def _text_rows(name: str, file: IO[bytes], sample: bytes, settings: DataSettings
             yield from table_rows(name, text, settings, else_lines=bool(kind) and not is_table)
     except UnicodeError:
         raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
-
-
-def _encoding(name: str, sample: bytes, asked: str | None) -> str:
-    found = json.detect_encoding(sample[:4])  # by a byte order mark, or by where the zero bytes are
-    if found != "utf-8" or asked:
-        return found if found != "utf-8" else str(asked)
-    text = codecs.getincrementaldecoder(found)("surrogateescape").decode(sample)
-    if len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
-        return found
-    # Western text has few accented letters in a row, and other scripts have little else.
-    if re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", sample):
-        raise DFlashError(f"{name} is not UTF-8 text; save it as UTF-8 or name its encoding with --encoding")
-    note(f"warning: {name} is not UTF-8 and is read as Windows-1252; if that is wrong, give --encoding")
-    return "cp1252"

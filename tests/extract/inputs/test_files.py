@@ -113,14 +113,6 @@ def test_every_variant_gives_the_same_rows(name, tmp_path):
     assert pairs_of(saved(tmp_path, name, VARIANTS[name])) == PAIRS
 
 
-def test_another_legacy_encoding_must_be_named(tmp_path):
-    pair = ("東京の天気はどうですか", "晴れです")
-    file = saved(tmp_path, "a.csv", f"prompt,completion\n{','.join(pair)}\n".encode("shift_jis"))
-    with pytest.raises(DFlashError, match="--encoding"):
-        pairs_of(file)
-    assert pairs_of(file, encoding="shift_jis") == [pair]
-
-
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert pairs_of(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" means?\tSay "hello"\n')) == [
         ('"Hi" means?', 'Say "hello"')

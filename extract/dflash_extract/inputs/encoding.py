@@ -1,0 +1,60 @@
+"""Chooses the encoding of a text file: Unicode, what `--encoding` names, or Windows-1252 as Excel saves it.
+
+`json.detect_encoding` tells UTF-8, -16 and -32 apart. Windows-1252 is chosen by a count, and not by a statistical
+detector: those take most UTF-8 files with one stray byte for a legacy encoding, which garbles all their other rows.
+"""
+
+import io
+import json
+import re
+from collections.abc import Callable
+from typing import IO
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note
+
+# Decoding with this turns a bad byte into half of a surrogate pair, which makes its row unusable and leaves the others.
+KEEP_BAD_BYTES = "surrogateescape"
+
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+_NON_ASCII_RUN = re.compile("[^\0-\x7f]+")
+# Western text seldom has four accented letters in a row, and never the five bytes that Windows-1252 leaves undefined.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+_ENOUGH_RUNS = 1000
+_BLOCK_CHARACTERS = 1 << 20
+
+
+def text_encoding(name: str, head: bytes, reopen: Callable[[], IO[bytes]], asked: str | None) -> str:
+    """Return the codec for a file that begins with `head`. A byte order mark wins over `asked`."""
+    unicode_form = json.detect_encoding(head[:4])
+    if unicode_form != "utf-8":
+        return unicode_form
+    if asked:
+        return asked
+    if not _BAD_BYTE.search(head.decode("utf-8", KEEP_BAD_BYTES)):
+        return "utf-8"
+
+    # The head alone cannot tell a stray byte from an accent, since the real UTF-8 may all come later.
+    with reopen() as file:
+        runs = _non_ascii_runs(file)
+    bad_runs = sum(1 for run in runs if _BAD_BYTE.search(run))
+    if bad_runs <= len(runs) / 2:
+        return "utf-8"
+    if not _NOT_WESTERN.search(head):
+        note(f"warning: {name} is not UTF-8 and is read as Windows-1252; if that is wrong, give --encoding")
+        return "cp1252"
+    if bad_runs == 1 and head.decode("ascii", "ignore"):
+        return "utf-8"  # one fault in ASCII text costs its own row, and not the file
+    raise DFlashError(f"{name} is not UTF-8 text; save it as UTF-8 or name its encoding with --encoding")
+
+
+def _non_ascii_runs(file: IO[bytes]) -> list[str]:
+    """Read the file as UTF-8, and return its first stretches of characters beyond ASCII."""
+    text = io.TextIOWrapper(file, "utf-8", errors=KEEP_BAD_BYTES)
+    runs: list[str] = []
+    while len(runs) < _ENOUGH_RUNS:
+        block = text.read(_BLOCK_CHARACTERS)
+        if not block:
+            break
+        runs += _NON_ASCII_RUN.findall(block)
+    return runs
