@@ -8,10 +8,13 @@ import io
 import json
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import IO
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
+
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]  # each call opens the file anew, at its first byte
 
 # Decoding with this turns a bad byte into half of a surrogate pair, which makes its row unusable and leaves the others.
 KEEP_BAD_BYTES = "surrogateescape"
@@ -24,7 +27,7 @@ _ENOUGH_RUNS = 1000
 _BLOCK_CHARACTERS = 1 << 20
 
 
-def text_encoding(name: str, head: bytes, reopen: Callable[[], IO[bytes]], asked: str | None) -> str:
+def text_encoding(name: str, head: bytes, reopen: Opener, asked: str | None) -> str:
     """Return the codec for a file that begins with `head`. A byte order mark wins over `asked`."""
     unicode_form = json.detect_encoding(head[:4])
     if unicode_form != "utf-8":

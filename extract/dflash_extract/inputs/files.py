@@ -1,21 +1,23 @@
 """A file's rows, streamed. Its first bytes decide how it is read, since names often mislead."""
 
-import bz2
-import gzip
 import io
 import json
 import lzma
 import re
+import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any
 
+import filetype
+import fsspec.compression
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dflash_extract.inputs.encoding import KEEP_BAD_BYTES, text_encoding
+from dflash_extract.inputs.encoding import KEEP_BAD_BYTES, Opener, text_encoding
 from dflash_extract.inputs.json_rows import json_rows
 from dflash_extract.inputs.rows import ASIDE, InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
@@ -23,18 +25,24 @@ from dflash_extract.inputs.tables import table_rows
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
 
-Opener = Callable[[], IO[bytes]]  # each call starts from the first byte
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
 
 _SAMPLE_BYTES = 1 << 20
 _BATCH_ROWS = 64
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "zstd")),
-    b"\x04\x22\x4d\x18": lambda file: io.BufferedReader(pa.CompressedInputStream(file, "lz4")),
-}
-_BROKEN = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException, NotImplementedError)
+# What the readers raise for a damaged file. RuntimeError is lz4's, and zipfile's for a method that it lacks.
+_BROKEN = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zlib.error,
+    lzma.LZMAError,
+    ZstdError,
+    zipfile.BadZipFile,
+    pa.ArrowException,
+)
 
 
 def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
@@ -53,38 +61,28 @@ def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Inp
 def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = False) -> Iterator[InputRow]:
     with opener() as file:
         sample = file.read(_SAMPLE_BYTES)
-    unpack = next((each for magic, each in _DECOMPRESSORS.items() if sample.startswith(magic)), None)
-    if packed and (unpack or sample.startswith(b"PK\x03\x04")):
+    compression = fsspec.utils.compressions.get(filetype.guess_extension(sample))
+    is_zip = sample.startswith(b"PK\x03\x04")
+    if packed and (compression or is_zip):
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
-    if not unpack and not sample.startswith((b"PK\x03\x04", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        encoding = text_encoding(name, sample, opener, settings.encoding)
-    with opener() as file:
-        if unpack:
-            yield from _rows(name, partial(_unpacked, unpack, file), settings, True)
-        elif sample.startswith(b"PK\x03\x04"):
+    if is_zip:
+        with opener() as file:
             yield from _zip_rows(name, zipfile.ZipFile(file), settings)
-        elif sample.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+    elif compression:
+        yield from _rows(name, partial(_decompressed, opener, compression), settings, True)
+    elif sample.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        with opener() as file:
             yield from _columnar_rows(name, file, sample)
-        else:
+    else:
+        encoding = text_encoding(name, sample, opener, settings.encoding)
+        with opener() as file:
             yield from _text_rows(name, file, sample, encoding, settings)
 
 
-def _unpacked(unpack: Callable[[Any], Any], file: IO[bytes]) -> IO[bytes]:
-    file.seek(0)
-    return unpack(_KeptOpen(file))
-
-
-class _KeptOpen(io.RawIOBase):
-    """Arrow's decompressors close what they read from."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell  # type: ignore[method-assign]
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
+@contextmanager
+def _decompressed(opener: Opener, compression: str) -> Iterator[IO[bytes]]:
+    with opener() as packed, fsspec.compression.compr[compression](packed, mode="rb") as file:
+        yield file
 
 
 def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[InputRow]:

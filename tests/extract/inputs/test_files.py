@@ -8,6 +8,7 @@ import json
 import lzma
 import random
 import zipfile
+from functools import partial
 
 import datasets
 import pyarrow as pa
@@ -113,6 +114,32 @@ def test_every_variant_gives_the_same_rows(name, tmp_path):
     assert pairs_of(saved(tmp_path, name, VARIANTS[name])) == PAIRS
 
 
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "zstd": partial(pa.compress, codec="zstd", asbytes=True),
+    "lz4": partial(pa.compress, codec="lz4", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
+def test_compression_is_known_by_content_and_read_to_the_last_member(compress, tmp_path):
+    member = compress(JSONL.encode())
+    assert pairs_of(saved(tmp_path, "misnamed.csv.xz", member + member)) == PAIRS + PAIRS
+    assert pairs_of(saved(tmp_path, "a.parquet", compress(columnar(pq.write_table)))) == PAIRS
+    assert pairs_of(saved(tmp_path, "a.csv", compress(table().encode("cp1252")))) == PAIRS
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
+def test_a_compressed_file_that_is_cut_or_damaged_says_so(compress, tmp_path):
+    whole = compress(JSONL.encode())
+    cuts = [whole[:length] for length in range(8, len(whole), 9)] + [whole[:-1]]
+    for content in [*cuts, whole[:6] + b"\xff" * 8 + whole[14:]]:
+        with pytest.raises(DFlashError, match=r"cannot be read .* give a whole file"):
+            rows_of(saved(tmp_path, "a.jsonl", content))
+
+
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert pairs_of(saved(tmp_path, "a.tsv", 'prompt\tcompletion\n"Hi" means?\tSay "hello"\n')) == [
         ('"Hi" means?', 'Say "hello"')
@@ -208,6 +235,7 @@ def test_a_saved_dataset_and_its_splits(tmp_path):
         ("a.csv", "query,reply\nq,a\n", "--columns prompt=NAME"),
         ("a.csv", "prompt,Prompt\nq,a\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
+        ("a.zip", zipped(**{"a.gz": gzip.compress(JSONL.encode())}), "an archive within an archive"),
         ("a.parquet", columnar(pq.write_table)[:-12], "cannot be read"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "not data"),
         ("a.xlsx", zipped(**{"[Content_Types].xml": ""}), "save it as CSV"),
