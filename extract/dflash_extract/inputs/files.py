@@ -1,7 +1,9 @@
-"""A file's rows, streamed. Its first bytes decide how it is read, since names often mislead."""
+"""Streams the rows of files of any supported kind.
+
+A file's first bytes decide how it is read, since names often mislead.
+"""
 
 import io
-import json
 import lzma
 import re
 import sys
@@ -10,16 +12,16 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import filetype
 import fsspec.compression
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from dflash_extract.inputs.columnar import columnar_rows, is_columnar
 from dflash_extract.inputs.encoding import KEEP_BAD_BYTES, Opener, text_encoding
 from dflash_extract.inputs.json_rows import json_rows
-from dflash_extract.inputs.rows import ASIDE, InputRow, Unusable
+from dflash_extract.inputs.rows import COMMENT_OR_FENCE, InputRow
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.tables import table_rows
 from dflash_extract.settings import DataSettings
@@ -30,10 +32,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError
 
-_SAMPLE_BYTES = 1 << 20
-_BATCH_ROWS = 64
+_HEAD_BYTES = 1 << 20
+_COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4")
 # What the readers raise for a damaged file. RuntimeError is lz4's, and zipfile's for a method that it lacks.
-_BROKEN = (
+_DAMAGE = (
     OSError,
     EOFError,
     RuntimeError,
@@ -44,103 +46,92 @@ _BROKEN = (
     pa.ArrowException,
 )
 
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_ENCRYPTED_FLAG = 1
+_OFFICE_MEMBERS = {"[Content_Types].xml", "mimetype"}  # of Microsoft's formats and of OpenDocument
+_MEMBER_WITHOUT_DATA = re.compile(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)")
+
+_GIT_LFS_POINTER = b"version https://git-lfs"
+_TEXT_SUFFIX = re.compile(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$")  # perhaps followed by that of a compression
+_LEADING_COMMENTS = re.compile(rf"\A(?:(?:{COMMENT_OR_FENCE.pattern})\s*\n\s*)+")
+_JSON_OPENING = re.compile(r'\{\s*"|\[\s*[\[{\]]')
+
 
 def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
-    empty = True
+    """Yield the rows of all the files in order. A damaged file is an error, and so is finding no row at all."""
+    found_a_row = False
     for file in files:
         try:
-            for row in _rows(file.name, file.open, settings):
-                empty = False
+            for row in _file_rows(file.name, file.open, settings):
+                found_a_row = True
                 yield row
-        except _BROKEN as error:
+        except _DAMAGE as error:
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give a whole file") from None
-    if empty:
+    if not found_a_row:
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each row")
 
 
-def _rows(name: str, opener: Opener, settings: DataSettings, packed: bool = False) -> Iterator[InputRow]:
+def _file_rows(name: str, opener: Opener, settings: DataSettings, *, in_archive: bool = False) -> Iterator[InputRow]:
+    """Hand one file, or one member of an archive, to the reader for its kind."""
     with opener() as file:
-        sample = file.read(_SAMPLE_BYTES)
-    compression = fsspec.utils.compressions.get(filetype.guess_extension(sample))
-    is_zip = sample.startswith(b"PK\x03\x04")
-    if packed and (compression or is_zip):
+        head = file.read(_HEAD_BYTES)
+    extension = filetype.guess_extension(head)
+    is_compressed = extension in _COMPRESSIONS
+    is_zip = head.startswith(_ZIP_MAGIC)
+    if in_archive and (is_compressed or is_zip):
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
-    if is_zip:
+
+    if is_compressed:
+        yield from _file_rows(name, partial(_decompressed, opener, extension), settings, in_archive=True)
+    elif is_zip:
         with opener() as file:
             yield from _zip_rows(name, zipfile.ZipFile(file), settings)
-    elif compression:
-        yield from _rows(name, partial(_decompressed, opener, compression), settings, True)
-    elif sample.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+    elif is_columnar(head):
         with opener() as file:
-            yield from _columnar_rows(name, file, sample)
+            yield from columnar_rows(name, file, head)
     else:
-        encoding = text_encoding(name, sample, opener, settings.encoding)
-        with opener() as file:
-            yield from _text_rows(name, file, sample, encoding, settings)
+        yield from _text_rows(name, opener, head, settings)
 
 
 @contextmanager
-def _decompressed(opener: Opener, compression: str) -> Iterator[IO[bytes]]:
-    with opener() as packed, fsspec.compression.compr[compression](packed, mode="rb") as file:
+def _decompressed(opener: Opener, extension: str) -> Iterator[IO[bytes]]:
+    decompress = fsspec.compression.compr[fsspec.utils.compressions[extension]]
+    with opener() as packed, decompress(packed, mode="rb") as file:
         yield file
 
 
 def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[InputRow]:
-    if "[Content_Types].xml" in archive.namelist() or "mimetype" in archive.namelist():
+    if _OFFICE_MEMBERS & set(archive.namelist()):
         raise DFlashError(f"{name} is a workbook or document; save it as CSV")
-    for member in sorted(archive.infolist(), key=lambda each: each.filename):
-        if member.flag_bits & 1:
+    for member in sorted(archive.infolist(), key=lambda member: member.filename):
+        if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
             raise DFlashError(f"{name} has a password; unpack it")
-        if not member.is_dir() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)", member.filename):
-            yield from _rows(f"{name}/{member.filename}", partial(archive.open, member), settings, True)
+        if member.is_dir() or _MEMBER_WITHOUT_DATA.search(member.filename):
+            continue
+        yield from _file_rows(f"{name}/{member.filename}", partial(archive.open, member), settings, in_archive=True)
 
 
-def _columnar_rows(name: str, file: IO[bytes], sample: bytes) -> Iterator[InputRow]:
-    if sample.startswith(b"PAR1"):
-        batches = pq.ParquetFile(file, buffer_size=_SAMPLE_BYTES).iter_batches(_BATCH_ROWS, use_threads=False)
-    elif sample.startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(file)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        batches = pa.ipc.open_stream(file)
-    pieces = (batch.slice(start, _BATCH_ROWS) for batch in batches for start in range(0, len(batch), _BATCH_ROWS))
-    records = (record for piece in pieces for record in _records(piece))
-    return (InputRow(name, number, record, "row") for number, record in enumerate(records, 1))
-
-
-def _records(batch: Any) -> list[dict[str, Any] | Unusable]:
-    try:
-        kind = pa.struct(batch.schema)
-        return [_as_written(each, kind) for each in batch.to_pylist(maps_as_pydicts="lossy")]
-    except (ValueError, OverflowError, RecursionError) as error:
-        if len(batch) == 1:
-            return [Unusable("a value that cannot be read", "correct it or drop its column", reason(error))]
-        return [record for row in range(len(batch)) for record in _records(batch.slice(row, 1))]
-
-
-def _as_written(value: Any, kind: Any) -> Any:
-    """Arrow gives every object the keys of all the others, as nulls, and holds values of mixed types as JSON text."""
-    if isinstance(kind, pa.JsonType) and value is not None:
-        return json.loads(value)
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _as_written(each, kind[key].type) for key, each in value.items() if each is not None}
-    if isinstance(value, list) and not pa.types.is_primitive(inner := getattr(kind, "value_type", pa.null())):
-        return [_as_written(each, inner) for each in value]
-    return value
-
-
-def _text_rows(name: str, file: IO[bytes], sample: bytes, encoding: str, settings: DataSettings) -> Iterator[InputRow]:
-    start = sample.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
-    if start[:4096].rstrip("\0").count("\0") > 2 or sample.startswith(b"version https://git-lfs"):
+def _text_rows(name: str, opener: Opener, head: bytes, settings: DataSettings) -> Iterator[InputRow]:
+    """Read a text file as JSON if it looks or is named like JSON, and otherwise as a table or as plain lines."""
+    encoding = text_encoding(name, head, opener, settings.encoding)
+    opening = head.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
+    if _looks_binary(opening) or head.startswith(_GIT_LFS_POINTER):
         raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
-    text = io.TextIOWrapper(file, encoding, errors=KEEP_BAD_BYTES)
-    kind = re.search(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$", name.lower())
-    is_table = bool(kind and kind[1] in ("csv", "tsv"))
-    start = re.sub(rf"\A(?:(?:{ASIDE.pattern})\s*\n\s*)+", "", start)
-    try:
-        if re.match(r'\{\s*"|\[\s*[\[{\]]', start) or (kind and "json" in kind[1]):
-            yield from json_rows(name, text, start, settings)
-        else:
-            yield from table_rows(name, text, settings, else_lines=bool(kind) and not is_table)
-    except UnicodeError:
-        raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+    opening = _LEADING_COMMENTS.sub("", opening)
+    named = _TEXT_SUFFIX.search(name.lower())
+    suffix = named[1] if named else ""
+
+    with opener() as file:
+        text = io.TextIOWrapper(file, encoding, errors=KEEP_BAD_BYTES)
+        try:
+            if _JSON_OPENING.match(opening) or "json" in suffix:
+                yield from json_rows(name, text, opening, settings)
+            else:
+                yield from table_rows(name, text, settings, may_be_prose=suffix == "txt")
+        except UnicodeError:
+            raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+
+
+def _looks_binary(opening: str) -> bool:
+    """Text may have a stray zero or two, and zeros as padding at its end."""
+    return opening[:4096].rstrip("\0").count("\0") > 2

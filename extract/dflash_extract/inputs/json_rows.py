@@ -1,106 +1,172 @@
-"""Rows of JSON text: one on each line, or in an array, or printed one after another over many lines."""
+"""Reads rows of JSON text: one on each line, or in an array, or printed one after another over many lines.
+
+With one row on each line, a bad row costs only itself. In the other layouts nobody knows where the next row begins
+after a syntax error, so one ends the reading.
+"""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from dflash_extract.inputs.lines import bounded_lines
 from dflash_extract.inputs.rows import (
-    ASIDE,
+    COMMENT_OR_FENCE,
     MAX_ROW_CHARACTERS,
     InputRow,
     Unusable,
     folded,
     known_columns,
+    not_an_object,
     too_deep,
     too_long,
 )
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
-_BLOCK = 1 << 20
-_BETWEEN_ROWS = re.compile(rf"(?:[\s,\[\]\ufeff]+|{ASIDE.pattern})*+")
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)')
+_BLOCK_CHARACTERS = 1 << 20
+_LONGEST_TOKEN = 16  # an error this near the buffer's end may be a literal or an escape that was cut in two
+_LINE_PADDING = "\0\x1a \t\n"  # \x1a ends a file from DOS
+_BETWEEN_ROWS = re.compile(rf"(?:[\s,\[\]\ufeff]+|{COMMENT_OR_FENCE.pattern})*+")
+# An object that only holds the array of rows, as in {"data": [{...}, {...}]}.
+_WRAPPER = re.compile(r'\{\s*"(?P<key>data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)')
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
-def json_rows(name: str, text: IO[str], start: str, settings: DataSettings) -> Iterator[InputRow]:
-    """start: how the text begins, without leading space."""
-    first, _, rest = start.partition("\n")
-    wrapper = _WRAPPER.match(start)
-    whole = _parsed(first)
-    is_row = isinstance(whole, dict) and (rest.strip() or known_columns(settings) & set(map(folded, whole)))
-    if wrapper and not is_row and wrapper[0].split('"')[1] not in known_columns(settings):
-        return _spread(name, text, wrapped=True)
-    indented = first.strip() == "{" or (rest[:1] in (" ", "\t") and rest.lstrip()[:1] == '"')
-    is_array = start.startswith("[") and not (rest.lstrip().startswith("[") and whole is not None)
-    return _spread(name, text) if is_array or indented else _lines(name, text)
+def json_rows(name: str, text: IO[str], opening: str, settings: DataSettings) -> Iterator[InputRow]:
+    """Yield the rows of `text`. Its layout is told from `opening`, which is how it begins after space and comments."""
+    if _has_wrapper(opening, known_columns(settings)):
+        return _JsonStream(name, text).wrapped_rows()
+    if _is_array(opening) or _is_indented(opening):
+        return _JsonStream(name, text).rows()
+    return _line_rows(name, text)
 
 
-def _parsed(line: str) -> Any:
+def _has_wrapper(opening: str, columns: set[str]) -> bool:
+    wrapper = _WRAPPER.match(opening)
+    if not wrapper or wrapper["key"] in columns:
+        return False
+    first_line, _, rest = opening.partition("\n")
+    first_value = _parsed_or_none(first_line)
+    if not isinstance(first_value, dict):
+        return True
+    # A whole object on the first line is itself a row if others follow it, or if it has a column of a row.
+    has_column = any(folded(key) in columns for key in first_value)
+    return not rest.strip() and not has_column
+
+
+def _is_array(opening: str) -> bool:
+    if not opening.startswith("["):
+        return False
+    first_line, _, rest = opening.partition("\n")
+    is_one_array_per_line = rest.lstrip().startswith("[") and _parsed_or_none(first_line) is not None
+    return not is_one_array_per_line
+
+
+def _is_indented(opening: str) -> bool:
+    first_line, _, rest = opening.partition("\n")
+    second_line_is_a_key = rest.startswith((" ", "\t")) and rest.lstrip().startswith('"')
+    return first_line.strip() == "{" or second_line_is_a_key
+
+
+def _parsed_or_none(line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
 
 
-def lines_of(text: IO[str]) -> Iterator[str | Unusable]:
-    """Never holds more of a line than a row may have."""
-    while line := text.readline(MAX_ROW_CHARACTERS + 1):
-        whole = len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n")
-        while not whole and line and not line.endswith("\n"):
-            line = text.readline(_BLOCK)
-        yield line.lstrip("\ufeff") if whole else too_long()  # joined files keep each part's byte order mark
-
-
-def _lines(name: str, text: IO[str]) -> Iterator[InputRow]:
-    for number, line in enumerate(lines_of(text), 1):
-        content = line if isinstance(line, Unusable) else line.strip("\0\x1a \t\n").removesuffix(",")
-        if content and not (isinstance(content, str) and ASIDE.fullmatch(content)):
+def _line_rows(name: str, text: IO[str]) -> Iterator[InputRow]:
+    for number, line in enumerate(bounded_lines(text), 1):
+        if isinstance(line, Unusable):
+            yield InputRow(name, number, line)
+            continue
+        content = line.strip(_LINE_PADDING).removesuffix(",")
+        if content and not COMMENT_OR_FENCE.fullmatch(content):
             yield InputRow(name, number, content)
 
 
-def _spread(name: str, text: IO[str], wrapped: bool = False) -> Iterator[InputRow]:
-    """Rows that do not keep to lines. After a syntax error nobody knows where the next begins, so that is fatal."""
-    decode, buffer = json.JSONDecoder().raw_decode, text.read(_BLOCK)
-    position = buffer.index("[") if wrapped else 0
-    line, number, depth = 1 + buffer.count("\n", 0, position), 0, 0
-    while True:
-        gap = _BETWEEN_ROWS.match(buffer, position)[0]  # type: ignore[index]
-        line, position, brackets = line + gap.count("\n"), position + len(gap), ASIDE.sub("", gap)
-        depth += brackets.count("[") - brackets.count("]")
-        if wrapped and not depth:
-            if re.search(r"\[\s*\{", buffer[position:] + text.read(_BLOCK)):
-                raise DFlashError(f"{name} has a second array of objects after line {line}; keep only the rows")
-            return
-        try:
-            value, end = decode(buffer, position)
-        except RecursionError:
-            raise _fatal(name, line, too_deep()) from None
-        except ValueError as error:
-            rest = buffer[position:]
-            cut_short = not isinstance(error, json.JSONDecodeError) or _may_go_on(error, buffer)
-            more = text.read(max(_BLOCK, len(rest))) if cut_short and len(rest) <= MAX_ROW_CHARACTERS else ""
-            if more:
-                buffer, position = rest + more, 0
-                continue
-            if not rest and not depth:
+class _JsonStream:
+    """Parses rows that do not keep to lines, from a buffer that moves through the text."""
+
+    def __init__(self, name: str, text: IO[str]) -> None:
+        self._name = name
+        self._text = text
+        self._decoder = json.JSONDecoder()
+        self._buffer = text.read(_BLOCK_CHARACTERS)
+        self._position = 0  # in the buffer
+        self._line = 1  # of that position, in the file
+        self._open_arrays = 0
+
+    def wrapped_rows(self) -> Iterator[InputRow]:
+        """Yield the rows of the first array, and refuse a second one, whose rows would be lost."""
+        self._advance_to(self._buffer.index("["))
+        yield from self.rows(one_array=True)
+        after = self._buffer[self._position :] + self._text.read(_BLOCK_CHARACTERS)
+        if _ARRAY_OF_OBJECTS.search(after):
+            raise DFlashError(f"{self._name} has a second array of objects after line {self._line}; keep only the rows")
+
+    def rows(self, *, one_array: bool = False) -> Iterator[InputRow]:
+        number = 0
+        while True:
+            self._skip_to_next_value()
+            if one_array and not self._open_arrays:
                 return
-            line += buffer.count("\n", position, getattr(error, "pos", position))
-            detail = getattr(error, "msg", "") if rest else "the array is never closed"
-            fault = Unusable("not valid JSON", "correct it", detail)
-            raise _fatal(name, line, too_long() if len(rest) > MAX_ROW_CHARACTERS else fault) from None
-        number += 1
-        yield InputRow(name, number, _as_row(value), "row")
-        line, position = line + buffer.count("\n", position, end), end
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
+            except RecursionError:
+                raise self._fatal(too_deep()) from None
+            except ValueError as error:
+                if self._may_be_cut_short(error) and self._read_more():
+                    continue
+                if self._position == len(self._buffer) and not self._open_arrays:
+                    return
+                raise self._syntax_error(error) from None
+            number += 1
+            content = value if isinstance(value, dict) else not_an_object()
+            yield InputRow(self._name, number, content, "row")
+            self._advance_to(end)
 
+    def _advance_to(self, position: int) -> None:
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
 
-def _may_go_on(error: json.JSONDecodeError, buffer: str) -> bool:
-    return error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+    def _skip_to_next_value(self) -> None:
+        gap = _BETWEEN_ROWS.match(self._buffer, self._position)
+        assert gap  # the pattern also matches nothing
+        punctuation = COMMENT_OR_FENCE.sub("", gap[0])
+        self._open_arrays += punctuation.count("[") - punctuation.count("]")
+        self._advance_to(gap.end())
 
+    def _may_be_cut_short(self, error: ValueError) -> bool:
+        """Tell whether the error may only mean that the buffer ends inside a row."""
+        if not isinstance(error, json.JSONDecodeError):
+            return True
+        return error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LONGEST_TOKEN
 
-def _as_row(value: Any) -> dict[str, Any] | Unusable:
-    return value if isinstance(value, dict) else Unusable("not a JSON object", "write each row as one JSON object")
+    def _read_more(self) -> bool:
+        """Drop what has been parsed and add to the rest. Return False at the text's end, or if the row is too long."""
+        rest = self._buffer[self._position :]
+        if len(rest) > MAX_ROW_CHARACTERS:
+            return False
+        more = self._text.read(max(_BLOCK_CHARACTERS, len(rest)))  # by doubling, a long row is parsed only a few times
+        if not more:
+            return False
+        self._buffer = rest + more
+        self._position = 0
+        return True
 
+    def _syntax_error(self, error: ValueError) -> DFlashError:
+        unparsed = len(self._buffer) - self._position
+        detail = ""
+        if isinstance(error, json.JSONDecodeError):
+            detail = error.msg
+            self._advance_to(error.pos)
+        if unparsed > MAX_ROW_CHARACTERS:
+            return self._fatal(too_long())
+        if not unparsed:
+            detail = "the array is never closed"
+        return self._fatal(Unusable("not valid JSON", "correct it", detail))
 
-def _fatal(name: str, line: int, fault: Unusable) -> DFlashError:
-    return DFlashError(f"{name} line {line}: {fault.explained}")
+    def _fatal(self, fault: Unusable) -> DFlashError:
+        return DFlashError(f"{self._name} line {self._line}: {fault.explained}")

@@ -1,4 +1,4 @@
-"""A row of a user's file, and the ways in which one can be of no use."""
+"""Defines a row of a user's file, the faults that make one unusable, and the column names that are recognised."""
 
 import ast
 import functools
@@ -13,7 +13,8 @@ from dflash_extract.settings import DataSettings
 
 MAX_ROW_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100
-ASIDE = re.compile(r"```\w*|(?://|#)[^\n]*")  # a code fence or a comment, around JSON that was pasted or typed
+COMMENT_OR_FENCE = re.compile(r"```\w*|(?://|#)[^\n]*")  # these surround JSON that was typed, or pasted from Markdown
+_MAX_NAME_CHARACTERS = 200  # a cell of any length may be tested as a name, and the names are cached
 
 # For each column that `--columns` can map, the names that are recognised without it.
 COLUMNS = {
@@ -32,19 +33,25 @@ COLUMNS = {
 
 
 class Unusable(Exception):
-    """A fault of one row. Rows are counted by `cause`, so that must not quote the row; `detail` may."""
+    """A fault that costs one row. Rows are counted by `cause`, so that must not quote the row; `detail` may."""
 
     def __init__(self, cause: str, cure: str, detail: str = "") -> None:
         super().__init__(cause, cure, detail)
-        self.cause, self.cure, self.detail = cause, cure, detail
+        self.cause = cause
+        self.cure = cure
+        self.detail = detail
 
     @property
     def explained(self) -> str:
-        return f"{self.cause}{f' ({self.detail})' if self.detail else ''}; {self.cure}"
+        if self.detail:
+            return f"{self.cause} ({self.detail}); {self.cure}"
+        return f"{self.cause}; {self.cure}"
 
 
 @dataclass(frozen=True)
 class InputRow:
+    """One row as a reader found it, with its place in the file for messages."""
+
     file: str
     number: int  # from 1
     content: str | dict[str, Any] | Unusable  # JSON text is parsed by whichever process tokenises the row
@@ -55,19 +62,30 @@ class InputRow:
         return f"{self.file} {self.unit} {self.number}"
 
     def fields(self) -> dict[str, Any]:
+        """Return the row's values by column, or raise `Unusable`."""
         if isinstance(self.content, Unusable):
             raise self.content
-        try:
-            fields = json.loads(self.content) if isinstance(self.content, str) else self.content
-        except RecursionError:
-            raise too_deep() from None
-        except ValueError as error:
-            detail = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise Unusable("not valid JSON", "write one JSON object per line", detail) from None
+        fields = _parsed_line(self.content) if isinstance(self.content, str) else self.content
         if not isinstance(fields, dict):
-            raise Unusable("not a JSON object", "write each row as one JSON object")
+            raise not_an_object()
         _check_nesting(fields, MAX_NESTING)
         return fields
+
+
+def _parsed_line(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        detail = ""
+        if isinstance(error, json.JSONDecodeError):
+            detail = f"{error.msg}, column {error.colno}"
+        raise Unusable("not valid JSON", "write one JSON object per line", detail) from None
+
+
+def not_an_object() -> Unusable:
+    return Unusable("not a JSON object", "write each row as one JSON object")
 
 
 def too_long() -> Unusable:
@@ -78,40 +96,51 @@ def too_deep() -> Unusable:
     return Unusable(f"nested more than {MAX_NESTING} levels deep", "flatten it")
 
 
-@functools.lru_cache(1024)
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip("\ufeff \t\r\n.:").casefold())
+def known_columns(settings: DataSettings) -> set[str]:
+    """Return every column name that means something, in folded form: ours, and those that `--columns` maps."""
+    known: set[str] = set()
+    for names in COLUMNS.values():
+        known.update(names)
+    if settings.columns:
+        known.update(folded(name) for name in settings.columns.values())
+    return known
 
 
 def folded(name: object) -> str:
-    """A column's or role's name, whatever its letter case and spacing."""
-    return _folded(str(name)[:200])
+    """Return a column's or role's name in the form in which names are compared, whatever its case and spacing."""
+    return _folded_text(str(name)[:_MAX_NAME_CHARACTERS])
+
+
+@functools.lru_cache(1024)
+def _folded_text(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name)
+    name = name.strip("\ufeff \t\r\n.:").casefold()
+    return re.sub(r"[\s_-]+", "_", name)
 
 
 def is_null(value: Any) -> bool:
-    return value is None or value != value  # pandas writes a missing value as NaN
+    return value is None or value != value  # pandas writes a missing value as NaN, which alone differs from itself
 
 
 def structured(value: Any) -> Any:
-    """A list or object that a table holds as text, in JSON or as pandas prints it. Anything else as it is."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                parsed = parse(value.strip())
-                _check_nesting(parsed, MAX_NESTING)
-                return parsed
+    """Parse a list or object that a table holds as text, in JSON or as pandas prints it. Return all else unchanged."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            parsed = parse(value.strip())
+            _check_nesting(parsed, MAX_NESTING)
+            return parsed
     return value
 
 
-def _check_nesting(value: Any, levels: int) -> None:
-    if not levels:
+def _check_nesting(value: Any, levels_left: int) -> None:
+    """Refuse a value so deep that later code, which recurses over it, could run out of stack."""
+    if not levels_left:
         raise too_deep()
     if isinstance(value, list) and value and type(value[0]) is int:
         return  # token ids, which are checked as such
-    for member in value.values() if isinstance(value, dict) else value:
+    members = value.values() if isinstance(value, dict) else value
+    for member in members:
         if isinstance(member, dict | list):
-            _check_nesting(member, levels - 1)
-
-
-def known_columns(settings: DataSettings) -> set[str]:
-    return {name for names in COLUMNS.values() for name in names} | set(map(folded, (settings.columns or {}).values()))
+            _check_nesting(member, levels_left - 1)

@@ -1,4 +1,4 @@
-"""What `--data` names, as a list of files: paths, globs, folders, saved datasets, Hub ids and `s3://`."""
+"""Turns what `--data` names into a list of files: paths, globs, folders, saved datasets, Hub ids and `s3://`."""
 
 import glob
 import hashlib
@@ -11,19 +11,28 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from dflash_extract.inputs.dataset_files import is_saved_dataset, saved_split_files, split_addresses
 from dflash_extract.settings import DataSettings
-from dflash_shared.errors import DFlashError, reason
+from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import is_remote
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.terminal import note
 
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv)(\.(gz|bz2|xz|zstd?|lz4))?$|\.zip$", re.I)
-_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_HUB_ID = re.compile(r"([\w.-]+/[\w.-]+)(?:@([\w.-]+))?(?::([^:]*))?(?::([^:]+))?")
+_METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_DOCUMENT_NAME = re.compile("README|LICEN[SC]E")
+# OWNER/NAME@REVISION:CONFIG:SPLIT
+_HUB_ID = re.compile(
+    r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[\w.-]+))?(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?"
+)
+_HUB_SCHEME_OR_COMMIT = re.compile(r"^hf://datasets/|@\w+(?=/)")
+_PART_WITH_WILDCARD = re.compile(r"[^/]*[*?\[]")
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of the user's data, on this machine or on the Hub."""
+
     name: str  # as the user knows it
     place: Path | str  # a local path, or a Hub address that is pinned to a commit
 
@@ -36,7 +45,7 @@ class DataFile:
 
     @cached_property
     def sha256(self) -> str:
-        """Of the content. A pinned address stands for its content, which is then not fetched twice."""
+        """The hash identifies the content. A pinned address stands for its content, which saves a second download."""
         if isinstance(self.place, str):
             return hashlib.sha256(self.place.encode()).hexdigest()
         with self.place.open("rb") as file:
@@ -44,114 +53,120 @@ class DataFile:
 
 
 def joint_sha256(files: Sequence[DataFile]) -> str:
-    hashes = [each.sha256 for each in files]
-    return hashes[0] if len(hashes) == 1 else hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+    """Return one hash for these files in this order. For a single file, it is that file's own."""
+    hashes = [file.sha256 for file in files]
+    if len(hashes) == 1:
+        return hashes[0]
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 @contextmanager
 def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
-    """In the order given, each file once. Those on S3 have a local copy until the block ends."""
+    """Give the files in the order named, each once. Those on S3 have a local copy until the block ends."""
     with ExitStack() as copies:
-        files: dict[object, DataFile] = {}
+        by_place: dict[Path | str, DataFile] = {}
         for entry in settings.data:
-            found = _remote(entry, settings, copies) if is_remote(entry) else _local_or_hub(entry, settings)
-            if not found:
-                raise DFlashError(f"--data {entry} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
-            if len(found) > 1:
-                note(f"{entry}: {len(found):,} files, from {found[0].name} to {found[-1].name}")
-            for each in found:
-                files.setdefault(each.place.resolve() if isinstance(each.place, Path) else each.place, each)
-        yield list(files.values())
+            for file in _entry_files(entry, settings, copies):
+                place = file.place.resolve() if isinstance(file.place, Path) else file.place
+                by_place.setdefault(place, file)
+        yield list(by_place.values())
 
 
-def _local_or_hub(entry: str, settings: DataSettings) -> list[DataFile]:
+def _entry_files(entry: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
+    """Return the files that one `--data` names, and tell the user if they are several."""
+    files = _s3_files(entry, settings, copies) if is_remote(entry) else _local_or_hub_files(entry, settings)
+    if not files:
+        raise DFlashError(f"--data {entry} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
+    if len(files) > 1:
+        note(f"{entry}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
+    return files
+
+
+def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
+    """Copy an object, a prefix or what a glob may match to this machine, and choose among the copies as usual."""
+    wildcard = _PART_WITH_WILDCARD.search(url)
+    pattern_start = wildcard.start() if wildcard else len(url)
+    root = url[:pattern_start]
+    pattern = url[pattern_start:]
+    # Only the pattern's last part limits what is downloaded. The whole of it is applied to the copies.
+    name_pattern = PurePosixPath(pattern.replace("**", "*")).name or "*"
+
+    def is_wanted(key: str) -> bool:
+        return not key or PurePosixPath(key).match(name_pattern)  # the key is empty if `root` is itself an object
+
+    copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
+    local_entry = f"{glob.escape(copy)}/{pattern}" if pattern else copy
+    files = _local_or_hub_files(local_entry, settings)
+    return [DataFile(file.name.replace(copy, root.rstrip("/")), file.place) for file in files]
+
+
+def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
     path = Path(os.path.expanduser(entry))
     if path.is_dir():
-        return _folder(path, settings)
+        return _folder_files(path, settings)
     if path.is_file():
         return [DataFile(str(path), path)]
     if path.exists():
         raise DFlashError(f"--data {entry} is a pipe or device, and data is read twice; save it to a file")
     if glob.has_magic(entry):
-        matches = [Path(each) for each in sorted(glob.glob(str(path), recursive=True))]
-        if not matches:
-            raise DFlashError(f"--data {entry} matches no file; check the pattern")
-        files = [each for each in matches if each.is_file()]
-        named = _data_among(files, entry, also=".txt") or files
-        folders = [each for each in matches if each.is_dir() and "**" not in entry]
-        return [DataFile(str(each), each) for each in named] + [f for each in folders for f in _folder(each, settings)]
-    hub = _HUB_ID.fullmatch(entry)
-    if hub and not _DATA_NAME.search(hub[1]) and not Path(path.parts[0]).is_dir():
-        return _dataset(hub[1], hub[2], hub[3] or settings.data_config, hub[4] or settings.data_split)
-    raise DFlashError(f"--data {entry} is not a file; give a file, a folder, a glob or a Hub id such as OWNER/NAME")
+        return _glob_files(entry, path, settings)
+
+    hub_id = _HUB_ID.fullmatch(entry)
+    # A mistyped path has the form of a Hub id too. Its suffix, or a folder of that name, gives it away.
+    if not hub_id or _DATA_NAME.search(hub_id["name"]) or Path(path.parts[0]).is_dir():
+        raise DFlashError(f"--data {entry} is not a file; give a file, a folder, a glob or a Hub id such as OWNER/NAME")
+    config = hub_id["config"] or settings.data_config
+    split = hub_id["split"] or settings.data_split
+    return _dataset_files(hub_id["name"], hub_id["revision"], config, split)
 
 
-def _remote(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
-    magic = re.search(r"[^/]*[*?\[]", url)
-    root, pattern = (url[: magic.start()], url[magic.start() :]) if magic else (url, "")
-    ending = PurePosixPath(pattern.replace("**", "*")).name or "*"
-    local = copies.enter_context(for_reading(root, None, lambda key: not key or PurePosixPath(key).match(ending)))
-    found = _local_or_hub(f"{glob.escape(str(local))}/{pattern}" if pattern else str(local), settings)
-    return [DataFile(each.name.replace(str(local), root.rstrip("/")), each.place) for each in found]
+def _glob_files(entry: str, pattern: Path, settings: DataSettings) -> list[DataFile]:
+    matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+    if not matches:
+        raise DFlashError(f"--data {entry} matches no file; check the pattern")
+    matched_files = [path for path in matches if path.is_file()]
+    paths = _data_among(matched_files, entry, extra_suffix=".txt")
+    if not paths:
+        paths = matched_files  # none is named like data, so the user must mean these very files
+    files = [DataFile(str(path), path) for path in paths]
+    if "**" not in entry:  # which has already looked inside the folders
+        for folder in filter(Path.is_dir, matches):
+            files += _folder_files(folder, settings)
+    return files
 
 
-def _folder(folder: Path, settings: DataSettings) -> list[DataFile]:
-    if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-        return _saved(folder, settings.data_split)
+def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
+    if is_saved_dataset(folder):
+        return [DataFile(name, Path(name)) for name in saved_split_files(folder, settings.data_split)]
     if settings.data_config or settings.data_split:
-        return _dataset(str(folder.absolute()), None, settings.data_config, settings.data_split)
-    shown = (each for each in folder.rglob("*") if not any(p.startswith(".") for p in each.relative_to(folder).parts))
-    return [DataFile(str(each), each) for each in _data_among(sorted(filter(Path.is_file, shown)), str(folder))]
+        return _dataset_files(str(folder.absolute()), None, settings.data_config, settings.data_split)
+    visible = [path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder)) and path.is_file()]
+    return [DataFile(str(path), path) for path in _data_among(sorted(visible), str(folder))]
 
 
-def _data_among(files: list[Path], entry: str, also: str | None = None) -> list[Path]:
-    files = [each for each in files if each.name not in _NOT_DATA and not re.match("README|LICEN[SC]E", each.name)]
-    others = {each for each in files if not _DATA_NAME.search(each.name) and each.suffix != also}
-    if others and len(others) < len(files):
-        note(f"{entry}: passing over {len(others):,} files of other kinds, such as {min(others)}")
-    return [each for each in files if each not in others]
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
 
 
-def _saved(folder: Path, split: str | None) -> list[DataFile]:
-    import datasets
-
-    with _resolving(str(folder), "give a folder that `save_to_disk` wrote"):
-        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
-    if isinstance(saved, datasets.DatasetDict):
-        saved = saved[_split(list(saved), split, str(folder))]
-    return [DataFile(each["filename"], Path(each["filename"])) for each in saved.cache_files]
-
-
-def _dataset(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
-    """`datasets` says which files a config and split have. Its loaders would force one schema on all rows."""
-    import datasets
-
-    datasets.config.USE_PARQUET_EXPORT = False  # which would ask another service for sizes that are not used
-    with _resolving(name, "check the id, --data-config and your login"):
-        by_split = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
-    if not by_split:
-        raise DFlashError(f"--data {name} is cached, but the Hub cannot be reached for its files; check the network")
-    addresses = by_split[_split([str(each) for each in by_split], split, name)]
-    return [
-        DataFile(re.sub(r"^hf://datasets/|@\w+(?=/)", "", each), each if "://" in each else Path(each))
-        for each in addresses
-    ]
+def _data_among(paths: list[Path], entry: str, extra_suffix: str | None = None) -> list[Path]:
+    """Keep the files that are named like data. Mention the others, except those that come with any dataset."""
+    data = []
+    others = []
+    for path in paths:
+        if path.name in _METADATA_NAMES or _DOCUMENT_NAME.match(path.name):
+            continue
+        if _DATA_NAME.search(path.name) or path.suffix == extra_suffix:
+            data.append(path)
+        else:
+            others.append(path)
+    if data and others:
+        note(f"{entry}: passing over {len(set(others)):,} files of other kinds, such as {min(others)}")
+    return data
 
 
-def _split(present: list[str], asked: str | None, name: str) -> str:
-    split = asked or (present[0] if len(present) == 1 else "train")
-    if split not in present:
-        raise DFlashError(f"--data {name} has no split {split}; give --data-split one of {', '.join(present)}")
-    return split
-
-
-@contextmanager
-def _resolving(name: str, cure: str) -> Iterator[None]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        yield
-    except Exception as error:  # the Hub client and `datasets` raise kinds of their own
-        text = " ".join(str(error).split()).replace(". ", ", ").rstrip(".")
-        raise DFlashError(f"--data {name} cannot be opened ({text[:400] or reason(error)}); {cure}") from None
+def _dataset_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
+    files = []
+    for address in split_addresses(name, revision, config, split):
+        place = address if "://" in address else Path(address)
+        files.append(DataFile(_HUB_SCHEME_OR_COMMIT.sub("", address), place))
+    return files

@@ -1,98 +1,153 @@
-"""Rows of CSV and TSV, with any common separator, below whatever titles a spreadsheet put above the header."""
+"""Reads rows of CSV and TSV, with any common separator, below whatever titles a spreadsheet put above the header.
+
+The header is found by the column names that we know, and it also shows which separator the file uses.
+"""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import IO
 
-from dflash_extract.inputs.json_rows import lines_of
+from dflash_extract.inputs.lines import bounded_lines
 from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, InputRow, Unusable, folded, known_columns
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 
 _SEPARATORS = ",\t;|"
-_TITLE_LINES, _TITLE_GAP = 30, 2
+_LINES_SEARCHED = 30  # for the header
+_MAX_TITLE_LINES = 2  # from a title that happens to name a column down to the real header, not counting empty ones
 
 
-def table_rows(name: str, text: IO[str], settings: DataSettings, *, else_lines: bool) -> Iterator[InputRow]:
-    """else_lines: without a header, each line is a row of plain text."""
+@dataclass(frozen=True)
+class _Header:
+    """A line of the file, read as if it were the header."""
+
+    lines_above: int
+    separator: str
+    columns: int
+    known_columns: int
+
+
+def table_rows(name: str, text: IO[str], settings: DataSettings, *, may_be_prose: bool) -> Iterator[InputRow]:
+    """Yield a table's rows. With `may_be_prose`, a file that has no header gives each line as a row of plain text."""
     lines = _whole_lines(name, text)
-    head, known = list(islice(lines, _TITLE_LINES)), known_columns(settings)
-    if header := _header(head, known, strict=else_lines):
-        above, separator = header
-        return _cells(name, chain(head[above:], lines), above, separator)
-    if else_lines or not "".join(head).strip():
-        numbered = enumerate(chain(head, lines), 1)
-        return (InputRow(name, number, {"text": line.rstrip("\n")}) for number, line in numbered if line.strip())
-    first = next(line.strip() for line in head if line.strip())
+    first_lines = list(islice(lines, _LINES_SEARCHED))
+    find_header = _unmistakable_header if may_be_prose else _header_below_titles
+    header = find_header(first_lines, known_columns(settings))
+    if header:
+        return _rows_from_header(name, chain(first_lines[header.lines_above :], lines), header)
+
+    filled_lines = [line.strip() for line in first_lines if line.strip()]
+    if may_be_prose or not filled_lines:
+        return _prose_rows(name, chain(first_lines, lines))
     raise DFlashError(
-        f"{name} has no header with a known column (it begins {first[:80]!r}); "
+        f"{name} has no header with a known column (it begins {filled_lines[0][:80]!r}); "
         "add a header such as prompt,completion, or map yours with --columns prompt=NAME,completion=NAME"
     )
 
 
-def _header(head: list[str], known: set[str], *, strict: bool) -> tuple[int, str] | None:
-    """Its line and separator: the first line to name a column, unless that is a title just above a better one."""
-    found, since, quotes = None, 0, 0
-    for at, line in enumerate(head):
-        count, separator = max(
-            ((len(known & set(_names(line, each))), each) for each in _SEPARATORS), key=lambda t: t[0]
-        )
-        if strict and line.strip():  # prose must not pass for a header
-            is_header = count > 1 and (separator == "\t" or count == len(_names(line, separator)))
-            return (at, separator) if is_header else None
-        if count > 1 and not quotes % 2 and since <= _TITLE_GAP:
-            return at, separator
-        found = found or ((at, separator) if count else None)
-        since, quotes = since + bool(found and line.strip(_SEPARATORS + " \n")), quotes + line.count('"') * bool(found)
-    return found
-
-
 def _whole_lines(name: str, text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(lines_of(text), 1):
+    """A line that is too long is fatal here, since it may have opened a quote that later lines continue."""
+    for number, line in enumerate(bounded_lines(text), 1):
         if isinstance(line, Unusable):
             raise DFlashError(f"{name} line {number}: {line.explained}")
         yield line
 
 
-def _names(line: str, separator: str) -> list[str]:
-    return [folded(cell.strip().strip('"')) for cell in line.split(separator)]
+def _prose_rows(name: str, lines: Iterable[str]) -> Iterator[InputRow]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield InputRow(name, number, {"text": line.rstrip("\n")})
 
 
-def _cells(name: str, lines: Iterator[str], above: int, separator: str) -> Iterator[InputRow]:
+def _as_header(line: str, lines_above: int, known: set[str]) -> _Header:
+    """Split the line at whichever separator gives the most known column names."""
+    readings = []
+    for separator in _SEPARATORS:
+        names = [folded(cell.strip().strip('"')) for cell in line.split(separator)]
+        readings.append(_Header(lines_above, separator, len(names), len(known.intersection(names))))
+    return max(readings, key=lambda reading: reading.known_columns)
+
+
+def _unmistakable_header(lines: list[str], known: set[str]) -> _Header | None:
+    """Return the first line with text, if no sentence could look like it."""
+    for index, line in enumerate(lines):
+        if not line.strip():
+            continue
+        header = _as_header(line, index, known)
+        cannot_be_prose = header.separator == "\t" or header.known_columns == header.columns
+        if header.known_columns > 1 and cannot_be_prose:
+            return header
+        break
+    return None
+
+
+def _header_below_titles(lines: list[str], known: set[str]) -> _Header | None:
+    """Return the first line that names a column, unless that is a title just above a line that names several."""
+    first: _Header | None = None
+    # Both count from `first` on. If that is the header, the lines below it are data, whatever words they hold.
+    filled_lines = 0
+    quotes = 0
+    for index, line in enumerate(lines):
+        candidate = _as_header(line, index, known)
+        is_inside_a_cell = quotes % 2 == 1
+        if candidate.known_columns > 1 and not is_inside_a_cell and filled_lines <= _MAX_TITLE_LINES:
+            return candidate
+        if first is None and candidate.known_columns:
+            first = candidate
+        if first is not None and line.strip(_SEPARATORS + " \n"):
+            filled_lines += 1
+            quotes += line.count('"')
+    return first
+
+
+def _rows_from_header(name: str, lines: Iterator[str], header: _Header) -> Iterator[InputRow]:
+    """Yield the rows of `lines`, of which the first is the header."""
+    records = _records(name, lines, header)
+    number, columns = next(records)
+    folded_columns = [folded(column) for column in columns]
+    named_columns = [folded(column) for column in columns if column.strip()]
+    if len(set(named_columns)) < len(named_columns):
+        raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
+
+    for number, cells in records:
+        if "".join(cells[len(columns) :]).strip():
+            fault = Unusable("more cells than the header has", "quote text that holds the separator")
+            yield InputRow(name, number, fault)
+            continue
+        is_empty_or_fence = "".join(cells).strip() in ("", "```")
+        # Files that were joined repeat the header.
+        if is_empty_or_fence or [folded(cell) for cell in cells] == folded_columns:
+            continue
+        yield InputRow(name, number, {column: cell for column, cell in zip(columns, cells, strict=False) if cell})
+
+
+def _records(name: str, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number of each record's first line, and its cells. A quoted cell may span lines."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    first = next(lines)
+    header_line = next(lines)
     # Space after a separator is part of the text, unless the header has it too.
-    padded = f"{separator} " in first
-    record: list[str] = []
+    is_padded = f"{header.separator} " in header_line
+    record_lines: list[str] = []  # what the reader has taken for the current record
 
-    def remembered() -> Iterator[str]:
-        for line in chain([first], lines):
-            record.append(line)
+    def remembered_lines() -> Iterator[str]:
+        for line in chain([header_line], lines):
+            record_lines.append(line)
             yield line
 
-    reader = csv.reader(remembered(), delimiter=separator, skipinitialspace=padded, strict=True)
-    header: list[str] = []
+    reader = csv.reader(remembered_lines(), delimiter=header.separator, skipinitialspace=is_padded, strict=True)
     while True:
-        number = above + reader.line_num + 1
-        record.clear()
+        number = header.lines_above + reader.line_num + 1
+        record_lines.clear()
         try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if separator != "\t" or len(record) > 1:
-                raise DFlashError(f"{name} line {number}: a quote is out of place ({error}); correct it") from None
-            cells = record[0].rstrip("\n").split("\t")  # TSV is often written with no quoting at all
-        if cells is None:
+            cells = next(reader)
+        except StopIteration:
             return
-        cells = [cell.strip(" ") for cell in cells] if padded else cells
-        if not header:
-            header = cells
-            names = [folded(cell) for cell in header if cell.strip()]
-            if len(set(names)) < len(names):
-                raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
-        elif "".join(cells[len(header) :]).strip():
-            yield InputRow(
-                name, number, Unusable("more cells than the header has", "quote text that holds the separator")
-            )
-        elif "".join(cells).strip() not in ("", "```") and list(map(folded, cells)) != list(map(folded, header)):
-            yield InputRow(name, number, {column: cell for column, cell in zip(header, cells, strict=False) if cell})
+        except csv.Error as error:
+            if header.separator != "\t" or len(record_lines) > 1:
+                raise DFlashError(f"{name} line {number}: a quote is out of place ({error}); correct it") from None
+            cells = record_lines[0].rstrip("\n").split("\t")  # TSV is often written with no quoting at all
+        if is_padded:
+            cells = [cell.strip(" ") for cell in cells]
+        yield number, cells

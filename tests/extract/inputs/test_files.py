@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dflash_extract.chat.shapes import recognise
-from dflash_extract.inputs import json_rows
+from dflash_extract.inputs import json_rows, lines
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import Unusable
 from dflash_extract.inputs.sources import data_files
@@ -156,7 +156,7 @@ def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
     values = [-1.5e10, True, None, 'a"]\\é😀', [[], {}], 12345]
     rows = [{"text": "x" * generator.randrange(40), "more": generator.sample(values, 3)} for _ in range(30)]
     for block in range(1, 60):
-        monkeypatch.setattr(json_rows, "_BLOCK", block)
+        monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
         file = saved(tmp_path, "a.json", json.dumps(rows, indent=generator.choice([None, 1])))
         assert [row.fields() for row in rows_of(file)] == rows
 
@@ -199,7 +199,7 @@ def test_data_that_looks_like_a_header_is_data(name, content, last, tmp_path):
 
 
 def test_an_overlong_line_costs_only_its_own_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 100)
     rows = rows_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
     assert [isinstance(row.content, Unusable) for row in rows] == [False, True, False] and rows[2].number == 3
 
