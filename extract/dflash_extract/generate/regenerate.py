@@ -16,7 +16,7 @@ from dflash_extract.chat.messages import Message, read_messages
 from dflash_extract.chat.shapes import Conversation, recognise
 from dflash_extract.chat.tally import Tally, tallying
 from dflash_extract.generate.answer_file import AnswerFile, answer_file
-from dflash_extract.generate.server import Server, on_the_wire
+from dflash_extract.generate.server import Server, wire_message
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile, data_files
@@ -33,7 +33,7 @@ class Prompt:
 
     @property
     def origin(self) -> dict[str, Any]:
-        shape = [list(map(on_the_wire, self.conversation.messages)), self.conversation.tools, self.conversation.options]
+        shape = [list(map(wire_message, self.conversation.messages)), self.conversation.tools, self.conversation.options]
         return {"index": self.index, "hash": xxhash.xxh3_64_hexdigest(json.dumps(shape, default=str).encode())}
 
 
@@ -149,7 +149,7 @@ def _converse(prompt: Prompt, server: Server, settings: GenerateSettings) -> dic
             continue  # a server would take the turn before for the start of this one
         if not is_asked or history[-1].role == "assistant":
             history.append(replace(message, call_id=new_ids.get(message.call_id, message.call_id)))
-            written.append(on_the_wire(history[-1]) | ({"weight": 0} if message.role == "assistant" else {}))
+            written.append(wire_message(history[-1]) | ({"weight": 0} if message.role == "assistant" else {}))
             continue
         seed = xxhash.xxh32_intdigest(f"{settings.seed} {prompt.index} {turn}".encode()) >> 1
         reply = server.answer(history, conversation.tools, conversation.options, seed)
@@ -158,7 +158,7 @@ def _converse(prompt: Prompt, server: Server, settings: GenerateSettings) -> dic
         if results_after(given, turn) and not same_calls:
             # The recorded results answer the recorded calls, so the conversation goes on from those.
             history.append(message)
-            written.append(on_the_wire(message) | {"weight": 0, "regenerated": reply})
+            written.append(wire_message(message) | {"weight": 0, "regenerated": reply})
             new_ids = {}
         else:
             history.append(answer)

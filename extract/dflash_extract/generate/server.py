@@ -1,168 +1,130 @@
-"""A client for an OpenAI-compatible server, which outlasts its restarts."""
+"""Asks an OpenAI-compatible server for answers, and smooths over how vLLM, SGLang and llama.cpp differ."""
 
 import json
-import os
-import random
 import re
-import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
-import urllib3
-
 from dflash_extract.chat.messages import Message
+from dflash_extract.generate.connection import Connection, Reply
 from dflash_extract.inputs.rows import Unusable
 from dflash_extract.settings import GenerateSettings
-from dflash_shared.errors import DFlashError, reason
+from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 
-_BUSY = (408, 425, 429, 503)
-_OWN_FAULT_TRIES = 3
-_PROBE_SECONDS = 60.0
-_FIRST_CONTACT_SECONDS = 3.0
-_LONGEST_WAIT = 30.0
 # What the servers take beyond OpenAI's API: requests for token ids, and no penalty or cut of their own.
 _EXTRAS = {"return_token_ids": True, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
-_LLAMA_CPP_IDS = {"logprobs": True, "top_logprobs": 1}  # it gives them only with these, which slow other servers
+# llama.cpp gives token ids only with these fields, which slow other servers.
+_LLAMA_CPP_EXTRAS = {"logprobs": True, "top_logprobs": 1}
+_BAD_REQUEST_STATUSES = (400, 422)
 
 
 class Server:
+    """A served target. `model` is the name that the server knows it by."""
+
     def __init__(self, settings: GenerateSettings) -> None:
         self._settings = settings
-        try:
-            url = urllib3.util.parse_url(settings.server or "")
-        except ValueError:
-            url = urllib3.util.Url()
-        if url.scheme not in ("http", "https") or not url.host or url.auth or url.query:
-            raise DFlashError("--server takes an address such as http://localhost:8000, with any key in OPENAI_API_KEY")
-        path = (url.path or "").rstrip("/").removesuffix("/chat/completions")
-        self._url = f"{url.scheme}://{url.netloc}{path if re.search('/v[0-9]', path) else path + '/v1'}"
-        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise DFlashError("OPENAI_API_KEY holds characters that no key has; set it again")
-        self._pool = urllib3.PoolManager(
-            maxsize=settings.concurrency,
-            headers={"Content-Type": "application/json"}
-            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            retries=False,
-        )
+        self._connection = Connection(settings)
+        listing = self._connection.list_models()
         self._extras: dict[str, Any] = _EXTRAS
-        self._stopped = threading.Event()
-        self.model = self._served_model()
+        if '"llamacpp"' in listing.text:
+            self._extras = _EXTRAS | _LLAMA_CPP_EXTRAS
+        self.model = self._served_name(_model_names(listing))
 
     def stop(self) -> None:
-        """Requests that are waiting to try again give up."""
-        self._stopped.set()
+        """Make the requests that are waiting to try again give up."""
+        self._connection.stop()
 
     def answer(self, history: Sequence[Message], tools: Any, options: dict[str, Any], seed: int) -> dict[str, Any]:
-        """The answer as a message, with the token ids if the server gives them."""
-        settings = self._settings
-        body = {"model": self.model, "messages": list(map(on_the_wire, history)), "max_tokens": settings.max_new_tokens}
-        body |= {"temperature": settings.temperature, "top_p": settings.top_p, "seed": seed}
-        optional = {"tools": tools, "chat_template_kwargs": options, "top_k": settings.top_k}
-        body |= {name: value for name, value in optional.items() if value}
-        while True:
-            extras = self._extras
-            status, text = self._request("chat/completions", extras | body, settings.retry_seconds)
-            refused = [name for name in extras if name not in body and re.search(rf"\b{name}\b", text)]
-            if status not in (400, 422) or not refused:
-                break
-            self._extras = {name: value for name, value in extras.items() if name not in refused}
-        if status != 200:
-            raise Unusable(f"the server refused it with status {status}", "see the server's log", self._said(text))
+        """Return the answer as an OpenAI message, with the token ids if the server gives them."""
+        reply = self._complete_with_extras(self._request_body(history, tools, options, seed))
+        if reply.status != 200:
+            detail = self._connection.error_message(reply.text)
+            raise Unusable(f"the server refused it with status {reply.status}", "see the server's log", detail)
         try:
-            return _message(json.loads(text))
+            return _assistant_message(json.loads(reply.text))
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise Unusable("the server's reply is not a chat completion", "check --server", self._said(text)) from None
+            detail = self._connection.error_message(reply.text)
+            raise Unusable("the server's reply is not a chat completion", "check --server", detail) from None
 
-    def _served_model(self) -> str:
+    def _served_name(self, names: list[str]) -> str:
         asked = self._settings.model
-        status, text = self._request("models", None, _FIRST_CONTACT_SECONDS)
-        try:
-            names = [each["id"] for each in json.loads(text)["data"]] if status == 200 else []
-        except (ValueError, LookupError, TypeError):
-            names = []
-        if '"llamacpp"' in text:
-            self._extras = _EXTRAS | _LLAMA_CPP_IDS
+        url = self._connection.url
         if asked in names or not names:
             return asked
         if len(names) > 1:
-            raise DFlashError(f"{self._url} does not serve --model {asked}; give one of {', '.join(names):.200}")
-        note(f"{self._url} calls its only model {names[0]}, which is taken to be {asked}")
+            raise DFlashError(f"{url} does not serve --model {asked}; give one of {', '.join(names):.200}")
+        note(f"{url} calls its only model {names[0]}, which is taken to be {asked}")
         return names[0]
 
-    def _request(self, path: str, body: Any, patience: float) -> tuple[int, str]:
-        """Tries again, with growing waits, until the server has been away for `patience` seconds."""
-        since, wait, faults = None, 0.25, 0
+    def _request_body(
+        self, history: Sequence[Message], tools: Any, options: dict[str, Any], seed: int
+    ) -> dict[str, Any]:
+        settings = self._settings
+        body = {
+            "model": self.model,
+            "messages": [wire_message(message) for message in history],
+            "max_tokens": settings.max_new_tokens,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "seed": seed,
+        }
+        optional = {"tools": tools, "chat_template_kwargs": options, "top_k": settings.top_k}
+        return body | {name: value for name, value in optional.items() if value}
+
+    def _complete_with_extras(self, body: dict[str, Any]) -> Reply:
+        """Send the extra fields too. If the server rejects some by name, leave those out from then on."""
         while True:
-            status, text, asked_wait = self._once(path, body)
-            if status and status not in _BUSY and (status < 500 or body is None):
-                return status, text
-            cause = f"status {status}" if status else text
-            if status:  # it is there, perhaps still loading its model
-                patience = self._settings.retry_seconds
-            # A failure is the prompt's own only if the server can answer another.
-            if body is not None and status not in _BUSY and self._is_well():
-                faults, since = faults + 1, None
-                if faults == _OWN_FAULT_TRIES:
-                    raise Unusable(
-                        "the server fails on it", "see its log, or raise --timeout", self._said(text or cause)
-                    )
-            since = since or time.monotonic()
-            left = since + patience - time.monotonic()
-            if left <= 0 or self._stopped.wait(min(left, max(asked_wait, wait * random.uniform(0.5, 1)))):
-                raise DFlashError(f"{self._url} does not answer ({cause}); start it and repeat the command")
-            wait = min(2 * wait, _LONGEST_WAIT)
-
-    def _is_well(self) -> bool:
-        body = {"model": self.model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        return self._once("chat/completions", body, _PROBE_SECONDS)[0] == 200
-
-    def _once(self, path: str, body: Any, seconds: float | None = None) -> tuple[int, str, float]:
-        """The status, the text and the wait that the server asks for. Without a reply, 0 and the cause."""
-        timeout = urllib3.Timeout(connect=10, read=seconds or (self._settings.timeout if body else _PROBE_SECONDS))
-        payload, method = (json.dumps(body, default=str).encode(), "POST") if body else (None, "GET")
-        try:
-            reply = self._pool.request(method, f"{self._url}/{path}", body=payload, timeout=timeout, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            return 0, reason(error.__cause__ or error), 0
-        status, text, after = reply.status, reply.data.decode(errors="replace"), reply.headers.get("Retry-After", "")
-        if status in (401, 403):
-            raise DFlashError(f"{self._url} refuses the key (status {status}); set it in OPENAI_API_KEY")
-        if body and (status in (404, 405) or 300 <= status < 400):
-            raise DFlashError(f"{self._url}/{path} gives status {status} ({self._said(text)}); check --server")
-        if re.search(r'"finish_reason"\s*:\s*"(abort|error)"', text):
-            return 0, "the answer was aborted", 0
-        return status, text, float(after) if after.isdecimal() else 0
-
-    def _said(self, text: str) -> str:
-        text = text.replace(self._key, "***") if self._key else text
-        found = re.search(r'"(?:message|detail|error)"\s*:\s*"((?:[^"\\]|\\.)*)', text)
-        return reason(ValueError(found[1] if found else text or "no text"))
+            extras = self._extras  # other threads may replace it meanwhile
+            reply = self._connection.complete(extras | body)
+            if reply.status not in _BAD_REQUEST_STATUSES:
+                return reply
+            # A field that is also in `body` is the user's wish, and is never dropped.
+            rejected = [name for name in extras if name not in body and re.search(rf"\b{name}\b", reply.text)]
+            if not rejected:
+                return reply
+            self._extras = {name: value for name, value in extras.items() if name not in rejected}
 
 
-def on_the_wire(message: Message) -> dict[str, Any]:
-    """OpenAI's API holds a call's arguments as JSON text."""
+def wire_message(message: Message) -> dict[str, Any]:
+    """Return the message as OpenAI's API takes it, where a call's arguments are JSON text."""
     sent = message.as_openai(as_parts=bool(message.parts))
     for call in sent.get("tool_calls", ()):
-        if not isinstance(arguments := call["function"]["arguments"], str):
-            call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False, default=str)
+        function = call["function"]
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False, default=str)
     return sent
 
 
-def _message(reply: dict[str, Any]) -> dict[str, Any]:
-    choice = reply["choices"][0]
-    said = choice["message"]
-    listed = [each.get("id") for each in (choice.get("logprobs") or {}).get("content") or ()]
-    # llama.cpp lists no token that ends inside a character.
-    is_whole = None not in listed and len(listed) == (reply.get("usage") or {}).get("completion_tokens")
-    kept = {
-        "reasoning_content": said.get("reasoning_content") or said.get("reasoning"),
-        "tool_calls": said.get("tool_calls"),
+def _model_names(listing: Reply) -> list[str]:
+    if listing.status != 200:
+        return []
+    try:
+        return [model["id"] for model in json.loads(listing.text)["data"]]
+    except (ValueError, LookupError, TypeError):
+        return []
+
+
+def _assistant_message(completion: dict[str, Any]) -> dict[str, Any]:
+    choice = completion["choices"][0]
+    given = choice["message"]
+    optional = {
+        "reasoning_content": given.get("reasoning_content") or given.get("reasoning"),
+        "tool_calls": given.get("tool_calls"),
         "finish_reason": choice.get("finish_reason"),
-        # Where vLLM, SGLang and llama.cpp put them.
-        "token_ids": choice.get("token_ids") or choice.get("response_token_ids") or (is_whole and listed),
-        "prompt_token_ids": reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+        # These are where vLLM, SGLang and llama.cpp put the ids, in that order.
+        "token_ids": choice.get("token_ids") or choice.get("response_token_ids") or _ids_in_logprobs(completion),
+        "prompt_token_ids": completion.get("prompt_token_ids") or choice.get("prompt_token_ids"),
     }
-    return {"role": "assistant", "content": said.get("content") or ""} | {k: v for k, v in kept.items() if v}
+    message = {"role": "assistant", "content": given.get("content") or ""}
+    return message | {name: value for name, value in optional.items() if value}
+
+
+def _ids_in_logprobs(completion: dict[str, Any]) -> list[int] | None:
+    """Return the ids that llama.cpp lists, unless some are missing: it lists no token that ends inside a character."""
+    logprobs = completion["choices"][0].get("logprobs") or {}
+    usage = completion.get("usage") or {}
+    ids = [token.get("id") for token in logprobs.get("content") or ()]
+    if None in ids or len(ids) != usage.get("completion_tokens"):
+        return None
+    return ids
