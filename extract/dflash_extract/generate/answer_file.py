@@ -1,10 +1,13 @@
-"""The file that `generate` writes: JSONL that grows by whole rows, so that what is there says where to resume."""
+"""Keeps the file that `generate` writes: JSONL that grows by whole rows, so that what is there says where to resume.
+
+Every row begins with the sampling settings that made it, which a rerun must repeat.
+"""
 
 import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,91 +18,112 @@ from dflash_shared.storage.local import LOCK, PARTIAL, sole_writer, sync
 from dflash_shared.storage.s3_mirror import for_writing
 
 _ROW_START = b'{"sampling":'
-_PUBLISH_SECONDS = 600.0
+_PUBLISH_SECONDS = 600.0  # between uploads, if --out is on S3
 
 
 class AnswerFile:
+    """The rows of `--out`, in a local file. `publish` uploads that if `--out` is on S3."""
+
     def __init__(self, path: Path, publish: Callable[[], None]) -> None:
         self.path = path
         self._publish = publish
-        self._published = time.monotonic()
-        self._ends = [0]  # of the whole rows
+        self._published_at = time.monotonic()
+        self._offsets = [0]  # row i lies between the bytes _offsets[i] and _offsets[i + 1]
 
-    @property
-    def foreign(self) -> DFlashError:
+    def foreign_rows_error(self) -> DFlashError:
         return DFlashError(f"{self.path} holds rows that this `generate` did not write; choose another --out")
 
     def first_sampling(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, LookupError, TypeError), self.path.open("rb") as file:
-            return dict(json.loads(file.readline())["sampling"])
-        return {}
+        """Return the settings that the first row records, or an empty dict if there is no such row."""
+        try:
+            with self.path.open("rb") as file:
+                first_row = json.loads(file.readline())
+            return dict(first_row["sampling"])
+        except (OSError, ValueError, LookupError, TypeError):
+            return {}
 
     def rows(self, sampling: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Those that are whole. They must have these settings. Read them all before appending."""
+        """Yield the whole rows, which must have been made with these settings. Read them all before appending."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
             for line in file:
-                if not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)]):
-                    break  # the process died while writing this row
+                if _is_unfinished_row(line):
+                    break
                 try:
                     row = json.loads(line)
                     saved = dict(row["sampling"])
                 except (ValueError, LookupError, TypeError):
-                    raise self.foreign from None
-                if ("weights" in saved) != ("weights" in sampling):
-                    raise self.foreign
-                if saved.get("weights") != sampling.get("weights"):
-                    raise DFlashError(
-                        f"{self.path} holds answers from other weights than --model has now; choose another --out"
-                    )
-                require_same(saved, sampling, self.path, "--out")
-                self._ends.append(self._ends[-1] + len(line))
+                    raise self.foreign_rows_error() from None
+                self._require_same_sampling(saved, sampling)
+                self._offsets.append(self._offsets[-1] + len(line))
                 yield row
 
     def append(self, sampling: dict[str, Any], rows: Sequence[dict[str, Any]]) -> None:
+        """Add the rows, and return once they are on the disk."""
         if not rows:
             return
         with self.path.open("ab") as file:
-            file.truncate(self._ends[-1])
+            file.truncate(self._offsets[-1])  # drops an unfinished row
             for row in rows:
-                line = json.dumps({"sampling": sampling} | row, separators=(",", ":"), default=str).encode() + b"\n"
-                self._ends.append(self._ends[-1] + file.write(line))
+                text = json.dumps({"sampling": sampling} | row, separators=(",", ":"), default=str)
+                length = file.write(text.encode() + b"\n")
+                self._offsets.append(self._offsets[-1] + length)
             file.flush()
             os.fsync(file.fileno())
-        if time.monotonic() - self._published > _PUBLISH_SECONDS:
+        if time.monotonic() - self._published_at > _PUBLISH_SECONDS:
             self._publish()
-            self._published = time.monotonic()
+            self._published_at = time.monotonic()
 
     def sort(self, keys: Sequence[int]) -> None:
-        """keys: one for each row."""
-        order = sorted(range(len(keys)), key=keys.__getitem__)
+        """Put the rows in the order of `keys`, which has one for each. Nothing may be appended afterwards."""
+        order = sorted(range(len(keys)), key=lambda row: keys[row])
         if order == list(range(len(keys))):
             return
+        # A sorted copy replaces the file in one step, so a crash loses no answer.
         partial = self.path.with_name(self.path.name + PARTIAL)
         try:
             with self.path.open("rb") as source, partial.open("wb") as copy:
-                for number in order:
-                    source.seek(self._ends[number])
-                    copy.write(source.read(self._ends[number + 1] - self._ends[number]))
+                for row in order:
+                    source.seek(self._offsets[row])
+                    copy.write(source.read(self._offsets[row + 1] - self._offsets[row]))
             sync(partial)
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
 
+    def _require_same_sampling(self, saved: dict[str, Any], sampling: dict[str, Any]) -> None:
+        # Only answers made in this process record the weights, so this keeps them apart from a server's.
+        if ("weights" in saved) != ("weights" in sampling):
+            raise self.foreign_rows_error()
+        if saved.get("weights") != sampling.get("weights"):
+            raise DFlashError(
+                f"{self.path} holds answers from other weights than --model has now; choose another --out"
+            )
+        require_same(saved, sampling, self.path, "--out")
+
+
+def _is_unfinished_row(line: bytes) -> bool:
+    """Tell whether a process died while writing this line. It must begin like a row of ours, as far as it goes."""
+    return not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)])
+
 
 @contextmanager
 def answer_file(out: Path | str, inputs: Sequence[DataFile]) -> Iterator[AnswerFile]:
+    """Open `--out` for this process alone, and publish what it holds however the block ends."""
     with for_writing(out) as (path, publish):
         if path.is_dir():
             raise DFlashError(f"--out {path} is a folder; give the path of a JSONL file")
-        if any(
-            each.name == out or (path.exists() and isinstance(each.place, Path) and path.samefile(each.place))
-            for each in inputs
-        ):
+        if any(_is_same_file(file, out, path) for file in inputs):
             raise DFlashError(f"--out {path} is also part of --data; write the answers somewhere else")
         with sole_writer(path, path.with_name(f".{path.name}{LOCK}")):
             try:
                 yield AnswerFile(path, publish)
             finally:
                 publish()
+
+
+def _is_same_file(file: DataFile, out: Path | str, local_out: Path) -> bool:
+    if file.name == out:  # on S3, where the two local copies are different files
+        return True
+    return local_out.exists() and isinstance(file.place, Path) and local_out.samefile(file.place)
