@@ -19,6 +19,7 @@ KEY = "a-dummy-key"
 
 
 def write_gguf(file, layers):
+    """Convert the real model's first `layers` layers to llama.cpp's format, in float16."""
     config = transformers.AutoConfig.from_pretrained(REAL_MODEL, num_hidden_layers=layers)
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     writer = gguf.GGUFWriter(file, "llama")
@@ -32,10 +33,11 @@ def write_gguf(file, layers):
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
     merges = json.loads(Path(cached_file(REAL_MODEL, "tokenizer.json")).read_bytes())["model"]["merges"]
-    ids, special = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    ids = list(range(len(tokenizer)))
+    special = tokenizer.added_tokens_decoder
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(ids))
     writer.add_token_types([gguf.TokenType.CONTROL if each in special else gguf.TokenType.NORMAL for each in ids])
     writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
@@ -45,11 +47,13 @@ def write_gguf(file, layers):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in load_file(cached_file(REAL_MODEL, "model.safetensors")).items():
+        gguf_name = names.get_name(name, try_suffixes=(".weight",))
+        if not gguf_name:  # it belongs to a layer that is left out
+            continue
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not a head's two halves
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         values = weight.half() if weight.ndim == 2 else weight.float()
-        if known_as := names.get_name(name, try_suffixes=(".weight",)):
-            writer.add_tensor(known_as, values.numpy())
+        writer.add_tensor(gguf_name, values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -58,12 +62,17 @@ def write_gguf(file, layers):
 
 
 class Server:
+    """A llama-server process that asks for `KEY`. It keeps its port when it is stopped and started again."""
+
     def __init__(self, model_file, program="llama-server", flags=("--parallel", "4", "--threads", "1")):
-        self.program, self.flags = program, flags
-        self.file, (self.port,) = model_file, free_ports(1)
+        self.program = program
+        self.flags = flags
+        self.file = model_file
+        (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
+        """Return once the model is loaded, or raise with the end of the server's log."""
         command = [self.program, "--model", self.file, "--host", "127.0.0.1", "--port", str(self.port), "--jinja"]
         command += ["--ctx-size", "1024", "--no-webui", "--offline", *self.flags]
         with self.file.with_suffix(".log").open("ab") as log:

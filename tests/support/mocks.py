@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serving(respond):
-    """Yields the address. `respond(method, path, body, headers)` returns a status, a body and perhaps headers."""
+    """Yield the address. `respond(method, path, body, headers)` returns a status, a body and perhaps headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
@@ -16,10 +16,12 @@ def serving(respond):
             status, reply, *headers = respond(self.command, self.path, body, self.headers)
             content = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
-            for name, value in ({"Content-Length": len(content)} | dict(*headers)).items():
+            all_headers = {"Content-Length": len(content)} | dict(*headers)
+            for name, value in all_headers.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else content)
+            if self.command != "HEAD":
+                self.wfile.write(content)
 
         do_GET = do_HEAD = do_POST = answer
 
@@ -27,7 +29,7 @@ def serving(respond):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

@@ -22,7 +22,7 @@ from support.helpers import (
 
 def split(row):
     start = row["loss_mask"].index(1)
-    assert all(row["loss_mask"][start:])
+    assert set(row["loss_mask"][start:]) == {1}
     return row["input_ids"][:start], row["input_ids"][start:]
 
 

@@ -6,7 +6,9 @@ import threading
 import time
 
 import pytest
+import tenacity
 
+from dflash_extract.generate import connection
 from support.helpers import chat, extract, read_lines, write_rows
 from support.mocks import serving
 from support.templates import CONVERSATIONS, Masker, answers, model_with, said, user
@@ -18,6 +20,13 @@ def reply(message, top=None, **choice):
 
 def echo(request):
     return reply({"content": f"Re: {request['messages'][-1]['content']}"})
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    """test_connection.py checks the real ones."""
+    monkeypatch.setattr(connection, "_BACKOFF", tenacity.wait_fixed(0.01))
+    monkeypatch.setattr(connection, "_FIRST_CONTACT_SECONDS", 0.1)
 
 
 @pytest.fixture
@@ -35,7 +44,8 @@ def generate(tmp_path):
             return respond(requests[-1])
 
         with serving(route) as url:
-            data, out = write_rows(tmp_path / "d.jsonl", rows), tmp_path / "o.jsonl"
+            data = write_rows(tmp_path / "d.jsonl", rows)
+            out = tmp_path / "o.jsonl"
             printed = command("generate", model="target", server=url, data=data, out=out, **flags)
         return (read_lines(out), requests) if command is extract else printed
 
@@ -84,7 +94,9 @@ def test_recorded_results_follow_only_the_calls_that_they_answer(generate, city,
 
 
 def test_requests_overlap_up_to_the_bound_and_rows_end_in_order(generate):
-    lock, active, peaks = threading.Lock(), set(), []
+    lock = threading.Lock()
+    active = set()
+    peaks = []
 
     def slow(request):
         number = int(request["messages"][0]["content"])
@@ -97,7 +109,8 @@ def test_requests_overlap_up_to_the_bound_and_rows_end_in_order(generate):
         return echo(request)
 
     rows, _ = generate([chat(str(n)) for n in range(9)], slow, concurrency=3)
-    assert max(peaks) == 3 and [row["messages"][1]["content"] for row in rows] == [f"Re: {n}" for n in range(9)]
+    assert max(peaks) == 3
+    assert [row["messages"][1]["content"] for row in rows] == [f"Re: {n}" for n in range(9)]
 
 
 def test_a_busy_server_is_asked_again_and_a_strict_one_without_extras(generate):
@@ -105,7 +118,11 @@ def test_a_busy_server_is_asked_again_and_a_strict_one_without_extras(generate):
 
     def moody(request):
         unknown = sorted(set(request) - {"model", "messages", "max_tokens", "temperature", "top_p", "seed"})
-        return script.pop(0) if script else (400, {"error": f"unknown: {unknown[0]}"}) if unknown else echo(request)
+        if script:
+            return script.pop(0)
+        if unknown:
+            return 400, {"error": f"unknown: {unknown[0]}"}
+        return echo(request)
 
     (row,), _ = generate([chat("q")], moody)
     assert row["messages"][1]["content"] == "Re: q" and not script
@@ -131,7 +148,8 @@ def test_a_refused_prompt_is_listed_and_tried_again_by_a_rerun(generate, tmp_pat
     def picky(request):
         return (400, {"message": "no, dummy-secret"}) if request["messages"][0]["content"] == "3" else echo(request)
 
-    prompts, listing = [chat(str(n)) for n in range(12)], tmp_path / "bad.jsonl"
+    prompts = [chat(str(n)) for n in range(12)]
+    listing = tmp_path / "bad.jsonl"
     rows, _ = generate(prompts, picky, unusable_list=listing)
     assert len(rows) == 11 and [(each["line"], each["detail"]) for each in read_lines(listing)] == [(4, "no, ***")]
     rows, requests = generate(prompts, echo)
