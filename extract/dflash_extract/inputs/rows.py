@@ -113,6 +113,7 @@ def folded(name: object) -> str:
 
 @functools.lru_cache(1024)
 def _folded_text(name: str) -> str:
+    name = name.encode(errors="ignore").decode()  # a stray byte in a header must not hide its column from every row
     name = unicodedata.normalize("NFKC", name)
     name = name.strip("\ufeff \t\r\n.:").casefold()
     return re.sub(r"[\s_-]+", "_", name)

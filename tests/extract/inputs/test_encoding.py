@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from dflash_extract.chat.shapes import recognise
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
@@ -90,6 +91,12 @@ def test_a_stray_byte_in_a_megabyte_of_ascii_leaves_later_utf8_alone(kind, texts
     texts = ["caf\udce9", *["x" * 1000] * 1100, "déjà"]
     assert texts_in(written(texts, kind).encode(errors="surrogateescape"), kind) == texts
     assert not capsys.readouterr().err
+
+
+def test_a_stray_byte_in_the_header_hides_no_column(rows_in):
+    (row,) = rows_in(b"sys\xfftem,prompt,completion\n" + "Sé breve,q,a\n".encode(), "csv")
+    conversation = recognise(row, DataSettings(model="unused", data=["unused"]))
+    assert [message.content for message in conversation.messages] == ["Sé breve", "q", "a"]
 
 
 @pytest.mark.parametrize(
