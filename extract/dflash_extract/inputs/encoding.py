@@ -23,6 +23,7 @@ _BAD_BYTE = re.compile("[\udc80-\udcff]")
 _NON_ASCII_RUN = re.compile("[^\0-\x7f]+")
 # Western text seldom has four accented letters in a row, and never the five bytes that Windows-1252 leaves undefined.
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
+_SPOILED_BY_A_STRAY_BYTE = 5  # itself, and up to four bytes of a character that it lands in
 _ENOUGH_RUNS = 1000
 _BLOCK_CHARACTERS = 1 << 20
 
@@ -40,14 +41,17 @@ def text_encoding(name: str, head: bytes, reopen: Opener, asked: str | None) -> 
     # The head alone cannot tell a stray byte from an accent, since the real UTF-8 may all come later.
     with reopen() as file:
         runs = _non_ascii_runs(file)
-    bad_runs = sum(1 for run in runs if _BAD_BYTE.search(run))
-    if bad_runs <= len(runs) / 2:
+    bad_runs = [run for run in runs if _BAD_BYTE.search(run)]
+    bad_bytes = len(_BAD_BYTE.findall("".join(bad_runs)))
+    good_characters = len("".join(runs)) - bad_bytes
+    may_be_one_stray_byte = len(bad_runs) == 1 and bad_bytes <= _SPOILED_BY_A_STRAY_BYTE
+    if good_characters >= bad_bytes or (may_be_one_stray_byte and len(runs) > 1):
         return "utf-8"
     if not _NOT_WESTERN.search(head):
         note(f"warning: {name} is not UTF-8 and is read as Windows-1252; if that is wrong, give --encoding")
         return "cp1252"
-    if bad_runs == 1 and head.decode("ascii", "ignore"):
-        return "utf-8"  # one fault in ASCII text costs its own row, and not the file
+    if may_be_one_stray_byte and bad_bytes < len(head):
+        return "utf-8"  # the rest is ASCII, so the byte need cost only its own row
     raise DFlashError(f"{name} is not UTF-8 text; save it as UTF-8 or name its encoding with --encoding")
 
 
