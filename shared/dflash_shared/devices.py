@@ -1,4 +1,4 @@
-"""Choosing the device that a stage runs on."""
+"""Chooses the device that a stage runs on, and turns running out of its memory into a plain error."""
 
 import ctypes
 import platform
@@ -9,12 +9,16 @@ import torch
 
 from dflash_shared.errors import DFlashError, reason
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# Options of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_KEPT_BYTES = 1 << 30
 
 
 def pick_device(name: str) -> torch.device:
+    """Resolve the value of --device, and check that a tensor can be made there."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device_type()
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -25,14 +29,18 @@ def pick_device(name: str) -> torch.device:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's allocator has an exception of its own.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "allocate memory"))
-    )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    if not isinstance(error, RuntimeError):
+        return False
+    # Only CUDA's allocator has an exception of its own. The others are known by their messages.
+    message = str(error)
+    return "out of memory" in message or "allocate memory" in message
 
 
 @contextmanager
 def enough_memory(cure: str) -> Iterator[None]:
+    """If the block runs out of memory, raise a `DFlashError` that ends with the advice in `cure`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -41,8 +49,20 @@ def enough_memory(cure: str) -> Iterator[None]:
         raise DFlashError(f"the device ran out of memory; {cure}") from None
 
 
+def _best_device_type() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
 def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next one pays a fault for every page."""
-    if platform.libc_ver()[0] == "glibc":
+    """Make glibc keep freed memory for reuse.
+
+    By default it hands each large tensor back to the kernel, and the next one pays a page fault for every page.
+    """
+    library, _version = platform.libc_ver()
+    if library == "glibc":
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 1 << 30)
+            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)

@@ -1,11 +1,16 @@
 """The one exception that users are meant to see."""
 
+_MAX_REASON_CHARACTERS = 200
+
 
 class DFlashError(Exception):
-    """Bad input. The message is one sentence with the cause and the cure."""
+    """An error that the user can fix. Its message is one sentence that gives the cause and the cure."""
 
 
 def reason(error: BaseException) -> str:
-    """Another library's error, cut down to a clause that fits in one of our sentences."""
+    """Cut another library's error down to a clause that fits inside one of our sentences."""
     lines = str(error).strip().splitlines()
-    return lines[0].split(". ")[0].rstrip(".")[:200] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    first_sentence = lines[0].split(". ")[0].rstrip(".")
+    return first_sentence[:_MAX_REASON_CHARACTERS]

@@ -1,9 +1,14 @@
-"""A setting is declared once, as a pydantic field. Its flag, TOML key and checks follow from that."""
+"""Declares, loads and checks settings.
+
+A setting is declared once, as a pydantic field made by `setting`. Its flag (see `cli_builder`), its TOML key and its
+checks all follow from that declaration.
+"""
 
 import difflib
 import os
 import tomllib
 from collections.abc import Container, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,79 +18,94 @@ from pydantic.fields import FieldInfo
 from dflash_shared.errors import DFlashError, reason
 
 CONFIG_VERSION = 1
+_SHOWN_CHANGES = 3  # an error names at most this many changed settings
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a setting has beyond a pydantic field's type, default and help."""
+
+    group: str = ""  # its heading in --help
+    free: bool = False  # it does not affect the result, so it may change when work is resumed
+    repeats: str = ""  # if its flag may be given many times, what --help calls one value
 
 
 def setting(default: Any, text: str, group: str, *, free: bool = False, repeats: str = "", **limits: Any) -> Any:
-    """Declare a setting, required if `default` is `...`.
+    """Declare a setting with the help `text`. It is required if `default` is `...`.
 
-    A `free` one may change when work is resumed. `repeats` names the value of a flag that can be given many times.
+    `Traits` explains `group`, `free` and `repeats`. `limits` are pydantic's constraints, such as `ge=1`.
     """
-    extra: dict[str, Any] = {"group": group, "free": free, "repeats": repeats}
+    extra = asdict(Traits(group, free, repeats))
     return Field(default, description=text, json_schema_extra=extra, **limits)
 
 
-def traits(field: FieldInfo) -> dict[str, Any]:
-    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+def traits(field: FieldInfo) -> Traits:
+    extra: Any = field.json_schema_extra or {}
+    return Traits(**extra)
 
 
 def flag(name: str) -> str:
+    """Return a setting's flag: `--top-k` for `top_k`."""
     return "--" + name.replace("_", "-")
 
 
 def split_commas(value: Any) -> Any:
+    """Let a list be given as the text `1,2,3`, or as one bare number."""
     if isinstance(value, str):
         return value.replace(",", " ").split()
-    return [value] if isinstance(value, int) else value
+    if isinstance(value, int):
+        return [value]
+    return value
 
 
 def _folder_or_url(value: Any) -> Any:
-    return Path(value) if isinstance(value, str) and "://" not in value else value  # a Path would lose a slash
+    # A URL stays text, because a Path would drop one slash of `s3://`.
+    if isinstance(value, str) and "://" not in value:
+        return Path(value)
+    return value
 
 
 IntList = Annotated[list[int], BeforeValidator(split_commas)]
-Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # local, or at s3://
+Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # a local path, or an `s3://` address
 
 
 def shown(value: Any) -> str:
-    """A value as it would be typed after its flag."""
+    """Format a value as it would be typed after its flag."""
+    if value is None:
+        return "unset"
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "''"
-    return "unset" if value is None else str(value)
+    return str(value)
 
 
 class Settings(BaseModel):
+    """The base of every command's settings. They are immutable, and an unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     @field_validator("*")
     @classmethod
     def _expand_home(cls, value: Any) -> Any:
-        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # no shell has read a TOML file
+        # A shell expands `~` in a flag, but not in a TOML file.
+        if isinstance(value, Path):
+            return Path(os.path.expanduser(value))
+        return value
 
     @classmethod
     def load(cls, flags: Mapping[str, Any], file: str | None = None) -> Self:
-        """Defaults, overridden by the TOML file, overridden by the flags that were given."""
+        """Start from the defaults, apply the TOML file, and then the flags. A flag that is None was not given."""
+        from_file = read_toml(file) if file else {}
         given = {name: value for name, value in flags.items() if value is not None}
-        return cls.checked(cls.merge(read_toml(file) if file else {}, given), file, given)
+        return cls.checked(cls.merge(from_file, given), file, given)
 
     @classmethod
     def checked(cls, values: Mapping[str, Any], file: str | None, given: Container[str] = ()) -> Self:
-        """An error names the flag of a setting in `given`, and else the file."""
+        """Validate `values`. Those named in `given` came from flags and the rest from `file`, as an error will say."""
         try:
             settings = cls.model_validate(values)
         except ValidationError as error:
-            # A mistyped key is the likely cause of any other complaint, so it goes first.
-            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-            name = str(problem["loc"][0])
-            if problem["type"] == "missing" and name not in values:
-                raise DFlashError(f"{flag(name)} is required; see --help") from None
-            if problem["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(name.replace("-", "_"), cls.model_fields, n=1)
-                cure = f'did you mean "{close[0]}"?' if close else "keys are the flags' names with underscores"
-                raise DFlashError(f'{file}: "{name}" is not a setting; {cure}') from None
-            where = flag(name) if name in given else f"{file}: {name} ="
-            typed = shown(values[name]) if name in given else values[name]
-            rule = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
-            raise DFlashError(f"{where} {typed!r} is not valid; {rule}") from None
+            raise DFlashError(cls._explain(error, values, file, given)) from None
+        # pydantic would take TOML's `true` for the number 1.
         for name, value in values.items():
             if isinstance(value, bool) and not isinstance(getattr(settings, name), bool):
                 raise DFlashError(f"{file}: {name} is not a switch; give it a value, not true or false")
@@ -93,23 +113,56 @@ class Settings(BaseModel):
 
     @classmethod
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        """Lay `changes` over `base`. A subclass overrides this where giving one setting should clear another."""
         return base | changes
 
     def result_settings(self) -> dict[str, Any]:
-        """The settings that decide the result, as JSON values."""
-        free = {name for name, field in type(self).model_fields.items() if traits(field).get("free")}
+        """Return the settings that decide the result, as JSON values. A resume must repeat exactly these."""
+        free = {name for name, field in type(self).model_fields.items() if traits(field).free}
         return self.model_dump(mode="json", exclude=free)
+
+    @classmethod
+    def _explain(
+        cls, error: ValidationError, values: Mapping[str, Any], file: str | None, given: Container[str]
+    ) -> str:
+        """Put one of pydantic's complaints into a sentence that names the flag or the key at fault."""
+        problems = error.errors()
+        # A mistyped key is the likely cause of any other complaint, so it goes first.
+        unknown_keys = [str(problem["loc"][0]) for problem in problems if problem["type"] == "extra_forbidden"]
+        if unknown_keys:
+            return f'{file}: "{unknown_keys[0]}" is not a setting; {cls._suggest_key(unknown_keys[0])}'
+
+        problem = problems[0]
+        name = str(problem["loc"][0])
+        if problem["type"] == "missing" and name not in values:
+            return f"{flag(name)} is required; see --help"
+        rule = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
+        if name in given:
+            return f"{flag(name)} {shown(values[name])!r} is not valid; {rule}"
+        return f"{file}: {name} = {values[name]!r} is not valid; {rule}"
+
+    @classmethod
+    def _suggest_key(cls, unknown: str) -> str:
+        close = difflib.get_close_matches(unknown.replace("-", "_"), cls.model_fields, n=1)
+        if close:
+            return f'did you mean "{close[0]}"?'
+        return "keys are the flags' names with underscores"
 
 
 def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: object, out_flag: str) -> None:
-    """Refuse to continue work that was begun with other settings."""
-    changed = [name for name in wanted if saved.get(name) != wanted[name]]
-    if changed:
-        details = " and ".join(f"{flag(n)} {shown(saved.get(n))} (now {shown(wanted[n])})" for n in changed[:3])
+    """Refuse to continue the work at `path` if it was begun with other settings. `out_flag` chooses that path."""
+    changes = [
+        f"{flag(name)} {shown(saved.get(name))} (now {shown(value)})"
+        for name, value in wanted.items()
+        if saved.get(name) != value
+    ]
+    if changes:
+        details = " and ".join(changes[:_SHOWN_CHANGES])
         raise DFlashError(f"{path} was made with {details}; repeat its settings or choose another {out_flag}")
 
 
 def read_toml(file: str) -> dict[str, Any]:
+    """Read a TOML file, local or at `s3://`. Its `format_version` is checked and left out of the result."""
     from dflash_shared.storage.s3_mirror import for_reading  # `--help` should not wait for its imports
 
     try:
@@ -119,11 +172,13 @@ def read_toml(file: str) -> dict[str, Any]:
         raise DFlashError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise DFlashError(f"{file} is not valid TOML ({reason(error)}); correct that line") from None
-    require_version(values.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, file)
+    version = values.pop("format_version", CONFIG_VERSION)
+    require_version(version, CONFIG_VERSION, file)
     return values
 
 
 def require_version(found: object, supported: int, path: object) -> None:
+    """Refuse a config, store or run whose format this release does not read."""
     if found != supported:
         raise DFlashError(
             f"{path} has format version {found} and this release reads version {supported}; upgrade dflash-offline"

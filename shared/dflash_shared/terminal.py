@@ -1,4 +1,4 @@
-"""Notes and progress, on standard error so that standard output holds only results."""
+"""Prints notes and progress. Both go to standard error, so that standard output holds only results."""
 
 import re
 import time
@@ -10,16 +10,18 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 _LOG_INTERVAL = 30.0  # seconds between lines when there is no terminal to redraw
+# Control codes other than tab and newline, and lone surrogates, which UTF-8 cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _console = Console(stderr=True)
 
 
 def printable(text: str) -> str:
-    """Users' text must not reach a terminal as its control codes."""
+    """Escape control codes, so that text from a user's data cannot drive the terminal."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def note(text: str) -> None:
+    """Tell the user something, with no markup or highlighting applied."""
     _console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -27,32 +29,48 @@ def note(text: str) -> None:
 def progress(
     title: str, total: int | None, unit: str, done: int = 0, *, quiet: bool = False
 ) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount, remark="")`. Shows a bar on a terminal and occasional lines in a log.
+    """Show progress, as a bar on a terminal and as occasional lines in a log. Yields `advance(amount, remark="")`.
 
-    A `quiet` one leaves no trace if it ends soon.
+    `done` is the amount that an earlier run finished, which does not count towards the rate. With `quiet`, work that
+    ends soon leaves no trace.
     """
-    began = logged = time.monotonic()
+    began = time.monotonic()
+    last_logged = began
     count = done
+    on_terminal = _console.is_terminal
     columns = (TextColumn(title), BarColumn(16), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-    bar = Progress(*columns, console=_console, disable=not _console.is_terminal, redirect_stdout=False, transient=quiet)
+    bar = Progress(*columns, console=_console, disable=not on_terminal, redirect_stdout=False, transient=quiet)
     task = bar.add_task("", total=total, completed=done)
 
     def advance(amount: int, remark: str = "") -> None:
-        nonlocal count, logged
+        nonlocal count, last_logged
         count += amount
         now = time.monotonic()
         rate = (count - done) / max(now - began, 1e-9)
-        parts = [f"{count:,}/{total:,}" if total else f"{count:,}", f"{rate:,.{0 if rate >= 100 else 2}f} {unit}/s"]
-        if total and rate:
-            parts.append(f"{timedelta(seconds=round((total - count) / rate))} left")
-        text = "  ".join([*parts, remark]).rstrip()
+        text = f"{_status(count, total, rate, unit)}  {remark}".rstrip()
         bar.update(task, completed=count, description=text)
-        if bar.disable and ((count == total and not quiet) or now - logged >= _LOG_INTERVAL):
-            logged = now
+        if on_terminal:
+            return
+        is_closing_line = count == total and not quiet
+        if is_closing_line or now - last_logged >= _LOG_INTERVAL:
+            last_logged = now
             note(f"{title}: {text}")
 
-    if bar.disable:
-        yield advance
-    else:
+    if on_terminal:
         with bar:
             yield advance
+    else:
+        yield advance
+
+
+def _status(count: int, total: int | None, rate: float, unit: str) -> str:
+    """Format a line such as `1,200/5,000  340 tokens/s  0:00:11 left`."""
+    text = f"{count:,}"
+    if total:
+        text += f"/{total:,}"
+    decimals = 0 if rate >= 100 else 2
+    text += f"  {rate:,.{decimals}f} {unit}/s"
+    if total and rate:
+        time_left = timedelta(seconds=round((total - count) / rate))
+        text += f"  {time_left} left"
+    return text
