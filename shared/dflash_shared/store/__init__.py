@@ -1,4 +1,4 @@
-"""The store's format, and reading it. `dflash_extract.store` writes it.
+"""The store's format, and reading it. `dflash_extract.store` writes it, and files are reached through `storage`.
 
-It reaches files through `storage`.
+`layout` names the files, `records` says when they count as written, `codecs` encodes states, and `reader` reads them.
 """

@@ -1,8 +1,8 @@
-"""A bounded local copy of the documents read from a remote store.
+"""Keeps a bounded local copy of the documents that were read from a remote store.
 
-One SQLite file gives a hard size limit and lets several runs share it. When it is full, other stores'
-documents make way, and this store's stay: every epoch reads everything once, so evicting the oldest
-would evict each document just before its next use.
+It is one SQLite file, which gives a hard size limit and lets several runs share it. When it is full, other stores'
+documents make way, and this store's stay. Every epoch reads every document once, so evicting the oldest would evict
+each document just before its next use.
 """
 
 import sqlite3
@@ -18,48 +18,75 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.records import checksum
 
 _PAGE_BYTES = 1 << 14
+_MIN_PAGES = 8
+_EVICTED_AT_ONCE = 16
 
 
 class DocumentCache:
+    """The cache as one store sees it. Threads may share it. If it is busy or damaged, that only costs time."""
+
     def __init__(self, folder: Path, max_bytes: int, store_id: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._file = folder / "dflash-cache-1.sqlite"
         self._store_id = store_id
         self._lock = threading.Lock()
-        self._full = False
-        pages = max(8, max_bytes // _PAGE_BYTES)
-        if self._file.exists() and self._file.stat().st_size > pages * _PAGE_BYTES:
-            self._file.unlink()  # SQLite cannot lower a limit below the present size
-        try:
-            self._db = sqlite3.connect(self._file, isolation_level=None, check_same_thread=False)
-            self._db.executescript(
-                f"PRAGMA page_size={_PAGE_BYTES}; PRAGMA max_page_count={pages}; PRAGMA synchronous=OFF;"
-                "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, store TEXT, sum TEXT, content BLOB)"
-            )
-        except sqlite3.Error as error:
-            raise DFlashError(f"{self._file} cannot be used ({error}); delete it or choose another folder") from None
+        self._is_full = False  # of this store's own documents, so that nothing more will be added
+        self._db = _open_database(folder / "dflash-cache-1.sqlite", max_bytes)
 
     def get(self, key: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """The cached tensors, or else `read()`. A cache that is busy or damaged only costs time."""
+        """Return the tensors that are cached under `key`. If there are none, call `read` and cache its result."""
         with self._lock, suppress(sqlite3.Error):
-            found = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
-            if found and isinstance(found[1], bytes) and found[0] == checksum(key.encode() + found[1]):
-                return safetensors.torch.load(found[1])
+            content = self._find(key)
+            if content is not None:
+                return safetensors.torch.load(content)
         tensors = read()
-        if not self._full:
+        if not self._is_full:
             with self._lock, suppress(sqlite3.Error):
-                self._put(key, safetensors.torch.save(tensors))
+                self._add(key, safetensors.torch.save(tensors))
         return tensors
 
-    def _put(self, key: str, content: bytes) -> None:
-        row = (key, self._store_id, checksum(key.encode() + content), content)
-        while not self._full:
+    def _find(self, key: str) -> bytes | None:
+        row = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            return None
+        saved_checksum, content = row
+        if isinstance(content, bytes) and saved_checksum == _entry_checksum(key, content):
+            return content
+        return None
+
+    def _add(self, key: str, content: bytes) -> None:
+        row = (key, self._store_id, _entry_checksum(key, content), content)
+        while not self._is_full:
             try:
                 self._db.execute("REPLACE INTO documents VALUES (?, ?, ?, ?)", row)
                 return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                     raise
-            oldest = "SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT 16"
-            evicted = self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,))
-            self._full = not evicted.rowcount
+            if self._evict_other_stores() == 0:
+                self._is_full = True
+
+    def _evict_other_stores(self) -> int:
+        """Delete a few of the oldest documents of other stores, and return how many there were."""
+        oldest = f"SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
+        return self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,)).rowcount
+
+
+def _open_database(file: Path, max_bytes: int) -> sqlite3.Connection:
+    max_pages = max(_MIN_PAGES, max_bytes // _PAGE_BYTES)
+    if file.exists() and file.stat().st_size > max_pages * _PAGE_BYTES:
+        file.unlink()  # SQLite cannot lower a limit below the present size
+    try:
+        database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
+        # Writes need not be flushed to disk, because each entry is checked when it is read.
+        database.executescript(
+            f"PRAGMA page_size={_PAGE_BYTES}; PRAGMA max_page_count={max_pages}; PRAGMA synchronous=OFF;"
+            "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, store TEXT, sum TEXT, content BLOB)"
+        )
+    except sqlite3.Error as error:
+        raise DFlashError(f"{file} cannot be used ({error}); delete it or choose another folder") from None
+    return database
+
+
+def _entry_checksum(key: str, content: bytes) -> str:
+    """It covers the key too, so that a damaged index cannot return another document."""
+    return checksum(key.encode() + content)

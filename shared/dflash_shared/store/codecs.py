@@ -1,14 +1,19 @@
-"""Codecs for anchor-layer states. One encodes on the target's device and decodes on the drafter's.
+"""The codecs that shrink anchor-layer states, which are nearly all of a store's bytes.
 
-Plain 4-bit rounding keeps 1 to 6 dB of signal over error, because a few channels are huge. So the
-integer codecs standardise each channel and rotate, which makes a token's values close to Gaussian, and
-then round to the levels that are best for a Gaussian. The joint codec first takes out what the layers
-have in common.
+| `--codec`              | Class     | Bits a value | How it works                                                  |
+|------------------------|-----------|--------------|---------------------------------------------------------------|
+| `bf16`                 | `Exact`   | 16           | Keeps the states in bfloat16                                  |
+| `int8`, `int4`, `int2` | `Rotated` | 8, 4, 2      | Standardises, rotates and rounds each layer on its own        |
+| `joint`                | `Joint`   | about 1.75   | Codes once what the layers share, and then what each has left |
+
+Plain 4-bit rounding keeps only 1 to 6 dB of signal over error, because a few channels are huge. `quantiser` explains
+how the lossy codecs avoid that. A codec encodes on the target's device and decodes on the drafter's, so only the small
+form travels. Each token is coded on its own, so any range of rows can be decoded.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,32 +21,39 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.quantiser import Quantiser, packed_columns
 
-EXACT, JOINT = "bf16/1", "joint/1"
+# A codec's id is its name and the version of its format.
+EXACT = "bf16/1"
+JOINT = "joint/1"
 VALUES_PER_BYTE = {EXACT: 0.5, "int8/1": 1, "int4/1": 2, "int2/1": 4, JOINT: 5}  # in a layer's own array
 ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
 LAYER_TABLES = ("mean", "scale", "joint_basis")  # the tables that have one row for each layer
 
 _QUANTISER_TABLES = ("mean", "scale", "left", "right", "levels")
-_VALUES_PER_COMPONENT = 30  # so the joint components, at 4 bits each, cost 0.13 bits a value
+_JOINT_TABLES = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
+# There is one joint component of 4 bits for every 30 values, which adds 0.13 bits a value.
+_COMPONENTS_PER_BYTE = 2
+_VALUES_PER_COMPONENT = 30
 
 
 class Codec(Protocol):
-    """Maps states `[tokens, layers, width]` to the rows of the store's arrays, and back.
+    """Maps states `[tokens, layers, width]` to the rows of the store's arrays, and back to float32.
 
-    The arrays are `[tokens, columns]`, in the order of `layout.state_arrays`.
+    The arrays are each `[tokens, columns]`, in the order of `Manifest.state_arrays`.
     """
 
-    tables: Mapping[str, Tensor]
+    tables: Mapping[str, Tensor]  # all that was fitted to the data; the store keeps them under `codec/`
 
     def encode(self, states: Tensor) -> list[Tensor]: ...
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor: ...
 
     def prepare(self, device: torch.device) -> None:
-        """Move what `decode` needs to a device now. It would do so itself, but must not while it is compiled."""
+        """Move the tables to a device. `decode` does so on first use, but must not while it is being compiled."""
 
 
 class Exact:
+    """Stores each layer in bfloat16. Validation always uses it, because a served drafter sees exact states."""
+
     def __init__(self) -> None:
         self.tables: Mapping[str, Tensor] = {}
 
@@ -49,81 +61,121 @@ class Exact:
         return list(states.bfloat16().unbind(1))
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        return torch.stack(list(stored), 1).float()
+        return _stack_layers(stored).float()
 
     def prepare(self, device: torch.device) -> None:
         pass
 
 
 class Rotated:
+    """Stores each layer as one `Quantiser` codes it. The number of levels in its tables makes it int8, int4 or int2."""
+
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.tables = tables
         self._quantiser = Quantiser(tables)
 
     def encode(self, states: Tensor) -> list[Tensor]:
-        # From bfloat16, so that converting an exact store gives what extracting it anew would.
-        return list(self._quantiser.encode(states.bfloat16().float()).unbind(1))
+        packed = self._quantiser.encode(_as_stored_exactly(states))
+        return list(packed.unbind(1))
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        return self._quantiser.decode(torch.stack(list(stored), 1))
+        return self._quantiser.decode(_stack_layers(stored))
 
     def prepare(self, device: torch.device) -> None:
         self._quantiser.prepare(device)
 
 
-class Joint:
-    """The principal components of all layers together, finely, and then what each layer has left, coarsely.
+class _Projection(NamedTuple):
+    """Takes states to their joint components: `(states - mean).flatten(1) @ matrix`."""
 
-    Coding the rest, and not dropping it, bounds the harm of text that is unlike the sample.
+    mean: Tensor  # [layers, width]
+    matrix: Tensor  # [layers * width, components]
+
+
+class Joint:
+    """Stores once what a token's layers have in common, and then what each layer has left.
+
+    The layers are snapshots of one residual stream, so they are strongly correlated. A token is coded in two steps:
+
+    1. Project all its layers together onto their leading principal components, and quantise those at 4 bits.
+    2. Subtract what the rounded components explain, and quantise each layer's remainder at 1.6 bits.
+
+    The components are fitted to a sample. Coding the remainder, and not dropping it, bounds the harm to text that is
+    unlike that sample. The arrays are each layer's remainder, and last the components.
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.tables = tables
-        self._rest = Quantiser({name: tables[name] for name in _QUANTISER_TABLES})
-        self._common = Quantiser({name: tables[f"joint_{name}"] for name in _QUANTISER_TABLES})
-        self._decoders: dict[torch.device, Tensor] = {}
-        self._encoders: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._remainder = Quantiser({name: tables[name] for name in _QUANTISER_TABLES})
+        # To this quantiser the components are a single layer: [tokens, 1, components].
+        self._components = Quantiser({name: tables[f"joint_{name}"] for name in _QUANTISER_TABLES})
+        self._projections: dict[torch.device, _Projection] = {}
+        self._expansions: dict[torch.device, Tensor] = {}  # the way back: [components, layers * width]
 
     def encode(self, states: Tensor) -> list[Tensor]:
-        states = states.bfloat16().float()
-        mean, encoder = self._encoder(states.device)
-        common = self._common.encode(((states - mean).flatten(1) @ encoder)[:, None])
-        rest = self._rest.encode(states - self._explained(common).view_as(states))
-        return [*rest.unbind(1), common[:, 0]]
+        states = _as_stored_exactly(states)
+        projection = self._projection_on(states.device)
+        components = (states - projection.mean).flatten(1) @ projection.matrix
+        packed_components = self._components.encode(components[:, None])
+        # Subtract exactly what the decoder will add, so that the remainder takes up the components' rounding too.
+        remainder = states - self._explained_by(packed_components).view_as(states)
+        packed_remainder = self._remainder.encode(remainder)
+        return [*packed_remainder.unbind(1), packed_components[:, 0]]
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        rest = self._rest.decode(torch.stack(list(stored[:-1]), 1))
-        return rest.add_(self._explained(stored[-1][:, None]).view_as(rest))
+        remainder = self._remainder.decode(_stack_layers(stored[:-1]))
+        packed_components = stored[-1][:, None]
+        return remainder.add_(self._explained_by(packed_components).view_as(remainder))
 
     def prepare(self, device: torch.device) -> None:
-        self._rest.prepare(device)
-        self._common.prepare(device)
-        if device not in self._decoders:
+        self._remainder.prepare(device)
+        self._components.prepare(device)
+        if device not in self._expansions:
+            # The basis was fitted to standardised states, so each channel's scale is folded into it.
             basis = self.tables["joint_basis"].float() * self.tables["scale"][..., None]
-            self._decoders[device] = basis.flatten(0, 1).T.to(device)
+            self._expansions[device] = basis.flatten(0, 1).T.to(device)
 
-    def _explained(self, common: Tensor) -> Tensor:
-        self.prepare(common.device)
-        return self._common.decode(common)[:, 0] @ self._decoders[common.device]
+    def _explained_by(self, packed_components: Tensor) -> Tensor:
+        """Return the components' share of the states, without the mean: `[tokens, layers * width]`."""
+        self.prepare(packed_components.device)
+        components = self._components.decode(packed_components)[:, 0]
+        return components @ self._expansions[packed_components.device]
 
-    def _encoder(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        if device not in self._encoders:
-            # Least squares, since the basis is no longer orthogonal once `convert` has dropped layers.
+    def _projection_on(self, device: torch.device) -> _Projection:
+        if device not in self._projections:
+            # This is a least-squares fit, because the basis is not orthogonal once `convert` has dropped layers.
             basis = self.tables["joint_basis"].float().flatten(0, 1)
-            encoder = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
-            encoder /= self.tables["scale"].flatten()[:, None]
-            self._encoders[device] = self.tables["mean"].to(device), encoder.to(device)
-        return self._encoders[device]
+            matrix = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
+            matrix /= self.tables["scale"].flatten()[:, None]
+            self._projections[device] = _Projection(self.tables["mean"].to(device), matrix.to(device))
+        return self._projections[device]
+
+
+def _as_stored_exactly(states: Tensor) -> Tensor:
+    """Round to bfloat16 first, so that converting a `bf16` store gives what extracting it anew would."""
+    return states.bfloat16().float()
+
+
+def _stack_layers(arrays: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(arrays), 1)
 
 
 def make_codec(codec_id: str, tables: Mapping[str, Tensor]) -> Codec:
-    return Exact() if codec_id == EXACT else Joint(tables) if codec_id == JOINT else Rotated(tables)
+    if codec_id == EXACT:
+        return Exact()
+    if codec_id == JOINT:
+        return Joint(tables)
+    return Rotated(tables)
 
 
 def table_names(codec_id: str) -> tuple[str, ...]:
+    """Return the names of the tables that `make_codec` needs."""
     require_known(codec_id)
-    joint = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
-    return () if codec_id == EXACT else _QUANTISER_TABLES + (joint if codec_id == JOINT else ())
+    if codec_id == EXACT:
+        return ()
+    if codec_id == JOINT:
+        return _QUANTISER_TABLES + _JOINT_TABLES
+    return _QUANTISER_TABLES
 
 
 def require_known(codec_id: str) -> None:
@@ -132,15 +184,23 @@ def require_known(codec_id: str) -> None:
 
 
 def stored_row(codec_id: str, width: int) -> tuple[int, str]:
-    """Columns and Zarr type of one token's state in one layer."""
+    """Return the number of columns and the Zarr dtype of one token's state in one layer's array."""
     require_known(codec_id)
-    return (width, "uint16") if codec_id == EXACT else (packed_columns(width, int(VALUES_PER_BYTE[codec_id])), "uint8")
+    if codec_id == EXACT:
+        return width, "uint16"
+    return packed_columns(width, int(VALUES_PER_BYTE[codec_id])), "uint8"
 
 
 def joint_components(codec_id: str, layers: int, width: int) -> int:
-    """For a new store. A multiple of 8, so that their rotation splits into two small ones."""
-    return 8 * math.ceil(layers * width / _VALUES_PER_COMPONENT / 8) if codec_id == JOINT else 0
+    """Choose the number of joint components for a new store. The other codecs have none."""
+    if codec_id != JOINT:
+        return 0
+    # A multiple of 8, so that their rotation splits into two small ones.
+    return 8 * math.ceil(layers * width / _VALUES_PER_COMPONENT / 8)
 
 
 def joint_columns(components: int) -> int:
-    return packed_columns(components, 2) if components else 0
+    """Return how many bytes a token's joint components take."""
+    if components == 0:
+        return 0
+    return packed_columns(components, _COMPONENTS_PER_BYTE)

@@ -1,10 +1,23 @@
-"""Format version 1: the manifest, and the name of everything in a store. docs/format.md specifies it."""
+"""Defines format version 1: the manifest, and the name of everything in a store. docs/format.md specifies it in full.
+
+A store is a Zarr v3 group:
+
+    zarr.json            the manifest
+    train/, val/         the splits: `documents`, and arrays with one row a token (`tokens`, `hidden/LAYER`, ...)
+    codec/, statistics/  tables that were fitted to a sample of the states
+    target/              the target's embedding and head
+    commits/             the records that say which files count as written (see `records`)
+    appended/N/          data that was added later, with its own manifest, splits and records
+
+The root and each `appended/N` are the store's *parts*. A split's rows are cut into *shards* of `shard_rows` rows, and
+each array has one file for each shard. A document lies whole in one shard, so a shard's last rows may be unused.
+"""
 
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,18 +29,28 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, records
 
 FORMAT_VERSION = 1
-NODE = "zarr.json"
+NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest
 MANIFEST_KEY = "dflash"  # among the root group's attributes
 SPLITS = ("train", "val")
 
-# A split's arrays, besides the states. The planned ones are written before the target runs.
+# A split's arrays, besides the states. The planned ones belong to the plan, and the others to the shards.
 PLANNED = ("tokens", "loss_mask")
 TEACHER = ("teacher_ids", "teacher_logprobs")
 FINAL_HIDDEN = ("final_hidden",)
 JOINT_ARRAY = "hidden/joint"
 
-# The columns of `{split}/documents`. `start` counts rows of the split's arrays, and `hash` is of the tokens.
-DOCUMENT = np.dtype([(name, "<i8") for name in ("start", "length", "supervised", "anchors", "source", "line", "hash")])
+# The columns of `{split}/documents`.
+DOCUMENT = np.dtype(
+    [
+        ("start", "<i8"),  # its first row in the split's arrays
+        ("length", "<i8"),  # in tokens
+        ("supervised", "<i8"),  # how many of its tokens the loss mask selects
+        ("anchors", "<i8"),  # how many of its positions can start a block
+        ("source", "<i8"),  # an index into the manifest's `sources`
+        ("line", "<i8"),  # where it stands in that source
+        ("hash", "<i8"),  # of its tokens
+    ]
+)
 
 Shard = tuple[str, int]  # a split, and a number within it
 
@@ -57,18 +80,20 @@ class TargetInfo(BaseModel):
 
 
 class Source(BaseModel):
-    """Where documents came from. `sampling` is how `generate` made their answers, if it did."""
+    """A data file that documents came from."""
 
     file: str
     unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
     sha256: str
-    sampling: dict[str, Any] | None
+    sampling: dict[str, Any] | None  # how `generate` made the answers, if it did
 
     def name_of(self, document: np.void) -> str:
         return f"{self.file} {self.unit} {document['line']}"
 
 
 class SplitInfo(BaseModel):
+    """The size of a split, and the id of the codec of its states."""
+
     documents: int
     tokens: int
     supervised_tokens: int
@@ -77,16 +102,16 @@ class SplitInfo(BaseModel):
 
 
 class Manifest(BaseModel):
-    """Of one part: the first extraction, or one that was appended."""
+    """Describes one part of a store: the shape of its arrays, and what they were made from."""
 
     format_version: int = FORMAT_VERSION
-    id: str = ""
+    id: str = ""  # set by `identified`
     previous_id: str | None = None  # of the part that this one was appended to
     target: TargetInfo
     target_config: dict[str, Any] = {}
-    layers: list[int]
-    top_k: int
-    final_hidden: bool
+    layers: list[int]  # the anchor layers; id i is the output of zero-based layer i
+    top_k: int  # how many of the target's likeliest next tokens the teacher keeps
+    final_hidden: bool  # whether the head's input is stored
     joint_components: int = 0  # of the joint codec
     shard_rows: int
     splits: dict[str, SplitInfo]
@@ -101,40 +126,70 @@ class Manifest(BaseModel):
     kernels: dict[str, str] = {}  # what computed the states
 
     def attributes(self) -> dict[str, Any]:
-        """As it is stored. One from before `kernels` was recorded must give the same bytes again, to be repaired."""
-        return self.model_dump(exclude=None if self.kernels else {"kernels"})
+        """Return the manifest as it is stored."""
+        if self.kernels:
+            return self.model_dump()
+        # Older stores lack this key, and a repair must reproduce their manifest byte for byte.
+        return self.model_dump(exclude={"kernels"})
 
     def identified(self) -> Self:
-        """With its id, which leaves out the states: their rounding differs between devices."""
-        facts = [self.documents_sha256, self.target.fingerprint, self.settings, *filter(None, [self.previous_id])]
-        identity = json.dumps(facts, sort_keys=True)
-        return self.model_copy(update={"id": hashlib.sha256(identity.encode()).hexdigest()[:32]})
+        """Return a copy that has its id, a hash of the documents, the target's weights and the settings.
+
+        The states are left out of it, because their rounding differs between devices.
+        """
+        facts = [self.documents_sha256, self.target.fingerprint, self.settings]
+        if self.previous_id:
+            facts.append(self.previous_id)
+        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+        return self.model_copy(update={"id": digest[:32]})
 
     def shards(self) -> list[Shard]:
-        return [(split, shard) for split in SPLITS for shard in range(self.splits[split].shards)]
+        shards = []
+        for split in SPLITS:
+            shards += [(split, number) for number in range(self.splits[split].shards)]
+        return shards
 
     def name_of(self, document: np.void) -> str:
+        """Name a document as a user would look for it, such as `chats.jsonl line 812`."""
         return self.sources[document["source"]].name_of(document)
 
     def state_arrays(self, split: str, layers: Sequence[int]) -> list[str]:
-        """Those that must be read to decode these layers."""
-        return [*map(hidden_array, layers), *([JOINT_ARRAY] if self.splits[split].codec == codecs.JOINT else [])]
+        """Return the names of the arrays that must be read to decode these layers."""
+        names = [hidden_array(layer) for layer in layers]
+        if self.splits[split].codec == codecs.JOINT:
+            names.append(JOINT_ARRAY)
+        return names
 
     def teacher_arrays(self) -> tuple[str, ...]:
-        return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
+        """Return the names of the optional arrays, which hold the target's own predictions, that this part has."""
+        names: tuple[str, ...] = ()
+        if self.top_k:
+            names += TEACHER
+        if self.final_hidden:
+            names += FINAL_HIDDEN
+        return names
 
 
-def read_manifest(part: Location) -> tuple[Manifest, records.Stamps | None]:
-    """The manifest, and the files of the plan if that is committed."""
-    content, plan = part.read(NODE), records.read_record(part, records.PLAN)
-    if plan and (content is None or records.stamp(content) != plan["files"][NODE]):
+class StoredManifest(NamedTuple):
+    manifest: Manifest
+    plan_stamps: records.Stamps | None  # the files that the plan's record lists; None until it is committed
+
+
+def read_manifest(part: Location) -> StoredManifest:
+    """Read a part's manifest. Once the plan is committed, the manifest must be the one that its record lists."""
+    content = part.read(NODE)
+    plan = records.read_record(part, records.PLAN)
+    if plan is None:
+        if content is None:
+            raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
+        return StoredManifest(parse_manifest(content, part), None)
+    if content is None or records.stamp(content) != plan["files"][NODE]:
         raise records.Damage(part, NODE)
-    if content is None:
-        raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
-    return parse_manifest(content, part), plan["files"] if plan else None
+    return StoredManifest(parse_manifest(content, part), plan["files"])
 
 
 def parse_manifest(content: bytes, part: Location) -> Manifest:
+    """Take the manifest out of the content of a part's `zarr.json`. `part` is only named in errors."""
     try:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
@@ -146,35 +201,49 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
 
 
 def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
-    """A store's parts as one. Its id is that of the last."""
+    """Merge the manifests of a store's parts into one that describes the whole. Its id is that of the last part."""
     for number, (before, after) in enumerate(pairwise(manifests), 1):
         if after.previous_id != before.id:
             raise DFlashError(
                 f"{part_location(store, number)} was appended to other data than now comes before it; "
                 "delete it and any later part, and append their data again"
             )
-    counted = ("documents", "tokens", "supervised_tokens", "shards")
-    splits = {
-        split: info.model_copy(update={n: sum(getattr(each.splits[split], n) for each in manifests) for n in counted})
-        for split, info in manifests[0].splits.items()
-    }
-    sources = [source for each in manifests for source in each.sources]
-    return manifests[0].model_copy(update={"id": manifests[-1].id, "splits": splits, "sources": sources})
+    first = manifests[0]
+    splits = {split: _summed_split(manifests, split) for split in first.splits}
+    sources = []
+    for manifest in manifests:
+        sources += manifest.sources
+    return first.model_copy(update={"id": manifests[-1].id, "splits": splits, "sources": sources})
+
+
+def _summed_split(manifests: Sequence[Manifest], split: str) -> SplitInfo:
+    infos = [manifest.splits[split] for manifest in manifests]
+    return SplitInfo(
+        documents=sum(info.documents for info in infos),
+        tokens=sum(info.tokens for info in infos),
+        supervised_tokens=sum(info.supervised_tokens for info in infos),
+        shards=sum(info.shards for info in infos),
+        codec=infos[0].codec,
+    )
 
 
 def part_location(store: Location, number: int) -> Location:
-    return store / f"appended/{number}" if number else store
+    if number == 0:
+        return store
+    return store / f"appended/{number}"
 
 
 def part_locations(store: Location) -> Iterator[Location]:
-    """The store itself, whether or not it exists, and then each part whose appending has begun."""
+    """Yield the store itself, whether or not it exists, and then each part whose appending has begun."""
 
     def begun(number: int) -> bool:
-        return any(part_location(store, number).read(key) for key in (NODE, records.record_key(records.PLAN)))
+        part = part_location(store, number)
+        return any(part.read(key) for key in (NODE, records.record_key(records.PLAN)))
 
     yield store
     for number in count(1):
-        if not begun(number) and not begun(number + 1):  # one that was deleted must not hide the rest
+        # Look one part ahead, so that a part that was deleted is reported, and does not hide the rest.
+        if not begun(number) and not begun(number + 1):
             return
         yield part_location(store, number)
 
@@ -184,19 +253,27 @@ def hidden_array(layer: int) -> str:
 
 
 def shard_key(array: str, shard: int, rank: int) -> str:
+    """Return the key of one shard's file. Zarr numbers it along each of the array's `rank` dimensions."""
     return f"{array}/c/{shard}" + "/0" * (rank - 1)
 
 
 def shard_members(starts: np.ndarray, shard: int, shard_rows: int) -> slice:
-    return slice(*np.searchsorted(starts, [shard * shard_rows, (shard + 1) * shard_rows]))
+    """Return which of a split's documents lie in a shard, given each one's first row in ascending order."""
+    first, end = np.searchsorted(starts, [shard * shard_rows, (shard + 1) * shard_rows])
+    return slice(first, end)
 
 
 def to_stored(tensor: torch.Tensor) -> np.ndarray:
-    """Zarr has no bfloat16, so in a store uint16 always means its bits."""
+    """Convert a tensor for writing. Zarr has no bfloat16, so in a store uint16 always means the bits of one."""
     tensor = tensor.cpu()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.view(torch.uint16)
+    return tensor.numpy()
 
 
 def from_stored(array: np.ndarray) -> torch.Tensor:
+    """Undo `to_stored`, without a copy."""
     tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+    if tensor.dtype == torch.uint16:
+        tensor = tensor.view(torch.bfloat16)
+    return tensor

@@ -1,4 +1,18 @@
-"""Vectors to bytes and back: standardise, rotate, scale to unit size, and round to the nearest level."""
+"""Turns vectors into a few bits a value, and back. Every lossy codec is built on this.
+
+Rounding hidden states as they are fails, because a few channels are far larger than the rest and take up the whole
+range. So encoding first makes every value look like a draw from one standard Gaussian:
+
+1. Standardise: subtract each channel's mean and divide by its scale.
+2. Rotate, which spreads any value that is still large over all channels.
+3. Divide the vector by its root mean square, so that large and small tokens fit the same levels.
+4. Replace each value by the index of the nearest level, and pack the indices into bytes. The levels are those with
+   the least squared error for a Gaussian.
+5. Append a gain: the one factor that best scales the rounded vector back to the rotated one.
+
+Decoding looks up the levels, rotates back, and applies the gain, the scale and the mean. The tables for all this are
+fitted once, by `dflash_extract.plan.fitting`, and are kept in the store.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,92 +21,171 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_GAIN_BYTES = 2  # one bfloat16
+
+# How many values to encode at once.
 _GPU_VALUES = 1 << 25  # about 1 GB of temporaries beside the target
 _CACHED_VALUES = 1 << 17  # on a CPU, pieces that stay in its cache encode several times faster
-_GRID, _REACH = 1 << 14, 6.0  # a table over this range finds a level several times faster than a search
+
+# How many points `nearest` scores at once.
+_GPU_POINTS = 1 << 18  # 256 MB of scores
+_CACHED_POINTS = 1 << 9  # what a CPU's cache holds
+
+# A value's level is looked up in a fine grid over [-reach, reach], which is several times faster than a search.
+_GRID_CELLS = 1 << 14
+_GRID_REACH = 6.0
 
 
 def packed_columns(width: int, values_per_byte: int) -> int:
-    return math.ceil(width / values_per_byte) + 2
+    """Return how many bytes one encoded vector takes."""
+    return math.ceil(width / values_per_byte) + _GAIN_BYTES
 
 
 class Quantiser:
-    """Maps `[tokens, layers, width]` to `[tokens, layers, columns]`: packed indices, then a bfloat16 gain.
+    """Maps float `[tokens, layers, width]` to uint8 `[tokens, layers, columns]`: the packed indices, then the gain.
 
-    With `levels` of shape `[count]`, each value has an index, and a byte is filled from its low bits.
-    With `[256, n]`, a byte picks n values at once.
+    Its tables are `mean` and `scale`, both `[layers, width]`; `left` and `right`, the two factors of the rotation; and
+    `levels`, whose shape chooses between two ways to round:
+
+    - `[count]`: each value is rounded alone, and the indices fill a byte from its low bits up.
+    - `[256, n]`: n values are rounded together to the nearest row of this codebook, and the byte is that row's number.
+      This allows a fraction of a bit, such as 1.6 bits a value for n = 5.
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
-        self._tables = dict(tables)
         self._width = tables["mean"].shape[1]
-        self._moved: dict[torch.device, dict[str, Tensor]] = {}
+        self._tables = dict(tables)
+        self._tables_by_device: dict[torch.device, dict[str, Tensor]] = {}
         levels = tables["levels"]
-        self._scalar = levels.ndim == 1
-        if self._scalar:
-            shifts = torch.arange(0, 8, int(math.log2(len(levels))), dtype=torch.uint8)
-            grid = ((torch.arange(_GRID) + 0.5) / _GRID * 2 - 1) * _REACH
-            self._tables["by_cell"] = torch.bucketize(grid, (levels[1:] + levels[:-1]) / 2).to(torch.uint8)
-            levels = levels[(torch.arange(256)[:, None] >> shifts) % len(levels)]
-        self._tables["by_byte"] = levels
+        self._rounds_each_value = levels.ndim == 1
+        # `values_by_byte` is [256, values in a byte] either way, so that decoding is the same single lookup.
+        if self._rounds_each_value:
+            self._tables["index_by_cell"] = _index_by_cell(levels)
+            self._tables["values_by_byte"] = _values_by_byte(levels)
+        else:
+            self._tables["values_by_byte"] = levels
 
     def encode(self, vectors: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # few temporaries are left, and a loop would be compiled for each length
-            return self._encode(vectors)
-        rows = (_GPU_VALUES if vectors.is_cuda else _CACHED_VALUES) // math.prod(vectors.shape[1:])
-        return torch.cat([self._encode(each) for each in vectors.split(max(rows, 1))])
-
-    def _encode(self, vectors: Tensor) -> Tensor:
-        tables = self._on(vectors.device)
-        values = _rotate((vectors - tables["mean"]).div_(tables["scale"]), tables["left"], tables["right"])
-        size = (values.norm(dim=-1, keepdim=True) / math.sqrt(self._width)).clamp(min=1e-30)
-        per_byte = tables["by_byte"].shape[1]
-        groups = F.pad(values / size, (0, -self._width % per_byte)).view(-1, per_byte)
-        packed = _pack(groups, tables["by_cell"]) if self._scalar else nearest(groups, tables["by_byte"])
-        packed = packed.view(*values.shape[:-1], -1)
-        rounded = self._unpack(packed)
-        gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
-        bits = gain[..., None].bfloat16().view(torch.int16)  # torch 2.11 cannot compile a view of it as bytes
-        return torch.cat([packed, (bits & 255).byte(), (bits >> 8 & 255).byte()], dim=-1)
-
-    def prepare(self, device: torch.device) -> None:
-        self._on(device)
+        if torch.compiler.is_compiling():
+            # Fused code leaves few temporaries, and a loop would be compiled again for each length.
+            return self._encode_piece(vectors)
+        values_at_once = _GPU_VALUES if vectors.is_cuda else _CACHED_VALUES
+        tokens_at_once = max(values_at_once // math.prod(vectors.shape[1:]), 1)
+        return torch.cat([self._encode_piece(piece) for piece in vectors.split(tokens_at_once)])
 
     def decode(self, stored: Tensor) -> Tensor:
-        """To float32. Under autocast the rotation alone is rounded, before the large channels get their size back."""
-        tables = self._on(stored.device)
-        gain = stored[..., -2:].clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
-        values = _rotate(self._unpack(stored[..., :-2]), tables["left"].T, tables["right"].T)
+        """Return float32 vectors. Autocast rounds only the rotation, before large channels get their size back."""
+        tables = self._tables_on(stored.device)
+        gain = _gain_from_bytes(stored[..., -_GAIN_BYTES:])
+        values = self._look_up(stored[..., :-_GAIN_BYTES])
+        values = _rotate(values, tables["left"].T, tables["right"].T)  # orthogonal, so the transpose undoes it
         return values.float().mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
 
-    def _unpack(self, packed: Tensor) -> Tensor:
-        return F.embedding(packed.int(), self._on(packed.device)["by_byte"]).flatten(-2)[..., : self._width]
+    def prepare(self, device: torch.device) -> None:
+        """Move the tables to a device ahead of their first use there."""
+        self._tables_on(device)
 
-    def _on(self, device: torch.device) -> dict[str, Tensor]:
-        if device not in self._moved:
-            self._moved[device] = {name: table.to(device) for name, table in self._tables.items()}
-        return self._moved[device]
+    def _encode_piece(self, vectors: Tensor) -> Tensor:
+        tables = self._tables_on(vectors.device)
+        values = (vectors - tables["mean"]).div_(tables["scale"])
+        values = _rotate(values, tables["left"], tables["right"])
+        packed = self._round(values)
+        # The least-squares gain gives the vector its size back, and also corrects what rounding did to that size.
+        rounded = self._look_up(packed)
+        gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
+        return torch.cat([packed, *_gain_to_bytes(gain)], dim=-1)
 
+    def _round(self, values: Tensor) -> Tensor:
+        """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
+        tables = self._tables_on(values.device)
+        root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._width)
+        root_mean_square = root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
+        values_per_byte = tables["values_by_byte"].shape[1]
+        padding = -self._width % values_per_byte  # fills up each vector's last byte
+        groups = F.pad(values / root_mean_square, (0, padding)).view(-1, values_per_byte)
+        if self._rounds_each_value:
+            packed = _pack_nearest_levels(groups, tables["index_by_cell"])
+        else:
+            packed = nearest(groups, tables["values_by_byte"])
+        return packed.view(*values.shape[:-1], -1)
 
-def _pack(groups: Tensor, by_cell: Tensor) -> Tensor:
-    """groups: [bytes, values in a byte], which is overwritten."""
-    cells = groups.mul_(_GRID / 2 / _REACH).add_(_GRID / 2).int().clamp_(0, _GRID - 1)
-    first, *others = by_cell.index_select(0, cells.flatten()).view_as(cells).unbind(1)
-    for position, indices in enumerate(others, 1):
-        first = first | indices << position * 8 // groups.shape[1]
-    return first.contiguous()
+    def _look_up(self, packed: Tensor) -> Tensor:
+        """Replace each byte by the values that it stands for, and drop the padding."""
+        values_by_byte = self._tables_on(packed.device)["values_by_byte"]
+        return F.embedding(packed.int(), values_by_byte).flatten(-2)[..., : self._width]
+
+    def _tables_on(self, device: torch.device) -> dict[str, Tensor]:
+        if device not in self._tables_by_device:
+            self._tables_by_device[device] = {name: table.to(device) for name, table in self._tables.items()}
+        return self._tables_by_device[device]
 
 
 def nearest(points: Tensor, codebook: Tensor) -> Tensor:
-    """points: [n, size]. codebook: [256, size]. Returns each point's row of it, as a byte."""
-    offset, found = codebook.square().sum(1) / -2, []
-    for chunk in points.split(1 << 18 if points.is_cuda else 1 << 9):  # 256 MB of scores, or what a CPU's cache holds
-        scores = (chunk @ codebook.T).add_(offset)
+    """Return the number of the codebook's row that is nearest to each point, as uint8 `[n]`.
+
+    points: [n, size]. codebook: [256, size].
+    """
+    # The row c with the least |p - c|^2 is the one with the greatest p.c - |c|^2 / 2, which takes one matrix product.
+    offset = codebook.square().sum(1) / -2
+    points_at_once = _GPU_POINTS if points.is_cuda else _CACHED_POINTS
+    best_rows = []
+    for piece in points.split(points_at_once):
+        scores = (piece @ codebook.T).add_(offset)
+        best_rows.append(_argmax_of_rows(scores).byte())
+    return torch.cat(best_rows)
+
+
+def _argmax_of_rows(scores: Tensor) -> Tensor:
+    if scores.is_cpu:
         # NumPy's search is vectorised, and torch's on a CPU is not.
-        found.append((torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)).byte())
-    return torch.cat(found)
+        return torch.from_numpy(scores.numpy().argmax(1))
+    return scores.argmax(1)
+
+
+def _index_by_cell(levels: Tensor) -> Tensor:
+    """Return the index of the level that is nearest to the centre of each cell of the grid."""
+    centres = ((torch.arange(_GRID_CELLS) + 0.5) / _GRID_CELLS * 2 - 1) * _GRID_REACH
+    boundaries = (levels[1:] + levels[:-1]) / 2
+    return torch.bucketize(centres, boundaries).to(torch.uint8)
+
+
+def _values_by_byte(levels: Tensor) -> Tensor:
+    """Return the levels that each possible byte unpacks to: `[256, values in a byte]`."""
+    bits_per_value = int(math.log2(len(levels)))
+    shifts = torch.arange(0, 8, bits_per_value, dtype=torch.uint8)
+    indices = (torch.arange(256)[:, None] >> shifts) % len(levels)
+    return levels[indices]
+
+
+def _pack_nearest_levels(groups: Tensor, index_by_cell: Tensor) -> Tensor:
+    """Round each value and pack each group into one byte. groups: [bytes, values in a byte], which is overwritten."""
+    cells = groups.mul_(_GRID_CELLS / 2 / _GRID_REACH).add_(_GRID_CELLS / 2).int().clamp_(0, _GRID_CELLS - 1)
+    indices = index_by_cell.index_select(0, cells.flatten()).view_as(cells)
+    bits_per_value = 8 // groups.shape[1]
+    packed, *later_indices = indices.unbind(1)
+    for position, index in enumerate(later_indices, 1):
+        packed = packed | (index << (position * bits_per_value))
+    return packed.contiguous()
+
+
+def _gain_to_bytes(gain: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the low and the high byte of each gain as a bfloat16. gain: [tokens, layers]."""
+    bits = gain[..., None].bfloat16().view(torch.int16)  # torch 2.11 cannot compile a view of it as bytes
+    low = (bits & 0xFF).byte()
+    high = ((bits >> 8) & 0xFF).byte()
+    return low, high
+
+
+def _gain_from_bytes(stored: Tensor) -> Tensor:
+    # Two bytes can be viewed as one bfloat16 only at an even offset, which the end of a row need not have.
+    return stored.clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
 
 
 def _rotate(values: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """By the Kronecker product of the two: at width 5,120, 35 times less work than one dense matrix."""
-    return (left @ (values.unflatten(-1, (len(left), len(right))) @ right)).flatten(-2)
+    """Rotate vectors by the Kronecker product of two small orthogonal matrices.
+
+    Each vector is folded into a matrix and multiplied from both sides. At width 5,120 that is 35 times less work than
+    one dense rotation.
+    """
+    folded = values.unflatten(-1, (len(left), len(right)))
+    return (left @ (folded @ right)).flatten(-2)

@@ -1,4 +1,8 @@
-"""Reading a finished store, with the data that was appended to it, as one set of documents."""
+"""Reads a finished store, with the data that was appended to it, as one set of documents.
+
+Opening a store checks only that each part has its `complete` record (see `records`), which takes a few small reads
+whatever its size. Each chunk is then checked when it is read, so damage stops a run when the run reaches it.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -32,7 +36,7 @@ class Document:
     index: int
     tokens: Tensor  # [tokens]
     loss_mask: Tensor  # [tokens]
-    encoded: Sequence[Tensor]  # each [tokens, columns], as stored
+    encoded: Sequence[Tensor]  # the states as stored, each [tokens, columns]; `codec` decodes them on any device
     codec: Codec
     teacher_ids: Tensor | None = None  # [tokens, k]
     teacher_logprobs: Tensor | None = None  # [tokens, k + 1], the last being all other tokens together
@@ -40,7 +44,7 @@ class Document:
 
     @property
     def hidden(self) -> Tensor:
-        """Decoded anchor-layer states in float32: `[tokens, layers, width]`."""
+        """The anchor-layer states in float32, `[tokens, layers, width]`. Each access decodes them again."""
         return self.codec.decode(self.encoded)
 
 
@@ -51,7 +55,7 @@ class Store:
         self.parts = parts
         self.path = parts[0].location.path
         self.manifest = layout.joined(parts[0].location, [part.manifest for part in parts])
-        self._index: dict[str, np.ndarray] = {}
+        self._indexes: dict[str, np.ndarray] = {}
         self._cache: DocumentCache | None = None
 
     @property
@@ -60,77 +64,91 @@ class Store:
         return list(self.manifest.layers)
 
     def documents(self, split: str = "all") -> Iterator[Document]:
-        """Every document of `"train"`, `"val"` or `"all"` (the two in that order)."""
+        """Iterate over the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
         extras = self.manifest.teacher_arrays()
         return (self.read(name, index, self.layers, extras) for name, index in self.document_ids(split))
 
     def as_of(self, store_id: str) -> "Store":
-        """The store as it was when it had that id, before later appends. Itself, if it never had."""
-        ids = [part.manifest.id for part in self.parts]
-        return Store(self.parts[: ids.index(store_id) + 1]) if store_id in ids else self
+        """Return the store as it was when it had that id, without later appends. An unknown id gives all of it."""
+        for count, part in enumerate(self.parts, 1):
+            if part.manifest.id == store_id:
+                return Store(self.parts[:count])
+        return self
 
     def use_cache(self, folder: Path, max_bytes: int) -> None:
+        """From here on, keep a copy of the documents that are read in a local folder."""
         self._cache = DocumentCache(folder, max_bytes, self.parts[0].manifest.id)
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
+        """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
         if split not in (*layout.SPLITS, "all"):
             raise DFlashError(f"{split!r} is not a split; use train, val or all")
         names = layout.SPLITS if split == "all" else (split,)
-        return [(name, index) for name in names for index in range(self.manifest.splits[name].documents)]
+        ids = []
+        for name in names:
+            ids += [(name, index) for index in range(self.manifest.splits[name].documents)]
+        return ids
 
     def index(self, split: str) -> np.ndarray:
-        """The split's documents, as records of `layout.DOCUMENT` whose `source` counts over all parts."""
-        if split not in self._index:
-            indexes, sources = [part.index(split).copy() for part in self.parts], 0
-            for part, index in zip(self.parts, indexes, strict=True):
-                index["source"] += sources
-                sources += len(part.manifest.sources)
-            self._index[split] = np.concatenate(indexes)
-        return self._index[split]
+        """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
+
+        `source` is an index into the whole store's `manifest.sources`, but `start` is a row of the document's own part.
+        """
+        if split not in self._indexes:
+            indexes = []
+            earlier_sources = 0
+            for part in self.parts:
+                index = part.index(split).copy()
+                index["source"] += earlier_sources
+                indexes.append(index)
+                earlier_sources += len(part.manifest.sources)
+            self._indexes[split] = np.concatenate(indexes)
+        return self._indexes[split]
 
     def locate(self, split: str, index: int) -> tuple[Part, np.void]:
+        """Return the part that holds a document, and the document's entry in that part's index."""
         for part in self.parts:
-            if index < len(part.index(split)):
-                return part, part.index(split)[index]
-            index -= len(part.index(split))
+            entries = part.index(split)
+            if index < len(entries):
+                return part, entries[index]
+            index -= len(entries)
         raise IndexError(index)
 
     def read(self, split: str, index: int, layers: Sequence[int], extras: Sequence[str] = ()) -> Document:
-        """One document, touching only the given layers and optional arrays."""
+        """Read one document. Only these layers are fetched, and only the teacher's arrays named in `extras`."""
         part, entry = self.locate(split, index)
-        states = part.manifest.state_arrays(split, layers)
-        names = (*layout.PLANNED, *states, *extras)
-        fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
-        key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
-        got = self._cache.get(key, fetch) if self._cache else fetch()
+        state_names = part.manifest.state_arrays(split, layers)
+        arrays = self._read_arrays(part, split, entry, (*layout.PLANNED, *state_names, *extras))
         return Document(
             split=split,
             index=index,
-            tokens=got["tokens"].long(),
-            loss_mask=got["loss_mask"],
-            encoded=[got[name] for name in states],
+            tokens=arrays["tokens"].long(),
+            loss_mask=arrays["loss_mask"],
+            encoded=[arrays[name] for name in state_names],
             codec=part.first.codec(split, layers),
-            **{name: got[name] for name in extras},
+            **{name: arrays[name] for name in extras},
         )
 
     def read_many(
         self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
     ) -> list[Document]:
-        """Side by side, so that a row of many documents waits for the latency of S3 or NFS once."""
-        self.parts[0].codec(split, layers)  # or every thread would load the same tables
+        """Read documents in parallel, so that a row of many waits for the latency of S3 or NFS only once."""
+        self.parts[0].codec(split, layers)  # load the tables first, or every thread would
         read = partial(self.read, split, layers=layers, extras=extras)
         with ThreadPoolExecutor(_DOCUMENTS_AT_ONCE) as pool:
             return list(pool.map(read, indices))
 
     def token_counts(self) -> Tensor:
+        """Return how often each token id occurs in the whole store: `[vocabulary]`."""
         return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)
 
     def mean_and_std(self, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and standard deviation: `[layers, width]` twice."""
+        """Return the mean and the standard deviation of each channel of the states, both `[layers, width]`."""
         first = self.parts[0]
         return first.by_layer("statistics/mean", layers), first.by_layer("statistics/std", layers)
 
     def embedding_and_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, Head]:
+        """Load the target's embedding and LM head. If the target ties them, they share one tensor."""
         target = self.manifest.target
 
         def load(name: str) -> Tensor:
@@ -141,12 +159,13 @@ class Store:
         bias = load("head_bias") if target.head_bias else None
         return Embedding(embedding, target.embedding_scale), Head(head, bias, target.logit_scale, target.logit_cap)
 
-    # Released under these names.
+    # These three were released under other names, which stay as aliases.
     members = document_ids
     spread = mean_and_std
     ends = embedding_and_head
 
     def require_layers(self, layers: Sequence[int], asker: str) -> None:
+        """Refuse layers that are not stored. `asker` names the flag or the drafter that wants them."""
         missing = [layer for layer in layers if layer not in self.layers]
         if missing:
             raise DFlashError(
@@ -154,21 +173,40 @@ class Store:
                 "choose among those or extract a store that has it"
             )
 
+    def _read_arrays(self, part: Part, split: str, entry: np.void, names: Sequence[str]) -> dict[str, Tensor]:
+        fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
+        if self._cache is None:
+            return fetch()
+        # Two extractions can have the same id and yet other tables, so the key has both.
+        key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
+        return self._cache.get(key, fetch)
+
 
 def open_store(path: str | os.PathLike[str]) -> Store:
     """Open a finished store, in a folder or at `s3://`. Raises `DFlashError` if that is not possible."""
     locations = list(layout.part_locations(Location(path)))
     parts: list[Part] = []
     for location in locations:
-        if ending := records.read_record(location, records.COMPLETE):
-            parts.append(Part(location, parts[0] if parts else None))
-            if ending["id"] != parts[-1].manifest.id:
-                raise records.Damage(location, records.record_key(records.COMPLETE))
+        complete = records.read_record(location, records.COMPLETE)
+        if complete is None:
+            is_latest_append = len(parts) > 0 and location is locations[-1]
+            _skip_or_refuse_unfinished(location, is_latest_append)
             continue
-        manifest, _ = layout.read_manifest(location)  # it may be no store at all
-        unfinished = f"{location} is unfinished (it has no {records.record_key(records.COMPLETE)})"
-        # Only an append that is still under way may be passed over, so that training can go on beside it.
-        if not parts or location is not locations[-1] or len(records.committed(location)) > len(manifest.shards()):
-            raise DFlashError(f"{unfinished}; to finish it, {records.repeat_command(location)}")
-        note(f"warning: {unfinished}, and is left out")
+        first = parts[0] if parts else None
+        part = Part(location, first)
+        if complete["id"] != part.manifest.id:
+            raise records.Damage(location, records.record_key(records.COMPLETE))
+        parts.append(part)
     return Store(parts)
+
+
+def _skip_or_refuse_unfinished(part: Location, is_latest_append: bool) -> None:
+    """Warn of an append that is still under way, so that training can go on beside it. Refuse anything else."""
+    manifest = layout.read_manifest(part).manifest  # this raises if there is no store at all
+    unfinished = f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})"
+    # If the plan and every shard have their records, the part may have been finished and have lost its last record.
+    records_when_done = 1 + len(manifest.shards())
+    is_under_way = is_latest_append and len(records.committed(part)) < records_when_done
+    if not is_under_way:
+        raise DFlashError(f"{unfinished}; to finish it, {records.repeat_command(part)}")
+    note(f"warning: {unfinished}, and is left out")

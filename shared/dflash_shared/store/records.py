@@ -1,4 +1,20 @@
-"""Commit records. Files count only once a record lists them, and a record carries its own checksum."""
+"""Commit records, which decide when a file of a store counts as written.
+
+Zarr reads a missing shard as zeros and raises no error, and a drafter trained on zeros still converges. So the arrays
+alone cannot tell a finished store from one whose extraction was killed. Instead, files count only once a small JSON
+record in `commits/` lists each of them with its size and checksum. A record is written after all the files that it
+lists, so a crash leaves at worst some files without a record, and the next run writes those again.
+
+Each part of a store has three kinds of record, which are written in this order:
+
+1. `plan` covers all that is fixed before the first shard: the manifest, the tables, the tokens and the masks.
+2. One record for each shard, such as `train-000017`, covers that shard's states and teacher. **A shard counts as
+   written when this record exists.**
+3. `complete` says that all the others exist. A reader requires it, and so need not fetch every shard's record.
+
+A record also carries a checksum of itself. `dflash_extract.store.writer` writes records, and
+`dflash_extract.store.damage` compares the files with them.
+"""
 
 import json
 import re
@@ -9,38 +25,50 @@ import xxhash
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 
-PLAN, COMPLETE = "plan", "complete"  # besides one for each shard
-Stamps = dict[str, list[Any]]  # each file's size and checksum
+PLAN = "plan"
+COMPLETE = "complete"
+
+Stamp = list[Any]  # a file's size and checksum; a list, so that it equals one that was read from JSON
+Stamps = dict[str, Stamp]  # by the file's key
+Record = dict[str, Any]  # a record's body: its name under "record", its part's "id", and usually "files", its stamps
 
 
 class Damage(DFlashError):
+    """A file that should be in a store is missing, or is not what was written."""
+
     def __init__(self, location: Location, key: str) -> None:
         super().__init__(f"{location}/{key} is missing or damaged; to repair it, {repeat_command(location)}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DFlashError, self.args  # as it passes to another process
+        # A worker pickles its errors, and this constructor cannot be called again with just the message.
+        return DFlashError, self.args
 
 
 def repeat_command(part: Location) -> str:
+    """Return the advice that finishes or repairs a part, as the end of an error message."""
     if re.search(r"appended.\d+$", str(part)):
         return "repeat the `dflash-extract run --append` that added that part"
     return "repeat the `dflash-extract` command that made the store"
 
 
 def checksum(content: bytes) -> str:
-    # Not CRC32C: over chunks that end in their own CRC32C, that depends on their lengths alone.
+    # CRC32C would not do: each chunk ends in its own, so the CRC32C of a file depends only on its chunks' lengths.
     return xxhash.xxh3_64_hexdigest(content)
 
 
-def stamp(content: bytes) -> list[Any]:
+def stamp(content: bytes) -> Stamp:
+    """Return what a record says of a file that has this content."""
     return [len(content), checksum(content)]
 
 
 def tables_id(plan: Stamps) -> str:
-    return checksum(" ".join(plan[key][1] for key in sorted(plan) if re.match("codec/.*/c/", key)).encode())
+    """Identify a codec's tables by the checksums of their chunks, which the plan's record lists."""
+    checksums = [file_checksum for key, (_size, file_checksum) in sorted(plan.items()) if re.match("codec/.*/c/", key)]
+    return checksum(" ".join(checksums).encode())
 
 
 def shard_record(split: str, shard: int) -> str:
+    """Return the name of a shard's record."""
     return f"{split}-{shard:06d}"
 
 
@@ -48,24 +76,29 @@ def record_key(name: str) -> str:
     return f"commits/{name}.json"
 
 
-def seal(body: dict[str, Any]) -> bytes:
+def seal(body: Record) -> bytes:
+    """Return the content of a record's file: the body as canonical JSON, wrapped together with its checksum."""
     text = json.dumps(body, separators=(",", ":"), sort_keys=True)
     return f'{{"xxh3":"{checksum(text.encode())}","body":{text}}}'.encode()
 
 
-def read_record(location: Location, name: str) -> dict[str, Any] | None:
-    """None if it was never written."""
-    content = location.read(record_key(name))
+def read_record(location: Location, name: str) -> Record | None:
+    """Return a record's body, or None if it was never written. Raises `Damage` if the record itself is damaged."""
+    key = record_key(name)
+    content = location.read(key)
     if content is None:
         return None
     try:
         body = json.loads(content)["body"]
-        if seal(body) == content and body["record"] == name:
-            return body
+        # Sealing the body again checks every byte. The name catches a whole record that was copied to the wrong place.
+        is_intact = seal(body) == content and body["record"] == name
     except (ValueError, LookupError, TypeError):
-        pass
-    raise Damage(location, record_key(name))
+        is_intact = False
+    if not is_intact:
+        raise Damage(location, key)
+    return body
 
 
 def committed(location: Location) -> set[str]:
+    """Return the names of the records that exist in a part, without reading them."""
     return {key.removesuffix(".json") for key in location.keys("commits/") if key.endswith(".json")}
