@@ -9,8 +9,11 @@ import pytest
 from dflash_shared import open_store
 from support.helpers import ROOT, extract, read_lines, train
 
+ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
+assert ARCHIVES, "with no archives, the tests below would be skipped"
 
-@pytest.fixture(params=sorted((ROOT / "tests/formats").glob("*.tar.xz")), ids=lambda file: file.name)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda file: file.name)
 def expected(request, tmp_path, monkeypatch):
     """Unpacks an int4 store with an appended part, a run of 4 steps and its export, and what they gave."""
     with tarfile.open(request.param) as archive:
@@ -31,4 +34,5 @@ def test_the_run_resumes_from_its_config_and_the_export_is_judged_the_same(expec
     losses = [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")]
     shutil.rmtree("run/checkpoints/step-0000004")
     train("run", config="run/config.toml")
+    assert (tmp_path / "run/checkpoints/step-0000004").is_dir()  # or the losses below would be the archive's own
     assert [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == pytest.approx(losses, rel=1e-4)

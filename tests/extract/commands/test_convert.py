@@ -1,4 +1,6 @@
 import shutil
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +8,12 @@ import torch
 from dflash_extract.plan import fitting
 from dflash_shared import open_store
 from support.helpers import extract, make_target, snapshot, token_rows, write_rows
+
+
+def document_pairs(one, other):
+    pairs = list(zip(open_store(one).documents(), open_store(other).documents(), strict=True))
+    assert pairs
+    return pairs
 
 
 @pytest.mark.parametrize("change", [{"codec": "int4"}, {"layers": "0,4"}, {"codec": "int2", "layers": "2"}], ids=str)
@@ -20,7 +28,7 @@ def test_a_converted_store_is_the_one_that_the_target_would_write(store, store_f
 def test_dropping_layers_does_not_round_again_and_rounding_again_is_recorded(store, target, tmp_path):
     extract("convert", store.path, tmp_path / "a", codec="int4")
     extract("convert", tmp_path / "a", tmp_path / "b", layers="2,4")
-    for whole, less in zip(*(open_store(tmp_path / name).documents() for name in "ab"), strict=True):
+    for whole, less in document_pairs(tmp_path / "a", tmp_path / "b"):
         assert torch.equal(torch.stack(whole.encoded[1:]), torch.stack(less.encoded))
         torch.testing.assert_close(whole.hidden[:, 1:], less.hidden)
     extract("convert", tmp_path / "b", tmp_path / "c", codec="int2")
@@ -41,42 +49,77 @@ def test_the_same_command_resumes_and_any_other_is_refused(store, tmp_path):
     assert "something other" in extract.refusal("convert", store.path, tmp_path)
     assert "needs layer 1" in extract.refusal("convert", store.path, tmp_path / "new", layers="1")
     assert snapshot(copy) == whole
-    assert [each.name for each in tmp_path.iterdir()] == ["copy"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["copy"]
 
 
 def test_a_joint_store_can_lose_layers_and_still_match_the_target(data, tmp_path):
     target = make_target(tmp_path / "m", hidden_size=64)  # wide enough for the layers to decide the components
     extract("run", model=target, data=data, store=tmp_path / "a", layers="0,1,2,3,4", codec="joint")
     extract("convert", tmp_path / "a", tmp_path / "b", layers="0,4")
-    for whole, less in zip(*(open_store(tmp_path / name).documents() for name in "ab"), strict=True):
+    for whole, less in document_pairs(tmp_path / "a", tmp_path / "b"):
         torch.testing.assert_close(whole.hidden[:, [0, 4]], less.hidden)
-    extract(
-        "run", model=target, data=write_rows(tmp_path / "d.jsonl", token_rows(9, 1)), store=tmp_path / "b", append=True
-    )
+    more = write_rows(tmp_path / "d.jsonl", token_rows(9, 1))
+    extract("run", model=target, data=more, store=tmp_path / "b", append=True)
     assert extract.json("verify", tmp_path / "b", model=target, sample=49)["ok"]
     assert "cannot bring back" in extract.refusal("convert", tmp_path / "a", tmp_path / "c", codec="int2")
 
 
-def test_states_are_never_decoded_with_the_tables_of_another_extraction(store_flags, tmp_path, monkeypatch):
-    flags, more = store_flags | {"codec": "joint"}, write_rows(tmp_path / "d.jsonl", token_rows(9, 1))
-    extract("run", store=tmp_path / "a", **flags)
+@contextmanager
+def as_on_another_device():
+    """Fit the joint codec with its components' signs flipped, which gives a store the same id and other tables."""
     fit = fitting._principal_components
-    monkeypatch.setattr(fitting, "_principal_components", lambda *given: (-fit(*given)[0], fit(*given)[1]))
-    extract("run", store=tmp_path / "b", **flags)  # as on another device: the same id, and other tables
 
-    one, other, uncached = (open_store(tmp_path / name) for name in "abb")
-    for each in (one, other):
-        each.use_cache(tmp_path / "cache", 1 << 24)
-    assert torch.equal([next(each.documents()).hidden for each in (one, other)][1], next(uncached.documents()).hidden)
+    def flipped(*arguments):
+        basis, spread = fit(*arguments)
+        return -basis, spread
 
-    extract("convert", tmp_path / "a", tmp_path / "c")
+    with mock.patch.object(fitting, "_principal_components", flipped):
+        yield
+
+
+@pytest.fixture(scope="module")
+def joint_flags(store_flags):
+    return store_flags | {"codec": "joint"}
+
+
+@pytest.fixture(scope="module")
+def twins(joint_flags, tmp_path_factory):
+    """A folder with two extractions of the same data, `a` and `b`, that differ only in their tables."""
+    folder = tmp_path_factory.mktemp("twins")
+    extract("run", store=folder / "a", **joint_flags)
+    with as_on_another_device():
+        extract("run", store=folder / "b", **joint_flags)
+    assert open_store(folder / "a").manifest.id == open_store(folder / "b").manifest.id
+    assert snapshot(folder / "a/codec") != snapshot(folder / "b/codec")
+    return folder
+
+
+def test_a_cache_never_gives_states_that_were_encoded_with_other_tables(twins, tmp_path):
+    def first_states(name, *, cached):
+        store = open_store(twins / name)
+        if cached:
+            store.use_cache(tmp_path / "cache", 1 << 24)
+        return next(store.documents()).hidden
+
+    first_states("a", cached=True)
+    assert torch.equal(first_states("b", cached=True), first_states("b", cached=False))
+
+
+def test_a_conversion_is_not_resumed_from_an_extraction_with_other_tables(twins, tmp_path):
+    extract("convert", twins / "a", tmp_path / "c")
     (tmp_path / "c/commits/train-000001.json").unlink()
-    assert "another extraction" in extract.refusal("convert", tmp_path / "b", tmp_path / "c")
+    assert "another extraction" in extract.refusal("convert", twins / "b", tmp_path / "c")
 
-    extract("run", store=tmp_path / "a", append=True, **flags | {"data": more})
-    before = snapshot(tmp_path / "a/codec")
-    shutil.rmtree(tmp_path / "a/commits")
-    extract("run", store=tmp_path / "a", **flags)
-    assert snapshot(tmp_path / "a/codec") == before
-    shutil.copytree(tmp_path / "a/appended", tmp_path / "b/appended")
-    assert "other tables" in extract.refusal("verify", tmp_path / "b")
+
+def test_an_appended_part_keeps_the_tables_that_it_was_encoded_with(twins, joint_flags, tmp_path):
+    a = shutil.copytree(twins / "a", tmp_path / "a")
+    b = shutil.copytree(twins / "b", tmp_path / "b")
+    more = write_rows(tmp_path / "d.jsonl", token_rows(9, 1))
+    with as_on_another_device():
+        extract("run", store=a, append=True, **joint_flags | {"data": more})
+        shutil.rmtree(a / "commits")
+        extract("run", store=a, **joint_flags)
+    assert snapshot(a / "codec") == snapshot(twins / "a/codec")
+
+    shutil.copytree(a / "appended", b / "appended")
+    assert "other tables" in extract.refusal("verify", b)

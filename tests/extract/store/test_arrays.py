@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import zarr
 
-from dflash_extract.store.arrays import shard_file, skeleton, split_arrays
+from dflash_extract.store.arrays import manifest_file, shard_file, skeleton, split_arrays
 from dflash_shared import open_store
 from support.helpers import ROOT
 
@@ -14,12 +14,14 @@ from support.helpers import ROOT
 @pytest.mark.parametrize("shard_rows", [64 * 7, 8192])
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.9, 1])
 def test_a_shard_file_has_the_bytes_that_zarr_writes(shard_rows, share, store, tmp_path):
-    splits = store.manifest.splits | {"train": store.manifest.splits["train"].model_copy(update={"codec": "int4/1"})}
+    coded_split = store.manifest.splits["train"].model_copy(update={"codec": "int4/1"})
+    splits = store.manifest.splits | {"train": coded_split}
     manifest = store.manifest.model_copy(update={"shard_rows": shard_rows, "splits": splits})
     for key, content in skeleton(manifest):
         (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / key).write_bytes(content)
-    count, generator = max(1, int(share * shard_rows)), np.random.default_rng(0)
+    count = max(1, int(share * shard_rows))
+    generator = np.random.default_rng(0)
     for name, (columns, dtype) in split_arrays(manifest, "train").items():
         rows = generator.integers(0, 200, (count, *columns)).astype(dtype)
         rows[: count // 2] = 0  # a chunk of zeros is written like any other
@@ -33,5 +35,5 @@ def test_a_released_manifest_gains_no_kernels_when_it_is_written_again(tmp_path)
     """A repair, or a resumed conversion, compares its bytes."""
     with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    _, content = next(skeleton(open_store(tmp_path / "store").parts[0].manifest))
+    content = manifest_file(open_store(tmp_path / "store").parts[0].manifest)
     assert b"kernels" not in content and b"versions" in content

@@ -9,7 +9,9 @@ import shutil
 import pytest
 import torch
 
+from dflash_extract.commands.verify import verify
 from dflash_extract.plan import planning, sizing
+from dflash_extract.settings import VerifySettings
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from support.helpers import SMALL_DRAFTER, extract, make_target, snapshot, token_rows, train, write_rows
@@ -50,17 +52,23 @@ def everything(path):
     store = open_store(path)
     tensors = [store.token_counts(), *store.mean_and_std(store.layers)]
     tensors += [end.weight for end in store.embedding_and_head(torch.device("cpu"), torch.float32)]
-    for each in store.documents():
-        tensors += [each.tokens, each.loss_mask, each.hidden, each.teacher_ids, each.teacher_logprobs]
+    for document in store.documents():
+        tensors += [document.tokens, document.loss_mask, document.hidden]
+        tensors += [document.teacher_ids, document.teacher_logprobs]
     return store.manifest, [tensor.tolist() for tensor in tensors]
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_every_file_is_checked(clean, copy, damage):
-    expected, generator = everything(clean), random.Random(damage)
-    for key in sorted(set(snapshot(clean)) - {".lock"}):
+    expected = everything(clean)
+    generator = random.Random(damage)
+    keys = sorted(set(snapshot(clean)) - {".lock"})
+    assert {"zarr.json", "commits/complete.json", "codec/scale/c/0/0", "val/hidden/2/c/0/0"} < set(keys)
+    for key in keys:
         spoil(copy / key, damage, generator)
-        assert [file for each in extract.problems(copy) for file in each["files"]] == [f"{copy}/{key}"]
+        report = verify(str(copy), VerifySettings())  # building the command line each time would double this test
+        assert not report["ok"]
+        assert [problem["files"] for problem in report["problems"]] == [[f"{copy}/{key}"]]
         # Reading needs neither the groups' empty descriptions nor the shards' own records.
         if re.fullmatch(r"commits/\w+-\d+.json|(\w+|\w+/hidden)/zarr.json", key):
             assert everything(copy) == expected
@@ -86,10 +94,11 @@ def test_every_file_is_checked(clean, copy, damage):
 def test_the_same_command_repairs_that_file_alone(clean, copy, flags, key, damage):
     spoil(copy / key, damage, random.Random(key))
     bystander = copy / "train/hidden/0/c/0/0"
-    before = bystander.stat().st_ino, bystander.stat().st_mtime_ns
+    before = bystander.stat()
     extract("run", store=copy, **flags)
     assert snapshot(copy) == snapshot(clean)
-    assert (bystander.stat().st_ino, bystander.stat().st_mtime_ns) == before
+    after = bystander.stat()
+    assert (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
 def test_a_repair_with_other_settings_writes_nothing(copy, flags):
@@ -119,10 +128,9 @@ def test_training_stops_and_names_the_file(copy, tmp_path):
 
 
 def test_verify_names_every_bad_shard_even_when_whole_files_changed_places(copy):
-    one, other = copy / "train/hidden/0/c/0/0", copy / "train/hidden/2/c/0/0"
-    one.write_bytes(other.read_bytes())
+    shutil.copy(copy / "train/hidden/2/c/0/0", copy / "train/hidden/0/c/0/0")
     (copy / "val/teacher_ids/c/0/0").unlink()
-    assert [each["record"] for each in extract.problems(copy)] == ["train-000000", "val-000000"]
+    assert [problem["record"] for problem in extract.problems(copy)] == ["train-000000", "val-000000"]
 
 
 @pytest.mark.parametrize("array", ["hidden/0", "teacher_ids"])
@@ -135,7 +143,10 @@ def test_the_target_shows_wrong_content_that_checksums_cannot(clean, copy, targe
     (copy / "commits/train-000001.json").write_bytes(records.seal(record))
     assert extract.json("verify", copy)["ok"]
     problems = extract.problems(copy, model=target)
-    assert problems and all(f"{copy}/{key}" in each["files"] and "few.jsonl line" in each["cause"] for each in problems)
+    assert problems
+    for problem in problems:
+        assert f"{copy}/{key}" in problem["files"]
+        assert "few.jsonl line" in problem["cause"]
 
 
 def test_verify_with_another_model(clean, tmp_path):

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 
 from dflash_shared.store.cache import DocumentCache
@@ -6,13 +8,14 @@ LIMIT = 1 << 20
 
 
 def misses(cache, keys):
-    """Read one epoch of 100 kB documents."""
-    missed = []
+    """Read one epoch of 100 kB documents, and return how many of them were not in the cache."""
+    count = 0
     for key in keys:
         expected = torch.full((25_000,), float(key))
-        got = cache.get(str(key), lambda key=key, expected=expected: missed.append(key) or {"x": expected})
-        assert torch.equal(got["x"], expected)
-    return len(missed)
+        read = mock.Mock(return_value={"x": expected})
+        assert torch.equal(cache.get(str(key), read)["x"], expected)
+        count += read.call_count
+    return count
 
 
 def size(folder):
@@ -36,5 +39,6 @@ def test_another_stores_documents_make_way_and_a_lower_limit_holds(tmp_path):
 def test_a_damaged_entry_is_fetched_again(tmp_path):
     misses(DocumentCache(tmp_path, LIMIT, "a"), [3])
     (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes().replace(b"\0\0@@", b"\0\1@@", 1))
+    three = b"\0\0@@"  # as a float32
+    file.write_bytes(file.read_bytes().replace(three, b"\0\1@@", 1))
     assert misses(DocumentCache(tmp_path, LIMIT, "a"), [3, 3]) == 1

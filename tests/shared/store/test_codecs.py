@@ -20,7 +20,8 @@ def decibels(decoded, exact):
 def states(width, seed):
     """Heavy tails, and channels whose sizes and means differ by orders of magnitude."""
     torch.manual_seed(seed)
-    mean, std = 5 * torch.randn(2, width), torch.randn(2, width).mul(1.5).exp()
+    mean = 5 * torch.randn(2, width)
+    std = torch.randn(2, width).mul(1.5).exp()
     noise = torch.distributions.StudentT(5).sample((400, 2, width)) / (5 / 3) ** 0.5
     return (mean + std * noise).bfloat16().float(), mean, std
 
@@ -31,7 +32,8 @@ def test_the_error_is_that_of_the_best_quantiser_at_any_width(codec_id, width):
     exact, mean, std = states(width, seed=width)
     codec = fit_codec(codec_id, mean, std)
     stored = codec.encode(exact)
-    assert [(each.shape, each.dtype) for each in stored] == [((400, stored_row(codec_id, width)[0]), torch.uint8)] * 2
+    columns, _ = stored_row(codec_id, width)
+    assert [(layer.shape, layer.dtype) for layer in stored] == [((400, columns), torch.uint8)] * 2
     assert decibels(codec.decode(stored) - mean, exact - mean) == pytest.approx(BEST[codec_id], abs=1)
 
 
@@ -49,7 +51,8 @@ def correlated(seed):
 
 def test_the_joint_codec_gains_what_the_layers_share_and_survives_other_text():
     sample, alike = correlated(seed=0).chunk(2)
-    codec, unlike = fit_codec("joint/1", sample.mean(0), sample.std(0), sample), correlated(seed=1)
+    unlike = correlated(seed=1)
+    codec = fit_codec("joint/1", sample.mean(0), sample.std(0), sample)
     # 1.6 bits allow a Gaussian 9.6 dB at most, and taking away 80% of the variance is worth 7 more.
     assert 14 < decibels(codec.decode(codec.encode(alike)), alike) < 17
     assert 7 < decibels(codec.decode(codec.encode(unlike)), unlike) < 9.6
@@ -74,44 +77,67 @@ def test_huge_tokens_still_channels_and_zeros_stay_finite_and_harm_no_other_toke
     std[:, :3] = 0
     codec = fit_codec(codec_id, mean.bfloat16().float(), std, exact)
     odd = exact.clone()
-    odd[0, :, 7], odd[1], odd[2] = 1e7, 0, mean
+    odd[0, :, 7] = 1e7
+    odd[1] = 0
+    odd[2] = mean
     decoded = codec.decode(codec.encode(odd))
     assert decoded.isfinite().all()
     assert decoded[0, :, 7].tolist() == pytest.approx([1e7] * 2, rel=0.3)
     assert torch.equal(decoded[3:], codec.decode(codec.encode(exact))[3:])
 
 
-@pytest.mark.parametrize("codec_id", EVERY)
-def test_a_store_is_coded_for_training_and_exact_for_validation(store, store_flags, codec_id, tmp_path):
-    extract("run", store=tmp_path / "s", **store_flags | {"codec": codec_id.removesuffix("/1")})
-    coded = open_store(tmp_path / "s")
-    got, exact = (torch.cat([each.hidden for each in one.documents("train")]) for one in (coded, store))
-    assert EVERY[codec_id] - 2 < decibels(got, exact) < EVERY[codec_id] + 8
-    for one, other in zip(coded.documents("val"), store.documents("val"), strict=True):
-        assert torch.equal(one.hidden, other.hidden)
-    torch.testing.assert_close(
-        coded.read("train", 3, [4, 0]).hidden, coded.read("train", 3, [0, 2, 4]).hidden[:, [2, 0]]
-    )
+@pytest.fixture(scope="module")
+def coded_stores(store_flags, tmp_path_factory):
+    """The same data as in `store`, extracted with each lossy codec."""
+    stores = {}
+    for codec_id in EVERY:
+        path = tmp_path_factory.mktemp("coded") / "store"
+        extract("run", store=path, **store_flags | {"codec": codec_id.removesuffix("/1")})
+        stores[codec_id] = open_store(path)
+    return stores
 
-    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[
-        1
-    ]
+
+def all_states(store, split):
+    return torch.cat([document.hidden for document in store.documents(split)])
+
+
+@pytest.mark.parametrize("codec_id", EVERY)
+def test_a_store_is_coded_for_training_and_exact_for_validation(store, coded_stores, codec_id):
+    coded = coded_stores[codec_id]
+    quality = decibels(all_states(coded, "train"), all_states(store, "train"))
+    assert EVERY[codec_id] - 2 < quality < EVERY[codec_id] + 8
+    assert torch.equal(all_states(coded, "val"), all_states(store, "val"))
+
+
+@pytest.mark.parametrize("codec_id", EVERY)
+def test_some_layers_decode_alone_and_in_any_order(coded_stores, codec_id):
+    some = coded_stores[codec_id].read("train", 3, [4, 0]).hidden
+    every = coded_stores[codec_id].read("train", 3, [0, 2, 4]).hidden
+    torch.testing.assert_close(some, every[:, [2, 0]])
+
+
+@pytest.mark.parametrize("codec_id", EVERY)
+def test_the_reader_in_the_formats_page_decodes_what_ours_does(coded_stores, codec_id):
+    page = (ROOT / "docs/format.md").read_text()
+    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", page, re.S)[1]
     scope = {}
     exec(code, scope)
-    for document in coded.documents():
-        hidden = scope["read_document"](coded.path, document.split, document.index)[2]
-        torch.testing.assert_close(torch.from_numpy(hidden), document.hidden)
+    coded = coded_stores[codec_id]
+    for split in ("train", "val"):
+        last = coded.manifest.splits[split].documents - 1
+        for index in (0, last // 2, last):  # in different shards, and at different places in a shard
+            _tokens, _mask, hidden = scope["read_document"](coded.path, split, index)
+            torch.testing.assert_close(torch.from_numpy(hidden), coded.read(split, index, coded.layers).hidden)
 
 
 def test_training_sees_the_decoded_states(store, tmp_path):
-    extract("convert", store.path, tmp_path / "int8", codec="int8")
-    losses = []
-    for name, path, flags in (
-        ("a", store.path, {}),
-        ("b", tmp_path / "int8", {}),
-        ("c", store.path, {"control": True}),
-    ):
+    def losses(name, path, **flags):
         train("run", store=path, out=tmp_path / name, steps=8, log_every=1, lr=1e-2, **SMALL_DRAFTER, **flags)
-        losses.append(torch.tensor([line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]))
-    exact, coded, control = losses
+        return torch.tensor([line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")])
+
+    # A copy, so that the codec is the only difference.
+    extract("convert", store.path, tmp_path / "int8", codec="int8")
+    exact = losses("exact", store.path)
+    coded = losses("coded", tmp_path / "int8")
+    control = losses("control", store.path, control=True)
     assert 0 < (coded - exact).norm() < 0.1 * (control - exact).norm()
