@@ -1,4 +1,7 @@
-"""`dflash-extract`. Commands import their work when called, so that `--help` is quick."""
+"""The `dflash-extract` command line. Each command calls one function and prints its result.
+
+A command imports that function only when it runs, so that `--help` does not wait for torch.
+"""
 
 import json
 from typing import Annotated, Any
@@ -24,14 +27,18 @@ def generate(settings: GenerateSettings) -> None:
     """Have the target answer prompts, keeping the token ids. The same command again resumes."""
     if not settings.temperature and (settings.top_k or settings.top_p < 1):
         raise DFlashError("--top-k and --top-p have no effect on greedy decoding; give a --temperature as well")
+    if settings.server is not None and settings.chat_template:
+        raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
+
     if settings.server is None:
         from dflash_extract.generate.local import generate
-    elif settings.chat_template:
-        raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
-    else:
-        from dflash_extract.generate.regenerate import regenerate as generate
 
-    print(f"{settings.out} holds {generate(settings):,} answers")
+        answers = generate(settings)
+    else:
+        from dflash_extract.generate.regenerate import regenerate
+
+        answers = regenerate(settings)
+    print(f"{settings.out} holds {answers:,} answers")
 
 
 @app.command(epilog="Example: dflash-extract preview --model Qwen/Qwen3-8B --data answers.jsonl")
@@ -41,11 +48,16 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
     """Show documents with their supervised tokens marked, and a summary of lengths. No weights are loaded."""
     from dflash_extract.commands.preview import preview, print_preview
 
-    facts, verdict = preview(settings)
-    if facts["documents"] or not verdict:
-        print(json.dumps(facts)) if as_json else print_preview(facts)
-    if verdict:
-        raise verdict
+    # Data that `run` would refuse is still shown if it has documents, since they help to find the fault.
+    facts, refusal = preview(settings)
+    if refusal and not facts["documents"]:
+        raise refusal
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        print_preview(facts)
+    if refusal:
+        raise refusal
 
 
 @app.command(epilog="Example: dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store")
@@ -53,13 +65,18 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
 @with_settings(ExtractSettings)
 def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     """Write the target's states for a set of conversations to a store. The same command again resumes and repairs."""
+    from dflash_extract.commands.dry_run import dry_run, in_words
     from dflash_extract.commands.extract import extract
-    from dflash_extract.plan.planning import dry_run
 
     if settings.dry_run:
         facts = dry_run(settings)
-        _print_facts(facts if as_json else _dry_run_in_words(facts), as_json)
-    elif extract(settings):
+        if as_json:
+            print(json.dumps(facts))
+        else:
+            _print_table(in_words(facts))
+        return
+    should_report = extract(settings)
+    if should_report:
         _print_written(str(settings.store), as_json)
 
 
@@ -69,7 +86,11 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
     """Describe a store, finished or not."""
     from dflash_extract.commands.info import describe
 
-    _print_facts(describe(store), as_json)
+    facts = describe(store)
+    if as_json:
+        print(json.dumps(facts))
+    else:
+        _print_table(facts)
 
 
 @app.command(epilog="Example: dflash-extract verify store")
@@ -80,15 +101,15 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
     from dflash_extract.commands.verify import verify
 
     result = verify(store, settings)
-    problems, recomputed = result["problems"], result["documents_recomputed"]
-    lines = [f"{each['record']}: {file} is {each['cause']}" for each in problems for file in each["files"]]
-    whole = f"{store} is whole" + (f", and {recomputed} documents match the target" if recomputed else "")
-    print(json.dumps(result) if as_json else "\n".join(lines) or whole)
-    if problems:
-        cure = "delete the files named, then " if recomputed else ""
-        raise DFlashError(
-            f"{store} has damaged or missing files; {cure}repeat the command that wrote them, with its --append if any"
-        )
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _print_verified(store, result)
+    if not result["ok"]:
+        cure = "repeat the command that wrote them, with its --append if any"
+        if result["documents_recomputed"]:  # then the files match their checksums, and a repair would keep them
+            cure = f"delete the files named, then {cure}"
+        raise DFlashError(f"{store} has damaged or missing files; {cure}")
 
 
 @app.command(epilog="Example: dflash-extract convert store small --codec joint")
@@ -107,45 +128,43 @@ def convert(
     _print_written(copy, as_json)
 
 
-def _dry_run_in_words(facts: dict[str, Any]) -> dict[str, Any]:
-    """The same facts, with each estimate in its unit and with what it rests on."""
-    from dflash_extract.plan.sizing import readable
-
-    lines = dict(facts)
-    lines["size"] = readable(lines.pop("bytes"))
-    free = lines.pop("free_bytes")
-    lines["free space"] = "unknown" if free is None else readable(free)
-    for name, size in lines.pop("codecs").items():
-        parts = f"{readable(size['fixed_bytes'])} fixed + {readable(size['bytes_per_token'])} a token"
-        lines[f"with --codec {name}"] = f"{readable(size['bytes'])} = {parts}"
-    memory, weights = readable(lines.pop("device_memory_bytes")), readable(lines.pop("weight_bytes"))
-    lines["device memory"] = f"about {memory} for each worker, of which {weights} are weights"
-    hours, rate = lines.pop("gpu_hours"), lines.pop("assumed_tflops")
-    work = f"{lines.pop('flops'):.2g} FLOPs at an assumed {rate} TFLOP/s"
-    lines["GPU-hours"] = f"{hours:,.2f}, for {work}" if hours >= 0.01 else f"under 0.01, for {work}"
-    return lines
-
-
 def _print_written(store: str, as_json: bool) -> None:
     from dflash_extract.commands.info import describe
 
     facts = describe(store)
+    if as_json:
+        print(json.dumps(facts))
+        return
     summary = f"{store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens"
-    summary += "" if facts["complete"] else ", counting an appended part that is unfinished"
-    print(json.dumps(facts) if as_json else summary)
+    if not facts["complete"]:
+        summary += ", counting an appended part that is unfinished"
+    print(summary)
 
 
-def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(facts) if as_json else "\n".join(f"{name:<23}{_readable(facts[name])}" for name in facts))
+def _print_verified(store: str, result: dict[str, Any]) -> None:
+    for problem in result["problems"]:
+        for file in problem["files"]:
+            print(f"{problem['record']}: {file} is {problem['cause']}")
+    if result["ok"]:
+        summary = f"{store} is whole"
+        if result["documents_recomputed"]:
+            summary += f", and {result['documents_recomputed']} documents match the target"
+        print(summary)
+
+
+def _print_table(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        print(f"{name:<23}{_readable(value)}")
 
 
 def _readable(value: Any) -> str:
+    """Write a fact on one line. A dict becomes a list of its names and values, with inner dicts in brackets."""
     if isinstance(value, dict):
-        return (
-            ", ".join(
-                f"{name} ({_readable(each)})" if isinstance(each, dict) else f"{name} {_readable(each)}"
-                for name, each in value.items()
-            )
-            or "none"
-        )
-    return f"{value:,.0f}" if type(value) in (int, float) and value > 1 else shown(value)
+        entries = []
+        for name, inner in value.items():
+            text = _readable(inner)
+            entries.append(f"{name} ({text})" if isinstance(inner, dict) else f"{name} {text}")
+        return ", ".join(entries) or "none"
+    if type(value) in (int, float) and value > 1:  # a share keeps its decimals
+        return f"{value:,.0f}"
+    return shown(value)

@@ -1,4 +1,7 @@
-"""The settings of `dflash-extract`'s commands."""
+"""The settings of `dflash-extract`'s commands. Each field gives a flag and a line of the reference.
+
+A `free` setting may change when a command resumes. The others shape its result, and must stay the same.
+"""
 
 import codecs
 import json
@@ -19,32 +22,42 @@ _MAX_LENGTH = "Cut documents at this length, or at the target's limit."
 _REMOTE_CODE = "Run the code that comes with the model, if it needs any."
 
 
-def _pairs(value: Any) -> Any:
-    if isinstance(value, dict):
-        return value
-    pairs = [pair.partition("=") for text in value for pair in text.split(",")]
-    if not all(name.strip() and target.strip() for name, _, target in pairs):
-        raise ValueError("write NAME=VALUE pairs, with commas between them")
-    return {name.strip(): target.strip() for name, _, target in pairs}
+def _pairs(given: Any) -> Any:
+    """Parse a flag that may be repeated, each time as `NAME=VALUE,NAME=VALUE`. A dict is left as it is."""
+    if isinstance(given, dict):
+        return given
+    pairs = {}
+    for text in given:
+        for pair in text.split(","):
+            name, _, value = pair.partition("=")
+            if not name.strip() or not value.strip():
+                raise ValueError("write NAME=VALUE pairs, with commas between them")
+            pairs[name.strip()] = value.strip()
+    return pairs
 
 
 def _json_object(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return json.loads(value)
     except (ValueError, RecursionError):
         raise ValueError('write a JSON object, such as {"enable_thinking": false}') from None
 
 
 def _text_encoding(name: str) -> str:
+    """Check the name of an encoding, and return its standard spelling."""
     try:
-        "a".encode(name)
+        "a".encode(name)  # unlike a look-up, this also refuses codecs that are not for text, such as zlib
     except LookupError:
         raise ValueError("name an encoding, such as cp1252 or shift_jis") from None
     return codecs.lookup(name).name
 
 
 class ModelSettings(Settings):
-    # Free means only that the text may differ: what these name is compared by content on a resume.
+    """Which target to use."""
+
+    # These are free only in their text. On a resume, the files that they name are compared by content.
     model: str = setting(..., "The target: a Hub id or a folder.", "Target", free=True, min_length=1)
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
     chat_template: Place | None = setting(None, "Jinja file in place of the model's template.", "Target", free=True)
@@ -52,6 +65,8 @@ class ModelSettings(Settings):
 
 
 class DataSettings(ModelSettings):
+    """Which rows to read, and how to turn them into documents."""
+
     data: list[str] = setting(
         ..., "A file, folder, glob, saved dataset, Hub id or `s3://` address.", "Data", free=True, repeats="PATH"
     )
@@ -77,6 +92,8 @@ class DataSettings(ModelSettings):
 
 
 class TargetSettings(DataSettings):
+    """What the commands that run the target have in common."""
+
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "The target's precision; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
     )
@@ -84,12 +101,16 @@ class TargetSettings(DataSettings):
 
 
 class PreviewSettings(DataSettings):
+    """The settings of `dflash-extract preview`."""
+
     show: int = setting(3, "Documents to print.", "Preview", ge=0)
     limit: int = setting(10_000, "Rows to read; 0 is all.", "Preview", ge=0)
     max_length: int = setting(8192, _MAX_LENGTH, "Preview", ge=2)
 
 
 class ExtractSettings(TargetSettings):
+    """The settings of `dflash-extract run`."""
+
     store: Place = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", "Store", free=True)
     layers: IntList | None = setting(
         None, "Anchor layers, as zero-based layer ids. Default: five, evenly spaced from 1 to L-3.", "Store"
@@ -127,6 +148,8 @@ class ExtractSettings(TargetSettings):
 
 
 class VerifySettings(Settings):
+    """The settings of `dflash-extract verify`."""
+
     model: str | None = setting(None, "Also recompute a sample with this target, and compare.", "Sample")
     sample: int = setting(16, "Documents to recompute, evenly spread.", "Sample", ge=1)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Sample")
@@ -134,12 +157,16 @@ class VerifySettings(Settings):
 
 
 class ConvertSettings(Settings):
+    """The settings of `dflash-extract convert`."""
+
     codec: CodecName | None = setting(None, "The copy's codec. Default: the store's.", "Copy")
     layers: IntList | None = setting(None, "Anchor layers to keep. Default: all.", "Copy", min_length=1)
     device: str = setting("auto", _DEVICE, "Copy")
 
 
 class GenerateSettings(TargetSettings):
+    """The settings of `dflash-extract generate`."""
+
     out: Place = setting(..., "JSONL file to write the answers to.", "Answers", free=True)
     limit: int | None = setting(None, "Answer only the first N prompts.", "Answers", free=True, ge=1)
     max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1)
@@ -161,5 +188,6 @@ class GenerateSettings(TargetSettings):
     )
 
     def sampling(self) -> dict[str, Any]:
+        """The settings that decide what the answers are, which are recorded beside them."""
         names = {"max_new_tokens", "temperature", "top_p", "top_k", "seed", "chat_template_kwargs"}
         return self.model_dump(include=names)

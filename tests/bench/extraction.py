@@ -25,8 +25,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from store import seconds
 
-from dflash_extract.plan.plan import anchor_layers, default_batch_tokens, padded_batches
-from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.plan.layers import anchor_layers
+from dflash_extract.target import loading
+from dflash_extract.target.batching import default_batch_tokens, padded_batches
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, write_rows
@@ -48,15 +49,18 @@ def random_weights(config, device):
 def random_rows(vocab_size, shrink):
     generator = torch.Generator().manual_seed(0)
     lengths = [max(2, length // shrink) for shard in recipe_lengths(2) for length in shard]
-    tokens = [torch.randint(4, vocab_size, (length,), generator=generator) for length in lengths]
-    return [{"input_ids": each.tolist(), "loss_mask": supervised(len(each)).int().tolist()} for each in tokens]
+    rows = []
+    for length in lengths:
+        tokens = torch.randint(4, vocab_size, (length,), generator=generator)
+        rows.append({"input_ids": tokens.tolist(), "loss_mask": supervised(length).int().tolist()})
+    return rows
 
 
 @torch.inference_mode()
 def bare_seconds(model, rows, device):
-    """transformers' own layers on padded rows, with the anchor layers' states and the top 32 tokens."""
+    """Time transformers' own layers on padded rows, taking the anchor layers' states and the top 32 tokens."""
     layers = anchor_layers(None, model.config.num_hidden_layers)
-    groups = list(padded_batches([len(row["input_ids"]) for row in rows], default_batch_tokens(device.type)))
+    groups = padded_batches([len(row["input_ids"]) for row in rows], default_batch_tokens(device.type))
 
     def run(groups):
         for group in groups:
@@ -74,8 +78,9 @@ def bare_seconds(model, rows, device):
 
 
 def our_seconds(flags):
-    """The whole command, and its shards: made once to compile the teacher and the codec, and then timed."""
-    fill, result = ShardMaker.fill, {}
+    """Time the whole command, and its shards alone. One shard runs beforehand, to compile the teacher and the codec."""
+    fill = ShardMaker.fill
+    result = {}
 
     def timed_fill(maker, shards):
         result["warming_seconds"] = seconds(lambda: warm(maker, shards[0]))
@@ -94,16 +99,19 @@ def measure(options, device, scratch, stack):
     flags = {"store": scratch / "s", "device": device, "workers": 1, "val_fraction": 0}
     flags |= {name: True for name in ("no_compile", "no_pack") if getattr(options, name)}
     if options.corpus:
-        rows, flags["model"] = read_lines(options.corpus)[: options.documents], REAL_MODEL
+        rows = read_lines(options.corpus)[: options.documents]
+        flags["model"] = REAL_MODEL
         dtype = "auto" if device.type == "cuda" else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=dtype, use_kernels=False).to(device)
     else:
-        config, shrink = (recipe_config(**SMALL), 32) if options.small else (recipe_config(), 1)
-        rows, model = random_rows(config.vocab_size, shrink), random_weights(config, device)
+        config = recipe_config(**SMALL) if options.small else recipe_config()
+        shrink = 32 if options.small else 1  # documents and shards are this many times shorter
+        rows = random_rows(config.vocab_size, shrink)
+        model = random_weights(config, device)
         flags |= {"model": scratch / "m", "shard_tokens": SHARD_TOKENS // shrink}
         config.save_pretrained(scratch / "m")
         save_file({"fingerprinted": torch.zeros(1)}, scratch / "m/model.safetensors")
-        stack.enter_context(mock.patch.object(PretrainedTarget, "load_model", return_value=model))
+        stack.enter_context(mock.patch.object(loading, "load_model", return_value=model))
     tokens = sum(len(row["input_ids"]) for row in rows)
     bare = bare_seconds(model, rows, device)  # first, since extraction changes the model's layers
     ours = our_seconds(flags | {"data": write_rows(scratch / "d.jsonl", rows)})
@@ -122,7 +130,8 @@ def main():
     parser.add_argument("--documents", type=int, default=200, help="of the corpus")
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--no-pack", action="store_true")
-    options, device = parser.parse_args(), pick_device("auto")
+    options = parser.parse_args()
+    device = pick_device("auto")
     if not options.small and not options.corpus and device.type != "cuda":
         parser.error("the full size needs a GPU; give --small or --corpus")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:

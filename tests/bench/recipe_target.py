@@ -27,7 +27,8 @@ def recipe_config(**changes):
 
 def recipe_lengths(count):
     """For each shard, its documents' lengths: log-normal, about 1,800 tokens on average, and at most 8,192."""
-    generator, filled = np.random.default_rng(0), [[]]
+    generator = np.random.default_rng(0)
+    filled = [[]]
     while len(filled) <= count:
         length = int(np.clip(generator.lognormal(7.2, 0.8), 16, 8192))
         if sum(filled[-1]) + length > SHARD_TOKENS:
@@ -42,7 +43,7 @@ def supervised(length):
 
 
 def layer_flops(config):
-    """A token's products with the layers' weights. The ideal time counts these alone."""
+    """Count the FLOPs of one token's products with the layers' weights. The ideal time counts these alone."""
     with torch.device("meta"):
         layers = transformers.AutoModelForCausalLM.from_config(config).model.layers
-    return 2 * sum(each.numel() for each in layers.parameters())
+    return 2 * sum(weight.numel() for weight in layers.parameters())

@@ -4,7 +4,6 @@
 
 The extraction code runs on fake tensors of Qwen3.6-27B's shapes, and roofline.py prices each kernel. Eight layers
 stand for the 64. Attention and flash-linear-attention are priced by formula. The host is taken to keep up.
-With 9ab8245 on PYTHONPATH and --no-compile, it traces that release.
 """
 
 import argparse
@@ -29,32 +28,35 @@ from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_confi
 from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 
 from dflash_extract.plan.fitting import fit_codec
-from dflash_extract.target import forward as target
+from dflash_extract.target import forward, loading
 from dflash_extract.workers import shards
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import Head
 
 CONFIG = recipe_config()
-TRACED_DEPTH, ANCHORS = 8, [0, 1, 2, 3, 4]
-KEY_HEADS, VALUE_HEADS = CONFIG.linear_num_key_heads, CONFIG.linear_num_value_heads  # of Gated DeltaNet
-DELTA_SIZE, CHUNK = CONFIG.linear_value_head_dim, 64
+TRACED_DEPTH = 8
+ANCHORS = [0, 1, 2, 3, 4]
 BATCH_TOKENS = 16_384
-HOST_RATE = 25e9  # bytes a second from the GPU to the host
-IS_RELEASED = not hasattr(target, "Tuning")
+# These five describe the Gated DeltaNet layers.
+KEY_HEADS = CONFIG.linear_num_key_heads
+VALUE_HEADS = CONFIG.linear_num_value_heads
+DELTA_SIZE = CONFIG.linear_value_head_dim
+CHUNK = 64
 PYTHON_LOOP = qwen.torch_chunk_gated_delta_rule
 
 
 def attention_kernel(lengths):
     """Two causal products for each row."""
-    return Kernel(
-        "attention", sum(2 * CONFIG.num_attention_heads * CONFIG.head_dim * length**2 for length in lengths), 0
-    )
+    flops = sum(2 * CONFIG.num_attention_heads * CONFIG.head_dim * length**2 for length in lengths)
+    return Kernel("attention", flops, 0)
 
 
 def fla_kernel(tokens):
     """What `chunk_gated_delta_rule` of flash-linear-attention 0.6 moves besides one pass over its arguments."""
-    keys, values = 2 * KEY_HEADS * DELTA_SIZE, 2 * VALUE_HEADS * DELTA_SIZE  # bytes a token, as are the rest
-    reread = 3 * keys + (4 * keys if IS_RELEASED else 0)  # k, by three more kernels; and q and k, if it normalises them
+    # All of these are bytes for one token.
+    keys = 2 * KEY_HEADS * DELTA_SIZE
+    values = 2 * VALUE_HEADS * DELTA_SIZE
+    reread = 3 * keys  # three more kernels read k
     triangle = 3 * 2 * VALUE_HEADS * CHUNK  # written, then read twice
     corrections = 3 * 2 * values  # w, u and the new values are each written and read
     states = 2 * values * DELTA_SIZE // CHUNK  # one for each chunk, written and read
@@ -80,6 +82,8 @@ class Answers(TorchDispatchMode):
 
 
 class Trace:
+    """Adds up the time of each kernel, under the part of the work that it belongs to."""
+
     def __init__(self, with_fla):
         self.fake = FakeTensorMode(allow_non_fake_inputs=True)
         self.seconds = Counter()
@@ -98,7 +102,12 @@ class Trace:
             self.seconds[part] += kernel.seconds * CONFIG.num_hidden_layers / TRACED_DEPTH
             return
         files = set(calling_files())
-        part = "teacher" if "teacher" in files else "encoding" if "codecs" in files else "other"
+        if "teacher" in files:
+            part = "teacher"
+        elif "codecs" in files:
+            part = "encoding"
+        else:
+            part = "other"
         self.seconds[part] += kernel.seconds
 
     def enter_layer(self, layer, inputs):
@@ -127,7 +136,7 @@ class Trace:
         return torch.empty_like(like)
 
     def stand_ins(self):
-        """For the GPU's kernels and sizes, and for measurements that need values."""
+        """Yield patches for the GPU's kernels and sizes, and for the measurements that need values."""
 
         def attention(query, key, value, **_):
             return self.one_pass(query, key, value, like=query)
@@ -139,8 +148,8 @@ class Trace:
         yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
         yield mock.patch.object(Head, "chunk_rows", (1 << 28) // CONFIG.vocab_size)
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
-        yield mock.patch.object(target.Target, "_measure_embedding", lambda own: own._model.get_input_embeddings())
-        yield mock.patch.object(target.Target, "_measure_head", lambda own: Head(own._head_module.weight))
+        yield mock.patch.object(forward, "measure_embedding", lambda model: model.get_input_embeddings())
+        yield mock.patch.object(forward, "measure_head", lambda model, *_: Head(model.get_output_embeddings().weight))
         # Each shape is compiled apart, so that its kernels have sizes.
         yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
         yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
@@ -155,15 +164,14 @@ def fake_target(trace, compiled):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    pretrained = mock.Mock(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, text_config=model.config)
-    pretrained.load_model.return_value = model.eval()
-    options = {} if IS_RELEASED else {"tuning": target.Tuning(compile=compiled)}
-    loaded = target.Target(pretrained, ANCHORS, ["cpu"], **options)
+    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
+    with mock.patch.object(loading, "load_model", return_value=model.eval()):
+        target = forward.Target(pretrained, ANCHORS, ["cpu"], forward.Tuning(compile=compiled))
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(trace.enter_layer)
         layer.register_forward_hook(trace.leave_layer)
-    return loaded
+    return target
 
 
 def fake_part(codec_name):
@@ -179,8 +187,10 @@ def document(length):
 
 
 def trace_shards(options):
-    trace, answers = Trace(not options.without_fla), Answers()
-    part, lengths = fake_part(options.codec), recipe_lengths(options.shards)
+    trace = Trace(with_fla=not options.without_fla)
+    answers = Answers()
+    part = fake_part(options.codec)
+    lengths = recipe_lengths(options.shards)
     with ExitStack() as stack:
         for each in (*trace.stand_ins(), compiling_to_kernels(trace.record, trace.fake), Meter(trace.record), answers):
             stack.enter_context(each)
@@ -188,13 +198,11 @@ def trace_shards(options):
         answers.answer = True  # from here on the one question is whether the states are finite
         trace.seconds.clear()
         for shard in lengths:
-            for members in maker._batched([document(length) for length in shard]):
-                trace.rows = [len(each.tokens) for each in members]
-                values = [each[-1] for each in maker._batch_arrays(members, "train")]
-                if IS_RELEASED:  # now it has a stream of its own, beside the next batch
-                    trace.seconds["copy to the host"] += size(values) / HOST_RATE
-                else:
-                    values = [each.contiguous() for each in values]
+            for batch in maker._batched([document(length) for length in shard]):
+                trace.rows = [member.length for member in batch]
+                # The collector makes them contiguous. Its copy to the host runs beside the next batch, and is free.
+                for rows in list(maker._batch_arrays(batch, "train")):
+                    rows.values.contiguous()
     tokens = sum(map(sum, lengths))
     ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE
     parts = {name: seconds * SHARD_TOKENS / tokens for name, seconds in trace.seconds.most_common()}

@@ -1,115 +1,66 @@
-"""`dflash-extract run`, top to bottom: check the request, plan, and share out the shards that are missing."""
+"""`dflash-extract run`: check the request, write the plan, and have the workers make the shards that are missing.
 
-from contextlib import ExitStack
-from functools import partial
+Each step skips what the store has already, so the same command again resumes and repairs.
+"""
 
-import torch
+from collections.abc import Callable
+from functools import cache, partial
 
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan import sizing
+from dflash_extract.plan.destination import Destination, find_destination
 from dflash_extract.plan.planning import plan_files
-from dflash_extract.plan.request import Request, note_other_kernels, require_same_rounding, tuning_for
+from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
 from dflash_extract.target.forward import Target
-from dflash_extract.target.placement import worker_devices
-from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.workers.shards import ShardMaker
-from dflash_extract.workers.team import ShardWorkers, launched_workers, local_workers
+from dflash_extract.workers.roles import MEMORY_CURE, Job, follow, lead, load_leaders_target, torchrun_team
+from dflash_extract.workers.team import ShardWorkers
 from dflash_shared.devices import enough_memory
-from dflash_shared.processes import launched_rank
 from dflash_shared.storage.lease import store_lock
-from dflash_shared.storage.location import Location
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part, open_part
-from dflash_shared.terminal import note, progress
-
-_MEMORY_CURE = "raise --gpus-per-worker, lower --workers or --max-length, or use --dtype bfloat16"
+from dflash_shared.terminal import note
 
 
 def extract(settings: ExtractSettings) -> bool:
-    """False in the processes of a torchrun other than the first, which leave the report to it."""
-    with enough_memory(_MEMORY_CURE):
-        if launched_rank()[1] == 1:
-            _lead(settings, None)
-            return True
-        with launched_workers().member() as team:
-            if team.rank:
-                _follow(settings, None, None, team)
-            else:
-                _lead(settings, team)
-            return team.rank == 0
+    """Return whether this process should report the result. Under torchrun, only rank 0 does."""
+    with enough_memory(MEMORY_CURE), torchrun_team() as team:
+        if team is not None and team.rank > 0:
+            follow(settings, team)
+            return False
+        _write_store(settings, team)
+        return True
 
 
-def _lead(asked: ExtractSettings, launched: ShardWorkers | None) -> None:
-    with ExitStack() as stack:
-        request = Request(asked, stack.enter_context(data_files(asked)))
-        settings = request.settings
-        stack.enter_context(store_lock(request.store))
-        request.find_part()  # again, now that nobody else can write
-        writer.ensure_plan(
-            request.part, partial(plan_files, request), next(iter(request.earlier), None), recheck=settings.recheck
-        )
-        part = open_part(request.store, len(request.earlier))
-        todo = writer.missing_shards(part.location, part.manifest, recheck=settings.recheck)
-        if todo:
-            sizing.require_room(request.store, sizing.shard_bytes(part, todo))
-        else:
-            note(f"{part.location} has all its shards already")
-        if launched is None:
-            size = max(1, min(len(request.devices), len(todo)))
-            threads = max(1, torch.get_num_threads() // size)
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(threads)
-            team = stack.enter_context(local_workers(size, partial(_follow, settings, request.devices, threads)))
-        else:
-            team = launched
-        job = {"part": len(request.earlier), "shards": todo, "revision": request.pretrained.revision}
-        team.post("job", job)
-        _work_and_wait(request, part, todo, team)
-        writer.finish(part.location, part.manifest)
+def _write_store(settings: ExtractSettings, team: ShardWorkers | None) -> None:
+    with data_files(settings) as files:
+        request = resolve_request(settings, files)
+        find_destination(request)  # its refusals must come before the lock, which is itself a write
+        with store_lock(request.store):
+            destination = find_destination(request)  # again, since another writer may have come in between
+            # The weights load at most once, and not at all if the store is whole.
+            load_target = cache(partial(load_leaders_target, request, destination))
+
+            part = _write_plan(request, destination, load_target)
+            shards = _missing_shards(request, part)
+            job = Job(destination.number, shards, request.pretrained.revision)
+            lead(request, part, job, load_target, team)
+            writer.finish(part.location, part.manifest)
 
 
-def _work_and_wait(request: Request, part: Part, todo: list[Shard], team: ShardWorkers) -> None:
-    total = sum(split.tokens for split in part.manifest.splits.values())
-    left = sum(int(part.shard_index(*shard)["length"].sum()) for shard in todo)
-    target = request.target if todo else None
-    with progress("extract", total, "tokens", total - left) as show:
-        shown = 0
-
-        def advance(tokens: int = 0) -> None:
-            nonlocal shown
-            request.store.before_write()  # the other workers write under this lock too
-            done = team.count(tokens)
-            if done > shown:
-                show(done - shown)
-                shown = done
-
-        if target:
-            ShardMaker(target, part, request.settings.batch_tokens, advance).fill(todo[:: team.size])
-        for rank in range(1, team.size):
-            team.wait(f"done/{rank}", advance)
-        advance()
+def _write_plan(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Part:
+    """Write or repair the part's plan if it needs that, and open the part."""
+    files = partial(plan_files, request, destination, load_target)
+    writer.ensure_plan(destination.location, files, destination.first_part, recheck=request.settings.recheck)
+    return open_part(request.store, destination.number)
 
 
-def _follow(
-    settings: ExtractSettings, devices: list[list[str]] | None, threads: int | None, team: ShardWorkers
-) -> None:
-    job = team.wait("job")
-    shards = [(split, shard) for split, shard in job["shards"][team.rank :: team.size]]
-    if not shards:
-        return
-    if threads:
-        torch.set_num_threads(threads)
-    part = open_part(Location(settings.store), job["part"])
-    pretrained = PretrainedTarget(
-        settings.model_copy(update={"revision": job["revision"]}), part.manifest.settings["dtype"]
-    )
-    pretrained.require_target_of(part.manifest, part.location)
-    placement = pretrained.weight_bytes, settings.workers, settings.gpus_per_worker
-    own = devices[team.rank] if devices else worker_devices(settings.device, *placement)[0]
-    with enough_memory(_MEMORY_CURE):
-        target = Target(pretrained, part.manifest.layers, own, tuning_for(settings, part.manifest))
-        require_same_rounding(target, part.manifest, part.location)
-        note_other_kernels(target, part.manifest, part.location)
-        ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)
+def _missing_shards(request: Request, part: Part) -> list[Shard]:
+    """List the shards that are absent or damaged, and check that the disk has room for them."""
+    shards = writer.missing_shards(part.location, part.manifest, recheck=request.settings.recheck)
+    if shards:
+        sizing.require_room(request.store, sizing.shard_bytes(part, shards))
+    else:
+        note(f"{part.location} has all its shards already")
+    return shards

@@ -1,6 +1,10 @@
-"""`dflash-extract verify`: every file against its record, and optionally a sample against the target."""
+"""`dflash-extract verify`: check every file against its commit record, and with `--model` a sample against the target.
+
+Checksums find files that changed after they were written. Only running the target finds files that were written wrong.
+"""
 
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -9,101 +13,143 @@ from torch import Tensor
 from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.store.damage import bad_files, bad_shards, whole_record
 from dflash_extract.target import fp8
-from dflash_extract.target.forward import States, Target, Tuning
+from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.placement import worker_devices
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.states import States, require_finite
 from dflash_shared.devices import enough_memory
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
 from dflash_shared.store.reader import Document, Store, open_store
+from dflash_shared.target_head import Head
 
 # What rounding in another precision, or on another device, can account for.
-_STATE_SLACK, _TEACHER_SLACK = 0.05, 0.3  # a share of a state's length, and nats
-_FP8_SLACK = 4  # times as much, for a store whose target rounded its activations to 8 bits
+_STATE_SLACK = 0.05  # as a share of a state's length
+_TEACHER_SLACK = 0.3  # in nats
+_FP8_LEEWAY = 4  # times as much, for a store whose target rounded its activations to 8 bits
+_CODEC_LEEWAY = 1.5  # stored states may also be off by this many times the codec's error on fresh ones
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The bad files of one commit record."""
+
+    record: str
+    files: list[str]
+    cause: str
 
 
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
-    problems = [problem for part in layout.part_locations(Location(path)) for problem in _file_problems(part)]
-    compared = 0
-    store = None if problems else open_store(path)  # which checks that the parts belong together
-    if store and settings.model:
-        members = store.document_ids("all")
-        sample = [members[n] for n in np.linspace(0, len(members) - 1, min(settings.sample, len(members)), dtype=int)]
-        with enough_memory("free the device or choose another --device"):
-            problems, compared = list(_content_problems(store, sample, _target(store, settings))), len(sample)
-    return {"ok": not problems, "problems": problems, "documents_recomputed": compared}
+    """Return the facts that `--json` prints. The sample is recomputed only if every file is whole."""
+    problems: list[Problem] = []
+    for part in layout.part_locations(Location(path)):
+        problems += _file_problems(part)
+
+    sample = []
+    if not problems:
+        store = open_store(path)  # this checks that the parts belong together
+        if settings.model:
+            sample = _even_sample(store, settings.sample)
+            with enough_memory("free the device or choose another --device"):
+                target = _load_target(store, settings)
+                problems += _content_problems(store, sample, target)
+    return {
+        "ok": not problems,
+        "problems": [asdict(problem) for problem in problems],
+        "documents_recomputed": len(sample),
+    }
 
 
-def _file_problems(part: Location) -> Iterator[dict[str, Any]]:
-    def problem(record: str, files: list[str]) -> dict[str, Any]:
-        return {"record": record, "files": [f"{part}/{key}" for key in files], "cause": "missing or damaged"}
+def _file_problems(part: Location) -> Iterator[Problem]:
+    bad_plan_files = bad_files(part, records.PLAN)
+    manifest_bytes = part.read(layout.NODE)
+    if manifest_bytes is None and not whole_record(part, records.PLAN):
+        layout.read_manifest(part)  # there is no store, and this raises the error that says so
 
-    bad_plan, content = bad_files(part, records.PLAN), part.read(layout.NODE)
-    if not whole_record(part, records.PLAN) and content is None:
-        layout.read_manifest(part)  # there is no store, and this says so
-    if bad_plan:
-        yield problem(records.PLAN, bad_plan)
-    if content is None or layout.NODE in bad_plan:
-        shards = {name: bad_files(part, name) for name in sorted(records.committed(part) - {records.PLAN})}
+    bad_by_record = {records.PLAN: bad_plan_files}
+    if manifest_bytes is None or layout.NODE in bad_plan_files:
+        # Without a manifest to list the shards, only the records that are there can be checked.
+        for name in sorted(records.committed(part) - {records.PLAN}):
+            bad_by_record[name] = bad_files(part, name)
     else:
-        manifest = layout.parse_manifest(content, part)
-        shards = {records.shard_record(*shard): files for shard, files in bad_shards(part, manifest).items()}
-        shards[records.COMPLETE] = bad_files(part, records.COMPLETE, manifest.id)
-    yield from (problem(name, files) for name, files in shards.items() if files)
+        manifest = layout.parse_manifest(manifest_bytes, part)
+        for (split, shard), keys in bad_shards(part, manifest).items():
+            bad_by_record[records.shard_record(split, shard)] = keys
+        bad_by_record[records.COMPLETE] = bad_files(part, records.COMPLETE, manifest.id)
+
+    for record, keys in bad_by_record.items():
+        if keys:
+            yield Problem(record, [f"{part}/{key}" for key in keys], "missing or damaged")
 
 
-def _target(store: Store, settings: VerifySettings) -> Target:
-    made = store.manifest.target
-    revision = made.revision if settings.model == made.model else None
+def _even_sample(store: Store, count: int) -> list[tuple[str, int]]:
+    ids = store.document_ids("all")
+    positions = np.linspace(0, len(ids) - 1, min(count, len(ids)), dtype=int)
+    return [ids[position] for position in positions]
+
+
+def _load_target(store: Store, settings: VerifySettings) -> Target:
+    recorded = store.manifest.target
+    revision = recorded.revision if settings.model == recorded.model else None
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
     pretrained = PretrainedTarget(model, store.manifest.settings["dtype"])
     pretrained.require_target_of(store.manifest, store.path)
     devices = worker_devices(settings.device, pretrained.weight_bytes)[0]
-    plainest = Tuning(pack=False, compile=False, fp8=False)  # so that it checks the tuned paths too
-    return Target(pretrained, store.layers, devices, plainest)
+    # Running the target untuned makes this a check of the tuned paths that wrote the store.
+    return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False, fp8=False))
 
 
-def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[dict[str, Any]]:
+def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[Problem]:
     for split, index in sample:
         part, entry = store.locate(split, index)
-        document, name = (
-            store.read(split, index, store.layers, store.manifest.teacher_arrays()),
-            part.manifest.name_of(entry),
-        )
-        fresh = target.run(document.tokens, name)
-        leeway = _FP8_SLACK if part.manifest.kernels.get("fp8") == fp8.AS_PUBLISHED else 1
-        if wrong := list(_differences(document, fresh, target, store.layers, leeway)):
+        name = part.manifest.name_of(entry)
+        document = store.read(split, index, store.layers, store.manifest.teacher_arrays())
+        fresh = target.forward([document.tokens])
+        require_finite(fresh.is_finite(), name)
+
+        leeway = _FP8_LEEWAY if fp8.runs_as_published(part.manifest.kernels) else 1
+        wrong_arrays = [
+            *_wrong_state_arrays(document, fresh, store.layers, leeway),
+            *_wrong_teacher_arrays(document, fresh, target.head, leeway),
+        ]
+        if wrong_arrays:
             shard = int(entry["start"]) // part.manifest.shard_rows
-            yield {
-                "record": records.shard_record(split, shard),
-                "files": [f"{part.location}/{layout.shard_key(f'{split}/{array}', shard, 2)}" for array in wrong],
-                "cause": f"not what the target gives for {name}",
-            }
+            keys = [layout.shard_key(f"{split}/{array}", shard, 2) for array in wrong_arrays]
+            files = [f"{part.location}/{key}" for key in keys]
+            yield Problem(records.shard_record(split, shard), files, f"not what the target gives for {name}")
 
 
-def _differences(document: Document, fresh: States, target: Target, layers: list[int], leeway: int) -> Iterator[str]:
-    """The arrays that are further from the target's output than their rounding explains."""
-    state_slack, teacher_slack = leeway * _STATE_SLACK, leeway * _TEACHER_SLACK
-    hidden, codec = fresh.hidden.float().cpu(), document.codec
-    allowed = 1.5 * _relative_error(codec.decode(codec.encode(hidden)), hidden) + state_slack
-    for layer, within in zip(layers, _relative_error(document.hidden, hidden) <= allowed, strict=True):
-        if not within:
+def _wrong_state_arrays(document: Document, fresh: States, layers: list[int], leeway: int) -> Iterator[str]:
+    """Name the layers' arrays that are further from the fresh states than the codec and rounding explain."""
+    hidden = fresh.hidden.float().cpu()
+    round_trip = document.codec.decode(document.codec.encode(hidden))
+    allowed = _CODEC_LEEWAY * _relative_error(round_trip, hidden) + leeway * _STATE_SLACK  # [layers]
+    is_close = _relative_error(document.hidden, hidden) <= allowed  # false for NaN too
+    for layer, layer_is_close in zip(layers, is_close, strict=True):
+        if not layer_is_close:
             yield layout.hidden_array(layer)
-    rows = document.loss_mask[1:].nonzero()[: target.head.chunk_rows, 0]
+
+
+def _wrong_teacher_arrays(document: Document, fresh: States, head: Head, leeway: int) -> Iterator[str]:
+    """Name the teacher's arrays that differ from the target's. One chunk of rows is compared, to bound the logits."""
+    rows = document.loss_mask[1:].nonzero()[: head.chunk_rows, 0]
     if not len(rows):
         return
     final = fresh.final[rows]
     if document.teacher_ids is not None and document.teacher_logprobs is not None:
-        expected = target.head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[rows].long())
-        stored = document.teacher_logprobs[rows, :-1].float()
-        gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()
-        if not gap <= teacher_slack:
+        expected = head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[rows].long())
+        stored = document.teacher_logprobs[rows, :-1].float()  # without the tail
+        gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()  # likely tokens count most
+        is_close = gap <= leeway * _TEACHER_SLACK
+        if not is_close:
             yield from layout.TEACHER
-    if document.final_hidden is not None and not _relative_error(document.final_hidden[rows], final) <= state_slack:
-        yield from layout.FINAL_HIDDEN
+    if document.final_hidden is not None:
+        is_close = _relative_error(document.final_hidden[rows], final) <= leeway * _STATE_SLACK
+        if not is_close:
+            yield from layout.FINAL_HIDDEN
 
 
 def _relative_error(stored: Tensor, fresh: Tensor) -> Tensor:
-    """A mean over tokens, so that one huge token cannot hide the others."""
+    """Average each token's own relative error, so that one huge token cannot hide the others."""
     fresh = fresh.float().cpu()
     return ((stored.float() - fresh).norm(dim=-1) / fresh.norm(dim=-1).clamp(min=1e-12)).mean(0)

@@ -1,11 +1,11 @@
-"""All the data's documents, spooled to disk: two billion tokens do not belong in memory."""
+"""Tokenising all the data into a corpus. Its tokens are spooled to disk, since two billion do not belong in memory."""
 
 import hashlib
 import json
 from array import array
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -18,24 +18,39 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.layout import DOCUMENT, Source
 from dflash_shared.terminal import note
 
+# In the spool, a document is its token ids and then its loss mask.
+_ID_BYTES = 4
+_MASK_BYTES = 1
+
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents end to end, in the files' order."""
+    """Documents end to end, in the order of the files."""
 
-    spool: IO[bytes]  # each one's tokens, then its mask
-    index: np.ndarray  # of layout.DOCUMENT
+    spool: IO[bytes]
+    index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
     families: np.ndarray  # for each document, the hash of the last one that its row gave
     sources: list[Source]
-    token_counts: np.ndarray
-    digest: str
-    tally: dict[str, Any]
+    token_counts: np.ndarray  # [vocabulary]
+    digest: str  # of all the tokens and masks
+    tally: dict[str, Any]  # how many rows were read, left out or changed
 
-    def read(self, document: np.void) -> tuple[np.ndarray, np.ndarray]:
-        """Its tokens and its loss mask."""
+    def tokens(self, document: np.void) -> np.ndarray:
+        self.spool.seek(_spool_offset(document))
+        return np.frombuffer(self.spool.read(_ID_BYTES * int(document["length"])), "<i4")
+
+    def loss_mask(self, document: np.void) -> np.ndarray:
         length = int(document["length"])
-        self.spool.seek(5 * int(document["start"]))
-        return np.frombuffer(self.spool.read(4 * length), "<i4"), np.frombuffer(self.spool.read(length), bool)
+        self.spool.seek(_spool_offset(document) + _ID_BYTES * length)
+        return np.frombuffer(self.spool.read(_MASK_BYTES * length), bool)
+
+
+class _Origin(NamedTuple):
+    """What tells one source from another."""
+
+    file: str
+    unit: str
+    sampling_json: str
 
 
 def read_corpus(
@@ -43,53 +58,75 @@ def read_corpus(
     pretrained: PretrainedTarget,
     settings: ExtractSettings,
     spool: IO[bytes],
-    stored: Container[int],
+    stored_hashes: Container[int],
 ) -> Corpus:
-    """stored: the hashes of documents that the store has already, which are left out."""
-    index, families = array("q"), array("q")
-    sources: dict[tuple[str, str, str], int] = {}
-    counts = np.zeros(pretrained.vocab_size, np.int64)
+    """Tokenise the files into `spool`, leaving out the documents that the store has already."""
+    # Flat arrays of int64 take far less memory than lists would for millions of documents.
+    index = array("q")
+    families = array("q")
+    source_numbers: dict[_Origin, int] = {}
+    token_counts = np.zeros(pretrained.vocab_size, np.int64)
     digest = hashlib.sha256()
-    start = known = 0
+    start = 0
+    already_stored = 0
     with tallying(settings) as tally:
         for encoded in tallied_rows(files, "documents", pretrained, settings, settings.max_length, tally):
-            row, hashes = encoded.row, [hashlib.sha256(each.ids.tobytes()).digest() for each in encoded.documents]
+            row = encoded.row
+            hashes = [hashlib.sha256(document.ids.tobytes()).digest() for document in encoded.documents]
             for document, token_hash in zip(encoded.documents, hashes, strict=True):
-                tokens, mask = document.ids, document.mask
-                short_hash, family = (int.from_bytes(each[:8]) >> 1 for each in (token_hash, hashes[-1]))
-                if short_hash in stored:
-                    known += 1
+                short_hash = _short_hash(token_hash)
+                if short_hash in stored_hashes:
+                    already_stored += 1
                     continue
+                tokens = document.ids
+                mask = document.mask
                 spool.write(tokens.tobytes() + mask.tobytes())
-                np.add.at(counts, tokens, 1)
+                np.add.at(token_counts, tokens, 1)
                 digest.update(token_hash + mask.tobytes())
-                source = sources.setdefault((row.file, row.unit, json.dumps(encoded.sampling)), len(sources))
-                supervised, anchors = (int(np.count_nonzero(each)) for each in (mask, mask[:-1] & mask[1:]))
+
+                origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling))
+                source = source_numbers.setdefault(origin, len(source_numbers))
+                supervised = int(np.count_nonzero(mask))
+                anchors = int(np.count_nonzero(mask[:-1] & mask[1:]))  # an anchor and its next token are supervised
                 index.extend((start, len(tokens), supervised, anchors, source, row.number, short_hash))
-                families.append(family)
+                families.append(_short_hash(hashes[-1]))
                 start += len(tokens)
         tally.conclude()
-    data = ", ".join(settings.data)
-    if known and not index:
-        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
-    if not index:
-        raise DFlashError(f"{data} has no supervised token within {settings.max_length} tokens; raise --max-length")
-    if known:
-        note(f"{data}: documents left out for being in the store already: {known:,}")
+
+    _report_left_out(settings, kept=len(families), already_stored=already_stored)
     return Corpus(
         spool=spool,
         index=np.array(index, "<i8").view(DOCUMENT),
         families=np.array(families),
-        sources=[
-            Source(file=name, unit=unit, sha256=_holder(files, name).sha256, sampling=json.loads(sampling))
-            for name, unit, sampling in sources
-        ],
-        token_counts=counts,
+        sources=[_source(origin, files) for origin in source_numbers],
+        token_counts=token_counts,
         digest=digest.hexdigest(),
         tally=tally.facts(),
     )
 
 
-def _holder(files: Sequence[DataFile], name: str) -> DataFile:
-    """The file of that name, or the archive that it lies in."""
-    return next(each for each in files if f"{name}/".startswith(f"{each.name}/"))
+def _spool_offset(document: np.void) -> int:
+    return (_ID_BYTES + _MASK_BYTES) * int(document["start"])
+
+
+def _short_hash(digest: bytes) -> int:
+    """The first 63 bits, which fit the index's signed 64-bit column."""
+    return int.from_bytes(digest[:8]) >> 1
+
+
+def _report_left_out(settings: ExtractSettings, *, kept: int, already_stored: int) -> None:
+    """Refuse data that leaves no document, and mention any that the store has already."""
+    data = ", ".join(settings.data)
+    if not kept and already_stored:
+        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
+    if not kept:
+        raise DFlashError(f"{data} has no supervised token within {settings.max_length} tokens; raise --max-length")
+    if already_stored:
+        note(f"{data}: documents left out for being in the store already: {already_stored:,}")
+
+
+def _source(origin: _Origin, files: Sequence[DataFile]) -> Source:
+    """A member of an archive is named ARCHIVE/MEMBER, and gets the archive's checksum."""
+    holders = [file for file in files if origin.file == file.name or origin.file.startswith(f"{file.name}/")]
+    sampling = json.loads(origin.sampling_json)
+    return Source(file=origin.file, unit=origin.unit, sha256=holders[0].sha256, sampling=sampling)

@@ -1,96 +1,119 @@
-"""Pure decisions made before the target runs: layers, the split, shards and batches."""
+"""Deciding where each document goes: its split, its shard and its rows. The target does not run for this."""
 
+import math
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
+from dflash_extract.plan.documents import Corpus, read_corpus
+from dflash_extract.plan.request import Request
+from dflash_extract.store.arrays import CHUNK_ROWS
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import shown
+from dflash_shared.store import layout
+from dflash_shared.store.part import Part
 
 MAX_VAL_DOCUMENTS = 2000
-_MAX_PADDING = 0.1
 
 
 @dataclass(frozen=True)
 class SplitPlan:
-    members: np.ndarray  # positions in the corpus
-    starts: np.ndarray  # each member's first row in the split's arrays
+    """The places of one split's documents."""
+
+    members: np.ndarray  # their positions in the corpus
+    starts: np.ndarray  # each one's first row in the split's arrays
     shards: int
 
 
-def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
-    last = num_layers - 2  # transformers and the engines give the last layer's output only after the final norm
-    if last < 0:
-        raise DFlashError("the target has a single layer, and the last cannot be an anchor layer; give a deeper one")
-    if asked is None:
-        first, deepest = (1, num_layers - 3) if num_layers >= 4 else (0, last)
-        return sorted({round(first + step * (deepest - first) / 4) for step in range(5)})
-    if not asked or len(set(asked)) < len(asked) or not all(0 <= layer <= last for layer in asked):
-        raise DFlashError(
-            f"--layers {shown(asked)} does not fit a target of {num_layers} layers; "
-            f"give different ids from 0 to {last} (the last layer cannot be used)"
-        )
-    return sorted(asked)
+@dataclass(frozen=True)
+class Plan:
+    """The documents of one part, and their places."""
+
+    corpus: Corpus
+    splits: dict[str, SplitPlan]
+    shard_rows: int  # `--shard-tokens`, rounded up to whole chunks
+
+    def documents(self, split: str) -> np.ndarray:
+        """Copy the split's entries from the corpus's index. Their `start` still counts within the corpus."""
+        return self.corpus.index[self.splits[split].members]
+
+
+@contextmanager
+def make_plan(request: Request, earlier: Sequence[Part]) -> Iterator[Plan]:
+    """Tokenise the data and place the documents that the earlier parts lack. They can be read within the block."""
+    settings = request.settings
+    # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
+    # It has no name, so not even a kill leaves it behind.
+    folder = request.store.folder
+    with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
+        corpus = read_corpus(request.files, request.pretrained, settings, spool, _stored_hashes(earlier))
+        _require_documents_fit(corpus, settings.shard_tokens)
+
+        held_before = sum(part.manifest.splits["val"].documents for part in earlier)
+        is_val = held_out(corpus.index["hash"], corpus.families, settings.val_fraction, held_before)
+
+        shard_rows = math.ceil(settings.shard_tokens / CHUNK_ROWS) * CHUNK_ROWS
+        splits = {}
+        for split, is_member in {"train": ~is_val, "val": is_val}.items():
+            members = np.flatnonzero(is_member)
+            lengths = corpus.index["length"][members].tolist()
+            splits[split] = place(members, lengths, settings.shard_tokens, shard_rows)
+        yield Plan(corpus, splits, shard_rows)
 
 
 def held_out(hashes: np.ndarray, families: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
-    """Which documents are for validation. A conversation's go together, except one that has a copy in training."""
-    count = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
-    if fraction in (0, 1) or count < 1:
-        return np.full(len(hashes), fraction == 1)
-    _, member_of, sizes = np.unique(families, return_inverse=True, return_counts=True)
-    sizes[sizes > max(count, 2 * np.median(sizes))] = 0  # a row with many copies would be the whole split
-    chosen = (sizes > 0) & (sizes.cumsum() - sizes < count)
-    chosen[-1] &= not chosen.all()  # something is left to train on
-    held = chosen[member_of]
-    return held & ~np.isin(hashes, hashes[~held])
+    """Mark the documents that are for validation. `held_before` counts those of the store's earlier parts.
+
+    A family, which is the documents of one conversation, is held out whole. The exception is a document that has a
+    copy in training, such as a common opening turn.
+    """
+    if fraction == 1:
+        return np.full(len(hashes), True)
+    wanted = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
+    if fraction == 0 or wanted < 1:
+        return np.full(len(hashes), False)
+
+    # Families are named by a hash, so their sorted order is as good as a shuffle and needs no seed.
+    _, family_of_document, sizes = np.unique(families, return_inverse=True, return_counts=True)
+    sizes[sizes > max(wanted, 2 * np.median(sizes))] = 0  # a row with many copies would be the whole split
+    documents_before = sizes.cumsum() - sizes
+    is_chosen = (sizes > 0) & (documents_before < wanted)
+    if is_chosen.all():
+        is_chosen[-1] = False  # something must be left to train on
+    is_held = is_chosen[family_of_document]
+    has_copy_in_training = np.isin(hashes, hashes[~is_held])
+    return is_held & ~has_copy_in_training
 
 
 def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:
     """Fill shards with whole documents, in order."""
     starts = []
-    shard = used = 0
+    shard = 0
+    used = 0
     for length in lengths:
         if used + length > shard_tokens:
-            shard, used = shard + 1, 0
+            shard += 1
+            used = 0
         starts.append(shard * shard_rows + used)
         used += length
-    return SplitPlan(members, np.array(starts, np.int64), shard + 1 if starts else 0)
+    shards = shard + 1 if starts else 0
+    return SplitPlan(members, np.array(starts, np.int64), shards)
 
 
-def packed_batches(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
-    """Put each document, longest first, in the first batch that has room. All but the last end up nearly full."""
-    batches: list[list[int]] = []
-    room: list[int] = []
-    for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
-        chosen = next((number for number, left in enumerate(room) if lengths[index] <= left), len(room))
-        if chosen == len(room):
-            batches.append([])
-            room.append(batch_tokens)
-        batches[chosen].append(index)
-        room[chosen] -= lengths[index]
-    return batches
+def _stored_hashes(parts: Sequence[Part]) -> set[int]:
+    hashes: set[int] = set()
+    for part in parts:
+        for split in layout.SPLITS:
+            hashes.update(part.index(split)["hash"].tolist())
+    return hashes
 
 
-def padded_batches(lengths: Sequence[int], batch_tokens: int, boundary: int | None = None) -> Iterator[list[int]]:
-    """Group documents of like length, longest first so that a lack of memory shows at once.
-
-    None that is within `boundary` is padded beyond it.
-    """
-    batch: list[int] = []
-    real = 0
-    for index in sorted(range(len(lengths)), key=lambda each: -lengths[each]):
-        padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        crosses = batch and boundary and lengths[index] <= boundary < lengths[batch[0]]
-        if crosses or padded > batch_tokens or real + lengths[index] < (1 - _MAX_PADDING) * padded:
-            yield batch
-            batch, real = [], 0
-        batch.append(index)
-        real += lengths[index]
-    if batch:
-        yield batch
-
-
-def default_batch_tokens(device_type: str) -> int:
-    return 16384 if device_type == "cuda" else 2048
+def _require_documents_fit(corpus: Corpus, shard_tokens: int) -> None:
+    longest = corpus.index[corpus.index["length"].argmax()]
+    if longest["length"] > shard_tokens:
+        raise DFlashError(
+            f"{corpus.sources[longest['source']].name_of(longest)} has {longest['length']} tokens, "
+            "more than a shard; raise --shard-tokens or lower --max-length"
+        )

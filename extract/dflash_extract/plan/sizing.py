@@ -1,4 +1,4 @@
-"""How large a store will be, from its plan alone."""
+"""Estimating a store's size from its plan alone, and checking that the disk has room for it."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,11 @@ from dflash_shared.store.codecs import EXACT, joint_columns, stored_row
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part
 
-# What zstd leaves of bfloat16 values and of the teacher, measured on SmolLM2.
-_COMPRESSED, _COMPRESSED_TEACHER = 0.8, 0.55
+# The factors are the shares that zstd leaves, measured on SmolLM2.
+_BFLOAT16_BYTES = 0.8 * 2
+_TEACHER_ENTRY_BYTES = 0.55 * 6  # an int32 id and a float16 log-probability
 _TOKEN_BYTES = 2
+_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 @dataclass(frozen=True)
@@ -27,49 +29,58 @@ class Size:
         return self.fixed + self.data
 
 
-def data_bytes(
-    indexes: Mapping[str, np.ndarray],
-    codecs: Mapping[str, str],
-    width: int,
-    layers: int,
-    top_k: int,
-    final: bool,
-    components: int,
-) -> int:
-    """indexes, codecs: by split."""
+@dataclass(frozen=True)
+class TokenShape:
+    """What a store keeps for each token."""
+
+    width: int
+    layers: int
+    top_k: int
+    final_hidden: bool
+    joint_components: int
+
+
+def data_bytes(indexes: Mapping[str, np.ndarray], codec_ids: Mapping[str, str], shape: TokenShape) -> int:
+    """Estimate the bytes of some documents. Both mappings are by split."""
+    teacher_bytes = _TEACHER_ENTRY_BYTES * shape.top_k
+    if shape.final_hidden:
+        teacher_bytes += _BFLOAT16_BYTES * shape.width
     total = 0.0
-    taught = _COMPRESSED_TEACHER * 6 * top_k + _COMPRESSED * 2 * width * final
     for split, index in indexes.items():
-        state = _COMPRESSED * 2 * width if codecs[split] == EXACT else stored_row(codecs[split], width)[0]
-        state = layers * state + joint_columns(components) * (codecs[split] != EXACT)
-        total += index["length"].sum() * (state + _TOKEN_BYTES) + index["supervised"].sum() * taught
+        token_bytes = _state_bytes(codec_ids[split], shape) + _TOKEN_BYTES
+        total += index["length"].sum() * token_bytes + index["supervised"].sum() * teacher_bytes
     return round(total)
 
 
 def shard_bytes(part: Part, shards: Sequence[Shard]) -> int:
+    """Estimate the bytes of some shards of a planned part."""
     manifest = part.manifest
-    codecs = {split: info.codec for split, info in manifest.splits.items()}
-    shape = (
-        manifest.target.width,
-        len(manifest.layers),
-        manifest.top_k,
-        manifest.final_hidden,
-        manifest.joint_components,
+    codec_ids = {split: info.codec for split, info in manifest.splits.items()}
+    shape = TokenShape(
+        width=manifest.target.width,
+        layers=len(manifest.layers),
+        top_k=manifest.top_k,
+        final_hidden=manifest.final_hidden,
+        joint_components=manifest.joint_components,
     )
-    return sum(data_bytes({split: part.shard_index(split, shard)}, codecs, *shape) for split, shard in shards)
+    return sum(data_bytes({split: part.shard_index(split, shard)}, codec_ids, shape) for split, shard in shards)
 
 
-def table_bytes(vocab_size: int, width: int, tied_head: bool, basis_rows: int) -> int:
-    """The embedding, the head and the joint codec's basis, each of them bfloat16 rows of `width` values."""
-    rows = vocab_size * (1 if tied_head else 2) + basis_rows
-    return round(_COMPRESSED * 2 * width * rows)
+def table_bytes(vocab_size: int, tied_head: bool, shape: TokenShape) -> int:
+    """Estimate the bytes of the embedding, the head and the joint codec's basis, which are all bfloat16 rows."""
+    head_rows = 0 if tied_head else vocab_size
+    basis_rows = shape.layers * shape.joint_components
+    return round(_BFLOAT16_BYTES * shape.width * (vocab_size + head_rows + basis_rows))
 
 
 def free_bytes(store: Location) -> int | None:
+    """The room on the store's disk, or None for S3."""
     if store.folder is None:
         return None
     folder = store.folder.resolve()
-    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    while not folder.exists():  # a dry run does not create it
+        folder = folder.parent
+    return shutil.disk_usage(folder).free
 
 
 def require_room(store: Location, needed: int) -> None:
@@ -82,5 +93,15 @@ def require_room(store: Location, needed: int) -> None:
 
 
 def readable(size: float) -> str:
-    power = min(4, int(np.log10(max(size, 1))) // 3)
-    return f"{size / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    """Write a number of bytes in its largest decimal unit, as in `2.0 GB`."""
+    power = min(len(_UNITS) - 1, int(np.log10(max(size, 1))) // 3)
+    decimals = 1 if power else 0
+    return f"{size / 1000**power:,.{decimals}f} {_UNITS[power]}"
+
+
+def _state_bytes(codec_id: str, shape: TokenShape) -> float:
+    """The bytes of one token's states in all the layers."""
+    if codec_id == EXACT:
+        return shape.layers * (_BFLOAT16_BYTES * shape.width)
+    columns, _ = stored_row(codec_id, shape.width)
+    return shape.layers * columns + joint_columns(shape.joint_components)

@@ -1,4 +1,4 @@
-"""What is measured on a sample of documents before any shard is written."""
+"""Measuring the states' mean and spread on a sample of documents, before any shard is written."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,20 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SINK_RATIO = 10.0
 JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
+_SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
+_SAMPLE_ONE_IN = 32
+_MIN_SAMPLE = 8
+_MAX_SAMPLE = 256
 
 
 @dataclass(frozen=True)
 class Statistics:
     mean: Tensor  # [layers, width]
-    std: Tensor
-    sample: Tensor  # [tokens, layers, width], in bfloat16
+    std: Tensor  # [layers, width]
+    sample: Tensor  # [tokens, layers, width], in bfloat16, for fitting the joint codec
 
 
 def sample_documents(count: int) -> np.ndarray:
-    """Positions spread across the corpus: one document in 32, from 8 to 256 of them."""
-    return np.linspace(0, count - 1, min(count, max(8, min(256, count // 32)))).astype(int)
+    """Pick the positions of a sample, spread evenly over `count` documents."""
+    wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, count // _SAMPLE_ONE_IN))
+    return np.linspace(0, count - 1, min(count, wanted)).astype(int)
 
 
 def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statistics:
@@ -32,15 +36,24 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statis
     count = total = squares = torch.zeros((), dtype=torch.float64)
     kept = []
     for hidden in documents:
-        device = "cpu" if hidden.is_mps else hidden.device  # Apple's GPUs have no float64
-        rows = (hidden[1:] if len(hidden) > 1 else hidden).to(device).to(torch.float64, copy=True)
+        rows = _float64_copy(hidden[1:] if len(hidden) > 1 else hidden)
         norms = rows.norm(dim=-1, keepdim=True)
-        usual = norms <= _SINK_RATIO * norms.median(0).values
-        ordinary = usual.all(1)[:, 0].nonzero()[:, 0]
-        chosen = np.linspace(0, len(ordinary) - 1, min(kept_of_each, len(ordinary)), dtype=int)
-        kept.append(rows[ordinary[chosen]].bfloat16().cpu())
-        count = count + usual.sum(0).cpu()
-        total = total + rows.mul_(usual).sum(0).cpu()
+        is_usual = norms <= _SINK_RATIO * norms.median(0).values  # [tokens, layers, 1]
+
+        usual_in_every_layer = is_usual.all(1)[:, 0].nonzero()[:, 0]
+        available = len(usual_in_every_layer)
+        chosen = np.linspace(0, available - 1, min(kept_of_each, available), dtype=int)
+        kept.append(rows[usual_in_every_layer[chosen]].bfloat16().cpu())
+
+        count = count + is_usual.sum(0).cpu()
+        total = total + rows.mul_(is_usual).sum(0).cpu()  # this zeroes the sinks for the squares too
         squares = squares + rows.square_().sum(0).cpu()
     mean = total / count
-    return Statistics(mean.float(), (squares / count - mean.square()).clamp(min=0).sqrt().float(), torch.cat(kept))
+    variance = (squares / count - mean.square()).clamp(min=0)
+    return Statistics(mean.float(), variance.sqrt().float(), torch.cat(kept))
+
+
+def _float64_copy(states: Tensor) -> Tensor:
+    if states.is_mps:  # Apple's GPUs have no float64
+        states = states.cpu()
+    return states.to(torch.float64, copy=True)

@@ -13,19 +13,22 @@ from dflash_shared.errors import DFlashError, reason
 
 
 def compile_layers(layers: Iterable[nn.Module]) -> None:
-    """One at a time: layers of a kind share their code, so a deep target compiles as fast as a shallow one."""
+    """Compile each layer alone. Layers of one kind share the code, so depth adds no compilation."""
     for layer in layers:
-        layer.forward = compiled(layer.forward, varying=1)
+        layer.forward = compiled(layer.forward, dynamic_dim=1)  # [1, length, width]
 
 
-def compiled(function: Callable[..., Any], varying: int) -> Callable[..., Any]:
-    """Compiled once for all sizes of its tensors' dimension `varying`, or of their last if they have fewer."""
+def compiled(function: Callable[..., Any], dynamic_dim: int) -> Callable[..., Any]:
+    """Compile a function once for all batch sizes, which vary along `dynamic_dim` of its tensor arguments.
+
+    A tensor that lacks that dimension varies along its last.
+    """
     fused = torch.compile(function)
 
     def call(*arguments: Any, **named: Any) -> Any:
-        for each in tree_leaves((arguments, named)):
-            if isinstance(each, Tensor):
-                torch._dynamo.maybe_mark_dynamic(each, min(varying, each.ndim - 1))
+        for argument in tree_leaves((arguments, named)):
+            if isinstance(argument, Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, min(dynamic_dim, argument.ndim - 1))
         with _failure_explained():
             return fused(*arguments, **named)
 
@@ -37,6 +40,6 @@ def _failure_explained() -> Iterator[None]:
     try:
         yield
     except torch._dynamo.exc.TorchDynamoException as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error):  # the caller can go on with a smaller batch
             raise
         raise DFlashError(f"torch.compile failed ({reason(error)}); repeat the command with --no-compile") from None

@@ -1,4 +1,4 @@
-"""Gated DeltaNet layers: which kernel runs them, and Qwen3.5's over a packed row.
+"""Gated DeltaNet layers: choosing the kernel that runs them, and running Qwen3.5's over a packed row.
 
 A layer carries one token to later ones in two ways: a short convolution, and the delta rule's recurrent state.
 Both must start afresh at each document. transformers' own layer can do that only with two compiled packages, and in
@@ -17,15 +17,17 @@ from torch import Tensor, nn
 
 from dflash_shared.errors import reason
 
-_FLA_RULES = "fla.ops.gated_delta_rule"
+_FLA_RULES = "fla.ops.gated_delta_rule"  # fla is the flash-linear-attention package
 _FLA_DEVICES = ("cuda",)
 _PACKED_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 
 
 @dataclass(frozen=True)
 class DeltaKernel:
+    """What runs the delta rule: flash-linear-attention, or else a slow loop in torch."""
+
     name: str  # for the manifest
-    warning: str | None = None
+    warning: str | None = None  # why it is the slow loop
 
     @property
     def is_fla(self) -> bool:
@@ -33,7 +35,10 @@ class DeltaKernel:
 
 
 def delta_kernel(model: nn.Module, device: torch.device) -> DeltaKernel | None:
-    """None if the model has no such layers. transformers' own layers choose by the same test, and say nothing."""
+    """Find the kernel for the model's Gated DeltaNet layers, or return None if it has none.
+
+    transformers' own layers choose theirs by the same test, but do not tell the user.
+    """
     if not any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules()):
         return None
     slow = "the target's Gated DeltaNet layers run as a slow Python loop, because flash-linear-attention"
@@ -48,6 +53,7 @@ def delta_kernel(model: nn.Module, device: torch.device) -> DeltaKernel | None:
 
 
 def take_packed_rows(model: nn.Module, use_fla: bool) -> None:
+    """Replace the forward pass of each Gated DeltaNet layer by one that takes the documents' boundaries."""
     layers: list[Any] = [module for module in model.modules() if type(module).__name__ in _PACKED_CLASSES]
     for layer in layers:
         layer.use_fla = use_fla
@@ -63,11 +69,12 @@ def _packed_forward(
     device_bounds: Tensor,
     **_: Any,
 ) -> Tensor:
-    """hidden_states: [1, length, width]."""
+    """hidden_states: [1, length, width]. The named arguments come from `PackedInputs.model_inputs`."""
     sizes = [layer.key_dim, layer.key_dim, layer.value_dim]
     projected = layer.in_proj_qkv(hidden_states).split(sizes, dim=-1)
     filters = layer.conv1d.weight[:, 0].split(sizes)
-    # One at a time, so that each comes out contiguous, as the delta rule's kernel wants it.
+    # They are convolved apart so that each comes out contiguous, as the delta rule's kernel wants it.
+    # Each is [1, length, heads, size].
     query = _convolved(projected[0], filters[0], document_positions).unflatten(-1, (-1, layer.head_k_dim))
     key = _convolved(projected[1], filters[1], document_positions).unflatten(-1, (-1, layer.head_k_dim))
     value = _convolved(projected[2], filters[2], document_positions).unflatten(-1, (-1, layer.head_v_dim))
@@ -75,37 +82,39 @@ def _packed_forward(
     step = F.softplus(layer.in_proj_a(hidden_states).float() + layer.dt_bias)
     log_decay = -step * layer.A_log.float().exp()
     write_strength = layer.in_proj_b(hidden_states).sigmoid()
-    mixed = delta_rule(
-        _unit(query), _unit(key), value, log_decay, write_strength, host_bounds, device_bounds, layer.use_fla
-    )
+    query = _unit_length(query)
+    key = _unit_length(key)
+    mixed = delta_rule(query, key, value, log_decay, write_strength, host_bounds, device_bounds, layer.use_fla)
 
     gate = layer.in_proj_z(hidden_states).view_as(mixed)
     return layer.out_proj(layer.norm(mixed, gate).flatten(2))
 
 
 def _convolved(inputs: Tensor, filters: Tensor, positions: Tensor) -> Tensor:
-    """A causal convolution of each channel that stops at its document's start, and then SiLU.
+    """Convolve each channel causally, stopping at the start of a token's document, and apply SiLU.
 
     inputs: [1, length, channels]. filters: [channels, taps], the last tap for the token itself.
     """
-    length, taps = inputs.shape[1], filters.shape[1]
+    length = inputs.shape[1]
+    taps = filters.shape[1]
     filters = filters.T.float()
     padded = F.pad(inputs, (0, 0, taps - 1, 0))
     total = inputs * filters[-1]
     for back in range(1, taps):
         tap = taps - 1 - back
-        earlier = torch.where(positions[..., None] >= back, padded[:, tap : tap + length], 0)
+        is_same_document = positions[..., None] >= back
+        earlier = torch.where(is_same_document, padded[:, tap : tap + length], 0)
         total = total.addcmul(earlier, filters[tap])
     return F.silu(total).to(inputs.dtype)
 
 
-def _unit(heads: Tensor) -> Tensor:
-    """Each scaled to length 1. The kernel could do it, but here the compiler fuses it with the convolution."""
+def _unit_length(heads: Tensor) -> Tensor:
+    """Scale each head to length 1. The kernel could do it, but here the compiler fuses it with the convolution."""
     squares = heads.float().square().sum(-1, keepdim=True)
     return (heads * torch.rsqrt(squares + 1e-6)).to(heads.dtype)
 
 
-# An operator, so that `torch.compile` calls it as it is.
+# As a custom operator it is opaque to `torch.compile`, which calls it and does not trace it.
 @torch.library.custom_op("dflash::delta_rule", mutates_args=())
 def delta_rule(
     query: Tensor,
@@ -117,7 +126,7 @@ def delta_rule(
     device_bounds: Tensor,
     use_fla: bool,
 ) -> Tensor:
-    """The gated delta rule within each document. query, key, value: [1, length, heads, size]."""
+    """Apply the gated delta rule within each document. query, key, value: [1, length, heads, size]."""
     if use_fla:
         output, _ = import_module(_FLA_RULES).chunk_gated_delta_rule(
             query,
@@ -131,11 +140,16 @@ def delta_rule(
         return output.contiguous()
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    query, key = (each.repeat_interleave(value.shape[2] // key.shape[2], dim=2) for each in (query, key))
+    # This version needs a query head and a key head for each value head, and takes one document at a time.
+    repeats = value.shape[2] // key.shape[2]
+    query = query.repeat_interleave(repeats, dim=2)
+    key = key.repeat_interleave(repeats, dim=2)
     output = _empty_output(query, key, value)
     for start, end in pairwise(host_bounds.tolist()):
-        *own, g, beta = (each[:, start:end] for each in (query, key, value, log_decay, write_strength))
-        output[:, start:end], _ = torch_chunk_gated_delta_rule(*own, g=g, beta=beta)
+        span = slice(start, end)
+        output[:, span], _ = torch_chunk_gated_delta_rule(
+            query[:, span], key[:, span], value[:, span], g=log_decay[:, span], beta=write_strength[:, span]
+        )
     return output
 
 

@@ -16,13 +16,22 @@ AS_PUBLISHED = "as published"  # in the manifest; the other value is `dequantise
 BLOCK = 128
 _FP8 = torch.float8_e4m3fn
 _DEVICES = ("cuda",)
+_ROW_MULTIPLE = 16  # the product's input rows are padded to this
+_TRIAL_SLACK = 0.05  # the error that rounding the inputs explains, as a share of the outputs' length
 
 
 class Unsupported(Exception):
-    """Why the checkpoint must be dequantised, as the end of a sentence."""
+    """The checkpoint must be dequantised. The message says why, and follows the word "because"."""
+
+
+def runs_as_published(kernels: dict[str, str]) -> bool:
+    """Whether the `kernels` of a target or a manifest say that it runs in FP8, activations included."""
+    return kernels.get("fp8") == AS_PUBLISHED
 
 
 class BlockScaledLinear(nn.Module):
+    """A linear layer that multiplies in FP8."""
+
     def __init__(self, weight: Tensor, scales: Tensor, bias: Tensor | None) -> None:
         """weight: [outputs, inputs]. scales: [outputs / 128, inputs / 128]."""
         super().__init__()
@@ -31,7 +40,8 @@ class BlockScaledLinear(nn.Module):
         self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        runs = inputs.reshape(-1, inputs.shape[-1] // BLOCK, BLOCK).float()
+        runs = inputs.reshape(-1, inputs.shape[-1] // BLOCK, BLOCK).float()  # [rows, runs, 128]
+        # Each run's largest value becomes FP8's largest.
         scales = runs.abs().amax(2, keepdim=True).clamp(min=1e-10) / torch.finfo(_FP8).max
         rounded = (runs / scales).to(_FP8).flatten(1)
         outputs = block_scaled_product(rounded, scales[..., 0], self.weight, self.scales).to(inputs.dtype)
@@ -39,16 +49,19 @@ class BlockScaledLinear(nn.Module):
         return outputs if self.bias is None else outputs + self.bias
 
 
-# An operator, so that `torch.compile` keeps the memory layouts that the product insists on.
+# As a custom operator it is opaque to `torch.compile`, which keeps the memory layouts that the product insists on.
 @torch.library.custom_op("dflash::block_scaled_product", mutates_args=())
 def block_scaled_product(inputs: Tensor, input_scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
+    """inputs: [rows, width], in FP8. input_scales: [rows, width / 128]. Returns `[rows, outputs]` in bfloat16."""
     rows = len(inputs)
-    if padding := -rows % 16:
+    padding = -rows % _ROW_MULTIPLE
+    if padding:
         inputs = F.pad(inputs.view(torch.uint8), (0, 0, 0, padding)).view(_FP8)
         input_scales = F.pad(input_scales, (0, 0, 0, padding), value=1.0)
-    by_columns = input_scales.T.contiguous().T
-    kinds = F.ScalingType
-    outputs = F.scaled_mm(inputs, weight.T, by_columns, kinds.BlockWise1x128, weight_scales.T, kinds.BlockWise128x128)
+    column_major_scales = input_scales.T.contiguous().T
+    by_run = F.ScalingType.BlockWise1x128
+    by_block = F.ScalingType.BlockWise128x128
+    outputs = F.scaled_mm(inputs, weight.T, column_major_scales, by_run, weight_scales.T, by_block)
     return outputs[:rows]
 
 
@@ -58,30 +71,39 @@ def _empty_output(inputs: Tensor, input_scales: Tensor, weight: Tensor, weight_s
 
 
 def require_support(quantisation: dict[str, Any], device: torch.device) -> None:
-    """What can be told before the weights load."""
+    """Raise `Unsupported` for a layout or a device that the product cannot serve, before the weights load."""
     is_dynamic = quantisation.get("activation_scheme", "dynamic") == "dynamic"
-    if not is_dynamic or list(quantisation.get("weight_block_size") or ()) != [BLOCK, BLOCK]:
+    block_size = list(quantisation.get("weight_block_size") or ())
+    if not is_dynamic or block_size != [BLOCK, BLOCK]:
         raise Unsupported(f"it does not have blocks of {BLOCK} by {BLOCK} with dynamic activation scales")
     if device.type not in _DEVICES:
         raise Unsupported(f"{device.type} has no FP8 product")
-    # Which GPUs and CUDA releases have the product changes with torch, so try it.
+    _try_product(device)
+
+
+def _try_product(device: torch.device) -> None:
+    """Run one small product, since the GPUs and CUDA releases that have it change with torch."""
+    # Every block and every row has its own size, so that a scale in the wrong place shows.
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(2 * BLOCK, 3 * BLOCK, generator=generator).to(_FP8)
     scales = torch.arange(1.0, 7.0).view(2, 3)
     inputs = torch.randn(20, 3 * BLOCK, generator=generator) * torch.arange(1, 21)[:, None]
     expected = inputs @ _dequantised(weight, scales).T
     try:
-        outputs = BlockScaledLinear(weight.to(device), scales.to(device), None)(inputs.to(device)).cpu()
+        layer = BlockScaledLinear(weight.to(device), scales.to(device), None)
+        outputs = layer(inputs.to(device)).cpu()
     except (RuntimeError, ValueError) as error:
         raise Unsupported(f"torch has no block-scaled FP8 product for this GPU ({reason(error)})") from None
-    if not (outputs - expected).norm() < 0.05 * expected.norm():
+    is_close = (outputs - expected).norm() < _TRIAL_SLACK * expected.norm()  # false for NaN too
+    if not is_close:
         raise Unsupported("torch's block-scaled FP8 product gives wrong results on this GPU")
 
 
 def replace_linears(model: Any) -> None:
     """Swap each FP8 layer that transformers has loaded for one that needs no kernel from the Hub."""
     for name, module in list(model.named_modules()):
-        if not any(each.element_size() == 1 for each in module.parameters(recurse=False)):
+        is_quantised = any(weight.element_size() == 1 for weight in module.parameters(recurse=False))
+        if not is_quantised:
             continue
         if type(module).__name__ != "FP8Linear" or module.weight.dtype != _FP8:
             raise Unsupported(f"{name} is not a plain FP8 linear layer")
@@ -89,15 +111,17 @@ def replace_linears(model: Any) -> None:
 
 
 def _replacement(layer: Any, dtype: torch.dtype) -> nn.Module:
-    weight, scales = layer.weight.data, layer.weight_scale_inv.data
-    if not any(size % BLOCK for size in weight.shape):
+    weight = layer.weight.data
+    scales = layer.weight_scale_inv.data
+    if all(size % BLOCK == 0 for size in weight.shape):
         return BlockScaledLinear(weight, scales, layer.bias)
-    plain = nn.Linear(layer.in_features, layer.out_features, device="meta")  # the product takes only whole blocks
+    # The product takes only whole blocks, so a layer of another size is dequantised.
+    plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
     plain.weight = nn.Parameter(_dequantised(weight, scales).to(dtype), requires_grad=False)
     plain.bias = layer.bias
     return plain
 
 
 def _dequantised(weight: Tensor, scales: Tensor) -> Tensor:
-    spread = scales.float().repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-    return weight.float() * spread[: weight.shape[0], : weight.shape[1]]
+    scale_of_value = scales.float().repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    return weight.float() * scale_of_value[: weight.shape[0], : weight.shape[1]]

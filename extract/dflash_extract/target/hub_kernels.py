@@ -1,7 +1,7 @@
 """Keeping transformers from fetching kernels from the Hub: they are code that the user did not ask to run.
 
-It has three ways to them. `use_kernels` is on by default in newer releases, a model's config can name one as its
-attention, and a few model classes fetch their own when they are built.
+transformers fetches them in three cases. `use_kernels` is on by default in newer releases, so `loading` turns it off.
+A model's config can name a kernel as its attention. And a few model classes fetch their own when they are built.
 """
 
 from collections.abc import Iterator
@@ -20,11 +20,16 @@ _BUILT_IN = {
 
 
 def drop_named_kernels(config: Any, model: str) -> dict[str, None]:
-    """Reset each implementation in `config` that torch lacks. Returns the same as options for `from_pretrained`."""
+    """Reset each implementation that `config` names and torch lacks.
+
+    `from_pretrained` reads the config anew, so this also returns the options that reset them there.
+    """
     options: dict[str, None] = {}
     for name, built_in in _BUILT_IN.items():
-        named = [getattr(each, f"_{name}", None) for each in (config, config.get_text_config(decoder=True))]
-        if outside := [each for each in named if each not in built_in]:
+        text_config = config.get_text_config(decoder=True)
+        named = [getattr(config, f"_{name}", None), getattr(text_config, f"_{name}", None)]
+        outside = [kernel for kernel in named if kernel not in built_in]
+        if outside:
             note(f"{model} names {outside[0]} as its {name}; using torch's own, since no kernel is fetched")
             setattr(config, f"_{name}", None)
             options[name] = None

@@ -23,21 +23,24 @@ _FAMILIES = {
     "qwen3_5_moe_text",
 }  # fmt: skip
 _ATTENTION_NAME = "dflash_packed"
-# Not cuDNN's, which builds a new plan for every length that it meets.
+# cuDNN's attention is left out, because it builds a new plan for every length that it meets.
 _ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_FLASH_MAX_HEAD_SIZE = 256
 
 
 @dataclass(frozen=True)
 class PackedInputs:
+    """A batch's documents as one row, on the host."""
+
     tokens: Tensor  # [1, length]
     positions: Tensor  # [1, length], within each token's document
     bounds: Tensor  # [documents + 1], where each begins and the last ends; padding counts as one more
 
     def model_inputs(self, device: torch.device) -> dict[str, Tensor]:
-        """transformers hands the names that it does not know down to every layer."""
+        """The model's keyword arguments. transformers hands those that it does not know down to every layer."""
         positions = self.positions.to(device, non_blocking=True)
-        # flash-linear-attention waits for the device to index the bounds. It keeps the result for the later
-        # layers, but not that of inference tensors.
+        # flash-linear-attention waits for the device when it indexes the bounds. It caches that index for the later
+        # layers, but not if the bounds are inference tensors.
         with torch.inference_mode(False):
             host_bounds = self.bounds.clone()  # reading these does not wait for the device
             device_bounds = self.bounds.to(device, non_blocking=True, copy=True)
@@ -51,10 +54,11 @@ class PackedInputs:
 
 
 def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedInputs:
-    """documents: each `[tokens]`. The row is padded to a multiple of `multiple`."""
-    tokens = [each.long() for each in documents]
-    positions = [torch.arange(len(each)) for each in documents]
-    if padding := -sum(map(len, documents)) % multiple:
+    """Join documents, each `[tokens]`, into a row that is padded to a multiple of `multiple` tokens."""
+    tokens = [document.long() for document in documents]
+    positions = [torch.arange(len(document)) for document in documents]
+    padding = -sum(map(len, documents)) % multiple
+    if padding:
         tokens.append(torch.zeros(padding, dtype=torch.long))
         positions.append(torch.zeros(padding, dtype=torch.long))
     bounds = torch.tensor([0, *map(len, tokens)]).cumsum(0)
@@ -62,13 +66,14 @@ def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedInputs:
 
 
 def can_pack(model: Any) -> bool:
+    """Whether the model is one of the listed families, in transformers' own code and with its default attention."""
     config = model.config.get_text_config(decoder=True)
     is_transformers_own = type(model).__module__.startswith("transformers.")
     return is_transformers_own and config.model_type in _FAMILIES and config._attn_implementation == "sdpa"
 
 
 def take_packed_rows(model: Any, use_fla: bool) -> None:
-    """From now on, `model` must be called with `PackedRow.model_inputs`."""
+    """Replace the layers that mix tokens. Afterwards the model must be called with `PackedInputs.model_inputs`."""
     transformers.AttentionInterface.register(_ATTENTION_NAME, _attention)
     model.config.get_text_config(decoder=True)._attn_implementation = _ATTENTION_NAME
     delta_net.take_packed_rows(model, use_fla)
@@ -86,10 +91,11 @@ def _attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Adapt `attend_within_documents` to transformers' attention interface, which also returns the weights."""
     return attend_within_documents(query, key, value, host_bounds, scaling, sliding_window), None
 
 
-# An operator, so that `torch.compile` calls it as it is and does not compile the loop for every batch.
+# As a custom operator it is opaque to `torch.compile`, which would otherwise compile the loop anew for every batch.
 @torch.library.custom_op("dflash::attend_within_documents", mutates_args=())
 def attend_within_documents(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float, window: int | None
@@ -98,8 +104,9 @@ def attend_within_documents(
     output = _empty_output(query, key, value, bounds, scale, window)
     with sdpa_kernel(_ANY_LENGTH_KERNELS):
         for start, end in pairwise(bounds.tolist()):
-            own = (each[:, :, start:end] for each in (query, key, value))
-            output[:, start:end] = _attend(*own, scale=scale, window=window).transpose(1, 2)
+            span = slice(start, end)
+            attended = _attend(query[:, :, span], key[:, :, span], value[:, :, span], scale=scale, window=window)
+            output[:, span] = attended.transpose(1, 2)
     return output
 
 
@@ -110,12 +117,16 @@ def _empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None) -> Tensor:
-    """One document's causal attention."""
-    length, visible = query.shape[2], None
+    """Compute one document's causal attention. Only a document longer than the sliding window needs a mask."""
+    length = query.shape[2]
+    visible = None
     if window is not None and length > window:
         visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril_().triu_(1 - window)
-    if visible is None and query.dtype != torch.float32 and query.shape[-1] <= 256:
+    suits_flash_attention = visible is None and query.dtype != torch.float32 and query.shape[-1] <= _FLASH_MAX_HEAD_SIZE
+    if suits_flash_attention:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    # FlashAttention cannot do the rest, and the next best kernel needs a key head for each query head.
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    # The next best kernel needs a key head for each query head.
+    repeats = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(repeats, dim=1)
+    value = value.repeat_interleave(repeats, dim=1)
     return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, scale=scale)

@@ -1,4 +1,4 @@
-"""Which devices each worker's copy of the target lies on."""
+"""Choosing the devices for each worker's copy of the target."""
 
 import math
 import os
@@ -16,27 +16,38 @@ _WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
 def worker_devices(
     device: str, weight_bytes: Callable[[], int], workers: int | None = None, gpus_per_worker: int | None = None
 ) -> list[list[str]]:
-    """For each worker that this process stands for, itself first."""
-    launched = launched_rank()[1] > 1
+    """List the devices of this process, and then those of each worker that it is to start.
+
+    Under torchrun it starts none. `weight_bytes` is called only if the number of GPUs depends on it.
+    """
+    _, world_size = launched_rank()
     require_one_launcher(workers)
     if device not in ("auto", "cuda") or not torch.cuda.is_available():
-        if (gpus_per_worker or 1) > 1:
+        if gpus_per_worker and gpus_per_worker > 1:
             raise DFlashError("--gpus-per-worker needs several visible GPUs and --device auto; leave it out")
         return [[str(pick_device(device))]] * (workers or 1)
-    memory = torch.cuda.get_device_properties(0).total_memory
-    each = gpus_per_worker or math.ceil(weight_bytes() / (_WEIGHT_SHARE * memory))
-    # A tight fit is still worth a try when there are no more GPUs to spread over.
-    each = each if gpus_per_worker else min(each, torch.cuda.device_count())
-    rank = int(os.environ.get("LOCAL_RANK", 0))
-    groups = share_out(torch.cuda.device_count(), each, rank + 1 if launched else workers)
-    return groups[-1:] if launched else groups
+
+    visible = torch.cuda.device_count()
+    if gpus_per_worker is None:
+        gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+        needed = math.ceil(weight_bytes() / (_WEIGHT_SHARE * gpu_bytes))
+        gpus_per_worker = min(needed, visible)  # a tight fit is worth a try when there are no more GPUs
+    if world_size == 1:
+        return share_out(visible, gpus_per_worker, workers)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    groups = share_out(visible, gpus_per_worker, local_rank + 1)
+    return [groups[local_rank]]
 
 
-def share_out(gpus: int, each: int, workers: int | None) -> list[list[str]]:
-    workers = workers or max(1, gpus // each)
-    if workers * each > gpus:
+def share_out(gpus: int, gpus_per_worker: int, workers: int | None) -> list[list[str]]:
+    """Give each worker its own run of GPUs. By default there are as many workers as the GPUs allow."""
+    if workers is None:
+        workers = max(1, gpus // gpus_per_worker)
+    needed = workers * gpus_per_worker
+    if needed > gpus:
         raise DFlashError(
-            f"{workers} workers with {each} GPUs each need more than the {gpus} that are visible; "
+            f"{workers} workers with {gpus_per_worker} GPUs each need more than the {gpus} that are visible; "
             "use fewer workers or a lower --gpus-per-worker"
         )
-    return [[f"cuda:{worker * each + n}" for n in range(each)] for worker in range(workers)]
+    names = [f"cuda:{index}" for index in range(needed)]
+    return [names[first : first + gpus_per_worker] for first in range(0, needed, gpus_per_worker)]

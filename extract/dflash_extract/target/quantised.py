@@ -8,29 +8,49 @@ import transformers
 
 from dflash_shared.errors import DFlashError
 
-_CONFIGS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+_CONFIG_CLASS_BY_METHOD = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+_SCALE_NAME = re.compile(r"(weight|proj)_scale|\.scales$")
+_OTHER_TOWER_NAME = re.compile(r"mtp|visual|vision|audio")  # mtp is a head for multi-token prediction
+_LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
 
 
-def dequantised(quantisation: dict[str, Any] | None, model: str) -> dict[str, Any]:
-    """Options for `from_pretrained`. On packed weights, transformers would fetch and run kernels from the Hub."""
+def quantisation_config(config_values: dict[str, Any]) -> dict[str, Any]:
+    """What config.json says of quantisation, which is empty for plain weights. A multimodal model may nest it."""
+    if config_values.get("quantization_config"):
+        return config_values["quantization_config"]
+    return config_values.get("text_config", {}).get("quantization_config") or {}
+
+
+def dequantising_options(quantisation: dict[str, Any], model: str) -> dict[str, Any]:
+    """Options that make `from_pretrained` dequantise. Otherwise it would fetch and run kernels from the Hub."""
     if not quantisation:
         return {}
-    method = quantisation.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in quantisation else "unnamed")
-    if method not in _CONFIGS:
+    method = quantisation.get("quant_method")
+    if not method:
+        method = "bitsandbytes" if "load_in_4bit" in quantisation else "unnamed"
+    if method not in _CONFIG_CLASS_BY_METHOD:
+        supported = " and ".join(_CONFIG_CLASS_BY_METHOD)
         raise DFlashError(
-            f"--model {model} is quantised with {method}, and only {' and '.join(_CONFIGS)} can be dequantised; "
+            f"--model {model} is quantised with {method}, and only {supported} can be dequantised; "
             "give the checkpoint that it was made from"
         )
-    return {"quantization_config": getattr(transformers, _CONFIGS[method])(**quantisation | {"dequantize": True})}
+    config_class = getattr(transformers, _CONFIG_CLASS_BY_METHOD[method])
+    return {"quantization_config": config_class(**quantisation | {"dequantize": True})}
 
 
-def require_scales_used(unused: Iterable[str], num_layers: int, model: str) -> None:
-    """transformers casts a quantised weight that it does not recognise, and ignores its scale."""
-    for name in sorted(unused):
-        layer = re.search(r"layers\.(\d+)\.", name)
-        is_loaded = not re.search(r"mtp|visual|vision|audio", name) and not (layer and int(layer[1]) >= num_layers)
-        if is_loaded and re.search(r"(weight|proj)_scale|\.scales$", name):
+def require_scales_used(unused_weights: Iterable[str], num_layers: int, model: str) -> None:
+    """Refuse a checkpoint whose scales were left over: transformers has then cast its weights without them."""
+    for name in sorted(unused_weights):
+        if _SCALE_NAME.search(name) and _belongs_to_decoder(name, num_layers):
             raise DFlashError(
                 f"--model {model} is quantised in a layout that cannot be dequantised (it has {name}); "
                 "give the checkpoint that it was made from"
             )
+
+
+def _belongs_to_decoder(weight_name: str, num_layers: int) -> bool:
+    """A checkpoint may also hold other towers, and layers past the decoder's last, which are never run."""
+    if _OTHER_TOWER_NAME.search(weight_name):
+        return False
+    layer = _LAYER_NUMBER.search(weight_name)
+    return layer is None or int(layer[1]) < num_layers

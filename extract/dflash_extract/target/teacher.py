@@ -1,5 +1,6 @@
-"""The teacher: the target's next-token distribution, cut to its top k tokens and the mass of the rest."""
+"""The teacher: the target's next-token distribution, cut to its top k tokens and the mass of the rest (the tail)."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,28 +13,39 @@ _LOG_ZERO = -6e4  # finite in float16, so that no reader meets 0 * inf
 
 
 class TopKTeacher:
+    """Computes the teacher from the head's input, a chunk of rows at a time, since full logits take gigabytes."""
+
     def __init__(self, head: Head, k: int, *, is_compiled: bool) -> None:
         self._chunk_rows = head.chunk_rows
-        of_chunk = partial(_of_chunk, head=head, k=k)
-        self._of_chunk = compiled(of_chunk, varying=0) if is_compiled else of_chunk
+        self._teach_chunk: Callable[[Tensor], tuple[Tensor, Tensor]] = partial(_teach_chunk, head=head, k=k)
+        if is_compiled:
+            self._teach_chunk = compiled(self._teach_chunk, dynamic_dim=0)
 
     def __call__(self, final: Tensor) -> tuple[Tensor, Tensor]:
-        """final: [rows, width]. Returns ids `[rows, k]` and log-probabilities `[rows, k + 1]`, the tail's last."""
-        ids, logprobs = zip(*map(self._of_chunk, final.split(self._chunk_rows)), strict=True)
+        """final: [rows, width]. Returns ids `[rows, k]` and log-probabilities `[rows, k + 1]`, with the tail last."""
+        ids = []
+        logprobs = []
+        for chunk in final.split(self._chunk_rows):
+            chunk_ids, chunk_logprobs = self._teach_chunk(chunk)
+            ids.append(chunk_ids)
+            logprobs.append(chunk_logprobs)
         return torch.cat(ids), torch.cat(logprobs)
 
 
-def _of_chunk(final: Tensor, head: Head, k: int) -> tuple[Tensor, Tensor]:
-    logits = head(final)
-    top, ids = top_k(logits, k)
-    last = top[:, -1:]
-    # The tail is summed itself, which keeps it accurate where 1 - sum(top) would round to nothing.
+def _teach_chunk(final: Tensor, head: Head, k: int) -> tuple[Tensor, Tensor]:
+    logits = head(final)  # [rows, vocabulary]
+    top_logits, ids = top_k(logits, k)
+    # The tail is summed directly, which stays accurate where 1 - sum(top) would round to nothing. Its terms are
+    # taken relative to the k-th logit, so that none of them is above 1.
+    kth_logit = top_logits[:, -1:]
     if torch.compiler.is_compiling():
-        # A scatter would make the compiler store all the logits in float32. Those that tie with the last count 1 each.
-        below = torch.where(logits < last, (logits - last).exp(), 0.0).sum(1, keepdim=True)
-        tied = (logits >= last).sum(1, keepdim=True) - k
-        share = (below + tied).clamp(min=0)
+        # A scatter would make the compiler store all the logits in float32, so the tail is picked by value.
+        # A logit of the tail that ties with the k-th adds exp(0) = 1.
+        below = torch.where(logits < kth_logit, (logits - kth_logit).exp(), 0.0).sum(1, keepdim=True)
+        ties = (logits >= kth_logit).sum(1, keepdim=True) - k
+        tail_sum = (below + ties).clamp(min=0)
     else:
-        share = logits.sub_(last).exp_().scatter_(1, ids, 0.0).sum(1, keepdim=True)
-    tail = share.log() + last
-    return ids.int(), torch.cat([top, tail], 1).log_softmax(1).clamp(min=_LOG_ZERO).half()
+        tail_sum = logits.sub_(kth_logit).exp_().scatter_(1, ids, 0.0).sum(1, keepdim=True)
+    tail_logit = tail_sum.log() + kth_logit
+    logprobs = torch.cat([top_logits, tail_logit], 1).log_softmax(1)
+    return ids.int(), logprobs.clamp(min=_LOG_ZERO).half()

@@ -1,18 +1,20 @@
-"""One worker's job: shard after shard, documents in and committed arrays out."""
+"""Making shards: a shard's documents go through the target in batches, and its arrays are encoded and committed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from dflash_extract.plan.plan import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.store.arrays import File, shard_file
 from dflash_extract.store.damage import in_threads
 from dflash_extract.store.writer import in_background, write_shard
+from dflash_extract.target.batching import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.target.compiling import compiled
-from dflash_extract.target.forward import Target, require_finite
+from dflash_extract.target.forward import Target
+from dflash_extract.target.states import require_finite
 from dflash_extract.target.teacher import TopKTeacher
 from dflash_extract.workers.collecting import Collector, Rows
 from dflash_shared.devices import is_out_of_memory
@@ -21,26 +23,40 @@ from dflash_shared.store import codecs, layout
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
-_ROW_LENGTHS = 64  # a packed row is padded to one of this many lengths, and most to the longest
-_IS_FINITE = "is_finite"  # collected like an array, so that checking it makes no device wait
+_ROW_LENGTHS = 64  # a packed row is padded to one of this many lengths, and most rows to the longest
+_IS_FINITE = "is_finite"  # it is collected like an array, so that checking it does not wait for the device
 
 
 @dataclass(frozen=True)
 class PlannedDocument:
+    """A document as the plan has it in the store."""
+
     name: str  # its file and line
-    offset: int  # in its shard
+    offset: int  # its first row in the shard
     tokens: Tensor
     loss_mask: Tensor
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+Batch = list[PlannedDocument]
 
 
 @dataclass(frozen=True)
 class ComputedShard:
+    """A shard whose batches are all queued on the device. Its collector waits for their results."""
+
     documents: list[PlannedDocument]
     collector: Collector
 
 
 class ShardMaker:
-    """Its own thread only queues work on the device. Other threads wait for the results, and write them."""
+    """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch.
+
+    The calling thread only queues work on the device. Other threads wait for the results and write them.
+    """
 
     def __init__(self, target: Target, part: Part, batch_tokens: int | None, advance: Callable[[int], object]) -> None:
         self._target = target
@@ -48,79 +64,92 @@ class ShardMaker:
         self._batch_tokens = batch_tokens or default_batch_tokens(target.device.type)
         self._advance = advance
         self._teacher = TopKTeacher(target.head, part.manifest.top_k, is_compiled=target.is_compiled)
-        self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}
+        self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # by split
 
     def fill(self, shards: Sequence[layout.Shard]) -> None:
-        """Each shard is compressed and written while the next is computed."""
+        """Compute and commit these shards. Each is compressed and written while the next is computed."""
         with in_background(1) as submit:
             for split, shard in shards:
                 submit(self._write, split, shard, self.compute(split, shard))
 
     def compute(self, split: str, shard: int) -> ComputedShard:
-        """Returns once the last batch is queued on the device."""
-        todo = self._planned(split, shard)
-        collector = Collector(sum(len(each.tokens) for each in todo))
-        queue = self._batched(todo)
-        while queue:
+        """Queue all of a shard's batches on the device. If memory runs out, go on with smaller batches."""
+        documents = self._planned_documents(split, shard)
+        collector = Collector(sum(document.length for document in documents))
+        waiting = self._batched(documents)
+        while waiting:
+            batch = waiting[0]
             try:
-                collector.add(list(self._batch_arrays(queue[0], split)))
+                collector.add(list(self._batch_arrays(batch, split)))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve(queue[0])
-                queue = self._batched([each for members in queue for each in members])
-                continue
-            self._advance(sum(len(each.tokens) for each in queue.popleft()))
-        return ComputedShard(todo, collector)
+                self._halve_batch_tokens(batch)
+                waiting = self._batched(list(chain.from_iterable(waiting)))
+            else:
+                waiting.popleft()
+                self._advance(sum(document.length for document in batch))
+        return ComputedShard(documents, collector)
 
-    def _batched(self, todo: list[PlannedDocument]) -> deque[list[PlannedDocument]]:
-        lengths = [len(each.tokens) for each in todo]
+    def _planned_documents(self, split: str, shard: int) -> list[PlannedDocument]:
+        manifest = self._part.manifest
+        entries = self._part.shard_index(split, shard)
+        lengths = entries["length"].tolist()
+        first_row = shard * manifest.shard_rows
+        arrays = self._part.rows(split, layout.PLANNED, first_row, sum(lengths))
+        all_tokens = arrays["tokens"].split(lengths)
+        all_masks = arrays["loss_mask"].split(lengths)
+        return [
+            PlannedDocument(manifest.name_of(entry), int(entry["start"]) - first_row, tokens, loss_mask)
+            for entry, tokens, loss_mask in zip(entries, all_tokens, all_masks, strict=True)
+        ]
+
+    def _batched(self, documents: list[PlannedDocument]) -> deque[Batch]:
+        lengths = [document.length for document in documents]
         if self._target.is_packed:
             groups = packed_batches(lengths, self._batch_tokens)
         else:
-            groups = list(padded_batches(lengths, self._batch_tokens, self._target.rope_switch))
-        return deque([todo[index] for index in group] for group in groups)
+            groups = padded_batches(lengths, self._batch_tokens, self._target.rope_switch)
+        batches: deque[Batch] = deque()
+        for group in groups:
+            batches.append([documents[index] for index in group])
+        return batches
 
-    def _halve(self, members: list[PlannedDocument]) -> None:
-        lengths = [len(each.tokens) for each in members]
-        if len(members) == 1:
+    def _halve_batch_tokens(self, failed: Batch) -> None:
+        """Limit all later batches to half of the one that ran out of memory."""
+        lengths = [document.length for document in failed]
+        if len(failed) == 1:
             raise DFlashError(
-                f"{members[0].name} ({lengths[0]:,} tokens) alone runs the device out of memory; "
+                f"{failed[0].name} ({lengths[0]:,} tokens) alone runs the device out of memory; "
                 "raise --gpus-per-worker, or extract a new store with a lower --max-length"
             ) from None
-        tried = sum(lengths) if self._target.is_packed else len(members) * max(lengths)
-        self._batch_tokens = tried // 2
+        failed_tokens = sum(lengths) if self._target.is_packed else len(failed) * max(lengths)
+        self._batch_tokens = failed_tokens // 2
         note(f"out of memory; going on with --batch-tokens {self._batch_tokens}")
 
-    def _planned(self, split: str, shard: int) -> list[PlannedDocument]:
-        manifest, entries = self._part.manifest, self._part.shard_index(split, shard)
-        first, lengths = shard * manifest.shard_rows, entries["length"].tolist()
-        flat = self._part.rows(split, layout.PLANNED, first, sum(lengths))
-        return [
-            PlannedDocument(manifest.name_of(entry), int(entry["start"]) - first, *pair)
-            for entry, *pair in zip(entries, *(flat[name].split(lengths) for name in layout.PLANNED), strict=True)
-        ]
-
     @torch.inference_mode()
-    def _batch_arrays(self, members: list[PlannedDocument], split: str) -> Iterator[Rows]:
+    def _batch_arrays(self, batch: Batch, split: str) -> Iterator[Rows]:
+        """Run one batch, and yield its rows of each of the shard's arrays. They are still on the device."""
         manifest = self._part.manifest
         multiple = max(1, self._batch_tokens // _ROW_LENGTHS)
-        states = self._target.forward([each.tokens for each in members], multiple)
-        rows = torch.cat([each.offset + torch.arange(len(each.tokens)) for each in members])
-        yield Rows(_IS_FINITE, rows, states.is_finite())
+        states = self._target.forward([document.tokens for document in batch], multiple)
+        places = torch.cat([document.offset + torch.arange(document.length) for document in batch])
+        yield Rows(_IS_FINITE, places, states.is_finite())
+
         encoded = self._encode(states.hidden, split)
         for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
-            yield Rows(name, rows, values)
+            yield Rows(name, places, values)
+
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.
-        is_taught = torch.cat([torch.cat([each.loss_mask[1:], torch.tensor([False])]) for each in members])
-        taught = is_taught.nonzero()[:, 0]
+        # They are picked on the host, because picking by a mask on the device would wait for it.
+        taught = torch.cat([_predicts_supervised(document) for document in batch]).nonzero()[:, 0]
         final = states.final[taught.to(states.final.device, non_blocking=True)]
         if manifest.top_k:
             ids, logprobs = self._teacher(final)
-            yield Rows("teacher_ids", rows[taught], ids)
-            yield Rows("teacher_logprobs", rows[taught], logprobs)
+            yield Rows("teacher_ids", places[taught], ids)
+            yield Rows("teacher_logprobs", places[taught], logprobs)
         if manifest.final_hidden:
-            yield Rows("final_hidden", rows[taught], final.bfloat16())
+            yield Rows("final_hidden", places[taught], final.bfloat16())
 
     def _encode(self, hidden: Tensor, split: str) -> list[Tensor]:
         codec = self._part.codec(split, self._part.manifest.layers)
@@ -128,18 +157,25 @@ class ShardMaker:
         if not self._target.is_compiled or not isinstance(codec, codecs.Rotated):
             return codec.encode(hidden)
         if split not in self._compiled_encoders:
-            codec.encode(hidden[:1])  # moves its tables to the device, which would else cost a second compilation
-            self._compiled_encoders[split] = compiled(codec.encode, varying=0)
-        return self._compiled_encoders[split](hidden.bfloat16())  # the compiler would skip this rounding
+            codec.prepare(hidden.device)  # moving its tables within the compiled call would cost a second compilation
+            self._compiled_encoders[split] = compiled(codec.encode, dynamic_dim=0)
+        # The codec begins by rounding to bfloat16, but the compiler would skip that step.
+        return self._compiled_encoders[split](hidden.bfloat16())
 
     def _write(self, split: str, shard: int, computed: ComputedShard) -> None:
-        manifest, arrays = self._part.manifest, computed.collector.arrays()
+        manifest = self._part.manifest
+        arrays = computed.collector.arrays()
         is_finite = arrays.pop(_IS_FINITE)
-        for each in computed.documents:
-            require_finite(is_finite[each.offset : each.offset + len(each.tokens)], each.name)
+        for document in computed.documents:
+            require_finite(is_finite[document.offset : document.offset + document.length], document.name)
 
-        def encoded(name: str) -> File:
+        def compressed(name: str) -> File:
             return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
 
-        files = in_threads(encoded, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
+        files = in_threads(compressed, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
         write_shard(self._part.location, manifest.id, (split, shard), files)
+
+
+def _predicts_supervised(document: PlannedDocument) -> Tensor:
+    """Whether each position's next token is supervised. The last position has no next token."""
+    return torch.cat([document.loss_mask[1:], torch.tensor([False])])

@@ -4,12 +4,10 @@ import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from dflash_extract.plan.plan import packed_batches
 from dflash_extract.target import delta_net, packing
 from dflash_shared import open_store
 from support.forward import EXACT, assert_store_equals_forward_pass
@@ -60,15 +58,6 @@ def test_a_packed_row_that_leaks_is_refused_before_anything_is_written(flags, mo
     monkeypatch.setattr(packing, "pack", lambda documents, multiple: pack([torch.cat(documents)], multiple))
     assert "repeat with --no-pack" in extract.refusal("run", **flags)
     assert not (flags["store"] / "zarr.json").exists()
-
-
-def test_batches_are_full_and_hold_every_document_once():
-    lengths = np.random.default_rng(0).lognormal(7.2, 0.8, 36).clip(16, 8192).astype(int)
-    groups = packed_batches([*lengths.tolist(), 20_000], 16384)
-    assert sorted(index for group in groups for index in group) == list(range(37))
-    assert groups[0] == [36]  # longer than a batch, and so alone
-    sizes = [lengths[group].sum() for group in groups[1:]]
-    assert max(sizes) <= 16384 and min(sizes[:-1]) > 0.98 * 16384
 
 
 def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):

@@ -1,0 +1,71 @@
+"""`dflash-extract run --dry-run`: plan the store, and report its size and cost. No weights are loaded."""
+
+from typing import Any
+
+from dflash_extract.inputs.sources import data_files
+from dflash_extract.plan.destination import Destination, find_destination
+from dflash_extract.plan.plan import Plan, make_plan
+from dflash_extract.plan.planning import estimated_size
+from dflash_extract.plan.request import Request, resolve_request
+from dflash_extract.plan.sizing import free_bytes, readable
+from dflash_extract.settings import ExtractSettings
+from dflash_extract.target.batching import default_batch_tokens
+from dflash_extract.target.estimates import gpu_needs
+from dflash_shared.store import codecs
+
+
+def dry_run(settings: ExtractSettings) -> dict[str, Any]:
+    """Return the facts that `--json` prints. The request is checked as for a real run."""
+    with data_files(settings) as files:
+        request = resolve_request(settings, files)
+        destination = find_destination(request)
+        with make_plan(request, destination.earlier) as plan:
+            return _facts(request, destination, plan)
+
+
+def in_words(facts: dict[str, Any]) -> dict[str, Any]:
+    """Reword the facts for a person, giving each estimate its unit and what it rests on."""
+    lines = dict(facts)
+    lines["size"] = readable(lines.pop("bytes"))
+    free = lines.pop("free_bytes")
+    lines["free space"] = "unknown" if free is None else readable(free)
+    for name, size in lines.pop("codecs").items():
+        parts = f"{readable(size['fixed_bytes'])} fixed + {readable(size['bytes_per_token'])} a token"
+        lines[f"with --codec {name}"] = f"{readable(size['bytes'])} = {parts}"
+
+    memory = readable(lines.pop("device_memory_bytes"))
+    weights = readable(lines.pop("weight_bytes"))
+    lines["device memory"] = f"about {memory} for each worker, of which {weights} are weights"
+
+    hours = lines.pop("gpu_hours")
+    flops = lines.pop("flops")
+    rate = lines.pop("assumed_tflops")
+    hours_in_words = f"{hours:,.2f}" if hours >= 0.01 else "under 0.01"
+    lines["GPU-hours"] = f"{hours_in_words}, for {flops:.2g} FLOPs at an assumed {rate} TFLOP/s"
+    return lines
+
+
+def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, Any]:
+    settings = request.settings
+    index = plan.corpus.index
+    tokens = int(index["length"].sum())
+    # An appended part has its store's codec, so there is no other to compare.
+    codec_names = [settings.codec] if destination.earlier else list(codecs.ID_BY_NAME)
+    sizes = {name: estimated_size(request, destination, plan, name) for name in codec_names}
+    batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")  # the estimates are for a GPU on any machine
+    return {
+        **plan.corpus.tally,
+        "documents": len(index),
+        "tokens": tokens,
+        "supervised_tokens": int(index["supervised"].sum()),
+        "layers": request.layers,
+        "codec": settings.codec,
+        "shards": sum(split.shards for split in plan.splits.values()),
+        "bytes": sizes[settings.codec].total,
+        "free_bytes": free_bytes(request.store),
+        "codecs": {
+            name: {"bytes": size.total, "fixed_bytes": size.fixed, "bytes_per_token": size.data / tokens}
+            for name, size in sizes.items()
+        },
+        **gpu_needs(request.pretrained, index, len(request.layers), batch_tokens, settings.top_k),
+    }

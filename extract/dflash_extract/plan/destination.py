@@ -1,0 +1,96 @@
+"""Finding the part of the store that a request writes, and refusing a request that does not fit the store.
+
+A store has one part, and one more for each `--append`. The same data again goes to the part that it began, which is
+how a command resumes. Nothing is written here.
+"""
+
+from dataclasses import dataclass
+from datetime import date
+
+from dflash_extract.plan.request import FILE_SETTINGS, Request
+from dflash_extract.store.damage import whole_record
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import require_same
+from dflash_shared.storage.lease import is_empty
+from dflash_shared.storage.location import Location
+from dflash_shared.store import layout, records
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.part import Part
+
+# The settings that may differ between the parts of one store.
+_PART_SETTINGS = ("max_length", "val_fraction", "chat_template_kwargs", *FILE_SETTINGS)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A part that is vacant, or that was begun by this very request."""
+
+    location: Location
+    begun: Manifest | None  # its manifest, unless it is vacant
+    earlier: list[Part]  # the finished parts before it
+
+    @property
+    def number(self) -> int:
+        return len(self.earlier)
+
+    @property
+    def first_part(self) -> Part | None:
+        """The part whose tables this one shares, or None if this is the first."""
+        return self.earlier[0] if self.earlier else None
+
+
+def find_destination(request: Request) -> Destination:
+    """On a resume, this also sets the date that the chat template prints to the one that the part was begun with."""
+    earlier: list[Part] = []
+    for location in layout.part_locations(request.store):
+        manifest = _read_manifest(location)
+        if manifest is None:
+            return Destination(location, None, earlier)
+
+        if request.data_sha256 == (manifest.data_sha256 or manifest.sources[0].sha256):
+            if manifest.template_date:
+                request.pretrained.today = date.fromisoformat(manifest.template_date)
+            _require_made_alike(request, manifest, may_differ=())
+            return Destination(location, manifest, earlier)
+
+        _require_made_alike(request, manifest, may_differ=_PART_SETTINGS)
+        _require_can_append_after(request, location, manifest, is_first=not earlier)
+        first_part = earlier[0] if earlier else None
+        earlier.append(Part(location, first_part))
+    return Destination(layout.part_location(request.store, len(earlier)), None, earlier)
+
+
+def _read_manifest(part: Location) -> Manifest | None:
+    """Read either of the manifest's two copies. None means that the part is vacant, or that neither copy is left."""
+    plan_record = whole_record(part, records.PLAN)
+    if plan_record:
+        return layout.parse_manifest(plan_record["manifest"].encode(), part)
+    content = part.read(layout.NODE)
+    if content:
+        return layout.parse_manifest(content, part)
+    has_damaged_record = bool(part.read(records.record_key(records.PLAN)))
+    if not has_damaged_record and not is_empty(part):
+        raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
+    return None
+
+
+def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[str, ...]) -> None:
+    """Refuse a part that was made with another target, other settings or another chat template."""
+    request.pretrained.require_target_of(manifest, request.store)
+    asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
+    require_same(manifest.settings, asked, request.store, "--store")
+    if manifest.chat_template != request.pretrained.template:
+        raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
+
+
+def _require_can_append_after(request: Request, part: Location, manifest: Manifest, *, is_first: bool) -> None:
+    if not request.settings.append:
+        raise DFlashError(
+            f"{request.store} was made from other data than {request.data_name} holds; "
+            "repeat its --data, add this with --append, or choose another --store"
+        )
+    if not records.read_record(part, records.COMPLETE):
+        cure = f"finish it with --data {manifest.sources[0].file} before appending"
+        if not is_first:
+            cure += ", or delete it and any later part"
+        raise DFlashError(f"{part} is unfinished; {cure}")
