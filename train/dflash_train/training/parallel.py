@@ -14,15 +14,23 @@ from dflash_train.runtime.ranks import Ranks
 
 
 def compile_parts(drafter: Drafter) -> None:
-    """All but attention, which compiles its own kernel. Layers share their graphs, so depth costs no time."""
-    parts: list[tuple[Any, str]] = [(drafter, "context"), (drafter, "output")]
-    parts += [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
-    for module, name in parts:
-        setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
+    """Compile the forward pass except for attention, which compiles its own kernel.
+
+    The layers share their graphs, so a deeper drafter takes no longer to compile.
+    """
+    _compile_method(drafter, "context")
+    _compile_method(drafter, "output")
+    for layer in drafter.layers:
+        _compile_method(layer, "project")
+        _compile_method(layer, "finish")
+
+
+def _compile_method(module: torch.nn.Module, name: str) -> None:
+    setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
 
 
 def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
-    """From now on the drafter's gradients are averaged over the ranks.
+    """Split the drafter's weights over the ranks, in place. Its backward pass then averages the gradients over them.
 
     save_memory: free a layer's gathered weights after its forward pass, and gather them again for the backward one.
     """
@@ -39,6 +47,9 @@ def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dty
 
 
 def communicate_after_backward(sharded: Any, *, wanted: bool) -> None:
-    """If not wanted, the next backward pass keeps the gathered weights and its own gradients, for a later row."""
+    """Choose whether the next backward pass reduces its gradients and frees the gathered weights.
+
+    If it does not, both stay on this rank for the step's next row, which saves traffic and costs memory.
+    """
     sharded.set_requires_gradient_sync(wanted)
     sharded.set_reshard_after_backward(wanted)

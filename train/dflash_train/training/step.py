@@ -1,4 +1,4 @@
-"""One optimiser step: rows in, updated weights and a tally out."""
+"""The trainer: it holds a drafter and its optimiser, and takes one optimiser step from some rows at a time."""
 
 import math
 from dataclasses import dataclass
@@ -26,33 +26,28 @@ from dflash_train.training.optimizers import Optimizer
 from dflash_train.training.parallel import communicate_after_backward, compile_parts, shard
 from dflash_train.training.resolve import drafter_config
 from dflash_train.training.schedules import learning_rate
+from dflash_train.training.tally import Tally, row_tally, sum_over_ranks
 from dflash_train.training.warm_start import take_weights
 
-_MOST_SKIPPED = 3  # steps in a row; more is divergence, and not one bad batch
+_MOST_SKIPPED = 3  # one after another; that many is divergence, and not one bad batch
+_SMALLEST_FLEX_HEAD = 16  # FlexAttention's kernel does not compile for a smaller head size
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Of the whole group. If the loss or the norm is not finite, the step was skipped."""
+    """A step's figures over all ranks. If the loss or the norm is not finite, the step was skipped."""
 
     loss: float
-    grad_norm: float
+    grad_norm: float  # before clipping
     correct: list[int]  # by slot
-    labelled: list[int]
+    labelled: list[int]  # by slot
     tokens: int
     flops: float  # that the forward and backward passes needed
 
 
-def compiles(settings: ResolvedSettings, device: torch.device) -> bool:
-    return device.type == "cuda" if settings.compile is None else settings.compile
-
-
-def uses_flex_attention(settings: ResolvedSettings, device: torch.device) -> bool:
-    can_compile = device.type == "cuda" and settings.head_dim >= 16
-    return settings.flex_attention and can_compile
-
-
 class Trainer:
+    """One rank's part of the training. `start` is the drafter of `--init`, whose weights it begins with."""
+
     def __init__(
         self,
         store: Store,
@@ -65,16 +60,20 @@ class Trainer:
         self.device = device
         self.ranks = ranks
         self.dtype = compute_dtype(device, settings.precision)
+        self._skipped = 0  # steps since the last that was taken
+
         self.drafter = _initial_drafter(store, settings, start).to(device)
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.embedding, head = store.embedding_and_head(device, self.dtype)
-        self.head = self.drafter.own_head(head)
+        self.embedding, target_head = store.embedding_and_head(device, self.dtype)
+        self.head = self.drafter.own_head(target_head)  # before sharding, since it may read whole weights
         if ranks.world_size > 1:
             shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
         self.optimizer = Optimizer(self.drafter, settings, ranks, self.dtype, compiled=compiled)
+
         config = self.drafter.config
+        most_labelled_slots = settings.max_anchors * config.drafted
         self.forward = ForwardPass(
             settings=settings,
             decoder=StateDecoder(store, config.layers, device, control=config.control, compiled=compiled),
@@ -82,94 +81,106 @@ class Trainer:
             attention=_attention(settings, device),
             embedding=self.embedding,
             head=self.head,
-            head_loss=HeadLoss(settings.max_anchors * config.drafted if compiled else None),
+            head_loss=HeadLoss(most_labelled_slots) if compiled else HeadLoss(),
             pads_rows=compiled,
         )
-        self._skipped = 0
 
     def step(self, step: int, rows: list[PackedRow]) -> StepResult:
+        """Take one optimiser step. Every rank must call this, each with its own share of the step's rows."""
         with faster_products(self.device, self.dtype, self.drafter.config.width):
-            return self._step(step, rows)
+            tallies = [self._accumulate_gradients(step, row, is_last=row is rows[-1]) for row in rows]
+            total, squared_norm = sum_over_ranks(tallies, self._own_squared_norm(), self.ranks)
 
-    def _step(self, step: int, rows: list[PackedRow]) -> StepResult:
-        tallies = [self._backward(step, row, is_last=row is rows[-1]) for row in rows]
-        own = {name: torch.stack([each[name] for each in tallies]).sum(0) for name in tallies[0]}
-        totals = self._totals(own | {"squared_norm": self._squared_norm()})
+            # The loss is a weighted mean over the whole step. Streak weights depend on the drafter's outputs, so their
+            # sum is known only here, and the gradients have yet to be divided by it.
+            total_weight = total.weight.item()
+            if total_weight == 0:
+                total_weight = math.nan  # there is no mean, so the step is skipped
+            loss = total.weighted_loss.item() / total_weight
+            gradient_scale = self.ranks.world_size / total_weight  # FSDP averaged over the ranks, where we want the sum
+            grad_norm = gradient_scale * math.sqrt(squared_norm)
 
-        # The loss is a weighted mean over the whole step, and streak weights are known only now.
-        weight = totals["weight"].item() or math.nan
-        loss = totals["weighted_loss"].item() / weight
-        scale = self.ranks.world_size / weight  # the gradients are means over the ranks
-        norm = scale * math.sqrt(totals["squared_norm"])
-        if math.isfinite(loss + norm):
-            clipping = min(1.0, (self.settings.clip or math.inf) / (norm + 1e-6))
-            self.optimizer.step(learning_rate(step, self.settings), scale * clipping)
-            self._skipped = 0
-        else:
-            self._skip(step)
-        self.drafter.zero_grad()
-        correct, labelled = (totals[name].long().tolist() for name in ("correct", "labelled"))
-        return StepResult(loss, norm, correct, labelled, int(totals["tokens"]), totals["flops"].item())
+            if math.isfinite(loss + grad_norm):
+                self.optimizer.step(learning_rate(step, self.settings), gradient_scale * self._clip_factor(grad_norm))
+                self._skipped = 0
+            else:
+                self._skip(step)
+            self.drafter.zero_grad()
+        return StepResult(
+            loss=loss,
+            grad_norm=grad_norm,
+            correct=total.correct.long().tolist(),
+            labelled=total.labelled.long().tolist(),
+            tokens=int(total.tokens),
+            flops=total.flops.item(),
+        )
 
-    def _backward(self, step: int, row: PackedRow, *, is_last: bool) -> dict[str, Tensor]:
-        """Add a row's gradients to the drafter's. Returns the row's sums, which stay on the device."""
+    def _accumulate_gradients(self, step: int, row: PackedRow, *, is_last: bool) -> Tally:
+        """Run one row's forward and backward passes, which add its gradients to the drafter's."""
         if self.ranks.world_size > 1:
             communicate_after_backward(self.drafter, wanted=is_last or self.settings.fsdp)
-        result = self.forward(step, row)
+        result = self.forward(step, row)  # decodes and noises the states, then runs the drafter and the loss
         weighted_loss = (result.loss * result.weight).sum()
+        # A rank without a real row adds zeros, but must still take part in the backward pass's collectives.
         (weighted_loss * row.is_real).backward()
-        tally = {
-            "weighted_loss": weighted_loss.detach(),
-            "weight": result.weight.sum(),
-            "correct": result.correct.sum(0),
-            "labelled": row.blocks.labelled.sum(0).to(self.device),
-            "tokens": weighted_loss.new_full((), len(row.blocks.positions)),
-            "flops": weighted_loss.new_full((), row.flops),
-        }
-        return {name: each * row.is_real for name, each in tally.items()}
+        return row_tally(row, result, weighted_loss)
 
-    def _squared_norm(self) -> Tensor:
-        """Of the part of the gradient that this rank holds."""
-        gradients = [local_shard(each.grad) for each in self.drafter.parameters() if each.grad is not None]
+    def _own_squared_norm(self) -> Tensor:
+        """Return the squared norm of the part of the gradient that this rank holds."""
+        gradients = [local_shard(weight.grad) for weight in self.drafter.parameters() if weight.grad is not None]
         return torch.nn.utils.get_total_norm(gradients).square()
 
-    def _totals(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Sums over the ranks, on the host. They travel as one tensor, so a step waits for its device only once."""
-        together = self.ranks.all_reduce(torch.cat([each.flatten().float() for each in own.values()])).cpu()
-        return dict(zip(own, together.split([each.numel() for each in own.values()]), strict=True))
+    def _clip_factor(self, grad_norm: float) -> float:
+        if not self.settings.clip:
+            return 1.0
+        return min(1.0, self.settings.clip / (grad_norm + 1e-6))
 
     def _skip(self, step: int) -> None:
         self._skipped += 1
-        if self._skipped == min(_MOST_SKIPPED, self.settings.steps):
+        if self._skipped == min(_MOST_SKIPPED, self.settings.steps):  # a very short run must not end untrained either
             raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
         if self.ranks.is_leader:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
 
     def weights(self) -> dict[str, Tensor]:
-        """The full weights, gathered on every rank. Every rank must call this."""
-        return {name: whole(each) for name, each in self.drafter.state_dict().items()}
+        """Gather the full weights on every rank. Every rank must call this."""
+        return {name: whole(weight) for name, weight in self.drafter.state_dict().items()}
 
     def set_weight(self, name: str, value: Tensor) -> None:
-        own = self.drafter.state_dict()[name]
-        own.copy_(placed_like(value, own))
+        """Copy this rank's part of a full tensor into the weight of that name."""
+        weight = self.drafter.state_dict()[name]
+        weight.copy_(placed_like(value, weight))
 
     def plain_drafter(self) -> Drafter:
-        """A drafter with the present weights that is neither sharded nor compiled. Every rank must call this."""
+        """Build a drafter with the present weights that is neither sharded nor compiled. Every rank must call this."""
         return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, self.weights())
 
 
-def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | None) -> Drafter:
-    """On the CPU, so that every device starts from the same weights."""
-    with torch.device("meta"):  # torch's own initial values would be drawn for nothing
-        drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
-    drafter.to_empty(device="cpu").initialise(generator, *store.mean_and_std(settings.layers))
-    if start:
-        take_weights(drafter, start)
-    return drafter
+def compiles(settings: ResolvedSettings, device: torch.device) -> bool:
+    if settings.compile is None:
+        return device.type == "cuda"
+    return settings.compile
+
+
+def uses_flex_attention(settings: ResolvedSettings, device: torch.device) -> bool:
+    return settings.flex_attention and device.type == "cuda" and settings.head_dim >= _SMALLEST_FLEX_HEAD
 
 
 def _attention(settings: ResolvedSettings, device: torch.device) -> Attention:
     if not uses_flex_attention(settings, device):
         return plain_attention
     return partial(padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors)
+
+
+def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | None) -> Drafter:
+    """Build the drafter on the CPU, so that every device starts from the same weights."""
+    config = drafter_config(settings, store.manifest.target)
+    with torch.device("meta"):  # torch's own initial values would be drawn for nothing
+        drafter = DRAFTERS[settings.drafter](config)
+    drafter.to_empty(device="cpu")
+    generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
+    mean, std = store.mean_and_std(settings.layers)
+    drafter.initialise(generator, mean, std)
+    if start:
+        take_weights(drafter, start)
+    return drafter
