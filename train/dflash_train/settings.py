@@ -1,16 +1,31 @@
-"""The settings of `dflash-train run`, `eval` and `export`."""
+"""The settings of `dflash-train run`, `eval` and `export`.
+
+`--help` is built from this module, so it must not import torch.
+"""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from dflash_shared.settings import IntList, Place, Settings, flag, setting, split_commas
 from dflash_shared.terminal import note
 
+# Every kind of drafter, by its name in `--drafter`. `drafter/kinds.py` imports these classes, and says how to add one.
+DRAFTER_CLASSES = {
+    "dflash": "dflash_train.drafter.model:Drafter",
+    "dspark": "dflash_train.drafter.dspark:DSpark",
+    "dflash2": "dflash_train.drafter.dflash2:DFlash2",
+}
+if TYPE_CHECKING:  # a type checker cannot read a Literal out of a table
+    DrafterKind = str
+else:
+    DrafterKind = Literal[*DRAFTER_CLASSES]
+
 DEFAULT_EPOCHS = 6
-SMALL_WIDTH = 1024
-# The published recipe, on a node of 8 GPUs; and what suits a target that is small enough for a CPU.
+ADAMW_LR = 6e-4
+SMALL_WIDTH = 1024  # a target that is narrower than this gets the small defaults
+# The large defaults are the published recipe, for a node of 8 GPUs. The small ones suit a CPU.
 LARGE_DEFAULTS = {
     "num_draft_layers": 5,
     "block_size": 16,
@@ -31,23 +46,38 @@ SMALL_DEFAULTS = {
     "lr": 3e-3,
     "train_vocab": 4096,
 }
-DrafterKind = Literal["dflash", "dspark", "dflash2"]
+# A run.json that lacks one of these keys is from a release that always trained with this value.
+IMPLIED_SETTINGS: dict[str, Any] = {
+    "drafter": "dflash",
+    "rank": 0,
+    "sample_from_anchor": False,
+    "init": None,
+    "ce_share": 0.0,
+    "tree_budget": 64,
+    "train_vocab": 0,
+    "vocab_correction": False,
+}
+# Each key's setting decides the default of the setting that is its value.
+_DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
+
 Precision = Literal["auto", "float32", "bfloat16"]
 _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
 _PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
-# What a run whose run.json lacks these keys was trained with.
-IMPLIED_SETTINGS: dict[str, Any] = {"drafter": "dflash", "rank": 0, "sample_from_anchor": False, "init": None}
-IMPLIED_SETTINGS |= {"ce_share": 0.0, "tree_budget": 64, "train_vocab": 0, "vocab_correction": False}
-_DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_Budget = Annotated[int, Field(ge=1, le=4096)]
+
+
+def default_gamma(block_size: int) -> float:
+    return 1 + 0.375 * block_size  # the line through the published (8, 4) and (16, 7)
 
 
 def _by_size(name: str) -> str:
+    """Return the help's sentence on a default that depends on the target's width."""
     return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below width {SMALL_WIDTH:,}."
 
 
 class TrainSettings(Settings):
-    """None stands for a default that depends on the store. `resolve.py` fills those in."""
+    """The settings of `run`. None stands for a default that depends on the store, which `resolve` fills in."""
 
     store: Place = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", "Run", free=True)
     out: Place = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
@@ -147,7 +177,7 @@ class TrainSettings(Settings):
     optimizer: Literal["adamw", "muon"] = setting(
         "muon", "With muon, AdamW still trains norms and tables.", "Optimiser"
     )
-    lr: float | None = setting(None, f"Peak learning rate. {_by_size('lr')} With AdamW, 0.0006.", "Optimiser", gt=0)
+    lr: float | None = setting(None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", "Optimiser", gt=0)
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
@@ -167,13 +197,16 @@ class TrainSettings(Settings):
 
     @classmethod
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-        # Steps and epochs say the same thing, so either replaces both.
-        if {"steps", "epochs"} & set(changes):
+        """Lay flags, or a sweep's variant, over the values of a config file."""
+        if "steps" in changes or "epochs" in changes:  # they say the same thing, so either replaces both
             base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
         # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
         for source, derived in _DERIVED.items():
-            changed = source in changes and str(changes[source]) not in (str(base.get(source)), "0", "0.0")
-            if changed and derived in base and derived not in changes:
+            if source not in changes or derived in changes or derived not in base:
+                continue
+            new_value = str(changes[source])  # a flag's value is still text here
+            is_switched_off = new_value in ("0", "0.0")  # and then nothing reads the derived value
+            if new_value != str(base.get(source)) and not is_switched_off:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
         return base | changes
 
@@ -202,16 +235,16 @@ class ResolvedSettings(TrainSettings):
     train_vocab: int
     vocab_correction: bool
     sample_from_anchor: bool
-    inherited: dict[str, Any] = Field({}, exclude=True)  # what --init has of a shape that no setting can say
+    inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting
 
 
 class ReplaySettings(Settings):
-    """How a drafter is judged. These are also the keys of a sweep's `[eval]` table."""
+    """The settings of a replay. These are also the keys of a sweep's `[eval]` table."""
 
     store: Place | None = setting(None, "The store whose answers are replayed.", "Replay")
     split: Literal["val", "train", "all"] = setting("val", "Which documents.", "Replay")
     limit: int | None = setting(None, "Only this many, evenly spread.", "Replay", ge=1)
-    tree_budget: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], BeforeValidator(split_commas)] | None = setting(
+    tree_budget: Annotated[list[_Budget], BeforeValidator(split_commas)] | None = setting(
         None, "Also verify trees of this many drafted tokens; one budget or several.", "Replay"
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Replay")
@@ -223,6 +256,8 @@ class ReplaySettings(Settings):
 
 
 class EvalSettings(ReplaySettings):
+    """The settings of `eval`."""
+
     store: Place = setting(..., "The store whose answers are replayed.", "Replay")
     device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
     draft_cost: float | None = setting(
@@ -232,6 +267,8 @@ class EvalSettings(ReplaySettings):
 
 
 class ExportSettings(Settings):
+    """The settings of `export`."""
+
     out: Place = setting(..., "Folder for the config, the weights and a model card.", "Export")
     format: Literal["dflash", "transformers"] | None = setting(
         None, "The published layout, or the one for transformers. Default: the engine's, else dflash.", "Export"
@@ -244,4 +281,7 @@ class ExportSettings(Settings):
 
     @property
     def layout(self) -> str:
-        return self.format or ("transformers" if self.engine == "transformers" else "dflash")
+        """The format to write, which follows from the engine unless it was given."""
+        if self.format:
+            return self.format
+        return "transformers" if self.engine == "transformers" else "dflash"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from dflash_shared.target_head import Head
 from dflash_train.data.batches import Batches, make_row
 from dflash_train.data.blocks import make_blocks
+from dflash_train.drafter.interface import BlockOutputs
 from dflash_train.evaluation.replay import match_lengths
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
@@ -83,12 +84,15 @@ def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(sto
     head = ours.own_head(head)
     for anchor in range(1, len(document.tokens) - 5, 3):
         blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
-        hidden, tokens = ours(document.hidden, blocks, embedding), [document.tokens[anchor][None]]
-        for slot, (expected, token) in enumerate(drafted_by(theirs, document, anchor), 1):
-            logits = head(ours.head_input(hidden[:, slot], tokens[-1]))
+        their_logits, their_tokens = zip(*drafted_by(theirs, document, anchor), strict=True)
+        tokens = [document.tokens[anchor][None], *their_tokens]
+        hidden = ours(document.hidden, blocks, embedding)
+        as_drafted = replace(blocks, tokens=torch.stack(tokens, 1))
+        drafting = ours.drafting(BlockOutputs(hidden, as_drafted, document.hidden, embedding), head)
+        for slot, expected in enumerate(their_logits, 1):
+            logits = head(drafting.head_input[:, slot])
             torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
-            tokens.append(ours.choose(logits, hidden[:, slot], tokens[-1]))
-            assert tokens[-1] == token
+            assert drafting.choose(logits, torch.tensor([0]), slot) == tokens[slot]
         # An answer that goes as drafted for some tokens, and then does not.
         agreed, answer = anchor % len(tokens), document.tokens.clone()
         answer[anchor : anchor + len(tokens)] = torch.cat(tokens)

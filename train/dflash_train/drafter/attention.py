@@ -1,6 +1,7 @@
-"""Two ways to compute the same attention: FlexAttention for a GPU, and plain products for any device.
+"""Two ways to compute the same attention: plain products for any device, and FlexAttention for a GPU.
 
-Each takes the blocks and a layer's span, and returns a function of
+A slot attends to its document's context before the anchor and to its own block, under one softmax. Each way takes the
+blocks and a layer's pattern, prepares its masks, and returns an `Attend`: a function of
     query: [blocks, slots, heads, head size]
     key, value: [blocks, slots, kv heads, head size]
     context_key, context_value: [tokens, kv heads, head size]
@@ -8,7 +9,9 @@ whose result has the query's shape.
 """
 
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,122 +23,174 @@ from dflash_train.data.blocks import AttentionPattern, Blocks
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Attention = Callable[[Blocks, AttentionPattern], Attend]
 
-_TILE = 128  # FlexAttention skips work in tiles of this size
+_TILE = 128  # FlexAttention skips work in tiles of this many queries and keys
 
 
 def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
-    """A document at a time, so that a block costs its own context and not the row."""
+    """Attend a document at a time, so that a block costs its own document's tokens and not the whole row's."""
     sees_slot = blocks.sees_slot(pattern)
     first = blocks.first_context(pattern.window)
-    hidden_tokens = [_outside(tokens, first[own], blocks.anchors[own]) for tokens, own in blocks.documents]
-    lengths = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
-    counts = [own.stop - own.start for _, own in blocks.documents]
+    context_masks = []
+    token_counts = []
+    block_counts = []
+    for tokens, own_blocks in blocks.documents:
+        context_masks.append(_context_mask(tokens, first[own_blocks], blocks.anchors[own_blocks]))
+        token_counts.append(tokens.stop - tokens.start)
+        block_counts.append(own_blocks.stop - own_blocks.start)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
         # h kv heads, n blocks, g query heads for each kv head, q and k slots, t tokens, d head size
-        scaled = query.unflatten(2, (key.shape[2], -1)) * query.shape[-1] ** -0.5
-        grouped = scaled.permute(2, 0, 3, 1, 4).contiguous()
-        to_block = torch.einsum("hngqd,nkhd->hngqk", grouped, key).masked_fill(~sees_slot, -torch.inf)
+        kv_heads = key.shape[2]
+        scaled = query.unflatten(2, (kv_heads, -1)) * query.shape[-1] ** -0.5
+        grouped = scaled.permute(2, 0, 3, 1, 4).contiguous()  # [h, n, g, q, d]
+        block_scores = torch.einsum("hngqd,nkhd->hngqk", grouped, key).masked_fill(~sees_slot, -torch.inf)
 
-        by_document = zip(
-            _split(grouped, counts, dim=1),
-            _split(to_block, counts, dim=1),
-            _split(context_key.permute(1, 2, 0), lengths, dim=2),
-            _split(context_value.transpose(0, 1), lengths, dim=1),
-            hidden_tokens,
+        documents = zip(
+            _split(grouped, block_counts, dim=1),
+            _split(block_scores, block_counts, dim=1),
+            _split(context_key.permute(1, 2, 0), token_counts, dim=2),
+            _split(context_value.transpose(0, 1), token_counts, dim=1),
+            context_masks,
             strict=True,
         )
-        from_context, on_block = zip(*(_attend_to_context(*each) for each in by_document), strict=True)
-        padding = (0, 0, 0, 0, 0, 0, 0, len(query) - sum(counts))  # blocks that belong to no document
-        from_block = torch.einsum("hngqk,nkhd->hngqd", F.pad(torch.cat(on_block, 1), padding), value)
+        from_context = []
+        block_weights = []
+        for document in documents:
+            attended, weights = _attend_to_context(*document)
+            from_context.append(attended)
+            block_weights.append(weights)
+
+        spare_blocks = len(query) - sum(block_counts)  # those that pad the row, and belong to no document
+        padding = (0, 0, 0, 0, 0, 0, 0, spare_blocks)
+        from_block = torch.einsum("hngqk,nkhd->hngqd", F.pad(torch.cat(block_weights, 1), padding), value)
         result = F.pad(torch.cat(from_context, 1), padding) + from_block
         return result.permute(1, 3, 0, 2, 4).flatten(2, 3)
 
     return attend
 
 
-def _outside(tokens: slice, first: Tensor, anchors: Tensor) -> Tensor:
-    """`[blocks, 1, slots, tokens]`: -inf for those of a document's tokens that a slot does not see, and else 0."""
+def _context_mask(tokens: slice, first: Tensor, anchors: Tensor) -> Tensor:
+    """Return `[blocks, 1, slots, tokens]` for one document: 0 where a slot sees a token, and -inf where it does not."""
     index = torch.arange(tokens.start, tokens.stop, device=first.device)
     sees = (index >= first[:, None, :, None]) & (index < anchors[:, None, None, None])
-    return torch.where(sees, 0.0, -torch.inf).bfloat16()  # which leaves a sum in the scores' own type
+    return torch.where(sees, 0.0, -torch.inf).bfloat16()  # so that adding it does not widen the scores' type
 
 
 def _split(whole: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
-    """Without the padding that may follow the last part."""
-    return whole.split([*sizes, whole.shape[dim] - sum(sizes)], dim)[:-1]
+    """Split a tensor into parts of these sizes, and drop the padding that may follow the last."""
+    padding = whole.shape[dim] - sum(sizes)
+    return whole.split([*sizes, padding], dim)[:-1]
 
 
 def _attend_to_context(
-    query: Tensor, to_block: Tensor, key: Tensor, value: Tensor, hidden_tokens: Tensor
+    query: Tensor, block_scores: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """For one document: what its context adds to the result, and the weights that are left for the block's slots.
+    """Return what one document's context adds to the result, and the softmax's weights on the block's own slots.
 
-    query: [h, n, g, q, d]. to_block: the scores [h, n, g, q, k]. key: [h, d, t]. value: [h, t, d].
+    query: [h, n, g, q, d]. block_scores: [h, n, g, q, k]. key: [h, d, t]. value: [h, t, d].
     """
-    to_context = query.flatten(1, 3).bmm(key).unflatten(1, query.shape[1:4]) + hidden_tokens
-    weights = torch.cat([to_context, to_block], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
-    on_context, on_block = weights.split([to_context.shape[-1], to_block.shape[-1]], -1)
-    return on_context.flatten(1, 3).bmm(value).view(query.shape), on_block
+    context_scores = query.flatten(1, 3).bmm(key).unflatten(1, query.shape[1:4]) + mask
+    weights = torch.cat([context_scores, block_scores], -1).softmax(-1, dtype=torch.float32).to(value.dtype)
+    context_weights, block_weights = weights.split([context_scores.shape[-1], block_scores.shape[-1]], -1)
+    attended = context_weights.flatten(1, 3).bmm(value).view(query.shape)
+    return attended, block_weights
 
 
 def padded_flex_attention(blocks: Blocks, pattern: AttentionPattern, *, token_budget: int, max_anchors: int) -> Attend:
-    """Pads every row to the same shape, so that the kernel compiles once."""
-    count, size = len(blocks.anchors), blocks.size
-    tokens, queries = (-(-length // _TILE) * _TILE for length in (token_budget, max_anchors * size))
-    device = blocks.tokens.device
-    # A query sees two runs of keys: part of the context, and part of its own block, which lies after it.
-    sees_slot = blocks.sees_slot(pattern).int()
-    own_first = tokens + size * torch.arange(count, device=device)[:, None] + sees_slot.argmax(1)
-    bounds = (
-        blocks.first_context(pattern.window),
-        blocks.anchors[:, None].expand(-1, size),
-        own_first,
-        own_first + sees_slot.sum(1),
-    )
-    first, stop, block_first, block_stop = (F.pad(each.flatten(), (0, queries - count * size)).int() for each in bounds)
+    """Attend to the whole row at once. Every row is padded to the same shape, so that the kernel compiles once.
 
-    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return ((k >= first[q]) & (k < stop[q])) | ((k >= block_first[q]) & (k < block_stop[q]))
-
-    tiles = _tile_lists([(first, stop), (block_first, block_stop)], tokens + queries)
-    mask = BlockMask.from_kv_blocks(*tiles, BLOCK_SIZE=_TILE, mask_mod=visible)
-    kernel = _flex_kernel(compiled=device.type == "cuda")
+    The queries are all slots, block after block. The keys are the context's tokens, followed by all slots.
+    """
+    block_count = len(blocks.anchors)
+    slots = block_count * blocks.size
+    padded_tokens = _whole_tiles(token_budget)
+    padded_slots = _whole_tiles(max_anchors * blocks.size)
+    mask = _block_mask(blocks, pattern, padded_tokens, padded_slots)
+    kernel = _flex_kernel(compiled=blocks.tokens.device.type == "cuda")
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
-        own_queries = _padded(query.flatten(0, 1), queries)
-        keys = torch.cat([_padded(context_key, tokens), _padded(key.flatten(0, 1), queries)])
-        values = torch.cat([_padded(context_value, tokens), _padded(value.flatten(0, 1), queries)])
-        heads_first = [each[None].transpose(1, 2) for each in (own_queries, keys, values)]
+        queries = _padded(query.flatten(0, 1), padded_slots)
+        keys = torch.cat([_padded(context_key, padded_tokens), _padded(key.flatten(0, 1), padded_slots)])
+        values = torch.cat([_padded(context_value, padded_tokens), _padded(value.flatten(0, 1), padded_slots)])
+        heads_first = [rows[None].transpose(1, 2) for rows in (queries, keys, values)]
         result = kernel(*heads_first, block_mask=mask, enable_gqa=True).squeeze(0).transpose(0, 1)
-        if count * size < queries:  # even a slice of the whole would cost the backward pass a copy
-            result = result[: count * size]
-        return result.unflatten(0, (count, size))
+        if slots < padded_slots:  # even a slice of the whole would cost the backward pass a copy
+            result = result[:slots]
+        return result.unflatten(0, (block_count, blocks.size))
 
     return attend
 
 
+def _whole_tiles(length: int) -> int:
+    return math.ceil(length / _TILE) * _TILE
+
+
 def _padded(rows: Tensor, length: int) -> Tensor:
-    return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows))) if len(rows) < length else rows
+    """Add rows of zeros to `[rows, heads, head size]`, up to that length."""
+    if len(rows) >= length:
+        return rows
+    return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows)))
 
 
-def _tile_lists(runs: list[tuple[Tensor, Tensor]], keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each tile of queries, the count and the list of the key tiles that it sees in part, and then whole.
+def _block_mask(blocks: Blocks, pattern: AttentionPattern, padded_tokens: int, padded_slots: int) -> BlockMask:
+    """Each query sees two runs of keys: part of the context, and part of its own block."""
 
-    runs: each query's first key and the key after its last. They give the tiles without a mask of queries by keys.
+    def by_query(bound: Tensor) -> Tensor:
+        """Flatten `[blocks, slots]`. The queries that pad it get empty runs."""
+        return F.pad(bound.flatten(), (0, padded_slots - bound.numel())).int()
+
+    context_first = by_query(blocks.first_context(pattern.window))
+    context_stop = by_query(blocks.anchors[:, None].expand(-1, blocks.size))
+
+    sees_slot = blocks.sees_slot(pattern).int()
+    block_numbers = torch.arange(len(blocks.anchors), device=blocks.tokens.device)
+    first_seen = padded_tokens + blocks.size * block_numbers[:, None] + sees_slot.argmax(1)
+    block_first = by_query(first_seen)
+    block_stop = by_query(first_seen + sees_slot.sum(1))
+
+    def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        in_context = (k >= context_first[q]) & (k < context_stop[q])
+        in_block = (k >= block_first[q]) & (k < block_stop[q])
+        return in_context | in_block
+
+    first = torch.stack([context_first, block_first])
+    stop = torch.stack([context_stop, block_stop])
+    partly, wholly = _seen_tiles(first, stop, keys=padded_tokens + padded_slots)
+    return BlockMask.from_kv_blocks(
+        partly.counts, partly.columns, wholly.counts, wholly.columns, BLOCK_SIZE=_TILE, mask_mod=visible
+    )
+
+
+class _TileList(NamedTuple):
+    """Some tiles of keys for each tile of queries, in the form that `BlockMask` takes."""
+
+    counts: Tensor  # [1, 1, query tiles]
+    columns: Tensor  # [1, 1, query tiles, key tiles], with the chosen ones first
+
+
+def _seen_tiles(first: Tensor, stop: Tensor, keys: int) -> tuple[_TileList, _TileList]:
+    """List the tiles of keys that each tile of queries sees in part, and those that it sees whole.
+
+    first, stop: [runs, queries], each run's first key and the key after its last. Working from these bounds avoids a
+    dense mask of queries by keys.
     """
-    tile_first = torch.arange(0, keys, _TILE, device=runs[0][0].device)
+    tile_first = torch.arange(0, keys, _TILE, device=first.device)
     tile_stop = tile_first + _TILE
-    first, stop = (torch.stack(each).view(len(runs), -1, _TILE, 1) for each in zip(*runs, strict=True))
+    # Compared with the key tiles, these give [runs, query tiles, queries in a tile, key tiles].
+    first = first.view(len(first), -1, _TILE, 1)
+    stop = stop.view(len(stop), -1, _TILE, 1)
     sees_some = (first.maximum(tile_first) < stop.minimum(tile_stop)).any(0).any(1)
     sees_all = ((first <= tile_first) & (stop >= tile_stop)).any(0).all(1)
-    return *_listed(sees_some & ~sees_all), *_listed(sees_all)
+    return _tile_list(sees_some & ~sees_all), _tile_list(sees_all)
 
 
-def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """chosen: [query tiles, key tiles]. How many each row has, and their columns, which come before the others."""
+def _tile_list(chosen: Tensor) -> _TileList:
+    """chosen: [query tiles, key tiles], as booleans."""
     flags = chosen[None, None].int()
-    return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
+    return _TileList(
+        counts=flags.sum(-1, dtype=torch.int32),
+        columns=flags.argsort(dim=-1, descending=True, stable=True).int(),
+    )
 
 
 @functools.cache

@@ -1,7 +1,12 @@
-"""DSpark: a slot's logits get a low-rank term from the token before it, and a second head predicts acceptance.
+"""DSpark: DFlash with a term in each slot's logits from the token before it, and a head that predicts acceptance.
 
-The term is W2 W1[previous]. Here W2 becomes extra columns of the frozen head, and W1[previous] extra
-channels of its input, so that the chunked loss and replay serve unchanged.
+With two tables W1 and W2 of `[vocabulary, rank]`, a slot's logits are
+
+    head @ hidden + W2 @ W1[previous]  =  [head | W2] @ [hidden | W1[previous]]
+
+We compute the right side: W2 becomes extra columns of the target's head, and W1[previous] extra channels of its input.
+So the chunked loss and replay serve unchanged. The price is that the loss takes its head to be frozen and gives it no
+gradient, so `_W2Gradient` works out W2's.
 """
 
 from dataclasses import replace
@@ -13,11 +18,57 @@ from torch import Tensor, nn
 
 from dflash_shared.target_head import Head
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.model import Drafter, Weigh
-from dflash_train.loss.losses import HeadLoss, SlotLosses, Slots
+from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs, RowSizes, Weigh
+from dflash_train.drafter.model import Drafter
+from dflash_train.loss.losses import SlotLosses
+
+
+def _to_keys(config: DrafterConfig) -> dict[str, Any]:
+    return {
+        "block_size": config.drafted,  # for DSpark, engines read this as the number of drafted tokens
+        "sample_from_anchor": config.sample_from_anchor,
+        "markov_rank": config.rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    }
+
+
+def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    rank = keys["markov_rank"]
+    _complete_confidence_head(weights, keys["hidden_size"] + rank)
+    if "d2t" in weights:
+        _complete_w2(weights, keys["vocab_size"], rank)
+
+    from_anchor = keys.get("sample_from_anchor", True)
+    block_size = keys["block_size"]
+    counts_drafted_tokens = "speculators_model_type" not in keys  # speculators counts slots, as we do
+    if counts_drafted_tokens and not from_anchor:
+        block_size += 1
+    return {"rank": rank, "sample_from_anchor": from_anchor, "block_size": block_size}
+
+
+def _complete_confidence_head(weights: dict[str, Tensor], inputs: int) -> None:
+    """Another trainer's confidence head may be absent, or may not see the token before. Zeros fill what it lacks."""
+    saved = weights.get("confidence_head.proj.weight", torch.zeros(1, 0))
+    weights["confidence_head.proj.weight"] = F.pad(saved, (0, inputs - saved.shape[1]))
+    weights.setdefault("confidence_head.proj.bias", torch.zeros(1))
+
+
+def _complete_w2(weights: dict[str, Tensor], vocab_size: int, rank: int) -> None:
+    """With a reduced vocabulary, W2 has rows for those tokens alone. The other tokens get rows of zeros."""
+    tokens = weights["d2t"] + torch.arange(len(weights["d2t"]))  # d2t holds each token's id minus its row
+    saved = weights["markov_head.markov_w2.weight"]
+    weights["markov_head.markov_w2.weight"] = saved.new_zeros(vocab_size, rank).index_copy(0, tokens, saved)
+
+
+def _extra_flops(config: DrafterConfig, sizes: RowSizes) -> int:
+    return 6 * config.rank * sizes.head_rows * sizes.labelled  # W2's product and its two gradients
 
 
 class MarkovHead(nn.Module):
+    """W1, with a row for the token before a slot, and W2, with a row for the token that the slot drafts."""
+
     def __init__(self, vocab_size: int, rank: int) -> None:
         super().__init__()
         self.markov_w1 = nn.Embedding(vocab_size, rank)
@@ -25,8 +76,21 @@ class MarkovHead(nn.Module):
 
 
 class DSpark(Drafter):
-    title, architecture, method = "DSpark", "Qwen3DSparkModel", "dspark"
-    rank_key, drafts_from_anchor = "markov_rank", True
+    """A drafter with a Markov head, and a confidence head that only engines use."""
+
+    kind = Kind(
+        title="DSpark",
+        architecture="Qwen3DSparkModel",
+        engines=("vllm", "sglang", "llama.cpp"),
+        method="dspark",
+        marker_key="markov_rank",
+        to_keys=_to_keys,
+        from_keys=_from_keys,
+        uses_rank=True,
+        drafts_from_anchor=True,
+        independent_slots=False,
+        extra_flops=_extra_flops,
+    )
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
@@ -34,85 +98,91 @@ class DSpark(Drafter):
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(config.width + config.rank, 1)})
 
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
-        """It starts as its backbone alone."""
         super().initialise(generator, mean, std)
+        # W2 is zero, so the term starts with no effect. W1 is not, so W2 has a gradient.
         nn.init.normal_(self.markov_head.markov_w1.weight, std=(16 / self.config.rank) ** 0.5, generator=generator)
-        for each in (self.markov_head.markov_w2.weight, *self.confidence_head.parameters()):
-            nn.init.zeros_(each)
+        nn.init.zeros_(self.markov_head.markov_w2.weight)
+        for parameter in self.confidence_head.parameters():
+            nn.init.zeros_(parameter)
+
+    def losses(self, inputs: LossInputs) -> SlotLosses:
+        head_input = self._head_input(inputs.slots.hidden, inputs.previous)
+        w2 = self._w2_rows(inputs.head)
+        w2_input = head_input[:, self.config.width :].detach() * inputs.head.scale
+        w2_gradient = _W2Gradient(w2, w2_input, inputs.weigh)
+
+        objective = replace(inputs.slots.objective, overlap=True)
+        slots = replace(inputs.slots, hidden=head_input, objective=objective)
+        result = inputs.head_loss(slots, self.own_head(inputs.head), w2_gradient.add_chunk)
+        w2_term = w2_gradient.as_loss_term(result.label_probability)
+
+        # The confidence head learns the overlap with the teacher, which is the chance that a sampled draft is accepted.
+        weight, bias = self.confidence_head.parameters()
+        confidence = F.linear(head_input, weight.float(), bias.float())[:, 0]
+        confidence_loss = F.binary_cross_entropy_with_logits(confidence, result.overlap, reduction="none")
+        return replace(result, loss=result.loss + confidence_loss + w2_term)
+
+    def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:
+        return Drafting(self._head_input(outputs.hidden, outputs.previous))
 
     def own_head(self, head: Head) -> Head:
+        """Return `[head | W2]`."""
         width = self.config.width
-        if head.weight.shape[1] == width:  # a copy of the whole head, which a run makes only once
+        if head.weight.shape[1] == width:  # this copies the whole head, so a run does it once and keeps the result
             head = replace(head, weight=F.pad(head.weight, (0, self.config.rank)))
-        head.weight[:, width:] = self._columns(head).detach()
+        head.weight[:, width:] = self._w2_rows(head).detach()
         return head
 
-    def head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        return torch.cat([hidden, self.markov_head.markov_w1(previous)], 1)
+    def _head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """Return `[hidden | W1[previous]]`."""
+        return torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
 
-    def losses(self, slots: Slots, previous: Tensor, head: Head, through: HeadLoss, weigh: Weigh) -> SlotLosses:
-        inputs, columns = self.head_input(slots.hidden, previous), self._columns(head)
-        gradient = _ColumnGradient(inputs[:, self.config.width :].detach() * head.scale, columns, weigh)
-        wide = replace(slots, hidden=inputs, objective=replace(slots.objective, overlap=True))
-        found = through(wide, self.own_head(head), gradient.watch)
-        # Zero, and in the weighted sum of the slots its derivative is the columns' gradient.
-        carrier = ((columns - columns.detach()) * gradient.total()).sum() / weigh(found.label_probability).sum()
-        weight, bias = (each.float() for each in self.confidence_head.parameters())
-        confidence = F.linear(inputs, weight, bias)[:, 0]
-        doubt = F.binary_cross_entropy_with_logits(confidence, found.overlap, reduction="none")
-        return replace(found, loss=found.loss + doubt + carrier)
-
-    def _columns(self, head: Head) -> Tensor:
+    def _w2_rows(self, head: Head) -> Tensor:
+        """Return W2 for the tokens that the head has rows for, which may be a sample of the vocabulary."""
         table = self.markov_head.markov_w2
         return table.weight if head.tokens is None else table(head.tokens)
 
-    @staticmethod
-    def to_keys(config: DrafterConfig) -> dict[str, Any]:
-        return {
-            "block_size": config.drafted,
-            "sample_from_anchor": config.sample_from_anchor,
-            "markov_rank": config.rank,
-            "markov_head_type": "vanilla",
-            "enable_confidence_head": True,
-            "confidence_head_with_markov": True,
-        }
 
-    @staticmethod
-    def from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
-        # A confidence head may be absent, or may not see the token before.
-        inputs, name = keys["hidden_size"] + keys["markov_rank"], "confidence_head.proj"
-        known = weights.get(f"{name}.weight", torch.zeros(1, 0))
-        weights[f"{name}.weight"] = F.pad(known, (0, inputs - known.shape[1]))
-        weights.setdefault(f"{name}.bias", torch.zeros(1))
-        if "d2t" in weights:  # a reduced vocabulary, whose tokens alone have a row
-            own, table = weights["d2t"] + torch.arange(len(weights["d2t"])), "markov_head.markov_w2.weight"
-            weights[table] = (
-                weights[table].new_zeros(keys["vocab_size"], keys["markov_rank"]).index_copy(0, own, weights[table])
-            )
-        from_anchor = keys.get("sample_from_anchor", True)
-        slots = keys["block_size"] + (not from_anchor and "speculators_model_type" not in keys)
-        return {"rank": keys["markov_rank"], "sample_from_anchor": from_anchor, "block_size": slots}
+class _W2Gradient:
+    """Adds up W2's gradient from the loss's chunks of slots, while each chunk's gradient by the logits exists.
 
+    The sum needs each slot's weight, which can depend on the label probabilities of its whole block. A block may run on
+    into the next chunk, so each chunk waits to be added until the next has been seen.
+    """
 
-class _ColumnGradient:
-    """A slot's weight can depend on the rest of its block. So a chunk waits until the next has been seen."""
+    def __init__(self, w2: Tensor, w2_input: Tensor, weigh: Weigh) -> None:
+        """w2: [head rows, rank]. w2_input: [slots, rank], what W2 is multiplied by."""
+        self._w2 = w2
+        self._w2_input = w2_input
+        self._weigh = weigh
+        self._gradient = torch.zeros_like(w2, dtype=torch.float32)
+        self._label_probability = w2_input.new_zeros(0)  # of the slots seen so far
+        self._waiting: Tensor | None = None  # the latest chunk's gradient by the logits
+        self._waiting_from = 0  # its first slot
 
-    def __init__(self, inputs: Tensor, columns: Tensor, weigh: Weigh) -> None:
-        self._inputs, self._weigh = inputs, weigh
-        self._sum = torch.zeros_like(columns, dtype=torch.float32)
-        self._probabilities = inputs.new_zeros(0)
-        self._waiting: tuple[int, Tensor] | None = None
+    def add_chunk(self, label_probability: Tensor, by_logits: Tensor) -> None:
+        """label_probability: [chunk]. by_logits: [chunk, head rows], the gradient of each slot's unweighted loss."""
+        first_slot = len(self._label_probability)
+        self._label_probability = torch.cat([self._label_probability, label_probability])
+        self._add_waiting()
+        slots_left = len(self._w2_input) - first_slot
+        self._waiting = by_logits[:slots_left]  # a compiled loss pads its last chunk
+        self._waiting_from = first_slot
 
-    def watch(self, label_probability: Tensor, by_logits: Tensor) -> None:
-        first = len(self._probabilities)
-        self._probabilities = torch.cat([self._probabilities, label_probability])
-        self.total()
-        self._waiting = first, by_logits[: len(self._inputs) - first]
+    def as_loss_term(self, label_probability: Tensor) -> Tensor:
+        """Return a zero to add to every slot's loss, through which autograd hands the finished gradient to W2."""
+        self._add_waiting()
+        zero = ((self._w2 - self._w2.detach()) * self._gradient).sum()
+        # The gradient is weighted already, and the trainer's weighted sum will count this term once for each slot.
+        return zero / self._weigh(label_probability).sum()
 
-    def total(self) -> Tensor:
-        if self._waiting:
-            (first, by_logits), self._waiting = self._waiting, None
-            weights = self._weigh(F.pad(self._probabilities, (0, len(self._inputs) - len(self._probabilities))))
-            rows = slice(first, first + len(by_logits))
-            self._sum += by_logits.T @ (self._inputs[rows] * weights[rows, None]).to(by_logits.dtype)
-        return self._sum
+    def _add_waiting(self) -> None:
+        by_logits = self._waiting
+        if by_logits is None:
+            return
+        self._waiting = None
+        unseen = len(self._w2_input) - len(self._label_probability)  # negative after a padded chunk, which cuts it
+        weights = self._weigh(F.pad(self._label_probability, (0, unseen)))
+        slots = slice(self._waiting_from, self._waiting_from + len(by_logits))
+        weighted_input = self._w2_input[slots] * weights[slots, None]
+        self._gradient += by_logits.T @ weighted_input.to(by_logits.dtype)

@@ -1,45 +1,52 @@
 """The arithmetic that a row needs, which is what model FLOPs utilisation (MFU) counts.
 
 Padding, decoding and the optimiser are left out. A weight costs 2 FLOPs for each vector that goes through it, and
-2 more for each of its two gradients that is needed.
+2 more for each of its two gradients that is needed: the weight's own, and its input's.
 """
 
 from dflash_train.data.batches import PackedRow
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.interface import RowSizes
+from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.drafter.layers import DISTINCT_INPUTS
 
 
 def row_flops(row: PackedRow, config: DrafterConfig) -> float:
-    """Of the forward and backward passes."""
+    """Count the FLOPs of a row's forward and backward passes."""
     blocks = row.blocks
-    head_rows = config.vocab_size if row.vocabulary is None else len(row.vocabulary)
-    exact_teacher = "final_hidden" in row.teacher
-    width = config.width
-    queries = config.num_heads * config.head_dim
-    keys_and_values = 2 * config.num_kv_heads * config.head_dim
-    tokens = len(blocks.positions)
-    slots = len(blocks.anchors) * blocks.size
-    labelled = int(blocks.labelled.sum())
+    sizes = RowSizes(
+        tokens=len(blocks.positions),
+        blocks=len(blocks.anchors),
+        slots=len(blocks.anchors) * blocks.size,
+        labelled=int(blocks.labelled.sum()),
+        head_rows=config.vocab_size if row.vocabulary is None else len(row.vocabulary),
+    )
+    fc = 4 * sizes.tokens * len(config.layers) * config.width**2  # the states need no gradient
+    by_head_weight = 4  # the head is frozen
+    if "final_hidden" in row.teacher:  # the exact teacher goes through it too
+        by_head_weight += 2
+    head = by_head_weight * sizes.labelled * sizes.head_rows * config.width
+    extra = DRAFTERS[config.drafter].kind.extra_flops(config, sizes)
+    return fc + _layer_flops(sizes, config) + attention_flops(blocks, config) + head + extra
 
-    fc = 4 * tokens * len(config.layers) * width * width  # the states need no gradient
-    by_slot = 2 * queries + keys_and_values + 3 * config.intermediate_size
-    looks_back = 0
-    if config.drafter == "dflash2":
-        looks_back = config.conv_kernel_size - 1
-        by_slot += 4 * config.conv_kernel_size * width // config.conv_group_size
-    layer = 6 * width * (slots * by_slot + tokens * keys_and_values)
-    repeated = slots - len(blocks.anchors) * min(blocks.size, 2 + looks_back)  # the first layer projects these once
-    layers = len(config.attention_patterns) * layer - 6 * width * repeated * (queries + keys_and_values)
-    by_head_row = (6 if exact_teacher else 4) * width  # the head is frozen
-    if config.drafter == "dspark":
-        by_head_row += 6 * config.rank
-    return fc + layers + attention_flops(blocks, config) + labelled * head_rows * by_head_row
+
+def _layer_flops(sizes: RowSizes, config: DrafterConfig) -> int:
+    """Count the products with all layers' weights. One side of each weight is the width, so the other sides add up."""
+    keys_and_values = 2 * config.kv_width
+    projections = config.query_width + keys_and_values
+    by_slot = projections + config.query_width + 3 * config.intermediate_size  # with `o_proj` and the MLP
+    one_layer = sizes.slots * by_slot + sizes.tokens * keys_and_values
+    repeated_slots = sizes.slots - sizes.blocks * min(config.block_size, DISTINCT_INPUTS)
+    saved_by_first_layer = repeated_slots * projections
+    return 6 * config.width * (len(config.windows) * one_layer - saved_by_first_layer)
 
 
 def attention_flops(blocks: Blocks, config: DrafterConfig) -> float:
-    """Of all layers, for the pairs of a query and a key that it sees."""
+    """Count the FLOPs of all layers' attention, for the pairs of a query and a key that it sees."""
     pairs = 0
     for pattern in config.attention_patterns:
-        context = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
-        pairs += int(context.sum()) + len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
-    return 12 * pairs * config.num_heads * config.head_dim
+        context_lengths = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
+        pairs += int(context_lengths.sum())
+        pairs += len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
+    return 12 * pairs * config.query_width  # two products, for the scores and the values, with both gradients

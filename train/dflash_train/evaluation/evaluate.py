@@ -1,4 +1,4 @@
-"""`dflash-train eval`: a drafter replayed on a store's documents."""
+"""`dflash-train eval`: load a drafter, replay it on a store's documents, and sum up the scores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,64 +20,87 @@ from dflash_train.formats.loading import load_drafter
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
 
-_BARRED = -100.0
+_BARRED = -100.0  # added to the logit of a token that must never be drafted
 
 
 def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
-    documents, facts = score_drafter(path, settings)
-    result = summarise(documents) | facts
-    for each in (result, *result["trees"]):
-        cost = None if settings.draft_cost is None else settings.draft_cost + settings.verify_cost
-        each["speed_up"] = cost and each["acceptance_length"] / cost
+    """Return the object that `eval --json` prints."""
+    scores, facts = score_drafter(path, settings)
+    result = summarise(scores) | facts
+    result["speed_up"] = _speed_up(result["acceptance_length"], settings)
+    for tree in result["trees"]:
+        tree["speed_up"] = _speed_up(tree["acceptance_length"], settings)
     return result
 
 
+def _speed_up(acceptance_length: float, settings: EvalSettings) -> float | None:
+    if settings.draft_cost is None:
+        return None
+    return acceptance_length / (settings.draft_cost + settings.verify_cost)
+
+
 def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tuple[list[DocumentScore], dict[str, Any]]:
-    """The scores, and the facts that say what they mean. store_id: leaves out what was appended since."""
+    """Return each document's scores, and the facts that say what they mean.
+
+    With a `store_id`, the documents that were appended to the store after it had that id are left out.
+    """
     store = open_store(settings.store).as_of(store_id)
-    members, device = judged_members(store, settings), pick_device(settings.device)
+    document_ids = judged_members(store, settings)
+    device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
-    drafter, same_target = adapted_to_store(saved, store, path), is_same_target(saved, store)
+    drafter = adapted_to_store(saved, store, path)
+    same_target = is_same_target(saved, store)
     require_trees(drafter.config.drafter, settings)
     if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
-    with enough_memory("choose another --device"), progress("eval", len(members), "documents") as advance:
+
+    with enough_memory("choose another --device"), progress("eval", len(document_ids), "documents") as advance:
         embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
-        head = head if saved.vocabulary is None else _only(saved.vocabulary.to(device), head)
-        documents = replay(drafter.to(device), store, members, embedding, head, settings.budgets, advance)
-    barred = {} if saved.vocabulary is None else {"loss": None}  # infinite, at a label that it cannot draft
-    return documents, barred | {
+        if saved.vocabulary is not None:
+            head = _with_other_tokens_barred(head, saved.vocabulary.to(device))
+        scores = replay(drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance)
+
+    facts: dict[str, Any] = {
         "split": settings.split,
-        "answers": _answers(store, members),
+        "answers": _origin_of_answers(store, document_ids),
         "same_target": same_target,
         "control": saved.drafter.config.control,
     }
-
-
-def require_trees(kind: str, settings: ReplaySettings) -> None:
-    if settings.budgets and DRAFTERS[kind].rank_key:
-        raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
-
-
-def _only(tokens: Tensor, head: Head) -> Head:
-    """For a drafter with a reduced vocabulary, which never drafts the other tokens."""
-    barred = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, tokens, 0)
-    return replace(head, bias=barred if head.bias is None else head.bias + barred)
+    if saved.vocabulary is not None:
+        facts["loss"] = None  # the true loss is infinite at a label that the drafter cannot draft
+    return scores, facts
 
 
 def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
-    members = replayable(store, settings.split, settings.limit)
-    if not members:
+    """Return the ids of the documents to replay, of which there must be some."""
+    document_ids = replayable(store, settings.split, settings.limit)
+    if not document_ids:
         cure = "extract longer answers" if store.document_ids(settings.split) else "choose another --split"
         raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {cure}")
-    return members
+    return document_ids
 
 
-def _answers(store: Store, members: Sequence[tuple[str, int]]) -> str:
-    """Whose answers these are, which decides what replay means."""
+def require_trees(kind: str, settings: ReplaySettings) -> None:
+    """Refuse `--tree-budget` for a kind of drafter that cannot draft trees."""
+    if settings.budgets and not DRAFTERS[kind].kind.independent_slots:
+        raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
+
+
+def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
+    """Return the head of a drafter with a reduced vocabulary, which never drafts the other tokens."""
+    bias = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, vocabulary, 0)
+    if head.bias is not None:
+        bias = head.bias + bias
+    return replace(head, bias=bias)
+
+
+def _origin_of_answers(store: Store, document_ids: Sequence[tuple[str, int]]) -> str:
+    """Say whether the target itself wrote these answers, and how. That decides what their replay means."""
     manifest = store.manifest
-    sources = {int(store.index(split)["source"][index]) for split, index in members}
+    sources = {int(store.index(split)["source"][index]) for split, index in document_ids}
     samplings = [manifest.sources[source].sampling or {} for source in sources]
-    if any(each.get("weights") != manifest.target.fingerprint for each in samplings):
+    if any(sampling.get("weights") != manifest.target.fingerprint for sampling in samplings):
         return "unknown"
-    return "greedy" if all(each.get("temperature") == 0 for each in samplings) else "sampled"
+    if all(sampling.get("temperature") == 0 for sampling in samplings):
+        return "greedy"
+    return "sampled"

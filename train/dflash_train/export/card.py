@@ -1,4 +1,4 @@
-"""An export's model card. Users' text appears only as code, so that it stays text on the Hub."""
+"""An export's model card. Text from the user appears only as code, so that the Hub renders none of it as markup."""
 
 import json
 import re
@@ -9,35 +9,47 @@ import tomli_w
 
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.export.engines import ENGINES, usage, why_engine_refuses
-from dflash_train.formats.run_folder import RunInfo
+from dflash_train.formats.run_folder import DataInfo, RunInfo
 
-_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}
+_ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}  # the others go by their names
 _SHOWN_FILES = 10
 
 
 def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, path: str) -> str:
-    """record: the checkpoint's. path: where the commands find the drafter."""
-    drafter, target = info.drafter, info.target
-    # The Hub refuses an upload whose base model is not a Hub id.
-    header = ["---", *([f"base_model: {json.dumps(target.model)}"] if target.revision else [])]
-    header += [f"tags: [speculative-decoding, {drafter.drafter}]", "---"]
-    revision = f"revision {_code(target.revision)}" if target.revision else f"fingerprint {_code(target.fingerprint)}"
-    parts = [
-        "\n".join(header),
-        f"# A {DRAFTERS[drafter.drafter].title} drafter for {_code(target.model)}",
-        f"It drafts {drafter.drafted} tokens at a time for that model at {revision}, and is of no use without it. "
-        f"Exported by dflash-offline {version('dflash-offline')} at step {step:,} of {info.settings['steps']:,}.",
+    """Return the card as Markdown. `record` is the checkpoint's, and `path` is where the commands find the drafter."""
+    title = DRAFTERS[info.drafter.drafter].kind.title
+    paragraphs = [
+        _metadata(info),
+        f"# A {title} drafter for {_code(info.target.model)}",
+        _introduction(info, step),
         "## Acceptance",
         _acceptance(record),
         "## Serving",
         f"Where the drafter is not at {_code(path)}, give its folder or Hub id in that place.",
     ]
     for engine in ENGINES[layout]:
-        against = why_engine_refuses(engine, drafter, target)
-        parts.append(f"### {_TITLES.get(engine, engine)}")
-        parts.append(f"Not usable: {against}." if against else _block(*usage(engine, drafter, target, path)))
-    recipe = tomli_w.dumps({name: value for name, value in info.settings.items() if value is not None})
-    return "\n\n".join([*parts, "## Data", _data(info), "## Recipe", _block("toml", recipe.strip())]) + "\n"
+        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, path)]
+    paragraphs += ["## Data", _data(info.data), "## Recipe", _recipe(info)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _metadata(info: RunInfo) -> str:
+    """Return the YAML header that the Hub reads."""
+    lines = ["---"]
+    # Only a target from the Hub has a revision, and the Hub refuses an upload with any other base model.
+    if info.target.revision:
+        lines.append(f"base_model: {json.dumps(info.target.model)}")
+    lines += [f"tags: [speculative-decoding, {info.drafter.drafter}]", "---"]
+    return "\n".join(lines)
+
+
+def _introduction(info: RunInfo, step: int) -> str:
+    target = info.target
+    weights = f"revision {_code(target.revision)}" if target.revision else f"fingerprint {_code(target.fingerprint)}"
+    return (
+        f"It drafts {info.drafter.drafted} tokens at a time for that model at {weights}, and is of no use without it. "
+        f"Exported by dflash-offline {version('dflash-offline')} at step {step:,} of {info.settings['steps']:,}."
+    )
 
 
 def _acceptance(record: dict[str, Any]) -> str:
@@ -49,10 +61,20 @@ def _acceptance(record: dict[str, Any]) -> str:
     )
 
 
-def _data(info: RunInfo) -> str:
-    if not (data := info.data):
+def _serving(engine: str, info: RunInfo, path: str) -> str:
+    why = why_engine_refuses(engine, info.drafter, info.target)
+    if why:
+        return f"Not usable: {why}."
+    example = usage(engine, info.drafter, info.target, path)
+    return _code_block(example.language, example.code)
+
+
+def _data(data: DataInfo | None) -> str:
+    if data is None:
         return "Not recorded."
-    files = ", ".join(map(_code, data.files[:_SHOWN_FILES])) + " and more" * (len(data.files) > _SHOWN_FILES)
+    files = ", ".join(_code(file) for file in data.files[:_SHOWN_FILES])
+    if len(data.files) > _SHOWN_FILES:
+        files += " and more"
     whose = "are the target's own" if data.own_answers else "are not known to be the target's own"
     return (
         f"{data.documents:,} documents with {data.tokens:,} tokens, from {files}. The answers {whose}. "
@@ -60,15 +82,26 @@ def _data(info: RunInfo) -> str:
     )
 
 
+def _recipe(info: RunInfo) -> str:
+    settings = {name: value for name, value in info.settings.items() if value is not None}  # TOML has no null
+    return _code_block("toml", tomli_w.dumps(settings).strip())
+
+
 def _code(text: str) -> str:
+    """Return the text as inline code on one line."""
     text = " ".join(text.split())
-    fence = _fence(text, 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+    if "`" not in text:
+        return f"`{text}`"
+    fence = _fence(text, shortest=1)
+    return f"{fence} {text} {fence}"  # the spaces keep a backtick at either end from joining the fence
 
 
-def _block(language: str, text: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+def _code_block(language: str, text: str) -> str:
+    fence = _fence(text, shortest=3)
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, shortest: int) -> str:
+    """Return more backticks than the text has in a row, so that nothing in it can end the code early."""
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    return "`" * max(shortest, longest_run + 1)

@@ -1,18 +1,25 @@
-"""What each engine makes of an export, from reading vLLM 0.35, SGLang 1.0, llama.cpp and transformers 5.27."""
+"""What each engine can serve, and the command that serves an export in it.
+
+These facts come from reading vLLM 0.35, SGLang 1.0, llama.cpp and transformers 5.27.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from dataclasses import dataclass
 from shlex import quote
 
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 
-ENGINES = {"dflash": ("vllm", "sglang", "llama.cpp", "dflash"), "transformers": ("transformers",)}  # by format
-_KINDS = {"dflash": ("dflash", "dflash2"), "transformers": ("dflash",)}  # the other engines have all
-# Model types from which an engine cannot take anchor-layer states. The lists are not complete.
-_NO_STATES = {
+# The engines that load each `--format`.
+ENGINES: dict[str, tuple[str, ...]] = {
+    "dflash": ("vllm", "sglang", "llama.cpp", "dflash"),
+    "transformers": ("transformers",),
+}
+# These engines run the target with code of their own, which gives no anchor-layer states for the model types that
+# match. The lists are not complete.
+_TARGETS_WITHOUT_STATES = {
     "vllm": "gemma|gemma2|gemma3(_text)?|granitemoehybrid",
     "sglang": "gemma|gemma2|gemma3(_text)?|granite.*|qwen2|phi",
     "llama.cpp": "gemma|gemma2|gemma3(_text)?|qwen2|phi",
@@ -20,63 +27,114 @@ _NO_STATES = {
 
 
 def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
-    """Why the engine would not serve the drafter as it was trained."""
-    return next(_reasons_to_refuse(engine, drafter, target), None)
-
-
-def _reasons_to_refuse(engine: str, drafter: DrafterConfig, target: TargetInfo) -> Iterator[str]:
-    causal = {pattern.causal for pattern in drafter.attention_patterns}
-    if drafter.drafter not in _KINDS.get(engine, DRAFTERS):
-        yield f"it has no {drafter.drafter}"
-    if engine == "transformers" and (any(drafter.windows) or True in causal):
-        yield "it has no causal layers, and counts a sliding window differently"
-    if engine in _NO_STATES:
-        if re.fullmatch(_NO_STATES[engine], target.model_type):
-            yield f"it cannot take states from a {target.model_type} target"
+    """Say why the engine would not serve the drafter as it was trained, or return None if it would."""
+    kind = DRAFTERS[drafter.drafter].kind
+    if engine not in kind.engines:
+        return f"it has no {drafter.drafter}"
+    if engine in _TARGETS_WITHOUT_STATES:
+        if re.fullmatch(_TARGETS_WITHOUT_STATES[engine], target.model_type):
+            return f"it cannot take states from a {target.model_type} target"
         if target.head_bias:
-            yield "it leaves out the bias of the target's head"
-    if engine == "llama.cpp" and len(causal) > 1:
-        yield "it cannot mix causal sliding layers with full ones"
-    if engine == "sglang" and drafter.drafter == "dspark" and target.embedding_scale != 1:
-        yield "it scales dspark's embedding a second time"
+            return "it leaves out the bias of the target's head"
+
+    is_causal = [pattern.causal for pattern in drafter.attention_patterns]
+    if engine == "transformers" and (any(drafter.windows) or any(is_causal)):
+        return "it has no causal layers, and counts a sliding window differently"
+    if engine == "llama.cpp" and any(is_causal) and not all(is_causal):
+        return "it cannot mix causal sliding layers with full ones"
+    if engine == "sglang" and kind.method == "dspark" and target.embedding_scale != 1:
+        return "it scales dspark's embedding a second time"
     if engine == "sglang" and target.model_type.startswith("muse_glimmer"):
-        yield "it counts this target's layers from another start"
+        return "it counts this target's layers from another start"
     if engine == "vllm" and (drafter.head_dim % 8 or not 32 <= drafter.head_dim <= 256):
-        yield f"its attention kernels lack the head size {drafter.head_dim}"
+        return f"its attention kernels lack the head size {drafter.head_dim}"
+    return None
 
 
-def usage(engine: str, drafter: DrafterConfig, target: TargetInfo, path: str) -> tuple[str, str]:
-    """A language, and the code that serves the drafter at `path`."""
-    model, revision = quote(target.model), f" --revision {quote(target.revision)}" if target.revision else ""
-    method = DRAFTERS[drafter.drafter].method
-    if engine == "vllm":
-        config = json.dumps({"method": method, "model": path, "num_speculative_tokens": drafter.drafted})
-        return "sh", f"vllm serve {model}{revision} \\\n  --speculative-config {quote(config)}"
-    if engine == "sglang":
-        return "sh", (
-            f"python -m sglang.launch_server --model-path {model}{revision} \\\n"
-            f"  --speculative-algorithm {method.upper()} --speculative-draft-model-path {quote(path)} \\\n"
-            f"  --speculative-num-draft-tokens {drafter.drafted + 1}"
-        )
-    if engine == "llama.cpp":
-        fetch, folder = (f"hf download {model}{revision} --local-dir target\n", "target") if revision else ("", model)
-        return "sh", (
-            f"{fetch}python convert_hf_to_gguf.py {folder} --outfile target.gguf\n"
-            f"python convert_hf_to_gguf.py {quote(path)} --target-model-dir {folder} --outfile drafter.gguf\n"
-            f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-{drafter.drafter} "
-            f"--spec-draft-n-max {drafter.drafted}"
-        )
-    source = f"{target.model!r}, revision={target.revision!r}" if target.revision else repr(target.model)
-    opening = f"target = AutoModelForCausalLM.from_pretrained({source}, use_kernels=False)\n"
-    if engine == "transformers":
-        return "python", (
-            f"from transformers import AutoModel, AutoModelForCausalLM\n\n{opening}"
-            f"drafter = AutoModel.from_pretrained({path!r}, dtype=target.dtype)\n"
-            'output = target.generate(input_ids, assistant_model=drafter, speculation_type="dflash", max_new_tokens=32)'
-        )
-    kind = DRAFTERS[drafter.drafter].architecture
-    return "python", (
-        f"from dflash.model import {kind}\nfrom transformers import AutoModelForCausalLM\n\n{opening}"
-        f"drafter = {kind}.from_pretrained({path!r}, dtype=target.dtype)\n"
-        f"output = drafter.spec_generate(target, input_ids, 32, stop_token_ids={target.stop_token_ids})"
+@dataclass(frozen=True)
+class Usage:
+    """Code for the user to run, and its language as a Markdown code block names it."""
+
+    language: str
+    code: str
+
+
+def usage(engine: str, drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    """Return the code that serves the drafter at `path` in this engine."""
+    by_engine = {
+        "vllm": _vllm,
+        "sglang": _sglang,
+        "llama.cpp": _llama_cpp,
+        "dflash": _dflash_package,
+        "transformers": _transformers,
+    }
+    return by_engine[engine](drafter, target, path)
+
+
+def _vllm(drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    method = DRAFTERS[drafter.drafter].kind.method
+    config = json.dumps({"method": method, "model": path, "num_speculative_tokens": drafter.drafted})
+    return Usage("sh", f"vllm serve {_target_arguments(target)} \\\n  --speculative-config {quote(config)}")
+
+
+def _sglang(drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    method = DRAFTERS[drafter.drafter].kind.method
+    return Usage(
+        "sh",
+        f"python -m sglang.launch_server --model-path {_target_arguments(target)} \\\n"
+        f"  --speculative-algorithm {method.upper()} --speculative-draft-model-path {quote(path)} \\\n"
+        f"  --speculative-num-draft-tokens {drafter.drafted + 1}",
     )
+
+
+def _llama_cpp(drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    lines = []
+    folder = quote(target.model)
+    if target.revision:  # the target is on the Hub, and the converter needs a folder
+        folder = "target"
+        lines.append(f"hf download {_target_arguments(target)} --local-dir {folder}")
+    lines += [
+        f"python convert_hf_to_gguf.py {folder} --outfile target.gguf",
+        f"python convert_hf_to_gguf.py {quote(path)} --target-model-dir {folder} --outfile drafter.gguf",
+        f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-{drafter.drafter} "
+        f"--spec-draft-n-max {drafter.drafted}",
+    ]
+    return Usage("sh", "\n".join(lines))
+
+
+def _dflash_package(drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    architecture = DRAFTERS[drafter.drafter].kind.architecture
+    lines = [
+        f"from dflash.model import {architecture}",
+        "from transformers import AutoModelForCausalLM",
+        "",
+        _line_that_loads(target),
+        f"drafter = {architecture}.from_pretrained({path!r}, dtype=target.dtype)",
+        f"output = drafter.spec_generate(target, input_ids, 32, stop_token_ids={target.stop_token_ids})",
+    ]
+    return Usage("python", "\n".join(lines))
+
+
+def _transformers(drafter: DrafterConfig, target: TargetInfo, path: str) -> Usage:
+    lines = [
+        "from transformers import AutoModel, AutoModelForCausalLM",
+        "",
+        _line_that_loads(target),
+        f"drafter = AutoModel.from_pretrained({path!r}, dtype=target.dtype)",
+        'output = target.generate(input_ids, assistant_model=drafter, speculation_type="dflash", max_new_tokens=32)',
+    ]
+    return Usage("python", "\n".join(lines))
+
+
+def _target_arguments(target: TargetInfo) -> str:
+    """Name the target on a shell's command line."""
+    if target.revision:
+        return f"{quote(target.model)} --revision {quote(target.revision)}"
+    return quote(target.model)
+
+
+def _line_that_loads(target: TargetInfo) -> str:
+    arguments = repr(target.model)
+    if target.revision:
+        arguments += f", revision={target.revision!r}"
+    return f"target = AutoModelForCausalLM.from_pretrained({arguments}, use_kernels=False)"

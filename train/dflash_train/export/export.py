@@ -12,7 +12,9 @@ from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
+from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
+from dflash_train.drafter.model import Drafter
 from dflash_train.export.card import model_card
 from dflash_train.export.engines import ENGINES, why_engine_refuses
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
@@ -31,16 +33,12 @@ CARD = "README.md"
 
 
 def export(run: str, settings: ExportSettings) -> None:
+    """Write the config, the weights in bfloat16 and a model card to `settings.out`."""
     with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
         info, drafter, step = load_run(folder, settings.checkpoint)
         record = record_of(folder, step)
     _require_servable(run, info, settings)
-    if settings.layout == "transformers":  # which embeds with the target's own module, scale and all
-        config, names = to_transformers(drafter.config, info.target), TRANSFORMERS_NAMES
-    else:
-        drafter = for_smaller_embedding(drafter, info.target.embedding_scale)
-        config, names = to_published(drafter.config, info.target), {}
-    weights = {names.get(name, name): each.bfloat16() for name, each in drafter.served_weights().items()}
+    config, weights = _config_and_weights(drafter, info.target, settings.layout)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
         card = model_card(info, step, record, settings.layout, str(settings.out))
         _write(config, weights, card, folder, settings.overwrite)
@@ -63,7 +61,20 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None
             note(f"warning: not for {engine}: {why}")
 
 
+def _config_and_weights(drafter: Drafter, target: TargetInfo, layout: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if layout == "transformers":  # it embeds with the target's own module, scale and all
+        config = to_transformers(drafter.config, target)
+        new_names = TRANSFORMERS_NAMES
+    else:  # these engines leave the embedding's scale out
+        drafter = for_smaller_embedding(drafter, target.embedding_scale)
+        config = to_published(drafter.config, target)
+        new_names = {}
+    weights = {new_names.get(name, name): weight.bfloat16() for name, weight in drafter.served_weights().items()}
+    return config, weights
+
+
 def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool) -> None:
+    """Write the files in a folder of their own first, so that a crash leaves no half-written file in `out`."""
     if not is_vacant(out) and not _is_export(out):
         raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
     staged = out / f"export{PARTIAL}"
@@ -72,18 +83,28 @@ def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: P
         (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
         write_tensors(staged / MODEL, weights, {"format": "pt"})
-        if not overwrite and (out / MODEL).exists() and not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
-            raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
-        is_new = overwrite or not (out / MODEL).exists()
-        if is_new:  # first to go and last to come, so that weights never lie beside another drafter's config
-            (out / MODEL).unlink(missing_ok=True)
-        for name in (CONFIG_FILE, CARD, MODEL):
-            if is_new or not (out / name).exists():  # the user may have edited it
-                (staged / name).replace(out / name)
+        _move_into_place(staged, out, overwrite)
     finally:
         shutil.rmtree(staged)
 
 
+def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
+    if overwrite or not (out / MODEL).exists():
+        # The weights are the first to go and the last to come, so that they never lie beside another drafter's config.
+        (out / MODEL).unlink(missing_ok=True)
+        for name in (CONFIG_FILE, CARD, MODEL):
+            (staged / name).replace(out / name)
+        return
+
+    if not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
+        raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
+    # This drafter is there already. The user may have edited its config or card, so only a missing one is written.
+    for name in (CONFIG_FILE, CARD):
+        if not (out / name).exists():
+            (staged / name).replace(out / name)
+
+
 def _is_export(folder: Path) -> bool:
+    """Say whether the folder holds one of our own exports."""
     file = folder / CONFIG_FILE
     return file.is_file() and VERSION_KEY.encode() in file.read_bytes()

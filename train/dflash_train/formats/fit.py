@@ -1,4 +1,4 @@
-"""Whether a saved drafter belongs to a store's target."""
+"""Checks that a saved drafter belongs to a store's target."""
 
 import torch
 
@@ -12,8 +12,9 @@ from dflash_train.formats.published import for_smaller_embedding
 
 
 def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
-    """The drafter as it must be to take the store's embedding."""
-    config, target = saved.drafter.config, store.manifest.target
+    """Check that the drafter can read this store, and rescale it if it expects another scale of the embedding."""
+    config = saved.drafter.config
+    target = store.manifest.target
     require_same_shape((config.width, saved.vocab_size, saved.num_target_layers), store, name)
     store.require_layers(config.layers, name)
     if config.mask_token_id >= target.vocab_size:
@@ -22,25 +23,32 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
         )
     if saved.vocabulary is not None:
         note(f"{name} drafts only {len(saved.vocabulary):,} tokens; eval keeps to those, and training uses all")
-    factor = (saved.embedding_scale or target.embedding_scale) / target.embedding_scale
-    return saved.drafter if factor == 1 else for_smaller_embedding(saved.drafter, factor)
+    if saved.embedding_scale is None or saved.embedding_scale == target.embedding_scale:
+        return saved.drafter
+    return for_smaller_embedding(saved.drafter, saved.embedding_scale / target.embedding_scale)
 
 
 def require_same_shape(shape: tuple[int, int | None, int | None], store: Store, name: str) -> None:
+    """shape: the width, vocabulary size and depth of the target that `name` drafts for, as far as they are known."""
     target = store.manifest.target
     require_shape(name, shape, f"the store {store.path}", (target.width, target.vocab_size, target.num_layers))
 
 
 def is_same_target(saved: SavedDrafter, store: Store) -> bool | None:
-    """None if the drafter holds nothing to tell by."""
+    """Say whether the drafter was trained for the weights of the store's target, or None if nothing tells.
+
+    Our drafters record the target's fingerprint. Some other trainers save copies of its embedding and head.
+    """
     if saved.target_fingerprint:
         return saved.target_fingerprint == store.manifest.target.fingerprint
     if not saved.copies:
         return None
     embedding, head = store.embedding_and_head(torch.device("cpu"), torch.bfloat16)
-    own = {"embed_tokens.weight": embedding.weight}
-    own["lm_head.weight"] = head.weight if saved.vocabulary is None else head.weight[saved.vocabulary]
-    return all(
-        each.shape == own[name].shape and torch.allclose(each.bfloat16(), own[name], rtol=0.02, atol=1e-4)
-        for name, each in saved.copies.items()
-    )
+    if saved.vocabulary is not None:
+        head = head.restricted_to(saved.vocabulary)
+    stored = {"embed_tokens.weight": embedding.weight, "lm_head.weight": head.weight}
+    return all(_equal_but_for_rounding(copy, stored[name]) for name, copy in saved.copies.items())
+
+
+def _equal_but_for_rounding(copy: torch.Tensor, stored: torch.Tensor) -> bool:
+    return copy.shape == stored.shape and torch.allclose(copy.bfloat16(), stored, rtol=0.02, atol=1e-4)

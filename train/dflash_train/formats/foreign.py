@@ -1,4 +1,4 @@
-"""Reading a drafter's folder, whoever wrote it. What our model cannot compute exactly is refused by name."""
+"""Reading an exported drafter, whoever wrote it. What our model cannot compute exactly is refused by name."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from dflash_train.formats.checkpoints import MODEL, read_tensors
 from dflash_train.formats.published import TRANSFORMERS_NAMES
 
 # Keys that change what an engine computes, with the one value that we implement.
-_ONLY = {
+_SUPPORTED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
@@ -30,51 +30,79 @@ _ONLY = {
     "quantization_config": None,
     "markov_head_type": "vanilla",
 }
-_UNUSED = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+# speculators saves these beside a drafter, but drafting does not need them.
+_UNUSED_WEIGHTS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+_OUR_NAMES = {theirs: ours for ours, theirs in TRANSFORMERS_NAMES.items()}
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Under our names."""
+    """Read the folder's weights, from one file or from several shards, and give them our names."""
     if (folder / "mask_embedding.pt").exists():
         raise DFlashError(f"{folder} has a mask embedding of its own, which is not supported; choose another drafter")
-    files = [folder / MODEL] if (folder / MODEL).exists() else sorted(folder.glob("model-*.safetensors"))
+    files = sorted(folder.glob("model-*.safetensors"))
+    if (folder / MODEL).exists() or not files:  # with neither, `read_tensors` reports the one file as missing
+        files = [folder / MODEL]
+
     cure = "give a whole drafter in safetensors, or export the run again with --overwrite"
-    ours = {theirs: name for name, theirs in TRANSFORMERS_NAMES.items()}
-    return {
-        ours.get(name, name.removeprefix("model.")): each
-        for file in files or [folder / MODEL]
-        for name, each in read_tensors(file, cure).items()
-        if name not in _UNUSED
-    }
+    weights = {}
+    for file in files:
+        for name, tensor in read_tensors(file, cure).items():
+            if name not in _UNUSED_WEIGHTS:
+                our_name = _OUR_NAMES.get(name, name.removeprefix("model."))
+                weights[our_name] = tensor
+    return weights
 
 
 def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> DrafterConfig:
-    """keys: as `published_keys` gives them."""
+    """Turn the keys that `published_keys` gives into our config. The drafter's kind may adjust `weights` in place."""
     file = folder / CONFIG_FILE
     try:
-        rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
-        keys = keys | {"rope_type": rope.get("type")} | rope
-        for name in (name for name, only in _ONLY.items() if keys.get(name) not in (None, only)):
-            raise DFlashError(f"{file} has {name} {keys[name]!r:.40}, which is not supported; choose another drafter")
-        if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
-            raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
-        kind = next((name for name, each in DRAFTERS.items() if keys.get(each.rank_key or "")), "dflash")
-        values = _backbone(keys) | DRAFTERS[kind].from_keys(keys, weights)
-        return DrafterConfig.model_validate(values | {"drafter": kind})
+        keys = _with_rope_keys(keys)
+        _require_supported(keys, file)
+        name = _kind_name(keys)
+        fields = _backbone_fields(keys) | DRAFTERS[name].kind.from_keys(keys, weights)
+        return DrafterConfig.model_validate(fields | {"drafter": name})
     except KeyError as missing:
         raise DFlashError(f"{file} has no {missing}; give a drafter in the DFlash or speculators layout") from None
     except ValidationError as error:
-        raise DFlashError(f"{file} gives no valid {error.errors()[0]['loc'][0]}; restore the original file") from None
-    except (TypeError, AttributeError, ArithmeticError, IndexError, RuntimeError):
+        field = error.errors()[0]["loc"][0]
+        raise DFlashError(f"{file} gives no valid {field}; restore the original file") from None
+    except (TypeError, AttributeError, ArithmeticError, IndexError, RuntimeError):  # any key may hold any JSON value
         raise DFlashError(f"{file} is not a drafter's config; restore the original file") from None
 
 
-def _backbone(keys: dict[str, Any]) -> dict[str, Any]:
-    kinds = keys.get("layer_types") or ["full_attention"] * keys["num_hidden_layers"]
-    sliding, causal = [each == "sliding_attention" for each in kinds], keys.get("is_causal")
-    causal = keys.get("causal") if causal is None else causal
-    if keys.get("use_swa") and not any(sliding):
-        sliding, causal = [True] * len(kinds), bool(causal)
+def _with_rope_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """Lift the RoPE settings to the top level. Older configs have `rope_scaling`, and `type` for `rope_type`."""
+    rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
+    return keys | {"rope_type": rope.get("type")} | rope
+
+
+def _require_supported(keys: dict[str, Any], file: Path) -> None:
+    for name, supported in _SUPPORTED_VALUES.items():
+        if keys.get(name) not in (None, supported):
+            raise DFlashError(f"{file} has {name} {keys[name]!r:.40}, which is not supported; choose another drafter")
+    if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
+        raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
+
+
+def _kind_name(keys: dict[str, Any]) -> str:
+    for name, drafter in DRAFTERS.items():
+        marker = drafter.kind.marker_key
+        if marker and keys.get(marker):
+            return name
+    return "dflash"
+
+
+def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `DrafterConfig` that every kind has."""
+    layer_types = keys.get("layer_types") or ["full_attention"] * keys["num_hidden_layers"]
+    is_sliding = [layer_type == "sliding_attention" for layer_type in layer_types]
+    is_causal = keys.get("is_causal")
+    if is_causal is None:
+        is_causal = keys.get("causal")
+    if keys.get("use_swa") and not any(is_sliding):  # this makes every layer slide, but not causal unless stated
+        is_sliding = [True] * len(layer_types)
+        is_causal = bool(is_causal)
     return {
         "width": keys["hidden_size"],
         "vocab_size": keys.get("vocab_size") or 0,
@@ -82,8 +110,8 @@ def _backbone(keys: dict[str, Any]) -> dict[str, Any]:
         "block_size": keys["block_size"],
         "sample_from_anchor": keys.get("sample_from_anchor", False),
         "mask_token_id": keys["mask_token_id"],
-        "windows": [keys.get("swa_window_size") or keys["sliding_window"] or 0 if each else None for each in sliding],
-        "is_causal": causal,
+        "windows": [_sliding_window(keys) if slides else None for slides in is_sliding],
+        "is_causal": is_causal,
         "num_heads": keys["num_attention_heads"],
         "num_kv_heads": keys["num_key_value_heads"],
         "head_dim": keys.get("head_dim") or keys["hidden_size"] // keys["num_attention_heads"],
@@ -91,3 +119,8 @@ def _backbone(keys: dict[str, Any]) -> dict[str, Any]:
         "rope_theta": keys["rope_theta"],
         "norm_eps": keys["rms_norm_eps"],
     }
+
+
+def _sliding_window(keys: dict[str, Any]) -> int:
+    """A null window becomes 0, which our config refuses. Left as None, it would mean full attention."""
+    return keys.get("swa_window_size") or keys["sliding_window"] or 0

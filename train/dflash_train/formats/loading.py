@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,76 +17,115 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
 from dflash_train.formats.foreign import config_from, read_weights
 
-_OF_THE_TARGET = ("embed_tokens.weight", "lm_head.weight")
+_TARGET_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 
 
 @dataclass(frozen=True)
 class SavedDrafter:
+    """A loaded drafter, with what its files say about its target. None stands for what they do not say."""
+
     drafter: Drafter
     vocab_size: int | None
     num_target_layers: int | None
     target_fingerprint: str | None
-    embedding_scale: float | None = None  # that it expects, if that is not the target's own
-    vocabulary: Tensor | None = None  # the tokens that it can draft, if not all
+    embedding_scale: float | None = None  # the one that it expects; None is the target's own
+    vocabulary: Tensor | None = None  # the tokens that it can draft; None is all
     copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
 
 
 def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
+    """Load a run or an export from a folder, an `s3://` address or the Hub."""
     with drafter_folder(name, checkpoints.is_not_optimizer) as folder:
         if (folder / RUN_FILE).is_file():
             info, drafter, _ = load_run(folder, checkpoint)
             return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers, info.target.fingerprint)
         if checkpoint != "last":
             raise DFlashError(f"{name} is an export, which has no checkpoints to choose from; leave out --checkpoint")
-        keys = published_keys(folder)
-        require_version(keys.get(published.VERSION_KEY, published.EXPORT_VERSION), published.EXPORT_VERSION, name)
-        weights = read_weights(folder)
-        config = config_from(keys, weights, folder)
-        copies = {each: weights.pop(each) for each in _OF_THE_TARGET if each in weights}
-        offsets = weights.pop("d2t", None)
-        weights["input_scale"] = torch.ones(len(config.layers), config.width)
-        return SavedDrafter(
-            _build(config, weights, folder / checkpoints.MODEL),
-            config.vocab_size or None,
-            keys.get("num_target_layers"),
-            keys.get(published.FINGERPRINT_KEY),
-            None if keys.get("model_type") == TRANSFORMERS_TYPE else keys.get("input_embedding_scale") or 1.0,
-            None if offsets is None else offsets + torch.arange(len(offsets)),
-            copies,
-        )
+        return _load_export(folder, name)
 
 
 def load_run(run: Path, checkpoint: str) -> tuple[run_folder.RunInfo, Drafter, int]:
+    """Return a run's description, its drafter at that checkpoint, and the checkpoint's step."""
     if not (run / RUN_FILE).is_file():
         raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
-    info, step = run_folder.read_run(run), _chosen_step(run, checkpoint)
+    info = run_folder.read_run(run)
+    step = _chosen_step(run, checkpoint)
     if checkpoint == "last" and step != info.settings["steps"]:
         note(f"{run} is unfinished: using step {step} of {info.settings['steps']}")
     file = checkpoints.folder_of(run, step) / checkpoints.MODEL
-    return info, _build(info.drafter, checkpoints.read_tensors(file), file), step
+    drafter = _build(info.drafter, checkpoints.read_tensors(file), file)
+    return info, drafter, step
 
 
 def _chosen_step(run: Path, checkpoint: str) -> int:
-    steps, best = checkpoints.steps_of(run), checkpoints.best_of(run)
+    steps = checkpoints.steps_of(run)
+    best = checkpoints.best_of(run)
     if not steps:
         raise DFlashError(f"the run {run} has no checkpoint yet; repeat its `dflash-train run` command")
     if checkpoint == "last":
         return checkpoints.latest_whole(run, weights_only=True)
-    choices = ({"best": best[1]} if best else {}) | {str(step): step for step in steps}
+
+    choices = {}
+    if best:
+        _, choices["best"] = best
+    choices |= {str(step): step for step in steps}
     if checkpoint not in choices:
         raise DFlashError(f"{run} has no --checkpoint {checkpoint}; give one of last, {', '.join(choices)}")
-    if fault := checkpoints.damaged_file(run, choices[checkpoint], weights_only=True):
-        raise DFlashError(f"{fault} is missing or damaged; choose another --checkpoint")
+    damaged = checkpoints.damaged_file(run, choices[checkpoint], weights_only=True)
+    if damaged:
+        raise DFlashError(f"{damaged} is missing or damaged; choose another --checkpoint")
     return choices[checkpoint]
 
 
+def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
+    keys = published_keys(folder)
+    version = keys.get(published.VERSION_KEY, published.EXPORT_VERSION)  # another trainer's export has none
+    require_version(version, published.EXPORT_VERSION, name)
+    weights = read_weights(folder)
+    config = config_from(keys, weights, folder)
+
+    copies = {weight: weights.pop(weight) for weight in _TARGET_WEIGHTS if weight in weights}
+    vocabulary = None
+    if "d2t" in weights:  # for each token of a reduced vocabulary, its id minus its place there
+        offsets = weights.pop("d2t")
+        vocabulary = offsets + torch.arange(len(offsets))
+    weights["input_scale"] = torch.ones(len(config.layers), config.width)  # an export has any such scale within `fc`
+    return SavedDrafter(
+        drafter=_build(config, weights, folder / checkpoints.MODEL),
+        vocab_size=config.vocab_size or None,
+        num_target_layers=keys.get("num_target_layers"),
+        target_fingerprint=keys.get(published.FINGERPRINT_KEY),
+        embedding_scale=_expected_embedding_scale(keys),
+        vocabulary=vocabulary,
+        copies=copies,
+    )
+
+
+def _expected_embedding_scale(keys: dict[str, Any]) -> float | None:
+    if keys.get("model_type") == TRANSFORMERS_TYPE:  # transformers embeds with the target's own module
+        return None
+    return keys.get("input_embedding_scale") or 1.0
+
+
 def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:
+    """Build a float32 drafter from weights that must be exactly those that the config describes."""
+    drafter_class = DRAFTERS[config.drafter]
     with torch.device("meta"):
-        expected = {name: each.shape for name, each in DRAFTERS[config.drafter](config).state_dict().items()}
-    for name in sorted({*expected, *weights}):
-        if name not in weights or weights[name].shape != expected.get(name):
-            fault = "is missing" if name not in weights else "has another shape" if name in expected else "is unknown"
-            raise DFlashError(
-                f"the weights in {file} do not fit the config beside them ({name} {fault}); restore the original files"
-            )
-    return DRAFTERS[config.drafter].from_weights(config, {name: each.float() for name, each in weights.items()})
+        expected = drafter_class(config).state_dict()
+    mismatch = _first_mismatch(weights, expected)
+    if mismatch:
+        raise DFlashError(
+            f"the weights in {file} do not fit the config beside them ({mismatch}); restore the original files"
+        )
+    return drafter_class.from_weights(config, {name: weight.float() for name, weight in weights.items()})
+
+
+def _first_mismatch(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for name in sorted(weights.keys() | expected.keys()):
+        if name not in weights:
+            return f"{name} is missing"
+        if name not in expected:
+            return f"{name} is unknown"
+        if weights[name].shape != expected[name].shape:
+            return f"{name} has another shape"
+    return None

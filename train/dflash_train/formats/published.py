@@ -6,42 +6,41 @@ from dflash_shared.drafter_files import TRANSFORMERS_TYPE
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.drafter.model import Drafter
+from dflash_train.drafter.model import INITIAL_STD, Drafter
 
 EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
+# The weights that transformers names otherwise, by our names.
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
-_SHRINKING = ("fc.weight", *(f"{each}_proj.weight" for each in ("q", "k", "o", "down")))
+_DEFAULT_MAX_POSITIONS = 262144  # for a target that states no limit
+# A layer's weights whose output goes into a norm, directly or through the residual stream.
+_FEEDING_A_NORM = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "down_proj.weight")
 
 
 def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
-    """The same function of an embedding that is divided by `factor`. Every norm's input shrinks, and so its epsilon."""
-    weights = {
-        name: each / factor if name.endswith(_SHRINKING) else each for name, each in drafter.state_dict().items()
-    }
+    """Return a drafter that computes the same from an embedding that is divided by `factor`.
+
+    All else that feeds a norm is divided too, and the norms' epsilon to match, so no norm's output changes.
+    """
+    weights = dict(drafter.state_dict())
+    for name, weight in weights.items():
+        if name == "fc.weight" or (name.startswith("layers.") and name.endswith(_FEEDING_A_NORM)):
+            weights[name] = weight / factor
     config = drafter.config.model_copy(update={"norm_eps": drafter.config.norm_eps / factor**2})
     return drafter.from_weights(config, weights)
 
 
 def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
-    """For a drafter that takes the embedding without its scale, as vLLM and SGLang give it."""
-    window, kind = max(filter(None, drafter.windows), default=None), DRAFTERS[drafter.drafter]
-    own, causal = kind.to_keys(drafter), {pattern.causal for pattern in drafter.attention_patterns}
-    dflash = own.pop("dflash_config", {}) | {"mask_token_id": drafter.mask_token_id, "target_layer_ids": drafter.layers}
-    dflash["mask_token"] = "<|dflash mask, by id|>"  # SGLang refuses a name that the tokenizer has at another id
-    if target.embedding_scale != 1:
-        dflash["input_embedding_scale"] = 1.0  # or llama.cpp would supply Gemma's
-    if drafter.is_causal is not None or causal == {True}:
-        own["is_causal"] = causal.pop()  # llama.cpp knows no other way
-    if target.logit_scale != 1:
-        dflash["output_multiplier"] = target.logit_scale
-    if target.logit_cap:
-        dflash["final_logit_softcapping"] = target.logit_cap
-    return {
+    """Return the config.json of a drafter that takes the embedding without its scale, as vLLM and SGLang give it."""
+    kind = DRAFTERS[drafter.drafter].kind
+    own_keys = kind.to_keys(drafter)
+    dflash_config = own_keys.pop("dflash_config", {}) | _dflash_config(drafter, target)
+    window = max((window for window in drafter.windows if window), default=None)
+    config = {
         "architectures": [kind.architecture],
         "model_type": "qwen3",
-        "dflash_config": dflash,
+        "dflash_config": dflash_config,
         "block_size": drafter.block_size,
         "num_target_layers": target.num_layers,
         "vocab_size": target.vocab_size,
@@ -51,11 +50,11 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "num_attention_heads": drafter.num_heads,
         "num_key_value_heads": drafter.num_kv_heads,
         "head_dim": drafter.head_dim,
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in drafter.windows],
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in drafter.windows],
         "sliding_window": window,
         "use_sliding_window": window is not None,  # without it, Qwen3's config drops the window
         "max_window_layers": len(drafter.windows),
-        "max_position_embeddings": target.max_positions or 262144,
+        "max_position_embeddings": target.max_positions or _DEFAULT_MAX_POSITIONS,
         # transformers 4 reads the first of these and transformers 5 the second.
         "rope_theta": drafter.rope_theta,
         "rope_parameters": {"rope_type": "default", "rope_theta": drafter.rope_theta},
@@ -63,7 +62,7 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "hidden_act": "silu",
         "attention_bias": False,
         "attention_dropout": 0.0,
-        "initializer_range": 0.02,
+        "initializer_range": INITIAL_STD,
         "tie_word_embeddings": False,
         "use_cache": True,
         "dtype": "bfloat16",
@@ -71,11 +70,32 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "eos_token_id": target.stop_token_ids[0] if target.stop_token_ids else None,
         VERSION_KEY: EXPORT_VERSION,
         FINGERPRINT_KEY: target.fingerprint,
-    } | own
+    }
+    config |= own_keys
+    if drafter.is_causal is not None:
+        config["is_causal"] = drafter.is_causal
+    elif all(drafter.windows):  # sliding layers are causal by default, but llama.cpp knows that only from this key
+        config["is_causal"] = True
+    return config
+
+
+def _dflash_config(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
+    keys: dict[str, Any] = {
+        "mask_token_id": drafter.mask_token_id,
+        "target_layer_ids": drafter.layers,
+        "mask_token": "<|dflash mask, by id|>",  # SGLang refuses a name that the tokenizer has at another id
+    }
+    if target.embedding_scale != 1:
+        keys["input_embedding_scale"] = 1.0  # or llama.cpp would supply Gemma's
+    if target.logit_scale != 1:
+        keys["output_multiplier"] = target.logit_scale
+    if target.logit_cap:
+        keys["final_logit_softcapping"] = target.logit_cap
+    return keys
 
 
 def to_transformers(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
-    """Its class has the defaults of one model, so every key is given."""
+    """Return the config.json for transformers. Its class has the defaults of one model, so every key is given."""
     config = to_published(drafter, target)
     for name in ("dflash_config", "use_sliding_window", "max_window_layers", "rope_theta", "is_causal"):
         config.pop(name, None)
@@ -84,6 +104,6 @@ def to_transformers(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any
         "model_type": TRANSFORMERS_TYPE,
         "mask_token_id": drafter.mask_token_id,
         "target_layer_ids": drafter.layers,
-        "sliding_window": config["max_position_embeddings"],  # unused, and it must be a number
+        "sliding_window": config["max_position_embeddings"],  # it is unused, but must be a number
         "pad_token_id": None,
     }

@@ -1,6 +1,7 @@
-"""A row's forward pass: stored states in, each slot's loss and weight out."""
+"""A row's forward pass: decode and noise its stored states, run the drafter, and find each slot's loss and weight."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from dflash_shared.target_head import Embedding, Head
 from dflash_train.data.batches import PackedRow
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attention
+from dflash_train.drafter.interface import BlockOutputs, LossInputs
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss, Objective, Slots
 from dflash_train.loss.weighting import slot_weights
@@ -17,7 +19,7 @@ from dflash_train.settings import ResolvedSettings
 
 @dataclass(frozen=True)
 class RowResult:
-    """All `[blocks, slots]`, and zero where a slot has no label."""
+    """Each tensor is `[blocks, 1 + drafted]`, and zero where a slot has no label."""
 
     loss: Tensor
     weight: Tensor
@@ -26,39 +28,63 @@ class RowResult:
 
 @dataclass
 class ForwardPass:
+    """The forward pass of training, with all that it needs besides the row."""
+
     settings: ResolvedSettings
     decoder: StateDecoder
     drafter: Drafter
     attention: Attention
     embedding: Embedding
-    head: Head  # in the type of the products, on the drafter's device
+    head: Head  # the drafter's `own_head`, in the type of the products and on the drafter's device
     head_loss: HeadLoss
     pads_rows: bool  # to one shape, so that nothing is compiled twice
 
     def __call__(self, step: int, row: PackedRow) -> RowResult:
         row = row.to(self.head.weight.device)
-        hidden = self._hidden(step, row)
-        labelled = row.blocks.labelled
+        outputs = self._run_drafter(step, row)
+        hidden = outputs.hidden.flatten(0, 1).index_select(0, row.slots)  # [labelled slots, width]
+        whole_blocks = outputs if self.drafter.kind.reads_whole_blocks else None
+        del outputs  # frees the decoded states before the loss makes its logits
 
-        def by_block(values: Tensor) -> Tensor:
-            return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
+        objective = Objective(tv=self.settings.loss == "tv", ce_share=self.settings.ce_share)
+        inputs = LossInputs(
+            slots=Slots(hidden, row.labels, row.teacher, objective, row.multiplicity),
+            previous=row.blocks.tokens.flatten()[row.slots - 1],
+            head=self._head_for(row),
+            head_loss=self.head_loss,
+            weigh=partial(self._weights, row),
+            whole_blocks=whole_blocks,
+        )
+        losses = self.drafter.losses(inputs)
+        return RowResult(
+            loss=_by_block(row, losses.loss),
+            weight=_by_block(row, self._weights(row, losses.label_probability)),
+            correct=_by_block(row, losses.correct),
+        )
 
-        def weigh(label_probability: Tensor) -> Tensor:
-            return slot_weights(labelled, by_block(label_probability), self.settings).flatten()[row.slots]
-
-        objective = Objective(self.settings.loss == "tv", self.settings.ce_share)
-        slots = Slots(hidden, row.labels, row.teacher, objective, row.multiplicity)
-        previous = row.blocks.tokens.flatten()[row.slots - 1]
-        head = self.head if row.vocabulary is None else self.head.restricted_to(row.vocabulary)
-        found = self.drafter.losses(slots, previous, head, self.head_loss, weigh)
-        return RowResult(by_block(found.loss), by_block(weigh(found.label_probability)), by_block(found.correct))
-
-    def _hidden(self, step: int, row: PackedRow) -> Tensor:
-        """The drafter's output at the labelled slots: `[slots, width]`."""
-        settings, blocks = self.settings, row.blocks
+    def _run_drafter(self, step: int, row: PackedRow) -> BlockOutputs:
+        blocks = row.blocks
         if self.pads_rows:
-            blocks = blocks.padded(settings.token_budget, settings.max_anchors)
+            blocks = blocks.padded(self.settings.token_budget, self.settings.max_anchors)
         with autocast(self.head.weight.device, self.head.weight.dtype):
-            states = self.decoder.noised(row.documents, step, settings, len(blocks.positions))
+            # The states reached the device as they were stored. Here they are decoded, and get this step's noise.
+            states = self.decoder.noised(row.documents, step, self.settings, len(blocks.positions))
             hidden = self.drafter(states, blocks, self.embedding, self.attention)
-        return hidden.flatten(0, 1).index_select(0, row.slots)
+        return BlockOutputs(hidden, blocks, states, self.embedding)
+
+    def _head_for(self, row: PackedRow) -> Head:
+        """Under `--train-vocab`, a row is trained against its own sample of the head."""
+        if row.vocabulary is None:
+            return self.head
+        return self.head.restricted_to(row.vocabulary)
+
+    def _weights(self, row: PackedRow, label_probability: Tensor) -> Tensor:
+        """Return each labelled slot's weight in the loss, which may depend on the rest of its block."""
+        weights = slot_weights(row.blocks.labelled, _by_block(row, label_probability), self.settings)
+        return weights.flatten()[row.slots]
+
+
+def _by_block(row: PackedRow, values: Tensor) -> Tensor:
+    """Spread one value for each labelled slot over `[blocks, 1 + drafted]`, with zeros at the other slots."""
+    labelled = row.blocks.labelled
+    return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)

@@ -13,14 +13,17 @@ from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
 
-_FIXED = ("layers", "num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_theta", "sample_from_anchor")
-_UNSAYABLE = {*DrafterConfig.model_fields} - {*TrainSettings.model_fields, "width", "vocab_size"}
+# Settings that come from the starting drafter. Its weights fix the first group, and the user may change the second.
+_FIXED = {"layers", "num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_theta", "sample_from_anchor"}
+_CHANGEABLE = ("block_size", "mask_token_id")
 
 
 def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
+    """Load the drafter of `--init`, if there is one, and check that it suits the store."""
     if not asked.init:
         return None
-    saved, name = load_drafter(asked.init), f"--init {asked.init}"
+    name = f"--init {asked.init}"
+    saved = load_drafter(asked.init)
     drafter = adapted_to_store(saved, store, name)
     if drafter.config.control:
         raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
@@ -32,25 +35,46 @@ def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
     return drafter
 
 
-def with_shape_of(start: DrafterConfig, asked: TrainSettings) -> tuple[TrainSettings, dict[str, Any]]:
-    """The settings, and the rest of the shape. A plain DFlash may become one of its successors."""
+def with_shape_of(start: DrafterConfig, asked: TrainSettings) -> TrainSettings:
+    """Return the settings with the starting drafter's shape filled in, and refuse any that contradict it."""
     given = asked.model_dump(exclude_unset=True, exclude_none=True)
-    given |= {"layers": sorted(set(asked.layers))} if asked.layers else {}
-    windows = list(filter(None, start.windows))
-    fixed = start.model_dump(include={*_FIXED, *(("drafter", "rank") if start.rank else ())})
-    fixed |= {"num_draft_layers": len(start.windows), "sliding_layers": len(windows)}
-    fixed |= {"sliding_window": windows[0]} if windows else {}
-    for name in (name for name in fixed if given.get(name, fixed[name]) != fixed[name]):
-        raise DFlashError(
-            f"--init {asked.init} has {flag(name)} {shown(fixed[name])}, not {shown(given[name])}; leave that out"
-        )
-    free = {name: getattr(start, name) for name in ("block_size", "mask_token_id") if name not in given}
-    return asked.model_copy(update=fixed | free), start.model_dump(include=_UNSAYABLE)
+    if asked.layers:
+        given["layers"] = sorted(set(asked.layers))
+
+    fixed = _fixed_settings(start)
+    for name, value in fixed.items():
+        if name in given and given[name] != value:
+            raise DFlashError(
+                f"--init {asked.init} has {flag(name)} {shown(value)}, not {shown(given[name])}; leave that out"
+            )
+    unchanged = {name: getattr(start, name) for name in _CHANGEABLE if name not in given}
+    return asked.model_copy(update=fixed | unchanged)
+
+
+def _fixed_settings(start: DrafterConfig) -> dict[str, Any]:
+    names = set(_FIXED)
+    if start.drafter != "dflash":  # only a plain DFlash may become another kind
+        names |= {"drafter", "rank"}
+    fixed = start.model_dump(include=names)
+    sliding_windows = [window for window in start.windows if window]
+    fixed["num_draft_layers"] = len(start.windows)
+    fixed["sliding_layers"] = len(sliding_windows)
+    if sliding_windows:
+        fixed["sliding_window"] = sliding_windows[0]
+    return fixed
+
+
+def inherited_fields(start: DrafterConfig) -> dict[str, Any]:
+    """Return the parts of the starting drafter's shape that neither a setting nor the store's target can give."""
+    names = set(DrafterConfig.model_fields) - set(TrainSettings.model_fields) - {"width", "vocab_size"}
+    return start.model_dump(include=names)
 
 
 @torch.no_grad()
 def take_weights(drafter: Drafter, start: Drafter) -> None:
-    """The drafter keeps this store's scale of the inputs, as powers of two so that no bit of its function changes."""
+    """Copy the starting drafter's weights in. Those that it lacks, such as a successor's tables, stay as drawn."""
+    # The drafter keeps this store's scale of the inputs, and `fc` is divided by that. Rounded to powers of two, the
+    # scale cancels exactly, so no bit of the drafter's function changes.
     drafter.input_scale.log2_().round_().exp2_()
     weights = start.served_weights()
     weights["fc.weight"] /= drafter.input_scale.flatten()

@@ -1,0 +1,98 @@
+"""The records through which the rest of the package deals with a kind of drafter. `kinds` gives the overview."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from dflash_shared.target_head import Embedding, Head
+from dflash_train.data.blocks import Blocks
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.loss.losses import HeadLoss, Slots
+
+# Takes the probability that the drafter gives each labelled slot's label, and returns each slot's weight in the loss.
+Weigh = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    """The counts that a row's FLOPs depend on."""
+
+    tokens: int
+    blocks: int
+    slots: int  # in all blocks together
+    labelled: int  # slots that have a loss
+    head_rows: int  # the size of the vocabulary, or of the row's sample of it
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The facts about a kind of drafter. The defaults are DFlash's."""
+
+    # Names and engines.
+    title: str  # on the model card
+    architecture: str  # the class that a published config names
+    engines: tuple[str, ...]  # those that can serve it
+    method: str = "dflash"  # the name under which vLLM and SGLang serve it
+
+    # The published config.json. A config in which `marker_key` has a value is read as this kind.
+    marker_key: str | None = None
+    # The keys that it has beyond DFlash's. Those under "dflash_config" are merged with DFlash's there.
+    to_keys: Callable[[DrafterConfig], dict[str, Any]] = lambda config: {}
+    # The reverse: fields of `DrafterConfig`, from keys that are all at one level. It is also given the file's
+    # weights, which it may rename or reshape in place to fit the module.
+    from_keys: Callable[[dict[str, Any], dict[str, Tensor]], dict[str, Any]] = lambda keys, weights: {}
+
+    # The settings that apply.
+    uses_rank: bool = False  # `--rank` sizes some of its weights
+    drafts_from_anchor: bool = False  # `--sample-from-anchor` is allowed, and is its default
+    independent_slots: bool = True  # no slot depends on the token drafted before it, as `eval --tree-budget` needs
+    # Ends the sentence "KIND ...", such as "needs an even width", or gives None for a shape that it can have.
+    why_shape_is_invalid: Callable[[DrafterConfig], str | None] = lambda config: None
+
+    # Training.
+    reads_whole_blocks: bool = False  # its loss needs `LossInputs.whole_blocks`, which takes memory to keep
+    extra_flops: Callable[[DrafterConfig, RowSizes], int] = lambda config, sizes: 0  # a row's, beyond DFlash's
+
+
+@dataclass(frozen=True)
+class BlockOutputs:
+    """What the drafter's forward pass made of some blocks, with the inputs of that pass."""
+
+    hidden: Tensor  # [blocks, 1 + drafted, width], in line with `blocks.tokens`
+    blocks: Blocks
+    states: Tensor  # [tokens, layers, width]
+    embedding: Embedding
+
+    @property
+    def previous(self) -> Tensor:
+        """`[blocks, 1 + drafted]`: the answer's token before each slot's own. The anchor's column has no meaning."""
+        return self.blocks.tokens.roll(1, 1)
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """What `Drafter.losses` is given for one row."""
+
+    slots: Slots  # the labelled ones, block after block, with the drafter's outputs at them
+    previous: Tensor  # [slots]: the answer's token before each slot's label
+    head: Head  # from `own_head`, perhaps narrowed to a sample of the vocabulary
+    head_loss: HeadLoss  # computes the run's own loss through a head
+    weigh: Weigh
+    whole_blocks: BlockOutputs | None = None  # only if the kind asks; a compiled run pads it with unlabelled blocks
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """How some blocks' tokens are drafted in replay.
+
+    A draft counts only up to its first mistake. So a slot may take the answer's tokens before it for the drafted ones,
+    but it must not look at its own label or at later ones.
+    """
+
+    head_input: Tensor  # [blocks, 1 + drafted, the head's width], from which the head computes each slot's logits
+    # Takes one slot's logits `[n, vocabulary]` in n of the blocks, the numbers of those blocks and that of the slot.
+    # Returns the n drafted tokens.
+    choose: Callable[[Tensor, Tensor, int], Tensor] = lambda logits, blocks, slot: logits.argmax(1)
+    candidates: int = 1  # `choose` stays among this many of the highest logits, which lets replay skip sure misses
