@@ -105,6 +105,13 @@ def test_what_an_engine_would_serve_differently_is_refused_by_name(store, store_
     assert json.loads((out / "config.json").read_text())["is_causal"] is True
 
 
+def test_a_refusal_names_the_engine_that_was_asked_for_even_if_no_engine_would_serve(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_train.export.export.why_engine_refuses", lambda engine, *_: f"{engine}'s reason")
+    refusal = train.refusal("export", run, out=tmp_path / "d", engine="sglang")
+    assert "sglang would not serve" in refusal
+    assert "sglang's reason" in refusal
+
+
 def test_assisted_generation_is_greedy_and_takes_the_passes_that_replay_counts(own_answers, learned, target, tmp_path):
     train("export", learned, out=tmp_path, format="transformers")
     drafter, report = AutoModel.from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)

@@ -46,18 +46,25 @@ def export(run: str, settings: ExportSettings) -> None:
 
 
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None:
+    """Refuse unless `--engine` can serve the drafter. Without that flag, some engine of the format must."""
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
-    against = {engine: why_engine_refuses(engine, info.drafter, info.target) for engine in ENGINES[settings.layout]}
-    if settings.engine and settings.engine not in against:
-        raise DFlashError(f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one")
-    for engine, why in against.items():
-        if why and (engine == settings.engine or all(against.values())):
+    engines = ENGINES[settings.layout]
+    if settings.engine:
+        if settings.engine not in engines:
             raise DFlashError(
-                f"{engine} would not serve {run} as it was trained: {why}; choose another engine or format"
+                f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one"
             )
-    for engine, why in against.items():
-        if why and not settings.engine:
+        engines = (settings.engine,)
+
+    refusals = {engine: why_engine_refuses(engine, info.drafter, info.target) for engine in engines}
+    if all(refusals.values()):
+        first = engines[0]
+        raise DFlashError(
+            f"{first} would not serve {run} as it was trained: {refusals[first]}; choose another engine or format"
+        )
+    for engine, why in refusals.items():
+        if why:
             note(f"warning: not for {engine}: {why}")
 
 
