@@ -1,116 +1,146 @@
-"""Workers that know of each other's progress and death, through one of torch's key-value stores.
+"""The workers that make a store's shards together, and how they learn of each other's progress and death.
 
-Rank 0 leads. It starts the others itself, or torchrun has started them, perhaps on other nodes.
+Rank 0 leads. It starts the others itself, or torchrun has started them, perhaps on other nodes. They exchange no
+tensors, so they need no process group: they read and write a *board*, which is one of torch's key-value stores.
 """
 
 import json
-import multiprocessing
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing.process import BaseProcess
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.processes import end_with_parent, how_it_ended, started
+from dflash_shared.processes import Children
 
+_POLL_SECONDS = 0.1
 _BEAT_SECONDS = 1.0
 _SILENCE_SECONDS = 300.0  # after which a worker on another node is taken to be dead
 
 
+@dataclass(frozen=True)
+class _Heartbeat:
+    """Another worker's count of beats, and when it was first seen by our own clock. Nodes' clocks may differ."""
+
+    count: int
+    seen_at: float
+
+
 class ShardWorkers:
-    def __init__(self, board: dist.Store, rank: int, size: int, children: Sequence[BaseProcess] = ()) -> None:
-        self.rank, self.size = rank, size
+    """One worker's view of the team. `children` are ranks 1 and up, if this worker started them."""
+
+    def __init__(self, board: dist.Store, rank: int, size: int, children: Children | None = None) -> None:
+        self.rank = rank
+        self.size = size
         self._board = board
-        self._children = children
-        self._heard: dict[int, tuple[int, float]] = {}
+        self._children = children or Children()
+        self._heartbeats: dict[int, _Heartbeat] = {}
 
     def post(self, key: str, value: Any) -> None:
+        """Put a JSON value on the board for the others to `wait` for."""
         self._board.set(key, json.dumps(value))
 
     def wait(self, key: str, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        """Return the value under `key` once it is posted. Raises if a worker fails first."""
         while not self._board.check([key]):
-            self.watch()
+            self._raise_if_any_failed()
             meanwhile()
-            time.sleep(0.1)
+            time.sleep(_POLL_SECONDS)
         return json.loads(self._board.get(key))
 
     def count(self, amount: int) -> int:
-        """Add to the team's count of work done, and return it. Raises if a worker has failed."""
-        self.watch()
+        """Add to the team's count of work done, and return the total. Raises if a worker has failed."""
+        self._raise_if_any_failed()
         return self._board.add("count", amount)
-
-    def watch(self) -> None:
-        ended = {rank: child.exitcode for rank, child in enumerate(self._children, 1) if child.exitcode}
-        if self._board.check(["failure"]):
-            raise DFlashError(json.loads(self._board.get("failure")))
-        for rank, status in ended.items():
-            how = how_it_ended(status)
-            raise DFlashError(
-                f"worker {rank} {how}; repeat the command to go on, with fewer --workers if memory is short"
-            )
-        for rank in [0] if self.rank else range(1, self.size):
-            beats, now = self._board.add(f"beats/{rank}", 0), time.monotonic()
-            if self._heard.get(rank, (-1,))[0] != beats:
-                self._heard[rank] = beats, now
-            elif now - self._heard[rank][1] > _SILENCE_SECONDS and not self._board.check([f"done/{rank}"]):
-                raise DFlashError(f"worker {rank} has gone silent; check its node, and repeat the command to go on")
 
     @contextmanager
     def member(self) -> Iterator["ShardWorkers"]:
-        """Show the others that this worker is alive, and then how it ended."""
+        """Show the others that this worker is alive during the block, and then whether it finished or failed."""
         stop = threading.Event()
-
-        def beat() -> None:
-            with suppress(RuntimeError):
-                while not stop.wait(_BEAT_SECONDS):
-                    self._board.add(f"beats/{self.rank}", 1)
-
-        thread = threading.Thread(target=beat, daemon=True)
-        thread.start()
+        heart = threading.Thread(target=self._beat_until, args=(stop,), daemon=True)
+        heart.start()
         try:
             yield self
             self.post(f"done/{self.rank}", True)
         except dist.DistError:
             raise DFlashError("the other workers cannot be reached; check their nodes and repeat the command") from None
         except Exception as error:
-            cause = str(error) if isinstance(error, DFlashError) else f"{type(error).__name__} ({reason(error)})"
-            with suppress(RuntimeError):
-                self._board.compare_set("failure", "", json.dumps(f"worker {self.rank}: {cause}"))
+            self._post_failure(error)
             raise
         finally:
             stop.set()
-            thread.join()
+            heart.join()
+
+    def _beat_until(self, stop: threading.Event) -> None:
+        with suppress(RuntimeError):  # the board has gone, which the main thread will find too
+            while not stop.wait(_BEAT_SECONDS):
+                self._board.add(f"beats/{self.rank}", 1)
+
+    def _post_failure(self, error: Exception) -> None:
+        cause = str(error) if isinstance(error, DFlashError) else f"{type(error).__name__} ({reason(error)})"
+        with suppress(RuntimeError):
+            # Only the first failure is kept, since it makes all the other workers fail too.
+            self._board.compare_set("failure", "", json.dumps(f"worker {self.rank}: {cause}"))
+
+    def _raise_if_any_failed(self) -> None:
+        # A child posts its failure before it exits. So exits are collected first, and one with no post is a crash.
+        self._children.wait(timeout=0)
+        if self._board.check(["failure"]):
+            raise DFlashError(json.loads(self._board.get("failure")))
+        for rank, child in enumerate(self._children.started, start=1):
+            if child.status:
+                cure = "repeat the command to go on, with fewer --workers if memory is short"
+                raise DFlashError(f"worker {rank} {child.how_it_ended()}; {cure}")
+
+        # The leader listens to all the others, and they listen to the leader.
+        listened_to = range(1, self.size) if self.rank == 0 else [0]
+        for rank in listened_to:
+            if self._seconds_of_silence(rank) > _SILENCE_SECONDS and not self._board.check([f"done/{rank}"]):
+                raise DFlashError(f"worker {rank} has gone silent; check its node, and repeat the command to go on")
+
+    def _seconds_of_silence(self, rank: int) -> float:
+        count = self._board.add(f"beats/{rank}", 0)  # unlike `get`, this does not wait for the key to exist
+        now = time.monotonic()
+        if rank not in self._heartbeats or self._heartbeats[rank].count != count:
+            self._heartbeats[rank] = _Heartbeat(count, now)
+        return now - self._heartbeats[rank].seen_at
 
 
 def launched_workers() -> ShardWorkers:
-    board, rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart of the workers.
-    return ShardWorkers(
-        dist.PrefixStore(f"dflash/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", board), rank, size
-    )
+    """Join the team that torchrun has started, with torchrun's own store as the board."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    # That store outlives a restart of the workers, so each attempt has keys of its own.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return ShardWorkers(dist.PrefixStore(f"dflash/{attempt}", store), rank, size)
 
 
 @contextmanager
 def local_workers(size: int, work: Callable[[ShardWorkers], None]) -> Iterator[ShardWorkers]:
-    """Start ranks 1 and up on `work`, and yield rank 0. None of them outlives the block."""
-    with tempfile.TemporaryDirectory(prefix="dflash-team-") as folder:
-        file = os.path.join(folder, "board")
-        board = dist.FileStore(file) if size > 1 else dist.HashStore()
-        spawn = multiprocessing.get_context("spawn")  # a fork would inherit threads' locks and CUDA
-        children = [spawn.Process(target=_child, args=(file, rank, size, work)) for rank in range(1, size)]
-        with started(children), ShardWorkers(board, 0, size, children).member() as team:
+    """Start ranks 1 and up on `work`, and yield rank 0.
+
+    None of them outlives the block or this process. The store's lock dies with the leader, so it would not be
+    safe for them to write on.
+    """
+    with tempfile.TemporaryDirectory(prefix="dflash-team-") as folder, Children() as children:
+        board_file = os.path.join(folder, "board")
+        board = dist.FileStore(board_file) if size > 1 else dist.HashStore()
+        for rank in range(1, size):
+            children.start(partial(_work_as_rank, rank, size, board_file, work))
+        with ShardWorkers(board, 0, size, children).member() as team:
             yield team
 
 
-def _child(file: str, rank: int, size: int, work: Callable[[ShardWorkers], None]) -> None:
-    end_with_parent()  # the store's lock dies with the leader, so writing on would not be safe
-    with suppress(Exception), ShardWorkers(dist.FileStore(file), rank, size).member() as team:  # the leader reports it
-        work(team)
-        return
-    os._exit(1)
+def _work_as_rank(rank: int, size: int, board_file: str, work: Callable[[ShardWorkers], None]) -> None:
+    team = ShardWorkers(dist.FileStore(board_file), rank, size)
+    try:
+        with team.member():
+            work(team)
+    except Exception:
+        os._exit(1)  # with no traceback: the error is on the board, and the leader reports it

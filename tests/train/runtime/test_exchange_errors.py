@@ -9,14 +9,11 @@ import torch.distributed as dist
 
 from dflash_shared import DFlashError
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
-from dflash_train.runtime.launch import launch
 from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
 from dflash_train.training.train import train
 from support.helpers import SMALL_DRAFTER
-from support.processes import second_worker_dies
 
-TWO_WORKERS = TrainSettings(store="unused", out="unused", workers=2, device="cpu")
 NCCL = "NCCL error in: /pytorch/torch/csrc/distributed/c10d/NCCLUtils.cpp:77, "
 REMOTE = (
     f"{NCCL}remote process exited or there was a network error, NCCL version 2.26.2\nncclRemoteError: A call failed "
@@ -80,8 +77,3 @@ def test_a_connection_that_the_other_end_closed_is_reported_with_gloos_message(m
     del ends[1]
     with pytest.raises(ConnectionLost, match=r"^the connection to another worker was closed \(.*gloo"), exchanging():
         ends[0].allreduce([torch.ones(1)]).wait()
-
-
-def test_the_worker_that_died_is_blamed_and_not_the_one_that_noticed():
-    with pytest.raises(DFlashError, match=r"^worker 1 was killed by SIGKILL;"):
-        launch(TWO_WORKERS, lambda: 2, second_worker_dies)

@@ -1,20 +1,33 @@
-"""Several processes, through gloo, against one."""
+"""Several ranks, through gloo, train what one process trains, and they stop together."""
 
 import json
 import os
 import shutil
 import signal
 import subprocess
-import time
-from functools import partial
+from functools import cache, partial
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
+from dflash_shared import DFlashError
 from dflash_train.runtime.launch import launch
+from dflash_train.settings import TrainSettings
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, train
-from support.processes import BIN, steps_with_no_recompilation
+from support.processes import (
+    BIN,
+    description_of_ranks,
+    forked_children,
+    second_worker_dies,
+    steps_with_no_recompilation,
+    training_command,
+    wait_until,
+)
 from support.s3 import free_ports
+
+TWO_WORKERS = TrainSettings(store="unused", out="unused", workers=2, device="cpu")
+LAST_CHECKPOINT = "checkpoints/step-0000006"
 
 
 @pytest.fixture(scope="module")
@@ -26,53 +39,88 @@ def flags(store):
 
 
 @pytest.fixture(scope="module")
-def alone(flags, tmp_path_factory):
-    run = tmp_path_factory.mktemp("alone")
-    train("run", out=run, **flags)
-    return run
+def trained_alone(flags, tmp_path_factory):
+    """A function that returns one process's run with some changes to the flags. Tests share each such run."""
+
+    @cache
+    def run_with(**changes):
+        run = tmp_path_factory.mktemp("alone")
+        train("run", out=run, **flags | changes)
+        return run
+
+    return run_with
+
+
+def train_on_two(**flags):
+    with forked_children("train"):
+        train("run", workers=2, **flags)
 
 
 def assert_same(run, alone):
-    for got, expected in zip(*(read_lines(each / "metrics.jsonl") for each in (run, alone)), strict=True):
-        for key in expected.keys() & {"step", "loss", "grad_norm", "accuracy", "padding_share", "val_loss"}:
-            assert got[key] == pytest.approx(expected[key], rel=1e-4), key
-    got, expected = (load_file(each / "checkpoints/step-0000006/model.safetensors") for each in (run, alone))
-    for name, weight in expected.items():
-        assert (got[name] - weight).norm() < 1e-4 * weight.norm(), name
-    got, expected = (json.loads((each / "validation.json").read_text())["documents"] for each in (run, alone))
-    assert got == [document | {"loss": pytest.approx(document["loss"], rel=1e-4)} for document in expected]
+    """Compare two runs' metrics, last weights and validation, allowing for the order in which ranks add up."""
+    lines = read_lines(run / "metrics.jsonl")
+    expected_lines = read_lines(alone / "metrics.jsonl")
+    assert len(lines) == len(expected_lines) == 6
+    for line, expected in zip(lines, expected_lines, strict=True):
+        keys = ["step", "loss", "grad_norm", "accuracy", "padding_share"]
+        if expected["step"] in (3, 6):
+            keys.append("val_loss")
+        for key in keys:
+            assert line[key] == pytest.approx(expected[key], rel=1e-4), key
+
+    weights = load_file(run / LAST_CHECKPOINT / "model.safetensors")
+    expected_weights = load_file(alone / LAST_CHECKPOINT / "model.safetensors")
+    assert weights.keys() == expected_weights.keys()
+    for name, expected in expected_weights.items():
+        assert (weights[name] - expected).norm() < 1e-4 * expected.norm(), name
+
+    documents = json.loads((run / "validation.json").read_text())["documents"]
+    expected_documents = json.loads((alone / "validation.json").read_text())["documents"]
+    assert len(documents) == 5
+    for document, expected in zip(documents, expected_documents, strict=True):
+        assert document == expected | {"loss": pytest.approx(expected["loss"], rel=1e-4)}
 
 
 def from_the_middle(run, copy):
-    shutil.rmtree(shutil.copytree(run, copy) / "checkpoints/step-0000006")
+    """Copy a run without its last checkpoint."""
+    shutil.copytree(run, copy)
+    shutil.rmtree(copy / LAST_CHECKPOINT)
     return copy
 
 
-def test_two_under_torchrun_match_one_process(flags, alone, tmp_path):
-    where = ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1), "--nproc-per-node", 2, "--no-python"]
-    command = arguments(BIN / "torchrun", *where, BIN / "dflash-train", "run", out=tmp_path / "r", **flags)
+def test_ranks_share_the_threads_and_listen_on_loopback(monkeypatch):
+    # These ranks are not forked, so that one launch goes the whole way in new interpreters.
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
+    assert launch(TWO_WORKERS, lambda: 2, description_of_ranks) == [(0, 3, "lo"), (1, 3, "lo")]
+
+
+def test_two_under_torchrun_match_one_process(flags, trained_alone, tmp_path):
+    (port,) = free_ports(1)
+    torchrun = arguments(BIN / "torchrun", nproc_per_node=2, no_python=True, master_addr="127.0.0.1", master_port=port)
+    command = torchrun + arguments(BIN / "dflash-train", "run", out=tmp_path / "r", **flags)
     printed = subprocess.check_output(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
     assert printed.count("trained for 6 steps") == 1
-    assert_same(tmp_path / "r", alone)
+    assert_same(tmp_path / "r", trained_alone(optimizer="muon"))
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_fsdp_matches_one_process_and_each_resumes_the_others_checkpoint(flags, optimizer, tmp_path):
-    flags, alone = flags | {"optimizer": optimizer}, tmp_path / "alone"
-    train("run", out=alone, **flags)
-    train("run", out=tmp_path / "r", workers=2, fsdp=True, **flags)
+def test_fsdp_matches_one_process_and_each_resumes_the_others_checkpoint(flags, trained_alone, optimizer, tmp_path):
+    alone = trained_alone(optimizer=optimizer)
+    flags = flags | {"optimizer": optimizer}
+    train_on_two(out=tmp_path / "r", fsdp=True, **flags)
     assert_same(tmp_path / "r", alone)
     train("run", out=from_the_middle(tmp_path / "r", tmp_path / "on one"), **flags)
     assert_same(tmp_path / "on one", alone)
-    train("run", out=from_the_middle(alone, tmp_path / "on two"), workers=2, fsdp=True, **flags)
+    train_on_two(out=from_the_middle(alone, tmp_path / "on two"), fsdp=True, **flags)
     assert_same(tmp_path / "on two", alone)
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("dspark", {"fsdp": True}), ("dspark", {}), ("dflash2", {"fsdp": True})])
-def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, kind, mode, tmp_path):
-    flags, alone = flags | {"drafter": kind, "train_vocab": 200}, tmp_path / "alone"
-    train("run", out=alone, **flags)
-    train("run", out=from_the_middle(alone, tmp_path / "on two"), workers=2, **flags, **mode)
+def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, trained_alone, kind, mode, tmp_path):
+    changes = {"drafter": kind, "train_vocab": 200}
+    alone = trained_alone(**changes)
+    train_on_two(out=from_the_middle(alone, tmp_path / "on two"), **flags, **changes, **mode)
     assert_same(tmp_path / "on two", alone)
 
 
@@ -80,24 +128,32 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, kind, m
 def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes):
     def figures(**own):
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
-        return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+        with forked_children("train"):
+            return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
 
     assert figures(workers=2, precision="bfloat16") == pytest.approx(figures(compile=False), rel=0.03)
 
 
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):
-    command = arguments(BIN / "dflash-train", "run", out=tmp_path, workers=2, **flags | {"steps": 10**5})
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not list(tmp_path.glob("checkpoints/step-*")):
-            time.sleep(0.01)
+    run = tmp_path / "r"
+    words = arguments("run", out=run, workers=2, **flags | {"steps": 10**5})
+    with training_command(words, output=tmp_path / "notes.txt") as process:
+        wait_until(lambda: any(run.glob("checkpoints/step-*")), process)
         process.terminate()
-        notes = process.communicate(timeout=60)[1]
-    step = read_lines(tmp_path / "metrics.jsonl")[-1]["step"]
-    assert process.returncode == 128 + signal.SIGTERM and f"step {step} saved" in notes
-    assert (tmp_path / f"checkpoints/step-{step:07}").is_dir()
+        assert process.wait(timeout=60) == 128 + signal.SIGTERM
+    step = read_lines(run / "metrics.jsonl")[-1]["step"]
+    assert f"step {step} saved" in (tmp_path / "notes.txt").read_text()
+    assert (run / f"checkpoints/step-{step:07}").is_dir()
 
 
 def test_one_workers_error_stops_the_run_with_its_cause(flags, store, tmp_path):
-    (shutil.copytree(store.path, tmp_path / "s") / "train/hidden/2/c/1/0").unlink()
-    error = train.refusal("run", out=tmp_path / "r", workers=2, **flags | {"store": tmp_path / "s"})
+    damaged = shutil.copytree(store.path, tmp_path / "s")
+    (damaged / "train/hidden/2/c/1/0").unlink()
+    with forked_children("train"):
+        error = train.refusal("run", out=tmp_path / "r", workers=2, **flags | {"store": damaged})
     assert "train/hidden/2/c/1/0 is missing" in error
+
+
+def test_the_worker_that_died_is_blamed_and_not_the_one_that_noticed():
+    with pytest.raises(DFlashError, match=r"^worker 1 was killed by SIGKILL;"), forked_children("train"):
+        launch(TWO_WORKERS, lambda: 2, second_worker_dies)

@@ -1,7 +1,7 @@
 """Kills, signals, damage and bad steps: what a run of several days meets."""
 
 import json
-import multiprocessing
+import math
 import os
 import random
 import shutil
@@ -18,7 +18,7 @@ from dflash_train.data.batches import Batches
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, results, snapshot, train
-from support.processes import run_command
+from support.processes import training_command
 
 
 @pytest.fixture(scope="module")
@@ -34,37 +34,48 @@ def whole(flags, tmp_path_factory):
     return run
 
 
-def notes_of(*words, **flags):
+def status_and_notes(*words, **flags):
     result = CliRunner().invoke(train.app, arguments(*words, **flags), catch_exceptions=False)
     return result.exit_code, result.stderr
 
 
-def test_kills_at_random_moments_change_no_bit_and_log_no_step_twice(flags, tmp_path):
-    flags = flags | {"steps": 120, "checkpoint_every": 2, "log_every": 3, "eval_every": 20, "eval_documents": 2}
-    train("run", out=tmp_path / "whole", **flags)
-    context, generator, kills = multiprocessing.get_context("forkserver"), random.Random(0), 0
-    context.set_forkserver_preload(
-        ["support.processes", "dflash_train.training.train", "torch._dynamo"]
-    )  # which spares the imports
-    while True:
-        process = context.Process(target=run_command, args=(arguments("run", out=tmp_path / "cut", **flags),))
-        saved = set(tmp_path.glob("cut/checkpoints/step-*"))
-        process.start()
-        while process.is_alive() and set(tmp_path.glob("cut/checkpoints/step-*")) <= saved:
+def kill_after_its_next_checkpoint(run, flags, delay):
+    """Go on with the run in a process, and kill that `delay` seconds after it saves. Return its exit status."""
+
+    def checkpoints():
+        return set(run.glob("checkpoints/step-*"))
+
+    before = checkpoints()
+    with training_command(arguments("run", out=run, **flags)) as process:
+        while process.poll() is None and checkpoints() <= before:
             time.sleep(0.005)
-        process.join(generator.uniform(0, 0.2) if kills < 10 else None)
-        process.kill()
-        process.join()
-        if process.exitcode != -signal.SIGKILL:
+        time.sleep(delay)
+    return process.poll()
+
+
+def test_kills_at_random_moments_change_no_bit_and_log_no_step_twice(flags, tmp_path):
+    flags = flags | {"steps": 48, "checkpoint_every": 2, "log_every": 3, "eval_every": 8, "eval_documents": 2}
+    train("run", out=tmp_path / "whole", **flags)
+    # A kill falls anywhere between one checkpoint and the end of the next one's write, at any machine's speed.
+    step_seconds = read_lines(tmp_path / "whole/metrics.jsonl")[-1]["seconds"] / 2  # the last line covers two steps
+    generator = random.Random(0)
+
+    kills = 0
+    for _ in range(10):
+        status = kill_after_its_next_checkpoint(tmp_path / "cut", flags, generator.uniform(0, 3 * step_seconds))
+        if status == 0:
             break
+        assert status == -signal.SIGKILL
         kills += 1
-    assert process.exitcode == 0 and kills >= 3
+    assert kills >= 3
+    train("run", out=tmp_path / "cut", **flags)
     assert results(tmp_path / "cut") == results(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_the_present_step_and_the_metrics_go_on_unbroken(flags, whole, number, tmp_path, monkeypatch):
-    taken, step = [], Trainer.step
+    taken = []
+    step = Trainer.step
 
     def signalled(trainer, at, rows):
         taken.append(at)
@@ -73,25 +84,37 @@ def test_a_signal_saves_the_present_step_and_the_metrics_go_on_unbroken(flags, w
         return step(trainer, at, rows)
 
     monkeypatch.setattr(Trainer, "step", signalled)
-    status, notes = notes_of("run", out=tmp_path, **flags)
-    assert status == 128 + number and "step 7 saved" in notes
+    status, notes = status_and_notes("run", out=tmp_path, **flags)
+    assert status == 128 + number
+    assert "step 7 saved" in notes
     train("run", out=tmp_path, **flags)
-    assert taken == list(range(1, 13)) and results(tmp_path) == results(whole)
+    assert taken == list(range(1, 13))
+    assert results(tmp_path) == results(whole)
 
 
-@pytest.mark.parametrize("how", ["flip", "cut", "delete"])
+def flip_last_bit(file):
+    content = bytearray(file.read_bytes())
+    content[-1] ^= 1
+    file.write_bytes(content)
+
+
+def cut_last_byte(file):
+    file.write_bytes(file.read_bytes()[:-1])
+
+
+@pytest.mark.parametrize("damage", [flip_last_bit, cut_last_byte, os.unlink])
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "record.json"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, how, tmp_path):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, damage, tmp_path):
     run = shutil.copytree(whole, tmp_path / "r")
     file = run / "checkpoints/step-0000012" / name
-    content = file.read_bytes()
-    file.write_bytes(content[:-1] + bytes([content[-1] ^ (how == "flip")]) * (how == "flip"))
-    if how == "delete":
-        (file if name != "record.json" else file.with_name("model.safetensors")).unlink()
+    if damage is os.unlink and name == "record.json":  # two files at once, rather than a missing record
+        cut_last_byte(file)
+        file.with_name("model.safetensors").unlink()
+    else:
+        damage(file)
     if name == "model.safetensors":
-        assert "damaged; using step 8" in notes_of("export", run, out=tmp_path / "d")[1]
-    status, notes = notes_of("run", out=run, **flags)
-    assert status == 0 and "damaged; using step 8" in notes
+        assert "damaged; using step 8" in train.notes("export", run, out=tmp_path / "d")
+    assert "damaged; using step 8" in train.notes("run", out=run, **flags)
     shutil.rmtree(run / "checkpoints/step-0000012.damaged")
     assert results(run) == results(whole)
 
@@ -101,32 +124,43 @@ def test_the_best_checkpoint_outlives_the_pruning_and_can_be_exported(flags, tmp
     monkeypatch.setattr(validation, "summarise", lambda _: {"acceptance_length": next(scores), "loss": 1.0})
     train("run", out=tmp_path / "r", eval_every=2, **flags | {"checkpoint_every": 5})
     assert sorted(os.listdir(tmp_path / "r/checkpoints")) == [f"step-{n:07}" for n in (4, 10, 12)]
+    exported = {}
     for choice in ("best", "4", "last"):
         train("export", tmp_path / "r", out=tmp_path / choice, checkpoint=choice)
-    best, fourth, last = (snapshot(tmp_path / each)["model.safetensors"] for each in ("best", "4", "last"))
-    assert best == fourth != last
+        exported[choice] = snapshot(tmp_path / choice)["model.safetensors"]
+    assert exported["best"] == exported["4"] != exported["last"]
     assert "one of last, best, 4, 10, 12" in train.refusal("export", tmp_path / "r", out=tmp_path / "d", checkpoint=3)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_step_that_is_not_finite_touches_neither_weights_nor_optimiser(store, optimizer):
     settings = resolved(store, optimizer=optimizer)
-    trainer, batches = Trainer(store, settings, torch.device("cpu")), Batches(store, settings)
+    trainer = Trainer(store, settings, torch.device("cpu"))
+    batches = Batches(store, settings)
 
     def state():
-        return [each.clone() for each in (*trainer.weights().values(), *trainer.optimizer.tensors().values())]
+        return [tensor.clone() for tensor in (*trainer.weights().values(), *trainer.optimizer.tensors().values())]
 
     trainer.step(1, batches(1))
-    before, (row,) = state(), batches(2)
+    before = state()
+    (row,) = batches(2)
     poisoned = replace(row, teacher=row.teacher | {"teacher_logprobs": row.teacher["teacher_logprobs"] * torch.nan})
-    assert torch.tensor(trainer.step(2, [poisoned]).loss).isnan() and all(map(torch.equal, before, state()))
+    assert math.isnan(trainer.step(2, [poisoned]).loss)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
     trainer.step(3, batches(3))
-    assert all(each.isfinite().all() for each in state()) and not torch.equal(before[1], state()[1])
+    assert all(tensor.isfinite().all() for tensor in state())
+    assert not torch.equal(before[1], state()[1])
 
 
 def test_a_checkpoint_is_only_safetensors_and_json(whole):
-    for file in whole.glob("checkpoints/*/*"):
-        assert json.loads(file.read_bytes()) if file.suffix == ".json" else load_file(file)
+    files = list(whole.glob("checkpoints/*/*"))
+    assert {file.suffix for file in files} == {".json", ".safetensors"}
+    for file in files:
+        if file.suffix == ".json":
+            assert json.loads(file.read_bytes())
+        else:
+            assert load_file(file)
 
 
 def test_tensorboard_and_wandb_get_the_metrics(flags, tmp_path, monkeypatch):
@@ -138,10 +172,10 @@ def test_tensorboard_and_wandb_get_the_metrics(flags, tmp_path, monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path / "wandb"))
     train("run", out=tmp_path / "r", tensorboard=True, wandb=True, **flags)
     lines = read_lines(tmp_path / "r/metrics.jsonl")
+    assert [line["step"] for line in lines] == [1, 4, 5, 8, 10, 12]
     points = EventAccumulator(str(tmp_path / "r/tensorboard")).Reload().Scalars("loss")
-    assert [(each.step, each.value) for each in points] == [
-        (line["step"], pytest.approx(line["loss"])) for line in lines
-    ]
+    assert [point.step for point in points] == [line["step"] for line in lines]
+    assert [point.value for point in points] == pytest.approx([line["loss"] for line in lines])
     (log,) = tmp_path.glob("r/wandb/offline-run-*/*.wandb")
     assert all(repr(line["loss"]).encode() in log.read_bytes() for line in lines)
 

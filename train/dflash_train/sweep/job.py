@@ -1,10 +1,7 @@
-"""One run of a sweep, as a process: it trains, judges and writes its scores. Its order comes on standard input."""
+"""One run of a sweep, as its own process carries it out: train, evaluate, and write the scores."""
 
-import json
-import os
 import sys
-import threading
-from typing import Any
+from dataclasses import dataclass
 
 import typer
 
@@ -13,29 +10,38 @@ from dflash_shared.storage.location import Location
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import Scores
 from dflash_train.settings import EvalSettings, TrainSettings
+from dflash_train.sweep.folder import PlannedRun
 from dflash_train.training.train import train
 
 
-@plain_errors
-def carry_out(order: dict[str, Any]) -> None:
-    settings = TrainSettings.model_validate(order["train"])
-    trained_from, judged_on = order["store_ids"]
-    outcome = train(settings, trained_from)
-    if outcome and outcome.signal:
-        raise typer.Exit(128 + outcome.signal)
-    documents, _ = score_drafter(str(settings.out), EvalSettings.model_validate(order["judge"]), judged_on)
-    Location(order["sweep"]).write(order["scores"], Scores(documents=documents).model_dump_json().encode())
+@dataclass(frozen=True)
+class Job:
+    """All that a process needs to know to carry out one run."""
+
+    label: str  # its name in messages
+    run: PlannedRun
+    train: TrainSettings
+    evaluation: EvalSettings
+    # Either store may be appended to before the job starts. Its id stands for the documents that it had when planned.
+    train_store_id: str
+    evaluation_store_id: str
 
 
-def _end_with_sweep() -> None:
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    given = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_sweep, daemon=True).start()
+def run_job(job: Job, sweep_folder: str) -> None:
+    """Carry out the job in this process, which ends with the message and the exit status that a command would."""
     try:
-        carry_out(order=given)
+        _train_and_score(job=job, sweep_folder=sweep_folder)
     except typer.Exit as ending:
         sys.exit(ending.exit_code)
+
+
+@plain_errors
+def _train_and_score(job: Job, sweep_folder: str) -> None:
+    # The plan set `out` as text, with no validation. Validating makes it a Path if it is local.
+    settings = TrainSettings.model_validate(job.train.model_dump(mode="json", exclude_unset=True))
+    outcome = train(settings, job.train_store_id)
+    if outcome and outcome.signal:
+        raise typer.Exit(128 + outcome.signal)
+    documents, _ = score_drafter(str(settings.out), job.evaluation, job.evaluation_store_id)
+    scores = Scores(documents=documents)
+    Location(sweep_folder).write(job.run.scores, scores.model_dump_json().encode())

@@ -1,19 +1,13 @@
-"""The runs of a sweep, each checked against its store before any of them starts.
+"""Turning a sweep file into jobs, one for each variant and seed.
 
-A run is known by its store and resolved settings, not by its variant's name. So a renamed variant or a
-grown grid repeats no work, and a changed setting gets a new run.
+Every run is checked against its stores here, so that a fault in the last variant is found before the first one
+has trained for hours. Nothing is written.
 """
 
-import functools
-import hashlib
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import xxhash
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
@@ -21,111 +15,183 @@ from dflash_shared.terminal import note
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.evaluate import judged_members, require_trees
 from dflash_train.formats.fit import require_same_shape
-from dflash_train.settings import IMPLIED_SETTINGS, EvalSettings, ResolvedSettings, TrainSettings
-from dflash_train.sweep.file import SweepFile, described
+from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
+from dflash_train.sweep.file import SweepFile, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
+from dflash_train.sweep.identity import KnownRuns, digest, run_identity, scores_key, weights_digest
+from dflash_train.sweep.job import Job
 from dflash_train.training.resolve import resolve
 from dflash_train.training.trackers import require_trackers
 from dflash_train.training.warm_start import starting_drafter
 
-_SEEN_IN_RESULTS = ("precision", "eval_every", "eval_documents")  # though a run may be resumed with others
-
 
 @dataclass(frozen=True)
-class Job:
-    label: str
-    run: PlannedRun
-    train: TrainSettings
-    judge: EvalSettings
-    store_ids: tuple[str, str]  # of the two, since either may be appended to before the job starts
-
-
-class _Stores:
-    """Each as it was when the sweep first met it, so that all runs have the same documents."""
-
-    def __init__(self, ids: list[str]) -> None:
-        self.ids = list(ids)
-        self._open: dict[str, Store] = {}
-
-    def __call__(self, path: Path | str) -> Store:
-        if str(path) not in self._open:
-            whole = open_store(path)
-            store = self._open[str(path)] = functools.reduce(Store.as_of, self.ids, whole)
-            if len(store.parts) < len(whole.parts):
-                note(f"{path} has grown; this sweep keeps its documents, and one with a new --out would use all")
-            self.ids += [store.manifest.id] * (store.manifest.id not in self.ids)
-        return self._open[str(path)]
+class _VariantPlan:
+    record: PlannedVariant  # what sweep.json says of it
+    jobs: list[Job]  # one for each seed
+    documents: str  # a digest of the documents that it is evaluated on
 
 
 def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo, list[Job]]:
-    """The jobs go seed by seed, so that an early report already has every variant."""
-    known = dict(before.known) if before else {}
-    names = {_digest(each | {"settings": IMPLIED_SETTINGS | each["settings"]}): name for name, each in known.items()}
-    # A sweep from before that setting keeps its loss, so that its runs stay comparable.
-    is_uncorrected = any("vocab_correction" not in each["settings"] for each in known.values())
-    opened, variants = _Stores(before.stores if before else []), []
-    documents: dict[str, str] = {}
-    jobs: dict[tuple[int, str], Job] = {}
+    """Return the new content of sweep.json, and the jobs. `before` is its present content, if `out` has one."""
+    planner = _Planner(file, out, before)
+    plans: dict[str, _VariantPlan] = {}
     for variant in file.variants:
-        own = {"store": file.replay.store or variant.settings.store, "device": variant.settings.device}
-        judge, runs = EvalSettings.model_validate(file.replay.model_dump() | own), []
-        kept = {"vocab_correction": False} if is_uncorrected and variant.settings.vocab_correction is None else {}
-        seeded = [variant.settings.model_copy(update={"seed": seed} | kept) for seed in file.seeds]
         try:
-            start = starting_drafter(variant.settings, opened(variant.settings.store))
-            resolved = [_checked(each, start, judge, opened) for each in seeded]
-            documents[variant.name] = _judged_documents(opened(judge.store), judge)
+            plans[variant.name] = planner.plan_variant(variant)
         except DFlashError as error:
             raise DFlashError(f'{file.path}, variant "{variant.name}": {error}') from None
-        ids = opened(variant.settings.store).manifest.id, opened(judge.store).manifest.id
-        # The name of a drafter may come to stand for other weights.
-        origin = {"start": xxhash.xxh3_64_hexdigest(start.fc.weight.detach().numpy().tobytes())} if start else {}
-        for place, (seed, asked, settings) in enumerate(zip(file.seeds, seeded, resolved, strict=True)):
-            telling = settings.model_dump(
-                mode="json", include={*_SEEN_IN_RESULTS, *variant.changes} - {"store", "epochs"}
+    _require_same_documents(file, plans)
+
+    info = SweepInfo(
+        baseline=file.baseline,
+        judged_on=f"split {file.replay.split} of {file.replay.store or 'the training store'}",
+        variants=[variant_plan.record for variant_plan in plans.values()],
+        known=planner.known_runs.identities,
+        stores=planner.stores.ids,
+    )
+    return info, _jobs_seed_by_seed(list(plans.values()), len(file.seeds))
+
+
+class _PinnedStores:
+    """Opens each store as it was when the sweep first met it, so that all runs have the same documents."""
+
+    def __init__(self, ids: list[str]) -> None:
+        self.ids = list(ids)  # of every store that the sweep has met
+        self._by_path: dict[str, Store] = {}
+
+    def open(self, path: Path | str) -> Store:
+        if str(path) in self._by_path:
+            return self._by_path[str(path)]
+        latest = open_store(path)
+        store = latest
+        for store_id in self.ids:
+            store = store.as_of(store_id)  # the id of another store changes nothing
+        if len(store.parts) < len(latest.parts):
+            note(f"{path} has grown; this sweep keeps its documents, and one with a new --out would use all")
+        if store.manifest.id not in self.ids:
+            self.ids.append(store.manifest.id)
+        self._by_path[str(path)] = store
+        return store
+
+
+class _Planner:
+    """Plans one variant at a time, and keeps the stores and runs that the variants have in common."""
+
+    def __init__(self, file: SweepFile, out: str, before: SweepInfo | None) -> None:
+        self._file = file
+        self._out = out
+        self.stores = _PinnedStores(before.stores if before else [])
+        earlier_runs = before.known if before else {}
+        self.known_runs = KnownRuns(earlier_runs)
+        self._predates_correction = any("vocab_correction" not in run["settings"] for run in earlier_runs.values())
+
+    def plan_variant(self, variant: Variant) -> _VariantPlan:
+        store = self.stores.open(variant.settings.store)
+        start = starting_drafter(variant.settings, store)
+        start_digest = weights_digest(start) if start else None
+        evaluation = self._evaluation_settings(variant)
+
+        jobs = []
+        for seed in self._file.seeds:
+            asked = self._train_settings(variant, seed)
+            resolved = self._resolve_and_check(asked, start, evaluation)
+            identity = run_identity(variant, resolved, store.manifest.id, start_digest)
+            name = self.known_runs.register(identity, variant.name, seed)
+            evaluation_store_id = self.stores.open(evaluation.store).manifest.id
+            scores = scores_key(name, evaluation_store_id, self._file.replay)
+            run = PlannedRun(seed=seed, name=name, steps=resolved.steps, scores=scores)
+            job = Job(
+                label=f"{variant.name}, seed {seed}",
+                run=run,
+                train=asked.model_copy(update={"out": f"{self._out}/{run.folder}"}),
+                evaluation=evaluation,
+                train_store_id=store.manifest.id,
+                evaluation_store_id=evaluation_store_id,
             )
-            identity = {"store_id": ids[0], "settings": settings.result_settings() | telling} | origin
-            slug = re.sub(r"[^a-z0-9.]+", "-", variant.name.lower())[:60].strip("-.") or "variant"
-            name = names.setdefault(_digest(identity), f"{slug}-seed{seed}-{_digest(identity)}")
-            known[name] = identity
-            way = _digest([ids[1], file.replay.model_dump(mode="json", exclude={"store"})])
-            runs.append(PlannedRun(seed=seed, name=name, steps=settings.steps, scores=f"scores/{way}/{name}.json"))
-            train = asked.model_copy(update={"out": f"{out}/{runs[-1].folder}"})
-            jobs.setdefault((place, runs[-1].scores), Job(f"{variant.name}, seed {seed}", runs[-1], train, judge, ids))
-        variants.append(
-            PlannedVariant(name=variant.name, changes=described(variant.changes), drafter=settings.drafter, runs=runs)
+            jobs.append(job)
+
+        record = PlannedVariant(
+            name=variant.name,
+            changes=described(variant.changes),
+            drafter=resolved.drafter,  # the same for every seed
+            runs=[job.run for job in jobs],
         )
-    for name in (name for name in documents if documents[name] != documents[file.baseline]):
-        raise DFlashError(
-            f'{file.path}: the stores of "{name}" and "{file.baseline}" hold other documents to judge on; '
-            'name one for all as store = "PATH" under [eval]'
-        )
-    judged_on = f"split {file.replay.split} of {file.replay.store or 'the training store'}"
-    info = SweepInfo(baseline=file.baseline, judged_on=judged_on, variants=variants, known=known, stores=opened.ids)
-    return info, [jobs[key] for key in sorted(jobs, key=lambda key: key[0])]
+        return _VariantPlan(record, jobs, _documents_digest(self.stores.open(evaluation.store), evaluation))
+
+    def _train_settings(self, variant: Variant, seed: int) -> TrainSettings:
+        settings = variant.settings.model_copy(update={"seed": seed})
+        # A sweep from before this setting existed keeps its loss, so that old and new runs stay comparable.
+        if self._predates_correction and settings.vocab_correction is None:
+            settings = settings.model_copy(update={"vocab_correction": False})
+        return settings
+
+    def _evaluation_settings(self, variant: Variant) -> EvalSettings:
+        """Complete [eval] with the variant's device, and with its store unless [eval] names one."""
+        values = self._file.replay.model_dump()
+        values["device"] = variant.settings.device
+        if not values["store"]:
+            values["store"] = variant.settings.store
+        return EvalSettings.model_validate(values)
+
+    def _resolve_and_check(
+        self, asked: TrainSettings, start: Drafter | None, evaluation: EvalSettings
+    ) -> ResolvedSettings:
+        """Resolve a run's settings, and refuse them if it could not be trained and then evaluated."""
+        require_trackers(asked)
+        _require_device_name(asked.device)
+        store = self.stores.open(asked.store)
+        evaluation_store = self.stores.open(evaluation.store)
+        settings = resolve(asked, store, start.config if start else None)
+
+        target = store.manifest.target
+        require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, "it")
+        evaluation_store.require_layers(settings.layers, "it")
+        require_trees(settings.drafter, evaluation)
+
+        sure_checkpoints = ["last"]
+        if settings.eval_every and store.manifest.splits["val"].documents:
+            sure_checkpoints.append("best")
+        if evaluation.checkpoint not in sure_checkpoints:
+            cure = "use last, or best for runs that validate"
+            raise DFlashError(f"checkpoint in [eval] cannot be found in every run; {cure}")
+        return settings
 
 
-def _checked(asked: TrainSettings, start: Drafter | None, judge: EvalSettings, opened: _Stores) -> ResolvedSettings:
-    require_trackers(asked)
-    try:  # only its form, since the jobs may run elsewhere
-        torch.device("cpu" if asked.device == "auto" else asked.device)
+def _require_device_name(name: str) -> None:
+    """Check only the form of the name, since the jobs may run on another machine."""
+    if name == "auto":
+        return
+    try:
+        torch.device(name)
     except RuntimeError:
-        raise DFlashError(f'"{asked.device}" is no device; use auto, cpu or cuda') from None
-    store, judging = opened(asked.store), opened(judge.store)
-    settings, target = resolve(asked, store, start.config if start else None), store.manifest.target
-    require_same_shape((target.width, target.vocab_size, target.num_layers), judging, "it")
-    judging.require_layers(settings.layers, "it")
-    require_trees(settings.drafter, judge)
-    validates = settings.eval_every and store.manifest.splits["val"].documents
-    if judge.checkpoint not in ("last", *(["best"] if validates else [])):
-        raise DFlashError("checkpoint in [eval] cannot be found in every run; use last, or best for runs that validate")
-    return settings
+        raise DFlashError(f'"{name}" is no device; use auto, cpu or cuda') from None
 
 
-def _judged_documents(store: Store, judge: EvalSettings) -> str:
-    entries = (store.index(split)[index] for split, index in judged_members(store, judge))
-    return _digest([(int(each["hash"]), int(each["supervised"])) for each in entries])
+def _documents_digest(store: Store, evaluation: EvalSettings) -> str:
+    """Hash the documents that would be evaluated, so that two stores of the same documents give one digest."""
+    documents = []
+    for split, index in judged_members(store, evaluation):
+        entry = store.index(split)[index]
+        documents.append((int(entry["hash"]), int(entry["supervised"])))
+    return digest(documents)
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+def _require_same_documents(file: SweepFile, plans: dict[str, _VariantPlan]) -> None:
+    """The report compares a variant with the baseline document by document, so both need the same ones."""
+    for name, variant_plan in plans.items():
+        if variant_plan.documents != plans[file.baseline].documents:
+            raise DFlashError(
+                f'{file.path}: the stores of "{name}" and "{file.baseline}" hold other documents to judge on; '
+                'name one for all as store = "PATH" under [eval]'
+            )
+
+
+def _jobs_seed_by_seed(plans: list[_VariantPlan], seeds: int) -> list[Job]:
+    """Order the jobs so that an early report already has every variant. Equal variants share the first one's job."""
+    by_scores: dict[str, Job] = {}
+    for seed_number in range(seeds):
+        for variant_plan in plans:
+            job = variant_plan.jobs[seed_number]
+            by_scores.setdefault(job.run.scores, job)
+    return list(by_scores.values())

@@ -1,134 +1,156 @@
-"""`dflash-train sweep`: plan, then give each missing run a process and a share of the devices."""
+"""`dflash-train sweep`: plan the runs, then give each missing one a process and a share of the devices.
 
-import json
+A run has a process of its own so that its crash or its lack of memory spares the others.
+"""
+
 import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from queue import SimpleQueue
+from collections import deque
+from functools import partial
 
 import torch
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.processes import how_it_ended, launched_rank
+from dflash_shared.processes import Child, Children, launched_rank
 from dflash_shared.storage.local import is_vacant
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note, printable
+from dflash_train.runtime.placement import ANY_GPU
 from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.sweep.file import read_sweep
-from dflash_train.sweep.folder import SWEEP_FILE, read_info
-from dflash_train.sweep.plan import Job, plan
+from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info
+from dflash_train.sweep.job import Job, run_job
+from dflash_train.sweep.plan import plan
+
+DeviceShare = dict[str, str]  # the environment variables that confine a process to its threads and GPUs
 
 
 def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: bool) -> int:
-    """The signal that stopped it, or 0."""
-    if launched_rank()[1] > 1:
+    """Carry out the runs in the file at `path` that `out` lacks. Return the signal that stopped the sweep, or 0."""
+    _, world_size = launched_rank()
+    if world_size > 1:
         raise DFlashError("a sweep starts its own processes; leave out torchrun, and give each node an --index")
-    file, place = read_sweep(path), Location(out)
-    vacant = is_vacant(place.folder) if place.folder else not place.keys()
-    before = None if vacant else read_info(place)
-    if not vacant and not before:
-        raise DFlashError(f"{place} exists and is not a sweep; choose a new or empty folder as --out")
-    info, jobs = plan(file, str(place), before)
+    file = read_sweep(path)
+    place = Location(out)
+    info, jobs = plan(file, str(place), _earlier_sweep(place))
     if index is not None and index >= len(jobs):
         raise DFlashError(f"--index {index} is beyond the sweep's {len(jobs)} runs; give 0 to {len(jobs) - 1}")
-    done = {f"scores/{key}" for key in place.keys("scores/")}
+    written_scores = {f"scores/{key}" for key in place.keys("scores/")}
     if dry_run:
-        for number, job in enumerate(jobs):
-            print(printable(f"{number:>4}  {'done ' if job.run.scores in done else 'to do'}  {job.label}"))
+        _print_jobs(jobs, written_scores)
         return 0
+
     place.write(SWEEP_FILE, info.model_dump_json(indent=1).encode())
     chosen = jobs if index is None else [jobs[index]]
-    waiting = [job for job in chosen if job.run.scores not in done]
-    note(f"{len(waiting)} of {len(chosen)} runs to do")
-    failures, stopped_by = _Pool(place).run(waiting, at_once) if waiting else ({}, 0)
-    if failures and not stopped_by:
-        label, cause = next(iter(failures.items()))
-        raise DFlashError(f"{len(failures)} of {len(chosen)} runs failed; the first is {label}: {cause}")
-    if not stopped_by:
-        print(f"{place} holds the results; compare them with `dflash-train report`")
-    return stopped_by
+    to_do = [job for job in chosen if job.run.scores not in written_scores]
+    note(f"{len(to_do)} of {len(chosen)} runs to do")
+    with Children() as children, stop_requests(children.ask_to_stop) as stop:
+        causes = _run_jobs(to_do, at_once, place, children, stop)
+    if stop.signal:
+        return stop.signal
+
+    failed = [job.label for job in to_do if job.label in causes]
+    if failed:
+        first = failed[0]
+        raise DFlashError(f"{len(failed)} of {len(chosen)} runs failed; the first is {first}: {causes[first]}")
+    print(f"{place} holds the results; compare them with `dflash-train report`")
+    return 0
 
 
-def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads: int) -> list[dict[str, str]]:
-    """An environment for each run that goes on at once. With few runs left, each gets several GPUs."""
-    needed = max(job.train.workers or (len(gpus) if job.train.fsdp else 1) for job in jobs) or 1
-    count = min(at_once or max(1, len(gpus) // needed), len(jobs))
-    shares = [{"OMP_NUM_THREADS": str(max(1, threads // count))} for _ in range(count)]
-    each = max(1, len(gpus) // count)
-    for number, share in enumerate(shares if gpus else ()):
-        share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[number * each % len(gpus) :][:each])
+def _earlier_sweep(place: Location) -> SweepInfo | None:
+    """Return the plan that an earlier command left in the folder, or None if the folder is new or empty."""
+    is_empty = is_vacant(place.folder) if place.folder else not place.keys()
+    if is_empty:
+        return None
+    info = read_info(place)
+    if info is None:
+        raise DFlashError(f"{place} exists and is not a sweep; choose a new or empty folder as --out")
+    return info
+
+
+def _print_jobs(jobs: list[Job], written_scores: set[str]) -> None:
+    for number, job in enumerate(jobs):
+        state = "done " if job.run.scores in written_scores else "to do"
+        print(printable(f"{number:>4}  {state}  {job.label}"))
+
+
+def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: Children, stop: Stop) -> dict[str, str]:
+    """Start each job as soon as a share of the devices is free. Return the cause of each failure, by job's label."""
+    if not jobs:
+        return {}
+    waiting = deque(jobs)
+    free_shares = deque(device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads()))
+    running: dict[Child, tuple[Job, DeviceShare]] = {}
+    causes: dict[str, str] = {}
+    while True:
+        while waiting and free_shares and not stop.signal:
+            job = waiting.popleft()
+            share = free_shares.popleft()
+            running[_start(job, share, place, children)] = (job, share)
+            if stop.signal:  # it arrived during the start, too early to be passed on to this child
+                children.ask_to_stop()
+        if not running:
+            return causes
+
+        for child in children.wait():
+            job, share = running.pop(child)
+            free_shares.append(share)
+            if child.status and not stop.signal:
+                causes[job.label] = _cause_of_failure(child)
+                place.write(job.run.failure, causes[job.label].encode())
+
+
+def _start(job: Job, share: DeviceShare, place: Location, children: Children) -> Child:
+    def relay(line: str) -> None:
+        # "error: " is kept for the sweep's own last line, since one run's failure does not end it.
+        note(f"[{job.label}] {line.replace('error: ', 'failed: ', 1)}")
+
+    place.write(job.run.failure, None)  # deletes the record of an earlier attempt
+    environment = share | {"TTY_COMPATIBLE": "0"}  # so that rich prints lines of progress and draws no bar
+    return children.start(partial(run_job, job, str(place)), environment=environment, on_line=relay)
+
+
+def _cause_of_failure(child: Child) -> str:
+    if child.status == 1 and child.last_line:  # our own error message, or the end of a traceback
+        return child.last_line.removeprefix("error: ")
+    return f"its process {child.how_it_ended()}; repeat the command to go on"
+
+
+def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads: int) -> list[DeviceShare]:
+    """Divide the GPUs and threads into one share for each run that goes on at once.
+
+    With fewer runs than GPUs a share has several. With `at_once` above their number, shares have one in common.
+    """
+    if not at_once:
+        most_needed = max(_gpus_needed(job, len(gpus)) for job in jobs)
+        at_once = max(1, len(gpus) // most_needed)
+    count = min(at_once, len(jobs))
+    threads_per_share = max(1, threads // count)
+    gpus_per_share = max(1, len(gpus) // count)
+
+    shares = []
+    for number in range(count):
+        share = {"OMP_NUM_THREADS": str(threads_per_share)}
+        if gpus:
+            first = number * gpus_per_share % len(gpus)
+            share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + gpus_per_share])
+        shares.append(share)
     return shares
 
 
-def _gpus(jobs: list[Job]) -> list[str]:
-    if any(job.train.device not in ("auto", "cuda") for job in jobs):
+def _gpus_needed(job: Job, available: int) -> int:
+    if job.train.workers:
+        return job.train.workers
+    if job.train.fsdp:
+        return max(1, available)
+    return 1
+
+
+def _usable_gpus(jobs: list[Job]) -> list[str]:
+    """Return the GPUs to share out, as CUDA_VISIBLE_DEVICES names them. If a job names its device, there are none."""
+    if any(job.train.device not in ANY_GPU for job in jobs):
         return []
-    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else list(map(str, range(count)))
-
-
-class _Pool:
-    def __init__(self, place: Location) -> None:
-        self._place = place
-        self._running: set[subprocess.Popen[str]] = set()
-        self._shares: SimpleQueue[dict[str, str]] = SimpleQueue()
-
-    def run(self, jobs: list[Job], at_once: int | None) -> tuple[dict[str, str], int]:
-        """The cause of each failure by label, and the signal that stopped the rest."""
-        for share in device_shares(jobs, at_once, _gpus(jobs), torch.get_num_threads()):
-            self._shares.put(share)
-        with stop_requests(self._ask_to_stop) as stop:
-            threads = ThreadPoolExecutor(self._shares.qsize())  # not a `with`, which would outwait a second Ctrl-C
-            causes = list(threads.map(lambda job: self._attempt(job, stop), jobs))
-        threads.shutdown()
-        return {job.label: cause for job, cause in zip(jobs, causes, strict=True) if cause}, stop.signal
-
-    def _ask_to_stop(self) -> None:
-        for process in list(self._running):
-            process.terminate()
-
-    def _attempt(self, job: Job, stop: Stop) -> str | None:
-        if stop.signal:
-            return None
-        self._place.write(job.run.failure, None)
-        share = self._shares.get()
-        try:
-            cause = self._in_a_process(job, share, stop)
-        finally:
-            self._shares.put(share)
-        if cause and not stop.signal:
-            self._place.write(job.run.failure, cause.encode())
-        return cause
-
-    def _in_a_process(self, job: Job, share: dict[str, str], stop: Stop) -> str | None:
-        settings = {
-            "train": job.train.model_dump(mode="json", exclude_unset=True),
-            "judge": job.judge.model_dump(mode="json"),
-            "store_ids": job.store_ids,
-        }
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "dflash_train.sweep.job"],
-            env=os.environ | share | {"TTY_COMPATIBLE": "0"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C reaches it through us, and so only once
-        ) as process:
-            assert process.stdin and process.stdout
-            self._running.add(process)
-            if stop.signal:
-                process.terminate()
-            with suppress(BrokenPipeError):
-                order = json.dumps(settings | {"sweep": str(self._place), "scores": job.run.scores})
-                os.write(process.stdin.fileno(), f"{order}\n".encode())
-            last = ""
-            for last in map(str.rstrip, process.stdout):
-                note(f"[{job.label}] {last.replace('error: ', 'failed: ', 1)}")
-            status = process.wait()
-        self._running.discard(process)
-        if status == 1 and last:
-            return last.removeprefix("error: ")
-        return f"its process {how_it_ended(status)}; repeat the command to go on" if status else None
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible:
+        return visible.split(",")[:count]
+    return [str(number) for number in range(count)]

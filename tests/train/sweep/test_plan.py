@@ -1,0 +1,68 @@
+"""Which runs a sweep has, in what order and under what names, and what it refuses before any starts."""
+
+import pytest
+
+from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import plan
+from support.helpers import SMALL_DRAFTER, train
+
+
+def planned_jobs(file):
+    _, jobs = plan(read_sweep(str(file)), "out", None)
+    return jobs
+
+
+@pytest.mark.parametrize(
+    ("tables", "words"),
+    [
+        ({"variants": {"a": {}, "b": {"layers": [1]}}}, ['variant "b"', "needs layer 1"]),
+        ({"grid": {"los": ["ce"]}}, ['"los" is not a setting', 'did you mean "loss"']),
+        ({"grid": {"loss": ["ce", "mse"]}}, ['variant "loss=mse"', "not valid"]),
+        ({"grid": {"loss": "ce"}}, ["not a list"]),
+        ({"grid": {"seed": [1, 2]}}, ["seeds = [0, 1, 2]"]),
+        ({"grid": {"lr": [1]}, "variants": {"a": {"lr": 2}}}, ["both [grid]"]),
+        ({"grid": {name: list(range(1, 30)) for name in ("lr", "gamma", "clip")}}, ["more than 10,000 runs"]),
+        ({"variants": {"a": {"seeds": [1]}}}, ["above the first"]),
+        ({"grid": {"device": ["gpu"]}}, ["no device"]),
+        ({"steps": 4}, ["move it under [base]"]),
+        ({"variant": {"a": {}}}, ['did you mean "variants"']),
+        ({"seeds": []}, ["seeds", "at least 1"]),
+        ({"baseline": "none"}, ["choose among base"]),
+        ({"eval": {"split": "test"}}, ["[eval]", "split"]),
+        ({"eval": {"store": "nowhere"}}, ["no store at nowhere"]),
+        ({"eval": {"checkpoint": 3}}, ["use last"]),
+    ],
+)
+def test_a_fault_in_any_variant_is_named_before_anything_starts(store, tables, words, sweep_file, tmp_path):
+    line = train.refusal("sweep", sweep_file(store.path, **tables), out=tmp_path / "out")
+    for expected in ["sweep.toml", *words]:
+        assert expected in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_variants_must_be_judged_on_the_same_documents(store, own_answers, sweep_file, tmp_path):
+    file = sweep_file(store.path, grid={"store": [str(store.path), str(own_answers.path)]})
+    assert "under [eval]" in train.refusal("sweep", file, out=tmp_path / "out")
+
+
+def test_jobs_go_seed_by_seed_and_equal_variants_share_one(store, sweep_file):
+    variants = {"a": {}, "b": {"loss": "ce"}, "same as a": {"loss": "kl"}}
+    jobs = planned_jobs(sweep_file(store.path, variants=variants, seeds=[5, 2]))
+    assert [job.label for job in jobs] == ["a, seed 5", "b, seed 5", "a, seed 2", "b, seed 2"]
+    assert [job.train.seed for job in jobs] == [5, 5, 2, 2]
+
+
+def test_any_setting_that_varies_makes_another_run(store, sweep_file):
+    grid = {"precision": ["float32", "bfloat16"], "prefetch": [0, 2]}
+    assert len(planned_jobs(sweep_file(store.path, grid=grid))) == 4
+
+
+def test_other_starting_weights_under_the_same_name_make_another_run(store, run, sweep_file, tmp_path):
+    train("run", store=store.path, out=tmp_path / "other", steps=1, **SMALL_DRAFTER)
+    file = sweep_file(store.path, {"init": str(tmp_path / "d")})
+    names = []
+    for start in (run, tmp_path / "other", run):
+        train("export", start, out=tmp_path / "d", overwrite=True)
+        (job,) = planned_jobs(file)
+        names.append(job.run.name)
+    assert names[0] == names[2] != names[1]

@@ -1,0 +1,79 @@
+"""What makes two runs of a sweep the same run, and the names under which a run and its scores are kept.
+
+A run is known by its store, its resolved settings and its starting weights, not by its variant's name. So a renamed
+variant or a grown grid repeats no work, and a changed setting gets a new run. These digests are in the names of
+stored files: a change to what goes into one makes every existing sweep start again.
+"""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+import xxhash
+
+from dflash_train.drafter.model import Drafter
+from dflash_train.settings import IMPLIED_SETTINGS, ReplaySettings, ResolvedSettings
+from dflash_train.sweep.file import Variant
+
+Identity = dict[str, Any]  # as sweep.json holds it
+
+_SEEN_IN_RESULTS = {"precision", "eval_every", "eval_documents"}  # though a lone run may be resumed with others
+_COUNTED_OTHERWISE = {"store", "epochs"}  # as the store's id, and as a number of steps
+_DIGEST_LENGTH = 10
+_LONGEST_SLUG = 60
+
+
+class KnownRuns:
+    """Every run that was ever planned in a sweep's folder."""
+
+    def __init__(self, earlier: dict[str, Identity]) -> None:
+        self.identities = dict(earlier)  # by the run's name
+        self._names: dict[str, str] = {}  # by the digest of the run's identity
+        for name, identity in earlier.items():
+            # An earlier release saved fewer settings, and behaved as if the others had these values.
+            completed = identity | {"settings": IMPLIED_SETTINGS | identity["settings"]}
+            self._names[digest(completed)] = name
+
+    def register(self, identity: Identity, variant_name: str, seed: int) -> str:
+        """Return the run's name. A run that is known already keeps the name that it has."""
+        key = digest(identity)
+        if key not in self._names:
+            self._names[key] = f"{_slug(variant_name)}-seed{seed}-{key}"
+        name = self._names[key]
+        self.identities[name] = identity
+        return name
+
+
+def run_identity(variant: Variant, settings: ResolvedSettings, store_id: str, start_digest: str | None) -> Identity:
+    """Return all that sets this run apart from others."""
+    # A setting that the variant changes counts even if it cannot change the result, since it may be what is timed.
+    also_counted = (_SEEN_IN_RESULTS | set(variant.changes)) - _COUNTED_OTHERWISE
+    counted = settings.result_settings() | settings.model_dump(mode="json", include=also_counted)
+    identity = {"store_id": store_id, "settings": counted}
+    if start_digest:
+        identity["start"] = start_digest
+    return identity
+
+
+def weights_digest(drafter: Drafter) -> str:
+    """Tell one starting drafter from another by a layer's weights, since a name may come to stand for others."""
+    return xxhash.xxh3_64_hexdigest(drafter.fc.weight.detach().numpy().tobytes())
+
+
+def scores_key(run_name: str, store_id: str, replay: ReplaySettings) -> str:
+    """Return where a run's scores go. Each way to evaluate has a folder, so a new [eval] trains nothing again."""
+    folder = digest([store_id, replay.model_dump(mode="json", exclude={"store"})])
+    return f"scores/{folder}/{run_name}.json"
+
+
+def digest(value: Any) -> str:
+    """Return a short hash of a JSON value."""
+    text = json.dumps(value, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def _slug(variant_name: str) -> str:
+    """Make a variant's name safe for a folder."""
+    safe = re.sub(r"[^a-z0-9.]+", "-", variant_name.lower())
+    return safe[:_LONGEST_SLUG].strip("-.") or "variant"
