@@ -1,7 +1,7 @@
-"""Failures of NCCL and gloo, as errors that keep the library's whole message.
+"""Turning failures of NCCL and gloo into errors that tell a user what to do.
 
-The cause is often in its last line, and most are not another worker's fault: a wrong network interface, a
-firewall, or no memory left for NCCL's own buffers.
+The library's whole message is kept, because the cause is often in its last line. Most failures are not another
+rank's fault: they come from a wrong network interface, a firewall, or no memory left for NCCL's own buffers.
 """
 
 import re
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from dflash_shared.errors import DFlashError
 
 _BACKEND = re.compile(r"gloo|nccl", re.IGNORECASE)
-# Not NCCL's "remote process exited or there was a network error", which it also says of a peer that it never reached.
+# NCCL's "remote process exited or there was a network error" is left out: it also says that of a peer never reached.
 _CLOSED = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe")
 _CHECK_NETWORK = "check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name an interface that every worker can reach"
 
@@ -24,7 +24,7 @@ class ConnectionLost(DFlashError):
 
 @contextmanager
 def connecting() -> Iterator[None]:
-    """Around the set-up of a process group, where every failure is the back end's."""
+    """Explain a failure to set up a process group. Every error in this block is taken to be the back end's."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
@@ -33,17 +33,19 @@ def connecting() -> Iterator[None]:
 
 @contextmanager
 def exchanging() -> Iterator[None]:
-    """Around work that includes collectives. Other errors pass through."""
+    """Explain a failed collective in this block. Errors that do not come from the back end pass through."""
     try:
         yield
     except RuntimeError as error:
         # gloo raises a plain RuntimeError, which names its source file.
-        if not isinstance(error, dist.DistError) and not _BACKEND.search(str(error)):
+        is_from_backend = isinstance(error, dist.DistError) or _BACKEND.search(str(error))
+        if not is_from_backend:
             raise
         raise _explained(error, "an exchange between the workers failed") from None
 
 
 def _explained(error: Exception, what_failed: str) -> DFlashError:
+    """Return an error with the back end's message on one line, and the cure that fits it."""
     message = " ".join(str(error).split())
     if "out of memory" in message:
         cure = "free the GPUs of other programs, lower --prefetch, or start anew with a lower --max-anchors"

@@ -1,4 +1,4 @@
-"""The type of the products: by default bfloat16 on a GPU and float32 elsewhere. Weights are always float32."""
+"""The dtype of matrix products: by default bfloat16 on a GPU and float32 elsewhere. Weights are always float32."""
 
 import torch
 
@@ -6,13 +6,18 @@ from dflash_train.settings import Precision
 
 
 def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:
+    """Return the dtype that --precision means on this device."""
     if precision != "auto":
         return getattr(torch, precision)
     if device.type != "cuda":
         return torch.float32
-    is_absent = not torch.cuda.is_available()  # a dry run may plan for a GPU elsewhere
-    return torch.bfloat16 if is_absent or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    if not torch.cuda.is_available():  # a dry run that plans for a GPU elsewhere
+        return torch.bfloat16
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Return a context in which products are taken in `dtype`. For float32 it turns autocast off."""
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)

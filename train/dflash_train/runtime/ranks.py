@@ -1,4 +1,8 @@
-"""The processes that train together. One process alone is a group too, and needs no communication."""
+"""The ranks that train together, the collectives between them, and the tensors that FSDP shards over them.
+
+A process that trains alone has a `Ranks` too, whose collectives do nothing. So the rest of the code is the same
+for one rank as for many.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,9 +19,11 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the ranks. The methods are collectives: every rank must call them, in one order."""
+
     rank: int = 0
     world_size: int = 1
-    patient: Any = None  # a process group with a long timeout, in which to wait for another's slow work
+    patient: Any = None  # a process group with a long timeout, in which to wait for another rank's slow work
 
     @property
     def is_leader(self) -> bool:
@@ -25,59 +31,68 @@ class Ranks:
         return self.rank == 0
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Summed over the processes, in place."""
+        """Sum the tensor over the ranks, in place, and return it."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def broadcast(self, tensor: Tensor, owner: int = 0) -> Tensor:
-        """The owner's values, in place."""
+        """Overwrite the tensor with the values that rank `owner` has, and return it."""
         if self.world_size > 1:
             dist.broadcast(tensor, owner)
         return tensor
 
     def by_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work, and all get its result or its refusal."""
+        """Call `work` on the leader alone. Every rank then returns its result, or raises its DFlashError."""
         if self.world_size == 1:
             return work()
-        outcome: list[Any] = [None]
-        try:
-            outcome = [work() if self.is_leader else None]
-        except DFlashError as error:
-            outcome = [error]
-        dist.broadcast_object_list(outcome, 0, self.patient)
-        if isinstance(outcome[0], DFlashError):
-            raise outcome[0]
-        return outcome[0]
+        outcome: Any = None
+        if self.is_leader:
+            try:
+                outcome = work()
+            except DFlashError as error:
+                outcome = error
+        message = [outcome]
+        dist.broadcast_object_list(message, src=0, group=self.patient)
+        outcome = message[0]
+        if isinstance(outcome, DFlashError):
+            raise outcome
+        return outcome
 
     def share_out(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[T]]) -> list[T]:
-        """What `work(items)` would give, one result an item, with each rank doing a part. Every rank must call this."""
+        """Return what `work(items)` would, which is one result for each item, with each rank doing a share."""
         if self.world_size == 1:
             return work(items)
-        parts: list[Any] = [None] * self.world_size
-        dist.all_gather_object(parts, work(items[self.rank :: self.world_size]), self.patient)
-        return [parts[place % self.world_size][place // self.world_size] for place in range(len(items))]
+        own_results = work(items[self.rank :: self.world_size])
+        results_by_rank: list[Any] = [None] * self.world_size
+        dist.all_gather_object(results_by_rank, own_results, group=self.patient)
+
+        results: list[Any] = [None] * len(items)
+        for rank, share in enumerate(results_by_rank):
+            results[rank :: self.world_size] = share
+        return results
 
 
 ALONE = Ranks()
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")  # a DTensor, whose module takes a second to import
+    """Tell whether this is a DTensor, without the second that it takes to import that class."""
+    return hasattr(tensor, "full_tensor")
 
 
 def whole(tensor: Any) -> Tensor:
-    """Gathered, if it is sharded, and then every process must ask."""
+    """Return the full tensor. For a sharded one this is an all-gather, so every rank must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """The rows that this rank holds, in the same memory. All of them, if it is not sharded."""
+    """Return a view of the rows that this rank holds, which is all of them if the tensor is not sharded."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def placed_like(tensor: Tensor, model: Any) -> Tensor:
-    """tensor: whole, and the same in every process."""
+    """Shard `tensor` as the tensor `model` is sharded. Nothing is sent, so every rank must pass the same values."""
     if not is_sharded(model):
         return tensor
     from torch.distributed.tensor import distribute_tensor

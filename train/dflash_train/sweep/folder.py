@@ -1,4 +1,7 @@
-"""A sweep on disk or on S3. Every file is replaced whole, so that the jobs of a Slurm array can share it."""
+"""The files in a sweep's folder, which is on a disk or on S3.
+
+Every file is replaced whole, never edited, so that the jobs of a Slurm array can share the folder.
+"""
 
 import json
 from typing import Any, TypeVar
@@ -15,10 +18,12 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 class PlannedRun(BaseModel):
+    """One variant with one seed. Its keys are relative to the sweep's folder."""
+
     seed: int
     name: str
     steps: int
-    scores: str  # the key of its result
+    scores: str  # the key of its scores, which exists once the run is done
 
     @property
     def folder(self) -> str:
@@ -26,36 +31,44 @@ class PlannedRun(BaseModel):
 
     @property
     def failure(self) -> str:
+        """The key of the text that says why its latest attempt failed."""
         return f"failures/{self.name}.txt"
 
 
 class PlannedVariant(BaseModel):
+    """A variant as the report needs it."""
+
     name: str
-    changes: str
-    drafter: str
-    runs: list[PlannedRun]
+    changes: str  # from the base, such as "loss=ce lr=0.01"
+    drafter: str  # the kind
+    runs: list[PlannedRun]  # one for each seed
 
 
 class SweepInfo(BaseModel):
+    """The content of sweep.json. The variants are the latest file's; `stores` and `known` go back to the first."""
+
     format_version: int = SWEEP_VERSION
     baseline: str
-    judged_on: str
+    judged_on: str  # the split and the store, in words
     variants: list[PlannedVariant]
-    stores: list[str]  # the ids of all that it has used
+    stores: list[str]  # the id of every store that the sweep has used
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
 
 
 def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Record | None:
+    """Read a JSON file as `kind`, or return None if it is missing. `cure` ends the error if it is damaged."""
     content = place.read(key)
     if content is None:
         return None
     try:
         values = json.loads(content)
-        require_version(values["format_version"], kind.model_fields["format_version"].default, f"{place}/{key}")
+        supported_version = kind.model_fields["format_version"].default
+        require_version(values["format_version"], supported_version, f"{place}/{key}")
         return kind.model_validate(values)
     except (ValueError, LookupError, TypeError):
         raise DFlashError(f"{place}/{key} is damaged; {cure}") from None
 
 
 def read_info(place: Location) -> SweepInfo | None:
+    """Read the folder's sweep.json, or return None if it has none."""
     return read_record(place, SWEEP_FILE, SweepInfo, "restore it, or choose another folder")
