@@ -24,8 +24,10 @@ def cell(text):
 def table_row(parameter):
     if parameter.param_type_name == "argument":
         usage = parameter.name.upper()
+    elif parameter.is_flag:
+        usage = parameter.opts[0]
     else:
-        usage = parameter.opts[0] if parameter.is_flag else f"{parameter.opts[0]} {parameter.metavar}"
+        usage = f"{parameter.opts[0]} {parameter.metavar}"
     text = parameter.help
     if parameter.required:
         text += " Required."

@@ -10,15 +10,17 @@ from dflash_train.formats.published import to_published
 from dflash_train.runtime.precision import autocast, compute_dtype
 
 
-def frozen_ends(store, device):
+def frozen_embedding_and_head(store, device):
+    """Return the target's embedding and head as the torch modules that the peers expect."""
     embedding, head = store.embedding_and_head(device, compute_dtype(device))
-    linear = torch.nn.Linear(*head.weight.shape[::-1], bias=False, device="meta")
+    vocab, width = head.weight.shape
+    linear = torch.nn.Linear(width, vocab, bias=False, device="meta")
     linear.weight = torch.nn.Parameter(head.weight, requires_grad=False)
     return torch.nn.Embedding.from_pretrained(embedding.weight), linear
 
 
 class SpecForge:
-    """One padded row for each document."""
+    """SpecForge's DFlash, which takes one padded row for each document."""
 
     def __init__(self, store, settings, config, device):
         from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
@@ -27,21 +29,24 @@ class SpecForge:
         attention = "flex_attention" if device.type == "cuda" else "sdpa"
         published = Qwen3Config(**to_published(config, store.manifest.target))
         published._attn_implementation = attention
-        self.drafter, self.device = DFlashDraftModel(published).float().to(device), device
-        embedding, head = frozen_ends(store, device)
+        self.device = device
+        self.drafter = DFlashDraftModel(published).float().to(device)
+        embedding, head = frozen_embedding_and_head(store, device)
         options = {"block_size": config.block_size, "attention_backend": attention, "loss_decay_gamma": settings.gamma}
         self.model = OnlineDFlashModel(self.drafter, head, embedding, config.mask_token_id, **options)
         self.parameters = list(self.drafter.parameters())
 
     def inputs(self, documents):
-        fields = zip(
-            *[(each.tokens, each.hidden.flatten(1), each.loss_mask.float()) for each in documents], strict=True
-        )
-        return [pad_sequence(list(field), batch_first=True).to(self.device) for field in fields]
+        tokens = [document.tokens for document in documents]
+        states = [document.hidden.flatten(1) for document in documents]
+        masks = [document.loss_mask.float() for document in documents]
+        return [pad_sequence(field, batch_first=True).to(self.device) for field in (tokens, states, masks)]
 
     def loss_of(self, row):
-        """A function that computes it, from inputs that are ready on the device."""
-        inputs, blocks = self.inputs(row.documents), row.blocks
+        """Return a function that computes the row's loss at our anchors. Its inputs are already on the device."""
+        inputs = self.inputs(row.documents)
+        blocks = row.blocks
+        # Our anchors count from the start of the packed row, and SpecForge's from the start of each document.
         anchors = torch.stack([blocks.anchors[own] - tokens.start for tokens, own in blocks.documents]).to(self.device)
 
         def loss():
@@ -53,37 +58,44 @@ class SpecForge:
 
 
 class Speculators:
-    """One packed row. It takes its labels from the target's head, which costs it a pass through that."""
+    """speculators' DFlash, which takes one packed row. Its labels cost it a pass through the target's head."""
 
     def __init__(self, store, settings, config, device):
         from speculators.losses import resolve_loss_config
         from speculators.models.dflash import DFlashSpeculatorConfig, core
 
-        on_gpu, target = device.type == "cuda", store.manifest.target
+        on_gpu = device.type == "cuda"
+        target = store.manifest.target
         layer = Qwen3Config(**to_published(config, target))
         layer._attn_implementation = "simple_flex_attention" if on_gpu else "sdpa"
-        shape = {"block_size": config.block_size, "mask_token_id": config.mask_token_id}
-        own = DFlashSpeculatorConfig(
+        peer_config = DFlashSpeculatorConfig(
             transformer_layer_config=layer,
             draft_vocab_size=target.vocab_size,
             aux_hidden_state_layer_ids=config.layers,
-            **shape,
+            block_size=config.block_size,
+            mask_token_id=config.mask_token_id,
         )
-        self.drafter, self.device, self._core = core.DFlashDraftModel(own).float(), device, core
-        self.drafter.embed_tokens, self.drafter.lm_head = frozen_ends(store, device)
+        self.device = device
+        self._core = core
+        self.drafter = core.DFlashDraftModel(peer_config).float()
+        self.drafter.embed_tokens, self.drafter.lm_head = frozen_embedding_and_head(store, device)
         self.drafter.verifier_lm_head = self.drafter.lm_head
         self.drafter.to(device)
         loss = resolve_loss_config("ce", "fused" if on_gpu else "eager")
         self._options = {"loss_config": loss, "gamma": settings.gamma, "max_anchors": settings.max_anchors}
-        self.parameters = [each for each in self.drafter.parameters() if each.requires_grad]
+        self.parameters = [weight for weight in self.drafter.parameters() if weight.requires_grad]
 
     def loss_of(self, row):
-        documents, anchors = row.documents, row.blocks.anchors.to(self.device)
-        hidden = torch.cat([each.hidden for each in documents])
-        tokens, mask = (torch.cat([getattr(each, name) for each in documents]) for name in ("tokens", "loss_mask"))
-        numbers = torch.cat([torch.full_like(each.tokens, n) for n, each in enumerate(documents)])
-        inputs = (hidden.flatten(1), tokens, mask.float(), hidden[:, -1], numbers, row.blocks.positions)
-        inputs = [each[None].to(self.device) for each in inputs]
+        """Return a function that computes the row's loss at our anchors. Its inputs are already on the device."""
+        documents = row.documents
+        anchors = row.blocks.anchors.to(self.device)
+        hidden = torch.cat([document.hidden for document in documents])
+        tokens = torch.cat([document.tokens for document in documents])
+        mask = torch.cat([document.loss_mask for document in documents])
+        document_ids = torch.cat([torch.full_like(document.tokens, n) for n, document in enumerate(documents)])
+        final_state = hidden[:, -1]  # the deepest anchor layer stands in for it, which costs the same time
+        inputs = (hidden.flatten(1), tokens, mask.float(), final_state, document_ids, row.blocks.positions)
+        inputs = [tensor[None].to(self.device) for tensor in inputs]
 
         def loss():
             chosen = anchors, torch.ones_like(anchors, dtype=torch.bool)

@@ -32,44 +32,63 @@ from dflash_train.formats.published import to_published
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import drafter_config, resolve
 
-RATE, WARMUP = 6e-4, 0.04  # the recipe, with cross-entropy, decay weights and a clip at 1
+# SpecForge's recipe also has cross-entropy, decay weights and a clip at 1, which peers.py sets.
+PEAK_RATE = 6e-4
+WARMUP_SHARE = 0.04
 
 
-def train(*words):
+def dflash_train(*words):
+    """Run the command in a process of its own, and return its standard output."""
     command = [Path(sys.executable).with_name("dflash-train"), *map(str, words)]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def specforge(options, out):
+def specforge_rate(share_done):
+    """Return the learning rate: a linear warm-up, and then a cosine."""
+    if share_done < WARMUP_SHARE:
+        return PEAK_RATE * max(share_done / WARMUP_SHARE, 0.1)
+    cosine = math.cos(math.pi * (share_done - WARMUP_SHARE) / (1 - WARMUP_SHARE))
+    return PEAK_RATE * (1 + cosine) / 2
+
+
+def train_specforge(options, out):
+    """Train SpecForge's model on our batches until its time is up, and save it in the published layout."""
     store = open_store(options.work / "corpus")
     settings = resolve(TrainSettings(store=store.path, out=out, train_vocab=0), store)
     config = drafter_config(settings, store.manifest.target)
     torch.manual_seed(0)
-    peer, load = peers.SpecForge(store, settings, config, pick_device("cpu")), Batches(store, settings)
-    optimizer, began = torch.optim.AdamW(peer.parameters, weight_decay=0, fused=True), time.process_time()
+    peer = peers.SpecForge(store, settings, config, pick_device("cpu"))
+    rows_of_step = Batches(store, settings)
+    optimizer = torch.optim.AdamW(peer.parameters, weight_decay=0, fused=True)
+
+    began = time.process_time()
     for step in count(1):
-        done = (time.process_time() - began) / (60 * options.minutes)  # the schedule follows the clock
-        if done >= 1:
+        # The schedule follows the clock, since the number of steps is not known beforehand.
+        share_done = (time.process_time() - began) / (60 * options.minutes)
+        if share_done >= 1:
             break
-        cosine = (1 + math.cos(math.pi * (done - WARMUP) / (1 - WARMUP))) / 2
-        optimizer.param_groups[0]["lr"] = RATE * (max(done / WARMUP, 0.1) if done < WARMUP else cosine)
-        (row,) = load(step)
+        optimizer.param_groups[0]["lr"] = specforge_rate(share_done)
+        (row,) = rows_of_step(step)
         peer.model.num_anchors = settings.max_anchors // len(row.documents)
-        peers.optimise(peer.parameters, optimizer, peer.model(*peer.inputs(row.documents))[0])
+        loss = peer.model(*peer.inputs(row.documents))[0]
+        peers.optimise(peer.parameters, optimizer, loss)
+
     out.mkdir(parents=True)
     (out / CONFIG_FILE).write_text(json.dumps(to_published(config, store.manifest.target)))
     write_tensors(out / MODEL, peer.drafter.state_dict())
     return {"train_steps": step - 1, "minutes": (time.process_time() - began) / 60}
 
 
-def ours(options, out):
-    """The whole command, with its start and its validation."""
-    train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps)
-    return {"train_steps": options.steps, "minutes": sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / 60}
+def train_ours(options, out):
+    """Train with our defaults. The time is the whole command's, with its start and its validation."""
+    dflash_train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return {"train_steps": options.steps, "minutes": (usage.ru_utime + usage.ru_stime) / 60}
 
 
 def main():
-    runners = {"ours": ours, "specforge": specforge}  # in this order, for the count of children's time
+    # Ours goes first: its time is that of all child processes so far.
+    runners = {"ours": train_ours, "specforge": train_specforge}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runners", nargs="*", default=list(runners), metavar="RUNNER")
     parser.add_argument("--work", type=Path, required=True)
@@ -78,13 +97,15 @@ def main():
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    for name in filter(options.runners.__contains__, runners):
+    for name, runner in runners.items():
+        if name not in options.runners:
+            continue
         out = options.work / f"race-{name}"
         if out.exists():
             parser.error(f"{out} exists; remove it")
-        result = runners[name](options, out)
-        judged = json.loads(train("eval", out, "--store", options.work / "test", "--precision", "bfloat16", "--json"))
-        print(json.dumps({name: result | judged}), flush=True)
+        result = runner(options, out)
+        scores = dflash_train("eval", out, "--store", options.work / "test", "--precision", "bfloat16", "--json")
+        print(json.dumps({name: result | json.loads(scores)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,12 @@ from support.live import assisted_passes, compare_with_replay
 from support.llama import KEY, Server
 
 
-def replayed(export, store, documents):
-    members, ends = (
-        [("val", each.index) for each in documents],
-        store.embedding_and_head(torch.device("cpu"), torch.float32),
-    )
-    return replay(load_drafter(export).drafter, store, members, *ends)
+def replay_totals(export, store, documents):
+    """Return the tokens that replay produces over all the documents, and the passes of the target that it takes."""
+    places = [("val", document.index) for document in documents]
+    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    scores = replay(load_drafter(export).drafter, store, places, embedding, head)
+    return sum(score.tokens for score in scores), sum(score.steps for score in scores)
 
 
 def in_dflash(options, export, store, documents):
@@ -47,52 +47,77 @@ def in_dflash(options, export, store, documents):
 
 
 def in_transformers(options, export, store, documents):
-    target, drafter = load_target(REAL_MODEL), AutoModel.from_pretrained(export, dtype=torch.float32)
-    passes, scores = (
-        sum(assisted_passes(target, drafter, each) for each in documents),
-        replayed(export, store, documents),
-    )
-    tokens = sum(each.tokens for each in scores)
-    return {"same_output": len(documents), "live": tokens / passes, "replay": tokens / sum(e.steps for e in scores)}
+    target = load_target(REAL_MODEL)
+    drafter = AutoModel.from_pretrained(export, dtype=torch.float32)
+    # assisted_passes raises unless the output is the stored answer.
+    live_passes = sum(assisted_passes(target, drafter, document) for document in documents)
+    tokens, replay_passes = replay_totals(export, store, documents)
+    return {"same_output": len(documents), "live": tokens / live_passes, "replay": tokens / replay_passes}
 
 
 def in_llama_cpp(options, export, store, documents):
     target = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors", "*.txt"])
-    files = options.work / "target.gguf", export / "drafter.gguf"
-    for file, source in zip(files, ([target], [export, "--target-model-dir", target]), strict=True):
-        if not file.exists():
-            converter = options.llama_cpp / "convert_hf_to_gguf.py"
-            subprocess.run([sys.executable, converter, *source, "--outtype", "f32", "--outfile", file], check=True)
-    config, counts = load_drafter(export).drafter.config, {"plain": Counter(), "drafted": Counter()}
-    common = ["--parallel", "1", "--threads", str(torch.get_num_threads())]
-    drafting = ["-md", files[1], "--spec-type", f"draft-{config.drafter}", "--spec-draft-n-max", str(config.drafted)]
-    for name, flags in (("plain", common), ("drafted", common + drafting)):
-        server = Server(files[0], options.llama_cpp / "build/bin/llama-server", flags)
-        server.start()
-        try:
-            for document in documents:
-                prompt, answer = (document.tokens[mask].tolist() for mask in (~document.loss_mask, document.loss_mask))
-                request = {"prompt": prompt, "n_predict": len(answer), "temperature": 0, "return_tokens": True}
-                request |= {"samplers": ["top_k"], "top_k": 1, "cache_prompt": False}
-                reply = urllib3.request(
-                    "POST",
-                    f"{server.url}/completion",
-                    json=request,
-                    headers={"Authorization": f"Bearer {KEY}"},
-                    timeout=300,
-                ).json()
-                tokens, timings = len(reply["tokens"]) - 1, reply["timings"]  # the first comes with the prompt's pass
-                counts[name].update(tokens=tokens, steps=tokens - timings.get("draft_n_accepted", 0))
-                counts[name].update(seconds=timings["predicted_ms"] / 1000, same_output=reply["tokens"] == answer)
-        finally:
-            server.stop()
-    scores = replayed(export, store, documents)
-    return {
-        "same_output": {name: own["same_output"] for name, own in counts.items()},
-        "live": counts["drafted"]["tokens"] / counts["drafted"]["steps"],
-        "replay": sum(each.tokens for each in scores) / sum(each.steps for each in scores),
-        "tokens_per_second": {name: own["tokens"] / own["seconds"] for name, own in counts.items()},
+    target_file = to_gguf(options.llama_cpp, [target], options.work / "target.gguf")
+    drafter_file = to_gguf(options.llama_cpp, [export, "--target-model-dir", target], export / "drafter.gguf")
+
+    config = load_drafter(export).drafter.config
+    program = options.llama_cpp / "build/bin/llama-server"
+    flags = ["--parallel", "1", "--threads", str(torch.get_num_threads())]
+    drafting = ["-md", drafter_file, "--spec-type", f"draft-{config.drafter}"]
+    drafting += ["--spec-draft-n-max", str(config.drafted)]
+    totals = {
+        "plain": decode_all(Server(target_file, program, flags), documents),
+        "drafted": decode_all(Server(target_file, program, flags + drafting), documents),
     }
+
+    tokens, replay_passes = replay_totals(export, store, documents)
+    return {
+        "same_output": {name: total["same_output"] for name, total in totals.items()},
+        "live": totals["drafted"]["tokens"] / totals["drafted"]["steps"],
+        "replay": tokens / replay_passes,
+        "tokens_per_second": {name: total["tokens"] / total["seconds"] for name, total in totals.items()},
+    }
+
+
+def to_gguf(checkout, source_arguments, file):
+    if not file.exists():
+        converter = checkout / "convert_hf_to_gguf.py"
+        command = [sys.executable, converter, *source_arguments, "--outtype", "f32", "--outfile", file]
+        subprocess.run(command, check=True)
+    return file
+
+
+def decode_all(server, documents):
+    """Have llama.cpp's server answer each document's prompt, and return its totals."""
+    totals = Counter()
+    server.start()
+    try:
+        for document in documents:
+            prompt = document.tokens[~document.loss_mask].tolist()
+            answer = document.tokens[document.loss_mask].tolist()
+            reply = complete_greedily(server, prompt, len(answer))
+            tokens = len(reply["tokens"]) - 1  # the first comes with the prompt's pass
+            totals["tokens"] += tokens
+            totals["steps"] += tokens - reply["timings"].get("draft_n_accepted", 0)
+            totals["seconds"] += reply["timings"]["predicted_ms"] / 1000
+            totals["same_output"] += reply["tokens"] == answer
+    finally:
+        server.stop()
+    return totals
+
+
+def complete_greedily(server, prompt, new_tokens):
+    request = {
+        "prompt": prompt,
+        "n_predict": new_tokens,
+        "temperature": 0,
+        "samplers": ["top_k"],
+        "top_k": 1,
+        "return_tokens": True,
+        "cache_prompt": False,
+    }
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return urllib3.request("POST", f"{server.url}/completion", json=request, headers=headers, timeout=300).json()
 
 
 def main():

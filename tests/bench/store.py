@@ -13,12 +13,12 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 import tensorstore
@@ -34,116 +34,120 @@ from support.helpers import arguments, extract, make_target, snapshot
 
 
 def codecs(options, scratch):
-    exact, result = open_store(options.work / "corpus"), {}
-    values = len(exact.layers) * exact.manifest.target.width
+    exact = open_store(options.work / "corpus")
+    values_per_token = len(exact.layers) * exact.manifest.target.width
+    result = {}
     for codec in ("bf16", "int8", "int4", "int2", "joint"):
-        copy = options.work / "codecs" / codec  # which the codec study trains from
-        facts = extract.json("convert", exact.path, copy, codec=codec)
-        size = facts["state_bytes_per_token"]
-        optional = sum(each.stat().st_size for each in copy.glob("*/final_hidden/c/*/*")) / facts["tokens"]
-        result[codec] = {"state_bytes": size, "bits": 8 * size / values}
-        result[codec]["all_bytes_but_final_hidden"] = facts["bytes_per_token"] - optional
-        if codec == "bf16":
-            continue
-        # First tokens apart: they are so large that they would decide a sum over all tokens.
-        signal, error = torch.zeros(2, 2, len(exact.layers), dtype=torch.float64)
-        for one, other in zip(exact.documents("train"), open_store(copy).documents("train"), strict=True):
-            for total, squares in ((signal, one.hidden.square()), (error, (one.hidden - other.hidden).square())):
-                total += torch.stack([squares[0].sum(1), squares[1:].sum((0, 2))])
-        first, others = (10 * (signal / error).log10()).tolist()
-        result[codec] |= {"db_first_tokens": first, "db_other_tokens": others}
+        copy = options.work / "codecs" / codec  # it is kept, since the codec study trains from it
+        info = extract.json("convert", exact.path, copy, codec=codec)
+        final_hidden_bytes = sum(file.stat().st_size for file in copy.glob("*/final_hidden/c/*/*"))
+        result[codec] = {
+            "state_bytes": info["state_bytes_per_token"],
+            "bits": 8 * info["state_bytes_per_token"] / values_per_token,
+            "all_bytes_but_final_hidden": info["bytes_per_token"] - final_hidden_bytes / info["tokens"],
+        }
+        if codec != "bf16":
+            result[codec] |= signal_over_error(exact, open_store(copy))
     return result
+
+
+def signal_over_error(exact, lossy):
+    """Return decibels for each layer. First tokens are so large that they would decide a sum over all tokens."""
+
+    def energies(hidden):
+        squares = hidden.square()  # [tokens, layers, width]
+        return torch.stack([squares[0].sum(1), squares[1:].sum((0, 2))])  # [first token or the others, layers]
+
+    signal_energy = torch.zeros(2, len(exact.layers), dtype=torch.float64)
+    error_energy = torch.zeros_like(signal_energy)
+    for original, decoded in zip(exact.documents("train"), lossy.documents("train"), strict=True):
+        signal_energy += energies(original.hidden)
+        error_energy += energies(original.hidden - decoded.hidden)
+    first, others = (10 * (signal_energy / error_energy).log10()).tolist()
+    return {"db_first_tokens": first, "db_other_tokens": others}
 
 
 def reads(options, scratch):
     shape = {"width": 5120, "layers": 5, "shards": 3, "documents_per_shard": 36, "length": 1800}
+    documents = shape["shards"] * shape["documents_per_shard"]
     path = synthetic_store(scratch / "s", codec="int4", linked=False, **shape)
-    store, root = open_store(path), zarr.open(path, mode="r")
-    order = random.Random(0).sample(range(108), 108)
-    arrays = [root[f"train/{name}"] for name in ("tokens", "loss_mask", *(f"hidden/{n}" for n in store.layers))]
+    store = open_store(path)
+    order = random.Random(0).sample(range(documents), documents)
+    root = zarr.open(path, mode="r")
+    names = ["tokens", "loss_mask", *(f"hidden/{layer}" for layer in store.layers)]
+    arrays = [root[f"train/{name}"] for name in names]
 
-    def ours(layers=store.layers):
+    def read_ours(layers=store.layers):
         for index in order:
             store.read("train", index, layers)
 
-    def plain():
+    def read_with_zarr():
         for start in store.index("train")["start"][order].tolist():
             for array in arrays:
-                array[start : start + 1800]
+                array[start : start + shape["length"]]
 
-    def fetched(layers):
-        def total():
-            (metric,) = tensorstore.experimental_collect_matching_metrics("/tensorstore/kvstore/file/bytes_read")
-            return metric["values"][0]["value"]
+    def bytes_fetched(layers):
+        before = tensorstore_bytes_read()
+        read_ours(layers)
+        return tensorstore_bytes_read() - before
 
-        before = total()
-        ours(layers)
-        return total() - before
-
-    share, stored = fetched([1, 3]) / fetched(store.layers), extract.json("info", path)["state_bytes_per_token"]
-    rates = [[108 * 1800 * stored / seconds(read) / 1e9 for read in (ours, plain)] for _ in range(3)]
+    share = bytes_fetched([1, 3]) / bytes_fetched(store.layers)
+    gigabytes = documents * shape["length"] * extract.json("info", path)["state_bytes_per_token"] / 1e9
+    rates = [[gigabytes / seconds(read_ours), gigabytes / seconds(read_with_zarr)] for _ in range(3)]
     return {"gb_per_second_ours_and_zarr": rates, "bytes_of_two_layers_over_five": share}
 
 
+def tensorstore_bytes_read():
+    (metric,) = tensorstore.experimental_collect_matching_metrics("/tensorstore/kvstore/file/bytes_read")
+    return metric["values"][0]["value"]
+
+
 def scale(options, scratch):
-    target, result = make_target(scratch / "model", hidden_size=128), {}
-    small = {"block_size": 4, "num_draft_layers": 1, "max_anchors": 16, "epochs": 1, "eval_every": 0}
+    target = make_target(scratch / "model", hidden_size=128)
+    small_run = {"block_size": 4, "num_draft_layers": 1, "max_anchors": 16, "epochs": 1, "eval_every": 0}
+    result = {}
     for count in (500, 5000):
-        data, store = random_rows(scratch / "d.jsonl", count, 200), scratch / f"s{count}"
+        data = random_rows(scratch / "d.jsonl", count, length=200)
+        store = scratch / f"s{count}"
         result[f"peak_mb_for_{count}"] = {
             "extract": peak_mb("dflash-extract", model=target, data=data, store=store, shard_tokens=16384),
-            "train": peak_mb("dflash-train", store=store, out=scratch / f"r{count}", **small),
+            "train": peak_mb("dflash-train", store=store, out=scratch / f"r{count}", **small_run),
             "store_mb": extract.json("info", store)["bytes"] / 1e6,
         }
-    data = random_rows(scratch / "d.jsonl", 1_100_000, 8)
+
+    many = 1_100_000
+    data = random_rows(scratch / "d.jsonl", many, length=8)
     planning = peak_mb("dflash-extract", model=target, data=data, store=scratch / "none", dry_run=True)
     shape = {"width": 8, "layers": 1, "shards": 30_000, "documents_per_shard": 37, "length": 8}
     path = synthetic_store(scratch / "many", codec="int4", **shape)
-    opening = seconds(lambda: open_store(path).read("train", 1_100_000, [0]))
+    opening = seconds(lambda: open_store(path).read("train", many, [0]))
     return result | {"planning_peak_mb": planning, "open_and_read_one_seconds": opening}
 
 
-def crashes(options, scratch):
-    data, generator = random_rows(scratch / "d.jsonl", 200, 100), random.Random(0)
-    flags = {"model": make_target(scratch / "model"), "data": data, "shard_tokens": 1000, "codec": "int4"}
-    context = multiprocessing.get_context("forkserver")  # which spares each process the imports
-    context.set_forkserver_preload(
-        ["__main__", "dflash_extract.commands.extract", "transformers.models.llama.modeling_llama"]
-    )
+class Extraction:
+    """One small extraction, which runs in a child process as often as it is asked to."""
 
-    def run(store, patience=None):
-        process = context.Process(target=extract_once, args=(flags | {"store": store},))
+    def __init__(self, scratch):
+        data = random_rows(scratch / "d.jsonl", 200, length=100)
+        self.flags = {"model": make_target(scratch / "model"), "data": data, "shard_tokens": 1000, "codec": "int4"}
+        # The fork server imports these once, so that a random kill seldom falls among the imports.
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(
+            ["__main__", "dflash_extract.commands.extract", "transformers.models.llama.modeling_llama"]
+        )
+
+    def start(self, store):
+        process = self.context.Process(target=extract_once, args=(self.flags | {"store": store},))
         process.start()
-        process.join(patience)
+        return process
+
+    def run(self, store, kill_after=None):
+        """Return the exit status. The process is killed if it still runs after `kill_after` seconds."""
+        process = self.start(store)
+        process.join(kill_after)
         process.kill()
         process.join()
         return process.exitcode
-
-    assert run(scratch / "clean") == 0
-    clean, whole = snapshot(scratch / "clean"), seconds(lambda: run(scratch / "timed"))
-    kills, same = [], []
-    while len(kills) < 20:
-        store = scratch / f"s{len(same)}"
-        while status := run(store, generator.uniform(0, 0.6 * whole)):
-            assert status == -9
-            kills.append(len(list(store.glob("commits/*.json"))))
-        same.append(snapshot(store) == clean)
-    result = {"records_at_each_kill": kills, "same_as_clean": same}
-    if options.small_disk:
-        with tempfile.TemporaryDirectory(dir=options.small_disk) as folder:
-            store, ballast = Path(folder, "s"), Path(folder, "ballast")
-            process = context.Process(target=extract_once, args=(flags | {"store": store},))
-            process.start()
-            while process.is_alive() and not (store / "commits/train-000003.json").exists():
-                time.sleep(0.01)
-            with suppress(OSError), ballast.open("wb", buffering=0) as file:
-                while True:
-                    file.write(bytes(1 << 16))
-            process.join()
-            ballast.unlink()
-            result["full_disk"] = {"failed": process.exitcode != 0, "resumed": run(store) == 0}
-            result["full_disk"]["same_as_clean"] = snapshot(store) == clean
-    return result
 
 
 def extract_once(flags):
@@ -152,12 +156,54 @@ def extract_once(flags):
     app(arguments("run", **flags))
 
 
+def crashes(options, scratch):
+    extraction = Extraction(scratch)
+    assert extraction.run(scratch / "clean") == 0
+    clean = snapshot(scratch / "clean")
+    unbroken_seconds = seconds(lambda: extraction.run(scratch / "timed"))
+
+    generator = random.Random(0)
+    records_at_kills = []
+    same_as_clean = []
+    while len(records_at_kills) < 20:
+        store = scratch / f"s{len(same_as_clean)}"
+        while True:
+            status = extraction.run(store, kill_after=generator.uniform(0, 0.6 * unbroken_seconds))
+            if status == 0:
+                break
+            assert status == -signal.SIGKILL
+            records_at_kills.append(len(list(store.glob("commits/*.json"))))
+        same_as_clean.append(snapshot(store) == clean)
+
+    result = {"records_at_each_kill": records_at_kills, "same_as_clean": same_as_clean}
+    if options.small_disk:
+        with tempfile.TemporaryDirectory(dir=options.small_disk) as folder:
+            result["full_disk"] = full_disk(extraction, Path(folder), clean)
+    return result
+
+
+def full_disk(extraction, folder, clean):
+    """Fill the disk in the middle of an extraction, then free it and resume."""
+    store = folder / "s"
+    ballast = folder / "ballast"
+    process = extraction.start(store)
+    while process.is_alive() and not (store / "commits/train-000003.json").exists():
+        time.sleep(0.01)
+    with suppress(OSError), ballast.open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 16))
+    process.join()
+    ballast.unlink()
+    resumed = extraction.run(store) == 0
+    return {"failed": process.exitcode != 0, "resumed": resumed, "same_as_clean": snapshot(store) == clean}
+
+
 def random_rows(file, count, length):
     generator = random.Random(0)
-    tokens = iter(lambda: generator.randrange(4, 260), None)
     with file.open("w") as lines:
         for _ in range(count):
-            print(json.dumps({"input_ids": list(islice(tokens, length)), "loss_mask": [1] * length}), file=lines)
+            tokens = [generator.randrange(4, 260) for _ in range(length)]
+            print(json.dumps({"input_ids": tokens, "loss_mask": [1] * length}), file=lines)
     return file
 
 
@@ -168,6 +214,7 @@ def seconds(work):
 
 
 def peak_mb(program, **flags):
+    """Run the program's `run` command, and return the most memory that it held."""
     process = subprocess.Popen(arguments(Path(sys.executable).with_name(program), "run", **flags), stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0

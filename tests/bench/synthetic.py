@@ -1,5 +1,10 @@
-"""A store of random states, of any size, with no target. Its shards are hard links to the first one's files."""
+"""A store of random states, of any size, made with no target.
 
+Every shard has the same content. By default the later ones are hard links to the first one's files, so that a store of
+30,000 shards takes little disk.
+"""
+
+import math
 import os
 
 import numpy as np
@@ -13,26 +18,33 @@ from dflash_extract.store.arrays import shard_file, skeleton, table_files
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
 
+CHUNK_ROWS = 64  # a shard holds a whole number of chunks
+DISTINCT_ROWS = 1024  # only so many states are drawn and encoded, and a shard repeats them
+
 
 def synthetic_store(
     path, *, width, layers, codec, shards, documents_per_shard, length, vocab=256, top_k=0, linked=True
 ):
+    """Write a finished store whose documents are all for training, with `length` supervised tokens each."""
     rows = documents_per_shard * length
-    shard_rows, ids = -(-rows // 64) * 64, split_codecs(codec)
-    sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
-    names = dict.fromkeys(("model", "fingerprint", "model_type", "dtype"), "synthetic")
-    ends = {"embedding_scale": 1, "logit_scale": 1, "tied_head": True, "head_bias": False}
+    codec_ids = split_codecs(codec)
+
+    def split_of(name, shard_count):
+        return {
+            "documents": shard_count * documents_per_shard,
+            "tokens": shard_count * rows,
+            "supervised_tokens": shard_count * rows,
+            "shards": shard_count,
+            "codec": codec_ids[name],
+        }
+
     manifest = layout.Manifest(
-        target=dict.fromkeys(layout.TargetInfo.model_fields) | sizes | names | ends,
+        target=_target_info(width, layers, vocab),
         layers=range(layers),
         top_k=top_k,
         final_hidden=False,
-        shard_rows=shard_rows,
-        splits={
-            split: {"documents": n * documents_per_shard, "tokens": n * rows, "supervised_tokens": n * rows}
-            | {"shards": n, "codec": ids[split]}
-            for split, n in (("train", shards), ("val", 0))
-        },
+        shard_rows=math.ceil(rows / CHUNK_ROWS) * CHUNK_ROWS,
+        splits={"train": split_of("train", shards), "val": split_of("val", 0)},
         sources=[{"file": "synthetic", "sha256": "", "sampling": None}],
         documents_sha256="",
         chat_template=None,
@@ -40,45 +52,88 @@ def synthetic_store(
         versions={},
     ).identified()
 
-    index = np.zeros(shards * documents_per_shard, layout.DOCUMENT)
-    number = np.arange(len(index))
-    index["start"] = number // documents_per_shard * shard_rows + number % documents_per_shard * length
-    index["length"], index["supervised"], index["anchors"] = length, length, length - 1
     torch.manual_seed(0)
-    mean, std = torch.zeros(layers, width), torch.ones(layers, width)
-    coder = fit_codec(ids["train"], mean, std)
-    tables = {
+    mean = torch.zeros(layers, width)
+    std = torch.ones(layers, width)
+    coder = fit_codec(codec_ids["train"], mean, std)
+    tensors = {
         "statistics/mean": mean,
         "statistics/std": std,
         "target/embedding": torch.empty(vocab, width, dtype=torch.bfloat16).normal_(0, 0.02),
+        "statistics/token_counts": torch.zeros(vocab, dtype=torch.long),
     }
-    tables |= {"statistics/token_counts": torch.zeros(vocab, dtype=torch.long)}
-    tables |= {f"codec/{name}": table for name, table in coder.tables.items()}
-    tables = {name: layout.to_stored(table) for name, table in tables.items()}
-    tables |= {"train/documents": structured_to_unstructured(index), "val/documents": np.zeros((0, 7), np.int64)}
-    states = coder.encode(torch.randn(min(rows, 1024), layers, width))
-    arrays = {"tokens": torch.randint(vocab, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
-    arrays |= {layout.hidden_array(layer): states[layer][torch.arange(rows) % 1024] for layer in range(layers)}
-    if top_k:  # a run of ids from a random start, so that a row of them has no repeats
-        arrays["teacher_ids"] = ((torch.randint(vocab, (rows, 1)) + torch.arange(top_k)) % vocab).int()
-        arrays["teacher_logprobs"] = torch.randn(rows, top_k + 1).log_softmax(1).half()
+    tensors |= {f"codec/{name}": table for name, table in coder.tables.items()}
+    tables = {name: layout.to_stored(tensor) for name, tensor in tensors.items()}
+    tables["train/documents"] = _document_index(shards, documents_per_shard, length, manifest.shard_rows)
+    tables["val/documents"] = _document_index(0, documents_per_shard, length, manifest.shard_rows)
 
-    def put(key, content, like=None):
-        (path / key).parent.mkdir(parents=True, exist_ok=True)
-        os.link(path / like, path / key) if like and linked else (path / key).write_bytes(content)
-
-    stamps = {name: {} for name in (records.PLAN, *(records.shard_record(*shard) for shard in manifest.shards()))}
-    for key, content in (*skeleton(manifest), *(file for item in tables.items() for file in table_files(*item))):
-        put(key, content)
-        stamps[records.PLAN][key] = records.stamp(content)
-    for name, values in arrays.items():
-        first, content = shard_file(manifest, "train", name, 0, layout.to_stored(values))
-        stamp = records.stamp(content)
-        for shard in range(shards):
-            key = layout.shard_key(f"train/{name}", shard, values.ndim)
-            put(key, content, like=shard and first)
-            stamps[records.PLAN if name in layout.PLANNED else records.shard_record("train", shard)][key] = stamp
-    for name, files in stamps.items():
-        put(records.record_key(name), records.seal({"record": name, "id": manifest.id, "files": files}))
-    writer.finish(Location(path), manifest)
+    _write(path, manifest, tables, _random_shard(manifest, coder, rows), linked)
     return path
+
+
+def _target_info(width, layers, vocab):
+    unknown = dict.fromkeys(layout.TargetInfo.model_fields)
+    names = dict.fromkeys(("model", "fingerprint", "model_type", "dtype"), "synthetic")
+    sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
+    head = {"embedding_scale": 1, "logit_scale": 1, "tied_head": True, "head_bias": False}
+    return unknown | names | sizes | head
+
+
+def _document_index(shards, documents_per_shard, length, shard_rows):
+    index = np.zeros(shards * documents_per_shard, layout.DOCUMENT)
+    shard, place_in_shard = np.divmod(np.arange(len(index)), documents_per_shard)
+    index["start"] = shard * shard_rows + place_in_shard * length
+    index["length"] = length
+    index["supervised"] = length
+    index["anchors"] = length - 1
+    return structured_to_unstructured(index)
+
+
+def _random_shard(manifest, coder, rows):
+    """Return the rows of one shard, by the name of their array."""
+    vocab = manifest.target.vocab_size
+    states = coder.encode(torch.randn(min(rows, DISTINCT_ROWS), len(manifest.layers), manifest.target.width))
+    arrays = {"tokens": torch.randint(vocab, (rows,), dtype=torch.int32), "loss_mask": torch.ones(rows, dtype=bool)}
+    for layer in manifest.layers:
+        arrays[layout.hidden_array(layer)] = states[layer][torch.arange(rows) % DISTINCT_ROWS]
+    if manifest.top_k:
+        # Consecutive ids from a random start, so that no row names a token twice.
+        first_ids = torch.randint(vocab, (rows, 1))
+        arrays["teacher_ids"] = ((first_ids + torch.arange(manifest.top_k)) % vocab).int()
+        arrays["teacher_logprobs"] = torch.randn(rows, manifest.top_k + 1).log_softmax(1).half()
+    return arrays
+
+
+def _write(path, manifest, tables, shard_arrays, linked):
+    """Write the files and the commit records, as extraction would."""
+
+    def file_at(key):
+        (path / key).parent.mkdir(parents=True, exist_ok=True)
+        return path / key
+
+    files_by_record = {records.PLAN: {}}
+    files_by_record |= {records.shard_record(*shard): {} for shard in manifest.shards()}
+
+    planned_files = list(skeleton(manifest))
+    for name, table in tables.items():
+        planned_files += table_files(name, table)
+    for key, content in planned_files:
+        file_at(key).write_bytes(content)
+        files_by_record[records.PLAN][key] = records.stamp(content)
+
+    for name, values in shard_arrays.items():
+        first_key, content = shard_file(manifest, "train", name, 0, layout.to_stored(values))
+        stamp = records.stamp(content)
+        for shard in range(manifest.splits["train"].shards):
+            key = layout.shard_key(f"train/{name}", shard, values.ndim)
+            if linked and shard > 0:
+                os.link(path / first_key, file_at(key))
+            else:
+                file_at(key).write_bytes(content)
+            record = records.PLAN if name in layout.PLANNED else records.shard_record("train", shard)
+            files_by_record[record][key] = stamp
+
+    for record, files in files_by_record.items():
+        body = {"record": record, "id": manifest.id, "files": files}
+        file_at(records.record_key(record)).write_bytes(records.seal(body))
+    writer.finish(Location(path), manifest)
