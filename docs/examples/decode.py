@@ -6,19 +6,27 @@ python decode.py TARGET DRAFTER "A question"
 
 import argparse
 import time
+import warnings
 
 import dflash.model
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def decode(target_name: str, drafter_folder: str, question: str, max_new_tokens: int) -> None:
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    if device == "cpu":
+    if torch.cuda.is_available():
+        device = "cuda"
+        dtype = torch.bfloat16
+    else:
+        device = "cpu"
+        dtype = torch.float32
         dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
+
     tokenizer = AutoTokenizer.from_pretrained(target_name)
     target = AutoModelForCausalLM.from_pretrained(target_name, dtype=dtype, device_map=device, use_kernels=False)
     drafter = dflash.model.DFlashDraftModel.from_pretrained(drafter_folder, dtype=dtype, device_map=device)
+
     messages = [{"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     result = dflash.model.dflash_generate(
@@ -36,4 +44,8 @@ if __name__ == "__main__":
     parser.add_argument("question")
     parser.add_argument("--max-new-tokens", type=int, default=64)
     options = parser.parse_args()
+
+    transformers.logging.disable_progress_bar()
+    # dflash 0.1.0 calls the target with an argument that transformers has renamed, and still accepts.
+    warnings.filterwarnings("ignore", message="`past_key_values` is deprecated", category=FutureWarning)
     decode(options.target, options.drafter, options.question, options.max_new_tokens)
