@@ -4,6 +4,12 @@ DEMO ?= demo
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# dflash, specforge, speculators and trl are outside references for the demo and the tests. Their own pins clash with
+# each other's, so they are installed without their dependencies, and pip is told not to list the clashes.
+REFERENCES := dflash specforge speculators hs-connectors trl
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --disable-pip-version-check \
+	--constraint constraints.txt
+
 # Of the machine with the GPU, which need not be the one that collects its wheels.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_27_x86_64 manylinux2014_x86_64
@@ -12,7 +18,7 @@ GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if 
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test install reference gpu-wheels gpu-check
+.PHONY: demo test install pins reference gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -42,18 +48,24 @@ gpu-check:
 	$(PYTHON) $(GPU_CHECK) --wheels gpu-wheels
 else
 gpu-check: install
-	$(if $(filter-out 0,$(REHEARSE)),,$(BIN)/python -m pip install --quiet --no-compile --editable '.[fla]')
+	$(if $(filter-out 0,$(REHEARSE)),,$(PIP_INSTALL) --editable '.[fla]')
 	$(BIN)/python $(GPU_CHECK)
 endif
 
 install: $(VENV)/installed
 
-# PyPI's torch is the GPU build on Linux. dflash, specforge, speculators and trl are outside references for
-# the demo and the tests, and their own pins clash with each other's.
-$(VENV)/installed: pyproject.toml Makefile
+# PyPI's torch is the GPU build on Linux.
+$(VENV)/installed: pyproject.toml constraints.txt Makefile
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; name it with PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps dflash==0.1.0 specforge==0.2.0 speculators==0.9.0 hs-connectors trl==1.20.0
+	$(PIP_INSTALL) --editable '.[dev]'
+	$(PIP_INSTALL) --no-deps $(REFERENCES)
 	touch $@
+
+# Records what $(VENV) holds. Build tags such as +cpu and torch's GPU libraries are left out, so that one file suits
+# every machine.
+pins:
+	frozen=$$($(BIN)/python -m pip freeze --exclude-editable --exclude setuptools) && { \
+		echo '# The versions that `make install` takes. `make pins` writes this file; see CONTRIBUTING.md.'; \
+		echo "$$frozen" | sed -E -e '/^(nvidia|cuda|triton)/d' -e 's/[+].*//'; \
+	} > constraints.txt
