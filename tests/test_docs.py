@@ -1,3 +1,5 @@
+"""The docs' links lead somewhere, and their commands run."""
+
 import re
 import shlex
 
@@ -9,7 +11,38 @@ from dflash_shared import open_store
 from dflash_train.sweep.file import read_sweep
 from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
+PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
+GUIDES = ("data", "store", "training", "evaluation", "serving")
+
+
+def text_of(name):
+    return (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+
+
+def commands_in(text):
+    lines = re.findall(r"^dflash-.*", text.replace("\\\n", ""), re.M)
+    assert lines
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def heading_ids(page):
+    """Return the ids that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def run_commands(text, target):
+    """Run the text's commands in order, in the working folder, with a tiny target and less work."""
+    less_work = {
+        ("dflash-extract", "generate"): arguments(limit=12),
+        ("dflash-train", "run"): arguments(steps=2, **SMALL_DRAFTER),
+    }
+    stand_ins = {REAL_MODEL: target, "TARGET": target, "DRAFTER": "drafter"}
+    for program, command, *words in commands_in(text):
+        words = [ROOT / word if word.startswith("docs/") else stand_ins.get(word, word) for word in words]
+        PROGRAMS[program](command, *words, *less_work.get((program, command), []))
 
 
 def test_the_reference_is_what_make_reference_writes():
@@ -18,44 +51,51 @@ def test_the_reference_is_what_make_reference_writes():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
-    for file, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        text = (page.parent / file).read_text(encoding="utf-8")
-        headings = [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", text, re.M)]
-        assert not heading or heading in headings
+    for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / path if path else page
+        assert linked.exists()
+        if heading:
+            assert heading_ids(linked).count(heading) == 1, f"{path}#{heading}"
 
 
-def commands_in(*pages):
-    text = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in pages)
-    return text, [
-        shlex.split(line, comments=True) for line in re.findall(r"^dflash-.*", text.replace("\\\n", ""), re.M)
-    ]
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"^\|.*?\| \[.*?\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"), re.M
+    )
+    assert sorted(listed) == [page.name for page in DOCS]
 
 
-@pytest.mark.parametrize(
-    "pages",
-    [["quick-start"], ["data", "answers", "store", "training", "evaluation", "drafters", "ablations", "serving"]],
-)
-def test_the_manuals_commands_run_in_order(pages, target, tmp_path, monkeypatch):
+def test_the_quick_start_runs(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # A tiny target stands in, on less work.
-    smaller = {"dflash-extract generate": arguments(limit=12), "dflash-train run": arguments(steps=2, **SMALL_DRAFTER)}
-    stand_ins = {REAL_MODEL: target, "TARGET": target, "DRAFTER": "drafter"}
-    text, commands = commands_in(*pages)
-    for program, *words in commands:
-        words = [ROOT / word if word.startswith("docs/") else stand_ins.get(word, word) for word in words]
-        {"dflash-extract": extract, "dflash-train": train}[program](*words, *smaller.get(f"{program} {words[0]}", []))
+    on_a_cpu, _ = text_of("quick-start").split("## A 27B target")
+    run_commands(on_a_cpu, target)
     assert len(list(open_store("store").documents())) == 12
     assert (tmp_path / "drafter/model.safetensors").is_file()
-    if "ablations" in pages:
-        manual = set(re.findall(r"`(\w+)`", text))
-        assert set(read_lines(tmp_path / "run/metrics.jsonl")[-1]) <= manual
-        assert set(train.json("eval", "drafter", store="store")) <= manual
-        assert {re.sub("_low|_high", "", key) for key in train.json("report", "sweep")["rows"][0]} <= manual
 
 
-def test_the_recipes_commands_parse_and_the_studies_are_valid():
-    for program, name, *words in commands_in("recipe")[1]:
-        app = {"dflash-extract": extract, "dflash-train": train}[program].app
-        typer.main.get_command(app).commands[name].make_context(name, words)
+def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guides = "".join(text_of(name) for name in GUIDES)
+    run_commands(guides, target)
+    assert len(list(open_store("store").documents())) == 12
+    assert (tmp_path / "drafter/model.safetensors").is_file()
+
+    described = set(re.findall(r"`(\w+)`", guides))
+    assert set(read_lines(tmp_path / "run/metrics.jsonl")[-1]) <= described
+    assert set(train.json("eval", "drafter", store="store")) <= described
+    report_row = train.json("report", "sweep")["rows"][0]
+    assert {re.sub("_low|_high", "", key) for key in report_row} <= described
+
+
+def test_the_commands_that_are_too_large_to_run_parse():
+    _, recipe = text_of("quick-start").split("## A 27B target")
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    for program, command, *words in commands_in(recipe) + commands_in(readme):
+        typer.main.get_command(PROGRAMS[program].app).commands[command].make_context(command, words)
+
+
+def test_the_sweep_files_are_valid():
     studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.name != "base.toml"]
-    assert studies and all(len(read_sweep(str(file)).variants) > 1 for file in studies)
+    assert studies
+    for file in [*studies, ROOT / "docs/examples/demo-sweep.toml"]:
+        assert len(read_sweep(str(file)).variants) > 1
