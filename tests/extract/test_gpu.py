@@ -82,5 +82,8 @@ def test_an_fp8_checkpoint_runs_as_it_is_on_hopper(flags, notes_of):
     model = make_fp8_target(flags["model"], "qwen3")
     notes = notes_of("run", codec="bf16", **flags)
     assert state_error(open_store(flags["store"]), model) < 0.1
-    if HAS_GPU and torch.cuda.get_device_capability() == (9, 0) and torch.version.cuda.startswith("13"):
-        assert extract.json("info", flags["store"])["kernels"]["fp8"] == "as published", notes
+    recorded = extract.json("info", flags["store"])["kernels"]["fp8"]
+    if not HAS_GPU:
+        assert recorded == "dequantised"
+    elif torch.cuda.get_device_capability() == (9, 0) and torch.version.cuda.startswith("13"):
+        assert recorded == "as published", notes

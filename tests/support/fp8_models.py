@@ -16,7 +16,7 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2,
 
 
 def make_fp8_target(folder, family):
-    """Returns the same model with its weights dequantised. qwen3_5 comes in its multimodal wrapper."""
+    """Save an FP8 checkpoint, and return its model with the weights dequantised. qwen3_5 is multimodal."""
     torch.manual_seed(0)
     if family == "qwen3":
         model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**WIDE))
@@ -24,7 +24,8 @@ def make_fp8_target(folder, family):
         config = transformers.Qwen3_5Config(text_config=WIDE | DELTA_NET, vision_config=TOWER)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     model.save_pretrained(folder)
-    weights, plain = load_file(folder / "model.safetensors"), []
+    weights = load_file(folder / "model.safetensors")
+    plain = []  # the layers that are not made of whole blocks, and so stay unquantised
     for name, layer in model.named_modules():
         if not isinstance(layer, torch.nn.Linear):
             continue

@@ -1,5 +1,8 @@
+"""`dflash-extract run --append`, and what the other commands make of a store in several parts."""
+
 import json
 import shutil
+from itertools import islice
 
 import pytest
 import torch
@@ -20,17 +23,20 @@ def grown(store, target, data, tmp_path):
 def test_appending_adds_documents_and_changes_no_file(grown, store, target, tmp_path):
     assert snapshot(store.path).items() <= snapshot(grown).items()
     assert extract.json("verify", grown, model=target, sample=90)["documents_recomputed"] == 50
-    facts, whole = extract.json("info", grown), open_store(grown)
+    facts = extract.json("info", grown)
+    whole = open_store(grown)
     assert (facts["documents"], facts["parts"], facts["layers"]) == (50, 2, [0, 2, 4])
     assert whole.token_counts().sum() == facts["tokens"]
     assert whole.manifest.name_of(whole.index("train")[-1]).startswith(f"{tmp_path}/more.jsonl line")
-    for old, new in zip(store.documents("train"), whole.documents("train"), strict=False):
+    first_documents = islice(whole.documents("train"), len(store.index("train")))
+    for old, new in zip(store.documents("train"), first_documents, strict=True):
         assert torch.equal(old.hidden, new.hidden)
     assert len({tuple(each.tokens.tolist()) for each in whole.documents()}) == 50
 
 
 def test_appending_again_resumes_and_never_doubles(grown, store, target, tmp_path):
-    whole, flags = snapshot(grown), {"model": target, "store": grown, "append": True}
+    whole = snapshot(grown)
+    flags = {"model": target, "store": grown, "append": True}
     for key in ("commits/complete.json", "commits/train-000000.json"):
         (grown / "appended/1" / key).unlink()
     assert open_store(grown).manifest == store.manifest
@@ -70,14 +76,16 @@ def test_the_same_weights_with_another_config_are_another_target(grown, target, 
 
 
 def test_a_run_keeps_the_documents_that_it_started_with(grown, store, tmp_path):
-    flags = {"epochs": 2, "checkpoint_every": 1, "keep_checkpoints": 2} | SMALL_DRAFTER
+    flags = {"epochs": 2, "checkpoint_every": 5, "keep_checkpoints": 2, "eval_documents": 1} | SMALL_DRAFTER
     train("run", store=store.path, out=tmp_path / "r", **flags)
     expected = snapshot(tmp_path / "r/checkpoints")
-    shutil.rmtree(max((tmp_path / "r/checkpoints").iterdir()))
+    _, last = sorted((tmp_path / "r/checkpoints").iterdir())  # so the run resumes, and does not start afresh
+    shutil.rmtree(last)
     train("run", store=grown, out=tmp_path / "r", **flags)
     assert snapshot(tmp_path / "r/checkpoints") == expected
     train("run", store=grown, out=tmp_path / "new", **flags)
-    old_steps, new_steps = (read_lines(tmp_path / name / "metrics.jsonl")[-1]["step"] for name in ("r", "new"))
+    old_steps = read_lines(tmp_path / "r/metrics.jsonl")[-1]["step"]
+    new_steps = read_lines(tmp_path / "new/metrics.jsonl")[-1]["step"]
     assert new_steps > old_steps
 
 

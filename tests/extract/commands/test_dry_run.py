@@ -19,7 +19,7 @@ def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
     extract("run", store=tmp_path / "exact", codec="bf16", **flags)
     for codec, size in plan["codecs"].items():
         made = extract.json("convert", tmp_path / "exact", tmp_path / codec, codec=codec)
-        assert size["bytes_per_token"] == pytest.approx(made["bytes_per_token"], rel=0.2)
+        assert size["bytes_per_token"] == pytest.approx(made["bytes_per_token"], rel=0.06)
         assert size["fixed_bytes"] + size["bytes_per_token"] * plan["tokens"] == pytest.approx(size["bytes"])
     shorter = extract.json("run", store=tmp_path / "none", dry_run=True, **flags | {"max_length": 12})
     assert shorter["tokens"] < plan["tokens"]
@@ -28,14 +28,15 @@ def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_flops_are_those_of_the_targets_forward_pass(family, tmp_path):
-    folder, tokens = make_target(tmp_path / "m", family, tokenizer=False), [5, 6, 7]
+    folder = make_target(tmp_path / "m", family, tokenizer=False)
+    tokens = [5, 6, 7]
     data = write_rows(tmp_path / "d.jsonl", [{"input_ids": tokens, "loss_mask": [1] * 3}])
     plan = extract.json("run", model=folder, data=data, store=tmp_path / "s", dry_run=True)
     model = load_target(folder)
     model.set_experts_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([tokens]))
-    assert plan["flops"] == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert plan["flops"] == pytest.approx(counter.get_total_flops(), rel=0.02)
     assert plan["weight_bytes"] == sum(each.nbytes for each in model.parameters())
     assert plan["gpu_hours"] * 3600 * plan["assumed_tflops"] * 1e12 == pytest.approx(plan["flops"])
 

@@ -1,3 +1,5 @@
+"""`dflash-extract run` from end to end: what a store holds, and how a run resumes."""
+
 import re
 
 import pytest
@@ -54,9 +56,8 @@ def test_every_row_is_stored_once_with_its_line(store, data):
 
 
 def test_the_reader_in_the_docs_reads_the_store(store):
-    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[
-        1
-    ]
+    page = (ROOT / "docs/format.md").read_text()
+    code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", page, re.S)[1]
     assert "dflash_" not in code
     scope = {}
     exec(code, scope)
@@ -67,7 +68,8 @@ def test_the_reader_in_the_docs_reads_the_store(store):
 
 
 def test_info_counts_what_is_on_disk(store, data):
-    facts, rows = extract.json("info", store.path), read_lines(data)
+    facts = extract.json("info", store.path)
+    rows = read_lines(data)
     assert (facts["documents"], facts["layers"], facts["codec"], facts["complete"]) == (40, [0, 2, 4], "bf16", True)
     assert facts["tokens"] == sum(len(row["input_ids"]) for row in rows)
     assert facts["supervised_tokens"] == sum(sum(row["loss_mask"]) for row in rows)

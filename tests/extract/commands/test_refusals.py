@@ -86,7 +86,7 @@ def test_models_that_cannot_be_a_target(data, tmp_path):
     save_file({name: each for name, each in weights.items() if name != "model.norm.weight"}, file)
     assert "lacks the weight model.norm.weight" in extract.refusal("run", **flags)
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] / 0}, file)
-    assert "finite" in extract.refusal("run", **flags)
+    assert "are not finite" in extract.refusal("run", **flags)
 
 
 def test_a_model_that_looks_ahead(data, tmp_path):
@@ -103,12 +103,13 @@ def test_a_template_file_that_is_not_a_template(target, text, tmp_path):
 
 
 def test_a_rerun_with_other_settings(store, store_flags, tmp_path):
-    flags, before = store_flags | {"store": store.path, "final_hidden": True}, snapshot(store.path)
+    flags = store_flags | {"store": store.path, "final_hidden": True}
+    before = snapshot(store.path)
     (tmp_path / "t.jinja").write_text("{{ messages }}")
     for change, words in [
         ({"layers": "0,2"}, "--layers 0,2,4 (now 0,2)"),
         ({"top_k": 4}, "--top-k 8 (now 4)"),
-        ({"model": make_target(tmp_path / "other", seed=1)}, "--model"),
+        ({"model": make_target(tmp_path / "other", seed=1)}, "other weights than --model"),
         ({"data": write_rows(tmp_path / "d.jsonl", token_rows(5))}, "other data"),
         ({"chat_template": tmp_path / "t.jinja"}, "another chat template"),
     ]:

@@ -14,10 +14,13 @@ from support.helpers import extract, token_rows, write_rows
 
 def plain_product(a, b, a_scales, a_kind, b_scales, b_kind):
     """Insists on the layouts of torch's own samples for these two kinds of scale."""
-    (rows, inner), columns = a.shape, b.shape[1]
+    rows, inner = a.shape
+    columns = b.shape[1]
     blocks = inner // 128
     assert (a_kind, b_kind) == (F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128)
-    assert a.dtype == b.dtype == torch.float8_e4m3fn and a.is_contiguous() and b.T.is_contiguous() and rows % 16 == 0
+    assert a.dtype == b.dtype == torch.float8_e4m3fn
+    assert a.is_contiguous() and b.T.is_contiguous()
+    assert rows % 16 == 0
     assert a_scales.shape == (rows, blocks) and a_scales.T.is_contiguous()
     assert b_scales.shape == (blocks + -blocks % 4, columns // 128) and b_scales.T.is_contiguous()
     left = a.float() * a_scales.repeat_interleave(128, 1)
@@ -35,7 +38,7 @@ def able_device(monkeypatch):
 
 @pytest.fixture
 def flags(tmp_path):
-    data = write_rows(tmp_path / "d.jsonl", token_rows(8))
+    data = write_rows(tmp_path / "d.jsonl", token_rows(3))
     return {"model": tmp_path / "m", "data": data, "store": tmp_path / "s", "val_fraction": 0} | EXACT
 
 

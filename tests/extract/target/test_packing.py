@@ -11,6 +11,7 @@ import transformers
 from dflash_extract.target import delta_net, packing
 from dflash_shared import open_store
 from support.forward import EXACT, assert_store_equals_forward_pass
+from support.fp8_models import state_error
 from support.helpers import SIZES, extract, load_target, make_target, token_rows, write_rows
 
 
@@ -63,7 +64,9 @@ def test_a_packed_row_that_leaks_is_refused_before_anything_is_written(flags, mo
 def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):
     """The recurrence itself, under the names that flash-linear-attention gives its arguments."""
     assert all(each.is_contiguous() for each in (q, k, v)) and torch.equal(cu_seqlens, cu_seqlens_cpu)
-    q, k = (each[0].repeat_interleave(v.shape[2] // k.shape[2], dim=1) for each in (q, k))
+    repeats = v.shape[2] // k.shape[2]
+    q = q[0].repeat_interleave(repeats, dim=1)
+    k = k[0].repeat_interleave(repeats, dim=1)
     outputs = []
     for start, end in pairwise(cu_seqlens.tolist()):
         state = torch.zeros(v.shape[2], k.shape[-1], v.shape[-1])
@@ -78,10 +81,11 @@ def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):
 def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(
     flags, notes_of, tmp_path, monkeypatch
 ):
-    plain, rows = extract.json("run", **flags | {"store": tmp_path / "plain"}), []
+    plain = extract.json("run", **flags | {"store": tmp_path / "plain"})
+    documents_in_a_call = []
 
     def kernel(*arguments, **named):
-        rows.append(len(named["cu_seqlens"]) - 1)
+        documents_in_a_call.append(len(named["cu_seqlens"]) - 1)
         return delta_rule_by_token(*arguments, **named)
 
     monkeypatch.setattr(delta_net, "_FLA_DEVICES", ("cpu",))
@@ -90,7 +94,7 @@ def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_al
     assert "Python loop" not in notes_of("run", **flags)
     facts = extract.json("info", flags["store"])
     assert facts["kernels"]["gated_delta_rule"] == "flash-linear-attention 9.9" and facts["id"] == plain["id"]
-    assert max(rows) > 2
+    assert max(documents_in_a_call) > 2
     assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
 
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
@@ -107,15 +111,13 @@ def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_targe
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert extract.json("run", compile=True, **flags)["kernels"]["layers"] == "compiled"
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 4  # two kinds of layer, teacher, codec
-    store, model = open_store(flags["store"]), load_target(flags["model"])
+    store = open_store(flags["store"])
+    model = load_target(flags["model"])
     exact = SimpleNamespace(
         embedding_and_head=store.embedding_and_head, layers=store.layers, documents=lambda: store.documents("val")
     )
     assert_store_equals_forward_pass(exact, model)
-    for document in store.documents("train"):
-        outputs = model(document.tokens[None], output_hidden_states=True).hidden_states
-        expected = torch.stack([outputs[layer + 1][0] for layer in store.layers], dim=1)
-        assert (document.hidden - expected).norm() < 0.01 * expected.norm()
+    assert state_error(store, model) < 0.01  # the training split, in int8
 
 
 def test_a_compiler_that_fails_names_the_flag(flags, monkeypatch):

@@ -23,6 +23,7 @@ from support.helpers import (
 )
 from support.live import load_outside
 
+DOCUMENTS = 5  # four in the training split, where they share a batch, and one held out
 SPECIAL = {"image_token_id": 261, "video_token_id": 262}
 MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
 QWEN3_5 = FAMILIES["qwen3_5_text"] | {
@@ -63,17 +64,17 @@ def make_model(folder, family):
     """In the class that the checkpoint is published for, with its vision tower if it has one."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(CONFIGS[family])))
-    wrapped = "vision_config" in CONFIGS[family]
-    model = (transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM).from_config(
-        config
-    )
+    if "vision_config" in CONFIGS[family]:
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder)
     return model.eval()
 
 
 @pytest.fixture
 def flags(tmp_path):
-    data = write_rows(tmp_path / "d.jsonl", token_rows(12))
+    data = write_rows(tmp_path / "d.jsonl", token_rows(DOCUMENTS))
     return {"model": tmp_path / "m", "data": data, "store": tmp_path / "s", "val_fraction": 0.2} | EXACT
 
 
@@ -86,7 +87,7 @@ def test_a_family_goes_from_extraction_to_export(family, flags, tmp_path):
     embedding, head = store.embedding_and_head(CPU, torch.float32)
     assert embedding.scale == pytest.approx(WIDTH**0.5 if "gemma" in family else 1)
     assert head.cap == (1.5 if family == "gemma4" else None)
-    train("run", store=store.path, out=tmp_path / "r", steps=2, **SMALL_DRAFTER)
+    train("run", store=store.path, out=tmp_path / "r", steps=1, **SMALL_DRAFTER)
     train("export", tmp_path / "r", out=tmp_path / "d")
     assert load_outside(tmp_path / "d").target_layer_ids == store.layers
 
@@ -98,12 +99,14 @@ def rewrite(folder, weights, quantisation):
 
 
 def test_an_fp8_checkpoint_gives_the_states_of_its_dequantised_weights(flags):
-    model, weights = make_model(flags["model"], "qwen3"), load_file(flags["model"] / "model.safetensors")
+    model = make_model(flags["model"], "qwen3")
+    weights = load_file(flags["model"] / "model.safetensors")
     for name, weight in model.named_parameters():
         if name.endswith("proj.weight"):
             scale = 2.0 ** torch.randint(-9, -6, (len(weight) // 16, weight.shape[1] // 16))
             spread = scale.repeat_interleave(16, 0).repeat_interleave(16, 1)
-            weights[name], weights[f"{name}_scale_inv"] = (weight.data / spread).to(torch.float8_e4m3fn), scale
+            weights[name] = (weight.data / spread).to(torch.float8_e4m3fn)
+            weights[f"{name}_scale_inv"] = scale
             weight.data = weights[name].float() * spread
     rewrite(flags["model"], weights, {"quant_method": "fp8", "weight_block_size": [16, 16], "fmt": "e4m3"})
     extract("run", **flags)
@@ -111,7 +114,8 @@ def test_an_fp8_checkpoint_gives_the_states_of_its_dequantised_weights(flags):
 
 
 def test_an_mxfp4_checkpoint_gives_the_states_of_its_dequantised_weights(flags):
-    model, weights = make_model(flags["model"], "gpt_oss"), load_file(flags["model"] / "model.safetensors")
+    model = make_model(flags["model"], "gpt_oss")
+    weights = load_file(flags["model"] / "model.safetensors")
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # of the OCP's four-bit float, whose top bit is the sign
     for name, weight in model.named_parameters():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
@@ -130,7 +134,8 @@ def test_an_mxfp4_checkpoint_gives_the_states_of_its_dequantised_weights(flags):
 
 @pytest.mark.parametrize("quantisation", [None, {"quant_method": "fp8"}])
 def test_scales_that_would_be_ignored_are_refused(quantisation, flags):
-    weights, name = load_file(make_target(flags["model"]) / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    weights = load_file(make_target(flags["model"]) / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.weight"
     weights |= {name: (100 * weights[name]).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.01)}
     rewrite(flags["model"], weights, quantisation)
     assert f"it has {name}_scale" in extract.refusal("run", **flags)
@@ -140,7 +145,7 @@ def test_scales_that_would_be_ignored_are_refused(quantisation, flags):
 def test_other_quantisations_are_refused_by_name_and_can_be_previewed(method, flags):
     rewrite(make_target(flags["model"]), {"w": torch.zeros(1)}, {"quant_method": method})
     assert f"quantised with {method}" in extract.refusal("run", **flags)
-    assert extract.json("preview", model=flags["model"], data=flags["data"])["documents"] == 12
+    assert extract.json("preview", model=flags["model"], data=flags["data"])["documents"] == DOCUMENTS
 
 
 OWN_CODE = """
@@ -162,8 +167,10 @@ class OwnModel(LlamaForCausalLM):
 
 def test_a_models_own_code_runs_only_when_it_is_trusted(flags, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder, mark = make_target(flags["model"]), tmp_path / "ran"
-    model, config = load_target(folder), json.loads((folder / "config.json").read_text())
+    folder = make_target(flags["model"])
+    mark = tmp_path / "ran"
+    model = load_target(folder)
+    config = json.loads((folder / "config.json").read_text())
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": classes}))
     (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark)))
