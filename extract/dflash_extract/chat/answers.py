@@ -135,12 +135,14 @@ class _AnswerFinder:
             return []
         try:
             matches = self._match_backwards(text, turns, before)
-            if matches:
-                self._can_search = self._follows_its_prompt(text, matches[-1]) and _is_unambiguous(text, matches)
+            if not matches:
+                return []
+            if self._follows_its_prompt(text, matches[-1]) and _is_unambiguous(text, matches):
+                return [match.completion for match in matches]
         except Unusable:
-            self._can_search = False
-            return []
-        return [match.completion for match in matches] if self._can_search else []
+            pass  # the plain way leaves out only the answers that the template refuses
+        self._can_search = False
+        return []
 
     def _match_backwards(self, text: str, turns: Sequence[int], before: int) -> list[_Match]:
         matches = []

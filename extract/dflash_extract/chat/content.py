@@ -19,6 +19,13 @@ class Content:
     texts: list[str]
     reasoning: list[str] = field(default_factory=list)
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The texts if there are several. A single one is given to a template as a plain string."""
+        if len(self.texts) > 1:
+            return tuple(self.texts)
+        return ()
+
 
 def read_content(content: Any, *, may_be_data: bool) -> Content:
     """Read content in any form. With `may_be_data`, a list or object that is not typed parts becomes JSON text."""

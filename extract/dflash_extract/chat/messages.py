@@ -147,7 +147,7 @@ def _read_message(entry: dict[str, Any], roles: Mapping[str, str], columns: Mapp
     return Message(
         role=role,
         content="\n".join(content.texts),  # as vLLM joins parts for a template that takes only text
-        parts=tuple(content.texts) if len(content.texts) > 1 else (),
+        parts=content.parts,
         reasoning=reasoning,
         calls=calls,
         name=_optional_text(fields.get("name")),

@@ -15,9 +15,11 @@ class SpecialTokens:
         self._pretrained = pretrained
 
     def occur_in(self, text: str) -> bool:
+        """Say whether any special token stands in the text."""
         return self._pattern.search(text) is not None
 
     def begin(self, text: str) -> bool:
+        """Say whether the text starts with a special token."""
         return self._pattern.match(text) is not None
 
     def with_bos(self, text: str) -> str:

@@ -69,7 +69,9 @@ class Tally:
         """Print each cause with its count and its first rows."""
         for cause in self._faults() + self._remarks():
             share = f"{cause.count:,} of {self.rows:,} rows"
-            headline = f"{share} left out: {cause.fault.explained}" if cause.fault else f"{share}: {cause.text}"
+            headline = f"{share}: {cause.text}"
+            if cause.fault:
+                headline = f"{share} left out: {cause.fault.explained}"
             places = _places(cause.first_rows)
             if cause.count > len(cause.first_rows):
                 places += " and more, which --unusable-list FILE lists"
@@ -144,6 +146,9 @@ def _places(rows: list[InputRow]) -> str:
     places = []
     previous_file = None
     for row in rows:
-        places.append(str(row.number) if row.file == previous_file else row.place)
+        if row.file == previous_file:
+            places.append(str(row.number))
+        else:
+            places.append(row.place)
         previous_file = row.file
     return ", ".join(places)
