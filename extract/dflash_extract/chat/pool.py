@@ -8,17 +8,14 @@ import multiprocessing
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from datetime import date
-from itertools import islice
 
 from dflash_extract.chat.encoder import Encoded, Encoder
 from dflash_extract.chat.tally import Tally
-from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import InputRow
-from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
@@ -136,27 +133,3 @@ def _start_worker(settings: DataSettings, today: date, max_length: int) -> None:
 
 def _encode_chunk(job: Job, rows: list[InputRow]) -> list[Encoded]:
     return [job(_worker_encoder, row) for row in rows]
-
-
-_JOBS: dict[str, Job] = {"documents": Encoder.documents, "prompt": Encoder.prompt}
-
-
-def tallied_rows(
-    files: Sequence[DataFile],
-    job: str,
-    pretrained: PretrainedTarget,
-    settings: DataSettings,
-    max_length: int,
-    tally: Tally,
-    limit: int | None = None,
-) -> Iterator[Encoded]:
-    """Call `encode_and_tally` on the first `limit` rows of the files, with a new encoder and the job of that name."""
-    rows = islice(read_rows(files, settings), limit)
-    return encode_and_tally(rows, Encoder(pretrained, settings, max_length), _JOBS[job], tally)
-
-
-def encode_rows(
-    rows: Iterable[InputRow], job: str, pretrained: PretrainedTarget, settings: DataSettings, max_length: int
-) -> Iterator[Encoded]:
-    """Call `encode_in_order` with a new encoder and the job of that name."""
-    return encode_in_order(rows, Encoder(pretrained, settings, max_length), _JOBS[job])

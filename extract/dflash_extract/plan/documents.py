@@ -9,8 +9,10 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from dflash_extract.chat.pool import tallied_rows
+from dflash_extract.chat.encoder import Encoder
+from dflash_extract.chat.pool import encode_and_tally
 from dflash_extract.chat.tally import tallying
+from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.pretrained import PretrainedTarget
@@ -69,8 +71,9 @@ def read_corpus(
     digest = hashlib.sha256()
     start = 0
     already_stored = 0
+    encoder = Encoder(pretrained, settings, settings.max_length)
     with tallying(settings) as tally:
-        for encoded in tallied_rows(files, "documents", pretrained, settings, settings.max_length, tally):
+        for encoded in encode_and_tally(read_rows(files, settings), encoder, Encoder.documents, tally):
             row = encoded.row
             hashes = [hashlib.sha256(document.ids.tobytes()).digest() for document in encoded.documents]
             for document, token_hash in zip(encoded.documents, hashes, strict=True):

@@ -7,7 +7,7 @@ Nothing here loads the weights into a model, so a command can refuse bad input i
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import date
 from functools import cached_property
@@ -193,11 +193,6 @@ class PretrainedTarget:
     def reading_weights(self) -> AbstractContextManager[None]:
         """Within this block, a failure becomes one sentence about the checkpoint's weights."""
         return self._explaining_failure("has weights that cannot be loaded", "give a whole checkpoint in safetensors")
-
-    def load_model(self, devices: Sequence[torch.device]) -> Any:
-        from dflash_extract.target.loading import load_model
-
-        return load_model(self, devices)
 
     def _require_causal_lm(self) -> None:
         own_classes = self.config_values.get("auto_map", ())

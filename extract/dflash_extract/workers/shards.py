@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dflash_extract.store.arrays import File, shard_file
-from dflash_extract.store.damage import in_threads
-from dflash_extract.store.writer import in_background, write_shard
+from dflash_extract.store.threads import in_background, in_threads
+from dflash_extract.store.writer import write_shard
 from dflash_extract.target.batching import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.target.compiling import compiled
 from dflash_extract.target.forward import Target
