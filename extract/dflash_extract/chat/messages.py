@@ -153,7 +153,7 @@ def _read_message(entry: dict[str, Any], roles: Mapping[str, str], columns: Mapp
         name=_optional_text(fields.get("name")),
         call_id=_optional_text(fields.get("tool_call_id")),
         supervised=fields.get("weight", 1) != 0,
-        served=Served(fields.get("token_ids"), fields.get("prompt_token_ids"), is_cut),
+        served=Served(structured(fields.get("token_ids")), structured(fields.get("prompt_token_ids")), is_cut),
         regenerated=regenerated,
     )
 

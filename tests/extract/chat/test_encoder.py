@@ -95,6 +95,11 @@ def test_a_servers_token_ids_are_used_as_they_are():
         masker({"messages": [user("q"), said("no") | {"token_ids": by_letter}]})
 
 
+def test_an_empty_list_of_token_ids_means_none_also_where_a_table_holds_it_as_text(masker):
+    for empty in ([], "[]"):
+        assert masker({"messages": [user("q"), said("yes") | {"token_ids": empty}]}) == masker(chat("q", "yes"))
+
+
 def test_a_cut_keeps_the_answers_before_it_and_says_when_none_is_left(target):
     short = Masker(target, max_length=len(HEADER) - 18)
     assert short(chat("q", "abc", "r", "d")) == [HEADER + "⟦ab⟧"]
