@@ -23,12 +23,15 @@ def load_outside(export):
 
 
 def compare_with_replay(export, target, store, documents):
-    """Counts over `documents`, each one prompt and the target's greedy answer to it."""
-    outside, ours = load_outside(export), adapted_to_store(load_drafter(export), store, "the export")
-    ends, stops = store.embedding_and_head(torch.device("cpu"), torch.float32), store.manifest.target.stop_token_ids
+    """Decode live and by replay, and count where they agree. A document is a prompt and the target's greedy answer."""
+    outside = load_outside(export)
+    ours = adapted_to_store(load_drafter(export), store, "the export")
+    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    stops = store.manifest.target.stop_token_ids
     counts = Counter()
     for document in documents:
-        start, end = int(document.loss_mask.int().argmax()), len(document.tokens)
+        start = int(document.loss_mask.int().argmax())
+        end = len(document.tokens)
         prompt = document.tokens[None, :start]
         # A block more than is compared, because the decoder shrinks its last blocks.
         new_tokens = end - start + ours.config.block_size
@@ -42,7 +45,7 @@ def compare_with_replay(export, target, store, documents):
         counts["same_output"] += torch.equal(live.output_ids, plain)
         counts["same_as_stored"] += torch.equal(live.output_ids[0, :end], document.tokens)
 
-        matched = match_lengths(ours, document, document.hidden, *ends)
+        matched = match_lengths(ours, document, document.hidden, embedding, head)
         counts["replay_steps"] += len(list(walk(document.loss_mask, matched)))
         # At the live anchors, since one near-tie would shift every later step of a separate walk.
         anchor = start
@@ -57,8 +60,9 @@ def compare_with_replay(export, target, store, documents):
 
 
 def assisted_passes(target, drafter, document):
-    """The target's passes after the prompt's, in transformers' assisted generation. It must give the stored answer."""
-    prompt, passes = document.tokens[None, ~document.loss_mask], []
+    """Count the target's passes after the prompt's in transformers' assisted generation of the stored answer."""
+    prompt = document.tokens[None, ~document.loss_mask]
+    passes = []
     options = {"attention_mask": torch.ones_like(prompt), "max_length": len(document.tokens), "do_sample": False}
     with target.register_forward_hook(lambda *_: passes.append(1)):
         output = target.generate(prompt, assistant_model=drafter, speculation_type="dflash", **options)

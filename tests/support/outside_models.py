@@ -26,6 +26,7 @@ def layer_config(sliding=False, **more):
 
 
 def shaken(model):
+    """Give the model large random weights, so that every part of it has an effect."""
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.data = torch.randn(parameter.shape) * 0.2 + ("norm" in name)
@@ -33,7 +34,7 @@ def shaken(model):
 
 
 def speculator(kind, store, folder, sliding=False, **options):
-    """It is also saved in the folder, by its own class."""
+    """Build one of speculators' drafters for the store's target, and let it save itself in the folder."""
     verifier = VerifierConfig(name_or_path=store.manifest.target.model, architectures=["LlamaForCausalLM"])
     proposal = {
         "proposal_methods": [GreedyTokenProposalConfig(speculative_tokens=3)],
@@ -51,17 +52,29 @@ def speculator(kind, store, folder, sliding=False, **options):
     if len(tokens) < VOCAB:
         model.d2t.fill_(VOCAB - len(tokens))
     model.embed_tokens.weight.data = embedding.weight
-    model.lm_head.weight.data, model.verifier_lm_head.weight.data = head.weight[tokens], head.weight[tokens]
+    model.lm_head.weight.data = head.weight[tokens]
+    model.verifier_lm_head.weight.data = head.weight[tokens]
     model.save_pretrained(folder)
     model.verifier_norm = torch.nn.Identity()  # the store has the head's input, which is already normed
     return model
 
 
 def called(method, document, anchors, loss=None, **options):
-    inputs = document.hidden.flatten(1), document.tokens, document.loss_mask.float(), document.final_hidden.float()
-    inputs += (torch.zeros_like(document.tokens),)
+    """Call a method of speculators' drafter on a batch of this one document, with these anchors and no others."""
+    states = document.hidden.flatten(1)
+    document_ids = torch.zeros_like(document.tokens)
+    inputs = states, document.tokens, document.loss_mask.float(), document.final_hidden.float(), document_ids
     chosen = anchors, torch.ones_like(anchors, dtype=torch.bool)
-    options |= {"loss_config": resolve_loss_config(loss, "eager")} if loss else {}
-    options |= {"tv_loss_fn": resolve_loss_config("tv", "eager")["tv"][0]} if loss else {}
+    if loss:
+        options["loss_config"] = resolve_loss_config(loss, "eager")
+        options["tv_loss_fn"] = resolve_loss_config("tv", "eager")["tv"][0]
     with mock.patch.object(core, "select_anchors", lambda *_: chosen), torch.compiler.set_stance("force_eager"):
-        return method(*(each[None] for each in inputs), max_anchors=len(anchors), **options)
+        return method(*(tensor[None] for tensor in inputs), max_anchors=len(anchors), **options)
+
+
+def assert_same_gradients(ours, theirs, tolerance):
+    for name, parameter in ours.named_parameters():
+        expected = theirs.get_parameter(name).grad
+        if name == "fc.weight":  # theirs has our scale of the inputs folded in
+            expected = expected * ours.input_scale.flatten()
+        assert (parameter.grad - expected).norm() < tolerance * expected.norm(), name

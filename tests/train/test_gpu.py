@@ -49,11 +49,22 @@ def test_a_store_from_a_gpu_matches_the_target_and_a_run_is_judged_as_on_the_cpu
     assert got["loss"] == pytest.approx(train.json("eval", run, store=store, device="cpu")["loss"], rel=0.01)
 
 
+def test_a_drafter_that_has_learned_is_accepted_as_often_as_on_the_cpu(own_answers, learned):
+    flags = {"store": own_answers.path, "tree_budget": 8}
+    expected = train.json("eval", learned, device="cpu", **flags)
+    got = train.json("eval", learned, device=DEVICE, precision="bfloat16", **flags)
+    assert expected["acceptance_length"] > 1.15  # a drafter that is never accepted would agree whatever the device did
+    assert got["acceptance_length"] == pytest.approx(expected["acceptance_length"], rel=0.03)
+    assert got["trees"][0]["acceptance_length"] == pytest.approx(expected["trees"][0]["acceptance_length"], rel=0.03)
+
+
 @pytest.mark.skipif(not REHEARSAL and torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("mode", [{}, {"fsdp": True}], ids=["weights kept", "weights freed"])
 def test_two_gpus_match_one(store, mode, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 4, "rows_per_step": 2, "optimizer": "muon", "log_every": 1}
     for workers in (1, 2):
         train("run", out=tmp_path / str(workers), workers=workers, device=DEVICE, precision="bfloat16", **flags, **mode)
-    one, two = ([line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")] for name in "12")
-    assert two == pytest.approx(one, rel=0.02)
+    one = read_lines(tmp_path / "1/metrics.jsonl")
+    two = read_lines(tmp_path / "2/metrics.jsonl")
+    for key in ("loss", "grad_norm"):  # so early in a run, only the norm would show a wrong sum of the gradients
+        assert [line[key] for line in two] == pytest.approx([line[key] for line in one], rel=0.02), key

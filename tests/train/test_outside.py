@@ -15,41 +15,58 @@ from dflash_train.formats.published import to_published
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
 from support.live import compare_with_replay, load_outside
+from support.outside_models import assert_same_gradients
 
 CPU = torch.device("cpu")
 SLIDING = {"sliding_layers": 1, "sliding_window": 6}
 OWN_SIZES = {"num_heads": 6, "num_kv_heads": 2, "rope_theta": 500}
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [{}, SLIDING | OWN_SIZES | {"optimizer": "muon"}, {"drafter": "dflash2"}],
-    ids=["full", "sliding", "dflash2"],
-)
-def test_live_decoding_is_greedy_and_accepts_what_replay_does(own_answers, target, shape, tmp_path):
-    train("run", store=own_answers.path, out=tmp_path / "r", steps=200, lr=1e-2, loss="ce", **SMALL_DRAFTER | shape)
-    train("export", tmp_path / "r", out=tmp_path / "d")
+@pytest.fixture(autouse=True)
+def no_account(monkeypatch):
+    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
+    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
+
+
+@pytest.mark.parametrize("shape", ["full", "sliding", "dflash2"])
+def test_live_decoding_is_greedy_and_accepts_what_replay_does(own_answers, learned, target, shape, tmp_path):
+    run = learned if shape == "full" else tmp_path / "r"
+    flags = SMALL_DRAFTER | {"store": own_answers.path, "out": run, "lr": 1e-2, "loss": "ce", "eval_every": 0}
+    if shape == "sliding":
+        train("run", steps=120, **flags | SLIDING | OWN_SIZES | {"optimizer": "muon"})
+    if shape == "dflash2":  # from a trained backbone, a few steps give the convolutions and the selector an effect
+        train("run", steps=40, drafter="dflash2", init=learned, **flags)
+    train("export", run, out=tmp_path / "d")
     counts = compare_with_replay(tmp_path / "d", load_target(target), own_answers, own_answers.documents("val"))
     assert counts["same_output"] == counts["same_as_stored"] == counts["documents"] == 12
     assert counts["tokens"] > 1.15 * counts["steps"]  # a drafter that accepts nothing would prove nothing
     assert counts["agreeing_steps"] >= 0.98 * counts["steps"]
-    for drafter in ("r", "d"):
-        reported = train.json("eval", tmp_path / drafter, store=own_answers.path)["acceptance_length"]
+    for drafter in (run, tmp_path / "d"):
+        reported = train.json("eval", drafter, store=own_answers.path)["acceptance_length"]
         assert reported == pytest.approx(counts["tokens"] / counts["steps"], rel=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "phi"])
+@pytest.fixture(scope="module", params=["llama", "gemma2", "granite", "phi"])
+def family_store(request, tmp_path_factory):
+    """A store of one conversation, from a target of each family."""
+    folder = tmp_path_factory.mktemp(request.param)
+    data = write_rows(folder / "d.jsonl", [chat("a question", "and an answer")])
+    extract("run", model=make_target(folder / "model", request.param), data=data, store=folder / "s")
+    return open_store(folder / "s")
+
+
 @pytest.mark.parametrize("window", [3, 6])
-def test_the_export_gives_the_runs_logits_in_pypi_dflash(family, window, tmp_path):
-    folder = make_target(tmp_path / "model", family)
-    data = write_rows(tmp_path / "d.jsonl", [chat("a question", "and an answer")])
-    extract("run", model=folder, data=data, store=tmp_path / "s")
+def test_the_export_gives_the_runs_logits_in_pypi_dflash(family_store, window, tmp_path):
+    store = family_store
     flags = SMALL_DRAFTER | SLIDING | OWN_SIZES | {"sliding_window": window, "steps": 10, "lr": 1e-2}
-    train("run", store=tmp_path / "s", out=tmp_path / "r", **flags)
+    train("run", store=store.path, out=tmp_path / "r", **flags)
     train("export", tmp_path / "r", out=tmp_path / "d")
 
-    store, target, outside = open_store(tmp_path / "s"), load_target(folder), load_outside(tmp_path / "d")
-    (document,), (embedding, head), anchor = store.documents(), store.embedding_and_head(CPU, torch.float32), 33
+    target = load_target(store.manifest.target.model)
+    outside = load_outside(tmp_path / "d")
+    (document,) = store.documents()
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    anchor = 33
     assert outside.config.dflash_config.get("input_embedding_scale", 1) == 1  # vLLM and SGLang would ignore another
     block = torch.tensor([[document.tokens[anchor], *[outside.mask_token_id] * 3]])
     hidden = outside(
@@ -91,8 +108,4 @@ def test_cross_entropy_and_its_gradients_equal_specforges(own_answers, target, s
 
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
     (ours + expected).backward()
-    for name, parameter in trainer.drafter.named_parameters():
-        gradient = theirs.get_parameter(name).grad * (
-            trainer.drafter.input_scale.flatten() if name == "fc.weight" else 1
-        )
-        assert (parameter.grad - gradient).norm() < 1e-4 * gradient.norm(), name
+    assert_same_gradients(trainer.drafter, theirs, tolerance=1e-4)

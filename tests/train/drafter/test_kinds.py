@@ -17,7 +17,7 @@ from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, resolved, train
-from support.outside_models import called, shaken, speculator
+from support.outside_models import assert_same_gradients, called, shaken, speculator
 
 CPU = torch.device("cpu")
 VARIANTS = {
@@ -28,9 +28,16 @@ VARIANTS = {
 each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), ids=VARIANTS)
 
 
+@pytest.fixture(autouse=True)
+def no_account(monkeypatch):
+    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
+    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
+
+
 def greedy_document(store):
     """Its labels are the teacher's likeliest tokens, which is what speculators takes for labels."""
-    document, (_, head) = next(store.documents("val")), store.embedding_and_head(CPU, torch.float32)
+    document = next(store.documents("val"))
+    _, head = store.embedding_and_head(CPU, torch.float32)
     final = torch.randn(document.final_hidden.shape, generator=torch.Generator().manual_seed(0))
     tokens = head(final).argmax(1).roll(1)
     return replace(document, tokens=tokens, final_hidden=final, loss_mask=torch.ones_like(document.loss_mask))
@@ -40,7 +47,8 @@ def greedy_document(store):
 @pytest.mark.parametrize("loss", ["kl", "mixed"])
 def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss, tmp_path, monkeypatch):
     monkeypatch.setattr(Head, "chunk_rows", 9)
-    theirs, start = speculator(kind, store, tmp_path, **options), load_drafter(tmp_path).drafter
+    theirs = speculator(kind, store, tmp_path, **options)
+    start = load_drafter(tmp_path).drafter
     own = {"loss": "tv", "ce_share": 0.1} if loss == "mixed" else {}
     asked = TrainSettings(
         store=store.path, out="-", teacher="exact", weighting="decay", gamma=2.5, noise_start=0, **own
@@ -54,11 +62,7 @@ def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss
     expected = called(theirs, document, anchors, '{"ce": 0.1, "tv": 0.9}' if own else "kl_div", gamma=2.5)[1]
     assert ours.item() == pytest.approx(expected.item(), rel=1e-4)
     (ours + expected).backward()
-    for name, parameter in trainer.drafter.named_parameters():
-        gradient = theirs.get_parameter(name).grad * (
-            trainer.drafter.input_scale.flatten() if name == "fc.weight" else 1
-        )
-        assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm(), name
+    assert_same_gradients(trainer.drafter, theirs, tolerance=1e-3)
 
 
 def drafted_by(theirs, document, anchor):
@@ -79,8 +83,10 @@ def drafted_by(theirs, document, anchor):
 @each_variant
 @torch.no_grad()
 def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(store, kind, options, tmp_path):
-    theirs, ours = speculator(kind, store, tmp_path, **options), load_drafter(tmp_path).drafter
-    document, (embedding, head) = greedy_document(store), store.embedding_and_head(CPU, torch.float32)
+    theirs = speculator(kind, store, tmp_path, **options)
+    ours = load_drafter(tmp_path).drafter
+    document = greedy_document(store)
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
     head = ours.own_head(head)
     for anchor in range(1, len(document.tokens) - 5, 3):
         blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
@@ -106,18 +112,25 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
 ):
     monkeypatch.setattr(Head, "chunk_rows", chunk_rows)
     settings = resolved(store, drafter="dspark", loss="ce", weighting="streak", noise_start=0, train_vocab=150)
-    trainer, (row,) = Trainer(store, settings, CPU), Batches(store, settings)(1)
-    drafter, trainer.forward.head = shaken(trainer.drafter), replace(trainer.head, scale=0.5, cap=3.0)
-    result, markov, labelled = trainer.forward(1, row), drafter.markov_head, row.blocks.labelled
+    trainer = Trainer(store, settings, CPU)
+    drafter = shaken(trainer.drafter)
+    trainer.forward.head = replace(trainer.head, scale=0.5, cap=3.0)
+    (row,) = Batches(store, settings)(1)
+    labelled = row.blocks.labelled
+    result = trainer.forward(1, row)
+
+    w2 = drafter.markov_head.markov_w2.weight
+    _, target_head = store.embedding_and_head(CPU, torch.float32)
     hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)[labelled]
-    bias = markov.markov_w1(row.blocks.tokens.roll(1, 1)[labelled]) @ markov.markov_w2.weight.T
-    logits = 3 * torch.tanh(
-        (hidden @ store.embedding_and_head(CPU, torch.float32)[1].weight.T + bias)[:, row.vocabulary] / 6
-    )
-    logits = logits + row.multiplicity.log()
-    losses = result.loss[labelled], F.cross_entropy(logits, row.labels, reduction="none")
-    gradients = (torch.autograd.grad(each @ result.weight[labelled], markov.markov_w2.weight)[0] for each in losses)
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    previous = row.blocks.tokens.roll(1, 1)[labelled]
+    logits = hidden @ target_head.weight.T + drafter.markov_head.markov_w1(previous) @ w2.T
+    logits = 3 * torch.tanh(0.5 * logits[:, row.vocabulary] / 3) + row.multiplicity.log()
+    plain_loss = F.cross_entropy(logits, row.labels, reduction="none")
+
+    (ours,) = torch.autograd.grad(result.loss[labelled] @ result.weight[labelled], w2)
+    (expected,) = torch.autograd.grad(plain_loss @ result.weight[labelled], w2)
+    assert expected.abs().max() > 0.01
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash2"])
@@ -128,17 +141,20 @@ def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_wh
         return train.json("eval", drafter, store=own_answers.path)["acceptance_length"]
 
     flags = {"store": own_answers.path, "init": learned, "drafter": kind, "max_anchors": 32, "token_budget": 256}
+    flags["eval_every"] = 0
+    plain = judged(learned)
     train("run", out=tmp_path / "still", steps=1, lr=1e-12, **flags)
-    assert judged(tmp_path / "still") == judged(learned)
-    train("run", out=tmp_path / "r", steps=100, lr=3e-3, loss="ce", train_vocab=200, **flags)
+    assert judged(tmp_path / "still") == plain
+
+    train("run", out=tmp_path / "r", steps=60, lr=3e-3, loss="ce", train_vocab=200, **flags)
     train("export", tmp_path / "r", out=tmp_path / "d")
-    assert judged(tmp_path / "r") == pytest.approx(judged(tmp_path / "d"), rel=0.02) and judged(
-        tmp_path / "d"
-    ) > judged(learned)
+    exported = judged(tmp_path / "d")
+    assert exported == pytest.approx(judged(tmp_path / "r"), rel=0.02)
+    assert exported > plain
+
     assert "independent slots" in train.refusal("eval", tmp_path / "d", store=own_answers.path, tree_budget=4)
-    assert f"has --drafter {kind}, not dflash" in train.refusal(
-        "run", out=tmp_path / "x", **flags | {"init": tmp_path / "d", "drafter": "dflash"}
-    )
+    back_to_plain = flags | {"init": tmp_path / "d", "drafter": "dflash"}
+    assert f"has --drafter {kind}, not dflash" in train.refusal("run", out=tmp_path / "x", **back_to_plain)
     assert f"it has no {kind}" in train.refusal("export", tmp_path / "r", out=tmp_path / "t", format="transformers")
 
 

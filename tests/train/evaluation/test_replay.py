@@ -34,10 +34,8 @@ def test_the_interval_covers_the_true_length_about_95_times_in_100():
 
 
 def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):
-    drafter, (embedding, head) = (
-        load_drafter(learned).drafter,
-        own_answers.embedding_and_head(torch.device("cpu"), torch.float32),
-    )
+    drafter = load_drafter(learned).drafter
+    embedding, head = own_answers.embedding_and_head(torch.device("cpu"), torch.float32)
     monkeypatch.setattr("dflash_train.evaluation.replay._RIVALS", 16)
     total = 0
     for document in own_answers.documents("val"):

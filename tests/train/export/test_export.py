@@ -44,6 +44,12 @@ ADDED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_account(monkeypatch):
+    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
+    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
+
+
 def code_in(card, language):
     return [each.content for each in MarkdownIt().parse(card) if each.type == "fence" and each.info == language]
 
@@ -53,8 +59,10 @@ def test_the_config_weights_and_commands_are_those_that_vllm_and_sglang_read(sto
     shape = {"drafter": kind, "rank": 8, "head_dim": 32, "sliding_layers": 1, "sliding_window": 7, "rope_theta": 500}
     train("run", store=store.path, out=tmp_path / "r", steps=1, **SMALL_DRAFTER | shape)
     train("export", tmp_path / "r", out=tmp_path / "d")
-    (architecture, added), weights = ADDED[kind], load_file(tmp_path / "d/model.safetensors")
-    assert set(weights) >= BACKBONE and {name: weights[name].shape for name in set(weights) - BACKBONE} == added
+    architecture, added = ADDED[kind]
+    weights = load_file(tmp_path / "d/model.safetensors")
+    assert set(weights) >= BACKBONE
+    assert {name: weights[name].shape for name in set(weights) - BACKBONE} == added
     config = Qwen3Config.from_pretrained(tmp_path / "d")  # as both read it
     nested = config.dflash_config
     assert (config.architectures, config.vocab_size, config.block_size) == ([architecture], VOCAB, 4)
@@ -66,12 +74,8 @@ def test_the_config_weights_and_commands_are_those_that_vllm_and_sglang_read(sto
         assert (config.markov_rank, config.markov_head_type) == (8, "vanilla")
         assert config.enable_confidence_head and config.confidence_head_with_markov
     if kind == "dflash2":
-        assert [nested[key] for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")] == [
-            2,
-            16,
-            8,
-            16,
-        ]
+        sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
+        assert {key: nested[key] for key in sizes} == sizes
     vllm, sglang = map(shlex.split, code_in((tmp_path / "d/README.md").read_text(), "sh"))  # llama.cpp objects
     method, drafted = ("dspark", 4) if kind == "dspark" else ("dflash", 3)
     assert json.loads(vllm[-1]) == {"method": method, "model": str(tmp_path / "d"), "num_speculative_tokens": drafted}
@@ -136,8 +140,12 @@ def test_the_cards_python_runs(learned, own_answers, layout, tmp_path):
 
 
 def test_names_stay_text_in_the_card_and_its_commands(run):
-    info, name = read_run(run), "a/b'; `x` $(y) <img src=z>\n```\n# w"
-    info.target.model, info.target.revision, info.data.files, info.drafter.head_dim = name, "abc", [name], 64
+    name = "a/b'; `x` $(y) <img src=z>\n```\n# w"
+    info = read_run(run)
+    info.target.model = name
+    info.target.revision = "abc"
+    info.data.files = [name]
+    info.drafter.head_dim = 64  # which vLLM can serve
     card = model_card(info, 4, {}, "dflash", name)
     assert ModelCard(card).data.base_model == name
     assert not re.search("<img|<h1>w", MarkdownIt().render(ModelCard(card).text))

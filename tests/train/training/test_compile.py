@@ -14,6 +14,22 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
 
 
+def most_varied_steps(batches):
+    """Steps on both sides of the noise's ramp, and those with the extreme and the middle value of each size."""
+    tokens, blocks, slots = {}, {}, {}
+    for step in range(2, 61):
+        (row,) = batches(step)
+        tokens[len(row.blocks.positions)] = step
+        blocks[len(row.blocks.anchors)] = step
+        slots[len(row.slots)] = step
+    steps = {2, 3, 60}
+    for step_by_size in (tokens, blocks, slots):
+        sizes = sorted(step_by_size)
+        assert len(sizes) > 2
+        steps |= {step_by_size[size] for size in (sizes[0], sizes[len(sizes) // 2], sizes[-1])}
+    return sorted(steps)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2"])
 def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(store, kind, tmp_path, monkeypatch):
@@ -27,10 +43,9 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
         store = open_store(tmp_path / "coded")
     else:
         varied |= {"optimizer": "muon", "max_anchors": 56, "train_vocab": 230}
-    eager, compiled = (
-        Trainer(store, resolved(store, compile=on, drafter=kind, **varied), DEVICE) for on in (False, True)
-    )
-    batches, shapes = Batches(store, eager.settings), set()
+    eager = Trainer(store, resolved(store, compile=False, drafter=kind, **varied), DEVICE)
+    compiled = Trainer(store, resolved(store, compile=True, drafter=kind, **varied), DEVICE)
+    batches = Batches(store, eager.settings)
     losses = []
     for trainer in (eager, compiled):
         result = trainer.forward(2, batches(2)[0])
@@ -39,10 +54,8 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
     assert (losses[0] - losses[1]).norm() < TOLERANCE * losses[0].norm()
     for (name, one), other in zip(eager.drafter.named_parameters(), compiled.drafter.parameters(), strict=True):
         assert (one.grad - other.grad).norm() <= TOLERANCE * one.grad.norm(), name
+
     compiled.step(1, batches(1))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for step in range(2, 61):
-            (row,) = batches(step)
-            shapes.add((len(row.blocks.positions), len(row.blocks.anchors), len(row.slots)))
-            compiled.step(step, [row])
-    assert min(len(set(sizes)) for sizes in zip(*shapes, strict=True)) > 2
+        for step in most_varied_steps(batches):
+            compiled.step(step, batches(step))

@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,6 +13,7 @@ from specforge.modeling.draft.dflash import DFlashDraftModel
 
 from dflash_shared import open_store
 from dflash_train.data.blocks import make_blocks
+from dflash_train.drafter.dspark import DSpark
 from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
@@ -20,17 +23,31 @@ from dflash_train.training.warm_start import starting_drafter
 from support.helpers import SMALL_DRAFTER, extract, make_target, results, train
 from support.mocks import serving
 from support.outside_models import called, layer_config, shaken, speculator
-from support.processes import BIN
 
-CPU, ANCHOR = torch.device("cpu"), 9
+CPU = torch.device("cpu")
+ANCHOR = 9
+# The Hub's client reads its address when it is imported, so it needs a new process. One runs all three commands.
+HUB_CHILD = """
+import json, pathlib, sys
+from support.helpers import extract, train
+
+model, data, store = sys.argv[1:]
+extract("run", model=model, data=data, store="s", like="us/drafter")
+pathlib.Path("extracted").touch()
+print(json.dumps([train.json("eval", "us/drafter", store=store), train.refusal("eval", "us/other", store=store)]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_account(monkeypatch):
+    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
+    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
 
 
 @torch.no_grad()
 def logits(drafter, store):
-    document, (embedding, head) = (
-        store.read("val", 0, drafter.config.layers),
-        store.embedding_and_head(CPU, torch.float32),
-    )
+    document = store.read("val", 0, drafter.config.layers)
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
     return head(drafter(document.hidden, make_blocks([document], [torch.tensor([ANCHOR])], 4), embedding))[0]
 
 
@@ -46,16 +63,20 @@ def export(run, tmp_path):
     return tmp_path / "export"
 
 
-@pytest.mark.parametrize("layout", ["dflash", "transformers"])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_an_export_given_to_init_has_identical_logits(layout, family, store_flags, tmp_path):
+def test_an_export_of_either_format_given_to_init_has_identical_logits(family, store_flags, tmp_path):
+    def logits_of(folder):
+        return logits(adapted_to_store(load_drafter(folder), store, "it"), store)
+
     extract("run", store=tmp_path / "s", **store_flags | {"model": make_target(tmp_path / "m", family)})
-    train("run", store=tmp_path / "s", out=tmp_path / "r", steps=3, lr=1e-2, **SMALL_DRAFTER)
-    train("export", tmp_path / "r", out=tmp_path / "d", format=layout)
+    train("run", store=tmp_path / "s", out=tmp_path / "r", steps=3, lr=1e-2, eval_every=0, **SMALL_DRAFTER)
     store = open_store(tmp_path / "s")
-    exported, trained = (logits(adapted_to_store(load_drafter(tmp_path / name), store, name), store) for name in "dr")
-    assert torch.equal(logits(started_from(tmp_path / "d", store), store), exported)
-    assert (exported - trained).norm() < 0.02 * trained.norm()  # an export is rounded to bfloat16
+    trained = logits_of(tmp_path / "r")
+    for layout in ("dflash", "transformers"):
+        train("export", tmp_path / "r", out=tmp_path / layout, format=layout)
+        exported = logits_of(tmp_path / layout)
+        assert torch.equal(logits(started_from(tmp_path / layout, store), store), exported), layout
+        assert (exported - trained).norm() < 0.02 * trained.norm(), layout  # an export is rounded to bfloat16
 
 
 @pytest.mark.parametrize("sliding", [False, True])
@@ -63,7 +84,8 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
     own = {"dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 4]}, "block_size": 4, "num_target_layers": 6}
     theirs = shaken(DFlashDraftModel(layer_config(sliding, **own)))
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
-    document, (embedding, head) = store.read("val", 0, [0, 4]), store.embedding_and_head(CPU, torch.float32)
+    document = store.read("val", 0, [0, 4])
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
     sees = torch.ones(1, 1, 4, ANCHOR + 4).bool()
     hidden = theirs(
         position_ids=torch.arange(ANCHOR + 4)[None],
@@ -81,7 +103,7 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
 def test_a_drafter_saved_by_speculators_gives_its_logits(store, options, tmp_path):
     theirs = speculator("dflash", store, tmp_path / "theirs", **options)
     expected = called(theirs._backbone_forward, next(store.documents("val")), torch.tensor([ANCHOR]))[1][0]
-    train("run", store=store.path, out=tmp_path / "r", init=tmp_path / "theirs", steps=1, lr=1e-12)
+    train("run", store=store.path, out=tmp_path / "r", init=tmp_path / "theirs", steps=1, lr=1e-12, eval_every=0)
     ours = logits(load_drafter(tmp_path / "r").drafter, store)
     torch.testing.assert_close(ours[:, -expected.shape[1] :], expected, atol=1e-4, rtol=1e-4)
     train("export", tmp_path / "r", out=tmp_path / "d")
@@ -91,13 +113,30 @@ def test_a_drafter_saved_by_speculators_gives_its_logits(store, options, tmp_pat
     assert ("nats" in train("eval", tmp_path / "theirs", store=store.path)) == (own["loss"] is not None)
 
 
-def test_a_dspark_with_a_reduced_vocabulary_keeps_the_rows_of_its_tokens(store, tmp_path):
+def test_a_dspark_with_a_reduced_vocabulary_keeps_the_rows_of_its_tokens_and_drafts_no_others(
+    store, tmp_path, monkeypatch
+):
     theirs = speculator("dspark", store, tmp_path, draft_vocab_size=100)
     saved = load_drafter(tmp_path)
-    assert torch.equal(
-        saved.drafter.markov_head.markov_w2.weight[saved.vocabulary], theirs.markov_head.markov_w2.weight
-    )
-    assert train.json("eval", tmp_path, store=store.path)["acceptance_length"] >= 1
+    w2 = saved.drafter.markov_head.markov_w2.weight
+    assert torch.equal(w2[saved.vocabulary], theirs.markov_head.markov_w2.weight)
+
+    drafted = set()
+    drafted_if_unbarred = set()
+    drafting = DSpark.drafting
+
+    def spy(drafter, outputs, head):
+        result = drafting(drafter, outputs, head)
+        head_input = result.head_input[outputs.blocks.labelled]
+        drafted.update(head(head_input).argmax(1).tolist())
+        drafted_if_unbarred.update(replace(head, bias=None)(head_input).argmax(1).tolist())
+        return result
+
+    monkeypatch.setattr(DSpark, "drafting", spy)
+    train("eval", tmp_path, store=store.path)
+    vocabulary = set(saved.vocabulary.tolist())
+    assert drafted <= vocabulary
+    assert drafted_if_unbarred - vocabulary
 
 
 def test_transformers_own_config_needs_no_vocabulary_size(store, run, tmp_path):
@@ -145,8 +184,9 @@ def test_a_drafter_that_does_not_fit_is_refused_with_the_difference(store, expor
 def test_another_shape_is_refused_and_another_target_needs_its_flag(store, store_flags, run, tmp_path):
     flags = {"out": tmp_path / "r", "init": run, "steps": 1}
     assert "has --num-draft-layers 2, not 3" in train.refusal("run", store=store.path, num_draft_layers=3, **flags)
-    del (store_flags := dict(store_flags))["layers"]
-    wide, other = make_target(tmp_path / "wide", hidden_size=48), make_target(tmp_path / "other", seed=1)
+    store_flags = {name: value for name, value in store_flags.items() if name != "layers"}
+    wide = make_target(tmp_path / "wide", hidden_size=48)
+    other = make_target(tmp_path / "other", seed=1)
     assert "width 32 and" in extract.refusal("run", store=tmp_path / "s", like=run, **store_flags | {"model": wide})
     extract("run", store=tmp_path / "s", like=run, layers=3, **store_flags | {"model": other})
     assert open_store(tmp_path / "s").layers == [0, 2, 3, 4]
@@ -156,8 +196,10 @@ def test_another_shape_is_refused_and_another_target_needs_its_flag(store, store
 
 
 def test_a_hub_id_serves_for_like_and_for_eval_and_no_pickle_is_fetched(store, store_flags, export, tmp_path):
-    files, commit, fetched = {each.name: each.read_bytes() for each in export.iterdir()}, "a" * 40, []
+    files = {each.name: each.read_bytes() for each in export.iterdir()}
     files["optimizer.pt"] = b"a pickle"
+    commit = "a" * 40
+    fetched = []
 
     def hub(method, url, body, headers):
         path = urlsplit(url).path
@@ -171,20 +213,20 @@ def test_a_hub_id_serves_for_like_and_for_eval_and_no_pickle_is_fetched(store, s
         if path.startswith("/api/"):
             return 200, {"id": "us/drafter", "sha": commit, "siblings": [{"rfilename": each} for each in files]}
         name = path.rpartition("/")[2]
-        fetched.extend([name] * (method == "GET"))
+        if method == "GET":
+            command = "eval" if (tmp_path / "extracted").exists() else "extract"
+            fetched.append((command, name))
         return 200, files[name], {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[name]).hexdigest()}
 
     with serving(hub) as address:
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-        def call(program, *words):
-            return subprocess.run([BIN / program, *words], env=env, capture_output=True, text=True, cwd=tmp_path)
-
-        data = "--model", store_flags["model"], "--data", store_flags["data"]
-        done = call("dflash-extract", "run", *data, "--store", "s", "--like", "us/drafter")
-        assert fetched == ["config.json"] and open_store(tmp_path / "s").layers == store.layers, done.stderr
-        done = call("dflash-train", "eval", "us/drafter", "--store", store.path, "--json")
-        assert json.loads(done.stdout)["loss"] == pytest.approx(train.json("eval", export, store=store.path)["loss"])
-        assert fetched == ["config.json", "model.safetensors"]
-        assert "error: us/other is no folder" in call("dflash-train", "eval", "us/other", "--store", store.path).stderr
+        env["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, "-c", HUB_CHILD, store_flags["model"], store_flags["data"], store.path]
+        child = subprocess.run(command, env=env, capture_output=True, text=True, cwd=tmp_path)
+    assert child.returncode == 0, child.stderr
+    scores, refusal = json.loads(child.stdout)
+    assert fetched == [("extract", "config.json"), ("eval", "model.safetensors")]
+    assert open_store(tmp_path / "s").layers == store.layers
+    assert scores["loss"] == pytest.approx(train.json("eval", export, store=store.path)["loss"])
+    assert "error: us/other is no folder" in refusal
