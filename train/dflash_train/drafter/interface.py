@@ -76,6 +76,7 @@ class LossInputs:
     """What `Drafter.losses` is given for one row."""
 
     slots: Slots  # the labelled ones, block after block, with the drafter's outputs at them
+    places: Tensor  # [slots]: where each of them is in the flattened `[blocks, 1 + drafted]`
     previous: Tensor  # [slots]: the answer's token before each slot's label
     head: Head  # from `own_head`, perhaps narrowed to a sample of the vocabulary
     head_loss: HeadLoss  # computes the run's own loss through a head

@@ -106,7 +106,10 @@ class Drafter(nn.Module):
     # A successor may override the three methods below.
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
-        """Compute each labelled slot's loss, which the trainer then weights and sums."""
+        """Compute each labelled slot's loss, which the trainer then weights and sums.
+
+        No shape may depend on a tensor's values, as with a boolean index: a run's account traces this on fake tensors.
+        """
         return inputs.head_loss(inputs.slots, inputs.head)
 
     def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:

@@ -49,6 +49,7 @@ class ForwardPass:
         objective = Objective(tv=self.settings.loss == "tv", ce_share=self.settings.ce_share)
         inputs = LossInputs(
             slots=Slots(hidden, row.labels, row.teacher, objective, row.multiplicity),
+            places=row.slots,
             previous=row.blocks.tokens.flatten()[row.slots - 1],
             head=self._head_for(row),
             head_loss=self.head_loss,
