@@ -3,7 +3,7 @@
     python tests/bench/trace_step.py [--gpus 8] [--set drafter=dspark] ...
 
 The trainer's own code runs on fake tensors, once for each rank, and `roofline` prices its kernels. No GPU is
-needed. With PYTHONPATH set to another checkout's three source folders, it traces that one.
+needed.
 """
 
 import argparse
@@ -37,10 +37,13 @@ from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import TrainSettings
-from dflash_train.training import parallel, step
+from dflash_train.training import step
+from dflash_train.training.account import account
 from dflash_train.training.resolve import drafter_config, resolve
 
-WIDTH, VOCAB, TILE = 5120, 248320, 128
+WIDTH = 5120
+VOCAB = 248320
+TILE = 128  # of FlexAttention
 RECIPE = {"intermediate_size": 17408, "sliding_layers": 4, "steps": 100, "compile": True, "precision": "bfloat16"}
 STEP = 50  # one with noise
 PARTS = {  # the innermost of these files on the stack says what a kernel is for
@@ -91,8 +94,11 @@ def flops_in_tiles(blocks, config):
 
 def ideal_seconds(row, config, gpus, rows_each):
     """A row's products and an even share of Muon's, with nothing else."""
-    blocks, queries = row.blocks, config.num_heads * config.head_dim
-    keys, slots, tokens = config.num_kv_heads * config.head_dim, blocks.tokens.numel(), len(blocks.positions)
+    blocks = row.blocks
+    queries = config.query_width
+    keys = config.kv_width
+    slots = blocks.tokens.numel()
+    tokens = len(blocks.positions)
     layer = [(config.intermediate_size, WIDTH)] * 3 + [(WIDTH, queries), (WIDTH, keys)] * 2
     fc = len(config.layers) * WIDTH, WIDTH
     flops = 4 * len(row.slots) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
@@ -140,23 +146,6 @@ def recorded_collectives(events, gpus):
         yield
 
 
-def ddp_stand_in(events, gpus):
-    """For a checkout that uses DDP, whose backward pass cannot run on fake tensors."""
-
-    def reduce(parameter):
-        events.append(("copies for collectives", roofline.Kernel("bucket", 0, 2 * roofline.size(parameter))))
-        events.append(Transfer(2 * (gpus - 1) / gpus * roofline.size(parameter), "later"))
-
-    class DataParallel(torch.nn.Module):
-        def __init__(self, drafter, **_):
-            super().__init__()
-            self.forward = drafter.forward
-            for parameter in drafter.parameters():
-                parameter.register_post_accumulate_grad_hook(reduce)
-
-    return mock.patch.object(parallel, "DistributedDataParallel", DataParallel, create=True)
-
-
 @contextmanager
 def gpu_path(fake_mode, store):
     """What the trainer would choose on a GPU, and the values that it reads back from one."""
@@ -193,7 +182,7 @@ def to_fake(model, device):
 def traced_rank(store, settings, rows, rank, gpus, fake_mode, events):
     """Its kernels, each with the part of the step that it is for, and its transfers, in order."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=gpus)
-    with gpu_path(fake_mode, store), recorded_collectives(events, gpus), ddp_stand_in(events, gpus):
+    with gpu_path(fake_mode, store), recorded_collectives(events, gpus):
         sizes = {"token_budget": settings.token_budget, "max_anchors": settings.max_anchors}
         with mock.patch.object(step, "plain_attention", partial(attention.padded_flex_attention, **sizes)):
             trainer = step.Trainer(store, settings, torch.device("cpu"), Ranks(rank, gpus))
@@ -216,7 +205,9 @@ def record(events, kernel):
 
 def timeline(ranks, link_rate):
     """Seconds until the last rank ends. A transfer begins when the link is free and every rank has reached it."""
-    clocks, link_free, remaining = [0.0] * len(ranks), 0.0, [iter(events) for events in ranks]
+    clocks = [0.0] * len(ranks)
+    link_free = 0.0
+    remaining = [iter(events) for events in ranks]
     while True:
         transfers = []
         for rank, events in enumerate(remaining):
@@ -276,8 +267,6 @@ def main():
         ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
 
         if options.account:
-            from dflash_train.training.account import account  # which an earlier checkout lacks
-
             return print(account(store, settings, torch.device("cuda"), options.gpus))
 
         fake_mode, events = FakeTensorMode(allow_non_fake_inputs=True), []
