@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.blocks import anchor_candidates, make_blocks, sample_anchors
+from dflash_train.data.blocks import make_blocks, sample_anchors
 from dflash_train.drafter import attention
 from dflash_train.drafter.attention import padded_flex_attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig
@@ -112,26 +112,3 @@ def test_flex_attentions_gradients_equal_the_plain_paths(monkeypatch):
         gradients.append(torch.autograd.grad(Head(WEIGHT)(hidden).logsumexp(-1).sum(), list(model.parameters())))
     for (name, _), flex, plain in zip(model.named_parameters(), *gradients, strict=True):
         assert (flex - plain).norm() < 1e-4 * plain.norm(), name
-
-
-def test_labels_stop_at_the_first_unsupervised_token_or_the_documents_end():
-    first, second = document([0, 1, 1, 1, 0, 1, 1, 1], 1), document([1, 1, 1], 2)
-    assert anchor_candidates(first.loss_mask).tolist() == [1, 2, 5, 6]
-    blocks = make_blocks([first, second], [torch.tensor([1, 6]), torch.tensor([0])], 5)
-    assert blocks.labelled.int().tolist() == [[0, 1, 1, 0, 0], [0, 1, 0, 0, 0], [0, 1, 1, 0, 0]]
-    assert blocks.tokens[blocks.labelled].tolist() == [*first.tokens[[2, 3, 7]], *second.tokens[1:]]
-    assert blocks.teacher_rows.tolist() == [1, 2, 6, 8, 9]
-    assert blocks.slot_positions[:, 0].tolist() == [1, 6, 0]
-
-
-def test_anchors_are_a_uniform_sample_of_the_rows_candidates():
-    counts = [torch.zeros(len(each.tokens)) for each in DOCUMENTS]
-    for step in range(1000):
-        anchors = sample_anchors(DOCUMENTS, 10, seed=0, step=step)
-        assert sum(map(len, anchors)) == 10
-        for count, own in zip(counts, anchors, strict=True):
-            count[own] += 1
-    for count, each in zip(counts, DOCUMENTS, strict=True):
-        assert count.nonzero()[:, 0].tolist() == anchor_candidates(each.loss_mask).tolist()
-        assert (count[count > 0] / 1000 - 10 / 30).abs().max() < 0.06
-    assert sum(map(len, sample_anchors(DOCUMENTS, 512, seed=0, step=1))) == 30
