@@ -1,0 +1,154 @@
+"""How far the drafter's distribution is from the teacher's, and the gradient of that distance by the logits.
+
+With q for the drafter's softmax and p for the teacher's distribution:
+
+    distance          value                     gradient by the logits
+    KL divergence     sum(p * (log p - log q))  q - p
+    total variation   sum(|p - q|) / 2          q * (g - sum(g * q)), where g = -sign(p - q) / 2
+    cross-entropy     -log q[label]             q, less 1 at the label
+
+A top-k teacher knows only its k likeliest tokens, and the total probability of the rest. So p and q are compared over
+k + 1 buckets: one for each of those tokens, and a last one, the tail, for all others. That teaches the drafter how
+much probability belongs outside the top k, and leaves it free to choose where.
+
+Autograd is off here, and arithmetic is done in place, because every [slots, vocabulary] tensor is large.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dflash_shared.target_head import Head
+from dflash_train.data.vocabulary import NEVER
+from dflash_train.loss.slots import Objective, Slots
+
+_SMALLEST_TAIL = 1e-30  # an empty tail would have no logarithm
+
+
+class Distance(NamedTuple):
+    """The distance at each slot of a chunk."""
+
+    loss: Tensor  # [slots], without any cross-entropy that is mixed in
+    overlap: Tensor  # [slots], or empty if the objective does not ask for it
+    log_normaliser: Tensor  # [slots, 1], the log of the softmax's denominator
+    grad_logits: Tensor  # [slots, vocabulary], in the logits' dtype, and with the mixed-in cross-entropy
+
+
+def top_k_distance(
+    named_logits: Tensor, tail_logits: Tensor, peak: Tensor, slots: Slots, cap: float | None
+) -> tuple[Distance, Tensor]:
+    """Compare over the k tokens that the teacher names, and the tail.
+
+    named_logits: [slots, k], the drafter's logits for those tokens.
+    tail_logits: [slots, vocabulary], all its logits but with `NEVER` for those tokens. They may be overwritten.
+    peak: [slots, 1], the highest logit.
+
+    The distance holds the gradient by the tail's logits. The second result is the gradient by the named ones.
+    """
+    named_ids = slots.teacher["teacher_ids"].long()
+    named = named_logits.float()
+    tail = tail_logits.float()
+    named_slope = _cap_slope(named, cap)
+    tail_slope = _cap_slope(tail, cap)
+
+    # A token's mass is the numerator of its softmax. With the peak subtracted, exp cannot overflow.
+    named = named - peak
+    tail_masses = tail.sub_(peak).exp_()
+    if slots.multiplicity is not None:
+        named = (named + slots.multiplicity[named_ids].log()).clamp(min=NEVER)  # a multiplicity may be 0
+        tail_masses *= slots.multiplicity
+    tail_total = tail_masses.sum(1, keepdim=True).clamp(min=_SMALLEST_TAIL)
+
+    bucket_logits = torch.cat([named, tail_total.log()], 1)  # [slots, k + 1]
+    log_normaliser = bucket_logits.logsumexp(1, keepdim=True)
+    # The teacher is normalised again, since storing it in float16 leaves its sum a little off 1.
+    log_p = slots.teacher["teacher_logprobs"].float().log_softmax(1)
+    loss, overlap, grad_buckets = _compare(bucket_logits - log_normaliser, log_p, slots.objective)
+
+    # The tail's tokens share their bucket's gradient in proportion to their masses.
+    grad_tail = tail_masses.mul_(grad_buckets[:, -1:] / tail_total)
+    all_ids = torch.arange(tail.shape[1], device=tail.device)
+    grad_tail = _finish_gradient(grad_tail, all_ids, tail_slope, slots).to(tail_logits.dtype)
+    grad_named = _finish_gradient(grad_buckets[:, :-1], named_ids, named_slope, slots).to(tail_logits.dtype)
+    return Distance(loss, overlap, log_normaliser + peak, grad_tail), grad_named
+
+
+def exact_distance(logits: Tensor, slots: Slots, head: Head) -> Distance:
+    """Compare over the whole vocabulary. logits: [slots, vocabulary], which may be overwritten."""
+    final_hidden = slots.teacher["final_hidden"]
+    width = final_hidden.shape[1]
+    target_head = replace(head, weight=head.weight[:, :width])  # without any columns that the drafter added
+
+    float_logits = logits.float()
+    slope = _cap_slope(float_logits, head.cap)
+    log_normaliser = float_logits.logsumexp(1, keepdim=True)
+    log_q = float_logits.sub_(log_normaliser)
+    # The teacher's log-probabilities get no name, so that they are freed as soon as they have been compared.
+    loss, overlap, gradient = _compare(log_q, target_head(final_hidden).log_softmax(1), slots.objective)
+
+    all_ids = torch.arange(logits.shape[1], device=logits.device)
+    grad_logits = _finish_gradient(gradient, all_ids, slope, slots).to(logits.dtype)
+    return Distance(loss, overlap, log_normaliser, grad_logits)
+
+
+def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the loss, the overlap and the gradient by the logits. Both arguments are overwritten.
+
+    Of a mixed-in cross-entropy, the gradient has only the term q. `_finish_gradient` adds the label's term, since
+    the label need not have a bucket of its own.
+    """
+    overlap = _overlap(log_q, log_p, objective)
+    q = log_q.exp() if objective.ce_share else None  # before log_q is overwritten
+
+    if objective.tv:
+        loss, gradient = _total_variation(log_q, log_p)
+    else:
+        loss, gradient = _kl_divergence(log_q, log_p)
+    if q is not None:
+        gradient.lerp_(q, objective.ce_share)
+    return loss, overlap, gradient
+
+
+def _overlap(log_q: Tensor, log_p: Tensor, objective: Objective) -> Tensor:
+    """Return sum(min(p, q)), which is 1 - total variation, or an empty tensor if the objective does not ask for it."""
+    if not objective.overlap:
+        return log_q.new_zeros(len(log_q), 0)
+    return log_q.minimum(log_p).exp_().sum(1)
+
+
+def _kl_divergence(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    p = log_p.exp()
+    loss = log_p.sub_(log_q).mul_(p).sum(1)
+    gradient = log_q.exp_().sub_(p)
+    return loss, gradient
+
+
+def _total_variation(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+    q = log_q.exp_()
+    shortfall = log_p.exp_().sub_(q)  # p - q
+    loss = shortfall.abs().sum(1) / 2
+    grad_q = shortfall.sign_().mul_(-0.5)
+    mean_grad_q = (grad_q * q).sum(1, keepdim=True)
+    gradient = q.mul_(grad_q.sub_(mean_grad_q))  # back through the softmax
+    return loss, gradient
+
+
+def _cap_slope(capped_logits: Tensor, cap: float | None) -> Tensor | None:
+    """Some targets limit a logit x to cap * tanh(x / cap). Return the derivative of that, or None without a cap."""
+    if not cap:
+        return None
+    return 1 - (capped_logits / cap).square()
+
+
+def _finish_gradient(gradient: Tensor, ids: Tensor, cap_slope: Tensor | None, slots: Slots) -> Tensor:
+    """Add the label's term of a mixed-in cross-entropy, and go back through the cap. Both are done in place.
+
+    ids: the row of the head that each column of `gradient` belongs to.
+    """
+    if slots.objective.ce_share:
+        gradient -= slots.objective.ce_share * (ids == slots.labels[:, None])
+    if cap_slope is not None:
+        gradient *= cap_slope
+    return gradient
