@@ -1,4 +1,8 @@
-"""A run on disk: its resolved config, and what it trains on which store."""
+"""The two files that describe a run. `checkpoints.py` has the rest of its folder.
+
+`run.json` says what is trained on which store, and a resume is checked against it. `config.toml` has the settings with
+their defaults filled in, so that `--config` can repeat the run.
+"""
 
 import json
 from pathlib import Path, PurePosixPath
@@ -14,34 +18,45 @@ from dflash_shared.store.layout import Manifest, TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
 
-METRICS_FILE, VALIDATION_FILE = "metrics.jsonl", "validation.json"
+METRICS_FILE = "metrics.jsonl"
+VALIDATION_FILE = "validation.json"
+_CONFIG_FILE = "config.toml"
 
 
 class DataInfo(BaseModel):
-    """For the model card."""
+    """What the model card says about the training data. The run keeps it, so that an export needs no store."""
 
     files: list[str]
     documents: int
     tokens: int
     codec: str
-    own_answers: bool
+    own_answers: bool  # whether the target itself generated all the answers
 
     @classmethod
     def from_manifest(cls, manifest: Manifest) -> "DataInfo":
-        weights = {(each.sampling or {}).get("weights") for each in manifest.sources}
+        file_names = [PurePosixPath(source.file).name for source in manifest.sources]
+        answered_by = set()  # the fingerprints of the models, and None where that is not known
+        for source in manifest.sources:
+            sampling = source.sampling or {}
+            answered_by.add(sampling.get("weights"))
+        split = manifest.splits["train"]
         return cls(
-            files=list(dict.fromkeys(PurePosixPath(each.file).name for each in manifest.sources)),
-            own_answers=weights == {manifest.target.fingerprint},
-            **manifest.splits["train"].model_dump(include={"documents", "tokens", "codec"}),
+            files=list(dict.fromkeys(file_names)),  # each name once, in order
+            documents=split.documents,
+            tokens=split.tokens,
+            codec=split.codec,
+            own_answers=answered_by == {manifest.target.fingerprint},
         )
 
 
 class RunInfo(BaseModel):
+    """The content of `run.json`."""
+
     format_version: int = RUN_VERSION
     store_id: str
     target: TargetInfo
     drafter: DrafterConfig
-    settings: dict[str, object]  # those that decide the result
+    settings: dict[str, object]  # only those that decide the result, which a resume must repeat
     start: DrafterConfig | None = None  # the shape of --init
     data: DataInfo | None = None
 
@@ -51,13 +66,17 @@ def read_run(run: Path) -> RunInfo:
     try:
         values = json.loads(file.read_bytes())
         require_version(values["format_version"], RUN_VERSION, run)
-        return RunInfo.model_validate(values | {"settings": IMPLIED_SETTINGS | values["settings"]})
+        values["settings"] = IMPLIED_SETTINGS | values["settings"]  # an earlier release had fewer settings
+        return RunInfo.model_validate(values)
     except (ValueError, LookupError, TypeError):
         raise DFlashError(f"{file} does not describe a run; give a folder that `dflash-train run` wrote") from None
 
 
 def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
-    """The folder must be vacant, or a run that this very request began."""
+    """Refuse the folder unless it is vacant, or holds a run with the same store and settings.
+
+    epochs: `--epochs`, if that is how the length was given.
+    """
     if is_vacant(run):
         return
     if not (run / RUN_FILE).is_file():
@@ -65,20 +84,30 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
     saved = read_run(run)
     if saved.store_id != wanted.store_id:
         raise DFlashError(f"{run} was trained from another store; repeat its --store or choose another --out")
-    # The steps last, since under --epochs they follow from the other settings.
-    require_same(saved.settings, {n: v for n, v in wanted.settings.items() if n != "steps"}, run, "--out")
-    before, now = saved.settings["steps"], wanted.settings["steps"]
-    if epochs and before != now:
+
+    # Under --epochs the steps follow from other settings. They are compared last, so that the error names the cause.
+    all_but_steps = {name: value for name, value in wanted.settings.items() if name != "steps"}
+    require_same(saved.settings, all_but_steps, run, "--out")
+    saved_steps = saved.settings["steps"]
+    wanted_steps = wanted.settings["steps"]
+    if epochs and saved_steps != wanted_steps:
         raise DFlashError(
-            f"{run} has {before} steps and --epochs {epochs} gives {now}; repeat its length or choose another --out"
+            f"{run} has {saved_steps} steps and --epochs {epochs} gives {wanted_steps}; "
+            "repeat its length or choose another --out"
         )
     require_same(saved.settings, wanted.settings, run, "--out")
 
 
 def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
+    """Write `run.json` and `config.toml`."""
     write_atomically(run / RUN_FILE, info.model_dump_json(indent=2))
-    unused = set() if settings.rank else {"rank", "sample_from_anchor"}  # another --drafter then gets its defaults
+
+    # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
+    # another --drafter or --train-vocab.
+    unused = set()
+    if not settings.rank:
+        unused |= {"rank", "sample_from_anchor"}
     if not settings.train_vocab:
         unused.add("vocab_correction")
-    config = {"format_version": CONFIG_VERSION} | settings.model_dump(mode="json", exclude_none=True, exclude=unused)
-    write_atomically(run / "config.toml", tomli_w.dumps(config))
+    values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)
+    write_atomically(run / _CONFIG_FILE, tomli_w.dumps({"format_version": CONFIG_VERSION} | values))
