@@ -71,11 +71,12 @@ def test_stores_that_lack_what_is_asked(store_flags, run, tmp_path):
 
 
 def test_a_rerun_with_other_settings(store, own_answers, run):
-    flags, before = {"store": store.path, "out": run, "steps": 4} | SMALL_DRAFTER, snapshot(run)
+    flags = SMALL_DRAFTER | {"store": store.path, "out": run, "steps": 4}
+    before = snapshot(run)
     assert "--steps 4 (now 5)" in train.refusal("run", **flags | {"steps": 5})
     assert "--noise-type gaussian (now uniform)" in train.refusal("run", noise_type="uniform", **flags)
     assert "another store" in train.refusal("run", **flags | {"store": own_answers.path})
-    train("run", log_every=1, **flags)
+    train("run", log_every=1, **flags)  # a setting that does not decide the result may change
     assert snapshot(run) == before
 
 
@@ -93,8 +94,8 @@ def test_folders_that_hold_something_else(store, run, tmp_path):
 
 
 def test_an_export_is_replaced_only_on_request(store, run, tmp_path):
-    train("run", store=store.path, out=tmp_path / "other", steps=1, **SMALL_DRAFTER)
-    for _ in range(2):
+    train("run", store=store.path, out=tmp_path / "other", steps=1, eval_every=0, **SMALL_DRAFTER)
+    for _ in range(2):  # the same export again is no replacement
         train("export", run, out=tmp_path / "d")
     before = snapshot(tmp_path / "d")
     assert "--overwrite" in train.refusal("export", tmp_path / "other", out=tmp_path / "d")

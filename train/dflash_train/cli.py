@@ -1,4 +1,7 @@
-"""`dflash-train`. Commands import their work when called, so that `--help` is quick."""
+"""The commands of `dflash-train`. Each takes its flags, calls one function and prints the result.
+
+A command imports that function only when it is called, so that `--help` does not wait for torch.
+"""
 
 import json
 from dataclasses import asdict
@@ -11,6 +14,8 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 from dflash_train.evaluation.readable import readable
 from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
+
+_SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
 
 app = new_app("Train DFlash drafters from a store, without the target.", "dflash-train run --store store --out run")
 
@@ -26,20 +31,30 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Train a drafter. The same command again resumes."""
-    if as_json and not dry_run:
-        raise DFlashError("--json is for --dry-run; add that, or read metrics.jsonl in the run")
-    from dflash_train.training.train import planned_account, train
-
     if dry_run:
-        account = planned_account(settings)
-        print(json.dumps(asdict(account)) if as_json else account)
+        _print_account(settings, as_json)
         return
+    if as_json:
+        raise DFlashError("--json is for --dry-run; add that, or read metrics.jsonl in the run")
+    from dflash_train.training.train import train
+
     outcome = train(settings)
-    if outcome and outcome.signal:
+    if outcome is None:  # under torchrun, only rank 0 reports
+        return
+    if outcome.signal:
         note(f"stopped, with step {outcome.step:,} saved; the same command again continues")
-        raise typer.Exit(128 + outcome.signal)
-    if outcome:
-        print(f"{settings.out} holds a drafter trained for {outcome.step:,} steps")
+        raise typer.Exit(_SIGNAL_EXIT_BASE + outcome.signal)
+    print(f"{settings.out} holds a drafter trained for {outcome.step:,} steps")
+
+
+def _print_account(settings: TrainSettings, as_json: bool) -> None:
+    from dflash_train.training.dry_run import planned_account
+
+    account = planned_account(settings)
+    if as_json:
+        print(json.dumps(asdict(account)))
+    else:
+        print(account)
 
 
 @app.command("eval", epilog="Example: dflash-train eval run --store store --tree-budget 16,64")
@@ -54,7 +69,10 @@ def evaluate(
     from dflash_train.evaluation.evaluate import evaluate
 
     result = evaluate(drafter, settings)
-    print(json.dumps(result) if as_json else readable(result))
+    if as_json:
+        print(json.dumps(result))
+    else:
+        print(readable(result))
 
 
 @app.command(epilog="Example: dflash-train export run --out drafter")
@@ -82,9 +100,10 @@ def sweep(
     """Train and judge variants over seeds. The same command again runs what is missing."""
     from dflash_train.sweep.runner import sweep
 
-    if stopped_by := sweep(file, out, jobs, index, dry_run):
+    stop_signal = sweep(file, out, jobs, index, dry_run)
+    if stop_signal:
         note("stopped; the same command again continues")
-        raise typer.Exit(128 + stopped_by)
+        raise typer.Exit(_SIGNAL_EXIT_BASE + stop_signal)
 
 
 @app.command(epilog="Example: dflash-train report sweep")

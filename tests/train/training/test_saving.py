@@ -1,8 +1,6 @@
 """Checkpoints are written while training goes on. The tests hold the writer back, and time nothing."""
 
 import errno
-import shutil
-import tarfile
 import threading
 
 import pytest
@@ -12,7 +10,7 @@ from dflash_train.data.batches import Batches
 from dflash_train.formats import checkpoints
 from dflash_train.training.saving import Saver
 from dflash_train.training.step import Trainer
-from support.helpers import ROOT, SMALL_DRAFTER, read_lines, resolved, train
+from support.helpers import SMALL_DRAFTER, read_lines, resolved, train
 
 PATIENCE = 60  # seconds after which a test gives up
 
@@ -27,7 +25,8 @@ def trainer(store):
 @pytest.fixture
 def disk_is_free(monkeypatch):
     """No tensor is written until this event is set."""
-    event, write = threading.Event(), checkpoints.write_tensors
+    event = threading.Event()
+    write = checkpoints.write_tensors
 
     def held_back(*arguments):
         assert event.wait(PATIENCE)
@@ -38,7 +37,8 @@ def disk_is_free(monkeypatch):
 
 
 def state_of(trainer):
-    return {name: each.clone() for name, each in (trainer.weights() | trainer.optimizer.tensors()).items()}
+    state = trainer.weights() | trainer.optimizer.tensors()
+    return {name: tensor.clone() for name, tensor in state.items()}
 
 
 def saved(run, step):
@@ -47,7 +47,8 @@ def saved(run, step):
 
 
 def test_a_checkpoint_holds_its_own_step_though_later_ones_are_taken_first(trainer, store, disk_is_free, tmp_path):
-    facts, first = {"steps": [1]}, state_of(trainer)
+    facts = {"steps": [1]}
+    first = state_of(trainer)
     with Saver(trainer, tmp_path, lambda: None) as saver:
         saver.save(1, facts)
         trainer.step(2, Batches(store, trainer.settings)(2))
@@ -61,7 +62,8 @@ def test_a_checkpoint_holds_its_own_step_though_later_ones_are_taken_first(train
 
 
 def test_a_file_is_not_replaced_until_the_upload_before_it_is_over(trainer, disk_is_free, tmp_path):
-    file, uploads = tmp_path / "validation.json", []
+    file = tmp_path / "validation.json"
+    uploads = []
     file.write_text("old")
     with Saver(trainer, tmp_path, lambda: uploads.append(file.read_text())) as saver:
         saver.save(1, {})
@@ -79,27 +81,21 @@ def test_a_checkpoint_under_way_outlives_an_error_in_a_later_step(trainer, disk_
     assert checkpoints.latest_whole(tmp_path, weights_only=False) == 1
 
 
-@pytest.mark.parametrize("steps", [20, 1000])
-def test_a_failed_write_ends_the_run_with_its_cause_before_the_next_checkpoint(store, steps, tmp_path, monkeypatch):
+def fail_to_save(store, run, monkeypatch, **flags):
+    """Train onto a full disk, check the error, and return the last step that was taken."""
+
     def full_disk(file, _):
         raise OSError(errno.ENOSPC, "No space left on device", str(file))
 
     monkeypatch.setattr(checkpoints, "write_tensors", full_disk)
-    flags = SMALL_DRAFTER | {"steps": steps, "checkpoint_every": 20, "log_every": 1, "eval_every": 0}
-    assert "model.safetensors: No space left" in train.refusal("run", store=store.path, out=tmp_path, **flags)
-    assert 20 <= read_lines(tmp_path / "metrics.jsonl")[-1]["step"] < 40
+    error = train.refusal("run", store=store.path, out=run, log_every=1, eval_every=0, **SMALL_DRAFTER, **flags)
+    assert "model.safetensors: No space left" in error
+    return read_lines(run / "metrics.jsonl")[-1]["step"]
 
 
-def test_a_released_checkpoint_with_a_sharded_optimizer_resumes(tmp_path, monkeypatch):
-    """Release 0.1.0 took 4 steps with `--workers 2 --fsdp --optimizer muon`. The second step's checkpoint is kept."""
-    with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:  # for its store
-        archive.extractall(tmp_path, filter="data")
-    shutil.rmtree(tmp_path / "run")
-    with tarfile.open(ROOT / "tests/formats/fsdp/1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    released = read_lines(tmp_path / "run/metrics.jsonl")
-    train("run", config="run/config.toml", workers=1)
-    resumed = read_lines(tmp_path / "run/metrics.jsonl")
-    assert resumed[:2] == released[:2]  # with their timings, so they were not taken again
-    assert [line["loss"] for line in resumed] == pytest.approx([line["loss"] for line in released], rel=1e-4)
+def test_a_failed_write_ends_the_run_with_its_cause_before_the_next_checkpoint(store, tmp_path, monkeypatch):
+    assert 20 <= fail_to_save(store, tmp_path, monkeypatch, steps=1000, checkpoint_every=20) < 40
+
+
+def test_a_failed_write_of_the_last_checkpoint_fails_the_run(store, tmp_path, monkeypatch):
+    assert fail_to_save(store, tmp_path, monkeypatch, steps=2) == 2

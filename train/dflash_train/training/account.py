@@ -1,16 +1,19 @@
-"""What a run will cost, found before it starts and without its device.
+"""What a run will cost in steps, FLOPs and memory, found before it starts and without its device.
 
 The trainer's own forward and backward passes are traced on the run's first row, at the real shapes. The trace is not
-compiled, and a compiled step keeps fewer intermediate tensors. What FSDP and the optimiser hold is added by count.
+compiled, and a compiled step keeps fewer intermediate tensors. What FSDP and the optimiser hold is not traced, but
+calculated from the numbers of weights.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches, PackedRow
@@ -25,18 +28,20 @@ from dflash_train.loss.losses import HeadLoss
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.forward import ForwardPass
-from dflash_train.training.muon import orthogonalising_flops
+from dflash_train.training.newton_schulz import orthogonalising_flops
 from dflash_train.training.optimizers import matrix_names
 from dflash_train.training.resolve import drafter_config
 from dflash_train.training.step import compiles, uses_flex_attention
 from dflash_train.training.tracing import tracing
 
 _CPU = torch.device("cpu")
+_LAYERS_GATHERED_BY_FSDP = 2  # at a time, under --fsdp
+_SI_PREFIXES = ("", "k", "M", "G", "T", "P")
 
 
 @dataclass(frozen=True)
 class Account:
-    """The fields are the keys of `dflash-train run --dry-run --json`."""
+    """The cost of a run. The fields are the keys of `dflash-train run --dry-run --json`."""
 
     parameters: int
     steps: int
@@ -54,112 +59,163 @@ class Account:
             f"the drafter has {self.parameters:,} parameters\n"
             f"an epoch is {self.steps_per_epoch:,} steps and {self.tokens_per_epoch:,} tokens; "
             f"the run is {self.steps:,} steps and about {self.tokens:,} tokens\n"
-            f"a step is about {_scaled(self.flops_per_step, 'FLOP')}, "
-            f"with up to {_scaled(self.peak_memory_bytes, 'B')} of tensors on {where}"
+            f"a step is about {_with_si_prefix(self.flops_per_step, 'FLOP')}, "
+            f"with up to {_with_si_prefix(self.peak_memory_bytes, 'B')} of tensors on {where}"
         )
 
 
+@dataclass(frozen=True)
+class _RowCost:
+    """The cost of one row's forward and backward passes."""
+
+    flops: float
+    peak_bytes: int  # of the embedding and the head, the weights in use, their gradients, and the activations
+
+
 def account(store: Store, settings: ResolvedSettings, device: torch.device, workers: int) -> Account:
-    """The device need not be present."""
+    """Work out the cost of a run on that many workers. The device need not be present."""
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
     row = Batches(store, settings).row(1, 0)
-    row_flops, pass_bytes = _traced_passes(store, settings, row, device, workers)
     order = RowOrder(store.index("train"), settings)
-    rows_in_epoch = order.rows_in(1)
-    muon_flops = sum(orthogonalising_flops(each.shape) for each in _muon_matrices(drafter, settings))
+    rows_per_epoch = order.rows_in(1)
+
+    row_cost = _trace_row(drafter, row, store, settings, device, workers)
+    muon_flops = sum(orthogonalising_flops(matrix.shape) for matrix in _muon_matrices(drafter, settings))
+    peak_bytes = (
+        row_cost.peak_bytes
+        + _sharded_state_bytes(drafter, settings, workers)
+        + _prefetched_bytes(row, settings, workers)
+        - _bytes_saved_by_fsdp(drafter, settings, device, workers)
+    )
     return Account(
-        parameters=sum(each.numel() for each in drafter.parameters()),
+        parameters=_count_values(drafter.parameters()),
         steps=settings.steps,
-        steps_per_epoch=math.ceil(rows_in_epoch / settings.rows_per_step),
+        steps_per_epoch=math.ceil(rows_per_epoch / settings.rows_per_step),
         tokens_per_epoch=order.tokens_per_epoch,
-        tokens=order.tokens_per_epoch * settings.steps * settings.rows_per_step // rows_in_epoch,
-        flops_per_step=round(settings.rows_per_step * row_flops + muon_flops),
-        peak_memory_bytes=pass_bytes + _other_bytes(drafter, settings, row, device, workers),
+        tokens=order.tokens_per_epoch * settings.steps * settings.rows_per_step // rows_per_epoch,
+        flops_per_step=round(settings.rows_per_step * row_cost.flops + muon_flops),
+        peak_memory_bytes=peak_bytes,
         device=device.type,
         workers=workers,
     )
 
 
-def _traced_passes(
-    store: Store, settings: ResolvedSettings, row: PackedRow, device: torch.device, workers: int
-) -> tuple[float, int]:
-    """A row's FLOPs; and the peak bytes of the frozen ends, the weights in use, their gradients and activations."""
-    target, dtype = store.manifest.target, compute_dtype(device, settings.precision)
-    config = drafter_config(settings, target)
-    is_fused = uses_flex_attention(settings, device)
+def _trace_row(
+    drafter: Drafter, row: PackedRow, store: Store, settings: ResolvedSettings, device: torch.device, workers: int
+) -> _RowCost:
+    """Run a row forward and backward on fake tensors. The drafter is left with fake weights of the same shapes."""
+    config = drafter.config
+    target = store.manifest.target
+    dtype = compute_dtype(device, settings.precision)
+    # Several workers compute with copies of the float32 weights, which they gather in the compute dtype.
+    weight_dtype = dtype if workers > 1 else torch.float32
+    uses_flex = uses_flex_attention(settings, device)
+    attention = _flex_attention_stand_in if uses_flex else plain_attention
     decoder = StateDecoder(store, config.layers, _CPU, control=config.control)
-    row.documents[0].codec.prepare(_CPU)  # now, so that it keeps real tables
-    with torch.device("meta"):
-        drafter = DRAFTERS[settings.drafter](config)
+    row.documents[0].codec.prepare(_CPU)  # before the trace, or the codec would keep fake tables for later use
+
     with tracing() as trace:
-        # Several workers compute with copies of the weights, which they gather in the type of the products.
-        weight_dtype = dtype if workers > 1 else torch.float32
-        weights = {name: torch.empty(each.shape, dtype=weight_dtype) for name, each in drafter.state_dict().items()}
+        weights = {name: torch.empty(meta.shape, dtype=weight_dtype) for name, meta in drafter.state_dict().items()}
         drafter.load_state_dict(weights | {"input_scale": weights["input_scale"].float()}, assign=True)
         embedding = Embedding(torch.empty(target.vocab_size, target.width, dtype=dtype))
-        head_class = _GpuHead if device.type == "cuda" else Head
-        head_weight = embedding.weight if target.tied_head else torch.empty_like(embedding.weight)
-        head = drafter.own_head(head_class(head_weight, None, target.logit_scale, target.logit_cap))
-        del head_weight
-        attention = _fused_attention if is_fused else plain_attention
+        head = drafter.own_head(_fake_head(embedding, target, device))
         forward = ForwardPass(
             settings, decoder, drafter, attention, embedding, head, HeadLoss(), compiles(settings, device)
         )
-        if settings.rows_per_step > workers:  # a later row meets the gradients of the one before
+        if _accumulates(settings, workers):  # the peak is in a later row, when the gradients exist already
             for parameter in drafter.parameters():
                 parameter.grad = torch.empty_like(parameter)
         result = forward(1, row)
         (result.loss * result.weight).sum().backward()
-    return trace.flops + is_fused * attention_flops(row.blocks, config), trace.peak_bytes
+
+    flops: float = trace.flops
+    if uses_flex:
+        flops += attention_flops(row.blocks, config)
+    return _RowCost(flops, trace.peak_bytes)
 
 
-def _other_bytes(
-    drafter: Drafter, settings: ResolvedSettings, row: PackedRow, device: torch.device, workers: int
-) -> int:
-    """What a worker holds beside that: the optimiser's state, its slice of the weights, and the rows read ahead."""
-    parameters = sum(each.numel() for each in drafter.parameters())
-    under_muon = sum(each.numel() for each in _muon_matrices(drafter, settings))
-    float32_values = under_muon + 2 * (parameters - under_muon)  # one moment each, or AdamW's two
+def _sharded_state_bytes(drafter: Drafter, settings: ResolvedSettings, workers: int) -> int:
+    """Return a worker's share of the float32 state, which the trace does not see."""
+    parameters = _count_values(drafter.parameters())
+    under_muon = _count_values(_muon_matrices(drafter, settings))
+    under_adamw = parameters - under_muon
+    values = under_muon + 2 * under_adamw  # Muon keeps one moment, and AdamW two
     if workers > 1:
-        float32_values += 2 * parameters  # the weights and their reduced gradients
-    total = 4 * float32_values // workers
+        values += 2 * parameters  # the weights themselves, and their reduced gradients
+    return torch.float32.itemsize * values // workers
 
-    if workers > 1 and settings.fsdp:  # only two layers are gathered at a time
-        layer = sum(each.numel() for each in drafter.layers[0].parameters())
-        copies = 2 if settings.rows_per_step > workers else 1  # nor do whole gradients wait for a later row
-        itemsize = compute_dtype(device, settings.precision).itemsize
-        total -= max(0, len(drafter.layers) - 2) * layer * copies * itemsize
 
-    stored = sum(each.nbytes for document in row.documents for each in document.encoded)
-    return total + stored * (settings.prefetch + 1) * math.ceil(settings.rows_per_step / workers)
+def _prefetched_bytes(row: PackedRow, settings: ResolvedSettings, workers: int) -> int:
+    """Return the bytes of stored states that a worker holds, for this step and for those that are read ahead."""
+    row_bytes = 0
+    for document in row.documents:
+        row_bytes += sum(array.nbytes for array in document.encoded)
+    rows_per_worker = math.ceil(settings.rows_per_step / workers)
+    return row_bytes * rows_per_worker * (settings.prefetch + 1)
+
+
+def _bytes_saved_by_fsdp(drafter: Drafter, settings: ResolvedSettings, device: torch.device, workers: int) -> int:
+    """The trace holds the weights of all layers at once. Return how much of that `--fsdp` does not hold."""
+    if workers == 1 or not settings.fsdp:
+        return 0
+    absent_layers = max(0, len(drafter.layers) - _LAYERS_GATHERED_BY_FSDP)
+    layer_bytes = _count_values(drafter.layers[0].parameters()) * compute_dtype(device, settings.precision).itemsize
+    saved = absent_layers * layer_bytes
+    if _accumulates(settings, workers):
+        saved *= 2  # nor do those layers' whole gradients wait for the next row
+    return saved
+
+
+def _accumulates(settings: ResolvedSettings, workers: int) -> bool:
+    """Say whether a worker adds up the gradients of several rows in a step."""
+    return settings.rows_per_step > workers
 
 
 def _muon_matrices(drafter: Drafter, settings: ResolvedSettings) -> list[Tensor]:
-    return [drafter.get_parameter(name) for name in matrix_names(drafter) if settings.optimizer == "muon"]
+    if settings.optimizer != "muon":
+        return []
+    return [drafter.get_parameter(name) for name in matrix_names(drafter)]
+
+
+def _count_values(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _fake_head(embedding: Embedding, target: TargetInfo, device: torch.device) -> Head:
+    weight = embedding.weight if target.tied_head else torch.empty_like(embedding.weight)
+    head_class = _GpuHead if device.type == "cuda" else Head
+    return head_class(weight, None, target.logit_scale, target.logit_cap)
 
 
 class _GpuHead(Head):
-    """A traced tensor says that it is on the CPU."""
+    """A head that takes chunks of a GPU's size, although its fake weight says that it is on the CPU."""
 
     @property
     def chunk_rows(self) -> int:
         return max(1, GPU_CHUNK_LOGITS // len(self.weight))
 
 
-def _fused_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
-    """Stands for FlexAttention, which cannot be traced without a GPU. It keeps the same tensors, and counts no FLOP."""
+def _flex_attention_stand_in(blocks: Blocks, pattern: AttentionPattern) -> Attend:
+    """FlexAttention cannot be traced without a GPU. This keeps the same tensors, and the trace counts no FLOP of it."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
         keys = torch.cat([context_key, key.flatten(0, 1)])
         values = torch.cat([context_value, value.flatten(0, 1)])
-        heads_first = [each[None].transpose(1, 2) for each in (query.flatten(0, 1), keys, values)]
-        result = F.scaled_dot_product_attention(heads_first[0], heads_first[1], heads_first[2], enable_gqa=True)
+        queries = query.flatten(0, 1)
+        result = F.scaled_dot_product_attention(
+            _heads_first(queries), _heads_first(keys), _heads_first(values), enable_gqa=True
+        )
         return result.squeeze(0).transpose(0, 1).reshape(query.shape)
 
     return attend
 
 
-def _scaled(amount: float, unit: str) -> str:
-    power = min(int(math.log10(amount)) // 3, 5)
-    return f"{amount / 1000**power:,.1f} {['', 'k', 'M', 'G', 'T', 'P'][power]}{unit}"
+def _heads_first(tensor: Tensor) -> Tensor:
+    """Turn [positions, heads, head_dim] into [1, heads, positions, head_dim]."""
+    return tensor[None].transpose(1, 2)
+
+
+def _with_si_prefix(amount: float, unit: str) -> str:
+    power_of_1000 = min(int(math.log10(amount)) // 3, len(_SI_PREFIXES) - 1)
+    return f"{amount / 1000**power_of_1000:,.1f} {_SI_PREFIXES[power_of_1000]}{unit}"

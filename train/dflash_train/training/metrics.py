@@ -1,101 +1,172 @@
-"""`metrics.jsonl`. A line describes the steps since the line before it."""
+"""`metrics.jsonl`. Each line describes an interval: the steps since the line before it."""
 
 import json
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from dflash_shared.storage.local import sync, write_atomically
+from dflash_shared.store.reader import Store
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
+from dflash_train.formats import checkpoints
+from dflash_train.formats.run_folder import METRICS_FILE
 from dflash_train.training.schedules import learning_rate
 from dflash_train.training.step import StepResult, Trainer
+from dflash_train.training.trackers import Track, tracking
 from dflash_train.training.usage import peak_flops, peak_memory
+
+# The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON.
+_StepRecord = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Output:
+    """Where the leader's lines go."""
+
+    file: Path
+    track: Track
 
 
 class Metrics:
+    """Collects the results of steps, and turns them into lines.
+
+    interval: the interval that the resumed checkpoint was saved in the middle of, if any.
+    """
+
     def __init__(self, trainer: Trainer, order: RowOrder, interval: dict[str, Any] | None) -> None:
-        """interval: what `unwritten` gave for the checkpoint that is resumed."""
         self._settings = trainer.settings
         self._device = trainer.device
         self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
         self._order = order
-        self._output: tuple[Path, Callable[[dict[str, Any]], None]] | None = None
-        self._steps: list[dict[str, Any]] = interval["steps"] if interval else []
-        self._began = time.perf_counter() - (interval["seconds"] if interval else 0)
+        self._output: _Output | None = None
+        self._steps: list[_StepRecord] = []
+        self._began = time.perf_counter()
+        if interval:
+            self._steps = interval["steps"]
+            self._began -= interval["seconds"]
 
-    def write_to(self, file: Path, resumed_step: int, track: Callable[[dict[str, Any]], None]) -> None:
-        # Steps after the checkpoint will be taken, and logged, again.
-        lines = file.read_text(encoding="utf-8", errors="replace").splitlines() if file.exists() else []
-        write_atomically(file, "".join(f"{line}\n" for line in lines if _step_of(line) <= resumed_step))
-        self._output = file, track
+    def write_to(self, file: Path, track: Track) -> None:
+        """Send later lines to this file and to the trackers. Without this call, they go nowhere."""
+        self._output = _Output(file, track)
 
-    def add(self, result: StepResult, fetched: Fetched[Any]) -> None:
-        self._steps.append(asdict(result) | {"waited": fetched.waited, "ready": fetched.ready})
-
-    def unwritten(self) -> dict[str, Any]:
-        """For a checkpoint between two lines, so that a resumed run logs what an unbroken one would."""
-        return {"interval": {"steps": self._steps, "seconds": time.perf_counter() - self._began}} if self._steps else {}
-
-    def restart_if_written(self) -> None:
-        """Time before this, as for validation or a checkpoint, is not in the rates."""
-        if not self._steps:
-            self._began = time.perf_counter()
+    def add(self, result: StepResult, batch: Fetched[Any]) -> None:
+        self._steps.append(asdict(result) | {"waited": batch.waited, "ready": batch.ready})
 
     def summary(self, step: int) -> dict[str, Any]:
-        settings, steps, seconds = self._settings, self._steps, time.perf_counter() - self._began
-        correct, labelled = (
-            list(map(sum, zip(*(each[n] for each in steps), strict=True))) for n in ("correct", "labelled")
-        )
-        tokens, taken = (
-            sum(each["tokens"] for each in steps),
-            [e for e in steps if math.isfinite(e["loss"] + e["grad_norm"])],
-        )
-
+        """Return the line for the interval that ends with this step."""
+        settings = self._settings
+        steps = self._steps
+        seconds = self._seconds()
         progress = self._order.progress(step * settings.rows_per_step)
-        counted = [each["flops"] for each in steps if "flops" in each]  # an earlier release's steps have none
 
-        def mean(name: str, over: list[dict[str, Any]]) -> float | None:
-            return sum(each[name] for each in over) / len(over) if over else None
+        finite_steps = [record for record in steps if math.isfinite(record["loss"] + record["grad_norm"])]
+        correct = _sums_by_slot(steps, "correct")
+        labelled = _sums_by_slot(steps, "labelled")
+        tokens = sum(record["tokens"] for record in steps)
+        room_for_tokens = len(steps) * settings.rows_per_step * settings.token_budget
+        # Steps from an earlier release's checkpoint have no FLOPs, and count as average ones.
+        flops = len(steps) * fmean(record["flops"] for record in steps if "flops" in record)
 
         return {
             "step": step,
             "epoch": progress.epochs,
             "tokens_seen": progress.tokens,
-            "loss": mean("loss", taken),
+            "loss": _mean(finite_steps, "loss"),
             "accuracy": sum(correct) / sum(labelled),
-            "accuracy_by_slot": [a / b if b else None for a, b in zip(correct[1:], labelled[1:], strict=True)],
+            "accuracy_by_slot": _accuracy_by_slot(correct, labelled),
             "noise": noise_level(step, settings),
             "lr": learning_rate(step, settings),
-            "grad_norm": mean("grad_norm", taken),
-            "skipped_steps": len(steps) - len(taken),
+            "grad_norm": _mean(finite_steps, "grad_norm"),
+            "skipped_steps": len(steps) - len(finite_steps),
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
-            "mfu": fmean(counted) * len(steps) / seconds / self._peak_flops,
+            "mfu": flops / seconds / self._peak_flops,
             "peak_memory_bytes": peak_memory(self._device),
-            "padding_share": 1 - tokens / (len(steps) * settings.rows_per_step * settings.token_budget),
-            "queue_depth": mean("ready", steps),
-            "data_wait_seconds": sum(each["waited"] for each in steps),
+            "padding_share": 1 - tokens / room_for_tokens,
+            "queue_depth": _mean(steps, "ready"),
+            "data_wait_seconds": sum(record["waited"] for record in steps),
             "seconds": seconds,
         }
 
-    def write(self, line: dict[str, Any]) -> None:
+    def log(self, line: dict[str, Any]) -> None:
+        """Write a line, which ends the interval."""
         self._steps = []
-        if self._output:
-            file, track = self._output
-            with file.open("a", encoding="utf-8") as lines:
-                lines.write(json.dumps(line) + "\n")
-            sync(file)
-            track(line)
+        if self._output is None:
+            return
+        with self._output.file.open("a", encoding="utf-8") as lines:
+            lines.write(json.dumps(line) + "\n")
+        sync(self._output.file)
+        self._output.track(line)
+
+    def restart_clock_if_logged(self) -> None:
+        """Start to time the next interval, if this step ended one.
+
+        The loop calls this last, so that the step's validation and checkpoint count in neither interval's rates.
+        """
+        if not self._steps:
+            self._began = time.perf_counter()
+
+    def unlogged_steps(self) -> dict[str, Any]:
+        """Return what a checkpoint in mid-interval must record, for a resumed run to log what an unbroken one would."""
+        if not self._steps:
+            return {}
+        return {"interval": {"steps": self._steps, "seconds": self._seconds()}}
+
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+
+@contextmanager
+def open_metrics(trainer: Trainer, store: Store, run: Path, steps_done: int) -> Iterator[Metrics]:
+    """Yield metrics that go on from the checkpoint at `steps_done`. Every rank keeps them, and the leader writes."""
+    order = RowOrder(store.index("train"), trainer.settings)
+    interval = checkpoints.record_of(run, steps_done).get("interval")
+    metrics = Metrics(trainer, order, interval)
+    if not trainer.ranks.is_leader:
+        yield metrics
+        return
+    with tracking(trainer.settings, run, steps_done) as track:
+        _drop_lines_after(run / METRICS_FILE, steps_done)  # those steps will be taken, and logged, again
+        metrics.write_to(run / METRICS_FILE, track)
+        yield metrics
+
+
+def _drop_lines_after(file: Path, step: int) -> None:
+    lines = []
+    if file.exists():
+        lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
+    kept = [f"{line}\n" for line in lines if _step_of(line) <= step]
+    write_atomically(file, "".join(kept))
 
 
 def _step_of(line: str) -> float:
     try:
         return json.loads(line)["step"]
     except (ValueError, LookupError, TypeError):
-        return float("inf")  # cut short by a crash
+        return math.inf  # a line that a crash cut short is dropped too
+
+
+def _mean(steps: list[_StepRecord], key: str) -> float | None:
+    if not steps:
+        return None
+    return sum(record[key] for record in steps) / len(steps)
+
+
+def _sums_by_slot(steps: list[_StepRecord], key: str) -> list[int]:
+    counts_by_step = [record[key] for record in steps]
+    return [sum(counts) for counts in zip(*counts_by_step, strict=True)]
+
+
+def _accuracy_by_slot(correct: list[int], labelled: list[int]) -> list[float | None]:
+    """Slot 0 holds the anchor and is left out. A slot that never had a label gets None."""
+    accuracies: list[float | None] = []
+    for hits, labels in zip(correct[1:], labelled[1:], strict=True):
+        accuracies.append(hits / labels if labels else None)
+    return accuracies

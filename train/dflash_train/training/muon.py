@@ -1,4 +1,4 @@
-"""Muon: momentum whose singular values are all brought near 1 before it is applied.
+"""Muon: an optimiser for matrices, which orthogonalises the momentum before it applies it.
 
 For the 27B target's drafter, orthogonalising every matrix is more work than a row's forward and backward
 passes, and torch's own Muon would have every rank do it all. Here each matrix has one owner:
@@ -9,7 +9,7 @@ passes, and torch's own Muon would have every rank do it all. Here each matrix h
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,18 +17,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dflash_train.runtime.ranks import Ranks, local_shard
+from dflash_train.training.newton_schulz import orthogonalised, orthogonalising_flops
 
 _MOMENTUM = 0.95
-_A, _B, _C = 3.4445, -4.7750, 2.0315
-_ROUNDS = (3, 2)  # on one Gram matrix, and then on the next; in bfloat16 more on one would add error
+_ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this usual size of AdamW's, so that one learning rate serves both
 
 Shape = tuple[int, ...]
 
 
 class Muon(torch.optim.Optimizer):
-    """With several ranks, the matrices must be sharded by rows, as FSDP does it."""
+    """With several ranks, the matrices must be sharded by rows, as FSDP shards them.
 
-    grad_scale = torch.ones(())  # the gradients count as divided by this, as for torch's fused optimisers
+    dtype: that in which the directions are sent and orthogonalised.
+    """
+
+    grad_scale = torch.ones(())  # the gradients are divided by this; torch's fused optimisers use the same name
 
     def __init__(
         self, matrices: list[Any], weight_decay: float, ranks: Ranks, dtype: torch.dtype, *, compiled: bool = False
@@ -36,137 +39,145 @@ class Muon(torch.optim.Optimizer):
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
         self._ranks = ranks
         self._dtype = dtype
-        self._look_ahead = torch.compile(_look_ahead, dynamic=False) if compiled else _look_ahead
-        self._owned = share_out([each.shape for each in matrices], ranks.world_size)
+        self._nesterov = torch.compile(_nesterov, dynamic=False) if compiled else _nesterov
+        self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (options,) = self.param_groups
-        matrices = options["params"]
+        (group,) = self.param_groups
         updates: Iterable[tuple[Tensor, Tensor]]
-        if self._ranks.world_size == 1:  # one matrix at a time, to save memory
-            updates = ((each, orthogonalised(self._nesterov(each))) for each in matrices)
+        if self._ranks.world_size == 1:
+            updates = self._updates_alone(group["params"])
         else:
-            updates = self._updates_by_owners(matrices)
+            updates = self._updates_by_owners(group["params"])
+
         for matrix, update in updates:
             rows = local_shard(matrix)
-            if options["weight_decay"]:
-                rows.mul_(1 - options["lr"] * options["weight_decay"])
-            # As large as AdamW's updates, so that one rate serves both.
-            rate = options["lr"] * 0.2 * math.sqrt(max(matrix.shape))
+            if group["weight_decay"]:
+                rows.mul_(1 - group["lr"] * group["weight_decay"])
+            # The root mean square of an orthogonal matrix is 1 / sqrt(its longer side).
+            rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape))
             rows.add_(update, alpha=-rate)
 
-    def _nesterov(self, matrix: Any) -> Tensor:
-        """Update the momentum of this rank's rows. Returns their look-ahead direction."""
+    def _direction(self, matrix: Any) -> Tensor:
+        """Update the momentum of this rank's rows of a matrix, and return the direction to be orthogonalised."""
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
         momentum = local_shard(state["momentum_buffer"])
-        return self._look_ahead(momentum, local_shard(matrix.grad), self.grad_scale, self._dtype)
+        return self._nesterov(momentum, local_shard(matrix.grad), self.grad_scale, self._dtype)
+
+    def _updates_alone(self, matrices: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each matrix with its update, one at a time to save memory."""
+        for matrix in matrices:
+            yield matrix, orthogonalised(self._direction(matrix))
 
     def _updates_by_owners(self, matrices: list[Any]) -> list[tuple[Tensor, Tensor]]:
-        """Each matrix, with the update of this rank's rows of it."""
-        ranks = range(self._ranks.world_size)
-        by_owner = [[matrices[index] for index in owned] for owned in self._owned]
-        mine = by_owner[self._ranks.rank]
-        like = torch.empty(0, dtype=self._dtype, device=matrices[0].device)
+        """Return each matrix with the update of this rank's rows. The nested lists go by rank, and then by matrix."""
+        world_size = self._ranks.world_size
+        device = matrices[0].device
 
-        directions = [[self._nesterov(each) for each in owned] for owned in by_owner]
-        held_by = [[_shard_shape(each.shape, rank, len(ranks)) for each in mine] for rank in ranks]
-        received = _all_to_all(directions, held_by, like)
+        matrices_by_owner = []
+        directions_by_owner = []
+        for indices in self._indices_by_owner:
+            owned = [matrices[index] for index in indices]
+            matrices_by_owner.append(owned)
+            directions_by_owner.append([self._direction(matrix) for matrix in owned])
 
-        outgoing: list[list[Tensor]] = [[] for _ in ranks]
-        for pieces in zip(*received, strict=True):
-            update = orthogonalised(torch.cat(pieces))
-            for rank, rows in enumerate(update.split([len(each) for each in pieces])):
-                outgoing[rank].append(rows)
+        # Receive every rank's rows of the matrices that this rank owns.
+        own_matrices = matrices_by_owner[self._ranks.rank]
+        shapes_by_holder = [_shard_shapes(own_matrices, rank, world_size) for rank in range(world_size)]
+        directions_by_holder = _all_to_all(directions_by_owner, shapes_by_holder, self._dtype, device)
 
-        returned = _all_to_all(outgoing, [[each.shape for each in owned] for owned in directions], like)
-        return [pair for owned, rows in zip(by_owner, returned, strict=True) for pair in zip(owned, rows, strict=True)]
+        updates_by_holder: list[list[Tensor]] = [[] for _ in range(world_size)]
+        for shards in zip(*directions_by_holder, strict=True):  # those of one matrix
+            update = orthogonalised(torch.cat(shards))
+            row_counts = [len(shard) for shard in shards]
+            for rank, rows in enumerate(update.split(row_counts)):
+                updates_by_holder[rank].append(rows)
+
+        # The updates come back in the shapes in which the directions were sent.
+        updates_by_owner = _all_to_all(updates_by_holder, _shapes(directions_by_owner), self._dtype, device)
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for owned, updates in zip(matrices_by_owner, updates_by_owner, strict=True):
+            pairs.extend(zip(owned, updates, strict=True))
+        return pairs
 
 
-def _look_ahead(momentum: Tensor, gradient: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Compiled, this is one pass over the two."""
-    scaled = gradient / divisor
+def _nesterov(momentum: Tensor, gradient: Tensor, grad_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Update the momentum in place, and return Nesterov's look-ahead. Compiled, this is one pass over memory."""
+    scaled = gradient / grad_scale
     momentum.lerp_(scaled, 1 - _MOMENTUM)
     return scaled.lerp_(momentum, _MOMENTUM).to(dtype)
 
 
-def share_out(shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
-    """Which matrices each rank owns. The dearest goes first, each to the rank that has the least work so far."""
-    owned: list[list[int]] = [[] for _ in range(ranks)]
-    work = [0.0] * ranks
-    for index in sorted(range(len(shapes)), key=lambda each: -orthogonalising_flops(shapes[each])):
-        idlest = work.index(min(work))
-        owned[idlest].append(index)
-        work[idlest] += orthogonalising_flops(shapes[index])
-    return owned
+def assign_owners(shapes: Sequence[Shape], world_size: int) -> list[list[int]]:
+    """Return the indices of the matrices that each rank owns.
 
-
-def orthogonalising_flops(shape: Shape) -> float:
-    short, long = sorted(shape)
-    return sum(3.5 * long + (6.5 * rounds - 5) * short for rounds in _ROUNDS) * short**2
-
-
-def _shard_shape(shape: Shape, rank: int, ranks: int) -> Shape:
-    """FSDP gives each rank the same number of rows, until they run out."""
-    rows, columns = shape
-    each = math.ceil(rows / ranks)
-    return max(0, min(each, rows - rank * each)), columns
-
-
-def _all_to_all(outgoing: list[list[Tensor]], incoming: Sequence[Sequence[Shape]], like: Tensor) -> list[list[Tensor]]:
-    """Send `outgoing[r]` to rank r. Returns, for each r, the tensors of shapes `incoming[r]` that it sent here."""
-    sent_sizes = [sum(each.numel() for each in tensors) for tensors in outgoing]
-    sent = like.new_empty(sum(sent_sizes))
-    places = _views(sent, [[each.shape for each in tensors] for tensors in outgoing])
-    for own_places, tensors in zip(places, outgoing, strict=True):
-        for place, tensor in zip(own_places, tensors, strict=True):
-            place.copy_(tensor)
-    received_sizes = [sum(map(math.prod, shapes)) for shapes in incoming]
-    received = like.new_empty(sum(received_sizes))
-    dist.all_to_all_single(received, sent, received_sizes, sent_sizes)
-    return _views(received, incoming)
-
-
-def _views(flat: Tensor, shapes: Sequence[Sequence[Shape]]) -> list[list[Tensor]]:
-    """Cut `flat` into consecutive tensors of these shapes."""
-    pieces = iter(flat.split([math.prod(shape) for own in shapes for shape in own]))
-    return [[next(pieces).view(shape) for shape in own] for own in shapes]
-
-
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz rounds of x ← P x, where P = a + b G + c G² and G = x xᵀ.
-
-    The next G is P G P, so several rounds need only square matrices, and x is multiplied once by all their P.
-    For an MLP's matrices that saves a third of the work.
+    The costliest matrix is placed first, and each goes to the rank that has the least work so far.
     """
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    x = matrix / matrix.norm().clamp(min=1e-7)
-    for rounds in _ROUNDS:
-        gram = _symmetric_product(x, x.T)
-        factor = all_factors = _polynomial(gram)
-        for _ in range(rounds - 1):
-            # P G in full. Mirrored, its rounding gives G negative eigenvalues, and those grow without bound.
-            gram = _symmetric_product(factor @ gram, factor)
-            factor = _polynomial(gram)
-            all_factors = _symmetric_product(factor, all_factors)
-        x = all_factors @ x
-    return x
+    costs = [orthogonalising_flops(shape) for shape in shapes]
+    indices_by_owner: list[list[int]] = [[] for _ in range(world_size)]
+    work_by_owner = [0.0] * world_size
+    for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):
+        idlest = work_by_owner.index(min(work_by_owner))
+        indices_by_owner[idlest].append(index)
+        work_by_owner[idlest] += costs[index]
+    return indices_by_owner
 
 
-def _polynomial(gram: Tensor) -> Tensor:
-    result = _symmetric_product(gram, gram).mul_(_C).add_(gram, alpha=_B)
-    result.diagonal().add_(_A)
-    return result
+def _shard_shapes(matrices: list[Any], rank: int, world_size: int) -> list[Shape]:
+    """Return the shape of a rank's shard of each matrix. FSDP gives all ranks equally many rows, until they run out."""
+    shapes: list[Shape] = []
+    for matrix in matrices:
+        rows, columns = matrix.shape
+        rows_per_rank = math.ceil(rows / world_size)
+        rows_left = max(0, rows - rank * rows_per_rank)
+        shapes.append((min(rows_per_rank, rows_left), columns))
+    return shapes
 
 
-def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """The lower left quarter mirrors the upper right one, and need not be computed."""
-    half = len(left) // 2
-    product = left.new_empty(len(left), len(left))
-    torch.mm(left[:half], right, out=product[:half])
-    torch.mm(left[half:], right[:, half:], out=product[half:, half:])
-    product[half:, :half] = product[:half, half:].T
-    return product
+def _all_to_all(
+    outgoing: list[list[Tensor]], incoming_shapes: list[list[Shape]], dtype: torch.dtype, device: torch.device
+) -> list[list[Tensor]]:
+    """Send the tensors `outgoing[r]` to each rank r, and return for each r the tensors that it sent here.
+
+    They are packed into one flat buffer each way, so that one collective moves them all.
+    """
+    outgoing_shapes = _shapes(outgoing)
+    send_sizes = _sizes(outgoing_shapes)
+    send_buffer = torch.empty(sum(send_sizes), dtype=dtype, device=device)
+    for views, tensors in zip(_views(send_buffer, outgoing_shapes), outgoing, strict=True):
+        for view, tensor in zip(views, tensors, strict=True):
+            view.copy_(tensor)
+
+    receive_sizes = _sizes(incoming_shapes)
+    receive_buffer = torch.empty(sum(receive_sizes), dtype=dtype, device=device)
+    dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes, send_sizes)
+    return _views(receive_buffer, incoming_shapes)
+
+
+def _shapes(tensors_by_rank: list[list[Tensor]]) -> list[list[Shape]]:
+    shapes_by_rank: list[list[Shape]] = []
+    for tensors in tensors_by_rank:
+        shapes_by_rank.append([tensor.shape for tensor in tensors])
+    return shapes_by_rank
+
+
+def _sizes(shapes_by_rank: list[list[Shape]]) -> list[int]:
+    """Return the number of values that go to, or come from, each rank."""
+    return [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
+
+
+def _views(buffer: Tensor, shapes_by_rank: list[list[Shape]]) -> list[list[Tensor]]:
+    """Cut a flat buffer into consecutive views of these shapes."""
+    views_by_rank = []
+    start = 0
+    for shapes in shapes_by_rank:
+        views = []
+        for shape in shapes:
+            end = start + math.prod(shape)
+            views.append(buffer[start:end].view(shape))
+            start = end
+        views_by_rank.append(views)
+    return views_by_rank

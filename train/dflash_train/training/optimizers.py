@@ -1,4 +1,4 @@
-"""AdamW, or Muon for the matrices with AdamW for the rest, behind one object."""
+"""One object for the trainer to step: AdamW alone, or Muon for the matrices and AdamW for the other weights."""
 
 from typing import Any
 
@@ -11,46 +11,65 @@ from dflash_train.training.muon import Muon
 
 
 def matrix_names(model: nn.Module) -> list[str]:
-    """Of the weights that map states to states. Muon suits those, and not tables with a row for each token."""
-    return [name for name, each in model.named_parameters() if each.ndim == 2 and name.startswith(("fc.", "layers."))]
+    """Name the weights that map states to states. Muon suits those, and not tables with a row for each token."""
+    names = []
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2 and name.startswith(("fc.", "layers.")):
+            names.append(name)
+    return names
 
 
 class Optimizer:
+    """Trains all of a model's weights. Only the matrices decay."""
+
     def __init__(
         self, model: nn.Module, settings: ResolvedSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool
     ) -> None:
         self._parameters = dict(model.named_parameters())
-        names = matrix_names(model)
-        matrices = [self._parameters[name] for name in names]
-        others = [each for name, each in self._parameters.items() if name not in names]
-        groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
-        self._parts: list[Any] = []
+        names_of_matrices = matrix_names(model)
+        matrices = [self._parameters[name] for name in names_of_matrices]
+        others = [parameter for name, parameter in self._parameters.items() if name not in names_of_matrices]
+
+        self._optimizers: list[Any] = []
+        adamw_groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         if settings.optimizer == "muon":
-            self._parts.append(Muon(matrices, settings.weight_decay, ranks, dtype, compiled=compiled))
+            self._optimizers.append(Muon(matrices, settings.weight_decay, ranks, dtype, compiled=compiled))
         else:
-            groups.append({"params": matrices, "weight_decay": settings.weight_decay})
-        self._parts.append(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
-        self._owners = {each: part for part in self._parts for own in part.param_groups for each in own["params"]}
+            adamw_groups.append({"params": matrices, "weight_decay": settings.weight_decay})
+        self._optimizers.append(torch.optim.AdamW(adamw_groups, betas=settings.betas, fused=True))
+
+        self._optimizer_of: dict[Tensor, torch.optim.Optimizer] = {}  # by parameter
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                self._optimizer_of.update(dict.fromkeys(group["params"], optimizer))
 
     def step(self, rate: float, gradient_scale: float) -> None:
-        """Step as if the gradients had been multiplied by `gradient_scale`, which would take a pass over them."""
-        device = next(iter(self._parameters.values())).device
-        divisor = torch.full((), 1 / gradient_scale, device=device)
-        for part in self._parts:
-            for group in part.param_groups:
+        """Step at this learning rate, as if the gradients had been multiplied by `gradient_scale`.
+
+        To multiply them would take a pass over memory. Both optimisers can instead divide by their `grad_scale` as
+        they read the gradients.
+        """
+        any_parameter = next(iter(self._parameters.values()))
+        divisor = torch.full((), 1 / gradient_scale, device=any_parameter.device)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
                 group["lr"] = rate
-            part.grad_scale = divisor
-            part.step()
+            optimizer.grad_scale = divisor
+            optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        """The whole state, as `weight name/what`. The rest follows from the settings and the step."""
-        return {
-            f"{name}/{what}": value
-            for name, parameter in self._parameters.items()
-            for what, value in self._owners[parameter].state.get(parameter, {}).items()
-        }
+        """Return all the state that a checkpoint needs, under keys such as `fc.weight/exp_avg`."""
+        tensors = {}
+        for name, parameter in self._parameters.items():
+            state = self._optimizer_of[parameter].state.get(parameter, {})  # there is none before the first step
+            for state_name, tensor in state.items():
+                tensors[f"{name}/{state_name}"] = tensor
+        return tensors
 
     def restore(self, key: str, value: Tensor) -> None:
-        name, what = key.split("/")
+        """Put back one entry of `tensors`. The value is whole, and this rank keeps its shard of it."""
+        name, state_name = key.split("/")
         parameter = self._parameters[name]
-        self._owners[parameter].state[parameter][what] = placed_like(value, parameter) if value.ndim else value
+        if value.ndim:  # AdamW's count of steps is a scalar, which is not sharded
+            value = placed_like(value, parameter)
+        self._optimizer_of[parameter].state[parameter][state_name] = value

@@ -1,7 +1,11 @@
-"""A trainer's state into a checkpoint and back, for any number of processes on either side.
+"""Writing checkpoints in the background. `resume.py` reads them back, and `formats/checkpoints.py` has the format.
 
-Training pauses only while the state is copied to the leader's host memory. One thread then writes, checksums and
-uploads it while the steps go on. The price is host memory for one checkpoint: 14 GB for the 27B target's drafter.
+A checkpoint is saved in two parts:
+1. Training pauses while the ranks gather the weights and the optimiser's state into the leader's host memory.
+2. One thread of the leader writes, checksums and uploads that copy, while training goes on.
+
+The price is host memory for one checkpoint: 14 GB for the 27B target's drafter. There is only one such copy, so a
+save first waits for the one before it.
 """
 
 from collections import deque
@@ -24,92 +28,82 @@ from dflash_train.training.step import Trainer
 
 
 class Saver:
-    """Writes a run's checkpoints in the background. Every rank uses one, in a `with` block whose end waits for them."""
+    """Saves a run's checkpoints. Every rank uses one, in a `with` block whose end waits for the last write.
+
+    publish: uploads the run's folder if the run is on S3. Only the leader calls it.
+    """
 
     def __init__(self, trainer: Trainer, run: Path, publish: Callable[[], None]) -> None:
-        """publish: uploads the run's folder, if the run is on S3."""
         self._trainer = trainer
         self._ranks = trainer.ranks
         self._run = run
         self._publish = publish
-        self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")
-        self._pending: deque[Future[None]] = deque()
+        # These three are used by the leader only.
+        self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
+        self._pending_writes: deque[Future[None]] = deque()  # the oldest first
 
     def __enter__(self) -> Self:
         self._ranks.by_leader(self._publish)  # a bucket that refuses the run should do so before the first step
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                self._ranks.by_leader(self._wait)
-            elif isinstance(error, Exception):  # and not a second Ctrl-C, which must not wait
-                self._wait_after_failure()
+                self._ranks.by_leader(self._wait_for_writes)
+            elif isinstance(error, Exception):  # which a second Ctrl-C is not: that must end the run at once
+                self._finish_writes_after_error()
         finally:
             self._writer.shutdown(wait=False, cancel_futures=True)
 
     def save(self, step: int, facts: dict[str, Any]) -> None:
-        """Copy the trainer's state, and start to write it with `facts` in its record. Every rank must call this."""
-        self._ranks.by_leader(self._wait)  # the checkpoint before is written from the same buffers
-        self._gather(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
-        self._gather(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
-        self._start(partial(self._write, step, deepcopy(facts)))  # later steps change the caller's facts
+        """Copy the trainer's state and start to write it, with `facts` in its record. Every rank must call this."""
+        self._ranks.by_leader(self._wait_for_writes)  # the checkpoint before may still be reading the host copy
+        self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
+        self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
+        facts = deepcopy(facts)  # later steps add to the caller's lists
+        self._in_background(partial(self._write_checkpoint, step, facts))
 
     def write_text(self, name: str, text: str) -> None:
-        """Replace a file of the run. It takes its turn in the writer's thread, so never happens during an upload."""
-        self._start(partial(write_atomically, self._run / name, text))
+        """Replace a file of the run. This waits its turn in the writer's thread, so it cannot disturb an upload."""
+        self._in_background(partial(write_atomically, self._run / name, text))
 
     def raise_if_failed(self) -> None:
-        """Raise the error of a write that has failed, without waiting for any."""
-        while self._pending and self._pending[0].done():
-            self._pending.popleft().result()
+        """Raise the error of any write that has failed. This does not wait for those that are under way."""
+        while self._pending_writes and self._pending_writes[0].done():
+            self._pending_writes.popleft().result()
 
-    def _gather(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
-        """One tensor at a time, so that no device holds the whole state."""
+    def _copy_to_host(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
+        """Gather one tensor at a time into the leader's `buffers`, so that no device holds the whole state."""
         for name, shard in state.items():
-            tensor = whole(shard)
+            tensor = whole(shard)  # an all-gather if it is sharded, so the other ranks must take part
             if not self._ranks.is_leader:
                 continue
-            if name not in buffers:  # kept, because pinning memory is slower than copying to it
+            if name not in buffers:  # buffers are used again, because pinning memory is slower than copying to it
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             buffers[name].copy_(tensor)
 
-    def _start(self, work: Callable[[], None]) -> None:
+    def _in_background(self, write: Callable[[], None]) -> None:
+        """Queue a write on the leader. On the other ranks, this does nothing."""
         if self._ranks.is_leader:
-            self._pending.append(self._writer.submit(work))
+            self._pending_writes.append(self._writer.submit(write))
 
-    def _write(self, step: int, facts: dict[str, Any]) -> None:
+    def _write_checkpoint(self, step: int, facts: dict[str, Any]) -> None:
         checkpoints.write(self._run, step, self._host_copy, facts, self._trainer.settings.keep_checkpoints)
         self._publish()
 
-    def _wait(self) -> None:
-        while self._pending:
-            self._pending.popleft().result()
+    def _wait_for_writes(self) -> None:
+        """Wait until nothing is pending, or raise the error of the first write that failed."""
+        while self._pending_writes:
+            self._pending_writes.popleft().result()
 
-    def _wait_after_failure(self) -> None:
-        """A checkpoint under way is still worth having, and its error must not hide the one that ended the run."""
-        for write in self._pending:
-            if error := write.exception():
-                note(f"warning: the last write to the run failed too: {error}")
+    def _finish_writes_after_error(self) -> None:
+        """Let a checkpoint that is under way finish, since it is still worth having.
 
-
-def restore(trainer: Trainer, run: Path, step: int) -> None:
-    """Give every rank its part of a checkpoint, which only the leader need be able to read."""
-    folder = checkpoints.folder_of(run, step)
-    _hand_out(trainer, partial(checkpoints.read_tensors, folder / MODEL), trainer.set_weight)
-    _hand_out(trainer, partial(checkpoints.read_optimizer, folder), trainer.optimizer.restore)
-
-
-def _hand_out(trainer: Trainer, read: Callable[[], dict[str, Tensor]], put: Callable[[str, Tensor], None]) -> None:
-    """The leader calls `read`, and every rank calls `put` with one tensor at a time."""
-    ranks = trainer.ranks
-    tensors: dict[str, Tensor] = {}
-
-    def read_and_describe() -> dict[str, tuple[torch.Size, torch.dtype]]:
-        tensors.update(read())
-        return {name: (each.shape, each.dtype) for name, each in tensors.items()}
-
-    for name, (shape, dtype) in ranks.by_leader(read_and_describe).items():
-        own = tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
-        put(name, ranks.broadcast(own.to(trainer.device, copy=True)))
+        This makes no collective, because another rank may be dead. It raises nothing, because that would hide the
+        error that ended the run.
+        """
+        for write in self._pending_writes:
+            write_error = write.exception()  # which waits for the write
+            if write_error:
+                note(f"warning: the last write to the run failed too: {write_error}")

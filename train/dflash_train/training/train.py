@@ -1,218 +1,138 @@
-"""`dflash-train run`, top to bottom: resolve, resume, then step, log, validate and save."""
+"""`dflash-train run`, from top to bottom: start the ranks, open the run, build the trainer, and take the steps.
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+Every rank runs this same code, and must reach each collective in the same order as the others. The leader, rank 0,
+alone writes files and prints. `resume.py` says what a run that was stopped gets back.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.drafter_files import RUN_FILE
-from dflash_shared.settings import require_same
-from dflash_shared.storage.local import sole_writer
-from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note, progress
-from dflash_train.data.batches import Batches
-from dflash_train.data.packing import RowOrder
-from dflash_train.data.prefetch import prefetch
-from dflash_train.data.vocabulary import sample_size
-from dflash_train.drafter.config import DrafterConfig
+from dflash_train.data.batches import Batches, PackedRow
+from dflash_train.data.prefetch import Fetched, prefetch
 from dflash_train.drafter.flops import row_flops
-from dflash_train.drafter.model import Drafter
-from dflash_train.formats import checkpoints, run_folder
+from dflash_train.formats.run_folder import write_run
 from dflash_train.runtime.exchange_errors import exchanging
-from dflash_train.runtime.launch import launch, planned_device, worker_count
+from dflash_train.runtime.launch import launch
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.training import saving
-from dflash_train.training.account import Account, account
-from dflash_train.training.metrics import Metrics
-from dflash_train.training.resolve import drafter_config, resolve, rows_per_step
+from dflash_train.settings import TrainSettings
+from dflash_train.training.account import account
+from dflash_train.training.metrics import Metrics, open_metrics
+from dflash_train.training.opening import Run, RunOpener
+from dflash_train.training.resolve import rows_per_step
+from dflash_train.training.resume import restore_trainer
 from dflash_train.training.saving import Saver
+from dflash_train.training.schedules import is_checkpoint_step, is_log_step
 from dflash_train.training.step import Trainer
-from dflash_train.training.trackers import require_trackers, tracking
+from dflash_train.training.trackers import require_trackers
 from dflash_train.training.validation import Validation
-from dflash_train.training.warm_start import starting_drafter
 
 _MEMORY_CURE = "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How far a run got."""
+
     step: int  # of the latest checkpoint
-    signal: int = 0  # that stopped the run before its end
-
-
-@dataclass(frozen=True)
-class _Job:
-    settings: ResolvedSettings
-    info: run_folder.RunInfo
-    run: Path  # the leader's folder, which is a temporary one for a run on S3
-    done: int  # steps that an earlier command took
-
-    def saves(self, step: int) -> bool:
-        return step == self.settings.steps or step % self.settings.checkpoint_every == 0
-
-    def logs(self, step: int) -> bool:
-        return step == 1 or step % self.settings.log_every == 0 or self.saves(step)
+    signal: int = 0  # the signal that stopped the run early, or 0 if it is finished
 
 
 def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
-    """Train to the last step, from the latest checkpoint if there is one. None in a torchrun's other processes.
+    """Train to the last step, from the latest checkpoint if there is one. Under torchrun, only rank 0 gets a result.
 
-    store_id: leaves out what was appended to the store since.
+    store_id: train on the store as it was when it had this id, without what was appended later.
     """
     require_trackers(asked)
-    work = partial(_work, asked, store_id)
-    return launch(asked, lambda: rows_per_step(asked, open_store(asked.store).manifest.target), work)
+
+    def rows_in_a_step() -> int:
+        return rows_per_step(asked, open_store(asked.store).manifest.target)
+
+    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_id))
 
 
-def planned_account(asked: TrainSettings) -> Account:
-    """The account of a new run with these settings. Nothing is written, and `--device cuda` needs no GPU."""
-    require_trackers(asked)
-    store = open_store(asked.store)
-    start = starting_drafter(asked, store)
-    settings = resolve(asked, store, start.config if start else None)
-    workers = worker_count(asked, lambda: settings.rows_per_step)
-    device = planned_device(asked, workers)
-    _note_sample_size(settings, store)
-    return account(store, settings, device, workers)
-
-
-def _work(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
+def _train_on_rank(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
     store = open_store(asked.store).as_of(store_id)
-    # In this order, so that NCCL's own lack of memory keeps its message.
-    with enough_memory(_MEMORY_CURE), exchanging(), ExitStack() as held:
-        publishers: list[Callable[[str], None]] = []
-        starts: list[Drafter | None] = []
+    # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
+    with enough_memory(_MEMORY_CURE), exchanging(), RunOpener(asked) as opener:
+        run = ranks.by_leader(lambda: opener.open(store, ranks.world_size))
+        if run.is_finished:
+            return Outcome(run.steps_done)
 
-        def take_folder() -> _Job:
-            run, publish = held.enter_context(for_writing(asked.out, [RUN_FILE]))
-            publishers.append(publish)
-            if checkpoints.steps_of(run) and (run / RUN_FILE).is_file():  # --init may be gone by now
-                return _plan(asked, store, run, _shape_to_resume(asked, run), ranks, held)
-            starts.append(starting_drafter(asked, store))
-            return _plan(asked, store, run, starts[0].config if starts[0] else None, ranks, held)
-
-        job = ranks.by_leader(take_folder)
-        if job.done == job.settings.steps:
-            return Outcome(job.done)
-        store = store.as_of(job.info.store_id)
+        store = store.as_of(run.info.store_id)  # a run keeps the documents that it began with
         if asked.cache_dir:
             store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: note(str(account(store, job.settings, device, ranks.world_size))))
-        start = None if job.done else starts[0] if starts else starting_drafter(asked, store)
-        trainer = Trainer(store, job.settings, device, ranks, start)
-        del start, starts[:]
-        if job.done:
-            saving.restore(trainer, job.run, job.done)
-        ranks.by_leader(lambda: run_folder.write_run(job.run, job.info, job.settings))
-        return _loop(trainer, store, job, lambda: publishers[0](checkpoints.MODEL))
+        ranks.by_leader(lambda: note(str(account(store, run.settings, device, ranks.world_size))))
+
+        if run.steps_done:
+            trainer = Trainer(store, run.settings, device, ranks)
+            restore_trainer(trainer, run.folder, run.steps_done)
+        else:
+            trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(store))
+
+        ranks.by_leader(lambda: write_run(run.folder, run.info, run.settings))
+        return _take_steps(trainer, store, run, opener.publish)
 
 
-def _shape_to_resume(asked: TrainSettings, run: Path) -> DrafterConfig | None:
-    saved = run_folder.read_run(run)
-    require_same(saved.settings, {"init": asked.init}, run, "--out")
-    return saved.start
-
-
-def _plan(
-    asked: TrainSettings, store: Store, run: Path, start: DrafterConfig | None, ranks: Ranks, held: ExitStack
-) -> _Job:
-    if (run / RUN_FILE).is_file():  # a run keeps the documents and the loss that it started with
-        saved = run_folder.read_run(run)
-        store = store.as_of(saved.store_id)
-        if asked.vocab_correction is None:
-            asked = asked.model_copy(update={"vocab_correction": saved.settings["vocab_correction"]})
-    settings, manifest = resolve(asked, store, start), store.manifest
-    _note_sample_size(settings, store)
-    info = run_folder.RunInfo(
-        store_id=manifest.id,
-        target=manifest.target,
-        drafter=drafter_config(settings, manifest.target),
-        settings=settings.result_settings(),
-        start=start,
-        data=run_folder.DataInfo.from_manifest(manifest),
-    )
-    run_folder.check_destination(run, info, asked.epochs)
-    held.enter_context(sole_writer(run))
-    run_folder.check_destination(run, info, asked.epochs)  # again, now that nobody else can write
-    done = checkpoints.latest_whole(run, weights_only=False)
-    checkpoints.set_aside_after(run, done)
-    if done:
-        note(
-            f"{asked.out} is already finished" if done == settings.steps else f"resuming {asked.out} after step {done}"
-        )
-    if settings.rows_per_step % ranks.world_size:
-        note(
-            f"warning: some of the {ranks.world_size} workers have no row in a round; "
-            "make --rows-per-step a multiple of that"
-        )
-    return _Job(settings, info, run, done)
-
-
-def _note_sample_size(settings: ResolvedSettings, store: Store) -> None:
-    vocab_size = store.manifest.target.vocab_size
-    size = sample_size(settings, vocab_size) or vocab_size
-    if settings.vocab_correction and settings.train_vocab < size:
-        note(f"--train-vocab {settings.train_vocab} has too little room for a row's labels, so {size} tokens are used")
-
-
-def _loop(trainer: Trainer, store: Store, job: _Job, publish: Callable[[], None]) -> Outcome:
-    """publish: uploads the run, if it is on S3. Only the leader may call it."""
-    settings, ranks = job.settings, trainer.ranks
-    batches = Batches(store, settings, ranks, trainer.device, partial(row_flops, config=job.info.drafter))
-    steps = range(job.done + 1, settings.steps + 1)
+def _take_steps(trainer: Trainer, store: Store, run: Run, publish: Callable[[], None]) -> Outcome:
+    """The training loop. It ends after the last step, or after the step in which a signal arrives."""
+    batches = _remaining_batches(trainer, store, run)
     with (
-        _metrics(job, trainer, store) as metrics,
-        _progress(job, ranks) as advance,
+        open_metrics(trainer, store, run.folder, run.steps_done) as metrics,
+        _progress_bar(run, trainer.ranks) as advance,
         stop_requests() as stop,
-        Saver(trainer, job.run, publish) as saver,  # its end waits for the last write
-        closing(prefetch(batches, steps, settings.prefetch)) as fetching,
+        Saver(trainer, run.folder, publish) as saver,  # leaving it waits for the last write
+        closing(batches),
     ):
-        validation = Validation(trainer, store, job.run, saver)
-        for fetched in fetching:
-            step = fetched.step
-            result = trainer.step(step, fetched.value)
-            metrics.add(result, fetched)
+        validation = Validation(trainer, store, run.folder, saver)
+        for batch in batches:
+            step = batch.step
+            result = trainer.step(step, batch.value)
+            metrics.add(result, batch)
             saver.raise_if_failed()
 
-            scores: dict[str, float] = {}
-            if validation.is_due(step):
-                line = metrics.summary(step)  # first, so that its rates leave the validation out
-                scores = validation.run(step)
-                metrics.write(line | scores)
-            elif job.logs(step):
-                metrics.write(metrics.summary(step))
+            # Validation comes before saving, because its scores go into the checkpoint and the best step is saved.
+            scores = _validate_and_log(step, run, validation, metrics)
 
-            stop_signal = stop.agreed_by(ranks)  # every rank must stop at the same step
-            if job.saves(step) or validation.best_step == step or stop_signal:
-                saver.save(step, scores | metrics.unwritten())
-            if stop_signal and step < settings.steps:
+            stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
+            if is_checkpoint_step(step, run.settings) or validation.best_step == step or stop_signal:
+                saver.save(step, scores | metrics.unlogged_steps())
+            if stop_signal and step < run.settings.steps:
                 return Outcome(step, stop_signal)
-            metrics.restart_if_written()
+
+            metrics.restart_clock_if_logged()
             advance(1, f"loss {result.loss:.3f}  {validation.remark}")
-    return Outcome(settings.steps)
+    return Outcome(run.settings.steps)
 
 
-@contextmanager
-def _metrics(job: _Job, trainer: Trainer, store: Store) -> Iterator[Metrics]:
-    """Every rank keeps them, and the leader alone writes them."""
-    order = RowOrder(store.index("train"), job.settings)
-    metrics = Metrics(trainer, order, checkpoints.record_of(job.run, job.done).get("interval"))
-    if not trainer.ranks.is_leader:
-        yield metrics
-        return
-    with tracking(job.settings, job.run, job.done) as track:
-        metrics.write_to(job.run / run_folder.METRICS_FILE, job.done, track)
-        yield metrics
+def _validate_and_log(step: int, run: Run, validation: Validation, metrics: Metrics) -> dict[str, float]:
+    """Validate and write a line of metrics, each if it is due. Return the scores, which are empty if there are none."""
+    if validation.is_due(step):
+        line = metrics.summary(step)  # first, so that its rates leave out the time of the validation
+        scores = validation.run(step)
+        metrics.log(line | scores)
+        return scores
+    if is_log_step(step, run.settings):
+        metrics.log(metrics.summary(step))
+    return {}
 
 
-def _progress(job: _Job, ranks: Ranks) -> AbstractContextManager[Callable[..., None]]:
+def _remaining_batches(trainer: Trainer, store: Store, run: Run) -> Generator[Fetched[list[PackedRow]]]:
+    """Return this rank's rows for each step that is left. A thread reads them ahead."""
+    count_flops = partial(row_flops, config=run.info.drafter)
+    batches = Batches(store, run.settings, trainer.ranks, trainer.device, count_flops)
+    steps = range(run.steps_done + 1, run.settings.steps + 1)
+    return prefetch(batches, steps, run.settings.prefetch)
+
+
+def _progress_bar(run: Run, ranks: Ranks) -> AbstractContextManager[Callable[..., None]]:
     if ranks.is_leader:
-        return progress("train", job.settings.steps, "steps", job.done)
+        return progress("train", run.settings.steps, "steps", run.steps_done)
     return nullcontext(lambda *_: None)

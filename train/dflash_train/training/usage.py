@@ -1,4 +1,4 @@
-"""How much of its device a run uses: peak memory, and the rate of FLOPs that MFU is a share of."""
+"""How much of its device a run uses: the peak memory, and the peak FLOP/s that MFU is a share of."""
 
 import functools
 import resource
@@ -9,8 +9,8 @@ import torch
 
 from dflash_train.runtime.onednn import faster_products
 
-# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first name that is part of a GPU's own counts.
-_DATA_SHEETS = {
+# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first key found in a GPU's name counts, so order matters.
+_DATA_SHEET_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
@@ -21,35 +21,38 @@ _DATA_SHEETS = {
     "A100": 312,
     "L40S": 362,
 }
+_TIMED_PRODUCTS = 3  # the fastest counts, since the first may include a warm-up
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes, since the process started: of a GPU's tensors, or else all that the process had resident."""
+    """Return the most bytes in use since the process began: by tensors on a GPU, or else by the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # macOS reports bytes, and Linux KiB
+    return bytes_per_unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """A second. The data sheet's figure if there is one, and else the rate of a large product, timed now."""
+    """Return the device's peak FLOP/s: from its data sheet if we have that, or else as measured now."""
     if device.type == "cuda" and dtype == torch.bfloat16:
-        own_name = torch.cuda.get_device_name(device)
-        for name, rate in _DATA_SHEETS.items():
-            if name in own_name:
-                return rate * 1e12
+        gpu_name = torch.cuda.get_device_name(device)
+        for model, tflops in _DATA_SHEET_TFLOPS.items():
+            if model in gpu_name:
+                return tflops * 1e12
     return measured_flops(device, dtype)
 
 
 def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the FLOP/s of a large matrix product on this device."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.rand(size, size, device=device, dtype=dtype)
     with faster_products(device, dtype, size):
-        return 2 * size**3 / min(_seconds_to_square(matrix) for _ in range(3))
+        seconds = min(_seconds_to_square(matrix) for _ in range(_TIMED_PRODUCTS))
+    return 2 * size**3 / seconds
 
 
 def _seconds_to_square(matrix: torch.Tensor) -> float:
     began = time.perf_counter()
-    (matrix @ matrix)[0, 0].item()  # which waits for the device
+    (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
     return time.perf_counter() - began

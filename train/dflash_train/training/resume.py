@@ -1,0 +1,61 @@
+"""What a resumed run gets back from its latest checkpoint, and why it needs no more than that.
+
+These are restored:
+- The drafter's weights and the optimiser's state (its moments, and AdamW's count of steps), by `restore_trainer`.
+- The number of the step, which is in the name of the checkpoint's folder (`opening.py`).
+- The steps that no line of `metrics.jsonl` covers yet, from the checkpoint's record (`metrics.py`). Lines about later
+  steps are dropped, since those steps are taken again.
+- The best validation score so far, from the records of the checkpoints that are kept (`validation.py`).
+
+These are never saved, because they are functions of the settings, the seed and the step:
+- The order of the documents, the anchors, the noise and the sample of the vocabulary. Each draw makes its generator
+  anew (`data/streams.py`), so there is no random state, and no position of a data loader.
+- The learning rate (`schedules.py`) and the level of the noise (`data/noise.py`).
+
+That holds only for the same settings and documents. So a resume is refused if a setting that decides the result has
+changed, and it leaves out what was appended to the store (`opening.py`). The number of ranks may change: a checkpoint
+holds whole tensors, and each rank cuts out its own shard.
+
+Only the count of consecutive skipped steps, by which the trainer detects divergence, begins again from 0.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dflash_train.formats import checkpoints
+from dflash_train.training.step import Trainer
+
+_Layout = dict[str, tuple[torch.Size, torch.dtype]]  # by the tensor's name
+
+
+def restore_trainer(trainer: Trainer, run: Path, step: int) -> None:
+    """Load a checkpoint's weights and optimiser state. Every rank must call this, but only the leader reads files."""
+    folder = checkpoints.folder_of(run, step)
+    weights = _LeaderTensors(partial(checkpoints.read_tensors, folder / checkpoints.MODEL))
+    weights.broadcast(trainer, into=trainer.set_weight)
+    optimizer_state = _LeaderTensors(partial(checkpoints.read_optimizer, folder))
+    optimizer_state.broadcast(trainer, into=trainer.optimizer.restore)
+
+
+class _LeaderTensors:
+    """Named tensors that only the leader can read, and that every rank needs."""
+
+    def __init__(self, read: Callable[[], dict[str, Tensor]]) -> None:
+        self._read = read
+        self._tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
+
+    def broadcast(self, trainer: Trainer, into: Callable[[str, Tensor], None]) -> None:
+        """Call `into` on every rank with one tensor at a time, so that no device has to hold them all."""
+        ranks = trainer.ranks
+        layout = ranks.by_leader(self._load)  # the others need it to make buffers to receive into
+        for name, (shape, dtype) in layout.items():
+            on_host = self._tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
+            into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))
+
+    def _load(self) -> _Layout:
+        self._tensors = self._read()
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in self._tensors.items()}
