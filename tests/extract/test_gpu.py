@@ -78,9 +78,9 @@ def test_the_joint_codec_is_fitted_on_the_device_and_verifies_on_the_cpu(flags):
     assert extract.json("verify", flags["store"], model=flags["model"], device="cpu")["ok"]
 
 
-def test_an_fp8_checkpoint_runs_as_it_is_on_hopper(flags, notes_of):
+def test_an_fp8_checkpoint_runs_as_it_is_on_hopper(flags):
     model = make_fp8_target(flags["model"], "qwen3")
-    notes = notes_of("run", codec="bf16", **flags)
+    notes = extract.notes("run", codec="bf16", **flags)
     assert state_error(open_store(flags["store"]), model) < 0.1
     recorded = extract.json("info", flags["store"])["kernels"]["fp8"]
     if not HAS_GPU:

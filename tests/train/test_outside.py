@@ -7,8 +7,9 @@ from specforge.modeling.draft.dflash import DFlashDraftModel
 from transformers import Qwen3Config
 
 from dflash_shared import open_store
+from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.batches import make_row
-from dflash_train.data.blocks import anchor_candidates, make_blocks
+from dflash_train.data.blocks import make_blocks
 from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 from dflash_train.formats.published import to_published
@@ -17,15 +18,11 @@ from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_targ
 from support.live import compare_with_replay, load_outside
 from support.outside_models import assert_same_gradients
 
+pytestmark = pytest.mark.usefixtures("no_account")
+
 CPU = torch.device("cpu")
 SLIDING = {"sliding_layers": 1, "sliding_window": 6}
 OWN_SIZES = {"num_heads": 6, "num_kv_heads": 2, "rope_theta": 500}
-
-
-@pytest.fixture(autouse=True)
-def no_account(monkeypatch):
-    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
-    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
 
 
 @pytest.mark.parametrize("shape", ["full", "sliding", "dflash2"])

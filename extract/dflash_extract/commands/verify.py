@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from dflash_extract.settings import ModelSettings, VerifySettings
-from dflash_extract.store.damage import bad_files, bad_shards, whole_record
+from dflash_extract.store.damage import bad_files, bad_shards, intact_record
 from dflash_extract.target import fp8
 from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.placement import worker_devices
@@ -63,7 +63,7 @@ def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
 def _file_problems(part: Location) -> Iterator[Problem]:
     bad_plan_files = bad_files(part, records.PLAN)
     manifest_bytes = part.read(layout.NODE)
-    if manifest_bytes is None and not whole_record(part, records.PLAN):
+    if manifest_bytes is None and not intact_record(part, records.PLAN):
         layout.read_manifest(part)  # there is no store, and this raises the error that says so
 
     bad_by_record = {records.PLAN: bad_plan_files}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from dflash_extract.plan.request import FILE_SETTINGS, Request
-from dflash_extract.store.damage import whole_record
+from dflash_extract.store.damage import intact_record
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_empty
@@ -62,7 +62,7 @@ def find_destination(request: Request) -> Destination:
 
 def _read_manifest(part: Location) -> Manifest | None:
     """Read either of the manifest's two copies. None means that the part is vacant, or that neither copy is left."""
-    plan_record = whole_record(part, records.PLAN)
+    plan_record = intact_record(part, records.PLAN)
     if plan_record:
         return layout.parse_manifest(plan_record["manifest"].encode(), part)
     content = part.read(layout.NODE)

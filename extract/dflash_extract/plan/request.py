@@ -61,7 +61,7 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
 
 def _with_settings_of_store(settings: ExtractSettings, store: Location) -> ExtractSettings:
     """Take each setting that the user did not give from the store that is being appended to."""
-    manifest, _ = layout.read_manifest(store)
+    manifest = layout.read_manifest(store).manifest
     not_given = set(ExtractSettings.model_fields) - settings.model_fields_set - set(FILE_SETTINGS)
     inherited = {name: value for name, value in manifest.settings.items() if name in not_given}
     return settings.model_copy(update=inherited)

@@ -43,21 +43,21 @@ def flags(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_fp8_weights_run_as_they_are_where_the_device_can(family, able_device, flags, notes_of):
+def test_fp8_weights_run_as_they_are_where_the_device_can(family, able_device, flags):
     model = make_fp8_target(flags["model"], family)
-    assert "runs in FP8, activations included" in notes_of("run", **flags)
+    assert "runs in FP8, activations included" in extract.notes("run", **flags)
     assert extract.json("info", flags["store"])["kernels"]["fp8"] == "as published"
     assert 0.01 < state_error(open_store(flags["store"]), model) < 0.1  # the activations have 3 bits of mantissa
     assert extract.json("verify", flags["store"], model=flags["model"])["ok"]
 
 
-def test_a_store_that_was_begun_dequantised_goes_on_so(able_device, flags, notes_of, monkeypatch):
+def test_a_store_that_was_begun_dequantised_goes_on_so(able_device, flags, monkeypatch):
     model = make_fp8_target(flags["model"], "qwen3")
     with monkeypatch.context() as patch:
         patch.setattr(fp8, "_DEVICES", ("cuda",))
-        assert "fp8 weights are dequantised, because cpu has no FP8 product" in notes_of("run", **flags)
+        assert "fp8 weights are dequantised, because cpu has no FP8 product" in extract.notes("run", **flags)
     (flags["store"] / "commits/train-000000.json").unlink()
-    assert "because the store was begun so" in notes_of("run", **flags)
+    assert "because the store was begun so" in extract.notes("run", **flags)
     assert_store_equals_forward_pass(open_store(flags["store"]), model)
 
 
@@ -82,11 +82,9 @@ def no_product(*_):
         (plain_product, {"dtype": "float32"}, "--dtype float32 asks for that"),
     ],
 )
-def test_otherwise_they_are_dequantised_with_the_cause(
-    product, choice, cause, able_device, flags, notes_of, monkeypatch
-):
+def test_otherwise_they_are_dequantised_with_the_cause(product, choice, cause, able_device, flags, monkeypatch):
     model = make_fp8_target(flags["model"], "qwen3")
     monkeypatch.setattr(F, "scaled_mm", product)
-    assert cause in notes_of("run", **flags, **choice)
+    assert cause in extract.notes("run", **flags, **choice)
     assert extract.json("info", flags["store"])["kernels"]["fp8"] == "dequantised"
     assert_store_equals_forward_pass(open_store(flags["store"]), model)

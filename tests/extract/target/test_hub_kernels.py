@@ -35,11 +35,11 @@ def test_no_command_swaps_layers_for_hub_kernels(asked, target, tmp_path):
     assert asked == []
 
 
-def test_a_kernel_that_the_config_names_is_replaced_with_a_note(asked, data, notes_of, tmp_path):
+def test_a_kernel_that_the_config_names_is_replaced_with_a_note(asked, data, tmp_path):
     file = make_target(tmp_path / "m", "phi", tokenizer=False) / "config.json"
     model = transformers.AutoModelForCausalLM.from_pretrained(file.parent, use_kernels=False)
     file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "someone/attention"}))
-    notes = notes_of("run", model=file.parent, data=data, store=tmp_path / "s", **EXACT)
+    notes = extract.notes("run", model=file.parent, data=data, store=tmp_path / "s", **EXACT)
     assert "names someone/attention" in notes and asked == []
     assert_store_equals_forward_pass(open_store(tmp_path / "s"), model)
 

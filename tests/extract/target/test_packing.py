@@ -36,8 +36,8 @@ def flags(hybrid, tmp_path):
 
 
 @pytest.mark.parametrize(("choice", "rows"), [({}, "packed"), ({"no_pack": True}, "padded")])
-def test_nothing_leaks_between_documents_through_gated_delta_net(choice, rows, flags, notes_of):
-    assert "slow Python loop, because flash-linear-attention needs" in notes_of("run", **flags, **choice)
+def test_nothing_leaks_between_documents_through_gated_delta_net(choice, rows, flags):
+    assert "slow Python loop, because flash-linear-attention needs" in extract.notes("run", **flags, **choice)
     assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
     kernels = extract.json("info", flags["store"])["kernels"]
     assert kernels == {"rows": rows, "layers": "eager", "gated_delta_rule": "torch"}
@@ -78,9 +78,7 @@ def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):
     return torch.stack(outputs)[None], None
 
 
-def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(
-    flags, notes_of, tmp_path, monkeypatch
-):
+def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(flags, tmp_path, monkeypatch):
     plain = extract.json("run", **flags | {"store": tmp_path / "plain"})
     documents_in_a_call = []
 
@@ -91,7 +89,7 @@ def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_al
     monkeypatch.setattr(delta_net, "_FLA_DEVICES", ("cpu",))
     monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__="9.9"))
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
-    assert "Python loop" not in notes_of("run", **flags)
+    assert "Python loop" not in extract.notes("run", **flags)
     facts = extract.json("info", flags["store"])
     assert facts["kernels"]["gated_delta_rule"] == "flash-linear-attention 9.9" and facts["id"] == plain["id"]
     assert max(documents_in_a_call) > 2
@@ -99,7 +97,7 @@ def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_al
 
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
     (flags["store"] / "commits/train-000000.json").unlink()
-    notes = notes_of("run", **flags)
+    notes = extract.notes("run", **flags)
     assert "pip install 'dflash-offline[fla]'" in notes
     assert "records gated_delta_rule as flash-linear-attention 9.9; going on with torch" in notes
 
@@ -129,7 +127,7 @@ def test_a_compiler_that_fails_names_the_flag(flags, monkeypatch):
     assert "repeat the command with --no-compile" in extract.refusal("run", compile=True, **flags)
 
 
-def test_a_family_that_cannot_be_packed_says_that_it_is_not_compiled(flags, notes_of, tmp_path):
+def test_a_family_that_cannot_be_packed_says_that_it_is_not_compiled(flags, tmp_path):
     flags["model"] = make_target(tmp_path / "m", "mamba", tokenizer=False)
-    assert "padded rows and is not compiled" in notes_of("run", compile=True, **flags)
+    assert "padded rows and is not compiled" in extract.notes("run", compile=True, **flags)
     assert extract.json("info", flags["store"])["kernels"] == {"rows": "padded", "layers": "eager"}

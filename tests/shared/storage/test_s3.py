@@ -162,7 +162,7 @@ def test_a_dead_writers_lease_is_taken_over_and_then_released(store_flags, monke
 
 def test_only_one_of_two_creates_wins():
     location = Location(f"{BUCKET}/race")
-    assert [location.swap("record", content) for content in (b"one", b"two", b"one")] == [True, False, True]
+    assert [location.compare_and_swap("record", content) for content in (b"one", b"two", b"one")] == [True, False, True]
 
 
 def test_a_run_outlives_a_restart_of_the_server(server, store, store_flags, monkeypatch):

@@ -2,7 +2,8 @@
 
 import torch
 
-from dflash_train.data.blocks import anchor_candidates, make_blocks, sample_anchors
+from dflash_train.data.anchors import anchor_candidates, sample_anchors
+from dflash_train.data.blocks import make_blocks
 from support.helpers import document
 
 DOCUMENTS = [document([0] * 4 + [1] * 14, 1), document([1] * 9 + [0] * 3 + [1] * 8, 2), document([0, 1, 1, 1], 3)]

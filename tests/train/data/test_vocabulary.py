@@ -12,7 +12,8 @@ import torch
 from dflash_shared.target_head import Head
 from dflash_train.data.batches import Batches
 from dflash_train.data.vocabulary import draw_sample
-from dflash_train.loss.losses import HeadLoss, Objective, Slots
+from dflash_train.loss.losses import HeadLoss
+from dflash_train.loss.slots import Objective, Slots
 from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.plan import plan
 from dflash_train.training.step import Trainer

@@ -19,6 +19,8 @@ from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, resolved, train
 from support.outside_models import assert_same_gradients, called, shaken, speculator
 
+pytestmark = pytest.mark.usefixtures("no_account")
+
 CPU = torch.device("cpu")
 VARIANTS = {
     "dspark": ("dspark", {"markov_rank": 8}),
@@ -26,12 +28,6 @@ VARIANTS = {
     "dflash2": ("dflash2", {"selector_rank": 8, "conv_group_size": 8, "conv_kernel_size": 3, "sliding": True}),
 }
 each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), ids=VARIANTS)
-
-
-@pytest.fixture(autouse=True)
-def no_account(monkeypatch):
-    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
-    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
 
 
 def greedy_document(store):

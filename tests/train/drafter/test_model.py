@@ -8,7 +8,8 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.blocks import make_blocks, sample_anchors
+from dflash_train.data.anchors import sample_anchors
+from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter import attention
 from dflash_train.drafter.attention import padded_flex_attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig

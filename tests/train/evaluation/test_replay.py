@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train.data.blocks import anchor_candidates, make_blocks
+from dflash_train.data.anchors import anchor_candidates
+from dflash_train.data.blocks import make_blocks
 from dflash_train.evaluation.replay import Step, match_lengths, score, walk
 from dflash_train.evaluation.scores import ratio_interval, summarise
 from dflash_train.formats.loading import load_drafter

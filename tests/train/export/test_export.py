@@ -20,6 +20,8 @@ from dflash_train.training.resolve import drafter_config, resolve
 from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, make_target, train
 from support.live import assisted_passes
 
+pytestmark = pytest.mark.usefixtures("no_account")
+
 # Both engines pass over a missing weight in silence, and SGLang over an unknown one too.
 LAYER = ["input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"]
 LAYER += [f"self_attn.{each}_proj" for each in "qkvo"] + [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
@@ -42,12 +44,6 @@ ADDED = {
         | {"candidate_selector.hidden_projection.weight": (8, WIDTH)},
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def no_account(monkeypatch):
-    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
-    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
 
 
 def code_in(card, language):

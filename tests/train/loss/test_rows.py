@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.batches import Batches, make_row, teacher_arrays
-from dflash_train.data.blocks import anchor_candidates
 from dflash_train.training.step import Trainer
 from support.helpers import resolved
 

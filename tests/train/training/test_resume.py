@@ -11,10 +11,9 @@ from support.helpers import ROOT, SMALL_DRAFTER, read_lines, results, train
 
 
 @pytest.mark.parametrize(("optimizer", "kind"), [("adamw", "dflash"), *(("muon", kind) for kind in DRAFTERS)])
-def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_path, monkeypatch):
+def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_path, monkeypatch, no_account):
     flags = SMALL_DRAFTER | {"store": store.path, "device": "cpu", "drafter": kind, "optimizer": optimizer}
     flags |= {"steps": 7, "checkpoint_every": 3, "log_every": 2, "eval_documents": 2}
-    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")  # its trace takes longer than the steps
     train("run", out=tmp_path / "whole", **flags)
     assert read_lines(tmp_path / "whole/metrics.jsonl")[-1]["epoch"] > 1  # so a resumed run must shuffle anew
 

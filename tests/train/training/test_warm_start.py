@@ -24,6 +24,8 @@ from support.helpers import SMALL_DRAFTER, extract, make_target, results, train
 from support.mocks import serving
 from support.outside_models import called, layer_config, shaken, speculator
 
+pytestmark = pytest.mark.usefixtures("no_account")
+
 CPU = torch.device("cpu")
 ANCHOR = 9
 # The Hub's client reads its address when it is imported, so it needs a new process. One runs all three commands.
@@ -36,12 +38,6 @@ extract("run", model=model, data=data, store="s", like="us/drafter")
 pathlib.Path("extracted").touch()
 print(json.dumps([train.json("eval", "us/drafter", store=store), train.refusal("eval", "us/other", store=store)]))
 """
-
-
-@pytest.fixture(autouse=True)
-def no_account(monkeypatch):
-    """The trace for the account that a run prints takes longer than these short runs, and changes no result."""
-    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
 
 
 @torch.no_grad()

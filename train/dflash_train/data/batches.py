@@ -98,7 +98,7 @@ class Batches:
         self._settings = settings
         self._ranks = ranks
         self._count_flops = count_flops
-        self._order = RowOrder(store.index("train"), settings)
+        self.order = RowOrder(store.index("train"), settings)
         self._token_counts = store.token_counts() if settings.train_vocab else torch.empty(0)
         self._copy_stream = None
         if device and device.type == "cuda":
@@ -120,7 +120,7 @@ class Batches:
         last_place = settings.rows_per_step - 1
         row_number = (step - 1) * settings.rows_per_step + min(place, last_place)
 
-        indices = self._order.row(row_number)
+        indices = self.order.row(row_number)
         documents = self._store.read_many("train", indices, settings.layers, teacher_arrays(settings))
         anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
         row = make_row(documents, anchors, settings)

@@ -19,7 +19,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
-from dflash_train.data.anchors import anchor_candidates, sample_anchors  # noqa: F401
 
 
 class AttentionPattern(NamedTuple):

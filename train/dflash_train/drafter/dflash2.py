@@ -15,7 +15,7 @@ from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.convolutions import Convolutions, ConvolvedLayer, convolution_flops, why_width_is_invalid
 from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs
 from dflash_train.drafter.model import Drafter
-from dflash_train.loss.losses import SlotLosses
+from dflash_train.loss.slots import SlotLosses
 
 _SIZES = ("conv_kernel_size", "conv_group_size", "selector_top_k")  # our config and the published one name them alike
 

@@ -20,7 +20,7 @@ from dflash_shared.target_head import Head
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs, RowSizes, Weigh
 from dflash_train.drafter.model import Drafter
-from dflash_train.loss.losses import SlotLosses
+from dflash_train.loss.slots import SlotLosses
 
 
 def _to_keys(config: DrafterConfig) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from dflash_shared.target_head import Embedding, Head
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.loss.losses import HeadLoss, Slots
+from dflash_train.loss.losses import HeadLoss
+from dflash_train.loss.slots import Slots
 
 # Takes the probability that the drafter gives each labelled slot's label, and returns each slot's weight in the loss.
 Weigh = Callable[[Tensor], Tensor]

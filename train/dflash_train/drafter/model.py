@@ -16,7 +16,7 @@ from dflash_train.drafter.attention import Attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs
 from dflash_train.drafter.layers import Layer, Norm, Rotations, rotation
-from dflash_train.loss.losses import SlotLosses
+from dflash_train.loss.slots import SlotLosses
 
 INITIAL_STD = 0.02
 _SMALLEST_CHANNEL = 0.01  # of its layer's mean size; a channel below that is not scaled up any further

@@ -45,12 +45,12 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
     With a `store_id`, the documents that were appended to the store after it had that id are left out.
     """
     store = open_store(settings.store).as_of(store_id)
-    document_ids = judged_members(store, settings)
+    document_ids = replayed_document_ids(store, settings)
     device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
     drafter = adapted_to_store(saved, store, path)
     same_target = is_same_target(saved, store)
-    require_trees(drafter.config.drafter, settings)
+    require_tree_support(drafter.config.drafter, settings)
     if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
 
@@ -71,7 +71,7 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
     return scores, facts
 
 
-def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
+def replayed_document_ids(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
     """Return the ids of the documents to replay, of which there must be some."""
     document_ids = replayable(store, settings.split, settings.limit)
     if not document_ids:
@@ -80,7 +80,7 @@ def judged_members(store: Store, settings: ReplaySettings) -> list[tuple[str, in
     return document_ids
 
 
-def require_trees(kind: str, settings: ReplaySettings) -> None:
+def require_tree_support(kind: str, settings: ReplaySettings) -> None:
     """Refuse `--tree-budget` for a kind of drafter that cannot draft trees."""
     if settings.budgets and not DRAFTERS[kind].kind.independent_slots:
         raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from dflash_shared.store.reader import Document, Store
 from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.blocks import anchor_candidates, make_blocks
+from dflash_train.data.anchors import anchor_candidates
+from dflash_train.data.blocks import make_blocks
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.interface import BlockOutputs
 from dflash_train.drafter.model import Drafter

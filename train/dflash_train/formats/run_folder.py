@@ -16,6 +16,7 @@ from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.storage.local import is_vacant, write_atomically
 from dflash_shared.store.layout import Manifest, TargetInfo
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
 
 METRICS_FILE = "metrics.jsonl"
@@ -106,7 +107,9 @@ def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
     # another --drafter or --train-vocab.
     unused = set()
     if not settings.rank:
-        unused |= {"rank", "sample_from_anchor"}
+        unused.add("rank")
+        if not DRAFTERS[settings.drafter].kind.drafts_from_anchor:
+            unused.add("sample_from_anchor")
     if not settings.train_vocab:
         unused.add("vocab_correction")
     values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)

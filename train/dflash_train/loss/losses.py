@@ -23,9 +23,7 @@ from torch import Tensor
 from dflash_shared.target_head import Head, top_k
 from dflash_train.data.vocabulary import NEVER
 from dflash_train.loss.distances import Distance, exact_distance, top_k_distance
-from dflash_train.loss.slots import Objective, SlotLosses, Slots
-
-__all__ = ["HeadLoss", "Objective", "SlotLosses", "Slots", "Watcher"]
+from dflash_train.loss.slots import SlotLosses, Slots
 
 # A function that is shown each chunk's label probabilities [slots] and gradient by the logits [slots, vocabulary].
 # A drafter that trains columns of the head needs these, and autograd never sees them.

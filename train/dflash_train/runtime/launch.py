@@ -23,12 +23,10 @@ import torch.distributed as dist
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import Child, Children, launched_rank, require_one_launcher
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
-from dflash_train.runtime.placement import planned_device, take_device, worker_count
+from dflash_train.runtime.placement import take_device, worker_count
 from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.settings import TrainSettings
-
-__all__ = ["launch", "planned_device", "worker_count"]
 
 T = TypeVar("T")
 Work = Callable[[Ranks, torch.device], T]

@@ -13,7 +13,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.evaluate import judged_members, require_trees
+from dflash_train.evaluation.evaluate import replayed_document_ids, require_tree_support
 from dflash_train.formats.fit import require_same_shape
 from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, Variant, described
@@ -147,7 +147,7 @@ class _Planner:
         target = store.manifest.target
         require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, "it")
         evaluation_store.require_layers(settings.layers, "it")
-        require_trees(settings.drafter, evaluation)
+        require_tree_support(settings.drafter, evaluation)
 
         sure_checkpoints = ["last"]
         if settings.eval_every and store.manifest.splits["val"].documents:
@@ -171,7 +171,7 @@ def _require_device_name(name: str) -> None:
 def _documents_digest(store: Store, evaluation: EvalSettings) -> str:
     """Hash the documents that would be evaluated, so that two stores of the same documents give one digest."""
     documents = []
-    for split, index in judged_members(store, evaluation):
+    for split, index in replayed_document_ids(store, evaluation):
         entry = store.index(split)[index]
         documents.append((int(entry["hash"]), int(entry["supervised"])))
     return digest(documents)

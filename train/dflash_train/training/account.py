@@ -18,7 +18,6 @@ from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches, PackedRow
 from dflash_train.data.blocks import AttentionPattern, Blocks
-from dflash_train.data.packing import RowOrder
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
 from dflash_train.drafter.flops import attention_flops
@@ -76,8 +75,9 @@ def account(store: Store, settings: ResolvedSettings, device: torch.device, work
     """Work out the cost of a run on that many workers. The device need not be present."""
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    row = Batches(store, settings).row(1, 0)
-    order = RowOrder(store.index("train"), settings)
+    batches = Batches(store, settings)
+    row = batches.row(1, 0)
+    order = batches.order
     rows_per_epoch = order.rows_in(1)
 
     row_cost = _trace_row(drafter, row, store, settings, device, workers)

@@ -1,7 +1,7 @@
 """`dflash-train run --dry-run`: check the settings as a run would, and say what it would cost."""
 
 from dflash_shared.store.reader import open_store
-from dflash_train.runtime.launch import planned_device, worker_count
+from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.settings import TrainSettings
 from dflash_train.training.account import Account, account
 from dflash_train.training.opening import note_raised_train_vocab

@@ -11,7 +11,8 @@ from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attention
 from dflash_train.drafter.interface import BlockOutputs, LossInputs
 from dflash_train.drafter.model import Drafter
-from dflash_train.loss.losses import HeadLoss, Objective, Slots
+from dflash_train.loss.losses import HeadLoss
+from dflash_train.loss.slots import Objective, Slots
 from dflash_train.loss.weighting import slot_weights
 from dflash_train.runtime.precision import autocast
 from dflash_train.settings import ResolvedSettings

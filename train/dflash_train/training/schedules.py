@@ -3,7 +3,7 @@
 Steps count from 1.
 """
 
-from dflash_train.data.noise import cosine_decay, share_of_steps
+from dflash_train.data.curves import cosine_decay, share_of_steps
 from dflash_train.settings import ResolvedSettings
 
 

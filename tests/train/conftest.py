@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def no_account(monkeypatch):
+    """Skip the account that a run prints at its start. Its trace outlasts a short run, and changes no result."""
+    monkeypatch.setattr("dflash_train.training.train.account", lambda *_: "")
