@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,12 @@ from support.helpers import SMALL_DRAFTER, chat, extract, make_target, token_row
 # The tensors are tiny, so threads only contend. Their number also changes rounding, so child processes get the same.
 torch.set_num_threads(1)
 os.environ |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+
+def pytest_collection_finish():
+    # Collecting the tests has imported torch and transformers. Every full garbage collection would walk their objects.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

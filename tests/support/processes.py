@@ -138,7 +138,8 @@ def _run_training_command(words, output):
     from dflash_train.cli import app
 
     _print_to(os.open(output, os.O_WRONLY | os.O_CREAT))
-    with forked_children("train"):
+    # The trace for the account would take most of a short run's time, at every restart.
+    with forked_children("train"), mock.patch("dflash_train.training.train.account", return_value=""):
         app(words)
 
 

@@ -20,6 +20,8 @@ from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, results, snapshot, train
 from support.processes import training_command
 
+pytestmark = pytest.mark.usefixtures("no_account")
+
 
 @pytest.fixture(scope="module")
 def flags(store):
