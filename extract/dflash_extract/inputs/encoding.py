@@ -4,6 +4,7 @@
 detector: those take most UTF-8 files with one stray byte for a legacy encoding, which garbles all their other rows.
 """
 
+import codecs
 import io
 import json
 import re
@@ -35,7 +36,9 @@ def text_encoding(name: str, head: bytes, reopen: Opener, asked: str | None) -> 
         return unicode_form
     if asked:
         return asked
-    if not _BAD_BYTE.search(head.decode("utf-8", KEEP_BAD_BYTES)):
+    # Incremental, so that a character that the head's end cuts in two does not count as bad.
+    head_text = codecs.getincrementaldecoder("utf-8")(KEEP_BAD_BYTES).decode(head)
+    if _is_mostly_utf8(_NON_ASCII_RUN.findall(head_text)):
         return "utf-8"
 
     # The head alone cannot tell a stray byte from an accent, since the real UTF-8 may all come later.
@@ -43,9 +46,8 @@ def text_encoding(name: str, head: bytes, reopen: Opener, asked: str | None) -> 
         runs = _non_ascii_runs(file)
     bad_runs = [run for run in runs if _BAD_BYTE.search(run)]
     bad_bytes = len(_BAD_BYTE.findall("".join(bad_runs)))
-    good_characters = len("".join(runs)) - bad_bytes
     may_be_one_stray_byte = len(bad_runs) == 1 and bad_bytes <= _SPOILED_BY_A_STRAY_BYTE
-    if good_characters >= bad_bytes or (may_be_one_stray_byte and len(runs) > 1):
+    if _is_mostly_utf8(runs) or (may_be_one_stray_byte and len(runs) > 1):
         return "utf-8"
     if not _NOT_WESTERN.search(head):
         note(f"warning: {name} is not UTF-8 and is read as Windows-1252; if that is wrong, give --encoding")
@@ -53,6 +55,13 @@ def text_encoding(name: str, head: bytes, reopen: Opener, asked: str | None) -> 
     if may_be_one_stray_byte and bad_bytes < len(head):
         return "utf-8"  # the rest is ASCII, so the byte need cost only its own row
     raise DFlashError(f"{name} is not UTF-8 text; save it as UTF-8 or name its encoding with --encoding")
+
+
+def _is_mostly_utf8(runs: list[str]) -> bool:
+    """Whether at least half of these non-ASCII characters are valid. That holds for plain ASCII too."""
+    characters = "".join(runs)
+    bad_bytes = len(_BAD_BYTE.findall(characters))
+    return 2 * bad_bytes <= len(characters)
 
 
 def _non_ascii_runs(file: IO[bytes]) -> list[str]:

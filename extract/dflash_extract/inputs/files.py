@@ -3,6 +3,7 @@
 A file's first bytes decide how it is read, since names often mislead.
 """
 
+import gzip
 import io
 import lzma
 import re
@@ -96,6 +97,8 @@ def _file_rows(name: str, opener: Opener, settings: DataSettings, *, in_archive:
 @contextmanager
 def _decompressed(opener: Opener, extension: str) -> Iterator[IO[bytes]]:
     decompress = fsspec.compression.compr[fsspec.utils.compressions[extension]]
+    if extension == "gz":
+        decompress = gzip.open  # fsspec would take the isal package if it is there, whose errors are its own
     with opener() as packed, decompress(packed, mode="rb") as file:
         yield file
 

@@ -93,6 +93,14 @@ def test_a_stray_byte_in_a_megabyte_of_ascii_leaves_later_utf8_alone(kind, texts
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_cut", [False, True], ids=["a stray byte in the head", "a character across its end"])
+def test_a_file_that_begins_as_utf8_stays_so_whatever_comes_later(is_cut, texts_in, monkeypatch):
+    texts = ["café", "thé", "x" if is_cut else "caf\udce9", "last é", *["bad \udce9"] * 9]
+    content = written(texts, "jsonl").encode(errors="surrogateescape")
+    monkeypatch.setattr("dflash_extract.inputs.files._HEAD_BYTES", content.index(b"last") + (6 if is_cut else 0))
+    assert texts_in(content, "jsonl") == texts
+
+
 def test_a_stray_byte_in_the_header_hides_no_column(rows_in):
     (row,) = rows_in(b"sys\xfftem,prompt,completion\n" + "Sé breve,q,a\n".encode(), "csv")
     conversation = recognise(row, DataSettings(model="unused", data=["unused"]))

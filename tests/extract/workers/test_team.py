@@ -48,8 +48,7 @@ def test_a_killed_worker_stops_the_run_and_other_workers_finish_the_same_store(
         assert "worker 1 was killed by SIGKILL" in extract.refusal("run", workers=2, **flags)
     assert 0 < extract.json("info", tmp_path / "s")["committed_shards"] <= 4
 
-    with forked_children("extract"):
-        extract("run", workers=3, **flags)
+    extract("run", workers=3, **flags)  # in new interpreters too, as a user's workers are
     assert snapshot(tmp_path / "s") == snapshot(store.path)
     assert [process.poll() is not None for process in started] == [True, True, True]
 
