@@ -115,7 +115,7 @@ def measure(name, path, flags, profile):
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
         rows = [row for step in steps[WARM:] for row in load(step)]
     config = drafter_config(settings, store.manifest.target)
-    counts = {"slots": sum(len(row.slots) for row in rows), "flops": sum(row_flops(row, config) for row in rows)}
+    counts = {"slots": sum(len(row.label_places) for row in rows), "flops": sum(row_flops(row, config) for row in rows)}
     yield result | counts | {"rate": measured_flops(device, compute_dtype(device))}
 
 

@@ -101,7 +101,7 @@ def ideal_seconds(row, config, gpus, rows_each):
     tokens = len(blocks.positions)
     layer = [(config.intermediate_size, WIDTH)] * 3 + [(WIDTH, queries), (WIDTH, keys)] * 2
     fc = len(config.layers) * WIDTH, WIDTH
-    flops = 4 * len(row.slots) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
+    flops = 4 * len(row.label_places) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
     for pattern in config.attention_patterns:
         seen = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0).sum()
         seen = int(seen + len(blocks.anchors) * blocks.sees_slot(pattern).sum())

@@ -7,7 +7,7 @@ from collections import Counter
 import dflash.model
 import torch
 
-from dflash_train.evaluation.replay import Step, match_lengths, walk
+from dflash_train.evaluation.replay import VerifyingPass, match_lengths, walk
 from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 
@@ -53,7 +53,7 @@ def compare_with_replay(export, target, store, documents):
             if anchor >= end - 1:
                 break
             left = end - 1 - anchor
-            agrees = Step(anchor, matched[anchor], left).produced == min(produced, left)
+            agrees = VerifyingPass(anchor, matched[anchor], left).produced == min(produced, left)
             counts.update(steps=1, agreeing_steps=int(agrees), tokens=min(produced, left))
             anchor += produced
     return counts

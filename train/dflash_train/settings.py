@@ -25,7 +25,7 @@ else:
 DEFAULT_EPOCHS = 6
 ADAMW_LR = 6e-4
 SMALL_WIDTH = 1024  # a target that is narrower than this gets the small defaults
-# The large defaults are the published recipe, for a node of 8 GPUs. The small ones suit a CPU.
+# The large defaults have the published sizes, for a node of 8 GPUs. The small ones suit a CPU.
 LARGE_DEFAULTS = {
     "num_draft_layers": 5,
     "block_size": 16,
@@ -102,10 +102,12 @@ class TrainSettings(Settings):
     precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
 
     token_budget: int | None = setting(
-        None, f"Most tokens in a row. {_by_size('token_budget')} A longer document raises it.", "Batches", ge=2
+        None, f"Most tokens in one packed row. {_by_size('token_budget')} A longer document raises it.", "Batches", ge=2
     )
-    max_batch_size: int = setting(64, "Most documents in a row.", "Batches", ge=1)
-    max_anchors: int | None = setting(None, f"Most anchors in a row. {_by_size('max_anchors')}", "Batches", ge=1)
+    max_batch_size: int = setting(64, "Most documents in one packed row.", "Batches", ge=1)
+    max_anchors: int | None = setting(
+        None, f"Most anchors in one packed row. {_by_size('max_anchors')}", "Batches", ge=1
+    )
     rows_per_step: int | None = setting(
         None, f"Rows in one optimiser step, over all workers. {_by_size('rows_per_step')}", "Batches", ge=1
     )
@@ -158,7 +160,7 @@ class TrainSettings(Settings):
     vocab_correction: bool | None = setting(
         None,
         "Give that sample one size, and weigh it to stand for the whole head. "
-        f"Default: on, but for {SMALL_DEFAULTS['train_vocab']} tokens below width {SMALL_WIDTH:,}.",
+        f"Default: on, except with --train-vocab {SMALL_DEFAULTS['train_vocab']} below width {SMALL_WIDTH:,}.",
         "Loss",
     )
 

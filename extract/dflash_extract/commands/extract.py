@@ -14,7 +14,7 @@ from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
 from dflash_extract.target.forward import Target
-from dflash_extract.workers.roles import MEMORY_CURE, Job, follow, lead, load_leaders_target, torchrun_team
+from dflash_extract.workers.roles import MEMORY_CURE, Job, compute_shards, follow, load_leaders_target, torchrun_team
 from dflash_extract.workers.team import ShardWorkers
 from dflash_shared.devices import enough_memory
 from dflash_shared.storage.lease import store_lock
@@ -42,22 +42,23 @@ def _write_store(settings: ExtractSettings, team: ShardWorkers | None) -> None:
             # The weights load at most once, and not at all if the store is whole.
             load_target = cache(partial(load_leaders_target, request, destination))
 
+            # Planning tokenises the data, and runs the target on a sample of it to fit the codec.
             part = _write_plan(request, destination, load_target)
             shards = _missing_shards(request, part)
             job = Job(destination.number, shards, request.pretrained.revision)
-            lead(request, part, job, load_target, team)
+            compute_shards(request, part, job, load_target, team)
             writer.finish(part.location, part.manifest)
 
 
 def _write_plan(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Part:
     """Write or repair the part's plan if it needs that, and open the part."""
-    files = partial(plan_files, request, destination, load_target)
-    writer.ensure_plan(destination.location, files, destination.first_part, recheck=request.settings.recheck)
+    make_files = partial(plan_files, request, destination, load_target)
+    writer.ensure_plan(destination.location, make_files, destination.first_part, recheck=request.settings.recheck)
     return open_part(request.store, destination.number)
 
 
 def _missing_shards(request: Request, part: Part) -> list[Shard]:
-    """List the shards that are absent or damaged, and check that the disk has room for them."""
+    """List the shards to compute, and check that the disk has room. A damaged one loses its commit record here."""
     shards = writer.missing_shards(part.location, part.manifest, recheck=request.settings.recheck)
     if shards:
         sizing.require_room(request.store, sizing.shard_bytes(part, shards))

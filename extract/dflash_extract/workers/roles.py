@@ -70,8 +70,10 @@ def load_leaders_target(request: Request, destination: Destination) -> Target:
     return target
 
 
-def lead(request: Request, part: Part, job: Job, load_target: Callable[[], Target], team: ShardWorkers | None) -> None:
-    """Return once all the job's shards are committed. Without a team from torchrun, start one on this machine."""
+def compute_shards(
+    request: Request, part: Part, job: Job, load_target: Callable[[], Target], team: ShardWorkers | None
+) -> None:
+    """Lead the workers until the job's shards are committed. Without a team from torchrun, start one here."""
     if team is not None:
         _work_and_wait(request, part, job, load_target, team)
         return

@@ -4,7 +4,7 @@ import torch
 
 from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import make_blocks
-from dflash_train.evaluation.replay import Step, match_lengths, score, walk
+from dflash_train.evaluation.replay import VerifyingPass, match_lengths, score, walk
 from dflash_train.evaluation.scores import ratio_interval, summarise
 from dflash_train.formats.loading import load_drafter
 
@@ -16,7 +16,10 @@ def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left()
 
 
 def test_a_position_counts_only_the_steps_that_have_a_token_there():
-    walks = [Step(0, 2, 4), Step(3, 1, 1)], [Step(0, 0, 3), Step(1, 0, 2), Step(2, 0, 1)]
+    walks = (
+        [VerifyingPass(0, 2, 4), VerifyingPass(3, 1, 1)],
+        [VerifyingPass(0, 0, 3), VerifyingPass(1, 0, 2), VerifyingPass(2, 0, 1)],
+    )
     ranks = np.array([[0, 1, 7, -1, -1], [0, 0, -1, -1, -1]])
     result = summarise([score("", steps, {}, 1.0, ranks) for steps in walks])
     assert (result["acceptance_length"], result["steps"], result["tokens"]) == (7 / 5, 5, 7)

@@ -29,7 +29,7 @@ class PackedRow:
     documents: list[Document]
     blocks: Blocks
     teacher: dict[str, Tensor]  # the stored arrays that the loss needs, each `[labels, ...]`
-    slots: Tensor  # [labels]: where each label stands in the flattened `blocks.tokens`
+    label_places: Tensor  # [labels]: where each label stands in the flattened `blocks.tokens`
     labels: Tensor  # [labels]
     # With `--train-vocab`: a sample of the head's tokens. The labels and the teacher's ids are then indices into it.
     vocabulary: Tensor | None = None
@@ -51,7 +51,7 @@ class PackedRow:
             documents=[change_states(document) for document in self.documents],
             blocks=self.blocks.mapped(change),
             teacher={name: change(array) for name, array in self.teacher.items()},
-            slots=change(self.slots),
+            label_places=change(self.label_places),
             labels=change(self.labels),
             vocabulary=change_optional(self.vocabulary),
             multiplicity=change_optional(self.multiplicity),
@@ -77,9 +77,9 @@ def make_row(documents: list[Document], anchors: list[Tensor], settings: Resolve
     for name in teacher_arrays(settings):
         by_token = torch.cat([getattr(document, name) for document in documents])
         teacher[name] = by_token[blocks.teacher_rows]
-    slots = blocks.labelled.flatten().nonzero()[:, 0]
+    label_places = blocks.labelled.flatten().nonzero()[:, 0]
     labels = blocks.tokens[blocks.labelled]
-    return PackedRow(documents, blocks, teacher, slots, labels)
+    return PackedRow(documents, blocks, teacher, label_places, labels)
 
 
 class Batches:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dflash_train.settings import ResolvedSettings
 
-NEVER = -1e4  # the logit of a token that has no chance; -inf would make NaNs
+IMPOSSIBLE_LOGIT = -1e4  # the logit of a token that has no chance; -inf would make NaNs
 _UNSEEN_COUNT = 0.1  # added to every count: tokens that the store lacks still compete when the drafter is served
 _NAMED_SHARE = 0.75  # the most of a sample that named tokens may take; the rest must stand for all other tokens
 
@@ -121,8 +121,8 @@ def _teacher_within(
     tail = logprobs[:, -1:]
 
     is_kept = torch.isin(ids, named)
-    kept = top.masked_fill(~is_kept, NEVER)
-    left_out = top.masked_fill(is_kept, NEVER)
+    kept = top.masked_fill(~is_kept, IMPOSSIBLE_LOGIT)
+    left_out = top.masked_fill(is_kept, IMPOSSIBLE_LOGIT)
     tail = torch.cat([left_out, tail], 1).logsumexp(1, keepdim=True)
     return {
         "teacher_ids": torch.where(is_kept, torch.searchsorted(tokens, ids), spare_place),

@@ -78,6 +78,7 @@ class DFlash2(Drafter):
                 module.set_to_identity()
         # One factor of the selector is zero, so it starts with no effect. The others are not, so it has a gradient.
         selector = self.candidate_selector
+        # The 16 gives a row of this table a length of about 4, whatever the rank.
         selector.predecessor_codebook.normal_(std=(16 / self.config.rank) ** 0.5, generator=generator)
         selector.hidden_projection.weight.normal_(std=self.config.width**-0.5, generator=generator)
         selector.successor_codebook.zero_()
@@ -86,11 +87,11 @@ class DFlash2(Drafter):
         slots = inputs.slots
         head = inputs.head
         objective = replace(slots.objective, candidates=min(self.config.selector_top_k, len(head.weight)))
-        backbone = inputs.head_loss(replace(slots, objective=objective), head)
+        base = inputs.head_loss(replace(slots, objective=objective), head)
 
         # A label that is no candidate takes the place of the least likely, so that every slot teaches the selector.
-        label_is_candidate = (backbone.candidates == slots.labels[:, None]).any(1)
-        candidates = backbone.candidates.clone()  # [slots, k], as rows of the head
+        label_is_candidate = (base.candidates == slots.labels[:, None]).any(1)
+        candidates = base.candidates.clone()  # [slots, k], as rows of the head
         candidates[:, -1] = torch.where(label_is_candidate, candidates[:, -1], slots.labels)
 
         logits = head.at(slots.hidden, candidates)
@@ -98,15 +99,15 @@ class DFlash2(Drafter):
         label_place = (candidates == slots.labels[:, None]).int().argmax(1)
         selector_loss = F.cross_entropy(scores, label_place, reduction="none")
         correct = label_is_candidate & (scores.argmax(1) == label_place)
-        return replace(backbone, loss=backbone.loss + selector_loss, correct=correct)
+        return replace(base, loss=base.loss + selector_loss, correct=correct)
 
     def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:
         previous = outputs.previous
 
         def choose(logits: Tensor, blocks: Tensor, slot: int) -> Tensor:
             top_logits, candidates = top_k(logits, self.config.selector_top_k)
-            bonus = self.candidate_selector(outputs.hidden[blocks, slot], previous[blocks, slot], candidates)
-            best = (top_logits + bonus).argmax(1, keepdim=True)
+            selector_scores = self.candidate_selector(outputs.hidden[blocks, slot], previous[blocks, slot], candidates)
+            best = (top_logits + selector_scores).argmax(1, keepdim=True)
             return candidates.gather(1, best)[:, 0]
 
         return Drafting(outputs.hidden, choose, candidates=self.config.selector_top_k)

@@ -100,6 +100,7 @@ class DSpark(Drafter):
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         super().initialise(generator, mean, std)
         # W2 is zero, so the term starts with no effect. W1 is not, so W2 has a gradient.
+        # The 16 gives a row of W1 a length of about 4, whatever the rank.
         nn.init.normal_(self.markov_head.markov_w1.weight, std=(16 / self.config.rank) ** 0.5, generator=generator)
         nn.init.zeros_(self.markov_head.markov_w2.weight)
         for parameter in self.confidence_head.parameters():
@@ -126,7 +127,7 @@ class DSpark(Drafter):
         return Drafting(self._head_input(outputs.hidden, outputs.previous))
 
     def own_head(self, head: Head) -> Head:
-        """Return `[head | W2]`."""
+        """Return `[head | W2]`. Given a head that has W2's columns already, it refreshes them in place."""
         width = self.config.width
         if head.weight.shape[1] == width:  # this copies the whole head, so a run does it once and keeps the result
             head = replace(head, weight=F.pad(head.weight, (0, self.config.rank)))
@@ -144,7 +145,7 @@ class DSpark(Drafter):
 
 
 class _W2Gradient:
-    """Adds up W2's gradient from the loss's chunks of slots, while each chunk's gradient by the logits exists.
+    """Adds up W2's gradient from the loss's chunks of slots, while the gradient of each chunk's logits exists.
 
     The sum needs each slot's weight, which can depend on the label probabilities of its whole block. A block may run on
     into the next chunk, so each chunk waits to be added until the next has been seen.
@@ -157,32 +158,34 @@ class _W2Gradient:
         self._weigh = weigh
         self._gradient = torch.zeros_like(w2, dtype=torch.float32)
         self._label_probability = w2_input.new_zeros(0)  # of the slots seen so far
-        self._waiting: Tensor | None = None  # the latest chunk's gradient by the logits
+        self._waiting: Tensor | None = None  # the latest chunk's gradient with respect to the logits
         self._waiting_from = 0  # its first slot
 
-    def add_chunk(self, label_probability: Tensor, by_logits: Tensor) -> None:
-        """label_probability: [chunk]. by_logits: [chunk, head rows], the gradient of each slot's unweighted loss."""
+    def add_chunk(self, label_probability: Tensor, grad_logits: Tensor) -> None:
+        """label_probability: [chunk]. grad_logits: [chunk, head rows], the gradient of each slot's unweighted loss."""
         first_slot = len(self._label_probability)
         self._label_probability = torch.cat([self._label_probability, label_probability])
         self._add_waiting()
         slots_left = len(self._w2_input) - first_slot
-        self._waiting = by_logits[:slots_left]  # a compiled loss pads its last chunk
+        self._waiting = grad_logits[:slots_left]  # a compiled loss pads its last chunk
         self._waiting_from = first_slot
 
     def as_loss_term(self, label_probability: Tensor) -> Tensor:
         """Return a zero to add to every slot's loss, through which autograd hands the finished gradient to W2."""
         self._add_waiting()
+        # Its value is 0, and its derivative with respect to W2 is `_gradient`.
         zero = ((self._w2 - self._w2.detach()) * self._gradient).sum()
-        # The gradient is weighted already, and the trainer's weighted sum will count this term once for each slot.
+        # That gradient is weighted already. The trainer will multiply this term by the sum of the slots' weights.
         return zero / self._weigh(label_probability).sum()
 
     def _add_waiting(self) -> None:
-        by_logits = self._waiting
-        if by_logits is None:
+        grad_logits = self._waiting
+        if grad_logits is None:
             return
         self._waiting = None
-        unseen = len(self._w2_input) - len(self._label_probability)  # negative after a padded chunk, which cuts it
+        # After a padded last chunk this is negative, and a negative pad trims the extra entries.
+        unseen = len(self._w2_input) - len(self._label_probability)
         weights = self._weigh(F.pad(self._label_probability, (0, unseen)))
-        slots = slice(self._waiting_from, self._waiting_from + len(by_logits))
+        slots = slice(self._waiting_from, self._waiting_from + len(grad_logits))
         weighted_input = self._w2_input[slots] * weights[slots, None]
-        self._gradient += by_logits.T @ weighted_input.to(by_logits.dtype)
+        self._gradient += grad_logits.T @ weighted_input.to(grad_logits.dtype)

@@ -32,7 +32,7 @@ _LOSS_STRIDE = 16  # the loss needs the whole head at every slot, so it is measu
 
 
 @dataclass(frozen=True)
-class Step:
+class VerifyingPass:
     """One verifying pass of the target."""
 
     anchor: int
@@ -74,9 +74,9 @@ def replay(
         steps = list(walk(document.loss_mask, matched))
         tree_matched = tree_match_lengths(drafter, document, states, embedding, head, budgets)
         tree_steps = {budget: len(list(walk(document.loss_mask, tree_matched[budget]))) for budget in budgets}
-        loss, ranks = sampled_loss_and_ranks(drafter, document, states, embedding, head)
+        loss, label_ranks = sampled_loss_and_ranks(drafter, document, states, embedding, head)
         source = store.manifest.sources[store.index(split)["source"][index]]
-        return score(source.file, steps, tree_steps, loss, ranks)
+        return score(source.file, steps, tree_steps, loss, label_ranks)
 
     scores = []
     for split, index in document_ids:
@@ -85,7 +85,7 @@ def replay(
     return scores
 
 
-def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[Step]:
+def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[VerifyingPass]:
     """Yield a decoder's steps through each supervised span. The span's first token comes with the prompt's pass."""
     edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
     spans = edges.nonzero().view(-1, 2).tolist()
@@ -93,19 +93,21 @@ def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[Step]:
         anchor = start
         last = stop - 1
         while anchor < last:
-            step = Step(anchor, matched[anchor], left=last - anchor)
+            step = VerifyingPass(anchor, matched[anchor], left=last - anchor)
             yield step
             anchor += step.produced
 
 
-def score(source: str, steps: list[Step], tree_steps: dict[int, int], loss: float, ranks: np.ndarray) -> DocumentScore:
-    """Sum up one document. `loss` and `ranks` are what `sampled_loss_and_ranks` gives."""
+def score(
+    source: str, steps: list[VerifyingPass], tree_steps: dict[int, int], loss: float, label_ranks: np.ndarray
+) -> DocumentScore:
+    """Sum up one document. `loss` and `label_ranks` are what `sampled_loss_and_ranks` gives."""
     reached = []
     accepted = []
-    for slot in range(1, ranks.shape[1] + 1):
+    for slot in range(1, label_ranks.shape[1] + 1):
         reached.append(sum(step.left >= slot for step in steps))
         accepted.append(sum(step.matched >= slot for step in steps))
-    has_label = ranks >= 0
+    has_label = label_ranks >= 0
     return DocumentScore(
         source=source,
         tokens=sum(step.produced for step in steps),
@@ -115,13 +117,13 @@ def score(source: str, steps: list[Step], tree_steps: dict[int, int], loss: floa
         accepted=accepted,
         loss=loss,
         sampled=has_label.sum(0).tolist(),
-        within_top={k: (has_label & (ranks < k)).sum(0).tolist() for k in TOP_K},
+        within_top={k: (has_label & (label_ranks < k)).sum(0).tolist() for k in TOP_K},
     )
 
 
 @torch.inference_mode()
 def match_lengths(drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head) -> list[int]:
-    """For each position, count the drafted tokens in a row that match the answer if a block is anchored there."""
+    """For each position, count the consecutive drafted tokens that match the answer if a block is anchored there."""
     matched = torch.zeros(len(document.tokens), dtype=torch.long)
     screen = _Screen(head, document.tokens)
     for anchors in _anchor_chunks(document):
@@ -195,12 +197,12 @@ def sampled_loss_and_ranks(
     label_chunks = blocks.tokens[blocks.labelled].split(head.chunk_rows)
 
     loss = 0.0
-    ranks = []
+    label_ranks = []
     for head_input, labels in zip(input_chunks, label_chunks, strict=True):
         logits = head(head_input)
         loss += F.cross_entropy(logits, labels, reduction="sum").item()
-        ranks.append((logits > logits.gather(1, labels[:, None])).sum(1))
-    by_block = torch.full_like(blocks.tokens, -1).masked_scatter(blocks.labelled, torch.cat(ranks))
+        label_ranks.append((logits > logits.gather(1, labels[:, None])).sum(1))
+    by_block = torch.full_like(blocks.tokens, -1).masked_scatter(blocks.labelled, torch.cat(label_ranks))
     return loss, by_block[:, 1:].cpu().numpy()
 
 

@@ -79,10 +79,12 @@ def best_of(run: Path) -> Best | None:
     return max(validated, default=None)
 
 
-def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any], keep: int) -> None:
+def write(
+    run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], record_fields: dict[str, Any], keep: int
+) -> None:
     """Write a checkpoint, and remove those that are neither among the latest `keep` nor the best.
 
-    files: the tensors, by the name of their file. facts: further entries for the record.
+    files: the tensors, by the name of their file. record_fields: further entries for the record.
     """
     partial = _partial_folder(run)
     shutil.rmtree(partial, ignore_errors=True)  # a crash may have left one
@@ -91,7 +93,7 @@ def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], facts
     for name, tensors in files.items():
         write_tensors(partial / name, tensors)
         checksums[name] = _checksum(partial / name)
-    record = {"format_version": RUN_VERSION, "files": checksums} | facts
+    record = {"format_version": RUN_VERSION, "files": checksums} | record_fields
     write_atomically(partial / RECORD, json.dumps(record))
     partial.rename(folder_of(run, step))
     sync(partial.parent)  # the new name must be safe from a power cut before an old checkpoint goes

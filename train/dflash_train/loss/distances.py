@@ -1,8 +1,8 @@
-"""How far the drafter's distribution is from the teacher's, and the gradient of that distance by the logits.
+"""How far the drafter's distribution is from the teacher's, and that distance's gradient with respect to the logits.
 
 With q for the drafter's softmax and p for the teacher's distribution:
 
-    distance          value                     gradient by the logits
+    distance          value                     gradient with respect to the logits
     KL divergence     sum(p * (log p - log q))  q - p
     total variation   sum(|p - q|) / 2          q * (g - sum(g * q)), where g = -sign(p - q) / 2
     cross-entropy     -log q[label]             q, less 1 at the label
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from dflash_shared.target_head import Head
-from dflash_train.data.vocabulary import NEVER
+from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 from dflash_train.loss.slots import Objective, Slots
 
 _SMALLEST_TAIL = 1e-30  # an empty tail would have no logarithm
@@ -42,10 +42,10 @@ def top_k_distance(
     """Compare over the k tokens that the teacher names, and the tail.
 
     named_logits: [slots, k], the drafter's logits for those tokens.
-    tail_logits: [slots, vocabulary], all its logits but with `NEVER` for those tokens. They may be overwritten.
+    tail_logits: [slots, vocabulary], all its logits, with `IMPOSSIBLE_LOGIT` for those tokens. May be overwritten.
     peak: [slots, 1], the highest logit.
 
-    The distance holds the gradient by the tail's logits. The second result is the gradient by the named ones.
+    The distance holds the gradient of the tail's logits. The second result is the gradient of the named tokens' logits.
     """
     named_ids = slots.teacher["teacher_ids"].long()
     named = named_logits.float()
@@ -57,7 +57,7 @@ def top_k_distance(
     named = named - peak
     tail_masses = tail.sub_(peak).exp_()
     if slots.multiplicity is not None:
-        named = (named + slots.multiplicity[named_ids].log()).clamp(min=NEVER)  # a multiplicity may be 0
+        named = (named + slots.multiplicity[named_ids].log()).clamp(min=IMPOSSIBLE_LOGIT)  # a multiplicity may be 0
         tail_masses *= slots.multiplicity
     tail_total = tail_masses.sum(1, keepdim=True).clamp(min=_SMALLEST_TAIL)
 
@@ -94,7 +94,7 @@ def exact_distance(logits: Tensor, slots: Slots, head: Head) -> Distance:
 
 
 def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the loss, the overlap and the gradient by the logits. Both arguments are overwritten.
+    """Return the loss, the overlap and the gradient with respect to the logits. Both arguments are overwritten.
 
     Of a mixed-in cross-entropy, the gradient has only the term q. `_finish_gradient` adds the label's term, since
     the label need not have a bucket of its own.

@@ -21,11 +21,11 @@ import torch
 from torch import Tensor
 
 from dflash_shared.target_head import Head, top_k
-from dflash_train.data.vocabulary import NEVER
+from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 from dflash_train.loss.distances import Distance, exact_distance, top_k_distance
 from dflash_train.loss.slots import SlotLosses, Slots
 
-# A function that is shown each chunk's label probabilities [slots] and gradient by the logits [slots, vocabulary].
+# A function that is shown each chunk's label probabilities [slots] and its logits' gradient [slots, vocabulary].
 # A drafter that trains columns of the head needs these, and autograd never sees them.
 Watcher = Callable[[Tensor, Tensor], None]
 
@@ -122,14 +122,14 @@ class HeadLoss:
         # The two scatters stay outside the compiled kernel. Inside it, each would force a float32 copy of the logits.
         named_ids = chunk.teacher["teacher_ids"].long()
         named_logits = prediction.logits.gather(1, named_ids)
-        tail_logits = prediction.logits.scatter_(1, named_ids, NEVER)
+        tail_logits = prediction.logits.scatter_(1, named_ids, IMPOSSIBLE_LOGIT)
         distance, grad_named = self._top_k_distance(named_logits, tail_logits, prediction.peak, chunk, head.cap)
         distance.grad_logits.scatter_(1, named_ids, grad_named)
         return distance
 
 
 class _AttachGradient(torch.autograd.Function):
-    """Returns the losses unchanged, and tells autograd that their derivative by `hidden` is `scale * grad_hidden`."""
+    """Returns the losses unchanged. Their derivative with respect to `hidden` is given as `scale * grad_hidden`."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, loss: Tensor, grad_hidden: Tensor, scale: float) -> Tensor:
@@ -157,8 +157,8 @@ def _concatenate(results: list[_ChunkResult], slot_count: int) -> _ChunkResult:
 
 def _with_certain_teacher(slots: Slots) -> Slots:
     """Cross-entropy is the KL divergence from a top-1 teacher that is certain of the label, so it needs no kernel."""
-    # [0, NEVER] gives everything to the label and nothing to the tail. arange makes it with no copy from the host.
-    logprobs = torch.arange(2, device=slots.labels.device) * NEVER
+    # These two logits give everything to the label and nothing to the tail. arange avoids a copy from the host.
+    logprobs = torch.arange(2, device=slots.labels.device) * IMPOSSIBLE_LOGIT
     teacher = {"teacher_ids": slots.labels[:, None], "teacher_logprobs": logprobs.expand(len(slots.labels), 2)}
     return replace(slots, teacher=teacher, objective=replace(slots.objective, ce_share=0.0))
 

@@ -1,7 +1,8 @@
 """How much each slot's loss counts.
 
 The target accepts a block only up to its first wrong token, so an early slot matters more than a late one. All
-tensors are [blocks, slots]. Slot 0 holds the anchor, and a slot without a label weighs nothing.
+tensors are [blocks, 1 + drafted], like `Blocks.tokens`. Column 0 is the anchor's token, and a column without a label
+weighs nothing.
 """
 
 import torch

@@ -99,8 +99,8 @@ class _Planner:
             identity = run_identity(variant, resolved, store.manifest.id, start_digest)
             name = self.known_runs.register(identity, variant.name, seed)
             evaluation_store_id = self.stores.open(evaluation.store).manifest.id
-            scores = scores_key(name, evaluation_store_id, self._file.replay)
-            run = PlannedRun(seed=seed, name=name, steps=resolved.steps, scores=scores)
+            scores_file = scores_key(name, evaluation_store_id, self._file.replay)
+            run = PlannedRun(seed=seed, name=name, steps=resolved.steps, scores=scores_file)
             job = Job(
                 label=f"{variant.name}, seed {seed}",
                 run=run,
@@ -145,8 +145,9 @@ class _Planner:
         settings = resolve(asked, store, start.config if start else None)
 
         target = store.manifest.target
-        require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, "it")
-        evaluation_store.require_layers(settings.layers, "it")
+        subject = "it"  # the caller puts the variant's name before these errors
+        require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, subject)
+        evaluation_store.require_layers(settings.layers, subject)
         require_tree_support(settings.drafter, evaluation)
 
         sure_checkpoints = ["last"]
@@ -189,9 +190,9 @@ def _require_same_documents(file: SweepFile, plans: dict[str, _VariantPlan]) -> 
 
 def _jobs_seed_by_seed(plans: list[_VariantPlan], seeds: int) -> list[Job]:
     """Order the jobs so that an early report already has every variant. Equal variants share the first one's job."""
-    by_scores: dict[str, Job] = {}
+    by_scores_file: dict[str, Job] = {}
     for seed_number in range(seeds):
         for variant_plan in plans:
             job = variant_plan.jobs[seed_number]
-            by_scores.setdefault(job.run.scores, job)
-    return list(by_scores.values())
+            by_scores_file.setdefault(job.run.scores, job)
+    return list(by_scores_file.values())

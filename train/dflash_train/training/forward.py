@@ -43,15 +43,15 @@ class ForwardPass:
     def __call__(self, step: int, row: PackedRow) -> RowResult:
         row = row.to(self.head.weight.device)
         outputs = self._run_drafter(step, row)
-        hidden = outputs.hidden.flatten(0, 1).index_select(0, row.slots)  # [labelled slots, width]
+        hidden = outputs.hidden.flatten(0, 1).index_select(0, row.label_places)  # [labelled slots, width]
         whole_blocks = outputs if self.drafter.kind.reads_whole_blocks else None
         del outputs  # frees the decoded states before the loss makes its logits
 
         objective = Objective(tv=self.settings.loss == "tv", ce_share=self.settings.ce_share)
         inputs = LossInputs(
             slots=Slots(hidden, row.labels, row.teacher, objective, row.multiplicity),
-            places=row.slots,
-            previous=row.blocks.tokens.flatten()[row.slots - 1],
+            places=row.label_places,
+            previous=row.blocks.tokens.flatten()[row.label_places - 1],
             head=self._head_for(row),
             head_loss=self.head_loss,
             weigh=partial(self._weights, row),
@@ -83,10 +83,10 @@ class ForwardPass:
     def _weights(self, row: PackedRow, label_probability: Tensor) -> Tensor:
         """Return each labelled slot's weight in the loss, which may depend on the rest of its block."""
         weights = slot_weights(row.blocks.labelled, _by_block(row, label_probability), self.settings)
-        return weights.flatten()[row.slots]
+        return weights.flatten()[row.label_places]
 
 
 def _by_block(row: PackedRow, values: Tensor) -> Tensor:
     """Spread one value for each labelled slot over `[blocks, 1 + drafted]`, with zeros at the other slots."""
     labelled = row.blocks.labelled
-    return values.new_zeros(labelled.numel()).index_copy(0, row.slots, values).view_as(labelled)
+    return values.new_zeros(labelled.numel()).index_copy(0, row.label_places, values).view_as(labelled)

@@ -113,7 +113,7 @@ class Metrics:
         if not self._steps:
             self._began = time.perf_counter()
 
-    def unlogged_steps(self) -> dict[str, Any]:
+    def checkpoint_fields(self) -> dict[str, Any]:
         """Return what a checkpoint in mid-interval must record, for a resumed run to log what an unbroken one would."""
         if not self._steps:
             return {}

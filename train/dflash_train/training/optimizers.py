@@ -67,7 +67,7 @@ class Optimizer:
         return tensors
 
     def restore(self, key: str, value: Tensor) -> None:
-        """Put back one entry of `tensors`. The value is whole, and this rank keeps its shard of it."""
+        """Put back one entry of `tensors`. The value is whole, and this rank keeps its slice of it."""
         name, state_name = key.split("/")
         parameter = self._parameters[name]
         if value.ndim:  # AdamW's count of steps is a scalar, which is not sharded

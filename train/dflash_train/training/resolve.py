@@ -1,6 +1,6 @@
 """From the settings that the user gave to a complete set, with every default that depends on the store filled in.
 
-No default depends on the devices, which must not change a run's result.
+No default here depends on the number of workers, so that number does not change a run's result.
 """
 
 import math
@@ -50,7 +50,7 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
     values.setdefault("gamma", default_gamma(values["block_size"]))
     values["mask_token_id"] = _mask_token(asked, store)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
-    values["rank"] = _rank(asked.drafter, values["rank"])
+    values["rank"] = _table_rank(asked.drafter, values["rank"])
     values["inherited"] = inherited_fields(start) if start else {}
     # Epochs become steps last, since the number of rows in one depends on the other settings.
     values["steps"] = asked.steps or 1
@@ -198,7 +198,7 @@ def _sample_from_anchor(asked: TrainSettings) -> bool:
     return asked.sample_from_anchor
 
 
-def _rank(drafter: str, rank: int) -> int:
+def _table_rank(drafter: str, rank: int) -> int:
     if not DRAFTERS[drafter].kind.uses_rank:
         return 0
     if not rank:

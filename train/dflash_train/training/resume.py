@@ -14,7 +14,7 @@ These are never saved, because they are functions of the settings, the seed and 
 
 That holds only for the same settings and documents. So a resume is refused if a setting that decides the result has
 changed, and it leaves out what was appended to the store (`opening.py`). The number of ranks may change: a checkpoint
-holds whole tensors, and each rank cuts out its own shard.
+holds whole tensors, and each rank cuts out its own slice of each.
 
 Only the count of consecutive skipped steps, by which the trainer detects divergence, begins again from 0.
 """

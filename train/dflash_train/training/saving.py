@@ -56,13 +56,13 @@ class Saver:
         finally:
             self._writer.shutdown(wait=False, cancel_futures=True)
 
-    def save(self, step: int, facts: dict[str, Any]) -> None:
-        """Copy the trainer's state and start to write it, with `facts` in its record. Every rank must call this."""
+    def save(self, step: int, record_fields: dict[str, Any]) -> None:
+        """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
         self._ranks.by_leader(self._wait_for_writes)  # the checkpoint before may still be reading the host copy
         self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
         self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
-        facts = deepcopy(facts)  # later steps add to the caller's lists
-        self._in_background(partial(self._write_checkpoint, step, facts))
+        record_fields = deepcopy(record_fields)  # later steps add to the caller's lists
+        self._in_background(partial(self._write_checkpoint, step, record_fields))
 
     def write_text(self, name: str, text: str) -> None:
         """Replace a file of the run. This waits its turn in the writer's thread, so it cannot disturb an upload."""
@@ -88,8 +88,8 @@ class Saver:
         if self._ranks.is_leader:
             self._pending_writes.append(self._writer.submit(write))
 
-    def _write_checkpoint(self, step: int, facts: dict[str, Any]) -> None:
-        checkpoints.write(self._run, step, self._host_copy, facts, self._trainer.settings.keep_checkpoints)
+    def _write_checkpoint(self, step: int, record_fields: dict[str, Any]) -> None:
+        checkpoints.write(self._run, step, self._host_copy, record_fields, self._trainer.settings.keep_checkpoints)
         self._publish()
 
     def _wait_for_writes(self) -> None:

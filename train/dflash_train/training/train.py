@@ -59,7 +59,7 @@ def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
 
 
 def _train_on_rank(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
-    store = open_store(asked.store).as_of(store_id)
+    store = open_store(asked.store).as_of(store_id)  # only a sweep gives an id; without one this is the whole store
     # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
     with enough_memory(_MEMORY_CURE), exchanging(), RunOpener(asked) as opener:
         run = ranks.by_leader(lambda: opener.open(store, ranks.world_size))
@@ -103,7 +103,7 @@ def _take_steps(trainer: Trainer, store: Store, run: Run, publish: Callable[[], 
 
             stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
             if is_checkpoint_step(step, run.settings) or validation.best_step == step or stop_signal:
-                saver.save(step, scores | metrics.unlogged_steps())
+                saver.save(step, record_fields=scores | metrics.checkpoint_fields())
             if stop_signal and step < run.settings.steps:
                 return Outcome(step, stop_signal)
 
