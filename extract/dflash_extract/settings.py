@@ -36,6 +36,12 @@ def _pairs(given: Any) -> Any:
     return pairs
 
 
+def _names(given: Any) -> list[str]:
+    """Parse a flag that may be repeated, each time as `A,B`. A name may have spaces in it."""
+    texts = [given] if isinstance(given, str) else given
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
 def _json_object(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -74,6 +80,9 @@ class DataSettings(ModelSettings):
     data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
     columns: Annotated[dict[Column, str], BeforeValidator(_pairs)] | None = setting(
         None, "Your names for columns, as in `prompt=query,completion=reply`.", "Data", repeats="KIND=NAME"
+    )
+    ignore_columns: Annotated[list[str], BeforeValidator(_names)] | None = setting(
+        None, "Columns and message keys that are meant to go unread.", "Data", free=True, repeats="A,B"
     )
     roles: Annotated[dict[str, Role], BeforeValidator(_pairs)] | None = setting(
         None, "What your roles mean, as in `client=user,agent=assistant`.", "Data", repeats="NAME=ROLE"
@@ -131,12 +140,16 @@ class ExtractSettings(TargetSettings):
     shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2)
     append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
     dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
+    plan_only: bool = setting(False, "Write the plan, which needs no GPU, and no shard.", "Store", free=True)
     recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
     workers: int | None = setting(
         None, "Processes, each with a copy of the target. Default: one, or all GPUs.", "Compute", free=True, ge=1
     )
     gpus_per_worker: int | None = setting(
         None, "GPUs that one copy is spread over. Default: as few as hold it.", "Compute", free=True, ge=1
+    )
+    stall_seconds: float = setting(
+        600.0, "Give up on a worker that makes no progress for this long.", "Compute", free=True, gt=0, le=1e6
     )
     batch_tokens: int | None = setting(
         None, "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.", "Compute", free=True, ge=1

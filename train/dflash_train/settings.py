@@ -97,6 +97,9 @@ class TrainSettings(Settings):
     fsdp: bool = setting(
         False, "With several workers, save memory by gathering a layer's weights for each pass.", "Devices", free=True
     )
+    stall_seconds: float = setting(
+        600.0, "End the job if a rank makes no progress for this long.", "Devices", free=True, gt=0, le=1e6
+    )
     compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
     flex_attention: bool = setting(True, "On a GPU, use FlexAttention and not plain products.", "Devices", free=True)
     precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
