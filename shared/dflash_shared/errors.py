@@ -1,10 +1,28 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and the ways to turn another error into it."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MAX_REASON_CHARACTERS = 200
+_CURES = {
+    errno.ENOSPC: "make room on its disk",
+    errno.EDQUOT: "make room within your quota",
+    errno.EFBIG: "raise the limit on a file's size (`ulimit -f`) or use another file system",
+    errno.EROFS: "use a place that can be written",
+    errno.EACCES: "check its permissions",
+    errno.EPERM: "check its permissions",
+}
 
 
 class DFlashError(Exception):
     """An error that the user can fix. Its message is one sentence that gives the cause and the cure."""
+
+
+class AccessError(DFlashError):
+    """A file could not be read or written. That is no sign that it is damaged, so nothing may be repaired for it."""
 
 
 def reason(error: BaseException) -> str:
@@ -14,3 +32,29 @@ def reason(error: BaseException) -> str:
         return type(error).__name__
     first_sentence = lines[0].split(". ")[0].rstrip(".")
     return first_sentence[:_MAX_REASON_CHARACTERS]
+
+
+@contextmanager
+def accessing(verb: str, path: object) -> Iterator[None]:
+    """Report a failure of the file system during the block as `cannot VERB PATH`, with its cause and its cure.
+
+    The system's own error names no file if it comes from a write, a flush or a close, as that of a full disk does.
+    """
+    try:
+        yield
+    except Exception as error:
+        number = _error_number(error)
+        if number is None:
+            raise
+        cure = _CURES.get(number, "check the path and its disk")
+        raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {cure}, then repeat the command") from None
+
+
+def _error_number(error: Exception) -> int | None:
+    if isinstance(error, OSError):
+        return error.errno
+    # Libraries that are written in Rust, such as safetensors, give it only as text.
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    if found and not isinstance(error, DFlashError):
+        return int(found[1])
+    return None
