@@ -3,7 +3,6 @@
 A command imports that function only when it runs, so that `--help` does not wait for torch.
 """
 
-import json
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +11,7 @@ from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSe
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
+from dflash_shared.storage.json_text import to_json
 
 app = new_app(
     "Run the target model once, and store what drafters learn from.",
@@ -53,7 +53,7 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
     if refusal and not facts["documents"]:
         raise refusal
     if as_json:
-        print(json.dumps(facts))
+        print(to_json(facts))
     else:
         print_preview(facts)
     if refusal:
@@ -71,13 +71,13 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     if settings.dry_run:
         facts = dry_run(settings)
         if as_json:
-            print(json.dumps(facts))
+            print(to_json(facts))
         else:
             _print_table(in_words(facts))
         return
     should_report = extract(settings)
     if should_report:
-        _print_written(str(settings.store), as_json)
+        _print_written(str(settings.store), as_json, plan_only=settings.plan_only)
 
 
 @app.command(epilog="Example: dflash-extract info store")
@@ -88,7 +88,7 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 
     facts = describe(store)
     if as_json:
-        print(json.dumps(facts))
+        print(to_json(facts))
     else:
         _print_table(facts)
 
@@ -102,7 +102,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
 
     result = verify(store, settings)
     if as_json:
-        print(json.dumps(result))
+        print(to_json(result))
     else:
         _print_verified(store, result)
     if not result["ok"]:
@@ -128,14 +128,18 @@ def convert(
     _print_written(copy, as_json)
 
 
-def _print_written(store: str, as_json: bool) -> None:
+def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> None:
     from dflash_extract.commands.info import describe
 
     facts = describe(store)
     if as_json:
-        print(json.dumps(facts))
+        print(to_json(facts))
         return
-    summary = f"{store} holds {facts['documents']:,} documents and {facts['tokens']:,} tokens"
+    contents = f"{facts['documents']:,} documents and {facts['tokens']:,} tokens"
+    if plan_only and not facts["complete"]:
+        print(f"{store} is planned for {contents}; repeat the command without --plan-only")
+        return
+    summary = f"{store} holds {contents}"
     if not facts["complete"]:
         summary += ", counting an appended part that is unfinished"
     print(summary)

@@ -97,7 +97,7 @@ class DataSettings(ModelSettings):
     unusable_list: Place | None = setting(
         None, "JSONL file for every row that is left out or changed, with the cause.", "Data", free=True
     )
-    tokenise_workers: int | None = setting(None, "Default: one for each core.", "Data", free=True, ge=1)
+    tokenise_workers: int | None = setting(None, "Default: one for each core.", "Data", free=True, ge=1, le=1024)
 
 
 class TargetSettings(DataSettings):
@@ -137,22 +137,34 @@ class ExtractSettings(TargetSettings):
     val_fraction: float = setting(
         0.02, "Share of documents held out, at most 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
     )
-    shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2)
+    shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2, le=10**9)
     append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
     dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
-    plan_only: bool = setting(False, "Write the plan, which needs no GPU, and no shard.", "Store", free=True)
+    plan_only: bool = setting(
+        False, "Only tokenise and plan, which needs no GPU. Then repeat without it.", "Store", free=True
+    )
     recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
     workers: int | None = setting(
-        None, "Processes, each with a copy of the target. Default: one, or all GPUs.", "Compute", free=True, ge=1
+        None,
+        "Processes, each with a copy of the target. Default: one, or all GPUs.",
+        "Compute",
+        free=True,
+        ge=1,
+        le=256,
     )
     gpus_per_worker: int | None = setting(
-        None, "GPUs that one copy is spread over. Default: as few as hold it.", "Compute", free=True, ge=1
+        None, "GPUs that one copy is spread over. Default: as few as hold it.", "Compute", free=True, ge=1, le=256
     )
     stall_seconds: float = setting(
         600.0, "Give up on a worker that makes no progress for this long.", "Compute", free=True, gt=0, le=1e6
     )
     batch_tokens: int | None = setting(
-        None, "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.", "Compute", free=True, ge=1
+        None,
+        "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.",
+        "Compute",
+        free=True,
+        ge=1,
+        le=10**9,
     )
     pack: bool = setting(True, "Run a batch's documents in one row, if the target allows it.", "Compute", free=True)
     compile: bool | None = setting(
@@ -182,8 +194,8 @@ class GenerateSettings(TargetSettings):
 
     out: Place = setting(..., "JSONL file to write the answers to.", "Answers", free=True)
     limit: int | None = setting(None, "Answer only the first N prompts.", "Answers", free=True, ge=1)
-    max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1)
-    temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0)
+    max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1, le=10**9)
+    temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0, le=1e6)
     top_p: float = setting(1.0, "Sample from the tokens that hold this much probability.", "Answers", gt=0, le=1)
     top_k: int = setting(0, "Sample from this many tokens; 0 is all.", "Answers", ge=0)
     seed: int = setting(0, "Seed for sampling.", "Answers", ge=0)

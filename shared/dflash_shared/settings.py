@@ -18,6 +18,7 @@ from pydantic.fields import FieldInfo
 from dflash_shared.errors import DFlashError, reason
 
 CONFIG_VERSION = 1
+LARGEST_INTEGER = 2**63 - 1  # what torch, NumPy and TOML can hold
 _SHOWN_CHANGES = 3  # an error names at most this many changed settings
 
 
@@ -42,6 +43,14 @@ def setting(default: Any, text: str, group: str, *, free: bool = False, repeats:
 def traits(field: FieldInfo) -> Traits:
     extra: Any = field.json_schema_extra or {}
     return Traits(**extra)
+
+
+def upper_limit(field: FieldInfo) -> float | None:
+    """Return the largest value that a setting takes, if it declares one."""
+    for constraint in field.metadata:
+        if hasattr(constraint, "le"):
+            return constraint.le
+    return None
 
 
 def flag(name: str) -> str:
@@ -89,6 +98,13 @@ class Settings(BaseModel):
         # A shell expands `~` in a flag, but not in a TOML file.
         if isinstance(value, Path):
             return Path(os.path.expanduser(value))
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _fit_in_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and value > LARGEST_INTEGER:
+            raise ValueError(f"it should be less than or equal to {LARGEST_INTEGER}")
         return value
 
     @classmethod

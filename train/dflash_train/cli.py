@@ -3,7 +3,6 @@
 A command imports that function only when it is called, so that `--help` does not wait for torch.
 """
 
-import json
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,6 +10,7 @@ import typer
 
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.terminal import note
 from dflash_train.evaluation.readable import readable
 from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
@@ -52,7 +52,7 @@ def _print_account(settings: TrainSettings, as_json: bool) -> None:
 
     account = planned_account(settings)
     if as_json:
-        print(json.dumps(asdict(account)))
+        print(to_json(asdict(account)))
     else:
         print(account)
 
@@ -70,7 +70,7 @@ def evaluate(
 
     result = evaluate(drafter, settings)
     if as_json:
-        print(json.dumps(result))
+        print(to_json(result))
     else:
         print(readable(result))
 

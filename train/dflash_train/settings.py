@@ -83,7 +83,7 @@ class TrainSettings(Settings):
     out: Place = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
     steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
     epochs: int | None = setting(
-        None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1
+        None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1, le=100_000
     )
     seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
     control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
@@ -93,7 +93,9 @@ class TrainSettings(Settings):
     )
 
     device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
-    workers: int | None = setting(None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1)
+    workers: int | None = setting(
+        None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1, le=256
+    )
     fsdp: bool = setting(
         False, "With several workers, save memory by gathering a layer's weights for each pass.", "Devices", free=True
     )
@@ -105,16 +107,22 @@ class TrainSettings(Settings):
     precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
 
     token_budget: int | None = setting(
-        None, f"Most tokens in one packed row. {_by_size('token_budget')} A longer document raises it.", "Batches", ge=2
+        None,
+        f"Most tokens in one packed row. {_by_size('token_budget')} A longer document raises it.",
+        "Batches",
+        ge=2,
+        le=10**9,
     )
     max_batch_size: int = setting(64, "Most documents in one packed row.", "Batches", ge=1)
     max_anchors: int | None = setting(
-        None, f"Most anchors in one packed row. {_by_size('max_anchors')}", "Batches", ge=1
+        None, f"Most anchors in one packed row. {_by_size('max_anchors')}", "Batches", ge=1, le=10**9
     )
     rows_per_step: int | None = setting(
-        None, f"Rows in one optimiser step, over all workers. {_by_size('rows_per_step')}", "Batches", ge=1
+        None, f"Rows in one optimiser step, over all workers. {_by_size('rows_per_step')}", "Batches", ge=1, le=65_536
     )
-    prefetch: int = setting(4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0)
+    prefetch: int = setting(
+        4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0, le=1024
+    )
     cache_dir: Path | None = setting(
         None, "Folder for a local copy of a remote store's documents.", "Batches", free=True
     )
@@ -123,24 +131,34 @@ class TrainSettings(Settings):
     drafter: DrafterKind = setting("dflash", "DFlash, or one of its successors.", "Drafter")
     layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
     block_size: int | None = setting(
-        None, f"Slots in a block, the anchor's included. {_by_size('block_size')}", "Drafter", ge=2
+        None, f"Slots in a block, the anchor's included. {_by_size('block_size')}", "Drafter", ge=2, le=1024
     )
     num_draft_layers: int | None = setting(
-        None, f"The drafter's layers. {_by_size('num_draft_layers')}", "Drafter", ge=1
+        None, f"The drafter's layers. {_by_size('num_draft_layers')}", "Drafter", ge=1, le=128
     )
-    num_heads: int | None = setting(None, "Query heads. Default: about width / head size, at most 32.", "Drafter", ge=1)
-    num_kv_heads: int | None = setting(None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1)
+    num_heads: int | None = setting(
+        None, "Query heads. Default: about width / head size, at most 32.", "Drafter", ge=1, le=1024
+    )
+    num_kv_heads: int | None = setting(
+        None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1, le=1024
+    )
     head_dim: int | None = setting(
-        None, "Head size. Default: 128, or 64 below width 2,048.", "Drafter", ge=2, multiple_of=2
+        None, "Head size. Default: 128, or 64 below width 2,048.", "Drafter", ge=2, le=4096, multiple_of=2
     )
     intermediate_size: int | None = setting(
-        None, "MLP size. Default: a dense target's, else three times the width.", "Drafter", ge=1
+        None, "MLP size. Default: a dense target's, else three times the width.", "Drafter", ge=1, le=10**6
     )
     sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0)
-    sliding_window: int = setting(2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2)
-    rope_theta: float | None = setting(None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0)
+    sliding_window: int = setting(
+        2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2, le=10**9
+    )
+    rope_theta: float | None = setting(
+        None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0, le=1e30
+    )
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
-    rank: int | None = setting(None, f"Of the token tables of dspark and dflash2. {_by_size('rank')}", "Drafter", ge=0)
+    rank: int | None = setting(
+        None, f"Of the token tables of dspark and dflash2. {_by_size('rank')}", "Drafter", ge=0, le=65_536
+    )
     sample_from_anchor: bool | None = setting(
         None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
     )
@@ -170,8 +188,10 @@ class TrainSettings(Settings):
     noise_type: Literal["gaussian", "uniform"] = setting(
         "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
     )
-    noise_start: float = setting(0.05, "Level at the end of the ramp; 0 turns noise off.", "Noise", ge=0)
-    noise_end: float | None = setting(None, "Level at the last step. Default: a fifth of the start.", "Noise", ge=0)
+    noise_start: float = setting(0.05, "Level at the end of the ramp; 0 turns noise off.", "Noise", ge=0, le=1e6)
+    noise_end: float | None = setting(
+        None, "Level at the last step. Default: a fifth of the start.", "Noise", ge=0, le=1e6
+    )
     noise_warmup: float = setting(0.04, "Share of the steps in the ramp from 0.", "Noise", ge=0, le=1)
     noise_schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The path after the ramp.", "Noise")
     noise_layers: IntList | None = setting(None, "Layers that get noise. Default: all but the deepest.", "Noise")
@@ -182,11 +202,13 @@ class TrainSettings(Settings):
     optimizer: Literal["adamw", "muon"] = setting(
         "muon", "With muon, AdamW still trains norms and tables.", "Optimiser"
     )
-    lr: float | None = setting(None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", "Optimiser", gt=0)
+    lr: float | None = setting(
+        None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", "Optimiser", gt=0, le=1e30
+    )
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
-    weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0, le=1e6)
     warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)
     clip: float = setting(1.0, "Largest gradient norm; 0 does not clip.", "Optimiser", ge=0)
 
@@ -266,9 +288,15 @@ class EvalSettings(ReplaySettings):
     store: Place = setting(..., "The store whose answers are replayed.", "Replay")
     device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
     draft_cost: float | None = setting(
-        None, "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.", "Speed-up", ge=0
+        None,
+        "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.",
+        "Speed-up",
+        ge=0,
+        le=1e6,
     )
-    verify_cost: float = setting(1.0, "Time to verify a block or a tree, in plain decoding steps.", "Speed-up", gt=0)
+    verify_cost: float = setting(
+        1.0, "Time to verify a block or a tree, in plain decoding steps.", "Speed-up", gt=0, le=1e6
+    )
 
 
 class ExportSettings(Settings):

@@ -27,6 +27,7 @@ from dflash_train.settings import (
 from dflash_train.training.setting_checks import require_trainable_store, require_valid_shape, warn_of_unused_settings
 from dflash_train.training.warm_start import inherited_fields, with_shape_of
 
+_MOST_COUNTED_DOCUMENTS = 500_000_000  # every epoch is packed to count its steps, and this many take minutes
 _MOST_HEADS = 32
 _GPUS_IN_NODE = 8
 _HEADS_PER_KV_HEAD = 4
@@ -61,8 +62,7 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
     warn_of_unused_settings(settings)
     if asked.steps:
         return settings
-    rows = RowOrder(store.index("train"), settings).rows_in(asked.epochs or DEFAULT_EPOCHS)
-    return settings.model_copy(update={"steps": math.ceil(rows / settings.rows_per_step)})
+    return settings.model_copy(update={"steps": _steps_in(asked.epochs or DEFAULT_EPOCHS, store, settings)})
 
 
 def rows_per_step(settings: TrainSettings, target: TargetInfo) -> int:
@@ -81,6 +81,15 @@ def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterCon
     fields |= settings.model_dump(include=set(DrafterConfig.model_fields))
     fields |= settings.inherited
     return DrafterConfig(**fields)
+
+
+def _steps_in(epochs: int, store: Store, settings: ResolvedSettings) -> int:
+    index = store.index("train")
+    most_epochs = max(DEFAULT_EPOCHS, _MOST_COUNTED_DOCUMENTS // len(index))
+    if epochs > most_epochs:
+        raise DFlashError(f"--epochs {epochs} is more than the {most_epochs:,} that this store allows; give --steps")
+    rows = RowOrder(index, settings).rows_in(epochs)
+    return math.ceil(rows / settings.rows_per_step)
 
 
 def _defaults_for_size(target: TargetInfo) -> dict[str, Any]:
