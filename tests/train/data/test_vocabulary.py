@@ -107,8 +107,8 @@ def test_the_correction_is_on_but_for_a_small_targets_default_sample(store, monk
 
 
 def forget_the_setting(file):
-    """Make it a file of the first release, which had no correction."""
-    file.write_text(re.sub(r',\s*"vocab_correction": ?false', "", file.read_text()))
+    """Make it a file of the first release, which had no correction and no checksum."""
+    file.write_text(re.sub(r',\s*("vocab_correction": ?false|"checksum": ?"[^"]*")', "", file.read_text()))
     assert "vocab_correction" not in file.read_text()
 
 

@@ -14,6 +14,7 @@ from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.storage.local import is_vacant, write_atomically
+from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store.layout import Manifest, TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
@@ -63,14 +64,23 @@ class RunInfo(BaseModel):
 
 
 def read_run(run: Path) -> RunInfo:
-    file = run / RUN_FILE
+    return parse_run((run / RUN_FILE).read_bytes(), run)
+
+
+def parse_run(content: bytes, run: Path | str) -> RunInfo:
+    """Return what the `run.json` of this run holds, or raise if it is damaged."""
+    file = f"{run}/{RUN_FILE}"
     try:
-        values = json.loads(file.read_bytes())
-        require_version(values["format_version"], RUN_VERSION, run)
+        # The version comes first, since a later release may compute its checksum in another way.
+        require_version(json.loads(content)["format_version"], RUN_VERSION, run)
+        values = unsealed(content)
         values["settings"] = IMPLIED_SETTINGS | values["settings"]  # an earlier release had fewer settings
         return RunInfo.model_validate(values)
     except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{file} does not describe a run; give a folder that `dflash-train run` wrote") from None
+        raise DFlashError(
+            f"{file} is damaged or does not describe a run; restore it, "
+            "or copy the one that the run's command writes to a new --out"
+        ) from None
 
 
 def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
@@ -101,7 +111,7 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
 
 def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
     """Write `run.json` and `config.toml`."""
-    write_atomically(run / RUN_FILE, info.model_dump_json(indent=2))
+    write_atomically(run / RUN_FILE, sealed(info.model_dump(mode="json"), indent=2))
 
     # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
     # another --drafter or --train-vocab.
