@@ -7,7 +7,8 @@ from collections import Counter
 import dflash.model
 import torch
 
-from dflash_train.evaluation.replay import VerifyingPass, match_lengths, walk
+from dflash_train.evaluation.matching import match_document
+from dflash_train.evaluation.replay import VerifyingPass, walk
 from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
 
@@ -45,7 +46,7 @@ def compare_with_replay(export, target, store, documents):
         counts["same_output"] += torch.equal(live.output_ids, plain)
         counts["same_as_stored"] += torch.equal(live.output_ids[0, :end], document.tokens)
 
-        matched = match_lengths(ours, document, document.hidden, embedding, head)
+        matched = match_document(ours, document, document.hidden, embedding, head).chain
         counts["replay_steps"] += len(list(walk(document.loss_mask, matched)))
         # At the live anchors, since one near-tie would shift every later step of a separate walk.
         anchor = start

@@ -11,7 +11,7 @@ from dflash_shared.target_head import Head
 from dflash_train.data.batches import Batches, make_row
 from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter.interface import BlockOutputs
-from dflash_train.evaluation.replay import match_lengths
+from dflash_train.evaluation.matching import match_document
 from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import resolve
@@ -101,7 +101,8 @@ def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(sto
         agreed, answer = anchor % len(tokens), document.tokens.clone()
         answer[anchor : anchor + len(tokens)] = torch.cat(tokens)
         answer[anchor + agreed + 1] ^= 1
-        assert match_lengths(ours, replace(document, tokens=answer), document.hidden, embedding, head)[anchor] == agreed
+        matches = match_document(ours, replace(document, tokens=answer), document.hidden, embedding, head)
+        assert matches.chain[anchor] == agreed
 
 
 @pytest.mark.parametrize("chunk_rows", [8, 1000])

@@ -4,7 +4,8 @@ import torch
 
 from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import make_blocks
-from dflash_train.evaluation.replay import VerifyingPass, match_lengths, score, walk
+from dflash_train.evaluation.matching import match_document
+from dflash_train.evaluation.replay import VerifyingPass, score, walk
 from dflash_train.evaluation.scores import ratio_interval, summarise
 from dflash_train.formats.loading import load_drafter
 
@@ -40,13 +41,13 @@ def test_the_interval_covers_the_true_length_about_95_times_in_100():
 def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):
     drafter = load_drafter(learned).drafter
     embedding, head = own_answers.embedding_and_head(torch.device("cpu"), torch.float32)
-    monkeypatch.setattr("dflash_train.evaluation.replay._RIVALS", 16)
+    monkeypatch.setattr("dflash_train.evaluation.matching._RIVALS", 16)
     total = 0
     for document in own_answers.documents("val"):
         anchors = anchor_candidates(document.loss_mask)
         blocks = make_blocks([document], [anchors], 4)
         correct = (head(drafter(document.hidden, blocks, embedding)).argmax(-1) == blocks.tokens) & blocks.labelled
-        matched = torch.tensor(match_lengths(drafter, document, document.hidden, embedding, head))
+        matched = torch.tensor(match_document(drafter, document, document.hidden, embedding, head).chain)
         assert torch.equal(matched[anchors], correct[:, 1:].cumprod(1).sum(1))
         total += matched.sum()
     assert total > 20

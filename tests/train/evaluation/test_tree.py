@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dflash_train.data.blocks import make_blocks
-from dflash_train.evaluation.replay import match_lengths, tree_match_lengths
+from dflash_train.evaluation.matching import match_document
 from dflash_train.evaluation.tree import prefix_places
 from dflash_train.formats.loading import load_drafter
 from support.helpers import load_target, train
@@ -63,8 +63,8 @@ def test_tree_replay_equals_verification_by_the_target_and_grows_with_the_budget
     drafter, (embedding, head) = load_drafter(learned).drafter, own_answers.embedding_and_head(CPU, torch.float32)
     model, budgets, gained = load_target(target), [1, 3, 12], 0
     for document in list(own_answers.documents("val"))[:3]:
-        inputs = drafter, document, document.hidden, embedding, head
-        matched, chain = tree_match_lengths(*inputs, budgets), match_lengths(*inputs)
+        matches = match_document(drafter, document, document.hidden, embedding, head, budgets)
+        matched, chain = matches.trees, matches.chain
         assert matched[1] == [min(each, 1) for each in chain]
         for smaller, larger in pairwise(budgets):
             assert all(a <= b for a, b in zip(matched[smaller], matched[larger], strict=True))

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.interface import RowSizes
-from dflash_train.drafter.layers import DISTINCT_INPUTS, Layer, Rotations
+from dflash_train.drafter.layers import DISTINCT_INPUTS, Layer, Rotation
 
 _BEFORE = 0
 _AFTER = 1
@@ -57,10 +57,10 @@ class ConvolvedLayer(Layer):
         self.mlp_conv = Convolutions(config)
         self.looks_back = config.conv_kernel_size - 1
 
-    def project(self, x: Tensor, context: Tensor, rotations: Rotations) -> tuple[Tensor, ...]:
+    def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         normed = self.input_layernorm(x)
         convolved = self.attention_conv(_BEFORE, normed, normed)
-        return self.self_attn.project(convolved, context, rotations)
+        return self.self_attn.project_slots(convolved, by_slot)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         # The input is normed again, because in the first layer `project` saw only some of its slots.

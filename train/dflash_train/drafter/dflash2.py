@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dflash_shared.target_head import Head, top_k
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.convolutions import Convolutions, ConvolvedLayer, convolution_flops, why_width_is_invalid
+from dflash_train.drafter.finite import finite_output
 from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.slots import SlotLosses
@@ -107,7 +108,7 @@ class DFlash2(Drafter):
         def choose(logits: Tensor, blocks: Tensor, slot: int) -> Tensor:
             top_logits, candidates = top_k(logits, self.config.selector_top_k)
             selector_scores = self.candidate_selector(outputs.hidden[blocks, slot], previous[blocks, slot], candidates)
-            best = (top_logits + selector_scores).argmax(1, keepdim=True)
+            best = finite_output(top_logits + selector_scores).argmax(1, keepdim=True)
             return candidates.gather(1, best)[:, 0]
 
         return Drafting(outputs.hidden, choose, candidates=self.config.selector_top_k)

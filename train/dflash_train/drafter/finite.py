@@ -1,9 +1,10 @@
-"""The refusal of weights that hold NaN or infinity.
+"""The refusal of weights and outputs that hold NaN or infinity.
 
 Every comparison with NaN is false. So no token ranks above a label, and such a drafter would score as perfect.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -22,6 +23,22 @@ def require_finite(weights: Mapping[str, Tensor], owner: object) -> None:
     for name, weight in weights.items():
         if not is_finite(weight):
             raise NotFinite(f"{owner} has values that are not finite in {name}; {RETRAIN}")
+
+
+def finite_output(output: Tensor) -> Tensor:
+    """Return something that a drafter computed, or refuse it. Finite weights can be so large that it overflows."""
+    if not is_finite(output):
+        raise NotFinite("the drafter's outputs are not finite")
+    return output
+
+
+@contextmanager
+def naming_drafter(name: object) -> Iterator[None]:
+    """Add the drafter's name and the cure to the error of `finite_output`."""
+    try:
+        yield
+    except NotFinite:
+        raise NotFinite(f"the outputs of {name} are not finite; {RETRAIN}") from None
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -35,6 +35,17 @@ class Rotations(NamedTuple):
     by_token: Rotation  # for the context's keys
 
 
+class ContextKeys(NamedTuple):
+    """One layer's keys and values of the context. Both are `[tokens, kv heads, head size]`."""
+
+    key: Tensor
+    value: Tensor
+
+    @classmethod
+    def joined(cls, pieces: list["ContextKeys"]) -> "ContextKeys":
+        return cls(torch.cat([piece.key for piece in pieces]), torch.cat([piece.value for piece in pieces]))
+
+
 def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
@@ -69,21 +80,22 @@ class SelfAttention(nn.Module):
         self.q_norm = Norm(config.head_dim, config.norm_eps)
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 
-    def project(self, x: Tensor, context: Tensor, rotations: Rotations) -> tuple[Tensor, ...]:
-        """Compute the arguments of `Attend`. If `x` has fewer slots than a block, its last stands for the rest."""
+    def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Compute the queries, keys and values. If `x` has fewer slots than a block, its last stands for the rest."""
         query = self.q_norm(self._split_heads(self.q_proj(x)))
         key, value = self._keys_and_values(x)
-        block_size = rotations.by_slot.cos.shape[1]
+        block_size = by_slot.cos.shape[1]
         query = _repeat_last_slot(query, block_size)
         key = _repeat_last_slot(key, block_size)
         value = _repeat_last_slot(value, block_size)
-        context_key, context_value = self._keys_and_values(context)
+        query = _rotate(query, by_slot)
+        key = _rotate(key, by_slot)
+        dtype = value.dtype  # the norms gave float32, and the attention kernel needs all in one type
+        return query.to(dtype), key.to(dtype), value
 
-        query = _rotate(query, rotations.by_slot)
-        key = _rotate(key, rotations.by_slot)
-        context_key = _rotate(context_key, rotations.by_token)
-        dtype = value.dtype  # the norms gave float32, and the attention kernel needs all five in one type
-        return query.to(dtype), key.to(dtype), value, context_key.to(dtype), context_value
+    def project_context(self, context: Tensor, by_token: Rotation) -> ContextKeys:
+        key, value = self._keys_and_values(context)
+        return ContextKeys(_rotate(key, by_token).to(value.dtype), value)
 
     def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         key = self.k_norm(self._split_heads(self.k_proj(x)))
@@ -121,15 +133,27 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor, rotations: Rotations, attend: Attend, is_first: bool) -> Tensor:
         """x: [blocks, slots, width]. context: [tokens, width]."""
-        distinct = x
-        if is_first:  # the later slots would all give the same projections
-            distinct = x[:, : DISTINCT_INPUTS + self.looks_back].contiguous()
-        attended = attend(*self.project(distinct, context, rotations))
+        attended = attend(*self.project(self._distinct_slots(x, is_first), context, rotations))
         return self.finish(x, attended.flatten(-2).contiguous())
 
+    def forward_cached(self, x: Tensor, keys: ContextKeys, by_slot: Rotation, attend: Attend, is_first: bool) -> Tensor:
+        """Like `forward`, with the context's keys and values given."""
+        attended = attend(*self.project_slots(self._distinct_slots(x, is_first), by_slot), *keys)
+        return self.finish(x, attended.flatten(-2))
+
+    def _distinct_slots(self, x: Tensor, is_first: bool) -> Tensor:
+        if is_first:  # the later slots would all give the same projections
+            return x[:, : DISTINCT_INPUTS + self.looks_back].contiguous()
+        return x
+
     def project(self, x: Tensor, context: Tensor, rotations: Rotations) -> tuple[Tensor, ...]:
-        """Do all that comes before the attention kernel."""
-        return self.self_attn.project(self.input_layernorm(x), context, rotations)
+        """Do all that comes before the attention kernel, and return the arguments of `Attend`."""
+        of_slots = self.project_slots(x, rotations.by_slot)
+        of_context = self.self_attn.project_context(context, rotations.by_token)
+        return *of_slots, *of_context
+
+    def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn.project_slots(self.input_layernorm(x), by_slot)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """Do all that comes after the attention kernel."""

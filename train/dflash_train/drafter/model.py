@@ -4,7 +4,7 @@ The target's states become one context vector for each token. A block is an anch
 Its slots attend to the context before the anchor and to each other, so one pass drafts the whole block.
 """
 
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,12 @@ from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.attention import Attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs
-from dflash_train.drafter.layers import Layer, Norm, Rotations, rotation
+from dflash_train.drafter.layers import ContextKeys, Layer, Norm, Rotations, rotation
 from dflash_train.loss.slots import SlotLosses
 
 INITIAL_STD = 0.02
 _SMALLEST_CHANNEL = 0.01  # of its layer's mean size; a channel below that is not scaled up any further
+_TOKENS_AT_ONCE = 2048  # in `cache`, since `context` makes copies of the states that it is given
 
 
 class Drafter(nn.Module):
@@ -78,9 +79,7 @@ class Drafter(nn.Module):
         """states: [tokens, layers, width]. Returns `[blocks, 1 + drafted, width]`, in line with `blocks.tokens`."""
         config = self.config
         context = self.context(states)
-        input_tokens = blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, config.mask_token_id)
-        # The residual stream has the type of the products, as it has in an engine.
-        x = embedding(input_tokens).to(context.dtype)
+        x = self._embedded(blocks, embedding, context.dtype)
         rotations = Rotations(
             by_slot=rotation(blocks.slot_positions, config),
             by_token=rotation(blocks.positions, config),
@@ -91,6 +90,41 @@ class Drafter(nn.Module):
             is_first = layer is self.layers[0]
             x = layer(x, context, rotations, attend[pattern], is_first)
         return self.output(x)
+
+    def cache(self, states: Tensor) -> list[ContextKeys]:
+        """Compute each layer's keys and values of one document, as an engine's KV cache holds them."""
+        positions = torch.arange(len(states), device=states.device)
+        pieces_by_layer: list[list[ContextKeys]] = [[] for _ in self.layers]
+        for first in range(0, len(states), _TOKENS_AT_ONCE):
+            tokens = slice(first, first + _TOKENS_AT_ONCE)
+            context = self.context(states[tokens])
+            by_token = rotation(positions[tokens], self.config)
+            for layer, pieces in zip(self._layers, pieces_by_layer, strict=True):
+                pieces.append(layer.self_attn.project_context(context, by_token))
+        return [ContextKeys.joined(pieces) for pieces in pieces_by_layer]
+
+    def forward_cached(
+        self, cache: list[ContextKeys], blocks: Blocks, embedding: Embedding, attention: Attention
+    ) -> Tensor:
+        """Like `forward`, for blocks of the one document whose `cache` is given."""
+        config = self.config
+        x = self._embedded(blocks, embedding, cache[0].value.dtype)
+        by_slot = rotation(blocks.slot_positions, config)
+        attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
+        for layer, keys, pattern in zip(self._layers, cache, config.attention_patterns, strict=True):
+            is_first = layer is self.layers[0]
+            x = layer.forward_cached(x, keys, by_slot, attend[pattern], is_first)
+        return self.output(x)
+
+    @property
+    def _layers(self) -> list[Layer]:
+        """The layers with their type, which a `ModuleList` does not keep."""
+        return cast(list[Layer], list(self.layers))
+
+    def _embedded(self, blocks: Blocks, embedding: Embedding, dtype: torch.dtype) -> Tensor:
+        """Start the residual stream. It has the type of the products, as it has in an engine."""
+        input_tokens = blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, self.config.mask_token_id)
+        return embedding(input_tokens).to(dtype)
 
     def context(self, states: Tensor) -> Tensor:
         """Mix each token's states from the anchor layers into one vector: `[tokens, width]`."""

@@ -12,6 +12,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.target_head import Head
 from dflash_shared.terminal import note, progress
+from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import DocumentScore, summarise
@@ -58,7 +59,8 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
         embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
         if saved.vocabulary is not None:
             head = _with_other_tokens_barred(head, saved.vocabulary.to(device))
-        scores = replay(drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance)
+        with naming_drafter(path):
+            scores = replay(drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance)
 
     facts: dict[str, Any] = {
         "split": settings.split,

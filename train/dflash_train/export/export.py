@@ -1,7 +1,6 @@
 """`dflash-train export`: a run's checkpoint as a folder that engines load."""
 
 import filecmp
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
+from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.model import Drafter
 from dflash_train.export.card import model_card
 from dflash_train.export.engines import ENGINES, why_engine_refuses
@@ -39,6 +40,7 @@ def export(run: str, settings: ExportSettings) -> None:
         record = record_of(folder, step)
     _require_servable(run, info, settings)
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
+    require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
         card = model_card(info, step, record, settings.layout, str(settings.out))
         _write(config, weights, card, folder, settings.overwrite)
@@ -87,7 +89,7 @@ def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: P
     staged = out / f"export{PARTIAL}"
     staged.mkdir(parents=True, exist_ok=True)
     try:
-        (staged / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        (staged / CONFIG_FILE).write_text(to_json(config, indent=2) + "\n", encoding="utf-8")
         (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
         write_tensors(staged / MODEL, weights, {"format": "pt"})
         _move_into_place(staged, out, overwrite)

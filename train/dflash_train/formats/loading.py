@@ -10,8 +10,11 @@ from torch import Tensor
 from dflash_shared.drafter_files import RUN_FILE, TRANSFORMERS_TYPE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.target_head import Embedding
 from dflash_shared.terminal import note
+from dflash_train.data.blocks import Blocks, DocumentExtent
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.finite import finite_output, naming_drafter, require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
@@ -108,7 +111,7 @@ def _expected_embedding_scale(keys: dict[str, Any]) -> float | None:
 
 
 def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Drafter:
-    """Build a float32 drafter from weights that must be exactly those that the config describes."""
+    """Build a float32 drafter from weights that must be exactly those that the config describes, and finite."""
     drafter_class = DRAFTERS[config.drafter]
     with torch.device("meta"):
         expected = drafter_class(config).state_dict()
@@ -117,7 +120,31 @@ def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Dra
         raise DFlashError(
             f"the weights in {file} do not fit the config beside them ({mismatch}); restore the original files"
         )
-    return drafter_class.from_weights(config, {name: weight.float() for name, weight in weights.items()})
+    drafter = drafter_class.from_weights(config, {name: weight.float() for name, weight in weights.items()})
+    require_finite(drafter.state_dict(), file)
+    with naming_drafter(file):
+        finite_output(_trial_output(drafter))
+    return drafter
+
+
+@torch.no_grad()
+def _trial_output(drafter: Drafter) -> Tensor:
+    """Draft one block from random inputs. That shows weights that overflow, even to `export`, which has no store."""
+    config = drafter.config
+    generator = torch.Generator().manual_seed(0)
+    states = torch.randn(2, len(config.layers), config.width, generator=generator)
+    one_row = torch.randn(config.width, generator=generator)
+    embedding = Embedding(one_row.expand(config.mask_token_id + 1, -1))
+    tokens = torch.zeros(1, 1 + config.drafted, dtype=torch.long)
+    blocks = Blocks(
+        documents=(DocumentExtent(tokens=slice(0, 2), blocks=slice(0, 1)),),
+        positions=torch.arange(2),
+        anchors=torch.tensor([1]),
+        tokens=tokens,
+        labelled=tokens.bool(),
+        size=config.block_size,
+    )
+    return drafter(states, blocks, embedding)
 
 
 def _first_mismatch(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:

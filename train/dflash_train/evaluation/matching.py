@@ -1,0 +1,190 @@
+"""Drafting a block at every anchor of one document, and comparing the drafts with its answer.
+
+The context's keys and values are computed once. The anchors then go through the drafter a chunk at a time, and only
+a few numbers are kept of each. So memory grows no faster than the document. Every `head` here is the drafter's
+`own_head`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash_shared.store.reader import Document
+from dflash_shared.target_head import Embedding, Head
+from dflash_train.data.anchors import anchor_candidates
+from dflash_train.data.blocks import Blocks, DocumentExtent, make_blocks
+from dflash_train.drafter.cached_attention import cached_attention
+from dflash_train.drafter.finite import finite_output
+from dflash_train.drafter.interface import BlockOutputs, Drafting
+from dflash_train.drafter.model import Drafter
+from dflash_train.evaluation.tree import prefix_places
+from dflash_train.runtime.precision import autocast
+
+# Slots in a chunk. A GPU needs about 256 blocks to keep busy on one slot's logits.
+_GPU_CHUNK_SLOTS = 4096
+_CPU_CHUNK_SLOTS = 1024
+_RIVALS = 2048  # how many of the lowest ids screen a label; those are a tokenizer's commonest tokens
+_ROUNDING = 0.5  # more than bfloat16 can move a logit by
+_LOSS_STRIDE = 16  # the loss needs the whole head at every slot, so it is measured on one anchor in this many
+
+
+@dataclass(frozen=True)
+class Matches:
+    """How the drafts compare with one document."""
+
+    chain: list[int]  # for each position, the consecutive drafted tokens that match if a block is anchored there
+    trees: dict[int, list[int]]  # for each budget, likewise the longest start of the answer that is in the tree
+    loss: float  # the summed cross-entropy in nats, at a sample of the anchors
+    label_ranks: np.ndarray  # [sampled anchors, drafted]: how many tokens come before the label, or -1 if there is none
+
+
+@torch.inference_mode()
+def match_document(
+    drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head, budgets: Sequence[int] = ()
+) -> Matches:
+    """Compare the drafts with a document that has an anchor. Raises `NotFinite` if the drafter's outputs are not."""
+    anchors = anchor_candidates(document.loss_mask)
+    is_sampled = _sample_for_loss(document, anchors).to(states.device)
+    screen = _Screen(head, document.tokens)
+    chain = torch.zeros(len(document.tokens), dtype=torch.long, device=states.device)
+    trees = {budget: torch.zeros_like(chain) for budget in budgets}
+    loss = 0.0
+    label_ranks = []
+
+    for outputs in _drafted_chunks(drafter, document, anchors, states, embedding, head):
+        blocks = outputs.blocks
+        drafting = drafter.drafting(outputs, head)
+        finite_output(drafting.head_input)
+        chain[blocks.anchors] = _chain_lengths(drafting, blocks, head, screen)
+        for budget, lengths in _tree_lengths(outputs, head, budgets).items():
+            trees[budget][blocks.anchors] = lengths
+        sampled = is_sampled[blocks.anchors]
+        own_loss, own_ranks = _loss_and_ranks(drafting, blocks, sampled, head)
+        loss += own_loss
+        label_ranks.append(own_ranks)
+
+    return Matches(
+        chain=chain.tolist(),
+        trees={budget: lengths.tolist() for budget, lengths in trees.items()},
+        loss=loss,
+        label_ranks=torch.cat(label_ranks).cpu().numpy(),
+    )
+
+
+def _sample_for_loss(document: Document, anchors: Tensor) -> Tensor:
+    """`[tokens]`: true at the sampled anchors. They depend on the document alone, so all drafters get the same."""
+    offset = document.index % min(_LOSS_STRIDE, len(anchors))
+    is_sampled = torch.zeros_like(document.loss_mask)
+    is_sampled[anchors[offset::_LOSS_STRIDE]] = True
+    return is_sampled
+
+
+def chunk_slots(device: torch.device) -> int:
+    return _GPU_CHUNK_SLOTS if device.type == "cuda" else _CPU_CHUNK_SLOTS
+
+
+def _drafted_chunks(
+    drafter: Drafter, document: Document, anchors: Tensor, states: Tensor, embedding: Embedding, head: Head
+) -> Iterator[BlockOutputs]:
+    """Run the drafter on all the anchors, a chunk at a time."""
+    config = drafter.config
+    device = states.device
+    all_blocks = make_blocks([document], [anchors], config.block_size, config.sample_from_anchor).to(device)
+    with autocast(device, embedding.weight.dtype):
+        cache = drafter.cache(states)
+
+    chunk_size = max(1, chunk_slots(device) // config.block_size)
+    chunk_size = min(chunk_size, head.chunk_rows)  # the logits of one slot of all its blocks are held at once
+    for first in range(0, len(anchors), chunk_size):
+        blocks = _some_blocks(all_blocks, slice(first, first + chunk_size))
+        with autocast(device, embedding.weight.dtype):
+            hidden = drafter.forward_cached(cache, blocks, embedding, cached_attention)
+        yield BlockOutputs(hidden, blocks, states, embedding)
+
+
+def _some_blocks(blocks: Blocks, chosen: slice) -> Blocks:
+    """Keep only these of one document's blocks."""
+    anchors = blocks.anchors[chosen]
+    extent = DocumentExtent(tokens=slice(0, len(blocks.positions)), blocks=slice(0, len(anchors)))
+    return replace(
+        blocks, documents=(extent,), anchors=anchors, tokens=blocks.tokens[chosen], labelled=blocks.labelled[chosen]
+    )
+
+
+class _Screen:
+    """Rules out labels that cannot be drafted, without the whole head, which is most of replay's cost.
+
+    Most wrong slots prefer a common token or one of the document's own, so only those rivals' logits are computed.
+    """
+
+    def __init__(self, head: Head, document_tokens: Tensor) -> None:
+        common = torch.arange(min(_RIVALS, len(head.weight)))
+        self._rivals = torch.cat([document_tokens, common]).unique().to(head.weight.device)  # sorted, with every label
+        self._head = head.restricted_to(self._rivals)
+
+    def passes(self, head_input: Tensor, labels: Tensor, candidates: int) -> Tensor:
+        """Return False for each label that is surely not among its slot's `candidates` likeliest tokens."""
+        logits = self._head(head_input)
+        label_logit = logits.gather(1, torch.searchsorted(self._rivals, labels)[:, None])
+        clearly_ahead = logits > label_logit + _ROUNDING
+        return clearly_ahead.sum(1) < candidates
+
+
+def _chain_lengths(drafting: Drafting, blocks: Blocks, head: Head, screen: _Screen) -> Tensor:
+    """For each block, count the consecutive drafted tokens that match the answer."""
+    labels = blocks.tokens
+    matched = torch.zeros_like(blocks.anchors)
+    alive = torch.arange(len(labels), device=labels.device)  # the blocks that have made no mistake so far
+    for slot in range(1, labels.shape[1]):
+        may_match = screen.passes(drafting.head_input[alive, slot], labels[alive, slot], drafting.candidates)
+        alive = alive[blocks.labelled[alive, slot] & may_match]
+        if not len(alive):
+            break
+        logits = finite_output(head(drafting.head_input[alive, slot]))
+        alive = alive[drafting.choose(logits, alive, slot) == labels[alive, slot]]
+        matched[alive] = slot
+    return matched
+
+
+def _tree_lengths(outputs: BlockOutputs, head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
+    """For each budget and block, find the length of the longest start of the answer that is in the tree."""
+    if not budgets:
+        return {}
+    # This is a generator, so that one slot's logits exist at a time. Column 0 is the anchor, which is not drafted.
+    logprobs = (finite_output(head(hidden)).log_softmax(1) for hidden in outputs.hidden[:, 1:].unbind(1))
+    places = prefix_places(logprobs, outputs.blocks.tokens[:, 1:], max(budgets))
+    lengths = {}
+    for budget in budgets:
+        in_tree = outputs.blocks.labelled[:, 1:] & (places < budget)
+        lengths[budget] = in_tree.cumprod(1).sum(1)
+    return lengths
+
+
+def _loss_and_ranks(drafting: Drafting, blocks: Blocks, sampled: Tensor, head: Head) -> tuple[float, Tensor]:
+    """Return `Matches.loss` and `Matches.label_ranks` of the blocks at which `sampled` is true."""
+    counts = blocks.labelled & sampled[:, None]
+    input_chunks = drafting.head_input[counts].split(head.chunk_rows)
+    label_chunks = blocks.tokens[counts].split(head.chunk_rows)
+    loss = 0.0
+    ranks = []
+    for head_input, labels in zip(input_chunks, label_chunks, strict=True):
+        logits = finite_output(head(head_input))
+        loss += finite_output(F.cross_entropy(logits, labels, reduction="sum")).item()
+        ranks.append(_ranks(logits, labels))
+    by_block = torch.full_like(blocks.tokens, -1).masked_scatter(counts, torch.cat(ranks))
+    return loss, by_block[sampled, 1:]
+
+
+def _ranks(logits: Tensor, labels: Tensor) -> Tensor:
+    """Count the tokens that come before each label.
+
+    In a tie the lower id comes first, as with argmax. Otherwise a drafter whose logits are all equal would be perfect.
+    """
+    label_logits = logits.gather(1, labels[:, None])
+    has_lower_id = torch.arange(logits.shape[1], device=labels.device) < labels[:, None]
+    comes_first = (logits > label_logits) | ((logits == label_logits) & has_lower_id)
+    return comes_first.sum(1)
