@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from dflash_extract.inputs.sources import DataFile
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.settings import require_same
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import LOCK, PARTIAL, sole_writer, sync
 from dflash_shared.storage.s3_mirror import for_writing
 
@@ -63,10 +64,10 @@ class AnswerFile:
         """Add the rows, and return once they are on the disk."""
         if not rows:
             return
-        with self.path.open("ab") as file:
+        with accessing("write", self.path), self.path.open("ab") as file:
             file.truncate(self._offsets[-1])  # drops an unfinished row
             for row in rows:
-                text = json.dumps({"sampling": sampling} | row, separators=(",", ":"), default=str)
+                text = to_json({"sampling": sampling} | row, separators=(",", ":"), default=str)
                 length = file.write(text.encode() + b"\n")
                 self._offsets.append(self._offsets[-1] + length)
             file.flush()
@@ -83,7 +84,7 @@ class AnswerFile:
         # A sorted copy replaces the file in one step, so a crash loses no answer.
         partial = self.path.with_name(self.path.name + PARTIAL)
         try:
-            with self.path.open("rb") as source, partial.open("wb") as copy:
+            with accessing("write", partial), self.path.open("rb") as source, partial.open("wb") as copy:
                 for row in order:
                     source.seek(self._offsets[row])
                     copy.write(source.read(self._offsets[row + 1] - self._offsets[row]))

@@ -1,8 +1,8 @@
 """Sends HTTP requests to an OpenAI-compatible server, and repeats them while it is busy or restarting."""
 
-import json
 import os
 import re
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -16,9 +16,15 @@ import urllib3
 from dflash_extract.inputs.rows import Unusable
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.storage.json_text import to_json
+from dflash_shared.terminal import note
+
+# A request that any server can answer.
+GREETING: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 _BUSY_STATUSES = (408, 425, 429, 503)
 _TRIES_ON_A_WORKING_SERVER = 3
+_SPARE_FILES = 64  # for the data, the answers and the libraries
 _CONNECT_SECONDS = 10.0
 _SHORT_REQUEST_SECONDS = 60.0
 _FIRST_CONTACT_SECONDS = 3.0  # a wrong address should not take --retry-seconds to show
@@ -110,6 +116,15 @@ class Connection:
             lambda: self._send("chat/completions", body, self._settings.timeout), should_retry, patience
         )
 
+    def metrics(self) -> str:
+        """Return the server's Prometheus metrics, or no text if it does not give them. No job depends on them."""
+        url = re.sub(r"/v[0-9][^/]*$", "", self.url) + "/metrics"
+        try:
+            response = self._pool.request("GET", url, timeout=_CONNECT_SECONDS, redirect=False)
+        except urllib3.exceptions.HTTPError:
+            return ""
+        return response.data.decode(errors="replace") if response.status == 200 else ""
+
     def error_message(self, text: str) -> str:
         """Cut a reply's text down to the server's message, with the key hidden in case it was echoed."""
         if self._key:
@@ -146,8 +161,7 @@ class Connection:
             raise CancelledError
 
     def _answers_a_greeting(self, model: str) -> bool:
-        body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        return self._send("chat/completions", body, _SHORT_REQUEST_SECONDS).status == 200
+        return self._send("chat/completions", {"model": model} | GREETING, _SHORT_REQUEST_SECONDS).status == 200
 
     def _send(self, path: str, body: dict[str, Any] | None, read_seconds: float) -> Reply:
         """Try once: a POST with a body, and a GET without. Raise for the replies that no later try could change."""
@@ -155,7 +169,7 @@ class Connection:
         payload = None
         if body is not None:
             method = "POST"
-            payload = json.dumps(body, default=str).encode()
+            payload = to_json(body, default=str).encode()
         timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=read_seconds)
         try:
             response = self._pool.request(method, f"{self.url}/{path}", body=payload, timeout=timeout, redirect=False)
@@ -175,6 +189,21 @@ class Connection:
         if retry_after.isdecimal():
             return Reply(status, text, float(retry_after))
         return Reply(status, text)
+
+
+def allowed_concurrency(asked: int) -> int:
+    """Each request holds a socket open. Raise this process's limit on open files to fit, as far as it may be raised."""
+    needed = asked + _SPARE_FILES
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit == resource.RLIM_INFINITY or soft_limit >= needed:
+        return asked
+    if hard_limit == resource.RLIM_INFINITY or hard_limit >= needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard_limit))
+        return asked
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    allowed = max(1, hard_limit - _SPARE_FILES)
+    note(f"--concurrency {asked} is lowered to {allowed}, since `ulimit -Hn` allows only {hard_limit} open files")
+    return allowed
 
 
 def _api_root(server: str) -> str:

@@ -15,6 +15,7 @@ from dflash_extract.chat.adapt import with_call_ids
 from dflash_extract.chat.shapes import Conversation, recognise
 from dflash_extract.chat.tally import Tally, tallying
 from dflash_extract.generate.answer_file import AnswerFile, answer_file
+from dflash_extract.generate.connection import allowed_concurrency
 from dflash_extract.generate.conversation import Prompt, answered_row
 from dflash_extract.generate.server import Server
 from dflash_extract.inputs.files import read_rows
@@ -36,14 +37,16 @@ def regenerate(settings: GenerateSettings) -> int:
 
         indices_in_file = list(answered)
         if remaining:
+            settings = settings.model_copy(update={"concurrency": allowed_concurrency(settings.concurrency)})
             server = Server(settings)
             _require_same_served_model(out, server)
             unanswered = (prompt for prompt in _prompts(files, settings, None) if prompt.index not in answered)
             with progress("generate", total, "prompts", total - remaining) as advance:
                 for rows in _rows_as_they_finish(unanswered, server, settings, tally):
-                    out.append(sampling | {"served_as": server.model}, rows)
+                    out.append(sampling | _served_with(server), rows)
                     indices_in_file += [row["origin"]["index"] for row in rows]
                     advance(len(rows))
+            server.speculation.report()
         out.sort(indices_in_file)
         tally.conclude()
         return len(indices_in_file)
@@ -76,6 +79,13 @@ def _check_prompts(prompts: Iterator[Prompt], answered: dict[int, str], out: Ans
                 f"{out.path} answers another prompt than {prompt.row.place}; repeat its --data or choose another --out"
             )
     return total, remaining
+
+
+def _served_with(server: Server) -> dict[str, Any]:
+    """Return what a row records of the server, beside the settings."""
+    if server.refused_extras:
+        return {"served_as": server.model, "refused_fields": server.refused_extras}
+    return {"served_as": server.model}
 
 
 def _require_same_served_model(out: AnswerFile, server: Server) -> None:

@@ -1,55 +1,31 @@
 """`generate --server` against scripted servers, for what llama.cpp with a small model does not do."""
 
+import itertools
 import json
 import socket
+import subprocess
 import threading
 import time
+from functools import partial
 
 import pytest
-import tenacity
 
-from dflash_extract.generate import connection
-from support.helpers import chat, extract, read_lines, write_rows
+from support.helpers import arguments, chat, extract, read_lines, write_rows
 from support.mocks import serving
+from support.processes import BIN
+from support.scripted_server import echo, generate_through, reply
 from support.templates import CONVERSATIONS, Masker, answers, model_with, said, user
 
 
-def reply(message, top=None, **choice):
-    return 200, {"choices": [{"message": message, "finish_reason": "stop"} | choice]} | (top or {})
-
-
-def echo(request):
-    return reply({"content": f"Re: {request['messages'][-1]['content']}"})
-
-
 @pytest.fixture(autouse=True)
-def short_waits(monkeypatch):
-    """test_connection.py checks the real ones."""
-    monkeypatch.setattr(connection, "_BACKOFF", tenacity.wait_fixed(0.01))
-    monkeypatch.setattr(connection, "_FIRST_CONTACT_SECONDS", 0.1)
+def short_first_contact(monkeypatch):
+    """test_connection.py checks the real one."""
+    monkeypatch.setattr("dflash_extract.generate.connection._FIRST_CONTACT_SECONDS", 0.1)
 
 
 @pytest.fixture
 def generate(tmp_path):
-    """Runs the command on rows against `respond(request)`, and returns the rows written and the requests."""
-
-    def run(rows, respond, command=extract, **flags):
-        requests = []
-
-        def route(method, path, body, headers):
-            if path == "/v1/models":
-                return 200, {"data": [{"id": "served"}]}
-            assert path == "/v1/chat/completions"
-            requests.append(json.loads(body))
-            return respond(requests[-1])
-
-        with serving(route) as url:
-            data = write_rows(tmp_path / "d.jsonl", rows)
-            out = tmp_path / "o.jsonl"
-            printed = command("generate", model="target", server=url, data=data, out=out, **flags)
-        return (read_lines(out), requests) if command is extract else printed
-
-    return run
+    return partial(generate_through, tmp_path)
 
 
 def test_each_turn_follows_the_new_answers_before_it_with_their_reasoning(generate):
@@ -154,6 +130,36 @@ def test_a_refused_prompt_is_listed_and_tried_again_by_a_rerun(generate, tmp_pat
     assert len(rows) == 11 and [(each["line"], each["detail"]) for each in read_lines(listing)] == [(4, "no, ***")]
     rows, requests = generate(prompts, echo)
     assert [row["origin"]["index"] for row in rows] == list(range(12)) and len(requests) == 1
+
+
+def test_a_value_that_is_not_finite_is_sent_and_written_as_valid_json_and_resumes(generate, tmp_path):
+    rows = [chat("q") | {"chat_template_kwargs": {"effort": float("nan")}}]
+    (row,), (request,) = generate(rows, echo)
+    assert row["chat_template_kwargs"] == request["chat_template_kwargs"] == {"effort": None}
+    assert generate(rows, echo) == ([row], [])
+
+
+@pytest.mark.parametrize(("hard_limit", "overlap"), [(200, 100), (80, 16)])
+def test_more_requests_than_the_limit_on_open_files_allows(hard_limit, overlap, tmp_path):
+    together = threading.Barrier(overlap, timeout=120)
+    arrivals = itertools.count()
+
+    def respond(method, path, body, headers):
+        if method == "GET":
+            return 404, b""
+        if next(arrivals) < overlap:
+            together.wait()
+        return echo(json.loads(body))
+
+    data = write_rows(tmp_path / "d.jsonl", [chat(str(n)) for n in range(100)])
+    limited = f'ulimit -Sn 80 && ulimit -Hn {hard_limit} && exec "$@"'
+    with serving(respond) as url:
+        flags = {"model": "m", "data": data, "out": tmp_path / "o.jsonl", "server": url, "concurrency": 100}
+        command = arguments("sh", "-c", limited, "sh", BIN / "dflash-extract", "generate", **flags)
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and not together.broken, done.stderr
+    assert len(read_lines(flags["out"])) == 100
+    assert ("--concurrency 100 is lowered to 16" in done.stderr) == (overlap == 16)
 
 
 def test_bad_addresses(tmp_path):
