@@ -1,24 +1,15 @@
 """tests/bench/data.py finds the benchmarks' questions in GSM8K. Made-up questions stand in for the real ones."""
 
-import hashlib
-import io
 import json
-import os
-import subprocess
-import sys
-from urllib.parse import parse_qs, unquote, urlsplit
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from bench import data
 from dflash_shared import DFlashError
-from support.helpers import ROOT, write_rows
-from support.mocks import serving
+from support.helpers import write_rows
+from support.hub import HubDataset, parquet
 
 QUESTIONS = [f"What is {n:04}" + " and" * (n % 20 + 30) + "?" for n in range(data.GSM8K_QUESTIONS)]
-COMMIT = "a" * 40
 CARD = """---
 configs:
 - config_name: main
@@ -27,64 +18,17 @@ configs:
   data_files: [{split: train, path: "socratic/train-*"}]
 ---
 """
-
-
-def parquet(questions):
-    sink = io.BytesIO()
-    pq.write_table(pa.table({"question": questions, "answer": ["4"] * len(questions)}), sink)
-    return sink.getvalue()
-
-
 FILES = {
     "README.md": CARD.encode(),
-    "main/train-0.parquet": parquet(QUESTIONS),
-    "main/test-0.parquet": parquet(["Of another split"]),
-    "socratic/train-0.parquet": parquet(["Of another config"]),
+    "main/train-0.parquet": parquet(question=QUESTIONS, answer=["4"] * len(QUESTIONS)),
+    "main/test-0.parquet": parquet(question=["Of another split"], answer=["4"]),
+    "socratic/train-0.parquet": parquet(question=["Of another config"], answer=["4"]),
 }
 
 
-def entry(path):
-    if path not in FILES:
-        return {"type": "directory", "path": path, "oid": COMMIT}
-    return {"type": "file", "path": path, "size": len(FILES[path]), "oid": hashlib.sha1(FILES[path]).hexdigest()}
-
-
-def hub(method, target, body, headers):
-    """Answer as the Hub would for a dataset `openai/gsm8k` that holds FILES."""
-    url = urlsplit(target)
-    path = unquote(url.path)
-    known = sorted([*FILES, "main", "socratic"])
-    if path.startswith("/datasets/openai/gsm8k/resolve/"):
-        name = path.split("/", 6)[6]
-        if name in FILES:
-            first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-            end = int(last) + 1 if last else None
-            status = 206 if "Range" in headers else 200
-            return status, FILES[name][int(first) : end], {"X-Repo-Commit": COMMIT, "ETag": entry(name)["oid"]}
-    elif path.startswith("/api/datasets/openai/gsm8k/tree/"):
-        folder = "".join(path.split("/", 7)[7:])
-        below = [name for name in known if name.startswith(f"{folder}/".lstrip("/"))]
-        if "recursive=true" not in url.query.lower():
-            below = [name for name in below if name.rpartition("/")[0] == folder]
-        if below:
-            return 200, [entry(name) for name in below]
-    elif path.startswith("/api/datasets/openai/gsm8k/paths-info/"):
-        return 200, [entry(name) for name in parse_qs(body.decode())["paths"] if name in known]
-    elif path.startswith("/api/datasets/openai/gsm8k"):
-        return 200, {"id": "openai/gsm8k", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
-    return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
-
-
 def test_the_hub_id_gives_the_main_configs_training_split(tmp_path):
-    # The Hub's client reads its address when it is imported, so this needs a process of its own.
     reader = "import json; from bench import data; print(json.dumps(data.read_gsm8k(data.GSM8K)))"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    with serving(hub) as url:
-        environment |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        command = [sys.executable, "-c", reader]
-        done = subprocess.run(command, env=environment, cwd=ROOT / "tests", capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == QUESTIONS
+    assert json.loads(HubDataset("openai/gsm8k", {"main": FILES}).output_of(reader, tmp_path)) == QUESTIONS
 
 
 def test_a_file_must_hold_the_whole_training_split(tmp_path):

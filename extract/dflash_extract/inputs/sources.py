@@ -4,7 +4,8 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from dflash_extract.inputs.dataset_files import is_saved_dataset, saved_split_files, split_addresses
-from dflash_extract.settings import DataSettings
+from dflash_extract.inputs.outputs import Outputs, is_answer_file
+from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import is_remote
 from dflash_shared.storage.s3_mirror import for_reading
@@ -21,12 +23,13 @@ from dflash_shared.terminal import note
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv)(\.(gz|bz2|xz|zstd?|lz4))?$|\.zip$", re.I)
 _METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _DOCUMENT_NAME = re.compile("README|LICEN[SC]E")
-# OWNER/NAME@REVISION:CONFIG:SPLIT
+# OWNER/NAME@REVISION:CONFIG:SPLIT. A revision may have slashes, as refs/convert/parquet does, but git allows no colon.
 _HUB_ID = re.compile(
-    r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[\w.-]+))?(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?"
+    r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^\s:]+))?(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?"
 )
-_HUB_SCHEME_OR_COMMIT = re.compile(r"^hf://datasets/|@\w+(?=/)")
+_HUB_ADDRESS = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>\w+)/(?P<path>.+)")
 _PART_WITH_WILDCARD = re.compile(r"[^/]*[*?\[]")
+_EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class DataFile:
 
     name: str  # as the user knows it
     place: Path | str  # a local path, or a Hub address that is pinned to a commit
+    commit: str | None = None  # that commit
 
     def open(self) -> IO[bytes]:
         if isinstance(self.place, Path):
@@ -60,6 +64,11 @@ def joint_sha256(files: Sequence[DataFile]) -> str:
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
+def is_same_data(files: Sequence[DataFile], sha256: str) -> bool:
+    """Tell whether these are the files that had this joint hash. Earlier releases counted the empty files too."""
+    return sha256 in (joint_sha256(files), joint_sha256([file for file in files if file.sha256 != _EMPTY_SHA256]))
+
+
 @contextmanager
 def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
     """Give the files in the order named, each once. Those on S3 have a local copy until the block ends."""
@@ -77,27 +86,45 @@ def _entry_files(entry: str, settings: DataSettings, copies: ExitStack) -> list[
     files = _s3_files(entry, settings, copies) if is_remote(entry) else _local_or_hub_files(entry, settings)
     if not files:
         raise DFlashError(f"--data {entry} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
+    if isinstance(settings, GenerateSettings):
+        files = _without_answers(files, entry)
     if len(files) > 1:
         note(f"{entry}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
     return files
 
 
+def _without_answers(files: list[DataFile], entry: str) -> list[DataFile]:
+    """Earlier answers that lie beside the prompts are not more prompts. On their own, they are answered anew."""
+    answers = [file.name for file in files if isinstance(file.place, Path) and is_answer_file(file.place)]
+    if len(answers) == len(files):
+        return files
+    _note_passed_over(entry, answers, "of answers")
+    return [file for file in files if file.name not in answers]
+
+
 def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
     """Copy an object, a prefix or what a glob may match to this machine, and choose among the copies as usual."""
-    wildcard = _PART_WITH_WILDCARD.search(url)
-    pattern_start = wildcard.start() if wildcard else len(url)
-    root = url[:pattern_start]
-    pattern = url[pattern_start:]
+    root = _before_wildcards(url)
+    pattern = url.removeprefix(root)
     # Only the pattern's last part limits what is downloaded. The whole of it is applied to the copies.
     name_pattern = PurePosixPath(pattern.replace("**", "*")).name or "*"
+    outputs = Outputs(root, settings)
 
     def is_wanted(key: str) -> bool:
-        return not key or PurePosixPath(key).match(name_pattern)  # the key is empty if `root` is itself an object
+        if not key:  # `root` is itself an object
+            return True
+        return PurePosixPath(key).match(name_pattern) and not outputs.has_path(PurePosixPath(key))
 
     copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
     local_entry = f"{glob.escape(copy)}/{pattern}" if pattern else copy
     files = _local_or_hub_files(local_entry, settings)
     return [DataFile(file.name.replace(copy, root.rstrip("/")), file.place) for file in files]
+
+
+def _before_wildcards(pattern: str) -> str:
+    """Return the folders that a pattern starts with, up to the first name that has a wildcard."""
+    wildcard = _PART_WITH_WILDCARD.search(pattern)
+    return pattern[: wildcard.start()] if wildcard else pattern
 
 
 def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
@@ -124,24 +151,57 @@ def _glob_files(entry: str, pattern: Path, settings: DataSettings) -> list[DataF
     matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
     if not matches:
         raise DFlashError(f"--data {entry} matches no file; check the pattern")
-    matched_files = [path for path in matches if path.is_file()]
+    root = _before_wildcards(str(pattern)) or "."
+    outputs = Outputs(root, settings)
+    matched_files = _without_outputs([path for path in matches if path.is_file()], outputs, entry)
     paths = _data_among(matched_files, entry, extra_suffix=".txt")
     if not paths:
         paths = matched_files  # none is named like data, so the user must mean these very files
     files = [DataFile(str(path), path) for path in paths]
     if "**" not in entry:  # which has already looked inside the folders
         for folder in filter(Path.is_dir, matches):
-            files += _folder_files(folder, settings)
+            if not outputs.has_folder(folder.relative_to(root)):
+                files += _folder_files(folder, settings)
     return files
 
 
 def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
     if is_saved_dataset(folder):
         return [DataFile(name, Path(name)) for name in saved_split_files(folder, settings.data_split)]
-    if settings.data_config or settings.data_split:
-        return _dataset_files(str(folder.absolute()), None, settings.data_config, settings.data_split)
     visible = [path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder)) and path.is_file()]
-    return [DataFile(str(path), path) for path in _data_among(sorted(visible), str(folder))]
+    paths = _without_outputs(sorted(visible), Outputs(str(folder), settings), str(folder))
+    if not settings.data_config and not settings.data_split:
+        return [DataFile(str(path), path) for path in _data_among(paths, str(folder))]
+    if len(paths) == len(visible):
+        return _dataset_files(str(folder.absolute()), None, settings.data_config, settings.data_split)
+    return _split_among(paths, folder, settings)
+
+
+def _split_among(paths: list[Path], folder: Path, settings: DataSettings) -> list[DataFile]:
+    """Show `datasets` only these files of the folder, as links. It would take a store's `train` folder for a split."""
+    with tempfile.TemporaryDirectory() as temporary:
+        links = Path(temporary).resolve() / folder.resolve().name
+        links.mkdir()
+        for path in paths:
+            link = links / path.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path.absolute())
+        try:
+            addresses = split_addresses(str(links), None, settings.data_config, settings.data_split)
+        except DFlashError as error:
+            raise DFlashError(str(error).replace(str(links), str(folder))) from None
+    return [_dataset_file(address.replace(str(links), str(folder.resolve()))) for address in addresses]
+
+
+def _without_outputs(paths: list[Path], outputs: Outputs, entry: str) -> list[Path]:
+    ours = {path for path in paths if outputs.has_file(path)}
+    _note_passed_over(entry, ours, "that dflash-offline wrote")
+    return [path for path in paths if path not in ours]
+
+
+def _note_passed_over(entry: str, files: Collection[Path | str], kind: str) -> None:
+    if files:
+        note(f"{entry}: passing over {len(files):,} files {kind}, such as {min(files)}")
 
 
 def _is_hidden(path: Path) -> bool:
@@ -159,14 +219,17 @@ def _data_among(paths: list[Path], entry: str, extra_suffix: str | None = None) 
             data.append(path)
         else:
             others.append(path)
-    if data and others:
-        note(f"{entry}: passing over {len(set(others)):,} files of other kinds, such as {min(others)}")
+    if data:
+        _note_passed_over(entry, set(others), "of other kinds")
     return data
 
 
 def _dataset_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
-    files = []
-    for address in split_addresses(name, revision, config, split):
-        place = address if "://" in address else Path(address)
-        files.append(DataFile(_HUB_SCHEME_OR_COMMIT.sub("", address), place))
-    return files
+    return [_dataset_file(address) for address in split_addresses(name, revision, config, split)]
+
+
+def _dataset_file(address: str) -> DataFile:
+    on_hub = _HUB_ADDRESS.fullmatch(address)
+    if on_hub:
+        return DataFile(f"{on_hub['name']}/{on_hub['path']}", address, on_hub["commit"])
+    return DataFile(address, address if "://" in address else Path(address))

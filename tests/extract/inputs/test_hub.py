@@ -1,21 +1,13 @@
 """Hub ids, through the real `datasets` and Hub clients, from a stand-in for the Hub on loopback."""
 
 import hashlib
-import io
 import json
-import os
-import subprocess
-import sys
-from urllib.parse import parse_qs, unquote, urlsplit
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import pytest
 
-from support.helpers import ROOT
-from support.mocks import serving
+from support.hub import HubDataset, commit_of, parquet
 
-COMMIT = "a" * 40
-CARD = """---
+CARD = b"""---
 configs:
 - config_name: short
   default: true
@@ -24,66 +16,78 @@ configs:
   data_files: [{split: train, path: "long/*"}]
 ---
 """
-READER = """
-import json
+PROGRAM = """
+import json, sys
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from dflash_shared import DFlashError
 
-for config, split in [("", None), ("", "test"), (":long", None), (":odd", None)]:
-    settings = DataSettings(model="unused", data=["us/chats" + config], data_split=split)
+def read(entry, split):
+    settings = DataSettings(model="unused", data=[entry], data_split=split)
     try:
         with data_files(settings) as files:
-            print(json.dumps([(row.place, row.fields()["text"]) for row in read_rows(files, settings)]))
+            rows = [(row.place, row.fields()["text"]) for row in read_rows(files, settings)]
+            return {"rows": rows, "commits": [file.commit for file in files], "sha256": files[0].sha256}
     except DFlashError as error:
-        print(json.dumps(str(error)))
+        return str(error)
+
+print(json.dumps({name: read(*asked) for name, asked in json.loads(sys.argv[1]).items()}))
 """
-
-
-def parquet(text):
-    sink = io.BytesIO()
-    pq.write_table(pa.table({"text": [text]}), sink)
-    return sink.getvalue()
-
-
-FILES = {"README.md": CARD.encode()} | {
-    f"{name}.parquet": parquet(name) for name in ("short/train-0", "short/train-1", "short/test-0", "long/all")
+ASKED = {
+    "default": ("us/chats", None),
+    "test": ("us/chats", "test"),
+    "long": ("us/chats:long", None),
+    "no config": ("us/chats:odd", None),
+    "converted": ("us/chats@refs/convert/parquet", None),
+    "pull request": ("us/chats@refs/pr/7:short:test", None),
+    "branch": ("us/chats@team/v1.0+fix", None),
+    "no revision": ("us/chats@refs/pr/8", None),
 }
 
 
-def entry(path):
-    if path not in FILES:
-        return {"type": "directory", "path": path, "oid": COMMIT}
-    return {"type": "file", "path": path, "size": len(FILES[path]), "oid": hashlib.sha1(FILES[path]).hexdigest()}
+def files(*names):
+    return {f"{name}.parquet": parquet(text=[name]) for name in names}
 
 
-def hub(method, target, body, headers):
-    url, paths = urlsplit(target), {*FILES, "short", "long"}
-    path = unquote(url.path)
-    if path.startswith("/datasets/us/chats/resolve/") and (name := path.split("/", 6)[6]) in FILES:
-        first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
-        content = FILES[name][int(first) : int(last) + 1 if last else None]
-        return 206 if "Range" in headers else 200, content, {"X-Repo-Commit": COMMIT, "ETag": entry(name)["oid"]}
-    if path.startswith("/api/datasets/us/chats/tree/"):
-        folder, deep = "".join(path.split("/", 7)[7:]), "recursive=true" in url.query.lower()
-        below = [each for each in sorted(paths) if each.startswith(f"{folder}/".lstrip("/"))]
-        if below:
-            return 200, [entry(each) for each in below if deep or each.rpartition("/")[0] == folder]
-    elif path.startswith("/api/datasets/us/chats/paths-info/"):
-        return 200, [entry(each) for each in parse_qs(body.decode())["paths"] if each in paths]
-    elif path.startswith("/api/datasets/us/chats"):
-        return 200, {"id": "us/chats", "sha": COMMIT, "siblings": [{"rfilename": each} for each in FILES]}
-    return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+REVISIONS = {
+    "main": {"README.md": CARD} | files("short/train-0", "short/train-1", "short/test-0", "long/all"),
+    "refs/convert/parquet": files("default/train/0000"),
+    "refs/pr/7": {"README.md": CARD} | files("short/train-0", "short/test-7", "long/all"),
+    "team/v1.0+fix": files("by@home/fixed"),
+}
 
 
-def test_a_hub_id_with_its_config_and_split(tmp_path):
-    with serving(hub) as url:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        done = subprocess.run([sys.executable, "-c", READER], env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    train, test, long, error = map(json.loads, done.stdout.splitlines())
-    assert train == [[f"us/chats/short/train-{n}.parquet row 1", f"short/train-{n}"] for n in (0, 1)]
-    assert (test[0][1], long[0][1]) == ("short/test-0", "long/all")
-    assert "odd" in error and "long" in error
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("hub")
+    return json.loads(HubDataset("us/chats", REVISIONS).output_of(PROGRAM, cache, json.dumps(ASKED)))
+
+
+def test_a_hub_id_with_its_config_and_split(read):
+    assert read["default"]["rows"] == [[f"us/chats/short/train-{n}.parquet row 1", f"short/train-{n}"] for n in (0, 1)]
+    assert read["default"]["commits"] == [commit_of("main")] * 2
+    assert (read["test"]["rows"][0][1], read["long"]["rows"][0][1]) == ("short/test-0", "long/all")
+    assert "odd" in read["no config"] and "long" in read["no config"]
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "file"),
+    [
+        ("converted", "refs/convert/parquet", "default/train/0000"),
+        ("pull request", "refs/pr/7", "short/test-7"),
+        ("branch", "team/v1.0+fix", "by@home/fixed"),
+    ],
+)
+def test_a_revision_may_have_slashes(read, name, revision, file):
+    assert read[name]["rows"] == [[f"us/chats/{file}.parquet row 1", file]]
+    assert read[name]["commits"] == [commit_of(revision)]
+
+
+def test_a_missing_revision_is_named(read):
+    assert "refs/pr/8" in read["no revision"]
+
+
+def test_a_file_keeps_the_hash_by_which_released_stores_know_it(read):
+    address = f"hf://datasets/us/chats@{commit_of('main')}/long/all.parquet"
+    assert read["long"]["sha256"] == hashlib.sha256(address.encode()).hexdigest()
