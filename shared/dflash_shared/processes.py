@@ -24,9 +24,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, Self
 
+import psutil
+
 from dflash_shared.errors import DFlashError
 
 _CHILD_PROGRAM = "import sys; from dflash_shared.processes import child_main; child_main(int(sys.argv[1]))"
+_STDERR = 2
 _READ_BYTES = 1 << 16
 _IDLE_SECONDS = 1.0  # the longest single wait for input
 _EXIT_POLL_SECONDS = 0.01  # the same while a child is exiting, since no input says when it is gone
@@ -84,6 +87,13 @@ class Child:
             return f"was killed by {signal.Signals(-self.status).name}"
         return f"exited with status {self.status}"
 
+    def kill(self) -> None:
+        """End it at once, even if it is stopped or stuck, together with the processes that it has started."""
+        if self.process.poll() is None:  # until then, no other process can have its id
+            descendants = _descendants(self.process.pid)
+            self.process.kill()
+            _kill(descendants)
+
     def open_channels(self) -> list[Any]:
         """Return the socket and the pipe of output, less those that are closed. With none left, it is exiting."""
         channels = [self._connection, self.process.stdout]
@@ -133,7 +143,7 @@ class Children:
     def __exit__(self, *_: object) -> None:
         running = self.running()
         for child in running:
-            child.process.kill()
+            child.kill()
         for child in running:
             child.process.wait()
             for channel in child.open_channels():
@@ -207,6 +217,7 @@ class Children:
         """Send SIGTERM to every child. A signal handler may call this."""
         for child in self.running():
             child.process.terminate()
+            child.process.send_signal(signal.SIGCONT)  # a stopped process would not act on it
 
 
 def _new_process(connection: Connection, environment: dict[str, str], detached: bool) -> subprocess.Popen[bytes]:
@@ -241,10 +252,10 @@ def child_main(descriptor: int) -> None:
         result = order.work()
     except (DFlashError, OSError) as error:
         connection.send_bytes(pickle.dumps(_Report(error=error)))
-        _exit_at_once()
+        _exit_at_once(1)
     except Exception:
         traceback.print_exc()  # a bug, and so the user should see where
-        _exit_at_once()
+        _exit_at_once(1)
     connection.send_bytes(pickle.dumps(_Report(result=result)))
 
 
@@ -264,8 +275,33 @@ def _exit_after(wait_for_parent: Callable[[], object]) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _exit_at_once() -> NoReturn:
+def end_now(error: str | None = None) -> NoReturn:
+    """End this process and its descendants from any thread, for when the main thread is stuck and cannot.
+
+    With an `error`, that is printed as a command would print it, and the exit status is 1.
+    """
+    if error:
+        with suppress(OSError):
+            os.write(_STDERR, f"error: {error}\n".encode())  # the stuck thread may hold the lock of `sys.stderr`
+    _exit_at_once(1 if error else 0)
+
+
+def _exit_at_once(status: int) -> NoReturn:
     """Skip Python's clean-up, which could wait for a collective that will never end."""
     with suppress(OSError):
         sys.stdout.flush()
-    os._exit(1)
+    _kill(_descendants(os.getpid()))  # one that is stopped would not notice that its parent has gone
+    os._exit(status)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()

@@ -76,6 +76,10 @@ class _ForkedProcess:
         self.kill = self._process.kill
         self.terminate = self._process.terminate
 
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
     def poll(self):
         return self._process.exitcode
 
