@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 
 from dflash_train.evaluation.scores import TOP_K, DocumentScore, Scores
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from support.helpers import read_lines, train
+from support.helpers import read_lines, train, write_rows
 from support.simulation import simulated
 
 MARKUP, FORMULA = '</title><script>document.title="ran"</script><b>[red]x', "=1+1;@SUM(A1)"
@@ -107,3 +108,45 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
     assert "no sweep or run" in train.refusal("report", early)
     shutil.copy(run / "run.json", early)
     assert "not started" in train("report", early)
+
+
+def diverge_as_released(sweep, name):
+    """Leave what an earlier release did of a run whose outputs were NaN."""
+    scores = json.loads((sweep / f"{name}.json").read_text())
+    scores["documents"][-1]["loss"] = None
+    (sweep / f"{name}.json").write_text(json.dumps(scores))
+    lines = [{"step": 1, "loss": 1e30}, {"step": 20, "val_loss": math.nan, "val_acceptance_length": 7.4}]
+    write_rows(sweep / "runs" / name / "metrics.jsonl", lines)
+
+
+def test_a_variant_that_diverged_in_an_earlier_release_is_named_and_the_others_are_reported(sweep):
+    before = train.json("report", sweep)["rows"]
+    for name in ("1-0", "1-1", "1-2", "3-1"):
+        diverge_as_released(sweep, name)
+    rows = json.loads(train("report", sweep, json=True), parse_constant=pytest.fail)["rows"]
+    assert (rows[0], rows[2]) == (before[0], before[2])
+    assert {(row["value"], row["verdict"]) for row in rows[1::4]} == {(None, "failed")}
+    assert rows[3]["seeds"] == 2 and rows[3]["failures"].startswith("seed 1: the drafter's outputs are not finite")
+
+    assert "same, seed 1: failed: the drafter's outputs" in train("report", sweep)
+    assert "seed 1: the drafter's outputs" in (sweep / "report.csv").read_text(encoding="utf-8")
+    page = Page((sweep / "report.html").read_text(encoding="utf-8"))
+    assert page.texts.count("Failed:") == 4 and "script" not in page.tags
+    assert not any("e+" in text for text in page.texts), "the diverged loss set an axis"
+    assert train.json("report", sweep, baseline=MARKUP)["rows"][0]["verdict"] == "the baseline failed"
+
+
+def test_a_released_run_with_a_bare_nan_is_reported_without_its_false_score(run, sweep):
+    diverge_as_released(sweep, "0-0")
+    folder = sweep / "runs" / "0-0"
+    shutil.copy(run / "run.json", folder)
+    scores = json.loads((sweep / "0-0.json").read_text()) | {"step": 20}
+    (folder / "validation.json").write_text(json.dumps(scores))
+    assert "failed: the drafter's outputs are not finite" in train("report", folder)
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "Training loss" in page and "Validation acceptance length" not in page
+
+
+def test_a_changed_digit_in_the_runs_description_is_refused(run, tmp_path):
+    (tmp_path / "run.json").write_text((run / "run.json").read_text().replace('"steps": 4', '"steps": 5'))
+    assert "run.json is damaged" in train.refusal("report", tmp_path)

@@ -1,6 +1,7 @@
 """Whole sweeps, with a process for each run."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -151,3 +152,28 @@ def jobs_that_ask_for(runs, workers=None, fsdp=False):
 def test_runs_are_spread_over_the_gpus_and_threads(jobs, at_once, gpus, threads):
     expected = [{"CUDA_VISIBLE_DEVICES": share, "OMP_NUM_THREADS": str(threads)} for share in gpus.split()]
     assert device_shares(jobs, at_once, ["4", "5", "6", "7"], 8) == expected
+
+
+def test_a_diverged_variant_is_marked_failed_and_not_tried_again(store, sweep_file, tmp_path):
+    out = tmp_path / "out"
+    variants = {"plain": {}, "wild": {"lr": 1e30}, "other": {"loss": "ce"}}
+    file = sweep_file(store.path, {"steps": 1, "eval_every": 0}, variants=variants)
+    with forked_children("train"):
+        assert "1 of 3 runs failed; the first is wild, seed 0" in train.refusal("sweep", file, out=out)
+
+    before = snapshot(out)
+    notes = sweep(file, out=out)
+    assert "0 of 3 runs to do" in notes and "wild, seed 0 failed, and is not tried again" in notes
+    assert snapshot(out) == before
+    assert "failed  wild, seed 0" in train("sweep", file, out=out, dry_run=True)
+    rows = loss_rows(out)
+    assert (rows["wild"]["value"], rows["wild"]["verdict"]) == (None, "failed")
+    assert "not finite" in rows["wild"]["failures"]
+    assert rows["other"]["difference"] and not rows["other"]["failures"]
+
+    for damaged, digit in ((next(out.glob("scores/*/other*")), '"steps": '), (out / "sweep.json", '"seed": ')):
+        whole = damaged.read_text()
+        damaged.write_text(re.sub(rf"(?<={digit})\d+", lambda found: str(int(found[0]) + 1), whole, count=1))
+        assert f"{damaged} is damaged" in train.refusal("report", out)
+        assert f"{damaged} is damaged" in train.refusal("sweep", file, out=out)
+        damaged.write_text(whole)

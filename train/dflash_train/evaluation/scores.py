@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from dflash_train.evaluation.intervals import contributions, estimate
 
@@ -35,6 +35,16 @@ class Scores(BaseModel):
     format_version: int = SCORES_VERSION
     step: int | None = None  # for a validation, the step of the run at which it was made
     documents: list[DocumentScore]
+    diverged: str | None = None  # why there are no documents, if the drafter was not finite
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_scores_of_nan(cls, values: Any) -> Any:
+        """Earlier releases scored a drafter whose outputs were NaN. Only a loss of null shows that."""
+        losses = [document["loss"] for document in values["documents"] if isinstance(document, dict)]
+        if None in losses:
+            return values | {"documents": [], "diverged": "the drafter's outputs are not finite; lower --lr"}
+        return values
 
 
 def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:

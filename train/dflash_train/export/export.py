@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
@@ -87,14 +87,15 @@ def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: P
     if not is_vacant(out) and not _is_export(out):
         raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
     staged = out / f"export{PARTIAL}"
-    staged.mkdir(parents=True, exist_ok=True)
-    try:
-        (staged / CONFIG_FILE).write_text(to_json(config, indent=2) + "\n", encoding="utf-8")
-        (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
-        write_tensors(staged / MODEL, weights, {"format": "pt"})
-        _move_into_place(staged, out, overwrite)
-    finally:
-        shutil.rmtree(staged)
+    with accessing("write", out):
+        staged.mkdir(parents=True, exist_ok=True)
+        try:
+            (staged / CONFIG_FILE).write_text(to_json(config, indent=2) + "\n", encoding="utf-8")
+            (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
+            write_tensors(staged / MODEL, weights, {"format": "pt"})
+            _move_into_place(staged, out, overwrite)
+        finally:
+            shutil.rmtree(staged)
 
 
 def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:

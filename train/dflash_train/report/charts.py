@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dflash_train.evaluation.scores import by_position
-from dflash_train.report.gather import Study, VariantRecord
+from dflash_train.report.gather import RunRecord, Study, VariantRecord
 
 # Of the area inside the axes, in pixels.
 WIDTH = 440
 HEIGHT = 220
 _MOST_POINTS = 200  # in a curve; a longer one is averaged down
 _MOST_GAPS = 6  # between an axis's ticks, roughly
+_FINEST_GAP = 1e-5  # as a share of the largest value, so that rounding cannot merge the ticks of a huge loss
 _TITLE_BY_METRIC = {
     "val_acceptance_length": "Validation acceptance length",
     "val_loss": "Validation loss",
@@ -36,7 +37,7 @@ def charts(study: Study) -> list[Chart]:
     """Every chart for which some variant has a point."""
     found = []
     for metric, title in _TITLE_BY_METRIC.items():
-        curves = [_metric_curve(variant, metric) for variant in study.variants]
+        curves = [_metric_curve(_drawn_runs(variant, study), metric) for variant in study.variants]
         if any(curves):
             found.append(_chart(title, "step", curves))
     curves = [_position_curve(variant) for variant in study.variants]
@@ -45,10 +46,17 @@ def charts(study: Study) -> list[Chart]:
     return found
 
 
-def _metric_curve(variant: VariantRecord, metric: str) -> Points:
+def _drawn_runs(variant: VariantRecord, study: Study) -> list[RunRecord]:
+    """In a comparison the runs that diverged are left out, since their losses would flatten every other curve."""
+    if len(study.variants) == 1:
+        return variant.runs
+    return [run for run in variant.runs if not run.has_diverged]
+
+
+def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
     """A metric at each step, as the mean over the seeds that have got so far."""
     values_by_step = defaultdict(list)
-    for run in variant.runs:
+    for run in runs:
         for line in run.metrics:
             value = line.get(metric)
             if isinstance(value, int | float) and math.isfinite(value):
@@ -102,6 +110,7 @@ def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
 
 def _ticks(values: list[float], least_gap: float) -> list[float]:
     """At least two round numbers that enclose the values. They are 1, 2 or 5 times a power of ten apart."""
+    least_gap = max(least_gap, _FINEST_GAP * max(map(abs, values)))
     rough_gap = max((max(values) - min(values)) / _MOST_GAPS, least_gap)
     power = 10 ** math.floor(math.log10(rough_gap))
     round_gaps = [power * factor for factor in (1, 2, 5, 10)]

@@ -106,12 +106,14 @@ def _lines(study: Study, measure: Measure, *, is_loss: bool = False) -> list[Lin
 def _line(variant: VariantRecord, baseline: VariantRecord, measure: Measure, is_loss: bool) -> Line:
     own = _contributions_by_seed(variant, measure)
     if not own:
-        return Line(variant, None, None, "no result")
+        return Line(variant, None, None, "failed" if variant.failures else "no result")
     value = estimate(np.stack(list(own.values())))
     if variant is baseline:
         return Line(variant, value, None, "baseline")
 
     baselines = _contributions_by_seed(baseline, measure)
+    if not baselines and baseline.failures:
+        return Line(variant, value, None, "the baseline failed")
     paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
     if not paired:
         return Line(variant, value, None, "no seed in common")

@@ -1,17 +1,17 @@
 """Reading what a sweep or a run has produced so far. It needs no store and takes no lock, so training can go on."""
 
-import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import from_json
 from dflash_shared.storage.location import Location
 from dflash_train.evaluation.scores import DocumentScore, Scores
-from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo
-from dflash_train.sweep.folder import PlannedRun, SweepInfo, read_info, read_record
+from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo, parse_run
+from dflash_train.sweep.folder import PlannedRun, SweepInfo, read_info, read_record, read_scores
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class RunRecord:
     metrics: list[dict[str, Any]]  # the lines of its metrics.jsonl
     documents: list[DocumentScore] | None  # None until it has been scored
     failure: str | None = None
+    has_diverged: bool = False  # then `failure` says how
 
     @property
     def state(self) -> str:
@@ -41,7 +42,7 @@ class RunRecord:
     @property
     def seconds(self) -> float:
         """The time that it has spent training."""
-        return sum(line.get("seconds", 0) for line in self.metrics)
+        return sum(line.get("seconds") or 0 for line in self.metrics)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class VariantRecord:
     changes: str  # the settings in which it differs from the sweep's base
     runs: list[RunRecord]
     drafter: str = "dflash"
+
+    @property
+    def failures(self) -> list[str]:
+        """Each failed run's seed and cause."""
+        return [f"seed {run.seed}: {run.failure}" for run in self.runs if run.failure]
 
 
 @dataclass(frozen=True)
@@ -69,9 +75,9 @@ def gather(place: Location) -> Study:
     sweep = read_info(place)
     if sweep:
         return _study_of_sweep(place, sweep)
-    run = read_record(place, RUN_FILE, RunInfo, "restore it")
-    if run:
-        return _study_of_run(place, run)
+    run_file = place.read(RUN_FILE)
+    if run_file is not None:
+        return _study_of_run(place, parse_run(run_file, str(place)))
     raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
 
 
@@ -84,32 +90,35 @@ def _study_of_sweep(place: Location, sweep: SweepInfo) -> Study:
 
 
 def _record_in_sweep(sweep: Location, run: PlannedRun) -> RunRecord:
-    scores = read_record(sweep, run.scores, Scores, "delete it and repeat the sweep")
-    documents = None
-    failure = None
-    if scores:
-        documents = scores.documents
-    else:
-        failure = (sweep.read(run.failure) or b"").decode(errors="replace")
     place = sweep / run.folder
-    return RunRecord(run.seed, str(place), run.steps, _read_metrics(place), documents, failure)
+    record = RunRecord(run.seed, str(place), run.steps, _read_metrics(place), documents=None)
+    scores = read_scores(sweep, run)
+    if scores:
+        return _with_scores(record, scores)
+    failure = (sweep.read(run.failure) or b"").decode(errors="replace")
+    return replace(record, failure=failure)
+
+
+def _with_scores(record: RunRecord, scores: Scores) -> RunRecord:
+    if scores.diverged:
+        return replace(record, failure=scores.diverged, has_diverged=True)
+    return replace(record, documents=scores.documents)
 
 
 def _study_of_run(place: Location, run: RunInfo) -> Study:
     """A single run is scored by its latest validation."""
-    scores = read_record(place, VALIDATION_FILE, Scores, "delete it")
-    documents = None
-    judged_on = "no validation"
-    if scores:
-        documents = scores.documents
-        judged_on = f"the validation at step {scores.step:,}"
     record = RunRecord(
         seed=int(str(run.settings["seed"])),
         path=str(place),
         steps=int(str(run.settings["steps"])),
         metrics=_read_metrics(place),
-        documents=documents,
+        documents=None,
     )
+    judged_on = "no validation"
+    scores = read_record(place, VALIDATION_FILE, Scores, "delete it")
+    if scores:
+        record = _with_scores(record, scores)
+        judged_on = f"the validation at step {scores.step:,}"
     name = _folder_name(place)
     return Study(name, judged_on, baseline=name, variants=[VariantRecord(name, "", [record])])
 
@@ -125,5 +134,12 @@ def _read_metrics(run: Location) -> list[dict[str, Any]]:
     lines = []
     for text in content.splitlines():
         with suppress(ValueError):  # the last line may be half written
-            lines.append(json.loads(text))
-    return [line for line in lines if isinstance(line, dict) and "step" in line]
+            lines.append(from_json(text))
+    return [_without_scores_of_nan(line) for line in lines if isinstance(line, dict) and "step" in line]
+
+
+def _without_scores_of_nan(line: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases logged an acceptance length even if the drafter's outputs, and so the loss, were NaN."""
+    if "val_loss" in line and line["val_loss"] is None:
+        return line | {"val_acceptance_length": None}
+    return line

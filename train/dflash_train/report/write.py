@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 from dataclasses import replace
 from importlib.resources import files
 from statistics import fmean
@@ -11,6 +10,7 @@ from typing import Any
 import jinja2
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note, printable
 from dflash_train.evaluation.intervals import Estimate
@@ -34,7 +34,7 @@ def report(folder: str, baseline: str | None, out: str | None, as_json: bool) ->
     destination.write("report.html", _page(study, tables).encode(errors="replace"))
     note(f"wrote {destination}/report.csv and {destination}/report.html")
     if as_json:
-        print(json.dumps({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows}))
+        print(to_json({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows}))
     else:
         print(printable(_terminal_text(study, tables)))
 
@@ -69,6 +69,7 @@ def _flat_row(table: Table, line: Line) -> dict[str, Any]:
         "verdict": line.verdict,
         "train_seconds": fmean(seconds) if seconds else 0.0,
         "changes": line.variant.changes,
+        "failures": " | ".join(line.variant.failures),
     }
 
 

@@ -1,6 +1,7 @@
 """The files in a sweep's folder, which is on a disk or on S3.
 
-Every file is replaced whole, never edited, so that the jobs of a Slurm array can share the folder.
+Every file is replaced whole, never edited, so that the jobs of a Slurm array can share the folder. The JSON files
+carry a checksum.
 """
 
 import json
@@ -11,6 +12,8 @@ from pydantic import BaseModel
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import sealed, unsealed
+from dflash_train.evaluation.scores import Scores
 
 SWEEP_VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -23,7 +26,7 @@ class PlannedRun(BaseModel):
     seed: int
     name: str
     steps: int
-    scores: str  # the key of its scores, which exists once the run is done
+    scores: str  # the key of its scores, which exists once the run is done or has diverged
 
     @property
     def folder(self) -> str:
@@ -55,16 +58,20 @@ class SweepInfo(BaseModel):
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
 
 
+def write_record(place: Location, key: str, record: BaseModel, indent: int | None = None) -> None:
+    place.write(key, sealed(record.model_dump(mode="json"), indent).encode())
+
+
 def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Record | None:
     """Read a JSON file as `kind`, or return None if it is missing. `cure` ends the error if it is damaged."""
     content = place.read(key)
     if content is None:
         return None
     try:
-        values = json.loads(content)
         supported_version = kind.model_fields["format_version"].default
-        require_version(values["format_version"], supported_version, f"{place}/{key}")
-        return kind.model_validate(values)
+        # The version comes first, since a later release may compute its checksum in another way.
+        require_version(json.loads(content)["format_version"], supported_version, f"{place}/{key}")
+        return kind.model_validate(unsealed(content))
     except (ValueError, LookupError, TypeError):
         raise DFlashError(f"{place}/{key} is damaged; {cure}") from None
 
@@ -72,3 +79,8 @@ def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Rec
 def read_info(place: Location) -> SweepInfo | None:
     """Read the folder's sweep.json, or return None if it has none."""
     return read_record(place, SWEEP_FILE, SweepInfo, "restore it, or choose another folder")
+
+
+def read_scores(place: Location, run: PlannedRun) -> Scores | None:
+    """Read a run's scores, or return None if it has none yet."""
+    return read_record(place, run.scores, Scores, "delete it and repeat the sweep, which scores that run again")

@@ -7,10 +7,11 @@ import typer
 
 from dflash_shared.cli_builder import plain_errors
 from dflash_shared.storage.location import Location
+from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
-from dflash_train.evaluation.scores import Scores
+from dflash_train.evaluation.scores import DocumentScore, Scores
 from dflash_train.settings import EvalSettings, TrainSettings
-from dflash_train.sweep.folder import PlannedRun
+from dflash_train.sweep.folder import PlannedRun, write_record
 from dflash_train.training.train import train
 
 
@@ -37,11 +38,21 @@ def run_job(job: Job, sweep_folder: str) -> None:
 
 @plain_errors
 def _train_and_score(job: Job, sweep_folder: str) -> None:
+    place = Location(sweep_folder)
+    try:
+        documents = _scores_after_training(job)
+    except NotFinite as error:
+        # The same settings would diverge again. So this is the run's result, and the sweep does not try it twice.
+        write_record(place, job.run.scores, Scores(documents=[], diverged=str(error)))
+        raise
+    write_record(place, job.run.scores, Scores(documents=documents))
+
+
+def _scores_after_training(job: Job) -> list[DocumentScore]:
     # The plan set `out` as text, with no validation. Validating makes it a Path if it is local.
     settings = TrainSettings.model_validate(job.train.model_dump(mode="json", exclude_unset=True))
     outcome = train(settings, job.train_store_id)
     if outcome and outcome.signal:
         raise typer.Exit(128 + outcome.signal)
     documents, _ = score_drafter(str(settings.out), job.evaluation, job.evaluation_store_id)
-    scores = Scores(documents=documents)
-    Location(sweep_folder).write(job.run.scores, scores.model_dump_json().encode())
+    return documents

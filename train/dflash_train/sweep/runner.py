@@ -17,7 +17,7 @@ from dflash_shared.terminal import note, printable
 from dflash_train.runtime.placement import ANY_GPU
 from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.sweep.file import read_sweep
-from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info
+from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores, write_record
 from dflash_train.sweep.job import Job, run_job
 from dflash_train.sweep.plan import plan
 
@@ -34,14 +34,13 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
     info, jobs = plan(file, str(place), _earlier_sweep(place))
     if index is not None and index >= len(jobs):
         raise DFlashError(f"--index {index} is beyond the sweep's {len(jobs)} runs; give 0 to {len(jobs) - 1}")
-    written_scores = {f"scores/{key}" for key in place.keys("scores/")}
     if dry_run:
-        _print_jobs(jobs, written_scores)
+        _print_jobs(jobs, place)
         return 0
 
-    place.write(SWEEP_FILE, info.model_dump_json(indent=1).encode())
+    write_record(place, SWEEP_FILE, info, indent=1)
     chosen = jobs if index is None else [jobs[index]]
-    to_do = [job for job in chosen if job.run.scores not in written_scores]
+    to_do = _jobs_to_do(chosen, place)
     note(f"{len(to_do)} of {len(chosen)} runs to do")
     with Children() as children, stop_requests(children.ask_to_stop) as stop:
         causes = _run_jobs(to_do, at_once, place, children, stop)
@@ -67,10 +66,25 @@ def _earlier_sweep(place: Location) -> SweepInfo | None:
     return info
 
 
-def _print_jobs(jobs: list[Job], written_scores: set[str]) -> None:
+def _print_jobs(jobs: list[Job], place: Location) -> None:
     for number, job in enumerate(jobs):
-        state = "done " if job.run.scores in written_scores else "to do"
-        print(printable(f"{number:>4}  {state}  {job.label}"))
+        scores = read_scores(place, job.run)
+        state = "to do"
+        if scores:
+            state = "failed" if scores.diverged else "done"
+        print(printable(f"{number:>4}  {state:<5}  {job.label}"))
+
+
+def _jobs_to_do(jobs: list[Job], place: Location) -> list[Job]:
+    """Return the jobs that have no result yet. Divergence is a result, and gets a warning."""
+    to_do = []
+    for job in jobs:
+        scores = read_scores(place, job.run)
+        if scores is None:
+            to_do.append(job)
+        elif scores.diverged:
+            note(f"warning: {job.label} failed, and is not tried again with the same settings: {scores.diverged}")
+    return to_do
 
 
 def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: Children, stop: Stop) -> dict[str, str]:
