@@ -131,7 +131,8 @@ class Connection:
             text = text.replace(self._key, "***")
         message = _ERROR_MESSAGE.search(text)
         if message:
-            return reason(ValueError(message[1]))
+            one_line = re.sub(r"\\n\s*", " ", message[1])  # it is still JSON text, in which a line break is escaped
+            return reason(ValueError(one_line))
         return reason(ValueError(text or "no text"))
 
     def _retried(self, send: Callable[[], Reply], should_retry: Callable[[Reply], bool], patience: _Patience) -> Reply:

@@ -113,7 +113,9 @@ def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataF
     def is_wanted(key: str) -> bool:
         if not key:  # `root` is itself an object
             return True
-        return PurePosixPath(key).match(name_pattern) and not outputs.has_path(PurePosixPath(key))
+        path = PurePosixPath(key)
+        may_match = any(each.match(name_pattern) for each in (path, *path.parents))  # a glob may match a folder
+        return may_match and not outputs.has_path(path)
 
     copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
     local_entry = f"{glob.escape(copy)}/{pattern}" if pattern else copy
