@@ -1,21 +1,26 @@
 """Reads arrays from one part of a store, and names the file at fault if one is missing or damaged.
 
-tensorstore does the reads. It is safe in threads, fetches a document's arrays in parallel, and checks each chunk's
-CRC. It can also treat a missing chunk as an error, where Zarr's default is to return zeros.
+A read can fail for damage or for a fault of access, and the two need opposite advice. So a file is called damaged only
+after `Location`, which waits out or reports any fault of access, has found it absent or has delivered bad content.
 """
 
 import json
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-import tensorstore
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.location import Location, is_unreachable
-from dflash_shared.store import codecs, layout, records
+from dflash_shared.storage.location import Location
+from dflash_shared.storage.threads import in_threads
+from dflash_shared.store import chunks, codecs, layout, records
 from dflash_shared.store.records import Damage
+from dflash_shared.terminal import note
+
+_READS_IN_PLACE = 5  # tries, before the whole file is fetched
+_SILENCE_SECONDS = 30.0
 
 
 class Part:
@@ -35,7 +40,8 @@ class Part:
         self.tables_id: str = records.tables_id(self.first.plan_stamps)
         if first:
             self._require_same_tables()
-        self._arrays: dict[str, Any] = {}
+        self._reader = chunks.ArrayReader(location)
+        self._descriptions: dict[str, dict[str, Any]] = {}
         self._indexes: dict[str, np.ndarray] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
 
@@ -53,31 +59,27 @@ class Part:
 
     def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same rows from several of a split's arrays. The rows must all lie in one shard."""
+        rows = slice(start, start + count)
         # Start every read before waiting for any.
-        reads = {name: self._array(f"{split}/{name}")[start : start + count].read() for name in names}
+        reads = {name: self._start_read(f"{split}/{name}", rows) for name in names}
         tensors = {}
         for name, read in reads.items():
-            try:
-                tensors[name] = layout.from_stored(read.result())
-            except ValueError as error:
-                array = f"{split}/{name}"
-                self._raise_if_unreachable(array, error)
-                shard = start // self.manifest.shard_rows
-                raise Damage(self.location, layout.shard_key(array, shard, self._array(array).rank)) from None
+            tensors[name] = layout.from_stored(self._finish_read(f"{split}/{name}", rows, read))
         return tensors
 
     def tensor(self, name: str) -> Tensor:
         """Read the whole of one of the plan's tables."""
-        read = self._array(name).read()
-        try:
-            return layout.from_stored(read.result())
-        except ValueError as error:
-            self._raise_if_unreachable(name, error)
-        # Find out which of the table's files is at fault: `file` raises for the first that is.
-        for key in self.plan_stamps:
-            if key.startswith(f"{name}/"):
-                self.file(key)
-        raise Damage(self.location, name)
+        description = self._description(name)
+        table = np.empty(description["shape"], description["data_type"])
+        file_rows = _rows_in_a_file(description)
+
+        def fill_from(start: int) -> None:
+            rows = slice(start, min(start + file_rows, len(table)))
+            key = self._key_of(name, rows)
+            table[rows] = chunks.decode(name, description, key, self.file(key), rows)
+
+        list(in_threads(fill_from, range(0, len(table), file_rows)))
+        return layout.from_stored(table)
 
     def by_layer(self, name: str, layers: Sequence[int]) -> Tensor:
         """Read a table that has one row for each stored layer, and keep the rows of `layers`, in that order."""
@@ -121,21 +123,59 @@ class Part:
                 tables[name] = self.first.tensor(f"codec/{name}")
         return codecs.make_codec(codec_id, tables)
 
-    def _raise_if_unreachable(self, array: str, error: ValueError) -> None:
-        """Report an outage or a refusal as such, so that the user is not told to repair a store that is whole."""
-        if is_unreachable(error):
-            with self.location.failures("read", array):
-                raise error
+    def _description(self, array: str) -> dict[str, Any]:
+        if array not in self._descriptions:
+            self._descriptions[array] = json.loads(self.file(f"{array}/{layout.NODE}"))
+        return self._descriptions[array]
 
-    def _array(self, name: str) -> Any:
-        if name not in self._arrays:
-            # The array's description is read here and handed over, because tensorstore could not check it.
-            metadata = json.loads(self.file(f"{name}/{layout.NODE}"))
-            spec = {"driver": "zarr3", "metadata": metadata, "fill_missing_data_reads": False}
-            files = self.location.files / f"{name}/"
-            opening = tensorstore.open(spec, kvstore=files, open=True, read=True, assume_metadata=True)
-            self._arrays[name] = opening.result()
-        return self._arrays[name]
+    def _key_of(self, array: str, rows: slice) -> str:
+        description = self._description(array)
+        return layout.shard_key(array, rows.start // _rows_in_a_file(description), len(description["shape"]))
+
+    def _start_read(self, array: str, rows: slice) -> Any:
+        return self._reader.start_read(array, self._description(array), self._key_of(array, rows), rows)
+
+    def _finish_read(self, array: str, rows: slice, read: Any) -> np.ndarray:
+        for tries_left in reversed(range(_READS_IN_PLACE)):
+            try:
+                return self._result_of(read)
+            except ValueError:
+                self._await_access()
+            if tries_left:
+                read = self._start_read(array, rows)
+        return self._rows_from_whole_file(array, rows)
+
+    def _result_of(self, read: Any) -> np.ndarray:
+        while True:
+            try:
+                return read.result(timeout=_SILENCE_SECONDS)
+            except TimeoutError:
+                self._await_access()  # so that an outage is announced, and is not taken for a stall
+
+    def _await_access(self) -> None:
+        """Return once the store can be reached, or raise the reason why it cannot."""
+        self.location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
+
+    def _rows_from_whole_file(self, array: str, rows: slice) -> np.ndarray:
+        key = self._key_of(array, rows)
+        content = self.location.read(key)
+        if content is None:
+            raise Damage(self.location, key)
+        try:
+            decoded = chunks.decode(array, self._description(array), key, content, rows)
+        except ValueError:
+            raise Damage(self.location, key) from None
+        _warn_of_whole_files(str(self.location))
+        return decoded
+
+
+def _rows_in_a_file(description: dict[str, Any]) -> int:
+    return description["chunk_grid"]["configuration"]["chunk_shape"][0]
+
+
+@cache  # so that it is said once
+def _warn_of_whole_files(place: str) -> None:
+    note(f"warning: reading part of a file in {place} keeps failing, so such files are read whole, which is slow")
 
 
 def open_part(store: Location, number: int) -> Part:

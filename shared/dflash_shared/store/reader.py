@@ -6,7 +6,6 @@ whatever its size. Each chunk is then checked when it is read, so damage stops a
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.threads import in_threads
 from dflash_shared.store import layout, records
 from dflash_shared.store.cache import DocumentCache
 from dflash_shared.store.codecs import Codec
@@ -135,8 +135,7 @@ class Store:
         """Read documents in parallel, so that a row of many waits for the latency of S3 or NFS only once."""
         self.parts[0].codec(split, layers)  # load the tables first, or every thread would
         read = partial(self.read, split, layers=layers, extras=extras)
-        with ThreadPoolExecutor(_DOCUMENTS_AT_ONCE) as pool:
-            return list(pool.map(read, indices))
+        return list(in_threads(read, indices, _DOCUMENTS_AT_ONCE))
 
     def token_counts(self) -> Tensor:
         """Return how often each token id occurs in the whole store: `[vocabulary]`."""

@@ -1,0 +1,190 @@
+"""Reads, writes, lists and transfers S3 objects. Each request waits out an outage on its own: see `s3_client`.
+
+boto3's managed transfers are not used, because one failed part would end them, and a lost lease would not.
+"""
+
+import io
+import math
+import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from dflash_shared.errors import accessing
+from dflash_shared.storage.local import VersionedFile
+from dflash_shared.storage.s3_client import client, code_of, status_of
+from dflash_shared.storage.threads import in_threads
+
+PART_BYTES = 32 << 20  # a larger file travels in parts, several at once
+_MAX_PARTS = 10_000  # S3's limit
+_SIGNATURE_SECONDS = 3600
+_PRECONDITION_FAILED = 412
+
+
+class Bucket:
+    """The bucket that an address names. A *name* is an object's whole key in it.
+
+    `before_write` is called before each attempt at a write, and while its body is sent, and may raise to stop it.
+    """
+
+    def __init__(self, url: str, before_write: Callable[[], None]) -> None:
+        self.name = url.removeprefix("s3://").partition("/")[0]
+        self.client = client(url)
+        self._api = self.client.api
+        self._before_write = before_write
+
+    def read(self, name: str) -> VersionedFile:
+        def attempt() -> VersionedFile:
+            try:
+                answer = self._api.get_object(Bucket=self.name, Key=name)
+            except ClientError as error:
+                if code_of(error) == "NoSuchKey":  # any other 404 is a wrong bucket or a wrong server
+                    return VersionedFile(None, None)
+                raise
+            return VersionedFile(answer["Body"].read(), answer["ETag"])
+
+        return self._request("read", name, attempt)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._change(name, self._api.put_object, content)
+
+    def write_if(self, name: str, content: bytes, version: object) -> bool:
+        """Write an object if it is at `version`, where None means absent. Return whether that was so."""
+
+        def put(**arguments: Any) -> bool:
+            try:
+                self._api.put_object(**arguments)
+            except ClientError as error:
+                if status_of(error) == _PRECONDITION_FAILED or code_of(error) == "NoSuchKey":
+                    return False
+                raise
+            return True
+
+        if version is None:
+            return self._change(name, put, content, IfNoneMatch="*")
+        return self._change(name, put, content, IfMatch=version)
+
+    def delete(self, name: str) -> None:
+        def delete_object(**arguments: Any) -> None:
+            try:
+                self._api.delete_object(**arguments)
+            except ClientError as error:
+                if code_of(error) != "NoSuchKey":  # AWS does not mind a missing object, but GCS does
+                    raise
+
+        self._change(name, delete_object)
+
+    def names(self, prefix: str) -> list[str]:
+        """List the objects whose names begin with `prefix`."""
+        names = []
+        arguments = {"Bucket": self.name, "Prefix": prefix}
+        while True:
+            page = self._request("list", prefix, partial(self._api.list_objects_v2, **arguments))
+            names += [entry["Key"] for entry in page.get("Contents", ())]
+            if not page.get("IsTruncated"):
+                return names
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def signed_url(self, name: str) -> str:
+        """Return an address from which plain HTTP can read an object. It is a secret, so it must not be shown."""
+        where = {"Bucket": self.name, "Key": name}
+        return self._request(
+            "read", name, partial(self._api.generate_presigned_url, "get_object", where, _SIGNATURE_SECONDS)
+        )
+
+    def download(self, name: str, file: Path) -> bool:
+        """Copy an object to a file. Return False if it was deleted or replaced meanwhile, which spoils the file."""
+        where = {"Bucket": self.name, "Key": name}
+
+        def ask(operation: Callable[..., Any], **arguments: Any) -> Any:
+            try:
+                return operation(**where, **arguments)
+            except ClientError as error:
+                if status_of(error) in (404, _PRECONDITION_FAILED):
+                    return None
+                raise
+
+        head = self._request("read", name, partial(ask, self._api.head_object))
+        if head is None:
+            return False
+        size = head["ContentLength"]
+
+        def read_part(start: int) -> bytes | None:
+            last = min(start + PART_BYTES, size) - 1
+            answer = ask(self._api.get_object, Range=f"bytes={start}-{last}", IfMatch=head["ETag"])
+            return answer and answer["Body"].read()
+
+        def copy_part(start: int) -> bool:
+            content = self._request("read", name, partial(read_part, start))
+            if content is None:
+                return False
+            with accessing("write", file), file.open("r+b") as copy:
+                copy.seek(start)
+                copy.write(content)
+            return True
+
+        with accessing("write", file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(b"")
+        return all(in_threads(copy_part, range(0, size, PART_BYTES)))
+
+    def upload(self, file: Path, name: str) -> None:
+        """Copy a file to an object, which appears whole or not at all."""
+        size = file.stat().st_size
+        if size <= PART_BYTES:
+            self.write(name, _read_part(file, 0, size))
+            return
+
+        part_bytes = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
+        mark = {"upload": uuid.uuid4().hex}
+        upload_id = self._change(name, self._api.create_multipart_upload, Metadata=mark)["UploadId"]
+
+        def send_part(number: int) -> dict[str, Any]:
+            content = _read_part(file, (number - 1) * part_bytes, part_bytes)
+            answer = self._change(name, self._api.upload_part, content, UploadId=upload_id, PartNumber=number)
+            return {"PartNumber": number, "ETag": answer["ETag"]}
+
+        def complete(**arguments: Any) -> None:
+            try:
+                self._api.complete_multipart_upload(**arguments)
+            except ClientError as error:
+                # An earlier attempt may have succeeded, and only its answer have gone missing.
+                is_gone = code_of(error) == "NoSuchUpload"
+                if not is_gone or self._api.head_object(Bucket=self.name, Key=name)["Metadata"] != mark:
+                    raise
+
+        parts = list(in_threads(send_part, range(1, math.ceil(size / part_bytes) + 1)))
+        self._change(name, complete, UploadId=upload_id, MultipartUpload={"Parts": parts})
+
+    def _change(self, name: str, operation: Callable[..., Any], content: bytes | None = None, **arguments: Any) -> Any:
+        def attempt() -> Any:
+            self._before_write()
+            if content is not None:
+                arguments["Body"] = _GuardedBody(content, self._before_write)
+            return operation(Bucket=self.name, Key=name, **arguments)
+
+        return self._request("write", name, attempt)
+
+    def _request(self, verb: str, name: str, attempt: Callable[[], Any]) -> Any:
+        return self.client.request(verb, f"s3://{self.name}/{name}".rstrip("/"), attempt)
+
+
+class _GuardedBody(io.BytesIO):
+    """A request's body that asks for leave before each piece, so that a writer that wakes late cannot finish it."""
+
+    def __init__(self, content: bytes, guard: Callable[[], None]) -> None:
+        super().__init__(content)
+        self._guard = guard
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._guard()
+        return super().read(size)
+
+
+def _read_part(file: Path, start: int, size: int) -> bytes:
+    with file.open("rb") as source:
+        source.seek(start)
+        return source.read(size)
