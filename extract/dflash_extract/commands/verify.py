@@ -18,6 +18,7 @@ from dflash_extract.target.placement import worker_devices
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.states import States, require_finite
 from dflash_shared.devices import enough_memory
+from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
 from dflash_shared.store.reader import Document, Store, open_store
@@ -73,6 +74,9 @@ def _file_problems(part: Location) -> Iterator[Problem]:
             bad_by_record[name] = bad_files(part, name)
     else:
         manifest = layout.parse_manifest(manifest_bytes, part)
+        if not manifest.id:
+            problem, advice = layout.why_unfinished(part, manifest)
+            raise DFlashError(f"{problem}; before verifying, {advice}")
         for (split, shard), keys in bad_shards(part, manifest).items():
             bad_by_record[records.shard_record(split, shard)] = keys
         bad_by_record[records.COMPLETE] = bad_files(part, records.COMPLETE, manifest.id)

@@ -51,6 +51,16 @@ class Bucket:
     def write(self, name: str, content: bytes) -> None:
         self._change(name, self._api.put_object, content)
 
+    def write_fenced(self, name: str, content: bytes, require_owner: Callable[[], None]) -> None:
+        """Whatever a later owner writes changes the version that was seen before the check, and so fails this write."""
+        version = None  # most objects are new
+        while True:
+            require_owner()
+            if self.write_if(name, content, version):
+                return
+            head = self._head(name)
+            version = head and head["ETag"]
+
     def write_if(self, name: str, content: bytes, version: object) -> bool:
         """Write an object if it is at `version`, where None means absent. Return whether that was so."""
 
@@ -97,24 +107,14 @@ class Bucket:
 
     def download(self, name: str, file: Path) -> bool:
         """Copy an object to a file. Return False if it was deleted or replaced meanwhile, which spoils the file."""
-        where = {"Bucket": self.name, "Key": name}
-
-        def ask(operation: Callable[..., Any], **arguments: Any) -> Any:
-            try:
-                return operation(**where, **arguments)
-            except ClientError as error:
-                if status_of(error) in (404, _PRECONDITION_FAILED):
-                    return None
-                raise
-
-        head = self._request("read", name, partial(ask, self._api.head_object))
+        head = self._head(name)
         if head is None:
             return False
         size = head["ContentLength"]
 
         def read_part(start: int) -> bytes | None:
             last = min(start + PART_BYTES, size) - 1
-            answer = ask(self._api.get_object, Range=f"bytes={start}-{last}", IfMatch=head["ETag"])
+            answer = self._unless_gone(self._api.get_object, name, Range=f"bytes={start}-{last}", IfMatch=head["ETag"])
             return answer and answer["Body"].read()
 
         def copy_part(start: int) -> bool:
@@ -158,6 +158,23 @@ class Bucket:
 
         parts = list(in_threads(send_part, range(1, math.ceil(size / part_bytes) + 1)))
         self._change(name, complete, UploadId=upload_id, MultipartUpload={"Parts": parts})
+
+    def abort_uploads(self, prefix: str) -> None:
+        """Drop the parts that killed uploads have left below `prefix`. No listing shows them, but they are paid for."""
+        listing = partial(self._api.list_multipart_uploads, Bucket=self.name, Prefix=prefix)
+        for upload in self._request("list", prefix, listing).get("Uploads", ()):
+            self._change(upload["Key"], self._api.abort_multipart_upload, UploadId=upload["UploadId"])
+
+    def _head(self, name: str) -> Any:
+        return self._request("read", name, partial(self._unless_gone, self._api.head_object, name))
+
+    def _unless_gone(self, operation: Callable[..., Any], name: str, **arguments: Any) -> Any:
+        try:
+            return operation(Bucket=self.name, Key=name, **arguments)
+        except ClientError as error:
+            if status_of(error) in (404, _PRECONDITION_FAILED):
+                return None
+            raise
 
     def _change(self, name: str, operation: Callable[..., Any], content: bytes | None = None, **arguments: Any) -> Any:
         def attempt() -> Any:

@@ -21,7 +21,7 @@ from botocore.httpsession import get_cert_path
 from dflash_shared.errors import AccessError, reason
 from dflash_shared.storage.outage import Patience, outlast
 
-OUTAGE_SECONDS = 30 * 60.0
+OUTAGE_SECONDS = 25 * 60.0  # less than other ranks wait for this one
 FIRST_CONTACT_SECONDS = 1.0
 # Holds the endpoint once it has answered. It is a variable so that a child process, which may start in the middle of
 # an outage, knows that too.

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
@@ -86,6 +86,8 @@ class Source(BaseModel):
     unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
     sha256: str
     sampling: dict[str, Any] | None  # how `generate` made the answers, if it did
+    # Of the Hub dataset that the file belongs to. Other files, and older stores, have no such key.
+    commit: str | None = Field(default=None, exclude_if=lambda commit: commit is None)
 
     def name_of(self, document: np.void) -> str:
         return f"{self.file} {self.unit} {document['line']}"
@@ -177,8 +179,8 @@ class StoredManifest(NamedTuple):
 
 def read_manifest(part: Location) -> StoredManifest:
     """Read a part's manifest. Once the plan is committed, the manifest must be the one that its record lists."""
+    plan = records.read_record(part, records.PLAN)  # first, since a writer may commit it between the two reads
     content = part.read(NODE)
-    plan = records.read_record(part, records.PLAN)
     if plan is None:
         if content is None:
             raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
@@ -186,6 +188,13 @@ def read_manifest(part: Location) -> StoredManifest:
     if content is None or records.stamp(content) != plan["files"][NODE]:
         raise records.Damage(part, NODE)
     return StoredManifest(parse_manifest(content, part), plan["files"])
+
+
+def why_unfinished(part: Location, manifest: Manifest) -> tuple[str, str]:
+    """Return what is wrong with a part that has no `complete` record, and the advice that finishes it."""
+    if not manifest.id:
+        return f"{part} is only planned", "repeat its `dflash-extract run` without --plan-only"
+    return f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})", records.repeat_command(part)
 
 
 def parse_manifest(content: bytes, part: Location) -> Manifest:

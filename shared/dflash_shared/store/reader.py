@@ -63,6 +63,11 @@ class Store:
         """The anchor layers' ids, in the order of a document's `hidden`."""
         return list(self.manifest.layers)
 
+    @property
+    def ids(self) -> list[str]:
+        """The id that the store had at first, and after each append."""
+        return [part.manifest.id for part in self.parts]
+
     def documents(self, split: str = "all") -> Iterator[Document]:
         """Iterate over the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
         extras = self.manifest.teacher_arrays()
@@ -202,10 +207,7 @@ def open_store(path: str | os.PathLike[str]) -> Store:
 def _skip_or_refuse_unfinished(part: Location, is_latest_append: bool) -> None:
     """Warn of an append that is still under way, so that training can go on beside it. Refuse anything else."""
     manifest = layout.read_manifest(part).manifest  # this raises if there is no store at all
-    unfinished = f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})"
-    # If the plan and every shard have their records, the part may have been finished and have lost its last record.
-    records_when_done = 1 + len(manifest.shards())
-    is_under_way = is_latest_append and len(records.committed(part)) < records_when_done
-    if not is_under_way:
-        raise DFlashError(f"{unfinished}; to finish it, {records.repeat_command(part)}")
-    note(f"warning: {unfinished}, and is left out")
+    problem, advice = layout.why_unfinished(part, manifest)
+    if not is_latest_append:
+        raise DFlashError(f"{problem}; to finish it, {advice}")
+    note(f"warning: {problem}, and is left out; unless it is still being written, {advice}")

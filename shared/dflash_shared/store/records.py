@@ -78,7 +78,7 @@ def record_key(name: str) -> str:
 
 def seal(body: Record) -> bytes:
     """Return the content of a record's file: the body as canonical JSON, wrapped together with its checksum."""
-    text = json.dumps(body, separators=(",", ":"), sort_keys=True)
+    text = json.dumps(body, separators=(",", ":"), sort_keys=True, allow_nan=False)
     return f'{{"xxh3":"{checksum(text.encode())}","body":{text}}}'.encode()
 
 
