@@ -1,6 +1,7 @@
 """`dflash-extract run --append`, and what the other commands make of a store in several parts."""
 
 import json
+import re
 import shutil
 from itertools import islice
 
@@ -52,13 +53,16 @@ def test_appending_again_resumes_and_never_doubles(grown, store, target, tmp_pat
     assert snapshot(grown) == whole
 
 
-def test_a_lost_record_or_part_is_never_a_smaller_store(grown, target, tmp_path):
+def test_a_lost_record_or_part_is_never_a_smaller_store_in_silence(grown, target, tmp_path, capsys):
     flags = {"model": target, "store": grown, "append": True}
     extract("run", data=write_rows(tmp_path / "third.jsonl", token_rows(3, seed=2)), **flags)
-    for number in (2, 1):
-        (grown / f"appended/{number}/commits/complete.json").unlink()
-        with pytest.raises(DFlashError, match=f"appended/{number} is unfinished.*--append"):
-            open_store(grown)
+    (grown / "appended/2/commits/complete.json").unlink()  # as it is just after an append's last shard
+    capsys.readouterr()
+    assert len(open_store(grown).parts) == 2
+    assert re.search("appended/2 is unfinished.*left out.*--append", capsys.readouterr().err)
+    (grown / "appended/1/commits/complete.json").unlink()
+    with pytest.raises(DFlashError, match=r"appended/1 is unfinished.*--append"):
+        open_store(grown)
     extract("run", data=tmp_path / "more.jsonl", **flags)
     extract("run", data=tmp_path / "third.jsonl", **flags)
     shutil.rmtree(grown / "appended/1")
