@@ -11,9 +11,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dflash_extract.chat import trials
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.template import Template
-from dflash_extract.chat.tools import Call
+from dflash_extract.chat.call_labels import has_unfit_ids, relabelled
+from dflash_extract.chat.doubled import without_doubled_markup
+from dflash_extract.chat.messages import Message, Served
+from dflash_extract.chat.reasoning import REASONING_IS_OFF
+from dflash_extract.chat.template import Abilities, Template
+from dflash_extract.chat.tools import Call, Tools
 
 Remark = Callable[[str], None]  # tells the user of a change to a row; rows are counted by the remark's text
 
@@ -32,6 +35,10 @@ def adapt_messages(messages: list[Message], template: Template, remark: Remark) 
     if not can.system and messages[0].role == "system":
         remark("a system message put before the user's, since the template has no such role")
         messages = _system_as_user(messages)
+    if can.calls and not (can.unlabelled_calls and can.any_call_id and can.call_names):
+        if has_unfit_ids(messages, can):
+            remark("tool calls given new ids, in the form that the template needs")
+        messages = relabelled(with_call_ids(messages), can)
     if any(len(message.calls) > 1 for message in messages):
         messages = with_call_ids(messages)  # only ids say which result answers which call
         if can.calls and not can.parallel_calls:
@@ -40,6 +47,9 @@ def adapt_messages(messages: list[Message], template: Template, remark: Remark) 
     if not can.results and any(message.role == "tool" for message in messages):
         remark("tool results given as the user's, since the template has no such role")
         messages = [_result_as_user(message) for message in messages]
+    if not can.empty_answers and any(_is_empty_answer(message) for message in messages[1:]):
+        remark("assistant turns with nothing to write left out, since the template refuses them")
+        messages = messages[:1] + [message for message in messages[1:] if not _is_empty_answer(message)]
     if not can.repeated_roles:
         messages = _alternating(messages, remark)
         messages = _without_refused_opening(messages, template, remark)
@@ -47,29 +57,55 @@ def adapt_messages(messages: list[Message], template: Template, remark: Remark) 
 
 
 def adapt_message(message: Message, template: Template, remark: Remark) -> Message:
-    """Adapt the reasoning and tool calls of an assistant message. Other messages are returned as they are."""
+    """Adapt one message: its reasoning, any markup that it has already, and its tool calls."""
+    if message.role == "assistant" and (template.spelling.has_reasoning or template.reasoning.is_off):
+        message = message.split_inline_reasoning()
+    unwrapped = without_doubled_markup(message, template)
+    if unwrapped is not message:
+        remark("markup in a message removed, since the template writes it too")
+        message = unwrapped
     if message.role != "assistant":
         return message
-    can = template.can
-    if template.reasoning_key:
-        message = message.split_inline_reasoning()
-    if message.reasoning and can.reasoning_is_off:
-        remark("reasoning left out, since the generation prompt turns it off; see --chat-template-kwargs")
+
+    if message.reasoning and template.reasoning.is_off:
+        remark(REASONING_IS_OFF)
         message = replace(message, reasoning="")
-    if not message.calls:
-        return message
+    if message.calls:
+        message = _adapt_calls(message, template.can, remark)
+    return message
+
+
+def _adapt_calls(message: Message, can: Abilities, remark: Remark) -> Message:
+    if not can.calls:
+        left = "unsupervised" if message.supervised else "out of the context"
+        remark(f"tool calls left {left}, since the template does not write them")
+        return replace(message, calls=(), supervised=False)
 
     if message.reasoning and message.content and not can.text_beside_reasoned_calls:
         remark("text beside a tool call joined to its reasoning, since the template takes only one of them")
         message = replace(message, content="", parts=(), reasoning=f"{message.reasoning}\n\n{message.content}")
-    if not can.calls:
-        remark("tool calls left unsupervised, since the template does not write them")
-        return replace(message, calls=(), supervised=False)
-    if not can.raw_arguments and any(isinstance(call.arguments, str) for call in message.calls):
-        remark("tool calls left unsupervised and without arguments, since those are not a JSON object")
+    if message.content and not can.calls_beside_text:
+        remark("text beside a tool call left out, since the template takes only one of them")
+        message = replace(message.split_inline_reasoning(), content="", parts=())
+    if not can.arguments:
+        if any(call.arguments for call in message.calls):
+            remark("a tool call's arguments left out, since the template does not write them")
+    elif not can.raw_arguments and any(isinstance(call.arguments, str) for call in message.calls):
+        left = "unsupervised and without arguments" if message.supervised else "without arguments in the context"
+        remark(f"tool calls left {left}, since those are not a JSON object")
         calls = tuple(_without_raw_arguments(call) for call in message.calls)
         return replace(message, calls=calls, supervised=False)
     return message
+
+
+def remark_on_tools(messages: list[Message], tools: Tools, template: Template, remark: Remark) -> None:
+    """Tell the user if the list of tools will stand in the prompt not at all, or twice."""
+    if not tools:
+        return
+    if not template.can.tools:
+        remark("the list of tools left out, since the template does not write it")
+    elif messages[0].role in _SYSTEM_ROLES and "<tools>" in messages[0].content:
+        remark("tools listed twice, in the system message and by the template; remove one of the lists")
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
@@ -97,6 +133,13 @@ def results_after(messages: list[Message], turn: int) -> list[Message]:
     while end < len(messages) and messages[end].role == "tool":
         end += 1
     return messages[turn + 1 : end]
+
+
+def _is_empty_answer(message: Message) -> bool:
+    has_something = (
+        message.content or message.calls or message.regenerated or (message.reasoning and message.supervised)
+    )
+    return message.role == "assistant" and not has_something
 
 
 def _developer_as_system(message: Message) -> Message:
@@ -142,8 +185,7 @@ def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
 
 def _calls_in_sequence(message: Message, results: list[Message]) -> list[Message]:
     """Give each call a message of its own, followed by its results. The first keeps the text and the reasoning."""
-    # A server's token ids stay with the first message and cover all the calls, so the others are then context.
-    blank = Message("assistant", "", supervised=message.supervised and not message.served.token_ids)
+    blank = Message("assistant", "", supervised=message.supervised)
     sequence = []
     for number, call in enumerate(message.calls):
         caller = message if number == 0 else blank
@@ -183,4 +225,5 @@ def _joined(messages: list[Message]) -> Message:
         reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
         calls=messages[-1].calls,
         supervised=all(message.supervised for message in messages),
+        served=Served(cut=messages[-1].served.cut),
     )

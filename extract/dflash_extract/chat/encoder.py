@@ -16,7 +16,8 @@ A conversation goes through these steps, each in the module of that name:
 4. `answers` renders the text and marks where each answer lies in it, with `completions` to say what to mark.
 5. `masks` tokenises the text and turns the marked characters into a mask.
 
-Token rows, plain text and answers that come with a server's token ids (`served_ids`) need fewer steps.
+Token rows, plain text, chats that are `rendered` already and answers that come with a server's token ids
+(`served_ids`) need fewer steps.
 """
 
 import json
@@ -25,18 +26,24 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.adapt import Remark, adapt_messages
+from dflash_extract.chat.adapt import Remark, adapt_messages, remark_on_tools
 from dflash_extract.chat.answers import CharSpan, MarkedText, mark_answers
 from dflash_extract.chat.masks import tokenise, tokenise_unmarked
+from dflash_extract.chat.messages import Message
+from dflash_extract.chat.reasoning import THINK
+from dflash_extract.chat.rendered import find_answers, looks_like_a_chat
+from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.served_ids import documents_from_served_ids
 from dflash_extract.chat.shapes import Conversation, Shape, recognise
 from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template_cache import TemplateCache
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
-from dflash_extract.chat.turns import choose_answers
+from dflash_extract.chat.turns import choose_answers, take_served_answers
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
 
 
 @dataclass
@@ -48,6 +55,7 @@ class Encoded:
     sampling: dict[str, Any] | None = None  # how the answers were generated, if the row says
     remarks: set[str] = field(default_factory=set)  # the changes that the user is told of
     fault: Unusable | None = None
+    conversation: Conversation | None = None  # for `generate`, which answers its follow-ups too
 
 
 class Encoder:
@@ -72,6 +80,8 @@ class Encoder:
             result.documents = self._cut_to_length(uncut, remark)
         except Unusable as fault:
             result.fault = fault
+        except Overrun as overrun:
+            raise self._overrun_error(row, overrun) from None
         return result
 
     def prompt(self, row: InputRow) -> Encoded:
@@ -80,49 +90,84 @@ class Encoder:
         remark = result.remarks.add
         try:
             shape = recognise(row.fields(), self.settings)
-            ids = self._prompt_ids(shape, remark)
-            if len(ids) == 0:
-                raise Unusable("the prompt is empty", "give it unsupervised tokens to answer")
-            if len(ids) >= self.max_length:
-                raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
-            result.documents = [self._checked_document(ids, np.zeros(len(ids), bool), remark)]
+            result.documents = [self.prompt_document(shape, remark)]
+            if isinstance(shape, Conversation):
+                result.conversation = shape
         except Unusable as fault:
             result.fault = fault
+        except Overrun as overrun:
+            raise self._overrun_error(row, overrun) from None
         return result
+
+    def prompt_document(self, shape: Shape, remark: Remark) -> Tokens:
+        """Return the tokens that the target is to answer, or raise `Unusable`."""
+        ids = self._prompt_ids(shape, remark)
+        if len(ids) == 0:
+            raise Unusable("the prompt is empty", "give it unsupervised tokens to answer")
+        if len(ids) >= self.max_length:
+            raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
+        return self._checked_document(ids, np.zeros(len(ids), bool), remark)
+
+    def _overrun_error(self, row: InputRow, overrun: Overrun) -> DFlashError:
+        """An overrun stops the command, since each further row could cost as much."""
+        template = f"the chat template of {self.settings.model}"
+        if self.settings.chat_template:
+            template = f"--chat-template {self.settings.chat_template}"
+        return DFlashError(
+            f"{row.place}: {template} {overrun.excess} on this row; correct the template, or give another"
+        )
 
     def _uncut_documents(self, shape: Shape, remark: Remark) -> list[Tokens]:
         if isinstance(shape, Tokens):
             return [shape]
         if isinstance(shape, str):
-            ids = self._ids(self._special.with_bos(shape))
-            return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
+            return self._text_documents(shape, remark)
+
+        served, messages = take_served_answers(shape.messages, self.max_length)
+        context = replace(shape, messages=messages)
+
+        def render_prompt(turn: int) -> np.ndarray:
+            return self._ids(self._prompt_text(context, messages[:turn], remark))
+
+        documents = documents_from_served_ids(served, render_prompt, self.pretrained)
+        if served and not any(_is_to_learn(message) for message in messages):
+            return documents
         if self._skips_template(shape):
-            return self._tokenise([self._marked_pair(shape)])
-        return self._conversation_documents(shape, remark)
+            return self._tokenise([self._marked_pair(shape, remark)])
+        return self._conversation_documents(context, remark) + documents
+
+    def _text_documents(self, text: str, remark: Remark) -> list[Tokens]:
+        """Learn the answers of a chat that is rendered already, and all of any other text."""
+        text = self._special.with_bos(text)
+        answers = self._rendered_answers(text)
+        if answers is not None:
+            end = answers[-1].end if answers else 0
+            return self._tokenise([MarkedText(text[:end], answers)])
+        if looks_like_a_chat(text):
+            remark("text with chat markup learned whole, since it is not a chat in the template's own markup")
+        ids = self._ids(text)
+        return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
+
+    def _rendered_answers(self, text: str) -> list[CharSpan] | None:
+        completions = self._templates.for_rendered_text
+        return find_answers(text, completions) if completions else None
 
     def _conversation_documents(self, conversation: Conversation, remark: Remark) -> list[Tokens]:
         """Run steps 2 to 5 of the list at the top of this module."""
         completions = self._templates.completions_for(conversation)
         template = completions.template
         tools = conversation.tools
-        if any(self._special.occur_in(message.content) for message in conversation.messages):
-            remark("a special token's text in a message, read as that token as an engine would")
-        if tools and not template.can.tools:
-            remark("the list of tools left out, since the template does not write it")
-
         messages = adapt_messages(conversation.messages, template, remark)
+        if any(self._special.occur_in(message.content) for message in messages):
+            remark("a special token's text in a message, read as that token as an engine would")
+        remark_on_tools(messages, tools, template, remark)
         chosen = choose_answers(messages, template, self.max_length, remark)
 
         documents: list[Tokens] = []
         for turn, answer in chosen.regenerated.items():
             branch = [*messages[:turn], answer]
             documents += self._tokenise(mark_answers(branch, [turn], tools, completions, remark))
-        documents += self._tokenise(mark_answers(messages, chosen.in_place, tools, completions, remark))
-
-        def render_prompt(turn: int) -> np.ndarray:
-            return self._ids(template.render(messages[:turn], tools, prompt=True))
-
-        return documents + documents_from_served_ids(chosen.with_ids, render_prompt, self.pretrained)
+        return documents + self._tokenise(mark_answers(messages, chosen.in_place, tools, completions, remark))
 
     def _cut_to_length(self, uncut: list[Tokens], remark: Remark) -> list[Tokens]:
         """Cut the documents at `max_length`, and drop those that are left with no supervised token."""
@@ -156,14 +201,22 @@ class Encoder:
                 return shape.ids
             first_supervised = shape.mask.argmax()
             return shape.ids[:first_supervised]
-        if isinstance(shape, str):
+        if isinstance(shape, Conversation):
+            return self._ids(self._prompt_text(shape, shape.unanswered().messages, remark))
+        text = self._special.with_bos(shape)
+        answers = self._rendered_answers(text)
+        if not answers:
             raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
-        if self._skips_template(shape):
-            prompt = shape.unanswered().messages[0].content
-            return self._ids(self._special.with_bos(prompt))
-        template = self._templates.completions_for(shape).template
-        messages = adapt_messages(shape.unanswered().messages, template, remark)
-        return self._ids(template.render(messages, shape.tools, prompt=True))
+        return self._ids(text[: answers[-1].start])
+
+    def _prompt_text(self, conversation: Conversation, history: list[Message], remark: Remark) -> str:
+        """Render the prompt that asks for an answer to `history`, which is the start of the conversation."""
+        if self._skips_template(conversation):
+            return self._special.with_bos(history[0].content)
+        template = self._templates.completions_for(conversation).template
+        messages = adapt_messages(history, template, remark)
+        remark_on_tools(messages, conversation.tools, template, remark)
+        return template.render(messages, conversation.tools, prompt=True)
 
     def _skips_template(self, conversation: Conversation) -> bool:
         """A prompt and completion go without a template if the target has none, or if it was applied already."""
@@ -171,13 +224,24 @@ class Encoder:
             return False
         return self.pretrained.template is None or self._special.begin(conversation.messages[0].content)
 
-    def _marked_pair(self, pair: Conversation) -> MarkedText:
+    def _marked_pair(self, pair: Conversation, remark: Remark) -> MarkedText:
         """Join a prompt and its completion without a template, and end the completion with a stop token."""
         prompt = self._special.with_bos(pair.messages[0].content)
-        text = prompt
-        for completion in pair.messages[1:]:  # there is one, or none
-            text += self._special.with_stop(completion.content, prompt)
-        return MarkedText(text, [CharSpan(len(prompt), len(text))])
+        answer = pair.messages[-1]
+        if len(pair.messages) == 1 or not answer.supervised:
+            return MarkedText(prompt, [])
+
+        completion = answer.content
+        if answer.reasoning and THINK.is_open(prompt):
+            is_cut_while_reasoning = answer.served.cut and not completion
+            completion = answer.reasoning if is_cut_while_reasoning else answer.reasoning + THINK.closing + completion
+        elif answer.reasoning:
+            remark("reasoning left out, since no template is applied to the pair")
+        if answer.calls or pair.tools:
+            remark("tools and their calls left out, since no template is applied to the pair")
+        if not answer.served.cut:
+            completion = self._special.with_stop(completion, prompt)
+        return MarkedText(prompt + completion, [CharSpan(len(prompt), len(prompt) + len(completion))])
 
     def _tokenise(self, texts: list[MarkedText]) -> list[Tokens]:
         return tokenise(texts, self.pretrained.tokenizer, self.max_length)
@@ -186,9 +250,14 @@ class Encoder:
         return tokenise_unmarked(text, self.pretrained.tokenizer, self.max_length)
 
 
+def _is_to_learn(message: Message) -> bool:
+    answer = message.regenerated or message
+    return answer.role == "assistant" and answer.supervised
+
+
 def _sampling_record(fields: dict[str, Any]) -> dict[str, Any] | None:
     """Return the `sampling` column that `generate` writes, with any value that JSON cannot hold turned into text."""
     sampling = fields.get("sampling")
     if not isinstance(sampling, dict):
         return None
-    return json.loads(json.dumps(sampling, default=str))
+    return json.loads(to_json(sampling, default=str))

@@ -5,6 +5,7 @@ An answer's text often tokenises differently from how it was generated, so the i
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def documents_from_served_ids(
         else:
             prompt_ids = render_prompt(turn)
         require_in_vocabulary(answer_ids, pretrained.vocab_size)
-        _require_same_text(pretrained.tokenizer.decode(answer_ids), answer.content)
+        _require_same_text(answer_ids, answer.content, pretrained.tokenizer)
 
         ids = np.concatenate([prompt_ids, answer_ids])
         mask = np.arange(len(ids)) >= len(prompt_ids)
@@ -42,8 +43,10 @@ def documents_from_served_ids(
     return documents
 
 
-def _require_same_text(decoded: str, content: str) -> None:
+def _require_same_text(ids: np.ndarray, content: str, tokenizer: Any) -> None:
     """Catch the ids of another tokenizer. One long word is compared, since a server strips markup from `content`."""
     words = re.findall(r"\w+", content)[:_WORDS_CONSIDERED]
-    if words and max(words, key=len) not in decoded:
+    # Where a server has skipped a special token, the words on its two sides may have become one.
+    decodings = (tokenizer.decode(ids, skip_special_tokens=skips) for skips in (False, True))
+    if words and not any(max(words, key=len) in decoded for decoded in decodings):
         raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")

@@ -1,8 +1,10 @@
 """Keeps one `Template` for each set of options, since finding out what a template does takes many renders."""
 
 import json
+from functools import cached_property
 
 from dflash_extract.chat.completions import Completions
+from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.shapes import Conversation
 from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template import Template
@@ -34,6 +36,16 @@ class TemplateCache:
                 self._entries.clear()
             self._entries[key] = Completions(self._working_template(conversation), self._special.stops)
         return self._entries[key]
+
+    @cached_property
+    def for_rendered_text(self) -> Completions | None:
+        """The `Completions` under the flag's options, or None if no template works, since plain text needs none."""
+        try:
+            return self.completions_for(Conversation([], options=self._flag_options))
+        except Overrun:
+            raise
+        except (DFlashError, Unusable):
+            return None
 
     def _working_template(self, conversation: Conversation) -> Template:
         pretrained = self._pretrained

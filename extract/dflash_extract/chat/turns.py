@@ -1,6 +1,6 @@
 """Chooses which turns of a conversation are learned. A *turn* is the index of a message."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dflash_extract.chat.adapt import Remark, adapt_message
 from dflash_extract.chat.messages import Message
@@ -16,7 +16,22 @@ class ChosenAnswers:
     in_place: list[int] = field(default_factory=list)  # the usual case: turns that are learned as they stand
     # The conversation went on from a recorded answer, so the target's own one gets a document to itself.
     regenerated: dict[int, Message] = field(default_factory=dict)
-    with_ids: dict[int, Message] = field(default_factory=dict)  # the server gave the token ids that it generated
+
+
+def take_served_answers(messages: list[Message], max_length: int) -> tuple[dict[int, Message], list[Message]]:
+    """Return, by turn, the answers that have a server's token ids, and the messages with those as mere context.
+
+    This comes before any adapting, so that nothing which the template cannot express costs such an answer.
+    """
+    served = {}
+    rest = list(messages)
+    for turn, message in enumerate(messages[: _last_turn_in_reach(messages, max_length) + 1]):
+        answer = message.regenerated or message
+        has_prompt = turn > 0 or answer.served.prompt_token_ids
+        if answer.role == "assistant" and answer.supervised and answer.served.token_ids and has_prompt:
+            served[turn] = answer
+            rest[turn] = replace(message, supervised=False, regenerated=None)
+    return served, rest
 
 
 def choose_answers(messages: list[Message], template: Template, max_length: int, remark: Remark) -> ChosenAnswers:
@@ -32,9 +47,7 @@ def choose_answers(messages: list[Message], template: Template, max_length: int,
         if turn == 0 or answer.role != "assistant" or not answer.supervised:
             continue
         says_something = answer.content.strip() or answer.reasoning or answer.calls
-        if answer.served.token_ids:
-            chosen.with_ids[turn] = answer
-        elif says_something and message.regenerated:
+        if says_something and message.regenerated:
             chosen.regenerated[turn] = answer
         elif says_something:
             chosen.in_place.append(turn)
