@@ -143,7 +143,7 @@ def _run_training_command(words, output):
 
     _print_to(os.open(output, os.O_WRONLY | os.O_CREAT))
     # The trace for the account would take most of a short run's time, at every restart.
-    with forked_children("train"), mock.patch("dflash_train.training.train.account", return_value=""):
+    with forked_children("train"), mock.patch("dflash_train.training.train._check_account"):
         app(words)
 
 

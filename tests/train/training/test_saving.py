@@ -49,7 +49,7 @@ def saved(run, step):
 def test_a_checkpoint_holds_its_own_step_though_later_ones_are_taken_first(trainer, store, disk_is_free, tmp_path):
     facts = {"steps": [1]}
     first = state_of(trainer)
-    with Saver(trainer, tmp_path, lambda: None) as saver:
+    with Saver(trainer, tmp_path) as saver:
         saver.save(1, facts)
         trainer.step(2, Batches(store, trainer.settings)(2))
         facts["steps"].append(2)
@@ -61,20 +61,8 @@ def test_a_checkpoint_holds_its_own_step_though_later_ones_are_taken_first(train
     assert [checkpoints.record_of(tmp_path, step)["steps"] for step in (1, 2)] == [[1], [1, 2]]
 
 
-def test_a_file_is_not_replaced_until_the_upload_before_it_is_over(trainer, disk_is_free, tmp_path):
-    file = tmp_path / "validation.json"
-    uploads = []
-    file.write_text("old")
-    with Saver(trainer, tmp_path, lambda: uploads.append(file.read_text())) as saver:
-        saver.save(1, {})
-        saver.write_text(file.name, "new")
-        disk_is_free.set()
-    assert uploads == ["old", "old"]  # on entry, and after the checkpoint
-    assert file.read_text() == "new"
-
-
 def test_a_checkpoint_under_way_outlives_an_error_in_a_later_step(trainer, disk_is_free, tmp_path):
-    with pytest.raises(ZeroDivisionError), Saver(trainer, tmp_path, lambda: None) as saver:
+    with pytest.raises(ZeroDivisionError), Saver(trainer, tmp_path) as saver:
         saver.save(1, {})
         threading.Timer(0.1, disk_is_free.set).start()
         raise ZeroDivisionError
@@ -84,12 +72,13 @@ def test_a_checkpoint_under_way_outlives_an_error_in_a_later_step(trainer, disk_
 def fail_to_save(store, run, monkeypatch, **flags):
     """Train onto a full disk, check the error, and return the last step that was taken."""
 
-    def full_disk(file, _):
-        raise OSError(errno.ENOSPC, "No space left on device", str(file))
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(checkpoints, "write_tensors", full_disk)
+    monkeypatch.setattr(checkpoints, "save_file", full_disk)
     error = train.refusal("run", store=store.path, out=run, log_every=1, eval_every=0, **SMALL_DRAFTER, **flags)
-    assert "model.safetensors: No space left" in error
+    assert "model.safetensors (No space left" in error
+    assert not list(run.glob("checkpoints/*"))
     return read_lines(run / "metrics.jsonl")[-1]["step"]
 
 

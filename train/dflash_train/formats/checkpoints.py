@@ -2,29 +2,29 @@
 
     model.safetensors      the drafter's weights, whole however many ranks trained them
     optimizer.safetensors  the optimiser's state
-    record.json            the checksums of those two, any validation scores, and any steps not yet logged
+    record.json            the checksums of those two and of itself, any validation scores, and what is not yet logged
 
 A folder gets its name only when it is complete, and loses it before it is deleted. So a crash leaves no half
-checkpoint, and the checksums catch damage that is done later.
+checkpoint, and the checksums catch damage that is done later. `choosing.py` says which ones are used and kept.
 """
 
-import json
 import shutil
-import warnings
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dflash_shared.drafter_files import RUN_VERSION
-from dflash_shared.errors import DFlashError
+from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.local import PARTIAL, sync, write_atomically
+from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
+from dflash_train.formats import sharded_optimizer
 
 MODEL = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
@@ -35,19 +35,15 @@ _CHECKSUM_BLOCK_BYTES = 4 * 1024 * 1024
 _READ_WRITE_BITS = 0o666
 
 
-class Best(NamedTuple):
-    """The checkpoint with the highest validation score."""
-
-    acceptance_length: float
-    step: int
-
-
 def steps_of(run: Path) -> list[int]:
     """Return the steps that have a checkpoint, in rising order."""
+    parent = run / "checkpoints"
     steps = []
-    for folder in run.glob("checkpoints/step-*"):
-        number = folder.name.removeprefix("step-")
-        if number.isdecimal():  # a folder that was set aside has a suffix
+    with accessing("list", parent):  # `glob` would hide an error, and the run would seem to have none
+        names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
+    for name in names:
+        number = name.removeprefix("step-")
+        if number != name and number.isdecimal():  # a folder that was set aside has a suffix
             steps.append(int(number))
     return sorted(steps)
 
@@ -62,56 +58,85 @@ def is_not_optimizer(key: str) -> bool:
 
 
 def record_of(run: Path, step: int) -> dict[str, Any]:
-    """Return a checkpoint's record, or an empty dict if it is missing or cannot be read."""
+    """Return a checkpoint's record, or an empty dict if it is missing or damaged."""
+    file = folder_of(run, step) / RECORD
+    with accessing("read", file):
+        try:
+            return unsealed(file.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+
+def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], record_fields: dict[str, Any]) -> None:
+    """Write a checkpoint. files: the tensors, by the name of their file. record_fields: further entries to record."""
+    folder = folder_of(run, step)
+    partial = _new_partial_name(folder)
     try:
-        return dict(json.loads((folder_of(run, step) / RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+        with accessing("write", folder):
+            partial.mkdir(parents=True)
+            for name, tensors in files.items():
+                write_tensors(partial / name, tensors)
+            _write_record(partial, list(files), record_fields)
+            sync(partial)
+            partial.rename(folder)
+            sync(folder.parent)  # the new name must be safe from a power cut before an old checkpoint goes
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)  # after a failure, it would keep the disk full
 
 
-def best_of(run: Path) -> Best | None:
-    """Return the best of the validated checkpoints, or None if there is none. A tie goes to the later step."""
-    validated = []
+def _write_record(folder: Path, names: list[str], fields: dict[str, Any]) -> None:
+    checksums = {name: _checksum(folder / name) for name in names}
+    write_atomically(folder / RECORD, sealed({"format_version": RUN_VERSION, "files": checksums} | fields))
+
+
+def amend_record(run: Path, step: int, changes: dict[str, Any]) -> None:
+    """Change some entries of a checkpoint's record. A value of None removes its entry."""
+    file = folder_of(run, step) / RECORD
+    record = record_of(run, step)
+    if not record:
+        raise DFlashError(f"{file} is missing or damaged; repeat the command to go on from the checkpoint before it")
+    for key, value in changes.items():
+        record[key] = value
+        if value is None:
+            del record[key]
+    write_atomically(file, sealed(record))
+
+
+def add_missing_records(run: Path) -> None:
+    """Give a record to each checkpoint of the first release, which wrote none, so that all can be required to."""
     for step in steps_of(run):
-        length = record_of(run, step).get("val_acceptance_length")
-        if isinstance(length, float):
-            validated.append(Best(length, step))
-    return max(validated, default=None)
+        folder = folder_of(run, step)
+        if not (folder / RECORD).exists() and not damaged_file(run, step, weights_only=False):
+            _write_record(folder, _unrecorded_files(folder), {})
 
 
-def write(
-    run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], record_fields: dict[str, Any], keep: int
-) -> None:
-    """Write a checkpoint, and remove those that are neither among the latest `keep` nor the best.
-
-    files: the tensors, by the name of their file. record_fields: further entries for the record.
-    """
-    partial = _partial_folder(run)
-    shutil.rmtree(partial, ignore_errors=True)  # a crash may have left one
-    partial.mkdir(parents=True)
-    checksums = {}
-    for name, tensors in files.items():
-        write_tensors(partial / name, tensors)
-        checksums[name] = _checksum(partial / name)
-    record = {"format_version": RUN_VERSION, "files": checksums} | record_fields
-    write_atomically(partial / RECORD, json.dumps(record))
-    partial.rename(folder_of(run, step))
-    sync(partial.parent)  # the new name must be safe from a power cut before an old checkpoint goes
-    _remove_old(run, keep)
+def remove(run: Path, step: int) -> None:
+    """Delete a checkpoint. It is renamed first, so that a crash cannot leave half of it under a checkpoint's name."""
+    folder = folder_of(run, step)
+    with accessing("delete", folder):
+        renamed = folder.rename(_new_partial_name(folder))
+    # On NFS this fails while someone reads a file. The next resume then tries again.
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
-def _remove_old(run: Path, keep: int) -> None:
-    best = best_of(run)
-    for step in steps_of(run)[:-keep]:
-        if best and step == best.step:
-            continue
-        # The folder is renamed first, so that a crash cannot leave half of it under a checkpoint's name.
-        renamed = folder_of(run, step).rename(_partial_folder(run))
-        shutil.rmtree(renamed)
+def set_aside(run: Path, step: int) -> None:
+    """Rename a damaged checkpoint, so that it no longer counts and can be replaced."""
+    folder = folder_of(run, step)
+    aside = folder.with_suffix(".damaged")
+    shutil.rmtree(aside, ignore_errors=True)
+    with accessing("rename", folder):
+        folder.rename(aside)
 
 
-def _partial_folder(run: Path) -> Path:
-    return run / "checkpoints" / PARTIAL
+def remove_partial_folders(run: Path) -> None:
+    """Delete what a crash left of the checkpoints that were being written or deleted."""
+    for folder in run.glob(f"checkpoints/*{PARTIAL}"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _new_partial_name(folder: Path) -> Path:
+    """No name is used twice, or a file from an earlier attempt could end up in a later checkpoint."""
+    return folder.with_name(f"{folder.name}.{uuid.uuid4().hex}{PARTIAL}")
 
 
 def latest_whole(run: Path, *, weights_only: bool) -> int:
@@ -134,86 +159,78 @@ def latest_whole(run: Path, *, weights_only: bool) -> int:
     return 0
 
 
-def set_aside_after(run: Path, step: int) -> None:
-    """Rename the checkpoints after this step, which are damaged, to make way for those that will replace them."""
-    for later_step in steps_of(run):
-        if later_step <= step:
-            continue
-        folder = folder_of(run, later_step)
-        aside = folder.with_suffix(".damaged")
-        shutil.rmtree(aside, ignore_errors=True)
-        folder.rename(aside)
+def has_damaged_record(run: Path, step: int) -> bool:
+    """Say whether a checkpoint's record is damaged, or is missing from a run whose checkpoints all had one."""
+    if isinstance(record_of(run, step).get("files"), dict):
+        return False
+    if (folder_of(run, step) / RECORD).exists():
+        return True
+    return is_sealed((run / RUN_FILE).read_bytes())
 
 
 def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
     """Return the first file of a checkpoint that is missing or damaged, or None if all are whole."""
     folder = folder_of(run, step)
-    checksums = record_of(run, step).get("files")
-    if not isinstance(checksums, dict) or MODEL not in checksums:
-        if (folder / RECORD).exists():
-            return folder / RECORD
-        # With no record there are no checksums, and only the structure of the files can be checked.
-        checksums = dict.fromkeys([MODEL, *_optimizer_files(folder)], None)
+    if has_damaged_record(run, step):
+        return folder / RECORD
+    # With no record there are no checksums, and only the structure of the files can be checked.
+    checksums = record_of(run, step).get("files") or dict.fromkeys(_unrecorded_files(folder))
 
-    names = [MODEL] if weights_only else list(checksums)
+    shards = [name for name in checksums if name.startswith(f"{SHARDED_OPTIMIZER}/")]
+    names = [MODEL]
+    if not weights_only:
+        names += shards or [OPTIMIZER]
     for name in names:
-        if not _is_whole(folder / name, checksums[name]):
+        if name not in checksums or not _is_whole(folder / name, checksums[name]):
             return folder / name
+
+    # A release recorded whichever ranks' files it found, so one can be missing from the record too.
+    if shards and not weights_only and not sharded_optimizer.is_complete(folder, shards, MODEL):
+        return folder / SHARDED_OPTIMIZER
     return None
 
 
-def _optimizer_files(folder: Path) -> list[str]:
+def _unrecorded_files(folder: Path) -> list[str]:
     shards = [f"{SHARDED_OPTIMIZER}/{file.name}" for file in (folder / SHARDED_OPTIMIZER).glob("*")]
-    return shards or [OPTIMIZER]
+    return [MODEL, *(shards or [OPTIMIZER])]
 
 
 def _is_whole(file: Path, expected_checksum: str | None) -> bool:
-    try:
-        with safe_open(file, "pt"):  # which checks the header against the file's length
-            return expected_checksum in (None, _checksum(file))
-    except (SafetensorError, OSError):
-        return False
+    """A file that cannot be read, as after an error of the disk or the network, raises: it may well be whole."""
+    with accessing("read", file):
+        try:
+            checksum = _checksum(file)
+            with safe_open(file, "pt"):  # which checks the header against the file's length
+                return expected_checksum in (None, checksum)
+        except (SafetensorError, FileNotFoundError):
+            return False
 
 
 def read_optimizer(folder: Path) -> dict[str, Tensor]:
     """Read the optimiser's whole state from a checkpoint's folder."""
     if (folder / SHARDED_OPTIMIZER).is_dir():
-        return _read_sharded_optimizer(folder / SHARDED_OPTIMIZER)
+        return sharded_optimizer.read(folder / SHARDED_OPTIMIZER)
     return read_tensors(folder / OPTIMIZER)
-
-
-def _read_sharded_optimizer(folder: Path) -> dict[str, Tensor]:
-    """Join the files that the ranks of an earlier release each wrote."""
-    import torch.distributed.checkpoint as dcp  # slow to import
-
-    reader = dcp.HuggingFaceStorageReader(str(folder))  # this reader takes safetensors, and never a pickle
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
-    with warnings.catch_warnings():
-        # torch warns that it is loading in one process, which is what we ask for.
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.load(state, storage_reader=reader, no_dist=True)
-    return state
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file, and wait until it is on the disk."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    try:
+    with accessing("write", file):
         save_file(on_host, file, metadata or {"format_version": str(RUN_VERSION)})
-    except SafetensorError as error:
-        raise DFlashError(f"{file} cannot be written ({error}); free some space and repeat the command") from None
-    # safetensors makes the file private, but a server must read it. So it gets the permissions of its folder.
-    file.chmod(file.parent.stat().st_mode & _READ_WRITE_BITS)
-    sync(file)
+        # safetensors makes the file private, but a server must read it. So it gets the permissions of its folder.
+        file.chmod(file.parent.stat().st_mode & _READ_WRITE_BITS)
+        sync(file)
 
 
 def read_tensors(file: Path, cure: str = "restore it") -> dict[str, Tensor]:
-    """Read a safetensors file. cure: what the error tells the user to do if it cannot be read."""
-    try:
-        return load_file(file)
-    except (SafetensorError, FileNotFoundError):
-        raise DFlashError(f"{file} is missing or damaged; {cure}") from None
+    """Read a safetensors file. cure: what the error tells the user to do if it is missing or damaged."""
+    with accessing("read", file):
+        try:
+            file.open("rb").close()  # safetensors calls any file that it cannot open missing
+            return load_file(file)
+        except (SafetensorError, FileNotFoundError):
+            raise DFlashError(f"{file} is missing or damaged; {cure}") from None
 
 
 def _checksum(file: Path) -> str:

@@ -18,6 +18,7 @@ from dflash_train.drafter.finite import finite_output, naming_drafter, require_f
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
+from dflash_train.formats.choosing import chosen_step
 from dflash_train.formats.foreign import config_from, read_weights
 
 _TARGET_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
@@ -52,32 +53,12 @@ def load_run(run: Path, checkpoint: str) -> tuple[run_folder.RunInfo, Drafter, i
     if not (run / RUN_FILE).is_file():
         raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
     info = run_folder.read_run(run)
-    step = _chosen_step(run, checkpoint)
+    step = chosen_step(run, checkpoint)
     if checkpoint == "last" and step != info.settings["steps"]:
         note(f"{run} is unfinished: using step {step} of {info.settings['steps']}")
     file = checkpoints.folder_of(run, step) / checkpoints.MODEL
     drafter = _build(info.drafter, checkpoints.read_tensors(file), file)
     return info, drafter, step
-
-
-def _chosen_step(run: Path, checkpoint: str) -> int:
-    steps = checkpoints.steps_of(run)
-    best = checkpoints.best_of(run)
-    if not steps:
-        raise DFlashError(f"the run {run} has no checkpoint yet; repeat its `dflash-train run` command")
-    if checkpoint == "last":
-        return checkpoints.latest_whole(run, weights_only=True)
-
-    choices = {}
-    if best:
-        _, choices["best"] = best
-    choices |= {str(step): step for step in steps}
-    if checkpoint not in choices:
-        raise DFlashError(f"{run} has no --checkpoint {checkpoint}; give one of last, {', '.join(choices)}")
-    damaged = checkpoints.damaged_file(run, choices[checkpoint], weights_only=True)
-    if damaged:
-        raise DFlashError(f"{damaged} is missing or damaged; choose another --checkpoint")
-    return choices[checkpoint]
 
 
 def _load_export(folder: Path, name: str | Path) -> SavedDrafter:

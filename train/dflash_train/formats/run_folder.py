@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import BaseModel
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.storage.local import is_vacant, write_atomically
 from dflash_shared.storage.sealed import sealed, unsealed
@@ -64,7 +64,8 @@ class RunInfo(BaseModel):
 
 
 def read_run(run: Path) -> RunInfo:
-    return parse_run((run / RUN_FILE).read_bytes(), run)
+    with accessing("read", run / RUN_FILE):
+        return parse_run((run / RUN_FILE).read_bytes(), run)
 
 
 def parse_run(content: bytes, run: Path | str) -> RunInfo:
@@ -109,10 +110,11 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
     require_same(saved.settings, wanted.settings, run, "--out")
 
 
-def write_run(run: Path, info: RunInfo, settings: ResolvedSettings) -> None:
-    """Write `run.json` and `config.toml`."""
+def write_run(run: Path, info: RunInfo) -> None:
     write_atomically(run / RUN_FILE, sealed(info.model_dump(mode="json"), indent=2))
 
+
+def write_config(run: Path, settings: ResolvedSettings) -> None:
     # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
     # another --drafter or --train-vocab.
     unused = set()

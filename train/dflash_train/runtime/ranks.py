@@ -5,13 +5,14 @@ for one rank as for many.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
+from dflash_train.runtime.progress import Progress
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -24,6 +25,7 @@ class Ranks:
     rank: int = 0
     world_size: int = 1
     patient: Any = None  # a process group with a long timeout, in which to wait for another rank's slow work
+    progress: Progress = field(default_factory=Progress, compare=False)  # this rank's own
 
     @property
     def is_leader(self) -> bool:
@@ -46,34 +48,40 @@ class Ranks:
         """Call `work` on the leader alone. Every rank then returns its result, or raises its DFlashError."""
         if self.world_size == 1:
             return work()
-        outcome: Any = None
-        if self.is_leader:
-            try:
-                outcome = work()
-            except DFlashError as error:
-                outcome = error
-        message = [outcome]
+        message = [_result_or_error(work) if self.is_leader else None]
         dist.broadcast_object_list(message, src=0, group=self.patient)
-        outcome = message[0]
+        outcome: Any = message[0]
         if isinstance(outcome, DFlashError):
             raise outcome
         return outcome
 
     def share_out(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[T]]) -> list[T]:
-        """Return what `work(items)` would, which is one result for each item, with each rank doing a share."""
+        """Return what `work(items)` would, which is one result for each item, with each rank doing a share.
+
+        A DFlashError in any share is raised on every rank.
+        """
         if self.world_size == 1:
             return work(items)
-        own_results = work(items[self.rank :: self.world_size])
+        own_results = _result_or_error(lambda: work(items[self.rank :: self.world_size]))
         results_by_rank: list[Any] = [None] * self.world_size
         dist.all_gather_object(results_by_rank, own_results, group=self.patient)
 
         results: list[Any] = [None] * len(items)
         for rank, share in enumerate(results_by_rank):
+            if isinstance(share, DFlashError):
+                raise share
             results[rank :: self.world_size] = share
         return results
 
 
 ALONE = Ranks()
+
+
+def _result_or_error(work: Callable[[], T]) -> T | DFlashError:
+    try:
+        return work()
+    except DFlashError as error:
+        return error
 
 
 def is_sharded(tensor: Tensor) -> bool:

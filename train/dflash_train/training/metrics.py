@@ -1,6 +1,5 @@
 """`metrics.jsonl`. Each line describes an interval: the steps since the line before it."""
 
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -10,19 +9,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from dflash_shared.errors import accessing
+from dflash_shared.storage.json_text import from_json, to_json
 from dflash_shared.storage.local import sync, write_atomically
 from dflash_shared.store.reader import Store
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
-from dflash_train.formats import checkpoints
 from dflash_train.formats.run_folder import METRICS_FILE
-from dflash_train.training.schedules import learning_rate
+from dflash_train.training.opening import Run
+from dflash_train.training.schedules import is_log_step, learning_rate
 from dflash_train.training.step import StepResult, Trainer
 from dflash_train.training.trackers import Track, tracking
 from dflash_train.training.usage import peak_flops, peak_memory
 
-# The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON.
+# The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON,
+# in which the loss and the norm of a skipped step become null.
 _StepRecord = dict[str, Any]
 
 
@@ -59,14 +61,23 @@ class Metrics:
     def add(self, result: StepResult, batch: Fetched[Any]) -> None:
         self._steps.append(asdict(result) | {"waited": batch.waited, "ready": batch.ready})
 
-    def summary(self, step: int) -> dict[str, Any]:
-        """Return the line for the interval that ends with this step."""
+    def log_if_due(self, step: int) -> None:
+        if is_log_step(step, self._settings):
+            self.log(self.end_interval(step))
+
+    def end_interval(self, step: int) -> dict[str, Any]:
+        """End the interval with this step, and return its line."""
+        line = self._summary(step)
+        self._steps = []
+        return line
+
+    def _summary(self, step: int) -> dict[str, Any]:
         settings = self._settings
         steps = self._steps
         seconds = self._seconds()
         progress = self._order.progress(step * settings.rows_per_step)
 
-        finite_steps = [record for record in steps if math.isfinite(record["loss"] + record["grad_norm"])]
+        finite_steps = [record for record in steps if not _was_skipped(record)]
         correct = _sums_by_slot(steps, "correct")
         labelled = _sums_by_slot(steps, "labelled")
         tokens = sum(record["tokens"] for record in steps)
@@ -96,12 +107,10 @@ class Metrics:
         }
 
     def log(self, line: dict[str, Any]) -> None:
-        """Write a line, which ends the interval."""
-        self._steps = []
         if self._output is None:
             return
-        with self._output.file.open("a", encoding="utf-8") as lines:
-            lines.write(json.dumps(line) + "\n")
+        with accessing("write", self._output.file), self._output.file.open("a", encoding="utf-8") as lines:
+            lines.write(to_json(line) + "\n")
         sync(self._output.file)
         self._output.track(line)
 
@@ -124,17 +133,17 @@ class Metrics:
 
 
 @contextmanager
-def open_metrics(trainer: Trainer, store: Store, run: Path, steps_done: int) -> Iterator[Metrics]:
-    """Yield metrics that go on from the checkpoint at `steps_done`. Every rank keeps them, and the leader writes."""
+def open_metrics(trainer: Trainer, store: Store, run: Run) -> Iterator[Metrics]:
+    """Yield metrics that go on from the run's checkpoint. Every rank keeps them, and the leader writes."""
     order = RowOrder(store.index("train"), trainer.settings)
-    interval = checkpoints.record_of(run, steps_done).get("interval")
-    metrics = Metrics(trainer, order, interval)
+    metrics = Metrics(trainer, order, run.record.get("interval"))
     if not trainer.ranks.is_leader:
         yield metrics
         return
-    with tracking(trainer.settings, run, steps_done) as track:
-        _drop_lines_after(run / METRICS_FILE, steps_done)  # those steps will be taken, and logged, again
-        metrics.write_to(run / METRICS_FILE, track)
+    file = run.folder / METRICS_FILE
+    with tracking(trainer.settings, run.folder, run.steps_logged) as track:
+        _drop_lines_after(file, run.steps_logged)  # those steps will be logged again
+        metrics.write_to(file, track)
         yield metrics
 
 
@@ -142,15 +151,20 @@ def _drop_lines_after(file: Path, step: int) -> None:
     lines = []
     if file.exists():
         lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
-    kept = [f"{line}\n" for line in lines if _step_of(line) <= step]
+    # Each line is written anew, because an earlier release's may have a bare NaN.
+    kept = [f"{to_json(from_json(line))}\n" for line in lines if _step_of(line) <= step]
     write_atomically(file, "".join(kept))
 
 
 def _step_of(line: str) -> float:
     try:
-        return json.loads(line)["step"]
+        return float(from_json(line)["step"])
     except (ValueError, LookupError, TypeError):
         return math.inf  # a line that a crash cut short is dropped too
+
+
+def _was_skipped(record: _StepRecord) -> bool:
+    return not all(record[key] is not None and math.isfinite(record[key]) for key in ("loss", "grad_norm"))
 
 
 def _mean(steps: list[_StepRecord], key: str) -> float | None:

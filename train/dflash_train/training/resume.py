@@ -5,7 +5,8 @@ These are restored:
 - The number of the step, which is in the name of the checkpoint's folder (`opening.py`).
 - The steps that no line of `metrics.jsonl` covers yet, from the checkpoint's record (`metrics.py`). Lines about later
   steps are dropped, since those steps are taken again.
-- The best validation score so far, from the records of the checkpoints that are kept (`validation.py`).
+- A validation that was due and did not finish, from the same record (`validation.py`). The scores of earlier ones stay
+  in the records of their own checkpoints, from which the best is chosen (`formats/choosing.py`).
 
 These are never saved, because they are functions of the settings, the seed and the step:
 - The order of the documents, the anchors, the noise and the sample of the vocabulary. Each draw makes its generator
@@ -16,7 +17,7 @@ That holds only for the same settings and documents. So a resume is refused if a
 changed, and it leaves out what was appended to the store (`opening.py`). The number of ranks may change: a checkpoint
 holds whole tensors, and each rank cuts out its own slice of each.
 
-Only the count of consecutive skipped steps, by which the trainer detects divergence, begins again from 0.
+The count of consecutive skipped steps needs no saving either, because a skipped step is never saved.
 """
 
 from collections.abc import Callable

@@ -1,16 +1,18 @@
 """Writing checkpoints in the background. `resume.py` reads them back, and `formats/checkpoints.py` has the format.
 
-A checkpoint is saved in two parts:
+A checkpoint is saved in up to three parts:
 1. Training pauses while the ranks gather the weights and the optimiser's state into the leader's host memory.
-2. One thread of the leader writes, checksums and uploads that copy, while training goes on.
+2. One thread of the leader checks that copy, writes it and checksums it, while training goes on.
+3. For a run on S3, another thread uploads it (`uploading.py`).
 
 The price is host memory for one checkpoint: 14 GB for the 27B target's drafter. There is only one such copy, so a
-save first waits for the one before it.
+save first waits for the write before it, though not for its upload.
 """
 
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -21,36 +23,38 @@ from torch import Tensor
 
 from dflash_shared.storage.local import write_atomically
 from dflash_shared.terminal import note
-from dflash_train.formats import checkpoints
+from dflash_train.formats import checkpoints, choosing
 from dflash_train.formats.checkpoints import MODEL, OPTIMIZER
 from dflash_train.runtime.ranks import whole
+from dflash_train.training.divergence import require_usable_state
 from dflash_train.training.step import Trainer
+from dflash_train.training.uploading import Uploader
 
 
 class Saver:
-    """Saves a run's checkpoints. Every rank uses one, in a `with` block whose end waits for the last write.
+    """Saves a run's checkpoints. Every rank uses one, in a `with` block whose end waits for the last write and upload.
 
-    publish: uploads the run's folder if the run is on S3. Only the leader calls it.
+    uploader: only the leader of a run on S3 has one.
     """
 
-    def __init__(self, trainer: Trainer, run: Path, publish: Callable[[], None]) -> None:
+    def __init__(self, trainer: Trainer, run: Path, uploader: Uploader | None = None) -> None:
         self._trainer = trainer
         self._ranks = trainer.ranks
         self._run = run
-        self._publish = publish
+        self._uploader = uploader
         # These three are used by the leader only.
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
         self._pending_writes: deque[Future[None]] = deque()  # the oldest first
+        self._has_failed = False  # later writes build on earlier ones, so none follows one that failed
 
     def __enter__(self) -> Self:
-        self._ranks.by_leader(self._publish)  # a bucket that refuses the run should do so before the first step
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                self._ranks.by_leader(self._wait_for_writes)
+                self.wait(for_upload=True)
             elif isinstance(error, Exception):  # which a second Ctrl-C is not: that must end the run at once
                 self._finish_writes_after_error()
         finally:
@@ -58,20 +62,38 @@ class Saver:
 
     def save(self, step: int, record_fields: dict[str, Any]) -> None:
         """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
-        self._ranks.by_leader(self._wait_for_writes)  # the checkpoint before may still be reading the host copy
-        self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
-        self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
+        self.wait()  # the checkpoint before may still be reading the host copy
+        with self._ranks.progress.slow("saving a checkpoint"):
+            self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
+            self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
         record_fields = deepcopy(record_fields)  # later steps add to the caller's lists
         self._in_background(partial(self._write_checkpoint, step, record_fields))
 
+    def amend(self, step: int, changes: dict[str, Any]) -> None:
+        """Change a checkpoint's record, once it is written. A value of None removes its entry."""
+        self._in_background(partial(self._amend_record, step, changes))
+
+    def discard(self, step: int) -> None:
+        """Delete a checkpoint, once it is written."""
+        self._in_background(partial(checkpoints.remove, self._run, step))
+
     def write_text(self, name: str, text: str) -> None:
-        """Replace a file of the run. This waits its turn in the writer's thread, so it cannot disturb an upload."""
+        """Replace a file of the run, in its turn among the other writes."""
         self._in_background(partial(write_atomically, self._run / name, text))
 
+    def wait(self, *, for_upload: bool = False) -> None:
+        """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
+        with self._ranks.progress.slow("saving a checkpoint"):
+            self._ranks.by_leader(self._wait_for_writes)
+        if for_upload:
+            self._ranks.by_leader(self._wait_for_upload)
+
     def raise_if_failed(self) -> None:
-        """Raise the error of any write that has failed. This does not wait for those that are under way."""
+        """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
         while self._pending_writes and self._pending_writes[0].done():
             self._pending_writes.popleft().result()
+        if self._uploader:
+            self._uploader.raise_if_failed()
 
     def _copy_to_host(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
         """Gather one tensor at a time into the leader's `buffers`, so that no device holds the whole state."""
@@ -86,16 +108,41 @@ class Saver:
     def _in_background(self, write: Callable[[], None]) -> None:
         """Queue a write on the leader. On the other ranks, this does nothing."""
         if self._ranks.is_leader:
-            self._pending_writes.append(self._writer.submit(write))
+            self._pending_writes.append(self._writer.submit(self._carry_out, write))
+
+    def _carry_out(self, write: Callable[[], None]) -> None:
+        if self._has_failed:
+            return
+        try:
+            with self._uploader.changing() if self._uploader else nullcontext():
+                write()
+        except Exception:
+            self._has_failed = True
+            raise
 
     def _write_checkpoint(self, step: int, record_fields: dict[str, Any]) -> None:
-        checkpoints.write(self._run, step, self._host_copy, record_fields, self._trainer.settings.keep_checkpoints)
-        self._publish()
+        require_usable_state(self._host_copy[MODEL], self._host_copy[OPTIMIZER], step)
+        checkpoints.write(self._run, step, self._host_copy, record_fields)
+        self._remove_old(step)
+
+    def _amend_record(self, step: int, changes: dict[str, Any]) -> None:
+        checkpoints.amend_record(self._run, step, changes)
+        self._remove_old(step)
+
+    def _remove_old(self, latest_step: int) -> None:
+        # Its validation may yet show that the latest is of no use.
+        if choosing.PENDING not in checkpoints.record_of(self._run, latest_step):
+            choosing.remove_old(self._run, self._trainer.settings.keep_checkpoints)
 
     def _wait_for_writes(self) -> None:
         """Wait until nothing is pending, or raise the error of the first write that failed."""
         while self._pending_writes:
             self._pending_writes.popleft().result()
+
+    def _wait_for_upload(self) -> None:
+        if self._uploader:
+            with self._ranks.progress.transferring():
+                self._uploader.wait()
 
     def _finish_writes_after_error(self) -> None:
         """Let a checkpoint that is under way finish, since it is still worth having.
@@ -103,7 +150,11 @@ class Saver:
         This makes no collective, because another rank may be dead. It raises nothing, because that would hide the
         error that ended the run.
         """
-        for write in self._pending_writes:
-            write_error = write.exception()  # which waits for the write
-            if write_error:
-                note(f"warning: the last write to the run failed too: {write_error}")
+        with self._ranks.progress.slow("saving a checkpoint"):
+            for write in self._pending_writes:
+                write_error = write.exception()  # which waits for the write
+                if write_error:
+                    note(f"warning: the last write to the run failed too: {write_error}")
+        if self._uploader:
+            with self._ranks.progress.transferring():
+                self._uploader.wait_unless_s3_is_down()

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.batches import PackedRow
@@ -21,6 +20,7 @@ from dflash_train.runtime.onednn import faster_products
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.runtime.ranks import ALONE, Ranks, local_shard, placed_like, whole
 from dflash_train.settings import ResolvedSettings
+from dflash_train.training.divergence import diverged
 from dflash_train.training.forward import ForwardPass
 from dflash_train.training.optimizers import Optimizer
 from dflash_train.training.parallel import communicate_after_backward, compile_parts, shard
@@ -43,6 +43,10 @@ class StepResult:
     labelled: list[int]  # by slot
     tokens: int
     flops: float  # that the forward and backward passes needed
+
+    @property
+    def is_skipped(self) -> bool:
+        return not math.isfinite(self.loss + self.grad_norm)
 
 
 class Trainer:
@@ -106,6 +110,7 @@ class Trainer:
             else:
                 self._skip(step)
             self.drafter.zero_grad()
+        self.ranks.progress.step_taken()
         return StepResult(
             loss=loss,
             grad_norm=grad_norm,
@@ -123,6 +128,7 @@ class Trainer:
         weighted_loss = (result.loss * result.weight).sum()
         # A rank without a real row adds zeros, but must still take part in the backward pass's collectives.
         (weighted_loss * row.is_real).backward()
+        self.ranks.progress.made()
         return row_tally(row, result, weighted_loss)
 
     def _own_squared_norm(self) -> Tensor:
@@ -136,9 +142,10 @@ class Trainer:
         return min(1.0, self.settings.clip / (grad_norm + 1e-6))
 
     def _skip(self, step: int) -> None:
+        """Leave out a step, in the hope that only its batch was bad. A later step must show that it was."""
         self._skipped += 1
-        if self._skipped == min(_MOST_SKIPPED, self.settings.steps):  # a very short run must not end untrained either
-            raise DFlashError(f"the loss or its gradient is not finite at step {step}; lower --lr, with a new --out")
+        if self._skipped == _MOST_SKIPPED or step == self.settings.steps:
+            raise diverged(step, "the loss or its gradient is not finite")
         if self.ranks.is_leader:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
 

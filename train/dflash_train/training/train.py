@@ -17,24 +17,23 @@ from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches, PackedRow
 from dflash_train.data.prefetch import Fetched, prefetch
 from dflash_train.drafter.flops import row_flops
-from dflash_train.formats.run_folder import write_run
 from dflash_train.runtime.exchange_errors import exchanging
 from dflash_train.runtime.launch import launch
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
 from dflash_train.training.account import account
-from dflash_train.training.metrics import Metrics, open_metrics
+from dflash_train.training.memory import memory_cure, require_memory
+from dflash_train.training.metrics import open_metrics
 from dflash_train.training.opening import Run, RunOpener
 from dflash_train.training.resolve import rows_per_step
 from dflash_train.training.resume import restore_trainer
 from dflash_train.training.saving import Saver
-from dflash_train.training.schedules import is_checkpoint_step, is_log_step
+from dflash_train.training.schedules import is_checkpoint_step
 from dflash_train.training.step import Trainer
 from dflash_train.training.trackers import require_trackers
+from dflash_train.training.uploading import Uploader
 from dflash_train.training.validation import Validation
-
-_MEMORY_CURE = "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"
 
 
 @dataclass(frozen=True)
@@ -61,15 +60,15 @@ def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
 def _train_on_rank(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
     store = open_store(asked.store).as_of(store_id)  # only a sweep gives an id; without one this is the whole store
     # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
-    with enough_memory(_MEMORY_CURE), exchanging(), RunOpener(asked) as opener:
-        run = ranks.by_leader(lambda: opener.open(store, ranks.world_size))
+    with enough_memory(memory_cure(asked)), exchanging(), RunOpener(asked, ranks) as opener:
+        run = ranks.by_leader(lambda: opener.open(store))
         if run.is_finished:
             return Outcome(run.steps_done)
 
         store = store.as_of(run.info.store_id)  # a run keeps the documents that it began with
         if asked.cache_dir:
             store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: note(str(account(store, run.settings, device, ranks.world_size))))
+        ranks.by_leader(lambda: _check_account(asked, store, run, device, ranks.world_size))
 
         if run.steps_done:
             trainer = Trainer(store, run.settings, device, ranks)
@@ -77,51 +76,52 @@ def _train_on_rank(asked: TrainSettings, store_id: str, ranks: Ranks, device: to
         else:
             trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(store))
 
-        ranks.by_leader(lambda: write_run(run.folder, run.info, run.settings))
-        return _take_steps(trainer, store, run, opener.publish)
+        begun = ranks.by_leader(lambda: opener.begin(run))
+        return _take_steps(trainer, store, begun, opener.uploader)
 
 
-def _take_steps(trainer: Trainer, store: Store, run: Run, publish: Callable[[], None]) -> Outcome:
+def _take_steps(trainer: Trainer, store: Store, run: Run, uploader: Uploader | None) -> Outcome:
     """The training loop. It ends after the last step, or after the step in which a signal arrives."""
     batches = _remaining_batches(trainer, store, run)
     with (
-        open_metrics(trainer, store, run.folder, run.steps_done) as metrics,
+        open_metrics(trainer, store, run) as metrics,
         _progress_bar(run, trainer.ranks) as advance,
-        stop_requests() as stop,
-        Saver(trainer, run.folder, publish) as saver,  # leaving it waits for the last write
+        stop_requests(trainer.ranks.progress.ask_to_stop) as stop,
         closing(batches),
+        Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
     ):
-        validation = Validation(trainer, store, run.folder, saver)
+        validation = Validation(trainer, store, run, saver, metrics)
+        validation.run_if_pending()  # the command before may have ended between a save and its validation
+        metrics.restart_clock_if_logged()
         for batch in batches:
             step = batch.step
             result = trainer.step(step, batch.value)
             metrics.add(result, batch)
             saver.raise_if_failed()
 
-            # Validation comes before saving, because its scores go into the checkpoint and the best step is saved.
-            scores = _validate_and_log(step, run, validation, metrics)
+            if validation.is_due(step) and not result.is_skipped:
+                validation.schedule(step)  # which holds the step's line of metrics back for the scores
+            else:
+                metrics.log_if_due(step)
 
-            stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
-            if is_checkpoint_step(step, run.settings) or validation.best_step == step or stop_signal:
-                saver.save(step, record_fields=scores | metrics.checkpoint_fields())
-            if stop_signal and step < run.settings.steps:
-                return Outcome(step, stop_signal)
+            if not result.is_skipped:  # or else the weights may be to blame, and must not be saved
+                stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
+                if is_checkpoint_step(step, run.settings) or validation.is_pending or stop_signal:
+                    saver.save(step, metrics.checkpoint_fields() | validation.checkpoint_fields())
+                if stop_signal and (step < run.settings.steps or validation.is_pending):
+                    return Outcome(step, stop_signal)
+                validation.run_if_pending()
 
             metrics.restart_clock_if_logged()
             advance(1, f"loss {result.loss:.3f}  {validation.remark}")
     return Outcome(run.settings.steps)
 
 
-def _validate_and_log(step: int, run: Run, validation: Validation, metrics: Metrics) -> dict[str, float]:
-    """Validate and write a line of metrics, each if it is due. Return the scores, which are empty if there are none."""
-    if validation.is_due(step):
-        line = metrics.summary(step)  # first, so that its rates leave out the time of the validation
-        scores = validation.run(step)
-        metrics.log(line | scores)
-        return scores
-    if is_log_step(step, run.settings):
-        metrics.log(metrics.summary(step))
-    return {}
+def _check_account(asked: TrainSettings, store: Store, run: Run, device: torch.device, world_size: int) -> None:
+    """Print what the run will cost, or refuse it if it cannot fit."""
+    cost = account(store, run.settings, device, world_size)
+    require_memory(cost.peak_memory_bytes, asked, device)
+    note(str(cost))
 
 
 def _remaining_batches(trainer: Trainer, store: Store, run: Run) -> Generator[Fetched[list[PackedRow]]]:

@@ -1,0 +1,86 @@
+"""Choosing among a run's checkpoints: the best one, the one that `--checkpoint` names, and those that are kept.
+
+Scores are compared only if they come from the same documents. A run keeps its store, so the number of documents in a
+validation says which they were. A tie goes to the later step.
+"""
+
+from pathlib import Path
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note
+from dflash_train.formats import checkpoints
+
+# Entries of a checkpoint's record.
+SCORE = "val_acceptance_length"
+LOSS = "val_loss"
+DOCUMENTS = "val_documents"  # how many were scored; an earlier release did not record it
+PENDING = "pending_validation"  # is there from the save until the scores are
+ONLY_TO_VALIDATE = "only_to_validate"  # the step would not have been saved without its validation
+
+
+def best_step(run: Path) -> int | None:
+    """Return the best of the checkpoints that were scored on the documents of the latest validation, if any was."""
+    best_steps = _best_steps(run)
+    return best_steps[-1] if best_steps else None
+
+
+def _best_steps(run: Path) -> list[int]:
+    """Return the best step for each number of documents. That of the latest validation comes last."""
+    best_by_documents: dict[int | None, tuple[float, int]] = {}
+    for step in checkpoints.steps_of(run):
+        record = checkpoints.record_of(run, step)
+        # A release gave a diverged drafter a perfect score, and only its loss, which was NaN, shows that.
+        if record.get(SCORE) is None or record.get(LOSS) is None:
+            continue
+        documents = record.get(DOCUMENTS)
+        candidate = (record[SCORE], step)
+        best_so_far = best_by_documents.pop(documents, candidate)  # so that it is put back at the end
+        best_by_documents[documents] = max(best_so_far, candidate)
+    return [step for _score, step in best_by_documents.values()]
+
+
+def chosen_step(run: Path, checkpoint: str) -> int:
+    """Return the step that `--checkpoint` names, after checking its weights and its record."""
+    steps = checkpoints.steps_of(run)
+    if not steps:
+        raise DFlashError(f"the run {run} has no checkpoint yet; repeat its `dflash-train run` command")
+    if checkpoint == "last":
+        return checkpoints.latest_whole(run, weights_only=True)
+    if checkpoint == "best":
+        _require_all_records(run)
+
+    best = best_step(run)
+    choices = {"best": best} if best else {}
+    choices |= {str(step): step for step in steps}
+    if checkpoint not in choices:
+        raise DFlashError(f"{run} has no --checkpoint {checkpoint}; give one of last, {', '.join(choices)}")
+    damaged = checkpoints.damaged_file(run, choices[checkpoint], weights_only=True)
+    if damaged:
+        raise DFlashError(f"{damaged} is missing or damaged; choose another --checkpoint")
+    return choices[checkpoint]
+
+
+def _require_all_records(run: Path) -> None:
+    for step in checkpoints.steps_of(run):
+        if checkpoints.has_damaged_record(run, step):
+            file = checkpoints.folder_of(run, step) / checkpoints.RECORD
+            raise DFlashError(f"{file} is missing or damaged, so the best is unknown; give a step as --checkpoint")
+
+
+def remove_old(run: Path, keep: int) -> None:
+    """Remove all checkpoints but the latest `keep` regular ones, the very latest, and the best ones."""
+    _set_aside_unrecorded(run)
+    steps = checkpoints.steps_of(run)
+    regular = [step for step in steps if ONLY_TO_VALIDATE not in checkpoints.record_of(run, step)]
+    kept = {*regular[-keep:], *steps[-1:], *_best_steps(run)}
+    for step in steps:
+        if step not in kept:
+            checkpoints.remove(run, step)
+
+
+def _set_aside_unrecorded(run: Path) -> None:
+    """A checkpoint with a damaged record may be the best, so it must not be deleted. Nor can it be resumed from."""
+    for step in checkpoints.steps_of(run):
+        if checkpoints.has_damaged_record(run, step):
+            note(f"warning: the record of {checkpoints.folder_of(run, step)} is missing or damaged; setting it aside")
+            checkpoints.set_aside(run, step)
