@@ -75,7 +75,7 @@ class Encoder:
         try:
             fields = row.fields()
             result.sampling = _sampling_record(fields)
-            shape = recognise(fields, self.settings)
+            shape = recognise(fields, self.settings, remark)
             uncut = self._uncut_documents(shape, remark)
             result.documents = self._cut_to_length(uncut, remark)
         except Unusable as fault:
@@ -89,7 +89,7 @@ class Encoder:
         result = Encoded(replace(row, content=""))
         remark = result.remarks.add
         try:
-            shape = recognise(row.fields(), self.settings)
+            shape = recognise(row.fields(), self.settings, remark)
             result.documents = [self.prompt_document(shape, remark)]
             if isinstance(shape, Conversation):
                 result.conversation = shape

@@ -1,13 +1,20 @@
-"""Counts the rows that are left out or changed, by cause, and stops the command when too many cannot be used."""
+"""Counts the rows that are left out or changed, by cause, and stops the command when too many cannot be used.
+
+It also names the columns that were not read, and the files that gave nothing.
+"""
 
 import json
-from collections.abc import Iterable, Iterator
+import shlex
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
+from dflash_extract.chat.reading import Unread
 from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.s3_mirror import for_writing
@@ -16,6 +23,8 @@ from dflash_shared.terminal import note
 _NAMED_ROWS = 10  # the report names this many rows of each cause
 _HOPELESS_ROWS = 1000  # if none of the first so many can be used, the rest are not read
 _MAX_LINE_BYTES = 1 << 16
+_MAX_UNREAD_NAMES = 100  # rows whose keys are themselves data would otherwise fill the memory and the screen
+_FURTHER_UNREAD = "further columns or message keys not read, beyond those that are named"
 
 
 @dataclass
@@ -29,28 +38,57 @@ class _Cause:
 
 
 class Tally:
-    """Counts rows. `max_unusable` is the share that may be unusable, and `listing` is the `--unusable-list` file."""
+    """Counts rows. `max_unusable` is the share that may be unusable, and `listing` is the `--unusable-list` file.
 
-    def __init__(self, max_unusable: float, listing: IO[str] | None) -> None:
+    `files` are those that will be read, in order, as far as `limit` rows.
+    """
+
+    def __init__(
+        self, max_unusable: float, listing: IO[str] | None, files: Sequence[DataFile] = (), limit: int | None = None
+    ) -> None:
         self.rows = 0
         self.unusable = 0
         self._max_unusable = max_unusable
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
+        self._unread: dict[str, _Cause] = {}
+        self._files = dict.fromkeys(file.name for file in files)  # ordered, and quick to search
+        self._limit = limit
+        self._kept_rows: Counter[str] = Counter()  # by file or member of an archive, in the order of reading
 
     def add(self, row: InputRow, fault: Unusable | None = None, remarks: Iterable[str] = ()) -> None:
         """Count a row, with its fault if it has one and otherwise with its remarks."""
         self.rows += 1
+        self._kept_rows[row.file] += 1
         if fault:
             self.reject(row, fault)
             return
-        for remark in sorted(remarks):
-            self._count(remark, row, None)
+        texts = sorted(remarks)
+        self._count_unread([text for text in texts if isinstance(text, Unread)], row)
+        for text in texts:
+            if not isinstance(text, Unread):
+                self._count(text, row, None)
 
     def reject(self, row: InputRow, fault: Unusable) -> None:
         """Count a row as unusable after it has been added."""
         self.unusable += 1
+        self.forgo(row)
         self._count(fault.cause, row, fault)
+
+    def forgo(self, row: InputRow) -> None:
+        """Note that a row which has been added gives nothing."""
+        self._kept_rows[row.file] -= 1
+
+    def empty_sources(self) -> list[str]:
+        """Return the files, and the members of archives, that were read to their end and gave nothing."""
+        with_rows = list(self._kept_rows)
+        holders = {_holder(name, self._files) for name in with_rows}
+        files = list(self._files)
+        if with_rows and (self.rows == self._limit or self.is_hopeless):  # the reading stopped within the last one
+            last = _holder(with_rows.pop(), self._files)
+            files = files[: files.index(last)] if last in files else []
+        without_rows = [name for name in files if name not in holders]
+        return without_rows + [name for name in with_rows if not self._kept_rows[name]]
 
     @property
     def is_hopeless(self) -> bool:
@@ -62,7 +100,8 @@ class Tally:
         return {
             "rows": self.rows,
             "unusable": {cause.text: cause.count for cause in self._faults()},
-            "remarks": {cause.text: cause.count for cause in self._remarks()},
+            "remarks": {cause.text: cause.count for cause in [*self._remarks(), *self._unread.values()]},
+            "empty_sources": self.empty_sources(),
         }
 
     def report(self) -> None:
@@ -76,6 +115,10 @@ class Tally:
             if cause.count > len(cause.first_rows):
                 places += " and more, which --unusable-list FILE lists"
             note(f"{headline}\n  {places}")
+        self._report_unread()
+        for name in self.empty_sources():
+            cause = "none of its rows is used" if name in self._kept_rows else "it has no rows"
+            note(f"warning: nothing comes from {name}, since {cause}")
 
     def verdict(self) -> DFlashError | None:
         """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""
@@ -97,6 +140,27 @@ class Tally:
         if error:
             raise error
 
+    def _report_unread(self) -> None:
+        """Print a line for each name, and then the one flag that silences them all."""
+        for cause in self._unread.values():
+            note(f"{cause.count:,} of {self.rows:,} rows, first {cause.first_rows[0].place}: {cause.text}")
+        if any("KIND=" in text for text in self._unread):
+            note("  KIND is what it holds, such as system, prompt, completion or reasoning, or a message's content")
+        patterns = dict.fromkeys(text.pattern for text in self._unread if isinstance(text, Unread))
+        if patterns:
+            note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
+
+    def _count_unread(self, remarks: Sequence[str], row: InputRow) -> None:
+        """These rows are used as they are, so they stay out of the list of those that were left out or changed."""
+        has_further = False
+        for text in remarks:
+            if text in self._unread or len(self._unread) < _MAX_UNREAD_NAMES:
+                _counted(self._unread, text, row, None)
+            else:
+                has_further = True
+        if has_further:
+            _counted(self._unread, _FURTHER_UNREAD, row, None)
+
     def _faults(self) -> list[_Cause]:
         return [cause for cause in self._causes.values() if cause.fault]
 
@@ -104,10 +168,7 @@ class Tally:
         return [cause for cause in self._causes.values() if not cause.fault]
 
     def _count(self, text: str, row: InputRow, fault: Unusable | None) -> None:
-        cause = self._causes.setdefault(text, _Cause(text, fault))
-        cause.count += 1
-        if len(cause.first_rows) < _NAMED_ROWS:
-            cause.first_rows.append(replace(row, content=""))
+        _counted(self._causes, text, row, fault)
         if self._listing:
             line = {"file": row.file, row.unit: row.number, "unusable": bool(fault), "cause": text}
             if fault and fault.detail:
@@ -115,17 +176,32 @@ class Tally:
             self._listing.write(json.dumps(line) + "\n")
 
 
+def _counted(causes: dict[str, _Cause], text: str, row: InputRow, fault: Unusable | None) -> None:
+    cause = causes.setdefault(text, _Cause(text, fault))
+    cause.count += 1
+    if len(cause.first_rows) < _NAMED_ROWS:
+        cause.first_rows.append(replace(row, content=""))
+
+
+def _holder(name: str, files: Container[str]) -> str:
+    """Return the archive of a member, which is named ARCHIVE/MEMBER. A file is its own holder."""
+    holder = name
+    while holder and holder not in files:
+        holder = holder.rpartition("/")[0]
+    return holder or name
+
+
 @contextmanager
-def tallying(settings: DataSettings) -> Iterator[Tally]:
+def tallying(settings: DataSettings, files: Sequence[DataFile] = (), limit: int | None = None) -> Iterator[Tally]:
     """Yield a tally. Its `--unusable-list` is published even if the block fails, which is when it is needed most."""
     if settings.unusable_list is None:
-        yield Tally(settings.max_unusable, None)
+        yield Tally(settings.max_unusable, None, files, limit)
         return
     with for_writing(settings.unusable_list) as (file, publish):
         _require_safe_to_overwrite(file)
         try:
             with file.open("w", encoding="utf-8") as listing:
-                yield Tally(settings.max_unusable, listing)
+                yield Tally(settings.max_unusable, listing, files, limit)
         finally:
             publish()
 

@@ -4,11 +4,17 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from dflash_extract.chat.nulls import has_doubtful_null, without_schema_nulls, without_undeclared_nulls
+from dflash_extract.chat.reading import Reading
+from dflash_extract.inputs.fields import Field
 from dflash_extract.inputs.rows import Unusable, structured
 
 Tools = list[dict[str, Any]] | None  # each is {"type": "function", "function": {"name": ..., ...}}
 
+CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "tooluseid", "id")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for "parameters"
+_GROUP_KEYS = ("function_declarations", "functionDeclarations")  # under which Gemini lists several tools
 
 
 @dataclass(frozen=True)
@@ -24,55 +30,99 @@ class Call:
         return {"id": self.id, **call} if self.id else call
 
 
-def read_tools(value: Any) -> Tools:
+def read_tools(value: Any, reading: Reading) -> Tools:
     """Return the tools as OpenAI's API has them, since that is what a served template is given."""
     listed = structured(value)
     if not listed:
         return None
-    tools = [structured(entry) for entry in _as_list(listed)]
-    if not all(isinstance(tool, dict) for tool in tools):
+    entries = [tool for entry in _as_list(listed) for tool in _ungrouped(structured(entry))]
+    if not all(isinstance(entry, dict) for entry in entries):
         raise Unusable("tools is not a list of objects", "give each tool's JSON schema")
-    return [_wrapped(tool) for tool in tools]
+    tools = [_as_openai_tool(without_schema_nulls(entry)) for entry in entries]
+    for tool in tools:
+        function = tool.get("function")
+        if isinstance(function, dict):
+            reading.tool_schemas[str(function.get("name"))] = function.get("parameters")
+    return tools
 
 
-def read_calls(value: Any) -> tuple[Call, ...]:
+def read_calls(value: Any, reading: Reading) -> tuple[Call, ...]:
     """Read one call or a list of them. The list, a call and its arguments may each be JSON text."""
     if not value:
         return ()
-    return tuple(_read_call(structured(entry)) for entry in _as_list(structured(value)))
+    return tuple(read_call(structured(entry), reading) for entry in _as_list(structured(value)))
+
+
+def read_call(entry: Any, reading: Reading) -> Call:
+    """Read a call whose name and arguments lie in its `function`, or else in itself."""
+    unopened = Field(entry)
+    name = (unopened.find("function") or unopened).take("name")
+    if not isinstance(name, str):
+        raise Unusable("a tool call has no name", 'write {"function": {"name": ..., "arguments": ...}}')
+    call = reading.open(entry, "part")
+    function = call.find("function") or call
+    function.take("name")
+    for label in ("type", "index", "status"):  # these say no more than that it is a call, and in this place
+        call.take(label)
+    call_id = call.take(*CALL_ID_KEYS)
+    arguments = _read_arguments(function.take(*_ARGUMENT_KEYS), reading.tool_schemas.get(name), reading)
+    return Call(name, arguments, None if call_id is None else str(call_id))
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+def _ungrouped(entry: Any) -> list[Any]:
+    if isinstance(entry, dict) and len(entry) == 1:
+        for key in _GROUP_KEYS:
+            if key in entry:
+                return _as_list(entry[key])
+    return [entry]
+
+
+def _as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
     is_bare_schema = "name" in tool
-    return {"type": "function", "function": tool} if is_bare_schema else tool
+    if is_bare_schema:
+        function = {key: value for key, value in tool.items() if (key, value) != ("type", "function")}
+        return {"type": "function", "function": _with_parameters(function)}
+    function = structured(tool.get("function"))
+    if isinstance(function, dict):
+        return tool | {"function": _with_parameters(function)}
+    return tool
 
 
-def _read_call(entry: Any) -> Call:
-    function = None
-    if isinstance(entry, dict):
-        function = structured(entry.get("function") or entry)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unusable("a tool call has no name", 'write {"function": {"name": ..., "arguments": ...}}')
-    call_id = None if entry.get("id") is None else str(entry["id"])
-    return Call(function["name"], _read_arguments(function), call_id)
+def _with_parameters(function: dict[str, Any]) -> dict[str, Any]:
+    """Put a tool's schema under `parameters`, as an object, which is where templates look for it."""
+    renamed = {}
+    for key, value in function.items():
+        if key in _SCHEMA_KEYS and "parameters" not in function:
+            key = "parameters"
+        renamed[key] = structured(value) if key == "parameters" else value
+    return renamed
 
 
-def _read_arguments(function: dict[str, Any]) -> dict[str, Any] | str:
+def _read_arguments(given: Any, schema: Any, reading: Reading) -> dict[str, Any] | str:
     """Return the arguments as an object if they are one, and otherwise as text."""
-    given = [function[key] for key in _ARGUMENT_KEYS if function.get(key)]
-    if not given:
+    if given is None:
         return {}
-    arguments = given[0]
-    if isinstance(arguments, dict):
+    if isinstance(given, dict):  # Arrow adds nulls to objects, but never to JSON text
+        arguments = without_undeclared_nulls(given, schema)
+        if has_doubtful_null(arguments, schema):
+            reading.remark("null arguments of a tool call kept, though a round trip through Arrow may have added them")
         return arguments
-    if not isinstance(arguments, str):
-        return json.dumps(arguments, default=str)
-    try:
-        parsed = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return arguments
-    return parsed if isinstance(parsed, dict) else arguments
+    decoded = _decoded(given)
+    if isinstance(decoded, dict):
+        return decoded
+    reading.remark("tool call arguments that are not a JSON object")
+    return given if isinstance(given, str) else json.dumps(given, default=str)
+
+
+def _decoded(value: Any) -> Any:
+    """Parse JSON text as often as it was encoded."""
+    while isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            break
+    return value

@@ -28,7 +28,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
     lengths = array("q")
     supervised_lengths = array("q")
     shown: list[dict[str, Any]] = []
-    with data_files(settings) as files, tallying(settings) as tally:
+    with data_files(settings) as files, tallying(settings, files, settings.limit) as tally:
         pretrained = PretrainedTarget(settings)
         max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
         encoder = Encoder(pretrained, settings, max_length)
@@ -62,6 +62,8 @@ def print_preview(facts: dict[str, Any]) -> None:
     marking = "green" if coloured else "within ⟦ ⟧"
     console.print(Text(f"--- supervised tokens are {marking}", "bold"))
     console.print(_totals(facts))
+    if facts["empty_sources"]:
+        console.print(printable(f"nothing comes from {', '.join(facts['empty_sources'])}"))
     for key, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):
         if facts[key]:
             quantiles = "  ".join(f"{label} {value:,}" for label, value in facts[key].items())

@@ -22,13 +22,15 @@ COLUMNS = {
     "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools", "functions"),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "instructions"),
     "history": ("history",),
     "prompt": ("prompt", "instruction", "question"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "finish_reason": ("finish_reason", "stop_reason", "done_reason", "status"),
     "text": ("text",),
+    "turns": ("turns",),
 }
 
 
@@ -101,8 +103,9 @@ def known_columns(settings: DataSettings) -> set[str]:
     known: set[str] = set()
     for names in COLUMNS.values():
         known.update(names)
-    if settings.columns:
-        known.update(folded(name) for name in settings.columns.values())
+    for path in (settings.columns or {}).values():
+        known.add(folded(path))
+        known.add(folded(path.partition(".")[0]))
     return known
 
 

@@ -4,6 +4,7 @@ The header is found by the column names that we know, and it also shows which se
 """
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -13,8 +14,10 @@ from dflash_extract.inputs.lines import bounded_lines
 from dflash_extract.inputs.rows import MAX_ROW_CHARACTERS, InputRow, Unusable, folded, known_columns
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note
 
 _SEPARATORS = ",\t;|"
+_MARKUP = re.compile(r'"?sep=|```')  # Excel's hint at the separator, and Markdown's fence
 _LINES_SEARCHED = 30  # for the header
 _MAX_TITLE_LINES = 2  # from a title that happens to name a column down to the real header, not counting empty ones
 
@@ -25,17 +28,24 @@ class _Header:
 
     lines_above: int
     separator: str
-    columns: int
+    names: tuple[str, ...]
     known_columns: int
+
+    @property
+    def columns(self) -> int:
+        """Its width, without the empty cells with which a spreadsheet pads a title."""
+        return max((number for number, name in enumerate(self.names, 1) if name), default=0)
 
 
 def table_rows(name: str, text: IO[str], settings: DataSettings, *, may_be_prose: bool) -> Iterator[InputRow]:
     """Yield a table's rows. With `may_be_prose`, a file that has no header gives each line as a row of plain text."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _whole_lines(name, text)
     first_lines = list(islice(lines, _LINES_SEARCHED))
     find_header = _unmistakable_header if may_be_prose else _header_below_titles
     header = find_header(first_lines, known_columns(settings))
     if header:
+        _name_lines_above(name, first_lines[: header.lines_above])
         return _rows_from_header(name, chain(first_lines[header.lines_above :], lines), header)
 
     filled_lines = [line.strip() for line in first_lines if line.strip()]
@@ -55,6 +65,16 @@ def _whole_lines(name: str, text: IO[str]) -> Iterator[str]:
         yield line
 
 
+def _name_lines_above(name: str, lines: list[str]) -> None:
+    """The lines above the header are taken for titles, which is a guess, so the user hears of it."""
+    titles = [line.strip() for line in lines if line.strip(_SEPARATORS + " \n") and not _MARKUP.match(line)]
+    if titles:
+        note(
+            f"warning: {name} line {len(lines) + 1} is taken as the header, and the lines above it, from "
+            f"{titles[0][:80]!r}, are not read; if your header is among them, name its columns with --columns"
+        )
+
+
 def _prose_rows(name: str, lines: Iterable[str]) -> Iterator[InputRow]:
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -65,8 +85,9 @@ def _as_header(line: str, lines_above: int, known: set[str]) -> _Header:
     """Split the line at whichever separator gives the most known column names."""
     readings = []
     for separator in _SEPARATORS:
-        names = [folded(cell.strip().strip('"')) for cell in line.split(separator)]
-        readings.append(_Header(lines_above, separator, len(names), len(known.intersection(names))))
+        cells = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+        names = [folded(cell) for cell in cells]
+        readings.append(_Header(lines_above, separator, tuple(names), len(known.intersection(names))))
     return max(readings, key=lambda reading: reading.known_columns)
 
 
@@ -76,7 +97,7 @@ def _unmistakable_header(lines: list[str], known: set[str]) -> _Header | None:
         if not line.strip():
             continue
         header = _as_header(line, index, known)
-        cannot_be_prose = header.separator == "\t" or header.known_columns == header.columns
+        cannot_be_prose = header.separator == "\t" or header.known_columns == len(header.names)
         if header.known_columns > 1 and cannot_be_prose:
             return header
         break
@@ -84,7 +105,10 @@ def _unmistakable_header(lines: list[str], known: set[str]) -> _Header | None:
 
 
 def _header_below_titles(lines: list[str], known: set[str]) -> _Header | None:
-    """Return the first line that names a column, unless that is a title just above a line that names several."""
+    """Return the first line that names a column, unless that is a title just above a line that names several.
+
+    A line that has a cell above each of the next one's is no title: the next one is its first row.
+    """
     first: _Header | None = None
     # Both count from `first` on. If that is the header, the lines below it are data, whatever words they hold.
     filled_lines = 0
@@ -93,7 +117,8 @@ def _header_below_titles(lines: list[str], known: set[str]) -> _Header | None:
         candidate = _as_header(line, index, known)
         is_inside_a_cell = quotes % 2 == 1
         if candidate.known_columns > 1 and not is_inside_a_cell and filled_lines <= _MAX_TITLE_LINES:
-            return candidate
+            is_row_of_first = first and first.separator == candidate.separator and first.columns >= candidate.columns
+            return first if is_row_of_first else candidate
         if first is None and candidate.known_columns:
             first = candidate
         if first is not None and line.strip(_SEPARATORS + " \n"):
@@ -111,6 +136,9 @@ def _rows_from_header(name: str, lines: Iterator[str], header: _Header) -> Itera
     if len(set(named_columns)) < len(named_columns):
         raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
 
+    # A column without a name goes by its place, so that it can be mapped, and is named if it is not.
+    keys = [column if column.strip() else f"column_{place}" for place, column in enumerate(columns, 1)]
+
     for number, cells in records:
         if "".join(cells[len(columns) :]).strip():
             fault = Unusable("more cells than the header has", "quote text that holds the separator")
@@ -120,12 +148,11 @@ def _rows_from_header(name: str, lines: Iterator[str], header: _Header) -> Itera
         # Files that were joined repeat the header.
         if is_empty_or_fence or [folded(cell) for cell in cells] == folded_columns:
             continue
-        yield InputRow(name, number, {column: cell for column, cell in zip(columns, cells, strict=False) if cell})
+        yield InputRow(name, number, {key: cell for key, cell in zip(keys, cells, strict=False) if cell})
 
 
 def _records(name: str, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     """Yield the number of each record's first line, and its cells. A quoted cell may span lines."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
     header_line = next(lines)
     # Space after a separator is part of the text, unless the header has it too.
     is_padded = f"{header.separator} " in header_line

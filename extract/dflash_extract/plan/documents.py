@@ -72,10 +72,12 @@ def read_corpus(
     start = 0
     already_stored = 0
     encoder = Encoder(pretrained, settings, settings.max_length)
-    with tallying(settings) as tally:
+    with tallying(settings, files) as tally:
         for encoded in encode_and_tally(read_rows(files, settings), encoder, Encoder.documents, tally):
             row = encoded.row
             hashes = [hashlib.sha256(document.ids.tobytes()).digest() for document in encoded.documents]
+            if hashes and all(_short_hash(token_hash) in stored_hashes for token_hash in hashes):
+                tally.forgo(row)
             for document, token_hash in zip(encoded.documents, hashes, strict=True):
                 short_hash = _short_hash(token_hash)
                 if short_hash in stored_hashes:

@@ -75,7 +75,7 @@ def test_padding_that_is_the_end_token_goes_by_the_attention_mask(masker):
     [
         ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}]), said("a")]}, "images"),
         (chat("<image>", "a") | {"images": ["a.png"]}, "images"),
-        ({"messages": [user([{"type": "tool_use"}]), said("a")]}, "not text"),
+        ({"messages": [user([{"type": "hologram"}]), said("a")]}, "not text"),
         ({"messages": [{"content": "q"}]}, "no role"),
         ({"messages": [user("q"), said("a") | {"tool_calls": [{}]}]}, "no name"),
         (chat("q", "a") | {"tools": [1]}, "tools is not a list"),
