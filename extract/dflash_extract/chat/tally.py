@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dflash_extract.chat.reading import Unread
+from dflash_extract.inputs.outputs import is_unusable_list
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
@@ -52,6 +53,7 @@ class Tally:
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
         self._unread: dict[str, _Cause] = {}
+        self._has_reported_unread = False
         self._files = dict.fromkeys(file.name for file in files)  # ordered, and quick to search
         self._limit = limit
         self._kept_rows: Counter[str] = Counter()  # by file or member of an archive, in the order of reading
@@ -115,7 +117,7 @@ class Tally:
             if cause.count > len(cause.first_rows):
                 places += " and more, which --unusable-list FILE lists"
             note(f"{headline}\n  {places}")
-        self._report_unread()
+        self.report_unread()
         for name in self.empty_sources():
             cause = "none of its rows is used" if name in self._kept_rows else "it has no rows"
             note(f"warning: nothing comes from {name}, since {cause}")
@@ -140,8 +142,11 @@ class Tally:
         if error:
             raise error
 
-    def _report_unread(self) -> None:
-        """Print a line for each name, and then the one flag that silences them all."""
+    def report_unread(self) -> None:
+        """Print a line for each name, and then the one flag that silences them all. This is done only once."""
+        if self._has_reported_unread:
+            return
+        self._has_reported_unread = True
         for cause in self._unread.values():
             note(f"{cause.count:,} of {self.rows:,} rows, first {cause.first_rows[0].place}: {cause.text}")
         if any("KIND=" in text for text in self._unread):
@@ -212,8 +217,7 @@ def _require_safe_to_overwrite(file: Path) -> None:
         return
     with file.open("rb") as earlier:
         first_line = earlier.readline(_MAX_LINE_BYTES)
-    is_listing = first_line.startswith(b'{"file": ') and b'"unusable": ' in first_line
-    if first_line and not is_listing:
+    if first_line and not is_unusable_list(first_line):
         raise DFlashError(f"--unusable-list {file} holds something else; name a new file")
 
 

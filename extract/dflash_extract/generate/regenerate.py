@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from dflash_extract.chat.adapt import with_call_ids
+from dflash_extract.chat.adapt import Remark, with_call_ids
 from dflash_extract.chat.shapes import Conversation, recognise
 from dflash_extract.chat.tally import Tally, tallying
 from dflash_extract.generate.answer_file import AnswerFile, answer_file
@@ -28,12 +28,17 @@ from dflash_shared.terminal import progress
 
 def regenerate(settings: GenerateSettings) -> int:
     """Bring `settings.out` up to date, and return the number of conversations in it."""
-    with data_files(settings) as files, answer_file(settings.out, files) as out, tallying(settings) as tally:
+    with (
+        data_files(settings) as files,
+        answer_file(settings.out, files) as out,
+        tallying(settings, files, settings.limit) as tally,
+    ):
         sampling = {"model": settings.model} | settings.sampling()
         answered = _answered_hashes(out, sampling)
         total, remaining = _check_prompts(_prompts(files, settings, tally), answered, out)
         if tally.verdict():  # too many rows are unusable: say so before the server does any work
             tally.conclude()
+        tally.report_unread()  # now, since the answers may take hours
 
         indices_in_file = list(answered)
         if remaining:
@@ -98,18 +103,19 @@ def _prompts(files: Sequence[DataFile], settings: GenerateSettings, tally: Tally
     """Yield the usable rows as prompts. The data is read twice, and only the first pass gives a `tally`."""
     for index, row in enumerate(islice(read_rows(files, settings), settings.limit)):
         fault = None
+        remarks: set[str] = set()
         try:
-            conversation = _unanswered_conversation(row, settings)
+            conversation = _unanswered_conversation(row, settings, remarks.add)
         except Unusable as error:
             fault = error
         else:
             yield Prompt(index, row, replace(conversation, messages=with_call_ids(conversation.messages)))
         if tally:
-            tally.add(row, fault)
+            tally.add(row, fault, remarks)
 
 
-def _unanswered_conversation(row: InputRow, settings: GenerateSettings) -> Conversation:
-    shape = recognise(row.fields(), settings)
+def _unanswered_conversation(row: InputRow, settings: GenerateSettings, remark: Remark) -> Conversation:
+    shape = recognise(row.fields(), settings, remark)
     if not isinstance(shape, Conversation):
         raise Unusable("not a conversation", "give --server messages, or a prompt with --columns prompt=NAME")
     return shape.unanswered()

@@ -134,4 +134,6 @@ def _source(origin: _Origin, files: Sequence[DataFile]) -> Source:
     """A member of an archive is named ARCHIVE/MEMBER, and gets the archive's checksum."""
     holders = [file for file in files if origin.file == file.name or origin.file.startswith(f"{file.name}/")]
     sampling = json.loads(origin.sampling_json)
-    return Source(file=origin.file, unit=origin.unit, sha256=holders[0].sha256, sampling=sampling)
+    return Source(
+        file=origin.file, unit=origin.unit, sha256=holders[0].sha256, commit=holders[0].commit, sampling=sampling
+    )
