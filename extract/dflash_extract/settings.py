@@ -18,6 +18,7 @@ Column = Literal[
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 _DEVICE = "Torch device; auto is the best one present."
+_LOWEST_TEMPERATURE = 1e-30  # logits that are divided by less can overflow
 _MAX_LENGTH = "Cut documents at this length, or at the target's limit."
 _REMOTE_CODE = "Run the code that comes with the model, if it needs any."
 
@@ -58,6 +59,12 @@ def _text_encoding(name: str) -> str:
     except LookupError:
         raise ValueError("name an encoding, such as cp1252 or shift_jis") from None
     return codecs.lookup(name).name
+
+
+def _usable_temperature(value: float) -> float:
+    if 0 < value < _LOWEST_TEMPERATURE:
+        raise ValueError(f"give 0 for greedy decoding, or at least {_LOWEST_TEMPERATURE}")
+    return value
 
 
 class ModelSettings(Settings):
@@ -195,11 +202,13 @@ class GenerateSettings(TargetSettings):
     out: Place = setting(..., "JSONL file to write the answers to.", "Answers", free=True)
     limit: int | None = setting(None, "Answer only the first N prompts.", "Answers", free=True, ge=1)
     max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1, le=10**9)
-    temperature: float = setting(0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0, le=1e6)
+    temperature: Annotated[float, AfterValidator(_usable_temperature)] = setting(
+        0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0, le=1e6
+    )
     top_p: float = setting(1.0, "Sample from the tokens that hold this much probability.", "Answers", gt=0, le=1)
     top_k: int = setting(0, "Sample from this many tokens; 0 is all.", "Answers", ge=0)
     seed: int = setting(0, "Seed for sampling.", "Answers", ge=0)
-    batch_size: int = setting(64, "Prompts answered together, without a server.", "Compute", free=True, ge=1)
+    batch_size: int = setting(64, "Prompts answered together, without a server.", "Compute", free=True, ge=1, le=10**9)
     server: str | None = setting(
         None,
         "URL of an OpenAI-compatible server that runs the target. Its key is `OPENAI_API_KEY`.",

@@ -148,12 +148,12 @@ class TrainSettings(Settings):
     intermediate_size: int | None = setting(
         None, "MLP size. Default: a dense target's, else three times the width.", "Drafter", ge=1, le=10**6
     )
-    sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0)
+    sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0, le=128)
     sliding_window: int = setting(
         2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2, le=10**9
     )
     rope_theta: float | None = setting(
-        None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", gt=0, le=1e30
+        None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", ge=1e-6, le=1e30
     )
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
     rank: int | None = setting(
@@ -169,7 +169,7 @@ class TrainSettings(Settings):
     ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl or tv.", "Loss", ge=0, le=1)
     teacher: Literal["top-k", "exact"] = setting("top-k", "For kl and tv; exact needs --final-hidden.", "Loss")
     weighting: Literal["decay", "streak", "tree"] = setting("streak", "How the slots of a block are weighted.", "Loss")
-    gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", gt=0)
+    gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", ge=1e-6)
     streak_alpha: float = setting(0.5, "Smoothing of the streak and tree weights.", "Loss", ge=0, le=1)
     tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
     train_vocab: int | None = setting(

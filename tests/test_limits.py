@@ -1,0 +1,52 @@
+"""A number that is far too large is refused at once, by its flag's name."""
+
+import pytest
+
+from dflash_extract.settings import ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
+from dflash_shared.settings import flag
+from dflash_train.settings import EvalSettings, TrainSettings
+from dflash_train.training import resolve
+from support.helpers import SMALL_DRAFTER, extract, train
+
+DATA = {"model": "absent", "data": "absent"}
+COMMANDS = [
+    (extract, ["generate"], GenerateSettings, DATA | {"out": "out"}),
+    (extract, ["preview"], PreviewSettings, DATA),
+    (extract, ["run"], ExtractSettings, DATA | {"store": "absent"}),
+    (extract, ["verify", "absent"], VerifySettings, {}),
+    (train, ["run"], TrainSettings, {"store": "absent", "out": "out"}),
+    (train, ["eval", "absent"], EvalSettings, {"store": "absent"}),
+]
+
+
+@pytest.mark.parametrize(
+    ("program", "words", "kind", "required"), COMMANDS, ids=lambda value: getattr(value, "__name__", "")
+)
+def test_no_flag_takes_an_integer_beyond_64_bits(program, words, kind, required):
+    names = [name for name, field in kind.model_fields.items() if field.annotation in (int, int | None)]
+    assert names
+    for name in names:
+        assert f"{flag(name)} '{10**20}' is not valid" in program.refusal(*words, **required | {name: 10**20})
+
+
+@pytest.mark.parametrize(("name", "value"), [("epochs", 10**9), ("block_size", 100_000), ("lr", 1e300)])
+def test_a_refusal_states_the_limit(name, value):
+    error = train.refusal("run", store="absent", out="out", **{name: value})
+    assert flag(name) in error and "less than or equal to" in error
+
+
+def test_a_temperature_that_would_overflow_the_logits():
+    assert "--temperature '1e-320' is not valid" in extract.refusal("generate", out="out", temperature=1e-320, **DATA)
+
+
+def test_a_large_store_allows_fewer_epochs(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(resolve, "_MOST_COUNTED_DOCUMENTS", 10 * len(store.index("train")))
+    flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path / "r", "dry_run": True}
+    assert "--epochs 11 is more than the 10 " in train.refusal("run", epochs=11, **flags)
+
+
+def test_a_drafter_that_no_machine_holds_is_refused_by_the_flags_that_made_it_large(store, tmp_path):
+    sizes = {"num_heads": 1024, "head_dim": 4096, "num_draft_layers": 6, "max_anchors": 10**6, "compile": True}
+    error = train.refusal("run", store=store.path, out=tmp_path / "r", steps=1, **sizes)
+    assert "lower --max-anchors 1000000 or --num-heads 1024 or --head-dim 4096 or --num-draft-layers 6" in error
+    assert not (tmp_path / "r/run.json").exists()
