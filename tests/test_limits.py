@@ -1,5 +1,8 @@
 """A number that is far too large is refused at once, by its flag's name."""
 
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from dflash_extract.settings import ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
@@ -45,8 +48,9 @@ def test_a_large_store_allows_fewer_epochs(store, tmp_path, monkeypatch):
     assert "--epochs 11 is more than the 10 " in train.refusal("run", epochs=11, **flags)
 
 
-def test_a_drafter_that_no_machine_holds_is_refused_by_the_flags_that_made_it_large(store, tmp_path):
-    sizes = {"num_heads": 1024, "head_dim": 4096, "num_draft_layers": 6, "max_anchors": 10**6, "compile": True}
-    error = train.refusal("run", store=store.path, out=tmp_path / "r", steps=1, **sizes)
-    assert "lower --max-anchors 1000000 or --num-heads 1024 or --head-dim 4096 or --num-draft-layers 6" in error
+def test_a_run_that_the_machine_cannot_hold_is_refused_by_the_flags_that_made_it_large(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
+    flags = SMALL_DRAFTER | {"block_size": 64, "head_dim": 256}
+    error = train.refusal("run", store=store.path, out=tmp_path / "r", steps=1, **flags)
+    assert "; lower --block-size 64 or --head-dim 256," in error
     assert not (tmp_path / "r/run.json").exists()

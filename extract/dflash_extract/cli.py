@@ -12,6 +12,9 @@ from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settin
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.json_text import to_json
+from dflash_shared.terminal import printable
+
+_NAME_WIDTH = 23  # of the first column in a table of facts
 
 app = new_app(
     "Run the target model once, and store what drafters learn from.",
@@ -142,7 +145,9 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
     summary = f"{store} holds {contents}"
     if not facts["complete"]:
         summary += ", counting an appended part that is unfinished"
-    print(summary)
+    if facts["empty_sources"]:
+        summary += f"; nothing came from {', '.join(facts['empty_sources'])}"
+    print(printable(summary))
 
 
 def _print_verified(store: str, result: dict[str, Any]) -> None:
@@ -158,7 +163,12 @@ def _print_verified(store: str, result: dict[str, Any]) -> None:
 
 def _print_table(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
-        print(f"{name:<23}{_readable(value)}")
+        lines = [_readable(value)]
+        if name == "remarks" and value:  # whole sentences, which read best one to a line
+            lines = [_readable({remark: count}) for remark, count in value.items()]
+        print(printable(f"{name:<{_NAME_WIDTH}}{lines[0]}"))
+        for line in lines[1:]:
+            print(printable(" " * _NAME_WIDTH + line))
 
 
 def _readable(value: Any) -> str:
@@ -169,6 +179,8 @@ def _readable(value: Any) -> str:
             text = _readable(inner)
             entries.append(f"{name} ({text})" if isinstance(inner, dict) else f"{name} {text}")
         return ", ".join(entries) or "none"
+    if value == []:
+        return "none"
     if type(value) in (int, float) and value > 1:  # a share keeps its decimals
         return f"{value:,.0f}"
     return shown(value)

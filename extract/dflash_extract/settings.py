@@ -14,7 +14,7 @@ from dflash_shared.settings import IntList, Place, Settings, setting
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
 Column = Literal[
     "messages", "tools", "system", "history", "prompt", "input", "completion", "reasoning", "text", "input_ids",
-    "loss_mask", "role", "content",
+    "loss_mask", "role", "content", "turns", "finish_reason", "weight", "tool_calls",
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 _DEVICE = "Torch device; auto is the best one present."
@@ -86,10 +86,17 @@ class DataSettings(ModelSettings):
     data_config: str | None = setting(None, "The config of a Hub dataset.", "Data", free=True)
     data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
     columns: Annotated[dict[Column, str], BeforeValidator(_pairs)] | None = setting(
-        None, "Your names for columns, as in `prompt=query,completion=reply`.", "Data", repeats="KIND=NAME"
+        None,
+        "Your names for columns and message keys, or dotted paths: `prompt=query,messages=body.messages`.",
+        "Data",
+        repeats="KIND=NAME",
     )
     ignore_columns: Annotated[list[str], BeforeValidator(_names)] | None = setting(
-        None, "Columns and message keys that are meant to go unread.", "Data", free=True, repeats="A,B"
+        None,
+        "Columns and message keys that are meant to go unread; `*` is a wildcard.",
+        "Data",
+        free=True,
+        repeats="A,B",
     )
     roles: Annotated[dict[str, Role], BeforeValidator(_pairs)] | None = setting(
         None, "What your roles mean, as in `client=user,agent=assistant`.", "Data", repeats="NAME=ROLE"
