@@ -12,6 +12,7 @@ from dflash_shared.drafter_files import (
     drafter_folder,
     published_keys,
     require_shape,
+    require_storable_layers,
 )
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version, shown
@@ -50,12 +51,7 @@ def layers_like(drafter: str, asked: list[int] | None, pretrained: PretrainedTar
         inputs = _inputs_of_run(folder, drafter) if is_run else _inputs_of_published(folder)
     own_shape = (pretrained.text_config.hidden_size, pretrained.vocab_size, pretrained.num_layers)
     require_shape(f"--like {drafter}", inputs.target_shape, pretrained.name, own_shape)
-    last = _last_usable(pretrained.num_layers)
-    if not all(0 <= layer <= last for layer in inputs.layers):
-        raise DFlashError(
-            f"--like {drafter} reads layers {shown(inputs.layers)} and {pretrained.name} can give 0 to {last}; "
-            "use the drafter's own target"
-        )
+    require_storable_layers(f"--like {drafter}", inputs.layers, pretrained.num_layers)
     return sorted({*inputs.layers, *(asked or ())})
 
 

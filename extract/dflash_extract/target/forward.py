@@ -22,14 +22,17 @@ from dflash_extract.target.embedding_and_head import measure_embedding, measure_
 from dflash_extract.target.loading import load_for_extraction
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.states import States
+from dflash_extract.target.taps import find_decoder_layers, tapped_module, tapped_states
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
+from dflash_shared.settings import shown
 
 # Two documents to check the model with. They have the same first token, and no other in common.
 _FIRST_PROBE = torch.tensor([5, 6, 7, 8])
 _SECOND_PROBE = torch.tensor([5, 9, 10, 11])
 # How far states that should be equal may differ, as a share of their length. Other kernels' rounding reaches 0.1
 # through 64 layers of bfloat16, and a leak between documents gives about 1.
+_FLOAT32_SLACK = 0.002
 _SAME_KERNELS_SLACK = 0.05
 _OTHER_KERNELS_SLACK = 0.4
 _GPU_PROBE_LENGTH = 4096  # the compiler tunes its kernels for the first length that it sees
@@ -57,7 +60,7 @@ class Target:
         rope_switch      a length that padding must not take a document past, or None
         is_compiled      whether the teacher and the codec should be compiled too
         kernels          what computes the states, for the manifest
-        remarks          what to tell the user about those kernels
+        remarks          what to tell the user about those kernels, and about the family
     """
 
     def __init__(
@@ -71,18 +74,19 @@ class Target:
         loaded = load_for_extraction(pretrained, devices, try_fp8=tuning.fp8)
         self._pretrained = pretrained
         self._model = loaded.model
-        self._decoder_layers = _find_decoder_layers(loaded.model, pretrained)
-        self._anchor_layers = [self._decoder_layers[layer] for layer in layers]
+        self._decoder_layers = find_decoder_layers(loaded.model, pretrained)
+        self._tapped_modules = [tapped_module(self._decoder_layers, layer, pretrained.tap) for layer in layers]
         self.dtype: torch.dtype = loaded.model.dtype
-        self.embedding = measure_embedding(loaded.model)
+        self.embedding = measure_embedding(loaded.model, pretrained)
         self.head = measure_head(loaded.model, self.device, pretrained)
         self.rope_switch = pretrained.rope_switch
         self.kernels = loaded.kernels
-        self.remarks = loaded.remarks
+        self.remarks = loaded.remarks + pretrained.cautions
 
         # The model first runs as transformers wrote it. Those states are the reference for the tuned model.
         self.is_packed = False
         self.is_compiled = False
+        self._require_one_pass(layers)
         reference = self.forward([_FIRST_PROBE, _SECOND_PROBE]).final.float()
         self._require_causal(reference)
         self._tune(tuning, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
@@ -107,11 +111,11 @@ class Target:
     def _run_model(self, model_inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the anchor layers' outputs `[rows, length, layers, width]` and the head's input."""
         head_module = self._model.get_output_embeddings()
-        count = len(self._anchor_layers)
+        count = len(self._tapped_modules)
         captured: dict[int | str, Tensor] = {}  # each [rows, length, width]
 
         def capture_output(index: int, module: nn.Module, inputs: Any, output: Any) -> None:
-            states = output if isinstance(output, Tensor) else output[0]
+            states = tapped_states(output, self._pretrained.tap)
             captured[index] = states.to(self.device, copy=True)  # the next layer may add to its input in place
 
         def capture_head_input(module: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -119,8 +123,8 @@ class Target:
             return inputs[0][:1, :1]  # the model's own logits are not used, so its head gets a single token
 
         with ExitStack() as hooks:
-            for index, layer in enumerate(self._anchor_layers):
-                hooks.enter_context(layer.register_forward_hook(partial(capture_output, index)))
+            for index, tapped in enumerate(self._tapped_modules):
+                hooks.enter_context(tapped.register_forward_hook(partial(capture_output, index)))
             hooks.enter_context(head_module.register_forward_pre_hook(capture_head_input))
             self._model(**model_inputs, use_cache=False)
 
@@ -154,11 +158,28 @@ class Target:
             if delta.warning:
                 self.remarks.append(delta.warning)
 
+    @torch.inference_mode()
+    def _require_one_pass(self, anchor_layers: list[int]) -> None:
+        """A layer's id names one state only if the layer runs exactly once."""
+        called: list[nn.Module] = []
+        with ExitStack() as hooks:
+            for module in set(self._decoder_layers):
+                hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.append(module)))
+            self._model(input_ids=_FIRST_PROBE[None].to(self.device), use_cache=False)
+        if len(set(called)) < len(called):
+            raise self._pretrained.unfit_error("it runs some layers several times, so an id does not name one state")
+        skipped = [layer for layer, module in enumerate(self._decoder_layers) if module not in called]
+        if set(skipped) & set(anchor_layers):
+            raise DFlashError(
+                f"{self._pretrained.name} does not run layers {shown(skipped)} on text; give --layers without them"
+            )
+
     def _require_causal(self, reference: Tensor) -> None:
         """Both probes begin with the same token, so a causal model gives them the same first state."""
         start_of_first = reference[0]
         start_of_second = reference[len(_FIRST_PROBE)]
-        if _differ(start_of_first, start_of_second, _SAME_KERNELS_SLACK):
+        slack = _FLOAT32_SLACK if self.dtype == torch.float32 else _SAME_KERNELS_SLACK
+        if _differ(start_of_first, start_of_second, slack):
             raise self._pretrained.unfit_error("its states depend on later tokens")
 
     def _require_documents_kept_apart(self, reference: Tensor) -> None:
@@ -173,15 +194,6 @@ class Target:
             raise DFlashError(
                 f"{self._pretrained.name} gives other states in a packed row than alone; repeat with --no-pack"
             )
-
-
-def _find_decoder_layers(model: Any, pretrained: PretrainedTarget) -> nn.ModuleList:
-    """Find the list of layers by its length, since families name it differently."""
-    # The decoder comes first, because a vision tower may have as many layers.
-    for module in (*model.get_decoder().modules(), *model.modules()):
-        if isinstance(module, nn.ModuleList) and len(module) == pretrained.num_layers:
-            return module
-    raise pretrained.unfit_error(f"its {pretrained.num_layers} layers are not in one list")
 
 
 def _differ(states: Tensor, others: Tensor, slack: float) -> bool:

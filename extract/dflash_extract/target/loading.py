@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 
 from dflash_extract.target import fp8
 from dflash_extract.target.hub_kernels import fetching_refused
+from dflash_extract.target.model_classes import text_model_of
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.quantised import dequantising_options, require_scales_used
 from dflash_shared.errors import DFlashError, reason
@@ -41,6 +41,7 @@ def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device]) ->
 
 def load_for_extraction(pretrained: PretrainedTarget, devices: Sequence[torch.device], *, try_fp8: bool) -> LoadedModel:
     """Load the target, keeping FP8 weights as they are if `try_fp8` is set and the device can run them."""
+    pretrained.require_served()
     method = pretrained.quant_method
     if not method:
         return LoadedModel(load_model(pretrained, devices))
@@ -86,7 +87,7 @@ def _from_pretrained(
         dtype = "float32"
     placement_options = _placement_options(devices)
     with pretrained.reading_weights(), fetching_refused():
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = pretrained.auto_class.from_pretrained(
             pretrained.name,
             dtype=dtype,
             use_safetensors=True,  # the other format is a pickle
@@ -103,7 +104,7 @@ def _from_pretrained(
             "give a whole causal LM checkpoint"
         )
     require_scales_used(report["unexpected_keys"], pretrained.num_layers, pretrained.settings.model)
-    return model.eval().requires_grad_(False)
+    return text_model_of(model, pretrained.auto_class).eval().requires_grad_(False)
 
 
 def _placement_options(devices: Sequence[torch.device]) -> dict[str, Any]:

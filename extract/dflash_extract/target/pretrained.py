@@ -19,8 +19,11 @@ import transformers
 from transformers.utils import cached_file
 
 from dflash_extract.settings import ModelSettings
+from dflash_extract.target import families
 from dflash_extract.target.fingerprint import fingerprint
 from dflash_extract.target.hub_kernels import drop_named_kernels, fetching_refused
+from dflash_extract.target.model_classes import auto_class_for, text_model_of
+from dflash_extract.target.optional_files import HubFailure, is_failed_request, optional_file
 from dflash_extract.target.quantised import dequantising_options, quantisation_config
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
@@ -29,6 +32,7 @@ from dflash_shared.store.layout import Manifest
 
 # Keys of config.json that may differ between two copies of one target.
 _IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 
 
 class PretrainedTarget:
@@ -50,12 +54,13 @@ class PretrainedTarget:
             self.source_options = {"revision": self.revision, "trust_remote_code": settings.trust_remote_code}
             self.config_values: dict[str, Any] = json.loads(config_file.read_bytes())
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.source_options)
-        self._require_causal_lm()
+        self.auto_class = self._causal_lm_class()
         self.kernel_options = drop_named_kernels(self.config, settings.model)
 
         self.text_config = self.config.get_text_config(decoder=True)  # a multimodal model nests it
-        self.vocab_size: int = self.text_config.vocab_size
-        self.num_layers: int = self.text_config.num_hidden_layers
+        self.vocab_size = self._size("unpadded_vocab_size", "vocab_size")  # the tokens that it can predict
+        self.num_layers = self._size("num_hidden_layers")
+        self.tap = families.TAPS.get(self.text_config.model_type, families.Tap.LAYER_OUTPUT)
         self.rope: dict[str, Any] = getattr(self.text_config, "rope_parameters", None) or {}
         self.quantisation = quantisation_config(self.config_values)
         self.quant_method: str | None = self.quantisation.get("quant_method")
@@ -78,9 +83,9 @@ class PretrainedTarget:
         """A hash that identifies the weights. It fetches their files."""
         self.require_loadable()
         with self.reading_weights():
-            index_file = self._fetch("model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+            index_file = self._optional_file("model.safetensors.index.json")
             if index_file:
-                names = set(json.loads(Path(index_file).read_bytes())["weight_map"].values())
+                names = set(json.loads(index_file.read_bytes())["weight_map"].values())
             else:
                 names = {"model.safetensors"}
             return fingerprint(self._fetch(name) for name in names)
@@ -89,9 +94,14 @@ class PretrainedTarget:
     def without_weights(self) -> Any:
         """The model's modules on the meta device, which give its weights' names and shapes from the config alone."""
         with self.reading_weights(), fetching_refused(), torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                self.config, trust_remote_code=self.settings.trust_remote_code
-            )
+            model = self.auto_class.from_config(self.config, trust_remote_code=self.settings.trust_remote_code)
+        return text_model_of(model, self.auto_class)
+
+    @property
+    def cautions(self) -> list[str]:
+        """What the user should know about drafters for this family."""
+        caution = families.CAUTIONS.get(self.text_config.model_type)
+        return [caution] if caution else []
 
     @property
     def value_bytes(self) -> int:
@@ -105,8 +115,10 @@ class PretrainedTarget:
 
     @cached_property
     def tokenizer(self) -> Any:
+        for name in _TOKENIZER_FILES:
+            self._optional_file(name)  # transformers would go on without one that it failed to fetch
         with self._explaining_failure("has no tokenizer that can be loaded", "add its files or give token rows"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self.source_options)
+            tokenizer = self._load_tokenizer()
             # When the files are missing, some families build an empty tokenizer and raise no error.
             encodes_text = bool(tokenizer.encode("text", add_special_tokens=False))
             if not encodes_text or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -121,6 +133,8 @@ class PretrainedTarget:
         """The tokenizer, or None for a folder of bare weights, which is enough for token rows."""
         try:
             return self.tokenizer
+        except HubFailure:
+            raise
         except DFlashError:
             return None
 
@@ -132,10 +146,11 @@ class PretrainedTarget:
         tokenizer = self.optional_tokenizer
         if tokenizer is not None and tokenizer.chat_template:
             return tokenizer.get_chat_template()
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            processor_file = Path(self._fetch("chat_template.json"))
-            return json.loads(processor_file.read_bytes())["chat_template"]
-        return None
+        processor_file = self._optional_file("chat_template.json")
+        if processor_file is None:
+            return None
+        with self._explaining_failure("has a chat_template.json that cannot be read", "pass --chat-template FILE"):
+            return json.loads(processor_file.read_bytes()).get("chat_template")
 
     def template_for(self, tools: Any) -> str:
         """The chat template for a conversation with these tools. Some models keep a second one for tool use."""
@@ -155,8 +170,9 @@ class PretrainedTarget:
     def stop_ids(self) -> list[int]:
         """Every token that ends an answer. Three places name them, and each of the three can be incomplete."""
         places = [self.text_config, self.optional_tokenizer]
-        with suppress(OSError):
-            places.append(transformers.GenerationConfig.from_pretrained(self.name, revision=self.revision))
+        if generation_file := self._optional_file("generation_config.json"):
+            with suppress(OSError):
+                places.append(transformers.GenerationConfig.from_pretrained(generation_file.parent))
         ids: list[int | None] = []
         for place in places:
             named = getattr(place, "eos_token_id", None)
@@ -167,12 +183,20 @@ class PretrainedTarget:
         """Refuse an unsupported quantisation from the config alone, before any weights are fetched."""
         dequantising_options(self.quantisation, self.settings.model)
 
-    def require_target_of(self, manifest: Manifest, store: object) -> None:
-        """Refuse a store that was made from other weights, or with another config: say, for RoPE."""
+    def require_served(self) -> None:
+        """Refuse a family whose drafter no engine would serve, from the config alone."""
+        if why := families.WHY_UNSERVED.get(self.text_config.model_type):
+            raise self.unfit_error(why)
+
+    def require_target_of(self, manifest: Manifest, store: object, *, weights: bool = True) -> None:
+        """Refuse a store that was made from other weights, or with another config: say, for RoPE.
+
+        Without `weights`, only the config is compared, and no file of weights is fetched.
+        """
         recorded = manifest.target_config
         keys = {*recorded, *self.config_values} - _IGNORED_CONFIG_KEYS
         changed = sorted(key for key in keys if recorded.get(key) != self.config_values.get(key))
-        if manifest.target.fingerprint != self.fingerprint:
+        if weights and manifest.target.fingerprint != self.fingerprint:
             difference = "other weights"
         elif changed:
             difference = f"another {changed[0]} in its config"
@@ -194,16 +218,34 @@ class PretrainedTarget:
         """Within this block, a failure becomes one sentence about the checkpoint's weights."""
         return self._explaining_failure("has weights that cannot be loaded", "give a whole checkpoint in safetensors")
 
-    def _require_causal_lm(self) -> None:
-        own_classes = self.config_values.get("auto_map", ())
-        has_own_code = self.settings.trust_remote_code and "AutoModelForCausalLM" in own_classes
-        is_causal = has_own_code or type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if not is_causal or self.config.is_encoder_decoder:
+    def _causal_lm_class(self) -> Any:
+        auto_class = auto_class_for(self.config, trust_remote_code=self.settings.trust_remote_code)
+        if auto_class is None:
             raise DFlashError(f"--model {self.settings.model} is a {self.config.model_type} model; give a causal LM")
+        return auto_class
 
-    def _fetch(self, name: str, **options: bool) -> Any:
+    def _size(self, *keys: str) -> int:
+        """The value of the first of these keys that the text model's config sets."""
+        for key in keys:
+            if size := getattr(self.text_config, key, None):
+                return size
+        raise self.unfit_error(f"its config has no {keys[-1]}, so it is not one stack of layers over tokens")
+
+    def _load_tokenizer(self) -> Any:
+        try:
+            # Where `mistral_common` is installed, Mistral's targets would get its tokenizer, which has no template.
+            return transformers.AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self.source_options)
+        except Exception as error:
+            if is_failed_request(error):
+                raise HubFailure(self.name, "the tokenizer", error) from None
+            raise
+
+    def _optional_file(self, name: str) -> Path | None:
+        return optional_file(self.name, self.revision, name)
+
+    def _fetch(self, name: str) -> Any:
         """The local path of one of the checkpoint's files, which is downloaded if need be."""
-        return cached_file(self.name, name, revision=self.revision, **options)
+        return cached_file(self.name, name, revision=self.revision)
 
     @contextmanager
     def _explaining_failure(self, failure: str, cure: str) -> Iterator[None]:

@@ -18,7 +18,7 @@ def quantisation_config(config_values: dict[str, Any]) -> dict[str, Any]:
     """What config.json says of quantisation, which is empty for plain weights. A multimodal model may nest it."""
     if config_values.get("quantization_config"):
         return config_values["quantization_config"]
-    return config_values.get("text_config", {}).get("quantization_config") or {}
+    return (config_values.get("text_config") or {}).get("quantization_config") or {}
 
 
 def dequantising_options(quantisation: dict[str, Any], model: str) -> dict[str, Any]:

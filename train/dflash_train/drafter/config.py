@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import (
     BaseModel,
+    ConfigDict,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -17,6 +18,8 @@ from dflash_train.settings import DrafterKind
 
 class DrafterConfig(BaseModel):
     """All that is needed to build a drafter's modules. A field takes its value from the setting of the same name."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
     drafter: DrafterKind = "dflash"
     width: PositiveInt

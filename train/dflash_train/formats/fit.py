@@ -2,7 +2,7 @@
 
 import torch
 
-from dflash_shared.drafter_files import require_shape
+from dflash_shared.drafter_files import require_shape, require_storable_layers
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
@@ -16,6 +16,7 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
     config = saved.drafter.config
     target = store.manifest.target
     require_same_shape((config.width, saved.vocab_size, saved.num_target_layers), store, name)
+    require_storable_layers(name, config.layers, target.num_layers)
     store.require_layers(config.layers, name)
     if config.mask_token_id >= target.vocab_size:
         raise DFlashError(

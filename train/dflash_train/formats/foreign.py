@@ -72,8 +72,11 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
 
 
 def _with_rope_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Lift the RoPE settings to the top level. Older configs have `rope_scaling`, and `type` for `rope_type`."""
-    rope = keys.get("rope_parameters") or keys.get("rope_scaling") or {}
+    """Lift the RoPE settings to the top level. Older configs have `rope_scaling`, and `type` for `rope_type`.
+
+    If a config has both, transformers takes `rope_scaling`, and so do the engines that read configs through it.
+    """
+    rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
     return keys | {"rope_type": rope.get("type")} | rope
 
 

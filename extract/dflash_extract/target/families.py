@@ -1,0 +1,41 @@
+"""The families for which an engine does not simply give a drafter each anchor layer's output.
+
+A store must hold what the drafter will be given when it is served. All here was read from the source of vLLM 0.36 and
+SGLang 1.0. The keys are the `model_type` of the text model's config.
+"""
+
+from enum import Enum, auto
+
+
+class Tap(Enum):
+    """Where an anchor layer's state is taken. Some families pass several residual streams from layer to layer."""
+
+    LAYER_OUTPUT = auto()
+    MEAN_OF_STREAMS = auto()
+    NEXT_ATTENTION_INPUT = auto()  # the mix of the streams that the next layer's attention reads
+
+
+TAPS = {
+    "deepseek_v4": Tap.MEAN_OF_STREAMS,
+    "glm5_next_text": Tap.MEAN_OF_STREAMS,
+    "qwen4_exp_text": Tap.NEXT_ATTENTION_INPUT,
+    "qwen4_moe_text": Tap.NEXT_ATTENTION_INPUT,
+    "qwen4_text": Tap.NEXT_ATTENTION_INPUT,
+}
+
+_NO_ENGINE = "neither vLLM 0.36 nor SGLang 1.0 gives a DFlash drafter its states"
+_SEVERAL_STREAMS = f"its layers pass on several residual streams, and {_NO_ENGINE}"
+WHY_UNSERVED = {
+    "gemma3n_text": _SEVERAL_STREAMS,
+    "hy_v4": _SEVERAL_STREAMS,
+    "hy_v4_vl_text": _SEVERAL_STREAMS,
+    "longcat_flash": _NO_ENGINE,
+}
+
+# What the user should know before spending GPU time.
+CAUTIONS = {
+    "inkling_text": (
+        "the store holds each layer's output, as transformers gives it to a drafter; SGLang 1.0 takes Inkling's states "
+        "before a layer's last convolution, and vLLM 0.36 takes none, so neither will serve a drafter of this store"
+    ),
+}
