@@ -29,6 +29,7 @@ from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 
 from dflash_extract.plan.fitting import fit_codec
 from dflash_extract.target import forward, loading
+from dflash_extract.target.families import Tap
 from dflash_extract.workers import shards
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import Head
@@ -148,7 +149,7 @@ class Trace:
         yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
         yield mock.patch.object(Head, "chunk_rows", (1 << 28) // CONFIG.vocab_size)
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
-        yield mock.patch.object(forward, "measure_embedding", lambda model: model.get_input_embeddings())
+        yield mock.patch.object(forward, "measure_embedding", lambda model, _: model.get_input_embeddings())
         yield mock.patch.object(forward, "measure_head", lambda model, *_: Head(model.get_output_embeddings().weight))
         # Each shape is compiled apart, so that its kernels have sizes.
         yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
@@ -164,7 +165,9 @@ def fake_target(trace, compiled):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
+    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, cautions=[])
+    pretrained.tap = Tap.LAYER_OUTPUT
+    pretrained.require_served = lambda: None
     with mock.patch.object(loading, "load_model", return_value=model.eval()):
         target = forward.Target(pretrained, ANCHORS, ["cpu"], forward.Tuning(compile=compiled))
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))

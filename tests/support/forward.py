@@ -1,9 +1,51 @@
 """Comparing a store with the target's own forward pass."""
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 
 CPU = torch.device("cpu")
 EXACT = {"codec": "bf16", "final_hidden": True, "device": "cpu"}
+
+
+class OwnPass(NamedTuple):
+    embedding: torch.Tensor  # [tokens, width]
+    hidden: torch.Tensor  # [tokens, layers, width]
+    logits: torch.Tensor  # [tokens, vocabulary]
+
+
+@torch.no_grad()
+def own_forward_pass(model, tokens, layers):
+    """What transformers' own outputs give for one document, in the form in which engines hand it to a drafter."""
+    model = getattr(model, "thinker", model)
+    if "blip" in model.config.model_type:  # these demand an image
+        model = model.language_model
+    output = model(input_ids=tokens[None], output_hidden_states=True, use_cache=False)
+
+    table = model.get_input_embeddings()
+    embedding = F.embedding(tokens, table.weight) if hasattr(table, "embed_norm") else table(tokens)
+    hidden = [_drafter_input(model, tokens, output.hidden_states, layer)[0] for layer in layers]
+    return OwnPass(embedding, torch.stack(hidden, dim=1), output.logits[0])
+
+
+def _drafter_input(model, tokens, hidden_states, layer):
+    family = model.config.get_text_config().model_type
+    if family in ("mamba", "falcon_mamba", "rwkv"):  # their lists leave out the embedding
+        return hidden_states[layer]
+    states = hidden_states[layer + 1]
+    if family in ("deepseek_v4", "glm5_next_text"):
+        return states.sum(2) / states.shape[2]
+    if family.startswith("qwen4"):
+        return _qwen4_attention_input(model.get_decoder().layers[layer + 1], states, tokens)
+    return states
+
+
+def _qwen4_attention_input(next_layer, streams, tokens):
+    if getattr(next_layer, "ple", None) is not None:  # the layer first adds its embedding of n-grams
+        streams = streams + next_layer.ple(streams, tokens[None], None)
+    mixed, *_ = next_layer.attn_hyper_connection(streams)
+    return mixed
 
 
 @torch.no_grad()
@@ -13,16 +55,15 @@ def assert_store_equals_forward_pass(store, model):
     documents = list(store.documents())
     assert documents
     for document in documents:
-        output = model(document.tokens[None], output_hidden_states=True)
-        torch.testing.assert_close(embedding(document.tokens), model.get_input_embeddings()(document.tokens))
+        own = own_forward_pass(model, document.tokens, store.layers)
+        torch.testing.assert_close(embedding(document.tokens), own.embedding)
 
-        first_layer = 0 if model.config.model_type == "mamba" else 1  # mamba's list leaves out the embedding
-        expected = torch.stack([output.hidden_states[first_layer + layer][0] for layer in store.layers], dim=1)
+        expected = own.hidden
         bfloat16_rounding = expected.abs() * 2**-8
         summation_order = 1e-4 * expected.square().mean(-1, keepdim=True).sqrt()
         assert ((document.hidden - expected).abs() <= bfloat16_rounding + summation_order).all()
 
-        _assert_teacher_matches(document, output.logits[0, :-1], head)
+        _assert_teacher_matches(document, own.logits[:-1], head)
 
 
 def _assert_teacher_matches(document, all_logits, head):

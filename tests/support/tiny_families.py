@@ -7,10 +7,13 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from support.helpers import VOCAB, WIDTH
+from dflash_extract.target.hub_kernels import fetching_refused
+from support.helpers import SIZES, VOCAB, WIDTH
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 MULTIMODAL = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+AUDIO_WRAPPERS = ["audioflamingo3", "musicflamingo"]  # transformers lists these with its encoder-decoder models
+FAMILIES = sorted({*CAUSAL, *MULTIMODAL, *AUDIO_WRAPPERS})
 LAYERS = 4
 MAX_VALUES = 5_000_000  # of a model's weights and buffers
 
@@ -36,7 +39,7 @@ _KEYS_BY_SIZE = {
 }
 _SIZES = {key: size for size, keys in _KEYS_BY_SIZE.items() for key in keys.split()}
 _TOWER_SIZE_KEY = re.compile(r"(?<!image)(?<!crop)_size$|_dim$|channels?$|^num_embeddings$|hidden_size")
-_DEPTH_KEYS = "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth".split()
+_DEPTH_KEYS = ["num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth"]
 
 # What a config needs besides, by its model type.
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
@@ -50,6 +53,7 @@ _SAM = {"downsample_channels": [WIDTH, WIDTH]}
 _VQ = {"channel_multiplier": [1], "num_res_blocks": 1}
 _IMAGE_TOKENS = {"vocabulary_map": {"<image>": 263, "IMGIMGAZ": 262, "<|extra_200|>": 261}}
 _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2}
+_GEMMA4_ASSISTANT = SIZES | {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "global_head_dim": 8}
 _OWN_VALUES = {
     "apertus1p5": {"image_token_offset": 200, "audio_token_offset": 232},
     "apertus1p5_vision_tokenizer": _VQ,
@@ -63,7 +67,7 @@ _OWN_VALUES = {
     "deepseek_ocr2_sam_vision_model": _SAM,
     "deepseek_ocr2_text": _SPARSE,
     "dots1": {"n_shared_experts": 1},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "dots3_note_vision_encoder": {"per_layer_config": {}, "mlp_layer_types": ["dense"]},
     "emu3": _IMAGE_TOKENS,
     "emu3_vqgan": _VQ,
@@ -72,23 +76,27 @@ _OWN_VALUES = {
     "florence_vision": {"embed_dim": [WIDTH] * 4, "depths": [1] * 4},
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": WIDTH // 4}},
     "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gemma4_assistant": {"text_config": _GEMMA4_ASSISTANT},
     "glm4v_moe_text": _WHOLE_MROPE,
     "glm4v_text": _WHOLE_MROPE,
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "glm_ocr_text": _WHOLE_MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
+    "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"}
+    | {"vision_config": {"hidden_size": 64}},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hrm_text": {"num_layers_per_stack": 2},
     "hunyuan_vl_text": {"rope_parameters": _MROPE["rope_parameters"] | {"mrope_section": [1, 1, 1, 1]}},
     "hy_v4_vl_text": _MROPE,
     "inkling2_loop_text": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3},
     "janus_vqgan": _VQ,
-    "kolibri1_1": {"head_dim": 16, "index_layers": [2], "kv_source_layers": [0, 1, 2, 3]},
+    "kolibri1_1": {"head_dim": 16, "index_layers": [1], "kv_source_layers": [0, 1, 2, 1]}
+    | {"layer_types": ["sliding_attention", "indexed_attention"] * 2, "index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimi": {"upsample_groups": WIDTH, "num_filters": 4},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
+    "mllama_text_model": {"num_hidden_layers": LAYERS + 1},  # text skips its layer 3
     "molmo2_adapter": {"vision_feature_layer": [0]},
     "molmo3_adapter": {"vision_feature_layer": [0]},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": [WIDTH] * 4},
@@ -123,9 +131,9 @@ def tiny_config(family):
 
 def tiny_model(family):
     """Build the family in the class that its checkpoints are published for, with every tower."""
-    auto_class = transformers.AutoModelForMultimodalLM if family in MULTIMODAL else transformers.AutoModelForCausalLM
+    auto_class = _auto_class(family)
     config = tiny_config(family)
-    with torch.device("meta"):  # a size that was not shrunk could otherwise take all the memory
+    with fetching_refused(), torch.device("meta"):  # a size that was not shrunk could otherwise take all the memory
         outline = auto_class.from_config(config)
     sizes = {name: tensor.numel() for name, tensor in (*outline.named_parameters(), *outline.named_buffers())}
     largest = max(sizes, key=sizes.get)
@@ -136,6 +144,14 @@ def tiny_model(family):
     for weight in model.parameters():  # norms, gates and biases begin as constants, which would hide them
         weight.add_(0.05 * torch.randn(weight.shape))
     return model
+
+
+def _auto_class(family):
+    if family in AUDIO_WRAPPERS:
+        return transformers.AutoModelForSeq2SeqLM
+    if family in MULTIMODAL:
+        return transformers.AutoModelForMultimodalLM
+    return transformers.AutoModelForCausalLM
 
 
 def _shrunk(config_class, family, is_text):
@@ -156,7 +172,7 @@ def _shrunk(config_class, family, is_text):
             values[key] = is_text
         elif key == "sliding_window" and default:
             values[key] = 8
-    if config_class.sub_configs:
+    if config_class.sub_configs and family != "gemma4_assistant":  # whose defaults fail its own validation
         default_config = config_class()
         for key in config_class.sub_configs:
             part = getattr(default_config, key, None)

@@ -1,6 +1,5 @@
 """Choosing the anchor layers: the default ones, those of `--layers`, or those of the drafter that `--like` names."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from dflash_shared.drafter_files import (
 )
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version, shown
+from dflash_shared.storage.sealed import unsealed
 
 _DEFAULT_COUNT = 5
 
@@ -73,12 +73,12 @@ def _default_layers(num_layers: int) -> list[int]:
 
 def _inputs_of_run(folder: Path, drafter: str) -> _DrafterInputs:
     try:
-        run = json.loads((folder / RUN_FILE).read_bytes())
+        run = unsealed((folder / RUN_FILE).read_bytes())
         require_version(run["format_version"], RUN_VERSION, drafter)
         target = run["target"]
         return _DrafterInputs(run["drafter"]["layers"], (target["width"], target["vocab_size"], target["num_layers"]))
     except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{folder / RUN_FILE} does not describe a run; give another --like") from None
+        raise DFlashError(f"{folder / RUN_FILE} is damaged or does not describe a run; give another --like") from None
 
 
 def _inputs_of_published(folder: Path) -> _DrafterInputs:

@@ -51,6 +51,8 @@ def measure_embedding(model: Any, pretrained: PretrainedTarget) -> Embedding:
 def measure_head(model: Any, device: torch.device, pretrained: PretrainedTarget) -> Head:
     """Find the scale and the cap by seeing what the model makes of known logits. It takes its input on `device`."""
     module = model.get_output_embeddings()
+    if module is None:
+        raise pretrained.unfit_error("transformers names no LM head for it")
     if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
         raise pretrained.unfit_error("its head is not a plain linear layer")
     tokens = torch.tensor([_PROBE_DOCUMENT], device=device)

@@ -30,6 +30,7 @@ WHY_UNSERVED = {
     "hy_v4": _SEVERAL_STREAMS,
     "hy_v4_vl_text": _SEVERAL_STREAMS,
     "longcat_flash": _NO_ENGINE,
+    "xlm": f"transformers has no module for a whole layer of it, and {_NO_ENGINE}",
 }
 
 # What the user should know before spending GPU time.

@@ -4,8 +4,10 @@ transformers fetches them in three cases. `use_kernels` is on by default in newe
 A model's config can name a kernel as its attention. And a few model classes fetch their own when they are built.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from transformers.integrations import hub_kernels
@@ -45,7 +47,12 @@ def fetching_refused() -> Iterator[None]:
 
     fetch = getattr(hub_kernels, "get_kernel_hub", None)  # absent without the `kernels` package
     hub_kernels.get_kernel_hub = refuse
+    # Importing GPT-Neo's module asks the `kernels` package itself for flash attention, to see whether it is there.
+    package: Any = sys.modules.get("kernels") or SimpleNamespace(get_kernel=None)
+    package_fetch = package.get_kernel
+    package.get_kernel = refuse
     try:
         yield
     finally:
         hub_kernels.get_kernel_hub = fetch
+        package.get_kernel = package_fetch

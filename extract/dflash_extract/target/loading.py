@@ -89,6 +89,7 @@ def _from_pretrained(
     with pretrained.reading_weights(), fetching_refused():
         model, report = pretrained.auto_class.from_pretrained(
             pretrained.name,
+            config=pretrained.thinker_config,  # None reads the checkpoint's own
             dtype=dtype,
             use_safetensors=True,  # the other format is a pickle
             use_kernels=False,

@@ -4,32 +4,48 @@ from typing import Any
 
 import transformers
 
-# A wrapper that cannot run on text alone keeps a whole language model under one of these names.
-_INNER_MODEL_NAMES = ("thinker", "language_model")
+# In order of preference. Where a multimodal family has a causal class, that mostly leaves out the other towers.
+_AUTO_CLASSES = (
+    "AutoModelForCausalLM",
+    "AutoModelForMultimodalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForSeq2SeqLM",  # some wrappers for audio are listed only here
+)
+_CAUSAL_CLASS_MISSES_WEIGHTS = {"emu3"}
+_CLASSIFIERS = {"shieldgemma2"}  # which transformers lists with the models that write text
 
 
 def auto_class_for(config: Any, *, trust_remote_code: bool) -> Any | None:
-    """The class that loads this checkpoint, or None if it holds no causal LM.
-
-    The causal class is preferred: where a multimodal family has one, it mostly leaves out the other towers.
-    """
-    if config.is_encoder_decoder:
+    """The class that loads this checkpoint, or None if it holds no causal LM."""
+    if config.is_encoder_decoder or config.model_type in _CLASSIFIERS:
         return None
+    if config.model_type in _CAUSAL_CLASS_MISSES_WEIGHTS:
+        return transformers.AutoModelForMultimodalLM
     own_classes = getattr(config, "auto_map", ()) if trust_remote_code else ()
-    for auto_class in (transformers.AutoModelForCausalLM, transformers.AutoModelForMultimodalLM):
-        if auto_class.__name__ in own_classes or type(config) in auto_class._model_mapping:
+    for name in _AUTO_CLASSES:
+        auto_class = getattr(transformers, name)
+        if name in own_classes or type(config) in auto_class._model_mapping:
             return auto_class
-    if "AutoModelForImageTextToText" in own_classes:
-        return transformers.AutoModelForImageTextToText
     return None
 
 
+def thinker_config(config: Any) -> Any | None:
+    """The config of the part of a Qwen Omni model that writes text, or None for any other model.
+
+    Only that part is loaded, because the whole model also loads its voices, from a pickle.
+    """
+    thinker = getattr(config, "thinker_config", None)
+    if thinker is not None:
+        thinker.dtype = config.dtype
+        if hasattr(config, "quantization_config"):
+            thinker.quantization_config = config.quantization_config
+    return thinker
+
+
 def text_model_of(model: Any, auto_class: Any) -> Any:
-    """The innermost part of a multimodal model that still has the LM head. Given no image or sound, it reads text."""
-    if auto_class is transformers.AutoModelForCausalLM:
-        return model
-    for name in _INNER_MODEL_NAMES:
-        inner = getattr(model, name, None)
-        if isinstance(inner, transformers.PreTrainedModel) and inner.get_output_embeddings() is not None:
-            return inner
+    """The part of a model to run on text. A wrapper that demands an image, as BLIP-2 does, has a whole LM inside."""
+    inner = getattr(model, "language_model", None)
+    is_whole_lm = isinstance(inner, transformers.PreTrainedModel) and inner.get_output_embeddings() is not None
+    if is_whole_lm and auto_class is not transformers.AutoModelForCausalLM:
+        return inner
     return model

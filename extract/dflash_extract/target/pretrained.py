@@ -22,11 +22,12 @@ from dflash_extract.settings import ModelSettings
 from dflash_extract.target import families
 from dflash_extract.target.fingerprint import fingerprint
 from dflash_extract.target.hub_kernels import drop_named_kernels, fetching_refused
-from dflash_extract.target.model_classes import auto_class_for, text_model_of
+from dflash_extract.target.model_classes import auto_class_for, text_model_of, thinker_config
 from dflash_extract.target.optional_files import HubFailure, is_failed_request, optional_file
 from dflash_extract.target.quantised import dequantising_options, quantisation_config
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.storage.json_text import from_json, to_json
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.layout import Manifest
 
@@ -56,6 +57,7 @@ class PretrainedTarget:
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.source_options)
         self.auto_class = self._causal_lm_class()
         self.kernel_options = drop_named_kernels(self.config, settings.model)
+        self.thinker_config = thinker_config(self.config)
 
         self.text_config = self.config.get_text_config(decoder=True)  # a multimodal model nests it
         self.vocab_size = self._size("unpadded_vocab_size", "vocab_size")  # the tokens that it can predict
@@ -93,8 +95,9 @@ class PretrainedTarget:
     @cached_property
     def without_weights(self) -> Any:
         """The model's modules on the meta device, which give its weights' names and shapes from the config alone."""
+        config = self.thinker_config or self.config
         with self.reading_weights(), fetching_refused(), torch.device("meta"):
-            model = self.auto_class.from_config(self.config, trust_remote_code=self.settings.trust_remote_code)
+            model = self.auto_class.from_config(config, trust_remote_code=self.settings.trust_remote_code)
         return text_model_of(model, self.auto_class)
 
     @property
@@ -193,9 +196,11 @@ class PretrainedTarget:
 
         Without `weights`, only the config is compared, and no file of weights is fetched.
         """
-        recorded = manifest.target_config
-        keys = {*recorded, *self.config_values} - _IGNORED_CONFIG_KEYS
-        changed = sorted(key for key in keys if recorded.get(key) != self.config_values.get(key))
+        # JSON has no infinity, so a manifest has null for it. Those of earlier releases have the bare word.
+        recorded = from_json(to_json(manifest.target_config))
+        current = from_json(to_json(self.config_values))
+        keys = {*recorded, *current} - _IGNORED_CONFIG_KEYS
+        changed = sorted(key for key in keys if recorded.get(key) != current.get(key))
         if weights and manifest.target.fingerprint != self.fingerprint:
             difference = "other weights"
         elif changed:
@@ -257,6 +262,9 @@ class PretrainedTarget:
             if "trust_remote_code" in str(error):
                 failure = "needs code of its own"
                 cure = "read that code, and pass --trust-remote-code to run it"
+            elif isinstance(error, ImportError) and "pip install" in str(error):
+                failure = "needs another package"
+                cure = "install it"
             raise DFlashError(f"--model {self.settings.model} {failure} ({reason(error)}); {cure}") from None
 
 

@@ -21,7 +21,7 @@ def test_one_layer_of_the_target_is_enough_to_measure_them(family, embedding_sca
     shallow = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, config=pretrained.config)
     assert len(shallow.model.layers) == 1
 
-    embedding = measure_embedding(shallow)
+    embedding = measure_embedding(shallow, pretrained)
     head = measure_head(shallow, CPU, pretrained)
     assert embedding.scale == pytest.approx(embedding_scale)
     assert (head.scale, head.cap) == (pytest.approx(logit_scale), cap)
