@@ -23,10 +23,11 @@ _KEYS_BY_SIZE = {
     VOCAB - 4: "unpadded_vocab_size",
     WIDTH: """hidden_size d_model n_embd embed_dim embedding_size emb_dim out_hidden_size projection_dim output_dim
         word_embed_proj_dim input_embedding_size output_embedding_size text_hidden_size projector_hidden_size
-        intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size d_ff dff d_inner n_inner dim_ff mlp_dim
-        dense_intermediate_size intermediate_size_mlp lru_width alignment_intermediate_size""",
+        intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size d_ff dff d_inner n_inner dim_ff
+        mlp_dim dense_intermediate_size intermediate_size_mlp lru_width alignment_intermediate_size""",
     16: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
-        moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank index_head_dim hidden_size_per_layer_input""",
+        moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank o_lora_rank index_head_dim
+        hidden_size_per_layer_input""",
     8: """head_dim global_head_dim d_head d_kv kv_channels qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim
         linear_key_head_dim linear_value_head_dim linear_head_dim mamba_d_state state_size ssm_state_size
         mamba_chunk_size chunk_size swa_head_dim""",
