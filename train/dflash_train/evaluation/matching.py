@@ -83,10 +83,6 @@ def _sample_for_loss(document: Document, anchors: Tensor) -> Tensor:
     return is_sampled
 
 
-def chunk_slots(device: torch.device) -> int:
-    return _GPU_CHUNK_SLOTS if device.type == "cuda" else _CPU_CHUNK_SLOTS
-
-
 def _drafted_chunks(
     drafter: Drafter, document: Document, anchors: Tensor, states: Tensor, embedding: Embedding, head: Head
 ) -> Iterator[BlockOutputs]:
@@ -97,7 +93,8 @@ def _drafted_chunks(
     with autocast(device, embedding.weight.dtype):
         cache = drafter.cache(states)
 
-    chunk_size = max(1, chunk_slots(device) // config.block_size)
+    chunk_slots = _GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS
+    chunk_size = max(1, chunk_slots // config.block_size)
     chunk_size = min(chunk_size, head.chunk_rows)  # the logits of one slot of all its blocks are held at once
     for first in range(0, len(anchors), chunk_size):
         blocks = _some_blocks(all_blocks, slice(first, first + chunk_size))

@@ -66,7 +66,8 @@ class _PinnedStores:
         latest = open_store(path)
         store = latest
         for store_id in self.ids:
-            store = store.as_of(store_id)  # the id of another store changes nothing
+            if store_id in store.ids:  # the others are those of the sweep's other stores
+                store = store.as_of(store_id)
         if len(store.parts) < len(latest.parts):
             note(f"{path} has grown; this sweep keeps its documents, and one with a new --out would use all")
         if store.manifest.id not in self.ids:
