@@ -1,6 +1,6 @@
 """What each engine can serve, and the command that serves an export in it.
 
-These facts come from reading vLLM 0.35, SGLang 1.0, llama.cpp and transformers 5.27.
+These facts come from reading vLLM 0.35 and 0.36, SGLang 1.0, llama.cpp and transformers 5.27.
 """
 
 import json
@@ -20,10 +20,11 @@ ENGINES: dict[str, tuple[str, ...]] = {
 # These engines run the target with code of their own, which gives no anchor-layer states for the model types that
 # match. The lists are not complete.
 _TARGETS_WITHOUT_STATES = {
-    "vllm": "gemma|gemma2|gemma3(_text)?|granitemoehybrid",
-    "sglang": "gemma|gemma2|gemma3(_text)?|granite.*|qwen2|phi",
+    "vllm": "gemma|gemma2|gemma3(_text)?|granitemoehybrid|qwen4.*|inkling.*",
+    "sglang": "gemma|gemma2|gemma3(_text)?|granite.*|qwen2|phi|inkling.*",
     "llama.cpp": "gemma|gemma2|gemma3(_text)?|qwen2|phi",
 }
+_TARGETS_WITH_SEVERAL_STREAMS = "deepseek_v4|glm5_next.*|qwen4.*"
 
 
 def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
@@ -46,6 +47,10 @@ def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) 
         return "it scales dspark's embedding a second time"
     if engine == "sglang" and target.model_type.startswith("muse_glimmer"):
         return "it counts this target's layers from another start"
+    if engine == "sglang" and target.model_type == "deepseek_v4" and kind.method != "dspark":
+        return "it takes this target's states only for dspark"
+    if engine not in ("vllm", "sglang") and re.fullmatch(_TARGETS_WITH_SEVERAL_STREAMS, target.model_type):
+        return "it does not reduce this target's residual streams to the stored states"
     if engine == "vllm" and (drafter.head_dim % 8 or not 32 <= drafter.head_dim <= 256):
         return f"its attention kernels lack the head size {drafter.head_dim}"
     return None

@@ -118,7 +118,7 @@ def _start(job: Job, share: DeviceShare, place: Location, children: Children) ->
         # "error: " is kept for the sweep's own last line, since one run's failure does not end it.
         note(f"[{job.label}] {line.replace('error: ', 'failed: ', 1)}")
 
-    place.write(job.run.failure, None)  # deletes the record of an earlier attempt
+    place.delete(job.run.failure)  # the record of an earlier attempt
     environment = share | {"TTY_COMPATIBLE": "0"}  # so that rich prints lines of progress and draws no bar
     return children.start(partial(run_job, job, str(place)), environment=environment, on_line=relay)
 
