@@ -14,13 +14,12 @@ from typing import Any
 
 from dflash_extract.chat.reading import Reading
 from dflash_extract.chat.switches import read_truth
-from dflash_extract.chat.tools import CALL_ID_KEYS, Call, read_call
+from dflash_extract.chat.tools import CALL_ID_KEYS, CALL_TYPES, Call, read_call
 from dflash_extract.inputs.fields import Field, holds_something
 from dflash_extract.inputs.rows import Unusable, folded
 
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-CALL_TYPES = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
 RESULT_TYPES = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
 _MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file)(_url|_embeds)?")
 
@@ -130,8 +129,8 @@ def _type_of(part: Any) -> str:
 
 def _opened(part: dict[str, Any], reading: Reading) -> Field:
     keys = reading.open(part, "part")
-    keys.take("type")
-    keys.take("status")
+    keys.accept("type", *TEXT_TYPES, *REASONING_TYPES, *CALL_TYPES, *RESULT_TYPES)
+    keys.accept("status", "completed", "success")
     return keys
 
 
@@ -165,8 +164,6 @@ def _reasoning_texts(part: Field, reading: Reading) -> list[str]:
 
 def _read_result(part: dict[str, Any], reading: Reading) -> Result:
     keys = _opened(part, reading)
-    failure = keys.find("is_error")
-    if failure and not failure.value:  # no template can say that a call failed, so only that is named
-        failure.read()
+    keys.accept("is_error", False)  # no template can say that a call failed, so that is named
     value = keys.take("content", "output", "response", "result", "text")
     return Result(read_text(value, reading, may_be_data=True), keys.take(*CALL_ID_KEYS), keys.take("name"))

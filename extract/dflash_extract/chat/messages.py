@@ -13,10 +13,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_extract.chat.content import CALL_TYPES, REASONING_TYPES, RESULT_TYPES, Content, not_text, read_content
+from dflash_extract.chat.content import REASONING_TYPES, RESULT_TYPES, Content, not_text, read_content
 from dflash_extract.chat.reading import Reading
 from dflash_extract.chat.switches import is_cut, is_learned
-from dflash_extract.chat.tools import Call, read_calls
+from dflash_extract.chat.tools import CALL_TYPES, Call, read_calls
 from dflash_extract.inputs.fields import Field
 from dflash_extract.inputs.rows import COLUMNS, Unusable, folded, structured
 from dflash_extract.settings import DataSettings
@@ -180,8 +180,7 @@ def _read_entry(entry: dict[str, Any], reading: Reading) -> list[Message]:
     """Read an entry as its message, after a message for each tool's result among its parts."""
     keys = reading.open(entry, "message")
     role = _read_role(keys, reading)
-    if entry.get("type") == "message":
-        keys.take("type")
+    keys.accept("type", "message")
 
     given = _look_up("content", keys, reading)
     value = given.read() if given else _empty_content(entry, reading)

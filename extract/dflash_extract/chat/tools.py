@@ -11,6 +11,7 @@ from dflash_extract.inputs.rows import Unusable, structured
 
 Tools = list[dict[str, Any]] | None  # each is {"type": "function", "function": {"name": ..., ...}}
 
+CALL_TYPES = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
 CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "tooluseid", "id")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for "parameters"
@@ -62,8 +63,11 @@ def read_call(entry: Any, reading: Reading) -> Call:
     call = reading.open(entry, "part")
     function = call.find("function") or call
     function.take("name")
-    for label in ("type", "index", "status"):  # these say no more than that it is a call, and in this place
-        call.take(label)
+    call.accept("type", "function", *CALL_TYPES)
+    call.accept("status", "completed")
+    place = call.find("index")  # which the order of the calls says too
+    if place and isinstance(place.value, int | float):
+        place.read()
     call_id = call.take(*CALL_ID_KEYS)
     arguments = _read_arguments(function.take(*_ARGUMENT_KEYS), reading.tool_schemas.get(name), reading)
     return Call(name, arguments, None if call_id is None else str(call_id))

@@ -55,6 +55,12 @@ class Field:
         member = self.find(*names)
         return member.read() if member else None
 
+    def accept(self, name: str, *values: Any) -> None:
+        """Count a member as read if it has one of the values that say nothing new."""
+        member = self.find(name)
+        if member and member.value in values:
+            member.read()
+
     def at(self, path: str) -> "Field | None":
         """Return the field at a dotted path. A member whose own name has the dots in it comes first."""
         members = self.members()

@@ -14,6 +14,7 @@ from dflash_extract.settings import DataSettings
 MAX_ROW_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100
 COMMENT_OR_FENCE = re.compile(r"```\w*|(?://|#)[^\n]*")  # these surround JSON that was typed, or pasted from Markdown
+_BREAK_BETWEEN_OBJECTS = re.compile(r"\}\r?\n +\{")  # never within a printed string, where it would be escaped
 _MAX_NAME_CHARACTERS = 200  # a cell of any length may be tested as a name, and the names are cached
 
 # For each column that `--columns` can map, the names that are recognised without it.
@@ -130,12 +131,24 @@ def structured(value: Any) -> Any:
     """Parse a list or object that a table holds as text, in JSON or as pandas prints it. Return all else unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             parsed = parse(value.strip())
             _check_nesting(parsed, MAX_NESTING)
             return parsed
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """pandas prints a list as numpy does, with a line break between objects and an inner one as `array([...])`."""
+    tree = ast.parse(_BREAK_BETWEEN_OBJECTS.sub("}, {", text), mode="eval")
+    return ast.literal_eval(_ArraysAsLists().visit(tree))
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
 
 
 def _check_nesting(value: Any, levels_left: int) -> None:

@@ -245,3 +245,44 @@ def test_a_saved_dataset_and_its_splits(tmp_path):
 def test_a_file_that_cannot_be_read_says_why(name, content, words, tmp_path):
     with pytest.raises(DFlashError, match=words):
         pairs_of(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ("text,label\nquestion,answer\nhello,x\n", {"text": "question", "label": "answer"}),
+        ("id;text\ninput;output\n2;hello\n", {"id": "input", "text": "output"}),
+        (",text\nquestion,answer\n1,hello\n", {"column_1": "question", "text": "answer"}),
+        ('text\n"question,answer"\nhello\n', {"text": "question,answer"}),
+    ],
+)
+def test_a_first_row_that_names_columns_is_not_the_header(content, first, tmp_path, capsys):
+    row, _ = rows_of(saved(tmp_path, "a.csv", content))
+    assert row.fields() == first and not capsys.readouterr().err
+
+
+def test_lines_above_the_header_are_named(tmp_path, capsys):
+    assert pairs_of(saved(tmp_path, "a.csv", "Text,\n" + table())) == PAIRS
+    assert "line 2 is taken as the header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+def test_conversations_as_datasets_exports_them(suffix, tmp_path):
+    def calling(name, arguments):
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
+        }
+
+    rows = [
+        {"prompt": chat("it's", "a\n b", "q")["messages"], "completion": [calling("f", '{"a": 1}'), said]}
+        for said in ({"role": "assistant", "content": "array([1 2])"}, calling("g", "{}"))
+    ]
+    dataset = datasets.Dataset.from_list(rows)
+    write = {"jsonl": dataset.to_json, "parquet": dataset.to_parquet, "csv": dataset.to_csv}[suffix]
+    write(tmp_path / f"a.{suffix}")
+    settings = DataSettings(model="unused", data=["unused"])
+    remarks = set()
+    found = [recognise(row.fields(), settings, remarks.add) for row in rows_of(tmp_path / f"a.{suffix}")]
+    assert found == [recognise(row, settings) for row in rows] and not remarks

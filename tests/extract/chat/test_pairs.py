@@ -1,0 +1,245 @@
+"""The spellings of other APIs and trainers give the same conversation as OpenAI's messages."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from dflash_extract.chat.shapes import recognise
+from dflash_extract.inputs.rows import Unusable
+from dflash_extract.settings import DataSettings
+from support.helpers import chat
+from support.templates import TOOLS, said, user
+
+SYSTEM = {"role": "system", "content": "s"}
+FUNCTION = TOOLS[0]["function"]
+CITY = {"city": "Oslo"}
+
+
+def read(row, **flags):
+    remarks = set()
+    shape = recognise(row, DataSettings(model="unused", data=["unused"], **flags), remarks.add)
+    return shape, remarks
+
+
+def messages(row, **flags):
+    """The messages of a row that draws no remark."""
+    conversation, remarks = read(row, **flags)
+    assert not remarks
+    return conversation.messages
+
+
+def calling(arguments, name="weather"):
+    call = {"id": "c1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def part(text, kind="text"):
+    return {"type": kind, "text": text}
+
+
+WITH_CALL = [
+    user("q"),
+    calling(CITY) | {"reasoning_content": "r"},
+    {"role": "tool", "tool_call_id": "c1", "content": "cold"},
+    said("a"),
+]
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [
+            said(
+                [
+                    {"type": "thinking", "thinking": "r"},
+                    {"type": "tool_use", "id": "c1", "name": "weather", "input": CITY},
+                ]
+            ),
+            user([{"type": "tool_result", "tool_use_id": "c1", "content": [part("cold")], "is_error": False}]),
+        ],
+        [
+            {"type": "reasoning", "summary": [], "content": [part("r", "reasoning_text")]},
+            {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": json.dumps(CITY)},
+            {"type": "function_call_output", "call_id": "c1", "output": "cold", "status": "completed"},
+        ],
+        [
+            {
+                "role": "model",
+                "parts": [
+                    {"text": "r", "thought": True},
+                    {"functionCall": {"id": "c1", "name": "weather", "args": CITY}},
+                ],
+            },
+            {"role": "user", "parts": [{"functionResponse": {"id": "c1", "response": "cold"}}]},
+        ],
+        [
+            said(
+                [
+                    {"type": "thinking", "thinking": [part("r")]},
+                    {"toolUse": {"toolUseId": "c1", "name": "weather", "input": CITY}},
+                ]
+            ),
+            user([{"toolResult": {"toolUseId": "c1", "content": [{"text": "cold"}]}}]),
+        ],
+        [calling(json.dumps(json.dumps(CITY))) | {"thinking": "r"}, WITH_CALL[2]],
+    ],
+    ids=["anthropic", "responses", "gemini", "bedrock", "encoded twice"],
+)
+def test_each_spelling_of_a_call_and_its_result(entries):
+    row = {"messages": [user("q"), *entries, said("a")]}
+    assert messages(row) == messages({"messages": WITH_CALL})
+    assert [message.role for message in messages(row)] == ["user", "assistant", "tool", "assistant"]
+
+
+def test_text_beside_a_result_stays_the_users():
+    row = {"messages": [calling(CITY), user([{"type": "tool_result", "content": {"c": 4}}, part("and Rome?")])]}
+    assert [(each.role, each.content) for each in messages(row)[1:]] == [("tool", '{"c": 4}'), ("user", "and Rome?")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        chat("q", "a") | {"system": [part("s")], "reasoning_content": "r"},
+        chat("q") | {"system": json.dumps([part("s")]), "response": "a", "thinking": "r"},
+        {"instructions": "s", "input": "q", "output": [{"type": "reasoning", "content": [part("r")]}, said("a")]},
+        {"instructions": "s", "input": [user("q")], "output": [said("a", "r") | {"type": "message"}]},
+        {"system": "s", "prompt": "q", "completion": [user("q"), said("a", "r")]},
+        {"prompt": "q\n", "completion": json.dumps([SYSTEM, user("q"), said("a", "r")])},
+        {"prompt": [SYSTEM, user("q")], "completion": [user("q"), said("a", "r")]},
+        {"prompt": [SYSTEM, user("q")], "completion": [SYSTEM, user("q"), said("a")], "reasoning": "r"},
+        {"turns": [SYSTEM, user("q"), said("a", "r")]},
+    ],
+)
+def test_columns_join_the_conversation_once(row):
+    found = [(message.role, message.content, message.reasoning) for message in messages(row)]
+    assert found == [("system", "s", ""), ("user", "q", ""), ("assistant", "a", "r")]
+
+
+def test_answers_in_a_repeated_prompt_stay_context():
+    row = {"prompt": chat("q", "old", "r")["messages"], "chosen": chat("q", "old", "r", "new")["messages"]}
+    answers = messages(row, columns=["completion=chosen"])[1::2]
+    assert [(answer.content, answer.supervised) for answer in answers] == [("old", False), ("new", True)]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"name": "Ann", "role": "manager"}],
+        [{"name": "Ann", "role": "user"}, {"name": "Bo", "role": "assistant"}],
+        [{"from": "Oslo", "value": 3}],
+        [{"type": "text", "text": "a"}],
+        {"role": "assistant", "content": "a"},
+    ],
+)
+def test_json_that_is_not_messages_is_text(data):
+    text = json.dumps(data)
+    assert [message.content for message in messages({"prompt": text, "completion": text[:-1] + " " + text[-1]})] == [
+        text,
+        text[:-1] + " " + text[-1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("completion", "words"),
+    [
+        ([{"name": "Ann", "role": "manager"}], "read as its JSON text"),
+        ('[{"role": "manager", "content": "a"}]', "--roles"),
+        (json.dumps(chat("other", "a")["messages"]), "another conversation"),
+        ("Name a cloud. Cirrus.", "begins with its whole prompt"),
+    ],
+)
+def test_a_doubtful_completion_is_text_with_a_remark(completion, words):
+    conversation, (remark,) = read({"prompt": "Name a cloud.", "completion": completion})
+    assert words in remark
+    assert conversation.messages[1].content in (completion, json.dumps(completion))
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_learned"),
+    [
+        ({"loss_weight": 0.0}, False),
+        ({"weight": "0"}, False),
+        ({"Train": False}, False),
+        ({"masked": True}, False),
+        ({"weight": 1, "loss": "false"}, False),
+        ({"masked": False, "weight": 1.0}, True),
+    ],
+)
+def test_a_flag_makes_an_answer_context(keys, is_learned):
+    assert messages({"messages": [user("q"), said("a") | keys]})[1].supervised == is_learned
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_cut"),
+    [
+        ({"finish_reason": "length"}, True),
+        ({"stop_reason": "MAX_TOKENS"}, True),
+        ({"finish_reason": {"type": "length"}}, True),
+        ({"status": "incomplete"}, True),
+        ({"finish_reason": "stop"}, False),
+    ],
+)
+def test_a_finish_reason_marks_the_last_answer(keys, is_cut):
+    for row in (chat("q", "a", "q", "a") | keys, {"messages": [*chat("q", "a", "q")["messages"], said("a") | keys]}):
+        assert [message.served.cut for message in messages(row)] == [False, False, False, is_cut]
+    assert messages({"prompt": "q", "completion": "a"} | keys)[1].served.cut == is_cut
+
+
+@pytest.mark.parametrize("row", [{"turns": ["a", "b", "c"]}, {"turns": '["a", "b", "c"]'}, {"prompt": ["a", "b", "c"]}])
+def test_a_list_of_the_users_turns(row):
+    conversation = read(row)[0].unanswered()
+    assert ([message.content for message in conversation.messages], conversation.follow_ups) == (["a"], ("b", "c"))
+
+
+@pytest.mark.parametrize(("given", "text"), [([1], "[1]"), (0, "0"), ('"Oslo"', '"Oslo"'), ('{"city": ', '{"city": ')])
+def test_arguments_that_are_no_object_are_kept_and_remarked_on(given, text):
+    conversation, (remark,) = read({"messages": [user("q"), calling(given)]})
+    assert conversation.messages[1].calls[0].arguments == text and "not a JSON object" in remark
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"name": "weather", "description": FUNCTION["description"], "input_schema": FUNCTION["parameters"]},
+        {"type": "function"} | FUNCTION,
+        {"type": "function", "function": FUNCTION | {"parameters": json.dumps(FUNCTION["parameters"]), "strict": None}},
+        {"functionDeclarations": [FUNCTION]},
+    ],
+)
+def test_each_spelling_of_a_tool(tool):
+    assert json.dumps(read(chat("q", "a") | {"tools": [tool]})[0].tools) == json.dumps(TOOLS)
+
+
+def test_the_nulls_of_a_round_trip_through_arrow_are_removed():
+    properties = {"default": {"type": "string", "default": "x"}, "city": {"type": "string", "default": "Rome"}}
+    other = {
+        "type": "function",
+        "function": {"name": "crop", "parameters": {"type": "object", "properties": properties}},
+    }
+    rows = [
+        {"messages": [user("q"), calling(CITY)], "tools": TOOLS, "chat_template_kwargs": {"a": 1}},
+        {
+            "messages": [user("q"), calling(CITY | {"default": "y"}, "crop")],
+            "tools": [other],
+            "chat_template_kwargs": {"b": 1},
+        },
+    ]
+    filled = pa.Table.from_pylist(rows).to_pylist()
+    assert filled != rows
+    assert [read(row) for row in filled] == [read(row) for row in rows]
+
+
+def test_nulls_that_mean_something_stay():
+    optional = {"type": ["string", "null"], "default": None, "enum": ["Oslo", None]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": optional}}}}]
+    row = {"messages": [user("q"), calling({"city": None})]}
+    assert read(row | {"tools": tools})[0].tools == tools
+    assert messages(row | {"tools": tools})[1].calls[0].arguments == {"city": None}
+    conversation, (remark,) = read(row)
+    assert conversation.messages[1].calls[0].arguments == {"city": None} and "Arrow" in remark
+
+
+def test_a_row_with_nested_messages_is_told_their_path():
+    with pytest.raises(Unusable, match=r"--columns messages=body\.messages"):
+        read({"custom_id": "a", "body": chat("q")})
