@@ -50,7 +50,7 @@ def _cleaned_schema(value: Any, *, keeps_defaults: bool, is_properties: bool = F
         return [_cleaned_schema(item, keeps_defaults=keeps_defaults) for item in value]
     if not isinstance(value, dict):
         return value
-    cleaned = {}
+    cleaned: dict[str, Any] = {}
     for name, member in value.items():
         keyword = None if is_properties else name
         if member is None:

@@ -16,6 +16,8 @@ from dflash_extract.settings import DataSettings
 Place = Literal["row", "message", "part"]  # a part is any object within a message, such as a call
 
 _MEANING_BY_NAME = {name: meaning for meaning, names in COLUMNS.items() for name in names}
+_UNMAPPABLE = ("finish_reason", "enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
+_SIDE_COLUMNS = ("tools", "history", "input", "reasoning", "loss_mask")  # unlike a prompt, they displace nothing
 _MAX_NAME_CHARACTERS = 80
 _LEVELS_SEARCHED = 3  # for messages within an unread object
 
@@ -86,13 +88,25 @@ def _unread_remark(field: Field, place: Place) -> Unread:
     name = _shown(field.path)
     noun = "column" if place == "row" else "message key"
     text = f'{noun} "{name}" not read'
-    if place == "row":
+    if _is_beyond_flags(field, place):
+        text += ", since it has no place here or its value is not understood"
+    elif place == "row":
         text += f"; {columns_flag(field) or _any_column_flag(field)} would read it"
-    elif place == "message":
+    else:
         text += f"; {_message_key_flag(field)} would read it"
     remark = Unread(text)
     remark.pattern = name.replace(",", "?")  # the flag is split at commas
     return remark
+
+
+def _is_beyond_flags(field: Field, place: Place) -> bool:
+    """Say whether mapping the field would change nothing, as when its name was recognised already."""
+    name = folded(field.path)
+    if place == "part" or name in _UNMAPPABLE:
+        return True
+    if place == "row":
+        return name in _SIDE_COLUMNS
+    return name == "weight" or (isinstance(field.value, int | float) and field.value not in (0, 1))
 
 
 def _any_column_flag(field: Field) -> str:

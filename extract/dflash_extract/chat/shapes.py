@@ -94,7 +94,8 @@ def _columns_by_meaning(row: Field, reading: Reading) -> Columns:
     for meaning, usual_names in COLUMNS.items():
         if meaning in reading.mapping or (kind_is_mapped and meaning in _KINDS):
             continue
-        column = row.find(*(name for name in usual_names if row.find(name) not in mapped_columns))
+        free_names = [name for name in usual_names if not mapped_columns or row.find(name) not in mapped_columns]
+        column = row.find(*free_names)
         if column:
             columns[meaning] = column
 

@@ -119,8 +119,8 @@ class Tally:
             note(f"{headline}\n  {places}")
         self.report_unread()
         for name in self.empty_sources():
-            cause = "none of its rows is used" if name in self._kept_rows else "it has no rows"
-            note(f"warning: nothing comes from {name}, since {cause}")
+            why = "none of its rows is used" if name in self._kept_rows else "it has no rows"
+            note(f"warning: nothing comes from {name}, since {why}")
 
     def verdict(self) -> DFlashError | None:
         """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""

@@ -44,11 +44,14 @@ class Field:
     def find(self, *names: str) -> "Field | None":
         """Return the first member with one of these folded names. A later one with the same value counts as read."""
         self.members()
-        found = [self._by_folded_name[name] for name in names if name in self._by_folded_name]
-        for copy in found[1:]:
-            if copy.value == found[0].value:
-                copy.read()
-        return found[0] if found else None
+        first = None
+        for name in names:
+            member = self._by_folded_name.get(name)
+            if first is None:
+                first = member
+            elif member and member is not first and member.value == first.value:
+                member.read()
+        return first
 
     def take(self, *names: str) -> Any:
         """Read the first member with one of these folded names, or return None."""

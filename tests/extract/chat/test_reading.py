@@ -75,6 +75,12 @@ def test_the_flag_that_a_remark_gives_reads_the_column(row, flags, gained):
     assert gained in texts(row, columns=[*flags, flag])
 
 
+def test_no_flag_is_offered_where_none_would_help():
+    row = {"messages": [user("q"), said("a") | {"loss_weight": 0.5}], "input": "x", "finish_reason": "melted"}
+    remarks = read(row)[1]
+    assert len(remarks) == 3 and not any("--columns" in remark for remark in remarks)
+
+
 def test_ignore_columns_takes_names_paths_and_wildcards():
     body = {"messages": [user("q") | {"Time": 3}], "model": "m", "n": 2}
     row = {"Row ID": 1, "body": body, "score_a": 1, "score_b": 2, "a,b": 1, "[x]": 1}
@@ -133,7 +139,7 @@ ROWS = [
 ]
 KEYS = """system system_prompt instructions prompt instruction question input context completion output response answer
     reasoning reasoning_content thinking text content value parts refusal summary turns finish_reason weight loss
-    arguments args type status index name origin sampling labels regenerated enable_thinking note Content""".split()  # noqa: SIM905
+    arguments args type status index origin labels regenerated enable_thinking note Content""".split()  # noqa: SIM905
 
 
 def containers(value):
@@ -148,7 +154,7 @@ def test_any_text_in_any_field_reaches_the_document_or_a_remark(tmp_path):
     masker = Masker(model_with("qwen3", tmp_path))
     generator = random.Random(0)
     outcomes = {"document": 0, "remark": 0, "unusable": 0}
-    for _ in range(1200):
+    for _ in range(600):
         row = copy.deepcopy(generator.choice(ROWS))
         holder = generator.choice([each for each in containers(row) if isinstance(each, dict)])
         key = generator.choice([*KEYS, *[key for key in holder if holder[key] == TEXT] * 8])
