@@ -1,7 +1,7 @@
 """Keeping transformers from fetching kernels from the Hub: they are code that the user did not ask to run.
 
 transformers fetches them in three cases. `use_kernels` is on by default in newer releases, so `loading` turns it off.
-A model's config can name a kernel as its attention. And a few model classes fetch their own when they are built.
+A model's config can name a kernel as its attention. And a few classes fetch their own when imported or built.
 """
 
 import sys

@@ -5,6 +5,7 @@ import transformers
 from dflash_extract.settings import ModelSettings
 from dflash_extract.target.embedding_and_head import measure_embedding, measure_head
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.errors import DFlashError
 from support.forward import CPU
 from support.helpers import WIDTH, load_target, make_target
 
@@ -28,3 +29,18 @@ def test_one_layer_of_the_target_is_enough_to_measure_them(family, embedding_sca
     whole = load_target(tmp_path)
     assert torch.equal(embedding.weight, whole.get_input_embeddings().weight)
     assert torch.equal(head.weight, whole.get_output_embeddings().weight)
+
+
+def test_an_embedding_that_is_more_than_a_scale_is_refused(target):
+    model = load_target(target)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, rows: torch.nn.functional.normalize(rows, dim=-1))
+    with pytest.raises(DFlashError, match="its embedding is more than a table"):
+        measure_embedding(model, PretrainedTarget(ModelSettings(model=str(target))))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite", "phi"])
+def test_rounding_to_bfloat16_is_no_difference(family, tmp_path):
+    model = load_target(make_target(tmp_path, family, tokenizer=False)).bfloat16()
+    pretrained = PretrainedTarget(ModelSettings(model=str(tmp_path)))
+    assert measure_embedding(model, pretrained).weight.dtype == torch.bfloat16
+    assert measure_head(model, CPU, pretrained).weight.dtype == torch.bfloat16

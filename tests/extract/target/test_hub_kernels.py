@@ -5,7 +5,9 @@ import json
 import pytest
 import transformers
 from transformers.integrations import hub_kernels
+from transformers.utils.import_utils import is_flash_attn_kernel_fallback_available
 
+from dflash_extract.target.hub_kernels import fetching_refused
 from dflash_shared import open_store
 from support.forward import EXACT, assert_store_equals_forward_pass
 from support.helpers import chat, extract, make_target, write_rows
@@ -54,3 +56,12 @@ def test_a_class_that_fetches_its_own_kernel_gets_none(asked, target, data, tmp_
     monkeypatch.setattr(transformers.LlamaForCausalLM, "post_init", fetching)
     error = extract.refusal("run", model=target, data=data, store=tmp_path / "s")
     assert "needs the kernel kernels-community/own" in error and asked == []
+
+
+def test_a_module_that_asks_the_kernels_package_itself_gets_none(monkeypatch):
+    calls = []
+    monkeypatch.setattr("kernels.get_kernel", lambda name, **_: calls.append(name))
+    with fetching_refused():
+        assert not is_flash_attn_kernel_fallback_available(2)
+    assert calls == []
+    assert is_flash_attn_kernel_fallback_available(2) and calls

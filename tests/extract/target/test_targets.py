@@ -22,6 +22,7 @@ from support.helpers import (
     write_rows,
 )
 from support.live import load_outside
+from support.tiny_families import tiny_model
 
 DOCUMENTS = 5  # four in the training split, where they share a batch, and one held out
 SPECIAL = {"image_token_id": 261, "video_token_id": 262}
@@ -90,6 +91,24 @@ def test_a_family_goes_from_extraction_to_export(family, flags, tmp_path):
     train("run", store=store.path, out=tmp_path / "r", steps=1, **SMALL_DRAFTER)
     train("export", tmp_path / "r", out=tmp_path / "d")
     assert load_outside(tmp_path / "d").target_layer_ids == store.layers
+
+
+@pytest.mark.parametrize("family", ["inkling_mm_model", "glm5_next", "mistral3"])
+def test_a_wrapper_with_a_normed_embedding_several_streams_or_packed_rows_is_stored(family, flags, tmp_path):
+    model = tiny_model(family)
+    model.save_pretrained(flags["model"])
+    extract("run", **flags)
+    store = open_store(flags["store"])
+    assert_store_equals_forward_pass(store, model)
+    if family == "inkling_mm_model":
+        assert store.manifest.target.vocab_size == model.config.text_config.unpadded_vocab_size == 260
+        assert store.manifest.target.embedding_scale == 1
+        train("run", store=store.path, out=tmp_path / "r", steps=1, mask_token_id=3, **SMALL_DRAFTER)
+
+
+def test_a_layer_that_text_skips_cannot_be_an_anchor_layer(flags):
+    tiny_model("mllama").save_pretrained(flags["model"])
+    assert "does not run layers 3 on text; give --layers" in extract.refusal("run", layers="1,3", **flags)
 
 
 def rewrite(folder, weights, quantisation):
