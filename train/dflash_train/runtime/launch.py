@@ -2,16 +2,15 @@
 
 There are three ways to get the ranks: torchrun has started them, this process is the only one, or this process
 starts them. In the last case it does not train. It only watches, so that it can end the other ranks when one
-fails in the middle of a collective, and say which one was at fault.
+fails or stalls in the middle of a collective, and say which one was at fault. In the first two, the ranks watch
+themselves (`stalls.py`).
 """
 
 import os
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -21,18 +20,24 @@ import torch
 import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.heartbeats import Heartbeats
 from dflash_shared.processes import Child, Children, launched_rank, require_one_launcher
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
 from dflash_train.runtime.placement import take_device, worker_count
-from dflash_train.runtime.ranks import ALONE, Ranks
+from dflash_train.runtime.progress import SLOW, no_collectives
+from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import Stop, stop_requests
+from dflash_train.runtime.stalls import collective_counter, ending_at_a_stall, find_stall, reporting
 from dflash_train.settings import TrainSettings
 
 T = TypeVar("T")
 Work = Callable[[Ranks, torch.device], T]
 
-_TIMEOUT = timedelta(minutes=20)  # enough for a slow reader or a compilation, and then a node is taken to be lost
-_LONG_TIMEOUT = timedelta(hours=2)  # while the leader saves or uploads, or another rank validates
+# The collectives' own time limits are a last resort, since they cannot say which rank is at fault.
+_TIMEOUT = timedelta(minutes=30)  # longer than another rank waits out an outage of S3
+_LONG_TIMEOUT = timedelta(hours=2)  # while the leader downloads or uploads checkpoints
+_LOOPBACK = "127.0.0.1"
+_STALL_CHECK_SECONDS = 0.2
 _EXIT_SECONDS = 10  # a dying rank's connections close up to this long before it is gone
 
 
@@ -41,47 +46,74 @@ def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work
     require_one_launcher(settings.workers)
     rank, world_size = launched_rank()
     if world_size > 1:
-        local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        device = take_device(settings, local_rank)
-        with _process_group(Ranks(rank, world_size), device, rendezvous=None) as ranks:
-            result = work(ranks, device)
-        return result if ranks.is_leader else None
+        return _run_under_torchrun(Ranks(rank, world_size), settings, work)
 
     workers = worker_count(settings, rows_per_step)
-    if workers == 1:
-        return work(ALONE, take_device(settings, 0))
-    return _run_in_children(settings, workers, work)
+    if workers > 1:
+        return _run_in_children(settings, workers, work)
+    alone = Ranks()
+    with ending_at_a_stall(dist.HashStore(), alone, settings.stall_seconds):
+        return work(alone, take_device(settings, 0))
 
 
-@contextmanager
-def _process_group(ranks: Ranks, device: torch.device, rendezvous: dist.Store | None) -> Iterator[Ranks]:
-    """Connect to the other ranks for the length of the block. Without `rendezvous`, torchrun says where they are."""
+def _run_under_torchrun(ranks: Ranks, settings: TrainSettings, work: Work[T]) -> T | None:
+    device = take_device(settings, int(os.environ.get("LOCAL_RANK", 0)))
+    with connecting():
+        store, _, _ = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+        # torchrun keeps its store when it restarts the ranks, with the keys of their earlier lives.
+        attempt = f"dflash-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        rendezvous = dist.PrefixStore(attempt, store)
+        board = dist.PrefixStore(attempt, store.clone())  # its own connection, since the rendezvous blocks the other
+    with ending_at_a_stall(board, ranks, settings.stall_seconds):
+        return _work_in_group(ranks, device, rendezvous, settings, work)
+
+
+def _work_in_group(
+    ranks: Ranks, device: torch.device, rendezvous: dist.Store, settings: TrainSettings, work: Work[T]
+) -> T | None:
+    """Connect to the other ranks, and do the work. Only the leader returns its result."""
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    slow_work = timedelta(seconds=SLOW * settings.stall_seconds)
     with connecting():
         dist.init_process_group(
-            backend, store=rendezvous, rank=ranks.rank, world_size=ranks.world_size, timeout=_TIMEOUT
+            backend, store=rendezvous, rank=ranks.rank, world_size=ranks.world_size, timeout=_TIMEOUT + slow_work
         )
-        ranks = replace(ranks, patient=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT))
+        ranks = replace(ranks, patient=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT + slow_work))
+    ranks.progress.count_collectives = collective_counter([dist.group.WORLD, ranks.patient])
     with exchanging():
-        yield ranks
+        result = work(ranks, device)
         ranks.by_leader(lambda: None)  # nobody leaves while the leader still needs it
     # Not after an error, when this could wait for a collective that will never end.
+    ranks.progress.count_collectives = no_collectives
     dist.destroy_process_group()
+    return result if ranks.is_leader else None
 
 
 def _run_in_children(settings: TrainSettings, world_size: int, work: Work[T]) -> T:
     threads = max(1, torch.get_num_threads() // world_size)
-    with tempfile.TemporaryDirectory(prefix="dflash-group-") as folder, Children() as children:
-        rendezvous_file = os.path.join(folder, "rendezvous")
+    store = _store_on_loopback()
+    listener = Heartbeats(store, world_size, world_size + 1, settings.stall_seconds)  # we come after the last rank
+    with listener.beating(), Children() as children:
         for rank in range(world_size):
-            rank_work = partial(_work_as_rank, Ranks(rank, world_size), settings, rendezvous_file, work)
+            rank_work = partial(_work_as_child, Ranks(rank, world_size), settings, store.port, work)
             children.start(rank_work, environment=_loopback_only(), threads=threads)
         with stop_requests(children.ask_to_stop) as stop:
-            _wait_for_end_or_failure(children)
+
+            def stall() -> str | None:
+                return find_stall(listener, world_size, settings.stall_seconds, is_asked_to_stop=bool(stop.signal))
+
+            _wait_for_end_or_failure(children, stall)
 
     if any(child.status for child in children.started):
         raise _root_cause(children, stop)
     return children.started[0].result
+
+
+def _store_on_loopback() -> dist.TCPStore:
+    """Return the store through which the children meet. Left to itself, it would listen on every interface."""
+    listening = socket.create_server((_LOOPBACK, 0))
+    _, port = listening.getsockname()
+    return dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listening.detach())
 
 
 def _loopback_only() -> dict[str, str]:
@@ -92,19 +124,26 @@ def _loopback_only() -> dict[str, str]:
     return {}
 
 
-def _work_as_rank(ranks: Ranks, settings: TrainSettings, rendezvous_file: str, work: Work[T]) -> T | None:
+def _work_as_child(ranks: Ranks, settings: TrainSettings, port: int, work: Work[T]) -> T | None:
     device = take_device(settings, ranks.rank)
-    rendezvous = dist.FileStore(rendezvous_file, ranks.world_size)
-    with _process_group(ranks, device, rendezvous) as connected:
-        result = work(connected, device)
-    return result if ranks.is_leader else None
+    with connecting():
+        rendezvous = dist.TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)
+        board = rendezvous.clone()
+    with reporting(board, ranks, settings.stall_seconds):
+        return _work_in_group(ranks, device, rendezvous, settings, work)
 
 
-def _wait_for_end_or_failure(children: Children) -> None:
-    """Return once all ranks have ended, or once one has failed and the cause is known."""
+def _wait_for_end_or_failure(children: Children, stall: Callable[[], str | None]) -> None:
+    """Return once all ranks have ended, or once one has failed and the cause is known. Raise if one has stalled."""
+    leader = children.started[0]
     failed: list[Child] = []
     while children.running() and not failed:
-        failed = [child for child in children.wait() if child.status]
+        failed = [child for child in children.wait(timeout=_STALL_CHECK_SECONDS) if child.status]
+        error = stall()
+        if error and not failed:
+            if leader.result is not None:  # the work is done, and someone is only slow to exit
+                return
+            raise DFlashError(error)
 
     # If those only lost a connection, the rank at its other end is probably dying, and it is the one to blame.
     deadline = time.monotonic() + _EXIT_SECONDS

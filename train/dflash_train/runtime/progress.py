@@ -1,10 +1,14 @@
 """How long this rank has gone without getting anywhere, and how long it may. `stalls.py` compares the ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 SLOW = 6  # slow work may take this many times --stall-seconds
+
+
+def no_collectives() -> int:
+    return 0
 
 
 class Progress:
@@ -16,6 +20,7 @@ class Progress:
         self.doing = "starting or compiling"
         self.patience: float = SLOW  # in multiples of --stall-seconds
         self.is_asked_to_stop = False
+        self.count_collectives: Callable[[], int] = no_collectives
 
     def made(self) -> None:
         """Note that some work is done."""

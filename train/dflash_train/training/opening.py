@@ -207,7 +207,8 @@ def _settings_and_info(
     if (folder / RUN_FILE).is_file():
         # A run keeps the documents and the loss that it began with, even if the store has grown or a default changed.
         saved = read_run(folder)
-        store = store.as_of(saved.store_id)
+        if saved.store_id in store.ids:  # another store is refused later, in words that name the run
+            store = store.as_of(saved.store_id)
         if asked.vocab_correction is None:
             asked = asked.model_copy(update={"vocab_correction": saved.settings["vocab_correction"]})
 

@@ -1,0 +1,128 @@
+"""A rank that is stopped or stuck ends the job, and is named. One that is slow for a reason does not."""
+
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from functools import partial
+
+import psutil
+import pytest
+
+from dflash_shared import DFlashError
+from dflash_shared.processes import Children
+from dflash_train.formats import checkpoints
+from support import stalling
+from support.helpers import SMALL_DRAFTER, arguments
+from support.processes import BIN, forked_children, training_command, wait_until
+from support.s3 import free_ports
+from support.stalling import launch_steps
+from support.torchrun import torchrun
+
+STALL_SECONDS = 3
+PATIENCE = 300  # seconds after which a test gives up
+
+
+@pytest.fixture(autouse=True)
+def forked():
+    with forked_children("train"):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("culprit", "fault", "told"),
+    [
+        (1, stalling.stop_self, "gave no sign of life for --stall-seconds 3"),
+        (0, stalling.hang, "made no progress for .* while training; .* --stall-seconds 3"),
+        (2, stalling.hang, "made no progress for .* while training; .* --stall-seconds 3"),
+    ],
+)
+def test_the_rank_that_the_others_wait_for_is_named_alone(culprit, fault, told):
+    with pytest.raises(DFlashError, match=rf"^worker {culprit} \(process \d+ on [^)]*\) {told}") as raised:
+        launch_steps(culprit, fault, workers=3, stall_seconds=STALL_SECONDS)
+    assert not psutil.pid_exists(int(str(raised.value).split()[3]))
+
+
+def test_slow_work_and_an_outage_are_no_stall():
+    pause = partial(stalling.pause_in_each_excused_way, 1.5 * STALL_SECONDS)
+    assert launch_steps(1, pause, workers=2, stall_seconds=STALL_SECONDS) == "finished"
+
+
+def test_sigterm_ends_a_job_with_a_stuck_rank_long_before_the_stall_limit():
+    fault = partial(stalling.hang_after_sigterm_to, os.getpid())
+    with pytest.raises(DFlashError, match=r"^worker 1 .* stopped without saving"):
+        launch_steps(1, fault, stalling.steps_with_a_short_wait_after_a_signal, workers=2)
+
+
+def test_a_stuck_process_that_trains_alone_ends_itself():
+    with Children() as children:
+        work = partial(launch_steps, 0, stalling.hang, stall_seconds=1)
+        child = children.start(work, on_line=lambda _: None)
+        children.wait(PATIENCE)
+    assert child.status == 1
+    assert child.last_line.startswith("error: worker 0 (process")
+
+
+def test_sigterm_wakes_a_stopped_rank_and_the_step_is_saved(store, tmp_path):
+    run = tmp_path / "r"
+    flags = SMALL_DRAFTER | {"store": store.path, "steps": 10**5, "workers": 2, "rows_per_step": 2, "device": "cpu"}
+    with training_command(arguments("run", out=run, **flags), output=tmp_path / "notes.txt") as process:
+        wait_until(lambda: has_taken_a_step(run), process)
+        # The ranks are forked from a server, so the one that holds the run's lock is found by that.
+        (leader,) = [
+            other
+            for other in psutil.Process().children(recursive=True)
+            if other.is_running() and any(file.path == str(run / ".lock") for file in open_files(other))
+        ]
+        leader.suspend()
+        process.terminate()
+        assert process.wait(timeout=PATIENCE) == 128 + signal.SIGTERM
+    assert "saved; the same command again continues" in (tmp_path / "notes.txt").read_text()
+
+
+def open_files(process):
+    try:
+        return process.open_files()
+    except psutil.Error:
+        return []
+
+
+def has_taken_a_step(run):
+    return (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text()
+
+
+@contextmanager
+def two_nodes(command, folder):
+    """Yield two torchruns of one rank each. Their notes go to node0.txt and node1.txt in the folder."""
+    (port,) = free_ports(1)
+    nodes = []
+    try:
+        for node in range(2):
+            with (folder / f"node{node}.txt").open("w") as log:
+                nodes.append(psutil.Popen(torchrun(port, nodes=2, node=node) + command, stderr=log))
+        yield nodes
+    finally:
+        for node in nodes:
+            if node.is_running():
+                for process in [*node.children(recursive=True), node]:
+                    process.kill()
+
+
+def test_under_torchrun_a_stopped_rank_is_named_and_both_nodes_end(tmp_path):
+    with two_nodes([sys.executable, "-P", stalling.__file__, str(STALL_SECONDS)], tmp_path) as nodes:
+        assert all(node.wait(PATIENCE) != 0 for node in nodes)
+    for node in range(2):
+        assert "error: worker 1 (process" in (tmp_path / f"node{node}.txt").read_text()
+
+
+def test_sigterm_to_every_process_of_two_nodes_as_slurm_sends_it_saves_the_step(store, tmp_path):
+    run = tmp_path / "r"
+    flags = SMALL_DRAFTER | {"store": store.path, "steps": 10**5, "rows_per_step": 2, "device": "cpu", "fsdp": True}
+    with two_nodes(arguments(BIN / "dflash-train", "run", out=run, **flags), tmp_path) as nodes:
+        wait_until(lambda: has_taken_a_step(run), nodes[0])
+        for node in nodes:
+            for process in [*node.children(recursive=True), node]:
+                process.terminate()
+        assert all(node.wait(PATIENCE) != 0 for node in nodes)  # by which the job's script knows to requeue it
+    step = checkpoints.latest_whole(run, weights_only=False)
+    assert f"step {step:,} saved" in (tmp_path / "node0.txt").read_text()

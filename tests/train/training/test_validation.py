@@ -1,0 +1,118 @@
+"""A step is saved before it is validated, and "best" compares like with like."""
+
+import json
+import os
+import signal
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from dflash_shared import DFlashError
+from dflash_shared.processes import Children
+from dflash_train.formats import checkpoints, choosing
+from dflash_train.training import validation
+from dflash_train.training.step import Trainer
+from support.faults import train_until_killed_in_validation
+from support.helpers import SMALL_DRAFTER, read_lines, results, train
+from support.processes import forked_children
+
+pytestmark = pytest.mark.usefixtures("no_account")
+
+
+@pytest.fixture(scope="module")
+def flags(store):
+    records = {"checkpoint_every": 4, "log_every": 2, "eval_every": 3, "eval_documents": 2}
+    return SMALL_DRAFTER | {"store": store.path, "steps": 8, "device": "cpu"} | records
+
+
+@pytest.fixture
+def whole(flags, tmp_path, no_account):
+    train("run", out=tmp_path / "whole", **flags)
+    return tmp_path / "whole"
+
+
+def kill_in_validation(run, flags, step):
+    with forked_children("train"), Children() as children:
+        child = children.start(partial(train_until_killed_in_validation, flags | {"out": run}, step))
+        children.wait()
+    assert child.status == -signal.SIGKILL
+
+
+def before_step(step, action):
+    """Return a patch that calls `action` when that step begins."""
+    real_step = Trainer.step
+
+    def patched(trainer, at, rows):
+        if at == step:
+            action()
+        return real_step(trainer, at, rows)
+
+    return mock.patch.object(Trainer, "step", patched)
+
+
+def power_cut():
+    raise DFlashError("power cut")
+
+
+def scoring(*lengths):
+    summaries = [{"acceptance_length": length, "loss": 1.0} for length in lengths]
+    return mock.patch.object(validation, "summarise", side_effect=summaries)
+
+
+def test_kills_in_validations_lose_no_step_and_change_nothing(flags, whole, tmp_path):
+    run = tmp_path / "cut"
+    for step in (3, 3, 6, 8):
+        kill_in_validation(run, flags, step)
+        assert checkpoints.latest_whole(run, weights_only=False) == step
+    train("run", out=run, **flags)
+    assert results(run) == results(whole)
+    assert (run / "validation.json").read_bytes() == (whole / "validation.json").read_bytes()
+
+
+def test_a_validation_that_always_kills_the_run_is_left_out_in_the_end(flags, whole, tmp_path):
+    run = tmp_path / "cut"
+    for _ in range(3):
+        kill_in_validation(run, flags, 3)
+    assert "step 3 is not validated" in train.notes("run", out=run, **flags)
+    expected, expected_files = results(whole)
+    lines, files = results(run)
+    for line in expected:
+        if line["step"] == 3:
+            del line["val_acceptance_length"], line["val_loss"]
+    assert lines == expected
+    assert files["step-0000008/model.safetensors"] == expected_files["step-0000008/model.safetensors"]
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_signal_saves_at_once_and_leaves_the_validation_to_the_resume(flags, whole, step, tmp_path):
+    run = tmp_path / "cut"
+    with before_step(step, partial(os.kill, os.getpid(), signal.SIGTERM)):
+        assert f"step {step} saved" in train._invoke(128 + signal.SIGTERM, ["run"], flags | {"out": run}).stderr
+    assert read_lines(run / "metrics.jsonl")[-1]["step"] < step
+    train("run", out=run, **flags)
+    assert results(run) == results(whole)
+
+
+def test_a_tie_goes_to_the_later_step_whether_or_not_it_was_due_to_be_saved(flags, tmp_path):
+    with scoring(1.5, 1.5, 1.2):
+        train("run", out=tmp_path, **flags)
+    assert checkpoints.steps_of(tmp_path) == [4, 6, 8]
+    assert choosing.chosen_step(tmp_path, "best") == 6
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+@pytest.mark.parametrize(("documents", "best", "kept"), [(2, 3, [3, 4, 8]), (4, 6, [3, 4, 6, 8])])
+def test_the_best_is_chosen_among_scores_of_the_same_documents(flags, documents, best, kept, is_released, tmp_path):
+    with scoring(3.0), before_step(5, power_cut):
+        train.refusal("run", out=tmp_path, **flags)
+    if is_released:
+        file = checkpoints.folder_of(tmp_path, 3) / "record.json"
+        record = json.loads(file.read_text())
+        del record["checksum"], record["val_documents"]
+        file.write_text(json.dumps(record))
+    with scoring(1.5, 1.2):
+        notes = train.notes("run", out=tmp_path, **flags | {"eval_documents": documents})
+    assert ("chosen anew" in notes) == (documents != 2)
+    assert choosing.chosen_step(tmp_path, "best") == best
+    assert checkpoints.steps_of(tmp_path) == kept
