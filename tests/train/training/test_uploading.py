@@ -99,6 +99,7 @@ def test_a_kill_during_the_first_uploads_blocks_no_resume(proxy, flags, expected
         assert has_reached_it.wait(PATIENCE)
     proxy.fault_for = lambda request: None
     assert not any(key.endswith("model.safetensors") for key in Location(out).keys())  # noqa: SIM118
+    Location(out).delete(".lock")  # to spare the next command its wait
     train("run", out=out, **flags)
     assert results_on_s3(out) == expected
 
