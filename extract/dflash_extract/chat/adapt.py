@@ -64,6 +64,8 @@ def adapt_message(message: Message, template: Template, remark: Remark) -> Messa
     if unwrapped is not message:
         remark("markup in a message removed, since the template writes it too")
         message = unwrapped
+    if message.name and message.role != "tool" and not template.writes_name(message.role):
+        remark("a speaker's name left out, since the template does not write it")
     if message.role != "assistant":
         return message
 

@@ -50,7 +50,6 @@ class Completions:
 
     def __init__(self, template: Template, stops: Sequence[str]) -> None:
         self.template = template
-        self.stops = stops
         self._endings = Endings(template, stops)
         self._markup = template.reasoning.markup
         self._stand_ins: dict[str, _StandIn] = {}

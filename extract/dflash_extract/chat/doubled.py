@@ -10,7 +10,7 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-from dflash_extract.chat.markup import TAG, after, between
+from dflash_extract.chat.markup import TAG, after, between, loosely, words_of
 from dflash_extract.chat.messages import Message
 from dflash_extract.chat.template import Template
 from dflash_extract.chat.trials import ANSWER, ANSWER_TEXT, CALL, OTHER_TEXT, RESULT, USER, USER_TEXT
@@ -86,8 +86,8 @@ def _wrapping(template: Template, role: str) -> _Wrapping:
     before, following = _surroundings(template, role)
     before = before[-_LONGEST_MARKUP:]
     following = following[:_LONGEST_MARKUP]
-    openings = [_loosely(before[tag.start() :]) for tag in TAG.finditer(before)]
-    closings = [_loosely(following[: tag.end()]) + r"\Z" for tag in TAG.finditer(following)]
+    openings = [loosely(words_of(before[tag.start() :])) for tag in TAG.finditer(before)]
+    closings = [loosely(words_of(following[: tag.end()])) + r"\Z" for tag in TAG.finditer(following)]
     return _Wrapping([re.compile(each) for each in openings], [re.compile(each) for each in reversed(closings)])
 
 
@@ -104,9 +104,3 @@ def _surroundings(template: Template, role: str) -> tuple[str, str]:
         rendered = template.trial(Message(role, OTHER_TEXT), USER, prompt=True)
     before, found, following = rendered.partition(OTHER_TEXT)
     return (before, following) if found else ("", "")
-
-
-def _loosely(markup: str) -> str:
-    """Return a pattern for this markup with any white space between its tags and words."""
-    words = TAG.sub(r" \g<0> ", markup).split()
-    return r"\s*".join(re.escape(word) for word in words)

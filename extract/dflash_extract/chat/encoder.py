@@ -31,14 +31,14 @@ from dflash_extract.chat.answers import CharSpan, MarkedText, mark_answers
 from dflash_extract.chat.masks import tokenise, tokenise_unmarked
 from dflash_extract.chat.messages import Message
 from dflash_extract.chat.reasoning import THINK
-from dflash_extract.chat.rendered import find_answers, looks_like_a_chat
+from dflash_extract.chat.rendered import looks_like_a_chat
 from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.served_ids import documents_from_served_ids
 from dflash_extract.chat.shapes import Conversation, Shape, recognise
 from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template_cache import TemplateCache
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
-from dflash_extract.chat.turns import choose_answers, take_served_answers
+from dflash_extract.chat.turns import choose_answers, is_to_learn, remark_on_unanswered_end, take_served_answers
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
@@ -110,12 +110,8 @@ class Encoder:
 
     def _overrun_error(self, row: InputRow, overrun: Overrun) -> DFlashError:
         """An overrun stops the command, since each further row could cost as much."""
-        template = f"the chat template of {self.settings.model}"
-        if self.settings.chat_template:
-            template = f"--chat-template {self.settings.chat_template}"
-        return DFlashError(
-            f"{row.place}: {template} {overrun.excess} on this row; correct the template, or give another"
-        )
+        cause = f"{self._templates.name} {overrun.excess} on this row"
+        return DFlashError(f"{row.place}: {cause}; correct the template, or give another")
 
     def _uncut_documents(self, shape: Shape, remark: Remark) -> list[Tokens]:
         if isinstance(shape, Tokens):
@@ -123,6 +119,7 @@ class Encoder:
         if isinstance(shape, str):
             return self._text_documents(shape, remark)
 
+        remark_on_unanswered_end(shape.messages, remark)
         served, messages = take_served_answers(shape.messages, self.max_length)
         context = replace(shape, messages=messages)
 
@@ -130,7 +127,7 @@ class Encoder:
             return self._ids(self._prompt_text(context, messages[:turn], remark))
 
         documents = documents_from_served_ids(served, render_prompt, self.pretrained)
-        if served and not any(_is_to_learn(message) for message in messages):
+        if served and not any(is_to_learn(message) for message in messages):
             return documents
         if self._skips_template(shape):
             return self._tokenise([self._marked_pair(shape, remark)])
@@ -138,19 +135,25 @@ class Encoder:
 
     def _text_documents(self, text: str, remark: Remark) -> list[Tokens]:
         """Learn the answers of a chat that is rendered already, and all of any other text."""
-        text = self._special.with_bos(text)
-        answers = self._rendered_answers(text)
-        if answers is not None:
-            end = answers[-1].end if answers else 0
-            return self._tokenise([MarkedText(text[:end], answers)])
-        if looks_like_a_chat(text):
+        chat = self._as_rendered_chat(text)
+        if chat:
+            return self._tokenise([chat])
+        chats = self._templates.rendered_chats
+        if looks_like_a_chat(text) or (chats and chats.occurs_in(text)):
             remark("text with chat markup learned whole, since it is not a chat in the template's own markup")
-        ids = self._ids(text)
+        ids = self._ids(self._special.with_bos(text))
         return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
 
-    def _rendered_answers(self, text: str) -> list[CharSpan] | None:
-        completions = self._templates.for_rendered_text
-        return find_answers(text, completions) if completions else None
+    def _as_rendered_chat(self, text: str) -> MarkedText | None:
+        """Mark the answers in a text and end it with the last, or return None if it is not a chat."""
+        chats = self._templates.rendered_chats
+        answers = chats.find_answers(text) if chats else None
+        if answers is None:
+            return None
+        whole = self._special.with_bos(text)
+        shift = len(whole) - len(text)
+        spans = [CharSpan(answer.start + shift, answer.end + shift) for answer in answers]
+        return MarkedText(whole[: spans[-1].end] if spans else whole, spans)
 
     def _conversation_documents(self, conversation: Conversation, remark: Remark) -> list[Tokens]:
         """Run steps 2 to 5 of the list at the top of this module."""
@@ -203,11 +206,10 @@ class Encoder:
             return shape.ids[:first_supervised]
         if isinstance(shape, Conversation):
             return self._ids(self._prompt_text(shape, shape.unanswered().messages, remark))
-        text = self._special.with_bos(shape)
-        answers = self._rendered_answers(text)
-        if not answers:
+        chat = self._as_rendered_chat(shape)
+        if not chat or not chat.spans:
             raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
-        return self._ids(text[: answers[-1].start])
+        return self._ids(chat.text[: chat.spans[-1].start])
 
     def _prompt_text(self, conversation: Conversation, history: list[Message], remark: Remark) -> str:
         """Render the prompt that asks for an answer to `history`, which is the start of the conversation."""
@@ -248,11 +250,6 @@ class Encoder:
 
     def _ids(self, text: str) -> np.ndarray:
         return tokenise_unmarked(text, self.pretrained.tokenizer, self.max_length)
-
-
-def _is_to_learn(message: Message) -> bool:
-    answer = message.regenerated or message
-    return answer.role == "assistant" and answer.supervised
 
 
 def _sampling_record(fields: dict[str, Any]) -> dict[str, Any] | None:

@@ -33,3 +33,13 @@ def after(text: str, earlier: str) -> str:
     """Return what follows the last `earlier`, or "" if it is missing."""
     _, found, tail = text.rpartition(earlier)
     return tail if found else ""
+
+
+def words_of(markup: str) -> list[str]:
+    """Split markup into its tags and the words between them."""
+    return TAG.sub(r" \g<0> ", markup).split()
+
+
+def loosely(words: list[str]) -> str:
+    """Return a pattern for these words with any white space between them, since templates vary in that."""
+    return r"\s*".join(re.escape(word) for word in words)

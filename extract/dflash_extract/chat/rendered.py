@@ -7,28 +7,105 @@ An answer starts after the assistant's header, and runs through the token that e
 The text is not parsed and rendered again, so its tokens stay as they were given.
 """
 
-import functools
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import dropwhile
 
 from dflash_extract.chat.answers import CharSpan
-from dflash_extract.chat.completions import Completions
-from dflash_extract.chat.markup import TAG, after, between, from_last_tag, shared_start
-from dflash_extract.chat.trials import ANSWER, ANSWER_TEXT, CALL, OTHER_TEXT, RESULT, USER, USER_TEXT
+from dflash_extract.chat.markup import TAG, after, between, loosely, words_of
+from dflash_extract.chat.template import Template
+from dflash_extract.chat.trials import ANSWER, ANSWER_TEXT, ARGUMENT_TEXT, CALL, OTHER_TEXT, RESULT, USER, USER_TEXT
 
 # How a turn starts in the commonest templates. It only tells a chat in another model's markup from prose.
 _ANY_HEADER = re.compile(
     r"<\|(im_start|start_header_id|header_start|im_user|user|start)\|>|<start_of_turn>|<\|turn>|\[INST\]|<\uff5cUser"
 )
+_START_CHARACTERS = 6  # a text that shares so many with the template's own start begins as a chat
+_MATCHES_NOTHING = "(?!)"
+_SECOND_USER = replace(USER, content=OTHER_TEXT)
 
 
-@dataclass(frozen=True)
-class _Markers:
-    """What divides a rendered chat into turns."""
+class RenderedChats:
+    """Knows what divides a chat into turns under one template. `stops` holds the text of each stop token."""
 
-    question: str  # stands before a user's text
-    answer_start: re.Pattern[str]
-    answer_end: re.Pattern[str]
+    def __init__(self, template: Template, stops: Sequence[str]) -> None:
+        self._trial = template.trial
+        self._stops = stops
+        self._has_results = template.can.calls and template.can.results
+        self._two_questions = template.trial(USER, ANSWER, _SECOND_USER, prompt=True)
+        self._closing = words_of(after(template.trial(USER, ANSWER), ANSWER_TEXT))  # of the last answer
+        self._to_next_question = words_of(between(self._two_questions, ANSWER_TEXT, OTHER_TEXT))
+
+    def find_answers(self, text: str) -> list[CharSpan] | None:
+        """Return the spans of the answers, or None if the text is not a chat in this template's markup."""
+        question = self._question_start.search(text)
+        if not question or not self._begins_or_ends_as_a_chat(text):
+            return None
+        spans = []
+        position = question.end()
+        while header := self._answer_start.search(text, position):
+            end = self._answer_end.search(text, header.end())
+            position = end.end() if end else len(text)  # the last answer may have been cut off
+            spans.append(CharSpan(header.end(), position))
+        return spans
+
+    def occurs_in(self, text: str) -> bool:
+        """Say whether the text has a question and an answer's header, as prose that quotes a chat does."""
+        return bool(self._question_start.search(text) and self._answer_start.search(text))
+
+    def _begins_or_ends_as_a_chat(self, text: str) -> bool:
+        """One of the two is enough: a system prompt may have no markup, and an answer may have been cut off."""
+        text = text.strip()
+        if TAG.match(text) or text.startswith(self._two_questions.lstrip()[:_START_CHARACTERS]):
+            return True
+        return text.endswith((*self._stops, *self._closing[-1:]))
+
+    @cached_property
+    def _question_start(self) -> re.Pattern[str]:
+        """A user's header is what the first question and a later one both follow."""
+        later = _without_shared(self._to_next_question, self._closing)
+        first = words_of(self._two_questions.partition(USER_TEXT)[0])
+        header = _shared(later[::-1], first[::-1])[::-1]
+        return _any_of([loosely(header)])
+
+    @cached_property
+    def _answer_start(self) -> re.Pattern[str]:
+        """A written answer may follow the whole generation prompt, or only its start, which is the header."""
+        asked = after(self._trial(USER, prompt=True), USER_TEXT)
+        written = between(self._two_questions, USER_TEXT, ANSWER_TEXT)
+        question_end = words_of(after(self._trial(USER), USER_TEXT))
+        header = _shared(words_of(asked), words_of(written))
+        if not _without_shared(header, question_end):
+            question_end = []  # the end of the user's turn is all that asks for an answer
+        generation_prompt = loosely(_without_shared(words_of(asked), question_end))
+        white_space = re.escape(asked.removeprefix(asked.rstrip()))
+        starts = [f"{generation_prompt}(?:{white_space})?"] if generation_prompt else []
+        headers = [_without_shared(header, question_end)]
+
+        if self._has_results:  # an answer may follow a tool's result with no header of its own
+            asked_after_result = words_of(after(self._trial(USER, CALL, RESULT, prompt=True), OTHER_TEXT))
+            written_after_result = words_of(between(self._trial(USER, CALL, RESULT, ANSWER), OTHER_TEXT, ANSWER_TEXT))
+            result_end = _from_first_tag(_shared(asked_after_result, written_after_result))
+            if not re.search(loosely(headers[0]), " ".join(result_end)):
+                headers.append(result_end)
+        return _any_of(starts + [loosely(words) + r"\n*" for words in headers if words])
+
+    @cached_property
+    def _answer_end(self) -> re.Pattern[str]:
+        """An answer ends with a stop token or its last closing tag, or else where another turn begins."""
+        ends = [re.escape(stop) for stop in self._stops]
+        closing_tags = [word for word in self._closing if TAG.fullmatch(word)]
+        if closing_tags and not set(closing_tags) & set(self._stops):
+            ends.append(re.escape(closing_tags[-1]))
+
+        next_headers = [self._question_start.pattern]
+        call_end = words_of(after(self._trial(USER, CALL), ARGUMENT_TEXT))
+        if self._has_results and not set(call_end) & set(self._stops):
+            to_result = words_of(between(self._trial(USER, CALL, RESULT), ARGUMENT_TEXT, OTHER_TEXT))
+            next_headers.append(loosely(_from_first_tag(_without_shared(to_result, call_end))))
+        return _any_of(ends + [rf"(?={header})" for header in next_headers if header])
 
 
 def looks_like_a_chat(text: str) -> bool:
@@ -36,58 +113,23 @@ def looks_like_a_chat(text: str) -> bool:
     return _ANY_HEADER.search(text) is not None
 
 
-def find_answers(text: str, completions: Completions) -> list[CharSpan] | None:
-    """Return the spans of the answers, or None if the text is not a chat in this template's markup."""
-    markers = _markers(completions)
-    if not markers or markers.question not in text or not _begins_or_ends_as_a_chat(text, markers, completions):
-        return None
-    spans = []
-    position = text.index(markers.question)
-    while header := markers.answer_start.search(text, position):
-        end = markers.answer_end.search(text, header.end())
-        position = end.end() if end else len(text)  # the last answer may have been cut off
-        spans.append(CharSpan(header.end(), position))
-    return spans
+def _shared(words: list[str], others: list[str]) -> list[str]:
+    """Return the words that both lists start with."""
+    shared = []
+    for word, other in zip(words, others, strict=False):
+        if word != other:
+            break
+        shared.append(word)
+    return shared
 
 
-def _begins_or_ends_as_a_chat(text: str, markers: _Markers, completions: Completions) -> bool:
-    """Prose may quote a chat in its middle. A chat may begin with a system prompt that has no markup."""
-    opening = TAG.search(completions.template.trial(USER, prompt=True))
-    system_opening = TAG.search(completions.template.trial(replace(USER, role="system"), USER, prompt=True))
-    tags = [tag.group() for tag in (opening, system_opening, TAG.search(markers.question)) if tag]
-    return text.lstrip().startswith((markers.question, *tags)) or text.rstrip().endswith(tuple(completions.stops))
+def _without_shared(words: list[str], others: list[str]) -> list[str]:
+    return words[len(_shared(words, others)) :]
 
 
-@functools.lru_cache(4)
-def _markers(completions: Completions) -> _Markers | None:
-    trial = completions.template.trial
-    continued = trial(USER, ANSWER, replace(USER, content=OTHER_TEXT), prompt=True)
-    to_next_question = between(continued, ANSWER_TEXT, OTHER_TEXT)
-    closing = shared_start(after(trial(USER, ANSWER), ANSWER_TEXT), to_next_question)
-    question = from_last_tag(to_next_question.removeprefix(closing)).strip()
+def _from_first_tag(words: list[str]) -> list[str]:
+    return list(dropwhile(lambda word: not TAG.fullmatch(word), words))
 
-    # A written answer may have all of the generation prompt, or only its start, which is the header.
-    generation_prompt = completions.generation_prompt("user")
-    asked = after(trial(USER, prompt=True), USER_TEXT)
-    header = shared_start(asked, between(continued, USER_TEXT, ANSWER_TEXT))
-    question_end = asked.removesuffix(generation_prompt)
-    if header.removeprefix(question_end).strip():
-        starts = [generation_prompt, header.removeprefix(question_end)]
-    else:  # the end of the user's turn is all that asks for an answer
-        starts = [asked, header]
-    if completions.template.can.results:
-        after_result = after(trial(USER, CALL, RESULT, prompt=True), OTHER_TEXT)
-        starts.append(after_result)
-    starts = [start for start in starts if start.strip()]
-    if not question or not starts:
-        return None
 
-    ends = [re.escape(stop) for stop in completions.stops]
-    if to_next_question.strip():
-        # An earlier answer may end on something other than a stop token, or on nothing but the next question.
-        tag = TAG.search(to_next_question)
-        end = to_next_question[: tag.end()] if tag and closing.strip() else ""
-        if not any(stop in to_next_question for stop in completions.stops):
-            ends.append(f"{re.escape(end)}(?={re.escape(to_next_question.removeprefix(end).rstrip())})")
-    longest_first = sorted(starts, key=len, reverse=True)
-    return _Markers(question, re.compile("|".join(map(re.escape, longest_first))), re.compile("|".join(ends) or r"\Z"))
+def _any_of(patterns: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(pattern for pattern in patterns if pattern) or _MATCHES_NOTHING)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment, safe_range
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from dflash_shared.errors import DFlashError
@@ -42,7 +42,10 @@ def render(text: str, variables: dict[str, Any]) -> str:
     if sandbox.changes_lists:
         variables = copy.deepcopy(variables)  # the row's own lists are rendered again later
     sandbox.budget = _Budget(variables)
-    return template.render(variables)
+    try:
+        return template.render(variables)
+    except MemoryError:
+        raise Overrun("builds more than the memory holds") from None
 
 
 class _Budget:
@@ -79,7 +82,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=usual.trim_blocks, lstrip_blocks=usual.lstrip_blocks, extensions=extensions)
         self.changes_lists = changes_lists
         self.budget = _Budget({"messages": []})  # for the constants that Jinja works out while it compiles
-        self.globals.update(usual.globals)
+        self.globals.update(usual.globals, range=_limited_range)
         self.filters.update(usual.filters, timed=self._timed, measured=self._measured)
         for name in _GROWING_FILTERS:
             self.filters[name] = self._checked_filter(name, self.filters[name])
@@ -143,6 +146,13 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return function(*args, **kwargs)
 
         return checked
+
+
+def _limited_range(*bounds: int) -> range:
+    try:
+        return safe_range(*bounds)
+    except OverflowError:
+        raise Overrun(f"loops over more than its limit of {MAX_RANGE:,} numbers") from None
 
 
 def _growth(name: str, subject: Any, arguments: Sequence[Any]) -> int:

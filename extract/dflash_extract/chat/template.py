@@ -96,6 +96,12 @@ class Template:
             return error.detail
         return None
 
+    def writes_name(self, role: str) -> bool:
+        """Say whether the `name` of a user, system or assistant message is written."""
+        named = Message(role, ANSWER_TEXT, name=OTHER_TEXT)
+        conversation = {"user": [named], "assistant": [USER, named]}.get(role, [named, USER])
+        return OTHER_TEXT in self.trial(*conversation)
+
     @cached_property
     def spelling(self) -> Spelling:
         return find_spelling(self._text, self._trial)

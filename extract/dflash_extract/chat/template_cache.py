@@ -4,6 +4,7 @@ import json
 from functools import cached_property
 
 from dflash_extract.chat.completions import Completions
+from dflash_extract.chat.rendered import RenderedChats
 from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.shapes import Conversation
 from dflash_extract.chat.special_tokens import SpecialTokens
@@ -25,6 +26,9 @@ class TemplateCache:
         self._pretrained = pretrained
         self._flag_options = settings.chat_template_kwargs or {}
         self._special = special
+        self.name = f"the chat template of {settings.model}"  # for messages
+        if settings.chat_template:
+            self.name = f"--chat-template {settings.chat_template}"
         self._entries: dict[str, Completions] = {}
 
     def completions_for(self, conversation: Conversation) -> Completions:
@@ -38,10 +42,11 @@ class TemplateCache:
         return self._entries[key]
 
     @cached_property
-    def for_rendered_text(self) -> Completions | None:
-        """The `Completions` under the flag's options, or None if no template works, since plain text needs none."""
+    def rendered_chats(self) -> RenderedChats | None:
+        """The markup of chats under the flag's options, or None if no template works, since plain text needs none."""
         try:
-            return self.completions_for(Conversation([], options=self._flag_options))
+            template = self.completions_for(Conversation([], options=self._flag_options)).template
+            return RenderedChats(template, self._special.stops)
         except Overrun:
             raise
         except (DFlashError, Unusable):
@@ -63,4 +68,4 @@ class TemplateCache:
         # A row's own options spoil only that row. Without any, every row would fail in the same way.
         if conversation.options != self._flag_options:
             raise Unusable("the chat template refuses its options", "correct or remove them", failure)
-        raise DFlashError(f"the chat template cannot render even one message ({failure}); correct it or its options")
+        raise DFlashError(f"{self.name} cannot render even one message ({failure}); correct it or its options")

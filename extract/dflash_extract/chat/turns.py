@@ -28,10 +28,29 @@ def take_served_answers(messages: list[Message], max_length: int) -> tuple[dict[
     for turn, message in enumerate(messages[: _last_turn_in_reach(messages, max_length) + 1]):
         answer = message.regenerated or message
         has_prompt = turn > 0 or answer.served.prompt_token_ids
-        if answer.role == "assistant" and answer.supervised and answer.served.token_ids and has_prompt:
+        if is_to_learn(message) and answer.served.token_ids and has_prompt:
             served[turn] = answer
             rest[turn] = replace(message, supervised=False, regenerated=None)
     return served, rest
+
+
+def is_to_learn(message: Message) -> bool:
+    answer = message.regenerated or message
+    return answer.role == "assistant" and answer.supervised
+
+
+def remark_on_unanswered_end(messages: list[Message], remark: Remark) -> None:
+    """A document ends with an answer that is learned, so whatever follows the last one is in none."""
+    for message in reversed(messages):
+        if is_to_learn(message) and (_says_something(message.regenerated or message) or message.served.token_ids):
+            return
+        if _says_something(message):
+            remark("messages after the last answer left out")
+            return
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message.content.strip() or message.reasoning or message.calls)
 
 
 def choose_answers(messages: list[Message], template: Template, max_length: int, remark: Remark) -> ChosenAnswers:
@@ -46,10 +65,11 @@ def choose_answers(messages: list[Message], template: Template, max_length: int,
             break
         if turn == 0 or answer.role != "assistant" or not answer.supervised:
             continue
-        says_something = answer.content.strip() or answer.reasoning or answer.calls
-        if says_something and message.regenerated:
+        if not _says_something(answer):
+            continue
+        if message.regenerated:
             chosen.regenerated[turn] = answer
-        elif says_something:
+        else:
             chosen.in_place.append(turn)
     return chosen
 
