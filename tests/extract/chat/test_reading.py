@@ -139,7 +139,7 @@ ROWS = [
 ]
 KEYS = """system system_prompt instructions prompt instruction question input context completion output response answer
     reasoning reasoning_content thinking text content value parts refusal summary turns finish_reason weight loss
-    arguments args type status index origin labels regenerated enable_thinking note Content""".split()  # noqa: SIM905
+    labels arguments args type status index name origin regenerated enable_thinking note Content""".split()  # noqa: SIM905
 
 
 def containers(value):
@@ -158,6 +158,8 @@ def test_any_text_in_any_field_reaches_the_document_or_a_remark(tmp_path):
         row = copy.deepcopy(generator.choice(ROWS))
         holder = generator.choice([each for each in containers(row) if isinstance(each, dict)])
         key = generator.choice([*KEYS, *[key for key in holder if holder[key] == TEXT] * 8])
+        if key == "name" and "tool" in (holder.get("role"), holder.get("type", "").removesuffix("_result")):
+            continue  # like an id, it only ties a result to its call, and few templates write it
         holder[key] = generator.choice(["needle", "needle", " a needle\n", '["needle"]', ["needle"], {"k": "needle"}])
         encoded = masker.encode(row)
         if encoded.fault:

@@ -3,7 +3,11 @@
 import json
 import zipfile
 
+from dflash_extract.chat.shapes import recognise
+from dflash_extract.settings import DataSettings
 from support.helpers import chat, extract, write_rows
+from support.scripted_server import generate_through, reply
+from support.templates import CONVERSATIONS
 
 
 def test_unread_columns_are_counted_until_they_are_ignored(target, tmp_path):
@@ -50,3 +54,18 @@ def test_each_source_that_gives_nothing_is_named(target, tmp_path):
     notes = extract.notes("run", store=tmp_path / "store", **flags)
     assert all(f"warning: nothing comes from {name}," in notes for name in empty)
     assert set(extract.json("info", tmp_path / "store")["empty_sources"]) == empty
+
+
+def test_what_generate_writes_through_a_server_is_all_read(tmp_path):
+    call = {
+        "index": 0,
+        "id": "c1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": '{"city": "Rome"}'},
+    }
+    answer = reply({"content": "a", "reasoning": "r", "tool_calls": [call]})
+    (row,), _ = generate_through(tmp_path, [CONVERSATIONS["tools"]], lambda _request: answer)
+    assert "regenerated" in row["messages"][1]
+    remarks = set()
+    recognise(row, DataSettings(model="unused", data=["unused"]), remarks.add)
+    assert not remarks
