@@ -4,10 +4,11 @@ transformers treats the two alike, so a moment's outage would leave a target wit
 """
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 from dflash_shared.errors import DFlashError, reason
 
@@ -35,17 +36,28 @@ def optional_file(model: str, revision: str | None, name: str) -> Path | None:
         return None
     try:
         return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the Hub's client raises its own kinds, and those of its HTTP library
+        if _is_not_found(error):
+            return None
         raise HubFailure(model, name, error) from None
 
 
-def is_failed_request(error: BaseException | None) -> bool:
-    """Whether a request to the Hub lies behind this error of transformers, which wraps it in one of its own."""
+def is_failed_request(error: BaseException) -> bool:
+    """Whether a failed request to the Hub lies behind this error of transformers, which wraps it in one of its own."""
+    if huggingface_hub.is_offline_mode() or _is_not_found(error):
+        return False
+    return any(
+        isinstance(cause, HfHubHTTPError | LocalEntryNotFoundError) or type(cause).__module__.startswith("httpx")
+        for cause in _with_causes(error)
+    )
+
+
+def _is_not_found(error: BaseException) -> bool:
+    """A mirror's 404 lacks the Hub's own headers, so the client gives it no class of its own."""
+    return any(isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404 for cause in _with_causes(error))
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
-        is_from_http_library = type(error).__module__.startswith("httpx")
-        if is_from_http_library or isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
-            return not huggingface_hub.is_offline_mode()
+        yield error
         error = error.__cause__ or error.__context__
-    return False

@@ -44,7 +44,6 @@ UNBUILT = {"evolla", "fast_vlm", "gemma3n", "musicgen", "musicgen_melody", "perc
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("re._MAXCACHE", 50_000)  # every load compiles more patterns than Python keeps by default
 
 
 def load(folder):

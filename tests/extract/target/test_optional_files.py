@@ -36,6 +36,8 @@ def failing(folder, tmp_path, monkeypatch):
         headers = {"X-Repo-Commit": COMMIT}
         if file.name in names:
             return http.Response(503)
+        if not file.is_file() and file.suffix == ".jinja":  # as a mirror answers
+            return http.Response(404)
         if not file.is_file():
             return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         content = file.read_bytes()
