@@ -128,7 +128,7 @@ def _work_as_child(ranks: Ranks, settings: TrainSettings, port: int, work: Work[
     device = take_device(settings, ranks.rank)
     with connecting():
         rendezvous = dist.TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)
-        board = rendezvous.clone()
+        board = dist.TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)  # the rendezvous blocks its own connection
     with reporting(board, ranks, settings.stall_seconds):
         return _work_in_group(ranks, device, rendezvous, settings, work)
 
