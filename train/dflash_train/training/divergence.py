@@ -17,7 +17,7 @@ _LARGEST_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # beyond this, the 
 
 def diverged(step: int, sign: str) -> NotFinite:
     """Return the error for a run that has diverged. sign: a clause that says what showed it."""
-    return NotFinite(f"the run diverged by step {step}: {sign}; lower --lr, with a new --out")
+    return NotFinite(f"{sign}, so the run diverged by step {step}; lower --lr, with a new --out")
 
 
 def require_usable_state(weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor], step: int) -> None:

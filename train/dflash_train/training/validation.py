@@ -127,7 +127,7 @@ class Validation:
         except NotFinite:
             self._saver.discard(step)
             self._saver.wait(for_upload=True)
-            raise diverged(step, "its outputs in the validation are not finite") from None
+            raise diverged(step, "the validation's outputs are not finite") from None
         self._saver.write_text(VALIDATION_FILE, sealed(Scores(step=step, documents=documents).model_dump(mode="json")))
         summary = summarise(documents)
         self.remark = f"acceptance {summary['acceptance_length']:.2f}"
