@@ -13,6 +13,8 @@ from dflash_extract.generate.server import Server, wire_message
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import GenerateSettings
 
+_OPEN_ANSWER = Message("assistant", "")  # stands for an answer that the data does not have
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -25,15 +27,19 @@ class Prompt:
     @property
     def origin(self) -> dict[str, Any]:
         """The origin is saved with the answers, so that a rerun can tell that the data still has this prompt."""
-        messages = [wire_message(message) for message in self.conversation.messages]
-        content = json.dumps([messages, self.conversation.tools, self.conversation.options], default=str)
-        return {"index": self.index, "hash": xxhash.xxh3_64_hexdigest(content.encode())}
+        return {"index": self.index, "hash": prompt_hash(self.conversation)}
+
+
+def prompt_hash(conversation: Conversation) -> str:
+    messages = [wire_message(message) for message in _before_last_answer(conversation)]
+    content = json.dumps([messages, conversation.tools, conversation.options], default=str)
+    return xxhash.xxh3_64_hexdigest(content.encode())
 
 
 def answered_row(prompt: Prompt, server: Server, settings: GenerateSettings) -> dict[str, Any]:
     """Go through the conversation turn by turn, and return its row for the answer file."""
     conversation = prompt.conversation
-    recorded = [*conversation.messages, Message("assistant", "")]  # the empty turn stands for the last answer
+    recorded = [*_before_last_answer(conversation), _OPEN_ANSWER]
     history: list[Message] = []  # what the server is shown
     written: list[dict[str, Any]] = []  # the same turns, as the file gets them
     new_call_ids: dict[str | None, str | None] = {}  # by the recorded id, which the recorded results still carry
@@ -49,7 +55,7 @@ def answered_row(prompt: Prompt, server: Server, settings: GenerateSettings) -> 
         if not wants_answer:
             kept = replace(message, call_id=new_call_ids.get(message.call_id, message.call_id))
             history.append(kept)
-            written.append(_as_context(kept))
+            written.append(as_context(kept))
             continue
 
         seed = _turn_seed(settings.seed, prompt.index, turn)
@@ -58,19 +64,33 @@ def answered_row(prompt: Prompt, server: Server, settings: GenerateSettings) -> 
         if results_after(recorded, turn) and not _make_same_calls(answer, message):
             # The recorded results answer the recorded calls, so the conversation goes on from those.
             history.append(message)
-            written.append(_as_context(message) | {"regenerated": reply})
+            written.append(as_context(message) | {"regenerated": reply})
             new_call_ids = {}
         else:
             history.append(answer)
             written.append(reply)
             new_call_ids = {old.id: new.id for old, new in zip(message.calls, answer.calls, strict=False)}
 
-    row: dict[str, Any] = {"origin": prompt.origin, "messages": written}
+    return conversation_row(prompt.origin, written, conversation)
+
+
+def conversation_row(
+    origin: dict[str, Any], messages: list[dict[str, Any]], conversation: Conversation
+) -> dict[str, Any]:
+    """Return a row of the answer file: these messages, with all else that the conversation gives its template."""
+    row: dict[str, Any] = {"origin": origin, "messages": messages}
     if conversation.tools:
         row["tools"] = conversation.tools
     if conversation.options:
         row["chat_template_kwargs"] = conversation.options
     return row
+
+
+def _before_last_answer(conversation: Conversation) -> list[Message]:
+    messages = list(conversation.messages)
+    for follow_up in conversation.follow_ups:
+        messages += [_OPEN_ANSWER, Message("user", follow_up)]
+    return messages
 
 
 def _wants_answer(message: Message, history: list[Message]) -> bool:
@@ -80,7 +100,7 @@ def _wants_answer(message: Message, history: list[Message]) -> bool:
     return any(earlier.role in ("user", "tool") for earlier in history)
 
 
-def _as_context(message: Message) -> dict[str, Any]:
+def as_context(message: Message) -> dict[str, Any]:
     """Return a recorded turn for the file. Weight 0 keeps an answer that is not the target's from being learned."""
     fields = wire_message(message)
     if message.role == "assistant":

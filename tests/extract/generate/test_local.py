@@ -18,6 +18,7 @@ from support.helpers import (
     token_rows,
     write_rows,
 )
+from support.templates import Masker
 
 
 def split(row):
@@ -122,3 +123,57 @@ def test_tools_reach_the_models_tool_template_with_their_arguments_as_an_object(
     data = write_rows(tmp_path / "d.jsonl", [row])
     extract("generate", model=tmp_path / "m", data=data, out=tmp_path / "o.jsonl", max_new_tokens=1)
     assert 'add {"a": 1}' in tokenizer.decode(split(read_lines(tmp_path / "o.jsonl")[0])[0])
+
+
+def test_each_of_the_users_turns_is_answered_after_the_answers_before_it(target, tmp_path):
+    turns = ["One?", "Two?", "Three?"]
+    data = write_rows(tmp_path / "d.jsonl", [{"turns": turns}, chat("Alone?"), {"turns": turns[1:]}])
+    extract("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=9, device="cpu")
+    three, alone, two = read_lines(tmp_path / "o.jsonl")
+    model = load_target(target)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(target)
+    assert "Alone?" in tokenizer.decode(split(alone)[0])
+
+    for row, questions in ((three, turns), (two, turns[1:])):
+        history = []
+        answers = []
+        for question, written in zip(questions, row["messages"][1::2], strict=True):
+            history.append({"role": "user", "content": question})
+            prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_tensors="pt")
+            answer = model.generate(**prompt, max_new_tokens=9)[0, prompt["input_ids"].shape[1] :].tolist()
+            assert (written["prompt_token_ids"], written["token_ids"]) == (prompt["input_ids"][0].tolist(), answer)
+            history.append({"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)})
+            answers += answer
+        documents = Masker(target).encode(row).documents
+        assert [token for document in documents for token in document.ids[document.mask]] == answers
+
+
+def test_rows_with_turns_resume_to_the_same_samples_and_only_for_the_same_turns(target, tmp_path):
+    rows = [{"turns": [f"{n}?", "And?"]} for n in range(5)]
+    out = tmp_path / "o.jsonl"
+    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "out": out}
+    flags |= {"max_new_tokens": 4, "temperature": 0.8}
+    extract("generate", **flags)
+    whole = out.read_bytes()
+    out.write_bytes(whole[: len(whole) // 2])
+    extract("generate", batch_size=1, **flags)
+    assert out.read_bytes() == whole
+    for other in ({"turns": ["0?", "Or?"]}, chat("0?")):
+        write_rows(flags["data"], [other, *rows[1:]])
+        assert "line 1 answers another prompt" in extract.refusal("generate", **flags)
+
+
+def test_turns_that_do_not_fit_the_context_are_named(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [{"turns": ["Short?", "long " * 120, "Last?"]}])
+    notes = extract.notes("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=2)
+    assert "line 1: its last 2 turns are left out: the prompt fills" in notes
+    assert len(read_lines(tmp_path / "o.jsonl")[0]["messages"]) == 2
+
+
+def test_a_batch_log_is_answered_and_what_is_not_read_is_named(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [{"hint": "Be kind.", "body": chat("q", "a", "r")}])
+    flags = {"model": target, "data": data, "out": tmp_path / "o.jsonl", "columns": "messages=body.messages"}
+    assert "hint" in extract.notes("generate", max_new_tokens=1, **flags)
+    prompt, _ = split(read_lines(flags["out"])[0])
+    assert transformers.AutoTokenizer.from_pretrained(target).decode(prompt).count("<|end|>") == 3
+    assert "hint" not in extract.notes("generate", max_new_tokens=1, ignore_columns="hint", **flags)

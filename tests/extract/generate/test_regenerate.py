@@ -118,6 +118,23 @@ def test_examples_stay_and_two_answers_in_a_row_become_one(generate):
     assert row["messages"][1]["weight"] == 0
 
 
+def test_each_of_the_users_turns_is_answered_in_order(generate):
+    (row,), requests = generate([{"system": "s", "turns": ["a", "b", "c"]}], echo)
+    assert [each["content"] for each in row["messages"]] == ["s", "a", "Re: a", "b", "Re: b", "c", "Re: c"]
+    assert [len(request["messages"]) for request in requests] == [2, 4, 6]
+    assert "another prompt than" in generate([{"system": "s", "turns": ["a", "b", "d"]}], echo, extract.refusal)
+
+
+def test_a_batch_log_is_answered_and_what_is_not_read_is_named(generate, target, tmp_path):
+    rows = [{"hint": "Be kind.", "body": chat("q", "old", "r")}]
+    run = partial(generate, rows, echo, extract.notes, columns="messages=body.messages")
+    assert "hint" in run()
+    assert "hint" not in run(ignore_columns="hint")
+    (row,) = read_lines(tmp_path / "o.jsonl")
+    assert [each["content"] for each in row["messages"]] == ["q", "Re: q", "r", "Re: r"]
+    assert not extract.json("preview", model=target, data=tmp_path / "o.jsonl")["remarks"]
+
+
 def test_a_refused_prompt_is_listed_and_tried_again_by_a_rerun(generate, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "dummy-secret")
 
