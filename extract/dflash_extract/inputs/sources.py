@@ -57,16 +57,19 @@ class DataFile:
 
 
 def joint_sha256(files: Sequence[DataFile]) -> str:
-    """Return one hash for these files in this order. For a single file, it is that file's own."""
-    hashes = [file.sha256 for file in files]
-    if len(hashes) == 1:
-        return hashes[0]
-    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+    """Return one hash for these files in this order. Empty ones do not count: an `--unusable-list` may leave one."""
+    return _joined([file.sha256 for file in files if file.sha256 != _EMPTY_SHA256])
 
 
 def is_same_data(files: Sequence[DataFile], sha256: str) -> bool:
     """Tell whether these are the files that had this joint hash. Earlier releases counted the empty files too."""
-    return sha256 in (joint_sha256(files), joint_sha256([file for file in files if file.sha256 != _EMPTY_SHA256]))
+    return sha256 in (joint_sha256(files), _joined([file.sha256 for file in files]))
+
+
+def _joined(hashes: list[str]) -> str:
+    if len(hashes) == 1:
+        return hashes[0]
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 @contextmanager

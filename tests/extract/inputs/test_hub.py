@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from dflash_shared import open_store
+from support.helpers import extract
 from support.hub import HubDataset, commit_of, parquet
 
 CARD = b"""---
@@ -91,3 +93,36 @@ def test_a_missing_revision_is_named(read):
 def test_a_file_keeps_the_hash_by_which_released_stores_know_it(read):
     address = f"hf://datasets/us/chats@{commit_of('main')}/long/all.parquet"
     assert read["long"]["sha256"] == hashlib.sha256(address.encode()).hexdigest()
+
+
+EXTRACTION = """
+import json, sys
+from pathlib import Path
+from unittest import mock
+from dflash_extract.inputs import sources
+from support.helpers import extract
+
+target, folder = map(Path, sys.argv[1:])
+flags = {"model": target, "data": "us/chats:long"}
+facts = extract.json("run", store=folder / "new", **flags)
+
+# A release knew no commit. Its store must resume, and get its own manifest back in a repair.
+data_file = sources.DataFile
+with mock.patch.object(sources, "DataFile", lambda name, place, commit: data_file(name, place)):
+    extract("run", store=folder / "released", **flags)
+(folder / "released/zarr.json").rename(folder / "manifest.json")
+extract("run", store=folder / "released", **flags)
+print(json.dumps(facts))
+"""
+
+
+def test_a_store_names_the_commit_and_one_that_does_not_still_resumes(target, tmp_path):
+    facts = json.loads(HubDataset("us/chats", REVISIONS).output_of(EXTRACTION, tmp_path / "cache", target, tmp_path))
+    assert facts["datasets"] == {"us/chats": [commit_of("main")]}
+    assert commit_of("main") in extract("info", tmp_path / "new")
+    (source,) = open_store(tmp_path / "new").manifest.sources
+    assert (source.file, source.commit) == ("us/chats/long/all.parquet", commit_of("main"))
+
+    repaired = (tmp_path / "released/zarr.json").read_bytes()
+    assert repaired == (tmp_path / "manifest.json").read_bytes() and b'"commit"' not in repaired
+    assert extract.json("info", tmp_path / "released")["id"] == facts["id"]

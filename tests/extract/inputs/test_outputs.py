@@ -1,11 +1,12 @@
 """What our commands write below a data folder or glob is not data."""
 
+import hashlib
 import shutil
 
 import pytest
 import tomli_w
 
-from dflash_extract.inputs.sources import data_files
+from dflash_extract.inputs.sources import data_files, is_same_data
 from dflash_extract.settings import DataSettings
 from support.helpers import SMALL_DRAFTER, chat, extract, read_lines, token_rows, train, write_rows
 from support.processes import forked_children
@@ -63,6 +64,20 @@ def test_a_store_within_the_data_resumes_and_is_repaired(target, tmp_path):
     first = extract.json("run", **flags)
     (tmp_path / "store/zarr.json").write_text("{}")
     assert extract.json("run", **flags) == first
+    assert (tmp_path / "bad.jsonl").read_bytes() == b""
+    del flags["unusable_list"]
+    assert extract.json("run", **flags) == first
+
+
+def test_data_with_an_empty_file_is_known_by_the_hash_that_earlier_releases_gave_it(tmp_path):
+    contents = {"a.jsonl": b"{}", "b.jsonl": b""}
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    hashes = [hashlib.sha256(content).hexdigest() for content in contents.values()]
+    released = hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+    with data_files(DataSettings(model="unused", data=[str(tmp_path)])) as files:
+        assert is_same_data(files, released)
+        assert not is_same_data(files[1:], released)
 
 
 def test_answers_within_the_data_resume_and_are_data_only_for_run(target, tmp_path):
