@@ -121,6 +121,8 @@ def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataF
         return may_match and not outputs.has_path(path)
 
     copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
+    if not pattern and not os.path.exists(copy):  # all that is there is ours
+        return []
     local_entry = f"{glob.escape(copy)}/{pattern}" if pattern else copy
     files = _local_or_hub_files(local_entry, settings)
     return [DataFile(file.name.replace(copy, root.rstrip("/")), file.place) for file in files]
