@@ -1,22 +1,32 @@
 """Every command against a real S3 server. One file holds all of these, because the server is slow to start."""
 
 import os
+import random
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from dflash_extract.workers import shards
-from dflash_shared import DFlashError
-from dflash_shared.storage import lease
+from dflash_shared import DFlashError, open_store
+from dflash_shared.errors import AccessError
+from dflash_shared.storage import lease, outage, s3, s3_client
 from dflash_shared.storage.location import Location
-from support.helpers import SMALL_DRAFTER, extract, train
-from support.s3 import BUCKET, Server
+from dflash_shared.storage.s3_mirror import for_reading, for_writing
+from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
+from support.s3 import BUCKET, CUT_ANSWER, DROP, LOSE_ANSWER, SLOW_DOWN, FaultyProxy, Server
 
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS, which .ci/run installs")
 
@@ -37,6 +47,25 @@ def server():
 def remote(server, store_flags):
     extract("run", store=f"{BUCKET}/a store", final_hidden=True, **store_flags)
     return f"{BUCKET}/a store"
+
+
+@pytest.fixture
+def proxy(server, monkeypatch):
+    """Requests go through it, and the pauses between their attempts are short."""
+    monkeypatch.setattr(outage, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(outage, "LONGEST_PAUSE_SECONDS", 0.01)
+    with FaultyProxy(server) as proxy, mock.patch.dict(os.environ, proxy.environment):
+        os.environ.pop(s3_client.ANSWERED, None)
+        yield proxy
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def first_states(path):
+    return open_store(path).read("train", 0, [2]).hidden
 
 
 def contents(path):
@@ -186,3 +215,212 @@ def test_a_run_outlives_a_restart_of_the_server(server, store, store_flags, monk
 def test_a_wrong_key_is_refused(remote, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another dummy")
     assert "AWS_ settings" in extract.refusal("info", remote)
+
+
+def test_a_store_below_the_datas_prefix_is_not_data(target, tmp_path):
+    project = f"{BUCKET}/project"
+    Location(project).write("rows.jsonl", write_rows(tmp_path / "rows.jsonl", token_rows(4)).read_bytes())
+    extract("run", model=target, data=project, store=f"{project}/store")
+    assert "has all its shards already" in extract.notes("run", model=target, data=project, store=f"{project}/store")
+    assert extract.json("preview", model=target, data=f"{BUCKET}/projec*")["rows"] == 4
+
+
+def test_a_profiles_endpoint_keys_and_certificates_serve_stores_and_files(server, remote, tmp_path):
+    certificate = tmp_path / "certificate.pem"
+    request = [
+        "openssl",
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+        "-addext",
+        "subjectAltName=IP:127.0.0.1",
+    ]
+    subprocess.run([*request, "-keyout", certificate, "-out", certificate], check=True, capture_output=True)
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    config = tmp_path / "config"
+    variables = {"AWS_CONFIG_FILE": str(config), "AWS_SHARED_CREDENTIALS_FILE": os.devnull, "AWS_PROFILE": "lab"}
+    variables["AWS_EC2_METADATA_DISABLED"] = "true"
+    with FaultyProxy(server, certificate=certificate) as proxy:
+        keys = "aws_access_key_id = dummy\naws_secret_access_key = dummy"
+        config.write_text(f"[profile lab]\nendpoint_url = {proxy.endpoint}\n{keys}\n")
+        with mock.patch.dict(os.environ, others | variables, clear=True):
+            assert "AWS_CA_BUNDLE" in extract.refusal("info", remote)
+
+        requests = []
+        proxy.fault_for = requests.append
+        variables["AWS_CA_BUNDLE"] = str(certificate)
+        # A new process, since tensorstore reads its certificates once.
+        with mock.patch.dict(os.environ, others | variables, clear=True):
+            program = "import sys, dflash_shared; dflash_shared.open_store(sys.argv[1]).read('train', 0, [2])"
+            subprocess.run([sys.executable, "-c", program, remote], check=True)
+            with for_writing(f"{BUCKET}/by-profile") as (file, publish):
+                file.write_text("text")
+                publish()
+    assert Location(BUCKET).read("by-profile") == b"text"
+    assert not [name for request in requests for name in request.headers if "checksum" in name or "trailer" in name]
+    shard_reads = [request for request in requests if "train/hidden/2/c/" in request.path]
+    assert shard_reads and all("range" in request.headers for request in shard_reads)
+
+
+@pytest.mark.parametrize("prefix", ["a store", "a+b=c,(é)&%41"])
+def test_documents_are_read_in_place_whatever_the_prefix(prefix, proxy, remote, store):
+    path = f"{BUCKET}/{prefix}"
+    if path != remote:
+        for key, content in contents(store.path).items():
+            Location(path).write(key, content)
+    requests = []
+    proxy.fault_for = requests.append
+    assert torch.equal(first_states(path), first_states(store.path))
+    assert {"range" in request.headers for request in requests if "hidden/2/c/" in request.path} == {True}
+
+
+def test_a_wrong_bucket_profile_or_server_is_refused_at_once(proxy, monkeypatch):
+    assert "NoSuchBucket" in extract.refusal("info", "s3://absent/store")
+    proxy.fault_for = lambda request: (404, "")
+    assert "HTTP 404" in extract.refusal("info", f"{BUCKET}/store")
+    assert proxy.faults.total() == 1
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    assert "(absent) could not be found" in extract.refusal("info", f"{BUCKET}/store")
+
+
+@pytest.mark.parametrize("fault", [(400, "ExpiredToken"), (403, "AccessDenied"), (520, ""), CUT_ANSWER])
+def test_a_fault_of_access_is_not_damage(fault, proxy, remote, monkeypatch):
+    monkeypatch.setattr(s3_client, "OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr("dflash_shared.store.part._READS_IN_PLACE", 1)
+    proxy.fault_for = lambda request: fault if "train/hidden/2/c/" in request.path else None
+    with pytest.raises(AccessError, match=f"cannot read {remote}/train/hidden/2/c/0/0") as raised:
+        first_states(remote)
+    for message in (str(raised.value), extract.refusal("verify", remote)):
+        assert "AWS_ settings" in message
+        assert "repair" not in message and "damaged" not in message
+
+
+def test_a_store_is_written_and_read_through_random_faults(proxy, store):
+    Location(BUCKET).read("ready")
+    draw = random.Random(0)
+    faults = [SLOW_DOWN, (500, "InternalError"), (520, ""), DROP, LOSE_ANSWER, CUT_ANSWER]
+    proxy.fault_for = lambda request: draw.choice(faults) if draw.random() < 0.3 else None
+    extract("convert", store.path, f"{BUCKET}/stormy")
+    documents = open_store(f"{BUCKET}/stormy").read_many("train", range(6), store.layers)
+    for document in documents:
+        assert torch.equal(document.hidden, store.read("train", document.index, store.layers).hidden)
+    assert contents(f"{BUCKET}/stormy") == contents(store.path)
+    assert set(proxy.faults) == set(faults)
+
+
+def test_each_part_of_a_large_file_outlives_faults(proxy, monkeypatch):
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    Location(BUCKET).read("ready")
+    content = random.Random(0).randbytes(11 << 20)
+    attempts = Counter()
+
+    def fail_every_request_thrice(request):
+        what = (request.method, request.path, request.headers.get("range"))
+        attempts[what] += 1
+        return {1: SLOW_DOWN, 2: LOSE_ANSWER, 3: CUT_ANSWER}.get(attempts[what])
+
+    proxy.fault_for = fail_every_request_thrice
+    with for_writing(f"{BUCKET}/large") as (file, publish):
+        file.write_bytes(content)
+        publish()
+    with for_reading(f"{BUCKET}/large") as file:
+        assert file.read_bytes() == content
+    assert sum("partNumber" in path for _, path, _ in attempts) == 3
+
+
+def test_ten_minutes_of_outage_are_announced_once_and_keep_the_lease(proxy, remote, store, monkeypatch, capsys):
+    def clock():  # each failed request stands for five seconds
+        return 5.0 * proxy.faults.total()
+
+    monkeypatch.setattr(outage, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    opened = open_store(remote)
+    opened.read("train", 0, [2])
+    holder = Location(f"{BUCKET}/patient")
+    with lease.store_lock(holder), ThreadPoolExecutor() as pool:
+        proxy.is_down = True
+        writing = pool.submit(holder.write, "file", b"late")
+        reading = pool.submit(opened.read, "train", 1, [2])
+        wait_until(lambda: clock() > 700 and outage.is_waiting())
+        proxy.is_down = False
+        writing.result()
+        assert torch.equal(reading.result().hidden, store.read("train", 1, [2]).hidden)
+    assert holder.read("file") == b"late"
+    assert capsys.readouterr().err.count("trying again") == 1
+
+
+def test_ctrl_c_ends_the_wait_for_an_outage(proxy, remote):
+    opened = open_store(remote)
+    opened.read("train", 0, [2])
+    proxy.is_down = True
+
+    def press_when_waiting():
+        wait_until(outage.is_waiting)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=press_when_waiting, daemon=True).start()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            opened.read_many("train", [1], [2])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        proxy.is_down = False
+    wait_until(lambda: not outage.is_waiting())
+
+
+def test_a_write_is_not_repeated_once_the_lease_has_passed_on(proxy, server, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    with mock.patch.dict(os.environ, server.environment):
+        newcomer = Location(f"{BUCKET}/passed")
+        newcomer.read(".lock")
+
+    def take_over_during_the_upload(request):
+        if request.path.endswith("/run.json"):
+            newcomer.write(".lock", b"a writer that took over")
+            time.sleep(3 * lease.RENEW_SECONDS)  # until a renewal is overdue
+            return SLOW_DOWN
+
+    proxy.fault_for = take_over_during_the_upload
+    with for_writing(str(newcomer), ["run.json"]) as (folder, publish):
+        folder.mkdir()
+        (folder / "run.json").write_text("late")
+        with pytest.raises(DFlashError, match="another process is writing"):
+            publish()
+    shutil.rmtree(folder.parents[1])  # what was not sent has been kept
+    assert proxy.faults[SLOW_DOWN] == 1
+    assert newcomer.keys() == [".lock"]
+
+
+def test_a_follower_writes_only_while_its_leader_has_the_lease(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+    leader = Location(f"{BUCKET}/led")
+    with lease.store_lock(leader):
+        follower = lease.under_lease(leader.path, lease.holder_of(leader))
+        follower.write("early", b"1")
+        Location(leader.path).write(".lock", b"a writer that took over")
+        time.sleep(lease.RENEW_SECONDS)
+        with pytest.raises(DFlashError, match="another process is writing"):
+            (follower / "appended/1").write("late", b"2")
+    assert leader.keys() == [".lock", "early"]
+
+
+def test_a_writer_that_is_stopped_after_its_check_does_not_overwrite_the_next():
+    location = Location(f"{BUCKET}/fenced")
+    location.write("file", b"damaged")
+    checks = Counter()
+
+    def check_and_be_overtaken():
+        checks["made"] += 1
+        if location.read("file") == b"new":
+            raise DFlashError("no longer the owner")
+        if checks["made"] == 2:  # by now it knows the file's version
+            location.write_fenced("file", b"new", lambda: None)
+
+    with pytest.raises(DFlashError, match="no longer"):
+        location.write_fenced("file", b"late", check_and_be_overtaken)
+    assert location.read("file") == b"new"

@@ -1,0 +1,73 @@
+"""Shuffled reads of whole documents from S3, at width 5,120. docs/results.md reports them.
+
+    python tests/bench/s3_reads.py s3://BUCKET/PREFIX
+
+It writes a store there if there is none. Besides the rate, it gives the CPU time of Python's own threads, which bounds
+how long reading holds the interpreter lock against training.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from synthetic import synthetic_store
+
+from dflash_shared import Store, open_store
+from dflash_shared.storage.location import Location
+
+SHAPE = {"width": 5120, "layers": 5, "shards": 2, "documents_per_shard": 12, "length": 1800}
+DOCUMENTS_IN_A_ROW = 4
+
+
+def upload_store(address):
+    with tempfile.TemporaryDirectory() as folder:
+        local = Location(synthetic_store(Path(folder), codec="int4", **SHAPE))
+        for key in sorted(local.keys(), key=lambda key: key == "zarr.json"):
+            Location(address).write(key, local.read(key))
+
+
+class TimedStore(Store):
+    """Notes the CPU time that each read costs the Python thread that makes it."""
+
+    def __init__(self, parts):
+        super().__init__(parts)
+        self.thread_seconds = []
+
+    def read(self, *arguments, **options):
+        began = time.thread_time()
+        document = super().read(*arguments, **options)
+        self.thread_seconds.append(time.thread_time() - began)
+        return document
+
+
+def measure(store, order):
+    store.thread_seconds.clear()
+    stored_bytes = 0
+    began = time.perf_counter()
+    cpu_began = time.process_time()
+    for first in range(0, len(order), DOCUMENTS_IN_A_ROW):
+        for document in store.read_many("train", order[first : first + DOCUMENTS_IN_A_ROW], store.layers):
+            stored_bytes += sum(array.nbytes for array in document.encoded)
+    return {
+        "gb_per_second": round(stored_bytes / 1e9 / (time.perf_counter() - began), 3),
+        "cpu_ms_per_document": round(1e3 * (time.process_time() - cpu_began) / len(order), 1),
+        "python_threads_ms_per_document": round(1e3 * sum(store.thread_seconds) / len(order), 1),
+    }
+
+
+def main(address):
+    if Location(address).read("zarr.json") is None:
+        upload_store(address)
+    store = TimedStore(open_store(address).parts)
+    count = store.manifest.splits["train"].documents
+    order = random.Random(0).sample(range(count), count)
+    measure(store, order)  # the first pass loads the tables and opens the connections
+    for _ in range(3):
+        print(json.dumps(measure(store, order)), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,124 @@
+"""Folders whose file system fails, and writers that are late or dead."""
+
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from dflash_shared import DFlashError, open_store
+from dflash_shared.errors import AccessError, accessing
+from dflash_shared.storage.local import sole_writer, write_atomically
+from dflash_shared.storage.location import Location
+from dflash_shared.storage.scratch import ScratchFolder
+from support.helpers import extract
+
+
+def failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_an_io_error_is_not_damage(store, tmp_path):
+    path = shutil.copytree(store.path, tmp_path / "s")
+    file = path / "train/hidden/2/c/0/0"
+    file.unlink()
+    file.symlink_to("/proc/self/mem")  # reading its first page gives EIO
+    with pytest.raises(AccessError, match="Input/output error"):
+        open_store(path).read("train", 0, store.layers)
+    message = extract.refusal("verify", path)
+    assert f"cannot read {file} (Input/output error)" in message
+    assert "repair" not in message
+
+
+def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(b"whole")
+    reads = iter([failing(errno.ESTALE), failing(errno.ESTALE), Path.read_bytes])
+    monkeypatch.setattr(Path, "read_bytes", lambda path: next(reads)(path))
+    assert Location(tmp_path).read("file") == b"whole"
+
+
+def test_a_folder_that_cannot_be_listed_is_not_empty(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(AccessError, match="cannot list"):
+        patch.setattr(os, "scandir", failing(errno.EIO))
+        Location(tmp_path).keys("commits/")
+
+
+def test_a_write_error_names_its_file_and_leaves_the_old_one(tmp_path):
+    file = tmp_path / "file"
+    file.write_text("old")
+    size = 1 << 24  # above that of the files that pytest writes meanwhile
+
+    def save_tensors():
+        with accessing("write", file):
+            safetensors.torch.save_file({"a": torch.zeros(size)}, tmp_path / "tensors")
+
+    def write_text():
+        write_atomically(file, "x" * (size + 1))
+
+    for write in (write_text, lambda: Location(tmp_path).write("file", bytes(size + 1)), save_tensors):
+        with files_limited_to(size), pytest.raises(AccessError, match=f"cannot write {file} .File too large.*ulimit"):
+            write()
+        assert file.read_text() == "old"
+    assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_mount_without_flock_is_refused_and_left_clean(number, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(number))
+    with pytest.raises(DFlashError, match=f"cannot lock {tmp_path}/s .*with flock"), sole_writer(tmp_path / "s"):
+        pass
+    assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_only_the_first_create_wins(has_links, tmp_path, monkeypatch):
+    if not has_links:
+        monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    location = Location(tmp_path)
+    assert [location.compare_and_swap("a/b", content) for content in (b"one", b"two", b"one")] == [True, False, True]
+    assert [file.name for file in tmp_path.iterdir()] == ["a"]
+
+
+def test_a_writer_that_is_stopped_after_its_check_does_not_overwrite_the_next(tmp_path):
+    location = Location(tmp_path)
+
+    def check_and_be_overtaken():
+        if location.read("a/b"):
+            raise DFlashError("no longer the owner")
+        location.write_fenced("a/b", b"new", lambda: None)
+
+    with pytest.raises(DFlashError, match="no longer"):
+        location.write_fenced("a/b", b"late", check_and_be_overtaken)
+    assert location.read("a/b") == b"new"
+
+
+def test_only_a_dead_process_loses_its_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    live = ScratchFolder()
+    kept = ScratchFolder()
+    dead = ScratchFolder()
+    kept.keep()
+    dead._owner.close()  # as the system does at a kill
+    ScratchFolder().delete()
+    assert set(tmp_path.iterdir()) == {live.path, kept.path}
+    live.delete()
