@@ -8,6 +8,7 @@ import random
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from dflash_shared.terminal import note
@@ -59,7 +60,7 @@ def outlast(
                 if attempts == 1:
                     began = time.monotonic()
                 waited = time.monotonic() - began
-                if patience is None or waited >= patience.seconds or attempts == max_attempts:
+                if patience is None or waited >= patience.seconds or attempts == max_attempts or _is_exiting():
                     raise
             _waiting_threads.add(thread)
             if waited >= QUIET_SECONDS:
@@ -69,6 +70,16 @@ def outlast(
     finally:
         if not is_nested:
             _waiting_threads.discard(thread)
+
+
+def _is_exiting() -> bool:
+    """Say whether the program has ended and only waits for its threads. Python tells that only by refusing new work."""
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(int)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _announce(place: str, patience: Patience) -> None:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
+from dflash_shared.storage import outage
+
 T = TypeVar("T")
 
 
@@ -48,4 +50,4 @@ def prefetch(load: Callable[[int], T], steps: Iterable[int], depth: int) -> Gene
             value = future.result()
             yield Fetched(step, value, waited=time.perf_counter() - began, ready=ready)
     finally:
-        loader.shutdown(cancel_futures=True)
+        loader.shutdown(wait=not outage.is_waiting(), cancel_futures=True)  # a stop must not sit out an outage
