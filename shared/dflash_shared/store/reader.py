@@ -74,11 +74,14 @@ class Store:
         return (self.read(name, index, self.layers, extras) for name, index in self.document_ids(split))
 
     def as_of(self, store_id: str) -> "Store":
-        """Return the store as it was when it had that id, without later appends. An unknown id gives all of it."""
-        for count, part in enumerate(self.parts, 1):
-            if part.manifest.id == store_id:
-                return Store(self.parts[:count])
-        return self
+        """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
+        if not store_id:
+            return self
+        if store_id not in self.ids:
+            raise DFlashError(
+                f"{self.path} has never had the id {store_id}; give the store that had it, with all its appended parts"
+            )
+        return Store(self.parts[: self.ids.index(store_id) + 1])
 
     def use_cache(self, folder: Path, max_bytes: int) -> None:
         """From here on, keep a copy of the documents that are read in a local folder."""

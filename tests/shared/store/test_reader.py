@@ -1,8 +1,13 @@
+import json
+import math
 import threading
 
+import pytest
 import torch
 
-from dflash_shared import Store, open_store
+from dflash_extract.store.arrays import manifest_file
+from dflash_shared import DFlashError, Store, open_store
+from dflash_shared.store import records
 from dflash_shared.store.part import Part
 
 
@@ -21,6 +26,20 @@ def test_a_folders_documents_are_read_side_by_side_and_come_back_in_order(store,
     for document, alone in zip(got, expected, strict=True):
         assert torch.equal(document.tokens, alone.tokens)
         assert torch.equal(document.hidden, alone.hidden)
+
+
+def test_an_id_that_the_store_never_had_is_refused(store):
+    assert store.as_of(store.manifest.id).ids == store.as_of("").ids == [store.manifest.id]
+    with pytest.raises(DFlashError, match="never had the id 0123"):
+        store.as_of("0123")
+
+
+def test_a_manifest_and_a_record_are_strict_json(store):
+    manifest = store.manifest.model_copy(update={"target_config": {"time_step_limit": [0.0, math.inf]}})
+    written = json.loads(manifest_file(manifest), parse_constant=pytest.fail)
+    assert written["attributes"]["dflash"]["target_config"] == {"time_step_limit": [0.0, None]}
+    with pytest.raises(ValueError, match="JSON"):
+        records.seal({"bytes": math.nan})
 
 
 def test_the_released_names_of_methods_still_work():
