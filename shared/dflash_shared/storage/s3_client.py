@@ -49,6 +49,7 @@ _NOT_IMPLEMENTED = 501
 _BUSY_STATUSES = (408, 429)
 # What a request gets if it was held up on its way, as by a stopped process, or if it met another for the same object.
 _DELAY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", "ConditionalRequestConflict")
+_UNNAMED_404 = "404"  # S3 would say what is missing: this answer was cut short, or is a gateway's whose server is down
 _EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
 
 Result = TypeVar("Result")
@@ -86,7 +87,7 @@ class Client:
         status = status_of(error)
         if status in _BUSY_STATUSES or (status >= 500 and status != _NOT_IMPLEMENTED):
             self.trust_endpoint()
-        elif not isinstance(error, _NETWORK_ERRORS) and code_of(error) not in _DELAY_CODES:
+        elif not isinstance(error, _NETWORK_ERRORS) and code_of(error) not in (*_DELAY_CODES, _UNNAMED_404):
             return None
         seconds = OUTAGE_SECONDS if self._has_answered() else FIRST_CONTACT_SECONDS
         return Patience(seconds, _cause(error))
