@@ -93,8 +93,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        self.budget.check_time()
         owner = getattr(function, "__self__", None)
+        if type(owner) is dict and function.__name__ == "get":
+            return function(*args)  # by far the commonest call, and it can neither repeat nor build
+        self.budget.check_time()
         if isinstance(owner, str):
             self.budget.check_size(_growth(function.__name__, owner, args))
         for argument in args:
