@@ -133,7 +133,8 @@ def test_data_and_answers_can_be_remote_too(target, data, tmp_path):
     for limit in (2, 5):
         extract("generate", out=f"{BUCKET}/answers.jsonl", limit=limit, **flags)
     out_within_data = flags | {"data": f"{BUCKET}/in", "out": f"{BUCKET}/in/a.jsonl"}
-    assert "part of --data" in extract.refusal("generate", **out_within_data)
+    assert "did not write" in extract.refusal("generate", **out_within_data)
+    assert "part of --data" in extract.refusal("generate", **out_within_data | {"data": f"{BUCKET}/in/a.jsonl"})
     assert "does not name a file" in extract.refusal("generate", out=BUCKET, **flags)
     extract("generate", out=tmp_path / "answers.jsonl", limit=5, **flags)
     assert Location(BUCKET).read("answers.jsonl") == (tmp_path / "answers.jsonl").read_bytes()
