@@ -19,7 +19,7 @@ from dflash_shared.errors import DFlashError
 
 # The limits of one render. Both grow with the row, so that no conversation is too long for an ordinary template.
 SECONDS = 2.0  # of CPU time
-SECONDS_PER_MESSAGE = 0.02
+SECONDS_PER_MESSAGE = 0.1  # Gemma 4's template takes time quadratic in the messages
 CHARACTERS = 1_000_000
 CHARACTERS_PER_GIVEN_CHARACTER = 16
 
