@@ -18,7 +18,7 @@ GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if 
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test install pins reference gpu-wheels gpu-check
+.PHONY: demo test install pins reference vllm-check gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -33,6 +33,12 @@ test: install
 
 reference: install
 	$(BIN)/python tests/reference.py
+
+# vLLM pins its own torch, so it has an environment of its own. The tests start one server at a time.
+vllm-check: install
+	@test -n "$(VLLM_PYTHON)" || { echo "name a Python that has vLLM, with make vllm-check VLLM_PYTHON=..." >&2; exit 1; }
+	@"$(VLLM_PYTHON)" -c 'import importlib.util, sys; sys.exit(None if importlib.util.find_spec("vllm") else "VLLM_PYTHON has no vLLM; install it there")'
+	VLLM_PYTHON="$(VLLM_PYTHON)" $(BIN)/python -m pytest --verbose -rP --show-capture=stdout tests/vllm
 
 # The folder gets its name only when it is whole, since gpu-check goes by its presence.
 gpu-wheels:

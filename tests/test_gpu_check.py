@@ -64,10 +64,31 @@ def test_a_wheel_that_cannot_be_installed_fails_the_whole_check(tmp_path):
     assert sorted(os.listdir(tmp_path / "out")) == ["install.log", "summary.json"]
 
 
+def test_a_stage_with_time_of_its_own_runs_when_the_shared_time_is_spent(tmp_path):
+    stages = [stage("step", "import time; time.sleep(600)"), stage("vllm", "pass", weight=0, own_seconds=600)]
+    results = run_stages(stages, os.environ, tmp_path, seconds=0)
+    assert [result.failure for result in results] == ["it ran out of its 0 s", None]
+
+
 @pytest.mark.parametrize(
-    ("words", "cure"), [(["steps"], "choose among tests, step"), (["--wheels=none"], "gpu-wheels")]
+    ("named", "installed", "used"),
+    [("", {"torch"}, ""), ("", {"torch", "vllm"}, sys.executable), ("other/python", {"torch", "vllm"}, "other/python")],
+    ids=["absent", "installed", "named"],
+)
+def test_the_tests_that_need_vllm_are_included_when_it_is_there(named, installed, used, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_PYTHON", named)
+    monkeypatch.setattr(gpu_check, "find_spec", lambda name: name if name in installed else None)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py"])
+    assert gpu_check.parse_options().stages == ["tests", "step", "muon", "extraction"] + ["vllm"] * bool(used)
+    assert gpu_check.environment(tmp_path, rehearse=False)["VLLM_PYTHON"] == used
+
+
+@pytest.mark.parametrize(
+    ("words", "cure"),
+    [(["steps"], "choose among tests, step"), (["--wheels=none"], "gpu-wheels"), (["vllm"], "VLLM_PYTHON=")],
 )
 def test_bad_options_are_refused_with_their_cure(words, cure, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check, "vllm_python", lambda: "")
     monkeypatch.setattr(sys, "argv", ["gpu_check.py", *words])
     with pytest.raises(SystemExit):
         gpu_check.parse_options()

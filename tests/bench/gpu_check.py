@@ -3,6 +3,7 @@
     python tests/bench/gpu_check.py [--wheels FOLDER] [--out FOLDER] [--rehearse] [STAGE ...]
 
 Each stage is a command with a log of its own. One that fails or runs out of time does not stop the later ones.
+The tests that need vLLM come last, with time of their own, if VLLM_PYTHON is set or this Python has vLLM.
 This file uses only the standard library, because it runs before the wheels are installed.
 """
 
@@ -28,6 +29,7 @@ TESTS = ["tests/train/training/test_compile.py", "tests/train/test_gpu.py", "tes
 
 SECONDS = 570  # with GRACE_SECONDS for the last stage, still under 10 minutes
 REHEARSAL_SECONDS = 3600
+VLLM_SECONDS = 3600  # its tests start over a dozen servers, one after another
 GRACE_SECONDS = 10  # for an interrupted stage to print what it has, and to remove its files
 TAIL_LINES = 20  # of a failed stage's log
 
@@ -39,6 +41,7 @@ class Stage:
     weight: int  # its claim on the time, beside the other stages' weights
     gives_figures: bool = False  # as JSON objects, one a line
     is_essential: bool = False  # the later stages are pointless if it fails
+    own_seconds: int = 0  # a limit in place of a share of the time
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,15 @@ def checks(rehearse: bool) -> list[Stage]:
         Stage("step", [*step, "--trainers", "ours", "specforge"], 190, gives_figures=True),
         Stage("muon", [*muon, "--trainers", "ours"], 100, gives_figures=True),
         Stage("extraction", extraction, 100, gives_figures=True),
+        Stage("vllm", ["-m", "pytest", "--verbose", "-rP", "tests/vllm"], 0, own_seconds=VLLM_SECONDS),
     ]
+
+
+def vllm_python() -> str:
+    """The interpreter that has vLLM, or nothing."""
+    if named := os.environ.get("VLLM_PYTHON"):
+        return named
+    return sys.executable if find_spec("vllm") else ""
 
 
 def register_project(site: Path) -> None:
@@ -89,6 +100,7 @@ def environment(site: Path, rehearse: bool) -> dict[str, str]:
     variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in (*SOURCES, site))
     variables["PYTHONUNBUFFERED"] = "1"  # so that a stage that is killed leaves its whole log
     variables["HF_HUB_OFFLINE"] = "1"
+    variables["VLLM_PYTHON"] = vllm_python()
     variables.pop("DFLASH_REHEARSE", None)
     if rehearse:
         variables["DFLASH_REHEARSE"] = "1"
@@ -101,8 +113,11 @@ def run_stages(stages: Sequence[Stage], variables: Mapping[str, str], out: Path,
     deadline = time.monotonic() + seconds
     results: list[Result] = []
     for place, stage in enumerate(stages):
-        share = stage.weight / sum(each.weight for each in stages[place:])
-        limit = max(0.0, share * (deadline - time.monotonic()))
+        if stage.own_seconds:
+            limit = float(stage.own_seconds)
+        else:
+            share = stage.weight / sum(each.weight for each in stages[place:])
+            limit = max(0.0, share * (deadline - time.monotonic()))
         print(f"{stage.name}, for at most {limit:.0f} s", flush=True)
         result = run_stage(stage, variables, out / f"{stage.name}.log", limit)
         results.append(result)
@@ -173,13 +188,18 @@ def report(results: Sequence[Result], out: Path) -> None:
 def parse_options() -> argparse.Namespace:
     names = [stage.name for stage in checks(rehearse=False)]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stages", nargs="*", default=names, metavar="STAGE", help=f"some of: {', '.join(names)}")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"some of: {', '.join(names)}")
     parser.add_argument("--wheels", type=Path, help="what `make gpu-wheels` collected")
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-check", help="for the logs and summary.json")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at small sizes")
     options = parser.parse_args()
     if unknown := [name for name in options.stages if name not in names]:
         parser.error(f"{unknown[0]} is not a stage; choose among {', '.join(names)}")
+    if not vllm_python():
+        if "vllm" in options.stages:  # all its tests would be skipped, and it would pass
+            parser.error("the stage vllm needs vLLM; name a Python that has it with make gpu-check VLLM_PYTHON=...")
+        names.remove("vllm")
+    options.stages = options.stages or names
     if options.wheels and not any(options.wheels.glob("*.whl")):
         parser.error(f"--wheels {options.wheels} holds no wheel; run make gpu-wheels on a machine that is online")
     if find_spec("torch") is None:
