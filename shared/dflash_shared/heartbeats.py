@@ -23,7 +23,7 @@ from dflash_shared.processes import end_now
 
 _LONGEST_INTERVAL = 1.0  # seconds between beats
 _BEATS_MISSED = 10  # at the least, before a process counts as silent
-_START_SECONDS = 300.0  # allowed for a first beat, since imports from a network disk can take minutes
+START_SECONDS = 300.0  # allowed for a first beat, since imports from a network disk can take minutes
 
 
 class _Beat(NamedTuple):
@@ -78,7 +78,7 @@ class Heartbeats:
         return f"worker {rank} ({beat.place})" if beat else f"worker {rank}"
 
     def _patience_with(self, peer: _Peer) -> float:
-        return self._stall_seconds if peer.beat else max(self._stall_seconds, _START_SECONDS)
+        return self._stall_seconds if peer.beat else max(self._stall_seconds, START_SECONDS)
 
     def _exchange(self) -> None:
         self._beats_sent += 1

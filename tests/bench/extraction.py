@@ -82,9 +82,10 @@ def our_seconds(flags):
     fill = ShardMaker.fill
     result = {}
 
-    def timed_fill(maker, shards):
-        result["warming_seconds"] = seconds(lambda: warm(maker, shards[0]))
-        result["shard_seconds"] = seconds(lambda: fill(maker, shards))
+    def timed_fill(maker, claims):
+        claims = list(claims)
+        result["warming_seconds"] = seconds(lambda: warm(maker, claims[0].shard))
+        result["shard_seconds"] = seconds(lambda: fill(maker, claims))
 
     def warm(maker, shard):
         with mock.patch.object(maker, "_advance"):

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
@@ -49,6 +49,18 @@ def forked_children(stage):
 def training_command(words, output=os.devnull):
     """Yield a forked process that runs `dflash-train WORDS` and prints to `output`. Its children are forked too."""
     process = _ForkedProcess("train", partial(_run_training_command, words, output), dict(os.environ))
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def extraction_command(words, output, fault=nullcontext, environment=None):
+    """Yield a forked process that runs `dflash-extract WORDS` within the block `fault()`, and prints to `output`."""
+    work = partial(_run_extraction_command, words, output, fault)
+    process = _ForkedProcess("extract", work, os.environ | (environment or {}))
     try:
         yield process
     finally:
@@ -144,6 +156,14 @@ def _run_training_command(words, output):
     _print_to(os.open(output, os.O_WRONLY | os.O_CREAT))
     # The trace for the account would take most of a short run's time, at every restart.
     with forked_children("train"), mock.patch("dflash_train.training.train._check_account"):
+        app(words)
+
+
+def _run_extraction_command(words, output, fault):
+    from dflash_extract.cli import app
+
+    _print_to(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    with forked_children("extract"), fault():
         app(words)
 
 

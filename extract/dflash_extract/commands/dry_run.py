@@ -19,7 +19,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     with data_files(settings) as files:
         request = resolve_request(settings, files)
         destination = find_destination(request)
-        with make_plan(request, destination.earlier) as plan:
+        with make_plan(request, destination) as plan:
             return _facts(request, destination, plan)
 
 

@@ -3,29 +3,28 @@
 Each step skips what the store has already, so the same command again resumes and repairs.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan import sizing
-from dflash_extract.plan.destination import Destination, find_destination
-from dflash_extract.plan.planning import plan_files
+from dflash_extract.plan.destination import find_destination
+from dflash_extract.plan.planning import write_draft, write_plan
 from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
-from dflash_extract.target.forward import Target
-from dflash_extract.workers.roles import MEMORY_CURE, Job, compute_shards, follow, load_leaders_target, torchrun_team
+from dflash_extract.workers.launch import torchrun_team
+from dflash_extract.workers.roles import MEMORY_CURE, Job, compute_shards, dismiss, follow, load_leaders_target
 from dflash_extract.workers.team import ShardWorkers
 from dflash_shared.devices import enough_memory
-from dflash_shared.storage.lease import store_lock
+from dflash_shared.storage.lease import holder_of, store_lock
 from dflash_shared.store.layout import Shard
-from dflash_shared.store.part import Part, open_part
+from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 
 def extract(settings: ExtractSettings) -> bool:
     """Return whether this process should report the result. Under torchrun, only rank 0 does."""
-    with enough_memory(MEMORY_CURE), torchrun_team() as team:
+    with enough_memory(MEMORY_CURE), torchrun_team(settings.stall_seconds) as team:
         if team is not None and team.rank > 0:
             follow(settings, team)
             return False
@@ -39,22 +38,19 @@ def _write_store(settings: ExtractSettings, team: ShardWorkers | None) -> None:
         find_destination(request)  # its refusals must come before the lock, which is itself a write
         with store_lock(request.store):
             destination = find_destination(request)  # again, since another writer may have come in between
+            if settings.plan_only:
+                write_draft(request, destination)
+                dismiss(team)
+                return
+
             # The weights load at most once, and not at all if the store is whole.
             load_target = cache(partial(load_leaders_target, request, destination))
-
-            # Planning tokenises the data, and runs the target on a sample of it to fit the codec.
-            part = _write_plan(request, destination, load_target)
+            # Planning tokenises the data, unless `--plan-only` has, and fits the codec to a sample of the states.
+            part = write_plan(request, destination, load_target)
             shards = _missing_shards(request, part)
-            job = Job(destination.number, shards, request.pretrained.revision)
+            job = Job(destination.number, shards, request.pretrained.revision, holder_of(request.store))
             compute_shards(request, part, job, load_target, team)
             writer.finish(part.location, part.manifest)
-
-
-def _write_plan(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Part:
-    """Write or repair the part's plan if it needs that, and open the part."""
-    make_files = partial(plan_files, request, destination, load_target)
-    writer.ensure_plan(destination.location, make_files, destination.first_part, recheck=request.settings.recheck)
-    return open_part(request.store, destination.number)
 
 
 def _missing_shards(request: Request, part: Part) -> list[Shard]:

@@ -7,6 +7,8 @@ how a command resumes. Nothing is written here.
 from dataclasses import dataclass
 from datetime import date
 
+from dflash_extract.inputs.sources import is_same_data
+from dflash_extract.plan.draft import Draft, read_draft, tokenizer_hash
 from dflash_extract.plan.request import FILE_SETTINGS, Request
 from dflash_extract.store.damage import intact_record
 from dflash_shared.errors import DFlashError
@@ -26,8 +28,9 @@ class Destination:
     """A part that is vacant, or that was begun by this very request."""
 
     location: Location
-    begun: Manifest | None  # its manifest, unless it is vacant
+    begun: Manifest | None  # its manifest, unless it is vacant or only planned
     earlier: list[Part]  # the finished parts before it
+    draft: Draft | None = None  # what `--plan-only` left, until the plan is committed
 
     @property
     def number(self) -> int:
@@ -43,15 +46,19 @@ def find_destination(request: Request) -> Destination:
     """On a resume, this also sets the date that the chat template prints to the one that the part was begun with."""
     earlier: list[Part] = []
     for location in layout.part_locations(request.store):
-        manifest = _read_manifest(location)
+        plan_record = intact_record(location, records.PLAN)
+        draft = None if plan_record else read_draft(location)
+        manifest = draft.manifest if draft else _read_manifest(location, plan_record)
         if manifest is None:
             return Destination(location, None, earlier)
 
-        if request.data_sha256 == (manifest.data_sha256 or manifest.sources[0].sha256):
+        if is_same_data(request.files, manifest.data_sha256 or manifest.sources[0].sha256):
             if manifest.template_date:
                 request.pretrained.today = date.fromisoformat(manifest.template_date)
             _require_made_alike(request, manifest, may_differ=())
-            return Destination(location, manifest, earlier)
+            if draft:
+                _require_same_tokenizer(request, draft, location)
+            return Destination(location, manifest if manifest.id else None, earlier, draft)
 
         _require_made_alike(request, manifest, may_differ=_PART_SETTINGS)
         _require_can_append_after(request, location, manifest, is_first=not earlier)
@@ -60,9 +67,8 @@ def find_destination(request: Request) -> Destination:
     return Destination(layout.part_location(request.store, len(earlier)), None, earlier)
 
 
-def _read_manifest(part: Location) -> Manifest | None:
+def _read_manifest(part: Location, plan_record: records.Record | None) -> Manifest | None:
     """Read either of the manifest's two copies. None means that the part is vacant, or that neither copy is left."""
-    plan_record = intact_record(part, records.PLAN)
     if plan_record:
         return layout.parse_manifest(plan_record["manifest"].encode(), part)
     content = part.read(layout.NODE)
@@ -76,11 +82,21 @@ def _read_manifest(part: Location) -> Manifest | None:
 
 def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[str, ...]) -> None:
     """Refuse a part that was made with another target, other settings or another chat template."""
-    request.pretrained.require_target_of(manifest, request.store)
+    # A draft does not depend on the weights, and the machine that makes one need not have them.
+    involves_weights = bool(manifest.id) and not request.settings.plan_only
+    request.pretrained.require_target_of(manifest, request.store, weights=involves_weights)
     asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
     require_same(manifest.settings, asked, request.store, "--store")
     if manifest.chat_template != request.pretrained.template:
         raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
+
+
+def _require_same_tokenizer(request: Request, draft: Draft, part: Location) -> None:
+    if draft.tokenizer != tokenizer_hash(request.pretrained):
+        raise DFlashError(
+            f"{part} was planned with another tokenizer or other stop tokens than --model {request.settings.model} "
+            f"has; give {draft.manifest.target.model} as it was, or choose another --store"
+        )
 
 
 def _require_can_append_after(request: Request, part: Location, manifest: Manifest, *, is_first: bool) -> None:

@@ -1,21 +1,26 @@
 """Deciding where each document goes: its split, its shard and its rows. The target does not run for this."""
 
+import errno
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.documents import Corpus, read_corpus
 from dflash_extract.plan.request import Request
 from dflash_extract.store.arrays import CHUNK_ROWS
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.store import layout
 from dflash_shared.store.part import Part
 
 MAX_VAL_DOCUMENTS = 2000
+_MAX_UNFILLED_ROWS = 1 << 24  # each file of a shard has an index of all its rows' chunks, which is 4 MB for this many
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Plan:
 
     corpus: Corpus
     splits: dict[str, SplitPlan]
-    shard_rows: int  # `--shard-tokens`, rounded up to whole chunks
+    shard_rows: int  # see `_shard_rows`
 
     def documents(self, split: str) -> np.ndarray:
         """Copy the split's entries from the corpus's index. Their `start` still counts within the corpus."""
@@ -41,20 +46,21 @@ class Plan:
 
 
 @contextmanager
-def make_plan(request: Request, earlier: Sequence[Part]) -> Iterator[Plan]:
+def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
     """Tokenise the data and place the documents that the earlier parts lack. They can be read within the block."""
     settings = request.settings
+    earlier = destination.earlier
     # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
     # It has no name, so not even a kill leaves it behind.
     folder = request.store.folder
-    with tempfile.TemporaryFile(dir=folder if folder and folder.is_dir() else None) as spool:
+    with _spool_in(folder if folder and folder.is_dir() else Path(tempfile.gettempdir())) as spool:
         corpus = read_corpus(request.files, request.pretrained, settings, spool, _stored_hashes(earlier))
         _require_documents_fit(corpus, settings.shard_tokens)
 
         held_before = sum(part.manifest.splits["val"].documents for part in earlier)
         is_val = held_out(corpus.index["hash"], corpus.families, settings.val_fraction, held_before)
 
-        shard_rows = math.ceil(settings.shard_tokens / CHUNK_ROWS) * CHUNK_ROWS
+        shard_rows = _shard_rows(settings.shard_tokens, int(corpus.index["length"].sum()), destination)
         splits = {}
         for split, is_member in {"train": ~is_val, "val": is_val}.items():
             members = np.flatnonzero(is_member)
@@ -100,6 +106,28 @@ def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_
         used += length
     shards = shard + 1 if starts else 0
     return SplitPlan(members, np.array(starts, np.int64), shards)
+
+
+@contextmanager
+def _spool_in(folder: Path) -> Iterator[IO[bytes]]:
+    """Yield a temporary file. A lack of room names no file, and so is put down to this one."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as spool:
+            yield spool
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # it may come from reading the data
+        with accessing("write the tokens to a temporary file in", folder):
+            raise
+
+
+def _shard_rows(shard_tokens: int, all_tokens: int, destination: Destination) -> int:
+    """Round `--shard-tokens` up to whole chunks. A huge value is first cut down to the data's own size."""
+    if destination.begun:
+        return destination.begun.shard_rows  # an earlier release did not cut it down
+    if shard_tokens > _MAX_UNFILLED_ROWS:
+        shard_tokens = min(shard_tokens, all_tokens)
+    return math.ceil(shard_tokens / CHUNK_ROWS) * CHUNK_ROWS
 
 
 def _stored_hashes(parts: Sequence[Part]) -> set[int]:

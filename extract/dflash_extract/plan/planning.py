@@ -1,11 +1,13 @@
 """Turning a plan into the files that a part has before its first shard is computed.
 
 They are the manifest, the tables that all shards share, and each document's tokens, loss mask and place. With these in
-the store, a worker needs none of the user's files.
+the store, a worker needs none of the user's files. `draft` says which of them can be written without the target.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -14,10 +16,19 @@ from torch import Tensor
 
 from dflash_extract.plan import sizing
 from dflash_extract.plan.destination import Destination
+from dflash_extract.plan.draft import (
+    Draft,
+    delete_draft,
+    has_whole_files,
+    provisional_target,
+    save_draft,
+    tokenizer_hash,
+)
 from dflash_extract.plan.fitting import fit_codec
 from dflash_extract.plan.plan import Plan, make_plan
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
+from dflash_extract.store import writer
 from dflash_extract.store.arrays import File, shard_file, skeleton, table_files
 from dflash_extract.target.forward import Target
 from dflash_extract.target.info import target_info
@@ -25,35 +36,83 @@ from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest, SplitInfo
+from dflash_shared.store.part import Part, open_part
+from dflash_shared.terminal import note
 
 
-def plan_files(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Iterator[File]:
+def write_draft(request: Request, destination: Destination) -> None:
+    """`--plan-only`: write all of the plan that needs no weights, unless the part has that much already."""
+    part = destination.location
+    if records.committed(part) or _usable_draft(request, destination):
+        note(f"{part} is planned already")
+        return
+    with make_plan(request, destination) as plan:
+        _require_room(request, destination, plan)
+        draft = _new_draft(request, destination, plan)
+        save_draft(part, draft, _document_files(plan, draft.manifest))
+
+
+def write_plan(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Part:
+    """Write, complete or repair the part's plan if it needs that, and open the part."""
+    part = destination.location
+    draft = _usable_draft(request, destination)
+    if draft:
+        make_files = partial(_target_files, request, destination, draft, load_target)
+    else:
+        make_files = partial(_all_files, request, destination, load_target)
+    written = draft.written if draft else None
+    writer.ensure_plan(part, make_files, destination.first_part, recheck=request.settings.recheck, written=written)
+    delete_draft(part)
+    return open_part(request.store, destination.number)
+
+
+def _usable_draft(request: Request, destination: Destination) -> Draft | None:
+    draft = destination.draft
+    if draft and request.settings.recheck and not has_whole_files(destination.location, draft):
+        note(f"{destination.location}: a file that --plan-only wrote is damaged, so the data is tokenised again")
+        return None
+    return draft
+
+
+def _all_files(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Iterator[File]:
     """Yield the files, the manifest first, and only once the data, the disk and the target have passed every check."""
-    with make_plan(request, destination.earlier) as plan:
-        is_repair = bool(records.committed(destination.location))
-        if not is_repair:
-            size = estimated_size(request, destination, plan, request.settings.codec)
-            sizing.require_room(request.store, size.total)
+    with make_plan(request, destination) as plan:
+        if not records.committed(destination.location):
+            _require_room(request, destination, plan)
+        draft = _new_draft(request, destination, plan)
+        yield from _target_files(request, destination, draft, load_target)
+        yield from _document_files(plan, draft.manifest)
 
-        target = load_target()
-        manifest = _new_manifest(request, destination, plan, target)
-        if is_repair and destination.begun:
-            if manifest.id != destination.begun.id:
-                raise DFlashError(
-                    f"{request.data_name} no longer gives the tokens in {destination.location}; extract anew"
-                )
-            manifest = destination.begun  # it may record other versions and kernels, and its bytes must not change
 
-        tables = {}
-        if destination.first_part is None:  # an appended part uses the first one's
-            tables = _measured_tables(plan, manifest, target) | _target_tables(manifest, target)
-        tables["statistics/token_counts"] = torch.from_numpy(plan.corpus.token_counts)
+def _target_files(
+    request: Request, destination: Destination, draft: Draft, load_target: Callable[[], Target]
+) -> Iterator[File]:
+    """Yield the files that need the loaded target: the manifest, the arrays' descriptions and the shared tables."""
+    target = load_target()
+    manifest = _completed_manifest(request, draft, target)
+    if destination.begun and records.committed(destination.location):  # so this is a repair
+        if manifest.id != destination.begun.id:
+            raise DFlashError(f"{request.data_name} no longer gives the tokens in {destination.location}; extract anew")
+        manifest = destination.begun  # it may record other versions and kernels, and its bytes must not change
 
-        yield from skeleton(manifest)
-        for name, table in tables.items():
-            yield from table_files(name, layout.to_stored(table))
-        for split in plan.splits:
-            yield from _split_files(plan, manifest, split)
+    tables = {}
+    if destination.first_part is None:  # an appended part uses the first one's
+        tables = _measured_tables(draft, manifest, target) | _target_tables(manifest, target)
+    yield from skeleton(manifest)
+    for name, table in tables.items():
+        yield from table_files(name, layout.to_stored(table))
+
+
+def _document_files(plan: Plan, manifest: Manifest) -> Iterator[File]:
+    """Yield the files that follow from the data alone."""
+    yield from table_files("statistics/token_counts", plan.corpus.token_counts)
+    for split in plan.splits:
+        yield from _split_files(plan, manifest, split)
+
+
+def _require_room(request: Request, destination: Destination, plan: Plan) -> None:
+    size = estimated_size(request, destination, plan, request.settings.codec)
+    sizing.require_room(request.store, size.total)
 
 
 def split_codecs(name: str) -> dict[str, str]:
@@ -87,14 +146,22 @@ def _joint_components(request: Request, destination: Destination, codec_name: st
     return codecs.joint_components(codecs.ID_BY_NAME[codec_name], len(request.layers), width)
 
 
-def _new_manifest(request: Request, destination: Destination, plan: Plan, target: Target) -> Manifest:
+def _new_draft(request: Request, destination: Destination, plan: Plan) -> Draft:
+    manifest = _provisional_manifest(request, destination, plan)
+    documents = plan.documents("train" if plan.splits["train"].shards else "val")
+    chosen = documents[sample_documents(len(documents))]
+    sample = [(manifest.name_of(document), plan.corpus.tokens(document).tolist()) for document in chosen]
+    return Draft(manifest, sample, tokenizer_hash(request.pretrained))
+
+
+def _provisional_manifest(request: Request, destination: Destination, plan: Plan) -> Manifest:
     settings = request.settings
     pretrained = request.pretrained
     previous_id = destination.earlier[-1].manifest.id if destination.earlier else None
     codec_ids = split_codecs(settings.codec)
     return Manifest(
         previous_id=previous_id,
-        target=target_info(pretrained, target.dtype, target.embedding, target.head),
+        target=provisional_target(pretrained),
         target_config=pretrained.config_values,
         layers=request.layers,
         top_k=settings.top_k,
@@ -109,9 +176,23 @@ def _new_manifest(request: Request, destination: Destination, plan: Plan, target
         chat_template=pretrained.template,
         template_date=pretrained.template_date,
         settings={name: value for name, value in settings.result_settings().items() if value is not None},
-        versions={name: version(name) for name in ("dflash-offline", "torch", "transformers")},
-        kernels=target.kernels,
-    ).identified()
+        versions=_versions(),
+    )
+
+
+def _completed_manifest(request: Request, draft: Draft, target: Target) -> Manifest:
+    """Add all that depends on the weights, or on the machine that runs them."""
+    facts = {
+        "target": target_info(request.pretrained, target.dtype, target.embedding, target.head),
+        "target_config": request.pretrained.config_values,
+        "versions": _versions(),
+        "kernels": target.kernels,
+    }
+    return draft.manifest.model_copy(update=facts).identified()
+
+
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("dflash-offline", "torch", "transformers")}
 
 
 def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
@@ -125,19 +206,16 @@ def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
     )
 
 
-def _measured_tables(plan: Plan, manifest: Manifest, target: Target) -> dict[str, Tensor]:
+def _measured_tables(draft: Draft, manifest: Manifest, target: Target) -> dict[str, Tensor]:
     """Run the target on a sample of the documents, for the states' statistics and the codec's tables."""
-    split = "train" if plan.splits["train"].shards else "val"
-    documents = plan.documents(split)
-    sample = documents[sample_documents(len(documents))]
 
-    def hidden_states(document: np.void) -> Tensor:
-        states = target.forward([torch.tensor(plan.corpus.tokens(document))])
-        require_finite(states.is_finite(), manifest.name_of(document))
+    def hidden_states(name: str, tokens: list[int]) -> Tensor:
+        states = target.forward([torch.tensor(tokens, dtype=torch.int32)])
+        require_finite(states.is_finite(), name)
         return states.hidden
 
-    kept_of_each = JOINT_SAMPLE_TOKENS // len(sample) if manifest.joint_components else 0
-    statistics = measure_states(map(hidden_states, sample), kept_of_each)
+    kept_of_each = JOINT_SAMPLE_TOKENS // len(draft.sample) if manifest.joint_components else 0
+    statistics = measure_states(starmap(hidden_states, draft.sample), kept_of_each)
     codec_id = manifest.splits["train"].codec
     codec = fit_codec(codec_id, statistics.mean, statistics.std, statistics.sample, target.device)
     codec_tables = {f"codec/{name}": table for name, table in codec.tables.items()}

@@ -37,7 +37,10 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
         settings = _with_settings_of_store(settings, store)
     pretrained = PretrainedTarget(settings, settings.dtype)
     pretrained.require_loadable()
-    devices = worker_devices(settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker)
+    pretrained.require_served()
+    devices = []
+    if not settings.plan_only:  # whose flags may name GPUs that only the later run will have
+        devices = worker_devices(settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker)
 
     asked_layers = settings.layers
     if settings.like:

@@ -1,12 +1,12 @@
 """What the leader and the followers each do to get a part's missing shards made.
 
-The leader, rank 0, holds the store's lock and has written the plan. It posts the job, makes its own share, and shows
-everyone's progress. A follower waits for the job, loads its own copy of the target and makes its share. Shards are
-dealt out by rank, so the workers need not talk while they work.
+The leader, rank 0, holds the store's lock and has written the plan. It posts the job and shows everyone's progress.
+A follower waits for the job. Then each loads its own copy of the target, and claims shards until all are done.
 """
 
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -15,15 +15,18 @@ import torch
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.request import Request
 from dflash_extract.settings import ExtractSettings
+from dflash_extract.store import writer
 from dflash_extract.target.forward import Target
 from dflash_extract.target.placement import worker_devices
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.resuming import note_other_kernels, require_same_rounding, tuning_for
+from dflash_extract.workers.claims import ShardClaims
+from dflash_extract.workers.launch import local_team
 from dflash_extract.workers.shards import ShardMaker
-from dflash_extract.workers.team import ShardWorkers, launched_workers, local_workers
+from dflash_extract.workers.stalls import StallWatch
+from dflash_extract.workers.team import POLL_SECONDS, ShardWorkers
 from dflash_shared.devices import enough_memory
-from dflash_shared.processes import launched_rank
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.lease import under_lease
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note, progress
@@ -38,21 +41,7 @@ class Job:
     part_number: int
     shards: list[Shard]
     revision: str | None  # the leader's commit of a Hub model, whose branch may have moved since
-
-    def share_of(self, team: ShardWorkers) -> list[Shard]:
-        dealt = self.shards[team.rank :: team.size]
-        return [(split, shard) for split, shard in dealt]  # a job that came as JSON has lists for tuples
-
-
-@contextmanager
-def torchrun_team() -> Iterator[ShardWorkers | None]:
-    """Join the workers that torchrun has started, or yield None if this process is alone."""
-    _, world_size = launched_rank()
-    if world_size == 1:
-        yield None
-        return
-    with launched_workers().member() as team:
-        yield team
+    lease: str | None  # the leader's, on S3: the followers write only while it holds
 
 
 def load_leaders_target(request: Request, destination: Destination) -> Target:
@@ -74,79 +63,114 @@ def compute_shards(
     request: Request, part: Part, job: Job, load_target: Callable[[], Target], team: ShardWorkers | None
 ) -> None:
     """Lead the workers until the job's shards are committed. Without a team from torchrun, start one here."""
-    if team is not None:
-        _work_and_wait(request, part, job, load_target, team)
-        return
-    with _local_team(request, len(job.shards)) as local_team:
-        _work_and_wait(request, part, job, load_target, local_team)
+    with nullcontext(team) if team else _team_of_own(request, len(job.shards)) as workers:
+        workers.post("job", asdict(job))  # first, so that the followers load their targets while the leader does
+        if not job.shards:
+            return
+        claims = ShardClaims(workers, job.shards)
+        watch = StallWatch(workers, claims, finish=partial(writer.finish, part.location, part.manifest))
+        with watch.watching():
+            target = load_target()
+            with _showing_progress(part, job.shards) as show:
+                _work_until_all_done(target, part, request.settings, workers, claims, watch, show)
+
+
+def dismiss(team: ShardWorkers | None) -> None:
+    """Tell the followers that torchrun has started, if any, that there are no shards to make."""
+    if team:
+        team.post("job", asdict(Job(part_number=0, shards=[], revision=None, lease=None)))
 
 
 def follow(
     settings: ExtractSettings, team: ShardWorkers, *, devices: list[list[str]] | None = None, threads: int | None = None
 ) -> None:
-    """Make this rank's share of the job. A leader that starts its followers gives them `devices` and `threads`."""
-    job = Job(**team.wait("job"))
-    shards = job.share_of(team)
-    if not shards:
+    """Help with the leader's job. A leader that starts its followers gives them `devices` and `threads`."""
+    job = Job(**team.wait("job", poster=0))
+    if not job.shards:
         return
     if threads:
         torch.set_num_threads(threads)
 
-    part = open_part(Location(settings.store), job.part_number)
+    shards = [(split, shard) for split, shard in job.shards]  # JSON has lists for tuples
+    claims = ShardClaims(team, shards)
+    watch = StallWatch(team, claims)
+    with watch.watching(), enough_memory(MEMORY_CURE):
+        part = open_part(under_lease(settings.store, job.lease), job.part_number)
+        target = _load_followers_target(settings, job, part, devices[team.rank] if devices else None)
+        _work_until_all_done(target, part, settings, team, claims, watch)
+
+
+def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devices: list[str] | None) -> Target:
     manifest = part.manifest
     pinned_settings = settings.model_copy(update={"revision": job.revision})
     pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"])
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name
-    if devices:
-        own_devices = devices[team.rank]
-    else:
-        [own_devices] = worker_devices(
-            settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker
-        )
+    if devices is None:
+        [devices] = worker_devices(settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker)
 
-    with enough_memory(MEMORY_CURE):
-        target = Target(pretrained, manifest.layers, own_devices, tuning_for(settings, manifest))
-        require_same_rounding(target, manifest, part.location)
-        note_other_kernels(target, manifest, part.location)
-        ShardMaker(target, part, settings.batch_tokens, team.count).fill(shards)
+    target = Target(pretrained, manifest.layers, devices, tuning_for(settings, manifest))
+    require_same_rounding(target, manifest, part.location)
+    note_other_kernels(target, manifest, part.location)
+    return target
+
+
+def _work_until_all_done(
+    target: Target,
+    part: Part,
+    settings: ExtractSettings,
+    team: ShardWorkers,
+    claims: ShardClaims,
+    watch: StallWatch,
+    show: Callable[[int], None] = lambda _: None,
+) -> None:
+    """Make shards while there are any to claim. Then stay, in case a worker stalls and its shards must be redone."""
+
+    def advance(tokens: int) -> None:
+        watch.progressed()
+        team.raise_if_any_failed()
+        show(team.count(tokens))
+
+    # A folder gets no allowance, because a mount that hangs on one node never gives up.
+    using_store = nullcontext if part.location.folder else watch.using_s3
+    maker = ShardMaker(target, part, settings.batch_tokens, advance, using_store)
+    while True:
+        with watch.holding_shards():
+            maker.fill(iter(claims.take, None))
+        is_last_turn = claims.are_all_done()
+        advance(0)
+        if is_last_turn:
+            return
+        time.sleep(POLL_SECONDS)
 
 
 @contextmanager
-def _local_team(request: Request, shard_count: int) -> Iterator[ShardWorkers]:
+def _team_of_own(request: Request, shard_count: int) -> Iterator[ShardWorkers]:
     """Start as many followers as have both devices and work, and divide this process's CPU threads among all."""
     size = max(1, min(len(request.devices), shard_count))
     all_threads = torch.get_num_threads()
     threads = max(1, all_threads // size)
+    work = partial(follow, request.settings, devices=request.devices, threads=threads)
     torch.set_num_threads(threads)
     try:
-        with local_workers(size, partial(follow, request.settings, devices=request.devices, threads=threads)) as team:
+        with local_team(size, request.settings.stall_seconds, work) as team:
             yield team
     finally:
         torch.set_num_threads(all_threads)
 
 
-def _work_and_wait(
-    request: Request, part: Part, job: Job, load_target: Callable[[], Target], team: ShardWorkers
-) -> None:
-    team.post("job", asdict(job))  # first, so that the followers load their targets while the leader loads its own
-    target = load_target() if job.shards else None
-
+@contextmanager
+def _showing_progress(part: Part, shards: list[Shard]) -> Iterator[Callable[[int], None]]:
+    """Show a bar for the whole part, and yield the function that takes the team's count of tokens."""
     total_tokens = sum(split.tokens for split in part.manifest.splits.values())
-    missing_tokens = sum(int(part.shard_index(split, shard)["length"].sum()) for split, shard in job.shards)
+    missing_tokens = sum(int(part.shard_index(split, shard)["length"].sum()) for split, shard in shards)
+    shown = 0
+
+    def show(counted: int) -> None:
+        nonlocal shown
+        done = min(counted, missing_tokens)  # a shard that is redone is counted twice
+        if done > shown:
+            advance_bar(done - shown)
+            shown = done
+
     with progress("extract", total_tokens, "tokens", total_tokens - missing_tokens) as advance_bar:
-        shown = 0
-
-        def advance(own_tokens: int = 0) -> None:
-            """Bring the bar up to the whole team's count. It raises if a follower has failed or the lock is lost."""
-            nonlocal shown
-            request.store.before_write()  # the followers write under the leader's lock too
-            done = team.count(own_tokens)
-            if done > shown:
-                advance_bar(done - shown)
-                shown = done
-
-        if target is not None:
-            ShardMaker(target, part, request.settings.batch_tokens, advance).fill(job.share_of(team))
-        for rank in range(1, team.size):
-            team.wait(f"done/{rank}", advance)
-        advance()
+        yield show

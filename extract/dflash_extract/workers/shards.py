@@ -1,7 +1,8 @@
 """Making shards: a shard's documents go through the target in batches, and its arrays are encoded and committed."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,16 +10,18 @@ import torch
 from torch import Tensor
 
 from dflash_extract.store.arrays import File, shard_file
-from dflash_extract.store.threads import in_background, in_threads
+from dflash_extract.store.threads import in_background
 from dflash_extract.store.writer import write_shard
 from dflash_extract.target.batching import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.target.compiling import compiled
 from dflash_extract.target.forward import Target
 from dflash_extract.target.states import require_finite
 from dflash_extract.target.teacher import TopKTeacher
+from dflash_extract.workers.claims import Claim, ClaimLost
 from dflash_extract.workers.collecting import Collector, Rows
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.threads import in_threads
 from dflash_shared.store import codecs, layout
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
@@ -55,26 +58,37 @@ class ComputedShard:
 class ShardMaker:
     """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch.
 
-    The calling thread only queues work on the device. Other threads wait for the results and write them.
+    The calling thread only queues work on the device. Other threads wait for the results and write them. Each read
+    and write of the store is within a block of `using_store`.
     """
 
-    def __init__(self, target: Target, part: Part, batch_tokens: int | None, advance: Callable[[int], object]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        part: Part,
+        batch_tokens: int | None,
+        advance: Callable[[int], object],
+        using_store: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         self._target = target
         self._part = part
         self._batch_tokens = batch_tokens or default_batch_tokens(target.device.type)
         self._advance = advance
+        self._using_store = using_store
         self._teacher = TopKTeacher(target.head, part.manifest.top_k, is_compiled=target.is_compiled)
         self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # by split
 
-    def fill(self, shards: Sequence[layout.Shard]) -> None:
-        """Compute and commit these shards. Each is compressed and written while the next is computed."""
+    def fill(self, claims: Iterable[Claim]) -> None:
+        """Compute and commit the claimed shards. Each is compressed and written while the next is computed."""
         with in_background(1) as submit:
-            for split, shard in shards:
-                submit(self._write, split, shard, self.compute(split, shard))
+            for claim in claims:
+                submit(self._write, claim, self.compute(*claim.shard))
 
     def compute(self, split: str, shard: int) -> ComputedShard:
         """Queue all of a shard's batches on the device. If memory runs out, go on with smaller batches."""
-        documents = self._planned_documents(split, shard)
+        with self._using_store():
+            documents = self._planned_documents(split, shard)
+            self._part.codec(split, self._part.manifest.layers)  # its tables are read on first use
         collector = Collector(sum(document.length for document in documents))
         waiting = self._batched(documents)
         while waiting:
@@ -162,7 +176,9 @@ class ShardMaker:
         # The codec begins by rounding to bfloat16, but the compiler would skip that step.
         return self._compiled_encoders[split](hidden.bfloat16())
 
-    def _write(self, split: str, shard: int, computed: ComputedShard) -> None:
+    def _write(self, claim: Claim, computed: ComputedShard) -> None:
+        """Commit a shard, unless it has passed to another worker. That one's bytes may differ, and must stay."""
+        split, shard = claim.shard
         manifest = self._part.manifest
         arrays = computed.collector.arrays()
         is_finite = arrays.pop(_IS_FINITE)
@@ -173,7 +189,9 @@ class ShardMaker:
             return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
 
         files = in_threads(compressed, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
-        write_shard(self._part.location, manifest.id, (split, shard), files)
+        with suppress(ClaimLost), self._using_store():
+            write_shard(self._part.location, manifest.id, claim.shard, files, require_owner=claim.require)
+            claim.fulfil()
 
 
 def _predicts_supervised(document: PlannedDocument) -> Tensor:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from dflash_extract.plan.plan import held_out, place
+from dflash_shared import open_store
+from support.helpers import extract
 
 
 def test_validation_is_capped_and_copies_stay_together():
@@ -30,3 +32,13 @@ def test_conversations_are_held_out_whole_but_for_copies_in_training(openings):
     held = held_out(hashes.flatten(), last.repeat(3), 0.1).reshape(-1, 3)
     assert not set(hashes[held]) & set(hashes[~held])
     assert held[:, 1].tolist() == held[:, 2].tolist() and held[:, 2].sum() == 20
+
+
+def test_huge_shards_take_the_room_of_their_data(store, store_flags, tmp_path):
+    facts = extract.json("run", store=tmp_path / "s", **store_flags | {"shard_tokens": 10**9})
+    huge = open_store(tmp_path / "s")
+    assert facts["shards"] == 2
+    assert huge.manifest.shard_rows < facts["tokens"] + 64
+    assert facts["bytes"] < extract.json("info", store.path)["bytes"]
+    for got, expected in zip(huge.documents(), store.documents(), strict=True):
+        assert got.tokens.tolist() == expected.tokens.tolist()
