@@ -39,7 +39,7 @@ CHECKPOINT_EVERY = 20
 STALL_SECONDS = 20
 LONGEST_FAULT_SECONDS = 30  # of an outage or a storm of 503s
 GRACE_SECONDS = 15  # that a node gets to end by itself, after the other has failed
-HANG_SECONDS = 600  # without progress; then the soak has failed
+HANG_SECONDS = 400  # without progress; then the soak has failed
 POLL_SECONDS = 0.2
 
 
@@ -147,6 +147,12 @@ class Job:
         self._processes.update(found)
         return found
 
+    def wake(self):
+        """Let a worker go on that was stopped, and that the job has done without."""
+        for worker in self.workers():
+            with suppress(psutil.NoSuchProcess):
+                worker.resume()
+
     def end(self):
         """Kill all that is left of it."""
         for process in [*self._nodes, *self.workers(), *self._processes]:
@@ -228,6 +234,7 @@ def run_stage(stage, proxy, log, kinds=(), length=0, chance=None):
     try:
         for kind, place in zip(kinds, places, strict=True):
             job.run_until(place)
+            job.wake()
             time.sleep(chance.uniform(0, 0.5))  # so that it does not always come just after a write
             if job.has_succeeded() or len(job.workers()) == 0:
                 sys.exit(f"{stage.name} ended before all its faults; ask for fewer")
