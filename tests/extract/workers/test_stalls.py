@@ -103,7 +103,7 @@ def test_a_slow_load_is_no_stall_and_the_others_do_not_wait_for_it(start, store,
     time.sleep(1.5 * STALL_SECONDS)
     (tmp_path / "loaded").touch()
     assert [worker.wait(60) for worker in workers] == [0, 0]
-    assert "stall" not in (tmp_path / "log").read_text()
+    assert "no progress" not in (tmp_path / "log").read_text()
     assert snapshot(tmp_path / "s") == snapshot(store.path)
 
 
