@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -156,6 +156,7 @@ class Children:
         environment: Mapping[str, str] | None = None,
         threads: int | None = None,
         on_line: Callable[[str], None] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> Child:
         """Call `work()` in a new process. It is pickled, so it must come from a module other than `__main__`.
 
@@ -163,13 +164,14 @@ class Children:
         threads: how many threads torch may use there.
         on_line: is given each line that the child prints. Such a child is cut off from the terminal, so Ctrl-C
             reaches it only if the caller passes it on.
+        descriptors: open files or sockets that the child inherits, under the same numbers.
         """
         order = pickle.dumps(_Order(work, threads))
         variables = {**os.environ, **(environment or {})}
         variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds the same modules
         our_end, their_end = multiprocessing.Pipe()
         with their_end:
-            process = _new_process(their_end, variables, detached=on_line is not None)
+            process = _new_process(their_end, variables, descriptors, detached=on_line is not None)
         child = Child(process, our_end, on_line)
         self.started.append(child)
         with suppress(ConnectionError):  # it has died already, which `wait` will find
@@ -220,14 +222,16 @@ class Children:
             child.process.send_signal(signal.SIGCONT)  # a stopped process would not act on it
 
 
-def _new_process(connection: Connection, environment: dict[str, str], detached: bool) -> subprocess.Popen[bytes]:
+def _new_process(
+    connection: Connection, environment: dict[str, str], inherited: Sequence[int], detached: bool
+) -> subprocess.Popen[bytes]:
     """Start an interpreter that runs `child_main` on this end of the socket."""
     descriptor = connection.fileno()
     return subprocess.Popen(
         # Without -P, a file such as random.py in the working folder would be imported in place of Python's own.
         [sys.executable, "-P", "-c", _CHILD_PROGRAM, str(descriptor)],
         env=environment,
-        pass_fds=[descriptor],
+        pass_fds=[descriptor, *inherited],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE if detached else None,
         stderr=subprocess.STDOUT if detached else None,

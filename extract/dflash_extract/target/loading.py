@@ -28,10 +28,10 @@ class LoadedModel:
     remarks: list[str] = field(default_factory=list)  # for the user
 
 
-def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device]) -> Any:
-    """Load the target with plain floating-point weights."""
+def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], depth: int | None = None) -> Any:
+    """Load the target with plain floating-point weights. `depth` is its number of layers, if the caller cuts it."""
     options = dequantising_options(pretrained.quantisation, pretrained.settings.model)
-    model = _from_pretrained(pretrained, devices, options)
+    model = _from_pretrained(pretrained, devices, options, depth)
     if pretrained.quant_method == "mxfp4":  # transformers 5.17 leaves the experts in bfloat16, whatever was asked for
         for weight in model.parameters():
             if weight.dtype == torch.bfloat16:
@@ -80,7 +80,10 @@ def _load_fp8_model(pretrained: PretrainedTarget, devices: Sequence[torch.device
 
 
 def _from_pretrained(
-    pretrained: PretrainedTarget, devices: Sequence[torch.device], quantisation_options: dict[str, Any]
+    pretrained: PretrainedTarget,
+    devices: Sequence[torch.device],
+    quantisation_options: dict[str, Any],
+    depth: int | None = None,
 ) -> Any:
     dtype = pretrained.dtype
     if dtype == "auto" and devices[0].type == "cpu":
@@ -104,7 +107,7 @@ def _from_pretrained(
             f"--model {pretrained.settings.model} lacks the weight {min(report['missing_keys'])}; "
             "give a whole causal LM checkpoint"
         )
-    require_scales_used(report["unexpected_keys"], pretrained.num_layers, pretrained.settings.model)
+    require_scales_used(report["unexpected_keys"], depth or pretrained.num_layers, pretrained.settings.model)
     return text_model_of(model, pretrained.auto_class).eval().requires_grad_(False)
 
 

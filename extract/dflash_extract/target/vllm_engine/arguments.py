@@ -1,12 +1,12 @@
 """What vLLM is started with: the arguments that extraction depends on, and the user's `--engine-args`."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib import metadata
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
@@ -61,7 +61,8 @@ def vllm_version() -> str:
         raise DFlashError(
             "--engine vllm needs vLLM, which this Python lacks; install dflash-offline into vLLM's environment"
         ) from None
-    if Version(found).release < _OLDEST_VERSION:
+    release = tuple(int(number) for number in re.findall(r"\d+", found))
+    if release < _OLDEST_VERSION:
         oldest = ".".join(map(str, _OLDEST_VERSION))
         raise DFlashError(f"vLLM {found} is too old for --engine vllm; upgrade it to {oldest} or later")
     return found
