@@ -12,12 +12,15 @@ from pydantic import AfterValidator, BeforeValidator
 from dflash_shared.settings import IntList, Place, Settings, setting
 
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
+EngineName = Literal["transformers", "vllm"]
 Column = Literal[
     "messages", "tools", "system", "history", "prompt", "input", "completion", "reasoning", "text", "input_ids",
     "loss_mask", "role", "content", "turns", "finish_reason", "weight", "tool_calls",
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 _DEVICE = "Torch device; auto is the best one present."
+_ENGINE_ARGS = 'More arguments of `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
+_GPUS_PER_WORKER = "GPUs that one copy is spread over. Default: as few as hold it."
 _LOWEST_TEMPERATURE = 1e-30  # logits that are divided by less can overflow
 _MAX_LENGTH = "Cut documents at this length, or at the target's limit."
 _REMOTE_CODE = "Run the code that comes with the model, if it needs any."
@@ -49,7 +52,10 @@ def _json_object(value: Any) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
-        raise ValueError('write a JSON object, such as {"enable_thinking": false}') from None
+        raise ValueError('write a JSON object, such as {"name": false}') from None
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 
 def _text_encoding(name: str) -> str:
@@ -104,7 +110,7 @@ class DataSettings(ModelSettings):
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = setting(
         None, "Of text files with no byte order mark. Default: UTF-8.", "Data"
     )
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_json_object)] | None = setting(
+    chat_template_kwargs: JsonObject | None = setting(
         None, 'Options for the template, in JSON: `{"enable_thinking": false}`.', "Data"
     )
     max_unusable: float = setting(0.1, "Stop if a larger share of rows cannot be used.", "Data", free=True, ge=0, le=1)
@@ -158,6 +164,8 @@ class ExtractSettings(TargetSettings):
         False, "Only tokenise and plan, which needs no GPU. Then repeat without it.", "Store", free=True
     )
     recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
+    engine: EngineName = setting("transformers", "What runs the target. A store keeps its engine.", "Compute")
+    engine_args: JsonObject | None = setting(None, _ENGINE_ARGS, "Compute", free=True)
     workers: int | None = setting(
         None,
         "Processes, each with a copy of the target. Default: one, or all GPUs.",
@@ -166,9 +174,7 @@ class ExtractSettings(TargetSettings):
         ge=1,
         le=256,
     )
-    gpus_per_worker: int | None = setting(
-        None, "GPUs that one copy is spread over. Default: as few as hold it.", "Compute", free=True, ge=1, le=256
-    )
+    gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Compute", free=True, ge=1, le=256)
     stall_seconds: float = setting(
         600.0, "Give up on a worker that makes no progress for this long.", "Compute", free=True, gt=0, le=1e6
     )
@@ -182,8 +188,18 @@ class ExtractSettings(TargetSettings):
     )
     pack: bool = setting(True, "Run a batch's documents in one row, if the target allows it.", "Compute", free=True)
     compile: bool | None = setting(
-        None, "Use `torch.compile` on packed rows. Default: for a target on one GPU.", "Compute", free=True
+        None,
+        "Use `torch.compile` on packed rows. Default: for a target on one GPU, or on any in vLLM.",
+        "Compute",
+        free=True,
     )
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The settings for a manifest, whose id is a hash of them. Defaults that older stores lack are left out."""
+        recorded = {name: value for name, value in self.result_settings().items() if value is not None}
+        if self.engine == "transformers":
+            del recorded["engine"]
+        return recorded
 
 
 class VerifySettings(Settings):
@@ -193,6 +209,9 @@ class VerifySettings(Settings):
     sample: int = setting(16, "Documents to recompute, evenly spread.", "Sample", ge=1)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Sample")
     device: str = setting("auto", _DEVICE, "Sample")
+    engine: EngineName | None = setting(None, "What runs the target. Default: what made the store.", "Sample")
+    engine_args: JsonObject | None = setting(None, _ENGINE_ARGS, "Sample")
+    gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Sample", ge=1, le=256)
 
 
 class ConvertSettings(Settings):

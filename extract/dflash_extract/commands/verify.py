@@ -13,10 +13,13 @@ from torch import Tensor
 from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.store.damage import bad_files, bad_shards, intact_record
 from dflash_extract.target import fp8
+from dflash_extract.target.engines import engine_devices, engine_of, require_engine_args
 from dflash_extract.target.forward import Target, Tuning
-from dflash_extract.target.placement import worker_devices
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import States, require_finite
+from dflash_extract.target.vllm_engine.arguments import EngineOptions
+from dflash_extract.target.vllm_engine.target import VllmTarget
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
@@ -27,7 +30,7 @@ from dflash_shared.target_head import Head
 # What rounding in another precision, or on another device, can account for.
 _STATE_SLACK = 0.05  # as a share of a state's length
 _TEACHER_SLACK = 0.3  # in nats
-_FP8_LEEWAY = 4  # times as much, for a store whose target rounded its activations to 8 bits
+_FP8_LEEWAY = 4  # times as much, where quantised weights ran as they are, which may round activations
 _CODEC_LEEWAY = 1.5  # stored states may also be off by this many times the codec's error on fresh ones
 
 
@@ -52,7 +55,7 @@ def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
         if settings.model:
             sample = _even_sample(store, settings.sample)
             with enough_memory("free the device or choose another --device"):
-                target = _load_target(store, settings)
+                target = _load_target(store, sample, settings)
                 problems += _content_problems(store, sample, target)
     return {
         "ok": not problems,
@@ -92,18 +95,24 @@ def _even_sample(store: Store, count: int) -> list[tuple[str, int]]:
     return [ids[position] for position in positions]
 
 
-def _load_target(store: Store, settings: VerifySettings) -> Target:
+def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySettings) -> Runner:
+    engine = settings.engine or engine_of(store.manifest)
+    require_engine_args(engine, settings.engine_args)
     recorded = store.manifest.target
     revision = recorded.revision if settings.model == recorded.model else None
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
     pretrained = PretrainedTarget(model, store.manifest.settings["dtype"])
     pretrained.require_target_of(store.manifest, store.path)
-    devices = worker_devices(settings.device, pretrained.weight_bytes)[0]
+    devices = engine_devices(engine, pretrained, settings.device, None, settings.gpus_per_worker)[0]
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
+    if engine == "vllm":
+        longest = max(int(store.locate(split, index)[1]["length"]) for split, index in sample)
+        options = EngineOptions(longest, compile=False, engine_args=settings.engine_args)
+        return VllmTarget(pretrained, store.layers, devices, options)
     return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False, fp8=False))
 
 
-def _content_problems(store: Store, sample: list[tuple[str, int]], target: Target) -> Iterator[Problem]:
+def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runner) -> Iterator[Problem]:
     for split, index in sample:
         part, entry = store.locate(split, index)
         name = part.manifest.name_of(entry)
@@ -111,7 +120,8 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Targe
         fresh = target.forward([document.tokens])
         require_finite(fresh.is_finite(), name)
 
-        leeway = _FP8_LEEWAY if fp8.runs_as_published(part.manifest.kernels) else 1
+        is_rounded = fp8.AS_PUBLISHED in (*part.manifest.kernels.values(), *target.kernels.values())
+        leeway = _FP8_LEEWAY if is_rounded else 1
         wrong_arrays = [
             *_wrong_state_arrays(document, fresh, store.layers, leeway),
             *_wrong_teacher_arrays(document, fresh, target.head, leeway),

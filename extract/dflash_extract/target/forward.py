@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -21,6 +22,7 @@ from dflash_extract.target.delta_net import delta_kernel
 from dflash_extract.target.embedding_and_head import measure_embedding, measure_head
 from dflash_extract.target.loading import load_for_extraction
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.runner import engine_record
 from dflash_extract.target.states import States
 from dflash_extract.target.taps import find_decoder_layers, tapped_module, tapped_states
 from dflash_shared.devices import pick_device
@@ -48,20 +50,7 @@ class Tuning:
 
 
 class Target:
-    """The target, loaded and checked. Building one refuses a model whose states a drafter could not use.
-
-    The rest of the package uses only `forward` and the attributes below, so another way to run the target needs no
-    more than these.
-
-        device           where the anchor layers' states arrive
-        dtype            the precision that the target runs in
-        embedding, head  see `embedding_and_head`
-        is_packed        whether a batch costs the sum of its documents' lengths, with no padding to the longest
-        rope_switch      a length that padding must not take a document past, or None
-        is_compiled      whether the teacher and the codec should be compiled too
-        kernels          what computes the states, for the manifest
-        remarks          what to tell the user about those kernels, and about the family
-    """
+    """A `Runner` in transformers. Building one refuses a model whose states a drafter could not use."""
 
     def __init__(
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], tuning: Tuning
@@ -80,7 +69,7 @@ class Target:
         self.embedding = measure_embedding(loaded.model, pretrained)
         self.head = measure_head(loaded.model, self.device, pretrained)
         self.rope_switch = pretrained.rope_switch
-        self.kernels = loaded.kernels
+        self.kernels = engine_record("transformers", transformers.__version__, pretrained) | loaded.kernels
         self.remarks = loaded.remarks + pretrained.cautions
 
         # The model first runs as transformers wrote it. Those states are the reference for the tuned model.
@@ -95,10 +84,7 @@ class Target:
 
     @torch.inference_mode()
     def forward(self, documents: Sequence[Tensor], multiple: int = 1) -> States:
-        """Compute the states of documents, each `[tokens]`, as if each ran alone.
-
-        A packed row is padded to a multiple of `multiple` tokens. The result holds no padding.
-        """
+        """See `Runner`."""
         if self.is_packed:
             hidden, final = self._run_model(packing.pack(documents, multiple).model_inputs(self.device))
             count = sum(map(len, documents))

@@ -14,11 +14,17 @@ _WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
 
 
 def worker_devices(
-    device: str, weight_bytes: Callable[[], int], workers: int | None = None, gpus_per_worker: int | None = None
+    device: str,
+    weight_bytes: Callable[[], int],
+    workers: int | None = None,
+    gpus_per_worker: int | None = None,
+    *,
+    power_of_two: bool = False,
 ) -> list[list[str]]:
     """List the devices of this process, and then those of each worker that it is to start.
 
-    Under torchrun it starts none. `weight_bytes` is called only if the number of GPUs depends on it.
+    Under torchrun it starts none. `weight_bytes` is called only if the number of GPUs depends on it. `power_of_two`
+    rounds that number up, so that it divides the target's heads.
     """
     _, world_size = launched_rank()
     require_one_launcher(workers)
@@ -31,6 +37,8 @@ def worker_devices(
     if gpus_per_worker is None:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory
         needed = math.ceil(weight_bytes() / (_WEIGHT_SHARE * gpu_bytes))
+        if power_of_two:
+            needed = 2 ** math.ceil(math.log2(needed))
         gpus_per_worker = min(needed, visible)  # a tight fit is worth a try when there are no more GPUs
     if world_size == 1:
         return share_out(visible, gpus_per_worker, workers)

@@ -116,6 +116,10 @@ class PretrainedTarget:
         """The size of all the weights on a GPU, once they are dequantised."""
         return self.without_weights.num_parameters() * self.value_bytes
 
+    def packed_weight_bytes(self) -> int:
+        """The size of all the weights as the checkpoint has them, at most: quantised ones count as a byte each."""
+        return self.without_weights.num_parameters() if self.quantisation else self.weight_bytes()
+
     @cached_property
     def tokenizer(self) -> Any:
         for name in _TOKENIZER_FILES:

@@ -5,8 +5,9 @@ that, so a store is made wholly with them or wholly without.
 """
 
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.forward import Target, Tuning
+from dflash_extract.target.forward import Tuning
 from dflash_extract.target.fp8 import runs_as_published
+from dflash_extract.target.runner import Runner
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.layout import Manifest
@@ -19,7 +20,7 @@ def tuning_for(settings: ExtractSettings, manifest: Manifest | None) -> Tuning:
     return Tuning(pack=settings.pack, compile=settings.compile, fp8=allows_fp8)
 
 
-def require_same_rounding(target: Target, manifest: Manifest, place: Location) -> None:
+def require_same_rounding(target: Runner, manifest: Manifest, place: Location) -> None:
     if runs_as_published(manifest.kernels) and not runs_as_published(target.kernels):
         why_dequantised = target.remarks[0]
         raise DFlashError(
@@ -27,7 +28,7 @@ def require_same_rounding(target: Target, manifest: Manifest, place: Location) -
         )
 
 
-def note_other_kernels(target: Target, manifest: Manifest, place: Location) -> None:
+def note_other_kernels(target: Runner, manifest: Manifest, place: Location) -> None:
     for name, recorded in manifest.kernels.items():
         if target.kernels.get(name) != recorded:
             note(f"{place} records {name} as {recorded}; going on with {target.kernels.get(name)}")

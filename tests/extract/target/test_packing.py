@@ -14,6 +14,8 @@ from support.forward import EXACT, assert_store_equals_forward_pass
 from support.fp8_models import state_error
 from support.helpers import SIZES, extract, load_target, make_target, token_rows, write_rows
 
+ENGINE = {"engine": "transformers", "engine_version": transformers.__version__, "quantisation": "none"}
+
 
 @pytest.fixture(scope="module")
 def hybrid(shared):
@@ -40,7 +42,7 @@ def test_nothing_leaks_between_documents_through_gated_delta_net(choice, rows, f
     assert "slow Python loop, because flash-linear-attention needs" in extract.notes("run", **flags, **choice)
     assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
     kernels = extract.json("info", flags["store"])["kernels"]
-    assert kernels == {"rows": rows, "layers": "eager", "gated_delta_rule": "torch"}
+    assert kernels == ENGINE | {"rows": rows, "layers": "eager", "gated_delta_rule": "torch"}
 
 
 @pytest.mark.parametrize(
@@ -130,4 +132,4 @@ def test_a_compiler_that_fails_names_the_flag(flags, monkeypatch):
 def test_a_family_that_cannot_be_packed_says_that_it_is_not_compiled(flags, tmp_path):
     flags["model"] = make_target(tmp_path / "m", "mamba", tokenizer=False)
     assert "padded rows and is not compiled" in extract.notes("run", compile=True, **flags)
-    assert extract.json("info", flags["store"])["kernels"] == {"rows": "padded", "layers": "eager"}
+    assert extract.json("info", flags["store"])["kernels"] == ENGINE | {"rows": "padded", "layers": "eager"}

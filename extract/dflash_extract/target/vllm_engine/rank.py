@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pydantic
 from torch import Tensor
 
-from dflash_extract.target.vllm_engine.buffer import BufferHandle, finish_queued_work
+from dflash_extract.target.vllm_engine.buffer import BufferHandle
 from dflash_extract.target.vllm_engine.recorder import Recorder
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
@@ -65,32 +65,22 @@ class _Rank:
 
         self._llm = vllm.LLM(**arguments)
         self._sampling_params = vllm.SamplingParams
-        self._buffer = buffer
         self._recorder = None
         if buffer is not None:
             [runner] = self._llm.collective_rpc(lambda worker: worker.model_runner)
             self._recorder = Recorder(runner, buffer)
 
     def prefill(self, order: Order) -> list[Prediction]:
-        engine = self._llm.llm_engine
         logprobs = 0 if order.predict else None
         sampling = self._sampling_params(max_tokens=1, temperature=0, detokenize=False, logprobs=logprobs)
-        names = [str(next(self._llm.request_counter)) for _ in order.documents]
-        requests = [
-            engine.add_request(name, {"prompt_token_ids": tokens}, sampling)
-            for name, tokens in zip(names, order.documents, strict=True)
-        ]
+        prompts = [{"prompt_token_ids": tokens} for tokens in order.documents]
+        requests = self._llm.enqueue(prompts, sampling, use_tqdm=False)
         if self._recorder:
             self._recorder.expect(requests, [len(tokens) for tokens in order.documents])
-
-        answers = {}
-        while engine.has_unfinished_requests():
-            answers |= {output.request_id: output.outputs[0] for output in engine.step()}
-
-        if self._recorder and self._buffer is not None:
-            self._recorder.require_complete()
-            finish_queued_work(self._buffer)
-        return [_prediction(answers[name]) for name in names] if order.predict else []
+        replies = self._llm.wait_for_completion(use_tqdm=False)
+        if self._recorder:
+            self._recorder.finish()
+        return [_prediction(reply.outputs[0]) for reply in replies] if order.predict else []
 
 
 def _prediction(answer: Any) -> Prediction:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dflash_extract.target.vllm_engine.buffer import finish_queued_work
 from dflash_shared.errors import DFlashError
 
 _CURE = "use another release of vLLM, or --engine transformers"
@@ -54,8 +55,9 @@ class Recorder:
             self._places[request] = _Place(first_row, length)
             first_row += length
 
-    def require_complete(self) -> None:
-        """Refuse a batch of which vLLM has skipped a token. Its row would hold an earlier batch's state."""
+    def finish(self) -> None:
+        """End a batch. It is refused if vLLM has skipped a token, whose row would hold an earlier batch's state."""
+        finish_queued_work(self._buffer)
         for place in self._places.values():
             if place.recorded < place.length:
                 raise DFlashError(f"vLLM gave states for {place.recorded} of {place.length} tokens; {_CURE}")
@@ -78,7 +80,7 @@ class Recorder:
         for piece in _pieces(step, batch.req_ids):
             place = self._places[piece.request]
             if piece.first_token > place.recorded:
-                continue  # a gap, which `require_complete` reports
+                continue  # a gap, which `finish` reports
             count = min(piece.length, place.length - piece.first_token)  # without the token that vLLM has sampled
             place.recorded = max(place.recorded, piece.first_token + count)  # a preempted request starts again
             sources.append(piece.first_row + torch.arange(count))

@@ -10,6 +10,7 @@ from torch import Tensor
 from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.fp8 import AS_PUBLISHED
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.runner import engine_record
 from dflash_extract.target.states import States, require_finite
 from dflash_extract.target.vllm_engine import checks
 from dflash_extract.target.vllm_engine.arguments import EngineOptions, llm_arguments, users_arguments, vllm_version
@@ -31,13 +32,13 @@ class VllmTarget:
     """A `Runner` that is tensor-parallel over its devices. Building one starts the engine and checks it."""
 
     is_packed = True
-    rope_switch = None
+    rope_switch: int | None = None
 
     def __init__(
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], options: EngineOptions
     ) -> None:
         pretrained.require_served()
-        self.kernels = {"engine": "vllm", "engine_version": vllm_version()}
+        self.kernels = engine_record("vllm", vllm_version(), pretrained)
         if pretrained.quant_method:
             self.kernels[pretrained.quant_method] = AS_PUBLISHED
         self.remarks = pretrained.cautions
