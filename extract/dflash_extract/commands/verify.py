@@ -101,9 +101,9 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
     recorded = store.manifest.target
     revision = recorded.revision if settings.model == recorded.model else None
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
-    pretrained = PretrainedTarget(model, store.manifest.settings["dtype"])
+    pretrained = PretrainedTarget(model, store.manifest.settings["dtype"], engine)
     pretrained.require_target_of(store.manifest, store.path)
-    devices = engine_devices(engine, pretrained, settings.device, None, settings.gpus_per_worker)[0]
+    devices = engine_devices(pretrained, settings.device, None, settings.gpus_per_worker)[0]
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
     if engine == "vllm":
         longest = max(int(store.locate(split, index)[1]["length"]) for split, index in sample)

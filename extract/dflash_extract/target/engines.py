@@ -36,10 +36,10 @@ def require_engine_args(engine: str, engine_args: dict[str, object] | None) -> N
 
 
 def engine_devices(
-    engine: str, pretrained: PretrainedTarget, device: str, workers: int | None, gpus_per_worker: int | None
+    pretrained: PretrainedTarget, device: str, workers: int | None, gpus_per_worker: int | None
 ) -> list[list[str]]:
     """See `worker_devices`. vLLM keeps quantised weights as they are, and splits each layer evenly."""
-    if engine == "vllm":
+    if pretrained.engine == "vllm":
         return worker_devices(device, pretrained.packed_weight_bytes, workers, gpus_per_worker, power_of_two=True)
     return worker_devices(device, pretrained.weight_bytes, workers, gpus_per_worker)
 
@@ -52,7 +52,7 @@ def open_target(
     manifest: Manifest | None,
 ) -> Runner:
     """Load the target to suit the flags and the store. A new store has no manifest."""
-    if settings.engine == "vllm":
+    if pretrained.engine == "vllm":
         options = arguments.EngineOptions(
             settings.max_length, settings.batch_tokens, settings.compile, settings.engine_args
         )

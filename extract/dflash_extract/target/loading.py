@@ -30,7 +30,9 @@ class LoadedModel:
 
 def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], depth: int | None = None) -> Any:
     """Load the target with plain floating-point weights. `depth` is its number of layers, if the caller cuts it."""
-    options = dequantising_options(pretrained.quantisation, pretrained.settings.model)
+    pretrained.require_loadable()
+    with pretrained.reading_weights():
+        options = dequantising_options(pretrained.quantisation)
     model = _from_pretrained(pretrained, devices, options, depth)
     if pretrained.quant_method == "mxfp4":  # transformers 5.17 leaves the experts in bfloat16, whatever was asked for
         for weight in model.parameters():

@@ -24,7 +24,7 @@ from dflash_extract.target.fingerprint import fingerprint
 from dflash_extract.target.hub_kernels import drop_named_kernels, fetching_refused
 from dflash_extract.target.model_classes import auto_class_for, text_model_of, thinker_config
 from dflash_extract.target.optional_files import HubFailure, is_failed_request, optional_file
-from dflash_extract.target.quantised import dequantising_options, quantisation_config
+from dflash_extract.target.quantised import quantisation_config, require_known_method
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.json_text import from_json, to_json
@@ -37,13 +37,14 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.ji
 
 
 class PretrainedTarget:
-    """The files that `--model` names, in a folder or on the Hub. `dtype` is the precision that `--dtype` asks for."""
+    """The files that `--model` names, in a folder or on the Hub. `dtype` and `engine` are those flags' values."""
 
-    def __init__(self, settings: ModelSettings, dtype: str = "auto") -> None:
+    def __init__(self, settings: ModelSettings, dtype: str = "auto", engine: str = "transformers") -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.settings = settings
         self.dtype = dtype
+        self.engine = engine
         self.today = date.today()  # for chat templates that print the date
 
         folder = Path(os.path.expanduser(settings.model))
@@ -188,7 +189,7 @@ class PretrainedTarget:
 
     def require_loadable(self) -> None:
         """Refuse an unsupported quantisation from the config alone, before any weights are fetched."""
-        dequantising_options(self.quantisation, self.settings.model)
+        require_known_method(self.quantisation, self.settings.model, self.engine)
 
     def require_served(self) -> None:
         """Refuse a family whose drafter no engine would serve, from the config alone."""

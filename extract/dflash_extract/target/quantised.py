@@ -9,6 +9,8 @@ import transformers
 from dflash_shared.errors import DFlashError
 
 _CONFIG_CLASS_BY_METHOD = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+# transformers needs a package for this one that only vLLM's environment is sure to have.
+_VLLM_CONFIG_CLASS_BY_METHOD = _CONFIG_CLASS_BY_METHOD | {"compressed-tensors": "CompressedTensorsConfig"}
 _SCALE_NAME = re.compile(r"(weight|proj)_scale|\.scales$")
 _OTHER_TOWER_NAME = re.compile(r"mtp|visual|vision|audio")  # mtp is a head for multi-token prediction
 _LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
@@ -21,20 +23,29 @@ def quantisation_config(config_values: dict[str, Any]) -> dict[str, Any]:
     return (config_values.get("text_config") or {}).get("quantization_config") or {}
 
 
-def dequantising_options(quantisation: dict[str, Any], model: str) -> dict[str, Any]:
-    """Options that make `from_pretrained` dequantise. Otherwise it would fetch and run kernels from the Hub."""
+def require_known_method(quantisation: dict[str, Any], model: str, engine: str) -> None:
+    """Refuse what transformers cannot dequantise. vLLM's states could not be checked without that."""
     if not quantisation:
-        return {}
+        return
+    known = _VLLM_CONFIG_CLASS_BY_METHOD if engine == "vllm" else _CONFIG_CLASS_BY_METHOD
     method = quantisation.get("quant_method")
     if not method:
         method = "bitsandbytes" if "load_in_4bit" in quantisation else "unnamed"
-    if method not in _CONFIG_CLASS_BY_METHOD:
-        supported = " and ".join(_CONFIG_CLASS_BY_METHOD)
+    if method not in known:
+        cure = "give the checkpoint that it was made from"
+        if method in _VLLM_CONFIG_CLASS_BY_METHOD:
+            cure += ", or extract with --engine vllm"
+        supported = " and ".join(known)
         raise DFlashError(
-            f"--model {model} is quantised with {method}, and only {supported} can be dequantised; "
-            "give the checkpoint that it was made from"
+            f"--model {model} is quantised with {method}, and only {supported} can be dequantised; {cure}"
         )
-    config_class = getattr(transformers, _CONFIG_CLASS_BY_METHOD[method])
+
+
+def dequantising_options(quantisation: dict[str, Any]) -> dict[str, Any]:
+    """Options that make `from_pretrained` dequantise. Otherwise it would fetch and run kernels from the Hub."""
+    if not quantisation:
+        return {}
+    config_class = getattr(transformers, _VLLM_CONFIG_CLASS_BY_METHOD[quantisation["quant_method"]])
     return {"quantization_config": config_class(**quantisation | {"dequantize": True})}
 
 

@@ -37,6 +37,9 @@ def run_first_layer(pretrained: PretrainedTarget, device: torch.device, probe: T
     depth = 2 if pretrained.tap is Tap.NEXT_ATTENTION_INPUT else 1
     with _layers_cut(path, pretrained.num_layers, depth):
         model = load_model(pretrained, [device], depth)
+    config = model.config.get_text_config(decoder=True)
+    if isinstance(vars(config).get("layer_types"), list):  # some families insist on one layer for each of these
+        config.layer_types = config.layer_types[:depth]
 
     captured: list[Tensor] = []
     tapped = tapped_module(model.get_submodule(path), 0, pretrained.tap)
