@@ -1,0 +1,220 @@
+"""`dflash-extract run --engine vllm` in a real vLLM, against the target's own forward pass in transformers.
+
+The commands run under VLLM_PYTHON, whose environment needs this package's dependencies. Each start of an engine takes
+most of a minute on a CPU, so a test checks all that it can with one.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+
+from dflash_shared import open_store
+from support.forward import CPU, own_forward_pass
+from support.helpers import (
+    ROOT,
+    SMALL_DRAFTER,
+    arguments,
+    extract,
+    load_target,
+    make_target,
+    snapshot,
+    token_rows,
+    train,
+    write_rows,
+)
+from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, PYTHON
+
+pytestmark = NEEDS_VLLM
+WIDER = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "tokenizer": False}  # for vLLM's kernels
+# Batches are shorter than the longest document, so that its prefill takes several steps.
+FLAGS = {"engine": "vllm", "dtype": "float32", "no_compile": True, "batch_tokens": 128, "workers": 1}
+FLAGS |= {"codec": "bf16", "layers": "1,2,4", "top_k": 8, "shard_tokens": 512, "val_fraction": 0.1}
+SOURCES = os.pathsep.join(str(ROOT / folder) for folder in ("shared", "extract", "train"))
+COMMAND = "from dflash_extract.cli import app; app()"
+# Makes vLLM count layers as this package does, which is the mistake that must not reach a store.
+MISCOUNTING = f"""
+from dflash_extract.target.vllm_engine import target
+right = target.llm_arguments
+target.llm_arguments = lambda pretrained, layers, *rest: right(pretrained, [n - 1 for n in layers], *rest)
+{COMMAND}
+"""
+# The command asks for GPUs to spread a target over. Where there are not two, its ranks share the CPU.
+TWO_RANKS = f"""
+import torch
+from dflash_extract.target import engines
+if torch.cuda.device_count() < 2:
+    engines.worker_devices = lambda *_, **__: [["cpu", "cpu"]]
+{COMMAND}
+"""
+
+
+@contextmanager
+def started(*words, program=COMMAND, environment=None, **flags):
+    variables = os.environ | ENVIRONMENT | {"PYTHONPATH": SOURCES} | (environment or {})
+    command = [PYTHON, "-c", program, *arguments(*words, **flags)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=variables, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def facts_of(*words, **flags):
+    """Run a command that must succeed, and print nothing but its JSON on standard output."""
+    with started(*words, json=True, **flags) as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return json.loads(output)
+
+
+def error_of(process):
+    _, errors = process.communicate()
+    assert process.returncode == 1 and "Traceback" not in errors, errors
+    return errors.splitlines()[-1]
+
+
+def assert_close_to_forward_pass(store, model, slack=0.01):
+    """Each state is within `slack` of its length, and the teacher is the target's within five times that, in nats."""
+    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    documents = list(store.documents())
+    assert documents
+    for document in documents:
+        own = own_forward_pass(model, document.tokens, store.layers)
+        torch.testing.assert_close(embedding(document.tokens), own.embedding)
+        assert ((document.hidden - own.hidden).norm(dim=-1) <= slack * own.hidden.norm(dim=-1)).all()
+
+        taught = document.loss_mask[1:]
+        logprobs = own.logits[:-1][taught].log_softmax(1)
+        ids = document.teacher_ids[:-1][taught].long()
+        stored = document.teacher_logprobs[:-1][taught][:, :-1].float()
+        for expected in (logprobs.gather(1, ids), logprobs.topk(ids.shape[1]).values):
+            torch.testing.assert_close(stored, expected, rtol=0, atol=5 * slack)
+    torch.testing.assert_close(head.weight, model.lm_head.weight)
+
+
+@pytest.fixture(scope="module")
+def flags(shared):
+    longest = {"input_ids": [4 + n % 251 for n in range(512)], "loss_mask": [0] * 12 + [1] * 500}  # the target's limit
+    data = write_rows(shared / "vllm.jsonl", [longest, *token_rows(1500)])
+    return FLAGS | {"model": make_target(shared / "wider", **WIDER), "data": data}
+
+
+@pytest.fixture(scope="module")
+def few_rows(shared):
+    return write_rows(shared / "few.jsonl", token_rows(60, seed=1))
+
+
+@pytest.fixture(scope="module")
+def whole(shared, flags):
+    """A store that was made in one go."""
+    facts_of("run", store=shared / "vllm_store", **flags)
+    return shared / "vllm_store"
+
+
+def test_the_store_is_the_targets_own_and_trains_a_drafter(whole, flags, tmp_path):
+    assert_close_to_forward_pass(open_store(whole), load_target(flags["model"]))
+    kernels = extract.json("info", whole)["kernels"]
+    asked = subprocess.check_output([PYTHON, "-c", "from importlib.metadata import version; print(version('vllm'))"])
+    assert kernels == {"engine": "vllm", "engine_version": asked.decode().strip(), "quantisation": "none"}
+    assert extract.json("verify", whole, model=flags["model"], engine="transformers")["ok"]
+    train("run", store=whole, out=tmp_path / "run", steps=2, **SMALL_DRAFTER)
+
+    other_engine = {name: value for name, value in flags.items() if name != "engine"}
+    assert "was made with --engine vllm (now transformers)" in extract.refusal("run", store=whole, **other_engine)
+
+
+def test_two_workers_append_with_the_stores_engine_and_verify_uses_it(whole, flags, few_rows, tmp_path):
+    store = shutil.copytree(whole, tmp_path / "s")
+    shares = {"workers": 2, "engine_args": '{"gpu_memory_utilization": 0.3}'}
+    if torch.cuda.device_count() == 1:
+        shares["device"] = "cuda:0"
+    facts = facts_of("run", store=store, model=flags["model"], data=few_rows, append=True, no_compile=True, **shares)
+    assert facts["parts"] == 2 and facts["kernels"]["engine"] == "vllm"
+    with started("verify", store, model=flags["model"], sample=200) as process:
+        _, errors = process.communicate()
+    assert process.returncode == 0 and "starting vLLM" in errors, errors
+
+
+def test_a_miscounted_layer_is_refused_before_anything_is_stored(flags, tmp_path):
+    with started("run", program=MISCOUNTING, store=tmp_path / "s", **flags) as process:
+        assert "would not hold the layers asked for" in error_of(process)
+    assert not list(tmp_path.glob("s/commits/*"))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_experts_over_two_ranks(few_rows, tmp_path):
+    model = make_target(tmp_path / "m", "qwen3_moe", moe_intermediate_size=64, **WIDER)
+    facts_of("run", program=TWO_RANKS, model=model, data=few_rows, store=tmp_path / "s", gpus_per_worker=2, **FLAGS)
+    assert_close_to_forward_pass(open_store(tmp_path / "s"), load_target(model))
+
+
+def committed(store):
+    return {file.name: file.read_bytes() for file in store.glob("commits/*") if not file.name.startswith(".")}
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+
+
+def engine_of(process):
+    """The engine's rank, once it has begun to import vLLM."""
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.Error):
+            if "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in child.environ() and child.cpu_times().user > 5:
+                return child
+    return None
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+# Who gets which signal, after how many more commits, and the error that the command must then end with.
+KILLS = [
+    ("worker", signal.SIGKILL, 0, None),
+    ("engine", signal.SIGKILL, 4, "vLLM was killed by SIGKILL"),
+    ("worker", signal.SIGKILL, 4, None),
+    ("engine", signal.SIGSEGV, 4, "vLLM was killed by SIGSEGV"),
+    ("worker", signal.SIGTERM, 4, None),
+]
+
+
+def test_five_kills_lose_no_shard_and_leave_nothing_behind(whole, flags, tmp_path):
+    store = tmp_path / "s"
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    environment = {"TMPDIR": str(scratch)}
+    for victim, number, commits, error in KILLS:
+        before = committed(store)
+        wanted = len(before) + commits
+        with started("run", store=store, environment=environment, **flags) as process:
+            wait_for(lambda: engine_of(process), process)
+            engine = engine_of(process)
+            wait_for(lambda: len(list(store.glob("commits/*"))) >= wanted, process)  # noqa: B023
+            descendants = psutil.Process(process.pid).children(recursive=True)
+            (engine if victim == "engine" else process).send_signal(number)
+            if error:
+                assert error in error_of(process)
+            assert process.wait() != 0
+        while not all(map(is_gone, descendants)):  # one that stays fails the test by its time limit
+            time.sleep(0.1)
+        assert before.items() <= committed(store).items()
+        print(f"{number.name} to the {victim}: {len(committed(store))} of {len(committed(whole))} records")
+
+    facts_of("run", store=store, environment=environment, **flags)
+    assert snapshot(store) == snapshot(whole)
+    assert [file for file in scratch.rglob("*") if not file.is_dir()] == []
