@@ -124,8 +124,9 @@ def _call_in(environment, work):
     work()
 
 
-def _forked_child(stage, connection, environment, detached):
+def _forked_child(stage, connection, environment, inherited, detached):
     """Stands in for the launcher's `_new_process`."""
+    assert not inherited  # a fork of the server would not have them
     reading_end = None
     if detached:
         reading_end, output = multiprocessing.Pipe(duplex=False)

@@ -11,6 +11,7 @@ from dflash_extract.inputs.sources import is_same_data
 from dflash_extract.plan.draft import Draft, read_draft, tokenizer_hash
 from dflash_extract.plan.request import FILE_SETTINGS, Request
 from dflash_extract.store.damage import intact_record
+from dflash_extract.target.engines import engine_of
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_empty
@@ -86,7 +87,7 @@ def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[
     involves_weights = bool(manifest.id) and not request.settings.plan_only
     request.pretrained.require_target_of(manifest, request.store, weights=involves_weights)
     asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
-    require_same(manifest.settings, asked, request.store, "--store")
+    require_same(manifest.settings | {"engine": engine_of(manifest)}, asked, request.store, "--store")
     if manifest.chat_template != request.pretrained.template:
         raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
 

@@ -30,8 +30,8 @@ from dflash_extract.plan.request import Request
 from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import File, shard_file, skeleton, table_files
-from dflash_extract.target.forward import Target
 from dflash_extract.target.info import target_info
+from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import codecs, layout, records
@@ -52,7 +52,7 @@ def write_draft(request: Request, destination: Destination) -> None:
         save_draft(part, draft, _document_files(plan, draft.manifest))
 
 
-def write_plan(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Part:
+def write_plan(request: Request, destination: Destination, load_target: Callable[[], Runner]) -> Part:
     """Write, complete or repair the part's plan if it needs that, and open the part."""
     part = destination.location
     draft = _usable_draft(request, destination)
@@ -74,7 +74,7 @@ def _usable_draft(request: Request, destination: Destination) -> Draft | None:
     return draft
 
 
-def _all_files(request: Request, destination: Destination, load_target: Callable[[], Target]) -> Iterator[File]:
+def _all_files(request: Request, destination: Destination, load_target: Callable[[], Runner]) -> Iterator[File]:
     """Yield the files, the manifest first, and only once the data, the disk and the target have passed every check."""
     with make_plan(request, destination) as plan:
         if not records.committed(destination.location):
@@ -85,7 +85,7 @@ def _all_files(request: Request, destination: Destination, load_target: Callable
 
 
 def _target_files(
-    request: Request, destination: Destination, draft: Draft, load_target: Callable[[], Target]
+    request: Request, destination: Destination, draft: Draft, load_target: Callable[[], Runner]
 ) -> Iterator[File]:
     """Yield the files that need the loaded target: the manifest, the arrays' descriptions and the shared tables."""
     target = load_target()
@@ -175,12 +175,12 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         documents_sha256=plan.corpus.digest,
         chat_template=pretrained.template,
         template_date=pretrained.template_date,
-        settings={name: value for name, value in settings.result_settings().items() if value is not None},
+        settings=settings.recorded_settings(),
         versions=_versions(),
     )
 
 
-def _completed_manifest(request: Request, draft: Draft, target: Target) -> Manifest:
+def _completed_manifest(request: Request, draft: Draft, target: Runner) -> Manifest:
     """Add all that depends on the weights, or on the machine that runs them."""
     facts = {
         "target": target_info(request.pretrained, target.dtype, target.embedding, target.head),
@@ -206,7 +206,7 @@ def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
     )
 
 
-def _measured_tables(draft: Draft, manifest: Manifest, target: Target) -> dict[str, Tensor]:
+def _measured_tables(draft: Draft, manifest: Manifest, target: Runner) -> dict[str, Tensor]:
     """Run the target on a sample of the documents, for the states' statistics and the codec's tables."""
 
     def hidden_states(name: str, tokens: list[int]) -> Tensor:
@@ -222,7 +222,7 @@ def _measured_tables(draft: Draft, manifest: Manifest, target: Target) -> dict[s
     return {"statistics/mean": statistics.mean, "statistics/std": statistics.std} | codec_tables
 
 
-def _target_tables(manifest: Manifest, target: Target) -> dict[str, Tensor]:
+def _target_tables(manifest: Manifest, target: Runner) -> dict[str, Tensor]:
     """The embedding and the head, so that training needs no copy of the target."""
     weights = {"target/embedding": target.embedding.weight}
     if not manifest.target.tied_head:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dflash_extract.inputs.sources import DataFile, joint_sha256
 from dflash_extract.plan.layers import anchor_layers, layers_like
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.placement import worker_devices
+from dflash_extract.target.engines import engine_devices, require_usable_engine
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout
@@ -35,12 +35,12 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
     store = Location(settings.store)
     if settings.append:
         settings = _with_settings_of_store(settings, store)
-    pretrained = PretrainedTarget(settings, settings.dtype)
+    pretrained = PretrainedTarget(settings, settings.dtype, settings.engine)
     pretrained.require_loadable()
     pretrained.require_served()
     devices = []
     if not settings.plan_only:  # whose flags may name GPUs that only the later run will have
-        devices = worker_devices(settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker)
+        devices = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
 
     asked_layers = settings.layers
     if settings.like:
@@ -51,8 +51,10 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
         "top_k": min(settings.top_k, pretrained.vocab_size),
         "max_length": min(settings.max_length, pretrained.max_positions or settings.max_length),
     }
+    settings = settings.model_copy(update=fitted)
+    require_usable_engine(settings, pretrained)
     return Request(
-        settings=settings.model_copy(update=fitted),
+        settings=settings,
         files=files,
         data_sha256=joint_sha256(files),
         store=store,

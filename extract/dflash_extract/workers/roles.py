@@ -16,10 +16,10 @@ from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.request import Request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
-from dflash_extract.target.forward import Target
-from dflash_extract.target.placement import worker_devices
+from dflash_extract.target.engines import engine_devices, engine_of, open_target
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.resuming import note_other_kernels, require_same_rounding, tuning_for
+from dflash_extract.target.resuming import note_other_kernels, require_same_rounding
+from dflash_extract.target.runner import Runner
 from dflash_extract.workers.claims import ShardClaims
 from dflash_extract.workers.launch import local_team
 from dflash_extract.workers.shards import ShardMaker
@@ -44,12 +44,11 @@ class Job:
     lease: str | None  # the leader's, on S3: the followers write only while it holds
 
 
-def load_leaders_target(request: Request, destination: Destination) -> Target:
+def load_leaders_target(request: Request, destination: Destination) -> Runner:
     """Load the target to suit what the store holds so far, and tell the user how it runs."""
     first_part = destination.first_part
     store_manifest = first_part.manifest if first_part else destination.begun
-    tuning = tuning_for(request.settings, store_manifest)
-    target = Target(request.pretrained, request.layers, request.devices[0], tuning)
+    target = open_target(request.pretrained, request.layers, request.devices[0], request.settings, store_manifest)
     for remark in target.remarks:
         note(remark)
     if store_manifest:
@@ -60,7 +59,7 @@ def load_leaders_target(request: Request, destination: Destination) -> Target:
 
 
 def compute_shards(
-    request: Request, part: Part, job: Job, load_target: Callable[[], Target], team: ShardWorkers | None
+    request: Request, part: Part, job: Job, load_target: Callable[[], Runner], team: ShardWorkers | None
 ) -> None:
     """Lead the workers until the job's shards are committed. Without a team from torchrun, start one here."""
     with nullcontext(team) if team else _team_of_own(request, len(job.shards)) as workers:
@@ -100,22 +99,25 @@ def follow(
         _work_until_all_done(target, part, settings, team, claims, watch)
 
 
-def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devices: list[str] | None) -> Target:
+def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devices: list[str] | None) -> Runner:
     manifest = part.manifest
-    pinned_settings = settings.model_copy(update={"revision": job.revision})
-    pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"])
+    # Under torchrun, these are still the flags as they were typed, which the leader has completed.
+    pinned_settings = settings.model_copy(
+        update={"revision": job.revision, "max_length": manifest.settings["max_length"]}
+    )
+    pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"], engine_of(manifest))
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name
     if devices is None:
-        [devices] = worker_devices(settings.device, pretrained.weight_bytes, settings.workers, settings.gpus_per_worker)
+        [devices] = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
 
-    target = Target(pretrained, manifest.layers, devices, tuning_for(settings, manifest))
+    target = open_target(pretrained, manifest.layers, devices, pinned_settings, manifest)
     require_same_rounding(target, manifest, part.location)
     note_other_kernels(target, manifest, part.location)
     return target
 
 
 def _work_until_all_done(
-    target: Target,
+    target: Runner,
     part: Part,
     settings: ExtractSettings,
     team: ShardWorkers,

@@ -14,7 +14,7 @@ from dflash_extract.store.threads import in_background
 from dflash_extract.store.writer import write_shard
 from dflash_extract.target.batching import default_batch_tokens, packed_batches, padded_batches
 from dflash_extract.target.compiling import compiled
-from dflash_extract.target.forward import Target
+from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_extract.target.teacher import TopKTeacher
 from dflash_extract.workers.claims import Claim, ClaimLost
@@ -64,7 +64,7 @@ class ShardMaker:
 
     def __init__(
         self,
-        target: Target,
+        target: Runner,
         part: Part,
         batch_tokens: int | None,
         advance: Callable[[int], object],
