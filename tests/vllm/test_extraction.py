@@ -1,6 +1,6 @@
 """`dflash-extract run --engine vllm` in a real vLLM, against the target's own forward pass in transformers.
 
-The commands run under VLLM_PYTHON, whose environment needs this package's dependencies. Each start of an engine takes
+The commands run under VLLM_PYTHON, whose environment must have this package installed. Each start of an engine takes
 most of a minute on a CPU, so a test checks all that it can with one.
 """
 

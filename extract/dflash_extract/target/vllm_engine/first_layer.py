@@ -63,5 +63,5 @@ def _layers_cut(path: str, num_layers: int, depth: int) -> Iterator[None]:
             return nn.ModuleList(list(module)[:depth])
         return module
 
-    with register_module_module_registration_hook(cut):
+    with register_module_module_registration_hook(cut):  # type: ignore[arg-type]  # torch documents the replacing
         yield

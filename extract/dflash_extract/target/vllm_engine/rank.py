@@ -55,7 +55,7 @@ def serve(descriptor: int, arguments: dict[str, Any], device_type: str, handle: 
 
 class _Rank:
     def __init__(self, arguments: dict[str, Any], device_type: str, buffer: Tensor | None) -> None:
-        import vllm
+        import vllm  # type: ignore[import-not-found]
 
         _require_built_for(device_type)
         known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
@@ -89,7 +89,7 @@ def _prediction(answer: Any) -> Prediction:
 
 
 def _require_built_for(device_type: str) -> None:
-    from vllm.platforms import current_platform
+    from vllm.platforms import current_platform  # type: ignore[import-not-found]
 
     found = current_platform.device_type
     if found != device_type:
