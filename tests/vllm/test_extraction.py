@@ -126,7 +126,7 @@ def test_the_store_is_the_targets_own_and_trains_a_drafter(whole, flags, tmp_pat
     asked = subprocess.check_output([PYTHON, "-c", "from importlib.metadata import version; print(version('vllm'))"])
     assert kernels == {"engine": "vllm", "engine_version": asked.decode().strip(), "quantisation": "none"}
     assert extract.json("verify", whole, model=flags["model"], engine="transformers")["ok"]
-    train("run", store=whole, out=tmp_path / "run", steps=2, **SMALL_DRAFTER)
+    train("run", store=whole, out=tmp_path / "run", steps=2, **SMALL_DRAFTER | {"token_budget": 512})
 
     other_engine = {name: value for name, value in flags.items() if name != "engine"}
     assert "was made with --engine vllm (now transformers)" in extract.refusal("run", store=whole, **other_engine)
