@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO ?= demo
 BIN := $(VENV)/bin
+LOWEST := $(VENV)/lowest
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # dflash, specforge, speculators and trl are outside references for the demo and the tests. Their own pins clash with
@@ -18,7 +19,7 @@ GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if 
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test install pins reference vllm-check gpu-wheels gpu-check
+.PHONY: demo test test-lowest install pins reference vllm-check gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -30,6 +31,18 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Every direct dependency at the lowest version that pyproject.toml allows, except torch, which is the pinned one.
+# The outside references need newer ones, so only the tests of storage, inputs and extraction run.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint constraints.txt torch uv pytest pytest-timeout
+	echo "torch; sys_platform == 'never'" > $(LOWEST)/no-torch.txt
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --only-binary :all: \
+		--overrides $(LOWEST)/no-torch.txt --output-file $(LOWEST)/lowest.txt pyproject.toml
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --no-deps --requirement $(LOWEST)/lowest.txt --editable .
+	$(LOWEST)/bin/python -m pytest tests/shared tests/extract/store tests/extract/inputs/test_files.py \
+		tests/extract/commands/test_extract.py
 
 reference: install
 	$(BIN)/python tests/reference.py
