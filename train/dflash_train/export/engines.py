@@ -19,9 +19,13 @@ ENGINES: dict[str, tuple[str, ...]] = {
 }
 # These engines run the target with code of their own, which gives no anchor-layer states for the model types that
 # match. The lists are not complete.
+_IN_NEITHER_VLLM_NOR_SGLANG = (
+    "gemma|gemma2|gemma3n?(_text)?|inkling.*|mixtral|glm4|glm4_moe|cohere|cohere2|ernie4_5_moe|exaone4|exaone_moe"
+    "|falcon_h1|gpt2|mamba2?"
+)
 _TARGETS_WITHOUT_STATES = {
-    "vllm": "gemma|gemma2|gemma3(_text)?|granitemoehybrid|qwen4.*|inkling.*",
-    "sglang": "gemma|gemma2|gemma3(_text)?|granite.*|qwen2|phi|inkling.*",
+    "vllm": f"{_IN_NEITHER_VLLM_NOR_SGLANG}|granitemoehybrid|qwen4.*|glm4_moe_lite|lfm2(_moe)?",
+    "sglang": f"{_IN_NEITHER_VLLM_NOR_SGLANG}|granite.*|qwen2(_moe)?|phi|olmo[2e]?|minimax_m2|cohere2_moe",
     "llama.cpp": "gemma|gemma2|gemma3(_text)?|qwen2|phi",
 }
 _TARGETS_WITH_SEVERAL_STREAMS = "deepseek_v4|glm5_next.*|qwen4.*"
@@ -47,7 +51,7 @@ def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) 
         return "it scales dspark's embedding a second time"
     if engine == "sglang" and target.model_type.startswith("muse_glimmer"):
         return "it counts this target's layers from another start"
-    if engine == "sglang" and target.model_type == "deepseek_v4" and kind.method != "dspark":
+    if engine == "sglang" and target.model_type in ("deepseek_v4", "kimi_linear") and kind.method != "dspark":
         return "it takes this target's states only for dspark"
     if engine not in ("vllm", "sglang") and re.fullmatch(_TARGETS_WITH_SEVERAL_STREAMS, target.model_type):
         return "it does not reduce this target's residual streams to the stored states"
