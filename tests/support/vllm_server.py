@@ -12,24 +12,64 @@ import urllib3
 from support.s3 import free_ports
 
 PYTHON = os.environ.get("VLLM_PYTHON", "")
+if os.sep in PYTHON:
+    PYTHON = os.path.abspath(PYTHON)  # servers run in other folders; to follow a link would leave the environment
 START_SECONDS = 900
 # A test module's `pytestmark`. The time limit has room for a server to start.
 NEEDS_VLLM = [
     pytest.mark.skipif(not PYTHON, reason="needs VLLM_PYTHON, the interpreter of an environment that has vLLM"),
     pytest.mark.timeout(2 * START_SECONDS),
 ]
-# The first five keep vLLM on this machine. The others let a CPU build run in little memory, with no compiler.
+
+
+def _installed_version():
+    program = "from importlib.metadata import version; print(version('vllm'))"
+    return subprocess.check_output([PYTHON, "-c", program], text=True).strip()
+
+
+VERSION = _installed_version() if PYTHON else ""
+ON_CPU = "cpu" in VERSION  # as vLLM itself tells
+# These keep vLLM on this machine.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TORCHDYNAMO_DISABLE": "1",
 }
+FLAGS = []
+if ON_CPU:  # it then runs in little memory, with no compiler
+    FLAGS += ["--dtype", "float32", "--enforce-eager"]
+    ENVIRONMENT |= {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+
+# A Triton back end that does nothing. vLLM wants one that is called cpu, and Triton's interpreter never uses it.
+_EMPTY_BACKEND = """
+from triton.backends.{module} import {base}
+
+class Empty({base}):
+    is_active = staticmethod(lambda: False)
+
+Empty.__abstractmethods__ = frozenset()
+"""
+
+
+def interpreted_triton(folder):
+    """Return the variables with which a CPU build runs vLLM's second model runner, whose kernels are in Triton."""
+    files = {
+        "empty_backend/compiler.py": _EMPTY_BACKEND.format(module="compiler", base="BaseBackend"),
+        "empty_backend/driver.py": _EMPTY_BACKEND.format(module="driver", base="DriverBase"),
+        "empty_backend-1.dist-info/METADATA": "Name: empty-backend\nVersion: 1\n",
+        "empty_backend-1.dist-info/entry_points.txt": "[triton.backends]\ncpu = empty_backend\n",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return {"PYTHONPATH": str(folder), "TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 
 
 @contextmanager
@@ -38,8 +78,9 @@ def vllm_serving(model, *flags, log, environment=None):
     (port,) = free_ports(1)
     url = f"http://127.0.0.1:{port}"
     command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host", "127.0.0.1", "--port", port]
-    command += ["--dtype", "float32", "--enforce-eager", *flags]
-    variables = os.environ | ENVIRONMENT | (environment or {})
+    command += [*FLAGS, *flags]
+    # The GPU check's PYTHONPATH has another transformers, which would hide the one that vLLM was installed with.
+    variables = os.environ | {"PYTHONPATH": ""} | ENVIRONMENT | (environment or {})
     with log.open("wb") as output:
         # It gets a process group of its own, so that its engine and workers can be ended with it.
         process = subprocess.Popen(

@@ -1,0 +1,204 @@
+"""vLLM serves trained drafters with the command on their card, and accepts what `eval` says that it will.
+
+Each comparison prints a row of the table in docs/results.md.
+"""
+
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import string
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
+from support.vllm_server import NEEDS_VLLM, ON_CPU, VERSION, interpreted_triton, vllm_serving
+
+pytestmark = NEEDS_VLLM
+
+# vLLM's attention needs heads of 32 channels or more.
+TARGET = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 4}
+DRAFTER = {"block_size": 4, "num_draft_layers": 2, "head_dim": 32, "rank": 16, "sliding_window": 6}
+TRAINING = {"steps": 120, "lr": 1e-2, "loss": "ce", "optimizer": "adamw", "token_budget": 512, "max_anchors": 96}
+STORE = {"layers": "0,2", "codec": "bf16", "val_fraction": 0}
+SLIDING_LAYERS = {"full": 0, "mixed": 1, "sliding": 2}
+NEW_TOKENS = 48
+TOLERANCE = 0.01
+# On a GPU the card's command serves in 16 bits, whose rounding decides between tokens that are nearly level.
+ROUNDING_IN_16_BITS = 1.0  # in nats; the tiny targets' logits have a standard deviation of about 6
+ROUNDING = 0.0 if ON_CPU else ROUNDING_IN_16_BITS
+CONCURRENCY = 10
+DEMO = ROOT / os.environ.get("DEMO", "demo")
+
+
+def prompts(count, seed):
+    """Random letters. Some answers cross position 128, where a page of vLLM's cache ends."""
+    rng = random.Random(seed)
+    return [chat("".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 96)))) for _ in range(count)]
+
+
+def own_store(folder, family, **sizes):
+    """Make a tiny target, and return a store of its greedy answers."""
+    target = make_target(folder / "target", family, **TARGET | sizes)
+    model = load_target(target)
+    model.lm_head.weight.data *= 8  # or its samples at temperature 1 would be noise, of which no drafter guesses any
+    model.save_pretrained(target)
+    data = write_rows(folder / "prompts.jsonl", prompts(128, seed=0))
+    extract("generate", model=target, data=data, out=folder / "answers.jsonl", max_new_tokens=NEW_TOKENS, device="cpu")
+    extract("run", model=target, data=folder / "answers.jsonl", store=folder / "store", **STORE)
+    return folder / "store"
+
+
+def trained_export(store, folder, kind, layers):
+    shape = DRAFTER | {"drafter": kind, "sliding_layers": SLIDING_LAYERS[layers]}
+    train("run", store=store, out=folder / "run", device="cpu", **shape, **TRAINING)
+    train("export", folder / "run", out=folder / "drafter", engine="vllm")
+    return folder / "drafter"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    answers: list[dict]
+    live: float  # tokens for each pass of the target
+    reported: float  # by vLLM's metrics, which also count what is accepted beyond an answer's end
+    replayed: float
+
+    @property
+    def agrees(self):
+        return self.live == pytest.approx(self.replayed, rel=TOLERANCE)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    target: str
+    folder: Path
+
+    def compare(self, name, export, rows, new_tokens=NEW_TOKENS, **flags):
+        """Have the server answer the rows, and have `eval` replay the export on those answers."""
+        data = write_rows(self.folder / f"{name}-prompts.jsonl", rows)
+        out = self.folder / f"{name}-answers.jsonl"
+        flags |= {"max_new_tokens": new_tokens, "concurrency": CONCURRENCY}
+        notes = extract.notes("generate", model=self.target, server=self.url, data=data, out=out, **flags)
+        found = re.search(r"live acceptance length ([\d.]+) over ([\d,]+) drafts", notes)
+        reported = float(found[1])
+        passes = int(found[2].replace(",", ""))
+        answers = [row["messages"][-1] for row in read_lines(out)]
+        assert len(answers) == len(rows)
+        tokens = sum(len(answer["token_ids"]) - 1 for answer in answers)  # the first comes with the prompt's pass
+
+        store = self.folder / f"{name}-store"
+        extract("run", model=self.target, data=out, store=store, like=export, codec="bf16", val_fraction=1)
+        replay = train.json("eval", export, store=store)
+        result = Comparison(answers, tokens / passes, reported, replay["acceptance_length"])
+        print(
+            f"vLLM {VERSION}, {name}, {len(rows)} prompts: live {result.live:.3f} in {passes} passes, "
+            f"replayed {result.replayed:.3f} in {replay['steps']}, by vLLM's metrics {reported:.3f}"
+        )
+        return result
+
+
+@contextmanager
+def serving_by_the_card(export, folder, *cpu_flags, interpreted=False):
+    card = (export / "README.md").read_text()
+    command = re.search(r"### vLLM\n\n```sh\n(.*?)\n```", card, re.DOTALL)[1]
+    program, action, target, *flags = shlex.split(command.replace("\\\n", ""))
+    assert (program, action) == ("vllm", "serve")
+    if ON_CPU:
+        flags += cpu_flags
+    environment = interpreted_triton(folder / "triton") if interpreted else {}
+    with vllm_serving(target, *flags, log=folder / "vllm.log", environment=environment) as url:
+        yield Server(url, target, folder)
+
+
+def log_probabilities(answers, target):
+    """Return the target's own log-probability for each answered token, and the highest that it gave any token there."""
+    model = load_target(target)
+    answered = []
+    highest = []
+    for answer in answers:
+        ids = torch.tensor(answer["prompt_token_ids"] + answer["token_ids"])
+        start = len(answer["prompt_token_ids"])
+        with torch.no_grad():
+            rows = model(ids[None]).logits[0, start - 1 : -1].log_softmax(1)
+        answered.append(rows.gather(1, ids[start:, None])[:, 0])
+        highest.append(rows.amax(1))
+    return torch.cat(answered), torch.cat(highest)
+
+
+def assert_greedy(answers, target, rounding=ROUNDING):
+    answered, highest = log_probabilities(answers, target)
+    assert (highest - answered).max() <= rounding
+
+
+def assert_sampled(answers, target):
+    """Check that the likeliest token came as often as the target gives it. Accepting too much would favour it."""
+    answered, highest = log_probabilities(answers, target)
+    chances = highest.exp()
+    deviation = (chances * (1 - chances)).sum().sqrt()
+    assert abs((answered == highest).sum() - chances.sum()) < 4 * deviation < (1 - chances).sum()
+
+
+def assert_agrees(result):
+    assert 1.15 < result.replayed < 3.5  # or a fault could not show
+    assert result.agrees
+
+
+@pytest.fixture(scope="module")
+def llama_store(tmp_path_factory):
+    return own_store(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2"])
+@pytest.mark.parametrize("layers", SLIDING_LAYERS)
+def test_the_output_is_the_targets_and_the_acceptance_length_is_evals(llama_store, kind, layers, tmp_path):
+    export = trained_export(llama_store, tmp_path, kind, layers)
+    interpreted = ON_CPU and (kind != "dflash" or layers == "mixed")  # these need vLLM's second model runner
+    rows = prompts(10 if interpreted else 50, seed=1)
+    with serving_by_the_card(export, tmp_path, interpreted=interpreted) as server:
+        greedy = server.compare("greedy", export, rows)
+        assert_greedy(greedy.answers, server.target)
+        assert_agrees(greedy)
+        if layers == "full":
+            # A draft is accepted where it equals the sample, so replay holds for sampled answers too.
+            sampled = server.compare("sampled", export, rows, temperature=1)
+            assert_sampled(sampled.answers, server.target)
+            assert_agrees(sampled)
+
+
+def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_path):
+    export = trained_export(llama_store, tmp_path, "dflash", "full")
+    intact = shutil.copytree(export, tmp_path / "intact")
+    config = json.loads((export / "config.json").read_text())
+    config["dflash_config"]["target_layer_ids"] = [1, 2]
+    (export / "config.json").write_text(json.dumps(config))
+    with serving_by_the_card(export, tmp_path) as server:
+        spoiled = server.compare("spoiled", intact, prompts(50, seed=1))
+    assert_greedy(spoiled.answers, server.target)  # which is why the output alone proves nothing of a drafter
+    assert not spoiled.agrees
+
+
+def test_a_gated_deltanet_target_is_served_too(tmp_path):
+    store = own_store(tmp_path, "qwen3_5_text", linear_key_head_dim=32, linear_value_head_dim=32)
+    export = trained_export(store, tmp_path, "dflash", "full")
+    with serving_by_the_card(export, tmp_path, "--dtype", "bfloat16") as server:  # its CPU kernels take nothing else
+        greedy = server.compare("greedy", export, prompts(50, seed=1))
+    assert_greedy(greedy.answers, server.target, ROUNDING_IN_16_BITS)
+    assert_agrees(greedy)
+
+
+@pytest.mark.skipif(not (DEMO / "run").exists(), reason="needs the run that make demo trains")
+def test_a_real_target_is_served_with_the_demos_drafter(tmp_path):
+    export = tmp_path / "drafter"
+    train("export", DEMO / "run", out=export, engine="vllm")
+    rows = read_lines(ROOT / "docs/examples/prompts.jsonl")[:50]
+    with serving_by_the_card(export, tmp_path) as server:
+        greedy = server.compare("greedy", export, rows, new_tokens=24)
+    assert_greedy(greedy.answers, server.target)
+    assert_agrees(greedy)
