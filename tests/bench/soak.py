@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import boto3
@@ -36,11 +37,11 @@ KINDS = ("kill", "SIGSTOP", "S3 outage", "503s", "cut file")
 DOCUMENTS = 4000
 STEPS = 1200
 CHECKPOINT_EVERY = 20
-STALL_SECONDS = 20
-LONGEST_FAULT_SECONDS = 30  # of an outage or a storm of 503s
-GRACE_SECONDS = 15  # that a node gets to end by itself, after the other has failed
+STALL_SECONDS = 15
+LONGEST_FAULT_SECONDS = 20  # of an outage or a storm of 503s
+GRACE_SECONDS = 3  # that a node gets to end by itself, after the other has failed
 HANG_SECONDS = 400  # without progress; then the soak has failed
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.5
 
 
 class Bucket:
@@ -75,6 +76,7 @@ class Bucket:
 
 class Extraction:
     name = "extraction"
+    stride = 1  # progress is counted in commit records
 
     def __init__(self, bucket, model, data):
         self.bucket = bucket
@@ -93,6 +95,7 @@ class Extraction:
 
 class Training:
     name = "training"
+    stride = CHECKPOINT_EVERY  # progress is the step of the latest checkpoint
 
     def __init__(self, bucket, store):
         self.bucket = bucket
@@ -138,6 +141,9 @@ class Job:
         with self._log.open("a") as log:
             print(f"--- {time.strftime('%X')} {text}", file=log)
 
+    def mark(self):
+        return Mark(time.monotonic(), self.stage.progress(), self.starts)
+
     def workers(self):
         """Return each node's worker, if it has one now."""
         found = []
@@ -175,6 +181,11 @@ class Job:
                 self.start()
         return False
 
+    def wait_for_restart(self):
+        starts = self.starts
+        while self.starts == starts and not self.has_succeeded():
+            time.sleep(POLL_SECONDS)
+
     def run_until(self, progress=None):
         """Let it run until it has got that far, or to its end. Return whether it has ended."""
         furthest = 0
@@ -193,13 +204,12 @@ class Job:
 
 
 @dataclass
-class Fault:
-    stage: str
-    kind: str
-    detail: str
-    lasted: float  # seconds for which S3 was made to fail
-    lost: float  # seconds until the job had got further than it was before the fault
-    restarts: int
+class Mark:
+    """How things stood just before a fault, or at the job's end."""
+
+    time: float
+    progress: int
+    starts: int
 
 
 def inject(kind, job, proxy, chance):
@@ -213,6 +223,10 @@ def inject(kind, job, proxy, chance):
         workers = job.workers()
         rank = chance.randrange(len(workers))
         workers[rank].send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+        if kind == "kill":  # the other node may go on for a while, which is no recovery
+            job.wait_for_restart()
+        else:
+            time.sleep(1.5 * STALL_SECONDS)  # long enough to be noticed
         return f"rank {rank}", 0.0
 
     seconds = chance.uniform(3, LONGEST_FAULT_SECONDS)
@@ -224,33 +238,53 @@ def inject(kind, job, proxy, chance):
     return f"{seconds:.0f} s", seconds
 
 
-def run_stage(stage, proxy, log, kinds=(), length=0, chance=None):
-    """Run a stage to its end, with faults of these kinds spread over its `length`. Return its seconds and faults."""
+def run_unbroken(stage, proxy, log):
+    """Return the seconds that the stage takes in all, and those that it takes for one unit of progress."""
     job = Job(stage, proxy.environment, log)
-    places = sorted(chance.uniform(0.02, 0.7) * length for _ in kinds)
+    began = time.monotonic()
+    job.start()
+    try:
+        job.run_until(2 * stage.stride)
+        under_way = job.mark()
+        job.run_until()
+        end = job.mark()
+    finally:
+        job.end()
+    return end.time - began, (end.time - under_way.time) / (end.progress - under_way.progress)
+
+
+def run_broken(stage, proxy, log, kinds, length, pace, chance):
+    """Run a stage with these kinds of fault spread over its `length`, and return its seconds and the faults.
+
+    A fault has lost the time until the next one, less what the progress in between takes at the unbroken `pace`.
+    """
+    job = Job(stage, proxy.environment, log)
+    places = sorted(chance.uniform(0.02, 0.6) * length for _ in kinds)
     faults = []
+    marks = []
     began = time.monotonic()
     job.start()
     try:
         for kind, place in zip(kinds, places, strict=True):
-            job.run_until(place)
+            if job.run_until(place):
+                sys.exit(f"{stage.name} ended before all its faults; ask for fewer")
             job.wake()
             time.sleep(chance.uniform(0, 0.5))  # so that it does not always come just after a write
-            if job.has_succeeded() or len(job.workers()) == 0:
-                sys.exit(f"{stage.name} ended before all its faults; ask for fewer")
-            before = stage.progress()
-            starts = job.starts
-            hit = time.monotonic()
-            job.remark(f"{kind} at {before}")
+            marks.append(job.mark())
+            job.remark(f"{kind} at {marks[-1].progress}")
             detail, lasted = inject(kind, job, proxy, chance)
-            # Writes that were under way may still arrive, so the next two do not show that it has recovered.
-            job.run_until(before + 3 * (CHECKPOINT_EVERY if stage.name == "training" else 1))
-            faults.append(Fault(stage.name, kind, detail, lasted, time.monotonic() - hit, job.starts - starts))
+            faults.append({"stage": stage.name, "kind": kind, "detail": detail, "lasted": lasted})
             print(faults[-1], file=sys.stderr, flush=True)
+            # Writes that were under way may still arrive, so the next two do not show that it has recovered.
+            job.run_until(max(marks[-1].progress, stage.progress()) + 3 * stage.stride)
         job.run_until()
+        marks.append(job.mark())
     finally:
         job.end()
-    return time.monotonic() - began, faults
+    for fault, (before, after) in zip(faults, pairwise(marks), strict=True):
+        fault["lost"] = after.time - before.time - pace * (after.progress - before.progress)
+        fault["restarts"] = after.starts - before.starts
+    return marks[-1].time - began, faults
 
 
 def soak(work, server, proxy, fault_count, chance):
@@ -264,12 +298,13 @@ def soak(work, server, proxy, fault_count, chance):
     ]
     report = {"stages": {}, "faults": []}
     for unbroken, broken in pairs:
-        plain_seconds, _ = run_stage(unbroken, proxy, work / f"{unbroken.name}-unbroken.log")
+        plain_seconds, pace = run_unbroken(unbroken, proxy, work / f"{unbroken.name}-unbroken.log")
         kinds = [KINDS[number % len(KINDS)] for number in range(fault_count // len(pairs))]
         chance.shuffle(kinds)
-        seconds, faults = run_stage(broken, proxy, work / f"{broken.name}.log", kinds, unbroken.progress(), chance)
+        log = work / f"{broken.name}.log"
+        seconds, faults = run_broken(broken, proxy, log, kinds, unbroken.progress(), pace, chance)
         expected = unbroken.result()
-        report["faults"] += map(vars, faults)
+        report["faults"] += faults
         report["stages"][broken.name] = {
             "files_compared": len(expected),
             "equal": bool(expected) and broken.result() == expected,
