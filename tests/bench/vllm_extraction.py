@@ -1,10 +1,9 @@
 """Extraction through vLLM, against vLLM's bare prefill and against the other engine. docs/results.md reports it.
 
-    python tests/bench/vllm_extraction.py rate CORPUS.jsonl [--documents 128]
-    python tests/bench/vllm_extraction.py stores CORPUS.jsonl [--documents 128] [--steps 100]
+    python tests/bench/vllm_extraction.py CORPUS.jsonl [--documents 128] [--steps 100]
 
-Run it in vLLM's environment. `rate` holds two engines, and gives each shard's documents to both in turn. `stores`
-extracts with each engine, compares the stores, and trains the same drafter on each.
+Run it in vLLM's environment. While a store is extracted, a second, plain vLLM prefills each shard's documents too, in
+turn. Then transformers extracts the same store, the two are compared, and the same drafter is trained on each.
 """
 
 import argparse
@@ -23,6 +22,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_extract.target.batching import default_batch_tokens
+from dflash_extract.target.vllm_engine.target import VllmTarget
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
@@ -57,41 +57,38 @@ def bare_prefill(model, device, engine_args):
     )
 
 
-def rate(options, flags, device, scratch):
-    """Time three ways through each shard, in an order that turns. The first shard only warms them up."""
-    engine_args = json.loads(flags["engine_args"])
-    prefill = bare_prefill(options.model, device, engine_args)
+def extract_beside_bare_prefill(flags, device):
+    """Time each shard both ways, in an order that alternates. The first shard only warms the engines up."""
+    engine_args = {"gpu_memory_utilization": 0.35} if device.type == "cuda" else {"enforce_eager": True}
+    prefill = bare_prefill(flags["model"], device, engine_args)
     fill = ShardMaker.fill
-    spent = defaultdict(list)
+    forward = VllmTarget.forward
+    rounds = []  # each has wall and CPU seconds by name
     tokens = []
 
-    def one_round(maker, shard, number):
+    def timed(name, work, *arguments):
+        began = clocks()
+        result = work(*arguments)
+        rounds[-1][name] += clocks() - began
+        return result
+
+    def one_round(maker, shard):
         documents = maker._planned_documents(*shard)
-        batches = [[each.tokens for each in batch] for batch in maker._batched(documents)]
-        ways = [
-            ("bare", lambda: prefill(documents)),
-            ("states_only", lambda: [maker._target.forward(batch) for batch in batches]),
-            ("whole_shard", lambda: fill(maker, [shard])),
-        ]
-        turn = number % len(ways)
-        for name, work in ways[turn:] + ways[:turn]:
-            began = clocks()
-            work()
-            spent[name].append(clocks() - began)
         tokens.append(sum(each.length for each in documents))
+        rounds.append(defaultdict(float))
+        ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [shard])]
+        with mock.patch.object(VllmTarget, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
+            for way in ways if len(rounds) % 2 else reversed(ways):
+                timed(*way)
 
-    def in_rounds(maker, shards):
-        for number, shard in enumerate(shards):
-            one_round(maker, shard, number)
+    with mock.patch.object(ShardMaker, "fill", lambda maker, shards: [one_round(maker, each) for each in shards]):
+        facts = extract.json("run", engine="vllm", engine_args=json.dumps(engine_args), **flags)
 
-    with mock.patch.object(ShardMaker, "fill", in_rounds):
-        flags |= {"engine": "vllm", "val_fraction": 0, "shard_tokens": options.shard_tokens}
-        kernels = extract.json("run", store=scratch / "s", **flags)["kernels"]
-
-    result = {"vllm": kernels["engine_version"], "rounds": len(tokens) - 1, "tokens": sum(tokens[1:])}
-    bare = torch.stack(spent["bare"][1:])  # [rounds, 2]
-    for name, rounds in spent.items():
-        seconds = torch.stack(rounds[1:])
+    result = {name: facts[name] for name in ("documents", "tokens", "kernels")}
+    result |= {"timed_rounds": len(rounds) - 1, "timed_tokens": sum(tokens[1:])}
+    bare = torch.stack([each["bare"] for each in rounds[1:]])  # [rounds, 2]
+    for name in rounds[0]:
+        seconds = torch.stack([each[name] for each in rounds[1:]])
         result[name] = {
             "wall_and_cpu_seconds": seconds.sum(0).tolist(),
             "share_of_bare_rate_by_wall_and_cpu": (bare.sum(0) / seconds.sum(0)).tolist(),
@@ -120,38 +117,33 @@ def differences(ours, theirs):
     }
 
 
-def stores(options, flags, device, scratch):
-    flags |= {"codec": "bf16", "val_fraction": 0.125}
-    engine_args = flags.pop("engine_args")
-    facts = extract.json("run", store=scratch / "vllm", engine="vllm", engine_args=engine_args, **flags)
-    extract("run", store=scratch / "transformers", **flags)
-    result = {name: facts[name] for name in ("documents", "tokens", "kernels")}
-    result |= differences(open_store(scratch / "vllm"), open_store(scratch / "transformers"))
-    for engine in ("vllm", "transformers"):
-        run = scratch / f"run_{engine}"
-        train("run", store=scratch / engine, out=run, steps=options.steps, **DRAFTER)
-        result[f"drafter_of_{engine}"] = train.json("eval", run, store=scratch / "transformers")["acceptance_length"]
-    return result
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["rate", "stores"])
     parser.add_argument("corpus", type=Path, help="rows of input_ids and loss_mask")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--documents", type=int, default=128, help="of the corpus")
-    parser.add_argument("--shard-tokens", type=int, default=4096, help="in a round of `rate`")
-    parser.add_argument("--steps", type=int, default=100, help="of each drafter of `stores`")
+    parser.add_argument("--shard-tokens", type=int, default=2048, help="in a round; on a GPU, give 65536")
+    parser.add_argument("--steps", type=int, default=100, help="of each drafter")
+    parser.add_argument("--work", type=Path, help="a new folder in which to keep the stores and runs")
     options = parser.parse_args()
 
-    device = pick_device("auto")
-    engine_args = {"gpu_memory_utilization": 0.35} if device.type == "cuda" else {"enforce_eager": True}
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        data = write_rows(scratch / "d.jsonl", read_lines(options.corpus)[: options.documents])
-        flags = {"model": options.model, "data": data, "workers": 1, "engine_args": json.dumps(engine_args)}
-        measure = {"rate": rate, "stores": stores}[options.measure]
-        print(json.dumps(measure(options, flags, device, scratch)))
+        work = options.work or Path(folder)
+        work.mkdir(exist_ok=True)
+        data = write_rows(work / "d.jsonl", read_lines(options.corpus)[: options.documents])
+        flags = {"model": options.model, "data": data, "workers": 1, "codec": "bf16", "val_fraction": 0.125}
+        flags["shard_tokens"] = options.shard_tokens
+        print(
+            json.dumps(extract_beside_bare_prefill(flags | {"store": work / "vllm"}, pick_device("auto"))), flush=True
+        )
+
+        extract("run", store=work / "transformers", **flags)
+        print(json.dumps(differences(open_store(work / "vllm"), open_store(work / "transformers"))), flush=True)
+        for engine in ("vllm", "transformers"):
+            run = work / f"run_{engine}"
+            train("run", store=work / engine, out=run, steps=options.steps, **DRAFTER)
+            length = train.json("eval", run, store=work / "transformers")["acceptance_length"]
+            print(json.dumps({f"acceptance_length_when_trained_on_{engine}": length}), flush=True)
 
 
 if __name__ == "__main__":
