@@ -72,16 +72,16 @@ def extract_beside_bare_prefill(flags, device):
         rounds[-1][name] += clocks() - began
         return result
 
-    def one_round(maker, shard):
-        documents = maker._planned_documents(*shard)
+    def one_round(maker, claim):
+        documents = maker._planned_documents(*claim.shard)
         tokens.append(sum(each.length for each in documents))
         rounds.append(defaultdict(float))
-        ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [shard])]
+        ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [claim])]
         with mock.patch.object(VllmTarget, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
             for way in ways if len(rounds) % 2 else reversed(ways):
                 timed(*way)
 
-    with mock.patch.object(ShardMaker, "fill", lambda maker, shards: [one_round(maker, each) for each in shards]):
+    with mock.patch.object(ShardMaker, "fill", lambda maker, claims: [one_round(maker, each) for each in claims]):
         facts = extract.json("run", engine="vllm", engine_args=json.dumps(engine_args), **flags)
 
     result = {name: facts[name] for name in ("documents", "tokens", "kernels")}

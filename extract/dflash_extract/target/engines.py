@@ -53,8 +53,8 @@ def open_target(
 ) -> Runner:
     """Load the target to suit the flags and the store. A new store has no manifest."""
     if pretrained.engine == "vllm":
-        options = arguments.EngineOptions(
-            settings.max_length, settings.batch_tokens, settings.compile, settings.engine_args
-        )
+        # The engine sets memory aside for a whole batch, and none is larger than a shard.
+        batch_tokens = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
+        options = arguments.EngineOptions(settings.max_length, batch_tokens, settings.compile, settings.engine_args)
         return VllmTarget(pretrained, layers, devices, options)
     return Target(pretrained, layers, devices, tuning_for(settings, manifest))

@@ -102,9 +102,8 @@ def follow(
 def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devices: list[str] | None) -> Runner:
     manifest = part.manifest
     # Under torchrun, these are still the flags as they were typed, which the leader has completed.
-    pinned_settings = settings.model_copy(
-        update={"revision": job.revision, "max_length": manifest.settings["max_length"]}
-    )
+    sizes = {name: manifest.settings[name] for name in ("max_length", "shard_tokens")}
+    pinned_settings = settings.model_copy(update={"revision": job.revision, **sizes})
     pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"], engine_of(manifest))
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name
     if devices is None:
