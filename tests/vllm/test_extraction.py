@@ -15,9 +15,11 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dflash_shared import open_store
 from support.forward import CPU, own_forward_pass
+from support.fp8_models import make_fp8_target, state_error
 from support.helpers import (
     ROOT,
     SMALL_DRAFTER,
@@ -25,12 +27,13 @@ from support.helpers import (
     extract,
     load_target,
     make_target,
+    read_lines,
     snapshot,
     token_rows,
     train,
     write_rows,
 )
-from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, PYTHON
+from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, ON_CPU, PYTHON, VERSION, interpreted_triton
 
 pytestmark = NEEDS_VLLM
 WIDER = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "tokenizer": False}  # for vLLM's kernels
@@ -53,6 +56,14 @@ from dflash_extract.target import engines
 if torch.cuda.device_count() < 2:
     engines.worker_devices = lambda *_, **__: [["cpu", "cpu"]]
 {COMMAND}
+"""
+FIRST_LAYER = """
+import sys, torch
+from dflash_extract.settings import ModelSettings
+from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.vllm_engine.first_layer import run_first_layer
+pretrained = PretrainedTarget(ModelSettings(model=sys.argv[1]), engine="vllm")
+print(run_first_layer(pretrained, torch.device("cpu"), torch.arange(20, 33)).states.tolist())
 """
 
 
@@ -123,8 +134,7 @@ def whole(shared, flags):
 def test_the_store_is_the_targets_own_and_trains_a_drafter(whole, flags, tmp_path):
     assert_close_to_forward_pass(open_store(whole), load_target(flags["model"]))
     kernels = extract.json("info", whole)["kernels"]
-    asked = subprocess.check_output([PYTHON, "-c", "from importlib.metadata import version; print(version('vllm'))"])
-    assert kernels == {"engine": "vllm", "engine_version": asked.decode().strip(), "quantisation": "none"}
+    assert kernels == {"engine": "vllm", "engine_version": VERSION, "quantisation": "none"}
     assert extract.json("verify", whole, model=flags["model"], engine="transformers")["ok"]
     train("run", store=whole, out=tmp_path / "run", steps=2, **SMALL_DRAFTER | {"token_budget": 512})
 
@@ -155,6 +165,62 @@ def test_experts_over_two_ranks(few_rows, tmp_path):
     model = make_target(tmp_path / "m", "qwen3_moe", moe_intermediate_size=64, **WIDER)
     facts_of("run", program=TWO_RANKS, model=model, data=few_rows, store=tmp_path / "s", gpus_per_worker=2, **FLAGS)
     assert_close_to_forward_pass(open_store(tmp_path / "s"), load_target(model))
+
+
+@pytest.mark.skipif(not ON_CPU, reason="on a GPU, the other tests use it")
+def test_the_second_model_runner(flags, few_rows, tmp_path):
+    environment = interpreted_triton(tmp_path / "triton")
+    environment["PYTHONPATH"] += os.pathsep + SOURCES
+    data = write_rows(tmp_path / "d.jsonl", read_lines(few_rows)[:12])
+    chunked = flags | {"data": data, "batch_tokens": 24, "engine_args": '{"max_num_seqs": 4}'}
+    facts_of("run", environment=environment, store=tmp_path / "s", **chunked)
+    assert_close_to_forward_pass(open_store(tmp_path / "s"), load_target(flags["model"]))
+
+
+def test_gated_deltanet_carries_its_state_across_steps_and_not_across_documents(few_rows, tmp_path):
+    sizes = WIDER | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "initializer_range": 0.02}
+    model = load_target(make_target(tmp_path / "m", "qwen3_5_text", **sizes))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4.0)  # it forgets slowly, so that a leak would reach far
+    model.save_pretrained(tmp_path / "m")
+    long_row = {"input_ids": list(range(4, 260)), "loss_mask": [0] * 6 + [1] * 250}
+    data = write_rows(tmp_path / "d.jsonl", [long_row, *read_lines(few_rows)[:20]])
+    half = FLAGS | {"dtype": "bfloat16"}  # its CPU kernels take nothing else
+    facts_of("run", model=tmp_path / "m", data=data, store=tmp_path / "s", **half)
+    assert state_error(open_store(tmp_path / "s"), model) < 0.02
+
+
+@pytest.mark.skipif(ON_CPU, reason="vLLM's FP8 kernels need a GPU")
+def test_an_fp8_target_runs_as_published_and_compiled(few_rows, tmp_path):
+    model = make_fp8_target(tmp_path / "m", "qwen3")
+    flags = {"engine": "vllm", "dtype": "bfloat16", "codec": "bf16", "workers": 1}
+    kernels = facts_of("run", model=tmp_path / "m", data=few_rows, store=tmp_path / "s", **flags)["kernels"]
+    assert (kernels["quantisation"], kernels["fp8"]) == ("fp8", "as published")
+    assert state_error(open_store(tmp_path / "s"), model) < 0.1
+
+
+def test_the_first_layer_of_a_compressed_tensors_target_is_dequantised(tmp_path):
+    """No engine starts, but only vLLM's environment has the package for this format."""
+    model = load_target(make_target(tmp_path, **WIDER))
+    weights = load_file(tmp_path / "model.safetensors")
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            scales = weight.data.abs().amax(1, keepdim=True) / 448
+            weights |= {name: (weight.data / scales).to(torch.float8_e4m3fn), f"{name}_scale": scales}
+            weight.data = weights[name].float() * scales
+    save_file({name: each.clone() for name, each in weights.items()}, tmp_path / "model.safetensors")
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+    quantisation = {"quant_method": "compressed-tensors", "format": "float-quantized", "ignore": ["lm_head"]}
+    quantisation |= {"quantization_status": "compressed", "config_groups": {"group_0": group}}
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": quantisation}))
+
+    with started(tmp_path, program=FIRST_LAYER) as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    expected = own_forward_pass(model, torch.arange(20, 33), [0]).hidden[:, 0]
+    torch.testing.assert_close(torch.tensor(json.loads(output.splitlines()[-1])), expected, rtol=1e-4, atol=1e-4)
 
 
 def committed(store):
