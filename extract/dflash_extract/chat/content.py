@@ -102,7 +102,9 @@ def _add_part(content: Content, part: Any, reading: Reading) -> None:
     part_type = _type_of(part)
     if _MEDIA_TYPE.fullmatch(part_type):
         raise Unusable("images, audio or video", "only text can be used")
-    if part_type in CALL_TYPES:
+    if part_type == "function":  # an entry of OpenAI's `tool_calls`
+        content.calls.append(read_call(part, reading))
+    elif part_type in CALL_TYPES:
         content.calls.append(read_call(_unwrapped(part, part_type, reading), reading))
     elif part_type in RESULT_TYPES:
         content.results.append(_read_result(_unwrapped(part, part_type, reading), reading))

@@ -87,7 +87,9 @@ def _wrapping(template: Template, role: str) -> _Wrapping:
     before = before[-_LONGEST_MARKUP:]
     following = following[:_LONGEST_MARKUP]
     openings = [loosely(words_of(before[tag.start() :])) for tag in TAG.finditer(before)]
-    closings = [loosely(words_of(following[: tag.end()])) + r"\Z" for tag in TAG.finditer(following)]
+    words = words_of(following)  # a generation prompt may end on a word, such as the name of the role
+    runs = [words[:count] for count in range(1, len(words) + 1)]
+    closings = [loosely(run) + r"\Z" for run in runs if any(TAG.fullmatch(word) for word in run)]
     return _Wrapping([re.compile(each) for each in openings], [re.compile(each) for each in reversed(closings)])
 
 

@@ -30,16 +30,24 @@ from dflash_extract.chat.adapt import Remark, adapt_messages, remark_on_tools
 from dflash_extract.chat.answers import CharSpan, MarkedText, mark_answers
 from dflash_extract.chat.masks import tokenise, tokenise_unmarked
 from dflash_extract.chat.messages import Message
+from dflash_extract.chat.reading import unread
 from dflash_extract.chat.reasoning import THINK
 from dflash_extract.chat.rendered import looks_like_a_chat
 from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.served_ids import documents_from_served_ids
 from dflash_extract.chat.shapes import Conversation, Shape, recognise
 from dflash_extract.chat.special_tokens import SpecialTokens
+from dflash_extract.chat.template import Template
 from dflash_extract.chat.template_cache import TemplateCache
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
-from dflash_extract.chat.turns import choose_answers, is_to_learn, remark_on_unanswered_end, take_served_answers
-from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.chat.turns import (
+    UNANSWERED_END,
+    choose_answers,
+    is_to_learn,
+    remark_on_unanswered_end,
+    take_served_answers,
+)
+from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
@@ -135,7 +143,7 @@ class Encoder:
 
     def _text_documents(self, text: str, remark: Remark) -> list[Tokens]:
         """Learn the answers of a chat that is rendered already, and all of any other text."""
-        chat = self._as_rendered_chat(text)
+        chat = self._as_rendered_chat(text, remark)
         if chat:
             return self._tokenise([chat])
         chats = self._templates.rendered_chats
@@ -144,12 +152,16 @@ class Encoder:
         ids = self._ids(self._special.with_bos(text))
         return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
 
-    def _as_rendered_chat(self, text: str) -> MarkedText | None:
+    def _as_rendered_chat(self, text: str, remark: Remark) -> MarkedText | None:
         """Mark the answers in a text and end it with the last, or return None if it is not a chat."""
         chats = self._templates.rendered_chats
         answers = chats.find_answers(text) if chats else None
-        if answers is None:
+        if chats is None or answers is None:
             return None
+        if chats.goes_on_after(text, answers):
+            remark(UNANSWERED_END)
+        if chats.misses_answers(text, answers):
+            remark("answers to tool results left unsupervised, since no markup shows their start; give messages")
         whole = self._special.with_bos(text)
         shift = len(whole) - len(text)
         spans = [CharSpan(answer.start + shift, answer.end + shift) for answer in answers]
@@ -160,6 +172,7 @@ class Encoder:
         completions = self._templates.completions_for(conversation)
         template = completions.template
         tools = conversation.tools
+        self._name_unread_options(conversation, template, remark)
         messages = adapt_messages(conversation.messages, template, remark)
         if any(self._special.occur_in(message.content) for message in messages):
             remark("a special token's text in a message, read as that token as an engine would")
@@ -206,7 +219,7 @@ class Encoder:
             return shape.ids[:first_supervised]
         if isinstance(shape, Conversation):
             return self._ids(self._prompt_text(shape, shape.unanswered().messages, remark))
-        chat = self._as_rendered_chat(shape)
+        chat = self._as_rendered_chat(shape, remark)
         if not chat or not chat.spans:
             raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
         return self._ids(chat.text[: chat.spans[-1].start])
@@ -216,9 +229,16 @@ class Encoder:
         if self._skips_template(conversation):
             return self._special.with_bos(history[0].content)
         template = self._templates.completions_for(conversation).template
+        self._name_unread_options(conversation, template, remark)
         messages = adapt_messages(history, template, remark)
         remark_on_tools(messages, conversation.tools, template, remark)
         return template.render(messages, conversation.tools, prompt=True)
+
+    def _name_unread_options(self, conversation: Conversation, template: Template, remark: Remark) -> None:
+        for name in map(str, conversation.options):
+            paths = (name, f"chat_template_kwargs.{name}")
+            if not template.reads(name) and not any(is_ignored(path, self.settings) for path in paths):
+                remark(unread(name, f"template option {name!a:.80} not read, since the template has none of that name"))
 
     def _skips_template(self, conversation: Conversation) -> bool:
         """A prompt and completion go without a template if the target has none, or if it was applied already."""

@@ -24,6 +24,7 @@ from dflash_extract.settings import DataSettings
 MAX_MESSAGES = 10_000
 _CALL_ROLE = "function_call"  # ShareGPT's role for an assistant turn whose text is a call
 _ITEM_TYPES = REASONING_TYPES + CALL_TYPES + RESULT_TYPES
+_ITEM_KEYS = {"id", "call_id", "tool_use_id", "content", "summary", "thinking"}  # each such item has one of them
 _ROLE_NAMES = {
     "system": ("system",),
     "developer": ("developer",),
@@ -158,6 +159,15 @@ def says_something(entry: dict[str, Any], reading: Reading) -> bool:
     return any(_look_up(meaning, keys, reading) or names.intersection(_KEYS[meaning]) for meaning in meanings)
 
 
+def is_whole_message(entry: dict[str, Any], reading: Reading) -> bool:
+    """Say whether an object that has a role also holds what a message would. Data may well have a `value` of 3."""
+    keys = Field(entry)
+    if _item_type(entry, reading):
+        return not _ITEM_KEYS.isdisjoint(entry)
+    content = _look_up("content", keys, reading)
+    return content is None or folded(content.path) == "content" or not isinstance(content.value, int | float)
+
+
 def _item_type(entry: dict[str, Any], reading: Reading) -> str | None:
     """Return the type of an item of OpenAI's Responses that has no role: reasoning, a call or a result."""
     if entry.get("type") not in _ITEM_TYPES or _look_up("role", Field(entry), reading):
@@ -242,7 +252,7 @@ def _as_answer(message: Message, content: Content, keys: Field, reading: Reading
     served = Served(
         token_ids=structured(keys.take("token_ids")),
         prompt_token_ids=structured(keys.take("prompt_token_ids")),
-        cut=is_cut(_look_up("finish_reason", keys, reading)),
+        cut=is_cut(_look_up("finish_reason", keys, reading), is_mapped="finish_reason" in reading.mapping),
     )
     return replace(message, reasoning=reasoning, calls=calls, served=served, regenerated=regenerated)
 

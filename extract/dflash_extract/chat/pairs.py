@@ -12,9 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from dflash_extract.chat.content import are_typed_parts, read_text
-from dflash_extract.chat.messages import Message, as_entries, messages_of, role_of, says_something
+from dflash_extract.chat.messages import Message, as_entries, is_whole_message, messages_of, role_of, says_something
 from dflash_extract.chat.reading import Reading
 from dflash_extract.chat.switches import is_cut
+from dflash_extract.chat.tools import read_calls
 from dflash_extract.inputs.fields import Field
 from dflash_extract.inputs.rows import Unusable, folded, structured
 
@@ -51,16 +52,19 @@ def prompt_messages(columns: Columns, reading: Reading) -> list[Message]:
 def with_answer_columns(
     messages: list[Message], columns: Columns, reading: Reading, *, is_prompt: bool
 ) -> list[Message]:
-    """Add the completion, and give the last answer the row's reasoning and finish reason."""
+    """Add the completion, and give the last answer the row's calls, reasoning and finish reason."""
     completion = columns.get("completion")
-    if completion and (is_prompt or _answers_messages(completion, messages, reading)):
-        messages = _with_completion(messages, completion.read(), reading)
+    asking = messages[:-1] if _ends_on_placeholder(messages) else messages
+    if completion and (is_prompt or _answers_messages(completion, asking, reading)):
+        messages = _with_completion(asking, completion.read(), reading)
+    if "tool_calls" in columns:
+        messages = _with_calls(messages, columns["tool_calls"], reading)
     answer = messages[-1]
     if answer.role != "assistant":
         return messages
     if "reasoning" in columns:
         answer = _with_reasoning(answer, columns["reasoning"])
-    if is_cut(columns.get("finish_reason")):
+    if is_cut(columns.get("finish_reason"), is_mapped="finish_reason" in reading.mapping):
         answer = replace(answer, served=replace(answer.served, cut=True))
     return [*messages[:-1], answer]
 
@@ -69,13 +73,35 @@ def with_system(messages: list[Message], columns: Columns, reading: Reading) -> 
     """Put the system prompt first. A system message of the row's own wins, unless the user named the column."""
     if "system" not in columns or (messages[0].role == "system" and "system" not in reading.mapping):
         return messages
-    value = columns["system"].value
-    if not _is_text(value):
+    column = columns["system"]
+    if isinstance(column.value, dict) and not _are_parts(column.value):  # a message, or Gemini's systemInstruction
+        column.accept("role", "system")
+        column = column.find("content", "parts") or column
+    if isinstance(column.value, list) and all(isinstance(line, str) for line in column.value):
+        text = read_text(column.read(), reading)
+    elif _is_text(column.value):
+        text = _column_text(column.read(), "system", reading)
+    else:
         return messages
-    text = _column_text(columns["system"].read(), "system", reading)
     if messages[0].role in _SYSTEM_ROLES and messages[0].content == text:
         return messages
     return [Message("system", text), *messages]
+
+
+def _ends_on_placeholder(messages: list[Message]) -> bool:
+    """Some logs end their messages with an empty answer, and hold the real one in a column."""
+    return len(messages) > 1 and messages[-1] == Message("assistant", "")
+
+
+def _with_calls(messages: list[Message], column: Field, reading: Reading) -> list[Message]:
+    """Give the calls to the last answer, or make them one. The column stays unread if that answer has its own."""
+    last = messages[-1]
+    if last.calls:
+        return messages
+    calls = read_calls(column.read(), reading)
+    if last.role == "assistant":
+        return [*messages[:-1], replace(last, calls=calls)]
+    return [*messages, Message("assistant", "", calls=calls)] if calls else messages
 
 
 def _is_text(value: Any) -> bool:
@@ -102,6 +128,8 @@ def _message_entries(value: Any, reading: Reading) -> list[dict[str, Any]]:
     """Return the messages that a prompt or completion holds, or an empty list if it is text or other data."""
     entries = [value] if isinstance(value, dict) else as_entries(value)
     if not entries or _are_parts(entries):
+        return []
+    if isinstance(value, str) and not all(is_whole_message(entry, reading) for entry in entries):
         return []
     if all(role_of(entry, reading) for entry in entries):
         return entries

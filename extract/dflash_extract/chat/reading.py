@@ -6,17 +6,17 @@ remark, with the flag that would read it. So no reader needs to guess at a colum
 
 import shlex
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from dflash_extract.inputs.fields import Field
-from dflash_extract.inputs.rows import COLUMNS, folded, structured
+from dflash_extract.inputs.rows import COLUMNS, folded, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
 Place = Literal["row", "message", "part"]  # a part is any object within a message, such as a call
 
 _MEANING_BY_NAME = {name: meaning for meaning, names in COLUMNS.items() for name in names}
-_UNMAPPABLE = ("finish_reason", "enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
+_UNMAPPABLE = ("enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
+_EMPTY_CELLS = ("", "[]", "{}")  # as a table spells what holds nothing
 _SIDE_COLUMNS = ("tools", "history", "input", "reasoning", "loss_mask")  # unlike a prompt, they displace nothing
 _MAX_NAME_CHARACTERS = 80
 _LEVELS_SEARCHED = 3  # for messages within an unread object
@@ -36,6 +36,7 @@ class Reading:
         self.mapping: dict[Any, str] = settings.columns or {}  # the user's name or path for each meaning
         self.remark = remark or (lambda _text: None)
         self.tool_schemas: dict[str, Any] = {}  # the parameters of each of the row's tools, by its name
+        self.plain_text: Field | None = None  # the column, if the row is read as plain text
         self._opened: list[tuple[Field, Place]] = []
 
     def open(self, values: dict[str, Any], place: Place) -> Field:
@@ -46,11 +47,18 @@ class Reading:
 
     def name_unread(self) -> None:
         """Remark on each column and key that holds something and was not read, unless the user ignores it."""
-        ignored = [folded(pattern) for pattern in self.settings.ignore_columns or ()]
         for opened, place in self._opened:
             for field in opened.unread():
-                if not _is_ignored(field.path, ignored):
-                    self.remark(_unread_remark(field, place))
+                is_empty = isinstance(field.value, str) and field.value.strip() in _EMPTY_CELLS
+                if not is_empty and not is_ignored(field.path, self.settings):
+                    self.remark(_unread_remark(field, place, self))
+
+
+def unread(path: str, text: str) -> Unread:
+    """Make the remark `text` about the column or key at `path`."""
+    remark = Unread(text)
+    remark.pattern = _shown(path).replace(",", "?")  # the flag is split at commas
+    return remark
 
 
 def columns_flag(field: Field) -> str | None:
@@ -76,51 +84,40 @@ def _messages_within(field: Field, levels: int) -> Field | None:
     return None
 
 
-def _is_ignored(path: str, patterns: list[str]) -> bool:
-    """A pattern also covers all that lies within the field that it names."""
-    name = folded(path)
-    return any(
-        name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns
-    )
-
-
-def _unread_remark(field: Field, place: Place) -> Unread:
-    name = _shown(field.path)
+def _unread_remark(field: Field, place: Place, reading: Reading) -> Unread:
     noun = "column" if place == "row" else "message key"
-    text = f'{noun} "{name}" not read'
-    if _is_beyond_flags(field, place):
+    text = f'{noun} "{_shown(field.path)}" not read'
+    if place == "row" and reading.plain_text and folded(field.path) in COLUMNS["completion"]:
+        text += f"; {_flag('prompt', reading.plain_text.path)} would read it"
+    elif _is_beyond_flags(field, place, reading):
         text += ", since it has no place here or its value is not understood"
     elif place == "row":
         text += f"; {columns_flag(field) or _any_column_flag(field)} would read it"
+    elif isinstance(field.value, int | float):
+        text += f"; {_flag('weight', field.path)} would read it, with 0 or false for a message that is not learned"
+    elif folded(field.path) in COLUMNS["reasoning"]:
+        text += f"; {_flag('reasoning', field.path)} would read it"
     else:
-        text += f"; {_message_key_flag(field)} would read it"
-    remark = Unread(text)
-    remark.pattern = name.replace(",", "?")  # the flag is split at commas
-    return remark
+        text += f"; {_any_column_flag(field)} would read it"
+    return unread(field.path, text)
 
 
-def _is_beyond_flags(field: Field, place: Place) -> bool:
-    """Say whether mapping the field would change nothing, as when its name was recognised already."""
+def _is_beyond_flags(field: Field, place: Place, reading: Reading) -> bool:
+    """Say whether mapping the field would change nothing, as when its name was recognised or mapped already."""
     name = folded(field.path)
-    if place == "part" or name in _UNMAPPABLE:
+    if place == "part" or name in ("finish_reason", "weight") or name.rpartition(".")[2] in _UNMAPPABLE:
         return True
+    if name in map(folded, reading.mapping.values()):
+        return not isinstance(field.value, dict)  # a path into it may still help
     if place == "row":
         return name in _SIDE_COLUMNS
-    return name == "weight" or (isinstance(field.value, int | float) and field.value not in (0, 1))
+    return isinstance(field.value, int | float) and field.value not in (0, 1)
 
 
 def _any_column_flag(field: Field) -> str:
     if isinstance(field.value, dict):
         return _flag("KIND", f"{field.path}.KEY")
     return _flag("KIND", field.path)
-
-
-def _message_key_flag(field: Field) -> str:
-    if isinstance(field.value, int | float):
-        return _flag("weight", field.path)
-    if folded(field.path) in COLUMNS["reasoning"]:
-        return _flag("reasoning", field.path)
-    return _any_column_flag(field)
 
 
 def _flag(meaning: str, path: str) -> str:

@@ -48,8 +48,17 @@ class RenderedChats:
         while header := self._answer_start.search(text, position):
             end = self._answer_end.search(text, header.end())
             position = end.end() if end else len(text)  # the last answer may have been cut off
-            spans.append(CharSpan(header.end(), position))
+            if position > header.end():  # a closing generation prompt has no answer yet
+                spans.append(CharSpan(header.end(), position))
         return spans
+
+    def goes_on_after(self, text: str, spans: list[CharSpan]) -> bool:
+        """Say whether the user speaks again after the last of these answers."""
+        return bool(spans and self._question_start.search(text, spans[-1].start))
+
+    def misses_answers(self, text: str, spans: list[CharSpan]) -> bool:
+        """Say whether a tool's result follows one of the answers, and runs into the next with no markup between."""
+        return any(self._unbounded_result.match(text, span.end) for span in spans)
 
     def occurs_in(self, text: str) -> bool:
         """Say whether the text has a question and an answer's header, as prose that quotes a chat does."""
@@ -93,16 +102,30 @@ class RenderedChats:
         return _any_of(starts + [loosely(words) + r"\n*" for words in headers if words])
 
     @cached_property
+    def _unbounded_result(self) -> re.Pattern[str]:
+        """Matches where neither a question nor the end comes next, if no tag or header follows a tool's result."""
+        to_answer = between(self._trial(USER, CALL, RESULT, ANSWER), OTHER_TEXT, ANSWER_TEXT)
+        if not self._has_results or TAG.search(to_answer) or self._answer_start.search(to_answer):
+            return _any_of([])
+        return re.compile(rf"(?!\s*(?:\Z|{self._question_start.pattern}))")
+
+    @cached_property
     def _answer_end(self) -> re.Pattern[str]:
         """An answer ends with a stop token or its last closing tag, or else where another turn begins."""
-        ends = [re.escape(stop) for stop in self._stops]
+        stops = list(self._stops)
         closing_tags = [word for word in self._closing if TAG.fullmatch(word)]
         if closing_tags and not set(closing_tags) & set(self._stops):
-            ends.append(re.escape(closing_tags[-1]))
+            stops.append(closing_tags[-1])
+        # GigaChat ends an answer's text, even an empty one, and then makes its call under another header.
+        to_call = words_of(between(self._trial(USER, replace(CALL, content=OTHER_TEXT)), OTHER_TEXT, ANSWER_TEXT))
+        goes_on = _MATCHES_NOTHING
+        if len(to_call) > 1 and to_call[0] in stops:
+            goes_on = r"\s*" + loosely(to_call[1:])
+        ends = [rf"{re.escape(stop)}(?!{goes_on})" for stop in stops]
 
         next_headers = [self._question_start.pattern]
         call_end = words_of(after(self._trial(USER, CALL), ARGUMENT_TEXT))
-        if self._has_results and not set(call_end) & set(self._stops):
+        if self._has_results and not set(call_end) & set(stops):
             to_result = words_of(between(self._trial(USER, CALL, RESULT), ARGUMENT_TEXT, OTHER_TEXT))
             next_headers.append(loosely(_from_first_tag(_without_shared(to_result, call_end))))
         return _any_of(ends + [rf"(?={header})" for header in next_headers if header])

@@ -46,6 +46,15 @@ def render(text: str, variables: dict[str, Any]) -> str:
         return template.render(variables)
     except MemoryError:
         raise Overrun("builds more than the memory holds") from None
+    except RecursionError:
+        raise Overrun("calls itself without end") from None
+
+
+@functools.lru_cache(16)
+def variables_used(text: str) -> frozenset[str]:
+    """Return the name of every variable that the template `text` looks up anywhere."""
+    sandbox, _ = _compiled(text)
+    return frozenset(name.name for name in sandbox.parse(text).find_all(nodes.Name) if name.ctx == "load")
 
 
 class _Budget:
@@ -175,7 +184,9 @@ def _compiled(text: str) -> tuple[_Sandbox, jinja2.Template]:
         loop.iter = _filtered(loop.iter, "timed")
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _filtered(assignment.node, "measured")
-    return sandbox, sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
+    template.globals = dict(template.globals)  # each render copies them, which is slow for Jinja's ChainMap
+    return sandbox, template
 
 
 def _filtered(value: nodes.Node, name: str) -> nodes.Filter:

@@ -74,6 +74,7 @@ def _read_shape(row: Field, reading: Reading) -> Shape:
     if "messages" in columns or has_prompt:
         return _read_conversation(columns, row, reading)
     if "text" in columns:
+        reading.plain_text = columns["text"]
         return as_text(columns["text"].read(), "text")
     if "turns" in columns:
         return _read_conversation(columns, row, reading)
@@ -94,7 +95,9 @@ def _columns_by_meaning(row: Field, reading: Reading) -> Columns:
     for meaning, usual_names in COLUMNS.items():
         if meaning in reading.mapping or (kind_is_mapped and meaning in _KINDS):
             continue
-        free_names = [name for name in usual_names if not mapped_columns or row.find(name) not in mapped_columns]
+        free_names = usual_names
+        if mapped_columns:
+            free_names = tuple(name for name in usual_names if row.find(name) not in mapped_columns)
         column = row.find(*free_names)
         if column:
             columns[meaning] = column
@@ -164,7 +167,7 @@ def _user_turns(columns: Columns) -> list[str]:
 
 def _read_repeats(columns: Columns, messages: list[Message]) -> None:
     """Many data sets repeat a message in a column of its own, and nothing of that is lost."""
-    for meaning in ("system", "prompt", "completion"):
+    for meaning in ("system", "prompt", "input", "completion"):
         column = columns.get(meaning)
         if column and any(message.content == column.value for message in messages):
             column.read()
@@ -173,7 +176,7 @@ def _read_repeats(columns: Columns, messages: list[Message]) -> None:
 def _read_provenance(row: Field) -> None:
     """`generate` writes these two columns. The store records the first, and a rerun reads the second."""
     sampling = row.find("sampling")
-    if sampling and isinstance(sampling.value, dict):
+    if sampling and isinstance(sampling.value, dict) and "model" in sampling.value:
         sampling.read()
         origin = row.find("origin")
         if origin and origin.find("hash"):

@@ -6,11 +6,12 @@ silence, so each is tried on a trial conversation.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dflash_extract.chat.messages import Message
+from dflash_extract.chat.tools import Call, Tools
 from dflash_extract.chat.trials import ANSWER, ANSWER_TEXT, ARGUMENT_TEXT, CALL, REASONING_TEXT, USER, USER_TEXT
 
 Trial = Callable[[list[dict[str, Any]], bool], str]  # renders messages, as a prompt or not; "" is a refusal
@@ -27,13 +28,23 @@ class Spelling:
     needs_parts: bool = False  # content must be a list of parts
     reasoning_key: str | None = None
     reasoning_part: str | None = None
+    reasoning_block: bool = False  # an answer's content is {"blocks": [...]}, as for Apertus
     needs_reasoning_key: bool = False  # every answer must have that key, even if it is empty
     arguments_as_text: bool = False
     null_beside_calls: bool = False  # a message with only calls has the content None, and not ""
+    calls_as_code: bool = False  # calls are text under `function_calls`, and tools under `functions`, as for OLMo 3
 
     @property
     def has_reasoning(self) -> bool:
-        return bool(self.reasoning_key or self.reasoning_part)
+        return bool(self.reasoning_key or self.reasoning_part or self.reasoning_block)
+
+    def spell_all(self, messages: Sequence[Message], tools: Tools) -> list[dict[str, Any]]:
+        spelled = [self.spell(message) for message in messages]
+        if tools and self.calls_as_code:
+            askers = [message for message in spelled if message["role"] in ("system", "user")]
+            for first in askers[:1]:
+                first["functions"] = json.dumps(tools, ensure_ascii=False, default=str)
+        return spelled
 
     def spell(self, message: Message) -> dict[str, Any]:
         has_reasoning_part = bool(message.reasoning and self.reasoning_part)
@@ -51,7 +62,22 @@ class Spelling:
                 function = call["function"]
                 if not isinstance(function["arguments"], str):
                     function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        if self.reasoning_block and message.role == "assistant":
+            blocks = {"thoughts": message.reasoning, "response": message.content}
+            spelled["content"] = {"blocks": [{"type": kind, "text": said} for kind, said in blocks.items() if said]}
+        if self.calls_as_code and message.calls:
+            spelled["function_calls"] = "\n".join(_as_code(call) for call in message.calls)
+        if self.calls_as_code and message.role == "tool":
+            spelled["role"] = "environment"
         return spelled
+
+
+def _as_code(call: Call) -> str:
+    """Write a call as in `tide(port="Hull", days=2)`."""
+    if isinstance(call.arguments, str):
+        return f"{call.name}({call.arguments})"
+    pairs = [f"{name}={json.dumps(value, ensure_ascii=False, default=str)}" for name, value in call.arguments.items()]
+    return f"{call.name}({', '.join(pairs)})"
 
 
 def find_spelling(text: str, trial: Trial) -> Spelling:
@@ -87,12 +113,15 @@ def _with_calls(spelling: Spelling, trial: Trial) -> Spelling:
             candidates.append(
                 replace(spelling, null_beside_calls=null_beside_calls, arguments_as_text=arguments_as_text)
             )
+    candidates.append(replace(spelling, calls_as_code=True))
     return max(candidates, key=merit)
 
 
 def _with_reasoning(spelling: Spelling, text: str, trial: Trial) -> Spelling:
     candidates = [replace(spelling, reasoning_key=key) for key in _REASONING_KEYS if key in text]
     candidates += [replace(spelling, reasoning_part=part) for part in _REASONING_PARTS if has_quoted(text, part)]
+    if has_quoted(text, "thoughts"):
+        candidates.append(replace(spelling, reasoning_block=True))
     for candidate in candidates:
         for answer in (ANSWER, CALL):  # some templates write reasoning only beside a call
             rendered = _answered(candidate, replace(answer, reasoning=REASONING_TEXT), trial)

@@ -38,13 +38,18 @@ def is_learned(message: Field, own_key: str | None) -> bool:
     return False not in truths and not is_masked
 
 
-def is_cut(finish_reason: Field | None) -> bool:
-    """Say whether a finish reason means that the answer did not end by itself."""
+def is_cut(finish_reason: Field | None, *, is_mapped: bool) -> bool:
+    """Say whether a finish reason means that the answer did not end by itself.
+
+    One that the user has mapped may also be true or false, as a column named `truncated` is.
+    """
     if finish_reason is not None and isinstance(finish_reason.value, dict):
         finish_reason = finish_reason.find("type")  # as SGLang writes it
     if finish_reason is None:
         return False
     reason = folded(finish_reason.value)
+    if is_mapped and reason in ("true", "false"):
+        return bool(read_truth(finish_reason))
     if reason in _CUT_REASONS or reason in _ENDED_REASONS:
         finish_reason.read()
     return reason in _CUT_REASONS

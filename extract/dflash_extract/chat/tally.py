@@ -7,7 +7,7 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,7 @@ from dflash_extract.inputs.outputs import is_unusable_list
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.settings import DataSettings
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
@@ -59,14 +59,17 @@ class Tally:
         self._kept_rows: Counter[str] = Counter()  # by file or member of an archive, in the order of reading
 
     def add(self, row: InputRow, fault: Unusable | None = None, remarks: Iterable[str] = ()) -> None:
-        """Count a row, with its fault if it has one and otherwise with its remarks."""
+        """Count a row, with its fault if it has one and otherwise with its remarks.
+
+        What was not read is counted in both cases, since the answer that a row lacks may be just there.
+        """
         self.rows += 1
         self._kept_rows[row.file] += 1
+        texts = sorted(remarks)
+        self._count_unread([text for text in texts if isinstance(text, Unread)], row)
         if fault:
             self.reject(row, fault)
             return
-        texts = sorted(remarks)
-        self._count_unread([text for text in texts if isinstance(text, Unread)], row)
         for text in texts:
             if not isinstance(text, Unread):
                 self._count(text, row, None)
@@ -156,7 +159,7 @@ class Tally:
             note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
 
     def _count_unread(self, remarks: Sequence[str], row: InputRow) -> None:
-        """These rows are used as they are, so they stay out of the list of those that were left out or changed."""
+        """An unread column changes no row, so it stays out of the list of those that were left out or changed."""
         has_further = False
         for text in remarks:
             if text in self._unread or len(self._unread) < _MAX_UNREAD_NAMES:
@@ -178,7 +181,8 @@ class Tally:
             line = {"file": row.file, row.unit: row.number, "unusable": bool(fault), "cause": text}
             if fault and fault.detail:
                 line["detail"] = fault.detail
-            self._listing.write(json.dumps(line) + "\n")
+            with accessing("write", self._listing.name):
+                self._listing.write(json.dumps(line) + "\n")
 
 
 def _counted(causes: dict[str, _Cause], text: str, row: InputRow, fault: Unusable | None) -> None:
@@ -203,11 +207,14 @@ def tallying(settings: DataSettings, files: Sequence[DataFile] = (), limit: int 
         yield Tally(settings.max_unusable, None, files, limit)
         return
     with for_writing(settings.unusable_list) as (file, publish):
-        _require_safe_to_overwrite(file)
+        with accessing("write", file):
+            _require_safe_to_overwrite(file)
+            listing = file.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
         try:
-            with file.open("w", encoding="utf-8") as listing:
-                yield Tally(settings.max_unusable, listing, files, limit)
+            yield Tally(settings.max_unusable, listing, files, limit)
         finally:
+            with suppress(OSError):  # it would only repeat a write that has failed
+                listing.close()
             publish()
 
 

@@ -69,7 +69,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, followed by the generation prompt if `prompt`. Raise `Unusable` on a refusal."""
-        given = [self.spelling.spell(message) for message in messages]
+        given = self.spelling.spell_all(messages, tools)
         try:
             return self._render(given, tools, prompt)
         except Unusable:
@@ -96,6 +96,9 @@ class Template:
             return error.detail
         return None
 
+    def reads(self, option: str) -> bool:
+        return option in sandbox.variables_used(self._text)
+
     def writes_name(self, role: str) -> bool:
         """Say whether the `name` of a user, system or assistant message is written."""
         named = Message(role, ANSWER_TEXT, name=OTHER_TEXT)
@@ -108,6 +111,8 @@ class Template:
 
     @cached_property
     def reasoning(self) -> Reasoning:
+        if self.spelling.reasoning_block and self.thinking_is_switched_off:
+            return Reasoning(is_off=True)  # the prompt's opening says so, and its end does not show it
         return find_reasoning(self._text, self.trial)
 
     @cached_property
@@ -155,7 +160,7 @@ class Template:
             parallel_calls=writes(OTHER_TEXT, USER, two_calls),
             calls_beside_text=writes(sign_of_call, USER, call_with_text),
             text_beside_reasoned_calls=bool(self.trial(USER, replace(call_with_text, reasoning=OTHER_TEXT))),
-            tools="tools" in self._text,
+            tools="tools" in self._text or self.spelling.calls_as_code,
             results=writes(OTHER_TEXT, USER, CALL, RESULT, ANSWER),
         )
 

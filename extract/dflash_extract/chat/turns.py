@@ -6,6 +6,8 @@ from dflash_extract.chat.adapt import Remark, adapt_message
 from dflash_extract.chat.messages import Message
 from dflash_extract.chat.template import Template
 
+UNANSWERED_END = "messages after the last answer left out"
+
 _MANY_MESSAGES = 32  # up to this many, all turns are rendered and no words are counted
 
 
@@ -45,7 +47,7 @@ def remark_on_unanswered_end(messages: list[Message], remark: Remark) -> None:
         if is_to_learn(message) and (_says_something(message.regenerated or message) or message.served.token_ids):
             return
         if _says_something(message):
-            remark("messages after the last answer left out")
+            remark(UNANSWERED_END)
             return
 
 

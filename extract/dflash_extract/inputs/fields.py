@@ -43,13 +43,16 @@ class Field:
 
     def find(self, *names: str) -> "Field | None":
         """Return the first member with one of these folded names. A later one with the same value counts as read."""
-        self.members()
+        if self._members is None:
+            self.members()
         first = None
         for name in names:
-            member = self._by_folded_name.get(name)
+            if name not in self._by_folded_name:
+                continue
+            member = self._by_folded_name[name]
             if first is None:
                 first = member
-            elif member and member is not first and member.value == first.value:
+            elif member is not first and member.value == first.value:
                 member.read()
         return first
 
@@ -80,10 +83,12 @@ class Field:
     def unread(self) -> Iterator["Field"]:
         """Yield the members that were not read. Of one that was read in part, yield the rest."""
         for member in self.members().values():
-            if not member._is_touched():
-                yield member
-            elif not member._is_read:
+            if member._is_read:
+                continue
+            if member._is_touched():
                 yield from member.unread()
+            else:
+                yield member
 
     def _is_touched(self) -> bool:
         return self._is_read or any(member._is_touched() for member in (self._members or {}).values())

@@ -6,9 +6,11 @@ after a syntax error, so one ends the reading.
 
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from typing import IO, Any
 
+from dflash_extract.inputs.fields import Field
 from dflash_extract.inputs.lines import bounded_lines
 from dflash_extract.inputs.rows import (
     COMMENT_OR_FENCE,
@@ -16,6 +18,7 @@ from dflash_extract.inputs.rows import (
     InputRow,
     Unusable,
     folded,
+    is_ignored,
     known_columns,
     not_an_object,
     too_deep,
@@ -23,6 +26,7 @@ from dflash_extract.inputs.rows import (
 )
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note
 
 _BLOCK_CHARACTERS = 1 << 20
 _LONGEST_TOKEN = 16  # an error this near the buffer's end may be a literal or an escape that was cut in two
@@ -30,13 +34,13 @@ _LINE_PADDING = "\0\x1a \t\n"  # \x1a ends a file from DOS
 _BETWEEN_ROWS = re.compile(rf"(?:[\s,\[\]\ufeff]+|{COMMENT_OR_FENCE.pattern})*+")
 # An object that only holds the array of rows, as in {"data": [{...}, {...}]}.
 _WRAPPER = re.compile(r'\{\s*"(?P<key>data|rows|records|items|examples|instances|train)"\s*:\s*(?=\[\s*\{)')
-_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
+_MAX_NAMED_KEYS = 100
 
 
 def json_rows(name: str, text: IO[str], opening: str, settings: DataSettings) -> Iterator[InputRow]:
     """Yield the rows of `text`. Its layout is told from `opening`, which is how it begins after space and comments."""
     if _has_wrapper(opening, known_columns(settings)):
-        return _JsonStream(name, text).wrapped_rows()
+        return _JsonStream(name, text).wrapped_rows(settings)
     if _is_array(opening) or _is_indented(opening):
         return _JsonStream(name, text).rows()
     return _line_rows(name, text)
@@ -98,13 +102,30 @@ class _JsonStream:
         self._line = 1  # of that position, in the file
         self._open_arrays = 0
 
-    def wrapped_rows(self) -> Iterator[InputRow]:
-        """Yield the rows of the first array, and refuse a second one, whose rows would be lost."""
+    def wrapped_rows(self, settings: DataSettings) -> Iterator[InputRow]:
+        """Yield the rows of the first array, and name the keys after it. A second array of rows is refused."""
         self._advance_to(self._buffer.index("["))
         yield from self.rows(one_array=True)
-        after = self._buffer[self._position :] + self._text.read(_BLOCK_CHARACTERS)
-        if _ARRAY_OF_OBJECTS.search(after):
-            raise DFlashError(f"{self._name} has a second array of objects after line {self._line}; keep only the rows")
+        after = self._buffer[self._position :] + self._text.read(MAX_ROW_CHARACTERS)
+        after = after.lstrip(", \t\r\n")
+        try:
+            others, end = self._decoder.raw_decode("{" + after)
+        except (ValueError, RecursionError):
+            raise self._fatal(Unusable("what follows the rows is too long or not valid JSON", "remove it")) from None
+        if not _BETWEEN_ROWS.fullmatch(after, end - 1):
+            raise self._fatal(Unusable("more JSON follows the object that holds the rows", "give each its own file"))
+
+        unread = [field for field in Field(others).unread() if not is_ignored(field.path, settings)]
+        for field in unread:
+            if isinstance(field.value, list) and isinstance(field.value[0], dict):
+                cure = f"keep only the rows, or add --ignore-columns {shlex.quote(field.path)}"
+                raise DFlashError(f"{self._name} has a second array of objects after line {self._line}; {cure}")
+        if unread:
+            names = [field.path for field in unread[:_MAX_NAMED_KEYS]]
+            note(
+                f"warning: {self._name}: {len(unread):,} keys beside its rows not read; put them in each row, "
+                f"or add --ignore-columns {shlex.quote(','.join(names))}"
+            )
 
     def rows(self, *, one_array: bool = False) -> Iterator[InputRow]:
         number = 0

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from dflash_extract.settings import DataSettings
@@ -30,6 +31,7 @@ COLUMNS = {
     "completion": ("completion", "output", "response", "answer"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
     "finish_reason": ("finish_reason", "stop_reason", "done_reason", "status"),
+    "tool_calls": (),  # a column of that name is as often a count, or the calls that a test expects
     "text": ("text",),
     "turns": ("turns",),
 }
@@ -108,6 +110,15 @@ def known_columns(settings: DataSettings) -> set[str]:
         known.add(folded(path))
         known.add(folded(path.partition(".")[0]))
     return known
+
+
+def is_ignored(path: str, settings: DataSettings) -> bool:
+    """Say whether `--ignore-columns` covers this name. A pattern also covers all within the field that it names."""
+    name = folded(path)
+    for pattern in map(folded, settings.ignore_columns or ()):
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*"):
+            return True
+    return False
 
 
 def folded(name: object) -> str:

@@ -139,16 +139,21 @@ def _rows_from_header(name: str, lines: Iterator[str], header: _Header) -> Itera
     # A column without a name goes by its place, so that it can be mapped, and is named if it is not.
     keys = [column if column.strip() else f"column_{place}" for place, column in enumerate(columns, 1)]
 
+    repeated_headers = []  # their lines; files that were joined have one each
     for number, cells in records:
         if "".join(cells[len(columns) :]).strip():
             fault = Unusable("more cells than the header has", "quote text that holds the separator")
             yield InputRow(name, number, fault)
             continue
-        is_empty_or_fence = "".join(cells).strip() in ("", "```")
-        # Files that were joined repeat the header.
-        if is_empty_or_fence or [folded(cell) for cell in cells] == folded_columns:
-            continue
-        yield InputRow(name, number, {key: cell for key, cell in zip(keys, cells, strict=False) if cell})
+        if [folded(cell) for cell in cells] == folded_columns:
+            repeated_headers.append(number)
+        elif "".join(cells).strip() not in ("", "```"):
+            yield InputRow(name, number, {key: cell for key, cell in zip(keys, cells, strict=False) if cell})
+    if repeated_headers:
+        note(
+            f"warning: {name}: {len(repeated_headers):,} rows, first line {repeated_headers[0]}, repeat the header "
+            "and are not read; if they are data, rename a column and map it with --columns"
+        )
 
 
 def _records(name: str, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:

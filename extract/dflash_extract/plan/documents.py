@@ -1,11 +1,11 @@
-"""Tokenising all the data into a corpus. Its tokens are spooled to disk, since two billion do not belong in memory."""
+"""Tokenising all the data into a corpus, whose tokens lie in a spool."""
 
 import hashlib
 import json
 from array import array
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dflash_extract.chat.pool import encode_and_tally
 from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import DataFile
+from dflash_extract.plan.spool import Spool
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
@@ -29,7 +30,7 @@ _MASK_BYTES = 1
 class Corpus:
     """Documents end to end, in the order of the files."""
 
-    spool: IO[bytes]
+    spool: Spool
     index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
     families: np.ndarray  # for each document, the hash of the last one that its row gave
     sources: list[Source]
@@ -38,13 +39,12 @@ class Corpus:
     tally: dict[str, Any]  # how many rows were read, left out or changed
 
     def tokens(self, document: np.void) -> np.ndarray:
-        self.spool.seek(_spool_offset(document))
-        return np.frombuffer(self.spool.read(_ID_BYTES * int(document["length"])), "<i4")
+        return np.frombuffer(self.spool.read(_spool_offset(document), _ID_BYTES * int(document["length"])), "<i4")
 
     def loss_mask(self, document: np.void) -> np.ndarray:
         length = int(document["length"])
-        self.spool.seek(_spool_offset(document) + _ID_BYTES * length)
-        return np.frombuffer(self.spool.read(_MASK_BYTES * length), bool)
+        offset = _spool_offset(document) + _ID_BYTES * length
+        return np.frombuffer(self.spool.read(offset, _MASK_BYTES * length), bool)
 
 
 class _Origin(NamedTuple):
@@ -59,7 +59,7 @@ def read_corpus(
     files: Sequence[DataFile],
     pretrained: PretrainedTarget,
     settings: ExtractSettings,
-    spool: IO[bytes],
+    spool: Spool,
     stored_hashes: Container[int],
 ) -> Corpus:
     """Tokenise the files into `spool`, leaving out the documents that the store has already."""
@@ -97,6 +97,7 @@ def read_corpus(
                 families.append(_short_hash(hashes[-1]))
                 start += len(tokens)
         tally.conclude()
+    spool.flush()
 
     _report_left_out(settings, kept=len(families), already_stored=already_stored)
     return Corpus(

@@ -1,21 +1,20 @@
 """Deciding where each document goes: its split, its shard and its rows. The target does not run for this."""
 
-import errno
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.documents import Corpus, read_corpus
 from dflash_extract.plan.request import Request
+from dflash_extract.plan.spool import Spool
 from dflash_extract.store.arrays import CHUNK_ROWS
-from dflash_shared.errors import DFlashError, accessing
+from dflash_shared.errors import DFlashError
 from dflash_shared.store import layout
 from dflash_shared.store.part import Part
 
@@ -51,9 +50,8 @@ def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
     settings = request.settings
     earlier = destination.earlier
     # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
-    # It has no name, so not even a kill leaves it behind.
     folder = request.store.folder
-    with _spool_in(folder if folder and folder.is_dir() else Path(tempfile.gettempdir())) as spool:
+    with closing(Spool(folder if folder and folder.is_dir() else Path(tempfile.gettempdir()))) as spool:
         corpus = read_corpus(request.files, request.pretrained, settings, spool, _stored_hashes(earlier))
         _require_documents_fit(corpus, settings.shard_tokens)
 
@@ -106,19 +104,6 @@ def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_
         used += length
     shards = shard + 1 if starts else 0
     return SplitPlan(members, np.array(starts, np.int64), shards)
-
-
-@contextmanager
-def _spool_in(folder: Path) -> Iterator[IO[bytes]]:
-    """Yield a temporary file. A lack of room names no file, and so is put down to this one."""
-    try:
-        with tempfile.TemporaryFile(dir=folder) as spool:
-            yield spool
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise  # it may come from reading the data
-        with accessing("write the tokens to a temporary file in", folder):
-            raise
 
 
 def _shard_rows(shard_tokens: int, all_tokens: int, destination: Destination) -> int:

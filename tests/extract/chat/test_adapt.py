@@ -38,6 +38,11 @@ HABITS = {
     "strips": ("{{ m.content.split('</think>')[-1] }}" + NAMED, ""),
     "parts": (PARTS, ""),
     "marker": ("<reply>{{ m.content }}</reply>" + NAMED, "<plan></plan>"),
+    "blocks": (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content.blocks %}"
+        "{{ '<in>' + b.text + '<out>' if b.type == 'thoughts' else b.text }}{% endfor %}{% endif %}" + NAMED,
+        "",
+    ),
     "no calls": ("{{ m.content }}", ""),
 }
 OSLO = '<call>weather{"city": "Oslo"}<|end|>'
@@ -239,3 +244,18 @@ def test_a_call_that_was_cut_is_learned_without_an_end_of_turn(real, call, end):
 def test_text_that_is_lost_or_repeated_is_remarked_on(real, messages, remark):
     (made,) = real("qwen3").encode({"messages": messages, "tools": TOOLS}).remarks
     assert made.startswith(remark)
+
+
+def test_reasoning_reaches_a_template_that_takes_it_as_a_block(masker):
+    row = {"messages": [user("?"), said("", "Look.", ["Oslo"]), result("Cold"), said("Cold.", "Tell.")]}
+    assert answers(masker("blocks")(row)) == ["<in>Look.<out>" + OSLO, "<in>Tell.<out>Cold.<|end|>"]
+    assert not masker("blocks").encode(row).remarks
+
+
+def test_a_template_that_takes_calls_as_code_writes_them_as_its_sibling_does(tmp_path):
+    row = {"messages": [user("?"), said("", cities=["Oslo", "Rome"]), result("Cold"), said("Cold.")], "tools": TOOLS}
+    think = Masker(model_with("olmo3_think", tmp_path / "think"))
+    instruct = Masker(model_with("olmo3_instruct", tmp_path / "instruct"))
+    assert answers(think(row))[0].endswith(answers(instruct(row))[0])
+    assert "Today's weather." in think(row)[-1] and "environment\nCold" in think(row)[-1]
+    assert not think.encode(row).remarks

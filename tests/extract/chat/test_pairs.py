@@ -108,6 +108,9 @@ def test_text_beside_a_result_stays_the_users():
         {"prompt": "q\n", "completion": json.dumps([SYSTEM, user("q"), said("a", "r")])},
         {"prompt": [SYSTEM, user("q")], "completion": [user("q"), said("a", "r")]},
         {"prompt": [SYSTEM, user("q")], "completion": [SYSTEM, user("q"), said("a")], "reasoning": "r"},
+        {"messages": [user("q"), said("")], "system": ["s"], "response": "a", "reasoning": "r"},
+        {"messages": [user("q"), said("a", "r")], "system": SYSTEM},
+        {"messages": [user("q"), said("a", "r")], "system": {"parts": [{"text": "s"}]}},
         {"turns": [SYSTEM, user("q"), said("a", "r")]},
     ],
 )
@@ -128,6 +131,9 @@ def test_answers_in_a_repeated_prompt_stay_context():
         [{"name": "Ann", "role": "manager"}],
         [{"name": "Ann", "role": "user"}, {"name": "Bo", "role": "assistant"}],
         [{"from": "Oslo", "value": 3}],
+        [{"name": "Ann", "role": "assistant", "value": 3}],
+        [{"type": "reasoning", "score": 3}],
+        [{"type": "function_call", "name": "f", "arguments": {}}],
         [{"type": "text", "text": "a"}],
         {"role": "assistant", "content": "a"},
     ],
@@ -243,3 +249,16 @@ def test_nulls_that_mean_something_stay():
 def test_a_row_with_nested_messages_is_told_their_path():
     with pytest.raises(Unusable, match=r"--columns messages=body\.messages"):
         read({"custom_id": "a", "body": chat("q")})
+
+
+def test_a_call_may_be_a_part_or_a_mapped_column():
+    call = calling(CITY)
+    expected = messages({"messages": [user("q"), call]})
+    assert messages({"messages": [user("q"), said(call["tool_calls"])]}) == expected
+    assert messages({"prompt": "q", "calls": call["tool_calls"]}, columns=["tool_calls=calls"]) == expected
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_a_mapped_finish_reason_may_be_true_or_false(is_cut):
+    row = chat("q", "a") | {"truncated": is_cut}
+    assert messages(row, columns=["finish_reason=truncated"])[-1].served.cut == is_cut

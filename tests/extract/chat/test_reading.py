@@ -27,7 +27,8 @@ def unread(row, **flags):
 
 
 def texts(row, **flags):
-    return [message.content for message in read(row, **flags)[0].messages]
+    shape = read(row, **flags)[0]
+    return [shape] if isinstance(shape, str) else [message.content for message in shape.messages]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,8 @@ def texts(row, **flags):
         ({"messages": [user([{"type": "text", "text": "q", "cite": "c"}]), said("a")]}, {"cite"}),
         ({"input": "q", "output": [{"type": "reasoning", "summary": [{"text": "s"}]}, said("a")]}, {"summary"}),
         ({"prompt": "q", "completion": "a", "origin": {"place": "web"}}, {"origin"}),
+        (chat("q", "a") | {"sampling": {"note": "n"}}, {"sampling"}),
+        (chat("q", "a") | {"history": "[]", "meta": "{}", "note": " ", "input": "q"}, set()),
     ],
 )
 def test_what_is_not_read_is_named(row, names):
@@ -66,6 +69,7 @@ def test_what_is_not_read_is_named(row, names):
         (chat("q", "a") | {"request log": {"body": chat("deep", "a")}}, [], "deep"),
         ({"body": chat("q", "a") | {"system": "s"}}, ["messages=body.messages"], "s"),
         ({"messages": [{"role": "system", "content": "s"}, user("q")], "instructions": "first"}, [], "first"),
+        ({"text": "q", "completion": "a"}, [], "a"),
     ],
 )
 def test_the_flag_that_a_remark_gives_reads_the_column(row, flags, gained):
@@ -79,6 +83,20 @@ def test_no_flag_is_offered_where_none_would_help():
     row = {"messages": [user("q"), said("a") | {"loss_weight": 0.5}], "input": "x", "finish_reason": "melted"}
     remarks = read(row)[1]
     assert len(remarks) == 3 and not any("--columns" in remark for remark in remarks)
+
+
+def test_a_flag_that_was_given_and_did_not_help_is_not_offered_again():
+    (remark,) = read(chat("q", "a") | {"rules": [[1]]}, columns=["system=rules"])[1]
+    assert "--columns" not in remark
+
+
+def test_an_option_that_the_template_lacks_is_named(tmp_path):
+    model = model_with("qwen3", tmp_path)
+    row = chat("q", "a") | {"chat_template_kwargs": {"enable_thinking": False, "effort": "low"}}
+    remarks = Masker(model, chat_template_kwargs={"enable_thinkng": False}).encode(row).remarks
+    assert {remark.pattern for remark in remarks} == {"effort", "enable_thinkng"}
+    for ignored in ("effort", "chat_template_kwargs"):
+        assert not Masker(model, ignore_columns=[ignored]).encode(row).remarks
 
 
 def test_ignore_columns_takes_names_paths_and_wildcards():

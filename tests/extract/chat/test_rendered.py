@@ -6,6 +6,7 @@ import re
 import pytest
 
 from dflash_extract.inputs.rows import InputRow, Unusable
+from support.helpers import chat
 from support.templates import CONVERSATIONS, Masker, answers, model_with
 
 QUESTION = "<|im_start|>user\nName a moss.<|im_end|>\n"
@@ -67,3 +68,39 @@ def test_a_pair_with_a_rendered_prompt_keeps_its_cut_and_its_reasoning(masker):
     assert learned(PROMPT + "<think>\n", content="a", reasoning="Hm.") == ["Hm.\n</think>\n\na<|im_end|>"]
     with pytest.raises(Unusable, match="no supervised token"):
         learned(PROMPT, content="a", weight=0)
+
+
+def test_a_rendered_question_without_an_answer_is_named(masker):
+    answered = PROMPT + "Sphagnum.<|im_end|>\n"
+    assert not masker("qwen2_5").encode({"text": answered}).remarks
+    for end in (QUESTION, PROMPT):
+        assert masker("qwen2_5")({"text": answered + end}) == [PROMPT + "⟦Sphagnum.<|im_end|>⟧"]
+        assert masker("qwen2_5").encode({"text": answered + end}).remarks == {"messages after the last answer left out"}
+
+
+def test_a_question_that_is_rendered_within_its_message_has_its_markup_once(masker):
+    assert masker("qwen2_5")(chat(PROMPT, "a")) == masker("qwen2_5")(chat("Name a moss.", "a"))
+
+
+def _masker_with(target, folder, call, result):
+    (folder / "t.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'tool' %}" + result + "{% else %}"
+        "{% if loop.first or loop.previtem.role != 'tool' or '<' in " + repr(result) + " %}<{{ m.role }}>{% endif %}"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}" + call + "{{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}{% endfor %}<end>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )  # fmt: skip
+    return Masker(target, chat_template=folder / "t.jinja")
+
+
+def test_a_call_under_a_header_of_its_own_belongs_to_the_answer(target, tmp_path):
+    masker = _masker_with(target, tmp_path, call="<end><call>", result="<result>{{ m.content }}<end>")
+    text = "<user>q<end><assistant>Wait.<end><call>f{}<end><result>r<end><assistant>a<end>"
+    assert answers(masker({"text": text})) == ["Wait.<end><call>f{}<end>", "a<end>"]
+
+
+def test_an_answer_that_no_markup_parts_from_a_result_is_named(target, tmp_path):
+    masker = _masker_with(target, tmp_path, call="<call>", result="({{ m.content }})")
+    assert not masker.encode({"text": "<user>q<end><assistant>a<end>" * 2}).remarks
+    (remark,) = masker.encode({"text": "<user>q<end><assistant><call>f{}<end>(r)a<end>"}).remarks
+    assert "answers to tool results left unsupervised" in remark

@@ -232,6 +232,8 @@ def test_a_saved_dataset_and_its_splits(tmp_path):
         ("a.json", "[" * 100_000 + "{", "is never closed|nested|not valid JSON"),
         ("a.csv", table() + '"open,a\nb,c\n', "line 6: a quote is out of place"),
         ("a.json", json.dumps({"examples": ROWS, "data": ROWS}), "a second array"),
+        ("a.json", json.dumps({"data": ROWS}, indent=1) * 2, "more JSON follows"),
+        ("a.json", json.dumps({"data": ROWS, "note": "cut"})[:-3], "not valid JSON"),
         ("a.csv", "query,reply\nq,a\n", "--columns prompt=NAME"),
         ("a.csv", "prompt,Prompt\nq,a\n", "names a column twice"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
@@ -286,3 +288,25 @@ def test_conversations_as_datasets_exports_them(suffix, tmp_path):
     remarks = set()
     found = [recognise(row.fields(), settings, remarks.add) for row in rows_of(tmp_path / f"a.{suffix}")]
     assert found == [recognise(row, settings) for row in rows] and not remarks
+
+
+def test_keys_beside_the_array_of_rows_are_named_wherever_the_blocks_end(tmp_path, capsys, monkeypatch):
+    file = saved(tmp_path, "a.json", json.dumps({"data": ROWS, "system": "Be brief.", "tags": [], "my note": "[{"}))
+    for block in range(10, 60):
+        monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
+        assert pairs_of(file) == PAIRS
+        assert "2 keys beside its rows not read" in capsys.readouterr().err
+    assert pairs_of(file, ignore_columns=["system"]) == PAIRS
+    assert "--ignore-columns 'my note'" in capsys.readouterr().err
+
+
+def test_a_wrapper_with_nothing_else_to_read_draws_no_warning(tmp_path, capsys):
+    assert pairs_of(saved(tmp_path, "a.json", json.dumps({"data": ROWS}))) == PAIRS
+    two_splits = saved(tmp_path, "b.json", json.dumps({"train": ROWS, "test": ROWS}))
+    assert pairs_of(two_splits, ignore_columns=["test"]) == PAIRS
+    assert not capsys.readouterr().err
+
+
+def test_rows_that_repeat_the_header_are_named(tmp_path, capsys):
+    assert pairs_of(saved(tmp_path, "a.csv", table() * 3)) == PAIRS * 3
+    assert "2 rows, first line 6, repeat the header" in capsys.readouterr().err
