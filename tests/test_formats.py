@@ -5,9 +5,11 @@ import shutil
 import tarfile
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from dflash_shared import open_store
-from support.helpers import ROOT, extract, read_lines, train
+from support.helpers import ROOT, extract, make_target, read_lines, token_rows, train, write_rows
 
 ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
 assert ARCHIVES, "with no archives, the tests below would be skipped"
@@ -36,3 +38,19 @@ def test_the_run_resumes_from_its_config_and_the_export_is_judged_the_same(expec
     train("run", config="run/config.toml")
     assert (tmp_path / "run/checkpoints/step-0000004").is_dir()  # or the losses below would be the archive's own
     assert [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == pytest.approx(losses, rel=1e-4)
+
+
+def test_the_run_is_exported_as_it_was(expected):
+    train("export", "run", out="again")
+    torch.testing.assert_close(load_file("again/model.safetensors"), load_file("drafter/model.safetensors"))
+
+
+def test_the_store_takes_more_data(expected, tmp_path):
+    before = [document.hidden for document in open_store("store").documents("train")]
+    target = make_target(tmp_path / "tiny", hidden_size=16)
+    data = write_rows(tmp_path / "more.jsonl", token_rows(3, seed=7))
+    extract("run", model=target, data=data, store="store", append=True, device="cpu", val_fraction=0)
+    assert extract.json("verify", "store")["ok"]
+    after = [document.hidden for document in open_store("store").documents("train")]
+    assert len(after) == len(before) + 3
+    torch.testing.assert_close(after[: len(before)], before, rtol=0, atol=0)

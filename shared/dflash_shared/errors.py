@@ -43,14 +43,15 @@ def accessing(verb: str, path: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        number = _error_number(error)
+        number = error_number(error)
         if number is None:
             raise
         cure = _CURES.get(number, "check the path and its disk")
         raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {cure}, then repeat the command") from None
 
 
-def _error_number(error: Exception) -> int | None:
+def error_number(error: Exception) -> int | None:
+    """Return the system's `errno` that is behind an error, if there is one."""
     if isinstance(error, OSError):
         return error.errno
     # Libraries that are written in Rust, such as safetensors, give it only as text.

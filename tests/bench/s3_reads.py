@@ -3,7 +3,8 @@
     python tests/bench/s3_reads.py s3://BUCKET/PREFIX
 
 It writes a store there if there is none. Besides the rate, it gives the CPU time of Python's own threads, which bounds
-how long reading holds the interpreter lock against training.
+how long reading holds the interpreter lock against training. A file's signed address is used again for a while, which
+hardly happens in a very large store. So it measures both with and without that.
 """
 
 import json
@@ -12,11 +13,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from synthetic import synthetic_store
 
 from dflash_shared import Store, open_store
 from dflash_shared.storage.location import Location
+from dflash_shared.store import chunks
 
 SHAPE = {"width": 5120, "layers": 5, "shards": 2, "documents_per_shard": 12, "length": 1800}
 DOCUMENTS_IN_A_ROW = 4
@@ -66,7 +69,10 @@ def main(address):
     order = random.Random(0).sample(range(count), count)
     measure(store, order)  # the first pass loads the tables and opens the connections
     for _ in range(3):
-        print(json.dumps(measure(store, order)), flush=True)
+        print(json.dumps({"reuses_addresses": True} | measure(store, order)), flush=True)
+    with mock.patch.object(chunks, "_MOST_REMOTE_FILES", 0):
+        for _ in range(3):
+            print(json.dumps({"reuses_addresses": False} | measure(store, order)), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from botocore.exceptions import ClientError
 
 from dflash_shared.errors import accessing
 from dflash_shared.storage.local import VersionedFile
-from dflash_shared.storage.s3_client import client, code_of, status_of
+from dflash_shared.storage.s3_client import ROUTE, Route, client, code_of, status_of
 from dflash_shared.storage.threads import in_threads
 
 PART_BYTES = 32 << 20  # a larger file travels in parts, several at once
 _MAX_PARTS = 10_000  # S3's limit
-_SIGNATURE_SECONDS = 3600
 _PRECONDITION_FAILED = 412
 
 
@@ -35,6 +35,7 @@ class Bucket:
         self.client = client(url)
         self._api = self.client.api
         self._before_write = before_write
+        self._route: Route | None = None
 
     def read(self, name: str) -> VersionedFile:
         def attempt() -> VersionedFile:
@@ -100,10 +101,22 @@ class Bucket:
 
     def signed_url(self, name: str) -> str:
         """Return an address from which plain HTTP can read an object. It is a secret, so it must not be shown."""
-        where = {"Bucket": self.name, "Key": name}
-        return self._request(
-            "read", name, partial(self._api.generate_presigned_url, "get_object", where, _SIGNATURE_SECONDS)
-        )
+        if self._route is None:
+            self._route = self._request("read", name, partial(self._find_route, name))
+        url = self._route.url + quote(name)
+        signature = self._request("read", name, partial(self.client.signature, url, self._route.region))
+        return f"{url}?{signature}"
+
+    def _find_route(self, name: str) -> Route:
+        """Return the bucket's own address and region, by asking for one of its objects."""
+        try:
+            answer = self._api.head_object(Bucket=self.name, Key=name)
+        except ClientError as error:
+            if status_of(error) not in (403, 404):  # those have reached the bucket, and a read will explain them
+                raise
+            answer = error.response
+        route = answer[ROUTE]
+        return Route(route.url.removesuffix(quote(name)), route.region)
 
     def download(self, name: str, file: Path) -> bool:
         """Copy an object to a file. Return False if it was deleted or replaced meanwhile, which spoils the file."""

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import boto3
 import urllib3.exceptions
 from botocore import exceptions
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
 
@@ -26,13 +28,14 @@ FIRST_CONTACT_SECONDS = 1.0
 # Holds the endpoint once it has answered. It is a variable so that a child process, which may start in the middle of
 # an outage, knows that too.
 ANSWERED = "DFLASH_S3_ANSWERED"
+ROUTE = "Route"  # an entry that is added to the answer of each `head_object`
 
+_SIGNATURE_SECONDS = 3600
 _CONFIG = Config(
     retries={"total_max_attempts": 1},
     connect_timeout=10,
     read_timeout=60,
     max_pool_connections=64,
-    signature_version="s3v4",  # for signed addresses too, which by default use a version that newer regions refuse
     # By default every request gets checksum headers that GCS and others refuse. The signature covers the body instead.
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
@@ -57,12 +60,21 @@ Result = TypeVar("Result")
 _making = threading.Lock()
 
 
+class Route(NamedTuple):
+    """Where a request went in the end. If the bucket is not in the region of the settings, boto3 is redirected."""
+
+    url: str
+    region: str
+
+
 class Client:
     """A boto3 client, as `api`, that threads may share. Get it from `client`, and call it through `request`."""
 
     def __init__(self) -> None:
         session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
         self.api: Any = session.client("s3", config=_CONFIG)
+        self.api.meta.events.register("after-call.s3.HeadObject", _add_route)
+        self._credentials = session.get_credentials()
         self.endpoint: str = self.api.meta.endpoint_url
         profile = session._session.get_scoped_config()
         chosen = os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
@@ -74,6 +86,16 @@ class Client:
             result = outlast(attempt, f"S3 at {self.endpoint}", self._patience_for, _max_attempts())
         self.trust_endpoint()
         return result
+
+    def signature(self, url: str, region: str) -> str:
+        """Return the query with which plain HTTP can read `url`. It is a secret, so it must not be shown.
+
+        boto3's `generate_presigned_url` takes twice as long, and signs for the wrong region after a redirect.
+        """
+        request = AWSRequest("GET", url)
+        keys = self._credentials.get_frozen_credentials()  # which renews a role's
+        S3SigV4QueryAuth(keys, "s3", region, _SIGNATURE_SECONDS).add_auth(request)
+        return request.url.partition("?")[2]
 
     def trust_endpoint(self) -> None:
         """From now on, take silence for an outage."""
@@ -91,6 +113,11 @@ class Client:
             return None
         seconds = OUTAGE_SECONDS if self._has_answered() else FIRST_CONTACT_SECONDS
         return Patience(seconds, _cause(error))
+
+
+def _add_route(http_response: Any, parsed: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    region = context.get("signing", {}).get("region") or context["client_region"]
+    parsed[ROUTE] = Route(http_response.url, region)
 
 
 def client(url: str) -> Client:

@@ -14,8 +14,9 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.store.records import checksum
+from dflash_shared.terminal import note
 
 _PAGE_BYTES = 1 << 14
 _MIN_PAGES = 8
@@ -26,11 +27,13 @@ class DocumentCache:
     """The cache as one store sees it. Threads may share it. If it is busy or damaged, that only costs time."""
 
     def __init__(self, folder: Path, max_bytes: int, store_id: str) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        self._file = folder / "dflash-cache-1.sqlite"
         self._store_id = store_id
         self._lock = threading.Lock()
         self._is_full = False  # of this store's own documents, so that nothing more will be added
-        self._db = _open_database(folder / "dflash-cache-1.sqlite", max_bytes)
+        self._has_warned = False
+        with accessing("write", self._file):
+            self._db = _open_database(self._file, max_bytes)
 
     def get(self, key: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Return the tensors that are cached under `key`. If there are none, call `read` and cache its result."""
@@ -40,9 +43,18 @@ class DocumentCache:
                 return safetensors.torch.load(content)
         tensors = read()
         if not self._is_full:
-            with self._lock, suppress(sqlite3.Error):
-                self._add(key, safetensors.torch.save(tensors))
+            with self._lock:
+                try:
+                    self._add(key, safetensors.torch.save(tensors))
+                except sqlite3.Error as error:
+                    self._warn_once(error)
         return tensors
+
+    def _warn_once(self, error: sqlite3.Error) -> None:
+        is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY  # another process is writing
+        if not is_busy and not self._has_warned:
+            self._has_warned = True
+            note(f"warning: cannot write {self._file} ({error}), so documents are fetched again; check its disk")
 
     def _find(self, key: str) -> bytes | None:
         row = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
@@ -73,8 +85,10 @@ class DocumentCache:
 
 def _open_database(file: Path, max_bytes: int) -> sqlite3.Connection:
     max_pages = max(_MIN_PAGES, max_bytes // _PAGE_BYTES)
-    if file.exists() and file.stat().st_size > max_pages * _PAGE_BYTES:
-        file.unlink()  # SQLite cannot lower a limit below the present size
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):  # it is new, or another rank has just deleted it
+        if file.stat().st_size > max_pages * _PAGE_BYTES:
+            file.unlink()  # SQLite cannot lower a limit below the present size
     try:
         database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
         # Writes need not be flushed to disk, because each entry is checked when it is read.

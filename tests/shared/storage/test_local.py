@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import tomli_w
 import torch
 
 from dflash_shared import DFlashError, open_store
@@ -18,7 +19,8 @@ from dflash_shared.errors import AccessError, accessing
 from dflash_shared.storage.local import sole_writer, write_atomically
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.scratch import ScratchFolder
-from support.helpers import extract
+from dflash_shared.store.cache import DocumentCache
+from support.helpers import SMALL_DRAFTER, extract, train
 
 
 def failing(number):
@@ -80,6 +82,29 @@ def test_a_write_error_names_its_file_and_leaves_the_old_one(tmp_path):
             write()
         assert file.read_text() == "old"
     assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize("command", ["export", "report", "sweep"])
+def test_a_command_that_cannot_write_names_the_file_and_leaves_nothing(command, run, store, tmp_path):
+    source = run
+    if command == "sweep":
+        source = tmp_path / "sweep.toml"
+        base = {"store": str(store.path), "steps": 1} | SMALL_DRAFTER
+        source.write_text(tomli_w.dumps({"base": base, "grid": {"lr": [0.1, 0.2]}}))
+    out = tmp_path / "out"
+    with files_limited_to(100):
+        message = train.refusal(command, source, out=out)
+    assert f"cannot write {out}" in message and "(File too large)" in message
+    assert not list(out.iterdir())
+
+
+def test_a_cache_that_cannot_be_written_is_named_once_and_only_costs_time(tmp_path, capsys):
+    cache = DocumentCache(tmp_path, 1 << 30, "store")
+    states = torch.ones(1 << 20)
+    with files_limited_to(1 << 20):
+        for key in "ab":
+            assert cache.get(key, lambda: {"states": states})["states"] is states
+    assert capsys.readouterr().err.count(f"cannot write {tmp_path}/dflash-cache") == 1
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

@@ -25,6 +25,7 @@ from dflash_shared.errors import AccessError
 from dflash_shared.storage import lease, outage, s3, s3_client
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
+from dflash_shared.store import chunks
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
 from support.s3 import BUCKET, CUT_ANSWER, DROP, LOSE_ANSWER, SLOW_DOWN, FaultyProxy, Server
 
@@ -279,6 +280,33 @@ def test_documents_are_read_in_place_whatever_the_prefix(prefix, proxy, remote, 
     assert {"range" in request.headers for request in requests if "hidden/2/c/" in request.path} == {True}
 
 
+def test_documents_are_read_in_place_from_a_bucket_in_another_region(proxy, remote, store, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    proxy.error_headers = {"x-amz-bucket-region": "eu-north-1"}
+    shard_reads = []
+
+    def refuse_other_regions(request):
+        if request.method == "GET" and "hidden/2/c/" in request.path:
+            shard_reads.append(request)
+        if "eu-north-1" not in request.headers.get("authorization", request.path):
+            return 301, "PermanentRedirect"
+
+    proxy.fault_for = refuse_other_regions
+    assert torch.equal(first_states(remote), first_states(store.path))
+    assert {"range" in request.headers for request in shard_reads} == {True}
+
+
+def test_a_signed_address_is_used_again_but_not_for_long(remote, monkeypatch):
+    opened = open_store(remote)
+    opened.read("train", 0, [2])
+    with mock.patch.object(s3.Bucket, "signed_url", autospec=True, side_effect=s3.Bucket.signed_url) as signing:
+        opened.read("train", 0, [2])
+        assert signing.call_count == 0
+        monkeypatch.setattr(chunks, "time", SimpleNamespace(time=lambda: time.time() + 600))
+        opened.read("train", 0, [2])
+        assert signing.call_count == 3  # the tokens, the mask and the layer
+
+
 def test_a_wrong_bucket_profile_or_server_is_refused_quickly(proxy, monkeypatch):
     assert "NoSuchBucket" in extract.refusal("info", "s3://absent/store")
     proxy.fault_for = lambda request: (404, "")
@@ -407,6 +435,17 @@ def test_a_follower_writes_only_while_its_leader_has_the_lease(monkeypatch):
         with pytest.raises(DFlashError, match="another process is writing"):
             (follower / "appended/1").write("late", b"2")
     assert leader.keys() == [".lock", "early"]
+
+
+@pytest.mark.parametrize(("seconds", "looks"), [(2, 1), (60, 2)])
+def test_a_follower_trusts_a_slow_look_at_the_lease_but_not_a_very_slow_one(seconds, looks, proxy, monkeypatch):
+    path = f"{BUCKET}/far-{seconds}"
+    Location(path).write(".lock", b"leader")
+    requests = []
+    proxy.fault_for = requests.append
+    monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: seconds if requests else 0))
+    lease.under_lease(path, "leader").write("file", bytes(1 << 20))
+    assert [request.method for request in requests] == looks * ["GET"] + ["PUT"]
 
 
 def test_a_writer_that_is_stopped_after_its_check_does_not_overwrite_the_next():

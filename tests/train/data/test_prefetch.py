@@ -27,4 +27,26 @@ def test_a_readers_error_surfaces_at_its_step_and_ends_the_thread():
     assert [next(fetching).value, next(fetching).value] == [0.5, 1]
     with pytest.raises(ZeroDivisionError):
         next(fetching)
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("prefetch")]
+    for thread in threading.enumerate():
+        if thread.name.startswith("prefetch"):
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def test_a_stop_does_not_wait_for_a_read_that_gets_no_answer():
+    asked = threading.Event()
+    answered = threading.Event()
+    loaded = []
+
+    def load(step):
+        if step == 1:
+            asked.set()
+            answered.wait(30)
+        loaded.append(step)
+
+    fetching = prefetch(load, range(9), 4)
+    next(fetching)
+    assert asked.wait(30)
+    fetching.close()
+    assert loaded == [0]
+    answered.set()

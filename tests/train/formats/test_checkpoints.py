@@ -84,6 +84,22 @@ def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(copy, monkeypatch):
         checkpoints.latest_whole(copy, weights_only=False)
 
 
+def test_a_stale_handle_does_not_end_a_checkpoints_write(copy, monkeypatch):
+    save_file = checkpoints.save_file
+    attempts = []
+
+    def stale_at_first(*arguments):
+        attempts.append(arguments)
+        if len(attempts) == 1:  # safetensors gives the system's error only as text
+            raise checkpoints.SafetensorError(f"I/O error: Stale file handle (os error {errno.ESTALE})")
+        save_file(*arguments)
+
+    monkeypatch.setattr(checkpoints, "save_file", stale_at_first)
+    weights = checkpoints.read_tensors(checkpoints.folder_of(copy, 4) / checkpoints.MODEL)
+    checkpoints.write(copy, 5, {checkpoints.MODEL: weights}, {})
+    assert checkpoints.latest_whole(copy, weights_only=True) == 5
+
+
 def test_a_released_run_without_records_keeps_its_checkpoints_when_it_is_resumed(tmp_path, monkeypatch):
     run = unpack_releases(tmp_path, "1.tar.xz")
     shutil.rmtree(checkpoints.folder_of(run, 4))

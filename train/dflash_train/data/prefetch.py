@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, TypeVar
 
-from dflash_shared.storage import outage
-
 T = TypeVar("T")
 
 
@@ -50,4 +48,5 @@ def prefetch(load: Callable[[int], T], steps: Iterable[int], depth: int) -> Gene
             value = future.result()
             yield Fetched(step, value, waited=time.perf_counter() - began, ready=ready)
     finally:
-        loader.shutdown(wait=not outage.is_waiting(), cancel_futures=True)  # a stop must not sit out an outage
+        # The read that is under way is not waited for, since an outage may hold it up. It ends with the program.
+        loader.shutdown(wait=False, cancel_futures=True)

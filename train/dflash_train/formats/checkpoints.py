@@ -11,6 +11,7 @@ checkpoint, and the checksums catch damage that is done later. `choosing.py` say
 import shutil
 import uuid
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.local import PARTIAL, sync, write_atomically
+from dflash_shared.storage.local import PARTIAL, patiently, sync, write_atomically
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
 from dflash_train.formats import sharded_optimizer
@@ -39,9 +41,11 @@ def steps_of(run: Path) -> list[int]:
     """Return the steps that have a checkpoint, in rising order."""
     parent = run / "checkpoints"
     steps = []
-    with accessing("list", parent):  # `glob` would hide an error, and the run would seem to have none
-        names = [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
-    for name in names:
+
+    def names() -> list[str]:  # `glob` would hide an error, and the run would seem to have none
+        return [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
+
+    for name in patiently("list", parent, names):
         number = name.removeprefix("step-")
         if number != name and number.isdecimal():  # a folder that was set aside has a suffix
             steps.append(int(number))
@@ -59,33 +63,32 @@ def is_not_optimizer(key: str) -> bool:
 
 def record_of(run: Path, step: int) -> dict[str, Any]:
     """Return a checkpoint's record, or an empty dict if it is missing or damaged."""
-    file = folder_of(run, step) / RECORD
-    with accessing("read", file):
-        try:
-            return unsealed(file.read_bytes())
-        except (FileNotFoundError, ValueError):
-            return {}
+    content = Location(folder_of(run, step)).read(RECORD)
+    try:
+        return unsealed(content or b"")
+    except ValueError:
+        return {}
 
 
 def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], record_fields: dict[str, Any]) -> None:
     """Write a checkpoint. files: the tensors, by the name of their file. record_fields: further entries to record."""
     folder = folder_of(run, step)
-    partial = _new_partial_name(folder)
+    unfinished = _new_partial_name(folder)
     try:
         with accessing("write", folder):
-            partial.mkdir(parents=True)
+            unfinished.mkdir(parents=True)
             for name, tensors in files.items():
-                write_tensors(partial / name, tensors)
-            _write_record(partial, list(files), record_fields)
-            sync(partial)
-            partial.rename(folder)
+                write_tensors(unfinished / name, tensors)
+            _write_record(unfinished, list(files), record_fields)
+            sync(unfinished)
+            unfinished.rename(folder)
             sync(folder.parent)  # the new name must be safe from a power cut before an old checkpoint goes
     finally:
-        shutil.rmtree(partial, ignore_errors=True)  # after a failure, it would keep the disk full
+        shutil.rmtree(unfinished, ignore_errors=True)  # after a failure, it would keep the disk full
 
 
 def _write_record(folder: Path, names: list[str], fields: dict[str, Any]) -> None:
-    checksums = {name: _checksum(folder / name) for name in names}
+    checksums = {name: patiently("read", folder / name, partial(_checksum, folder / name)) for name in names}
     write_atomically(folder / RECORD, sealed({"format_version": RUN_VERSION, "files": checksums} | fields))
 
 
@@ -165,7 +168,7 @@ def has_damaged_record(run: Path, step: int) -> bool:
         return False
     if (folder_of(run, step) / RECORD).exists():
         return True
-    return is_sealed((run / RUN_FILE).read_bytes())
+    return is_sealed(patiently("read", run / RUN_FILE, (run / RUN_FILE).read_bytes))
 
 
 def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
@@ -197,13 +200,16 @@ def _unrecorded_files(folder: Path) -> list[str]:
 
 def _is_whole(file: Path, expected_checksum: str | None) -> bool:
     """A file that cannot be read, as after an error of the disk or the network, raises: it may well be whole."""
-    with accessing("read", file):
+
+    def attempt() -> bool:
         try:
             checksum = _checksum(file)
             with safe_open(file, "pt"):  # which checks the header against the file's length
                 return expected_checksum in (None, checksum)
         except (SafetensorError, FileNotFoundError):
             return False
+
+    return patiently("read", file, attempt)
 
 
 def read_optimizer(folder: Path) -> dict[str, Tensor]:
@@ -216,21 +222,27 @@ def read_optimizer(folder: Path) -> dict[str, Tensor]:
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file, and wait until it is on the disk."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with accessing("write", file):
+
+    def attempt() -> None:
         save_file(on_host, file, metadata or {"format_version": str(RUN_VERSION)})
         # safetensors makes the file private, but a server must read it. So it gets the permissions of its folder.
         file.chmod(file.parent.stat().st_mode & _READ_WRITE_BITS)
         sync(file)
 
+    patiently("write", file, attempt)
+
 
 def read_tensors(file: Path, cure: str = "restore it") -> dict[str, Tensor]:
     """Read a safetensors file. cure: what the error tells the user to do if it is missing or damaged."""
-    with accessing("read", file):
+
+    def attempt() -> dict[str, Tensor]:
         try:
             file.open("rb").close()  # safetensors calls any file that it cannot open missing
             return load_file(file)
         except (SafetensorError, FileNotFoundError):
             raise DFlashError(f"{file} is missing or damaged; {cure}") from None
+
+    return patiently("read", file, attempt)
 
 
 def _checksum(file: Path) -> str:

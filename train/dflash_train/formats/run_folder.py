@@ -11,9 +11,9 @@ import tomli_w
 from pydantic import BaseModel
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
-from dflash_shared.errors import DFlashError, accessing
+from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
-from dflash_shared.storage.local import is_vacant, write_atomically
+from dflash_shared.storage.local import is_vacant, patiently, write_atomically
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store.layout import Manifest, TargetInfo
 from dflash_train.drafter.config import DrafterConfig
@@ -64,8 +64,8 @@ class RunInfo(BaseModel):
 
 
 def read_run(run: Path) -> RunInfo:
-    with accessing("read", run / RUN_FILE):
-        return parse_run((run / RUN_FILE).read_bytes(), run)
+    file = run / RUN_FILE
+    return parse_run(patiently("read", file, file.read_bytes), run)
 
 
 def parse_run(content: bytes, run: Path | str) -> RunInfo:
