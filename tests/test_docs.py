@@ -14,7 +14,7 @@ from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract,
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
 PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
-GUIDES = ("data", "store", "training", "evaluation", "serving")
+GUIDES = ("data", "answers", "targets", "store", "training", "evaluation", "serving")
 
 
 def text_of(name):
