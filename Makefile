@@ -51,6 +51,7 @@ reference: install
 vllm-check: install
 	@test -n "$(VLLM_PYTHON)" || { echo "name a Python that has vLLM, with make vllm-check VLLM_PYTHON=..." >&2; exit 1; }
 	@"$(VLLM_PYTHON)" -c 'import importlib.util, sys; sys.exit(None if importlib.util.find_spec("vllm") else "VLLM_PYTHON has no vLLM; install it there")'
+	@"$(VLLM_PYTHON)" -P -c 'import importlib.util, sys; sys.exit(None if importlib.util.find_spec("dflash_extract") else "VLLM_PYTHON lacks this package; run its pip install . here")'
 	VLLM_PYTHON="$(VLLM_PYTHON)" $(BIN)/python -m pytest --verbose -rP --show-capture=stdout tests/vllm
 
 # The folder gets its name only when it is whole, since gpu-check goes by its presence.

@@ -12,6 +12,7 @@ import json
 import os
 import socket
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from dflash_shared.processes import end_now
 
 _LONGEST_INTERVAL = 1.0  # seconds between beats
 _BEATS_MISSED = 10  # at the least, before a process counts as silent
+_WELCOME_SECONDS = 0.5  # between the looks of rank 0 for others that have arrived
 START_SECONDS = 300.0  # allowed for a first beat, since imports from a network disk can take minutes
 
 
@@ -67,6 +69,10 @@ class Heartbeats:
         """Return the ranks that have not beaten for `stall_seconds`. One that beats again leaves the list."""
         return [rank for rank, peer in enumerate(self._peers) if peer.quiet_seconds > self._patience_with(peer)]
 
+    def quiet_seconds(self, rank: int) -> float:
+        """Return the time since a rank's latest beat."""
+        return self._peers[rank].quiet_seconds
+
     def status_of(self, rank: int) -> Any:
         """Return the status in a rank's latest beat, or None before its first."""
         beat = self._peers[rank].beat
@@ -99,6 +105,35 @@ class Heartbeats:
                 f"{self.name_of(self._rank)} has not reached the others for --stall-seconds {self._stall_seconds:g}; "
                 f"check the node of {self.name_of(0)}, and repeat the command to go on"
             )
+
+
+@contextmanager
+def fresh_prefix(store: dist.Store, rank: int, size: int) -> Iterator[str]:
+    """Agree on a prefix for keys in torchrun's store, under which no earlier attempt has written.
+
+    That store outlives a restart of the ranks, and the nodes need not count the same number of restarts. So rank 0
+    picks a random prefix, and tells it to each other rank under a key that this one has picked at random.
+    """
+    own_word = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"dflash/arrived/{rank}", own_word)
+        yield store.get(f"dflash/welcome/{own_word}").decode()
+        return
+
+    keys = [f"dflash/arrived/{other}" for other in range(1, size)]
+    for key in keys:
+        store.compare_set(key, "", "nobody")  # reading a key would wait for it to exist
+    welcomed: set[bytes] = set()
+
+    def welcome() -> None:
+        with suppress(RuntimeError):  # the store has gone, which the main thread will find too
+            for word in set(store.multi_get(keys)) - welcomed:
+                store.set(f"dflash/welcome/{word.decode()}", own_word)
+                welcomed.add(word)
+
+    welcome()
+    with repeating(_WELCOME_SECONDS, welcome):
+        yield own_word
 
 
 @contextmanager

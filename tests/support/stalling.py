@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from functools import partial
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 
 from dflash_shared.storage import outage
 from dflash_train.runtime.launch import launch
+from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
 
 
@@ -55,5 +57,18 @@ def steps_with_a_short_wait_after_a_signal(*arguments):
         return steps(*arguments)
 
 
+def stop_self_and_signal_the_other(_culprit, _fault, ranks, _device):
+    """Rank 1 stops, and rank 0 gets SIGTERM once it waits for that one in a collective."""
+    with mock.patch("dflash_train.runtime.stalls._STOP_SECONDS", 1.5), stop_requests(ranks.progress.ask_to_stop):
+        ranks.all_reduce(torch.ones(1))
+        ranks.progress.step_taken()
+        time.sleep(2.5)  # for both to report that
+        if ranks.rank == 1:
+            stop_self(ranks)
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        ranks.all_reduce(torch.ones(1))
+
+
 if __name__ == "__main__":
-    launch_steps(1, stop_self, stall_seconds=float(sys.argv[1]))
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]  # nodes need not agree on it
+    launch_steps(1, stop_self, globals()[sys.argv[2]], stall_seconds=float(sys.argv[1]))

@@ -55,6 +55,19 @@ def hangs_in_the_device(mark):
 
 
 @contextmanager
+def compiles_for(seconds):
+    """Pass for a compiled target, whose first batch is slow."""
+    pauses = iter([seconds])
+    always_true = property(lambda _: True, lambda *_: None)
+    with (
+        before(ShardMaker, "compute", lambda: time.sleep(next(pauses, 0))),
+        mock.patch.object(Target, "is_compiled", always_true, create=True),
+        mock.patch("torch.compile", lambda function, **_: function),
+    ):
+        yield
+
+
+@contextmanager
 def stops_as_it_writes(mark):
     """Compute other states than the rest, as another GPU would, and stop just after finding that a claim stands."""
     forward = Target.forward

@@ -127,10 +127,13 @@ def _work_until_all_done(
     """Make shards while there are any to claim. Then stay, in case a worker stalls and its shards must be redone."""
 
     def advance(tokens: int) -> None:
-        watch.progressed()
+        if tokens:
+            watch.batch_finished()
         team.raise_if_any_failed()
         show(team.count(tokens))
 
+    if target.is_compiled:
+        watch.allow_for_compiling()
     # A folder gets no allowance, because a mount that hangs on one node never gives up.
     using_store = nullcontext if part.location.folder else watch.using_s3
     maker = ShardMaker(target, part, settings.batch_tokens, advance, using_store)

@@ -18,6 +18,7 @@ from dflash_shared.heartbeats import repeating
 from dflash_shared.processes import end_now, launched_rank
 
 _LINGERING_SECONDS = 2.0  # a follower that has not noticed the job's end by then is still loading, or stuck
+_COMPILING = 6  # a first batch that is compiled may take this many times --stall-seconds
 _LOADING_SECONDS = 600.0  # how much longer the job's end waits for a leader that is still loading
 
 
@@ -33,6 +34,7 @@ class StallWatch:
         self._finish = finish
         self._interval = team.heartbeats.interval
         self._has_shards = False
+        self._is_compiling = False
         self._threads_using_s3: set[int] = set()
         self._seconds_without_progress = 0.0
         self._seconds_since_all_done = 0.0
@@ -42,13 +44,13 @@ class StallWatch:
 
     @contextmanager
     def holding_shards(self) -> Iterator[None]:
-        """Within the block, `progressed` must be called every `--stall-seconds`."""
+        """Within the block, `batch_finished` must be called every `--stall-seconds`."""
         self._has_shards = True
         try:
             yield
         finally:
             self._has_shards = False
-            self.progressed()
+            self._progressed()
 
     @contextmanager
     def using_s3(self) -> Iterator[None]:
@@ -59,15 +61,24 @@ class StallWatch:
         finally:
             self._threads_using_s3.discard(threading.get_ident())
 
-    def progressed(self) -> None:
+    def allow_for_compiling(self) -> None:
+        """Give the next batch longer."""
+        self._is_compiling = True
+
+    def batch_finished(self) -> None:
+        self._is_compiling = False
+        self._progressed()
+
+    def _progressed(self) -> None:
         self._seconds_without_progress = 0.0
 
     def _look(self) -> None:
         if self._has_shards and not self._threads_using_s3:
             self._seconds_without_progress += self._interval
         else:
-            self.progressed()
-        is_stuck = self._seconds_without_progress > self._team.stall_seconds
+            self._progressed()
+        patience = _COMPILING if self._is_compiling else 1
+        is_stuck = self._seconds_without_progress > patience * self._team.stall_seconds
         self._team.heartbeats.status = STUCK if is_stuck else None
 
         try:

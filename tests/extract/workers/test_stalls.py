@@ -97,6 +97,12 @@ def test_a_lone_worker_that_hangs_ends_with_its_name(flags, tmp_path):
     assert "--stall-seconds 0.5, and no other worker can take over" in last_line
 
 
+def test_compiling_the_first_batch_is_no_stall(flags, tmp_path):
+    command = arguments("run", **flags | {"stall_seconds": 1})
+    with extraction_command(command, tmp_path / "log", partial(faults.compiles_for, 2)) as worker:
+        assert worker.wait(60) == 0, (tmp_path / "log").read_text()
+
+
 def test_a_slow_load_is_no_stall_and_the_others_do_not_wait_for_it(start, store, tmp_path):
     workers = start(*[partial(faults.starts_after, tmp_path / name, patient=True) for name in ("loaded", "never")])
     wait_until((tmp_path / "s/commits/plan.json").exists, workers[0])

@@ -1,6 +1,7 @@
 """A rank that is stopped or stuck ends the job, and is named. One that is slow for a reason does not."""
 
 import os
+import re
 import signal
 import sys
 from contextlib import contextmanager
@@ -109,10 +110,17 @@ def two_nodes(command, folder):
 
 
 def test_under_torchrun_a_stopped_rank_is_named_and_both_nodes_end(tmp_path):
-    with two_nodes([sys.executable, "-P", stalling.__file__, str(STALL_SECONDS)], tmp_path) as nodes:
+    with two_nodes([sys.executable, "-P", stalling.__file__, str(STALL_SECONDS), "steps"], tmp_path) as nodes:
         assert all(node.wait(PATIENCE) != 0 for node in nodes)
     for node in range(2):
         assert "error: worker 1 (process" in (tmp_path / f"node{node}.txt").read_text()
+
+
+def test_under_torchrun_sigterm_ends_a_rank_that_waits_for_a_stopped_one(tmp_path):
+    command = [sys.executable, "-P", stalling.__file__, "600", "stop_self_and_signal_the_other"]
+    with two_nodes(command, tmp_path) as nodes:
+        assert nodes[0].wait(100) != 0
+    assert re.search("error: worker 1 .* no sign of life .* without saving", (tmp_path / "node0.txt").read_text())
 
 
 def test_sigterm_to_every_process_of_two_nodes_as_slurm_sends_it_saves_the_step(store, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from dflash_shared import DFlashError
 from dflash_shared.processes import Children
 from dflash_train.formats import checkpoints, choosing
+from dflash_train.runtime.progress import Progress
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.faults import train_until_killed_in_validation
@@ -37,6 +38,16 @@ def kill_in_validation(run, flags, step):
         child = children.start(partial(train_until_killed_in_validation, flags | {"out": run}, step))
         children.wait()
     assert child.status == -signal.SIGKILL
+
+
+def test_each_validated_document_counts_as_progress(flags, tmp_path):
+    with mock.patch.object(Progress, "made", autospec=True) as made:
+        marks = []
+        for documents in (1, 3):
+            made.reset_mock()
+            train("run", out=tmp_path / str(documents), **flags | {"steps": 1, "eval_documents": documents})
+            marks.append(made.call_count)
+    assert marks[1] == marks[0] + 2
 
 
 def before_step(step, action):

@@ -11,6 +11,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.heartbeats import Heartbeats
+from dflash_shared.heartbeats import START_SECONDS, Heartbeats, fresh_prefix
 from dflash_shared.processes import Child, Children, launched_rank, require_one_launcher
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
 from dflash_train.runtime.placement import take_device, worker_count
@@ -58,14 +59,14 @@ def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work
 
 def _run_under_torchrun(ranks: Ranks, settings: TrainSettings, work: Work[T]) -> T | None:
     device = take_device(settings, int(os.environ.get("LOCAL_RANK", 0)))
-    with connecting():
-        store, _, _ = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-        # torchrun keeps its store when it restarts the ranks, with the keys of their earlier lives.
-        attempt = f"dflash-train/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        rendezvous = dist.PrefixStore(attempt, store)
-        board = dist.PrefixStore(attempt, store.clone())  # its own connection, since the rendezvous blocks the other
-    with ending_at_a_stall(board, ranks, settings.stall_seconds):
-        return _work_in_group(ranks, device, rendezvous, settings, work)
+    with ExitStack() as stack:
+        with connecting():
+            store, _, _ = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+            board = store.clone()  # a connection of its own, since the rendezvous blocks the other
+            board.set_timeout(timedelta(seconds=max(START_SECONDS, settings.stall_seconds)))
+            prefix = stack.enter_context(fresh_prefix(board, ranks.rank, ranks.world_size))
+        with ending_at_a_stall(dist.PrefixStore(prefix, board), ranks, settings.stall_seconds):
+            return _work_in_group(ranks, device, dist.PrefixStore(prefix, store), settings, work)
 
 
 def _work_in_group(

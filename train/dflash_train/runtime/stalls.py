@@ -46,13 +46,20 @@ def find_stall(beats: Heartbeats, world_size: int, stall_seconds: float, is_aske
     if len(statuses) < world_size:  # some are still starting
         return None
     is_asked_to_stop = is_asked_to_stop or any(status.is_asked_to_stop for status in statuses)
+    # The status of a rank that was stopped a short while ago is still that of its last beat.
+    gone_quiet = [rank for rank in range(world_size) if beats.quiet_seconds(rank) > _STOP_SECONDS]
+    holding_up = [status.holds_up_stop or rank in gone_quiet for rank, status in enumerate(statuses)]
     if all(status.is_overdue for status in statuses):
         cure = f"repeat the command to go on, with more than --stall-seconds {stall_seconds:g} if it was only slow"
-    elif is_asked_to_stop and all(status.holds_up_stop for status in statuses):
+    elif is_asked_to_stop and all(holding_up):
         cure = "the run is stopped without saving, and the same command goes on from its last checkpoint"
     else:
         return None
 
+    if gone_quiet:
+        return (
+            f"{_names(beats, gone_quiet)} gave no sign of life for {beats.quiet_seconds(gone_quiet[0]):.0f} s; {cure}"
+        )
     fewest = min(status.collectives for status in statuses)
     behind = [rank for rank, status in enumerate(statuses) if status.collectives == fewest]
     first = statuses[behind[0]]

@@ -137,8 +137,11 @@ class Validation:
         trainer = self._trainer
         drafter = trainer.plain_drafter()  # not sharded, so that each rank can replay at its own pace
 
+        def advance(_documents: int) -> None:
+            trainer.ranks.progress.made()  # or a long validation would look like a stall
+
         def score_share(document_ids: Sequence[tuple[str, int]]) -> list[DocumentScore]:
-            return replay(drafter, self._store, document_ids, trainer.embedding, trainer.head)
+            return replay(drafter, self._store, document_ids, trainer.embedding, trainer.head, advance=advance)
 
         return trainer.ranks.share_out(self._document_ids, score_share)
 
