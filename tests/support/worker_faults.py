@@ -40,7 +40,12 @@ def impatient():
 @contextmanager
 def starts_after(file, patient=False):
     """Claim no shard until the file exists. To the others, this is a slow load."""
-    with nullcontext() if patient else impatient(), before(roles, "ShardMaker", lambda: wait_for(file)):
+
+    def wait():
+        file.with_name("joined").touch()
+        wait_for(file)
+
+    with nullcontext() if patient else impatient(), before(roles, "ShardMaker", wait):
         yield
 
 
@@ -88,6 +93,7 @@ def stops_as_it_writes(mark):
                 os.kill(os.getpid(), signal.SIGSTOP)
 
     def before_a_shard():
+        wait_for(mark.with_name("joined"))  # a leader that stopped sooner would never let the other in
         if Target.forward is other_states:  # just one shard is to have other states
             wait_for(mark)
         Target.forward = other_states  # only now, since the plan's statistics must stay the same

@@ -63,7 +63,7 @@ def test_an_overrun_names_the_template_and_the_row(target, tmp_path):
 
 def test_a_template_that_recurses_for_ever_is_named_with_the_row(target, tmp_path):
     file = tmp_path / "deep.jinja"
-    file.write_text("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}")
+    file.write_text("{% macro f(m) %}{{ f(m) }}{% endmacro %}{{ f(messages) }}")
     with pytest.raises(DFlashError, match=r"chats.jsonl line 7: --chat-template \S+deep.jinja calls itself"):
         Masker(target, chat_template=file)(chat("q", "a"))
 

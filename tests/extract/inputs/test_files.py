@@ -291,12 +291,12 @@ def test_conversations_as_datasets_exports_them(suffix, tmp_path):
 
 
 def test_keys_beside_the_array_of_rows_are_named_wherever_the_blocks_end(tmp_path, capsys, monkeypatch):
-    file = saved(tmp_path, "a.json", json.dumps({"data": ROWS, "system": "Be brief.", "tags": [], "my note": "[{"}))
+    file = saved(tmp_path, "a.json", json.dumps({"data": ROWS, "persona": "Be brief.", "tags": [], "my note": "[{"}))
     for block in range(10, 60):
         monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
         assert pairs_of(file) == PAIRS
         assert "2 keys beside its rows not read" in capsys.readouterr().err
-    assert pairs_of(file, ignore_columns=["system"]) == PAIRS
+    assert pairs_of(file, ignore_columns=["persona"]) == PAIRS
     assert "--ignore-columns 'my note'" in capsys.readouterr().err
 
 

@@ -92,14 +92,15 @@ def test_runs_that_differ_in_noise_see_the_same_batches(store):
 
 
 def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp_path, monkeypatch):
-    before, fed, forward = snapshot(store.path), [], Drafter.forward
+    before, fed, context = snapshot(store.path), [], Drafter.context
 
-    def spy(drafter, states, *rest):
-        if not isinstance(states, FakeTensor):  # as in the account's trace
+    def spy(drafter, states):
+        is_loadings_trial = len(states) == 2
+        if not isinstance(states, FakeTensor) and not is_loadings_trial:  # the account's trace has fake tensors
             fed.append((torch.is_grad_enabled(), states))
-        return forward(drafter, states, *rest)
+        return context(drafter, states)
 
-    monkeypatch.setattr(Drafter, "forward", spy)
+    monkeypatch.setattr(Drafter, "context", spy)
     flags = {"steps": 11, "noise_warmup": 0.36, "noise_start": 0.4, "noise_end": 0.1}
     train("run", store=store.path, out=tmp_path / "r", log_every=1, eval_every=5, **flags, **SMALL_DRAFTER)
     train("eval", tmp_path / "r", store=store.path)
@@ -113,7 +114,7 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
         assert noise[:, :2].std().item() == pytest.approx(level, rel=0.06) and not noise[:, 2].any()
     judged = [states for training, states in fed if not training]
     exact = [each.hidden for each in store.documents("val")]
-    assert all(torch.equal(got, expected) for got, expected in zip(judged[::2], exact * 4, strict=True))
+    assert all(torch.equal(got, expected) for got, expected in zip(judged, exact * 4, strict=True))
     assert all(map(torch.equal, judged[::2], judged[1::2]))  # for the steps, and for the loss
     assert snapshot(store.path) == before
 

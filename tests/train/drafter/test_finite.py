@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_train.drafter.finite import is_finite
+from dflash_train.formats import checkpoints
 from support.helpers import train
 
 
@@ -37,10 +38,10 @@ FAULTS = [
 @pytest.mark.parametrize("is_run", [True, False])
 def test_each_command_refuses_it_and_writes_nothing(changes, expected, is_run, run, exported, store, tmp_path):
     drafter = shutil.copytree(run if is_run else exported, tmp_path / "drafter")
-    for record in drafter.rglob("record.json"):  # so that no checksum tells
-        record.unlink()
     for file in drafter.rglob("model.safetensors"):
         spoil(file, changes)
+        if is_run:  # so that no checksum tells
+            checkpoints._write_record(file.parent, [each.name for each in file.parent.glob("*.safetensors")], {})
     out = tmp_path / "out"
     (tmp_path / "sweep.toml").write_text(tomli_w.dumps({"base": {"store": str(store.path), "init": str(drafter)}}))
 

@@ -62,7 +62,7 @@ def test_an_update_that_is_not_finite_never_replaces_the_checkpoint_before(flags
 
 
 def test_a_checkpoint_whose_validation_is_not_finite_is_taken_back(flags, tmp_path, monkeypatch):
-    def replay(*_):
+    def replay(*_, **__):
         raise NotFinite("outputs")
 
     monkeypatch.setattr(validation, "replay", replay)
