@@ -41,6 +41,8 @@ def refusals(run):
         ("glm4_moe", {"vllm": NO_STATES, "sglang": NO_STATES}),
         ("glm4_moe_lite", {"vllm": NO_STATES}),
         ("qwen2_moe", {"sglang": NO_STATES}),
+        ("qwen3_vl", {"sglang": NO_STATES}),
+        ("mistral3", {"sglang": NO_STATES}),
     ],
 )
 def test_a_target_is_refused_by_just_the_engines_that_cannot_give_its_stored_states(refusals, model_type, expected):
@@ -49,7 +51,9 @@ def test_a_target_is_refused_by_just_the_engines_that_cannot_give_its_stored_sta
     assert all(words in found[engine] for engine, words in expected.items())
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen3_5_text", "gemma4_text", "phi3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "qwen3", "qwen3_5_text", "gemma4_text", "phi3", "deepseek_v3", "qwen3_vl_moe"]
+)
 def test_a_name_that_is_like_a_refused_one_is_not_refused(refusals, model_type):
     assert refusals(model_type=model_type) == {}
 
@@ -63,3 +67,8 @@ def test_sglang_takes_some_targets_states_for_dspark_alone(refusals, model_type)
 def test_sglang_is_refused_for_dspark_alone_where_the_target_scales_its_embedding(refusals):
     assert "a second time" in refusals("dspark", embedding_scale=8.0)["sglang"]
     assert refusals("dflash", embedding_scale=8.0) == {}
+
+
+def test_sglangs_exceptions_for_muse_glimmer_and_mistral(refusals):
+    assert "sglang" not in refusals("dflash2", model_type="muse_glimmer")
+    assert refusals(model_type="mistral3", model="mistralai/Mistral-Small-4-119B") == {}

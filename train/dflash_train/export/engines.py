@@ -25,10 +25,15 @@ _IN_NEITHER_VLLM_NOR_SGLANG = (
 )
 _TARGETS_WITHOUT_STATES = {
     "vllm": f"{_IN_NEITHER_VLLM_NOR_SGLANG}|granitemoehybrid|qwen4.*|glm4_moe_lite|lfm2(_moe)?",
-    "sglang": f"{_IN_NEITHER_VLLM_NOR_SGLANG}|granite.*|qwen2(_moe)?|phi|olmo[2e]?|minimax_m2|cohere2_moe",
+    "sglang": (
+        f"{_IN_NEITHER_VLLM_NOR_SGLANG}|granite.*|qwen2(_moe)?|phi|phimoe|olmo[23e]?|minimax_m2|cohere2_moe|qwen3_vl"
+        "|qwen2(_5)?_vl|llama4|glm4v(_moe)?|ernie4_5|hunyuan_v1_(dense|moe)|apertus|arcee|starcoder2|falcon_mamba"
+    ),
     "llama.cpp": "gemma|gemma2|gemma3(_text)?|qwen2|phi",
 }
 _TARGETS_WITH_SEVERAL_STREAMS = "deepseek_v4|glm5_next.*|qwen4.*"
+# SGLang picks another class for a Mistral 3 target by its name, and only that one gives states.
+_MISTRAL_NAMES_IN_SGLANG = "mistral-small-4|mistral-large-3|leanstral"
 
 
 def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
@@ -47,16 +52,25 @@ def why_engine_refuses(engine: str, drafter: DrafterConfig, target: TargetInfo) 
         return "it has no causal layers, and counts a sliding window differently"
     if engine == "llama.cpp" and any(is_causal) and not all(is_causal):
         return "it cannot mix causal sliding layers with full ones"
-    if engine == "sglang" and kind.method == "dspark" and target.embedding_scale != 1:
-        return "it scales dspark's embedding a second time"
-    if engine == "sglang" and target.model_type.startswith("muse_glimmer"):
-        return "it counts this target's layers from another start"
-    if engine == "sglang" and target.model_type in ("deepseek_v4", "kimi_linear") and kind.method != "dspark":
-        return "it takes this target's states only for dspark"
+    if engine == "sglang" and (why := _why_sglang_refuses(drafter.drafter, target)):
+        return why
     if engine not in ("vllm", "sglang") and re.fullmatch(_TARGETS_WITH_SEVERAL_STREAMS, target.model_type):
         return "it does not reduce this target's residual streams to the stored states"
     if engine == "vllm" and (drafter.head_dim % 8 or not 32 <= drafter.head_dim <= 256):
         return f"its attention kernels lack the head size {drafter.head_dim}"
+    return None
+
+
+def _why_sglang_refuses(kind_name: str, target: TargetInfo) -> str | None:
+    is_dspark = DRAFTERS[kind_name].kind.method == "dspark"
+    if is_dspark and target.embedding_scale != 1:
+        return "it scales dspark's embedding a second time"
+    if target.model_type.startswith("muse_glimmer") and kind_name != "dflash2":
+        return "it counts this target's layers from another start, except for dflash2"
+    if target.model_type in ("deepseek_v4", "kimi_linear") and not is_dspark:
+        return "it takes this target's states only for dspark"
+    if target.model_type == "mistral3" and not re.search(_MISTRAL_NAMES_IN_SGLANG, target.model.lower()):
+        return "it cannot take states from a mistral3 target in transformers' layout"
     return None
 
 
