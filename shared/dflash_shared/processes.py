@@ -308,4 +308,6 @@ def _descendants(pid: int) -> list[psutil.Process]:
 def _kill(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
-            process.kill()
+            # Python's tracker deletes the others' shared memory once they have gone, and then ends by itself.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()

@@ -284,3 +284,20 @@ def test_five_kills_lose_no_shard_and_leave_nothing_behind(whole, flags, tmp_pat
     facts_of("run", store=store, environment=environment, **flags)
     assert snapshot(store) == snapshot(whole)
     assert [file for file in scratch.rglob("*") if not file.is_dir()] == []
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_a_crash_of_one_of_two_ranks_leaves_no_socket_or_shared_memory(flags, tmp_path):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    before = set(os.listdir("/dev/shm"))
+    two = {"program": TWO_RANKS, "gpus_per_worker": 2, "environment": {"TMPDIR": str(scratch)}}
+    with started("run", store=tmp_path / "s", **two, **flags) as process:
+        wait_for(lambda: committed(tmp_path / "s"), process)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        engine_of(process).kill()
+        assert "vLLM was killed by SIGKILL" in error_of(process)
+    while not all(map(is_gone, descendants)):
+        time.sleep(0.1)
+    assert [file for file in scratch.rglob("*") if not file.is_dir()] == []
+    assert set(os.listdir("/dev/shm")) <= before

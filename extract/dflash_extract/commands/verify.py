@@ -32,6 +32,7 @@ _STATE_SLACK = 0.05  # as a share of a state's length
 _TEACHER_SLACK = 0.3  # in nats
 _FP8_LEEWAY = 4  # times as much, where quantised weights ran as they are, which may round activations
 _CODEC_LEEWAY = 1.5  # stored states may also be off by this many times the codec's error on fresh ones
+_VLLM_BATCH_TOKENS = 2048  # small, so that any engine that could make the store fits
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
     if engine == "vllm":
         longest = max(int(store.locate(split, index)[1]["length"]) for split, index in sample)
-        options = EngineOptions(longest, compile=False, engine_args=settings.engine_args)
+        options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args)
         return VllmTarget(pretrained, store.layers, devices, options)
     return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False, fp8=False))
 

@@ -40,7 +40,7 @@ def engine_devices(
 ) -> list[list[str]]:
     """See `worker_devices`. vLLM keeps quantised weights as they are, and splits each layer evenly."""
     if pretrained.engine == "vllm":
-        return worker_devices(device, pretrained.packed_weight_bytes, workers, gpus_per_worker, power_of_two=True)
+        return worker_devices(device, pretrained.packed_weight_bytes, workers, gpus_per_worker, in_vllm=True)
     return worker_devices(device, pretrained.weight_bytes, workers, gpus_per_worker)
 
 

@@ -22,7 +22,7 @@ def gpu_needs(
         head_weights = pretrained.vocab_size * pretrained.text_config.hidden_size
         flops += _FLOPS_PER_WEIGHT * head_weights * int(index["supervised"].sum())
     largest_batch = max(batch_tokens, int(index["length"].max()))
-    weight_bytes = pretrained.weight_bytes()
+    weight_bytes = pretrained.packed_weight_bytes() if pretrained.engine == "vllm" else pretrained.weight_bytes()
     return {
         "weight_bytes": weight_bytes,
         "device_memory_bytes": weight_bytes + _batch_bytes(pretrained, anchor_layers, largest_batch),

@@ -11,6 +11,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import launched_rank, require_one_launcher
 
 _WEIGHT_SHARE = 0.8  # of a GPU's memory; the rest is for activations
+_WEIGHT_SHARE_IN_VLLM = 0.65  # which also needs a KV cache, and shares the first GPU with the worker
 
 
 def worker_devices(
@@ -19,12 +20,12 @@ def worker_devices(
     workers: int | None = None,
     gpus_per_worker: int | None = None,
     *,
-    power_of_two: bool = False,
+    in_vllm: bool = False,
 ) -> list[list[str]]:
     """List the devices of this process, and then those of each worker that it is to start.
 
-    Under torchrun it starts none. `weight_bytes` is called only if the number of GPUs depends on it. `power_of_two`
-    rounds that number up, so that it divides the target's heads.
+    Under torchrun it starts none. `weight_bytes` is called only if the number of GPUs depends on it. `in_vllm`
+    rounds that number up to a power of two, so that it divides the target's heads.
     """
     _, world_size = launched_rank()
     require_one_launcher(workers)
@@ -36,8 +37,9 @@ def worker_devices(
     visible = torch.cuda.device_count()
     if gpus_per_worker is None:
         gpu_bytes = torch.cuda.get_device_properties(0).total_memory
-        needed = math.ceil(weight_bytes() / (_WEIGHT_SHARE * gpu_bytes))
-        if power_of_two:
+        share = _WEIGHT_SHARE_IN_VLLM if in_vllm else _WEIGHT_SHARE
+        needed = math.ceil(weight_bytes() / (share * gpu_bytes))
+        if in_vllm:
             needed = 2 ** math.ceil(math.log2(needed))
         gpus_per_worker = min(needed, visible)  # a tight fit is worth a try when there are no more GPUs
     if world_size == 1:

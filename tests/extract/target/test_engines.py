@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dflash_extract.target import engines
-from dflash_extract.target.vllm_engine.arguments import llm_arguments, users_arguments
+from dflash_extract.target.vllm_engine.arguments import llm_arguments, require_whole_states, users_arguments
 from dflash_shared.errors import DFlashError
 from support.helpers import extract, make_target, snapshot, token_rows, write_rows
 
@@ -103,3 +103,12 @@ def test_vllm_gets_a_power_of_two_of_gpus_for_the_weights_as_they_are(monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80e9))
     pretrained = SimpleNamespace(engine="vllm", packed_weight_bytes=lambda: 150e9)
     assert [len(devices) for devices in engines.engine_devices(pretrained, "auto", None, None)] == [4, 4]
+    pretrained.packed_weight_bytes = lambda: 62e9  # which transformers would put on one
+    assert [len(devices) for devices in engines.engine_devices(pretrained, "auto", None, None)] == [2] * 4
+
+
+def test_a_family_whose_states_vllm_takes_before_the_all_reduce_is_refused():
+    pretrained = SimpleNamespace(name="m", text_config=SimpleNamespace(model_type="glm_moe_dsa"))
+    require_whole_states(pretrained, ranks=1)
+    with pytest.raises(DFlashError, match="only one GPU's share"):
+        require_whole_states(pretrained, ranks=2)

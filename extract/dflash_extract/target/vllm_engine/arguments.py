@@ -91,6 +91,15 @@ def require_same_rope(pretrained: PretrainedTarget, max_length: int) -> None:
         )
 
 
+def require_whole_states(pretrained: PretrainedTarget, ranks: int) -> None:
+    """For these families, vLLM 0.36 takes a layer's output before the all-reduce that completes it."""
+    if ranks > 1 and pretrained.text_config.model_type in ("deepseek_v32", "glm_moe_dsa"):
+        raise DFlashError(
+            f"over several GPUs, vLLM gives only one GPU's share of the states of {pretrained.name}; "
+            "use --engine transformers"
+        )
+
+
 def llm_arguments(
     pretrained: PretrainedTarget, layers: list[int], dtype: torch.dtype, ranks: int, batch_tokens: int, max_length: int
 ) -> dict[str, Any]:

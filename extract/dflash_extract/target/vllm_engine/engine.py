@@ -112,6 +112,7 @@ def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dic
         "MASTER_ADDR": _LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # the worker hosts the ranks' store, so no port must be guessed
+        "VLLM_RPC_BASE_PATH": "@dflash",  # sockets in Linux's abstract namespace, which leave no file after a crash
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # the token after the longest document is sampled, but never run
     }

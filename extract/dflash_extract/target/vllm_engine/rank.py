@@ -19,6 +19,9 @@ from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
 
 MEMORY_CURE = "raise --gpus-per-worker, or lower --batch-tokens or the gpu_memory_utilization of --engine-args"
+# What vLLM says when the weights leave too little of its share of a GPU.
+_NO_ROOM_FOR_CACHE = ("No available memory for the cache", "To serve at least one request", "available Mamba cache")
+_NO_STATES = "EAGLE3 interface"
 LOG_CURE = "set VLLM_LOGGING_LEVEL=INFO to see its log, and repeat the command to go on"
 
 
@@ -47,10 +50,18 @@ def serve(descriptor: int, arguments: dict[str, Any], device_type: str, handle: 
     except DFlashError:
         raise
     except Exception as error:  # vLLM raises kinds of its own
-        if is_out_of_memory(error):
-            raise DFlashError(f"vLLM ran out of memory; {MEMORY_CURE}") from None
         traceback.print_exc()  # into the log
-        raise DFlashError(f"vLLM failed with {type(error).__name__} ({_cause(error)}); {LOG_CURE}") from None
+        raise DFlashError(_explained(error)) from None
+
+
+def _explained(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return f"vLLM ran out of memory; {MEMORY_CURE}"
+    if any(words in str(error) for words in _NO_ROOM_FOR_CACHE):
+        return "vLLM ran out of memory for its cache; raise --gpus-per-worker, or lower --batch-tokens or --max-length"
+    if _NO_STATES in str(error):
+        return "vLLM gives no drafter the states of this target; to store them all the same, use --engine transformers"
+    return f"vLLM failed with {type(error).__name__} ({_cause(error)}); {LOG_CURE}"
 
 
 class _Rank:

@@ -70,7 +70,7 @@ class Recorder:
 
     @torch.inference_mode()
     def _record(self, step: Any, state: Any) -> None:
-        outputs = [*(state.aux_hidden_states or ()), state.hidden_states]  # each [rows and padding, width]
+        outputs = [*(state.aux_hidden_states or ()), self._head_input(state)]  # each [rows and padding, width]
         self._require_shapes(outputs, step.total_num_scheduled_tokens)
         # The second model runner makes a batch for each step, and the first has one that it updates.
         batch = state.input_batch if hasattr(state, "input_batch") else self._runner.input_batch
@@ -92,6 +92,12 @@ class Recorder:
         destination_rows = torch.cat(destinations).to(self._buffer.device, non_blocking=True)
         for plane, states in zip(self._buffer, outputs, strict=True):
             plane.index_copy_(0, destination_rows, states.index_select(0, source_rows).to(plane.dtype))
+
+    def _head_input(self, state: Any) -> Tensor:
+        model: Any = getattr(self._runner, "model", None)
+        if getattr(model, "needs_norm_in_logits", False):  # Kimi Linear leaves its final norm to the head
+            return model.model.norm(state.hidden_states, None)
+        return state.hidden_states
 
     def _require_shapes(self, outputs: list[Tensor], tokens: int) -> None:
         planes, _, width = self._buffer.shape

@@ -13,7 +13,13 @@ from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import engine_record
 from dflash_extract.target.states import States, require_finite
 from dflash_extract.target.vllm_engine import checks
-from dflash_extract.target.vllm_engine.arguments import EngineOptions, llm_arguments, users_arguments, vllm_version
+from dflash_extract.target.vllm_engine.arguments import (
+    EngineOptions,
+    llm_arguments,
+    require_whole_states,
+    users_arguments,
+    vllm_version,
+)
 from dflash_extract.target.vllm_engine.buffer import SharedBuffer, finish_queued_work
 from dflash_extract.target.vllm_engine.engine import Engine
 from dflash_extract.target.vllm_engine.first_layer import run_first_layer
@@ -38,6 +44,7 @@ class VllmTarget:
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], options: EngineOptions
     ) -> None:
         pretrained.require_served()
+        require_whole_states(pretrained, len(device_names))
         self.kernels = engine_record("vllm", vllm_version(), pretrained)
         if pretrained.quant_method:
             self.kernels[pretrained.quant_method] = AS_PUBLISHED

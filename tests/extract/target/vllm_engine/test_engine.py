@@ -6,7 +6,7 @@ import torch
 
 from dflash_extract.target.vllm_engine.buffer import SharedBuffer
 from dflash_extract.target.vllm_engine.engine import Engine, rank_variables
-from dflash_extract.target.vllm_engine.rank import Order
+from dflash_extract.target.vllm_engine.rank import Order, _explained
 from dflash_shared.errors import DFlashError
 from support.forward import CPU
 
@@ -63,6 +63,17 @@ def test_running_out_of_memory_names_the_flags(start):
     engine = start(1, fault="memory")
     with pytest.raises(DFlashError, match="vLLM ran out of memory; raise --gpus-per-worker"):
         engine.prefill(Order([[1, 2]], predict=False))
+
+
+@pytest.mark.parametrize(
+    ("message", "told"),
+    [
+        ("No available memory for the cache blocks. Try increasing", "out of memory for its cache; raise --gpus"),
+        ("Model does not support EAGLE3 interface", "use --engine transformers"),
+    ],
+)
+def test_a_failure_that_would_only_come_again_has_its_own_cure(message, told):
+    assert told in _explained(ValueError(message))
 
 
 def test_a_mistyped_argument_is_named(start):
