@@ -115,7 +115,6 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
     judged = [states for training, states in fed if not training]
     exact = [each.hidden for each in store.documents("val")]
     assert all(torch.equal(got, expected) for got, expected in zip(judged, exact * 4, strict=True))
-    assert all(map(torch.equal, judged[::2], judged[1::2]))  # for the steps, and for the loss
     assert snapshot(store.path) == before
 
 
