@@ -165,11 +165,22 @@ def test_the_output_is_the_targets_and_the_acceptance_length_is_evals(llama_stor
         greedy = server.compare("greedy", export, rows)
         assert_greedy(greedy.answers, server.target)
         assert_agrees(greedy)
-        if layers == "full":
-            # A draft is accepted where it equals the sample, so replay holds for sampled answers too.
-            sampled = server.compare("sampled", export, rows, temperature=1)
-            assert_sampled(sampled.answers, server.target)
-            assert_agrees(sampled)
+        if layers == "full" and kind != "dflash":
+            assert_agrees_at_temperature_1(server, export, rows)
+
+
+def assert_agrees_at_temperature_1(server, export, rows):
+    """A draft is accepted where it equals the sample, so replay holds for sampled answers too."""
+    sampled = server.compare("sampled", export, rows, temperature=1)
+    assert_sampled(sampled.answers, server.target)
+    assert_agrees(sampled)
+
+
+def test_dflash_at_temperature_1(llama_store, tmp_path):
+    # On a CPU, the first model runner verifies drafts at a temperature that it reads from uninitialised memory.
+    export = trained_export(llama_store, tmp_path, "dflash", "full")
+    with serving_by_the_card(export, tmp_path, interpreted=ON_CPU) as server:
+        assert_agrees_at_temperature_1(server, export, prompts(10 if ON_CPU else 50, seed=1))
 
 
 def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_path):
