@@ -4,6 +4,7 @@ The commands run under VLLM_PYTHON, whose environment must have this package ins
 most of a minute on a CPU, so a test checks all that it can with one.
 """
 
+import glob
 import json
 import os
 import shutil
@@ -41,6 +42,7 @@ WIDER = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "tokenize
 FLAGS = {"engine": "vllm", "dtype": "float32", "no_compile": True, "batch_tokens": 128, "workers": 1}
 FLAGS |= {"codec": "bf16", "layers": "1,2,4", "top_k": 8, "shard_tokens": 512, "val_fraction": 0.1}
 SOURCES = os.pathsep.join(str(ROOT / folder) for folder in ("shared", "extract", "train"))
+SHARED_MEMORY = "/dev/shm/psm_*"  # as Python names it
 COMMAND = "from dflash_extract.cli import app; app()"
 # Makes vLLM count layers as this package does, which is the mistake that must not reach a store.
 MISCOUNTING = f"""
@@ -290,14 +292,15 @@ def test_five_kills_lose_no_shard_and_leave_nothing_behind(whole, flags, tmp_pat
 def test_a_crash_of_one_of_two_ranks_leaves_no_socket_or_shared_memory(flags, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    before = set(os.listdir("/dev/shm"))
+    before = set(glob.glob(SHARED_MEMORY))
     two = {"program": TWO_RANKS, "gpus_per_worker": 2, "environment": {"TMPDIR": str(scratch)}}
     with started("run", store=tmp_path / "s", **two, **flags) as process:
         wait_for(lambda: committed(tmp_path / "s"), process)
         descendants = psutil.Process(process.pid).children(recursive=True)
+        assert set(glob.glob(SHARED_MEMORY)) - before
         engine_of(process).kill()
         assert "vLLM was killed by SIGKILL" in error_of(process)
     while not all(map(is_gone, descendants)):
         time.sleep(0.1)
     assert [file for file in scratch.rglob("*") if not file.is_dir()] == []
-    assert set(os.listdir("/dev/shm")) <= before
+    assert set(glob.glob(SHARED_MEMORY)) <= before
