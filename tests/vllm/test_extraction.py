@@ -180,7 +180,7 @@ def test_the_second_model_runner(flags, few_rows, tmp_path):
 
 
 def test_gated_deltanet_carries_its_state_across_steps_and_not_across_documents(few_rows, tmp_path):
-    sizes = WIDER | {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "initializer_range": 0.02}
+    sizes = WIDER | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.02}
     model = load_target(make_target(tmp_path / "m", "qwen3_5_text", **sizes))
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):

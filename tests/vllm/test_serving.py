@@ -196,7 +196,7 @@ def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_p
 
 
 def test_a_gated_deltanet_target_is_served_too(tmp_path):
-    store = own_store(tmp_path, "qwen3_5_text", linear_key_head_dim=32, linear_value_head_dim=32)
+    store = own_store(tmp_path, "qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
     export = trained_export(store, tmp_path, "dflash", "full")
     with serving_by_the_card(export, tmp_path, "--dtype", "bfloat16") as server:  # its CPU kernels take nothing else
         greedy = server.compare("greedy", export, prompts(50, seed=1))
