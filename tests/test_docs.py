@@ -9,7 +9,7 @@ import typer
 import reference
 from dflash_shared import open_store
 from dflash_train.sweep.file import read_sweep
-from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train
+from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train, write_rows
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
@@ -79,6 +79,7 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
     run_commands(guides, target)
     assert len(list(open_store("store").documents())) == 12
     assert (tmp_path / "drafter/model.safetensors").is_file()
+    exec(re.search(r"```python\n(.*?)```", text_of("python"), re.S)[1], {})
 
     described = set(re.findall(r"`(\w+)`", guides))
     assert set(read_lines(tmp_path / "run/metrics.jsonl")[-1]) <= described
@@ -90,8 +91,24 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
 def test_the_commands_that_are_too_large_to_run_parse():
     _, recipe = text_of("quick-start").split("## A 27B target")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    for program, command, *words in commands_in(recipe) + commands_in(readme):
+    for program, command, *words in commands_in(recipe + readme + text_of("experiments")):
         typer.main.get_command(PROGRAMS[program].app).commands[command].make_context(command, words)
+
+
+def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = {
+        "GSM8K": {"question": "2 + 2?", "answer": "4"},
+        "MATH-500": {"problem": "x + 1 = 3", "solution": "So x is 2.", "answer": "2", "subject": "Algebra", "level": 1},
+        "HumanEval": {"task_id": "t", "prompt": "def f():", "canonical_solution": "pass", "test": "f()"},
+        "MBPP": {"task_id": 1, "prompt": "Sort a list.", "code": "sorted(x)", "test_list": ["assert f()"]},
+        "MT-Bench": {"category": "writing", "prompt": ["A poem.", "Shorter."], "reference": [], "prompt_id": 1},
+    }
+    guide = text_of("benchmarks").replace("DRAFTER", str(learned)).replace("--temperature 0", "--max-new-tokens 8")
+    for name, row in rows.items():
+        guide = re.sub(f"{name}=\\S+", f"{name}={write_rows(tmp_path / f'set-{name}.jsonl', [row])}", guide)
+    run_commands(guide, target)
+    assert list(train.json("eval", learned, store="bench-0")["by_source"]) == list(rows)
 
 
 def test_the_sweep_files_are_valid():

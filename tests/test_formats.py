@@ -3,13 +3,26 @@
 import json
 import shutil
 import tarfile
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from dflash_shared import open_store
-from support.helpers import ROOT, extract, make_target, read_lines, token_rows, train, write_rows
+from dflash_shared.store import layout
+from support.helpers import (
+    ROOT,
+    branching_rows,
+    extract,
+    make_target,
+    read_lines,
+    snapshot,
+    token_rows,
+    train,
+    write_rows,
+)
 
 ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
 assert ARCHIVES, "with no archives, the tests below would be skipped"
@@ -54,3 +67,34 @@ def test_the_store_takes_more_data(expected, tmp_path):
     after = [document.hidden for document in open_store("store").documents("train")]
     assert len(after) == len(before) + 3
     torch.testing.assert_close(after[: len(before)], before, rtol=0, atol=0)
+
+
+def test_the_store_is_converted_and_names_its_sources(expected):
+    before = extract.json("info", "store")
+    after = extract.json("convert", "store", "small", codec="int2")
+    assert after["format_version"] == before["format_version"] and extract.json("verify", "small")["ok"]
+    assert after["sources"] == before["sources"]
+    assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]
+
+
+def test_the_run_goes_on_in_a_new_one(expected):
+    train("run", from_checkpoint="run:2", store="store", out="next", steps=4, log_every=1, device="cpu")
+    losses = [line["loss"] for line in read_lines(Path("run/metrics.jsonl"))]
+    assert [line["loss"] for line in read_lines(Path("next/metrics.jsonl"))] == pytest.approx(losses[2:], rel=1e-4)
+
+
+def test_a_store_that_was_begun_in_format_1_is_resumed_and_repaired_in_it(target, tmp_path):
+    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", branching_rows(30)), "store": tmp_path / "s"}
+    with mock.patch.object(layout, "FORMAT_VERSION", 1):
+        facts = extract.json("run", shard_tokens=400, **flags)
+    assert facts["stored_tokens"] == facts["tokens"] and not (tmp_path / "s/train/answers").exists()
+    whole = snapshot(tmp_path / "s")
+    for key in ("commits/complete.json", "commits/train-000001.json", "train/documents/c/0/0"):
+        (tmp_path / "s" / key).unlink()
+    extract("run", shard_tokens=400, **flags)
+    assert snapshot(tmp_path / "s") == whole
+
+    (tmp_path / "s/zarr.json").unlink()
+    (tmp_path / "s/commits/plan.json").write_text("cut")
+    extract("run", shard_tokens=400, **flags)
+    assert snapshot(tmp_path / "s") == whole

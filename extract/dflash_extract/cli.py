@@ -164,8 +164,8 @@ def _print_verified(store: str, result: dict[str, Any]) -> None:
 def _print_table(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
         lines = [_readable(value)]
-        if name == "remarks" and value:  # whole sentences, which read best one to a line
-            lines = [_readable({remark: count}) for remark, count in value.items()]
+        if name in ("remarks", "sources") and value:  # these read best one to a line
+            lines = [_readable({key: inner}) for key, inner in value.items()]
         print(printable(f"{name:<{_NAME_WIDTH}}{lines[0]}"))
         for line in lines[1:]:
             print(printable(" " * _NAME_WIDTH + line))

@@ -4,12 +4,11 @@ A `free` setting may change when a command resumes. The others shape its result,
 """
 
 import codecs
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from dflash_shared.settings import IntList, Place, Settings, setting
+from dflash_shared.settings import IntList, JsonObject, Place, Settings, setting
 
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
 EngineName = Literal["transformers", "vllm"]
@@ -18,6 +17,7 @@ Column = Literal[
     "loss_mask", "role", "content", "turns", "finish_reason", "weight", "tool_calls",
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
+DEFAULT_SHARD_TOKENS = 65536
 _DEVICE = "Torch device; auto is the best one present."
 _ENGINE_ARGS = 'More arguments of `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
 _GPUS_PER_WORKER = "GPUs that one copy is spread over. Default: as few as hold it."
@@ -44,18 +44,6 @@ def _names(given: Any) -> list[str]:
     """Parse a flag that may be repeated, each time as `A,B`. A name may have spaces in it."""
     texts = [given] if isinstance(given, str) else given
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
-
-
-def _json_object(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        raise ValueError('write a JSON object, such as {"name": false}') from None
-
-
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 
 
 def _text_encoding(name: str) -> str:
@@ -87,8 +75,16 @@ class DataSettings(ModelSettings):
     """Which rows to read, and how to turn them into documents."""
 
     data: list[str] = setting(
-        ..., "A file, folder, glob, saved dataset, Hub id or `s3://` address.", "Data", free=True, repeats="PATH"
+        ...,
+        "A source: a file, folder, glob, saved dataset, Hub id or `s3://` address. Its name is its stem by default.",
+        "Data",
+        free=True,
+        repeats="[NAME=]PATH",
     )
+    source_column: str | None = setting(
+        None, "Name each row's source by this column or dotted path.", "Data", min_length=1
+    )
+    sample: int | None = setting(None, "Use only N rows, drawn from all sources with a fixed seed.", "Data", ge=1)
     data_config: str | None = setting(None, "The config of a Hub dataset.", "Data", free=True)
     data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
     columns: Annotated[dict[Column, str], BeforeValidator(_pairs)] | None = setting(
@@ -157,7 +153,14 @@ class ExtractSettings(TargetSettings):
     val_fraction: float = setting(
         0.02, "Share of documents held out, at most 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
     )
-    shard_tokens: int = setting(65536, "Most tokens in a shard, the unit of resuming.", "Store", ge=2, le=10**9)
+    shard_tokens: int = setting(
+        DEFAULT_SHARD_TOKENS,
+        "Most stored tokens in a shard, the unit of resuming. The default grows to fit a longer document.",
+        "Store",
+        ge=2,
+        le=10**9,
+    )
+    share_prefixes: bool = setting(True, "Compute and store the tokens that documents begin with once.", "Store")
     append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
     dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
     plan_only: bool = setting(
@@ -194,11 +197,13 @@ class ExtractSettings(TargetSettings):
         free=True,
     )
 
-    def recorded_settings(self) -> dict[str, Any]:
+    def recorded_settings(self, format_version: int) -> dict[str, Any]:
         """The settings for a manifest, whose id is a hash of them. Defaults that older stores lack are left out."""
         recorded = {name: value for name, value in self.result_settings().items() if value is not None}
         if self.engine == "transformers":
             del recorded["engine"]
+        if format_version == 1:
+            del recorded["share_prefixes"]
         return recorded
 
 

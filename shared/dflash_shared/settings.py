@@ -5,6 +5,7 @@ checks all follow from that declaration.
 """
 
 import difflib
+import json
 import os
 import tomllib
 from collections.abc import Container, Mapping
@@ -74,6 +75,16 @@ def _folder_or_url(value: Any) -> Any:
     return value
 
 
+def parsed_json(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise ValueError('write a JSON object, such as {"name": false}') from None
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(parsed_json)]
 IntList = Annotated[list[int], BeforeValidator(split_commas)]
 Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # a local path, or an `s3://` address
 
@@ -82,6 +93,8 @@ def shown(value: Any) -> str:
     """Format a value as it would be typed after its flag."""
     if value is None:
         return "unset"
+    if isinstance(value, dict) and all(type(each) in (int, float) for each in value.values()):
+        return ",".join(f"{name}={number:g}" for name, number in value.items()) or "{}"
     if isinstance(value, list | tuple):
         return ",".join(map(str, value)) or "''"
     return str(value)
@@ -98,6 +111,8 @@ class Settings(BaseModel):
         # A shell expands `~` in a flag, but not in a TOML file.
         if isinstance(value, Path):
             return Path(os.path.expanduser(value))
+        if isinstance(value, list):
+            return [Path(os.path.expanduser(each)) if isinstance(each, Path) else each for each in value]
         return value
 
     @field_validator("*")
@@ -124,7 +139,8 @@ class Settings(BaseModel):
         # pydantic would take TOML's `true` for the number 1.
         for name, value in values.items():
             if isinstance(value, bool) and not isinstance(getattr(settings, name), bool):
-                raise DFlashError(f"{file}: {name} is not a switch; give it a value, not true or false")
+                where = f"{file}: " if name not in given else ""
+                raise DFlashError(f"{where}{name} is not a switch; give it a value, not true or false")
         return settings
 
     @classmethod
@@ -146,7 +162,8 @@ class Settings(BaseModel):
         # A mistyped key is the likely cause of any other complaint, so it goes first.
         unknown_keys = [str(problem["loc"][0]) for problem in problems if problem["type"] == "extra_forbidden"]
         if unknown_keys:
-            return f'{file}: "{unknown_keys[0]}" is not a setting; {cls._suggest_key(unknown_keys[0])}'
+            where = f"{file}: " if unknown_keys[0] not in given else ""
+            return f'{where}"{unknown_keys[0]}" is not a setting; {cls._suggest_key(unknown_keys[0])}'
 
         problem = problems[0]
         name = str(problem["loc"][0])
@@ -195,7 +212,7 @@ def read_toml(file: str) -> dict[str, Any]:
 
 def require_version(found: object, supported: int, path: object) -> None:
     """Refuse a config, store or run whose format this release does not read."""
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise DFlashError(
-            f"{path} has format version {found} and this release reads version {supported}; upgrade dflash-offline"
+            f"{path} has format version {found} and this release reads up to {supported}; upgrade dflash-offline"
         )

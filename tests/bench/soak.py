@@ -34,9 +34,10 @@ from support.s3 import BUCKET, KEYS, FaultyProxy, Server, free_ports
 from support.torchrun import torchrun
 
 KINDS = ("kill", "SIGSTOP", "S3 outage", "503s", "cut file")
-DOCUMENTS = 4000
-STEPS = 1200
-CHECKPOINT_EVERY = 20
+DOCUMENTS = 6000
+STEPS = 900
+CHECKPOINT_EVERY = 10
+LATENCY_SECONDS = 0.1  # of every request; without it the tiny job would end within its first fault
 STALL_SECONDS = 15
 LONGEST_FAULT_SECONDS = 20  # of an outage or a storm of 503s
 GRACE_SECONDS = 3  # that a node gets to end by itself, after the other has failed
@@ -339,6 +340,7 @@ def main():
     server.start()
     try:
         with FaultyProxy(server, options.seed) as proxy:
+            proxy.fault_for = lambda _: time.sleep(LATENCY_SECONDS)
             report = soak(work, server, proxy, options.faults, random.Random(options.seed))
     finally:
         server.stop()

@@ -67,6 +67,9 @@ def synthetic_store(
     tables["train/documents"] = _document_index(shards, documents_per_shard, length, manifest.shard_rows)
     tables["val/documents"] = _document_index(0, documents_per_shard, length, manifest.shard_rows)
 
+    for split in layout.SPLITS:
+        tables[f"{split}/answers"] = _answer_table(len(tables[f"{split}/documents"]), length)
+
     _write(path, manifest, tables, _random_shard(manifest, coder, rows), linked)
     return path
 
@@ -87,6 +90,14 @@ def _document_index(shards, documents_per_shard, length, shard_rows):
     index["supervised"] = length
     index["anchors"] = length - 1
     return structured_to_unstructured(index)
+
+
+def _answer_table(documents, length):
+    """Each document is one answer. They have hashes of their own, or training would learn the copies only once."""
+    answers = np.zeros(documents, layout.ANSWER)
+    answers["document"] = answers["hash"] = np.arange(documents)
+    answers["end"] = length
+    return structured_to_unstructured(answers)
 
 
 def _random_shard(manifest, coder, rows):

@@ -30,7 +30,9 @@ from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 from dflash_extract.plan.fitting import fit_codec
 from dflash_extract.target import forward, loading
 from dflash_extract.target.families import Tap
+from dflash_extract.target.lineage import Piece
 from dflash_extract.workers import shards
+from dflash_extract.workers.batches import PlannedShard, make_batches
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import Head
 
@@ -185,8 +187,12 @@ def fake_part(codec_name):
     return SimpleNamespace(manifest=manifest, codec=lambda *_: codec)
 
 
-def document(length):
-    return shards.PlannedDocument("", 0, torch.zeros(length, dtype=torch.int32), supervised(length))
+def planned_shard(lengths):
+    """Documents that share nothing."""
+    starts = np.cumsum([0, *lengths]).tolist()
+    trees = [[Piece(start, length)] for start, length in zip(starts, lengths, strict=False)]
+    is_taught = torch.cat([supervised(length) for length in lengths]).roll(-1)
+    return PlannedShard(torch.zeros(starts[-1], dtype=torch.int32), is_taught, trees, np.array(starts), [])
 
 
 def trace_shards(options):
@@ -197,14 +203,16 @@ def trace_shards(options):
     with ExitStack() as stack:
         for each in (*trace.stand_ins(), compiling_to_kernels(trace.record, trace.fake), Meter(trace.record), answers):
             stack.enter_context(each)
-        maker = shards.ShardMaker(fake_target(trace, not options.no_compile), part, BATCH_TOKENS, lambda _: None)
+        target = fake_target(trace, not options.no_compile)
+        maker = shards.ShardMaker(target, part, BATCH_TOKENS, lambda _: None)
         answers.answer = True  # from here on the one question is whether the states are finite
         trace.seconds.clear()
         for shard in lengths:
-            for batch in maker._batched([document(length) for length in shard]):
-                trace.rows = [member.length for member in batch]
+            planned = planned_shard(shard)
+            for batch in make_batches(planned.trees, target, BATCH_TOKENS):
+                trace.rows = [len(rows) for rows in batch.rows]
                 # The collector makes them contiguous. Its copy to the host runs beside the next batch, and is free.
-                for rows in list(maker._batch_arrays(batch, "train")):
+                for rows in list(maker._batch_arrays(planned, batch, "train")):
                     rows.values.contiguous()
     tokens = sum(map(sum, lengths))
     ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE

@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.vllm_engine.target import VllmTarget
+from dflash_extract.workers.batches import read_planned_shard
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
@@ -53,7 +54,7 @@ def bare_prefill(model, device, engine_args):
     )
     sampling = vllm.SamplingParams(max_tokens=1, temperature=0, detokenize=False)
     return lambda documents: llm.generate(
-        [{"prompt_token_ids": each.tokens.tolist()} for each in documents], sampling, use_tqdm=False
+        [{"prompt_token_ids": each.tolist()} for each in documents], sampling, use_tqdm=False
     )
 
 
@@ -73,8 +74,9 @@ def extract_beside_bare_prefill(flags, device):
         return result
 
     def one_round(maker, claim):
-        documents = maker._planned_documents(*claim.shard)
-        tokens.append(sum(each.length for each in documents))
+        planned = read_planned_shard(maker._part, *claim.shard)
+        documents = planned.tokens.tensor_split(planned.starts[1:].tolist())
+        tokens.append(len(planned.tokens))
         rounds.append(defaultdict(float))
         ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [claim])]
         with mock.patch.object(VllmTarget, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
@@ -132,7 +134,7 @@ def main():
         work.mkdir(exist_ok=True)
         data = write_rows(work / "d.jsonl", read_lines(options.corpus)[: options.documents])
         flags = {"model": options.model, "data": data, "workers": 1, "codec": "bf16", "val_fraction": 0.125}
-        flags["shard_tokens"] = options.shard_tokens
+        flags |= {"shard_tokens": options.shard_tokens, "no_share_prefixes": True}  # so that both compute every token
         print(
             json.dumps(extract_beside_bare_prefill(flags | {"store": work / "vllm"}, pick_device("auto"))), flush=True
         )

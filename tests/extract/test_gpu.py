@@ -30,10 +30,14 @@ def offline(monkeypatch):
 
 @pytest.fixture
 def flags(tmp_path):
-    """Several batches, with documents on both sides of the delta rule's chunk of 64 tokens."""
+    """Several batches, with documents on both sides of the delta rule's chunk of 64 tokens.
+
+    Some share prefixes, in a tree that is larger than a batch.
+    """
     generator = torch.Generator().manual_seed(0)
     lengths = (3, 17, 63, 64, 65, 130, 200, 333, 400, 90)
     documents = [torch.randint(4, 260, (n,), generator=generator).tolist() for n in lengths]
+    documents += [documents[8][:fork] + documents[5][:own] for fork, own in ((16, 100), (70, 2), (72, 65), (399, 30))]
     data = write_rows(tmp_path / "d.jsonl", [{"input_ids": ids, "loss_mask": [1] * len(ids)} for ids in documents])
     files = {"model": tmp_path / "m", "data": data, "store": tmp_path / "s"}
     return files | {"device": DEVICE, "workers": 1, "batch_tokens": 512, "val_fraction": 0}

@@ -42,5 +42,5 @@ def test_a_layer_that_no_store_holds_is_named_with_its_cure(
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])
 def test_rope_scaling_counts_beside_rope_parameters(key, exported, store, tmp_path):
-    drafter = changed(exported, tmp_path, rope_scaling={key: "yarn", "factor": 4.0})
-    assert "rope_type 'yarn'" in train.refusal("eval", drafter, store=store.path)
+    drafter = changed(exported, tmp_path, rope_scaling={key: "linear", "factor": 4.0})
+    assert "rope_type 'linear'" in train.refusal("eval", drafter, store=store.path)

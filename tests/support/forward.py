@@ -1,9 +1,12 @@
 """Comparing a store with the target's own forward pass."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+
+from support.helpers import load_target, make_target
 
 CPU = torch.device("cpu")
 EXACT = {"codec": "bf16", "final_hidden": True, "device": "cpu"}
@@ -49,8 +52,11 @@ def _qwen4_attention_input(next_layer, streams, tokens):
 
 
 @torch.no_grad()
-def assert_store_equals_forward_pass(store, model):
-    """Check every stored array against transformers' own outputs for each document alone."""
+def assert_store_equals_forward_pass(store, model, other_masks=False):
+    """Check every stored array against transformers' own outputs for each document alone.
+
+    other_masks: documents that share rows may learn different tokens of them.
+    """
     embedding, head = store.embedding_and_head(CPU, torch.float32)
     documents = list(store.documents())
     assert documents
@@ -64,6 +70,7 @@ def assert_store_equals_forward_pass(store, model):
         assert ((document.hidden - expected).abs() <= bfloat16_rounding + summation_order).all()
 
         _assert_teacher_matches(document, own.logits[:-1], head)
+        assert other_masks or not document.teacher_logprobs[:-1][~document.loss_mask[1:]].any()
 
 
 def _assert_teacher_matches(document, all_logits, head):
@@ -76,5 +83,36 @@ def _assert_teacher_matches(document, all_logits, head):
     # The stored values must be those of the stored ids, and also the highest ones.
     for top in (logprobs.gather(1, ids), logprobs.topk(ids.shape[1]).values):
         torch.testing.assert_close(stored, torch.cat([top, tail], 1), rtol=1e-3, atol=1e-3)
-    assert not document.teacher_logprobs[:-1][~taught].any()
     assert (head(document.final_hidden[:-1][taught]) - logits).norm() < 0.01 * logits.norm()
+
+
+def slow_forgetting_hybrid(folder):
+    """Gated DeltaNet layers that forget slowly, so that a wrong state would reach far."""
+    model = load_target(make_target(folder, "qwen3_5_text", tokenizer=False))
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4.0)
+    model.save_pretrained(folder)
+    return folder
+
+
+def delta_rule_by_token(q, k, v, g, beta, initial_state, output_final_state, chunk_indices, cu_seqlens, cu_seqlens_cpu):
+    """The recurrence itself, under the names that flash-linear-attention gives its arguments."""
+    assert all(each.is_contiguous() for each in (q, k, v)) and torch.equal(cu_seqlens, cu_seqlens_cpu)
+    if chunk_indices is not None:
+        first_tokens = [token for start, end in pairwise(cu_seqlens.tolist()) for token in range(start, end, 64)]
+        assert (cu_seqlens[chunk_indices[:, 0]] + 64 * chunk_indices[:, 1]).tolist() == first_tokens
+    repeats = v.shape[2] // k.shape[2]
+    q = q[0].repeat_interleave(repeats, dim=1)
+    k = k[0].repeat_interleave(repeats, dim=1)
+    outputs = []
+    finals = []
+    for number, (start, end) in enumerate(pairwise(cu_seqlens.tolist())):
+        state = torch.zeros(v.shape[2], k.shape[-1], v.shape[-1]) if initial_state is None else initial_state[number]
+        for t in range(start, end):
+            state = state * g[0, t].exp()[:, None, None]
+            surprise = v[0, t] - torch.einsum("hk,hkv->hv", k[t], state)
+            state = state + torch.einsum("h,hk,hv->hkv", beta[0, t], k[t], surprise)
+            outputs.append(torch.einsum("hk,hkv->hv", q[t], state) / k.shape[-1] ** 0.5)
+        finals.append(state)
+    return torch.stack(outputs)[None], torch.stack(finals) if output_final_state else None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 from pathlib import Path
 
 import torch
@@ -177,3 +178,33 @@ def results(run):
     timings += ("mfu", "peak_memory_bytes")
     lines = [{k: v for k, v in line.items() if k not in timings} for line in read_lines(run / "metrics.jsonl")]
     return lines, snapshot(run / "checkpoints")
+
+
+def branching_rows(count, seed=0, longest_step=40):
+    """Each row goes on from some point of an earlier one, or copies it, or starts anew. Their masks are unrelated."""
+    rng = random.Random(seed)
+    documents = [[]]
+    for _ in range(count):
+        earlier = rng.choice(documents)
+        kept = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])][:300]
+        new = rng.choice([0, 1, 2, rng.randint(3, longest_step)]) if len(kept) > 3 else longest_step
+        documents.append(kept + [rng.randrange(4, 260) for _ in range(new)])
+    rows = []
+    for tokens in documents[1:]:
+        cuts = sorted(rng.randrange(len(tokens) - 1) for _ in range(3))
+        mask = [int(cuts[0] < place <= cuts[1] or place >= cuts[2]) for place in range(len(tokens))]
+        rows.append({"input_ids": tokens, "loss_mask": mask})
+    return rows
+
+
+def growing_log(turns, seed):
+    """A conversation as a server logs it: one row for each turn, with all the turns so far."""
+    rng = random.Random(seed)
+    tokens = list(range(4, 40))  # a system prompt
+    mask = [0] * len(tokens)
+    rows = []
+    for _ in range(turns):
+        tokens = tokens + [rng.randrange(4, 260) for _ in range(12)]
+        mask = mask + [0] * 5 + [1] * 7
+        rows.append({"input_ids": tokens, "loss_mask": mask})
+    return rows

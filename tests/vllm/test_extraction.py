@@ -25,6 +25,7 @@ from support.helpers import (
     ROOT,
     SMALL_DRAFTER,
     arguments,
+    branching_rows,
     extract,
     load_target,
     make_target,
@@ -142,6 +143,13 @@ def test_the_store_is_the_targets_own_and_trains_a_drafter(whole, flags, tmp_pat
 
     other_engine = {name: value for name, value in flags.items() if name != "engine"}
     assert "was made with --engine vllm (now transformers)" in extract.refusal("run", store=whole, **other_engine)
+
+
+def test_a_shared_prefix_is_stored_once(flags, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", branching_rows(40))
+    facts = facts_of("run", store=tmp_path / "s", **flags | {"data": data})
+    assert facts["stored_tokens"] < 0.8 * facts["tokens"]
+    assert_close_to_forward_pass(open_store(tmp_path / "s"), load_target(flags["model"]))
 
 
 def test_two_workers_append_with_the_stores_engine_and_verify_uses_it(whole, flags, few_rows, tmp_path):

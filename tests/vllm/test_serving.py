@@ -55,8 +55,8 @@ def own_store(folder, family, **sizes):
     return folder / "store"
 
 
-def trained_export(store, folder, kind, layers):
-    shape = DRAFTER | {"drafter": kind, "sliding_layers": SLIDING_LAYERS[layers]}
+def trained_export(store, folder, kind, layers, **changes):
+    shape = DRAFTER | changes | {"drafter": kind, "sliding_layers": SLIDING_LAYERS[layers]}
     train("run", store=store, out=folder / "run", device="cpu", **shape, **TRAINING)
     train("export", folder / "run", out=folder / "drafter", engine="vllm")
     return folder / "drafter"
@@ -84,7 +84,7 @@ class Server:
         """Have the server answer the rows, and have `eval` replay the export on those answers."""
         data = write_rows(self.folder / f"{name}-prompts.jsonl", rows)
         out = self.folder / f"{name}-answers.jsonl"
-        flags |= {"max_new_tokens": new_tokens, "concurrency": CONCURRENCY}
+        flags |= {"max_new_tokens": new_tokens, "concurrency": CONCURRENCY, "retry_seconds": 5}
         notes = extract.notes("generate", model=self.target, server=self.url, data=data, out=out, **flags)
         found = re.search(r"live acceptance length ([\d.]+) over ([\d,]+) drafts", notes)
         reported = float(found[1])
@@ -183,6 +183,15 @@ def test_dflash_at_temperature_1(llama_store, tmp_path):
         assert_agrees_at_temperature_1(server, export, prompts(10 if ON_CPU else 50, seed=1))
 
 
+def test_yarn_is_served_as_it_was_trained(llama_store, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 32}
+    export = trained_export(llama_store, tmp_path, "dflash", "full", rope_scaling=json.dumps(yarn))
+    with serving_by_the_card(export, tmp_path) as server:
+        greedy = server.compare("greedy", export, prompts(50, seed=1))
+    assert_greedy(greedy.answers, server.target)
+    assert_agrees(greedy)
+
+
 def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_path):
     export = trained_export(llama_store, tmp_path, "dflash", "full")
     intact = shutil.copytree(export, tmp_path / "intact")
@@ -196,10 +205,13 @@ def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_p
 
 
 def test_a_gated_deltanet_target_is_served_too(tmp_path):
-    store = own_store(tmp_path, "qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
+    # With the usual random weights its answers are too erratic for a drafter to learn.
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.03}
+    store = own_store(tmp_path, "qwen3_5_text", **sizes)
     export = trained_export(store, tmp_path, "dflash", "full")
-    with serving_by_the_card(export, tmp_path, "--dtype", "bfloat16") as server:  # its CPU kernels take nothing else
-        greedy = server.compare("greedy", export, prompts(50, seed=1))
+    # On a CPU its kernels take only bfloat16, and some are in Triton.
+    with serving_by_the_card(export, tmp_path, "--dtype", "bfloat16", interpreted=ON_CPU) as server:
+        greedy = server.compare("greedy", export, prompts(10 if ON_CPU else 50, seed=1))
     assert_greedy(greedy.answers, server.target, ROUNDING_IN_16_BITS)
     assert_agrees(greedy)
 

@@ -1,1 +1,1 @@
-"""Stage two: train drafters from a store alone. The interface is `dflash-train`."""
+"""Stage two: train drafters from a store alone. The interfaces are `dflash-train` and `api`."""

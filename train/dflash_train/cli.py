@@ -13,7 +13,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.terminal import note
 from dflash_train.evaluation.readable import readable
-from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
+from dflash_train.settings import CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
 
@@ -108,13 +108,19 @@ def sweep(
 
 @app.command(epilog="Example: dflash-train report sweep")
 @plain_errors
+@with_settings(CompareSettings)
 def report(
-    folder: Annotated[str, typer.Argument(help="A sweep or a run, finished or not.")],
+    folders: Annotated[
+        list[str], typer.Argument(help="A sweep or a run, finished or not; or runs, exports and Hub ids to replay.")
+    ],
+    settings: CompareSettings,
     baseline: Annotated[str | None, typer.Option(metavar="NAME", help="The variant to compare with.")] = None,
-    out: Annotated[str | None, typer.Option(metavar="PATH", help="Where to write. Default: the folder itself.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where to write. Default: the sweep, or the first run.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a table, and write report.csv and report.html."""
     from dflash_train.report.write import report
 
-    report(folder, baseline, out, as_json)
+    report(folders, settings, baseline, out, as_json)

@@ -3,12 +3,13 @@
 `--help` is built from this module, so it must not import torch.
 """
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from dflash_shared.settings import IntList, Place, Settings, flag, setting, split_commas
+from dflash_shared.settings import IntList, Place, Settings, flag, parsed_json, setting, split_commas
 from dflash_shared.terminal import note
 
 # Every kind of drafter, by its name in `--drafter`. `drafter/kinds.py` imports these classes, and says how to add one.
@@ -56,13 +57,21 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "tree_budget": 64,
     "train_vocab": 0,
     "vocab_correction": False,
+    "mix": None,
+    "fraction": 1.0,
+    "from_checkpoint": None,
+    "lr_schedule": "cosine",
+    "lr_decay": 0.2,
+    "rope_scaling": None,
 }
 # Each key's setting decides the default of the setting that is its value.
-_DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
+DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
 
 Precision = Literal["auto", "float32", "bfloat16"]
 _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
 _PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
+_YARN_EXAMPLE = '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'
+_Weight = Annotated[float, Field(ge=0, le=1e15)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Budget = Annotated[int, Field(ge=1, le=4096)]
 
@@ -74,6 +83,64 @@ def default_gamma(block_size: int) -> float:
 def _by_size(name: str) -> str:
     """Return the help's sentence on a default that depends on the target's width."""
     return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below width {SMALL_WIDTH:,}."
+
+
+def _weights_by_name(given: Any) -> Any:
+    """Parse a flag that may be repeated, each time as `NAME=WEIGHT` or several of those with commas between."""
+    if isinstance(given, dict):
+        return given
+    weights = {}
+    for text in _as_list(given):
+        for pair in re.split(r"(?<=[\d.]),(?=.+=)", str(text)):
+            name, _, weight = pair.rpartition("=")
+            if not name.strip() or name.strip() in weights:
+                raise ValueError("write NAME=WEIGHT, once for each source")
+            weights[name.strip()] = weight
+    return weights
+
+
+def _as_list(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+class Yarn(BaseModel):
+    """YaRN's stretching of RoPE, under the keys that transformers, vLLM and SGLang all read alike."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    rope_type: Literal["yarn"]
+    factor: float = Field(ge=1, le=1e4)
+    original_max_position_embeddings: int = Field(ge=1, le=10**9)
+    beta_fast: float = Field(32.0, gt=0)
+    beta_slow: float = Field(1.0, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_known_keys(cls, given: Any) -> Any:
+        keys = parsed_json(given)
+        if not isinstance(keys, dict):
+            return keys
+        keys = {"rope_type" if name == "type" else name: value for name, value in keys.items()}  # its older name
+        required = {name for name, field in cls.model_fields.items() if field.is_required()}
+        if keys.get("rope_type") != "yarn" or not required <= set(keys) <= set(cls.model_fields):
+            raise ValueError(f"write {_YARN_EXAMPLE}, with no other keys but beta_fast and beta_slow")
+        return keys
+
+    @property
+    def positions(self) -> int:
+        """The longest context that engines then allow."""
+        return int(self.factor * self.original_max_position_embeddings)
+
+
+class Continuation(BaseModel):
+    """How a run goes on from another's checkpoint. The defaults are those of a run that starts at step 0."""
+
+    step: int = 0  # of that checkpoint
+    rows_after_step: int = 0  # the step after which the order of the present data began
+    tokens_before: int = 0  # that were seen until then
+    rate_after_step: int = 0  # the step after which the learning rate's schedule began
+    derived_ramps: list[str] = []  # the settings whose shares were worked out from the parent's
+    highest_noise: float | None = None  # the level at the checkpoint, which a longer schedule must not climb back from
 
 
 class TrainSettings(Settings):
@@ -88,9 +155,26 @@ class TrainSettings(Settings):
     seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
     control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
     init: str | None = setting(None, "Start from this run, folder or Hub id, and take its shape.", "Run", min_length=1)
-    other_target: bool = setting(
-        False, "Allow an --init that is for other weights of the same shape.", "Run", free=True
+    from_checkpoint: str | None = setting(
+        None,
+        "`RUN` or `RUN:STEP` to go on from, with its weights, optimiser, step count and settings.",
+        "Run",
+        min_length=1,
     )
+    other_target: bool = setting(
+        False, "Allow an --init or --from-checkpoint that is for other weights of the same shape.", "Run", free=True
+    )
+
+    add_store: Annotated[list[Place], BeforeValidator(_as_list)] | None = setting(
+        None, "Also train on this store of the same target, whatever its codec.", "Data", free=True, repeats="PATH"
+    )
+    mix: Annotated[dict[str, _Weight], BeforeValidator(_weights_by_name)] | None = setting(
+        None,
+        "A source's share of the supervised tokens; 0 leaves it out. If any weight is above 0, unnamed sources get 1.",
+        "Data",
+        repeats="NAME=WEIGHT",
+    )
+    fraction: float = setting(1.0, "Train on this share of each source's rows, drawn by --seed.", "Data", gt=0, le=1)
 
     device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
     workers: int | None = setting(
@@ -108,7 +192,7 @@ class TrainSettings(Settings):
 
     token_budget: int | None = setting(
         None,
-        f"Most tokens in one packed row. {_by_size('token_budget')} A longer document raises it.",
+        f"Most tokens in one packed row. {_by_size('token_budget')} Long documents and short answers raise it.",
         "Batches",
         ge=2,
         le=10**9,
@@ -155,6 +239,7 @@ class TrainSettings(Settings):
     rope_theta: float | None = setting(
         None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", ge=1e-6, le=1e30
     )
+    rope_scaling: Yarn | None = setting(None, f"YaRN, in JSON: `{_YARN_EXAMPLE}`.", "Drafter")
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
     rank: int | None = setting(
         None, f"Of the token tables of dspark and dflash2. {_by_size('rank')}", "Drafter", ge=0, le=65_536
@@ -205,6 +290,10 @@ class TrainSettings(Settings):
     lr: float | None = setting(
         None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", "Optimiser", gt=0, le=1e30
     )
+    lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
+        "cosine", "The rate after its warm-up; wsd holds it, and then lowers it in a line.", "Optimiser"
+    )
+    lr_decay: float = setting(0.2, "For wsd, the share of the steps in which the rate falls.", "Optimiser", gt=0, le=1)
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
@@ -228,7 +317,7 @@ class TrainSettings(Settings):
         if "steps" in changes or "epochs" in changes:  # they say the same thing, so either replaces both
             base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
         # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
-        for source, derived in _DERIVED.items():
+        for source, derived in DERIVED.items():
             if source not in changes or derived in changes or derived not in base:
                 continue
             new_value = str(changes[source])  # a flag's value is still text here
@@ -263,6 +352,7 @@ class ResolvedSettings(TrainSettings):
     vocab_correction: bool
     sample_from_anchor: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting
+    continuation: Continuation = Field(Continuation(), exclude=True)
 
 
 class ReplaySettings(Settings):
@@ -299,6 +389,12 @@ class EvalSettings(ReplaySettings):
     )
 
 
+class CompareSettings(ReplaySettings):
+    """The settings with which `report` replays several drafters."""
+
+    device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
+
+
 class ExportSettings(Settings):
     """The settings of `export`."""
 
@@ -309,7 +405,7 @@ class ExportSettings(Settings):
     engine: Literal["vllm", "sglang", "llama.cpp", "dflash", "transformers"] | None = setting(
         None, "Refuse unless this engine can serve it.", "Export"
     )
-    checkpoint: str = setting("last", _CHECKPOINT, "Export")
+    checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Export")
     overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")
 
     @property

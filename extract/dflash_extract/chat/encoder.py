@@ -20,6 +20,7 @@ Token rows, plain text, chats that are `rendered` already and answers that come 
 (`served_ids`) need fewer steps.
 """
 
+import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -47,6 +48,7 @@ from dflash_extract.chat.turns import (
     remark_on_unanswered_end,
     take_served_answers,
 )
+from dflash_extract.inputs.naming import source_of
 from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
@@ -60,6 +62,8 @@ class Encoded:
 
     row: InputRow  # without its content, which a worker process need not send back
     documents: list[Tokens] = field(default_factory=list)
+    source: str = ""  # its name
+    opening: bytes = b""  # a digest that is the same for all rows of one conversation, if this is one
     sampling: dict[str, Any] | None = None  # how the answers were generated, if the row says
     remarks: set[str] = field(default_factory=set)  # the changes that the user is told of
     fault: Unusable | None = None
@@ -82,8 +86,10 @@ class Encoder:
         remark = result.remarks.add
         try:
             fields = row.fields()
+            result.source = source_of(row, fields, self.settings, remark)
             result.sampling = _sampling_record(fields)
             shape = recognise(fields, self.settings, remark)
+            result.opening = _opening_digest(shape)
             uncut = self._uncut_documents(shape, remark)
             result.documents = self._cut_to_length(uncut, remark)
         except Unusable as fault:
@@ -97,7 +103,9 @@ class Encoder:
         result = Encoded(replace(row, content=""))
         remark = result.remarks.add
         try:
-            shape = recognise(row.fields(), self.settings, remark)
+            fields = row.fields()
+            result.source = source_of(row, fields, self.settings, remark)
+            shape = recognise(fields, self.settings, remark)
             result.documents = [self.prompt_document(shape, remark)]
             if isinstance(shape, Conversation):
                 result.conversation = shape
@@ -270,6 +278,18 @@ class Encoder:
 
     def _ids(self, text: str) -> np.ndarray:
         return tokenise_unmarked(text, self.pretrained.tokenizer, self.max_length)
+
+
+def _opening_digest(shape: Shape) -> bytes:
+    """Later rows of a log may rewrite or mask the earlier answers, but they begin with the same question."""
+    if not isinstance(shape, Conversation):
+        return b""
+    texts = []
+    for message in shape.messages:
+        texts.append(message.content)
+        if message.role == "user":
+            break
+    return hashlib.sha256(json.dumps(texts).encode()).digest()
 
 
 def _sampling_record(fields: dict[str, Any]) -> dict[str, Any] | None:

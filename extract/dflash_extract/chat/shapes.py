@@ -20,6 +20,7 @@ from dflash_extract.chat.switches import read_truth
 from dflash_extract.chat.tokens import Tokens, read_token_row
 from dflash_extract.chat.tools import Tools, read_tools
 from dflash_extract.inputs.fields import Field
+from dflash_extract.inputs.naming import SAVED_NAME, is_answer_row
 from dflash_extract.inputs.rows import COLUMNS, Unusable, structured
 from dflash_extract.settings import DataSettings
 
@@ -57,6 +58,8 @@ def recognise(values: dict[str, Any], settings: DataSettings, remark: Callable[[
     row = reading.open(values, "row")
     shape = _read_shape(row, reading)
     _read_provenance(row)
+    if settings.source_column and (source := row.at(settings.source_column)):
+        source.read()
     reading.name_unread()
     return shape
 
@@ -174,10 +177,10 @@ def _read_repeats(columns: Columns, messages: list[Message]) -> None:
 
 
 def _read_provenance(row: Field) -> None:
-    """`generate` writes these two columns. The store records the first, and a rerun reads the second."""
-    sampling = row.find("sampling")
-    if sampling and isinstance(sampling.value, dict) and "model" in sampling.value:
-        sampling.read()
+    """`generate` writes these columns. The store records the first two, and a rerun reads the third."""
+    if is_answer_row(row.value):
+        row.take("sampling")
+        row.take(SAVED_NAME)
         origin = row.find("origin")
         if origin and origin.find("hash"):
             origin.read()

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dflash_extract.chat.reading import Unread
+from dflash_extract.inputs.naming import NO_NAME
 from dflash_extract.inputs.outputs import is_unusable_list
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile
@@ -127,6 +128,8 @@ class Tally:
 
     def verdict(self) -> DFlashError | None:
         """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""
+        if NO_NAME in self._causes and self._causes[NO_NAME].count == self.rows - self.unusable:
+            return DFlashError("no row has text or a number in --source-column; check its spelling, or leave it out")
         some_are_usable = self.unusable < self.rows
         is_within_limit = self.unusable <= self._max_unusable * self.rows
         if self.unusable == 0 or (some_are_usable and is_within_limit):
@@ -203,7 +206,9 @@ def _holder(name: str, files: Container[str]) -> str:
 @contextmanager
 def tallying(settings: DataSettings, files: Sequence[DataFile] = (), limit: int | None = None) -> Iterator[Tally]:
     """Yield a tally. Its `--unusable-list` is published even if the block fails, which is when it is needed most."""
-    if settings.unusable_list is None:
+    if settings.sample:
+        files = ()  # one that the sample misses is not empty
+    if not settings.unusable_list:
         yield Tally(settings.max_unusable, None, files, limit)
         return
     with for_writing(settings.unusable_list) as (file, publish):

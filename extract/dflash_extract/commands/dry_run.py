@@ -11,7 +11,8 @@ from dflash_extract.plan.sizing import free_bytes, readable
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.estimates import gpu_needs
-from dflash_shared.store import codecs
+from dflash_extract.target.packing import is_packed_family
+from dflash_shared.store import codecs, lookup
 
 
 def dry_run(settings: ExtractSettings) -> dict[str, Any]:
@@ -47,17 +48,22 @@ def in_words(facts: dict[str, Any]) -> dict[str, Any]:
 
 def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, Any]:
     settings = request.settings
-    index = plan.corpus.index
+    index = plan.all_documents()
     tokens = int(index["length"].sum())
     # An appended part has its store's codec, so there is no other to compare.
     codec_names = [settings.codec] if destination.earlier else list(codecs.ID_BY_NAME)
     sizes = {name: estimated_size(request, destination, plan, name) for name in codec_names}
     batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")  # the estimates are for a GPU on any machine
+    shares_work = (
+        settings.engine == "transformers" and settings.pack and is_packed_family(request.pretrained.text_config)
+    )
     return {
         **plan.corpus.tally,
         "documents": len(index),
         "tokens": tokens,
+        "stored_tokens": int(lookup.own_lengths(index).sum()),
         "supervised_tokens": int(index["supervised"].sum()),
+        "sources": lookup.count_by_source(plan.corpus.sources, index),
         "layers": request.layers,
         "codec": settings.codec,
         "shards": sum(split.shards for split in plan.splits.values()),
@@ -67,5 +73,5 @@ def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, 
             name: {"bytes": size.total, "fixed_bytes": size.fixed, "bytes_per_token": size.data / tokens}
             for name, size in sizes.items()
         },
-        **gpu_needs(request.pretrained, index, len(request.layers), batch_tokens, settings.top_k),
+        **gpu_needs(request.pretrained, index, len(request.layers), batch_tokens, settings.top_k, shares_work),
     }

@@ -17,6 +17,7 @@ from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
+from dflash_shared.store.sources import SourceCounts, add_counts
 from dflash_shared.terminal import printable
 
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
@@ -27,6 +28,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
     """Return the facts that `--json` prints, and the error that `run` would stop with on these rows, if any."""
     lengths = array("q")
     supervised_lengths = array("q")
+    sources: SourceCounts = {}
     shown: list[dict[str, Any]] = []
     with data_files(settings) as files, tallying(settings, files, settings.limit) as tally:
         pretrained = PretrainedTarget(settings)
@@ -37,6 +39,8 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
             for document in encoded.documents:
                 lengths.append(len(document.ids))
                 supervised_lengths.append(int(document.mask.sum()))
+                counts = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
+                add_counts(sources, encoded.source, **counts)
                 if len(shown) < settings.show:
                     shown.append({"place": encoded.row.place, "pieces": _pieces(document, pretrained)})
     tally.report()
@@ -44,6 +48,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
         "documents": len(lengths),
         "tokens": sum(lengths),
         "supervised_tokens": sum(supervised_lengths),
+        "sources": sources,
         "length": _quantiles(lengths),
         "supervised_length": _quantiles(supervised_lengths),
         "limited": tally.rows == settings.limit,
@@ -62,6 +67,9 @@ def print_preview(facts: dict[str, Any]) -> None:
     marking = "green" if coloured else "within ⟦ ⟧"
     console.print(Text(f"--- supervised tokens are {marking}", "bold"))
     console.print(_totals(facts))
+    for name, counts in facts["sources"].items():
+        amounts = "{documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised".format(**counts)
+        console.print(printable(f"  {name}: {amounts}"))
     if facts["empty_sources"]:
         console.print(printable(f"nothing comes from {', '.join(facts['empty_sources'])}"))
     for key, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):

@@ -107,7 +107,7 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
     devices = engine_devices(pretrained, settings.device, None, settings.gpus_per_worker)[0]
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
     if engine == "vllm":
-        longest = max(int(store.locate(split, index)[1]["length"]) for split, index in sample)
+        longest = max(int(store.index(split)["length"][index]) for split, index in sample)
         options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args)
         return VllmTarget(pretrained, store.layers, devices, options)
     return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False, fp8=False))
@@ -115,8 +115,9 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runner) -> Iterator[Problem]:
     for split, index in sample:
-        part, entry = store.locate(split, index)
-        name = part.manifest.name_of(entry)
+        part, _ = store.locate(split, index)
+        entry = store.index(split)[index]
+        name = store.manifest.name_of(entry)
         document = store.read(split, index, store.layers, store.manifest.teacher_arrays())
         fresh = target.forward([document.tokens])
         require_finite(fresh.is_finite(), name)

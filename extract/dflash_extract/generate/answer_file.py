@@ -17,6 +17,7 @@ from dflash_shared.settings import require_same
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import LOCK, PARTIAL, sole_writer, sync
 from dflash_shared.storage.s3_mirror import for_writing
+from dflash_shared.terminal import note
 
 _ROW_START = b'{"sampling":'
 _PUBLISH_SECONDS = 600.0  # between uploads, if --out is on S3
@@ -25,14 +26,27 @@ _PUBLISH_SECONDS = 600.0  # between uploads, if --out is on S3
 class AnswerFile:
     """The rows of `--out`, in a local file. `publish` uploads that if `--out` is on S3."""
 
-    def __init__(self, path: Path, publish: Callable[[], None]) -> None:
+    def __init__(self, path: Path, publish: Callable[[], None], has_named_sources: bool = False) -> None:
         self.path = path
         self._publish = publish
+        self._has_named_sources = has_named_sources
+        self._has_warned_of_names = False
         self._published_at = time.monotonic()
         self._offsets = [0]  # row i lies between the bytes _offsets[i] and _offsets[i + 1]
 
     def foreign_rows_error(self) -> DFlashError:
         return DFlashError(f"{self.path} holds rows that this `generate` did not write; choose another --out")
+
+    def check_source(self, saved: str | None, name: str) -> None:
+        """Compare the source that a row was answered under with its name now. An earlier release saved none."""
+        if saved is None or saved == name:
+            return
+        problem = f"{self.path} has answers under the source {saved}, which is now {name}"
+        if self._has_named_sources:
+            raise DFlashError(f"{problem}; name it as before, or choose another --out")
+        if not self._has_warned_of_names:  # the file of prompts may merely have been renamed
+            note(f"warning: {problem}; they keep that name, and `run --data NAME={self.path}` gives all one")
+        self._has_warned_of_names = True
 
     def first_sampling(self) -> dict[str, Any]:
         """Return the settings that the first row records, or an empty dict if there is no such row."""
@@ -110,7 +124,7 @@ def _is_unfinished_row(line: bytes) -> bool:
 
 
 @contextmanager
-def answer_file(out: Path | str, inputs: Sequence[DataFile]) -> Iterator[AnswerFile]:
+def answer_file(out: Path | str, inputs: Sequence[DataFile], source_column: str | None = None) -> Iterator[AnswerFile]:
     """Open `--out` for this process alone, and publish what it holds however the block ends."""
     with for_writing(out) as (path, publish):
         if path.is_dir():
@@ -118,8 +132,9 @@ def answer_file(out: Path | str, inputs: Sequence[DataFile]) -> Iterator[AnswerF
         if any(_is_same_file(file, out, path) for file in inputs):
             raise DFlashError(f"--out {path} is also part of --data; write the answers somewhere else")
         with sole_writer(path, path.with_name(f".{path.name}{LOCK}")):
+            has_named_sources = bool(source_column) or any(file.entry and file.entry.is_named for file in inputs)
             try:
-                yield AnswerFile(path, publish)
+                yield AnswerFile(path, publish, has_named_sources)
             finally:
                 publish()
 

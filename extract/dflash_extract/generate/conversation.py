@@ -10,6 +10,7 @@ from dflash_extract.chat.adapt import results_after
 from dflash_extract.chat.messages import Message, read_messages
 from dflash_extract.chat.shapes import Conversation
 from dflash_extract.generate.server import Server, wire_message
+from dflash_extract.inputs.naming import SAVED_NAME
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import GenerateSettings
 
@@ -23,6 +24,7 @@ class Prompt:
     index: int  # among all rows of the data
     row: InputRow
     conversation: Conversation
+    source: str = ""  # its name
 
     @property
     def origin(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def answered_row(prompt: Prompt, server: Server, settings: GenerateSettings) -> 
             written.append(reply)
             new_call_ids = {old.id: new.id for old, new in zip(message.calls, answer.calls, strict=False)}
 
-    return conversation_row(prompt.origin, written, conversation)
+    return {SAVED_NAME: prompt.source} | conversation_row(prompt.origin, written, conversation)
 
 
 def conversation_row(

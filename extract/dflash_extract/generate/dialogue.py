@@ -17,8 +17,9 @@ from dflash_shared.terminal import note
 class OneAnswer:
     """A prompt that needs one answer. `prompt` holds the ids that await it, and is empty afterwards."""
 
-    def __init__(self, prompt: list[int]) -> None:
+    def __init__(self, prompt: list[int], source: str) -> None:
         self.prompt = prompt
+        self.source = source
         self.row: dict[str, Any] = {}
 
     def add_answer(self, answer: list[int]) -> None:
@@ -38,6 +39,7 @@ class SeveralAnswers:
     def __init__(self, encoded: Encoded, encoder: Encoder) -> None:
         assert encoded.conversation
         self.prompt: list[int] = encoded.documents[0].ids.tolist()
+        self.source = encoded.source
         self._encoder = encoder
         self._place = encoded.row.place
         self._conversation = encoded.conversation.unanswered()  # as far as it has come
@@ -91,4 +93,4 @@ Dialogue = OneAnswer | SeveralAnswers
 def dialogue_of(encoded: Encoded, encoder: Encoder) -> Dialogue:
     if encoded.conversation and encoded.conversation.follow_ups:
         return SeveralAnswers(encoded, encoder)
-    return OneAnswer(encoded.documents[0].ids.tolist())
+    return OneAnswer(encoded.documents[0].ids.tolist(), encoded.source)

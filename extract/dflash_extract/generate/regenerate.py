@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflash_extract.chat.adapt import Remark, with_call_ids
 from dflash_extract.chat.shapes import Conversation, recognise
@@ -19,6 +19,7 @@ from dflash_extract.generate.connection import allowed_concurrency
 from dflash_extract.generate.conversation import Prompt, answered_row
 from dflash_extract.generate.server import Server
 from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.naming import SAVED_NAME, source_of
 from dflash_extract.inputs.rows import InputRow, Unusable
 from dflash_extract.inputs.sources import DataFile, data_files
 from dflash_extract.settings import GenerateSettings
@@ -30,11 +31,11 @@ def regenerate(settings: GenerateSettings) -> int:
     """Bring `settings.out` up to date, and return the number of conversations in it."""
     with (
         data_files(settings) as files,
-        answer_file(settings.out, files) as out,
+        answer_file(settings.out, files, settings.source_column) as out,
         tallying(settings, files, settings.limit) as tally,
     ):
         sampling = {"model": settings.model} | settings.sampling()
-        answered = _answered_hashes(out, sampling)
+        answered = _answered_prompts(out, sampling)
         total, remaining = _check_prompts(_prompts(files, settings, tally), answered, out)
         if tally.verdict():  # too many rows are unusable: say so before the server does any work
             tally.conclude()
@@ -57,21 +58,26 @@ def regenerate(settings: GenerateSettings) -> int:
         return len(indices_in_file)
 
 
-def _answered_hashes(out: AnswerFile, sampling: dict[str, Any]) -> dict[int, str]:
-    """Return the hash of each prompt that `out` answers, by the prompt's index, in the file's order."""
-    hashes: dict[int, str] = {}
+class _Answered(NamedTuple):
+    hash: str  # of the prompt
+    source: str | None
+
+
+def _answered_prompts(out: AnswerFile, sampling: dict[str, Any]) -> dict[int, _Answered]:
+    """Return each prompt that `out` answers, by its index, in the file's order."""
+    answered: dict[int, _Answered] = {}
     try:
         for row in out.rows(sampling):
             index = int(row["origin"]["index"])
-            if index in hashes:
+            if index in answered:
                 raise out.foreign_rows_error()
-            hashes[index] = row["origin"]["hash"]
+            answered[index] = _Answered(row["origin"]["hash"], row.get(SAVED_NAME))
     except (ValueError, LookupError, TypeError):
         raise out.foreign_rows_error() from None
-    return hashes
+    return answered
 
 
-def _check_prompts(prompts: Iterator[Prompt], answered: dict[int, str], out: AnswerFile) -> tuple[int, int]:
+def _check_prompts(prompts: Iterator[Prompt], answered: dict[int, _Answered], out: AnswerFile) -> tuple[int, int]:
     """Check that the answers so far belong to these prompts. Return how many prompts there are, and how many remain."""
     total = 0
     remaining = 0
@@ -79,10 +85,12 @@ def _check_prompts(prompts: Iterator[Prompt], answered: dict[int, str], out: Ans
         total += 1
         if prompt.index not in answered:
             remaining += 1
-        elif answered[prompt.index] != prompt.origin["hash"]:
+        elif answered[prompt.index].hash != prompt.origin["hash"]:
             raise DFlashError(
                 f"{out.path} answers another prompt than {prompt.row.place}; repeat its --data or choose another --out"
             )
+        else:
+            out.check_source(answered[prompt.index].source, prompt.source)
     return total, remaining
 
 
@@ -109,7 +117,8 @@ def _prompts(files: Sequence[DataFile], settings: GenerateSettings, tally: Tally
         except Unusable as error:
             fault = error
         else:
-            yield Prompt(index, row, replace(conversation, messages=with_call_ids(conversation.messages)))
+            source = source_of(row, row.fields(), settings, remarks.add)
+            yield Prompt(index, row, replace(conversation, messages=with_call_ids(conversation.messages)), source)
         if tally:
             tally.add(row, fault, remarks)
 

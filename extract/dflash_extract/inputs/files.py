@@ -12,11 +12,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import IO
 
 import filetype
 import fsspec.compression
+import numpy as np
 import pyarrow as pa
 
 from dflash_extract.inputs.columnar import columnar_rows, is_columnar
@@ -27,12 +30,14 @@ from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.tables import table_rows
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.terminal import note
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
 else:
     from backports.zstd import ZstdError
 
+_SAMPLE_SEED = 0
 _HEAD_BYTES = 1 << 20
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4")
 # What the readers raise for a damaged file. RuntimeError is lz4's, and zipfile's for a method that it lacks.
@@ -59,12 +64,28 @@ _JSON_OPENING = re.compile(r'\{\s*"|\[\s*[\[{\]]')
 
 
 def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
-    """Yield the rows of all the files in order. A damaged file is an error, and so is finding no row at all."""
+    """Yield the rows of all the files in order, or those that `--sample` draws."""
+    if not settings.sample:
+        yield from _all_rows(files, settings)
+        return
+    count = sum(1 for _ in _all_rows(files, settings))
+    if count <= settings.sample:
+        note(f"--sample {settings.sample} takes all of the {count:,} rows")
+    # Each row draws a number and the lowest win, so a smaller sample lies within a larger one.
+    draws = np.random.default_rng(_SAMPLE_SEED).random(count)
+    highest = np.sort(draws)[: settings.sample][-1]
+    yield from compress(_all_rows(files, settings), draws <= highest)
+
+
+def _all_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
+    """A damaged file is an error, and so is finding no row at all."""
     found_a_row = False
     for file in files:
         try:
             for row in _file_rows(file.name, file.open, settings):
                 found_a_row = True
+                if file.entry:
+                    row = replace(row, source=file.entry.name, is_source_named=file.entry.is_named)
                 yield row
         except _DAMAGE as error:
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give a whole file") from None

@@ -26,7 +26,7 @@ COLUMNS = {
     "tools": ("tools", "functions"),
     "system": ("system", "system_prompt", "instructions"),
     "history": ("history",),
-    "prompt": ("prompt", "instruction", "question"),
+    "prompt": ("prompt", "instruction", "question", "problem"),
     "input": ("input", "context"),
     "completion": ("completion", "output", "response", "answer"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
@@ -61,6 +61,8 @@ class InputRow:
     number: int  # from 1
     content: str | dict[str, Any] | Unusable  # JSON text is parsed by whichever process tokenises the row
     unit: str = "line"  # or "row", in a file without lines
+    source: str = ""  # the name of its `--data`
+    is_source_named: bool = False  # by the user
 
     @property
     def place(self) -> str:
@@ -106,7 +108,7 @@ def known_columns(settings: DataSettings) -> set[str]:
     known: set[str] = set()
     for names in COLUMNS.values():
         known.update(names)
-    for path in (settings.columns or {}).values():
+    for path in filter(None, [*(settings.columns or {}).values(), settings.source_column]):
         known.add(folded(path))
         known.add(folded(path.partition(".")[0]))
     return known

@@ -7,12 +7,13 @@ import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from dflash_extract.inputs.dataset_files import is_saved_dataset, saved_split_files, split_addresses
+from dflash_extract.inputs.naming import Entry, named_entries
 from dflash_extract.inputs.outputs import Outputs, is_answer_file
 from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError
@@ -39,6 +40,7 @@ class DataFile:
     name: str  # as the user knows it
     place: Path | str  # a local path, or a Hub address that is pinned to a commit
     commit: str | None = None  # that commit
+    entry: Entry | None = None  # the `--data` that gave it
 
     def open(self) -> IO[bytes]:
         if isinstance(self.place, Path):
@@ -77,10 +79,12 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
     """Give the files in the order named, each once. Those on S3 have a local copy until the block ends."""
     with ExitStack() as copies:
         by_place: dict[Path | str, DataFile] = {}
-        for entry in settings.data:
-            for file in _entry_files(entry, settings, copies):
+        for entry in named_entries(settings.data):
+            for file in _entry_files(entry.path, settings, copies):
                 place = file.place.resolve() if isinstance(file.place, Path) else file.place
-                by_place.setdefault(place, file)
+                first = by_place.setdefault(place, replace(file, entry=entry)).entry
+                if first and first != entry and entry.is_named:
+                    note(f"warning: {file.name} is read once, for the source {first.name} and not for {entry.name}")
         yield list(by_place.values())
 
 

@@ -6,6 +6,7 @@ how a command resumes. Nothing is written here.
 
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 
 from dflash_extract.inputs.sources import is_same_data
 from dflash_extract.plan.draft import Draft, read_draft, tokenizer_hash
@@ -37,6 +38,19 @@ class Destination:
     def number(self) -> int:
         return len(self.earlier)
 
+    @cached_property
+    def format_version(self) -> int:
+        """A store keeps the version that it was begun in, for all its parts."""
+        if self.earlier:
+            return self.earlier[0].manifest.format_version
+        manifest = self.draft.manifest if self.draft else self.begun
+        if manifest:
+            return manifest.format_version
+        # Both copies of the manifest may be lost from a store that is to be repaired.
+        has_shards = bool(records.committed(self.location) - {records.PLAN})
+        has_answers = any(self.location.read(f"{split}/answers/{layout.NODE}") for split in layout.SPLITS)
+        return 1 if has_shards and not has_answers else layout.FORMAT_VERSION
+
     @property
     def first_part(self) -> Part | None:
         """The part whose tables this one shares, or None if this is the first."""
@@ -53,7 +67,8 @@ def find_destination(request: Request) -> Destination:
         if manifest is None:
             return Destination(location, None, earlier)
 
-        if is_same_data(request.files, manifest.data_sha256 or manifest.sources[0].sha256):
+        if _was_made_from(request, manifest):
+            _require_same_names(request, manifest)
             if manifest.template_date:
                 request.pretrained.today = date.fromisoformat(manifest.template_date)
             _require_made_alike(request, manifest, may_differ=())
@@ -66,6 +81,25 @@ def find_destination(request: Request) -> Destination:
         first_part = earlier[0] if earlier else None
         earlier.append(Part(location, first_part))
     return Destination(layout.part_location(request.store, len(earlier)), None, earlier)
+
+
+def _was_made_from(request: Request, manifest: Manifest) -> bool:
+    """Another sample of the same files, or all their rows, is new data that can be appended."""
+    if request.settings.append and request.settings.sample != manifest.settings.get("sample"):
+        return False
+    return is_same_data(request.files, manifest.data_sha256 or manifest.sources[0].sha256)
+
+
+def _require_same_names(request: Request, manifest: Manifest) -> None:
+    if request.settings.source_column:
+        return
+    given = {file.sha256: file.entry.name for file in request.files[::-1] if file.entry and file.entry.is_named}
+    for sha256, name in given.items():
+        stored = [source.source_name for source in manifest.sources if source.sha256 == sha256]
+        if stored and name not in stored:
+            raise DFlashError(
+                f"{request.store} has the source {name} as {stored[0]}; repeat its --data or choose another --store"
+            )
 
 
 def _read_manifest(part: Location, plan_record: records.Record | None) -> Manifest | None:
@@ -87,6 +121,8 @@ def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[
     involves_weights = bool(manifest.id) and not request.settings.plan_only
     request.pretrained.require_target_of(manifest, request.store, weights=involves_weights)
     asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
+    if manifest.format_version == 1:  # which shares none, whatever the flag says
+        del asked["share_prefixes"]
     require_same(manifest.settings | {"engine": engine_of(manifest)}, asked, request.store, "--store")
     if manifest.chat_template != request.pretrained.template:
         raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from dflash_extract.chat.encoder import Encoder
 from dflash_extract.chat.pool import encode_and_tally
@@ -18,12 +19,13 @@ from dflash_extract.plan.spool import Spool
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.layout import DOCUMENT, Source
+from dflash_shared.store.layout import ANSWER, DOCUMENT, Source
 from dflash_shared.terminal import note
 
 # In the spool, a document is its token ids and then its loss mask.
 _ID_BYTES = 4
 _MASK_BYTES = 1
+_MOST_SOURCES = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Corpus:
 
     spool: Spool
     index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
+    answers: np.ndarray  # a `layout.ANSWER` for each run of supervised tokens
     families: np.ndarray  # for each document, the hash of the last one that its row gave
     sources: list[Source]
     token_counts: np.ndarray  # [vocabulary]
@@ -39,7 +42,12 @@ class Corpus:
     tally: dict[str, Any]  # how many rows were read, left out or changed
 
     def tokens(self, document: np.void) -> np.ndarray:
-        return np.frombuffer(self.spool.read(_spool_offset(document), _ID_BYTES * int(document["length"])), "<i4")
+        return np.frombuffer(self.token_bytes(document, 0, int(document["length"])), "<i4")
+
+    def token_bytes(self, document: np.void, begin: int, end: int) -> bytes:
+        """Return the ids between two positions, as far as the document reaches."""
+        count = max(0, min(end, int(document["length"])) - begin)
+        return self.spool.read(_spool_offset(document) + _ID_BYTES * begin, _ID_BYTES * count)
 
     def loss_mask(self, document: np.void) -> np.ndarray:
         length = int(document["length"])
@@ -53,6 +61,7 @@ class _Origin(NamedTuple):
     file: str
     unit: str
     sampling_json: str
+    name: str
 
 
 def read_corpus(
@@ -65,8 +74,10 @@ def read_corpus(
     """Tokenise the files into `spool`, leaving out the documents that the store has already."""
     # Flat arrays of int64 take far less memory than lists would for millions of documents.
     index = array("q")
+    answers = array("q")
     families = array("q")
     source_numbers: dict[_Origin, int] = {}
+    names: set[str] = set()
     token_counts = np.zeros(pretrained.vocab_size, np.int64)
     digest = hashlib.sha256()
     start = 0
@@ -89,11 +100,16 @@ def read_corpus(
                 np.add.at(token_counts, tokens, 1)
                 digest.update(token_hash + mask.tobytes())
 
-                origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling))
+                origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling), encoded.source)
                 source = source_numbers.setdefault(origin, len(source_numbers))
+                names.add(encoded.source)
+                _require_few_names(names, settings)
                 supervised = int(np.count_nonzero(mask))
                 anchors = int(np.count_nonzero(mask[:-1] & mask[1:]))  # an anchor and its next token are supervised
-                index.extend((start, len(tokens), supervised, anchors, source, row.number, short_hash))
+                opening = _short_hash(encoded.opening or token_hash)
+                index.extend((start, len(tokens), supervised, anchors, source, row.number, short_hash, 0, 0, opening))
+                for answer in _answers(tokens, mask):
+                    answers.extend((len(families), *answer))
                 families.append(_short_hash(hashes[-1]))
                 start += len(tokens)
         tally.conclude()
@@ -103,12 +119,24 @@ def read_corpus(
     return Corpus(
         spool=spool,
         index=np.array(index, "<i8").view(DOCUMENT),
+        answers=np.array(answers, "<i8").view(ANSWER),
         families=np.array(families),
         sources=[_source(origin, files) for origin in source_numbers],
         token_counts=token_counts,
         digest=digest.hexdigest(),
         tally=tally.facts(),
     )
+
+
+def _answers(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """Yield the begin, the end and the hash of each run of supervised tokens."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    prefix = xxhash.xxh3_64()
+    hashed = 0
+    for begin, end in edges.reshape(-1, 2).tolist():
+        prefix.update(tokens[hashed:end].tobytes())
+        hashed = end
+        yield begin, end, _short_hash(xxhash.xxh3_64_digest(prefix.digest(), seed=begin))
 
 
 def _spool_offset(document: np.void) -> int:
@@ -118,6 +146,13 @@ def _spool_offset(document: np.void) -> int:
 def _short_hash(digest: bytes) -> int:
     """The first 63 bits, which fit the index's signed 64-bit column."""
     return int.from_bytes(digest[:8]) >> 1
+
+
+def _require_few_names(names: set[str], settings: ExtractSettings) -> None:
+    if settings.source_column and len(names) > _MOST_SOURCES:
+        raise DFlashError(
+            f"--source-column {settings.source_column} has over {_MOST_SOURCES:,} values; name a column of categories"
+        )
 
 
 def _report_left_out(settings: ExtractSettings, *, kept: int, already_stored: int) -> None:
@@ -136,5 +171,10 @@ def _source(origin: _Origin, files: Sequence[DataFile]) -> Source:
     holders = [file for file in files if origin.file == file.name or origin.file.startswith(f"{file.name}/")]
     sampling = json.loads(origin.sampling_json)
     return Source(
-        file=origin.file, unit=origin.unit, sha256=holders[0].sha256, commit=holders[0].commit, sampling=sampling
+        name=origin.name,
+        file=origin.file,
+        unit=origin.unit,
+        sha256=holders[0].sha256,
+        commit=holders[0].commit,
+        sampling=sampling,
     )

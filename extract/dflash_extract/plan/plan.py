@@ -11,14 +11,17 @@ import numpy as np
 
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.documents import Corpus, read_corpus
+from dflash_extract.plan.prefixes import sharing_order
 from dflash_extract.plan.request import Request
+from dflash_extract.plan.splitting import split_members
 from dflash_extract.plan.spool import Spool
+from dflash_extract.settings import DEFAULT_SHARD_TOKENS
 from dflash_extract.store.arrays import CHUNK_ROWS
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import layout
 from dflash_shared.store.part import Part
+from dflash_shared.terminal import note
 
-MAX_VAL_DOCUMENTS = 2000
 _MAX_UNFILLED_ROWS = 1 << 24  # each file of a shard has an index of all its rows' chunks, which is 4 MB for this many
 
 
@@ -27,7 +30,7 @@ class SplitPlan:
     """The places of one split's documents."""
 
     members: np.ndarray  # their positions in the corpus
-    starts: np.ndarray  # each one's first row in the split's arrays
+    documents: np.ndarray  # their entries of `layout.DOCUMENT`, as the store will have them
     shards: int
 
 
@@ -40,8 +43,21 @@ class Plan:
     shard_rows: int  # see `_shard_rows`
 
     def documents(self, split: str) -> np.ndarray:
-        """Copy the split's entries from the corpus's index. Their `start` still counts within the corpus."""
-        return self.corpus.index[self.splits[split].members]
+        return self.splits[split].documents
+
+    def all_documents(self) -> np.ndarray:
+        return np.concatenate([split.documents for split in self.splits.values()])
+
+    def answers(self, split: str) -> np.ndarray:
+        """Return the split's entries of `layout.ANSWER`, as the store will have them."""
+        members = self.splits[split].members
+        answers = self.corpus.answers[np.isin(self.corpus.answers["document"], members)]
+        answers["document"] = np.searchsorted(members, answers["document"])
+        return answers
+
+    def in_corpus(self, split: str, index: int) -> np.void:
+        """Return the entry by which the corpus reads one of the split's documents."""
+        return self.corpus.index[self.splits[split].members[index]]
 
 
 @contextmanager
@@ -53,57 +69,61 @@ def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
     folder = request.store.folder
     with closing(Spool(folder if folder and folder.is_dir() else Path(tempfile.gettempdir()))) as spool:
         corpus = read_corpus(request.files, request.pretrained, settings, spool, _stored_hashes(earlier))
-        _require_documents_fit(corpus, settings.shard_tokens)
+        shard_tokens = _shard_tokens(corpus, settings.shard_tokens)
 
-        held_before = sum(part.manifest.splits["val"].documents for part in earlier)
-        is_val = held_out(corpus.index["hash"], corpus.families, settings.val_fraction, held_before)
-
-        shard_rows = _shard_rows(settings.shard_tokens, int(corpus.index["length"].sum()), destination)
+        version = destination.format_version
+        shares_prefixes = _shares_prefixes(request, destination)
+        shard_rows = _shard_rows(shard_tokens, int(corpus.index["length"].sum()), destination)
         splits = {}
-        for split, is_member in {"train": ~is_val, "val": is_val}.items():
-            members = np.flatnonzero(is_member)
-            lengths = corpus.index["length"][members].tolist()
-            splits[split] = place(members, lengths, settings.shard_tokens, shard_rows)
+        for split, members in split_members(corpus, settings.val_fraction, earlier, version).items():
+            documents = corpus.index[members]
+            order = np.arange(len(members))
+            shared = np.zeros(len(members), np.int64)
+            if shares_prefixes and len(members):
+                order, shared = sharing_order(corpus, documents)
+            shards = place(documents, order, shared, shard_tokens, shard_rows)
+            splits[split] = SplitPlan(members, documents, shards)
         yield Plan(corpus, splits, shard_rows)
 
 
-def held_out(hashes: np.ndarray, families: np.ndarray, fraction: float, held_before: int = 0) -> np.ndarray:
-    """Mark the documents that are for validation. `held_before` counts those of the store's earlier parts.
+def _shares_prefixes(request: Request, destination: Destination) -> bool:
+    if not request.settings.share_prefixes:
+        return False
+    if destination.format_version == 1:
+        note(f"{request.store} has format 1, in which documents share no prefixes; those of a new store would")
+        return False
+    switch = request.pretrained.rope_switch
+    if switch and request.settings.max_length > switch:
+        note(f"no prefix is shared, since this target gives one other states in a document of over {switch:,} tokens")
+        return False
+    return True
 
-    A family, which is the documents of one conversation, is held out whole. The exception is a document that has a
-    copy in training, such as a common opening turn.
+
+def place(documents: np.ndarray, order: np.ndarray, shared: np.ndarray, shard_tokens: int, shard_rows: int) -> int:
+    """Fill shards with the documents in this order, and return how many shards that takes.
+
+    shared: for each in that order, how many first tokens it has in common with the one before.
+    This sets the `start`, `borrowed` and `lender` of `documents`.
     """
-    if fraction == 1:
-        return np.full(len(hashes), True)
-    wanted = min(max(1, round(fraction * len(hashes))), MAX_VAL_DOCUMENTS - held_before)
-    if fraction == 0 or wanted < 1:
-        return np.full(len(hashes), False)
-
-    # Families are named by a hash, so their sorted order is as good as a shuffle and needs no seed.
-    _, family_of_document, sizes = np.unique(families, return_inverse=True, return_counts=True)
-    sizes[sizes > max(wanted, 2 * np.median(sizes))] = 0  # a row with many copies would be the whole split
-    documents_before = sizes.cumsum() - sizes
-    is_chosen = (sizes > 0) & (documents_before < wanted)
-    if is_chosen.all():
-        is_chosen[-1] = False  # something must be left to train on
-    is_held = is_chosen[family_of_document]
-    has_copy_in_training = np.isin(hashes, hashes[~is_held])
-    return is_held & ~has_copy_in_training
-
-
-def place(members: np.ndarray, lengths: Sequence[int], shard_tokens: int, shard_rows: int) -> SplitPlan:
-    """Fill shards with whole documents, in order."""
-    starts = []
+    owners: list[int] = []  # the documents that own the rows of the one before, from its start to its end
     shard = 0
     used = 0
-    for length in lengths:
-        if used + length > shard_tokens:
+    for index, common in zip(order.tolist(), shared.tolist(), strict=True):
+        document = documents[index]
+        length = int(document["length"])
+        borrowed = min(common, length - 1)  # even a copy has one row of its own, which says what shard it is in
+        if used + length - borrowed > shard_tokens:
             shard += 1
             used = 0
-        starts.append(shard * shard_rows + used)
-        used += length
-    shards = shard + 1 if starts else 0
-    return SplitPlan(members, np.array(starts, np.int64), shards)
+            borrowed = 0  # a shard is read and repaired without any other
+        while owners and documents["borrowed"][owners[-1]] >= borrowed:
+            owners.pop()
+        document["start"] = shard * shard_rows + used
+        document["borrowed"] = borrowed
+        document["lender"] = owners[-1] if borrowed else 0
+        owners.append(index)
+        used += length - borrowed
+    return shard + 1 if len(order) else 0
 
 
 def _shard_rows(shard_tokens: int, all_tokens: int, destination: Destination) -> int:
@@ -123,10 +143,14 @@ def _stored_hashes(parts: Sequence[Part]) -> set[int]:
     return hashes
 
 
-def _require_documents_fit(corpus: Corpus, shard_tokens: int) -> None:
+def _shard_tokens(corpus: Corpus, asked: int) -> int:
+    """A shard must hold the longest document. Only the default size grows to do so."""
     longest = corpus.index[corpus.index["length"].argmax()]
-    if longest["length"] > shard_tokens:
+    if asked == DEFAULT_SHARD_TOKENS:
+        return max(asked, int(longest["length"]))
+    if longest["length"] > asked:
         raise DFlashError(
             f"{corpus.sources[longest['source']].name_of(longest)} has {longest['length']} tokens, "
             "more than a shard; raise --shard-tokens or lower --max-length"
         )
+    return asked

@@ -6,7 +6,7 @@ the store, a worker needs none of the user's files. `draft` says which of them c
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import version
+from importlib import metadata
 from itertools import starmap
 
 import numpy as np
@@ -27,14 +27,14 @@ from dflash_extract.plan.draft import (
 from dflash_extract.plan.fitting import fit_codec
 from dflash_extract.plan.plan import Plan, make_plan
 from dflash_extract.plan.request import Request
-from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents
+from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents, sampled_length
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import File, shard_file, skeleton, table_files
 from dflash_extract.target.info import target_info
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import codecs, layout, records
+from dflash_shared.store import codecs, layout, lookup, records
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note
@@ -148,9 +148,10 @@ def _joint_components(request: Request, destination: Destination, codec_name: st
 
 def _new_draft(request: Request, destination: Destination, plan: Plan) -> Draft:
     manifest = _provisional_manifest(request, destination, plan)
-    documents = plan.documents("train" if plan.splits["train"].shards else "val")
-    chosen = documents[sample_documents(len(documents))]
-    sample = [(manifest.name_of(document), plan.corpus.tokens(document).tolist()) for document in chosen]
+    split = "train" if plan.splits["train"].shards else "val"
+    chosen = [plan.in_corpus(split, index) for index in sample_documents(manifest.splits[split]).tolist()]
+    longest = sampled_length(manifest.format_version)
+    sample = [(manifest.name_of(document), plan.corpus.tokens(document)[:longest].tolist()) for document in chosen]
     return Draft(manifest, sample, tokenizer_hash(request.pretrained))
 
 
@@ -159,7 +160,9 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
     pretrained = request.pretrained
     previous_id = destination.earlier[-1].manifest.id if destination.earlier else None
     codec_ids = split_codecs(settings.codec)
+    version = destination.format_version
     return Manifest(
+        format_version=version,
         previous_id=previous_id,
         target=provisional_target(pretrained),
         target_config=pretrained.config_values,
@@ -168,14 +171,15 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         final_hidden=settings.final_hidden,
         joint_components=_joint_components(request, destination, settings.codec),
         shard_rows=plan.shard_rows,
-        splits={split: _split_info(plan, split, codec_ids[split]) for split in plan.splits},
+        splits={split: _split_info(plan, split, codec_ids[split], version) for split in plan.splits},
         sources=plan.corpus.sources,
+        source_counts=lookup.count_by_source(plan.corpus.sources, plan.all_documents()),
         data_sha256=request.data_sha256,
         rows=plan.corpus.tally,
         documents_sha256=plan.corpus.digest,
         chat_template=pretrained.template,
         template_date=pretrained.template_date,
-        settings=settings.recorded_settings(),
+        settings=settings.recorded_settings(version),
         versions=_versions(),
     )
 
@@ -192,10 +196,10 @@ def _completed_manifest(request: Request, draft: Draft, target: Runner) -> Manif
 
 
 def _versions() -> dict[str, str]:
-    return {name: version(name) for name in ("dflash-offline", "torch", "transformers")}
+    return {name: metadata.version(name) for name in ("dflash-offline", "torch", "transformers")}
 
 
-def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
+def _split_info(plan: Plan, split: str, codec_id: str, version: int) -> SplitInfo:
     documents = plan.documents(split)
     return SplitInfo(
         documents=len(documents),
@@ -203,6 +207,7 @@ def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
         supervised_tokens=int(documents["supervised"].sum()),
         shards=plan.splits[split].shards,
         codec=codec_id,
+        stored_tokens=int(lookup.own_lengths(documents).sum()) if version > 1 else None,
     )
 
 
@@ -241,14 +246,21 @@ def _in_bfloat16_if_exact(weight: Tensor) -> Tensor:
 
 
 def _split_files(plan: Plan, manifest: Manifest, split: str) -> Iterator[File]:
-    """Yield each shard's tokens and loss masks, and then the split's index of documents."""
-    placed = plan.splits[split]
+    """Yield each shard's tokens and loss masks, and then the split's tables of documents and answers."""
     documents = plan.documents(split)
-    for shard in range(placed.shards):
-        members = documents[layout.shard_members(placed.starts, shard, plan.shard_rows)]
-        tokens = np.concatenate([plan.corpus.tokens(document) for document in members])
-        loss_mask = np.concatenate([plan.corpus.loss_mask(document) for document in members])
-        yield shard_file(manifest, split, "tokens", shard, tokens)
-        yield shard_file(manifest, split, "loss_mask", shard, loss_mask)
-    documents["start"] = placed.starts  # in the store, it counts the rows of the split's arrays
-    yield from table_files(f"{split}/documents", structured_to_unstructured(documents))
+    for shard, members in enumerate(lookup.members_by_shard(documents, plan.splits[split].shards, plan.shard_rows)):
+        tokens = []
+        loss_masks = []
+        for index in members:
+            own = slice(documents["borrowed"][index], None)
+            tokens.append(plan.corpus.tokens(plan.in_corpus(split, index))[own])
+            loss_masks.append(plan.corpus.loss_mask(plan.in_corpus(split, index))[own])
+        yield shard_file(manifest, split, "tokens", shard, np.concatenate(tokens))
+        yield shard_file(manifest, split, "loss_mask", shard, np.concatenate(loss_masks))
+
+    table = structured_to_unstructured(documents)
+    if manifest.format_version == 1:
+        yield from table_files(f"{split}/documents", table[:, : layout.VERSION_1_COLUMNS])
+        return
+    yield from table_files(f"{split}/documents", table)
+    yield from table_files(f"{split}/answers", structured_to_unstructured(plan.answers(split)))

@@ -11,7 +11,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import layout
 
 # These settings say how to read one file, so `--append` does not take them over from the store.
-FILE_SETTINGS = ("columns", "roles", "encoding")
+FILE_SETTINGS = ("columns", "roles", "encoding", "source_column", "sample")
 
 
 @dataclass(frozen=True)

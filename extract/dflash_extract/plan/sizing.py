@@ -10,6 +10,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.codecs import EXACT, joint_columns, stored_row
 from dflash_shared.store.layout import Shard
+from dflash_shared.store.lookup import own_lengths, taught_rows
 from dflash_shared.store.part import Part
 
 # The factors are the shares that zstd leaves, measured on SmolLM2.
@@ -48,7 +49,7 @@ def data_bytes(indexes: Mapping[str, np.ndarray], codec_ids: Mapping[str, str], 
     total = 0.0
     for split, index in indexes.items():
         token_bytes = _state_bytes(codec_ids[split], shape) + _TOKEN_BYTES
-        total += index["length"].sum() * token_bytes + index["supervised"].sum() * teacher_bytes
+        total += own_lengths(index).sum() * token_bytes + taught_rows(index) * teacher_bytes
     return round(total)
 
 

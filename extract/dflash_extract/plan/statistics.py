@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_shared.store.layout import SplitInfo
+
+_LONGEST_SAMPLE = 16_384
 JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
 _SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
 _SAMPLE_ONE_IN = 32
@@ -21,9 +24,12 @@ class Statistics:
     sample: Tensor  # [tokens, layers, width], in bfloat16, for fitting the joint codec
 
 
-def sample_documents(count: int) -> np.ndarray:
-    """Pick the positions of a sample, spread evenly over `count` documents."""
-    wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, count // _SAMPLE_ONE_IN))
+def sample_documents(split: SplitInfo) -> np.ndarray:
+    """Pick the positions of a sample, spread evenly over the split's documents."""
+    count = split.documents
+    # A sampled document runs whole, so where much is shared, fewer keep the sample a small part of the work.
+    unshared_count = count * split.rows // split.tokens
+    wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, unshared_count // _SAMPLE_ONE_IN))
     return np.linspace(0, count - 1, min(count, wanted)).astype(int)
 
 
@@ -57,3 +63,8 @@ def _float64_copy(states: Tensor) -> Tensor:
     if states.is_mps:  # Apple's GPUs have no float64
         states = states.cpu()
     return states.to(torch.float64, copy=True)
+
+
+def sampled_length(format_version: int) -> int | None:
+    """How much of each document is sampled. It runs in one pass, so a long one is cut, except in version 1."""
+    return None if format_version == 1 else _LONGEST_SAMPLE

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.store.lookup import own_lengths, taught_rows
 
 # This rate is assumed, not measured. A trace of the 27B recipe gives an H100 nearly 600 at best.
 ASSUMED_TFLOPS = 500
@@ -14,14 +15,23 @@ _LOGIT_BYTES = 2 << 30  # a chunk of the teacher's logits, and their temporaries
 
 
 def gpu_needs(
-    pretrained: PretrainedTarget, index: np.ndarray, anchor_layers: int, batch_tokens: int, top_k: int
+    pretrained: PretrainedTarget,
+    index: np.ndarray,
+    anchor_layers: int,
+    batch_tokens: int,
+    top_k: int,
+    shares_work: bool,
 ) -> dict[str, Any]:
-    """Return the estimates under the keys of `--dry-run --json`. `index` is an array of `layout.DOCUMENT`."""
-    flops = _FLOPS_PER_WEIGHT * _active_weights(pretrained) * int(index["length"].sum())
+    """Return the estimates under the keys of `--dry-run --json`. `index` is an array of `layout.DOCUMENT`.
+
+    shares_work: whether the engine can go on from a prefix that it has computed.
+    """
+    computed = own_lengths(index) if shares_work else index["length"]
+    flops = _FLOPS_PER_WEIGHT * _active_weights(pretrained) * int(computed.sum())
     if top_k:  # the head runs only for the teacher, and so only on supervised tokens
         head_weights = pretrained.vocab_size * pretrained.text_config.hidden_size
-        flops += _FLOPS_PER_WEIGHT * head_weights * int(index["supervised"].sum())
-    largest_batch = max(batch_tokens, int(index["length"].max()))
+        flops += _FLOPS_PER_WEIGHT * head_weights * taught_rows(index)
+    largest_batch = batch_tokens if shares_work else max(batch_tokens, int(index["length"].max()))
     weight_bytes = pretrained.packed_weight_bytes() if pretrained.engine == "vllm" else pretrained.weight_bytes()
     return {
         "weight_bytes": weight_bytes,

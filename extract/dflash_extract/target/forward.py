@@ -6,7 +6,7 @@ has a row of its own, padded on the right.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from dflash_extract.target import packing
 from dflash_extract.target.compiling import compile_layers
 from dflash_extract.target.delta_net import delta_kernel
 from dflash_extract.target.embedding_and_head import measure_embedding, measure_head
+from dflash_extract.target.lineage import Lineage, Piece
 from dflash_extract.target.loading import load_for_extraction
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import engine_record
@@ -79,14 +80,19 @@ class Target:
         reference = self.forward([_FIRST_PROBE, _SECOND_PROBE]).final.float()
         self._require_causal(reference)
         self._tune(tuning, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
+        self.takes_pieces = self.is_packed
         if self.is_packed:
             self._require_documents_kept_apart(reference)
+            self._require_pieces_go_on()
 
     @torch.inference_mode()
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1) -> States:
+    def forward(self, documents: Sequence[Tensor], multiple: int = 1, lineage: Lineage | None = None) -> States:
         """See `Runner`."""
         if self.is_packed:
-            hidden, final = self._run_model(packing.pack(documents, multiple).model_inputs(self.device))
+            first_positions = [piece.position for piece in lineage.pieces] if lineage else []
+            with lineage.running() if lineage else nullcontext():
+                row = packing.pack(documents, multiple)
+                hidden, final = self._run_model(row.model_inputs(self.device, first_positions))
             count = sum(map(len, documents))
             return States(hidden[0, :count], final[0, :count])
         # Padding comes after every real token, so no mask is needed. Without one, attention takes its fastest kernel.
@@ -180,6 +186,20 @@ class Target:
             raise DFlashError(
                 f"{self._pretrained.name} gives other states in a packed row than alone; repeat with --no-pack"
             )
+
+    def _require_pieces_go_on(self) -> None:
+        """A document that is cut in three, with the last piece in the next batch, must get the same states."""
+        multiple = _GPU_PROBE_LENGTH if self.device.type == "cuda" else 1
+        document = torch.cat([_FIRST_PROBE, _SECOND_PROBE])
+        first = Piece(first_row=0, length=4)
+        second = Piece(first_row=4, length=2, position=4, parent=first)
+        third = Piece(first_row=6, length=2, position=6, parent=second)
+        opening = Lineage([first, second], later=[second])
+        self.forward([document[:4], document[4:6]], multiple, opening)
+        in_pieces = self.forward([document[6:]], multiple, Lineage([third], previous=opening)).final.float()
+        whole = self.forward([document], multiple).final[6:].float()
+        if _differ(whole, in_pieces, _FLOAT32_SLACK if self.dtype == torch.float32 else _OTHER_KERNELS_SLACK):
+            raise DFlashError(f"{self._pretrained.name} gives other states in pieces than whole; repeat with --no-pack")
 
 
 def _differ(states: Tensor, others: Tensor, slack: float) -> bool:

@@ -5,18 +5,19 @@ tokens, so here they are replaced by versions that take the boundaries. A family
 way would leak between documents, so only those that are listed are packed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dflash_extract.target import delta_net
+from dflash_extract.target import delta_net, lineage
 
 _FAMILIES = {
     "gemma3_text", "gemma4_text", "granite", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text",
@@ -26,6 +27,7 @@ _ATTENTION_NAME = "dflash_packed"
 # cuDNN's attention is left out, because it builds a new plan for every length that it meets.
 _ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FLASH_MAX_HEAD_SIZE = 256
+_MASKED_QUERIES = 512  # at once, so that a mask grows no faster than the document
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,18 @@ class PackedInputs:
     """A batch's documents as one row, on the host."""
 
     tokens: Tensor  # [1, length]
-    positions: Tensor  # [1, length], within each token's document
+    positions: Tensor  # [1, length], within each token's document or piece of one
     bounds: Tensor  # [documents + 1], where each begins and the last ends; padding counts as one more
 
-    def model_inputs(self, device: torch.device) -> dict[str, Tensor]:
-        """The model's keyword arguments. transformers hands those that it does not know down to every layer."""
-        positions = self.positions.to(device, non_blocking=True)
+    def model_inputs(self, device: torch.device, first_positions: Sequence[int] = ()) -> dict[str, Tensor]:
+        """The model's keyword arguments. transformers hands those that it does not know down to every layer.
+
+        first_positions: where each piece begins in its document, if they are not whole documents.
+        """
+        lengths = np.diff(self.bounds.tolist())
+        numbers = np.arange(len(lengths)).repeat(lengths)
+        offsets = np.pad(np.array(first_positions, np.int64), (0, len(lengths) - len(first_positions)))
+        position_ids = self.positions + torch.from_numpy(offsets[numbers])
         # flash-linear-attention waits for the device when it indexes the bounds. It caches that index for the later
         # layers, but not if the bounds are inference tensors.
         with torch.inference_mode(False):
@@ -46,8 +54,9 @@ class PackedInputs:
             device_bounds = self.bounds.to(device, non_blocking=True, copy=True)
         return {
             "input_ids": self.tokens.to(device, non_blocking=True),
-            "position_ids": positions,
-            "document_positions": positions.clone(),
+            "position_ids": position_ids.to(device, non_blocking=True),
+            "document_positions": self.positions.to(device, non_blocking=True),
+            "document_numbers": torch.from_numpy(numbers)[None].to(device, non_blocking=True),
             "host_bounds": host_bounds,
             "device_bounds": device_bounds,
         }
@@ -65,11 +74,15 @@ def pack(documents: Sequence[Tensor], multiple: int = 1) -> PackedInputs:
     return PackedInputs(torch.cat(tokens)[None], torch.cat(positions)[None], bounds)
 
 
+def is_packed_family(text_config: Any) -> bool:
+    return text_config.model_type in _FAMILIES
+
+
 def can_pack(model: Any) -> bool:
     """Whether the model is one of the listed families, in transformers' own code and with its default attention."""
     config = model.config.get_text_config(decoder=True)
     is_transformers_own = type(model).__module__.startswith("transformers.")
-    return is_transformers_own and config.model_type in _FAMILIES and config._attn_implementation == "sdpa"
+    return is_transformers_own and is_packed_family(config) and config._attn_implementation == "sdpa"
 
 
 def take_packed_rows(model: Any, use_fla: bool) -> None:
@@ -102,11 +115,12 @@ def attend_within_documents(
 ) -> Tensor:
     """query, key, value: [1, heads, length, size]. Returns `[1, length, heads, size]`."""
     output = _empty_output(query, key, value, bounds, scale, window)
+    keys = _with_earlier(key, bounds, window)
+    values = _with_earlier(value, bounds, window)
     with sdpa_kernel(_ANY_LENGTH_KERNELS):
-        for start, end in pairwise(bounds.tolist()):
-            span = slice(start, end)
-            attended = _attend(query[:, :, span], key[:, :, span], value[:, :, span], scale=scale, window=window)
-            output[:, span] = attended.transpose(1, 2)
+        for (start, end), own_keys, own_values in zip(pairwise(bounds.tolist()), keys, values, strict=True):
+            attended = _attend(query[:, :, start:end], own_keys, own_values, scale=scale, window=window)
+            output[:, start:end] = attended.transpose(1, 2)
     return output
 
 
@@ -116,17 +130,51 @@ def _empty_output(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return query.new_empty(1, length, heads, value.shape[-1])
 
 
+def _with_earlier(heads: Tensor, bounds: Tensor, window: int | None) -> Iterator[Tensor]:
+    """Cut keys or values `[1, heads, length, size]` at the bounds, and put before each piece those that it sees."""
+    batch = lineage.current.get()
+    recalled = None
+    if batch:
+        recalled = batch.recall(heads[0].transpose(0, 1), reach=window and window - 1)
+    for number, (start, end) in enumerate(pairwise(bounds.tolist())):
+        own = heads[:, :, start:end]
+        if recalled and number < len(recalled.before):  # the last may be padding
+            earlier = recalled.values[recalled.before[number]].transpose(0, 1)
+            own = torch.cat([earlier[None], own], dim=2)
+        yield own
+
+
 def _attend(query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None) -> Tensor:
-    """Compute one document's causal attention. Only a document longer than the sliding window needs a mask."""
-    length = query.shape[2]
-    visible = None
-    if window is not None and length > window:
-        visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril_().triu_(1 - window)
-    suits_flash_attention = visible is None and query.dtype != torch.float32 and query.shape[-1] <= _FLASH_MAX_HEAD_SIZE
-    if suits_flash_attention:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    # The next best kernel needs a key head for each query head.
-    repeats = query.shape[1] // key.shape[1]
-    key = key.repeat_interleave(repeats, dim=1)
-    value = value.repeat_interleave(repeats, dim=1)
-    return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None, scale=scale)
+    """Compute one piece's causal attention. The keys may begin before the queries, and end with them."""
+    queries = query.shape[2]
+    earlier = key.shape[2] - queries
+    needs_mask = earlier > queries or (window is not None and key.shape[2] > window)
+    suits_flash_attention = query.dtype != torch.float32 and query.shape[-1] <= _FLASH_MAX_HEAD_SIZE
+    if needs_mask or not suits_flash_attention:  # the next best kernel needs a key head for each query head
+        repeats = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(repeats, dim=1)
+        value = value.repeat_interleave(repeats, dim=1)
+    if needs_mask:
+        return _attend_with_masks(query, key, value, scale=scale, window=window)
+    if earlier:  # a few idle queries cost less than a mask
+        query = F.pad(query, (0, 0, earlier, 0))
+    attended = F.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scale, enable_gqa=suits_flash_attention
+    )
+    return attended[:, :, earlier:]
+
+
+def _attend_with_masks(query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None) -> Tensor:
+    outputs = []
+    end = key.shape[2] - query.shape[2]
+    for block in query.split(_MASKED_QUERIES, dim=2):
+        begin = end  # the index of the block's first query among the keys
+        end += block.shape[2]
+        first_seen = 0 if window is None else max(0, begin - window + 1)
+        visible = torch.ones(end - begin, end - first_seen, dtype=torch.bool, device=query.device)
+        visible.tril_(begin - first_seen)
+        if window is not None:
+            visible.triu_(begin - first_seen - window + 1)
+        seen = slice(first_seen, end)
+        outputs.append(F.scaled_dot_product_attention(block, key[:, :, seen], value[:, :, seen], visible, scale=scale))
+    return torch.cat(outputs, dim=2)

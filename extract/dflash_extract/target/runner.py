@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dflash_extract.target.lineage import Lineage
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.states import States
 from dflash_shared.target_head import Embedding, Head
@@ -19,15 +20,17 @@ class Runner(Protocol):
     embedding: Embedding
     head: Head
     is_packed: bool  # whether a batch costs the sum of its documents' lengths, with no padding to the longest
+    takes_pieces: bool  # whether `forward` takes a `lineage`
     rope_switch: int | None  # a length that padding must not take a document past
     is_compiled: bool  # whether the teacher and the codec should be compiled
     kernels: dict[str, str]  # what computes the states, for the manifest
     remarks: list[str]  # what to tell the user about those kernels, and about the family
 
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1) -> States:
+    def forward(self, documents: Sequence[Tensor], multiple: int = 1, lineage: Lineage | None = None) -> States:
         """Compute the states of documents, each `[tokens]`, as if each ran alone.
 
         A packed row may be padded to a multiple of `multiple` tokens. The result holds no padding.
+        With a `lineage`, these are pieces of documents, and each goes on from its parent.
         """
         ...
 

@@ -15,6 +15,11 @@ class States:
     hidden: Tensor  # [tokens, layers, width], the anchor layers' outputs
     final: Tensor  # [tokens, width], the head's input
 
+    def only(self, tokens: Tensor) -> "States":
+        """Return the states of some tokens, whose indices are on the host."""
+        hidden = self.hidden[tokens.to(self.hidden.device, non_blocking=True)]
+        return States(hidden, self.final[tokens.to(self.final.device, non_blocking=True)])
+
     def is_finite(self) -> Tensor:
         """Whether each token's states are finite, as `[tokens]`. It does not wait for the device."""
         # A sum is finite only if all its terms are, and it takes one pass over them.

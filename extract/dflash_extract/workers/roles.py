@@ -165,8 +165,8 @@ def _team_of_own(request: Request, shard_count: int) -> Iterator[ShardWorkers]:
 @contextmanager
 def _showing_progress(part: Part, shards: list[Shard]) -> Iterator[Callable[[int], None]]:
     """Show a bar for the whole part, and yield the function that takes the team's count of tokens."""
-    total_tokens = sum(split.tokens for split in part.manifest.splits.values())
-    missing_tokens = sum(int(part.shard_index(split, shard)["length"].sum()) for split, shard in shards)
+    total_tokens = sum(split.rows for split in part.manifest.splits.values())
+    missing_tokens = sum(part.shard_length(split, shard) for split, shard in shards)
     shown = 0
 
     def show(counted: int) -> None:

@@ -1,10 +1,8 @@
 """Making shards: a shard's documents go through the target in batches, and its arrays are encoded and committed."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -12,11 +10,12 @@ from torch import Tensor
 from dflash_extract.store.arrays import File, shard_file
 from dflash_extract.store.threads import in_background
 from dflash_extract.store.writer import write_shard
-from dflash_extract.target.batching import default_batch_tokens, packed_batches, padded_batches
+from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.compiling import compiled
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_extract.target.teacher import TopKTeacher
+from dflash_extract.workers.batches import SHORTEST_CUT, Batch, PlannedShard, make_batches, read_planned_shard
 from dflash_extract.workers.claims import Claim, ClaimLost
 from dflash_extract.workers.collecting import Collector, Rows
 from dflash_shared.devices import is_out_of_memory
@@ -31,27 +30,10 @@ _IS_FINITE = "is_finite"  # it is collected like an array, so that checking it d
 
 
 @dataclass(frozen=True)
-class PlannedDocument:
-    """A document as the plan has it in the store."""
-
-    name: str  # its file and line
-    offset: int  # its first row in the shard
-    tokens: Tensor
-    loss_mask: Tensor
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
-
-
-Batch = list[PlannedDocument]
-
-
-@dataclass(frozen=True)
 class ComputedShard:
     """A shard whose batches are all queued on the device. Its collector waits for their results."""
 
-    documents: list[PlannedDocument]
+    planned: PlannedShard
     collector: Collector
 
 
@@ -87,67 +69,49 @@ class ShardMaker:
     def compute(self, split: str, shard: int) -> ComputedShard:
         """Queue all of a shard's batches on the device. If memory runs out, go on with smaller batches."""
         with self._using_store():
-            documents = self._planned_documents(split, shard)
+            planned = read_planned_shard(self._part, split, shard)
             self._part.codec(split, self._part.manifest.layers)  # its tables are read on first use
-        collector = Collector(sum(document.length for document in documents))
-        waiting = self._batched(documents)
-        while waiting:
-            batch = waiting[0]
+        collector = Collector(len(planned.tokens))
+        while not self._queue_batches(planned, split, collector):
+            pass
+        return ComputedShard(planned, collector)
+
+    def _queue_batches(self, planned: PlannedShard, split: str, collector: Collector) -> bool:
+        """Return False if memory ran out. The shard must then start again, since a batch may go on from the last."""
+        for batch in make_batches(planned.trees, self._target, self._batch_tokens):
             try:
-                collector.add(list(self._batch_arrays(batch, split)))
+                collector.add(list(self._batch_arrays(planned, batch, split)))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve_batch_tokens(batch)
-                waiting = self._batched(list(chain.from_iterable(waiting)))
-            else:
-                waiting.popleft()
-                self._advance(sum(document.length for document in batch))
-        return ComputedShard(documents, collector)
+                self._halve_batch_tokens(planned, batch)
+                return False
+            self._advance(len(batch.stored_rows))
+        return True
 
-    def _planned_documents(self, split: str, shard: int) -> list[PlannedDocument]:
-        manifest = self._part.manifest
-        entries = self._part.shard_index(split, shard)
-        lengths = entries["length"].tolist()
-        first_row = shard * manifest.shard_rows
-        arrays = self._part.rows(split, layout.PLANNED, first_row, sum(lengths))
-        all_tokens = arrays["tokens"].split(lengths)
-        all_masks = arrays["loss_mask"].split(lengths)
-        return [
-            PlannedDocument(manifest.name_of(entry), int(entry["start"]) - first_row, tokens, loss_mask)
-            for entry, tokens, loss_mask in zip(entries, all_tokens, all_masks, strict=True)
-        ]
-
-    def _batched(self, documents: list[PlannedDocument]) -> deque[Batch]:
-        lengths = [document.length for document in documents]
-        if self._target.is_packed:
-            groups = packed_batches(lengths, self._batch_tokens)
-        else:
-            groups = padded_batches(lengths, self._batch_tokens, self._target.rope_switch)
-        batches: deque[Batch] = deque()
-        for group in groups:
-            batches.append([documents[index] for index in group])
-        return batches
-
-    def _halve_batch_tokens(self, failed: Batch) -> None:
+    def _halve_batch_tokens(self, planned: PlannedShard, failed: Batch) -> None:
         """Limit all later batches to half of the one that ran out of memory."""
-        lengths = [document.length for document in failed]
-        if len(failed) == 1:
+        lengths = [len(rows) for rows in failed.rows]
+        failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
+        can_be_cut = self._target.takes_pieces and failed_tokens > SHORTEST_CUT
+        has_several_documents = len(lengths) > 1 and failed.lineage is None
+        if not can_be_cut and not has_several_documents:
             raise DFlashError(
-                f"{failed[0].name} ({lengths[0]:,} tokens) alone runs the device out of memory; "
+                f"{planned.name_of(failed.rows[-1][-1])} alone runs the device out of memory; "
                 "raise --gpus-per-worker, or extract a new store with a lower --max-length"
             ) from None
-        failed_tokens = sum(lengths) if self._target.is_packed else len(failed) * max(lengths)
         self._batch_tokens = failed_tokens // 2
         note(f"out of memory; going on with --batch-tokens {self._batch_tokens}")
 
     @torch.inference_mode()
-    def _batch_arrays(self, batch: Batch, split: str) -> Iterator[Rows]:
+    def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str) -> Iterator[Rows]:
         """Run one batch, and yield its rows of each of the shard's arrays. They are still on the device."""
         manifest = self._part.manifest
         multiple = max(1, self._batch_tokens // _ROW_LENGTHS)
-        states = self._target.forward([document.tokens for document in batch], multiple)
-        places = torch.cat([document.offset + torch.arange(document.length) for document in batch])
+        states = self._target.forward([planned.tokens[rows] for rows in batch.rows], multiple, batch.lineage)
+        if batch.wanted is not None:
+            states = states.only(torch.from_numpy(batch.wanted))
+        places = batch.stored_rows
         yield Rows(_IS_FINITE, places, states.is_finite())
 
         encoded = self._encode(states.hidden, split)
@@ -156,7 +120,7 @@ class ShardMaker:
 
         # Only rows that predict a supervised token have a teacher. The rest stay zero, and compress away.
         # They are picked on the host, because picking by a mask on the device would wait for it.
-        taught = torch.cat([_predicts_supervised(document) for document in batch]).nonzero()[:, 0]
+        taught = planned.is_taught[places].nonzero()[:, 0]
         final = states.final[taught.to(states.final.device, non_blocking=True)]
         if manifest.top_k:
             ids, logprobs = self._teacher(final)
@@ -182,8 +146,7 @@ class ShardMaker:
         manifest = self._part.manifest
         arrays = computed.collector.arrays()
         is_finite = arrays.pop(_IS_FINITE)
-        for document in computed.documents:
-            require_finite(is_finite[document.offset : document.offset + document.length], document.name)
+        require_finite(is_finite, computed.planned.name_of(int(is_finite.int().argmin())))
 
         def compressed(name: str) -> File:
             return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
@@ -192,8 +155,3 @@ class ShardMaker:
         with suppress(ClaimLost), self._using_store():
             write_shard(self._part.location, manifest.id, claim.shard, files, require_owner=claim.require)
             claim.fulfil()
-
-
-def _predicts_supervised(document: PlannedDocument) -> Tensor:
-    """Whether each position's next token is supervised. The last position has no next token."""
-    return torch.cat([document.loss_mask[1:], torch.tensor([False])])

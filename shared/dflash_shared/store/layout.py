@@ -1,9 +1,9 @@
-"""Defines format version 1: the manifest, and the name of everything in a store. docs/format.md specifies it in full.
+"""Defines the format: the manifest, and the name of everything in a store. docs/format.md specifies it in full.
 
 A store is a Zarr v3 group:
 
     zarr.json            the manifest
-    train/, val/         the splits: `documents`, and arrays with one row a token (`tokens`, `hidden/LAYER`, ...)
+    train/, val/         the splits: `documents`, `answers`, and arrays with one row a stored token (`tokens`, ...)
     codec/, statistics/  tables that were fitted to a sample of the states
     target/              the target's embedding and head
     commits/             the records that say which files count as written (see `records`)
@@ -11,6 +11,9 @@ A store is a Zarr v3 group:
 
 The root and each `appended/N` are the store's *parts*. A split's rows are cut into *shards* of `shard_rows` rows, and
 each array has one file for each shard. A document lies whole in one shard, so a shard's last rows may be unused.
+
+Equal prefixes have equal states. So a document may *borrow* its first tokens' rows from another in the same shard, and
+has rows of its own only for the rest. Version 1 has no borrowing and no `answers`, and is otherwise the same.
 """
 
 import hashlib
@@ -27,8 +30,9 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, records
+from dflash_shared.store.sources import SourceCounts, stem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest
 MANIFEST_KEY = "dflash"  # among the root group's attributes
 SPLITS = ("train", "val")
@@ -42,13 +46,27 @@ JOINT_ARRAY = "hidden/joint"
 # The columns of `{split}/documents`.
 DOCUMENT = np.dtype(
     [
-        ("start", "<i8"),  # its first row in the split's arrays
+        ("start", "<i8"),  # the first of its own rows in the split's arrays
         ("length", "<i8"),  # in tokens
         ("supervised", "<i8"),  # how many of its tokens the loss mask selects
         ("anchors", "<i8"),  # how many of its positions can start a block
         ("source", "<i8"),  # an index into the manifest's `sources`
         ("line", "<i8"),  # where it stands in that source
         ("hash", "<i8"),  # of its tokens
+        ("borrowed", "<i8"),  # how many of its first tokens have no row of its own; never all of them
+        ("lender", "<i8"),  # the index of the document that owns the row of the last of those
+        ("opening", "<i8"),  # a hash of its conversation as far as the first user turn; or else of its tokens
+    ]
+)
+VERSION_1_COLUMNS = 7
+
+# The columns of `{split}/answers`, which is in the order of the documents. An answer is a run of supervised tokens.
+ANSWER = np.dtype(
+    [
+        ("document", "<i8"),  # an index into `documents`
+        ("begin", "<i8"),  # the position of its first token
+        ("end", "<i8"),  # and the one after its last
+        ("hash", "<i8"),  # of `begin` and all the document's tokens before `end`
     ]
 )
 
@@ -80,7 +98,7 @@ class TargetInfo(BaseModel):
 
 
 class Source(BaseModel):
-    """A data file that documents came from."""
+    """A data file that documents came from. It has an entry for each source whose rows it holds."""
 
     file: str
     unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
@@ -88,6 +106,13 @@ class Source(BaseModel):
     sampling: dict[str, Any] | None  # how `generate` made the answers, if it did
     # Of the Hub dataset that the file belongs to. Other files, and older stores, have no such key.
     commit: str | None = Field(default=None, exclude_if=lambda commit: commit is None)
+
+    name: str | None = Field(default=None, exclude_if=lambda name: name is None)  # older stores have none
+
+    @property
+    def source_name(self) -> str:
+        """The name by which the user chooses these documents."""
+        return self.name or stem(self.file)
 
     def name_of(self, document: np.void) -> str:
         return f"{self.file} {self.unit} {document['line']}"
@@ -101,6 +126,12 @@ class SplitInfo(BaseModel):
     supervised_tokens: int
     shards: int
     codec: str
+    stored_tokens: int | None = Field(default=None, exclude_if=lambda count: count is None)  # not in version 1
+
+    @property
+    def rows(self) -> int:
+        """How many tokens have a row. A shared prefix counts once."""
+        return self.tokens if self.stored_tokens is None else self.stored_tokens
 
 
 class Manifest(BaseModel):
@@ -118,6 +149,7 @@ class Manifest(BaseModel):
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
+    source_counts: SourceCounts = Field(default={}, exclude_if=lambda counts: not counts)  # older stores have none
     data_sha256: str | None = None  # of all the sources; if absent, the first one's
     rows: dict[str, Any] = {}  # how many were read, and how many were left out or changed, by cause
     documents_sha256: str  # of the tokens and masks
@@ -231,6 +263,7 @@ def _summed_split(manifests: Sequence[Manifest], split: str) -> SplitInfo:
         documents=sum(info.documents for info in infos),
         tokens=sum(info.tokens for info in infos),
         supervised_tokens=sum(info.supervised_tokens for info in infos),
+        stored_tokens=sum(info.rows for info in infos),
         shards=sum(info.shards for info in infos),
         codec=infos[0].codec,
     )
@@ -264,12 +297,6 @@ def hidden_array(layer: int) -> str:
 def shard_key(array: str, shard: int, rank: int) -> str:
     """Return the key of one shard's file. Zarr numbers it along each of the array's `rank` dimensions."""
     return f"{array}/c/{shard}" + "/0" * (rank - 1)
-
-
-def shard_members(starts: np.ndarray, shard: int, shard_rows: int) -> slice:
-    """Return which of a split's documents lie in a shard, given each one's first row in ascending order."""
-    first, end = np.searchsorted(starts, [shard * shard_rows, (shard + 1) * shard_rows])
-    return slice(first, end)
 
 
 def to_stored(tensor: torch.Tensor) -> np.ndarray:

@@ -5,22 +5,24 @@ after `Location`, which waits out or reports any fault of access, has found it a
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.threads import in_threads
-from dflash_shared.store import chunks, codecs, layout, records
+from dflash_shared.store import chunks, codecs, layout, lookup, records
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
 
 _READS_IN_PLACE = 5  # tries, before the whole file is fetched
 _SILENCE_SECONDS = 30.0
+_WIDEST_GAP = 64  # rows that are read and dropped to save a request; a chunk has as many
 
 
 class Part:
@@ -43,29 +45,74 @@ class Part:
         self._reader = chunks.ArrayReader(location)
         self._descriptions: dict[str, dict[str, Any]] = {}
         self._indexes: dict[str, np.ndarray] = {}
+        self._answers: dict[str, np.ndarray] = {}
+        self._members: dict[str, list[np.ndarray]] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents, as a structured array of `layout.DOCUMENT`."""
         if split not in self._indexes:
             table = self.tensor(f"{split}/documents").numpy()  # [documents, fields]
+            if self.manifest.format_version == 1:
+                table = np.pad(
+                    table, [(0, 0), (0, len(layout.DOCUMENT.descr) - layout.VERSION_1_COLUMNS)]
+                )  # with zeros
             self._indexes[split] = table.view(layout.DOCUMENT)[:, 0]
         return self._indexes[split]
 
+    def answers(self, split: str) -> np.ndarray:
+        """Return the split's answers, as a structured array of `layout.ANSWER`. Version 1 lists none."""
+        if self.manifest.format_version == 1:
+            return np.empty(0, layout.ANSWER)
+        if split not in self._answers:
+            self._answers[split] = self.tensor(f"{split}/answers").numpy().view(layout.ANSWER)[:, 0]
+        return self._answers[split]
+
+    def answers_of(self, split: str, index: int) -> np.ndarray:
+        """Return the entries of `answers` that belong to one document."""
+        return lookup.answers_of(self.answers(split), index)
+
+    def shard_members(self, split: str, shard: int) -> np.ndarray:
+        """Return the indices of one shard's documents, in the order of their rows."""
+        if split not in self._members:
+            shards = self.manifest.splits[split].shards
+            self._members[split] = lookup.members_by_shard(self.index(split), shards, self.manifest.shard_rows)
+        return self._members[split][shard]
+
     def shard_index(self, split: str, shard: int) -> np.ndarray:
-        """Return the entries of `index` that lie in one shard."""
-        index = self.index(split)
-        return index[layout.shard_members(index["start"], shard, self.manifest.shard_rows)]
+        """Return the entries of `index` that lie in one shard, in the order of their rows."""
+        return self.index(split)[self.shard_members(split, shard)]
+
+    def shard_length(self, split: str, shard: int) -> int:
+        """Return how many of a shard's rows are used."""
+        return int(lookup.own_lengths(self.shard_index(split, shard)).sum())
+
+    def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
+        """Read a whole document from several of a split's arrays, of which one is `loss_mask`."""
+        entry = self.index(split)[index]
+        if not entry["borrowed"]:
+            return self.rows(split, names, int(entry["start"]), int(entry["length"]))
+        rows = lookup.document_rows(self.index(split), index)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > _WIDEST_GAP) + 1)
+        reads = [self._start_reads(split, names, slice(int(run[0]), int(run[-1]) + 1)) for run in runs]
+        pieces = [_without_gaps(finish(), run) for finish, run in zip(reads, runs, strict=True)]
+        tensors = {name: torch.cat([piece[name] for piece in pieces]) for name in names}
+        # A borrowed row has its lender's mask, and the two may learn different answers.
+        tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
+        return tensors
 
     def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same rows from several of a split's arrays. The rows must all lie in one shard."""
-        rows = slice(start, start + count)
-        # Start every read before waiting for any.
+        return self._start_reads(split, names, slice(start, start + count))()
+
+    def _start_reads(self, split: str, names: Sequence[str], rows: slice) -> Callable[[], dict[str, Tensor]]:
+        """Start every read, and return the function that waits for them."""
         reads = {name: self._start_read(f"{split}/{name}", rows) for name in names}
-        tensors = {}
-        for name, read in reads.items():
-            tensors[name] = layout.from_stored(self._finish_read(f"{split}/{name}", rows, read))
-        return tensors
+
+        def finish() -> dict[str, Tensor]:
+            return {name: layout.from_stored(self._finish_read(f"{split}/{name}", rows, reads[name])) for name in names}
+
+        return finish
 
     def tensor(self, name: str) -> Tensor:
         """Read the whole of one of the plan's tables."""
@@ -167,6 +214,13 @@ class Part:
             raise Damage(self.location, key) from None
         _warn_of_whole_files(str(self.location))
         return decoded
+
+
+def _without_gaps(tensors: dict[str, Tensor], rows: np.ndarray) -> dict[str, Tensor]:
+    """Keep only these rows of tensors that reach from the first of them to the last."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return tensors
+    return {name: tensor[torch.from_numpy(rows - rows[0])] for name, tensor in tensors.items()}
 
 
 def _rows_in_a_file(description: dict[str, Any]) -> int:

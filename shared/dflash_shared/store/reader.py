@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import overload
 
 import numpy as np
 import torch
@@ -41,11 +42,41 @@ class Document:
     teacher_ids: Tensor | None = None  # [tokens, k]
     teacher_logprobs: Tensor | None = None  # [tokens, k + 1], the last being all other tokens together
     final_hidden: Tensor | None = None  # [tokens, width]
+    source: str = ""  # the name of its source
 
     @property
     def hidden(self) -> Tensor:
         """The anchor-layer states in float32, `[tokens, layers, width]`. Each access decodes them again."""
         return self.codec.decode(self.encoded)
+
+
+class Documents(Iterator[Document]):
+    """An iterator over a split's documents, which also has a length and can be indexed. Each is read on demand."""
+
+    def __init__(self, store: "Store", ids: list[tuple[str, int]]) -> None:
+        self._store = store
+        self._ids = ids
+        self._remaining = iter(ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __next__(self) -> Document:
+        return self._read(next(self._remaining))
+
+    @overload
+    def __getitem__(self, index: int) -> Document: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Documents": ...
+
+    def __getitem__(self, index: int | slice) -> "Document | Documents":
+        if isinstance(index, slice):
+            return Documents(self._store, self._ids[index])
+        return self._read(self._ids[index])
+
+    def _read(self, document_id: tuple[str, int]) -> Document:
+        return self._store.read(*document_id, self._store.layers, self._store.manifest.teacher_arrays())
 
 
 class Store:
@@ -68,10 +99,27 @@ class Store:
         """The id that the store had at first, and after each append."""
         return [part.manifest.id for part in self.parts]
 
-    def documents(self, split: str = "all") -> Iterator[Document]:
-        """Iterate over the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
-        extras = self.manifest.teacher_arrays()
-        return (self.read(name, index, self.layers, extras) for name, index in self.document_ids(split))
+    def documents(self, split: str = "all") -> Documents:
+        """Return the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
+        return Documents(self, self.document_ids(split))
+
+    def __len__(self) -> int:
+        return sum(split.documents for split in self.manifest.splits.values())
+
+    @overload
+    def __getitem__(self, index: int) -> Document: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Documents: ...
+
+    def __getitem__(self, index: int | slice) -> Document | Documents:
+        """Return what `documents()[index]` would. For one document, that does without listing them all."""
+        if isinstance(index, slice):
+            return self.documents()[index]
+        index = range(len(self))[index]
+        in_train = self.manifest.splits["train"].documents
+        document_id = ("train", index) if index < in_train else ("val", index - in_train)
+        return next(Documents(self, [document_id]))
 
     def as_of(self, store_id: str) -> "Store":
         """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
@@ -85,7 +133,7 @@ class Store:
 
     def use_cache(self, folder: Path, max_bytes: int) -> None:
         """From here on, keep a copy of the documents that are read in a local folder."""
-        self._cache = DocumentCache(folder, max_bytes, self.parts[0].manifest.id)
+        use_cache([self], folder, max_bytes)
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
@@ -100,7 +148,8 @@ class Store:
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
 
-        `source` is an index into the whole store's `manifest.sources`, but `start` is a row of the document's own part.
+        `source` is an index into the whole store's `manifest.sources`, but `start` and `lender` count within
+        the document's own part.
         """
         if split not in self._indexes:
             indexes = []
@@ -113,20 +162,31 @@ class Store:
             self._indexes[split] = np.concatenate(indexes)
         return self._indexes[split]
 
-    def locate(self, split: str, index: int) -> tuple[Part, np.void]:
-        """Return the part that holds a document, and the document's entry in that part's index."""
+    def answers(self, split: str) -> np.ndarray:
+        """Return the split's answers in all parts, as a structured array of `layout.ANSWER`."""
+        tables = []
+        earlier_documents = 0
         for part in self.parts:
-            entries = part.index(split)
-            if index < len(entries):
-                return part, entries[index]
-            index -= len(entries)
+            answers = part.answers(split).copy()
+            answers["document"] += earlier_documents
+            tables.append(answers)
+            earlier_documents += part.manifest.splits[split].documents
+        return np.concatenate(tables)
+
+    def locate(self, split: str, index: int) -> tuple[Part, int]:
+        """Return the part that holds a document, and the document's index within that part."""
+        for part in self.parts:
+            documents = part.manifest.splits[split].documents
+            if index < documents:
+                return part, index
+            index -= documents
         raise IndexError(index)
 
     def read(self, split: str, index: int, layers: Sequence[int], extras: Sequence[str] = ()) -> Document:
         """Read one document. Only these layers are fetched, and only the teacher's arrays named in `extras`."""
-        part, entry = self.locate(split, index)
+        part, index_in_part = self.locate(split, index)
         state_names = part.manifest.state_arrays(split, layers)
-        arrays = self._read_arrays(part, split, entry, (*layout.PLANNED, *state_names, *extras))
+        arrays = self._read_arrays(part, split, index_in_part, (*layout.PLANNED, *state_names, *extras))
         return Document(
             split=split,
             index=index,
@@ -134,6 +194,7 @@ class Store:
             loss_mask=arrays["loss_mask"],
             encoded=[arrays[name] for name in state_names],
             codec=part.first.codec(split, layers),
+            source=part.manifest.sources[part.index(split)["source"][index_in_part]].source_name,
             **{name: arrays[name] for name in extras},
         )
 
@@ -180,13 +241,20 @@ class Store:
                 "choose among those or extract a store that has it"
             )
 
-    def _read_arrays(self, part: Part, split: str, entry: np.void, names: Sequence[str]) -> dict[str, Tensor]:
-        fetch = partial(part.rows, split, names, int(entry["start"]), int(entry["length"]))
+    def _read_arrays(self, part: Part, split: str, index: int, names: Sequence[str]) -> dict[str, Tensor]:
+        fetch = partial(part.document, split, names, index)
         if self._cache is None:
             return fetch()
         # Two extractions can have the same id and yet other tables, so the key has both.
-        key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
+        key = f"{part.manifest.id} {part.tables_id} {split} {part.index(split)['start'][index]} {' '.join(names)}"
         return self._cache.get(key, fetch)
+
+
+def use_cache(stores: Sequence[Store], folder: Path, max_bytes: int) -> None:
+    """Give stores that are read together one cache, in which none evicts another's documents."""
+    cache = DocumentCache(folder, max_bytes, stores[0].parts[0].manifest.id)
+    for store in stores:
+        store._cache = cache
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:

@@ -5,6 +5,7 @@ import random
 import re
 import resource
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def everything(path):
     for document in store.documents():
         tensors += [document.tokens, document.loss_mask, document.hidden]
         tensors += [document.teacher_ids, document.teacher_logprobs]
+    tensors += [store.answers(split) for split in ("train", "val")]
     return store.manifest, [tensor.tolist() for tensor in tensors]
 
 
@@ -114,7 +116,7 @@ def test_a_repair_with_other_settings_writes_nothing(copy, flags):
 def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
     (copy / key).unlink()
     measure = planning.measure_states
-    monkeypatch.setattr(planning, "version", lambda _: "99")
+    monkeypatch.setattr(planning, "metadata", SimpleNamespace(version=lambda _: "99"))
     monkeypatch.setattr(planning, "measure_states", lambda states, kept: measure((1.001 * t for t in states), kept))
     extract("run", store=copy, **flags)
     assert extract.json("verify", copy)["ok"]

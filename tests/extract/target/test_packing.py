@@ -1,7 +1,6 @@
 """Packed rows, compiled or not, against transformers' own forward pass of each document alone."""
 
 import sys
-from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -10,22 +9,16 @@ import transformers
 
 from dflash_extract.target import delta_net, packing
 from dflash_shared import open_store
-from support.forward import EXACT, assert_store_equals_forward_pass
+from support.forward import EXACT, assert_store_equals_forward_pass, delta_rule_by_token, slow_forgetting_hybrid
 from support.fp8_models import state_error
-from support.helpers import SIZES, extract, load_target, make_target, token_rows, write_rows
+from support.helpers import SIZES, branching_rows, extract, load_target, make_target, token_rows, write_rows
 
 ENGINE = {"engine": "transformers", "engine_version": transformers.__version__, "quantisation": "none"}
 
 
 @pytest.fixture(scope="module")
 def hybrid(shared):
-    """Gated DeltaNet layers that forget slowly, so that a leak would reach far into the next document."""
-    model = load_target(make_target(shared / "hybrid", "qwen3_5_text", tokenizer=False))
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
-            weight.data.fill_(-4.0)
-    model.save_pretrained(shared / "hybrid")
-    return shared / "hybrid"
+    return slow_forgetting_hybrid(shared / "hybrid")
 
 
 @pytest.fixture
@@ -63,23 +56,6 @@ def test_a_packed_row_that_leaks_is_refused_before_anything_is_written(flags, mo
     assert not (flags["store"] / "zarr.json").exists()
 
 
-def delta_rule_by_token(q, k, v, g, beta, cu_seqlens, cu_seqlens_cpu):
-    """The recurrence itself, under the names that flash-linear-attention gives its arguments."""
-    assert all(each.is_contiguous() for each in (q, k, v)) and torch.equal(cu_seqlens, cu_seqlens_cpu)
-    repeats = v.shape[2] // k.shape[2]
-    q = q[0].repeat_interleave(repeats, dim=1)
-    k = k[0].repeat_interleave(repeats, dim=1)
-    outputs = []
-    for start, end in pairwise(cu_seqlens.tolist()):
-        state = torch.zeros(v.shape[2], k.shape[-1], v.shape[-1])
-        for t in range(start, end):
-            state = state * g[0, t].exp()[:, None, None]
-            surprise = v[0, t] - torch.einsum("hk,hkv->hv", k[t], state)
-            state = state + torch.einsum("h,hk,hv->hkv", beta[0, t], k[t], surprise)
-            outputs.append(torch.einsum("hk,hkv->hv", q[t], state) / k.shape[-1] ** 0.5)
-    return torch.stack(outputs)[None], None
-
-
 def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(flags, tmp_path, monkeypatch):
     plain = extract.json("run", **flags | {"store": tmp_path / "plain"})
     documents_in_a_call = []
@@ -106,8 +82,8 @@ def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_al
 
 def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_target(flags, tmp_path):
     torch._dynamo.reset()
-    rows = write_rows(tmp_path / "d.jsonl", token_rows(30))
-    flags |= {"data": rows, "codec": "int8", "val_fraction": 0.3, "shard_tokens": 300, "batch_tokens": 128}
+    rows = write_rows(tmp_path / "d.jsonl", token_rows(20) + branching_rows(14, longest_step=60))
+    flags |= {"data": rows, "codec": "int8", "val_fraction": 0.3, "shard_tokens": 400, "batch_tokens": 128}
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert extract.json("run", compile=True, **flags)["kernels"]["layers"] == "compiled"
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == 4  # two kinds of layer, teacher, codec
@@ -116,7 +92,7 @@ def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_targe
     exact = SimpleNamespace(
         embedding_and_head=store.embedding_and_head, layers=store.layers, documents=lambda: store.documents("val")
     )
-    assert_store_equals_forward_pass(exact, model)
+    assert_store_equals_forward_pass(exact, model, other_masks=True)
     assert state_error(store, model) < 0.01  # the training split, in int8
 
 

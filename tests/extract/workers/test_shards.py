@@ -10,11 +10,11 @@ def test_running_out_of_memory_halves_the_batch_and_goes_on(store, store_flags, 
     room = 70  # tokens
     refused = []
 
-    def small_device(self, documents, multiple=1):
+    def small_device(self, documents, *rest):
         if sum(map(len, documents)) > room:
             refused.append(len(documents))
             raise torch.OutOfMemoryError
-        return forward(self, documents, multiple)
+        return forward(self, documents, *rest)
 
     monkeypatch.setattr(Target, "forward", small_device)
     extract("run", store=tmp_path / "s", **store_flags)

@@ -67,7 +67,7 @@ def power_cut():
 
 
 def scoring(*lengths):
-    summaries = [{"acceptance_length": length, "loss": 1.0} for length in lengths]
+    summaries = [{"acceptance_length": length, "loss": 1.0, "interval": None} for length in lengths]
     return mock.patch.object(validation, "summarise", side_effect=summaries)
 
 

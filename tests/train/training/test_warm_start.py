@@ -49,7 +49,7 @@ def logits(drafter, store):
 
 def started_from(init, store):
     asked = TrainSettings(store=store.path, out="unused", init=str(init))
-    start = starting_drafter(asked, store)
+    start = starting_drafter(asked, store).drafter
     return Trainer(store, resolve(asked, store, start.config), CPU, start=start).drafter
 
 
@@ -164,7 +164,8 @@ def test_a_run_with_init_resumes_and_repeats_without_surprises(store, export, tm
         ({"dflash_config": {"mask_token_id": 999, "target_layer_ids": [0, 2, 4]}}, "mask token 999"),
         ({"dflash_config": None}, "has no 'target_layer_ids'"),
         ({"dflash_offline_target_fingerprint": "other"}, "add --other-target"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "rope_type 'linear'"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 0.7}}, "mscale 0.7"),
         ({"attention_bias": True}, "attention_bias True"),
         ({"intermediate_size": 8}, "layers.0.mlp.down_proj.weight has another shape"),
         ({"layer_types": ["sliding_attention"] * 2}, "no valid windows"),

@@ -4,6 +4,7 @@ The drafter is given the anchor's token and learns to draft the tokens after it.
 blocks, so each step draws a new uniform sample of the positions that could be anchors.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,11 +28,13 @@ def sample_anchors(documents: Sequence[Document], max_anchors: int, seed: int, s
     """
     candidates = []
     draws = []
+    copies: Counter[int] = Counter()  # `--mix` can put a document into a row twice
     for document in documents:
         positions = anchor_candidates(document.loss_mask)
         generator = numpy_generator(seed, Stream.ANCHORS, step, document.index)
+        copies[document.index] += 1
         candidates.append(positions)
-        draws.append(generator.random(len(positions)))
+        draws.append(generator.random((copies[document.index], len(positions)))[-1])
 
     winning_draws = np.sort(np.concatenate(draws))[:max_anchors]
     threshold = winning_draws[-1]

@@ -5,7 +5,7 @@ The rows depend only on the settings and the step, and not on the number of rank
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +16,7 @@ from dflash_shared.store.reader import Document, Store
 from dflash_train.data.anchors import sample_anchors
 from dflash_train.data.blocks import Blocks, make_blocks
 from dflash_train.data.packing import RowOrder
+from dflash_train.data.selection import Selection
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.data.vocabulary import draw_sample, sample_size, uncorrected_sample
 from dflash_train.runtime.ranks import ALONE, Ranks
@@ -92,14 +93,19 @@ class Batches:
         ranks: Ranks = ALONE,
         device: torch.device | None = None,
         count_flops: Callable[[PackedRow], float] = lambda _: 0.0,
+        added: Sequence[Store] = (),
     ) -> None:
-        """count_flops: gives each row its `flops` while it is still on the host, where counting stalls no GPU."""
+        """count_flops: gives each row its `flops` while it is still on the host, where counting stalls no GPU.
+
+        added: the stores of `--add-store`.
+        """
         self._store = store
         self._settings = settings
         self._ranks = ranks
         self._count_flops = count_flops
-        self.order = RowOrder(store.index("train"), settings)
-        self._token_counts = store.token_counts() if settings.train_vocab else torch.empty(0)
+        self.selection = Selection([store, *added], settings)
+        self.order = RowOrder(self.selection, settings)
+        self._token_counts = self.selection.token_counts() if settings.train_vocab else torch.empty(0)
         self._copy_stream = None
         if device and device.type == "cuda":
             self._copy_stream = torch.cuda.Stream(device)
@@ -118,10 +124,10 @@ class Batches:
         """One of a step's rows, on the host. A place beyond `--rows-per-step` gives a filler made of the last row."""
         settings = self._settings
         last_place = settings.rows_per_step - 1
-        row_number = (step - 1) * settings.rows_per_step + min(place, last_place)
+        row_number = self.order.rows_before(step) + min(place, last_place)
 
         indices = self.order.row(row_number)
-        documents = self._store.read_many("train", indices, settings.layers, teacher_arrays(settings))
+        documents = self.selection.read_many(indices, settings.layers, teacher_arrays(settings))
         anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
         row = make_row(documents, anchors, settings)
         row = self._with_sampled_vocabulary(row, step, place)

@@ -21,7 +21,7 @@ def noise_level(step: int, settings: ResolvedSettings) -> float:
         return 0.0
     steps_done = step - 1
     steps_before_last = settings.steps - 1
-    ramp_steps = min(share_of_steps(settings.noise_warmup, settings.steps), steps_before_last)
+    ramp_steps = noise_ramp_steps(settings)
     if steps_done < ramp_steps:
         return settings.noise_start * steps_done / ramp_steps
 
@@ -32,7 +32,13 @@ def noise_level(step: int, settings: ResolvedSettings) -> float:
         share_of_start = 1 - progress
     else:  # constant
         share_of_start = 1.0
-    return settings.noise_start * share_of_start + settings.noise_end * (1 - share_of_start)
+    level = settings.noise_start * share_of_start + settings.noise_end * (1 - share_of_start)
+    highest = settings.continuation.highest_noise
+    return level if highest is None else min(level, highest)
+
+
+def noise_ramp_steps(settings: ResolvedSettings) -> int:
+    return min(share_of_steps(settings.noise_warmup, settings.steps), settings.steps - 1)
 
 
 def draw_noise(

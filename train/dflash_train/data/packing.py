@@ -4,11 +4,13 @@ Each epoch shuffles the documents and packs them first-fit. The result depends o
 every rank, and every resume, works out the same rows for itself.
 """
 
+import math
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from dflash_train.data.selection import Selection, SourceShare
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.settings import ResolvedSettings
 
@@ -52,13 +54,16 @@ class Progress(NamedTuple):
 class RowOrder:
     """The endless sequence of rows, epoch after epoch. It holds one epoch at a time, so ask in rising order."""
 
-    def __init__(self, index: np.ndarray, settings: ResolvedSettings) -> None:
-        """index: the training split's records of `layout.DOCUMENT`."""
-        self._lengths = index["length"].astype(np.int64)
-        self._usable = np.flatnonzero(index["anchors"])  # a document with no possible anchor teaches nothing
+    def __init__(self, selection: Selection, settings: ResolvedSettings) -> None:
+        self._selection = selection
+        self._lengths = selection.index["length"].astype(np.int64)
         self._settings = settings
-        self.tokens_per_epoch = int(self._lengths[self._usable].sum())
-        self._load_epoch(0, first_row=0)
+        self._load_epoch(0, first_row=0, tokens_before=0)
+        self.tokens_per_epoch = int(self._tokens_through_row[-1])  # with `--mix`, the others have a few more or fewer
+
+    def rows_before(self, step: int) -> int:
+        """How many rows the steps before this one have taken from the present data."""
+        return (step - 1 - self._settings.continuation.rows_after_step) * self._settings.rows_per_step
 
     def rows_in(self, epochs: int) -> int:
         """How many rows the first `epochs` epochs have. Each shuffle packs into a slightly different number."""
@@ -76,20 +81,22 @@ class RowOrder:
     def progress(self, rows: int) -> Progress:
         """The progress after that many rows, which must be one or more. A part of an epoch counts by its tokens."""
         place = self._seek(rows - 1)
-        tokens = self._epoch * self.tokens_per_epoch + int(self._tokens_through_row[place])
-        return Progress(tokens / self.tokens_per_epoch, tokens)
+        in_epoch = int(self._tokens_through_row[place])
+        return Progress(self._epoch + in_epoch / int(self._tokens_through_row[-1]), self._tokens_before + in_epoch)
 
     def _seek(self, number: int) -> int:
         """Load the epoch that has this row, and return the row's place in it."""
         if number < self._first_row:
-            self._load_epoch(0, first_row=0)
+            self._load_epoch(0, first_row=0, tokens_before=0)
         while number >= self._first_row + len(self._rows):
-            self._load_epoch(self._epoch + 1, first_row=self._first_row + len(self._rows))
+            tokens = self._tokens_before + int(self._tokens_through_row[-1])
+            self._load_epoch(self._epoch + 1, self._first_row + len(self._rows), tokens)
         return number - self._first_row
 
-    def _load_epoch(self, epoch: int, first_row: int) -> None:
+    def _load_epoch(self, epoch: int, first_row: int, tokens_before: int) -> None:
         self._epoch = epoch
         self._first_row = first_row
+        self._tokens_before = tokens_before
         self._rows = self._pack_epoch(epoch)
         documents = list(chain.from_iterable(self._rows))
         last_of_each_row = np.cumsum([len(row) for row in self._rows]) - 1
@@ -97,6 +104,26 @@ class RowOrder:
 
     def _pack_epoch(self, epoch: int) -> list[list[int]]:
         settings = self._settings
-        shuffled = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(self._usable)
+        shuffled = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(self._documents_of(epoch))
         lengths = self._lengths[shuffled]
         return pack(shuffled.tolist(), lengths.tolist(), settings.token_budget, settings.max_batch_size)
+
+    def _documents_of(self, epoch: int) -> np.ndarray:
+        if not self._selection.is_mixed:
+            return self._selection.chosen
+        pieces = []
+        for number, source in enumerate(self._selection.sources):
+            pieces += self._passes_over(source, number, begin=epoch * source.passes, end=(epoch + 1) * source.passes)
+        return np.concatenate(pieces)
+
+    def _passes_over(self, source: SourceShare, number: int, begin: float, end: float) -> list[np.ndarray]:
+        """A source is gone through again and again, each time shuffled. Return its documents between two points."""
+        pieces = []
+        for whole_passes in range(math.floor(begin), math.ceil(end)):
+            shuffled = numpy_generator(self._settings.seed, Stream.MIX, number, whole_passes).permutation(
+                source.documents
+            )
+            supervised = self._selection.index["supervised"][shuffled]
+            points = whole_passes + (supervised.cumsum() - supervised) / source.supervised_tokens
+            pieces.append(shuffled[(begin <= points) & (points < end)])
+        return pieces

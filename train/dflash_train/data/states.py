@@ -58,6 +58,10 @@ class StateDecoder:
             states = [self._random_states(document, settings.seed, step) for document in documents]
             return add_noise(_join_and_pad(states, tokens), noise, unit)
 
+        if settings.add_store:  # each store has a codec of its own
+            states = [document.codec.decode(document.encoded) for document in documents]
+            return add_noise(_join_and_pad(states, tokens), noise, unit)
+
         codec = documents[0].codec  # all of a store's training documents have the same one
         codec.prepare(self._device)
         # A codec keeps a document in several arrays. Each is joined over the documents, to decode the row in one call.

@@ -19,6 +19,8 @@ class Stream(IntEnum):
     NOISE = 4
     CONTROL = 5
     VOCABULARY = 6
+    SUBSET = 7
+    MIX = 8
 
 
 def numpy_generator(seed: int, stream: Stream, *place: int) -> np.random.Generator:

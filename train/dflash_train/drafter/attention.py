@@ -17,24 +17,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from dflash_train.data.blocks import AttentionPattern, Blocks
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Attention = Callable[[Blocks, AttentionPattern], Attend]
+_AttendToContext = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # see `_attend_to_context`
 
 _TILE = 128  # FlexAttention skips work in tiles of this many queries and keys
+_LONG_DOCUMENT = 8192  # tokens; beyond that, plain attention keeps no scores for the backward pass
+_SCORES_AT_ONCE = 1 << 24  # for such a document
 
 
 def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
     """Attend a document at a time, so that a block costs its own document's tokens and not the whole row's."""
     sees_slot = blocks.sees_slot(pattern)
     first = blocks.first_context(pattern.window)
-    context_masks = []
+    attend_by_document: list[_AttendToContext] = []
     token_counts = []
     block_counts = []
     for tokens, own_blocks in blocks.documents:
-        context_masks.append(_context_mask(tokens, first[own_blocks], blocks.anchors[own_blocks]))
+        attend_by_document.append(_for_document(tokens, first[own_blocks], blocks.anchors[own_blocks]))
         token_counts.append(tokens.stop - tokens.start)
         block_counts.append(own_blocks.stop - own_blocks.start)
 
@@ -50,13 +54,12 @@ def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
             _split(block_scores, block_counts, dim=1),
             _split(context_key.permute(1, 2, 0), token_counts, dim=2),
             _split(context_value.transpose(0, 1), token_counts, dim=1),
-            context_masks,
             strict=True,
         )
         from_context = []
         block_weights = []
-        for document in documents:
-            attended, weights = _attend_to_context(*document)
+        for attend_to_context, document in zip(attend_by_document, documents, strict=True):
+            attended, weights = attend_to_context(*document)
             from_context.append(attended)
             block_weights.append(weights)
 
@@ -67,6 +70,30 @@ def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
         return result.permute(1, 3, 0, 2, 4).flatten(2, 3)
 
     return attend
+
+
+def _for_document(tokens: slice, first: Tensor, anchors: Tensor) -> _AttendToContext:
+    """A long document takes a few blocks at a time, and their scores are computed again in the backward pass."""
+    length = tokens.stop - tokens.start
+    if length <= _LONG_DOCUMENT or not len(anchors):
+        return functools.partial(_attend_to_context, mask=_context_mask(tokens, first, anchors))
+
+    def some_blocks(
+        own: slice, query: Tensor, block_scores: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        mask = _context_mask(tokens, first[own], anchors[own])
+        attended, block_weights = _attend_to_context(query[:, own], block_scores[:, own], key, value, mask)
+        return attended, block_weights.clone()  # as a view, it would keep all the weights
+
+    def all_blocks(query: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        scores_of_a_block = query[:, 0, :, :, 0].numel() * length
+        count = max(1, _SCORES_AT_ONCE // scores_of_a_block)
+        groups = [slice(begin, begin + count) for begin in range(0, len(anchors), count)]
+        results = [checkpoint(some_blocks, own, query, *rest, use_reentrant=False) for own in groups]
+        attended, block_weights = zip(*results, strict=True)
+        return torch.cat(attended, 1), torch.cat(block_weights, 1)
+
+    return all_blocks
 
 
 def _context_mask(tokens: slice, first: Tensor, anchors: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -13,7 +14,7 @@ from pydantic import (
 )
 
 from dflash_train.data.blocks import AttentionPattern
-from dflash_train.settings import DrafterKind
+from dflash_train.settings import DrafterKind, Yarn
 
 
 class DrafterConfig(BaseModel):
@@ -34,6 +35,7 @@ class DrafterConfig(BaseModel):
     head_dim: PositiveInt
     intermediate_size: PositiveInt
     rope_theta: PositiveFloat
+    rope_scaling: Yarn | None = Field(default=None, exclude_if=lambda scaling: scaling is None)
     norm_eps: PositiveFloat = 1e-6
     control: bool = False  # it is trained, and so must be evaluated, on states that carry no information
 

@@ -3,6 +3,7 @@
 A layer is cut in two around its attention kernel, into `project` and `finish`, so that each half can be compiled.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from dflash_train.drafter.attention import Attend
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.settings import Yarn
 
 # The first layer's input is the anchor's token and then the mask token over and over: two distinct vectors a block.
 DISTINCT_INPUTS = 2
@@ -49,8 +51,26 @@ class ContextKeys(NamedTuple):
 def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
     frequencies = 1.0 / config.rope_theta**exponents
-    angles = positions[..., None, None] * frequencies
-    return Rotation(angles.cos(), angles.sin())
+    yarn = config.rope_scaling
+    if yarn is None:
+        angles = positions[..., None, None] * frequencies
+        return Rotation(angles.cos(), angles.sin())
+    angles = positions[..., None, None] * _stretched(frequencies, yarn, config.rope_theta)
+    sharpening = 1 + 0.1 * math.log(yarn.factor)  # makes up for the flatter attention over a longer context
+    return Rotation(sharpening * angles.cos(), sharpening * angles.sin())
+
+
+def _stretched(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
+    """YaRN divides the slow frequencies by its factor, keeps the fast ones, and blends those in between."""
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:  # within the original context
+        return pairs * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times)) / math.log(theta)
+
+    last_kept = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
+    first_divided = min(math.ceil(pair_that_turns(yarn.beta_slow)), 2 * pairs - 1)
+    blend = (torch.arange(pairs, device=frequencies.device) - last_kept) / (first_divided - last_kept or 0.001)
+    return torch.lerp(frequencies, frequencies / yarn.factor, blend.clamp(0, 1))
 
 
 def _rotate(x: Tensor, by: Rotation) -> Tensor:

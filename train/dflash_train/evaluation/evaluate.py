@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import DocumentScore, summarise
 from dflash_train.formats.fit import adapted_to_store, is_same_target
+from dflash_train.formats.history import History
 from dflash_train.formats.loading import load_drafter
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
@@ -54,6 +56,12 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
     require_tree_support(drafter.config.drafter, settings)
     if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
+    trained_on = _trained_on(saved.history, store, document_ids)
+    if trained_on:
+        note(
+            f"warning: {trained_on:,} of these {len(document_ids):,} documents are among those that {path} was "
+            "trained on, so its figures are too high for new text"
+        )
 
     with enough_memory("choose another --device"), progress("eval", len(document_ids), "documents") as advance:
         embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
@@ -65,7 +73,10 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
     facts: dict[str, Any] = {
         "split": settings.split,
         "answers": _origin_of_answers(store, document_ids),
+        "temperature": _temperature(store, document_ids),
+        "trained_on": trained_on,
         "same_target": same_target,
+        "drafter": drafter.config.drafter,
         "control": saved.drafter.config.control,
     }
     if saved.vocabulary is not None:
@@ -96,11 +107,40 @@ def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
     return replace(head, bias=bias)
 
 
+def _trained_on(history: History, store: Store, document_ids: Sequence[tuple[str, int]]) -> int | None:
+    """Count the documents that the drafter was trained on, or return None if its files do not tell."""
+    is_trained = np.isin([store.index(split)["hash"][index] for split, index in document_ids], history.documents)
+    is_all_known = bool(history.stages)
+    for stage in history.stages[: history.unhashed_stages]:
+        # Only its stores' ids are known, so it is taken to have seen all of their training documents.
+        ids = [store_id for store_id in stage.store_ids if store_id in store.ids]
+        if not ids:
+            is_all_known = False
+            continue
+        documents = store.as_of(ids[0]).manifest.splits["train"].documents
+        is_trained |= [split == "train" and index < documents for split, index in document_ids]
+    if not is_all_known and not is_trained.any():
+        return None
+    return int(is_trained.sum())
+
+
+def _samplings(store: Store, document_ids: Sequence[tuple[str, int]]) -> list[dict[str, Any]]:
+    sources = {int(store.index(split)["source"][index]) for split, index in document_ids}
+    return [store.manifest.sources[source].sampling or {} for source in sources]
+
+
+def _temperature(store: Store, document_ids: Sequence[tuple[str, int]]) -> float | None:
+    """Return the one at which `generate` made these answers, or None if it did not make all of them at one."""
+    first, *others = [sampling.get("temperature") for sampling in _samplings(store, document_ids)]
+    if isinstance(first, int | float) and all(other == first for other in others):
+        return first
+    return None
+
+
 def _origin_of_answers(store: Store, document_ids: Sequence[tuple[str, int]]) -> str:
     """Say whether the target itself wrote these answers, and how. That decides what their replay means."""
     manifest = store.manifest
-    sources = {int(store.index(split)["source"][index]) for split, index in document_ids}
-    samplings = [manifest.sources[source].sampling or {} for source in sources]
+    samplings = _samplings(store, document_ids)
     if any(sampling.get("weights") != manifest.target.fingerprint for sampling in samplings):
         return "unknown"
     if all(sampling.get("temperature") == 0 for sampling in samplings):

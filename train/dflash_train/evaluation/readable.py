@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from dflash_shared.terminal import printable
+
 _MEANING_BY_ANSWERS = {
     "greedy": "The answers are the target's own and greedy, so this equals live decoding.",
     "sampled": "The answers were sampled from the target, so this equals live decoding in distribution.",
@@ -14,6 +16,10 @@ def readable(result: dict[str, Any]) -> str:
     lines = [f"acceptance length {_length(result)}; {result['documents']:,} documents, {result['steps']:,} steps"]
     for tree in result["trees"]:
         lines.append(f"with a tree of {tree['budget']}: {_length(tree)}")
+    if len(result["by_source"]) > 1:
+        lines += [_group(printable(name), group) for name, group in result["by_source"].items()]
+    if len(result["by_context_length"]) > 1:
+        lines += [_group(f"context up to {group['up_to']:,}", group) for group in result["by_context_length"]]
     lines.append(f"accepted by position  {_rates(result['by_position'])}")
     if result["trees"]:  # only a tree can use the drafter's second and later choices
         for k, rates in result["top_k_accuracy"].items():
@@ -21,12 +27,18 @@ def readable(result: dict[str, Any]) -> str:
             lines.append(f"{label:<20}  {_rates(rates)}")
     if result["loss"] is not None:
         lines.append(f"loss {result['loss']:.3f} nats a slot")
+    if result["temperature"] is not None:
+        lines.append(f"answered at temperature {result['temperature']:g}")
 
     if result["control"]:
         lines.append("This is a control, judged on random states.")
     else:
         lines.append(_MEANING_BY_ANSWERS[result["answers"]])
     return "\n".join(lines)
+
+
+def _group(name: str, group: dict[str, Any]) -> str:
+    return f"  {name}: {_length(group)}; {group['documents']:,} documents"
 
 
 def _length(result: dict[str, Any]) -> str:
@@ -37,7 +49,7 @@ def _length(result: dict[str, Any]) -> str:
         text += f" (95% interval {low:.3f} to {high:.3f})"
     else:
         text += " (no interval)"
-    if result["speed_up"]:
+    if result.get("speed_up"):
         text += f", an estimated {result['speed_up']:.2f} times plain decoding's speed"
     return text
 

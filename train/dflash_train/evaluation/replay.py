@@ -20,6 +20,8 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.matching import match_document
 from dflash_train.evaluation.scores import TOP_K, DocumentScore
 
+_SHORTEST_CONTEXT_GROUP = 256
+
 
 @dataclass(frozen=True)
 class VerifyingPass:
@@ -69,7 +71,8 @@ def replay(
         steps = list(walk(document.loss_mask, matches.chain))
         tree_steps = {budget: len(list(walk(document.loss_mask, matches.trees[budget]))) for budget in budgets}
         source = store.manifest.sources[store.index(split)["source"][index]]
-        return score(source.file, steps, tree_steps, matches.loss, matches.label_ranks)
+        scored = score(source.file, steps, tree_steps, matches.loss, matches.label_ranks)
+        return scored.model_copy(update={"source_name": document.source})
 
     scores = []
     for split, index in document_ids:
@@ -111,4 +114,15 @@ def score(
         loss=loss,
         sampled=has_label.sum(0).tolist(),
         within_top={k: (has_label & (label_ranks < k)).sum(0).tolist() for k in TOP_K},
+        by_context=_by_context(steps),
     )
+
+
+def _by_context(steps: list[VerifyingPass]) -> dict[int, tuple[int, int]]:
+    """A step's context is the tokens before its anchor."""
+    counts: dict[int, tuple[int, int]] = {}
+    for step in steps:
+        up_to = max(_SHORTEST_CONTEXT_GROUP, 2 ** (step.anchor - 1).bit_length())
+        tokens, passes = counts.get(up_to, (0, 0))
+        counts[up_to] = (tokens + step.produced, passes + 1)
+    return counts

@@ -3,12 +3,14 @@
 Runs and sweeps save these records, so that a report can compare them later without a store.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, model_validator
 
+from dflash_shared.store.sources import stem
 from dflash_train.evaluation.intervals import contributions, estimate
 
 SCORES_VERSION = 1
@@ -27,6 +29,9 @@ class DocumentScore(BaseModel):
     loss: float  # cross-entropy, summed over the sampled slots
     sampled: list[int]  # how often that slot was sampled for the loss
     within_top: dict[int, list[int]]  # for each k, how many of those had their label among the drafter's top k
+    # An earlier release's scores have neither of these.
+    source_name: str | None = None
+    by_context: dict[int, tuple[int, int]] = {}  # tokens and steps, by the power of two that their context is within
 
 
 class Scores(BaseModel):
@@ -71,6 +76,8 @@ def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:
         "top_k_accuracy": top_k_accuracy,
         "tree_acceptance_length": trees[-1]["acceptance_length"] if trees else None,
         "trees": trees,
+        "by_source": _by_source(documents),
+        "by_context_length": _by_context_length(documents),
     }
 
 
@@ -84,6 +91,28 @@ def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
 def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float] | None:
     """The acceptance length's 95% interval. Documents are the samples, since one's steps are not independent."""
     return estimate(contributions(tokens[None], steps[None])).bounds
+
+
+def _by_source(documents: Sequence[DocumentScore]) -> dict[str, dict[str, Any]]:
+    counts = defaultdict(list)
+    for document in documents:
+        counts[document.source_name or stem(document.source)].append((document.tokens, document.steps))
+    return {name: _of_some(own) for name, own in counts.items()}
+
+
+def _by_context_length(documents: Sequence[DocumentScore]) -> list[dict[str, Any]]:
+    counts = defaultdict(list)
+    for document in documents:
+        for up_to, own in document.by_context.items():
+            counts[up_to].append(own)
+    return [{"up_to": up_to} | _of_some(counts[up_to]) for up_to in sorted(counts)]
+
+
+def _of_some(counts: list[tuple[int, int]]) -> dict[str, Any]:
+    """counts: the tokens and steps of each document that has any of the kind."""
+    tokens, steps = np.array(counts).T
+    length = float(tokens.sum() / steps.sum())
+    return {"acceptance_length": length, "interval": ratio_interval(tokens, steps), "documents": len(counts)}
 
 
 def _acceptance(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import tomli_w
 
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.export.engines import ENGINES, usage, why_engine_refuses
-from dflash_train.formats.run_folder import DataInfo, RunInfo
+from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, SCORE
+from dflash_train.formats.history import DataInfo, Stage
+from dflash_train.formats.run_folder import RunInfo
 
 _ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}  # the others go by their names
 _SHOWN_FILES = 10
@@ -18,6 +20,7 @@ _SHOWN_FILES = 10
 def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, path: str) -> str:
     """Return the card as Markdown. `record` is the checkpoint's, and `path` is where the commands find the drafter."""
     title = DRAFTERS[info.drafter.drafter].kind.title
+    stages = info.stages(step)
     paragraphs = [
         _metadata(info),
         f"# A {title} drafter for {_code(info.target.model)}",
@@ -29,7 +32,15 @@ def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, pa
     ]
     for engine in ENGINES[layout]:
         paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, path)]
-    paragraphs += ["## Data", _data(info.data), "## Recipe", _recipe(info)]
+    paragraphs += [
+        "## Data",
+        _data(info.data),
+        _longest_context(stages),
+        "## Lineage",
+        _lineage(stages),
+        "## Recipe",
+        _recipe(info),
+    ]
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -53,10 +64,14 @@ def _introduction(info: RunInfo, step: int) -> str:
 
 
 def _acceptance(record: dict[str, Any]) -> str:
-    if "val_acceptance_length" not in record:
+    if SCORE not in record:
         return "Not measured at this step. `dflash-train eval` measures it on any store of the target."
+    interval = "no interval"
+    if record.get(INTERVAL):
+        interval = "95% interval {:.2f} to {:.2f}".format(*record[INTERVAL])
+    count = f"{record[DOCUMENTS]:,} " if record.get(DOCUMENTS) else ""
     return (
-        f"**{record['val_acceptance_length']:.2f}** tokens for each pass of the target, by replaying held-out "
+        f"**{record[SCORE]:.2f}** tokens for each pass of the target ({interval}), by replaying {count}held-out "
         "documents of the data below. That equals live decoding only where the answers are the target's own."
     )
 
@@ -75,11 +90,37 @@ def _data(data: DataInfo | None) -> str:
     files = ", ".join(_code(file) for file in data.files[:_SHOWN_FILES])
     if len(data.files) > _SHOWN_FILES:
         files += " and more"
+    if len(data.shares) > 1:
+        largest = sorted(data.shares, key=data.shares.__getitem__, reverse=True)[:_SHOWN_FILES]
+        files += (
+            " (by supervised tokens: " + ", ".join(f"{data.shares[name]:.0%} {_code(name)}" for name in largest) + ")"
+        )
     whose = "are the target's own" if data.own_answers else "are not known to be the target's own"
     return (
         f"{data.documents:,} documents with {data.tokens:,} tokens, from {files}. The answers {whose}. "
         f"States were stored as {_code(data.codec)}."
     )
+
+
+def _longest_context(stages: list[Stage]) -> str:
+    lengths = [stage.data.longest_document for stage in stages if stage.data and stage.data.longest_document]
+    if not lengths:
+        return "The longest context trained on was not recorded."
+    return f"The longest context trained on is {max(lengths):,} tokens. Acceptance may fall on longer ones."
+
+
+def _lineage(stages: list[Stage]) -> str:
+    """List every run that the weights went through, the earliest first."""
+    lines = []
+    for number, stage in enumerate(stages, 1):
+        start = "random weights"
+        if stage.after_step:
+            start = "the checkpoint above"
+        elif stage.init:
+            start = f"the weights of {_code(stage.init)}"
+        steps = f"Steps {stage.after_step + 1:,} to {stage.last_step:,}"
+        lines.append(f"{number}. {steps}, from {start}. Data: {_data(stage.data)}")
+    return "\n".join(lines)
 
 
 def _recipe(info: RunInfo) -> str:

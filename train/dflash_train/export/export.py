@@ -21,6 +21,7 @@ from dflash_train.export.engines import ENGINES, why_engine_refuses
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
 from dflash_train.formats.loading import load_run
 from dflash_train.formats.published import (
+    LINEAGE_KEY,
     TRANSFORMERS_NAMES,
     VERSION_KEY,
     for_smaller_embedding,
@@ -40,6 +41,7 @@ def export(run: str, settings: ExportSettings) -> None:
         record = record_of(folder, step)
     _require_servable(run, info, settings)
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
+    config[LINEAGE_KEY] = [stage.model_dump() for stage in info.stages(step)]
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
         card = model_card(info, step, record, settings.layout, str(settings.out))

@@ -14,7 +14,9 @@ from dflash_train.formats import checkpoints
 SCORE = "val_acceptance_length"
 LOSS = "val_loss"
 DOCUMENTS = "val_documents"  # how many were scored; an earlier release did not record it
+INTERVAL = "val_interval"  # of the score, at 95%
 PENDING = "pending_validation"  # is there from the save until the scores are
+BRANCH_POINT = "branch_point"  # the last step before the decay of `--lr-schedule wsd`
 ONLY_TO_VALIDATE = "only_to_validate"  # the step would not have been saved without its validation
 
 
@@ -37,6 +39,10 @@ def _best_steps(run: Path) -> list[int]:
         best_so_far = best_by_documents.pop(documents, candidate)  # so that it is put back at the end
         best_by_documents[documents] = max(best_so_far, candidate)
     return [step for _score, step in best_by_documents.values()]
+
+
+def branch_point(run: Path) -> int | None:
+    return next((step for step in checkpoints.steps_of(run) if BRANCH_POINT in checkpoints.record_of(run, step)), None)
 
 
 def chosen_step(run: Path, checkpoint: str) -> int:
@@ -68,11 +74,11 @@ def _require_all_records(run: Path) -> None:
 
 
 def remove_old(run: Path, keep: int) -> None:
-    """Remove all checkpoints but the latest `keep` regular ones, the very latest, and the best ones."""
+    """Remove all checkpoints but the latest `keep` regular ones, the very latest, the best, and the branch point."""
     _set_aside_unrecorded(run)
     steps = checkpoints.steps_of(run)
     regular = [step for step in steps if ONLY_TO_VALIDATE not in checkpoints.record_of(run, step)]
-    kept = {*regular[-keep:], *steps[-1:], *_best_steps(run)}
+    kept = {*regular[-keep:], *steps[-1:], *_best_steps(run), branch_point(run)}
     for step in steps:
         if step not in kept:
             checkpoints.remove(run, step)

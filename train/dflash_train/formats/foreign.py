@@ -12,13 +12,13 @@ from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.formats.checkpoints import MODEL, read_tensors
 from dflash_train.formats.published import TRANSFORMERS_NAMES
+from dflash_train.settings import Yarn
 
 # Keys that change what an engine computes, with the one value that we implement.
 _SUPPORTED_VALUES = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
-    "rope_type": "default",
     "partial_rotary_factor": 1,
     "is_neox_style": True,
     "rope_is_neox_style": True,
@@ -29,6 +29,13 @@ _SUPPORTED_VALUES = {
     "has_own_lm_head": False,
     "quantization_config": None,
     "markov_head_type": "vanilla",
+    # These are YaRN's, and the engines do not read them alike.
+    "attention_factor": None,
+    "attn_factor": 1,
+    "extrapolation_factor": 1,
+    "mscale": None,
+    "mscale_all_dim": None,
+    "truncate": True,
 }
 # speculators saves these beside a drafter, but drafting does not need them.
 _UNUSED_WEIGHTS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
@@ -81,7 +88,8 @@ def _with_rope_keys(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _require_supported(keys: dict[str, Any], file: Path) -> None:
-    for name, supported in _SUPPORTED_VALUES.items():
+    rope_type = "yarn" if keys["rope_type"] == "yarn" else "default"
+    for name, supported in (_SUPPORTED_VALUES | {"rope_type": rope_type}).items():
         if keys.get(name) not in (None, supported):
             raise DFlashError(f"{file} has {name} {keys[name]!r:.40}, which is not supported; choose another drafter")
     if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
@@ -120,8 +128,17 @@ def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
         "head_dim": keys.get("head_dim") or keys["hidden_size"] // keys["num_attention_heads"],
         "intermediate_size": keys["intermediate_size"],
         "rope_theta": keys["rope_theta"],
+        "rope_scaling": _yarn_keys(keys),
         "norm_eps": keys["rms_norm_eps"],
     }
+
+
+def _yarn_keys(keys: dict[str, Any]) -> dict[str, Any] | None:
+    if keys["rope_type"] != "yarn":
+        return None
+    given = {name: keys[name] for name in Yarn.model_fields if keys.get(name) is not None}
+    # vLLM needs this key, where transformers would guess it.
+    return given | {"original_max_position_embeddings": keys["original_max_position_embeddings"]}
 
 
 def _sliding_window(keys: dict[str, Any]) -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from dflash_shared.drafter_files import RUN_FILE, TRANSFORMERS_TYPE, drafter_folder, published_keys
@@ -20,6 +21,7 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
 from dflash_train.formats.choosing import chosen_step
 from dflash_train.formats.foreign import config_from, read_weights
+from dflash_train.formats.history import History, Stage, read_history
 
 _TARGET_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 
@@ -35,14 +37,17 @@ class SavedDrafter:
     embedding_scale: float | None = None  # the one that it expects; None is the target's own
     vocabulary: Tensor | None = None  # the tokens that it can draft; None is all
     copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
+    history: History = field(default_factory=History)
 
 
 def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
     """Load a run or an export from a folder, an `s3://` address or the Hub."""
     with drafter_folder(name, checkpoints.is_not_optimizer) as folder:
         if (folder / RUN_FILE).is_file():
-            info, drafter, _ = load_run(folder, checkpoint)
-            return SavedDrafter(drafter, info.target.vocab_size, info.target.num_layers, info.target.fingerprint)
+            info, drafter, step = load_run(folder, checkpoint)
+            target = info.target
+            history = read_history(folder, info.stages(step))
+            return SavedDrafter(drafter, target.vocab_size, target.num_layers, target.fingerprint, history=history)
         if checkpoint != "last":
             raise DFlashError(f"{name} is an export, which has no checkpoints to choose from; leave out --checkpoint")
         return _load_export(folder, name)
@@ -82,7 +87,15 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
         embedding_scale=_expected_embedding_scale(keys),
         vocabulary=vocabulary,
         copies=copies,
+        history=_history_of_export(keys, name),
     )
+
+
+def _history_of_export(keys: dict[str, Any], name: str | Path) -> History:
+    try:
+        return History.without_documents(TypeAdapter(list[Stage]).validate_python(keys.get(published.LINEAGE_KEY, [])))
+    except ValidationError:
+        raise DFlashError(f"the config of {name} has a damaged {published.LINEAGE_KEY}; restore or remove it") from None
 
 
 def _expected_embedding_scale(keys: dict[str, Any]) -> float | None:

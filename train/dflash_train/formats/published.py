@@ -10,6 +10,7 @@ from dflash_train.drafter.model import INITIAL_STD, Drafter
 
 EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
+LINEAGE_KEY = "dflash_offline_lineage"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
 # The weights that transformers names otherwise, by our names.
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
@@ -72,6 +73,10 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         FINGERPRINT_KEY: target.fingerprint,
     }
     config |= own_keys
+    if drafter.rope_scaling:
+        config["rope_parameters"] |= drafter.rope_scaling.model_dump()
+        config["rope_scaling"] = config["rope_parameters"]  # transformers 4's name, which wins in 5 if it is there
+        config["max_position_embeddings"] = drafter.rope_scaling.positions
     if drafter.is_causal is not None:
         config["is_causal"] = drafter.is_causal
     elif all(drafter.windows):  # sliding layers are causal by default, but llama.cpp knows that only from this key

@@ -5,7 +5,9 @@ their defaults filled in, so that `--config` can repeat the run.
 """
 
 import json
-from pathlib import Path, PurePosixPath
+import shlex
+from pathlib import Path
+from typing import Any
 
 import tomli_w
 from pydantic import BaseModel
@@ -13,42 +15,28 @@ from pydantic import BaseModel
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
-from dflash_shared.storage.local import is_vacant, patiently, write_atomically
+from dflash_shared.storage.local import is_remote, is_vacant, patiently, write_atomically
 from dflash_shared.storage.sealed import sealed, unsealed
-from dflash_shared.store.layout import Manifest, TargetInfo
+from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.settings import IMPLIED_SETTINGS, ResolvedSettings
+from dflash_train.formats.choosing import branch_point
+from dflash_train.formats.history import DataInfo, Stage
+from dflash_train.settings import IMPLIED_SETTINGS, Continuation, ResolvedSettings, TrainSettings
 
 METRICS_FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.json"
-_CONFIG_FILE = "config.toml"
+SETTINGS_FILE = "config.toml"
 
 
-class DataInfo(BaseModel):
-    """What the model card says about the training data. The run keeps it, so that an export needs no store."""
+class Parent(BaseModel):
+    """What a run keeps of the one that it went on from, so that it can be resumed without that."""
 
-    files: list[str]
-    documents: int
-    tokens: int
-    codec: str
-    own_answers: bool  # whether the target itself generated all the answers
-
-    @classmethod
-    def from_manifest(cls, manifest: Manifest) -> "DataInfo":
-        file_names = [PurePosixPath(source.file).name for source in manifest.sources]
-        answered_by = set()  # the fingerprints of the models, and None where that is not known
-        for source in manifest.sources:
-            sampling = source.sampling or {}
-            answered_by.add(sampling.get("weights"))
-        split = manifest.splits["train"]
-        return cls(
-            files=list(dict.fromkeys(file_names)),  # each name once, in order
-            documents=split.documents,
-            tokens=split.tokens,
-            codec=split.codec,
-            own_answers=answered_by == {manifest.target.fingerprint},
-        )
+    step: int
+    tokens_seen: int
+    store_ids: list[str]
+    settings: dict[str, Any]
+    continuation: Continuation
 
 
 class RunInfo(BaseModel):
@@ -59,8 +47,28 @@ class RunInfo(BaseModel):
     target: TargetInfo
     drafter: DrafterConfig
     settings: dict[str, object]  # only those that decide the result, which a resume must repeat
-    start: DrafterConfig | None = None  # the shape of --init
+    start: DrafterConfig | None = None  # the shape of --init or --from-checkpoint
     data: DataInfo | None = None
+    added_store_ids: list[str] = []
+    parent: Parent | None = None  # of --from-checkpoint
+    continuation: Continuation = Continuation()
+    earlier_stages: list[Stage] = []
+
+    @property
+    def store_ids(self) -> list[str]:
+        return [self.store_id, *self.added_store_ids]
+
+    def stages(self, step: int) -> list[Stage]:
+        """Return the lineage of this run's checkpoint at a step."""
+        init = self.settings["init"]
+        own = Stage(
+            init=str(init) if init else None,
+            after_step=self.continuation.step,
+            last_step=step,
+            store_ids=self.store_ids,
+            data=self.data,
+        )
+        return [*self.earlier_stages, own]
 
 
 def read_run(run: Path) -> RunInfo:
@@ -84,11 +92,8 @@ def parse_run(content: bytes, run: Path | str) -> RunInfo:
         ) from None
 
 
-def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
-    """Refuse the folder unless it is vacant, or holds a run with the same store and settings.
-
-    epochs: `--epochs`, if that is how the length was given.
-    """
+def check_destination(run: Path, wanted: RunInfo, asked: TrainSettings) -> None:
+    """Refuse the folder unless it is vacant, or holds a run with the same stores and settings."""
     if is_vacant(run):
         return
     if not (run / RUN_FILE).is_file():
@@ -96,18 +101,40 @@ def check_destination(run: Path, wanted: RunInfo, epochs: int | None) -> None:
     saved = read_run(run)
     if saved.store_id != wanted.store_id:
         raise DFlashError(f"{run} was trained from another store; repeat its --store or choose another --out")
+    if saved.added_store_ids != wanted.added_store_ids:
+        raise DFlashError(
+            f"{run} was trained with other added stores; repeat each --add-store in order, or go on in a new run: "
+            + command_to_go_on(asked, "--epochs 1")
+        )
 
     # Under --epochs the steps follow from other settings. They are compared last, so that the error names the cause.
-    all_but_steps = {name: value for name, value in wanted.settings.items() if name != "steps"}
-    require_same(saved.settings, all_but_steps, run, "--out")
-    saved_steps = saved.settings["steps"]
-    wanted_steps = wanted.settings["steps"]
-    if epochs and saved_steps != wanted_steps:
-        raise DFlashError(
-            f"{run} has {saved_steps} steps and --epochs {epochs} gives {wanted_steps}; "
-            "repeat its length or choose another --out"
-        )
+    by_steps = ("steps", "warmup", "noise_warmup") if saved.parent else ("steps",)  # a continued run's ramps do too
+    require_same(
+        saved.settings, {name: value for name, value in wanted.settings.items() if name not in by_steps}, run, "--out"
+    )
+    saved_steps = int(str(saved.settings["steps"]))
+    wanted_steps = int(str(wanted.settings["steps"]))
+    length = f"{run} was made with --steps {saved_steps} (now {wanted_steps})"
+    if asked.epochs:
+        length = f"{run} has {saved_steps} steps and --epochs {asked.epochs} gives {wanted_steps}"
+    if wanted_steps > saved_steps:
+        command = command_to_go_on(asked, f"--steps {wanted_steps}", branch_point(run))
+        raise DFlashError(f"{length}; extend it in a new run: {command}")
+    if wanted_steps < saved_steps:
+        raise DFlashError(f"{length}; repeat its length or choose another --out")
     require_same(saved.settings, wanted.settings, run, "--out")
+
+
+def command_to_go_on(asked: TrainSettings, length: str, step: int | None = None) -> str:
+    """Return the command that continues the run at `--out` in a new folder. `length` is the flag for its steps."""
+    out = str(asked.out).rstrip("/")
+    if not is_remote(out) and Path(out).name in ("", ".."):
+        out = str(Path(out).resolve())
+    words = ["dflash-train", "run", "--store", str(asked.store)]
+    for path in asked.add_store or ():
+        words += ["--add-store", str(path)]
+    words += ["--from-checkpoint", f"{out}:{step}" if step else out, "--out", f"{out}-more"]
+    return f"{shlex.join(words)} {length}"
 
 
 def write_run(run: Path, info: RunInfo) -> None:
@@ -117,7 +144,7 @@ def write_run(run: Path, info: RunInfo) -> None:
 def write_config(run: Path, settings: ResolvedSettings) -> None:
     # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
     # another --drafter or --train-vocab.
-    unused = set()
+    unused = set(settings.continuation.derived_ramps)  # which would be wrong for another length
     if not settings.rank:
         unused.add("rank")
         if not DRAFTERS[settings.drafter].kind.drafts_from_anchor:
@@ -125,4 +152,4 @@ def write_config(run: Path, settings: ResolvedSettings) -> None:
     if not settings.train_vocab:
         unused.add("vocab_correction")
     values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)
-    write_atomically(run / _CONFIG_FILE, tomli_w.dumps({"format_version": CONFIG_VERSION} | values))
+    write_atomically(run / SETTINGS_FILE, tomli_w.dumps({"format_version": CONFIG_VERSION} | values))

@@ -42,8 +42,9 @@ class Line:
 @dataclass(frozen=True)
 class Table:
     measure: str
-    source: str | None  # None for all documents
+    source: str | None  # a file, or the name of a source that is not one file; None for all documents
     lines: list[Line]
+    source_name: str | None = None  # if its documents are all those of one source
 
 
 def tables(study: Study) -> list[Table]:
@@ -57,10 +58,13 @@ def tables(study: Study) -> list[Table]:
         lines = _lines(study, partial(_tree_acceptance, budget))
         found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines))
     found.append(Table(LOSS, None, _lines(study, _loss, is_loss=True)))
-    for source in _largest_sources(documents):
-        # Chosen by place, not by name: stores with the same documents may have got them from other paths.
-        is_chosen = [document.source == source for document in documents]
-        found.append(Table(ACCEPTANCE, source, _lines(study, partial(_acceptance_of_some, is_chosen))))
+
+    # Documents are chosen by place: stores with the same documents may have got them from other paths.
+    files = _largest_groups([document.source for document in documents])
+    names = _largest_groups([document.source_name or "" for document in documents])
+    for is_chosen, label in (names | files).items():
+        lines = _lines(study, partial(_acceptance_of_some, is_chosen))
+        found.append(Table(ACCEPTANCE, label, lines, names.get(is_chosen)))
     return found
 
 
@@ -72,7 +76,7 @@ def _tree_acceptance(budget: int, documents: list[DocumentScore]) -> Terms:
     return [(document.tokens, document.tree_steps[budget]) for document in documents]
 
 
-def _acceptance_of_some(is_chosen: list[bool], documents: list[DocumentScore]) -> Terms:
+def _acceptance_of_some(is_chosen: tuple[bool, ...], documents: list[DocumentScore]) -> Terms:
     return _acceptance([document for document, chosen in zip(documents, is_chosen, strict=True) if chosen])
 
 
@@ -89,13 +93,13 @@ def _first_scores(variants: list[VariantRecord]) -> list[DocumentScore]:
     return []
 
 
-def _largest_sources(documents: list[DocumentScore]) -> list[str]:
-    """The sources with the most documents. A single source is left out, since its table would repeat the first."""
-    sources, counts = np.unique([document.source for document in documents], return_counts=True)
-    if len(sources) == 1:
-        return []
-    largest_first = sources[np.argsort(-counts, kind="stable")]
-    return largest_first[:_MOST_SOURCES].tolist()
+def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
+    """The commonest labels, by which documents have them. A lone one would only repeat the first table."""
+    distinct, counts = np.unique(labels, return_counts=True)
+    if len(distinct) == 1:
+        return {}
+    largest_first = distinct[np.argsort(-counts, kind="stable")][:_MOST_SOURCES].tolist()
+    return {tuple(label == chosen for label in labels): chosen for chosen in largest_first}
 
 
 def _lines(study: Study, measure: Measure, *, is_loss: bool = False) -> list[Line]:

@@ -91,7 +91,7 @@ def _study_of_sweep(place: Location, sweep: SweepInfo) -> Study:
 
 def _record_in_sweep(sweep: Location, run: PlannedRun) -> RunRecord:
     place = sweep / run.folder
-    record = RunRecord(run.seed, str(place), run.steps, _read_metrics(place), documents=None)
+    record = RunRecord(run.seed, str(place), run.steps, read_metrics(place), documents=None)
     scores = read_scores(sweep, run)
     if scores:
         return _with_scores(record, scores)
@@ -111,7 +111,7 @@ def _study_of_run(place: Location, run: RunInfo) -> Study:
         seed=int(str(run.settings["seed"])),
         path=str(place),
         steps=int(str(run.settings["steps"])),
-        metrics=_read_metrics(place),
+        metrics=read_metrics(place),
         documents=None,
     )
     judged_on = "no validation"
@@ -129,7 +129,7 @@ def _folder_name(place: Location) -> str:
     return PurePosixPath(str(place)).name
 
 
-def _read_metrics(run: Location) -> list[dict[str, Any]]:
+def read_metrics(run: Location) -> list[dict[str, Any]]:
     content = run.read(METRICS_FILE) or b""
     lines = []
     for text in content.splitlines():

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from statistics import fmean
@@ -17,16 +18,25 @@ from dflash_train.evaluation.intervals import Estimate
 from dflash_train.report import charts, compare
 from dflash_train.report.compare import Line, Table
 from dflash_train.report.gather import Study, gather
+from dflash_train.settings import CompareSettings
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def report(folder: str, baseline: str | None, out: str | None, as_json: bool) -> None:
-    """Write report.csv and report.html, and print the tables."""
-    study = gather(Location(folder))
-    destination = Location(out or folder)
+def report(
+    folders: Sequence[str], settings: CompareSettings, baseline: str | None, out: str | None, as_json: bool
+) -> None:
+    """Write report.csv and report.html, and print the tables. One sweep or run is reported from its own scores."""
+    if len(folders) == 1 and not settings.model_fields_set:
+        study = gather(Location(folders[0]))
+        destination = Location(out or folders[0])
+    else:
+        from dflash_train.report.replaying import first_run, replayed_study  # only this needs the drafters' code
+
+        study = replayed_study(folders, settings)
+        destination = Location(out or first_run(folders) or ".")
     if baseline is not None:
-        study = _with_baseline(study, baseline, folder)
+        study = _with_baseline(study, baseline, " ".join(folders))
     tables = compare.tables(study)
     rows = [_flat_row(table, line) for table in tables for line in table.lines]
 
@@ -63,6 +73,7 @@ def _flat_row(table: Table, line: Line) -> dict[str, Any]:
         "variant": line.variant.name,
         "measure": table.measure,
         "source": table.source,
+        "source_name": table.source_name,
         "seeds": line.seeds,
         **_estimate_columns("value", line.value),
         **_estimate_columns("difference", line.difference),
@@ -100,10 +111,10 @@ def _never_a_formula(cell: Any) -> Any:
 
 
 def _terminal_text(study: Study, tables: list[Table]) -> str:
-    """The tables over all documents, then the runs that are not finished. Tables by source are left to the files."""
+    """The tables, then the runs that are not finished. Tables by file are left to the files."""
     heading = f"Judged on {study.judged_on}. ± is 95%, over seeds and documents; with one seed, over documents only."
     paragraphs = [heading]
-    paragraphs += [_terminal_table(table) for table in tables if table.source is None]
+    paragraphs += [_terminal_table(table) for table in tables if table.source is None or table.source_name]
 
     unfinished = []
     for variant in study.variants:
@@ -116,7 +127,8 @@ def _terminal_text(study: Study, tables: list[Table]) -> str:
 
 
 def _terminal_table(table: Table) -> str:
-    rows = [("variant", "seeds", table.measure, "difference", "")]
+    heading = f"{table.measure} on {table.source_name}" if table.source_name else table.measure
+    rows = [("variant", "seeds", heading, "difference", "")]
     for line in table.lines:
         name_on_one_line = " ".join(line.variant.name.split())
         seeds = f"{line.seeds}/{len(line.variant.runs)}"

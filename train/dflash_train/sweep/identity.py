@@ -12,14 +12,15 @@ from typing import Any
 
 import xxhash
 
-from dflash_train.drafter.model import Drafter
+from dflash_train.formats.checkpoints import record_of
 from dflash_train.settings import IMPLIED_SETTINGS, ReplaySettings, ResolvedSettings
 from dflash_train.sweep.file import Variant
+from dflash_train.training.origin import Origin
 
 Identity = dict[str, Any]  # as sweep.json holds it
 
 _SEEN_IN_RESULTS = {"precision", "eval_every", "eval_documents"}  # though a lone run may be resumed with others
-_COUNTED_OTHERWISE = {"store", "epochs"}  # as the store's id, and as a number of steps
+_COUNTED_OTHERWISE = {"store", "add_store", "epochs"}  # as the stores' ids, and as a number of steps
 _DIGEST_LENGTH = 10
 _LONGEST_SLUG = 60
 
@@ -45,20 +46,28 @@ class KnownRuns:
         return name
 
 
-def run_identity(variant: Variant, settings: ResolvedSettings, store_id: str, start_digest: str | None) -> Identity:
+def run_identity(
+    variant: Variant, settings: ResolvedSettings, store_ids: list[str], start_digest: str | None
+) -> Identity:
     """Return all that sets this run apart from others."""
     # A setting that the variant changes counts even if it cannot change the result, since it may be what is timed.
     also_counted = (_SEEN_IN_RESULTS | set(variant.changes)) - _COUNTED_OTHERWISE
     counted = settings.result_settings() | settings.model_dump(mode="json", include=also_counted)
-    identity = {"store_id": store_id, "settings": counted}
+    identity: Identity = {"store_id": store_ids[0], "settings": counted}
+    if store_ids[1:]:
+        identity["added_store_ids"] = store_ids[1:]
     if start_digest:
         identity["start"] = start_digest
     return identity
 
 
-def weights_digest(drafter: Drafter) -> str:
-    """Tell one starting drafter from another by a layer's weights, since a name may come to stand for others."""
-    return xxhash.xxh3_64_hexdigest(drafter.fc.weight.detach().numpy().tobytes())
+def origin_digest(origin: Origin) -> str | None:
+    """Tell one start from another by its weights, since a name may come to stand for others."""
+    if origin.parent and origin.parent_folder:
+        return digest([origin.parent.step, record_of(origin.parent_folder, origin.parent.step).get("files")])
+    if origin.drafter is None:
+        return None
+    return xxhash.xxh3_64_hexdigest(origin.drafter.fc.weight.detach().numpy().tobytes())
 
 
 def scores_key(run_name: str, store_id: str, replay: ReplaySettings) -> str:

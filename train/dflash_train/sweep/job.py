@@ -23,8 +23,8 @@ class Job:
     run: PlannedRun
     train: TrainSettings
     evaluation: EvalSettings
-    # Either store may be appended to before the job starts. Its id stands for the documents that it had when planned.
-    train_store_id: str
+    # A store may be appended to before the job starts. Its id stands for the documents that it had when planned.
+    train_store_ids: list[str]
     evaluation_store_id: str
 
 
@@ -51,7 +51,7 @@ def _train_and_score(job: Job, sweep_folder: str) -> None:
 def _scores_after_training(job: Job) -> list[DocumentScore]:
     # The plan set `out` as text, with no validation. Validating makes it a Path if it is local.
     settings = TrainSettings.model_validate(job.train.model_dump(mode="json", exclude_unset=True))
-    outcome = train(settings, job.train_store_id)
+    outcome = train(settings, job.train_store_ids)
     if outcome and outcome.signal:
         raise typer.Exit(128 + outcome.signal)
     documents, _ = score_drafter(str(settings.out), job.evaluation, job.evaluation_store_id)

@@ -4,6 +4,7 @@ Every run is checked against its stores here, so that a fault in the last varian
 has trained for hours. Nothing is written.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,17 +13,16 @@ import torch
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.drafter.model import Drafter
+from dflash_train.data.stores import require_addable
 from dflash_train.evaluation.evaluate import replayed_document_ids, require_tree_support
 from dflash_train.formats.fit import require_same_shape
 from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from dflash_train.sweep.identity import KnownRuns, digest, run_identity, scores_key, weights_digest
+from dflash_train.sweep.identity import KnownRuns, digest, origin_digest, run_identity, scores_key
 from dflash_train.sweep.job import Job
-from dflash_train.training.resolve import resolve
+from dflash_train.training.origin import Origin
 from dflash_train.training.trackers import require_trackers
-from dflash_train.training.warm_start import starting_drafter
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,19 @@ class _Planner:
 
     def plan_variant(self, variant: Variant) -> _VariantPlan:
         store = self.stores.open(variant.settings.store)
-        start = starting_drafter(variant.settings, store)
-        start_digest = weights_digest(start) if start else None
+        added = [self.stores.open(path) for path in variant.settings.add_store or ()]
+        require_addable(store, added)
+        store_ids = [each.manifest.id for each in (store, *added)]
+        with ExitStack() as held:
+            origin = Origin.open(variant.settings, store, held)
+            start_digest = origin_digest(origin)
         evaluation = self._evaluation_settings(variant)
 
         jobs = []
         for seed in self._file.seeds:
             asked = self._train_settings(variant, seed)
-            resolved = self._resolve_and_check(asked, start, evaluation)
-            identity = run_identity(variant, resolved, store.manifest.id, start_digest)
+            resolved = self._resolve_and_check(asked, origin, added, evaluation)
+            identity = run_identity(variant, resolved, store_ids, start_digest)
             name = self.known_runs.register(identity, variant.name, seed)
             evaluation_store_id = self.stores.open(evaluation.store).manifest.id
             scores_file = scores_key(name, evaluation_store_id, self._file.replay)
@@ -107,7 +111,7 @@ class _Planner:
                 run=run,
                 train=asked.model_copy(update={"out": f"{self._out}/{run.folder}"}),
                 evaluation=evaluation,
-                train_store_id=store.manifest.id,
+                train_store_ids=store_ids,
                 evaluation_store_id=evaluation_store_id,
             )
             jobs.append(job)
@@ -136,14 +140,14 @@ class _Planner:
         return EvalSettings.model_validate(values)
 
     def _resolve_and_check(
-        self, asked: TrainSettings, start: Drafter | None, evaluation: EvalSettings
+        self, asked: TrainSettings, origin: Origin, added: list[Store], evaluation: EvalSettings
     ) -> ResolvedSettings:
         """Resolve a run's settings, and refuse them if it could not be trained and then evaluated."""
         require_trackers(asked)
         _require_device_name(asked.device)
         store = self.stores.open(asked.store)
         evaluation_store = self.stores.open(evaluation.store)
-        settings = resolve(asked, store, start.config if start else None)
+        settings = origin.resolve(asked, store, added)
 
         target = store.manifest.target
         subject = "it"  # the caller puts the variant's name before these errors

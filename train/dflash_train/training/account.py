@@ -6,7 +6,7 @@ calculated from the numbers of weights.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,8 +16,10 @@ from torch import Tensor
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
+from dflash_shared.terminal import printable
 from dflash_train.data.batches import Batches, PackedRow
 from dflash_train.data.blocks import AttentionPattern, Blocks
+from dflash_train.data.selection import Selection
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
 from dflash_train.drafter.flops import attention_flops
@@ -51,16 +53,26 @@ class Account:
     peak_memory_bytes: int  # of one worker's tensors
     device: str
     workers: int
+    sources: dict[str, dict[str, float]]  # each has `documents`, `supervised_tokens`, `share` and `epochs`
+    repeated_answers: int  # copies that are not learned
 
     def __str__(self) -> str:
         where = self.device if self.workers == 1 else f"each of {self.workers} workers ({self.device})"
-        return (
+        lines = [
             f"the drafter has {self.parameters:,} parameters\n"
             f"an epoch is {self.steps_per_epoch:,} steps and {self.tokens_per_epoch:,} tokens; "
             f"the run is {self.steps:,} steps and about {self.tokens:,} tokens\n"
             f"a step is about {_with_si_prefix(self.flops_per_step, 'FLOP')}, "
             f"with up to {_with_si_prefix(self.peak_memory_bytes, 'B')} of tensors on {where}"
-        )
+        ]
+        for name, source in self.sources.items():
+            lines.append(
+                f"the source {printable(name)} gets {source['epochs']:,.2f} epochs of {source['documents']:,} "
+                f"documents, which is {source['share']:.1%} of the supervised tokens"
+            )
+        if self.repeated_answers:
+            lines.append(f"{self.repeated_answers:,} answers are copies of others, and each is learned once an epoch")
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -71,12 +83,15 @@ class _RowCost:
     peak_bytes: int  # of the embedding and the head, the weights in use, their gradients, and the activations
 
 
-def account(store: Store, settings: ResolvedSettings, device: torch.device, workers: int) -> Account:
+def account(
+    store: Store, settings: ResolvedSettings, device: torch.device, workers: int, added: Sequence[Store] = ()
+) -> Account:
     """Work out the cost of a run on that many workers. The device need not be present."""
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    batches = Batches(store, settings)
-    row = batches.row(1, 0)
+    batches = Batches(store, settings, added=added)
+    own_steps = settings.steps - settings.continuation.step
+    row = batches.row(settings.continuation.rows_after_step + 1, 0)
     order = batches.order
     rows_per_epoch = order.rows_in(1)
 
@@ -93,12 +108,26 @@ def account(store: Store, settings: ResolvedSettings, device: torch.device, work
         steps=settings.steps,
         steps_per_epoch=math.ceil(rows_per_epoch / settings.rows_per_step),
         tokens_per_epoch=order.tokens_per_epoch,
-        tokens=order.tokens_per_epoch * settings.steps * settings.rows_per_step // rows_per_epoch,
+        tokens=order.tokens_per_epoch * own_steps * settings.rows_per_step // rows_per_epoch,
         flops_per_step=round(settings.rows_per_step * row_cost.flops + muon_flops),
         peak_memory_bytes=peak_bytes,
         device=device.type,
         workers=workers,
+        sources=_source_accounts(batches.selection, epochs=own_steps * settings.rows_per_step / rows_per_epoch),
+        repeated_answers=batches.selection.repeated_answers,
     )
+
+
+def _source_accounts(selection: Selection, epochs: float) -> dict[str, dict[str, float]]:
+    return {
+        source.name: {
+            "documents": len(source.documents),
+            "supervised_tokens": source.supervised_tokens,
+            "share": source.share,
+            "epochs": epochs * source.passes,
+        }
+        for source in selection.sources
+    }
 
 
 def _trace_row(
@@ -113,7 +142,8 @@ def _trace_row(
     uses_flex = uses_flex_attention(settings, device)
     attention = _flex_attention_stand_in if uses_flex else plain_attention
     decoder = StateDecoder(store, config.layers, _CPU, control=config.control)
-    row.documents[0].codec.prepare(_CPU)  # before the trace, or the codec would keep fake tables for later use
+    for document in row.documents:
+        document.codec.prepare(_CPU)  # before the trace, or the codec would keep fake tables for later use
 
     with tracing() as trace:
         weights = {name: torch.empty(meta.shape, dtype=weight_dtype) for name, meta in drafter.state_dict().items()}

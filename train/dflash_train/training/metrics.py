@@ -12,10 +12,10 @@ from typing import Any
 from dflash_shared.errors import accessing
 from dflash_shared.storage.json_text import from_json, to_json
 from dflash_shared.storage.local import sync, write_atomically
-from dflash_shared.store.reader import Store
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
+from dflash_train.data.selection import Selection
 from dflash_train.formats.run_folder import METRICS_FILE
 from dflash_train.training.opening import Run
 from dflash_train.training.schedules import is_log_step, learning_rate
@@ -75,7 +75,7 @@ class Metrics:
         settings = self._settings
         steps = self._steps
         seconds = self._seconds()
-        progress = self._order.progress(step * settings.rows_per_step)
+        progress = self._order.progress(self._order.rows_before(step + 1))
 
         finite_steps = [record for record in steps if not _was_skipped(record)]
         correct = _sums_by_slot(steps, "correct")
@@ -88,7 +88,7 @@ class Metrics:
         return {
             "step": step,
             "epoch": progress.epochs,
-            "tokens_seen": progress.tokens,
+            "tokens_seen": settings.continuation.tokens_before + progress.tokens,
             "loss": _mean(finite_steps, "loss"),
             "accuracy": sum(correct) / sum(labelled),
             "accuracy_by_slot": _accuracy_by_slot(correct, labelled),
@@ -133,9 +133,9 @@ class Metrics:
 
 
 @contextmanager
-def open_metrics(trainer: Trainer, store: Store, run: Run) -> Iterator[Metrics]:
+def open_metrics(trainer: Trainer, selection: Selection, run: Run) -> Iterator[Metrics]:
     """Yield metrics that go on from the run's checkpoint. Every rank keeps them, and the leader writes."""
-    order = RowOrder(store.index("train"), trainer.settings)
+    order = RowOrder(selection, trainer.settings)
     metrics = Metrics(trainer, order, run.record.get("interval"))
     if not trainer.ranks.is_leader:
         yield metrics

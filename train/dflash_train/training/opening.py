@@ -3,12 +3,14 @@
 Only the leader opens the folder, so the other ranks need not be able to reach it. They are sent the `Run`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.settings import require_same
@@ -17,22 +19,26 @@ from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
+from dflash_train.data.selection import Selection
+from dflash_train.data.stores import as_they_were
 from dflash_train.data.vocabulary import sample_size
-from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, choosing
+from dflash_train.formats.history import DOCUMENTS_FILE, DataInfo, History, write_documents
 from dflash_train.formats.run_folder import (
     VALIDATION_FILE,
-    DataInfo,
     RunInfo,
     check_destination,
+    command_to_go_on,
     read_run,
     write_config,
     write_run,
 )
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.training.resolve import drafter_config, resolve
+from dflash_train.training.continuing import note_changes
+from dflash_train.training.origin import Origin
+from dflash_train.training.resolve import drafter_config
 from dflash_train.training.uploading import Uploader, remove_unfinished_uploads
 from dflash_train.training.warm_start import starting_drafter
 
@@ -44,10 +50,11 @@ class Run:
     settings: ResolvedSettings
     info: RunInfo
     folder: Path  # on the leader's machine; for a run on S3, a temporary copy
-    steps_done: int  # by earlier commands; 0 for a new run
+    steps_done: int  # by earlier commands or by its parent; 0 for a new run
     record: dict[str, Any]  # of the checkpoint at that step; empty for a new run
     is_repeated: bool  # whether an earlier command began it, even one that saved nothing
     documents_of_best: int | None  # how many the best checkpoint so far was scored on
+    restored_from: Path | None = None  # the run that has the checkpoint at `steps_done`: this one, or its parent
 
     @property
     def steps_logged(self) -> int:
@@ -73,7 +80,8 @@ class RunOpener:
         self._is_remote = is_remote(asked.out)
         self._locks = ExitStack()
         self._publish: Callable[[], None] = lambda: None  # uploads the folder, if the run is on S3
-        self._starting_drafter: Drafter | None = None
+        self._origin = Origin()
+        self._selection: Selection | None = None
         self.uploader: Uploader | None = None  # on the leader of a run on S3, once that has begun
 
     def __enter__(self) -> Self:
@@ -82,19 +90,19 @@ class RunOpener:
     def __exit__(self, *error: Any) -> bool | None:
         return self._locks.__exit__(*error)
 
-    def open(self, store: Store) -> Run:
+    def open(self, store: Store, added: Sequence[Store] = ()) -> Run:
         """Take the folder, or refuse if it holds anything but a run with the same store and settings."""
         with self._transferring():
             folder, publish = self._locks.enter_context(for_writing(self._asked.out, [RUN_FILE]))
         self._publish = partial(publish, checkpoints.MODEL)
         if self._is_remote:
             remove_unfinished_uploads(folder)
-        init_shape = self._init_shape(folder, store)
-        settings, info = _settings_and_info(self._asked, store, folder, init_shape)
+        self._origin = self._open_origin(folder, store)
+        settings, info, self._selection = _described_run(self._asked, [store, *added], folder, self._origin)
 
-        check_destination(folder, info, self._asked.epochs)  # before the lock, which puts a file into the folder
+        check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
         self._locks.enter_context(sole_writer(folder))
-        check_destination(folder, info, self._asked.epochs)  # again, now that nobody else can write
+        check_destination(folder, info, self._asked)  # again, now that nobody else can write
 
         steps_done = _step_to_resume(folder)
         run = Run(
@@ -105,8 +113,14 @@ class RunOpener:
             record=checkpoints.record_of(folder, steps_done),
             is_repeated=(folder / RUN_FILE).is_file(),
             documents_of_best=_documents_of_best(folder),
+            restored_from=folder if steps_done else None,
         )
-        self._announce(run, self._ranks.world_size)
+        self._announce(run, [store, *added])
+        if not steps_done:
+            _note_overlaps(self._selection, self._origin.history)
+        if self._origin.parent and not steps_done:
+            note_changes(self._origin.parent, settings)
+            return replace(run, steps_done=self._origin.parent.step, restored_from=self._origin.parent_folder)
         return run
 
     def begin(self, run: Run) -> Run:
@@ -122,6 +136,8 @@ class RunOpener:
             write_run(run.folder, run.info)
             self._publish()
             write_config(run.folder, run.settings)
+            if self._selection and not (run.folder / DOCUMENTS_FILE).exists():
+                write_documents(run.folder, self._selection, self._origin.history)
             self._publish()
         if not self._is_remote:
             return run
@@ -137,35 +153,51 @@ class RunOpener:
 
         The leader has loaded it already, for its shape. The other ranks load it here.
         """
-        drafter = self._starting_drafter
-        self._starting_drafter = None
-        if drafter is None:
-            return starting_drafter(self._asked, store)
-        return drafter
+        drafter = self._origin.drafter
+        self._origin.drafter = None
+        if drafter is not None:
+            return drafter
+        saved = starting_drafter(self._asked, store)
+        return saved.drafter if saved else None
 
-    def _init_shape(self, folder: Path, store: Store) -> DrafterConfig | None:
-        """Return the shape of `--init`, or None without that flag."""
-        if checkpoints.steps_of(folder) and (folder / RUN_FILE).is_file():
-            # A resumed run has its own weights and has recorded the shape, so the drafter itself may be gone.
-            saved = read_run(folder)
+    def _open_origin(self, folder: Path, store: Store) -> Origin:
+        if not (folder / RUN_FILE).is_file():
+            with self._ranks.progress.transferring():
+                return Origin.open(self._asked, store, self._locks)
+        saved = read_run(folder)
+        require_same(saved.settings, {"from_checkpoint": self._asked.from_checkpoint}, folder, "--out")
+        if not checkpoints.steps_of(folder):
+            with self._ranks.progress.transferring():
+                return Origin.open(self._asked, store, self._locks, saved.continuation.step)
+        # A resumed run has its own weights and has recorded the rest, so what it began from may be gone.
+        if not saved.parent:
             require_same(saved.settings, {"init": self._asked.init}, folder, "--out")
-            return saved.start
+        return Origin.recorded_in(saved)
 
-        self._starting_drafter = starting_drafter(self._asked, store)
-        if self._starting_drafter is None:
-            return None
-        return self._starting_drafter.config
-
-    def _announce(self, run: Run, world_size: int) -> None:
+    def _announce(self, run: Run, stores: Sequence[Store]) -> None:
+        world_size = self._ranks.world_size
         if run.is_finished:
             note(f"{self._asked.out} is already finished")
         elif run.steps_done:
             note(f"resuming {self._asked.out} after step {run.steps_done}")
+        if run.info.store_ids != [store.manifest.id for store in stores]:
+            command = command_to_go_on(self._asked, "--epochs 1")
+            note(f"it leaves out the documents that were appended later; to go on with those too: {command}")
         if run.settings.rows_per_step % world_size:
             note(
                 f"warning: some of the {world_size} workers have no row in a round; "
                 "make --rows-per-step a multiple of that"
             )
+
+
+def _note_overlaps(selection: Selection, history: History) -> None:
+    """Validation means little on documents that were trained on."""
+    store = selection.stores[0]
+    if selection.held_out:
+        note(f"{selection.held_out:,} documents of --add-store are left out, since {store.path} holds them out")
+    seen = int(np.isin(store.index("val")["hash"], history.documents).sum())
+    if seen:
+        note(f"warning: the first weights were trained on {seen:,} of the validation documents of {store.path}")
 
 
 def _step_to_resume(folder: Path) -> int:
@@ -200,30 +232,35 @@ def _update_released_records(folder: Path) -> None:
             checkpoints.amend_record(folder, step, {choosing.DOCUMENTS: _documents_last_validated(folder)})
 
 
-def _settings_and_info(
-    asked: TrainSettings, store: Store, folder: Path, init_shape: DrafterConfig | None
-) -> tuple[ResolvedSettings, RunInfo]:
+def _described_run(
+    asked: TrainSettings, stores: Sequence[Store], folder: Path, origin: Origin
+) -> tuple[ResolvedSettings, RunInfo, Selection]:
     """Fill in the defaults, and describe the run as `run.json` will."""
     if (folder / RUN_FILE).is_file():
-        # A run keeps the documents and the loss that it began with, even if the store has grown or a default changed.
+        # A run keeps the documents and the loss that it began with, even if a store has grown or a default changed.
         saved = read_run(folder)
-        if saved.store_id in store.ids:  # another store is refused later, in words that name the run
-            store = store.as_of(saved.store_id)
+        stores = as_they_were(stores, saved.store_ids)  # another store is refused later, in words that name the run
         if asked.vocab_correction is None:
             asked = asked.model_copy(update={"vocab_correction": saved.settings["vocab_correction"]})
 
-    settings = resolve(asked, store, init_shape)
+    store, *added = stores
+    settings = origin.resolve(asked, store, added)
     note_raised_train_vocab(settings, store)
+    selection = Selection(stores, settings)
     manifest = store.manifest
     info = RunInfo(
         store_id=manifest.id,
         target=manifest.target,
         drafter=drafter_config(settings, manifest.target),
         settings=settings.result_settings(),
-        start=init_shape,
-        data=DataInfo.from_manifest(manifest),
+        start=origin.shape,
+        data=DataInfo.from_selection(selection),
+        added_store_ids=[each.manifest.id for each in added],
+        parent=origin.parent,
+        continuation=settings.continuation,
+        earlier_stages=origin.history.stages,
     )
-    return settings, info
+    return settings, info, selection
 
 
 def note_raised_train_vocab(settings: ResolvedSettings, store: Store) -> None:

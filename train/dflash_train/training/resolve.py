@@ -4,7 +4,10 @@ No default here depends on the number of workers, so that number does not change
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
@@ -12,6 +15,7 @@ from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.packing import RowOrder
+from dflash_train.data.selection import Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.settings import (
@@ -24,32 +28,47 @@ from dflash_train.settings import (
     TrainSettings,
     default_gamma,
 )
-from dflash_train.training.setting_checks import require_trainable_store, require_valid_shape, warn_of_unused_settings
+from dflash_train.training.setting_checks import (
+    require_room_for_longest,
+    require_trainable_store,
+    require_valid_shape,
+    warn_of_unused_settings,
+)
 from dflash_train.training.warm_start import inherited_fields, with_shape_of
 
 _MOST_COUNTED_DOCUMENTS = 500_000_000  # every epoch is packed to count its steps, and this many take minutes
+_HEADROOM = 1.25  # rows differ in their supervised tokens, and are not quite full
+_LARGEST_FILLING_BUDGET = 65_536  # a 27B target's states and their noise then take 13 GB
 _MOST_HEADS = 32
 _GPUS_IN_NODE = 8
 _HEADS_PER_KV_HEAD = 4
 
 
-def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = None) -> ResolvedSettings:
-    """Check the settings against the store, and fill in the rest. `start` is the shape of the drafter of `--init`."""
-    require_trainable_store(asked, store)
+def resolve(
+    asked: TrainSettings, store: Store, start: DrafterConfig | None = None, added: Sequence[Store] = ()
+) -> ResolvedSettings:
+    """Check the settings against the stores, and fill in the rest.
+
+    start: the shape of the drafter of `--init` or `--from-checkpoint`.
+    added: the stores of `--add-store`.
+    """
+    for each in (store, *added):
+        require_trainable_store(asked, each)
     if asked.steps and asked.epochs:
         raise DFlashError("--steps and --epochs both set the run's length; give one of them")
     target = store.manifest.target
     if start:
         asked = with_shape_of(start, asked)
+    selection = Selection([store, *added], asked)
 
-    values = _defaults(asked, store) | asked.model_dump(exclude_none=True)
-    values["layers"] = _anchor_layers(asked, store)
+    values = _defaults(asked, selection) | asked.model_dump(exclude_none=True)
+    values["layers"] = _anchor_layers(asked, selection.stores)
     values["noise_layers"] = _noise_layers(asked, values["layers"])
     values["noise_end"] = _noise_end(asked)
     values |= _layer_sizes(asked, target)
     values["vocab_correction"] = _vocab_correction(asked, values["train_vocab"], target)
     values.setdefault("gamma", default_gamma(values["block_size"]))
-    values["mask_token_id"] = _mask_token(asked, store)
+    values["mask_token_id"] = _mask_token(asked, selection.token_counts(), target)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
     values["rank"] = _table_rank(asked.drafter, values["rank"])
     values["inherited"] = inherited_fields(start) if start else {}
@@ -58,11 +77,12 @@ def resolve(asked: TrainSettings, store: Store, start: DrafterConfig | None = No
     values["epochs"] = None
     settings = ResolvedSettings.model_validate(values)
 
+    require_room_for_longest(settings, selection)
     require_valid_shape(settings, drafter_config(settings, target))
     warn_of_unused_settings(settings)
     if asked.steps:
         return settings
-    return settings.model_copy(update={"steps": _steps_in(asked.epochs or DEFAULT_EPOCHS, store, settings)})
+    return settings.model_copy(update={"steps": _steps_in(asked.epochs or DEFAULT_EPOCHS, selection, settings)})
 
 
 def rows_per_step(settings: TrainSettings, target: TargetInfo) -> int:
@@ -83,12 +103,11 @@ def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterCon
     return DrafterConfig(**fields)
 
 
-def _steps_in(epochs: int, store: Store, settings: ResolvedSettings) -> int:
-    index = store.index("train")
-    most_epochs = max(DEFAULT_EPOCHS, _MOST_COUNTED_DOCUMENTS // len(index))
+def _steps_in(epochs: int, selection: Selection, settings: ResolvedSettings) -> int:
+    most_epochs = max(DEFAULT_EPOCHS, _MOST_COUNTED_DOCUMENTS // len(selection.chosen))
     if epochs > most_epochs:
         raise DFlashError(f"--epochs {epochs} is more than the {most_epochs:,} that this store allows; give --steps")
-    rows = RowOrder(index, settings).rows_in(epochs)
+    rows = RowOrder(selection, settings).rows_in(epochs)
     return math.ceil(rows / settings.rows_per_step)
 
 
@@ -96,22 +115,33 @@ def _defaults_for_size(target: TargetInfo) -> dict[str, Any]:
     return dict(SMALL_DEFAULTS if target.width < SMALL_WIDTH else LARGE_DEFAULTS)
 
 
-def _defaults(asked: TrainSettings, store: Store) -> dict[str, Any]:
+def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
     """Return the defaults for the target's size, adjusted to the store and to the settings that were given."""
-    target = store.manifest.target
+    target = selection.stores[0].manifest.target
     defaults = _defaults_for_size(target)
     if asked.optimizer == "adamw":
         defaults["lr"] = ADAMW_LR
     if asked.teacher == "exact" or defaults["train_vocab"] >= target.vocab_size:
         defaults["train_vocab"] = 0  # the whole head
-    longest_document = int(store.index("train")["length"].max())
-    defaults["token_budget"] = max(defaults["token_budget"], longest_document)
+    max_anchors = asked.max_anchors or defaults["max_anchors"]
+    defaults["token_budget"] = _token_budget(defaults["token_budget"], max_anchors, selection)
     return defaults
 
 
-def _anchor_layers(asked: TrainSettings, store: Store) -> list[int]:
-    layers = sorted(set(asked.layers or store.layers))
-    store.require_layers(layers, "--layers")
+def _token_budget(usual: int, max_anchors: int, selection: Selection) -> int:
+    """A row must hold the longest document, and should hold enough supervised tokens for all its anchors."""
+    budget = max(usual, int(selection.index["length"][selection.longest]))
+    needed = max_anchors / selection.anchors_per_token
+    if needed <= budget or selection.stores[0].manifest.format_version == 1:  # whose runs must resume as they began
+        return budget
+    with_headroom = usual * math.ceil(_HEADROOM * needed / usual)
+    return max(budget, min(with_headroom, _LARGEST_FILLING_BUDGET))
+
+
+def _anchor_layers(asked: TrainSettings, stores: Sequence[Store]) -> list[int]:
+    layers = sorted(set(asked.layers or stores[0].layers))
+    for store in stores:
+        store.require_layers(layers, "--layers")
     return layers
 
 
@@ -180,11 +210,10 @@ def _vocab_correction(asked: TrainSettings, train_vocab: int, target: TargetInfo
     return train_vocab != _defaults_for_size(target)["train_vocab"]
 
 
-def _mask_token(asked: TrainSettings, store: Store) -> int:
-    counts = store.token_counts()
+def _mask_token(asked: TrainSettings, counts: Tensor, target: TargetInfo) -> int:
     token = asked.mask_token_id
     if token is None:
-        unused = [spare for spare in store.manifest.target.spare_token_ids if counts[spare] == 0]
+        unused = [spare for spare in target.spare_token_ids if counts[spare] == 0]
         last_of_rarest = len(counts) - 1 - int(counts.flip(0).argmin())
         token = unused[0] if unused else last_of_rarest
     elif token >= len(counts):

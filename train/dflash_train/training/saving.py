@@ -27,6 +27,7 @@ from dflash_train.formats import checkpoints, choosing
 from dflash_train.formats.checkpoints import MODEL, OPTIMIZER
 from dflash_train.runtime.ranks import whole
 from dflash_train.training.divergence import require_usable_state
+from dflash_train.training.schedules import is_branch_point
 from dflash_train.training.step import Trainer
 from dflash_train.training.uploading import Uploader
 
@@ -67,6 +68,8 @@ class Saver:
             self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
             self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
         record_fields = deepcopy(record_fields)  # later steps add to the caller's lists
+        if is_branch_point(step, self._trainer.settings):
+            record_fields[choosing.BRANCH_POINT] = True
         self._in_background(partial(self._write_checkpoint, step, record_fields))
 
     def amend(self, step: int, changes: dict[str, Any]) -> None:

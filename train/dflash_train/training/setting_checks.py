@@ -4,26 +4,29 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
+from dflash_train.data.selection import Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.settings import ResolvedSettings, TrainSettings, default_gamma
 
 
 def require_trainable_store(asked: TrainSettings, store: Store) -> None:
-    """The store must have something to train on, documents that fit in a row, and the teacher that the loss needs."""
+    """The store must have something to train on, and the teacher that the loss needs."""
     if not store.manifest.splits["train"].documents:
         raise DFlashError(f"the store {store.path} has no training documents; extract one with --val-fraction below 1")
-    index = store.index("train")
-    if not index["anchors"].any():
+    if not store.index("train")["anchors"].any():
         raise DFlashError(f"the store {store.path} never has two supervised tokens in a row; extract longer answers")
-    longest = index[index["length"].argmax()]
-    if asked.token_budget and longest["length"] > asked.token_budget:
-        raise DFlashError(
-            f"{store.manifest.name_of(longest)} in the store {store.path} has "
-            f"{longest['length']} tokens, more than --token-budget {asked.token_budget}; raise it to that"
-        )
     if asked.loss != "ce":
         _require_teacher(asked, store)
+
+
+def require_room_for_longest(settings: ResolvedSettings, selection: Selection) -> None:
+    length = int(selection.index["length"][selection.longest])
+    has_length = f"{selection.name_of(selection.longest)} has {length} tokens"
+    if length > settings.token_budget:
+        raise DFlashError(f"{has_length}, more than --token-budget {settings.token_budget}; raise it to that")
+    if settings.rope_scaling and length > settings.rope_scaling.positions:
+        note(f"warning: {has_length}, and with this --rope-scaling engines serve {settings.rope_scaling.positions}")
 
 
 def _require_teacher(asked: TrainSettings, store: Store) -> None:
@@ -38,6 +41,8 @@ def _require_teacher(asked: TrainSettings, store: Store) -> None:
 def require_valid_shape(settings: ResolvedSettings, config: DrafterConfig) -> None:
     if settings.sliding_layers > settings.num_draft_layers:
         raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
+    if settings.rope_scaling and settings.rope_theta <= 1:
+        raise DFlashError("--rope-scaling needs a --rope-theta above 1; raise that")
     why = DRAFTERS[settings.drafter].kind.why_shape_is_invalid(config)
     if why:
         raise DFlashError(f"{settings.drafter} {why}; choose another --drafter")
@@ -60,6 +65,8 @@ def warn_of_unused_settings(settings: ResolvedSettings) -> None:
         warn_if_changed("gamma", needs="--weighting decay")
     if settings.weighting != "tree":
         warn_if_changed("tree_budget", needs="--weighting tree")
+    if settings.lr_schedule != "wsd":
+        warn_if_changed("lr_decay", needs="--lr-schedule wsd")
     if settings.loss == "ce":
         warn_if_changed("ce_share", needs="--loss kl or tv")
         warn_if_changed("teacher", needs="--loss kl or tv")

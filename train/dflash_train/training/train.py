@@ -4,7 +4,7 @@ Every rank runs this same code, and must reach each collective in the same order
 alone writes files and prints. `resume.py` says what a run that was stopped gets back.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,11 @@ from functools import partial
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.store.reader import Store, open_store
+from dflash_shared.store.reader import Store, open_store, use_cache
 from dflash_shared.terminal import note, progress
-from dflash_train.data.batches import Batches, PackedRow
-from dflash_train.data.prefetch import Fetched, prefetch
+from dflash_train.data.batches import Batches
+from dflash_train.data.prefetch import prefetch
+from dflash_train.data.stores import as_they_were, open_stores
 from dflash_train.drafter.flops import row_flops
 from dflash_train.runtime.exchange_errors import exchanging
 from dflash_train.runtime.launch import launch
@@ -44,47 +45,50 @@ class Outcome:
     signal: int = 0  # the signal that stopped the run early, or 0 if it is finished
 
 
-def train(asked: TrainSettings, store_id: str = "") -> Outcome | None:
+def train(asked: TrainSettings, store_ids: Sequence[str] = ()) -> Outcome | None:
     """Train to the last step, from the latest checkpoint if there is one. Under torchrun, only rank 0 gets a result.
 
-    store_id: train on the store as it was when it had this id, without what was appended later.
+    store_ids: train on each store as it was when it had its id here, without what was appended later.
     """
     require_trackers(asked)
 
     def rows_in_a_step() -> int:
         return rows_per_step(asked, open_store(asked.store).manifest.target)
 
-    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_id))
+    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_ids))
 
 
-def _train_on_rank(asked: TrainSettings, store_id: str, ranks: Ranks, device: torch.device) -> Outcome:
-    store = open_store(asked.store).as_of(store_id)  # only a sweep gives an id; without one this is the whole store
+def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
+    store, *added = open_stores(asked, store_ids)  # only a sweep gives ids; without them these are the whole stores
     # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
     with enough_memory(memory_cure(asked)), exchanging(), RunOpener(asked, ranks) as opener:
-        run = ranks.by_leader(lambda: opener.open(store))
+        run = ranks.by_leader(lambda: opener.open(store, added))
         if run.is_finished:
             return Outcome(run.steps_done)
 
-        store = store.as_of(run.info.store_id)  # a run keeps the documents that it began with
+        store, *added = as_they_were([store, *added], run.info.store_ids)  # a run keeps the documents it began with
         if asked.cache_dir:
-            store.use_cache(asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: _check_account(asked, store, run, device, ranks.world_size))
+            use_cache([store, *added], asked.cache_dir, int(asked.cache_gb * 1e9))
+        ranks.by_leader(lambda: _check_account(asked, store, added, run, device, ranks.world_size))
 
-        if run.steps_done:
+        if run.restored_from:
             trainer = Trainer(store, run.settings, device, ranks)
-            restore_trainer(trainer, run.folder, run.steps_done)
+            restore_trainer(trainer, run.restored_from, run.steps_done)
         else:
             trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(store))
 
         begun = ranks.by_leader(lambda: opener.begin(run))
-        return _take_steps(trainer, store, begun, opener.uploader)
+        count_flops = partial(row_flops, config=run.info.drafter)
+        batches = Batches(store, run.settings, ranks, device, count_flops, added)
+        return _take_steps(trainer, store, batches, begun, opener.uploader)
 
 
-def _take_steps(trainer: Trainer, store: Store, run: Run, uploader: Uploader | None) -> Outcome:
+def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, uploader: Uploader | None) -> Outcome:
     """The training loop. It ends after the last step, or after the step in which a signal arrives."""
-    batches = _remaining_batches(trainer, store, run)
+    steps = range(run.steps_done + 1, run.settings.steps + 1)
+    batches = prefetch(all_batches, steps, run.settings.prefetch)  # a thread reads them ahead
     with (
-        open_metrics(trainer, store, run) as metrics,
+        open_metrics(trainer, all_batches.selection, run) as metrics,
         _progress_bar(run, trainer.ranks) as advance,
         stop_requests(trainer.ranks.progress.ask_to_stop) as stop,
         closing(batches),
@@ -117,19 +121,13 @@ def _take_steps(trainer: Trainer, store: Store, run: Run, uploader: Uploader | N
     return Outcome(run.settings.steps)
 
 
-def _check_account(asked: TrainSettings, store: Store, run: Run, device: torch.device, world_size: int) -> None:
+def _check_account(
+    asked: TrainSettings, store: Store, added: Sequence[Store], run: Run, device: torch.device, world_size: int
+) -> None:
     """Print what the run will cost, or refuse it if it cannot fit."""
-    cost = account(store, run.settings, device, world_size)
+    cost = account(store, run.settings, device, world_size, added)
     require_memory(cost.peak_memory_bytes, asked, device)
     note(str(cost))
-
-
-def _remaining_batches(trainer: Trainer, store: Store, run: Run) -> Generator[Fetched[list[PackedRow]]]:
-    """Return this rank's rows for each step that is left. A thread reads them ahead."""
-    count_flops = partial(row_flops, config=run.info.drafter)
-    batches = Batches(store, run.settings, trainer.ranks, trainer.device, count_flops)
-    steps = range(run.steps_done + 1, run.settings.steps + 1)
-    return prefetch(batches, steps, run.settings.prefetch)
 
 
 def _progress_bar(run: Run, ranks: Ranks) -> AbstractContextManager[Callable[..., None]]:

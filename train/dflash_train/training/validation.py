@@ -15,7 +15,7 @@ from dflash_shared.terminal import note
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import DocumentScore, Scores, summarise
-from dflash_train.formats.choosing import DOCUMENTS, LOSS, ONLY_TO_VALIDATE, PENDING, SCORE
+from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, LOSS, ONLY_TO_VALIDATE, PENDING, SCORE
 from dflash_train.formats.run_folder import VALIDATION_FILE
 from dflash_train.training.divergence import diverged
 from dflash_train.training.metrics import Metrics
@@ -87,14 +87,14 @@ class Validation:
         pending = self._pending
         if pending is None:
             return
-        scores = {}
+        scores: dict[str, Any] = {}
         if self._is_worth_trying(pending):
             self._record_attempt(pending)
             scores = self._score(pending.step)
             self._waits_for_upload = False
 
         # The line comes first. A resume drops it again if the record still says that it is pending.
-        self._metrics.log(pending.line | scores)
+        self._metrics.log(pending.line | {name: scores[name] for name in (SCORE, LOSS) if scores})
         changes: dict[str, Any] = {PENDING: None}
         if scores:
             changes |= scores | {DOCUMENTS: len(self._document_ids)}
@@ -120,7 +120,7 @@ class Validation:
         self._saver.amend(pending.step, {PENDING: asdict(pending)})
         self._saver.wait(for_upload=self._waits_for_upload)
 
-    def _score(self, step: int) -> dict[str, float]:
+    def _score(self, step: int) -> dict[str, Any]:
         try:
             with self._trainer.ranks.progress.slow("validating"):
                 documents = self._score_documents()
@@ -131,7 +131,7 @@ class Validation:
         self._saver.write_text(VALIDATION_FILE, sealed(Scores(step=step, documents=documents).model_dump(mode="json")))
         summary = summarise(documents)
         self.remark = f"acceptance {summary['acceptance_length']:.2f}"
-        return {SCORE: summary["acceptance_length"], LOSS: summary["loss"]}
+        return {SCORE: summary["acceptance_length"], LOSS: summary["loss"], INTERVAL: summary["interval"]}
 
     def _score_documents(self) -> list[DocumentScore]:
         trainer = self._trainer

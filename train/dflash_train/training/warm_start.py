@@ -1,5 +1,6 @@
 """`--init`: a run that begins with another drafter's shape and weights."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,16 +11,16 @@ from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats.fit import adapted_to_store, is_same_target
-from dflash_train.formats.loading import load_drafter
+from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.settings import TrainSettings
 
 # Settings that come from the starting drafter. Its weights fix the first group, and the user may change the second.
 _FIXED = {"layers", "num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_theta", "sample_from_anchor"}
-_CHANGEABLE = ("block_size", "mask_token_id")
+_CHANGEABLE = ("block_size", "mask_token_id", "rope_scaling")
 
 
-def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
-    """Load the drafter of `--init`, if there is one, and check that it suits the store."""
+def starting_drafter(asked: TrainSettings, store: Store) -> SavedDrafter | None:
+    """Load the drafter of `--init`, if there is one, and fit it to the store."""
     if not asked.init:
         return None
     name = f"--init {asked.init}"
@@ -32,7 +33,7 @@ def starting_drafter(asked: TrainSettings, store: Store) -> Drafter | None:
             f"{name} was trained for other weights than {store.manifest.target.model}, the store's target; "
             "add --other-target if that is a fine-tune of its own"
         )
-    return drafter
+    return replace(saved, drafter=drafter)
 
 
 def with_shape_of(start: DrafterConfig, asked: TrainSettings) -> TrainSettings:
@@ -44,9 +45,8 @@ def with_shape_of(start: DrafterConfig, asked: TrainSettings) -> TrainSettings:
     fixed = _fixed_settings(start)
     for name, value in fixed.items():
         if name in given and given[name] != value:
-            raise DFlashError(
-                f"--init {asked.init} has {flag(name)} {shown(value)}, not {shown(given[name])}; leave that out"
-            )
+            whose = f"--init {asked.init}" if asked.init else f"--from-checkpoint {asked.from_checkpoint}"
+            raise DFlashError(f"{whose} has {flag(name)} {shown(value)}, not {shown(given[name])}; leave that out")
     unchanged = {name: getattr(start, name) for name in _CHANGEABLE if name not in given}
     return asked.model_copy(update=fixed | unchanged)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.fp8 import AS_PUBLISHED
+from dflash_extract.target.lineage import Lineage
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import engine_record
 from dflash_extract.target.states import States, require_finite
@@ -38,6 +39,7 @@ class VllmTarget:
     """A `Runner` that is tensor-parallel over its devices. Building one starts the engine and checks it."""
 
     is_packed = True
+    takes_pieces = False
     rope_switch: int | None = None
 
     def __init__(
@@ -78,8 +80,9 @@ class VllmTarget:
         self._check(probe, first_layer.states, is_quantised=bool(pretrained.quantisation))
 
     @torch.inference_mode()
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1) -> States:
+    def forward(self, documents: Sequence[Tensor], multiple: int = 1, lineage: Lineage | None = None) -> States:
         """See `Runner`. vLLM pads for itself."""
+        assert lineage is None
         planes, _ = self._prefill(documents, predict=False)
         hidden = torch.stack([planes[plane] for plane in self._anchor_planes], dim=1)
         states = States(hidden, planes[-1].clone())

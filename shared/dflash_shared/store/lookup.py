@@ -1,0 +1,70 @@
+"""What follows from a split's two tables, `documents` and `answers`: a document's rows and mask, and counts.
+
+`layout.DOCUMENT` and `layout.ANSWER` describe their columns.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from dflash_shared.store.layout import Source
+from dflash_shared.store.sources import SourceCounts, add_counts
+
+
+def count_by_source(sources: Sequence[Source], documents: np.ndarray) -> SourceCounts:
+    """Count these entries of `DOCUMENT` by the names of their sources."""
+
+    def sums(column: str) -> list[int]:
+        return np.bincount(documents["source"], documents[column], len(sources)).astype(np.int64).tolist()
+
+    numbers = np.bincount(documents["source"], minlength=len(sources)).tolist()
+    totals: SourceCounts = {}
+    for source, number, tokens, supervised in zip(sources, numbers, sums("length"), sums("supervised"), strict=True):
+        add_counts(totals, source.source_name, documents=number, tokens=tokens, supervised_tokens=supervised)
+    return totals
+
+
+def own_lengths(documents: np.ndarray) -> np.ndarray:
+    """Return how many rows each of these documents has of its own."""
+    return documents["length"] - documents["borrowed"]
+
+
+def taught_rows(documents: np.ndarray) -> int:
+    """Estimate how many of these documents' rows have a teacher. Borrowed answers make it a little too high."""
+    return int(np.minimum(documents["supervised"], own_lengths(documents)).sum())
+
+
+def members_by_shard(documents: np.ndarray, shards: int, shard_rows: int) -> list[np.ndarray]:
+    """Return the indices of each shard's documents, in the order of their rows."""
+    order = documents["start"].argsort()
+    edges = np.searchsorted(documents["start"][order], np.arange(shards + 1) * shard_rows)
+    return [order[first:end] for first, end in pairwise(edges)]
+
+
+def document_rows(documents: np.ndarray, index: int) -> np.ndarray:
+    """Return the row of each of a document's tokens, by going from lender to lender."""
+    extents = []
+    owner = documents[index]
+    missing = owner["length"]  # tokens from the start whose rows are still to be found
+    while missing:
+        extents.append(owner["start"] + np.arange(missing - owner["borrowed"]))
+        missing = owner["borrowed"]
+        owner = documents[owner["lender"]]
+    return np.concatenate(extents[::-1])
+
+
+def answers_of(answers: np.ndarray, index: int) -> np.ndarray:
+    """Return those of the `ANSWER`s that belong to one document."""
+    documents = answers["document"]  # NumPy's own search would copy this column first
+    return answers[bisect_left(documents, index) : bisect_right(documents, index)]
+
+
+def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
+    """Return a mask of that length which marks the tokens of one document's `ANSWER`s."""
+    mask = np.zeros(length, bool)
+    for answer in answers:
+        mask[answer["begin"] : answer["end"]] = True
+    return torch.from_numpy(mask)

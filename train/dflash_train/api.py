@@ -1,0 +1,54 @@
+"""The commands of `dflash-train` as functions, for notebooks and scripts.
+
+Settings are the flags' names with underscores, as in a config file. A fault raises `dflash_shared.DFlashError`.
+"""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dflash_shared.settings import Settings
+from dflash_shared.storage.json_text import from_json, to_json
+from dflash_train.evaluation.evaluate import evaluate as _evaluate
+from dflash_train.export.export import export as _export
+from dflash_train.formats.loading import load_drafter as _load_drafter
+from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
+from dflash_train.training.train import train as _train
+
+__all__ = ["evaluate", "export", "load_drafter", "train"]
+
+Name = str | os.PathLike[str]
+Kind = TypeVar("Kind", bound=Settings)
+
+
+def train(*, config: Name | None = None, **settings: Any) -> Path | str:
+    """Train or resume as `dflash-train run` does, and return `out`. A stop saves, and raises KeyboardInterrupt."""
+    checked = _checked(TrainSettings, settings, config)
+    outcome = _train(checked)
+    if outcome and outcome.signal:
+        raise KeyboardInterrupt(f"stopped, with step {outcome.step:,} saved; the same call again continues")
+    return checked.out
+
+
+def evaluate(drafter: Name, **settings: Any) -> dict[str, Any]:
+    """Return the object that `dflash-train eval --json` prints."""
+    return from_json(to_json(_evaluate(os.fspath(drafter), _checked(EvalSettings, settings))))
+
+
+def export(run: Name, **settings: Any) -> Path | str:
+    """Write a drafter as `dflash-train export` does, and return `out`."""
+    checked = _checked(ExportSettings, settings)
+    _export(os.fspath(run), checked)
+    return checked.out
+
+
+def load_drafter(drafter: Name, checkpoint: str | int = "last") -> nn.Module:
+    """Return the drafter of a run, an export or a Hub id, in float32 on the CPU."""
+    return _load_drafter(os.fspath(drafter), str(checkpoint)).drafter
+
+
+def _checked(kind: type[Kind], settings: dict[str, Any], config: Name | None = None) -> Kind:
+    flags = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    return kind.load(flags, os.fspath(config) if config else None)

@@ -1,0 +1,217 @@
+"""`--from-checkpoint`: a new run that goes on from another's weights, optimiser and step count.
+
+It takes all the settings of that run, its *parent*, but for those that are given. Its schedules are those of a run that
+was planned at the new length, except that the ramps keep their number of steps and the noise never climbs back. Where
+that would leave the learning rate near 0, as after a finished decay, the rate's schedule covers just the new steps.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dflash_shared.drafter_files import RUN_FILE
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import flag, shown
+from dflash_shared.storage.json_text import from_json
+from dflash_shared.storage.location import Location
+from dflash_shared.storage.s3_mirror import for_reading
+from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
+from dflash_train.data.noise import noise_level, noise_ramp_steps
+from dflash_train.data.selection import Selection
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.formats import checkpoints
+from dflash_train.formats.choosing import chosen_step
+from dflash_train.formats.fit import require_same_shape
+from dflash_train.formats.history import History, read_history
+from dflash_train.formats.run_folder import METRICS_FILE, Parent, read_run
+from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, TrainSettings
+from dflash_train.training.resolve import resolve
+from dflash_train.training.schedules import learning_rate, warmup_steps
+
+_FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve` checks
+_DECIDING_THE_ROWS = ("seed", "mix", "fraction", "token_budget", "max_batch_size", "rows_per_step")
+_NOISE = ("noise_start", "noise_end", "noise_schedule")
+_NOTABLE_RISE = 2  # of the learning rate, from one step to the next
+
+
+@dataclass(frozen=True)
+class ParentRun:
+    """The run of `--from-checkpoint`, opened."""
+
+    folder: Path  # on this machine
+    record: Parent
+    drafter: DrafterConfig
+    history: History
+
+
+@contextmanager
+def opened_parent(asked: TrainSettings, store: Store, step: int | None = None) -> Iterator[ParentRun]:
+    """Open and check the parent. `step` is the one that an earlier command chose, if any did."""
+    assert asked.from_checkpoint
+    name, checkpoint = _run_and_checkpoint(asked.from_checkpoint)
+    with for_reading(name, [RUN_FILE]) as folder:
+        if not (folder / RUN_FILE).is_file():
+            raise DFlashError(
+                f"--from-checkpoint {name} is no run; give the --out of `dflash-train run`, or an export as --init"
+            )
+        info = read_run(folder)
+        subject = f"--from-checkpoint {name}"
+        require_same_shape((info.target.width, info.target.vocab_size, info.target.num_layers), store, subject)
+        if info.target.fingerprint != store.manifest.target.fingerprint and not asked.other_target:
+            raise DFlashError(
+                f"{subject} was trained for other weights than {store.manifest.target.model}, the store's target; "
+                "add --other-target if that is a fine-tune of its own"
+            )
+        step = _whole_step(folder, str(step or checkpoint), name)
+        record = Parent(
+            step=step,
+            tokens_seen=_tokens_seen(folder, step),
+            store_ids=info.store_ids,
+            settings=info.settings,
+            continuation=info.continuation,
+        )
+        yield ParentRun(folder, record, info.drafter, read_history(folder, info.stages(step)))
+
+
+def resolve_continued(
+    asked: TrainSettings, parent: Parent, shape: DrafterConfig, store: Store, added: Sequence[Store]
+) -> ResolvedSettings:
+    """Fill in the settings from the parent's, and then from the stores."""
+    before = _settings_of(parent, asked)
+    given = asked.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    inherited = _inherited(parent, given)
+    if "mix" not in given:
+        inherited["mix"] = _mix_of_present_sources(before.mix, [store, *added])
+    values = TrainSettings.model_validate(inherited | given | {"init": None})
+    if not asked.token_budget:
+        selection = Selection([store, *added], values)
+        budget = max(before.token_budget, int(selection.index["length"][selection.longest]))
+        values = values.model_copy(update={"token_budget": budget})
+
+    settings = resolve(values, store, shape, added)
+    steps = parent.step + settings.steps if asked.epochs else settings.steps
+    if steps <= parent.step:
+        raise DFlashError(
+            f"--from-checkpoint {asked.from_checkpoint} is at step {parent.step}, and the count goes on; "
+            "give more --steps than that, or further --epochs"
+        )
+    settings = settings.model_copy(update={"steps": steps})
+    store_ids = [each.manifest.id for each in (store, *added)]
+    continuation = _continuation(parent, before, settings, store_ids)
+    ramps = _ramps_of_same_length(before, settings, continuation)
+    continuation.derived_ramps = list(ramps)
+    return settings.model_copy(update=ramps | {"continuation": continuation})
+
+
+def note_changes(parent: Parent, settings: ResolvedSettings) -> None:
+    """Tell the user of what they may not expect at the first step."""
+    note(f"going on from step {parent.step:,} of {settings.from_checkpoint}")
+    if len(settings.add_store or ()) < len(parent.store_ids) - 1:
+        note("warning: that run had more stores than this one; repeat its --add-store to keep their documents")
+    if settings.continuation.rate_after_step == parent.step:
+        note(f"the learning rate's schedule begins again, with a peak of --lr {settings.lr:g}")
+        return
+    before = _settings_of(parent, settings)
+    last_rate = learning_rate(parent.step, before)
+    next_rate = learning_rate(parent.step + 1, settings)
+    if next_rate > _NOTABLE_RISE * last_rate:
+        note(f"warning: the learning rate jumps from {last_rate:.2g} to {next_rate:.2g}; a lower --lr makes that less")
+
+
+def _settings_of(parent: Parent, asked: TrainSettings) -> ResolvedSettings:
+    unrecorded = {"store": asked.store, "out": asked.out, "continuation": parent.continuation}
+    return ResolvedSettings.model_validate(parent.settings | unrecorded)
+
+
+def _mix_of_present_sources(mix: dict[str, float] | None, stores: Sequence[Store]) -> dict[str, float] | None:
+    names = {source.source_name for store in stores for source in store.manifest.sources}
+    absent = [name for name in mix or {} if name not in names]
+    if absent:
+        note(f"the new data has no source {', '.join(absent)}, so that run's --mix applies without it")
+    return {name: weight for name, weight in (mix or {}).items() if name in names} or None
+
+
+def _run_and_checkpoint(text: str) -> tuple[str, str]:
+    run, _, checkpoint = text.rpartition(":")
+    if run and (checkpoint.isdecimal() or checkpoint in ("last", "best")) and not Path(text).is_dir():
+        return run, checkpoint
+    return text, "last"
+
+
+def _whole_step(run: Path, checkpoint: str, name: str) -> int:
+    steps = checkpoints.steps_of(run)
+    if checkpoint.isdecimal():
+        if int(checkpoint) not in steps:
+            raise DFlashError(f"{name} has no checkpoint at step {checkpoint}; choose among {shown(steps)}")
+        step = int(checkpoint)
+    else:
+        step = chosen_step(run, checkpoint)
+    damaged = checkpoints.damaged_file(run, step, weights_only=False)
+    if damaged:
+        raise DFlashError(f"{damaged} is missing or damaged; give another step, as --from-checkpoint RUN:STEP")
+    return step
+
+
+def _tokens_seen(run: Path, step: int) -> int:
+    """Return the count in the last line of metrics up to that step."""
+    tokens = 0
+    for text in (Location(run).read(METRICS_FILE) or b"").splitlines():
+        with suppress(ValueError, LookupError, TypeError):  # a line may be cut short, or from before that key
+            line = from_json(text)
+            if line["step"] <= step:
+                tokens = line["tokens_seen"]
+    return tokens
+
+
+def _inherited(parent: Parent, given: dict[str, Any]) -> dict[str, Any]:
+    changed = {name for name, value in given.items() if parent.settings.get(name) != value}
+    if "init" in changed:
+        raise DFlashError("--init and --from-checkpoint both give the first weights; leave one of them out")
+    for name in changed.intersection(_FIXED):
+        raise DFlashError(
+            f"--from-checkpoint {given['from_checkpoint']} has {flag(name)} {shown(parent.settings[name])}, "
+            f"not {shown(given[name])}; leave that out, or take only its weights with --init"
+        )
+    dropped = {derived for source, derived in DERIVED.items() if source in changed}
+    if "epochs" in given:
+        dropped.add("steps")
+    return {name: value for name, value in parent.settings.items() if name not in dropped}
+
+
+def _ramps_of_same_length(
+    before: ResolvedSettings, settings: ResolvedSettings, continuation: Continuation
+) -> dict[str, Any]:
+    """A ramp is a share of the steps, so in a longer run the same share would start it again."""
+    shares = {}
+    if settings.steps != before.steps:
+        shares["noise_warmup"] = noise_ramp_steps(before) / settings.steps
+        shares["warmup"] = warmup_steps(before) / (settings.steps - continuation.rate_after_step)
+    if continuation.rate_after_step == continuation.step:  # only a rate that has fallen needs to warm up again
+        shares["warmup"] = before.warmup if _has_decayed(continuation.step, before) else 0.0
+    return {name: min(1.0, share) for name, share in shares.items() if getattr(settings, name) == getattr(before, name)}
+
+
+def _has_decayed(step: int, settings: ResolvedSettings) -> bool:
+    return step == settings.steps and settings.lr_schedule != "constant"
+
+
+def _continuation(
+    parent: Parent, before: ResolvedSettings, settings: ResolvedSettings, store_ids: list[str]
+) -> Continuation:
+    def are_unchanged(names: Sequence[str]) -> bool:
+        return all(getattr(before, name) == getattr(settings, name) for name in names)
+
+    continuation = Continuation(step=parent.step, rows_after_step=parent.step, tokens_before=parent.tokens_seen)
+    if store_ids == parent.store_ids and are_unchanged(_DECIDING_THE_ROWS):  # the order of the rows goes on
+        continuation.rows_after_step = parent.continuation.rows_after_step
+        continuation.tokens_before = parent.continuation.tokens_before
+    begins_to_fall = settings.lr_schedule in ("cosine", "linear") and settings.lr_schedule != before.lr_schedule
+    begins_again = begins_to_fall or _has_decayed(parent.step, before)
+    continuation.rate_after_step = parent.step if begins_again else parent.continuation.rate_after_step
+    is_falling = parent.step > noise_ramp_steps(before) and before.noise_end <= before.noise_start
+    if is_falling and are_unchanged(_NOISE) and before.noise_schedule != "constant":
+        continuation.highest_noise = noise_level(parent.step, before)
+    return continuation
