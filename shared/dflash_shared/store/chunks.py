@@ -22,10 +22,12 @@ _CONTEXT = {
     "file_io_concurrency": {"limit": max(_FILE_REQUESTS_AT_ONCE, os.cpu_count() or 1)},
     "http_request_retries": {"max_retries": 2, "initial_delay": "100ms"},  # longer waits are the client's job
 }
+# What tensorstore raises for a read that fails. Which one says nothing of the cause: a bad index can give any.
+FAILURES = (ValueError, IndexError, NotImplementedError)
 
 
 class ArrayReader:
-    """Reads the arrays of one location. Threads may share it. A failure is a `ValueError`, whatever its cause."""
+    """Reads the arrays of one location. Threads may share it. A read that fails raises one of `FAILURES`."""
 
     def __init__(self, location: Location) -> None:
         self._location = location
@@ -70,7 +72,7 @@ class ArrayReader:
 
 
 def decode(array: str, description: dict[str, Any], key: str, content: bytes, rows: slice) -> np.ndarray:
-    """Decode rows that all lie in the file `key`, given its content. A `ValueError` means that this is damaged."""
+    """Decode rows that all lie in the file `key`, given its content. One of `FAILURES` means that it is damaged."""
     opened = _open(description, {"driver": "memory"}, tensorstore.Context())
     opened.kvstore.write(key.removeprefix(f"{array}/"), content).result()
     return opened[rows].read().result()

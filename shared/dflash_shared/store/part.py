@@ -186,7 +186,7 @@ class Part:
         for tries_left in reversed(range(_READS_IN_PLACE)):
             try:
                 return self._result_of(read)
-            except ValueError:
+            except chunks.FAILURES:
                 self._await_access()
             if tries_left:
                 read = self._start_read(array, rows)
@@ -210,7 +210,7 @@ class Part:
             raise Damage(self.location, key)
         try:
             decoded = chunks.decode(array, self._description(array), key, content, rows)
-        except ValueError:
+        except chunks.FAILURES:
             raise Damage(self.location, key) from None
         _warn_of_whole_files(str(self.location))
         return decoded

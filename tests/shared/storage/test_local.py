@@ -54,8 +54,9 @@ def test_an_io_error_is_not_damage(store, tmp_path):
 
 def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(b"whole")
-    reads = iter([failing(errno.ESTALE), failing(errno.ESTALE), Path.read_bytes])
-    monkeypatch.setattr(Path, "read_bytes", lambda path: next(reads)(path))
+    read_bytes = Path.read_bytes
+    failures = iter([failing(errno.ESTALE)] * 2)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: next(failures, read_bytes)(path))
     assert Location(tmp_path).read("file") == b"whole"
 
 
