@@ -1,7 +1,6 @@
 """The commands name the columns that they do not read, and the files that give nothing."""
 
 import json
-import resource
 import zipfile
 
 import pytest
@@ -11,6 +10,7 @@ from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import AccessError
+from support.full_disk import files_limited_to
 from support.helpers import chat, extract, write_rows
 from support.scripted_server import generate_through, reply
 from support.templates import CONVERSATIONS
@@ -85,10 +85,6 @@ def test_the_unread_column_of_a_row_that_lacks_its_answer_is_named(target, tmp_p
 @pytest.mark.parametrize(("name", "cause"), [("list.jsonl", "File too large"), ("lost/list.jsonl", "No such file")])
 def test_a_list_that_cannot_be_written_is_named(tmp_path, name, cause):
     settings = DataSettings(model="unused", data=["unused"], unusable_list=tmp_path / name)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
-    try:
-        with pytest.raises(AccessError, match=rf"cannot write \S+{name} \({cause}"), tallying(settings) as tally:
-            tally.add(InputRow("a.jsonl", 1, ""), None, ["changed"])
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    refusal = pytest.raises(AccessError, match=rf"cannot write \S+{name} \({cause}")
+    with files_limited_to(10), refusal, tallying(settings) as tally:
+        tally.add(InputRow("a.jsonl", 1, ""), None, ["changed"])

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import resource
 import shutil
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ from dflash_extract.plan import planning, sizing
 from dflash_extract.settings import VerifySettings
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
+from support.full_disk import files_limited_to
 from support.helpers import SMALL_DRAFTER, extract, make_target, snapshot, token_rows, train, write_rows
 
 DAMAGES = ["delete", "cut", "flip"]
@@ -157,12 +157,8 @@ def test_verify_with_another_model(clean, tmp_path):
 
 
 def test_a_write_that_fails_is_an_error_and_resumes(clean, flags, tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
-    try:
+    with files_limited_to(10_000):
         error = extract.refusal("run", store=tmp_path / "s", **flags)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write" in error and "File too large" in error
     extract("run", store=tmp_path / "s", **flags)
     assert snapshot(tmp_path / "s") == snapshot(clean)

@@ -3,10 +3,8 @@
 import errno
 import fcntl
 import os
-import resource
 import shutil
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,6 +18,7 @@ from dflash_shared.storage.local import sole_writer, write_atomically
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.scratch import ScratchFolder
 from dflash_shared.store.cache import DocumentCache
+from support.full_disk import files_limited_to
 from support.helpers import SMALL_DRAFTER, extract, train
 
 
@@ -28,16 +27,6 @@ def failing(number):
         raise OSError(number, os.strerror(number))
 
     return fail
-
-
-@contextmanager
-def files_limited_to(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_an_io_error_is_not_damage(store, tmp_path):
@@ -57,7 +46,7 @@ def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
     read_bytes = Path.read_bytes
     failures = iter([failing(errno.ESTALE)] * 2)
     monkeypatch.setattr(Path, "read_bytes", lambda path: next(failures, read_bytes)(path))
-    assert Location(tmp_path).read("file") == b"whole"
+    assert Location(tmp_path).read("file") == b"whole" and next(failures, None) is None
 
 
 def test_a_folder_that_cannot_be_listed_is_not_empty(tmp_path, monkeypatch):
