@@ -29,8 +29,9 @@ demo: install
 	$(BIN)/python docs/examples/decode.py $(MODEL) $(DEMO)/drafter "Lena has 14 stamps and buys 9 more. How many stamps does she have now?"
 	$(BIN)/dflash-train eval $(DEMO)/drafter --store $(DEMO)/store
 
+# Many tests mostly wait, for a stall or an outage, so even two cores have work for three processes.
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 # Every direct dependency at the lowest version that pyproject.toml allows, except torch, which is the pinned one.
 # The outside references need newer ones, so only the tests of storage, inputs and extraction run.

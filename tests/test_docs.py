@@ -41,7 +41,7 @@ def run_commands(text, target):
     }
     stand_ins = {REAL_MODEL: target, "TARGET": target, "DRAFTER": "drafter"}
     for program, command, *words in commands_in(text):
-        words = [ROOT / word if word.startswith("docs/") else stand_ins.get(word, word) for word in words]
+        words = [stand_ins.get(word, word.replace("docs/", f"{ROOT}/docs/")) for word in words]
         PROGRAMS[program](command, *words, *less_work.get((program, command), []))
 
 
