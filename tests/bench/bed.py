@@ -1,0 +1,100 @@
+"""Make the test bed, on which every figure of a drafter's quality is measured. docs/study.md describes it.
+
+    python tests/bench/bed.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [STORE ...]
+
+The stores are train, tune and test. Each has two sources, maths and code, with the target's own answers and exact
+states. No prompt is in two of them. The same command again skips work that is done.
+"""
+
+import argparse
+import ast
+import json
+import random
+import sys
+import sysconfig
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from bench.data import ANSWER_TOKENS, GSM8K, read_gsm8k, split_gsm8k
+from dflash_shared import DFlashError
+from support.helpers import REAL_MODEL, chat, extract, write_rows
+
+HELD_OUT = {"tune": 100, "test": 300}  # prompts of each source
+TRAINED_CODE_PROMPTS = 1536
+EXTRACTION_FLAGS = {
+    "train": {"codec": "bf16", "val_fraction": 0, "shard_tokens": 16384},
+    "tune": {"val_fraction": 1, "top_k": 0},
+    "test": {"val_fraction": 1, "top_k": 0},
+}
+FEWEST_WORDS = 5  # a shorter summary says too little to ask for a function by
+
+
+def code_requests():
+    """Return requests to write the functions of Python's library, made from the first lines of their docstrings."""
+    library = Path(sysconfig.get_path("stdlib"))
+    name_by_summary = {}
+    for file in sorted([*library.glob("*.py"), *library.glob("*/*.py")]):
+        if file.parent.name in ("test", "site-packages"):
+            continue
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
+                continue
+            summary = (ast.get_docstring(node) or "").partition("\n")[0]
+            if summary.endswith(".") and len(summary.split()) >= FEWEST_WORDS:
+                name_by_summary.setdefault(summary, node.name)
+    return [f"Write a Python function {name}. {summary}" for summary, name in name_by_summary.items()]
+
+
+def code_prompts():
+    """Draw each store's requests at random, with none in common."""
+    counts = HELD_OUT | {"train": TRAINED_CODE_PROMPTS}
+    drawn = random.Random(0).sample(code_requests(), sum(counts.values()))
+    return {store: [drawn.pop() for _ in range(count)] for store, count in counts.items()}
+
+
+def maths_prompts(questions):
+    split = split_gsm8k(questions)
+    return {
+        "train": split["corpus"],
+        "tune": split["val"][: HELD_OUT["tune"]],
+        "test": split["test"][: HELD_OUT["test"]],
+    }
+
+
+def make_store(store, prompts_by_source, work, dtype):
+    sources = []
+    for source, prompts in prompts_by_source.items():
+        questions = write_rows(work / f"{store}_{source}_prompts.jsonl", [chat(prompt) for prompt in prompts])
+        answers = work / f"{store}_{source}.jsonl"
+        extract("generate", model=REAL_MODEL, data=f"{source}={questions}", out=answers,
+                max_new_tokens=ANSWER_TOKENS, dtype=dtype)  # fmt: skip
+        sources += ["--data", f"{source}={answers}"]
+    extract("run", *sources, model=REAL_MODEL, store=work / store, dtype=dtype, **EXTRACTION_FLAGS[store])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("stores", nargs="*", default=list(EXTRACTION_FLAGS), metavar="STORE")
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--gsm8k", default=GSM8K, help=f"a Hub id, or a file of its training split (default: {GSM8K})")
+    parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU with no bfloat16 instructions")
+    options = parser.parse_args()
+    for store in options.stores:
+        if store not in EXTRACTION_FLAGS:
+            parser.error(f"{store} is not a store; choose from {', '.join(EXTRACTION_FLAGS)}")
+
+    try:
+        maths = maths_prompts(read_gsm8k(options.gsm8k))
+    except DFlashError as error:
+        sys.exit(f"error: {error}")
+    code = code_prompts()
+
+    options.work.mkdir(parents=True, exist_ok=True)
+    for store in options.stores:
+        make_store(store, {"maths": maths[store], "code": code[store]}, options.work, options.dtype)
+        print(json.dumps({store: extract.json("info", options.work / store)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
