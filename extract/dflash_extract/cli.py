@@ -115,7 +115,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
         raise DFlashError(f"{store} has damaged or missing files; {cure}")
 
 
-@app.command(epilog="Example: dflash-extract convert store small --codec joint")
+@app.command(epilog="Example: dflash-extract convert store small --bits 1")
 @plain_errors
 @with_settings(ConvertSettings)
 def convert(
@@ -124,7 +124,7 @@ def convert(
     settings: ConvertSettings,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a store with a smaller codec or fewer layers, without the target. The same command again resumes."""
+    """Copy a store with fewer bits or fewer layers, without the target. The same command again resumes."""
     from dflash_extract.commands.convert import convert
 
     convert(store, copy, settings)

@@ -4,10 +4,11 @@ A `free` setting may change when a command resumes. The others shape its result,
 """
 
 import codecs
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
+from dflash_shared.errors import DFlashError
 from dflash_shared.settings import IntList, JsonObject, Place, Settings, setting
 
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
@@ -18,6 +19,7 @@ Column = Literal[
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 DEFAULT_SHARD_TOKENS = 65536
+_BITS = "In place of --codec: the mean bits a value, spent on the principal components of all layers."
 _DEVICE = "Torch device; auto is the best one present."
 _ENGINE_ARGS = 'More arguments of `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
 _GPUS_PER_WORKER = "GPUs that one copy is spread over. Default: as few as hold it."
@@ -59,6 +61,12 @@ def _usable_temperature(value: float) -> float:
     if 0 < value < _LOWEST_TEMPERATURE:
         raise ValueError(f"give 0 for greedy decoding, or at least {_LOWEST_TEMPERATURE}")
     return value
+
+
+def _require_one_coding(settings: Settings) -> None:
+    given = settings.model_dump(exclude_unset=True, exclude_none=True)
+    if "codec" in given and "bits" in given:
+        raise DFlashError("--bits takes the place of --codec; give only one of them")
 
 
 class ModelSettings(Settings):
@@ -147,6 +155,7 @@ class ExtractSettings(TargetSettings):
         free=True,
     )
     codec: CodecName = setting("int4", "How the training split's states are stored.", "Store")
+    bits: float | None = setting(None, _BITS, "Store", ge=0.25, le=2)
     top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
     max_length: int = setting(8192, _MAX_LENGTH, "Store", ge=2)
@@ -197,6 +206,17 @@ class ExtractSettings(TargetSettings):
         free=True,
     )
 
+    @model_validator(mode="after")
+    def _with_one_coding(self) -> Self:
+        _require_one_coding(self)
+        return self
+
+    def result_settings(self) -> dict[str, Any]:
+        settings = super().result_settings()
+        if self.bits is not None:
+            settings["codec"] = None  # its default plays no part
+        return settings
+
     def recorded_settings(self, format_version: int) -> dict[str, Any]:
         """The settings for a manifest, whose id is a hash of them. Defaults that older stores lack are left out."""
         recorded = {name: value for name, value in self.result_settings().items() if value is not None}
@@ -223,8 +243,14 @@ class ConvertSettings(Settings):
     """The settings of `dflash-extract convert`."""
 
     codec: CodecName | None = setting(None, "The copy's codec. Default: the store's.", "Copy")
+    bits: float | None = setting(None, _BITS, "Copy", ge=0.25, le=2)
     layers: IntList | None = setting(None, "Anchor layers to keep. Default: all.", "Copy", min_length=1)
     device: str = setting("auto", _DEVICE, "Copy")
+
+    @model_validator(mode="after")
+    def _with_one_coding(self) -> Self:
+        _require_one_coding(self)
+        return self
 
 
 class GenerateSettings(TargetSettings):

@@ -12,11 +12,11 @@ import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from dflash_extract.plan.fitting import fit_codec
-from dflash_extract.plan.planning import split_codecs
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import shard_file, skeleton, table_files
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
+from dflash_shared.store.codecs import EXACT, ID_BY_NAME
 
 CHUNK_ROWS = 64  # a shard holds a whole number of chunks
 DISTINCT_ROWS = 1024  # only so many states are drawn and encoded, and a shard repeats them
@@ -27,7 +27,7 @@ def synthetic_store(
 ):
     """Write a finished store whose documents are all for training, with `length` supervised tokens each."""
     rows = documents_per_shard * length
-    codec_ids = split_codecs(codec)
+    codec_ids = {"train": ID_BY_NAME[codec], "val": EXACT}
 
     def split_of(name, shard_count):
         return {

@@ -3,9 +3,10 @@
 from typing import Any
 
 from dflash_extract.inputs.sources import data_files
+from dflash_extract.plan.coding import Coding
 from dflash_extract.plan.destination import Destination, find_destination
 from dflash_extract.plan.plan import Plan, make_plan
-from dflash_extract.plan.planning import estimated_size
+from dflash_extract.plan.planning import coding_of, estimated_size
 from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.plan.sizing import free_bytes, readable
 from dflash_extract.settings import ExtractSettings
@@ -32,7 +33,8 @@ def in_words(facts: dict[str, Any]) -> dict[str, Any]:
     lines["free space"] = "unknown" if free is None else readable(free)
     for name, size in lines.pop("codecs").items():
         parts = f"{readable(size['fixed_bytes'])} fixed + {readable(size['bytes_per_token'])} a token"
-        lines[f"with --codec {name}"] = f"{readable(size['bytes'])} = {parts}"
+        choice = f"--codec {name}" if name in codecs.ID_BY_NAME else f"--bits {facts['bits']:g}"
+        lines[f"with {choice}"] = f"{readable(size['bytes'])} = {parts}"
 
     memory = readable(lines.pop("device_memory_bytes"))
     weights = readable(lines.pop("weight_bytes"))
@@ -46,13 +48,23 @@ def in_words(facts: dict[str, Any]) -> dict[str, Any]:
     return lines
 
 
+def _codings_to_compare(request: Request, destination: Destination) -> dict[str, Coding]:
+    """Return the request's own coding and every `--codec`, by name. An appended part has no choice."""
+    codings = {}
+    if not destination.earlier:
+        width = request.pretrained.text_config.hidden_size
+        codings = {name: Coding.for_new_store(name, None, len(request.layers), width) for name in codecs.ID_BY_NAME}
+    own = coding_of(request, destination)
+    return codings | {codecs.name_of(own.codec_id): own}
+
+
 def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, Any]:
     settings = request.settings
     index = plan.all_documents()
     tokens = int(index["length"].sum())
-    # An appended part has its store's codec, so there is no other to compare.
-    codec_names = [settings.codec] if destination.earlier else list(codecs.ID_BY_NAME)
-    sizes = {name: estimated_size(request, destination, plan, name) for name in codec_names}
+    codings = _codings_to_compare(request, destination)
+    sizes = {name: estimated_size(request, destination, plan, coding) for name, coding in codings.items()}
+    codec_name = codecs.name_of(coding_of(request, destination).codec_id)
     batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")  # the estimates are for a GPU on any machine
     shares_work = (
         settings.engine == "transformers" and settings.pack and is_packed_family(request.pretrained.text_config)
@@ -65,9 +77,10 @@ def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, 
         "supervised_tokens": int(index["supervised"].sum()),
         "sources": lookup.count_by_source(plan.corpus.sources, index),
         "layers": request.layers,
-        "codec": settings.codec,
+        "codec": codec_name,
+        "bits": settings.bits,
         "shards": sum(split.shards for split in plan.splits.values()),
-        "bytes": sizes[settings.codec].total,
+        "bytes": sizes[codec_name].total,
         "free_bytes": free_bytes(request.store),
         "codecs": {
             name: {"bytes": size.total, "fixed_bytes": size.fixed, "bytes_per_token": size.data / tokens}

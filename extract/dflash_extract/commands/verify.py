@@ -23,7 +23,8 @@ from dflash_extract.target.vllm_engine.target import VllmTarget
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
-from dflash_shared.store import layout, records
+from dflash_shared.store import codecs, layout, records
+from dflash_shared.store.layout import Manifest
 from dflash_shared.store.reader import Document, Store, open_store
 from dflash_shared.target_head import Head
 
@@ -125,7 +126,7 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runne
         is_rounded = fp8.AS_PUBLISHED in (*part.manifest.kernels.values(), *target.kernels.values())
         leeway = _FP8_LEEWAY if is_rounded else 1
         wrong_arrays = [
-            *_wrong_state_arrays(document, fresh, store.layers, leeway),
+            *_wrong_state_arrays(document, fresh, store.manifest, leeway),
             *_wrong_teacher_arrays(document, fresh, target.head, leeway),
         ]
         if wrong_arrays:
@@ -135,15 +136,16 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runne
             yield Problem(records.shard_record(split, shard), files, f"not what the target gives for {name}")
 
 
-def _wrong_state_arrays(document: Document, fresh: States, layers: list[int], leeway: int) -> Iterator[str]:
-    """Name the layers' arrays that are further from the fresh states than the codec and rounding explain."""
+def _wrong_state_arrays(document: Document, fresh: States, manifest: Manifest, leeway: int) -> list[str]:
+    """Name the arrays of the layers that are further from the fresh states than the codec and rounding explain."""
     hidden = fresh.hidden.float().cpu()
     round_trip = document.codec.decode(document.codec.encode(hidden))
     allowed = _CODEC_LEEWAY * _relative_error(round_trip, hidden) + leeway * _STATE_SLACK  # [layers]
     is_close = _relative_error(document.hidden, hidden) <= allowed  # false for NaN too
-    for layer, layer_is_close in zip(layers, is_close, strict=True):
-        if not layer_is_close:
-            yield layout.hidden_array(layer)
+    wrong_layers = [layer for layer, close in zip(manifest.layers, is_close, strict=True) if not close]
+    if wrong_layers and manifest.splits[document.split].codec == codecs.PRINCIPAL:
+        return [layout.JOINT_ARRAY]
+    return [layout.hidden_array(layer) for layer in wrong_layers]
 
 
 def _wrong_teacher_arrays(document: Document, fresh: States, head: Head, leeway: int) -> Iterator[str]:

@@ -15,6 +15,8 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
 from dflash_extract.plan import sizing
+from dflash_extract.plan.appending import warn_if_coded_worse
+from dflash_extract.plan.coding import Coding
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.draft import (
     Draft,
@@ -24,17 +26,17 @@ from dflash_extract.plan.draft import (
     save_draft,
     tokenizer_hash,
 )
-from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.plan.fitting import fit_to_statistics, measure_for_codec
 from dflash_extract.plan.plan import Plan, make_plan
 from dflash_extract.plan.request import Request
-from dflash_extract.plan.statistics import JOINT_SAMPLE_TOKENS, measure_states, sample_documents, sampled_length
+from dflash_extract.plan.statistics import sample_documents, sampled_length
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import File, shard_file, skeleton, table_files
 from dflash_extract.target.info import target_info
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import codecs, layout, lookup, records
+from dflash_shared.store import layout, lookup, records
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note
@@ -98,6 +100,9 @@ def _target_files(
     tables = {}
     if destination.first_part is None:  # an appended part uses the first one's
         tables = _measured_tables(draft, manifest, target) | _target_tables(manifest, target)
+    elif manifest.splits["train"].documents:
+        new_documents = [tokens for _name, tokens in draft.sample]
+        warn_if_coded_worse(destination.first_part, new_documents, target, request.data_name)
     yield from skeleton(manifest)
     for name, table in tables.items():
         yield from table_files(name, layout.to_stored(table))
@@ -111,16 +116,20 @@ def _document_files(plan: Plan, manifest: Manifest) -> Iterator[File]:
 
 
 def _require_room(request: Request, destination: Destination, plan: Plan) -> None:
-    size = estimated_size(request, destination, plan, request.settings.codec)
+    size = estimated_size(request, destination, plan, coding_of(request, destination))
     sizing.require_room(request.store, size.total)
 
 
-def split_codecs(name: str) -> dict[str, str]:
-    """Each split's codec for `--codec NAME`. A served drafter sees exact states, so it is validated on them."""
-    return {"train": codecs.ID_BY_NAME[name], "val": codecs.EXACT}
+def coding_of(request: Request, destination: Destination) -> Coding:
+    """An appended part keeps the store's sizes, which may have been chosen before `convert` dropped layers."""
+    if destination.first_part is not None:
+        return Coding.of(destination.first_part.manifest)
+    settings = request.settings
+    width = request.pretrained.text_config.hidden_size
+    return Coding.for_new_store(settings.codec, settings.bits, len(request.layers), width)
 
 
-def estimated_size(request: Request, destination: Destination, plan: Plan, codec_name: str) -> sizing.Size:
+def estimated_size(request: Request, destination: Destination, plan: Plan, coding: Coding) -> sizing.Size:
     """Estimate what the part would take on disk with this codec."""
     pretrained = request.pretrained
     shape = sizing.TokenShape(
@@ -128,28 +137,21 @@ def estimated_size(request: Request, destination: Destination, plan: Plan, codec
         layers=len(request.layers),
         top_k=request.settings.top_k,
         final_hidden=request.settings.final_hidden,
-        joint_components=_joint_components(request, destination, codec_name),
+        coding=coding,
     )
     indexes = {split: plan.documents(split) for split in plan.splits}
-    data = sizing.data_bytes(indexes, split_codecs(codec_name), shape)
+    data = sizing.data_bytes(indexes, shape)
     if destination.first_part is not None:
         return sizing.Size(fixed=0, data=data)
     tied_head = getattr(pretrained.config, "tie_word_embeddings", False)
     return sizing.Size(fixed=sizing.table_bytes(pretrained.vocab_size, tied_head, shape), data=data)
 
 
-def _joint_components(request: Request, destination: Destination, codec_name: str) -> int:
-    """An appended part keeps the store's number, which may have been chosen before `convert` dropped layers."""
-    if destination.first_part is not None:
-        return destination.first_part.manifest.joint_components
-    width = request.pretrained.text_config.hidden_size
-    return codecs.joint_components(codecs.ID_BY_NAME[codec_name], len(request.layers), width)
-
-
 def _new_draft(request: Request, destination: Destination, plan: Plan) -> Draft:
     manifest = _provisional_manifest(request, destination, plan)
     split = "train" if plan.splits["train"].shards else "val"
-    chosen = [plan.in_corpus(split, index) for index in sample_documents(manifest.splits[split]).tolist()]
+    positions = sample_documents(manifest.splits[split], manifest.covariance_channels)
+    chosen = [plan.in_corpus(split, index) for index in positions.tolist()]
     longest = sampled_length(manifest.format_version)
     sample = [(manifest.name_of(document), plan.corpus.tokens(document)[:longest].tolist()) for document in chosen]
     return Draft(manifest, sample, tokenizer_hash(request.pretrained))
@@ -159,7 +161,7 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
     settings = request.settings
     pretrained = request.pretrained
     previous_id = destination.earlier[-1].manifest.id if destination.earlier else None
-    codec_ids = split_codecs(settings.codec)
+    coding = coding_of(request, destination)
     version = destination.format_version
     return Manifest(
         format_version=version,
@@ -169,9 +171,9 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         layers=request.layers,
         top_k=settings.top_k,
         final_hidden=settings.final_hidden,
-        joint_components=_joint_components(request, destination, settings.codec),
+        **coding.manifest_fields(),
         shard_rows=plan.shard_rows,
-        splits={split: _split_info(plan, split, codec_ids[split], version) for split in plan.splits},
+        splits={split: _split_info(plan, split, coding.codec_of(split), version) for split in plan.splits},
         sources=plan.corpus.sources,
         source_counts=lookup.count_by_source(plan.corpus.sources, plan.all_documents()),
         data_sha256=request.data_sha256,
@@ -219,10 +221,8 @@ def _measured_tables(draft: Draft, manifest: Manifest, target: Runner) -> dict[s
         require_finite(states.is_finite(), name)
         return states.hidden
 
-    kept_of_each = JOINT_SAMPLE_TOKENS // len(draft.sample) if manifest.joint_components else 0
-    statistics = measure_states(starmap(hidden_states, draft.sample), kept_of_each)
-    codec_id = manifest.splits["train"].codec
-    codec = fit_codec(codec_id, statistics.mean, statistics.std, statistics.sample, target.device)
+    statistics = measure_for_codec(manifest, starmap(hidden_states, draft.sample), len(draft.sample))
+    codec = fit_to_statistics(manifest, statistics, target.device)
     codec_tables = {f"codec/{name}": table for name, table in codec.tables.items()}
     return {"statistics/mean": statistics.mean, "statistics/std": statistics.std} | codec_tables
 

@@ -68,5 +68,7 @@ def _with_settings_of_store(settings: ExtractSettings, store: Location) -> Extra
     """Take each setting that the user did not give from the store that is being appended to."""
     manifest = layout.read_manifest(store).manifest
     not_given = set(ExtractSettings.model_fields) - settings.model_fields_set - set(FILE_SETTINGS)
+    if "codec" in settings.model_fields_set:  # or the store's --bits would replace it unnoticed
+        not_given.discard("bits")
     inherited = {name: value for name, value in manifest.settings.items() if name in not_given}
     return settings.model_copy(update=inherited)

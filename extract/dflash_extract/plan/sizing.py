@@ -6,15 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dflash_extract.plan.coding import Coding
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
-from dflash_shared.store.codecs import EXACT, joint_columns, stored_row
+from dflash_shared.store.codecs import EXACT
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.lookup import own_lengths, taught_rows
 from dflash_shared.store.part import Part
 
 # The factors are the shares that zstd leaves, measured on SmolLM2.
-_BFLOAT16_BYTES = 0.8 * 2
+_BFLOAT16_SHARE = 0.8
+_BFLOAT16_BYTES = _BFLOAT16_SHARE * 2
 _TEACHER_ENTRY_BYTES = 0.55 * 6  # an int32 id and a float16 log-probability
 _TOKEN_BYTES = 2
 _UNITS = ("B", "kB", "MB", "GB", "TB")
@@ -38,17 +40,17 @@ class TokenShape:
     layers: int
     top_k: int
     final_hidden: bool
-    joint_components: int
+    coding: Coding
 
 
-def data_bytes(indexes: Mapping[str, np.ndarray], codec_ids: Mapping[str, str], shape: TokenShape) -> int:
-    """Estimate the bytes of some documents. Both mappings are by split."""
+def data_bytes(indexes: Mapping[str, np.ndarray], shape: TokenShape) -> int:
+    """Estimate the bytes of some documents. `indexes` are by split."""
     teacher_bytes = _TEACHER_ENTRY_BYTES * shape.top_k
     if shape.final_hidden:
         teacher_bytes += _BFLOAT16_BYTES * shape.width
     total = 0.0
     for split, index in indexes.items():
-        token_bytes = _state_bytes(codec_ids[split], shape) + _TOKEN_BYTES
+        token_bytes = _state_bytes(split, shape) + _TOKEN_BYTES
         total += own_lengths(index).sum() * token_bytes + taught_rows(index) * teacher_bytes
     return round(total)
 
@@ -56,21 +58,20 @@ def data_bytes(indexes: Mapping[str, np.ndarray], codec_ids: Mapping[str, str], 
 def shard_bytes(part: Part, shards: Sequence[Shard]) -> int:
     """Estimate the bytes of some shards of a planned part."""
     manifest = part.manifest
-    codec_ids = {split: info.codec for split, info in manifest.splits.items()}
     shape = TokenShape(
         width=manifest.target.width,
         layers=len(manifest.layers),
         top_k=manifest.top_k,
         final_hidden=manifest.final_hidden,
-        joint_components=manifest.joint_components,
+        coding=Coding.of(manifest),
     )
-    return sum(data_bytes({split: part.shard_index(split, shard)}, codec_ids, shape) for split, shard in shards)
+    return sum(data_bytes({split: part.shard_index(split, shard)}, shape) for split, shard in shards)
 
 
 def table_bytes(vocab_size: int, tied_head: bool, shape: TokenShape) -> int:
-    """Estimate the bytes of the embedding, the head and the joint codec's basis, which are all bfloat16 rows."""
+    """Estimate the bytes of the embedding, the head and a codec's basis, which are all bfloat16 rows."""
     head_rows = 0 if tied_head else vocab_size
-    basis_rows = shape.layers * shape.joint_components
+    basis_rows = shape.layers * shape.coding.joint_components
     return round(_BFLOAT16_BYTES * shape.width * (vocab_size + head_rows + basis_rows))
 
 
@@ -100,9 +101,9 @@ def readable(size: float) -> str:
     return f"{size / 1000**power:,.{decimals}f} {_UNITS[power]}"
 
 
-def _state_bytes(codec_id: str, shape: TokenShape) -> float:
+def _state_bytes(split: str, shape: TokenShape) -> float:
     """The bytes of one token's states in all the layers."""
-    if codec_id == EXACT:
-        return shape.layers * (_BFLOAT16_BYTES * shape.width)
-    columns, _ = stored_row(codec_id, shape.width)
-    return shape.layers * columns + joint_columns(shape.joint_components)
+    size = shape.coding.state_bytes(split, shape.layers, shape.width)
+    if shape.coding.codec_of(split) == EXACT:
+        return _BFLOAT16_SHARE * size
+    return size

@@ -1,5 +1,6 @@
 """Measuring the states' mean and spread on a sample of documents, before any shard is written."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from dflash_shared.store.layout import SplitInfo
 
 _LONGEST_SAMPLE = 16_384
-JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
+_TOKENS_PER_CHANNEL = 16  # in the sample for a covariance
 _SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
 _SAMPLE_ONE_IN = 32
 _MIN_SAMPLE = 8
@@ -22,18 +23,47 @@ class Statistics:
     mean: Tensor  # [layers, width]
     std: Tensor  # [layers, width]
     sample: Tensor  # [tokens, layers, width], in bfloat16, for fitting the joint codec
+    # For fitting the codec of `--bits`:
+    tokens: int  # that were measured
+    first_tokens: Tensor  # [documents, layers, width]
+    covariance: Tensor | None  # [layers * width, layers * width], on the states' device
 
 
-def sample_documents(split: SplitInfo) -> np.ndarray:
-    """Pick the positions of a sample, spread evenly over the split's documents."""
+class _Covariance:
+    """Sums the products of all channels as the tokens pass, since the tokens themselves would take far more memory."""
+
+    def __init__(self, first_rows: Tensor) -> None:
+        # Products are taken about a rough mean, or float32 would lose a small spread beside a large mean.
+        self._origin = first_rows.mean(0)
+        self._sum = torch.zeros_like(self._origin)
+        self._products = first_rows.new_zeros(len(self._origin), len(self._origin), dtype=torch.float32)
+        self._count = 0
+
+    def add(self, rows: Tensor) -> None:
+        """rows: [tokens, channels], which is overwritten."""
+        rows -= self._origin
+        self._sum += rows.sum(0)
+        rows = rows.float()
+        self._products.addmm_(rows.T, rows)
+        self._count += len(rows)
+
+    def finish(self) -> Tensor:
+        offset = (self._sum / self._count).float()
+        return self._products.div_(self._count).addr_(offset, offset, alpha=-1)
+
+
+def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarray:
+    """Pick the positions of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
     count = split.documents
     # A sampled document runs whole, so where much is shared, fewer keep the sample a small part of the work.
     unshared_count = count * split.rows // split.tokens
     wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, unshared_count // _SAMPLE_ONE_IN))
+    mean_length = min(split.tokens / count, _LONGEST_SAMPLE)
+    wanted = max(wanted, math.ceil(_TOKENS_PER_CHANNEL * covariance_channels / mean_length))
     return np.linspace(0, count - 1, min(count, wanted)).astype(int)
 
 
-def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statistics:
+def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_covariance: bool = False) -> Statistics:
     """documents: each `[tokens, layers, width]`. Up to `kept_of_each` of a document's tokens join the sample.
 
     First tokens and other attention sinks are left out: in SmolLM2 they reach 26,000 where the rest
@@ -41,7 +71,10 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statis
     """
     count = total = squares = torch.zeros((), dtype=torch.float64)
     kept = []
+    first_tokens = []
+    covariance = None
     for hidden in documents:
+        first_tokens.append(hidden[0].float().cpu().clone())
         rows = _float64_copy(hidden[1:] if len(hidden) > 1 else hidden)
         norms = rows.norm(dim=-1, keepdim=True)
         is_usual = norms <= _SINK_RATIO * norms.median(0).values  # [tokens, layers, 1]
@@ -51,12 +84,24 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0) -> Statis
         chosen = np.linspace(0, available - 1, min(kept_of_each, available), dtype=int)
         kept.append(rows[usual_in_every_layer[chosen]].bfloat16().cpu())
 
+        if with_covariance and available:
+            usual_rows = rows[usual_in_every_layer].flatten(1)
+            covariance = covariance or _Covariance(usual_rows)
+            covariance.add(usual_rows)
+
         count = count + is_usual.sum(0).cpu()
         total = total + rows.mul_(is_usual).sum(0).cpu()  # this zeroes the sinks for the squares too
         squares = squares + rows.square_().sum(0).cpu()
     mean = total / count
     variance = (squares / count - mean.square()).clamp(min=0)
-    return Statistics(mean.float(), variance.sqrt().float(), torch.cat(kept))
+    return Statistics(
+        mean=mean.float(),
+        std=variance.sqrt().float(),
+        sample=torch.cat(kept),
+        tokens=int(count.min()),
+        first_tokens=torch.stack(first_tokens),
+        covariance=covariance.finish() if covariance else None,
+    )
 
 
 def _float64_copy(states: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class ShardMaker:
 
     def _encode(self, hidden: Tensor, split: str) -> list[Tensor]:
         codec = self._part.codec(split, self._part.manifest.layers)
-        # The exact codec has nothing to fuse, and the joint one's search is a loop of matrix products.
+        # The exact codec has nothing to fuse, and a search of codebooks is a loop of matrix products.
         if not self._target.is_compiled or not isinstance(codec, codecs.Rotated):
             return codec.encode(hidden)
         if split not in self._compiled_encoders:

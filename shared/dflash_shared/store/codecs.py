@@ -6,6 +6,8 @@
 | `int8`, `int4`, `int2` | `Rotated` | 8, 4, 2      | Standardises, rotates and rounds each layer on its own        |
 | `joint`                | `Joint`   | about 1.75   | Codes once what the layers share, and then what each has left |
 
+`--bits` chooses a fourth class, `principal.Principal`, which takes 0.25 to 2 bits a value.
+
 Plain 4-bit rounding keeps only 1 to 6 dB of signal over error, because a few channels are huge. `quantiser` explains
 how the lossy codecs avoid that. A codec encodes on the target's device and decodes on the drafter's, so only the small
 form travels. Each token is coded on its own, so any range of rows can be decoded.
@@ -19,11 +21,13 @@ import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.store import principal
 from dflash_shared.store.quantiser import Quantiser, packed_columns
 
 # A codec's id is its name and the version of its format.
 EXACT = "bf16/1"
 JOINT = "joint/1"
+PRINCIPAL = "principal/1"  # has no array for each layer, and no name in `--codec`
 VALUES_PER_BYTE = {EXACT: 0.5, "int8/1": 1, "int4/1": 2, "int2/1": 4, JOINT: 5}  # in a layer's own array
 ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
 LAYER_TABLES = ("mean", "scale", "joint_basis")  # the tables that have one row for each layer
@@ -165,6 +169,8 @@ def make_codec(codec_id: str, tables: Mapping[str, Tensor]) -> Codec:
         return Exact()
     if codec_id == JOINT:
         return Joint(tables)
+    if codec_id == PRINCIPAL:
+        return principal.Principal(tables)
     return Rotated(tables)
 
 
@@ -175,11 +181,17 @@ def table_names(codec_id: str) -> tuple[str, ...]:
         return ()
     if codec_id == JOINT:
         return _QUANTISER_TABLES + _JOINT_TABLES
+    if codec_id == PRINCIPAL:
+        return principal.TABLES
     return _QUANTISER_TABLES
 
 
+def name_of(codec_id: str) -> str:
+    return codec_id.split("/")[0]
+
+
 def require_known(codec_id: str) -> None:
-    if codec_id not in VALUES_PER_BYTE:
+    if codec_id not in (*VALUES_PER_BYTE, PRINCIPAL):
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")
 
 

@@ -145,7 +145,8 @@ class Manifest(BaseModel):
     layers: list[int]  # the anchor layers; id i is the output of zero-based layer i
     top_k: int  # how many of the target's likeliest next tokens the teacher keeps
     final_hidden: bool  # whether the head's input is stored
-    joint_components: int = 0  # of the joint codec
+    joint_components: int = 0  # the columns of the codec's basis, if it has one
+    principal_bytes: int = Field(default=0, exclude_if=lambda size: not size)  # a token's states, with `--bits`
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
@@ -189,10 +190,17 @@ class Manifest(BaseModel):
 
     def state_arrays(self, split: str, layers: Sequence[int]) -> list[str]:
         """Return the names of the arrays that must be read to decode these layers."""
+        if self.splits[split].codec == codecs.PRINCIPAL:
+            return [JOINT_ARRAY]
         names = [hidden_array(layer) for layer in layers]
         if self.splits[split].codec == codecs.JOINT:
             names.append(JOINT_ARRAY)
         return names
+
+    @property
+    def covariance_channels(self) -> int:
+        """The size of the covariance that the codec is fitted to, or 0 if it needs none."""
+        return len(self.layers) * self.target.width if self.principal_bytes else 0
 
     def teacher_arrays(self) -> tuple[str, ...]:
         """Return the names of the optional arrays, which hold the target's own predictions, that this part has."""

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_GAIN_BYTES = 2  # one bfloat16
+GAIN_BYTES = 2  # one bfloat16
 
 # How many values to encode at once.
 _GPU_VALUES = 1 << 25  # about 1 GB of temporaries beside the target
@@ -38,7 +38,7 @@ _GRID_REACH = 6.0
 
 def packed_columns(width: int, values_per_byte: int) -> int:
     """Return how many bytes one encoded vector takes."""
-    return math.ceil(width / values_per_byte) + _GAIN_BYTES
+    return math.ceil(width / values_per_byte) + GAIN_BYTES
 
 
 class Quantiser:
@@ -76,8 +76,8 @@ class Quantiser:
     def decode(self, stored: Tensor) -> Tensor:
         """Return float32 vectors. Autocast rounds only the rotation, before large channels get their size back."""
         tables = self._tables_on(stored.device)
-        gain = _gain_from_bytes(stored[..., -_GAIN_BYTES:])
-        values = self._look_up(stored[..., :-_GAIN_BYTES])
+        gain = gain_from_bytes(stored[..., -GAIN_BYTES:])
+        values = self._look_up(stored[..., :-GAIN_BYTES])
         values = _rotate(values, tables["left"].T, tables["right"].T)  # orthogonal, so the transpose undoes it
         return values.float().mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
 
@@ -93,7 +93,7 @@ class Quantiser:
         # The least-squares gain gives the vector its size back, and also corrects what rounding did to that size.
         rounded = self._look_up(packed)
         gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
-        return torch.cat([packed, *_gain_to_bytes(gain)], dim=-1)
+        return torch.cat([packed, *gain_to_bytes(gain)], dim=-1)
 
     def _round(self, values: Tensor) -> Tensor:
         """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
@@ -168,15 +168,15 @@ def _pack_nearest_levels(groups: Tensor, index_by_cell: Tensor) -> Tensor:
     return packed.contiguous()
 
 
-def _gain_to_bytes(gain: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the low and the high byte of each gain as a bfloat16. gain: [tokens, layers]."""
+def gain_to_bytes(gain: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the low and the high byte of each gain as a bfloat16. Both have a last dimension of 1."""
     bits = gain[..., None].bfloat16().view(torch.int16)  # torch 2.11 cannot compile a view of it as bytes
     low = (bits & 0xFF).byte()
     high = ((bits >> 8) & 0xFF).byte()
     return low, high
 
 
-def _gain_from_bytes(stored: Tensor) -> Tensor:
+def gain_from_bytes(stored: Tensor) -> Tensor:
     # Two bytes can be viewed as one bfloat16 only at an even offset, which the end of a row need not have.
     return stored.clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
 

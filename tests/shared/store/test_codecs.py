@@ -94,6 +94,8 @@ def coded_stores(store_flags, tmp_path_factory):
         path = tmp_path_factory.mktemp("coded") / "store"
         extract("run", store=path, **store_flags | {"codec": codec_id.removesuffix("/1")})
         stores[codec_id] = open_store(path)
+    extract("convert", stores["int8/1"].path, path.with_name("bits"), bits=2)
+    stores["principal/1"] = open_store(path.with_name("bits"))
     return stores
 
 
@@ -109,14 +111,14 @@ def test_a_store_is_coded_for_training_and_exact_for_validation(store, coded_sto
     assert torch.equal(all_states(coded, "val"), all_states(store, "val"))
 
 
-@pytest.mark.parametrize("codec_id", EVERY)
+@pytest.mark.parametrize("codec_id", [*EVERY, "principal/1"])
 def test_some_layers_decode_alone_and_in_any_order(coded_stores, codec_id):
     some = coded_stores[codec_id].read("train", 3, [4, 0]).hidden
     every = coded_stores[codec_id].read("train", 3, [0, 2, 4]).hidden
     torch.testing.assert_close(some, every[:, [2, 0]])
 
 
-@pytest.mark.parametrize("codec_id", EVERY)
+@pytest.mark.parametrize("codec_id", [*EVERY, "principal/1"])
 def test_the_reader_in_the_formats_page_decodes_what_ours_does(coded_stores, codec_id):
     page = (ROOT / "docs/format.md").read_text()
     code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", page, re.S)[1]

@@ -1,0 +1,139 @@
+"""The codec of `--bits`, which keeps only the leading principal components of all of a token's layers together.
+
+Below 2 bits a value there is too little for every channel. But the layers are snapshots of one residual stream, and
+most of their variance lies in a few directions, so the bits go there:
+
+1. Standardise each channel, and project the layers together onto the components, from the largest down.
+2. Cut the components into *bands*. The first band spends a byte on each component, the next a byte on two, and so on.
+   The components after the last band are dropped.
+3. Scale each band to unit size, and round each byte's components together to the nearest row of the band's codebook.
+4. End each band with a gain, the factor that gives it its size back.
+
+The basis is rotated within each band, so that a band's values all look like draws from one Gaussian, which is what the
+codebooks are made for. `dflash_extract.plan.principal_fit` fits the tables.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash_shared.store.quantiser import GAIN_BYTES, gain_from_bytes, gain_to_bytes, nearest
+
+BAND_DENSITIES = (1, 2, 3, 4, 6, 8)  # components in a byte, for each band
+TABLES = ("mean", "scale", "joint_basis", "band_bytes", "codebooks")
+SMALLEST_ROW = 1 + GAIN_BYTES  # in bytes
+
+# Decoding is one product with the basis. This many components keep it under 3% of a 27B drafter's training step.
+_MOST_COMPONENTS_PER_WIDTH = 1.75
+
+
+def row_bytes(bits: float, layers: int, width: int) -> int:
+    """Return how many bytes a token takes, the gains included."""
+    return math.floor(round(bits * layers * width, 6) / 8)  # rounded first, since 0.6 * 2880 is just under 1728
+
+
+def most_components(layers: int, width: int) -> int:
+    return min(layers * width, math.floor(_MOST_COMPONENTS_PER_WIDTH * width))
+
+
+class _Band(NamedTuple):
+    codebook: Tensor  # [256, components in a byte]
+    components: slice  # its columns of the basis
+    codes: slice  # its bytes of a row
+    gain: slice  # and those of its gain
+
+
+class _Tables(NamedTuple):
+    """The tables on one device, as they are used."""
+
+    mean: Tensor  # [layers, width]
+    scale: Tensor  # [layers, width]
+    basis: Tensor  # [layers * width, components that are in a band], in bfloat16
+    bands: list[_Band]  # those that are not empty
+
+
+class Principal:
+    """Stores all of a token's layers in one row of bytes. Its tables are:
+
+    mean, scale     [layers, width]
+    joint_basis     [layers, width, components], with orthonormal columns, and zeros after the last band's
+    band_bytes      [bands + 1]: each band's bytes without its gain, and last the unused bytes that fill up a row
+    codebooks       [256, sum of BAND_DENSITIES]: each band's codebook, side by side
+
+    With the tables of only some layers, it can decode those layers, but cannot encode.
+    """
+
+    def __init__(self, tables: Mapping[str, Tensor]) -> None:
+        self.tables = tables
+        *self._band_bytes, self._unused_bytes = tables["band_bytes"].tolist()
+        self._tables_by_device: dict[torch.device, _Tables] = {}
+
+    def encode(self, states: Tensor) -> list[Tensor]:
+        tables = self._tables_on(states.device)
+        # Round to bfloat16 first, so that converting a `bf16` store starts from what extracting it anew would.
+        standardised = (states.bfloat16().float() - tables.mean).div_(tables.scale).flatten(1)
+        components = standardised @ tables.basis.float()
+        pieces = []
+        for band in tables.bands:
+            pieces += _encode_band(components[:, band.components], band.codebook)
+        row = torch.cat(pieces, dim=1)
+        return [F.pad(row, (0, self._unused_bytes))]
+
+    def decode(self, stored: Sequence[Tensor]) -> Tensor:
+        [row] = stored
+        tables = self._tables_on(row.device)
+        pieces = []
+        for band in tables.bands:
+            values = F.embedding(row[:, band.codes].int(), band.codebook).flatten(1)
+            pieces.append(values * gain_from_bytes(row[:, band.gain]))
+        components = torch.cat(pieces, dim=1)
+        # Autocast takes the basis as it is, and rounds only this product, before large channels get their size back.
+        basis = tables.basis if torch.is_autocast_enabled(row.device.type) else tables.basis.float()
+        standardised = (components @ basis.T).float().unflatten(1, tables.mean.shape)
+        return standardised.mul_(tables.scale).add_(tables.mean)
+
+    def prepare(self, device: torch.device) -> None:
+        self._tables_on(device)
+
+    def _tables_on(self, device: torch.device) -> _Tables:
+        if device not in self._tables_by_device:
+            bands = _bands(self._band_bytes, self.tables["codebooks"].to(device))
+            basis = self.tables["joint_basis"].flatten(0, 1)[:, : bands[-1].components.stop]
+            self._tables_by_device[device] = _Tables(
+                mean=self.tables["mean"].to(device),
+                scale=self.tables["scale"].to(device),
+                basis=basis.contiguous().to(device),
+                bands=bands,
+            )
+        return self._tables_by_device[device]
+
+
+def _bands(band_bytes: Sequence[int], codebooks: Tensor) -> list[_Band]:
+    """Lay the bands end to end, in the basis and in a row. An empty band has no gain either."""
+    bands = []
+    first_component = 0
+    first_byte = 0
+    for count, codebook in zip(band_bytes, codebooks.split(BAND_DENSITIES, dim=1), strict=True):
+        if not count:
+            continue
+        components = slice(first_component, first_component + count * codebook.shape[1])
+        codes = slice(first_byte, first_byte + count)
+        gain = slice(codes.stop, codes.stop + GAIN_BYTES)
+        bands.append(_Band(codebook.contiguous(), components, codes, gain))
+        first_component = components.stop
+        first_byte = gain.stop
+    return bands
+
+
+def _encode_band(values: Tensor, codebook: Tensor) -> list[Tensor]:
+    """values: [tokens, the band's components]. Returns its codes and then its gain, each `[tokens, bytes]`."""
+    root_mean_square = values.square().mean(1, keepdim=True).sqrt()
+    unit_sized = values / root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
+    codes = nearest(unit_sized.reshape(-1, codebook.shape[1]), codebook).view(len(values), -1)
+    rounded = F.embedding(codes.int(), codebook).flatten(1)
+    least_squares_gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
+    return [codes, *gain_to_bytes(least_squares_gain)]
