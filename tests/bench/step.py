@@ -52,6 +52,7 @@ def qwen_27b(divisor):
 
 
 SMALL = {"num_draft_layers": 2, "block_size": 8, "intermediate_size": 1536, "token_budget": 1000, "max_anchors": 160}
+SUCCESSORS = ("dspark", "dflash2", "lilicorr")
 SHAPES = {
     "small": ({"width": 576, "vocab": 49152, "length": 200}, SMALL),
     "large": qwen_27b(1),
@@ -60,7 +61,8 @@ SHAPES = {
     "large/8-muon": (qwen_27b(8)[0], qwen_27b(8)[1] | {"optimizer": "muon"}),  # ours alone
     "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
 }
-SHAPES |= {f"small-{kind}": (SHAPES["small"][0], SMALL | {"drafter": kind}) for kind in ("dspark", "dflash2")}  # ours
+SHAPES |= {f"small-{kind}": (SHAPES["small"][0], SMALL | {"drafter": kind}) for kind in SUCCESSORS}  # ours alone
+SHAPES["small-lilicorr-conv"] = (SHAPES["small"][0], SMALL | {"drafter": "lilicorr", "convolutions": True})
 
 
 def even_anchors(documents, max_anchors, seed, step):

@@ -17,6 +17,7 @@ DRAFTER_CLASSES = {
     "dflash": "dflash_train.drafter.model:Drafter",
     "dspark": "dflash_train.drafter.dspark:DSpark",
     "dflash2": "dflash_train.drafter.dflash2:DFlash2",
+    "lilicorr": "dflash_train.drafter.lilicorr:LiLiCorr",
 }
 if TYPE_CHECKING:  # a type checker cannot read a Literal out of a table
     DrafterKind = str
@@ -63,6 +64,7 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "lr_schedule": "cosine",
     "lr_decay": 0.2,
     "rope_scaling": None,
+    "convolutions": False,
 }
 # Each key's setting decides the default of the setting that is its value.
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
@@ -242,8 +244,14 @@ class TrainSettings(Settings):
     rope_scaling: Yarn | None = setting(None, f"YaRN, in JSON: `{_YARN_EXAMPLE}`.", "Drafter")
     mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
     rank: int | None = setting(
-        None, f"Of the token tables of dspark and dflash2. {_by_size('rank')}", "Drafter", ge=0, le=65_536
+        None,
+        f"Of the token tables of dspark and dflash2, or lilicorr's reranker's width. {_by_size('rank')} "
+        f"For lilicorr, 1,024 in place of {LARGE_DEFAULTS['rank']}.",
+        "Drafter",
+        ge=0,
+        le=65_536,
     )
+    convolutions: bool = setting(False, "Give lilicorr's layers the convolutions that dflash2 always has.", "Drafter")
     sample_from_anchor: bool | None = setting(
         None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
     )

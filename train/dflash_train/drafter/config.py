@@ -39,11 +39,12 @@ class DrafterConfig(BaseModel):
     norm_eps: PositiveFloat = 1e-6
     control: bool = False  # it is trained, and so must be evaluated, on states that carry no information
 
-    # DSpark's and DFlash2's token tables are [vocab_size, rank].
+    # DSpark's and DFlash2's token tables are [vocab_size, rank]. LiLiCorr's reranker is `rank` wide.
     vocab_size: NonNegativeInt = 0
     rank: NonNegativeInt = 0
 
     # DFlash2's convolutions and selector.
+    convolutions: bool = Field(default=False, exclude_if=lambda has: not has)  # in a kind where they are optional
     conv_kernel_size: PositiveInt = 2
     conv_group_size: PositiveInt = 16
     selector_top_k: PositiveInt = 16

@@ -1,9 +1,10 @@
 """The records through which the rest of the package deals with a kind of drafter. `kinds` gives the overview."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dflash_shared.target_head import Embedding, Head
@@ -47,14 +48,25 @@ class Kind:
 
     # The settings that apply.
     uses_rank: bool = False  # `--rank` sizes some of its weights
+    large_defaults: dict[str, Any] = field(default_factory=dict)  # its own, in place of `settings.LARGE_DEFAULTS`
+    optional_convolutions: bool = False  # `--convolutions` is allowed
+    weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
     drafts_from_anchor: bool = False  # `--sample-from-anchor` is allowed, and is its default
-    independent_slots: bool = True  # no slot depends on the token drafted before it, as `eval --tree-budget` needs
+    independent_slots: bool = True  # no slot depends on the token drafted before it
+    drafts_lattice: bool = False  # its `Drafting` has a `lattice`
     # Ends the sentence "KIND ...", such as "needs an even width", or gives None for a shape that it can have.
     why_shape_is_invalid: Callable[[DrafterConfig], str | None] = lambda config: None
 
     # Training.
     reads_whole_blocks: bool = False  # its loss needs `LossInputs.whole_blocks`, which takes memory to keep
+    # Its own submodules that are called on whole blocks. They are compiled, and Muon trains their matrices.
+    networks: tuple[str, ...] = ()
     extra_flops: Callable[[DrafterConfig, RowSizes], int] = lambda config, sizes: 0  # a row's, beyond DFlash's
+
+    @property
+    def drafts_trees(self) -> bool:
+        """Whether one pass gives the probability of every prefix, as `eval --tree-budget` needs."""
+        return self.independent_slots or self.drafts_lattice
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,25 @@ class LossInputs:
 
 
 @dataclass(frozen=True)
+class Lattice:
+    """A few candidates for each drafted slot, and how likely each is after each candidate of the slot before."""
+
+    tokens: Tensor  # [blocks, drafted, k]
+    # [blocks, drafted, k before, k]: log probabilities. The first slot follows the anchor, so its k rows are the same.
+    steps: Tensor
+
+    def greedy_path(self) -> Tensor:
+        """`[blocks, drafted]`: the tokens that are drafted, each the likeliest after the one before."""
+        blocks = torch.arange(len(self.tokens), device=self.tokens.device)
+        place = torch.zeros_like(blocks)
+        path = []
+        for tokens, steps in zip(self.tokens.unbind(1), self.steps.unbind(1), strict=True):
+            place = steps[blocks, place].argmax(1)
+            path.append(tokens[blocks, place])
+        return torch.stack(path, 1)
+
+
+@dataclass(frozen=True)
 class Drafting:
     """How some blocks' tokens are drafted in replay.
 
@@ -98,3 +129,4 @@ class Drafting:
     # Returns the n drafted tokens.
     choose: Callable[[Tensor, Tensor, int], Tensor] = lambda logits, blocks, slot: logits.argmax(1)
     candidates: int = 1  # `choose` stays among this many of the highest logits, which lets replay skip sure misses
+    lattice: Lattice | None = None  # if there is one, chains and trees come from it, and `choose` is not called

@@ -57,6 +57,8 @@ class Drafter(nn.Module):
         A successor calls this and then sets its own weights, so that one seed gives every kind the same backbone.
         """
         for name, module in self.named_modules():
+            if name.partition(".")[0] in self.kind.networks:
+                continue
             if isinstance(module, nn.Linear) and name.endswith(("fc", "_proj")):
                 nn.init.normal_(module.weight, std=INITIAL_STD, generator=generator)
             elif isinstance(module, Norm):

@@ -95,7 +95,7 @@ def replayed_document_ids(store: Store, settings: ReplaySettings) -> list[tuple[
 
 def require_tree_support(kind: str, settings: ReplaySettings) -> None:
     """Refuse `--tree-budget` for a kind of drafter that cannot draft trees."""
-    if settings.budgets and not DRAFTERS[kind].kind.independent_slots:
+    if settings.budgets and not DRAFTERS[kind].kind.drafts_trees:
         raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
 
 

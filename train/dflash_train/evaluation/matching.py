@@ -21,7 +21,7 @@ from dflash_train.drafter.cached_attention import cached_attention
 from dflash_train.drafter.finite import finite_output
 from dflash_train.drafter.interface import BlockOutputs, Drafting
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.tree import prefix_places
+from dflash_train.evaluation.tree import lattice_places, prefix_places
 from dflash_train.runtime.precision import autocast
 
 # Slots in a chunk. A GPU needs about 256 blocks to keep busy on one slot's logits.
@@ -59,8 +59,10 @@ def match_document(
         blocks = outputs.blocks
         drafting = drafter.drafting(outputs, head)
         finite_output(drafting.head_input)
+        if drafting.lattice:
+            finite_output(drafting.lattice.steps)
         chain[blocks.anchors] = _chain_lengths(drafting, blocks, head, screen)
-        for budget, lengths in _tree_lengths(outputs, head, budgets).items():
+        for budget, lengths in _tree_lengths(drafting, blocks, head, budgets).items():
             trees[budget][blocks.anchors] = lengths
         sampled = is_sampled[blocks.anchors]
         own_loss, own_ranks = _loss_and_ranks(drafting, blocks, sampled, head)
@@ -134,6 +136,10 @@ class _Screen:
 def _chain_lengths(drafting: Drafting, blocks: Blocks, head: Head, screen: _Screen) -> Tensor:
     """For each block, count the consecutive drafted tokens that match the answer."""
     labels = blocks.tokens
+    if drafting.lattice:
+        is_match = blocks.labelled[:, 1:] & (drafting.lattice.greedy_path() == labels[:, 1:])
+        return is_match.cumprod(1).sum(1)
+
     matched = torch.zeros_like(blocks.anchors)
     alive = torch.arange(len(labels), device=labels.device)  # the blocks that have made no mistake so far
     for slot in range(1, labels.shape[1]):
@@ -147,16 +153,20 @@ def _chain_lengths(drafting: Drafting, blocks: Blocks, head: Head, screen: _Scre
     return matched
 
 
-def _tree_lengths(outputs: BlockOutputs, head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
+def _tree_lengths(drafting: Drafting, blocks: Blocks, head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
     """For each budget and block, find the length of the longest start of the answer that is in the tree."""
     if not budgets:
         return {}
-    # This is a generator, so that one slot's logits exist at a time. Column 0 is the anchor, which is not drafted.
-    logprobs = (finite_output(head(hidden)).log_softmax(1) for hidden in outputs.hidden[:, 1:].unbind(1))
-    places = prefix_places(logprobs, outputs.blocks.tokens[:, 1:], max(budgets))
+    labels = blocks.tokens[:, 1:]  # column 0 is the anchor, which is not drafted
+    if drafting.lattice:
+        places = lattice_places(drafting.lattice, labels, max(budgets))
+    else:
+        # This is a generator, so that one slot's logits exist at a time.
+        logprobs = (finite_output(head(hidden)).log_softmax(1) for hidden in drafting.head_input[:, 1:].unbind(1))
+        places = prefix_places(logprobs, labels, max(budgets))
     lengths = {}
     for budget in budgets:
-        in_tree = outputs.blocks.labelled[:, 1:] & (places < budget)
+        in_tree = blocks.labelled[:, 1:] & (places < budget)
         lengths[budget] = in_tree.cumprod(1).sum(1)
     return lengths
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from dflash_train.drafter.interface import Lattice
+
 
 def prefix_places(log_probabilities: Iterable[Tensor], labels: Tensor, most: int) -> Tensor:
     """`[blocks, slots]`: how many prefixes rank before the labels up to each slot. Counts below `most` are exact.
@@ -27,7 +29,37 @@ def prefix_places(log_probabilities: Iterable[Tensor], labels: Tensor, most: int
         answer = answer + slot.gather(1, label[:, None])
         best_by_depth.append(best)
         answer_by_depth.append(answer)
+    return _places(best_by_depth, answer_by_depth)
 
+
+def lattice_places(lattice: Lattice, labels: Tensor, most: int) -> Tensor:
+    """Like `prefix_places`, where a token's probability depends on the token before it.
+
+    A prefix with a token that is no candidate is in no tree, and gets the place `most`.
+    """
+    blocks = torch.arange(len(labels), device=labels.device)
+    k = lattice.tokens.shape[2]
+    is_label = lattice.tokens == labels[:, :, None]
+    best = torch.zeros(len(labels), 1, device=labels.device)
+    best_ends = torch.zeros_like(best, dtype=torch.long)  # the candidate that each of the best prefixes ends in
+    answer = best
+    answer_end = torch.zeros_like(blocks)
+    best_by_depth = []
+    answer_by_depth = []
+    for steps, label_place in zip(lattice.steps.unbind(1), is_label.int().argmax(2).unbind(1), strict=True):
+        extensions = (best[:, :, None] + steps[blocks[:, None], best_ends]).flatten(1)
+        best, chosen = extensions.topk(min(most + 1, extensions.shape[1]))
+        best_ends = chosen % k
+        answer = answer + steps[blocks, answer_end, label_place][:, None]
+        answer_end = label_place
+        best_by_depth.append(best)
+        answer_by_depth.append(answer)
+    is_in_lattice = is_label.any(2).cumprod(1).bool()
+    return torch.where(is_in_lattice, _places(best_by_depth, answer_by_depth), most)
+
+
+def _places(best_by_depth: list[Tensor], answer_by_depth: list[Tensor]) -> Tensor:
+    """Rank the answer's prefixes `[blocks, 1]` among the best `[blocks, n]`, by their log probabilities."""
     places = []
     for depth, answer in enumerate(answer_by_depth):
         no_longer = torch.cat(best_by_depth[: depth + 1], 1)

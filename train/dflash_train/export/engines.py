@@ -65,6 +65,8 @@ def _why_sglang_refuses(kind_name: str, target: TargetInfo) -> str | None:
     is_dspark = DRAFTERS[kind_name].kind.method == "dspark"
     if is_dspark and target.embedding_scale != 1:
         return "it scales dspark's embedding a second time"
+    if DRAFTERS[kind_name].kind.drafts_lattice and target.embedding_scale != 1:
+        return "it may scale the candidates' embeddings, which the reranker learned to read unscaled"
     if target.model_type.startswith("muse_glimmer") and kind_name != "dflash2":
         return "it counts this target's layers from another start, except for dflash2"
     if target.model_type in ("deepseek_v4", "kimi_linear") and not is_dspark:

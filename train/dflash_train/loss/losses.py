@@ -48,6 +48,7 @@ class _ChunkResult(NamedTuple):
     correct: Tensor
     overlap: Tensor
     candidates: Tensor
+    log_normaliser: Tensor
 
 
 class HeadLoss:
@@ -71,7 +72,9 @@ class HeadLoss:
                 results.append(self._chunk_result(chunk, head, watch))
         joined = _concatenate(results, len(slots.labels))
         loss = _AttachGradient.apply(slots.hidden, joined.loss, joined.grad_hidden, head.scale)
-        return SlotLosses(loss, joined.label_probability, joined.correct, joined.overlap, joined.candidates)
+        return SlotLosses(
+            loss, joined.label_probability, joined.correct, joined.overlap, joined.candidates, joined.log_normaliser
+        )
 
     def _compiled_if_asked(self, kernel: Any) -> Any:
         if not self._most_slots:
@@ -112,6 +115,7 @@ class HeadLoss:
             correct=prediction.correct,
             overlap=distance.overlap,
             candidates=prediction.candidates,
+            log_normaliser=distance.log_normaliser[:, 0],
         )
 
     def _distance(self, prediction: _Prediction, chunk: Slots, head: Head) -> Distance:

@@ -1,7 +1,7 @@
 """What goes into the loss and what comes out of it. A slot is a place in a block, where one token is drafted."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from torch import Tensor
 
@@ -45,3 +45,8 @@ class SlotLosses:
     correct: Tensor  # whether the label has the highest logit
     overlap: Tensor  # if the objective asks: 1 - total variation, the chance that a sampled draft is accepted
     candidates: Tensor  # the likeliest rows of the head, as many as the objective asks for
+    log_normaliser: Tensor  # the log of the softmax's denominator; from a sample of the head, its estimate
+
+    def at(self, places: Tensor) -> "SlotLosses":
+        """Keep the results of only these slots."""
+        return SlotLosses(*(getattr(self, each.name).index_select(0, places) for each in fields(self)))

@@ -3,18 +3,20 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from dflash_train.drafter.model import Drafter
 from dflash_train.runtime.ranks import Ranks, placed_like
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.muon import Muon
 
 
-def matrix_names(model: nn.Module) -> list[str]:
+def matrix_names(model: Drafter) -> list[str]:
     """Name the weights that map states to states. Muon suits those, and not tables with a row for each token."""
     names = []
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2 and name.startswith(("fc.", "layers.")):
+        is_in_network = name.partition(".")[0] in ("fc", "layers", *model.kind.networks)
+        if is_in_network and parameter.ndim == 2 and name.endswith("weight"):
             names.append(name)
     return names
 
@@ -23,7 +25,7 @@ class Optimizer:
     """Trains all of a model's weights. Only the matrices decay."""
 
     def __init__(
-        self, model: nn.Module, settings: ResolvedSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool
+        self, model: Drafter, settings: ResolvedSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool
     ) -> None:
         self._parameters = dict(model.named_parameters())
         names_of_matrices = matrix_names(model)

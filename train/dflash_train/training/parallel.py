@@ -23,6 +23,8 @@ def compile_parts(drafter: Drafter) -> None:
     for layer in drafter.layers:
         _compile_method(layer, "project")
         _compile_method(layer, "finish")
+    for name in drafter.kind.networks:
+        _compile_method(drafter.get_submodule(name), "forward")
 
 
 def _compile_method(module: torch.nn.Module, name: str) -> None:

@@ -119,6 +119,8 @@ def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
     """Return the defaults for the target's size, adjusted to the store and to the settings that were given."""
     target = selection.stores[0].manifest.target
     defaults = _defaults_for_size(target)
+    if target.width >= SMALL_WIDTH:
+        defaults |= DRAFTERS[asked.drafter].kind.large_defaults
     if asked.optimizer == "adamw":
         defaults["lr"] = ADAMW_LR
     if asked.teacher == "exact" or defaults["train_vocab"] >= target.vocab_size:

@@ -43,7 +43,13 @@ def require_valid_shape(settings: ResolvedSettings, config: DrafterConfig) -> No
         raise DFlashError(f"--sliding-layers is more than the drafter's {settings.num_draft_layers} layers; lower it")
     if settings.rope_scaling and settings.rope_theta <= 1:
         raise DFlashError("--rope-scaling needs a --rope-theta above 1; raise that")
-    why = DRAFTERS[settings.drafter].kind.why_shape_is_invalid(config)
+    kind = DRAFTERS[settings.drafter].kind
+    if settings.convolutions and not kind.optional_convolutions:
+        able = [name for name, drafter in DRAFTERS.items() if drafter.kind.optional_convolutions]
+        raise DFlashError(
+            f"--convolutions is only for --drafter {' or '.join(able)}, not {settings.drafter}; leave it out"
+        )
+    why = kind.why_shape_is_invalid(config)
     if why:
         raise DFlashError(f"{settings.drafter} {why}; choose another --drafter")
 

@@ -9,6 +9,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, shown
 from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.loading import SavedDrafter, load_drafter
@@ -55,7 +56,12 @@ def _fixed_settings(start: DrafterConfig) -> dict[str, Any]:
     names = set(_FIXED)
     if start.drafter != "dflash":  # only a plain DFlash may become another kind
         names |= {"drafter", "rank"}
-    fixed = start.model_dump(include=names)
+    kind = DRAFTERS[start.drafter].kind
+    if kind.optional_convolutions:
+        names.add("convolutions")
+    if kind.weights_fix_block_size:
+        names.add("block_size")
+    fixed = {name: getattr(start, name) for name in sorted(names)}
     sliding_windows = [window for window in start.windows if window]
     fixed["num_draft_layers"] = len(start.windows)
     fixed["sliding_layers"] = len(sliding_windows)
