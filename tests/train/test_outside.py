@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel, OnlineDSparkModel
 from specforge.modeling.draft.dflash import DFlashDraftModel
+from specforge.modeling.draft.dspark import DSparkDraftModel
 from transformers import Qwen3Config
 
 from dflash_shared import open_store
@@ -16,7 +17,7 @@ from dflash_train.formats.published import to_published
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
 from support.live import compare_with_replay, load_outside
-from support.outside_models import assert_same_gradients
+from support.outside_models import assert_same_gradients, shaken
 
 pytestmark = pytest.mark.usefixtures("no_account")
 
@@ -106,3 +107,32 @@ def test_cross_entropy_and_its_gradients_equal_specforges(own_answers, target, s
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
     (ours + expected).backward()
     assert_same_gradients(trainer.drafter, theirs, tolerance=1e-4)
+
+
+def test_dsparks_published_loss_and_its_gradients_equal_specforges(store, target):
+    recipe = {"loss": "l1", "ce_share": 0.1, "teacher": "exact", "weighting": "decay", "gamma": 4}
+    settings = resolved(store, drafter="dspark", rank=8, noise_start=0, **recipe)
+    trainer = Trainer(store, settings, CPU)
+    shaken(trainer.drafter)
+    keys = to_published(trainer.drafter.config, store.manifest.target)
+    own_keys = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+    keys["dflash_config"] |= {name: keys[name] for name in own_keys}  # SpecForge looks for them there
+    config = Qwen3Config(**keys)
+    config._attn_implementation = "sdpa"
+    theirs = DSparkDraftModel(config)
+    theirs.load_state_dict(trainer.drafter.served_weights())
+    model = load_target(target)
+    model.lm_head.weight.data = trainer.head.weight[:, :-8].clone()  # as rounded in the store
+    model.model.embed_tokens.weight.data = trainer.embedding.weight
+    options = {"block_size": 4, "attention_backend": "sdpa", "loss_decay_gamma": 4}
+    online = OnlineDSparkModel(theirs, model.lm_head, model.model.embed_tokens, settings.mask_token_id, **options)
+
+    document = next(store.documents("train"))
+    inputs = document.tokens, document.hidden.flatten(1), document.loss_mask.float(), document.final_hidden.float()
+    expected, _, _ = online(*(tensor[None] for tensor in inputs))
+    result = trainer.forward(1, make_row([document], [anchor_candidates(document.loss_mask)], settings))
+    ours = (result.loss * result.weight).sum() / result.weight.sum()
+
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
+    (ours + expected).backward()
+    assert_same_gradients(trainer.drafter, theirs, tolerance=1e-3)

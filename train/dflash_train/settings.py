@@ -65,6 +65,7 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "lr_decay": 0.2,
     "rope_scaling": None,
     "convolutions": False,
+    "strict_selector": False,
 }
 # Each key's setting decides the default of the setting that is its value.
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
@@ -256,11 +257,14 @@ class TrainSettings(Settings):
         None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
     )
 
-    loss: Literal["ce", "kl", "tv"] = setting(
-        "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher.", "Loss"
+    loss: Literal["ce", "kl", "tv", "l1"] = setting(
+        "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher; l1 is twice tv.", "Loss"
     )
-    ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl or tv.", "Loss", ge=0, le=1)
-    teacher: Literal["top-k", "exact"] = setting("top-k", "For kl and tv; exact needs --final-hidden.", "Loss")
+    ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl, tv or l1.", "Loss", ge=0, le=1)
+    teacher: Literal["top-k", "exact"] = setting("top-k", "For kl, tv and l1; exact needs --final-hidden.", "Loss")
+    strict_selector: bool = setting(
+        False, "Train dflash2's selector only at slots whose label is among their candidates.", "Loss"
+    )
     weighting: Literal["decay", "streak", "tree"] = setting("streak", "How the slots of a block are weighted.", "Loss")
     gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", ge=1e-6)
     streak_alpha: float = setting(0.5, "Smoothing of the streak and tree weights.", "Loss", ge=0, le=1)

@@ -132,7 +132,25 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dflash2"])
+def test_a_strict_selector_learns_only_where_the_label_is_a_candidate(store):
+    losses = {}
+    for strict in (False, True):
+        settings = resolved(store, drafter="dflash2", loss="ce", noise_start=0, strict_selector=strict)
+        trainer = Trainer(store, settings, CPU)
+        drafter = shaken(trainer.drafter)
+        (row,) = Batches(store, settings)(1)
+        losses[strict] = trainer.forward(1, row).loss[row.blocks.labelled]
+
+    hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)
+    logits = trainer.head(hidden[row.blocks.labelled])
+    is_candidate = (logits.topk(16).indices == row.labels[:, None]).any(1)
+    without_selector = F.cross_entropy(logits, row.labels, reduction="none")
+    assert 0 < is_candidate.sum() < len(is_candidate)
+    assert (losses[False] > without_selector).all()
+    torch.testing.assert_close(losses[True], torch.where(is_candidate, losses[False], without_selector))
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash2", "lilicorr"])
 def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_whole(
     own_answers, learned, kind, tmp_path
 ):
@@ -151,7 +169,11 @@ def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_wh
     assert exported == pytest.approx(judged(tmp_path / "r"), rel=0.02)
     assert exported > plain
 
-    assert "independent slots" in train.refusal("eval", tmp_path / "d", store=own_answers.path, tree_budget=4)
+    if kind == "lilicorr":
+        with_tree = train.json("eval", tmp_path / "d", store=own_answers.path, tree_budget=16)
+        assert with_tree["tree_acceptance_length"] > exported
+    else:
+        assert "independent slots" in train.refusal("eval", tmp_path / "d", store=own_answers.path, tree_budget=4)
     back_to_plain = flags | {"init": tmp_path / "d", "drafter": "dflash"}
     assert f"has --drafter {kind}, not dflash" in train.refusal("run", out=tmp_path / "x", **back_to_plain)
     assert f"it has no {kind}" in train.refusal("export", tmp_path / "r", out=tmp_path / "t", format="transformers")

@@ -99,6 +99,8 @@ class DFlash2(Drafter):
         scores = logits + self.candidate_selector(slots.hidden, inputs.previous, head.tokens_at(candidates))
         label_place = (candidates == slots.labels[:, None]).int().argmax(1)
         selector_loss = F.cross_entropy(scores, label_place, reduction="none")
+        if inputs.settings.strict_selector:  # it then learns only from sets of candidates that it can meet when served
+            selector_loss = selector_loss * label_is_candidate
         correct = label_is_candidate & (scores.argmax(1) == label_place)
         return replace(base, loss=base.loss + selector_loss, correct=correct)
 

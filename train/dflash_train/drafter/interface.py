@@ -12,6 +12,7 @@ from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.loss.slots import Slots
+from dflash_train.settings import ResolvedSettings
 
 # Takes the probability that the drafter gives each labelled slot's label, and returns each slot's weight in the loss.
 Weigh = Callable[[Tensor], Tensor]
@@ -94,6 +95,7 @@ class LossInputs:
     head: Head  # from `own_head`, perhaps narrowed to a sample of the vocabulary
     head_loss: HeadLoss  # computes the run's own loss through a head
     weigh: Weigh
+    settings: ResolvedSettings  # for any that belong to the kind's own loss
     whole_blocks: BlockOutputs | None = None  # only if the kind asks; a compiled run pads it with unlabelled blocks
 
 

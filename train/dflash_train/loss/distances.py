@@ -103,7 +103,7 @@ def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor
     q = log_q.exp() if objective.ce_share else None  # before log_q is overwritten
 
     if objective.tv:
-        loss, gradient = _total_variation(log_q, log_p)
+        loss, gradient = _total_variation(log_q, log_p, objective.tv_scale)
     else:
         loss, gradient = _kl_divergence(log_q, log_p)
     if q is not None:
@@ -125,11 +125,11 @@ def _kl_divergence(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
     return loss, gradient
 
 
-def _total_variation(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
+def _total_variation(log_q: Tensor, log_p: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     q = log_q.exp_()
     shortfall = log_p.exp_().sub_(q)  # p - q
-    loss = shortfall.abs().sum(1) / 2
-    grad_q = shortfall.sign_().mul_(-0.5)
+    loss = shortfall.abs().sum(1) * (scale / 2)
+    grad_q = shortfall.sign_().mul_(-scale / 2)
     mean_grad_q = (grad_q * q).sum(1, keepdim=True)
     gradient = q.mul_(grad_q.sub_(mean_grad_q))  # back through the softmax
     return loss, gradient

@@ -11,6 +11,7 @@ class Objective:
     """What a pass through the head computes. The default is the KL divergence from the teacher, and nothing more."""
 
     tv: bool = False  # use total variation in place of KL
+    tv_scale: float = 1.0  # 2 makes total variation the L1 distance
     ce_share: float = 0.0  # mix in this share of cross-entropy to the label
     overlap: bool = False  # also return `SlotLosses.overlap`
     candidates: int = 0  # also return this many `SlotLosses.candidates`

@@ -47,7 +47,11 @@ class ForwardPass:
         whole_blocks = outputs if self.drafter.kind.reads_whole_blocks else None
         del outputs  # frees the decoded states before the loss makes its logits
 
-        objective = Objective(tv=self.settings.loss == "tv", ce_share=self.settings.ce_share)
+        objective = Objective(
+            tv=self.settings.loss in ("tv", "l1"),
+            tv_scale=2.0 if self.settings.loss == "l1" else 1.0,
+            ce_share=self.settings.ce_share,
+        )
         inputs = LossInputs(
             slots=Slots(hidden, row.labels, row.teacher, objective, row.multiplicity),
             places=row.label_places,
@@ -55,6 +59,7 @@ class ForwardPass:
             head=self._head_for(row),
             head_loss=self.head_loss,
             weigh=partial(self._weights, row),
+            settings=self.settings,
             whole_blocks=whole_blocks,
         )
         losses = self.drafter.losses(inputs)

@@ -74,5 +74,7 @@ def warn_of_unused_settings(settings: ResolvedSettings) -> None:
     if settings.lr_schedule != "wsd":
         warn_if_changed("lr_decay", needs="--lr-schedule wsd")
     if settings.loss == "ce":
-        warn_if_changed("ce_share", needs="--loss kl or tv")
-        warn_if_changed("teacher", needs="--loss kl or tv")
+        warn_if_changed("ce_share", needs="--loss kl, tv or l1")
+        warn_if_changed("teacher", needs="--loss kl, tv or l1")
+    if settings.drafter != "dflash2":
+        warn_if_changed("strict_selector", needs="--drafter dflash2")
