@@ -51,6 +51,7 @@ PARTS = {  # the innermost of these files on the stack says what a kernel is for
     "losses": "loss",
     "dspark": "loss",
     "dflash2": "loss",
+    "lilicorr": "loss",
     "attention": "attention",
     "muon": "Muon",
     "optimizers": "norm, rescale, AdamW",

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(not REHEARSAL and not torch.cuda.is_available(),
         {"sliding_layers": 1, "sliding_window": 6, "optimizer": "muon", "compile": True},
         {"drafter": "dspark"},
         {"drafter": "dflash2"},
+        {"drafter": "lilicorr", "convolutions": True, "optimizer": "muon", "compile": True},
         {"flex_attention": False},
     ],
 )

@@ -169,6 +169,18 @@ def test_the_output_is_the_targets_and_the_acceptance_length_is_evals(llama_stor
             assert_agrees_at_temperature_1(server, export, rows)
 
 
+@pytest.mark.parametrize("changes", [{}, {"convolutions": True}], ids=["plain", "convolutions"])
+def test_lilicorr_is_served_as_it_was_trained(llama_store, changes, tmp_path):
+    export = trained_export(llama_store, tmp_path, "lilicorr", "full", rank=48, **changes)
+    rows = prompts(10 if ON_CPU else 50, seed=1)
+    with serving_by_the_card(export, tmp_path, interpreted=ON_CPU) as server:
+        greedy = server.compare("greedy", export, rows)
+        assert_greedy(greedy.answers, server.target)
+        assert_agrees(greedy)
+        if changes:
+            assert_agrees_at_temperature_1(server, export, rows)
+
+
 def assert_agrees_at_temperature_1(server, export, rows):
     """A draft is accepted where it equals the sample, so replay holds for sampled answers too."""
     sampled = server.compare("sampled", export, rows, temperature=1)

@@ -1,7 +1,7 @@
 """Replay's chunks and cache, against the training pass on one block at a time with all its logits."""
 
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -27,6 +27,8 @@ def random_drafter(kind="dflash", **changes):
     shape = {"width": WIDTH, "layers": [0, 2], "block_size": 4, "mask_token_id": 0, "windows": [5, None]}
     shape |= {"num_heads": 6, "num_kv_heads": 2, "head_dim": 8, "intermediate_size": 48, "rope_theta": 1e4}
     shape |= {"drafter": kind, "vocab_size": VOCAB, "rank": 4, "selector_top_k": 2}
+    if kind == "lilicorr":
+        shape["extras"] = {"candidate_topk": 2}
     drafter = DRAFTERS[kind](DrafterConfig(**shape | changes)).requires_grad_(False)
     torch.manual_seed(0)
     for weight in drafter.parameters():
@@ -42,23 +44,41 @@ def inputs_of(drafter, mask=MASK, seed=5):
 
 
 def one_block(anchor, drafter, own, states, embedding, head):
-    """Return the labels, the drafted tokens and the log probabilities of the block at that anchor."""
+    """Return the labels, the drafted tokens, the log probabilities and the ranked prefixes of that anchor's block."""
     config = drafter.config
     blocks = make_blocks([own], [torch.tensor([anchor])], config.block_size, config.sample_from_anchor)
     drafting = drafter.drafting(BlockOutputs(drafter(states, blocks, embedding), blocks, states, embedding), head)
     logits = head(drafting.head_input[0, 1:])
-    drafted = [int(drafting.choose(row[None], torch.tensor([0]), slot)) for slot, row in enumerate(logits, 1)]
-    return blocks.tokens[blocks.labelled].tolist(), drafted, logits.log_softmax(1)
+    logprobs = logits.log_softmax(1)
+    if drafting.lattice:
+        drafted = drafting.lattice.greedy_path()[0].tolist()
+        prefixes = ranked_paths(drafting.lattice)
+    else:
+        drafted = [int(drafting.choose(row[None], torch.tensor([0]), slot)) for slot, row in enumerate(logits, 1)]
+        prefixes = ranked_prefixes(logprobs)
+    return blocks.tokens[blocks.labelled].tolist(), drafted, logprobs, prefixes
 
 
 def longest_start(labels, prefixes):
     return max(length for length in range(len(labels) + 1) if not length or tuple(labels[:length]) in prefixes)
 
 
-def best_prefixes(logprobs, budget):
+def ranked_prefixes(logprobs):
     table = logprobs.tolist()
     prefixes = [each for depth in range(1, len(table) + 1) for each in product(range(VOCAB), repeat=depth)]
-    return sorted(prefixes, key=lambda prefix: -sum(table[slot][token] for slot, token in enumerate(prefix)))[:budget]
+    return sorted(prefixes, key=lambda prefix: -sum(table[slot][token] for slot, token in enumerate(prefix)))
+
+
+def ranked_paths(lattice):
+    """Every prefix in the first block's lattice, the most probable first."""
+    tokens = lattice.tokens[0].tolist()
+    steps = lattice.steps[0].tolist()
+    scores = {}
+    for depth in range(1, len(tokens) + 1):
+        for places in product(range(len(tokens[0])), repeat=depth):
+            prefix = tuple(tokens[slot][place] for slot, place in enumerate(places))
+            scores[prefix] = sum(steps[slot][a][b] for slot, (a, b) in enumerate(pairwise((0, *places))))
+    return sorted(scores, key=lambda prefix: -scores[prefix])
 
 
 @pytest.fixture
@@ -80,17 +100,17 @@ SHAPES = [
 )
 def test_matches_equal_those_of_one_block_at_a_time(kind, changes, small_chunks):
     inputs = drafter, own, *_ = inputs_of(random_drafter(kind, **changes))
-    budgets = BUDGETS if drafter.kind.independent_slots else []
+    budgets = BUDGETS if drafter.kind.drafts_trees else []
     matches = match_document(*inputs, budgets)
 
     loss = 0
     ranks = []
     for number, anchor in enumerate(anchor_candidates(own.loss_mask).tolist()):
-        labels, drafted, logprobs = one_block(anchor, *inputs)
+        labels, drafted, logprobs, prefixes = one_block(anchor, *inputs)
         chain = [tuple(drafted[: length + 1]) for length in range(len(drafted))]
         assert matches.chain[anchor] == longest_start(labels, chain)
         for budget in budgets:
-            assert matches.trees[budget][anchor] == longest_start(labels, best_prefixes(logprobs, budget))
+            assert matches.trees[budget][anchor] == longest_start(labels, prefixes[:budget])
         if number % 16 == own.index:
             loss += F.nll_loss(logprobs[: len(labels)], torch.tensor(labels), reduction="sum").item()
             order = logprobs.argsort(descending=True).tolist()
@@ -103,7 +123,7 @@ def test_matches_equal_those_of_one_block_at_a_time(kind, changes, small_chunks)
 
 def test_a_block_at_the_first_token_has_no_context():
     inputs = inputs_of(random_drafter(), mask=[1, 1])
-    (label,), _, logprobs = one_block(0, *inputs)
+    (label,), _, logprobs, _ = one_block(0, *inputs)
     assert match_document(*inputs).loss == pytest.approx(-logprobs[0, label].item(), rel=1e-5)
 
 
@@ -140,6 +160,7 @@ def test_equal_logits_do_not_put_every_label_first():
         ("dflash", ["norm.weight"], 6e37),  # the logits
         ("dspark", ["markov_head.markov_w1.weight", "markov_head.markov_w2.weight"], 1e30),
         ("dflash2", ["candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"], 1e30),
+        ("lilicorr", ["lilicorr.output_norm.weight", "lilicorr.anchor_norm.weight"], 1e30),
     ],
 )
 def test_outputs_that_are_not_finite_are_refused_wherever_they_arise(kind, names, value):

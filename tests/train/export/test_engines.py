@@ -64,7 +64,9 @@ def test_sglang_takes_some_targets_states_for_dspark_alone(refusals, model_type)
     assert "only for dspark" in refusals("dflash2", model_type=model_type)["sglang"]
 
 
-def test_sglang_is_refused_for_dspark_alone_where_the_target_scales_its_embedding(refusals):
+def test_sglang_is_refused_for_dspark_and_lilicorr_where_the_target_scales_its_embedding(refusals):
+    assert set(refusals("lilicorr")) == OTHERS
+    assert "unscaled" in refusals("lilicorr", embedding_scale=8.0)["sglang"]
     assert "a second time" in refusals("dspark", embedding_scale=8.0)["sglang"]
     assert refusals("dflash", embedding_scale=8.0) == {}
 

@@ -29,6 +29,24 @@ BACKBONE = {
     f"{each}.weight" for each in ("fc", "hidden_norm", "norm", *(f"layers.{n}.{x}" for n in (0, 1) for x in LAYER))
 }
 CONVOLUTIONS = [f"layers.{n}.{each}_conv" for n in (0, 1) for each in ("attention", "mlp")]
+
+
+def reranker_shapes():
+    """LiLiCorr's, at a rank of 8 and a block of 4."""
+    linear = dict.fromkeys(["token_proj", "pass_hidden_proj", "context_proj"], (8, WIDTH))
+    linear |= dict.fromkeys(["out_head", "in_head", "anchor_out_head", "feature_mlp.down_proj"], (8, 8))
+    linear |= {"feature_mlp.up_proj": (8, 5), "factor_input_proj": (8, 24), "feature_norm": (5,)}
+    shapes = {"slot_embedding": (1, 1, 3, 1, 8), "rank_embedding": (1, 1, 1, 8, 8), "relative_slot_bias": (1, 7)}
+    shapes |= {"same_slot_bias": (1,), "output_norm.weight": (8,), "anchor_norm.weight": (8,)}
+    for layer in ("layers.0", "layers.1"):
+        linear |= {f"{layer}.attn.out_proj": (8, 8), f"{layer}.mlp.up_proj": (16, 8), f"{layer}.mlp.down_proj": (8, 16)}
+        shapes |= {f"{layer}.attn.in_proj_weight": (24, 8), f"{layer}.attn.in_proj_bias": (24,)}
+        shapes |= {f"{layer}.attn_norm.weight": (8,), f"{layer}.mlp_norm.weight": (8,)}
+    for name, shape in linear.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
 ADDED = {
     "dflash": ("DFlashDraftModel", {}),
     "dspark": (
@@ -43,6 +61,7 @@ ADDED = {
         | {f"candidate_selector.{each}_codebook": (VOCAB, 8) for each in ("predecessor", "successor")}
         | {"candidate_selector.hidden_projection.weight": (8, WIDTH)},
     ),
+    "lilicorr": ("LiLiCorrDraftModel", {f"lilicorr.{name}": shape for name, shape in reranker_shapes().items()}),
 }
 
 
@@ -72,6 +91,11 @@ def test_the_config_weights_and_commands_are_those_that_vllm_and_sglang_read(sto
     if kind == "dflash2":
         sizes = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
         assert {key: nested[key] for key in sizes} == sizes
+    if kind == "lilicorr":
+        sizes = {"candidate_topk": 8, "hidden_size": 8, "factor_dim": 8, "num_layers": 2, "num_heads": 1}
+        sizes |= {"mlp_ratio": 2, "logit_scale": 8, "vector_eps": 1e-4}
+        assert {key: nested[f"lilicorr_{key}"] for key in sizes} == sizes
+        assert "conv_kernel_size" not in nested  # or both would build convolutions
     vllm, sglang = map(shlex.split, code_in((tmp_path / "d/README.md").read_text(), "sh"))  # llama.cpp objects
     method, drafted = ("dspark", 4) if kind == "dspark" else ("dflash", 3)
     assert json.loads(vllm[-1]) == {"method": method, "model": str(tmp_path / "d"), "num_speculative_tokens": drafted}

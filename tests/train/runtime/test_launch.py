@@ -124,7 +124,14 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, trained
     assert_same(tmp_path / "on two", alone)
 
 
-@pytest.mark.parametrize("changes", [{"drafter": "dspark", "compile": True}, {"drafter": "dflash2", "fsdp": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"drafter": "dspark", "compile": True},
+        {"drafter": "dflash2", "fsdp": True},
+        {"drafter": "lilicorr", "fsdp": True},
+    ],
+)
 def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes):
     def figures(**own):
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)

@@ -3,8 +3,11 @@
 import pytest
 
 from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.identity import KnownRuns
 from dflash_train.sweep.plan import plan
 from support.helpers import SMALL_DRAFTER, train
+
+NEWER_SETTINGS = ("convolutions", "strict_selector")
 
 
 def planned_jobs(file):
@@ -66,3 +69,13 @@ def test_other_starting_weights_under_the_same_name_make_another_run(store, run,
         (job,) = planned_jobs(file)
         names.append(job.run.name)
     assert names[0] == names[2] != names[1]
+
+
+def test_a_run_from_before_lilicorr_keeps_its_name_and_convolutions_make_another(store, sweep_file):
+    variants = {"dflash2": {"drafter": "dflash2"}, "plain": {"drafter": "lilicorr"}}
+    variants["convolved"] = {"drafter": "lilicorr", "convolutions": True}
+    record, jobs = plan(read_sweep(str(sweep_file(store.path, variants=variants))), "out", None)
+    assert len(jobs) == 3
+    identity = record.known[jobs[0].run.name]
+    earlier = {name: value for name, value in identity["settings"].items() if name not in NEWER_SETTINGS}
+    assert KnownRuns({"old": identity | {"settings": earlier}}).register(identity, "dflash2", 0) == "old"

@@ -21,6 +21,7 @@ CASES = [
     {"optimizer": "muon", "rows_per_step": 2, "precision": "bfloat16"},
     {"drafter": "dspark", "teacher": "exact"},
     {"drafter": "dflash2", "train_vocab": 150},
+    {"drafter": "lilicorr", "convolutions": True},
 ]
 
 

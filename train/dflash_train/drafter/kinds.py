@@ -12,6 +12,7 @@ effect, so that `--init` from a plain DFlash loses nothing. The rest of the pack
 Each method defaults to what DFlash does, and `interface` describes the records that go in and out. To change the
 layers too, pass a subclass of `Layer` to `Drafter.__init__`, as DFlash2 does with `ConvolvedLayer`. Sizes that no
 other kind has go in `DrafterConfig.extras`. tests/train/drafter/toy.py is a small, complete example.
+LiLiCorr is a large one, with a network of its own that drafts from a `Lattice`.
 """
 
 import pkgutil

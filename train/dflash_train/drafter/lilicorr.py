@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from torch import Tensor, nn
 
 from dflash_shared.target_head import Head, top_k
@@ -54,6 +54,13 @@ class Sizes(BaseModel):
     mlp_ratio: PositiveFloat
     logit_scale: PositiveFloat  # turns a cosine into a score
     vector_eps: PositiveFloat
+
+    @field_validator("num_heads")
+    @classmethod
+    def _divides_the_width(cls, heads: int, info: ValidationInfo) -> int:
+        if info.data.get("hidden_size", 0) % heads:
+            raise ValueError("it must divide the width")
+        return heads
 
     @property
     def mlp_size(self) -> int:
@@ -104,9 +111,6 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
 
 
 def _why_shape_is_invalid(config: DrafterConfig) -> str | None:
-    sizes = sizes_of(config)
-    if sizes.hidden_size % sizes.num_heads:
-        return f"cannot split its reranker's width of {sizes.hidden_size} among {sizes.num_heads} heads"
     if config.convolutions and (why := why_width_is_invalid(config)):
         return f"with --convolutions {why}"
     return None
@@ -159,7 +163,10 @@ class LatticeAttention(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         """x: [blocks, candidates, width]. bias: [heads, candidates, candidates]."""
-        projected = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, len(bias), -1))
+        # The keys' bias cancels in the softmax. Left in, its gradient would be rounding errors, which AdamW magnifies.
+        query_bias, key_bias, value_bias = self.in_proj_bias.chunk(3)
+        in_proj_bias = torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
+        projected = F.linear(x, self.in_proj_weight, in_proj_bias).unflatten(2, (3, len(bias), -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [blocks, heads, candidates, head size]
         # Plain products, since a lattice is short and the bias needs a gradient, which the fastest kernels lack.
         scores = (query * query.shape[-1] ** -0.5) @ key.mT + bias
