@@ -15,7 +15,9 @@ from dflash_shared.store.quantiser import GAIN_BYTES
 
 _ITERATIONS = 3
 _SPARE_SHARE = 0.125  # the iteration is more accurate with some directions to spare
-_PRICES = np.geomspace(1e-9, 1e6, 8000)  # of a byte, in squared error; neighbours differ by under 0.5%
+_PRICES = np.geomspace(1e-12, 1e8, 10_000)  # of a byte, in squared error; neighbours differ by under 0.5%
+# A drafter gives larger components larger weights, so an error in one does more harm than its size says.
+_HARM_EXPONENT = 1.4
 _LEAST_VARIANCE = 1e-6  # a sample of few tokens leaves most components with none
 
 
@@ -28,7 +30,8 @@ def fit_principal(statistics: Statistics, row_bytes: int) -> Principal:
 
     codebooks = [_band_codebook(density) for density in BAND_DENSITIES]
     errors = [rounding_error(each) for each in codebooks]
-    band_bytes = share_bytes(variances.clamp(min=_LEAST_VARIANCE).double().cpu().numpy(), errors, row_bytes)
+    harms = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
+    band_bytes = share_bytes(harms.numpy(), errors, row_bytes)
     basis = _rotated_within_bands(directions, band_bytes)
     tables = {
         "mean": statistics.mean,
@@ -70,7 +73,8 @@ def leading_components(covariance: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def share_bytes(variances: np.ndarray, errors: Sequence[float], row_bytes: int) -> list[int]:
     """Return each band's bytes, so that they fit a row with the least squared error. This is reverse water-filling.
 
-    variances: the components', from the largest down. errors: the share of variance that each band loses.
+    variances: the components', from the largest down, and weighted as their errors should be.
+    errors: the share of variance that each band loses.
     """
     choices = {tuple(_bytes_at_price(variances, errors, price)) for price in _PRICES}
     fitting = [list(choice) for choice in sorted(choices) if _used_bytes(choice) <= row_bytes]
