@@ -9,7 +9,17 @@ import typer
 import reference
 from dflash_shared import open_store
 from dflash_train.sweep.file import read_sweep
-from support.helpers import REAL_MODEL, ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train, write_rows
+from support.helpers import (
+    REAL_MODEL,
+    ROOT,
+    SMALL_DRAFTER,
+    arguments,
+    extract,
+    read_lines,
+    token_rows,
+    train,
+    write_rows,
+)
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
@@ -95,6 +105,16 @@ def test_the_commands_that_are_too_large_to_run_parse():
         typer.main.get_command(PROGRAMS[program].app).commands[command].make_context(command, words)
 
 
+def test_the_recipes_comparison_of_codecs_runs(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "pilot.jsonl", token_rows(30))
+    section = text_of("quick-start").split("#### A smaller store")[1].split("### 4.")[0]
+    before_sweep, sweep = section.replace("Qwen/Qwen3.6-27B", "TARGET").split("dflash-train sweep")
+    run_commands(before_sweep, target)
+    planned = train("sweep", ROOT / sweep.split()[0], out="sweep", dry_run=True)
+    assert planned.count("to do") == 15
+
+
 def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = {
@@ -112,7 +132,7 @@ def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_p
 
 
 def test_the_sweep_files_are_valid():
-    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.name != "base.toml"]
+    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.stem not in ("base", "bed")]
     assert studies
     for file in [*studies, ROOT / "docs/examples/demo-sweep.toml"]:
         assert len(read_sweep(str(file)).variants) > 1

@@ -31,13 +31,28 @@ assert ARCHIVES, "with no archives, the tests below would be skipped"
 @pytest.fixture(params=ARCHIVES, ids=lambda file: file.name)
 def expected(request, tmp_path, monkeypatch):
     """Unpacks an int4 store with an appended part, a run of 4 steps and its export, and what they gave."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads((tmp_path / "expected.json").read_text())
+    return unpacked(request.param, tmp_path)
+
+
+def unpacked(file, folder):
+    with tarfile.open(file) as archive:
+        archive.extractall(folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
 
 
 def test_the_store_reads_the_same(expected):
+    require_same_documents(expected)
+
+
+def test_a_store_with_bits_reads_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = unpacked(ROOT / "tests/formats/bits/2.tar.xz", tmp_path)
+    assert extract.json("info", "store")["bits"] == 2
+    require_same_documents(expected)
+
+
+def require_same_documents(expected):
     assert extract.json("verify", "store")["ok"]
     for document, (tokens, last_state) in zip(open_store("store").documents(), expected["documents"], strict=True):
         assert document.tokens.tolist() == tokens
@@ -69,9 +84,10 @@ def test_the_store_takes_more_data(expected, tmp_path):
     torch.testing.assert_close(after[: len(before)], before, rtol=0, atol=0)
 
 
-def test_the_store_is_converted_and_names_its_sources(expected):
+@pytest.mark.parametrize("coding", [{"codec": "int2"}, {"bits": 2}], ids=["int2", "bits"])
+def test_the_store_is_converted_and_names_its_sources(expected, coding):
     before = extract.json("info", "store")
-    after = extract.json("convert", "store", "small", codec="int2")
+    after = extract.json("convert", "store", "small", **coding)
     assert after["format_version"] == before["format_version"] and extract.json("verify", "small")["ok"]
     assert after["sources"] == before["sources"]
     assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]

@@ -2,7 +2,6 @@
 
     python tests/bench/store.py --work FOLDER [--small-disk FOLDER] STAGE ...
 
-codecs      size and error of each codec; FOLDER/corpus is the store that data.py makes
 reads       shuffled whole documents at width 5,120, beside zarr-python
 scale       peak memory as the data grows, and planning and opening 1.1M documents
 crashes     20 kills, and a full disk if --small-disk names a file system that may be filled
@@ -22,7 +21,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import tensorstore
-import torch
 import zarr
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -31,40 +29,6 @@ from synthetic import synthetic_store
 
 from dflash_shared import open_store
 from support.helpers import arguments, extract, make_target, snapshot
-
-
-def codecs(options, scratch):
-    exact = open_store(options.work / "corpus")
-    values_per_token = len(exact.layers) * exact.manifest.target.width
-    result = {}
-    for codec in ("bf16", "int8", "int4", "int2", "joint"):
-        copy = options.work / "codecs" / codec  # it is kept, since the codec study trains from it
-        info = extract.json("convert", exact.path, copy, codec=codec)
-        final_hidden_bytes = sum(file.stat().st_size for file in copy.glob("*/final_hidden/c/*/*"))
-        result[codec] = {
-            "state_bytes": info["state_bytes_per_token"],
-            "bits": 8 * info["state_bytes_per_token"] / values_per_token,
-            "all_bytes_but_final_hidden": info["bytes_per_token"] - final_hidden_bytes / info["tokens"],
-        }
-        if codec != "bf16":
-            result[codec] |= signal_over_error(exact, open_store(copy))
-    return result
-
-
-def signal_over_error(exact, lossy):
-    """Return decibels for each layer. First tokens are so large that they would decide a sum over all tokens."""
-
-    def energies(hidden):
-        squares = hidden.square()  # [tokens, layers, width]
-        return torch.stack([squares[0].sum(1), squares[1:].sum((0, 2))])  # [first token or the others, layers]
-
-    signal_energy = torch.zeros(2, len(exact.layers), dtype=torch.float64)
-    error_energy = torch.zeros_like(signal_energy)
-    for original, decoded in zip(exact.documents("train"), lossy.documents("train"), strict=True):
-        signal_energy += energies(original.hidden)
-        error_energy += energies(original.hidden - decoded.hidden)
-    first, others = (10 * (signal_energy / error_energy).log10()).tolist()
-    return {"db_first_tokens": first, "db_other_tokens": others}
 
 
 def reads(options, scratch):
@@ -222,7 +186,7 @@ def peak_mb(program, **flags):
 
 
 def main():
-    stages = {stage.__name__: stage for stage in (codecs, reads, scale, crashes)}
+    stages = {stage.__name__: stage for stage in (reads, scale, crashes)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("stages", nargs="+", choices=stages, metavar="STAGE")
     parser.add_argument("--work", type=Path, required=True)

@@ -75,9 +75,10 @@ def test_the_plain_paths_match_it_too(choice, flags):
     assert state_error(store, model) < 0.04 and teacher_error(store, model) < 0.1
 
 
-def test_the_joint_codec_is_fitted_on_the_device_and_verifies_on_the_cpu(flags):
+@pytest.mark.parametrize("coding", [{"codec": "joint"}, {"bits": 2}], ids=["joint", "bits"])
+def test_principal_components_are_fitted_on_the_device_and_verify_on_the_cpu(coding, flags):
     model = exact_model(make_target(flags["model"], tokenizer=False, **WIDE))
-    extract("run", codec="joint", no_compile=True, **flags)
+    extract("run", no_compile=True, **coding, **flags)
     assert state_error(open_store(flags["store"]), model) < 0.5
     assert extract.json("verify", flags["store"], model=flags["model"], device="cpu")["ok"]
 

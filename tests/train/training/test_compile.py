@@ -12,6 +12,7 @@ from support.helpers import extract, resolved
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
+CODINGS = {"dflash": {"codec": "joint"}, "dspark": {"bits": 2}}  # so that their decoders are compiled too
 
 
 def most_varied_steps(batches):
@@ -38,10 +39,10 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(Head, "chunk_rows", 100)  # several chunks, the last of them not full
     varied = {"steps": 200, "max_anchors": 96, "sliding_layers": 1, "sliding_window": 6, "weighting": "streak"}
-    if kind == "dflash":
-        extract("convert", store.path, tmp_path / "coded", codec="joint")
+    if kind in CODINGS:
+        extract("convert", store.path, tmp_path / "coded", **CODINGS[kind])
         store = open_store(tmp_path / "coded")
-    else:
+    if kind != "dflash":
         varied |= {"optimizer": "muon", "max_anchors": 56, "train_vocab": 230}
     eager = Trainer(store, resolved(store, compile=False, drafter=kind, **varied), DEVICE)
     compiled = Trainer(store, resolved(store, compile=True, drafter=kind, **varied), DEVICE)
