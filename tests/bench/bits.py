@@ -14,7 +14,6 @@ import argparse
 import json
 import math
 import sys
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -66,11 +65,12 @@ def error(options):
     for fitted_to, sample in {"both": statistics.sample_documents, "maths": sample_of_maths}.items():
         chosen = sample(train.manifest.splits["train"], layers * width).tolist()
         states = (train.read("train", index, train.layers).hidden for index in chosen)
-        measured = statistics.measure_states(states, 32768 // len(chosen), with_covariance=True)
+        tokens = [train.parts[0].tokens("train", index) for index in chosen]
+        distinct = statistics.without_repeats(tokens, states)
+        measured = statistics.measure_states(distinct, 32768 // len(chosen), with_covariance=True)
         for name, coding in codings(layers, width).items():
             if coding.principal_bytes:
-                own_copy = replace(measured, covariance=measured.covariance.clone())  # the fit overwrites it
-                codec = principal_fit.fit_principal(own_copy, coding.principal_bytes)
+                codec = principal_fit.fit_principal(measured, coding.principal_bytes, torch.device("cpu"))
             else:
                 codec = fit_codec(coding.codec_id, measured.mean, measured.std, measured.sample)
             size = coding.state_bytes("train", layers, width)
@@ -154,10 +154,11 @@ def traced_fit(components):
     split = layout.SplitInfo(documents=1_100_000, tokens=TOKENS, supervised_tokens=0, shards=1, codec="")
     sample_tokens = len(statistics.sample_documents(split, channels)) * DOCUMENT_TOKENS
     with tracing() as trace:
-        rows = torch.empty(LONGEST_DOCUMENT, channels, dtype=torch.float64)
+        states = torch.empty(2, LONGEST_DOCUMENT, channels, dtype=torch.bfloat16)  # with and without their repeats
+        rows = states[0].double()
         covariance = statistics._Covariance(rows)
-        covariance.add(rows.clone())
-        del rows
+        covariance.add(rows[: statistics._ROWS_AT_ONCE].clone())
+        del states, rows
         flops_before = trace.flops
         _, directions = principal_fit.leading_components(covariance.finish(), components)
         principal_fit._rotated_within_bands(directions, [0, components // 2, 0, 0, 0, 0])

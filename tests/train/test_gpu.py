@@ -40,10 +40,12 @@ def test_steps_on_a_gpu_match_the_cpus(store, changes):
         assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=0.05)
 
 
-@pytest.mark.parametrize("codec", ["bf16", "int4", "joint"])
+@pytest.mark.parametrize("codec", ["bf16", "int4", "joint", "principal"])
 def test_a_store_from_a_gpu_matches_the_target_and_a_run_is_judged_as_on_the_cpu(store_flags, target, codec, tmp_path):
     store, run = tmp_path / "s", tmp_path / "r"
-    extract("run", store=store, device=DEVICE, workers=1, **store_flags | {"codec": codec})
+    flags = {name: value for name, value in store_flags.items() if name != "codec"}
+    coding = {"bits": 2} if codec == "principal" else {"codec": codec}
+    extract("run", store=store, device=DEVICE, workers=1, **flags, **coding)
     assert extract.json("verify", store, model=target, device="cpu")["ok"]
     train("run", store=store, out=run, steps=3, device=DEVICE, workers=1, no_compile=True, **SMALL_DRAFTER)
     got = train.json("eval", run, store=store, device=DEVICE, precision="bfloat16")

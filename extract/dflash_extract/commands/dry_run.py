@@ -55,7 +55,7 @@ def _codings_to_compare(request: Request, destination: Destination) -> dict[str,
         width = request.pretrained.text_config.hidden_size
         codings = {name: Coding.for_new_store(name, None, len(request.layers), width) for name in codecs.ID_BY_NAME}
     own = coding_of(request, destination)
-    return codings | {codecs.name_of(own.codec_id): own}
+    return codings | {own.name: own}
 
 
 def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _facts(request: Request, destination: Destination, plan: Plan) -> dict[str, 
     tokens = int(index["length"].sum())
     codings = _codings_to_compare(request, destination)
     sizes = {name: estimated_size(request, destination, plan, coding) for name, coding in codings.items()}
-    codec_name = codecs.name_of(coding_of(request, destination).codec_id)
+    codec_name = coding_of(request, destination).name
     batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")  # the estimates are for a GPU on any machine
     shares_work = (
         settings.engine == "transformers" and settings.pack and is_packed_family(request.pretrained.text_config)

@@ -11,6 +11,7 @@ from dflash_shared.store.layout import Manifest
 @dataclass(frozen=True)
 class Coding:
     codec_id: str
+    bits: float | None = None  # the value of `--bits`, if that chose it
     joint_components: int = 0  # the columns of the codec's basis, if it has one
     principal_bytes: int = 0  # a token's, with `--bits`
 
@@ -20,18 +21,40 @@ class Coding:
         if bits is None:
             assert codec_name is not None
             codec_id = codecs.ID_BY_NAME[codec_name]
-            return cls(codec_id, codecs.joint_components(codec_id, layers, width))
+            return cls(codec_id, joint_components=codecs.joint_components(codec_id, layers, width))
         row_bytes = principal.row_bytes(bits, layers, width)
         if row_bytes < principal.SMALLEST_ROW:
             raise DFlashError(
                 f"--bits {bits:g} leaves a token's {layers * width} values under {principal.SMALLEST_ROW} bytes; "
                 "raise it, or store more --layers"
             )
-        return cls(codecs.PRINCIPAL, principal.most_components(layers, width), row_bytes)
+        return cls(codecs.PRINCIPAL, bits, principal.most_components(layers, width), row_bytes)
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
-        return cls(manifest.splits["train"].codec, manifest.joint_components, manifest.principal_bytes)
+        codec_id = manifest.splits["train"].codec
+        codecs.require_known(codec_id)
+        return cls(codec_id, manifest.settings.get("bits"), manifest.joint_components, manifest.principal_bytes)
+
+    @property
+    def name(self) -> str:
+        return codecs.name_of(self.codec_id)
+
+    @property
+    def flag(self) -> str:
+        """The flag that chooses it, with its value."""
+        return f"--bits {self.bits:g}" if self.bits else f"--codec {self.name}"
+
+    @property
+    def nominal_bits(self) -> float:
+        """Its bits a value without the gains, whatever the target."""
+        return self.bits or codecs.nominal_bits(self.codec_id)
+
+    def laid_over(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return a manifest's settings with this coding in the place of theirs."""
+        if self.bits:
+            return {name: value for name, value in settings.items() if name != "codec"} | {"bits": self.bits}
+        return {name: value for name, value in settings.items() if name != "bits"} | {"codec": self.name}
 
     def codec_of(self, split: str) -> str:
         """A served drafter sees exact states, so it is validated on them."""

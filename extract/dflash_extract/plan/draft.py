@@ -31,6 +31,10 @@ class Draft:
     tokenizer: str  # see `tokenizer_hash`
     written: records.Stamps = field(default_factory=dict)  # the plan's files that are in the store already
 
+    @property
+    def sample_tokens(self) -> list[list[int]]:
+        return [tokens for _name, tokens in self.sample]
+
 
 def provisional_target(pretrained: PretrainedTarget) -> TargetInfo:
     """Describe the target from its config. The other fields are placeholders, which no reader gets to use."""

@@ -1,18 +1,22 @@
 """Fitting a new codec's tables. They go into the store, so no reader has to reproduce them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from dflash_extract.plan.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs
 from dflash_extract.plan.principal_fit import fit_principal
-from dflash_extract.plan.statistics import Statistics, measure_states
+from dflash_extract.plan.statistics import Statistics, measure_states, without_repeats
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.store import codecs
 from dflash_shared.store.layout import Manifest
 from dflash_shared.terminal import note
+
+Result = TypeVar("Result")
 
 _CPU = torch.device("cpu")
 _JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
@@ -20,17 +24,19 @@ _JOINT_LEVELS = 16  # each joint component gets 4 bits
 _MIN_SINGULAR_SHARE = 1e-3  # of the largest singular value; a direction below it is dropped
 
 
-def measure_for_codec(manifest: Manifest, documents: Iterable[Tensor], count: int) -> Statistics:
-    """Measure the states of `count` documents, each `[tokens, layers, width]`, as the manifest's codec needs."""
+def measure_for_codec(manifest: Manifest, documents: Sequence[list[int]], states: Iterable[Tensor]) -> Statistics:
+    """Measure the states of these documents, each `[tokens, layers, width]`, as the manifest's codec needs."""
     codec_id = manifest.splits["train"].codec
-    kept_of_each = _JOINT_SAMPLE_TOKENS // count if codec_id == codecs.JOINT else 0
-    return measure_states(documents, kept_of_each, with_covariance=codec_id == codecs.PRINCIPAL)
+    if codec_id == codecs.PRINCIPAL:
+        return measure_states(without_repeats(documents, states), with_covariance=True)
+    kept_of_each = _JOINT_SAMPLE_TOKENS // len(documents) if codec_id == codecs.JOINT else 0
+    return measure_states(states, kept_of_each)
 
 
 def fit_to_statistics(manifest: Manifest, statistics: Statistics, device: torch.device = _CPU) -> codecs.Codec:
     codec_id = manifest.splits["train"].codec
     if codec_id == codecs.PRINCIPAL:
-        return fit_principal(statistics, manifest.principal_bytes)
+        return _on_gpu_if_room(partial(fit_principal, statistics, manifest.principal_bytes), device)
     return fit_codec(codec_id, statistics.mean, statistics.std, statistics.sample, device)
 
 
@@ -51,6 +57,18 @@ def fit_codec(
         return _fit_joint(mean, std, sample, device)
     bits = 8 // int(codecs.VALUES_PER_BYTE[codec_id])
     return codecs.Rotated(_quantiser_tables(mean, std, lloyd_max(2**bits)))
+
+
+def _on_gpu_if_room(work: Callable[[torch.device], Result], device: torch.device) -> Result:
+    if device.type != "cuda":
+        device = _CPU
+    try:
+        return work(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    note("the device has no room to fit the codec; fitting it on the CPU, which is slower")
+    return work(_CPU)
 
 
 def _fit_joint(mean: Tensor, std: Tensor, sample: Tensor, device: torch.device) -> codecs.Codec:
@@ -86,15 +104,7 @@ def _principal_components(rows: Tensor, count: int, device: torch.device) -> tup
     if not len(rows):
         return basis, spread
     rank = min(count + count // 4, *rows.shape)  # a randomised method is more accurate with some to spare
-    if device.type != "cuda":
-        device = _CPU
-    try:
-        singular, directions = _leading_directions(rows, rank, device)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        note("the device has no room to fit the codec; fitting it on the CPU, which is slower")
-        singular, directions = _leading_directions(rows, rank, _CPU)
+    singular, directions = _on_gpu_if_room(partial(_leading_directions, rows, rank), device)
     found = min(count, int((singular > _MIN_SINGULAR_SHARE * singular[0]).sum()))
     basis[:, :found] = directions[:, :found]
     spread[:found] = singular[:found] / math.sqrt(len(rows))

@@ -101,8 +101,7 @@ def _target_files(
     if destination.first_part is None:  # an appended part uses the first one's
         tables = _measured_tables(draft, manifest, target) | _target_tables(manifest, target)
     elif manifest.splits["train"].documents:
-        new_documents = [tokens for _name, tokens in draft.sample]
-        warn_if_coded_worse(destination.first_part, new_documents, target, request.data_name)
+        warn_if_coded_worse(request, destination.first_part, draft.sample_tokens, target)
     yield from skeleton(manifest)
     for name, table in tables.items():
         yield from table_files(name, layout.to_stored(table))
@@ -221,7 +220,7 @@ def _measured_tables(draft: Draft, manifest: Manifest, target: Runner) -> dict[s
         require_finite(states.is_finite(), name)
         return states.hidden
 
-    statistics = measure_for_codec(manifest, starmap(hidden_states, draft.sample), len(draft.sample))
+    statistics = measure_for_codec(manifest, draft.sample_tokens, starmap(hidden_states, draft.sample))
     codec = fit_to_statistics(manifest, statistics, target.device)
     codec_tables = {f"codec/{name}": table for name, table in codec.tables.items()}
     return {"statistics/mean": statistics.mean, "statistics/std": statistics.std} | codec_tables

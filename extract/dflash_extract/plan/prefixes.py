@@ -51,8 +51,13 @@ def _shared_with_previous(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
     previous = np.empty(0, np.int32)
     for place, document in enumerate(documents):
         tokens = corpus.tokens(document)
-        both = min(len(tokens), len(previous))
-        differences = np.flatnonzero(tokens[:both] != previous[:both])
-        shared[place] = differences[0] if len(differences) else both
+        shared[place] = shared_length(tokens, previous)
         previous = tokens
     return shared
+
+
+def shared_length(one: np.ndarray | list[int], other: np.ndarray | list[int]) -> int:
+    """Count the tokens that two documents begin with in common."""
+    both = min(len(one), len(other))
+    differences = np.flatnonzero(np.not_equal(one[:both], other[:both]))
+    return int(differences[0]) if len(differences) else both

@@ -21,17 +21,17 @@ _HARM_EXPONENT = 1.4
 _LEAST_VARIANCE = 1e-6  # a sample of few tokens leaves most components with none
 
 
-def fit_principal(statistics: Statistics, row_bytes: int) -> Principal:
-    """The work is done on the device of the statistics' covariance, which is overwritten. The tables are on the CPU."""
+def fit_principal(statistics: Statistics, row_bytes: int, device: torch.device) -> Principal:
+    """The components are found on `device`. The statistics and the tables are on the CPU."""
     layers, width = statistics.mean.shape
     scale = channel_scale(statistics.std)
-    covariance = _standardised_covariance(statistics, scale)
+    covariance = _standardised_covariance(statistics, scale, device)
     variances, directions = leading_components(covariance, most_components(layers, width))
 
     codebooks = [_band_codebook(density) for density in BAND_DENSITIES]
     errors = [rounding_error(each) for each in codebooks]
-    harms = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
-    band_bytes = share_bytes(harms.numpy(), errors, row_bytes)
+    weighted_variances = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
+    band_bytes = share_bytes(weighted_variances.numpy(), errors, row_bytes)
     basis = _rotated_within_bands(directions, band_bytes)
     tables = {
         "mean": statistics.mean,
@@ -43,15 +43,15 @@ def fit_principal(statistics: Statistics, row_bytes: int) -> Principal:
     return Principal(tables)
 
 
-def _standardised_covariance(statistics: Statistics, scale: Tensor) -> Tensor:
-    covariance = statistics.covariance
-    assert covariance is not None
-    flat_scale = scale.flatten().to(covariance.device)
+def _standardised_covariance(statistics: Statistics, scale: Tensor, device: torch.device) -> Tensor:
+    assert statistics.covariance is not None
+    covariance = statistics.covariance.to(device, copy=True)
+    flat_scale = scale.flatten().to(device)
     covariance.div_(flat_scale).div_(flat_scale[:, None])
 
     # The statistics leave out first tokens, which are huge, but the basis must hold their direction too.
     # So each is counted here as if it had a usual token's length.
-    first_tokens = ((statistics.first_tokens - statistics.mean) / scale).flatten(1).to(covariance.device)
+    first_tokens = ((statistics.first_tokens - statistics.mean) / scale).flatten(1).to(device)
     first_tokens = F.normalize(first_tokens, dim=1) * math.sqrt(len(covariance))
     return covariance.addmm_(first_tokens.T, first_tokens, alpha=1 / statistics.tokens)
 

@@ -90,7 +90,7 @@ def require_room(store: Location, needed: int) -> None:
     if free is not None and needed > free:
         raise DFlashError(
             f"{store} needs about {readable(needed)} and its disk has {readable(free)} free; "
-            "make room, or choose a smaller --codec, fewer --layers or another place"
+            "make room, or choose a smaller --codec or --bits, fewer --layers or another place"
         )
 
 

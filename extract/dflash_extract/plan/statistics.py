@@ -1,17 +1,21 @@
 """Measuring the states' mean and spread on a sample of documents, before any shard is written."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_extract.plan.prefixes import shared_length
 from dflash_shared.store.layout import SplitInfo
 
 _LONGEST_SAMPLE = 16_384
-_TOKENS_PER_CHANNEL = 16  # in the sample for a covariance
+_TOKENS_PER_CHANNEL = 16  # distinct ones, in the sample for a covariance
+_MOST_REPEATS = 8  # where prefixes are shared, that sample may grow this many times to find them
+_ROWS_AT_ONCE = 1024  # that are added to a covariance
 _SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
 _SAMPLE_ONE_IN = 32
 _MIN_SAMPLE = 8
@@ -26,7 +30,7 @@ class Statistics:
     # For fitting the codec of `--bits`:
     tokens: int  # that were measured
     first_tokens: Tensor  # [documents, layers, width]
-    covariance: Tensor | None  # [layers * width, layers * width], on the states' device
+    covariance: Tensor | None  # [layers * width, layers * width]
 
 
 class _Covariance:
@@ -58,9 +62,22 @@ def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarr
     # A sampled document runs whole, so where much is shared, fewer keep the sample a small part of the work.
     unshared_count = count * split.rows // split.tokens
     wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, unshared_count // _SAMPLE_ONE_IN))
-    mean_length = min(split.tokens / count, _LONGEST_SAMPLE)
-    wanted = max(wanted, math.ceil(_TOKENS_PER_CHANNEL * covariance_channels / mean_length))
+    distinct_of_each = min(max(split.rows, split.tokens / _MOST_REPEATS) / count, _LONGEST_SAMPLE)
+    wanted = max(wanted, math.ceil(_TOKENS_PER_CHANNEL * covariance_channels / distinct_of_each))
     return np.linspace(0, count - 1, min(count, wanted)).astype(int)
+
+
+def without_repeats(documents: Sequence[list[int]], states: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield the documents' states with each shared prefix only once, so that a system prompt does not decide a fit.
+
+    Every document keeps its first token, which `measure_states` sets apart, and its last.
+    """
+    repeated = [0] * len(documents)
+    for before, after in pairwise(sorted(range(len(documents)), key=documents.__getitem__)):
+        repeated[after] = shared_length(documents[before], documents[after])
+    for count, hidden in zip(repeated, states, strict=True):
+        first_kept = max(1, min(count, len(hidden) - 1))
+        yield torch.cat([hidden[:1], hidden[first_kept:]])
 
 
 def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_covariance: bool = False) -> Statistics:
@@ -85,13 +102,14 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_c
         kept.append(rows[usual_in_every_layer[chosen]].bfloat16().cpu())
 
         if with_covariance and available:
-            usual_rows = rows[usual_in_every_layer].flatten(1)
-            covariance = covariance or _Covariance(usual_rows)
-            covariance.add(usual_rows)
+            covariance = covariance or _Covariance(rows[usual_in_every_layer[:_ROWS_AT_ONCE]].flatten(1))
+            for some in usual_in_every_layer.split(_ROWS_AT_ONCE):
+                covariance.add(rows[some].flatten(1))
 
         count = count + is_usual.sum(0).cpu()
         total = total + rows.mul_(is_usual).sum(0).cpu()  # this zeroes the sinks for the squares too
         squares = squares + rows.square_().sum(0).cpu()
+        del rows  # before the next document is computed
     mean = total / count
     variance = (squares / count - mean.square()).clamp(min=0)
     return Statistics(
@@ -100,7 +118,7 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_c
         sample=torch.cat(kept),
         tokens=int(count.min()),
         first_tokens=torch.stack(first_tokens),
-        covariance=covariance.finish() if covariance else None,
+        covariance=covariance.finish().cpu() if covariance else None,
     )
 
 

@@ -190,6 +190,14 @@ def name_of(codec_id: str) -> str:
     return codec_id.split("/")[0]
 
 
+def nominal_bits(codec_id: str) -> float:
+    """Return the bits a value of a codec that `--codec` names, without its gains."""
+    bits = 8 / VALUES_PER_BYTE[codec_id]
+    if codec_id == JOINT:
+        bits += 8 / _COMPONENTS_PER_BYTE / _VALUES_PER_COMPONENT
+    return bits
+
+
 def require_known(codec_id: str) -> None:
     if codec_id not in (*VALUES_PER_BYTE, PRINCIPAL):
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")

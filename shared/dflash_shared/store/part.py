@@ -101,6 +101,10 @@ class Part:
         tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
         return tensors
 
+    def tokens(self, split: str, index: int) -> list[int]:
+        """Read only a document's token ids."""
+        return self.document(split, layout.PLANNED, index)["tokens"].tolist()
+
     def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same rows from several of a split's arrays. The rows must all lie in one shard."""
         return self._start_reads(split, names, slice(start, start + count))()

@@ -2,11 +2,16 @@
 
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
+from dflash_extract.plan.principal_fit import fit_principal
+from dflash_extract.plan.statistics import measure_states
+from dflash_extract.target.forward import Target
 from dflash_shared import open_store
+from dflash_shared.store.reader import Document
 from support.helpers import SMALL_DRAFTER, WIDTH, extract, read_lines, snapshot, token_rows, train, write_rows
 
 
@@ -69,6 +74,8 @@ def test_fewer_bits_or_layers_are_coded_again_and_more_bits_are_refused(coded, s
     assert torch.equal(states(tmp_path / "same"), states(coded))
     assert "--bits 2 cannot bring back what --bits 1.5" in extract.refusal("convert", coded, tmp_path / "x", bits=2)
     assert "--codec joint cannot" in extract.refusal("convert", coded, tmp_path / "x", codec="joint")
+    extract("convert", store.path, tmp_path / "1.7", bits=1.7)
+    assert "--codec joint cannot" in extract.refusal("convert", tmp_path / "1.7", tmp_path / "x", codec="joint")
 
 
 @pytest.mark.parametrize(
@@ -105,15 +112,49 @@ def test_damage_is_named_and_repaired_to_the_same_bytes(coded, flags, tmp_path):
     assert extract.json("verify", copy, model=flags["model"])["ok"]
 
 
-def test_a_plan_made_without_the_target_gives_the_same_store(coded, flags, tmp_path):
+def test_a_plan_made_without_the_target_and_two_workers_give_the_same_store(coded, flags, tmp_path):
     extract("run", store=tmp_path / "s", plan_only=True, **flags)
-    extract("run", store=tmp_path / "s", **flags)
+    extract("run", store=tmp_path / "s", workers=2, **flags)
     assert snapshot(tmp_path / "s") == snapshot(coded)
 
 
-def rows_of(vocabulary, seed):
+def test_verify_names_the_one_array_if_the_states_are_not_the_targets(coded, flags, monkeypatch):
+    monkeypatch.setattr(Document, "hidden", property(lambda self: -self.codec.decode(self.encoded)))
+    problems = str(extract.problems(coded, model=flags["model"]))
+    assert "train/hidden/joint/c/" in problems and "train/hidden/2" not in problems
+
+
+def rows_of(vocabulary, seed, prefix=60, own=25):
+    """Rows that all begin with one system prompt, of few tokens."""
     rng = random.Random(seed)
-    return [{"input_ids": rng.choices(vocabulary, k=30), "loss_mask": [0] * 5 + [1] * 25} for _ in range(80)]
+    system = random.Random(0).choices(range(4, 9), k=prefix)
+    mask = [0] * prefix + [1] * own
+    return [{"input_ids": system + rng.choices(vocabulary, k=own), "loss_mask": mask} for _ in range(80)]
+
+
+def test_a_long_system_prompt_does_not_take_the_answers_bits(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", rows_of(range(9, 260), seed=0, prefix=400, own=12))
+    extract("run", model=target, data=data, store=tmp_path / "exact", codec="bf16", val_fraction=0)
+    extract("convert", tmp_path / "exact", tmp_path / "coded", bits=1)
+    exact = torch.cat([document.hidden[400:] for document in open_store(tmp_path / "exact").documents()])
+    decoded = torch.cat([document.hidden[400:] for document in open_store(tmp_path / "coded").documents()])
+    for_answers_alone = fit_principal(
+        measure_states([exact], with_covariance=True), exact[0].numel() // 8, exact.device
+    )
+    least_error = (for_answers_alone.decode(for_answers_alone.encode(exact)) - exact).norm()
+    assert (decoded - exact).norm() < 1.5 * least_error  # it is 3 times that if every copy of the prompt counts
+
+
+def test_a_copy_is_repaired_after_its_source_has_grown(store, target, tmp_path):
+    source = shutil.copytree(store.path, tmp_path / "source")
+    extract("convert", source, tmp_path / "copy", bits=1)
+    before = snapshot(tmp_path / "copy")
+    extract(
+        "run", model=target, data=write_rows(tmp_path / "d.jsonl", token_rows(9, seed=5)), store=source, append=True
+    )
+    (tmp_path / "copy/codec/mean/c/0/0").unlink()
+    assert "first data alone" in extract.notes("convert", source, tmp_path / "copy", bits=1)
+    assert snapshot(tmp_path / "copy").items() > before.items()
 
 
 @pytest.mark.parametrize("coding", [{"bits": 1.5}, {"codec": "joint"}])
@@ -129,6 +170,10 @@ def test_an_append_warns_of_unlike_data_and_only_of_that(target, tmp_path, codin
     assert len(open_store(tmp_path / "s")) == 240
     assert extract.json("verify", tmp_path / "s", model=target)["ok"]
 
+    with mock.patch.object(Target, "forward", autospec=True, side_effect=Target.forward) as forward:
+        notes("short", rows_of(range(4, 9), seed=3, prefix=4), append=True, max_length=40)
+    assert max(len(tokens) for call in forward.call_args_list for tokens in call.args[1]) == 40
+
 
 def test_training_reads_it_in_either_precision_and_beside_another_store(coded, store, tmp_path):
     def losses(name, path, **more):
@@ -141,3 +186,5 @@ def test_training_reads_it_in_either_precision_and_beside_another_store(coded, s
     assert 0 < (in_float32 - exact).norm() < 0.6 * (control - exact).norm()
     torch.testing.assert_close(losses("rounded", coded, precision="bfloat16"), in_float32, rtol=0.02, atol=0)
     assert losses("both", coded, add_store=store.path, layers="0,4").isfinite().all()
+    train("export", tmp_path / "coded", out=tmp_path / "drafter")
+    assert "principal/1 at 1.5 bits a value" in (tmp_path / "drafter/README.md").read_text()

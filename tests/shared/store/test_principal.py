@@ -27,7 +27,8 @@ def gaussian_states(tokens, seed=0):
 
 
 def fitted(states, bits):
-    return fit_principal(measure_states(states.split(100), with_covariance=True), row_bytes(bits, *states.shape[1:]))
+    statistics = measure_states(states.split(100), with_covariance=True)
+    return fit_principal(statistics, row_bytes(bits, LAYERS, WIDTH), torch.device("cpu"))
 
 
 def decibels(codec, exact):

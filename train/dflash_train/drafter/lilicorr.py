@@ -93,12 +93,15 @@ def _to_keys(config: DrafterConfig) -> dict[str, Any]:
     return {"dflash_config": keys}
 
 
-def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+def _rename_as_engines_do(weights: dict[str, Tensor]) -> None:
     for name in list(weights):
         for pattern, replacement in _ENGINE_NAMES.items():
             if re.match(pattern, name):
                 weights[re.sub(pattern, replacement, name)] = weights.pop(name)
 
+
+def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+    _rename_as_engines_do(weights)
     given = {name: value for name, value in keys.items() if name.startswith("lilicorr_")}
     given["lilicorr_hidden_size"] = keys["lilicorr_hidden_size"] or keys["hidden_size"]  # 0 is the drafter's width
     sizes = Sizes.model_validate(given)
@@ -276,7 +279,8 @@ class Reranker(nn.Module):
         """`[heads, slots * k, slots * k]`. It depends only on how far apart the two candidates' slots are."""
         numbers = torch.arange(slots, device=self.same_slot_bias.device)
         distance = numbers[:, None] - numbers
-        by_slots = self.relative_slot_bias[:, slots + distance] + self.same_slot_bias[:, None, None] * (distance == 0)
+        middle = self.relative_slot_bias.shape[1] // 2  # the column for a distance of 0
+        by_slots = self.relative_slot_bias[:, middle + distance] + self.same_slot_bias[:, None, None] * (distance == 0)
         return by_slots[:, :, None, :, None].expand(-1, -1, k, -1, k).reshape(-1, slots * k, slots * k)
 
     def _unit(self, vectors: Tensor) -> Tensor:
@@ -328,7 +332,7 @@ class LiLiCorr(Drafter):
 
         candidates = base.candidates  # [blocks * slots, k], as rows of the head
         log_normaliser = base.log_normaliser
-        if _as_served(head) is not head:
+        if head.scale != 1 or head.cap:  # then the loss's logits are not those that engines rank by
             candidates, log_normaliser = _candidates(slots.hidden, head, k, slots.multiplicity)
         scores, _ = self._scores(outputs, head, candidates, log_normaliser)
 
@@ -339,10 +343,7 @@ class LiLiCorr(Drafter):
         scores = scores.take_along_dim(previous_place[:, :, None, None], 2)[:, :, 0]  # [blocks, slots, k]
         is_reached = (is_label.any(2) & labelled).cumprod(1)
 
-        by_slot = F.cross_entropy(scores.flatten(0, 1), label_place.flatten(), reduction="none")
-        if slots.teacher:  # a wrong candidate costs the more, the less the target likes it
-            regret = _regret(slots, head, candidates, label_place.flatten())
-            by_slot = by_slot + (scores.softmax(2).flatten(0, 1) * regret).sum(1)
+        by_slot = _reranker_losses(scores.flatten(0, 1), label_place.flatten(), slots, head, candidates)
         reranker_loss = (by_slot * is_reached.flatten()).sum() / is_reached.sum().clamp(min=1)
 
         # The trainer takes a weighted mean over the slots, so a term that every slot has is added once.
@@ -419,6 +420,15 @@ def _all_slots(inputs: LossInputs, outputs: BlockOutputs) -> tuple[Slots, Tensor
     return replace(slots, hidden=hidden, labels=slots.labels[lender], teacher=teacher), places
 
 
+def _reranker_losses(scores: Tensor, label_place: Tensor, slots: Slots, head: Head, candidates: Tensor) -> Tensor:
+    """Return each slot's cross-entropy among its candidates, and a penalty. scores, candidates: [slots, k]."""
+    losses = F.cross_entropy(scores, label_place, reduction="none")
+    if not slots.teacher:
+        return losses
+    # A wrong candidate costs the more, the less the target likes it.
+    return losses + (scores.softmax(1) * _regret(slots, head, candidates, label_place)).sum(1)
+
+
 def _regret(slots: Slots, head: Head, candidates: Tensor, label_place: Tensor) -> Tensor:
     """`[slots, k]`: by how much the teacher's logit for each candidate is below that for the label, or 0."""
     if "final_hidden" in slots.teacher:
@@ -428,5 +438,6 @@ def _regret(slots: Slots, head: Head, candidates: Tensor, label_place: Tensor) -
         # A token that the teacher does not name is taken to be as likely as the last that it does.
         last = named.masked_fill(named <= IMPOSSIBLE_LOGIT, 0).amin(2, keepdim=True)
         is_named = candidates[:, :, None] == slots.teacher["teacher_ids"].long()[:, None]
-        logits = torch.where(is_named, named, last).amax(2).maximum(last[:, 0])
+        logits = torch.where(is_named, named, last).amax(2)  # a candidate's own entry, if it has one
+        logits = logits.maximum(last[:, 0])  # needed only where that entry is an impossible token's
     return (logits.gather(1, label_place[:, None]) - logits).clamp(min=0)

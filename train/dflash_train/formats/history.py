@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from dflash_shared.storage.location import Location
+from dflash_shared.store.layout import Manifest
 from dflash_shared.store.records import checksum
 from dflash_shared.terminal import note
 from dflash_train.data.selection import Selection
@@ -38,11 +39,17 @@ class DataInfo(BaseModel):
             files=list(dict.fromkeys(PurePosixPath(source.file).name for source in sources)),  # each once, in order
             documents=len(lengths),
             tokens=int(lengths.sum()),
-            codec=" and ".join(dict.fromkeys(manifest.splits["train"].codec for manifest in manifests)),
+            codec=" and ".join(dict.fromkeys(map(_codec_in_words, manifests))),
             own_answers=answered_by == {manifests[0].target.fingerprint},
             longest_document=int(lengths.max()),
             shares=shares,
         )
+
+
+def _codec_in_words(manifest: Manifest) -> str:
+    codec_id = manifest.splits["train"].codec
+    bits = manifest.settings.get("bits")
+    return f"{codec_id} at {bits:g} bits a value" if bits else codec_id
 
 
 class Stage(BaseModel):
