@@ -36,7 +36,7 @@ from dflash_train.training.tracing import tracing
 from support.helpers import extract
 
 CODECS = ("int8", "int4", "int2", "joint")
-BITS = (2, 1, 0.6, 0.25)
+BITS = (2, 1.5, 1, 0.6, 0.25)
 SOURCES = ("maths", "code")
 MATHS_DOCUMENTS, MATHS_TOKENS = 1024, 199_216  # in the training store
 
@@ -102,9 +102,18 @@ def stores(options):
     facts = {"int4": extract.json("convert", exact, folder / "int4", codec="int4")}
     for bits in (1, 0.6, 0.25):
         facts[bits] = extract.json("convert", exact, folder / str(bits), bits=bits)
-    with mock.patch.object(convert, "sample_documents", sample_of_maths):
-        facts["0.6-maths"] = extract.json("convert", exact, folder / "0.6-maths", bits=0.6)
+    facts["0.6-maths"] = convert_with_tables_of_maths(exact, folder / "0.6-maths", bits=0.6)
     return {name: each["state_bytes_per_token"] for name, each in facts.items()}
+
+
+def convert_with_tables_of_maths(exact, copy, **flags):
+    """Code the second source as an `--append` would. One more setting gives the copy an id, and runs, of its own."""
+    laid_over = Coding.laid_over
+    with (
+        mock.patch.object(convert, "sample_documents", sample_of_maths),
+        mock.patch.object(Coding, "laid_over", lambda *given: laid_over(*given) | {"fitted_to": "maths"}),
+    ):
+        return extract.json("convert", exact, copy, **flags)
 
 
 def gain(options):
@@ -122,7 +131,8 @@ def gain_kept(runs, name, terms, source=None):
     seeds = [run.seed for run in runs[name] if run.documents]
 
     def by_seed_and_document(variant):
-        scores = [run.documents for run in runs[variant] if run.seed in seeds]
+        by_seed = {run.seed: run.documents for run in runs[variant] if run.documents}
+        scores = [by_seed.get(seed, by_seed[0]) for seed in seeds]  # the control may have only the first seed
         chosen = [[terms(score) for score in each if source in (None, score.source_name)] for each in scores]
         return contributions(*np.moveaxis(np.array(chosen, float), -1, 0))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dflash_extract.plan.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs, rounding_error
 from dflash_extract.plan.statistics import Statistics
-from dflash_shared.store.principal import BAND_DENSITIES, Principal, most_components
+from dflash_shared.store.principal import BAND_DENSITIES, SMALLEST_ROW, Principal, most_components
 from dflash_shared.store.quantiser import GAIN_BYTES
 
 _ITERATIONS = 3
@@ -18,6 +18,7 @@ _SPARE_SHARE = 0.125  # the iteration is more accurate with some directions to s
 _PRICES = np.geomspace(1e-12, 1e8, 10_000)  # of a byte, in squared error; neighbours differ by under 0.5%
 # A drafter gives larger components larger weights, so an error in one does more harm than its size says.
 _HARM_EXPONENT = 1.4
+_COMPONENT_BITS = 0.6  # a value, which the components keep at least when a row has a remainder
 _LEAST_VARIANCE = 1e-6  # a sample of few tokens leaves most components with none
 
 
@@ -31,16 +32,33 @@ def fit_principal(statistics: Statistics, row_bytes: int, device: torch.device) 
     codebooks = [_band_codebook(density) for density in BAND_DENSITIES]
     errors = [rounding_error(each) for each in codebooks]
     weighted_variances = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
-    band_bytes = share_bytes(weighted_variances.numpy(), errors, row_bytes)
+    remainder_bytes, remainder_density = _remainder_shape(layers * width, row_bytes)
+    component_bytes = row_bytes - _used_bytes([remainder_bytes])
+    band_bytes = share_bytes(weighted_variances.numpy(), errors, component_bytes)
     basis = _rotated_within_bands(directions, band_bytes)
     tables = {
         "mean": statistics.mean,
         "scale": scale,
         "joint_basis": basis.bfloat16().cpu().unflatten(0, (layers, width)),
-        "band_bytes": torch.tensor([*band_bytes, row_bytes - _used_bytes(band_bytes)]),
+        "band_bytes": torch.tensor([*band_bytes, remainder_bytes, component_bytes - _used_bytes(band_bytes)]),
         "codebooks": torch.cat(codebooks, dim=1),
+        "remainder_codebook": _band_codebook(remainder_density),
+        "layer_place": torch.arange(layers),
     }
     return Principal(tables)
+
+
+def _remainder_shape(channels: int, row_bytes: int) -> tuple[int, int]:
+    """Return the remainder's bytes and the channels in each.
+
+    The components are limited in number, so beyond 1 bit a value, finer rounding of them gains almost nothing.
+    """
+    component_bytes = max(SMALLEST_ROW, math.ceil(_COMPONENT_BITS * channels / 8))
+    spare_bytes = row_bytes - component_bytes - GAIN_BYTES
+    if 8 * row_bytes <= channels or spare_bytes < 1:
+        return 0, 1
+    density = math.ceil(channels / spare_bytes)
+    return math.ceil(channels / density), density
 
 
 def _standardised_covariance(statistics: Statistics, scale: Tensor, device: torch.device) -> Tensor:

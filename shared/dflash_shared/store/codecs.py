@@ -30,7 +30,7 @@ JOINT = "joint/1"
 PRINCIPAL = "principal/1"  # has no array for each layer, and no name in `--codec`
 VALUES_PER_BYTE = {EXACT: 0.5, "int8/1": 1, "int4/1": 2, "int2/1": 4, JOINT: 5}  # in a layer's own array
 ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
-LAYER_TABLES = ("mean", "scale", "joint_basis")  # the tables that have one row for each layer
+LAYER_TABLES = ("mean", "scale", "joint_basis", "layer_place")  # the tables that have one row for each layer
 
 _QUANTISER_TABLES = ("mean", "scale", "left", "right", "levels")
 _JOINT_TABLES = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))

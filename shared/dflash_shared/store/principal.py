@@ -1,13 +1,14 @@
-"""The codec of `--bits`, which keeps only the leading principal components of all of a token's layers together.
+"""The codec of `--bits`, which spends them on the leading principal components of all of a token's layers together.
 
 Below 2 bits a value there is too little for every channel. But the layers are snapshots of one residual stream, and
 most of their variance lies in a few directions, so the bits go there:
 
 1. Standardise each channel, and project the layers together onto the components, from the largest down.
 2. Cut the components into *bands*. The first band spends a byte on each component, the next a byte on two, and so on.
-   The components after the last band are dropped.
+   The components after the last band get nothing.
 3. Scale each band to unit size, and round each byte's components together to the nearest row of the band's codebook.
 4. End each band with a gain, the factor that gives it its size back.
+5. Above 1 bit a value, round what is left of all the channels too, as one more band: the *remainder*.
 
 The basis is rotated within each band, so that a band's values all look like draws from one Gaussian, which is what the
 codebooks are made for. `dflash_extract.plan.principal_fit` fits the tables.
@@ -24,7 +25,7 @@ from torch import Tensor
 from dflash_shared.store.quantiser import GAIN_BYTES, gain_from_bytes, gain_to_bytes, nearest
 
 BAND_DENSITIES = (1, 2, 3, 4, 6, 8)  # components in a byte, for each band
-TABLES = ("mean", "scale", "joint_basis", "band_bytes", "codebooks")
+TABLES = ("mean", "scale", "joint_basis", "band_bytes", "codebooks", "remainder_codebook", "layer_place")
 SMALLEST_ROW = 1 + GAIN_BYTES  # in bytes
 
 # Decoding is one product with the basis. This many components keep it under 3% of a 27B drafter's training step.
@@ -42,7 +43,7 @@ def most_components(layers: int, width: int) -> int:
 
 class _Band(NamedTuple):
     codebook: Tensor  # [256, components in a byte]
-    components: slice  # its columns of the basis
+    components: slice  # its columns of the basis, or the remainder's channels
     codes: slice  # its bytes of a row
     gain: slice  # and those of its gain
 
@@ -54,22 +55,26 @@ class _Tables(NamedTuple):
     scale: Tensor  # [layers, width]
     basis: Tensor  # [layers * width, components that are in a band], in bfloat16
     bands: list[_Band]  # those that are not empty
+    remainder: _Band | None
+    remainder_channels: Tensor  # [layers * width]: where these layers' channels are in the remainder
 
 
 class Principal:
     """Stores all of a token's layers in one row of bytes. Its tables are:
 
-    mean, scale     [layers, width]
-    joint_basis     [layers, width, components], with orthonormal columns, and zeros after the last band's
-    band_bytes      [bands + 1]: each band's bytes without its gain, and last the unused bytes that fill up a row
-    codebooks       [256, sum of BAND_DENSITIES]: each band's codebook, side by side
+    mean, scale         [layers, width]
+    joint_basis         [layers, width, components], with orthonormal columns, and zeros after the last band's
+    band_bytes          [bands + 2]: each band's bytes without its gain, the remainder's, and those that fill up a row
+    codebooks           [256, sum of BAND_DENSITIES]: each band's codebook, side by side
+    remainder_codebook  [256, channels in a byte]
+    layer_place         [layers]: each layer's place among all that are stored
 
     With the tables of only some layers, it can decode those layers, but cannot encode.
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.tables = tables
-        *self._band_bytes, self._unused_bytes = tables["band_bytes"].tolist()
+        *self._band_bytes, self._remainder_bytes, self._unused_bytes = tables["band_bytes"].tolist()
         self._tables_by_device: dict[torch.device, _Tables] = {}
 
     def encode(self, states: Tensor) -> list[Tensor]:
@@ -80,21 +85,21 @@ class Principal:
         pieces = []
         for band in tables.bands:
             pieces += _encode_band(components[:, band.components], band.codebook)
+        if tables.remainder:
+            # Subtract what the decoder will have, so that the remainder takes up the components' rounding too.
+            remainder = standardised.sub_(_from_components(torch.cat(pieces, dim=1), tables))
+            padding = tables.remainder.components.stop - remainder.shape[1]  # fills up the last byte
+            pieces += _encode_band(F.pad(remainder, (0, padding)), tables.remainder.codebook)
         row = torch.cat(pieces, dim=1)
         return [F.pad(row, (0, self._unused_bytes))]
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
         [row] = stored
         tables = self._tables_on(row.device)
-        pieces = []
-        for band in tables.bands:
-            values = F.embedding(row[:, band.codes].int(), band.codebook).flatten(1)
-            pieces.append(values * gain_from_bytes(row[:, band.gain]))
-        components = torch.cat(pieces, dim=1)
-        # Autocast takes the basis as it is, and rounds only this product, before large channels get their size back.
-        basis = tables.basis if torch.is_autocast_enabled(row.device.type) else tables.basis.float()
-        standardised = (components @ basis.T).float().unflatten(1, tables.mean.shape)
-        return standardised.mul_(tables.scale).add_(tables.mean)
+        standardised = _from_components(row, tables)
+        if tables.remainder:
+            standardised += _decode_band(row, tables.remainder)[:, tables.remainder_channels]
+        return standardised.unflatten(1, tables.mean.shape).mul_(tables.scale).add_(tables.mean)
 
     def prepare(self, device: torch.device) -> None:
         self._tables_on(device)
@@ -103,13 +108,22 @@ class Principal:
         if device not in self._tables_by_device:
             bands = _bands(self._band_bytes, self.tables["codebooks"].to(device))
             basis = self.tables["joint_basis"].flatten(0, 1)[:, : bands[-1].components.stop]
+            width = self.tables["mean"].shape[1]
+            channels = self.tables["layer_place"][:, None] * width + torch.arange(width)
             self._tables_by_device[device] = _Tables(
                 mean=self.tables["mean"].to(device),
                 scale=self.tables["scale"].to(device),
                 basis=basis.contiguous().to(device),
                 bands=bands,
+                remainder=self._remainder_after(bands[-1], device),
+                remainder_channels=channels.flatten().to(device),
             )
         return self._tables_by_device[device]
+
+    def _remainder_after(self, last: _Band, device: torch.device) -> _Band | None:
+        if not self._remainder_bytes:
+            return None
+        return _band_at(0, last.gain.stop, self._remainder_bytes, self.tables["remainder_codebook"].to(device))
 
 
 def _bands(band_bytes: Sequence[int], codebooks: Tensor) -> list[_Band]:
@@ -120,13 +134,30 @@ def _bands(band_bytes: Sequence[int], codebooks: Tensor) -> list[_Band]:
     for count, codebook in zip(band_bytes, codebooks.split(BAND_DENSITIES, dim=1), strict=True):
         if not count:
             continue
-        components = slice(first_component, first_component + count * codebook.shape[1])
-        codes = slice(first_byte, first_byte + count)
-        gain = slice(codes.stop, codes.stop + GAIN_BYTES)
-        bands.append(_Band(codebook.contiguous(), components, codes, gain))
-        first_component = components.stop
-        first_byte = gain.stop
+        band = _band_at(first_component, first_byte, count, codebook)
+        bands.append(band)
+        first_component = band.components.stop
+        first_byte = band.gain.stop
     return bands
+
+
+def _band_at(first_component: int, first_byte: int, byte_count: int, codebook: Tensor) -> _Band:
+    components = slice(first_component, first_component + byte_count * codebook.shape[1])
+    codes = slice(first_byte, first_byte + byte_count)
+    return _Band(codebook.contiguous(), components, codes, gain=slice(codes.stop, codes.stop + GAIN_BYTES))
+
+
+def _from_components(row: Tensor, tables: _Tables) -> Tensor:
+    """Return the standardised channels `[tokens, layers * width]` that a row's bands of components give."""
+    components = torch.cat([_decode_band(row, band) for band in tables.bands], dim=1)
+    # Autocast takes the basis as it is, and rounds only this product, before large channels get their size back.
+    basis = tables.basis if torch.is_autocast_enabled(row.device.type) else tables.basis.float()
+    return (components @ basis.T).float()
+
+
+def _decode_band(row: Tensor, band: _Band) -> Tensor:
+    values = F.embedding(row[:, band.codes].int(), band.codebook).flatten(1)
+    return values * gain_from_bytes(row[:, band.gain])
 
 
 def _encode_band(values: Tensor, codebook: Tensor) -> list[Tensor]:

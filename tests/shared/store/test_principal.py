@@ -38,7 +38,7 @@ def decibels(codec, exact):
 
 
 def bound(states, bits):
-    """What no code can beat that keeps as few components as ours may, by reverse water-filling."""
+    """What no code can beat, by reverse water-filling, if it keeps as few components as ours."""
     variances = torch.linalg.eigvalsh(states.flatten(1).T.double().corrcoef()).flip(0).numpy()
     kept, dropped = np.split(variances, [most_components(LAYERS, WIDTH)])
     for level in np.geomspace(1e-7, 10, 4000):
@@ -46,7 +46,7 @@ def bound(states, bits):
             return 10 * np.log10(variances.sum() / (np.minimum(kept, level).sum() + dropped.sum()))
 
 
-@pytest.mark.parametrize("bits", [0.25, 0.6, 1, 2])
+@pytest.mark.parametrize("bits", [0.25, 0.6, 1])
 def test_a_row_has_the_bits_asked_for_and_comes_near_the_bound_on_unseen_tokens(bits):
     states = gaussian_states(10_000)
     codec = fitted(states[:8000], bits)
@@ -54,6 +54,26 @@ def test_a_row_has_the_bits_asked_for_and_comes_near_the_bound_on_unseen_tokens(
     assert (row.dtype, row.shape) == (torch.uint8, (2000, round(bits * CHANNELS / 8)))
     # Codebooks of so few values lose about 1 dB, and the gains of so short a row take a fifth of it.
     assert 0 < bound(states, bits) - decibels(codec, states[8000:]) < 2.3
+
+
+@pytest.mark.parametrize("bits", [1.3, 2])
+def test_the_remainders_bits_bring_most_of_the_6_decibels_each_that_they_can(bits):
+    sample, unseen = gaussian_states(6000).split(5000)
+    codec = fitted(sample, bits)
+    assert codec.encode(unseen)[0].shape[1] == round(bits * CHANNELS / 8)
+    gain = decibels(codec, unseen) - decibels(fitted(sample, 0.6), unseen)
+    assert 0.65 < gain / (6.02 * (bits - 0.6)) < 1
+
+
+def test_more_bits_always_keep_more_and_two_bits_keep_most_of_unlike_states():
+    states = gaussian_states(5000)
+    statistics = measure_states(states.split(100), with_covariance=True)
+    sizes = [row_bytes(bits, LAYERS, WIDTH) for bits in (0.25, 0.5, 1, 1.25, 1.6, 2)]
+    codecs = [fit_principal(statistics, size, torch.device("cpu")) for size in sizes]
+    kept = [decibels(codec, states[:500]) for codec in codecs]
+    assert kept == sorted(kept)
+    unlike = statistics.mean + statistics.std * torch.randn(500, LAYERS, WIDTH)
+    assert decibels(codecs[2], unlike) < 2.5 < 7 < decibels(codecs[-1], unlike)
 
 
 def test_the_streamed_covariance_is_that_of_the_usual_tokens_even_beside_a_huge_mean():
