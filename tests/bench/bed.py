@@ -1,4 +1,4 @@
-"""Make the test bed, on which every figure of a drafter's quality is measured. docs/study.md describes it.
+"""Make the test bed, a setting in which the target's states matter to a drafter. docs/results.md describes it.
 
     python tests/bench/bed.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
