@@ -163,6 +163,8 @@ def _print_verified(store: str, result: dict[str, Any]) -> None:
 
 def _print_table(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
+        if name == "bits" and value is None:  # --codec chose the coding
+            continue
         lines = [_readable(value)]
         if name in ("remarks", "sources") and value:  # these read best one to a line
             lines = [_readable({key: inner}) for key, inner in value.items()]
@@ -181,6 +183,6 @@ def _readable(value: Any) -> str:
         return ", ".join(entries) or "none"
     if value == []:
         return "none"
-    if type(value) in (int, float) and value > 1:  # a share keeps its decimals
+    if type(value) in (int, float) and value > 2:  # a share and --bits keep their decimals
         return f"{value:,.0f}"
     return shown(value)

@@ -1,6 +1,7 @@
 """`--bits` in `run`, `convert` and `--append`."""
 
 import random
+import re
 import shutil
 from unittest import mock
 
@@ -42,6 +43,8 @@ def test_the_store_has_the_bits_asked_for_and_exact_validation_states(coded, sto
     facts = extract.json("info", coded)
     assert (facts["codec"], facts["bits"]) == ("principal", 1.5)
     assert open_store(coded).read("train", 0, [0]).encoded[0].shape[1] == 1.5 * 3 * WIDTH / 8
+    assert re.search(r"^bits +1\.5$", extract("info", coded), re.M)
+    assert not re.search("^bits", extract("info", store.path), re.M)
     assert lost_share(coded, store) < 0.2
     assert torch.equal(states(coded, "val"), states(store.path, "val"))
 

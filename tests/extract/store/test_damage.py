@@ -115,9 +115,13 @@ def test_a_repair_with_other_settings_writes_nothing(copy, flags):
 @pytest.mark.parametrize("key", ["zarr.json", "commits/plan.json", "target/embedding/c/0/0"])
 def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
     (copy / key).unlink()
-    measure = planning.measure_states
+    measure = planning.measure_for_codec
+
+    def measure_other_rounding(manifest, documents, states):
+        return measure(manifest, documents, (1.001 * each for each in states))
+
     monkeypatch.setattr(planning, "metadata", SimpleNamespace(version=lambda _: "99"))
-    monkeypatch.setattr(planning, "measure_states", lambda states, kept: measure((1.001 * t for t in states), kept))
+    monkeypatch.setattr(planning, "measure_for_codec", measure_other_rounding)
     extract("run", store=copy, **flags)
     assert extract.json("verify", copy)["ok"]
     assert snapshot(copy / "codec") == snapshot(clean / "codec")
