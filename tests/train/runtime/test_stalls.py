@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ import pytest
 from dflash_shared import DFlashError
 from dflash_shared.processes import Children
 from dflash_train.formats import checkpoints
+from dflash_train.runtime.stalls import Status, find_stall
 from support import stalling
 from support.helpers import SMALL_DRAFTER, arguments
 from support.processes import BIN, forked_children, training_command, wait_until
@@ -120,7 +122,26 @@ def test_under_torchrun_sigterm_ends_a_rank_that_waits_for_a_stopped_one(tmp_pat
     command = [sys.executable, "-P", stalling.__file__, "600", "stop_self_and_signal_the_other"]
     with two_nodes(command, tmp_path) as nodes:
         assert nodes[0].wait(100) != 0
-    assert re.search("error: worker 1 .* no sign of life .* without saving", (tmp_path / "node0.txt").read_text())
+    # Whether it is called silent or stuck depends on how many beats it has missed by then. The next test has both.
+    assert re.search(
+        r"error: worker 1 \([^)]*\) (gave|made) no .* without saving", (tmp_path / "node0.txt").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("quiet_seconds", "holds_up_stop", "told"),
+    [(21, False, "gave no sign of life for 21 s"), (1, True, "made no progress for 30 s while training")],
+)
+def test_after_a_signal_the_rank_that_holds_up_the_stop_is_named(quiet_seconds, holds_up_stop, told):
+    waiting = Status("training", 30, is_overdue=False, holds_up_stop=True, is_asked_to_stop=True, collectives=2)
+    culprit = waiting._replace(holds_up_stop=holds_up_stop, is_asked_to_stop=False, collectives=1)
+    beats = SimpleNamespace(
+        silent=list,
+        status_of=[waiting, culprit].__getitem__,
+        quiet_seconds=[0, quiet_seconds].__getitem__,
+        name_of="worker {}".format,
+    )
+    assert find_stall(beats, 2, 600).startswith(f"worker 1 {told}; the run is stopped without saving")
 
 
 def test_sigterm_to_every_process_of_two_nodes_as_slurm_sends_it_saves_the_step(store, tmp_path):
