@@ -66,7 +66,10 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "rope_scaling": None,
     "convolutions": False,
     "strict_selector": False,
+    "local_start": False,
 }
+# These now have another default than that implied value. A run or a sweep keeps the one that it began with.
+CHANGED_DEFAULTS = ("vocab_correction", "local_start")
 # Each key's setting decides the default of the setting that is its value.
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
 
@@ -256,6 +259,9 @@ class TrainSettings(Settings):
     sample_from_anchor: bool | None = setting(
         None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
     )
+    local_start: bool | None = setting(
+        None, "Begin with heads that attend to the last few positions. Default: on, except with --init.", "Drafter"
+    )
 
     loss: Literal["ce", "kl", "tv", "l1"] = setting(
         "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher; l1 is twice tv.", "Loss"
@@ -363,6 +369,7 @@ class ResolvedSettings(TrainSettings):
     train_vocab: int
     vocab_correction: bool
     sample_from_anchor: bool
+    local_start: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting
     continuation: Continuation = Field(Continuation(), exclude=True)
 

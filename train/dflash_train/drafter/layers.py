@@ -73,7 +73,7 @@ def _stretched(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
     return torch.lerp(frequencies, frequencies / yarn.factor, blend.clamp(0, 1))
 
 
-def _rotate(x: Tensor, by: Rotation) -> Tensor:
+def rotate(x: Tensor, by: Rotation) -> Tensor:
     """x: [..., heads, head size]. Channel i pairs with channel i + head size / 2."""
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * by.cos - high * by.sin, high * by.cos + low * by.sin], dim=-1)
@@ -108,14 +108,14 @@ class SelfAttention(nn.Module):
         query = _repeat_last_slot(query, block_size)
         key = _repeat_last_slot(key, block_size)
         value = _repeat_last_slot(value, block_size)
-        query = _rotate(query, by_slot)
-        key = _rotate(key, by_slot)
+        query = rotate(query, by_slot)
+        key = rotate(key, by_slot)
         dtype = value.dtype  # the norms gave float32, and the attention kernel needs all in one type
         return query.to(dtype), key.to(dtype), value
 
     def project_context(self, context: Tensor, by_token: Rotation) -> ContextKeys:
         key, value = self._keys_and_values(context)
-        return ContextKeys(_rotate(key, by_token).to(value.dtype), value)
+        return ContextKeys(rotate(key, by_token).to(value.dtype), value)
 
     def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         key = self.k_norm(self._split_heads(self.k_proj(x)))

@@ -101,7 +101,7 @@ class Drafter(nn.Module):
             tokens = slice(first, first + _TOKENS_AT_ONCE)
             context = self.context(states[tokens])
             by_token = rotation(positions[tokens], self.config)
-            for layer, pieces in zip(self._layers, pieces_by_layer, strict=True):
+            for layer, pieces in zip(self.typed_layers, pieces_by_layer, strict=True):
                 pieces.append(layer.self_attn.project_context(context, by_token))
         return [ContextKeys.joined(pieces) for pieces in pieces_by_layer]
 
@@ -113,13 +113,13 @@ class Drafter(nn.Module):
         x = self._embedded(blocks, embedding, cache[0].value.dtype)
         by_slot = rotation(blocks.slot_positions, config)
         attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
-        for layer, keys, pattern in zip(self._layers, cache, config.attention_patterns, strict=True):
+        for layer, keys, pattern in zip(self.typed_layers, cache, config.attention_patterns, strict=True):
             is_first = layer is self.layers[0]
             x = layer.forward_cached(x, keys, by_slot, attend[pattern], is_first)
         return self.output(x)
 
     @property
-    def _layers(self) -> list[Layer]:
+    def typed_layers(self) -> list[Layer]:
         """The layers with their type, which a `ModuleList` does not keep."""
         return cast(list[Layer], list(self.layers))
 

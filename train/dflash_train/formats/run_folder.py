@@ -84,6 +84,8 @@ def parse_run(content: bytes, run: Path | str) -> RunInfo:
         require_version(json.loads(content)["format_version"], RUN_VERSION, run)
         values = unsealed(content)
         values["settings"] = IMPLIED_SETTINGS | values["settings"]  # an earlier release had fewer settings
+        if values.get("parent"):
+            values["parent"]["settings"] = IMPLIED_SETTINGS | values["parent"]["settings"]
         return RunInfo.model_validate(values)
     except (ValueError, LookupError, TypeError):
         raise DFlashError(
@@ -151,5 +153,7 @@ def write_config(run: Path, settings: ResolvedSettings) -> None:
             unused.add("sample_from_anchor")
     if not settings.train_vocab:
         unused.add("vocab_correction")
+    if settings.init:
+        unused.add("local_start")
     values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)
     write_atomically(run / SETTINGS_FILE, tomli_w.dumps({"format_version": CONFIG_VERSION} | values))

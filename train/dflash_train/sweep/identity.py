@@ -42,7 +42,7 @@ class KnownRuns:
         if key not in self._names:
             self._names[key] = f"{_slug(variant_name)}-seed{seed}-{key}"
         name = self._names[key]
-        self.identities[name] = identity
+        self.identities.setdefault(name, identity)  # what an earlier release left out shows which defaults it had
         return name
 
 

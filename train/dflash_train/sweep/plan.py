@@ -7,6 +7,7 @@ has trained for hours. Nothing is written.
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,10 +17,10 @@ from dflash_shared.terminal import note
 from dflash_train.data.stores import require_addable
 from dflash_train.evaluation.evaluate import replayed_document_ids, require_tree_support
 from dflash_train.formats.fit import require_same_shape
-from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
+from dflash_train.settings import CHANGED_DEFAULTS, IMPLIED_SETTINGS, EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from dflash_train.sweep.identity import KnownRuns, digest, origin_digest, run_identity, scores_key
+from dflash_train.sweep.identity import Identity, KnownRuns, digest, origin_digest, run_identity, scores_key
 from dflash_train.sweep.job import Job
 from dflash_train.training.origin import Origin
 from dflash_train.training.trackers import require_trackers
@@ -85,7 +86,7 @@ class _Planner:
         self.stores = _PinnedStores(before.stores if before else [])
         earlier_runs = before.known if before else {}
         self.known_runs = KnownRuns(earlier_runs)
-        self._predates_correction = any("vocab_correction" not in run["settings"] for run in earlier_runs.values())
+        self._earlier_defaults = _earlier_defaults(earlier_runs)
 
     def plan_variant(self, variant: Variant) -> _VariantPlan:
         store = self.stores.open(variant.settings.store)
@@ -125,11 +126,11 @@ class _Planner:
         return _VariantPlan(record, jobs, _documents_digest(self.stores.open(evaluation.store), evaluation))
 
     def _train_settings(self, variant: Variant, seed: int) -> TrainSettings:
-        settings = variant.settings.model_copy(update={"seed": seed})
-        # A sweep from before this setting existed keeps its loss, so that old and new runs stay comparable.
-        if self._predates_correction and settings.vocab_correction is None:
-            settings = settings.model_copy(update={"vocab_correction": False})
-        return settings
+        asked = variant.settings
+        kept = {name: value for name, value in self._earlier_defaults.items() if getattr(asked, name) is None}
+        if asked.from_checkpoint:  # its parent decides how it started
+            kept.pop("local_start", None)
+        return asked.model_copy(update=kept | {"seed": seed})
 
     def _evaluation_settings(self, variant: Variant) -> EvalSettings:
         """Complete [eval] with the variant's device, and with its store unless [eval] names one."""
@@ -162,6 +163,15 @@ class _Planner:
             cure = "use last, or best for runs that validate"
             raise DFlashError(f"checkpoint in [eval] cannot be found in every run; {cure}")
         return settings
+
+
+def _earlier_defaults(runs: dict[str, Identity]) -> dict[str, Any]:
+    """A sweep from before a default changed keeps the old one, so that its old and new runs stay comparable."""
+    defaults = {}
+    for name in CHANGED_DEFAULTS:
+        if any(name not in run["settings"] for run in runs.values()):
+            defaults[name] = IMPLIED_SETTINGS[name]
+    return defaults
 
 
 def _require_device_name(name: str) -> None:

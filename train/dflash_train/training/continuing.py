@@ -31,7 +31,7 @@ from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, Train
 from dflash_train.training.resolve import resolve
 from dflash_train.training.schedules import learning_rate, warmup_steps
 
-_FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve` checks
+_FIXED = ("drafter", "rank", "optimizer", "control", "local_start")  # beside the shape, which `resolve` checks
 _DECIDING_THE_ROWS = ("seed", "mix", "fraction", "token_budget", "max_batch_size", "rows_per_step")
 _NOISE = ("noise_start", "noise_end", "noise_schedule")
 _NOTABLE_RISE = 2  # of the learning rate, from one step to the next

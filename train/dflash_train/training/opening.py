@@ -35,7 +35,7 @@ from dflash_train.formats.run_folder import (
     write_run,
 )
 from dflash_train.runtime.ranks import Ranks
-from dflash_train.settings import ResolvedSettings, TrainSettings
+from dflash_train.settings import CHANGED_DEFAULTS, ResolvedSettings, TrainSettings
 from dflash_train.training.continuing import note_changes
 from dflash_train.training.origin import Origin
 from dflash_train.training.resolve import drafter_config
@@ -237,11 +237,11 @@ def _described_run(
 ) -> tuple[ResolvedSettings, RunInfo, Selection]:
     """Fill in the defaults, and describe the run as `run.json` will."""
     if (folder / RUN_FILE).is_file():
-        # A run keeps the documents and the loss that it began with, even if a store has grown or a default changed.
+        # A run keeps the documents and the settings that it began with, even if a store has grown or a default changed.
         saved = read_run(folder)
         stores = as_they_were(stores, saved.store_ids)  # another store is refused later, in words that name the run
-        if asked.vocab_correction is None:
-            asked = asked.model_copy(update={"vocab_correction": saved.settings["vocab_correction"]})
+        kept = {name: saved.settings[name] for name in CHANGED_DEFAULTS if getattr(asked, name) is None}
+        asked = asked.model_copy(update=kept)
 
     store, *added = stores
     settings = origin.resolve(asked, store, added)

@@ -70,6 +70,7 @@ def resolve(
     values.setdefault("gamma", default_gamma(values["block_size"]))
     values["mask_token_id"] = _mask_token(asked, selection.token_counts(), target)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
+    values["local_start"] = _local_start(asked)
     values["rank"] = _table_rank(asked.drafter, values["rank"])
     values["inherited"] = inherited_fields(start) if start else {}
     # Epochs become steps last, since the number of rows in one depends on the other settings.
@@ -236,6 +237,14 @@ def _sample_from_anchor(asked: TrainSettings) -> bool:
             cure = f"--init was trained so, and can become a --drafter {' or '.join(able)}"
         raise DFlashError(f"engines do not serve {asked.drafter} with --sample-from-anchor; {cure}")
     return asked.sample_from_anchor
+
+
+def _local_start(asked: TrainSettings) -> bool:
+    if asked.init:
+        if asked.local_start:
+            note("warning: --local-start has no effect with --init, which gives the first weights")
+        return False
+    return asked.local_start is not False
 
 
 def _table_rank(drafter: str, rank: int) -> int:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Store
+from dflash_shared.target_head import Embedding
 from dflash_shared.terminal import note
 from dflash_train.data.batches import PackedRow
 from dflash_train.data.states import StateDecoder
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.drafter.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.drafter.local_start import add_local_attention
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.runtime.onednn import faster_products
@@ -66,11 +68,11 @@ class Trainer:
         self.dtype = compute_dtype(device, settings.precision)
         self._skipped = 0  # steps since the last that was taken
 
-        self.drafter = _initial_drafter(store, settings, start).to(device)
+        self.embedding, target_head = store.embedding_and_head(device, self.dtype)
+        self.drafter = _initial_drafter(store, settings, self.embedding, start).to(device)
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.embedding, target_head = store.embedding_and_head(device, self.dtype)
         self.head = self.drafter.own_head(target_head)  # before sharding, since it may read whole weights
         if ranks.world_size > 1:
             shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
@@ -179,7 +181,7 @@ def _attention(settings: ResolvedSettings, device: torch.device) -> Attention:
     return partial(padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors)
 
 
-def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | None) -> Drafter:
+def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedding, start: Drafter | None) -> Drafter:
     """Build the drafter on the CPU, so that every device starts from the same weights."""
     config = drafter_config(settings, store.manifest.target)
     with torch.device("meta"):  # torch's own initial values would be drawn for nothing
@@ -190,4 +192,6 @@ def _initial_drafter(store: Store, settings: ResolvedSettings, start: Drafter | 
     drafter.initialise(generator, mean, std)
     if start:
         take_weights(drafter, start)
+    elif settings.local_start:
+        add_local_attention(drafter, embedding, mean)
     return drafter
