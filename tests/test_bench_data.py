@@ -42,7 +42,6 @@ def test_no_question_is_both_trained_and_judged_on():
     stores = data.split_gsm8k(QUESTIONS)
     assert {name: len(questions) for name, questions in stores.items()} == {
         "corpus": 1024,
-        "few": 16,
         "val": 160,
         "test": 500,
     }

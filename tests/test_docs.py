@@ -8,6 +8,7 @@ import typer
 
 import reference
 from dflash_shared import open_store
+from dflash_shared.settings import read_toml
 from dflash_train.sweep.file import read_sweep
 from support.helpers import (
     REAL_MODEL,
@@ -132,7 +133,14 @@ def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_p
 
 
 def test_the_sweep_files_are_valid():
-    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.stem not in ("base", "bed")]
+    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.stem != "bed"]
     assert studies
     for file in [*studies, ROOT / "docs/examples/demo-sweep.toml"]:
         assert len(read_sweep(str(file)).variants) > 1
+
+
+def test_best_toml_is_what_the_study_measured():
+    *_, measured = read_sweep(str(ROOT / "docs/studies/recipe.toml")).variants
+    shipped = read_toml(str(ROOT / "docs/examples/best.toml"))
+    assert measured.name == "best"
+    assert measured.settings.model_dump(include=set(shipped) | set(measured.changes)) == shipped

@@ -2,7 +2,7 @@
 
     python tests/bench/data.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
-The stores are corpus, few, val, test and code. Each holds the target's own answers, which are also left in
+The stores are corpus, val, test and code. Each holds the target's own answers, which are also left in
 FOLDER/STORE.jsonl. The same command again skips work that is done.
 """
 
@@ -37,7 +37,6 @@ MODULES = "calendar difflib fnmatch gzip heapq inspect ipaddress operator os pyd
 
 EXTRACTION_FLAGS = {
     "corpus": {"codec": "bf16", "final_hidden": True},
-    "few": {"codec": "bf16", "val_fraction": 0},
     "val": {"val_fraction": 1, "top_k": 0},
     "test": {"val_fraction": 1},
     "code": {"val_fraction": 0.3},
@@ -71,7 +70,7 @@ def split_gsm8k(questions):
         chosen.update(by_length[length][:QUESTIONS_OF_EACH_LENGTH])
     corpus = [question for question in questions if question in chosen]
     others = [question for question in questions if question not in chosen]
-    return {"corpus": corpus, "few": corpus[:16], "val": others[-160:], "test": others[:500]}
+    return {"corpus": corpus, "val": others[-160:], "test": others[:500]}
 
 
 def code_requests():

@@ -35,6 +35,7 @@ ROUNDING_IN_16_BITS = 1.0  # in nats; the tiny targets' logits have a standard d
 ROUNDING = 0.0 if ON_CPU else ROUNDING_IN_16_BITS
 CONCURRENCY = 10
 DEMO = ROOT / os.environ.get("DEMO", "demo")
+STUDY = ROOT / os.environ.get("STUDY_WORK", "bench") / "study"
 
 
 def prompts(count, seed):
@@ -225,6 +226,20 @@ def test_a_gated_deltanet_target_is_served_too(tmp_path):
     with serving_by_the_card(export, tmp_path, "--dtype", "bfloat16", interpreted=ON_CPU) as server:
         greedy = server.compare("greedy", export, prompts(10 if ON_CPU else 50, seed=1))
     assert_greedy(greedy.answers, server.target, ROUNDING_IN_16_BITS)
+    assert_agrees(greedy)
+
+
+@pytest.mark.skipif(not STUDY.exists(), reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")
+def test_a_real_target_is_served_with_the_studys_best_drafter(tmp_path):
+    (run,) = STUDY.glob("runs/best-seed0-*")
+    export = tmp_path / "drafter"
+    train("export", run, out=export, engine="vllm")
+    rows = []
+    for source in ("maths", "code"):
+        rows += read_lines(STUDY.parent / f"test_{source}_prompts.jsonl")[:5]
+    with serving_by_the_card(export, tmp_path, interpreted=ON_CPU) as server:
+        greedy = server.compare("greedy", export, rows, new_tokens=48)
+    assert_greedy(greedy.answers, server.target)
     assert_agrees(greedy)
 
 

@@ -67,6 +67,7 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "convolutions": False,
     "strict_selector": False,
     "local_start": False,
+    "muon_momentum": 0.95,
 }
 # These now have another default than that implied value. A run or a sweep keeps the one that it began with.
 CHANGED_DEFAULTS = ("vocab_correction", "local_start")
@@ -315,6 +316,7 @@ class TrainSettings(Settings):
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
+    muon_momentum: _Beta = setting(0.95, "Muon's momentum; a short run learns faster with less.", "Optimiser")
     weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0, le=1e6)
     warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)
     clip: float = setting(1.0, "Largest gradient norm; 0 does not clip.", "Optimiser", ge=0)

@@ -19,7 +19,6 @@ from torch import Tensor
 from dflash_train.runtime.ranks import Ranks, local_shard
 from dflash_train.training.newton_schulz import orthogonalised, orthogonalising_flops
 
-_MOMENTUM = 0.95
 _ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this usual size of AdamW's, so that one learning rate serves both
 
 Shape = tuple[int, ...]
@@ -34,11 +33,19 @@ class Muon(torch.optim.Optimizer):
     grad_scale = torch.ones(())  # the gradients are divided by this; torch's fused optimisers use the same name
 
     def __init__(
-        self, matrices: list[Any], weight_decay: float, ranks: Ranks, dtype: torch.dtype, *, compiled: bool = False
+        self,
+        matrices: list[Any],
+        weight_decay: float,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        *,
+        momentum: float = 0.95,
+        compiled: bool = False,
     ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
         self._ranks = ranks
         self._dtype = dtype
+        self._momentum = momentum
         self._nesterov = torch.compile(_nesterov, dynamic=False) if compiled else _nesterov
         self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size)
 
@@ -64,8 +71,8 @@ class Muon(torch.optim.Optimizer):
         state = self.state[matrix]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
-        momentum = local_shard(state["momentum_buffer"])
-        return self._nesterov(momentum, local_shard(matrix.grad), self.grad_scale, self._dtype)
+        average = local_shard(state["momentum_buffer"])
+        return self._nesterov(average, local_shard(matrix.grad), self.grad_scale, self._momentum, self._dtype)
 
     def _updates_alone(self, matrices: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each matrix with its update, one at a time to save memory."""
@@ -104,11 +111,11 @@ class Muon(torch.optim.Optimizer):
         return pairs
 
 
-def _nesterov(momentum: Tensor, gradient: Tensor, grad_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Update the momentum in place, and return Nesterov's look-ahead. Compiled, this is one pass over memory."""
+def _nesterov(average: Tensor, gradient: Tensor, grad_scale: Tensor, momentum: float, dtype: torch.dtype) -> Tensor:
+    """Update the gradients' average in place, and return Nesterov's look-ahead. Compiled, this is one pass."""
     scaled = gradient / grad_scale
-    momentum.lerp_(scaled, 1 - _MOMENTUM)
-    return scaled.lerp_(momentum, _MOMENTUM).to(dtype)
+    average.lerp_(scaled, 1 - momentum)
+    return scaled.lerp_(average, momentum).to(dtype)
 
 
 def assign_owners(shapes: Sequence[Shape], world_size: int) -> list[list[int]]:

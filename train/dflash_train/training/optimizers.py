@@ -35,7 +35,10 @@ class Optimizer:
         self._optimizers: list[Any] = []
         adamw_groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         if settings.optimizer == "muon":
-            self._optimizers.append(Muon(matrices, settings.weight_decay, ranks, dtype, compiled=compiled))
+            muon = Muon(
+                matrices, settings.weight_decay, ranks, dtype, momentum=settings.muon_momentum, compiled=compiled
+            )
+            self._optimizers.append(muon)
         else:
             adamw_groups.append({"params": matrices, "weight_decay": settings.weight_decay})
         self._optimizers.append(torch.optim.AdamW(adamw_groups, betas=settings.betas, fused=True))

@@ -73,6 +73,8 @@ def warn_of_unused_settings(settings: ResolvedSettings) -> None:
         warn_if_changed("tree_budget", needs="--weighting tree")
     if settings.lr_schedule != "wsd":
         warn_if_changed("lr_decay", needs="--lr-schedule wsd")
+    if settings.optimizer != "muon":
+        warn_if_changed("muon_momentum", needs="--optimizer muon")
     if settings.loss == "ce":
         warn_if_changed("ce_share", needs="--loss kl, tv or l1")
         warn_if_changed("teacher", needs="--loss kl, tv or l1")
