@@ -24,17 +24,26 @@ from dflash_train.sweep.file import read_sweep
 from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT, train
+from support.processes import BIN
 
 SWEEP = ROOT / "docs/studies/recipe.toml"
 OUT = "study"
 TIMED_STEPS = 20
 TARGET_WEIGHTS = 134_515_008  # SmolLM2-135M's
-COLUMNS = ("Seeds", "Acceptance length", "Against the baseline", "Maths", "Code", "Seconds a step", "Served speed-up")
+COLUMNS = (
+    "Seeds",
+    "Acceptance length",
+    "Against the baseline",
+    "Maths",
+    "Code",
+    "Seconds a step",
+    "Estimated speed-up",
+)
 
 
 def make_runs(gsm8k):
     subprocess.run([sys.executable, ROOT / "tests/bench/bed.py", "--work", ".", "--gsm8k", gsm8k], check=True)
-    train("sweep", SWEEP, out=OUT)
+    subprocess.run([BIN / "dflash-train", "sweep", SWEEP, "--out", OUT], check=True)
 
 
 def seconds_a_step(trainers, store):

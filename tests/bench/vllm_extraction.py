@@ -143,7 +143,7 @@ def main():
         print(json.dumps(differences(open_store(work / "vllm"), open_store(work / "transformers"))), flush=True)
         for engine in ("vllm", "transformers"):
             run = work / f"run_{engine}"
-            train("run", store=work / engine, out=run, steps=options.steps, **DRAFTER)
+            train("run", store=work / engine, out=run, steps=options.steps, no_local_start=True, **DRAFTER)
             length = train.json("eval", run, store=work / "transformers")["acceptance_length"]
             print(json.dumps({f"acceptance_length_when_trained_on_{engine}": length}), flush=True)
 

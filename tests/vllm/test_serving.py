@@ -35,7 +35,8 @@ ROUNDING_IN_16_BITS = 1.0  # in nats; the tiny targets' logits have a standard d
 ROUNDING = 0.0 if ON_CPU else ROUNDING_IN_16_BITS
 CONCURRENCY = 10
 DEMO = ROOT / os.environ.get("DEMO", "demo")
-STUDY = ROOT / os.environ.get("STUDY_WORK", "bench") / "study"
+STUDY_WORK = ROOT / os.environ.get("STUDY_WORK", "bench")
+BEST_SCORES = sorted(STUDY_WORK.glob("study/scores/*/best-seed0-*.json"), key=os.path.getmtime)
 
 
 def prompts(count, seed):
@@ -229,14 +230,14 @@ def test_a_gated_deltanet_target_is_served_too(tmp_path):
     assert_agrees(greedy)
 
 
-@pytest.mark.skipif(not STUDY.exists(), reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")
+@pytest.mark.skipif(not BEST_SCORES, reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")
 def test_a_real_target_is_served_with_the_studys_best_drafter(tmp_path):
-    (run,) = STUDY.glob("runs/best-seed0-*")
+    run = STUDY_WORK / "study/runs" / BEST_SCORES[-1].stem
     export = tmp_path / "drafter"
     train("export", run, out=export, engine="vllm")
     rows = []
     for source in ("maths", "code"):
-        rows += read_lines(STUDY.parent / f"test_{source}_prompts.jsonl")[:5]
+        rows += read_lines(STUDY_WORK / f"test_{source}_prompts.jsonl")[:5]
     with serving_by_the_card(export, tmp_path, interpreted=ON_CPU) as server:
         greedy = server.compare("greedy", export, rows, new_tokens=48)
     assert_greedy(greedy.answers, server.target)

@@ -69,10 +69,12 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "local_start": False,
     "muon_momentum": 0.95,
 }
-# These now have another default than that implied value. A run or a sweep keeps the one that it began with.
+# The defaults of these differ from the values above. A run or a sweep keeps the value that it began with.
 CHANGED_DEFAULTS = ("vocab_correction", "local_start")
 # Each key's setting decides the default of the setting that is its value.
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
+# A config with all of these is taken for a run's own config.toml, and not for one that a user wrote.
+_RESOLVED_IN_EVERY_RELEASE = {"mask_token_id", "noise_layers", "gamma", "rope_theta"}
 
 Precision = Literal["auto", "float32", "bfloat16"]
 _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
@@ -316,7 +318,9 @@ class TrainSettings(Settings):
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
-    muon_momentum: _Beta = setting(0.95, "Muon's momentum; a short run learns faster with less.", "Optimiser")
+    muon_momentum: float = setting(
+        0.95, "Muon's momentum; a short run learns faster with less.", "Optimiser", ge=0, lt=1
+    )
     weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0, le=1e6)
     warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)
     clip: float = setting(1.0, "Largest gradient norm; 0 does not clip.", "Optimiser", ge=0)
@@ -344,7 +348,11 @@ class TrainSettings(Settings):
             is_switched_off = new_value in ("0", "0.0")  # and then nothing reads the derived value
             if new_value != str(base.get(source)) and not is_switched_off:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
-        return base | changes
+        merged = base | changes
+        if _RESOLVED_IN_EVERY_RELEASE <= set(base) and not {"local_start", "init", "from_checkpoint"} & set(merged):
+            note("the config is that of a run without --local-start, so this run has none; add the flag to have it")
+            merged["local_start"] = False
+        return merged
 
 
 class ResolvedSettings(TrainSettings):

@@ -13,7 +13,7 @@ from dflash_train.drafter.local_start import add_local_attention
 from dflash_train.drafter.model import Drafter
 from support.helpers import SMALL_DRAFTER, results, train
 
-TOKENS, WIDTH, BLOCK, HEADS = 300, 256, 4, 4
+TOKENS, WIDTH, BLOCK, HEADS = 300, 256, 8, 4
 
 
 def first_layer_attention(head_dim, rope_theta, mean_size, *, local):
@@ -51,7 +51,7 @@ def test_heads_begin_at_the_last_few_positions_and_each_further_back(head_dim, r
     random = first_layer_attention(head_dim, rope_theta, 0.3, local=False)
     even_share = 16 / TOKENS
     assert local[:, -16:].sum(1).min() > 4 * even_share > random[:, -16:].sum(1).max()
-    share_of_context = local[:, -16:-BLOCK].sum(1)
+    share_of_context = local[:, -24:-BLOCK].sum(1)
     assert share_of_context[-1] > 2 * share_of_context[0]
 
 
@@ -79,8 +79,14 @@ def test_a_run_that_was_begun_at_random_goes_on_so(store, tmp_path):
     train("run", out=old, **flags)
     assert results(old) == unbroken
 
-    train("run", store=store.path, out=tmp_path / "more", from_checkpoint=old, steps=3)
+    notes = train.notes("run", store=store.path, out=tmp_path / "more", from_checkpoint=old, steps=3, local_start=True)
+    assert "--local-start has no effect with --from-checkpoint" in notes
     assert settings_of(tmp_path / "more")["local_start"] is False
+
+    config = tmp_path / "released.toml"
+    config.write_text((old / "config.toml").read_text().replace("local_start = false\n", ""))
+    assert "without --local-start" in train.notes("run", config=config, out=tmp_path / "repeated")
+    assert results(tmp_path / "repeated") == unbroken
 
 
 def test_init_gives_the_first_weights_and_says_so(store, run, tmp_path):

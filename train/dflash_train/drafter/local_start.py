@@ -36,7 +36,8 @@ def add_local_attention(drafter: Drafter, embedding: Embedding, mean: Tensor) ->
     _add_to_every_context_vector(drafter, direction, mean)
 
     key = _key(config)
-    distances = 1 + torch.arange(config.num_heads) % (config.block_size + 1)  # so the last slot reaches the context
+    # The heads look back from one position to a little over a block, so that the last slot reaches the context too.
+    distances = torch.linspace(1, config.block_size + 1, config.num_heads).round()
     queries = rotate(key, rotation(-distances, config))
     keys = key.repeat(config.num_kv_heads)
     for layer in drafter.typed_layers:
@@ -46,24 +47,24 @@ def add_local_attention(drafter: Drafter, embedding: Embedding, mean: Tensor) ->
 
 def _shared_direction(embedding: Embedding, mask_token_id: int) -> Tensor:
     """Return a unit vector `[width]` between the mask token's embedding and the mean one, which anchors share."""
-    of_mask = F.normalize(embedding.weight[mask_token_id].float(), dim=0)
-    of_anchors = F.normalize(embedding.weight.mean(0).float(), dim=0)
-    return F.normalize(of_mask + of_anchors, dim=0)
+    mask_direction = F.normalize(embedding.weight[mask_token_id].float(), dim=0)
+    mean_direction = F.normalize(embedding.weight.mean(0).float(), dim=0)
+    return F.normalize(mask_direction + mean_direction, dim=0)
 
 
 def _add_to_every_context_vector(drafter: Drafter, direction: Tensor, mean: Tensor) -> None:
     """Make `fc` turn the states' mean, which every token has, into that direction."""
     scaled_mean = (mean * drafter.input_scale).flatten()
     # Its product with a token's states is about 1. The added 1 keeps it small if the states have hardly any mean.
-    reads_one = scaled_mean / (scaled_mean.square().sum() + 1)
+    mean_detector = scaled_mean / (scaled_mean.square().sum() + 1)
     random_length = INITIAL_STD * math.sqrt(drafter.fc.weight.numel())
-    drafter.fc.weight += _CONTEXT_SHARE * random_length * torch.outer(direction, reads_one)
+    drafter.fc.weight += _CONTEXT_SHARE * random_length * torch.outer(direction, mean_detector)
 
 
 def _key(config: DrafterConfig) -> Tensor:
     """Return `[head size]` with a root mean square of 1, and zeros in the pairs that turn slowly."""
     pairs = config.head_dim // 2
-    turns = config.rope_theta ** -(torch.arange(pairs) / pairs)
-    first_of_pairs = (turns > _SLOWEST_TURN).float()
+    frequencies = config.rope_theta ** -(torch.arange(pairs) / pairs)  # before YaRN, which keeps the fast ones
+    first_of_pairs = (frequencies > _SLOWEST_TURN).float()
     key = F.pad(first_of_pairs, (0, pairs))
     return key / key.square().mean().sqrt()

@@ -31,7 +31,7 @@ from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, Train
 from dflash_train.training.resolve import resolve
 from dflash_train.training.schedules import learning_rate, warmup_steps
 
-_FIXED = ("drafter", "rank", "optimizer", "control", "local_start")  # beside the shape, which `resolve` checks
+_FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve` checks
 _DECIDING_THE_ROWS = ("seed", "mix", "fraction", "token_budget", "max_batch_size", "rows_per_step")
 _NOISE = ("noise_start", "noise_end", "noise_schedule")
 _NOTABLE_RISE = 2  # of the learning rate, from one step to the next
@@ -82,6 +82,8 @@ def resolve_continued(
     """Fill in the settings from the parent's, and then from the stores."""
     before = _settings_of(parent, asked)
     given = asked.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    if given.pop("local_start", before.local_start) != before.local_start:
+        note("warning: --local-start has no effect with --from-checkpoint, which gives the first weights")
     inherited = _inherited(parent, given)
     if "mix" not in given:
         inherited["mix"] = _mix_of_present_sources(before.mix, [store, *added])

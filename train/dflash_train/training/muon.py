@@ -39,7 +39,7 @@ class Muon(torch.optim.Optimizer):
         ranks: Ranks,
         dtype: torch.dtype,
         *,
-        momentum: float = 0.95,
+        momentum: float,
         compiled: bool = False,
     ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
