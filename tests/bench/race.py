@@ -80,7 +80,7 @@ def train_specforge(options, out):
 
 
 def train_ours(options, out):
-    """Train with our defaults, from random weights. The time is the whole command's, with its start and its validation."""
+    """Train with our defaults, from random weights. The time is the whole command's, start and validation included."""
     dflash_train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps, "--no-local-start")
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return {"train_steps": options.steps, "minutes": (usage.ru_utime + usage.ru_stime) / 60}

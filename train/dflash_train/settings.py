@@ -349,7 +349,7 @@ class TrainSettings(Settings):
             if new_value != str(base.get(source)) and not is_switched_off:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
         merged = base | changes
-        if _RESOLVED_IN_EVERY_RELEASE <= set(base) and not {"local_start", "init", "from_checkpoint"} & set(merged):
+        if set(base) >= _RESOLVED_IN_EVERY_RELEASE and not {"local_start", "init", "from_checkpoint"} & set(merged):
             note("the config is that of a run without --local-start, so this run has none; add the flag to have it")
             merged["local_start"] = False
         return merged

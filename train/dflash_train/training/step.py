@@ -182,7 +182,7 @@ def _attention(settings: ResolvedSettings, device: torch.device) -> Attention:
 
 
 def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedding, start: Drafter | None) -> Drafter:
-    """Build the drafter on the CPU, so that all devices start from the same weights, but for the local start's rounding."""
+    """Build the drafter on the CPU, so that all devices start from the same weights, within rounding."""
     config = drafter_config(settings, store.manifest.target)
     with torch.device("meta"):  # torch's own initial values would be drawn for nothing
         drafter = DRAFTERS[settings.drafter](config)
