@@ -57,7 +57,9 @@ def test_heads_begin_at_the_last_few_positions_and_each_further_back(head_dim, r
 
 def test_states_without_a_mean_do_no_harm():
     attention = first_layer_attention(32, 1e5, 0.0, local=True)
-    assert attention[:, -BLOCK:].sum(1).min() > 0.1
+    assert attention[:-1, -BLOCK:].sum(1).min() > 0.1
+    # The last head looks beyond the block, where no key has a constant part now. So it attends about evenly.
+    assert attention[-1].max() < 0.1
 
 
 def settings_of(run):
