@@ -42,7 +42,8 @@ COLUMNS = (
 
 
 def make_runs(gsm8k):
-    subprocess.run([sys.executable, ROOT / "tests/bench/bed.py", "--work", ".", "--gsm8k", gsm8k], check=True)
+    make_bed = [sys.executable, ROOT / "tests/bench/bed.py", "--work", ".", "--gsm8k", gsm8k, "--dtype", "float32"]
+    subprocess.run(make_bed, check=True)
     subprocess.run([BIN / "dflash-train", "sweep", SWEEP, "--out", OUT], check=True)
 
 
