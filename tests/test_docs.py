@@ -143,4 +143,5 @@ def test_best_toml_is_what_the_study_measured():
     *_, measured = read_sweep(str(ROOT / "docs/studies/recipe.toml")).variants
     shipped = read_toml(str(ROOT / "docs/examples/best.toml"))
     assert measured.name == "best"
-    assert measured.settings.model_dump(include=set(shipped) | set(measured.changes)) == shipped
+    by_default = {"local_start": True}  # in the file, it would draw a note from --init
+    assert measured.settings.model_dump(include=set(shipped) | set(measured.changes)) == shipped | by_default

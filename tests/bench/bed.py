@@ -78,7 +78,7 @@ def main():
     parser.add_argument("stores", nargs="*", default=list(EXTRACTION_FLAGS), metavar="STORE")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--gsm8k", default=GSM8K, help=f"a Hub id, or a file of its training split (default: {GSM8K})")
-    parser.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU with no bfloat16 instructions")
+    parser.add_argument("--dtype", default="float32", help="bfloat16 is faster on a CPU with instructions for it")
     options = parser.parse_args()
     for store in options.stores:
         if store not in EXTRACTION_FLAGS:

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 
 from bench.data import GSM8K
-from dflash_shared import open_store
+from dflash_shared import DFlashError, open_store
 from dflash_train.data.batches import Batches
 from dflash_train.sweep.file import read_sweep
 from dflash_train.training.resolve import resolve
@@ -42,8 +42,7 @@ COLUMNS = (
 
 
 def make_runs(gsm8k):
-    make_bed = [sys.executable, ROOT / "tests/bench/bed.py", "--work", ".", "--gsm8k", gsm8k, "--dtype", "float32"]
-    subprocess.run(make_bed, check=True)
+    subprocess.run([sys.executable, ROOT / "tests/bench/bed.py", "--work", ".", "--gsm8k", gsm8k], check=True)
     subprocess.run([BIN / "dflash-train", "sweep", SWEEP, "--out", OUT], check=True)
 
 
@@ -115,7 +114,10 @@ def main():
     if not options.table_only:
         make_runs(gsm8k)
     torch.set_num_threads(1)
-    print_table()
+    try:
+        print_table()
+    except DFlashError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -349,10 +349,20 @@ class TrainSettings(Settings):
             if new_value != str(base.get(source)) and not is_switched_off:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
         merged = base | changes
-        if set(base) >= _RESOLVED_IN_EVERY_RELEASE and not {"local_start", "init", "from_checkpoint"} & set(merged):
-            note("the config is that of a run without --local-start, so this run has none; add the flag to have it")
-            merged["local_start"] = False
+        if set(base) >= _RESOLVED_IN_EVERY_RELEASE:
+            for name in _changed_defaults_in_use(base, merged):
+                note(f"the config is that of a run without {flag(name)}, so this run has none; add the flag to have it")
+                merged[name] = IMPLIED_SETTINGS[name]
         return merged
+
+
+def _changed_defaults_in_use(saved: dict[str, Any], merged: dict[str, Any]) -> list[str]:
+    """Return the settings that an earlier release's saved config lacks, and whose default would change its run."""
+    has_effect = {
+        "vocab_correction": bool(saved.get("train_vocab")),
+        "local_start": "init" not in merged and "from_checkpoint" not in merged,
+    }
+    return [name for name in CHANGED_DEFAULTS if has_effect[name] and name not in merged]
 
 
 class ResolvedSettings(TrainSettings):

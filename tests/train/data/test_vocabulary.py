@@ -124,6 +124,11 @@ def test_a_run_that_was_begun_without_the_correction_keeps_its_loss(store, tmp_p
     assert "resuming" in notes_of(out=tmp_path / "old", **flags)
     assert results(tmp_path / "old") == unbroken
 
+    config = tmp_path / "released.toml"
+    config.write_text((tmp_path / "old/config.toml").read_text().replace("vocab_correction = false\n", ""))
+    assert "without --vocab-correction" in train.notes("run", config=config, out=tmp_path / "repeated")
+    assert results(tmp_path / "repeated") == unbroken
+
 
 def test_so_does_a_sweep_and_it_repeats_no_run(store, tmp_path):
     base = SMALL_DRAFTER | {"store": str(store.path), "steps": 2, "train_vocab": 150}

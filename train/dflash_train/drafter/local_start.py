@@ -1,4 +1,4 @@
-"""`--local-start`: first weights with which every head attends to the last few positions.
+"""`--local-start`: first weights with which heads attend to the last few positions.
 
 What a slot most needs is its anchor and the states just before that. With random weights it attends to the whole
 document about evenly, and spends much of a short run on finding them. docs/study.md has what the local start gains.
@@ -7,6 +7,8 @@ RoPE makes a score depend on distance. If all keys are one vector, and a query i
 positions, the score is highest for the key that is d positions back. The layers have no biases to hold such constant
 vectors, so they are read from a direction that all the inputs share. Only the values of weights change, and the
 drafter is served like any other.
+
+A wide layer's random output drowns that direction, so in a wide drafter only the first layer begins this way.
 """
 
 import math
