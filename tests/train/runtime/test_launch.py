@@ -125,14 +125,15 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, trained
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "largest_norm_error"),
     [
-        {"drafter": "dspark", "compile": True},
-        {"drafter": "dflash2", "fsdp": True},
-        {"drafter": "lilicorr", "fsdp": True},
+        ({"drafter": "dspark", "compile": True}, 0.03),
+        ({"drafter": "dflash2", "fsdp": True}, 0.03),
+        # Rounding can change LiLiCorr's candidates at a near-tie, and so one step's gradient.
+        ({"drafter": "lilicorr", "fsdp": True}, 0.25),
     ],
 )
-def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes):
+def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes, largest_norm_error):
     def figures(**own):
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
         with forked_children("train"):
@@ -143,10 +144,8 @@ def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(st
     assert ours[:3] == pytest.approx(expected[:3], rel=0.03)  # the losses
 
     norm_errors = sorted(abs(norm / exact - 1) for norm, exact in zip(ours[3:], expected[3:], strict=True))
-    # DFlash2 and LiLiCorr pick candidates. Rounding can change the pick at a near-tie, and so one step's gradient.
-    largest_error = 0.03 if changes["drafter"] == "dspark" else 0.25
     assert norm_errors[1] < 0.03
-    assert norm_errors[2] < largest_error
+    assert norm_errors[2] < largest_norm_error
 
 
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):
