@@ -22,9 +22,10 @@ import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.heartbeats import START_SECONDS, Heartbeats, fresh_prefix
-from dflash_shared.processes import Child, Children, launched_rank, require_one_launcher
+from dflash_shared.processes import Child, Children, end_now, launched_rank, require_one_launcher
 from dflash_train.runtime.exchange_errors import ConnectionLost, connecting, exchanging
 from dflash_train.runtime.placement import take_device, worker_count
+from dflash_train.runtime.probe import PROBE_SECONDS, ProbeTimeout, probe_collectives
 from dflash_train.runtime.progress import SLOW, no_collectives
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import Stop, stop_requests
@@ -66,7 +67,10 @@ def _run_under_torchrun(ranks: Ranks, settings: TrainSettings, work: Work[T]) ->
             board.set_timeout(timedelta(seconds=max(START_SECONDS, settings.stall_seconds)))
             prefix = stack.enter_context(fresh_prefix(board, ranks.rank, ranks.world_size))
         with ending_at_a_stall(dist.PrefixStore(prefix, board), ranks, settings.stall_seconds):
-            return _work_in_group(ranks, device, dist.PrefixStore(prefix, store), settings, work)
+            try:
+                return _work_in_group(ranks, device, dist.PrefixStore(prefix, store), settings, work)
+            except ProbeTimeout as error:
+                end_now(str(error))
 
 
 def _work_in_group(
@@ -82,6 +86,8 @@ def _work_in_group(
         ranks = replace(ranks, patient=dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT + slow_work))
     ranks.progress.count_collectives = collective_counter([dist.group.WORLD, ranks.patient])
     with exchanging():
+        dist.barrier(ranks.patient)  # so that a slow start does not count against the probe
+        probe_collectives(device, max(PROBE_SECONDS, settings.stall_seconds / 12))  # longer only if the user asks
         result = work(ranks, device)
         ranks.by_leader(lambda: None)  # nobody leaves while the leader still needs it
     # Not after an error, when this could wait for a collective that will never end.

@@ -1,0 +1,37 @@
+"""Ranks whose link hangs or delivers wrong values. Run as a program, it is `dflash-train` with a link that hangs."""
+
+import threading
+from unittest import mock
+
+import torch.distributed as dist
+
+from dflash_train.runtime import launch
+
+
+def _hangs(*_):
+    threading.Event().wait()
+
+
+def _corrupts(collective):
+    def corrupted(output, *arguments):
+        collective(output, *arguments)
+        output[-1][-1] += 1
+
+    return corrupted
+
+
+def work_as_child(fault, name, *arguments):
+    """Stands in for the launcher's own. Only rank 1 has the fault, in the collective of that name."""
+    broken = _hangs if fault == "hangs" else _corrupts(getattr(dist, name))
+    if arguments[0].rank == 1:
+        setattr(dist, name, broken)
+    with mock.patch.object(launch, "PROBE_SECONDS", 2):
+        return launch._work_as_child(*arguments)
+
+
+if __name__ == "__main__":
+    from dflash_train.cli import app
+
+    launch.PROBE_SECONDS = 2
+    dist.all_reduce = _hangs
+    app()
