@@ -49,6 +49,17 @@ def enough_memory(cure: str) -> Iterator[None]:
         raise DFlashError(f"the device ran out of memory; {cure}") from None
 
 
+@contextmanager
+def tf32_matmuls() -> Iterator[None]:
+    """Let a GPU round the inputs of float32 matmuls to TF32's 11 bits, which makes them about 7 times as fast."""
+    was_allowed = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = was_allowed
+
+
 def _best_device_type() -> str:
     if torch.cuda.is_available():
         return "cuda"

@@ -83,12 +83,7 @@ def test_principal_components_are_fitted_on_the_device_and_verify_on_the_cpu(cod
     assert extract.json("verify", flags["store"], model=flags["model"], device="cpu")["ok"]
 
 
-def test_an_fp8_checkpoint_runs_as_it_is_on_hopper(flags):
+def test_an_fp8_checkpoint_is_dequantised(flags):
     model = make_fp8_target(flags["model"], "qwen3")
-    notes = extract.notes("run", codec="bf16", **flags)
-    assert state_error(open_store(flags["store"]), model) < 0.1
-    recorded = extract.json("info", flags["store"])["kernels"]["fp8"]
-    if not HAS_GPU:
-        assert recorded == "dequantised"
-    elif torch.cuda.get_device_capability() == (9, 0) and torch.version.cuda.startswith("13"):
-        assert recorded == "as published", notes
+    assert extract.json("run", codec="bf16", **flags)["kernels"]["fp8"] == "dequantised"
+    assert state_error(open_store(flags["store"]), model) < 0.04

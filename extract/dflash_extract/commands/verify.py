@@ -12,11 +12,10 @@ from torch import Tensor
 
 from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.store.damage import bad_files, bad_shards, intact_record
-from dflash_extract.target import fp8
 from dflash_extract.target.engines import engine_devices, engine_of, require_engine_args
 from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.runner import Runner
+from dflash_extract.target.runner import AS_PUBLISHED, Runner
 from dflash_extract.target.states import States, require_finite
 from dflash_extract.target.vllm_engine.arguments import EngineOptions
 from dflash_extract.target.vllm_engine.target import VllmTarget
@@ -111,7 +110,7 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
         longest = max(int(store.index(split)["length"][index]) for split, index in sample)
         options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args)
         return VllmTarget(pretrained, store.layers, devices, options)
-    return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False, fp8=False))
+    return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False))
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runner) -> Iterator[Problem]:
@@ -123,7 +122,7 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runne
         fresh = target.forward([document.tokens])
         require_finite(fresh.is_finite(), name)
 
-        is_rounded = fp8.AS_PUBLISHED in (*part.manifest.kernels.values(), *target.kernels.values())
+        is_rounded = AS_PUBLISHED in (*part.manifest.kernels.values(), *target.kernels.values())
         leeway = _FP8_LEEWAY if is_rounded else 1
         wrong_arrays = [
             *_wrong_state_arrays(document, fresh, store.manifest, leeway),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dflash_extract.plan.prefixes import shared_length
+from dflash_shared.devices import tf32_matmuls
 from dflash_shared.store.layout import SplitInfo
 
 _LONGEST_SAMPLE = 16_384
@@ -48,7 +49,8 @@ class _Covariance:
         rows -= self._origin
         self._sum += rows.sum(0)
         rows = rows.float()
-        self._products.addmm_(rows.T, rows)
+        with tf32_matmuls():
+            self._products.addmm_(rows.T, rows)
         self._count += len(rows)
 
     def finish(self) -> Tensor:

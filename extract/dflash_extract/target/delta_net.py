@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_extract.target import lineage
+from dflash_extract.target.delta_check import require_plain_recurrence, require_triton_for
 from dflash_shared.errors import reason
 
 _FLA_RULES = "fla.ops.gated_delta_rule"  # fla is the flash-linear-attention package
@@ -38,11 +39,12 @@ class DeltaKernel:
 
 
 def delta_kernel(model: nn.Module, device: torch.device) -> DeltaKernel | None:
-    """Find the kernel for the model's Gated DeltaNet layers, or return None if it has none.
+    """Find and check the kernel for the model's Gated DeltaNet layers, or return None if it has none.
 
     transformers' own layers choose theirs by the same test, but do not tell the user.
     """
-    if not any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules()):
+    layers = [module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet")]
+    if not layers:
         return None
     slow = "the target's Gated DeltaNet layers run as a slow Python loop, because flash-linear-attention"
     if device.type not in _FLA_DEVICES:
@@ -52,6 +54,8 @@ def delta_kernel(model: nn.Module, device: torch.device) -> DeltaKernel | None:
     except Exception as error:  # a Triton that does not fit raises all kinds
         cure = "install it with `pip install 'dflash-offline[fla]'`"
         return DeltaKernel("torch", f"warning: {slow} cannot be imported ({reason(error)}); {cure}")
+    require_triton_for(device)
+    require_plain_recurrence(_run_in_fla, layers[0], device, next(layers[0].parameters()).dtype)
     return DeltaKernel(f"flash-linear-attention {import_module('fla').__version__}")
 
 

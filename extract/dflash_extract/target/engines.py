@@ -1,10 +1,9 @@
 """Choosing between the engines that can run the target, as `--engine` says."""
 
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.forward import Target
+from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.placement import worker_devices
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.resuming import tuning_for
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.vllm_engine import arguments
 from dflash_extract.target.vllm_engine.target import VllmTarget
@@ -45,16 +44,11 @@ def engine_devices(
 
 
 def open_target(
-    pretrained: PretrainedTarget,
-    layers: list[int],
-    devices: list[str],
-    settings: ExtractSettings,
-    manifest: Manifest | None,
+    pretrained: PretrainedTarget, layers: list[int], devices: list[str], settings: ExtractSettings
 ) -> Runner:
-    """Load the target to suit the flags and the store. A new store has no manifest."""
     if pretrained.engine == "vllm":
         # The engine sets memory aside for a whole batch, and none is larger than a shard.
         batch_tokens = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
         options = arguments.EngineOptions(settings.max_length, batch_tokens, settings.compile, settings.engine_args)
         return VllmTarget(pretrained, layers, devices, options)
-    return Target(pretrained, layers, devices, tuning_for(settings, manifest))
+    return Target(pretrained, layers, devices, Tuning(pack=settings.pack, compile=settings.compile))

@@ -16,12 +16,11 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from dflash_extract.target import packing
+from dflash_extract.target import loading, packing
 from dflash_extract.target.compiling import compile_layers
 from dflash_extract.target.delta_net import delta_kernel
 from dflash_extract.target.embedding_and_head import measure_embedding, measure_head
 from dflash_extract.target.lineage import Lineage, Piece
-from dflash_extract.target.loading import load_for_extraction
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import engine_record
 from dflash_extract.target.states import States
@@ -47,7 +46,6 @@ class Tuning:
 
     pack: bool = True
     compile: bool | None = None  # None compiles a target that lies on one GPU
-    fp8: bool = True  # run FP8 weights as they are, which also rounds the activations
 
 
 class Target:
@@ -61,17 +59,21 @@ class Target:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # Triton kernels run on the current device
 
-        loaded = load_for_extraction(pretrained, devices, try_fp8=tuning.fp8)
+        pretrained.require_served()
+        model = loading.load_model(pretrained, devices)
         self._pretrained = pretrained
-        self._model = loaded.model
-        self._decoder_layers = find_decoder_layers(loaded.model, pretrained)
+        self._model = model
+        self._decoder_layers = find_decoder_layers(model, pretrained)
         self._tapped_modules = [tapped_module(self._decoder_layers, layer, pretrained.tap) for layer in layers]
-        self.dtype: torch.dtype = loaded.model.dtype
-        self.embedding = measure_embedding(loaded.model, pretrained)
-        self.head = measure_head(loaded.model, self.device, pretrained)
+        self.dtype: torch.dtype = model.dtype
+        self.embedding = measure_embedding(model, pretrained)
+        self.head = measure_head(model, self.device, pretrained)
         self.rope_switch = pretrained.rope_switch
-        self.kernels = engine_record("transformers", transformers.__version__, pretrained) | loaded.kernels
-        self.remarks = loaded.remarks + pretrained.cautions
+        self.kernels = engine_record("transformers", transformers.__version__, pretrained)
+        self.remarks = list(pretrained.cautions)
+        if method := pretrained.quant_method:
+            self.kernels[method] = "dequantised"
+            self.remarks.append(f"the target's {method} weights are dequantised; --engine vllm runs them as published")
 
         # The model first runs as transformers wrote it. Those states are the reference for the tuned model.
         self.is_packed = False

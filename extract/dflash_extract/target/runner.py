@@ -11,6 +11,8 @@ from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.states import States
 from dflash_shared.target_head import Embedding, Head
 
+AS_PUBLISHED = "as published"  # in `kernels`, of quantised weights that ran as they are, which may round activations
+
 
 class Runner(Protocol):
     """The target, loaded and checked: `forward.Target` in transformers, or `vllm_engine.target.VllmTarget`."""

@@ -45,10 +45,10 @@ class Job:
 
 
 def load_leaders_target(request: Request, destination: Destination) -> Runner:
-    """Load the target to suit what the store holds so far, and tell the user how it runs."""
+    """Load the target, check it against what the store holds so far, and tell the user how it runs."""
     first_part = destination.first_part
     store_manifest = first_part.manifest if first_part else destination.begun
-    target = open_target(request.pretrained, request.layers, request.devices[0], request.settings, store_manifest)
+    target = open_target(request.pretrained, request.layers, request.devices[0], request.settings)
     for remark in target.remarks:
         note(remark)
     if store_manifest:
@@ -109,7 +109,7 @@ def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devi
     if devices is None:
         [devices] = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
 
-    target = open_target(pretrained, manifest.layers, devices, pinned_settings, manifest)
+    target = open_target(pretrained, manifest.layers, devices, pinned_settings)
     require_same_rounding(target, manifest, part.location)
     note_other_kernels(target, manifest, part.location)
     return target

@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_shared.devices import tf32_matmuls
 from dflash_shared.store.quantiser import GAIN_BYTES, gain_from_bytes, gain_to_bytes, nearest
 
 BAND_DENSITIES = (1, 2, 3, 4, 6, 8)  # components in a byte, for each band
@@ -81,13 +82,16 @@ class Principal:
         tables = self._tables_on(states.device)
         # Round to bfloat16 first, so that converting a `bf16` store starts from what extracting it anew would.
         standardised = (states.bfloat16().float() - tables.mean).div_(tables.scale).flatten(1)
-        components = standardised @ tables.basis.float()
+        # TF32 holds the bfloat16 basis exactly. It is too coarse for the search of a codebook, so that stays outside.
+        with tf32_matmuls():
+            components = standardised @ tables.basis.float()
         pieces = []
         for band in tables.bands:
             pieces += _encode_band(components[:, band.components], band.codebook)
         if tables.remainder:
             # Subtract what the decoder will have, so that the remainder takes up the components' rounding too.
-            remainder = standardised.sub_(_from_components(torch.cat(pieces, dim=1), tables))
+            with tf32_matmuls():
+                remainder = standardised.sub_(_from_components(torch.cat(pieces, dim=1), tables))
             padding = tables.remainder.components.stop - remainder.shape[1]  # fills up the last byte
             pieces += _encode_band(F.pad(remainder, (0, padding)), tables.remainder.codebook)
         row = torch.cat(pieces, dim=1)

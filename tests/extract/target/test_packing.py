@@ -1,14 +1,15 @@
 """Packed rows, compiled or not, against transformers' own forward pass of each document alone."""
 
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from dflash_extract.target import delta_net, packing
-from dflash_shared import open_store
+from dflash_extract.target import delta_check, delta_net, packing
+from dflash_shared import DFlashError, open_store
 from support.forward import EXACT, assert_store_equals_forward_pass, delta_rule_by_token, slow_forgetting_hybrid
 from support.fp8_models import state_error
 from support.helpers import SIZES, branching_rows, extract, load_target, make_target, token_rows, write_rows
@@ -56,6 +57,54 @@ def test_a_packed_row_that_leaks_is_refused_before_anything_is_written(flags, mo
     assert not (flags["store"] / "zarr.json").exists()
 
 
+def install_as_fla(kernel, monkeypatch):
+    monkeypatch.setattr(delta_net, "_FLA_DEVICES", ("cpu",))
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__="9.9"))
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
+
+
+def forgets_after_a_chunk(*inputs, g, **named):
+    return delta_rule_by_token(*inputs, g=g.masked_fill(torch.arange(g.shape[1])[:, None] == 128, -99), **named)
+
+
+def ignores_initial_states(*inputs, initial_state, **named):
+    return delta_rule_by_token(*inputs, initial_state=None, **named)
+
+
+def spoils_one_token(*inputs, **named):
+    output, finals = delta_rule_by_token(*inputs, **named)
+    output[:, 199:200] = torch.nan
+    return output, finals
+
+
+@pytest.mark.parametrize("kernel", [forgets_after_a_chunk, ignores_initial_states, spoils_one_token])
+def test_a_kernel_that_differs_from_the_recurrence_is_refused_before_anything_is_written(kernel, flags, monkeypatch):
+    install_as_fla(kernel, monkeypatch)
+    assert "off the plain recurrence" in extract.refusal("run", **flags)
+    assert not (flags["store"] / "zarr.json").exists()
+
+
+def test_the_check_passes_transformers_chunked_kernel_in_bfloat16_at_the_27bs_head_size():
+    def chunked(*arguments):
+        output, finals = delta_net._run_in_torch(*arguments)
+        return output, torch.stack(finals)
+
+    layer = SimpleNamespace(num_k_heads=1, num_v_heads=3, head_k_dim=128, head_v_dim=128)
+    delta_check.require_plain_recurrence(chunked, layer, torch.device("cpu"), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("capability", "triton", "refused"),
+    [((12, 0), "3.6.0", True), ((10, 0), "3.7.0", True), ((12, 0), "3.10.0+git1", False), ((9, 0), "3.6.0", False)],
+)
+def test_blackwell_needs_a_recent_triton(capability, triton, refused, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(delta_check, "metadata", SimpleNamespace(version=lambda _: triton))
+    with pytest.raises(DFlashError, match=r"needs Triton 3\.7\.1") if refused else nullcontext():
+        delta_check.require_triton_for(torch.device("cuda"))
+
+
 def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_alone(flags, tmp_path, monkeypatch):
     plain = extract.json("run", **flags | {"store": tmp_path / "plain"})
     documents_in_a_call = []
@@ -64,13 +113,11 @@ def test_flash_linear_attention_gets_whole_rows_is_recorded_and_leaves_the_id_al
         documents_in_a_call.append(len(named["cu_seqlens"]) - 1)
         return delta_rule_by_token(*arguments, **named)
 
-    monkeypatch.setattr(delta_net, "_FLA_DEVICES", ("cpu",))
-    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__version__="9.9"))
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=kernel))
+    install_as_fla(kernel, monkeypatch)
     assert "Python loop" not in extract.notes("run", **flags)
     facts = extract.json("info", flags["store"])
     assert facts["kernels"]["gated_delta_rule"] == "flash-linear-attention 9.9" and facts["id"] == plain["id"]
-    assert max(documents_in_a_call) > 2
+    assert max(documents_in_a_call[2:]) > 2  # after the two calls that check the kernel
     assert_store_equals_forward_pass(open_store(flags["store"]), load_target(flags["model"]))
 
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)

@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from dflash_extract.plan.principal_fit import fit_principal, leading_components, share_bytes
 from dflash_extract.plan.statistics import measure_states
@@ -54,6 +56,42 @@ def test_a_row_has_the_bits_asked_for_and_comes_near_the_bound_on_unseen_tokens(
     assert (row.dtype, row.shape) == (torch.uint8, (2000, round(bits * CHANNELS / 8)))
     # Codebooks of so few values lose about 1 dB, and the gains of so short a row take a fifth of it.
     assert 0 < bound(states, bits) - decibels(codec, states[8000:]) < 2.3
+
+
+class Tf32(TorchDispatchMode):
+    """Cuts the inputs of float32 matmuls to 10 bits of mantissa wherever a GPU would be allowed to."""
+
+    def __init__(self):
+        super().__init__()
+        self.flops = {False: 0, True: 0}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        is_matmul = operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm_)
+        is_allowed = torch.backends.cuda.matmul.allow_tf32
+        if is_matmul and args[-1].dtype == torch.float32:
+            self.flops[is_allowed] += flop_registry[torch.ops.aten.mm](*args[-2:])
+            if is_allowed:
+                args = (*args[:-2], *((each.view(torch.int32) & -(1 << 13)).view(torch.float32) for each in args[-2:]))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("bits", "with_the_basis"), [(0.6, 1), (2, 2)])
+def test_tf32_takes_the_large_matmuls_and_costs_no_precision(bits, with_the_basis):
+    states = gaussian_states(3000)
+    with Tf32() as fitting:
+        codec = fitted(states, bits)
+    with Tf32() as encoding:
+        [row] = codec.encode(states)
+    assert fitting.flops[True] == pytest.approx(2 * len(states) * CHANNELS**2, rel=0.02)
+    components = int(codec.tables["joint_basis"].flatten(0, 1).any(0).sum())
+    assert encoding.flops[True] == with_the_basis * 2 * len(states) * CHANNELS * components
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+    def error(codec, row):
+        return ((codec.decode([row]) - states) / codec.tables["scale"]).norm().item()
+
+    exact = fitted(states, bits)
+    assert error(codec, row) == pytest.approx(error(exact, *exact.encode(states)), rel=0.005)
 
 
 @pytest.mark.parametrize("bits", [1.3, 2])

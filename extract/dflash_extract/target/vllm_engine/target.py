@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from dflash_extract.target.batching import default_batch_tokens
-from dflash_extract.target.fp8 import AS_PUBLISHED
 from dflash_extract.target.lineage import Lineage
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.runner import engine_record
+from dflash_extract.target.runner import AS_PUBLISHED, engine_record
 from dflash_extract.target.states import States, require_finite
 from dflash_extract.target.vllm_engine import checks
 from dflash_extract.target.vllm_engine.arguments import (
