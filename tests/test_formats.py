@@ -99,6 +99,46 @@ def test_the_run_goes_on_in_a_new_one(expected):
     assert [line["loss"] for line in read_lines(Path("next/metrics.jsonl"))] == pytest.approx(losses[2:], rel=1e-4)
 
 
+@pytest.fixture
+def sampled(tmp_path, monkeypatch):
+    """The store of `2.tar.xz`, with runs and a sweep of format 1 that have a sampled softmax and Muon."""
+    monkeypatch.chdir(tmp_path)
+    unpacked(ROOT / "tests/formats/2.tar.xz", tmp_path)
+    unpacked(ROOT / "tests/formats/sampled/1.tar.xz", tmp_path)
+
+
+def losses_of(run):
+    return [line["loss"] for line in read_lines(Path(run, "metrics.jsonl"))]
+
+
+def test_a_run_with_the_corrected_sampled_softmax_resumes_as_it_was(sampled):
+    losses = losses_of("corrected")
+    shutil.rmtree("corrected/checkpoints/step-0000004")
+    assert "warning" not in train.notes("run", store="store", out="corrected", device="cpu", log_every=1)
+    assert Path("corrected/checkpoints/step-0000004").is_dir()
+    assert losses_of("corrected") == pytest.approx(losses, rel=1e-4)
+    assert json.loads(Path("corrected/run.json").read_text())["format_version"] == 2
+
+
+def test_a_run_with_the_uncorrected_one_resumes_corrected_and_says_so(sampled):
+    assert "began with" not in train.notes("run", store="store", out="uncorrected", device="cpu")  # it is finished
+    before = losses_of("uncorrected")
+    shutil.rmtree("uncorrected/checkpoints/step-0000004")
+    assert "began with an uncorrected sampled softmax" in train.notes("run", config="uncorrected/config.toml")
+    after = losses_of("uncorrected")
+    assert after[:2] == before[:2]
+    # These drafters are all but untrained, so they have about one loss, which the uncorrected sample understated.
+    assert after[2:] == pytest.approx(losses_of("corrected")[2:], abs=0.05)
+    assert before[2] < losses_of("corrected")[2] - 0.5
+
+
+def test_a_sweep_keeps_its_runs(sampled):
+    before = snapshot(Path("sweep/runs"))
+    train("sweep", "sweep.toml", out="sweep")
+    assert snapshot(Path("sweep/runs")) == before
+    assert {row["variant"] for row in train.json("report", "sweep")["rows"]} == {"loss=kl", "loss=ce"}
+
+
 def test_a_store_that_was_begun_in_format_1_is_resumed_and_repaired_in_it(target, tmp_path):
     flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", branching_rows(30)), "store": tmp_path / "s"}
     with mock.patch.object(layout, "FORMAT_VERSION", 1):

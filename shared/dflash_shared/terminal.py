@@ -1,5 +1,6 @@
 """Prints notes and progress. Both go to standard error, so that standard output holds only results."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,10 @@ _LOG_INTERVAL = 30.0  # seconds between lines when there is no terminal to redra
 # Control codes other than tab and newline, and lone surrogates, which UTF-8 cannot encode.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _console = Console(stderr=True)
+
+# Importing torchao, as transformers does wherever it is installed, warns of extensions that neither stage uses.
+for _name in ("torchao", "torch.utils._pytree"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
 
 
 def printable(text: str) -> str:

@@ -31,7 +31,7 @@ RUNS = {
     "control": "--store int8 --control --loss ce --weighting decay --optimizer adamw",
     "sliding": "--store joint --sliding-layers 1 --sliding-window 8 --loss tv --weighting tree --noise-scale relative",
     "exact": "--store bf16 --drafter dspark --teacher exact --ce-share 0.2 --noise-type uniform --rows-per-step 2",
-    "sampled": "--store int2 --drafter dflash2 --train-vocab 200 --max-anchors 8 --vocab-correction",
+    "sampled": "--store int2 --drafter dflash2 --train-vocab 200 --max-anchors 8",
     "warm": "--store int4 --drafter dspark --init dflash-export --precision bfloat16",
 }
 TIMINGS = ("second", "queue_depth", "mfu", "memory")  # parts of the names of metrics that vary between runs

@@ -6,16 +6,20 @@ Every shard has the same content. By default the later ones are hard links to th
 
 import math
 import os
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.plan.principal_fit import _remainder_shape
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import shard_file, skeleton, table_files
+from dflash_shared import open_store
 from dflash_shared.storage.location import Location
-from dflash_shared.store import layout, records
+from dflash_shared.store import layout, principal, records
 from dflash_shared.store.codecs import EXACT, ID_BY_NAME
 
 CHUNK_ROWS = 64  # a shard holds a whole number of chunks
@@ -72,6 +76,40 @@ def synthetic_store(
 
     _write(path, manifest, tables, _random_shard(manifest, coder, rows), linked)
     return path
+
+
+def recipe_store(path, shards=1, length=2048, final_hidden=False, bits=None):
+    """Open a store with the 27B target's shapes. Only its embedding is smaller than the manifest says."""
+    shape = {"width": 5120, "layers": 5, "codec": "int4", "vocab": 32768, "top_k": 32}
+    store = open_store(synthetic_store(path, shards=shards, documents_per_shard=4, length=length, **shape))
+    store.manifest.target = store.manifest.target.model_copy(update={"vocab_size": 248_320})
+    store.token_counts = lambda: torch.zeros(248_320, dtype=torch.long)
+    read = store.read
+
+    def read_with_other_arrays(split, index, layers, extras=()):
+        document = read(split, index, layers, () if final_hidden else extras)
+        if final_hidden:
+            document = replace(document, final_hidden=torch.zeros(length, 5120, dtype=torch.bfloat16))
+        if bits:
+            row = torch.zeros(length, principal.row_bytes(bits, 5, 5120), dtype=torch.uint8)
+            document = replace(document, encoded=[row], codec=_principal_codec(row.shape[1]))
+        return document
+
+    store.manifest.final_hidden = final_hidden
+    store.read = read_with_other_arrays
+    return store
+
+
+@cache
+def _principal_codec(row_bytes):
+    """Tables of the right shapes for `--bits` above 1, with no fit."""
+    band_bytes = [256] * len(principal.BAND_DENSITIES)
+    remainder_bytes, density = _remainder_shape(5 * 5120, row_bytes)
+    shapes = {"mean": (5, 5120), "scale": (5, 5120), "remainder_codebook": (256, density)}
+    tables = {name: torch.ones(shape) for name, shape in shapes.items()} | {"layer_place": torch.arange(5)}
+    tables["codebooks"] = torch.ones(256, sum(principal.BAND_DENSITIES))
+    tables["joint_basis"] = torch.zeros(5, 5120, 256 * sum(principal.BAND_DENSITIES), dtype=torch.bfloat16)
+    return principal.Principal(tables | {"band_bytes": torch.tensor([*band_bytes, remainder_bytes, 0])})
 
 
 def _target_info(width, layers, vocab):

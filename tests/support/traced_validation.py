@@ -82,6 +82,7 @@ def recipe_store(folder, tokens):
         update={"vocab_size": VOCAB, "width": WIDTH, "tied_head": False}
     )
     store.mean_and_std = lambda layers: statistics
+    store.token_counts = lambda: torch.zeros(VOCAB, dtype=torch.long)
     store.read = lambda *_, **__: document
     return store
 

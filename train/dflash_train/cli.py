@@ -26,7 +26,7 @@ app = new_app("Train DFlash drafters from a store, without the target.", "dflash
 def run(
     settings: TrainSettings,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only print the run's size, FLOPs and memory. Needs no GPU.")
+        bool, typer.Option("--dry-run", help="Only print the run's size, FLOPs, memory and read rate. Needs no GPU.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

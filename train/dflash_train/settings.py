@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from dflash_shared.settings import IntList, Place, Settings, flag, parsed_json, setting, split_commas
 from dflash_shared.terminal import note
+from dflash_shared.upgrade import upgraded_config
 
 # Every kind of drafter, by its name in `--drafter`. `drafter/kinds.py` imports these classes, and says how to add one.
 DRAFTER_CLASSES = {
@@ -36,7 +37,7 @@ LARGE_DEFAULTS = {
     "rows_per_step": 8,
     "rank": 256,
     "lr": 1e-3,
-    "train_vocab": 0,
+    "train_vocab": 32_768,
 }
 SMALL_DEFAULTS = {
     "num_draft_layers": 2,
@@ -48,37 +49,12 @@ SMALL_DEFAULTS = {
     "lr": 3e-3,
     "train_vocab": 4096,
 }
-# A run.json that lacks one of these keys is from a release that always trained with this value.
-IMPLIED_SETTINGS: dict[str, Any] = {
-    "drafter": "dflash",
-    "rank": 0,
-    "sample_from_anchor": False,
-    "init": None,
-    "ce_share": 0.0,
-    "tree_budget": 64,
-    "train_vocab": 0,
-    "vocab_correction": False,
-    "mix": None,
-    "fraction": 1.0,
-    "from_checkpoint": None,
-    "lr_schedule": "cosine",
-    "lr_decay": 0.2,
-    "rope_scaling": None,
-    "convolutions": False,
-    "strict_selector": False,
-    "local_start": False,
-    "muon_momentum": 0.95,
-}
-# The defaults of these differ from the values above. A run or a sweep keeps the value that it began with.
-CHANGED_DEFAULTS = ("vocab_correction", "local_start")
 # Each key's setting decides the default of the setting that is its value.
-DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end", "train_vocab": "vocab_correction"}
-# A config with all of these is taken for a run's own config.toml, and not for one that a user wrote.
-_RESOLVED_IN_EVERY_RELEASE = {"mask_token_id", "noise_layers", "gamma", "rope_theta"}
+DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end"}
 
 Precision = Literal["auto", "float32", "bfloat16"]
 _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
-_PRECISION = "Of the products. auto is bfloat16 on a GPU, else float32."
+_PRECISION = "Compute dtype for matmuls; auto is bfloat16 on a GPU, else float32."
 _YARN_EXAMPLE = '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'
 _Weight = Annotated[float, Field(ge=0, le=1e15)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -197,7 +173,9 @@ class TrainSettings(Settings):
     )
     compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
     flex_attention: bool = setting(True, "On a GPU, use FlexAttention and not plain products.", "Devices", free=True)
-    precision: Precision = setting("auto", _PRECISION, "Devices", free=True)
+    precision: Literal[Precision, "float8"] = setting(
+        "auto", f"{_PRECISION} A CPU emulates float8. Weights stay in float32.", "Devices", free=True
+    )
 
     token_budget: int | None = setting(
         None,
@@ -280,15 +258,9 @@ class TrainSettings(Settings):
     tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
     train_vocab: int | None = setting(
         None,
-        f"Train a row against a sample of this many of the head's tokens; 0 is all. {_by_size('train_vocab')}",
+        f"Tokens in the sampled softmax of a packed sequence; 0 is the whole vocabulary. {_by_size('train_vocab')}",
         "Loss",
         ge=0,
-    )
-    vocab_correction: bool | None = setting(
-        None,
-        "Give that sample one size, and weigh it to stand for the whole head. "
-        f"Default: on, except with --train-vocab {SMALL_DEFAULTS['train_vocab']} below width {SMALL_WIDTH:,}.",
-        "Loss",
     )
 
     noise_type: Literal["gaussian", "uniform"] = setting(
@@ -338,6 +310,7 @@ class TrainSettings(Settings):
     @classmethod
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         """Lay flags, or a sweep's variant, over the values of a config file."""
+        base = upgraded_config(base)
         if "steps" in changes or "epochs" in changes:  # they say the same thing, so either replaces both
             base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
         # A saved config holds every derived value, and those would otherwise stay behind unnoticed.
@@ -348,21 +321,7 @@ class TrainSettings(Settings):
             is_switched_off = new_value in ("0", "0.0")  # and then nothing reads the derived value
             if new_value != str(base.get(source)) and not is_switched_off:
                 note(f"{flag(source)} is changed, and {derived} = {base[derived]} is still the file's")
-        merged = base | changes
-        if set(base) >= _RESOLVED_IN_EVERY_RELEASE:
-            for name in _changed_defaults_in_use(base, merged):
-                note(f"the config is that of a run without {flag(name)}, so this run has none; add the flag to have it")
-                merged[name] = IMPLIED_SETTINGS[name]
-        return merged
-
-
-def _changed_defaults_in_use(saved: dict[str, Any], merged: dict[str, Any]) -> list[str]:
-    """Return the settings that an earlier release's saved config lacks, and whose default would change its run."""
-    has_effect = {
-        "vocab_correction": bool(saved.get("train_vocab")),
-        "local_start": "init" not in merged and "from_checkpoint" not in merged,
-    }
-    return [name for name in CHANGED_DEFAULTS if has_effect[name] and name not in merged]
+        return base | changes
 
 
 class ResolvedSettings(TrainSettings):
@@ -387,7 +346,6 @@ class ResolvedSettings(TrainSettings):
     lr: float
     rank: int
     train_vocab: int
-    vocab_correction: bool
     sample_from_anchor: bool
     local_start: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting

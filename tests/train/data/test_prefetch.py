@@ -48,5 +48,15 @@ def test_a_stop_does_not_wait_for_a_read_that_gets_no_answer():
     next(fetching)
     assert asked.wait(30)
     fetching.close()
-    assert loaded == [0]
+    assert 1 not in loaded
     answered.set()
+
+
+def test_steps_load_side_by_side_and_arrive_in_order():
+    all_loading = threading.Barrier(4, timeout=30)
+
+    def load(step):
+        all_loading.wait()
+        return step
+
+    assert [each.value for each in prefetch(load, range(8), 4)] == list(range(8))

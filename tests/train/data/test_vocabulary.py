@@ -1,12 +1,9 @@
 """`--train-vocab`, against the whole head."""
 
-import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import tomli_w
 import torch
 
 from dflash_shared.target_head import Head
@@ -14,10 +11,8 @@ from dflash_train.data.batches import Batches
 from dflash_train.data.vocabulary import draw_sample
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.loss.slots import Objective, Slots
-from dflash_train.sweep.file import read_sweep
-from dflash_train.sweep.plan import plan
 from dflash_train.training.step import Trainer
-from support.helpers import SMALL_DRAFTER, resolved, results, train
+from support.helpers import SMALL_DRAFTER, resolved, train
 
 VOCAB, SLOTS, TOP_K = 400, 12, 6
 
@@ -95,53 +90,8 @@ def test_a_sample_too_small_for_the_labels_is_raised_with_a_note(store, tmp_path
     assert len(Batches(store, resolved(store, train_vocab=20))(1)[0].vocabulary) == 129
 
 
-def test_the_correction_is_on_but_for_a_small_targets_default_sample(store, monkeypatch):
-    def corrects(width, **flags):
-        larger = {"width": width, "vocab_size": 49152}
-        monkeypatch.setattr(store.manifest, "target", store.manifest.target.model_copy(update=larger))
-        return resolved(store, **flags).vocab_correction
-
-    assert not corrects(576) and not corrects(576, train_vocab=4096) and not corrects(5120)
-    assert corrects(576, train_vocab=12288) and corrects(576, vocab_correction=True)
-    assert corrects(5120, train_vocab=4096) and not corrects(5120, train_vocab=4096, vocab_correction=False)
-
-
-def forget_the_setting(file):
-    """Make it a file of the first release, which had no correction and no checksum."""
-    file.write_text(re.sub(r',\s*("vocab_correction": ?false|"checksum": ?"[^"]*")', "", file.read_text()))
-    assert "vocab_correction" not in file.read_text()
-
-
-def test_a_run_that_was_begun_without_the_correction_keeps_its_loss(store, tmp_path):
-    flags = {"store": store.path, "steps": 2, "checkpoint_every": 1, "train_vocab": 150, "loss": "ce"}
-    notes_of(out=tmp_path / "new", **flags)
-    notes_of(out=tmp_path / "old", no_vocab_correction=True, **flags)
-    (corrected, _), unbroken = results(tmp_path / "new")[0], results(tmp_path / "old")
-    # An untrained drafter spreads its mass evenly, so a sample of 150 in 264 lacks that share of it.
-    assert unbroken[0][0]["loss"] == pytest.approx(corrected["loss"] + np.log(150 / 264), abs=0.15)
-    shutil.rmtree(tmp_path / "old/checkpoints/step-0000002")
-    forget_the_setting(tmp_path / "old/run.json")
-    assert "resuming" in notes_of(out=tmp_path / "old", **flags)
-    assert results(tmp_path / "old") == unbroken
-
-    config = tmp_path / "released.toml"
-    config.write_text((tmp_path / "old/config.toml").read_text().replace("vocab_correction = false\n", ""))
-    assert "without --vocab-correction" in train.notes("run", config=config, out=tmp_path / "repeated")
-    assert results(tmp_path / "repeated") == unbroken
-
-
-def test_so_does_a_sweep_and_it_repeats_no_run(store, tmp_path):
-    base = SMALL_DRAFTER | {"store": str(store.path), "steps": 2, "train_vocab": 150}
-
-    def planned(before, **changes):
-        file = tmp_path / "sweep.toml"
-        file.write_text(tomli_w.dumps({"seeds": [0], "base": base | changes, "grid": {"loss": ["kl", "ce"]}}))
-        return plan(read_sweep(str(file)), "out", before)
-
-    before, jobs = planned(None, vocab_correction=False)
-    assert planned(before)[1][0].run.name != jobs[0].run.name
-    for identity in before.known.values():
-        del identity["settings"]["vocab_correction"]
-    assert [(each.run.name, each.train.vocab_correction) for each in planned(before)[1]] == [
-        (each.run.name, False) for each in jobs
-    ]
+@pytest.mark.parametrize(("width", "vocab_size", "size"), [(576, 49152, 4096), (5120, 248320, 32768), (5120, 32000, 0)])
+def test_every_target_with_a_large_vocabulary_gets_a_sample(store, monkeypatch, width, vocab_size, size):
+    larger = {"width": width, "vocab_size": vocab_size}
+    monkeypatch.setattr(store.manifest, "target", store.manifest.target.model_copy(update=larger))
+    assert resolved(store).train_vocab == size

@@ -76,7 +76,7 @@ def test_a_run_that_was_begun_at_random_goes_on_so(store, tmp_path):
 
     record = json.loads((old / "run.json").read_text())
     del record["settings"]["local_start"], record["checksum"]
-    (old / "run.json").write_text(json.dumps(record))
+    (old / "run.json").write_text(json.dumps(record | {"format_version": 1}))
     shutil.rmtree(old / "checkpoints")  # so the first weights are drawn again
     train("run", out=old, **flags)
     assert results(old) == unbroken
@@ -84,11 +84,6 @@ def test_a_run_that_was_begun_at_random_goes_on_so(store, tmp_path):
     notes = train.notes("run", store=store.path, out=tmp_path / "more", from_checkpoint=old, steps=3, local_start=True)
     assert "--local-start has no effect with --from-checkpoint" in notes
     assert settings_of(tmp_path / "more")["local_start"] is False
-
-    config = tmp_path / "released.toml"
-    config.write_text((old / "config.toml").read_text().replace("local_start = false\n", ""))
-    assert "without --local-start" in train.notes("run", config=config, out=tmp_path / "repeated")
-    assert results(tmp_path / "repeated") == unbroken
 
 
 def test_init_gives_the_first_weights_and_says_so(store, run, tmp_path):

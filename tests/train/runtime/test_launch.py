@@ -148,6 +148,16 @@ def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(st
     assert norm_errors[2] < largest_norm_error
 
 
+@pytest.mark.parametrize("mode", [{"compile": True}, {"fsdp": True}], ids=["weights kept", "weights freed"])
+def test_float8_on_two_processes_is_float8_on_one(store, mode):
+    def figures(**own):
+        settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", precision="float8", **own)
+        with forked_children("train"):
+            return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+
+    assert figures(workers=2, **mode) == pytest.approx(figures(), rel=0.03)
+
+
 def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):
     run = tmp_path / "r"
     words = arguments("run", out=run, workers=2, **flags | {"steps": 10**5})

@@ -78,7 +78,8 @@ def test_a_run_from_before_lilicorr_keeps_its_name_and_convolutions_make_another
     assert len(jobs) == 3
     identity = record.known[jobs[0].run.name]
     earlier = {name: value for name, value in identity["settings"].items() if name not in NEWER_SETTINGS}
-    assert KnownRuns({"old": identity | {"settings": earlier}}).register(identity, "dflash2", 0) == "old"
+    variant = read_sweep(str(sweep_file(store.path, variants=variants))).variants[0]
+    assert KnownRuns({"old": identity | {"settings": earlier}}).register(identity, variant, 0) == "old"
 
 
 def test_a_sweep_from_before_the_local_start_goes_on_without_it_however_often_it_is_planned(store, sweep_file):
@@ -88,5 +89,7 @@ def test_a_sweep_from_before_the_local_start_goes_on_without_it_however_often_it
     file = read_sweep(str(sweep_file(store.path)))
     for _ in range(2):
         record, again = plan(file, "out", record)
-        assert [job.run.name for job in again] == [job.run.name for job in jobs]
+        assert [(job.run.name, job.train.local_start) for job in again] == [(job.run.name, False) for job in jobs]
+    asked_for = read_sweep(str(sweep_file(store.path, {"local_start": True})))
+    assert plan(asked_for, "out", record)[1][0].run.name != jobs[0].run.name
     assert plan(file, "out", None)[1][0].run.name != jobs[0].run.name

@@ -12,7 +12,7 @@ from dflash_train.drafter.flops import row_flops
 from dflash_train.training.account import account
 from dflash_train.training.resolve import drafter_config
 from dflash_train.training.step import Trainer
-from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, train
+from support.helpers import SMALL_DRAFTER, WIDTH, arguments, read_lines, resolved, train
 
 CPU = torch.device("cpu")
 WIDE = {"intermediate_size": 2048, "num_heads": 2}
@@ -72,6 +72,26 @@ def test_the_27b_recipe_is_accounted_for_without_a_gpu_or_its_memory(store, monk
     lean = account(store, resolved(store, fsdp=True, **shape), gpu, 8)
     assert alone.parameters == 1_730_213_120 - 2 * 5120**2  # the published drafter's, with three anchor layers for five
     assert 80e9 > alone.peak_memory_bytes > node.peak_memory_bytes > lean.peak_memory_bytes > 15e9
+
+
+def test_the_read_rate_follows_the_bytes_that_are_read_and_the_speed_of_the_devices(own_answers, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # so that it plans for H100s
+    flags = SMALL_DRAFTER | {
+        "store": own_answers.path,
+        "out": "unused",
+        "dry_run": True,
+        "device": "cuda",
+        "loss": "ce",
+    }
+    planned = train.json("run", rows_per_step=1, **flags)
+    stored = planned["tokens_per_epoch"] * len(own_answers.layers) * (WIDTH // 2 + 2)  # int4, and a gain of 2 bytes
+    assert planned["read_bytes_per_step"] * planned["steps_per_epoch"] == pytest.approx(stored, rel=0.001)
+    seconds = planned["read_bytes_per_step"] / planned["read_bytes_per_second"]
+    assert 0.4 < planned["flops_per_step"] / seconds / 989e12 < 0.7
+
+    node = train.json("run", rows_per_step=8, workers=8, **flags)["read_bytes_per_second"]
+    assert node == pytest.approx(8 * planned["read_bytes_per_second"], rel=0.01)
+    assert train.json("run", rows_per_step=8, workers=8, precision="float8", **flags)["read_bytes_per_second"] > node
 
 
 def test_a_dry_run_writes_nothing_and_a_run_begins_with_its_lines_and_bears_them_out(store, tmp_path):

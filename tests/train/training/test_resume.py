@@ -37,6 +37,17 @@ def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_p
     assert sorted(os.listdir(tmp_path / "cut/checkpoints")) == ["step-0000006", "step-0000007"]
 
 
+def test_a_resume_takes_the_settings_that_are_not_given_from_the_run(store, tmp_path):
+    flags = SMALL_DRAFTER | {"epochs": 1, "loss": "ce", "lr": 0.02, "seed": 3, "layers": "4,0", "drafter": "dspark"}
+    free = {"store": store.path, "out": tmp_path, "checkpoint_every": 2, "keep_checkpoints": 9}
+    train("run", **flags, **free)
+    unbroken = results(tmp_path)
+    shutil.rmtree(max((tmp_path / "checkpoints").iterdir()))
+    assert "--loss ce (now kl)" in train.refusal("run", loss="kl", **free)
+    assert "resuming" in train.notes("run", **free)
+    assert results(tmp_path) == unbroken
+
+
 def test_a_released_checkpoint_with_a_sharded_optimizer_resumes(tmp_path, monkeypatch):
     """Release 0.1.0 took 4 steps with `--workers 2 --fsdp --optimizer muon`. The second step's checkpoint is kept."""
     with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:  # for its store

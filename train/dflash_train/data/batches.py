@@ -18,7 +18,7 @@ from dflash_train.data.blocks import Blocks, make_blocks
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.selection import Selection
 from dflash_train.data.streams import Stream, numpy_generator
-from dflash_train.data.vocabulary import draw_sample, sample_size, uncorrected_sample
+from dflash_train.data.vocabulary import draw_sample, sample_size
 from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.settings import ResolvedSettings
 
@@ -136,17 +136,12 @@ class Batches:
     def _with_sampled_vocabulary(self, row: PackedRow, step: int, place: int) -> PackedRow:
         """Restrict the row to a sample of the head's tokens, if `--train-vocab` asks for one."""
         settings = self._settings
-        if settings.vocab_correction:
-            draw = draw_sample
-            size = sample_size(settings, self._store.manifest.target.vocab_size)
-        else:
-            draw = uncorrected_sample
-            size = settings.train_vocab
+        size = sample_size(settings, self._store.manifest.target.vocab_size)
         if not size:
             return row
 
         generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, place)
-        sample = draw(row.labels, row.teacher, self._token_counts, size, generator)
+        sample = draw_sample(row.labels, row.teacher, self._token_counts, size, generator)
         return replace(
             row,
             teacher=sample.teacher,

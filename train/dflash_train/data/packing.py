@@ -5,6 +5,9 @@ every rank, and every resume, works out the same rows for itself.
 """
 
 import math
+import threading
+from bisect import bisect_right
+from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -51,15 +54,25 @@ class Progress(NamedTuple):
     tokens: int
 
 
+class _Epoch(NamedTuple):
+    rows: list[list[int]]  # each row's documents
+    tokens_through_row: np.ndarray
+
+
 class RowOrder:
-    """The endless sequence of rows, epoch after epoch. It holds one epoch at a time, so ask in rising order."""
+    """The endless sequence of rows, epoch after epoch. Threads may share it."""
 
     def __init__(self, selection: Selection, settings: ResolvedSettings) -> None:
         self._selection = selection
         self._lengths = selection.index["length"].astype(np.int64)
         self._settings = settings
-        self._load_epoch(0, first_row=0, tokens_before=0)
-        self.tokens_per_epoch = int(self._tokens_through_row[-1])  # with `--mix`, the others have a few more or fewer
+        self._epoch = lru_cache(maxsize=2)(self._pack_epoch)  # the loader is ahead of the training loop
+        self._lock = threading.Lock()
+        # The rows and the tokens before each epoch, as far as epochs have been packed.
+        self._rows_before = [0]
+        self._tokens_before = [0]
+        self._count_next_epoch()
+        self.tokens_per_epoch = self._tokens_before[1]  # with `--mix`, the others have a few more or fewer
 
     def rows_before(self, step: int) -> int:
         """How many rows the steps before this one have taken from the present data."""
@@ -67,46 +80,42 @@ class RowOrder:
 
     def rows_in(self, epochs: int) -> int:
         """How many rows the first `epochs` epochs have. Each shuffle packs into a slightly different number."""
-        count = 0
-        for epoch in range(epochs):
-            rows = self._rows if epoch == self._epoch else self._pack_epoch(epoch)
-            count += len(rows)
-        return count
+        with self._lock:
+            while len(self._rows_before) <= epochs:
+                self._count_next_epoch()
+        return self._rows_before[epochs]
 
     def row(self, number: int) -> list[int]:
         """The indices of the documents in a row. Rows count from 0 through all epochs."""
-        place = self._seek(number)
-        return self._rows[place]
+        epoch, place = self._locate(number)
+        return self._epoch(epoch).rows[place]
 
     def progress(self, rows: int) -> Progress:
         """The progress after that many rows, which must be one or more. A part of an epoch counts by its tokens."""
-        place = self._seek(rows - 1)
-        in_epoch = int(self._tokens_through_row[place])
-        return Progress(self._epoch + in_epoch / int(self._tokens_through_row[-1]), self._tokens_before + in_epoch)
+        epoch, place = self._locate(rows - 1)
+        tokens_through_row = self._epoch(epoch).tokens_through_row
+        in_epoch = int(tokens_through_row[place])
+        return Progress(epoch + in_epoch / int(tokens_through_row[-1]), self._tokens_before[epoch] + in_epoch)
 
-    def _seek(self, number: int) -> int:
-        """Load the epoch that has this row, and return the row's place in it."""
-        if number < self._first_row:
-            self._load_epoch(0, first_row=0, tokens_before=0)
-        while number >= self._first_row + len(self._rows):
-            tokens = self._tokens_before + int(self._tokens_through_row[-1])
-            self._load_epoch(self._epoch + 1, self._first_row + len(self._rows), tokens)
-        return number - self._first_row
+    def _locate(self, number: int) -> tuple[int, int]:
+        """Return a row's epoch, and its place in that."""
+        with self._lock:
+            while number >= self._rows_before[-1]:
+                self._count_next_epoch()
+        epoch = bisect_right(self._rows_before, number) - 1
+        return epoch, number - self._rows_before[epoch]
 
-    def _load_epoch(self, epoch: int, first_row: int, tokens_before: int) -> None:
-        self._epoch = epoch
-        self._first_row = first_row
-        self._tokens_before = tokens_before
-        self._rows = self._pack_epoch(epoch)
-        documents = list(chain.from_iterable(self._rows))
-        last_of_each_row = np.cumsum([len(row) for row in self._rows]) - 1
-        self._tokens_through_row = self._lengths[documents].cumsum()[last_of_each_row]
+    def _count_next_epoch(self) -> None:
+        rows, tokens_through_row = self._epoch(len(self._rows_before) - 1)
+        self._rows_before.append(self._rows_before[-1] + len(rows))
+        self._tokens_before.append(self._tokens_before[-1] + int(tokens_through_row[-1]))
 
-    def _pack_epoch(self, epoch: int) -> list[list[int]]:
+    def _pack_epoch(self, epoch: int) -> _Epoch:
         settings = self._settings
         shuffled = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(self._documents_of(epoch))
-        lengths = self._lengths[shuffled]
-        return pack(shuffled.tolist(), lengths.tolist(), settings.token_budget, settings.max_batch_size)
+        rows = pack(shuffled.tolist(), self._lengths[shuffled].tolist(), settings.token_budget, settings.max_batch_size)
+        last_of_each_row = np.cumsum([len(row) for row in rows]) - 1
+        return _Epoch(rows, self._lengths[list(chain.from_iterable(rows))].cumsum()[last_of_each_row])
 
     def _documents_of(self, epoch: int) -> np.ndarray:
         if not self._selection.is_mixed:

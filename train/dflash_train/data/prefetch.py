@@ -1,6 +1,6 @@
-"""Loading the next steps' rows in a background thread, while the device works on this one.
+"""Loads the next steps' rows in background threads, one for each step, while the device works on this one.
 
-A thread suffices, because reading and decompressing release the interpreter lock. A forked reader could deadlock.
+Threads suffice, because reading, decompressing and pinning release the GIL. A forked reader could deadlock.
 """
 
 import time
@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def prefetch(load: Callable[[int], T], steps: Iterable[int], depth: int) -> Gene
     """Yield `load(step)` in order, with at most `depth` more loaded or loading. An error is raised at its own step."""
     upcoming = iter(steps)
     queue: deque[tuple[int, Future[T]]] = deque()
-    loader = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    loader = ThreadPoolExecutor(min(max(1, depth), _MOST_THREADS), thread_name_prefix="prefetch")
 
     def fill_queue_to(size: int) -> None:
         missing = max(0, size - len(queue))
@@ -48,5 +49,5 @@ def prefetch(load: Callable[[int], T], steps: Iterable[int], depth: int) -> Gene
             value = future.result()
             yield Fetched(step, value, waited=time.perf_counter() - began, ready=ready)
     finally:
-        # The read that is under way is not waited for, since an outage may hold it up. It ends with the program.
+        # Reads that are under way are not waited for, since an outage may hold them up. They end with the program.
         loader.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""`--train-vocab`: training a row against a sample of the head's tokens, which saves most of the head's cost.
+"""`--train-vocab`: importance-weighted sampled softmax, which saves most of the LM head's cost.
 
 The tokens that the loss names (the labels and the teacher's top k) are always in the sample. The others are drawn by
 their frequency, and one that had the chance p of being drawn counts 1/p times in the softmax. So the softmax's
@@ -24,7 +24,7 @@ class Sample:
     """Some of the head's tokens, and a row's labels and teacher with their ids changed to indices into them."""
 
     tokens: Tensor  # [size], in rising order
-    multiplicity: Tensor | None  # [size]: how many of the head's tokens each stands for
+    multiplicity: Tensor  # [size]: how many of the head's tokens each stands for
     labels: Tensor
     teacher: dict[str, Tensor]
 
@@ -49,50 +49,22 @@ def draw_sample(
     counts: `[vocabulary]`, how often each token occurs in the store.
     """
     named = _named_tokens(labels, teacher, len(counts), room=int(_NAMED_SHARE * size))
-    frequency = _frequencies(counts, named)
-    priority = _priorities(frequency, generator)
-    tokens = _highest(priority, size)
+    frequency = (counts + _UNSEEN_COUNT).index_fill(0, named, torch.inf)  # so a named token is certain
+    # The highest n of these priorities are a sample of n tokens by frequency, without replacement.
+    priority = frequency / torch.from_numpy(generator.exponential(size=len(frequency)))
+    tokens = torch.from_numpy(np.sort(np.argpartition(priority.numpy(), -size)[-size:]))
 
     # The lowest priority in the sample is the threshold that the other tokens had to pass, which gives each one's
     # chance. The token that set the threshold has no such chance, so it counts for nothing: its place is spare.
     threshold, spare_place = priority[tokens].min(0)
     chance = -torch.expm1(-frequency[tokens] / threshold)
     multiplicity = (1 / chance).float().index_fill(0, spare_place, 0)
+
+    places = torch.full((len(counts),), int(spare_place))  # of the named tokens, by their ids
+    places[named] = torch.searchsorted(tokens, named)
     if teacher:
-        teacher = _teacher_within(teacher, tokens, named, spare_place)
-    return Sample(tokens, multiplicity, torch.searchsorted(tokens, labels), teacher)
-
-
-def uncorrected_sample(
-    labels: Tensor, teacher: dict[str, Tensor], counts: Tensor, size: int, generator: np.random.Generator
-) -> Sample:
-    """`--no-vocab-correction`: every token counts once, and the sample grows in steps of `size` to hold all named."""
-    has_top_k = "teacher_ids" in teacher
-    named = labels
-    if has_top_k:
-        named = torch.cat([labels, teacher["teacher_ids"].long().flatten()])
-    named = named.unique()
-
-    size = min(math.ceil(len(named) / size) * size, len(counts))
-    tokens = _highest(_priorities(_frequencies(counts, named), generator), size)
-    if has_top_k:
-        teacher = teacher | {"teacher_ids": torch.searchsorted(tokens, teacher["teacher_ids"].long())}
-    return Sample(tokens, None, torch.searchsorted(tokens, labels), teacher)
-
-
-def _frequencies(counts: Tensor, named: Tensor) -> Tensor:
-    """Each token's weight in the draw. An infinite one makes a named token certain."""
-    return (counts + _UNSEEN_COUNT).index_fill(0, named, torch.inf)
-
-
-def _priorities(frequency: Tensor, generator: np.random.Generator) -> Tensor:
-    """Random numbers whose highest n mark a sample of n tokens by frequency, without replacement."""
-    return frequency / torch.from_numpy(generator.exponential(size=len(frequency)))
-
-
-def _highest(priority: Tensor, size: int) -> Tensor:
-    """The tokens of the highest priority, sorted so that `searchsorted` can find a token's place."""
-    return priority.topk(size, sorted=False).indices.sort().values
+        teacher = _teacher_within(teacher, places, spare_place)
+    return Sample(tokens, multiplicity, places[labels], teacher)
 
 
 def _named_tokens(labels: Tensor, teacher: dict[str, Tensor], vocab_size: int, room: int) -> Tensor:
@@ -107,24 +79,19 @@ def _named_tokens(labels: Tensor, teacher: dict[str, Tensor], vocab_size: int, r
     return mass.topk(count, sorted=False).indices
 
 
-def _teacher_within(
-    teacher: dict[str, Tensor], tokens: Tensor, named: Tensor, spare_place: Tensor
-) -> dict[str, Tensor]:
+def _teacher_within(teacher: dict[str, Tensor], places: Tensor, spare_place: Tensor) -> dict[str, Tensor]:
     """The teacher, restated for the sample.
 
     Its last column is the probability of all tokens outside its top k. A top token that found no room among the named
     ones gives its probability to that column, and points to the spare place.
     """
-    ids = teacher["teacher_ids"].long()  # [labels, k]
+    ids = places[teacher["teacher_ids"].long()]  # [labels, k]
     logprobs = teacher["teacher_logprobs"].float()  # [labels, k + 1]
     top = logprobs[:, :-1]
     tail = logprobs[:, -1:]
 
-    is_kept = torch.isin(ids, named)
+    is_kept = ids != spare_place
     kept = top.masked_fill(~is_kept, IMPOSSIBLE_LOGIT)
     left_out = top.masked_fill(is_kept, IMPOSSIBLE_LOGIT)
     tail = torch.cat([left_out, tail], 1).logsumexp(1, keepdim=True)
-    return {
-        "teacher_ids": torch.where(is_kept, torch.searchsorted(tokens, ids), spare_place),
-        "teacher_logprobs": torch.cat([kept, tail], 1),
-    }
+    return {"teacher_ids": ids, "teacher_logprobs": torch.cat([kept, tail], 1)}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
@@ -18,11 +18,12 @@ from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.storage.local import is_remote, is_vacant, patiently, write_atomically
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
+from dflash_shared.upgrade import upgraded_run
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.formats.choosing import branch_point
 from dflash_train.formats.history import DataInfo, Stage
-from dflash_train.settings import IMPLIED_SETTINGS, Continuation, ResolvedSettings, TrainSettings
+from dflash_train.settings import Continuation, ResolvedSettings, TrainSettings
 
 METRICS_FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.json"
@@ -53,6 +54,7 @@ class RunInfo(BaseModel):
     parent: Parent | None = None  # of --from-checkpoint
     continuation: Continuation = Continuation()
     earlier_stages: list[Stage] = []
+    warning: str = Field(default="", exclude=True)  # from the upgrade of an earlier format, for whoever resumes the run
 
     @property
     def store_ids(self) -> list[str]:
@@ -82,11 +84,7 @@ def parse_run(content: bytes, run: Path | str) -> RunInfo:
     try:
         # The version comes first, since a later release may compute its checksum in another way.
         require_version(json.loads(content)["format_version"], RUN_VERSION, run)
-        values = unsealed(content)
-        values["settings"] = IMPLIED_SETTINGS | values["settings"]  # an earlier release had fewer settings
-        if values.get("parent"):
-            values["parent"]["settings"] = IMPLIED_SETTINGS | values["parent"]["settings"]
-        return RunInfo.model_validate(values)
+        return RunInfo.model_validate(upgraded_run(unsealed(content)))
     except (ValueError, LookupError, TypeError):
         raise DFlashError(
             f"{file} is damaged or does not describe a run; restore it, "
@@ -145,14 +143,12 @@ def write_run(run: Path, info: RunInfo) -> None:
 
 def write_config(run: Path, settings: ResolvedSettings) -> None:
     # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
-    # another --drafter or --train-vocab.
+    # another --drafter.
     unused = set(settings.continuation.derived_ramps)  # which would be wrong for another length
     if not settings.rank:
         unused.add("rank")
         if not DRAFTERS[settings.drafter].kind.drafts_from_anchor:
             unused.add("sample_from_anchor")
-    if not settings.train_vocab:
-        unused.add("vocab_correction")
     if settings.init:
         unused.add("local_start")
     values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)

@@ -2,11 +2,11 @@
 
 import torch
 
-from dflash_train.settings import Precision
 
-
-def compute_dtype(device: torch.device, precision: Precision = "auto") -> torch.dtype:
-    """Return the dtype that --precision means on this device."""
+def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
+    """Return the dtype that --precision means on this device. With float8, it is that of all other matmuls."""
+    if precision == "float8":
+        return torch.bfloat16
     if precision != "auto":
         return getattr(torch, precision)
     if device.type != "cuda":

@@ -12,8 +12,9 @@ from typing import Any
 
 import xxhash
 
+from dflash_shared.upgrade import upgraded_settings
 from dflash_train.formats.checkpoints import record_of
-from dflash_train.settings import IMPLIED_SETTINGS, ReplaySettings, ResolvedSettings
+from dflash_train.settings import ReplaySettings, ResolvedSettings
 from dflash_train.sweep.file import Variant
 from dflash_train.training.origin import Origin
 
@@ -30,20 +31,35 @@ class KnownRuns:
 
     def __init__(self, earlier: dict[str, Identity]) -> None:
         self.identities = dict(earlier)  # by the run's name
-        self._names: dict[str, str] = {}  # by the digest of the run's identity
-        for name, identity in earlier.items():
-            # An earlier release saved fewer settings, and behaved as if the others had these values.
-            completed = identity | {"settings": IMPLIED_SETTINGS | identity["settings"]}
-            self._names[digest(completed)] = name
+        self.kept: dict[str, Any] = {}  # the settings in which resumed runs differ from today's defaults
+        self._names = {digest(identity): name for name, identity in earlier.items()}
+        self._upgraded = [
+            name for name, run in earlier.items() if upgraded_settings(run["settings"]) != run["settings"]
+        ]
 
-    def register(self, identity: Identity, variant_name: str, seed: int) -> str:
+    def register(self, identity: Identity, variant: Variant, seed: int) -> str:
         """Return the run's name. A run that is known already keeps the name that it has."""
+        for name in self._upgraded:
+            if _is_same_run(self.identities[name], identity, variant):
+                return name
         key = digest(identity)
-        if key not in self._names:
-            self._names[key] = f"{_slug(variant_name)}-seed{seed}-{key}"
-        name = self._names[key]
-        self.identities.setdefault(name, identity)  # what an earlier release left out shows which defaults it had
+        name = self._names.setdefault(key, f"{_slug(variant.name)}-seed{seed}-{key}")
+        self.identities[name] = identity
         return name
+
+    def kept_settings(self, name: str, identity: Identity) -> dict[str, Any]:
+        """Return the settings that a known run was planned with, where today's defaults differ."""
+        settings = upgraded_settings(self.identities[name]["settings"])
+        kept = {key: value for key, value in settings.items() if identity["settings"][key] != value}
+        self.kept |= kept
+        return kept
+
+
+def _is_same_run(known: Identity, wanted: Identity, variant: Variant) -> bool:
+    """A setting that is newer than the known run counts only if the sweep file gives it."""
+    settings = upgraded_settings(known["settings"])
+    newer = settings.keys() - known["settings"].keys() - variant.settings.model_fields_set
+    return known | {"settings": settings | {key: wanted["settings"][key] for key in newer}} == wanted
 
 
 def run_identity(

@@ -7,7 +7,6 @@ has trained for hours. Nothing is written.
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,10 +16,10 @@ from dflash_shared.terminal import note
 from dflash_train.data.stores import require_addable
 from dflash_train.evaluation.evaluate import replayed_document_ids, require_tree_support
 from dflash_train.formats.fit import require_same_shape
-from dflash_train.settings import CHANGED_DEFAULTS, IMPLIED_SETTINGS, EvalSettings, ResolvedSettings, TrainSettings
+from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from dflash_train.sweep.identity import Identity, KnownRuns, digest, origin_digest, run_identity, scores_key
+from dflash_train.sweep.identity import KnownRuns, digest, origin_digest, run_identity, scores_key
 from dflash_train.sweep.job import Job
 from dflash_train.training.origin import Origin
 from dflash_train.training.trackers import require_trackers
@@ -43,6 +42,9 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
         except DFlashError as error:
             raise DFlashError(f'{file.path}, variant "{variant.name}": {error}') from None
     _require_same_documents(file, plans)
+    if planner.known_runs.kept:
+        kept = described(planner.known_runs.kept)
+        note(f"warning: runs that an earlier release planned keep {kept}; put that under [base] for new runs too")
 
     info = SweepInfo(
         baseline=file.baseline,
@@ -84,9 +86,7 @@ class _Planner:
         self._file = file
         self._out = out
         self.stores = _PinnedStores(before.stores if before else [])
-        earlier_runs = before.known if before else {}
-        self.known_runs = KnownRuns(earlier_runs)
-        self._earlier_defaults = _earlier_defaults(earlier_runs)
+        self.known_runs = KnownRuns(before.known if before else {})
 
     def plan_variant(self, variant: Variant) -> _VariantPlan:
         store = self.stores.open(variant.settings.store)
@@ -100,10 +100,11 @@ class _Planner:
 
         jobs = []
         for seed in self._file.seeds:
-            asked = self._train_settings(variant, seed)
+            asked = variant.settings.model_copy(update={"seed": seed})
             resolved = self._resolve_and_check(asked, origin, added, evaluation)
             identity = run_identity(variant, resolved, store_ids, start_digest)
-            name = self.known_runs.register(identity, variant.name, seed)
+            name = self.known_runs.register(identity, variant, seed)
+            asked = asked.model_copy(update=self.known_runs.kept_settings(name, identity))
             evaluation_store_id = self.stores.open(evaluation.store).manifest.id
             scores_file = scores_key(name, evaluation_store_id, self._file.replay)
             run = PlannedRun(seed=seed, name=name, steps=resolved.steps, scores=scores_file)
@@ -124,13 +125,6 @@ class _Planner:
             runs=[job.run for job in jobs],
         )
         return _VariantPlan(record, jobs, _documents_digest(self.stores.open(evaluation.store), evaluation))
-
-    def _train_settings(self, variant: Variant, seed: int) -> TrainSettings:
-        asked = variant.settings
-        kept = {name: value for name, value in self._earlier_defaults.items() if getattr(asked, name) is None}
-        if asked.from_checkpoint:  # its parent decides how it started
-            kept.pop("local_start", None)
-        return asked.model_copy(update=kept | {"seed": seed})
 
     def _evaluation_settings(self, variant: Variant) -> EvalSettings:
         """Complete [eval] with the variant's device, and with its store unless [eval] names one."""
@@ -163,15 +157,6 @@ class _Planner:
             cure = "use last, or best for runs that validate"
             raise DFlashError(f"checkpoint in [eval] cannot be found in every run; {cure}")
         return settings
-
-
-def _earlier_defaults(runs: dict[str, Identity]) -> dict[str, Any]:
-    """A sweep from before a default changed keeps the old one, so that its old and new runs stay comparable."""
-    defaults = {}
-    for name in CHANGED_DEFAULTS:
-        if any(name not in run["settings"] for run in runs.values()):
-            defaults[name] = IMPLIED_SETTINGS[name]
-    return defaults
 
 
 def _require_device_name(name: str) -> None:

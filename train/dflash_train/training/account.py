@@ -1,4 +1,4 @@
-"""What a run will cost in steps, FLOPs and memory, found before it starts and without its device.
+"""What a run will cost in steps, FLOPs, memory and reads, found before it starts and without its device.
 
 The trainer's own forward and backward passes are traced on the run's first row, at the real shapes. The trace is not
 compiled, and a compiled step keeps fewer intermediate tensors. What FSDP and the optimiser hold is not traced, but
@@ -34,6 +34,7 @@ from dflash_train.training.optimizers import matrix_names
 from dflash_train.training.resolve import drafter_config
 from dflash_train.training.step import compiles, uses_flex_attention
 from dflash_train.training.tracing import tracing
+from dflash_train.training.usage import planned_flops
 
 _CPU = torch.device("cpu")
 _LAYERS_GATHERED_BY_FSDP = 2  # at a time, under --fsdp
@@ -51,6 +52,8 @@ class Account:
     tokens: int  # in the whole run, if all epochs have as many rows as the first
     flops_per_step: int  # of all workers together, the optimiser's included
     peak_memory_bytes: int  # of one worker's tensors
+    read_bytes_per_step: int  # of all workers together
+    read_bytes_per_second: int  # that storage must deliver, so that no step waits
     device: str
     workers: int
     sources: dict[str, dict[str, float]]  # each has `documents`, `supervised_tokens`, `share` and `epochs`
@@ -63,7 +66,9 @@ class Account:
             f"an epoch is {self.steps_per_epoch:,} steps and {self.tokens_per_epoch:,} tokens; "
             f"the run is {self.steps:,} steps and about {self.tokens:,} tokens\n"
             f"a step is about {_with_si_prefix(self.flops_per_step, 'FLOP')}, "
-            f"with up to {_with_si_prefix(self.peak_memory_bytes, 'B')} of tensors on {where}"
+            f"with up to {_with_si_prefix(self.peak_memory_bytes, 'B')} of tensors on {where}\n"
+            f"a step reads about {_with_si_prefix(self.read_bytes_per_step, 'B')} of the store, "
+            f"so storage should deliver {_with_si_prefix(self.read_bytes_per_second, 'B/s')}"
         ]
         for name, source in self.sources.items():
             lines.append(
@@ -103,14 +108,20 @@ def account(
         + _prefetched_bytes(row, settings, workers)
         - _bytes_saved_by_fsdp(drafter, settings, device, workers)
     )
+    flops_per_step = settings.rows_per_step * row_cost.flops + muon_flops
+    step_seconds = flops_per_step / (workers * planned_flops(device, settings.precision))
+    tokens_per_step = order.tokens_per_epoch / rows_per_epoch * settings.rows_per_step
+    read_bytes = tokens_per_step * _stored_bytes(row) / len(row.blocks.positions)
     return Account(
         parameters=_count_values(drafter.parameters()),
         steps=settings.steps,
         steps_per_epoch=math.ceil(rows_per_epoch / settings.rows_per_step),
         tokens_per_epoch=order.tokens_per_epoch,
         tokens=order.tokens_per_epoch * own_steps * settings.rows_per_step // rows_per_epoch,
-        flops_per_step=round(settings.rows_per_step * row_cost.flops + muon_flops),
+        flops_per_step=round(flops_per_step),
         peak_memory_bytes=peak_bytes,
+        read_bytes_per_step=round(read_bytes),
+        read_bytes_per_second=round(read_bytes / step_seconds),
         device=device.type,
         workers=workers,
         sources=_source_accounts(batches.selection, epochs=own_steps * settings.rows_per_step / rows_per_epoch),
@@ -178,11 +189,17 @@ def _sharded_state_bytes(drafter: Drafter, settings: ResolvedSettings, workers: 
 
 def _prefetched_bytes(row: PackedRow, settings: ResolvedSettings, workers: int) -> int:
     """Return the bytes of stored states that a worker holds, for this step and for those that are read ahead."""
-    row_bytes = 0
-    for document in row.documents:
-        row_bytes += sum(array.nbytes for array in document.encoded)
     rows_per_worker = math.ceil(settings.rows_per_step / workers)
-    return row_bytes * rows_per_worker * (settings.prefetch + 1)
+    return _stored_bytes(row) * rows_per_worker * (settings.prefetch + 1)
+
+
+def _stored_bytes(row: PackedRow) -> int:
+    """Return the bytes of a row's states and teacher, before any compression."""
+    total = 0
+    for document in row.documents:
+        arrays = [*document.encoded, *(getattr(document, name) for name in row.teacher)]
+        total += sum(array.nbytes for array in arrays)
+    return total
 
 
 def _bytes_saved_by_fsdp(drafter: Drafter, settings: ResolvedSettings, device: torch.device, workers: int) -> int:

@@ -6,6 +6,7 @@ from dflash_train.data.stores import open_stores
 from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.settings import TrainSettings
 from dflash_train.training.account import Account, account
+from dflash_train.training.float8 import require_float8
 from dflash_train.training.opening import note_raised_train_vocab
 from dflash_train.training.origin import Origin
 from dflash_train.training.trackers import require_trackers
@@ -19,5 +20,7 @@ def planned_account(asked: TrainSettings) -> Account:
         settings = Origin.open(asked, store, held).resolve(asked, store, added)
     workers = worker_count(asked, lambda: settings.rows_per_step)
     device = planned_device(asked, workers)
+    if asked.precision == "float8":
+        require_float8(device)
     note_raised_train_vocab(settings, store)
     return account(store, settings, device, workers, added)

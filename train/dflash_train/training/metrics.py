@@ -15,7 +15,6 @@ from dflash_shared.storage.local import sync, write_atomically
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
-from dflash_train.data.selection import Selection
 from dflash_train.formats.run_folder import METRICS_FILE
 from dflash_train.training.opening import Run
 from dflash_train.training.schedules import is_log_step, learning_rate
@@ -133,9 +132,8 @@ class Metrics:
 
 
 @contextmanager
-def open_metrics(trainer: Trainer, selection: Selection, run: Run) -> Iterator[Metrics]:
+def open_metrics(trainer: Trainer, order: RowOrder, run: Run) -> Iterator[Metrics]:
     """Yield metrics that go on from the run's checkpoint. Every rank keeps them, and the leader writes."""
-    order = RowOrder(selection, trainer.settings)
     metrics = Metrics(trainer, order, run.record.get("interval"))
     if not trainer.ranks.is_leader:
         yield metrics

@@ -35,7 +35,7 @@ from dflash_train.formats.run_folder import (
     write_run,
 )
 from dflash_train.runtime.ranks import Ranks
-from dflash_train.settings import CHANGED_DEFAULTS, ResolvedSettings, TrainSettings
+from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.training.continuing import note_changes
 from dflash_train.training.origin import Origin
 from dflash_train.training.resolve import drafter_config
@@ -97,8 +97,14 @@ class RunOpener:
         self._publish = partial(publish, checkpoints.MODEL)
         if self._is_remote:
             remove_unfinished_uploads(folder)
-        self._origin = self._open_origin(folder, store)
-        settings, info, self._selection = _described_run(self._asked, [store, *added], folder, self._origin)
+        stores = [store, *added]
+        saved = read_run(folder) if (folder / RUN_FILE).is_file() else None
+        if saved:
+            # A run keeps its documents and its settings, even if a store has grown or a default has changed.
+            stores = as_they_were(stores, saved.store_ids)  # another store is refused below, in words that name the run
+            self._asked = _completed_from(saved, self._asked)
+        self._origin = self._open_origin(folder, saved, store)
+        settings, info, self._selection = _described_run(self._asked, stores, self._origin)
 
         check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
         self._locks.enter_context(sole_writer(folder))
@@ -111,11 +117,13 @@ class RunOpener:
             folder=folder,
             steps_done=steps_done,
             record=checkpoints.record_of(folder, steps_done),
-            is_repeated=(folder / RUN_FILE).is_file(),
+            is_repeated=saved is not None,
             documents_of_best=_documents_of_best(folder),
             restored_from=folder if steps_done else None,
         )
         self._announce(run, [store, *added])
+        if saved and saved.warning and not run.is_finished:
+            note(f"warning: {saved.warning}")
         if not steps_done:
             _note_overlaps(self._selection, self._origin.history)
         if self._origin.parent and not steps_done:
@@ -148,7 +156,7 @@ class RunOpener:
     def _transferring(self) -> AbstractContextManager[None]:
         return self._ranks.progress.transferring() if self._is_remote else nullcontext()
 
-    def take_starting_drafter(self, store: Store) -> Drafter | None:
+    def take_starting_drafter(self, run: Run, store: Store) -> Drafter | None:
         """Return the drafter that `--init` names, if any, and keep no hold on its memory.
 
         The leader has loaded it already, for its shape. The other ranks load it here.
@@ -157,14 +165,13 @@ class RunOpener:
         self._origin.drafter = None
         if drafter is not None:
             return drafter
-        saved = starting_drafter(self._asked, store)
+        saved = starting_drafter(run.settings, store)
         return saved.drafter if saved else None
 
-    def _open_origin(self, folder: Path, store: Store) -> Origin:
-        if not (folder / RUN_FILE).is_file():
+    def _open_origin(self, folder: Path, saved: RunInfo | None, store: Store) -> Origin:
+        if saved is None:
             with self._ranks.progress.transferring():
                 return Origin.open(self._asked, store, self._locks)
-        saved = read_run(folder)
         require_same(saved.settings, {"from_checkpoint": self._asked.from_checkpoint}, folder, "--out")
         if not checkpoints.steps_of(folder):
             with self._ranks.progress.transferring():
@@ -232,17 +239,17 @@ def _update_released_records(folder: Path) -> None:
             checkpoints.amend_record(folder, step, {choosing.DOCUMENTS: _documents_last_validated(folder)})
 
 
+def _completed_from(saved: RunInfo, asked: TrainSettings) -> TrainSettings:
+    """A resume takes from `run.json` every setting that is not given."""
+    recomputed = {*saved.continuation.derived_ramps, *(["steps"] if asked.epochs else [])}
+    kept = {name: value for name, value in saved.settings.items() if name not in recomputed}
+    return TrainSettings.model_validate(kept | asked.model_dump(exclude_unset=True, exclude_none=True))
+
+
 def _described_run(
-    asked: TrainSettings, stores: Sequence[Store], folder: Path, origin: Origin
+    asked: TrainSettings, stores: Sequence[Store], origin: Origin
 ) -> tuple[ResolvedSettings, RunInfo, Selection]:
     """Fill in the defaults, and describe the run as `run.json` will."""
-    if (folder / RUN_FILE).is_file():
-        # A run keeps the documents and the settings that it began with, even if a store has grown or a default changed.
-        saved = read_run(folder)
-        stores = as_they_were(stores, saved.store_ids)  # another store is refused later, in words that name the run
-        kept = {name: saved.settings[name] for name in CHANGED_DEFAULTS if getattr(asked, name) is None}
-        asked = asked.model_copy(update=kept)
-
     store, *added = stores
     settings = origin.resolve(asked, store, added)
     note_raised_train_vocab(settings, store)
@@ -267,5 +274,5 @@ def note_raised_train_vocab(settings: ResolvedSettings, store: Store) -> None:
     """Tell the user if the sample of the head has to be larger than `--train-vocab`."""
     vocab_size = store.manifest.target.vocab_size
     size = sample_size(settings, vocab_size) or vocab_size  # a size of 0 stands for the whole head
-    if settings.vocab_correction and settings.train_vocab < size:
+    if 0 < settings.train_vocab < size:
         note(f"--train-vocab {settings.train_vocab} has too little room for a row's labels, so {size} tokens are used")

@@ -66,7 +66,6 @@ def resolve(
     values["noise_layers"] = _noise_layers(asked, values["layers"])
     values["noise_end"] = _noise_end(asked)
     values |= _layer_sizes(asked, target)
-    values["vocab_correction"] = _vocab_correction(asked, values["train_vocab"], target)
     values.setdefault("gamma", default_gamma(values["block_size"]))
     values["mask_token_id"] = _mask_token(asked, selection.token_counts(), target)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
@@ -135,7 +134,7 @@ def _token_budget(usual: int, max_anchors: int, selection: Selection) -> int:
     """A row must hold the longest document, and should hold enough supervised tokens for all its anchors."""
     budget = max(usual, int(selection.index["length"][selection.longest]))
     needed = max_anchors / selection.anchors_per_token
-    if needed <= budget or selection.stores[0].manifest.format_version == 1:  # whose runs must resume as they began
+    if needed <= budget:
         return budget
     with_headroom = usual * math.ceil(_HEADROOM * needed / usual)
     return max(budget, min(with_headroom, _LARGEST_FILLING_BUDGET))
@@ -200,17 +199,6 @@ def _head_counts(asked: TrainSettings, width: int, head_dim: int) -> tuple[int, 
         heads -= heads % _GPUS_IN_NODE
     most_kv_heads = 8 if heads == _MOST_HEADS else 4
     return heads, math.gcd(heads, most_kv_heads)
-
-
-def _vocab_correction(asked: TrainSettings, train_vocab: int, target: TargetInfo) -> bool:
-    if not train_vocab:
-        if asked.vocab_correction:
-            note("warning: --vocab-correction has no effect without --train-vocab")
-        return False
-    if asked.vocab_correction is not None:
-        return asked.vocab_correction
-    # It is off for a small target's default sample, whose short runs accept more without it.
-    return train_vocab != _defaults_for_size(target)["train_vocab"]
 
 
 def _mask_token(asked: TrainSettings, counts: Tensor, target: TargetInfo) -> int:

@@ -18,11 +18,11 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.local_start import add_local_attention
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.runtime.onednn import faster_products
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.runtime.ranks import ALONE, Ranks, local_shard, placed_like, whole
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.divergence import diverged
+from dflash_train.training.float8 import convert_to_float8
 from dflash_train.training.forward import ForwardPass
 from dflash_train.training.optimizers import Optimizer
 from dflash_train.training.parallel import communicate_after_backward, compile_parts, shard
@@ -70,6 +70,8 @@ class Trainer:
 
         self.embedding, target_head = store.embedding_and_head(device, self.dtype)
         self.drafter = _initial_drafter(store, settings, self.embedding, start).to(device)
+        if settings.precision == "float8":
+            convert_to_float8(self.drafter, emulate=device.type == "cpu")
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
@@ -93,25 +95,24 @@ class Trainer:
 
     def step(self, step: int, rows: list[PackedRow]) -> StepResult:
         """Take one optimiser step. Every rank must call this, each with its own share of the step's rows."""
-        with faster_products(self.device, self.dtype, self.drafter.config.width):
-            tallies = [self._accumulate_gradients(step, row, is_last=row is rows[-1]) for row in rows]
-            total, squared_norm = sum_over_ranks(tallies, self._own_squared_norm(), self.ranks)
+        tallies = [self._accumulate_gradients(step, row, is_last=row is rows[-1]) for row in rows]
+        total, squared_norm = sum_over_ranks(tallies, self._own_squared_norm(), self.ranks)
 
-            # The loss is a weighted mean over the whole step. Streak weights depend on the drafter's outputs, so their
-            # sum is known only here, and the gradients have yet to be divided by it.
-            total_weight = total.weight.item()
-            if total_weight == 0:
-                total_weight = math.nan  # there is no mean, so the step is skipped
-            loss = total.weighted_loss.item() / total_weight
-            gradient_scale = self.ranks.world_size / total_weight  # FSDP averaged over the ranks, where we want the sum
-            grad_norm = gradient_scale * math.sqrt(squared_norm)
+        # The loss is a weighted mean over the whole step. Streak weights depend on the drafter's outputs, so their
+        # sum is known only here, and the gradients have yet to be divided by it.
+        total_weight = total.weight.item()
+        if total_weight == 0:
+            total_weight = math.nan  # there is no mean, so the step is skipped
+        loss = total.weighted_loss.item() / total_weight
+        gradient_scale = self.ranks.world_size / total_weight  # FSDP averaged over the ranks, where we want the sum
+        grad_norm = gradient_scale * math.sqrt(squared_norm)
 
-            if math.isfinite(loss + grad_norm):
-                self.optimizer.step(learning_rate(step, self.settings), gradient_scale * self._clip_factor(grad_norm))
-                self._skipped = 0
-            else:
-                self._skip(step)
-            self.drafter.zero_grad()
+        if math.isfinite(loss + grad_norm):
+            self.optimizer.step(learning_rate(step, self.settings), gradient_scale * self._clip_factor(grad_norm))
+            self._skipped = 0
+        else:
+            self._skip(step)
+        self.drafter.zero_grad()
         self.ranks.progress.step_taken()
         return StepResult(
             loss=loss,

@@ -24,6 +24,7 @@ from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
 from dflash_train.training.account import account
+from dflash_train.training.float8 import require_float8
 from dflash_train.training.memory import memory_cure, require_memory
 from dflash_train.training.metrics import open_metrics
 from dflash_train.training.opening import Run, RunOpener
@@ -59,6 +60,8 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = ()) -> Outcome | None
 
 
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
+    if asked.precision == "float8":
+        require_float8(device)
     store, *added = open_stores(asked, store_ids)  # only a sweep gives ids; without them these are the whole stores
     # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
     with enough_memory(memory_cure(asked)), exchanging(), RunOpener(asked, ranks) as opener:
@@ -75,7 +78,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
             trainer = Trainer(store, run.settings, device, ranks)
             restore_trainer(trainer, run.restored_from, run.steps_done)
         else:
-            trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(store))
+            trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(run, store))
 
         begun = ranks.by_leader(lambda: opener.begin(run))
         count_flops = partial(row_flops, config=run.info.drafter)
@@ -86,9 +89,9 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
 def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, uploader: Uploader | None) -> Outcome:
     """The training loop. It ends after the last step, or after the step in which a signal arrives."""
     steps = range(run.steps_done + 1, run.settings.steps + 1)
-    batches = prefetch(all_batches, steps, run.settings.prefetch)  # a thread reads them ahead
+    batches = prefetch(all_batches, steps, run.settings.prefetch)  # threads read them ahead
     with (
-        open_metrics(trainer, all_batches.selection, run) as metrics,
+        open_metrics(trainer, all_batches.order, run) as metrics,
         _progress_bar(run, trainer.ranks) as advance,
         stop_requests(trainer.ranks.progress.ask_to_stop) as stop,
         closing(batches),

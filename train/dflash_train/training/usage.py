@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from dflash_train.runtime.onednn import faster_products
+from dflash_train.runtime.precision import compute_dtype
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first key found in a GPU's name counts, so order matters.
 _DATA_SHEET_TFLOPS = {
@@ -21,6 +21,9 @@ _DATA_SHEET_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
+# Of the bfloat16 peak, as tests/bench/trace_step.py calculates them for the 27B recipe.
+_MFU = 0.55
+_FLOAT8_MFU = 0.7
 _TIMED_PRODUCTS = 3  # the fastest counts, since the first may include a warm-up
 
 
@@ -43,12 +46,18 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return measured_flops(device, dtype)
 
 
+def planned_flops(device: torch.device, precision: str) -> float:
+    """Return the FLOP/s that a well-tuned step could reach, from which a run's read rate is estimated."""
+    is_absent = device.type == "cuda" and not torch.cuda.is_available()
+    peak = _DATA_SHEET_TFLOPS["H100"] * 1e12 if is_absent else peak_flops(device, compute_dtype(device, precision))
+    return peak * (_FLOAT8_MFU if precision == "float8" and device.type == "cuda" else _MFU)
+
+
 def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOP/s of a large matrix product on this device."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.rand(size, size, device=device, dtype=dtype)
-    with faster_products(device, dtype, size):
-        seconds = min(_seconds_to_square(matrix) for _ in range(_TIMED_PRODUCTS))
+    seconds = min(_seconds_to_square(matrix) for _ in range(_TIMED_PRODUCTS))
     return 2 * size**3 / seconds
 
 

@@ -1,0 +1,64 @@
+"""Upgrades what earlier releases stored, as it is read, so that no other code needs to know of format versions.
+
+Each function takes the JSON or TOML values of a stored file, and returns them as this release would have written them.
+"""
+
+from typing import Any
+
+from dflash_shared.terminal import note
+
+Values = dict[str, Any]
+
+# Runs of format 1 gained these settings one by one. A run that lacks one was trained as with this value.
+_ADDED_SETTINGS: Values = {
+    "drafter": "dflash",
+    "rank": 0,
+    "sample_from_anchor": False,
+    "init": None,
+    "ce_share": 0.0,
+    "tree_budget": 64,
+    "train_vocab": 0,
+    "mix": None,
+    "fraction": 1.0,
+    "from_checkpoint": None,
+    "lr_schedule": "cosine",
+    "lr_decay": 0.2,
+    "rope_scaling": None,
+    "convolutions": False,
+    "strict_selector": False,
+    "local_start": False,
+    "muon_momentum": 0.95,
+}
+# In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
+_CORRECTION = "vocab_correction"
+
+
+def upgraded_run(run: Values) -> Values:
+    """run: the content of `run.json`."""
+    if run["format_version"] > 1:
+        return run
+    upgraded = run | {"settings": upgraded_settings(run["settings"])}
+    if run.get("parent"):
+        upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
+    if run["settings"].get("train_vocab") and not run["settings"].get(_CORRECTION):
+        upgraded["warning"] = (
+            "the run began with an uncorrected sampled softmax, which is biased; it now trains with the corrected "
+            "one, so its training loss steps up once"
+        )
+    return upgraded
+
+
+def upgraded_settings(settings: Values) -> Values:
+    """settings: those of a run, as `run.json` and `sweep.json` record them."""
+    return _ADDED_SETTINGS | _without_correction(settings)
+
+
+def upgraded_config(config: Values) -> Values:
+    """config: a TOML file for `dflash-train run`, such as a run's own `config.toml`."""
+    if config.get(_CORRECTION) is False:
+        note(f"warning: {_CORRECTION} = false is ignored, because the sampled softmax is always corrected")
+    return _without_correction(config)
+
+
+def _without_correction(settings: Values) -> Values:
+    return {name: value for name, value in settings.items() if name != _CORRECTION}
