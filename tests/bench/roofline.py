@@ -1,28 +1,25 @@
 """The least time that a GPU could take for some torch code, from a run of it on fake tensors.
 
 A kernel costs the longer of its arithmetic and its memory traffic. An eager operator is one kernel. Under
-`torch.compile` the kernels are those that Inductor's scheduler fuses for Triton. Launching one is free.
+`torch.compile` the kernels are those that Inductor makes for an H100. Launching one is free.
 """
 
 import math
+import re
 import sys
-from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import torch
-from torch._inductor import compile_fx
-from torch._inductor.debug import DebugContext
-from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-BFLOAT16_RATE, FLOAT32_RATE, MEMORY_RATE = 700e12, 50e12, 2.8e12  # an H100's, a second
+from bench.cuda_lowering import compiling_for_gpu
+
+# What an H100 sustains, a second. Its data sheet has 1,979 TFLOP/s in FP8, 989 in bfloat16 and 495 in TF32.
+FLOAT8_RATE, BFLOAT16_RATE, TF32_RATE, FLOAT32_RATE, MEMORY_RATE = 1300e12, 700e12, 350e12, 50e12, 2.8e12
 CACHED_ROW = 1 << 15  # a longer row that a kernel loops over twice is also read twice
 
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense"}
@@ -70,8 +67,13 @@ def eager_kernel(operator, args, kwargs, result):
     if operator.overloadpacket not in flop_registry:
         return Kernel(name, 0, traffic)
     flops = flop_registry[operator.overloadpacket](*args, **kwargs, out_val=result)
-    in_float32 = tree_leaves(args)[0].dtype == torch.float32
-    return Kernel(name, flops, traffic, FLOAT32_RATE if in_float32 else BFLOAT16_RATE)
+    return Kernel(name, flops, traffic, _rate(tree_leaves(args)[0].dtype))
+
+
+def _rate(dtype):
+    if dtype == torch.float32:
+        return TF32_RATE if torch.backends.cuda.matmul.allow_tf32 else FLOAT32_RATE
+    return FLOAT8_RATE if dtype.itemsize == 1 else BFLOAT16_RATE
 
 
 class Meter(TorchDispatchMode):
@@ -94,71 +96,29 @@ class Meter(TorchDispatchMode):
         return result
 
 
-def fused_kernels(graph, inputs):
-    """A compiled graph's kernels. Products and custom operators stay calls, and the rest is fused."""
-    with V.set_fake_mode(torch._guards.detect_fake_mode(inputs)), V.set_debug_handler(DebugContext()), torch.no_grad():
-        compile_fx.view_to_reshape(graph)
-        compile_fx.fake_tensor_prop(graph, inputs)
-        compile_fx.record_original_output_strides(graph)
-        compile_fx._recursive_post_grad_passes(graph, is_inference=False)
-        lowered = GraphLowering(graph, inputs, shape_env=compile_fx.shape_env_from_inputs(inputs))
-        with V.set_graph_handler(lowered), V.set_extern_kernel_nodes([]):
-            lowered.run(*inputs)
-            lowered.init_wrapper_code()
-            lowered._update_scheduler()
-            return [_scheduled_kernel(node) for node in lowered.scheduler.nodes]
-
-
 def _scheduled_kernel(node):
-    origin = getattr(node.node, "origin_node", None) if node.is_extern() else None
-    if origin is not None and getattr(origin.target, "overloadpacket", None) in flop_registry:
-        args, kwargs = torch.fx.map_arg((origin.args, origin.kwargs), lambda each: each.meta["val"])
-        return eager_kernel(origin.target, args, kwargs, origin.meta["val"])
     traffic = node.get_read_write_buffers_sizes()
+    call = (getattr(node.node, "python_kernel_name", None) or "") if node.is_extern() else ""
+    if matmul := re.search(r"\.(mm|bmm|addmm|_scaled_mm)\b", call):
+        left = node.node.inputs[1 if matmul[1] == "addmm" else 0]
+        flops = 2 * int(node.node.get_numel() * left.get_size()[-1])
+        return Kernel(matmul[1], flops, traffic, _rate(left.get_dtype()))
+    if node.is_template():  # the caller knows its arithmetic, which depends on the mask
+        is_backward = any("backward" in origin.name for origin in node.get_template_node().origins)
+        return Kernel("flex backward" if is_backward else "flex", 0, traffic)
     if node.is_reduction() and node.group[1][-1] > CACHED_ROW:
         traffic = max(traffic, sum(each.get_read_write_buffers_sizes() for each in node.get_nodes()))
     return Kernel("fused", 0, traffic)
 
 
-@contextmanager
 def compiling_to_kernels(record, fake_mode):
-    """Within this block, what `torch.compile` returns records its kernels and generates no code."""
-    real_compile = torch.compile
+    """Within this context, what `torch.compile` returns records its kernels."""
 
-    def inner_compile(graph, inputs, **_):
-        runnable = torch.fx.GraphModule(graph, deepcopy(graph.graph))
-        kernels = fused_kernels(graph, inputs)
+    def record_all(kernels):
+        for kernel in kernels:
+            record(kernel)
 
-        def run(arguments):
-            for kernel in kernels:
-                record(kernel)
-            with _disable_current_modes(), fake_mode:
-                return runnable(*arguments)
-
-        run._boxed_call = True
-        return run
-
-    def backend(graph, inputs):
-        return compile_fx.compile_fx(graph, inputs, inner_compile=inner_compile)
-
-    def compile_(function, **options):
-        compiled = real_compile(function, backend=backend, **options)
-
-        def call(*args, **kwargs):
-            with _disable_current_modes():  # under one, dynamo would leave the function eager
-                return compiled(*args, **kwargs)
-
-        return call
-
-    like_a_gpu = {"cpu_backend": "triton", "force_disable_caches": True}
-    with (
-        mock.patch.object(torch, "compile", compile_),
-        mock.patch.object(torch._inductor.ir, "is_cpu", lambda _: False),  # for a CPU it would store every `exp`
-        torch.backends.mkldnn.flags(enabled=False),
-        torch._inductor.config.patch(like_a_gpu),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # not later, under a `Meter`
-    ):
-        yield
+    return compiling_for_gpu(90, fake_mode, lambda nodes, _: [_scheduled_kernel(node) for node in nodes], record_all)
 
 
 def calling_files():

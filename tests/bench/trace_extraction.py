@@ -24,9 +24,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
-from roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
-
+from bench.recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
+from bench.roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 from dflash_extract.plan.fitting import fit_codec
 from dflash_extract.target import forward, loading
 from dflash_extract.target.families import Tap
@@ -138,7 +137,7 @@ class Trace:
         self.record(Kernel("fused", 0, size(inputs) + size(like)))
         return torch.empty_like(like)
 
-    def stand_ins(self):
+    def stand_ins(self, each_shape_apart):
         """Yield patches for the GPU's kernels and sizes, and for the measurements that need values."""
 
         def attention(query, key, value, **_):
@@ -153,9 +152,9 @@ class Trace:
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
         yield mock.patch.object(forward, "measure_embedding", lambda model, _: model.get_input_embeddings())
         yield mock.patch.object(forward, "measure_head", lambda model, *_: Head(model.get_output_embeddings().weight))
-        # Each shape is compiled apart, so that its kernels have sizes.
-        yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
-        yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
+        if each_shape_apart:  # so that its kernels have sizes
+            yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
+            yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
 
 
 def fake_target(trace, compiled):
@@ -195,15 +194,22 @@ def planned_shard(lengths):
     return PlannedShard(torch.zeros(starts[-1], dtype=torch.int32), is_taught, trees, np.array(starts), [])
 
 
-def trace_shards(options):
-    trace = Trace(with_fla=not options.without_fla)
+def trace_shards(
+    shard_count, codec="int4", with_fla=True, compiled=True, each_shape_apart=True, compiling=compiling_to_kernels
+):
+    trace = Trace(with_fla)
     answers = Answers()
-    part = fake_part(options.codec)
-    lengths = recipe_lengths(options.shards)
+    part = fake_part(codec)
+    lengths = recipe_lengths(shard_count)
     with ExitStack() as stack:
-        for each in (*trace.stand_ins(), compiling_to_kernels(trace.record, trace.fake), Meter(trace.record), answers):
+        for each in (
+            *trace.stand_ins(each_shape_apart),
+            compiling(trace.record, trace.fake),
+            Meter(trace.record),
+            answers,
+        ):
             stack.enter_context(each)
-        target = fake_target(trace, not options.no_compile)
+        target = fake_target(trace, compiled)
         maker = shards.ShardMaker(target, part, BATCH_TOKENS, lambda _: None)
         answers.answer = True  # from here on the one question is whether the states are finite
         trace.seconds.clear()
@@ -235,7 +241,8 @@ def main():
     parser.add_argument("--without-fla", action="store_true", help="price transformers' Python loop in its place")
     parser.add_argument("--codec", default="int4", choices=["bf16", "int8", "int4"])
     parser.add_argument("--shards", type=int, default=4)
-    print(json.dumps(trace_shards(parser.parse_args())))
+    options = parser.parse_args()
+    print(json.dumps(trace_shards(options.shards, options.codec, not options.without_fla, not options.no_compile)))
 
 
 if __name__ == "__main__":

@@ -2,19 +2,18 @@
 
     python tests/bench/trace_step.py [--gpus 8] [--set drafter=dspark] ...
 
-The trainer's own code runs on fake tensors, once for each rank, and `roofline` prices its kernels. No GPU is
-needed.
+The trainer's own code runs on fake tensors, once for each rank, and `roofline` prices its kernels. It needs the CUDA
+build of torch, but no GPU.
 """
 
 import argparse
 import json
-import os
 import sys
 import tempfile
 import warnings
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -24,20 +23,17 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed import device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils.flop_counter import register_flop_formula
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import roofline
-from synthetic import synthetic_store
-
-from dflash_shared import open_store
-from dflash_shared.target_head import Embedding, Head
+from bench import roofline
+from bench.synthetic import recipe_store
+from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import TrainSettings
-from dflash_train.training import step
+from dflash_train.training import float8, step
 from dflash_train.training.account import account
 from dflash_train.training.resolve import drafter_config, resolve
 
@@ -45,6 +41,7 @@ WIDTH = 5120
 VOCAB = 248320
 TILE = 128  # of FlexAttention
 RECIPE = {"intermediate_size": 17408, "sliding_layers": 4, "steps": 100, "compile": True, "precision": "bfloat16"}
+RECIPE |= {"local_start": False}  # which needs values, and costs a step nothing
 STEP = 50  # one with noise
 PARTS = {  # the innermost of these files on the stack says what a kernel is for
     "states": "decode and noise",
@@ -58,28 +55,9 @@ PARTS = {  # the innermost of these files on the stack says what a kernel is for
     "clip_grad": "norm, rescale, AdamW",
     "_fsdp_collectives": "copies for collectives",
 }
-attention_flops = 0  # of one layer's forward pass
-
-
-@torch.library.custom_op("traced::flex", mutates_args=())
-def flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """Stands for FlexAttention's kernel, which cannot be lowered without a GPU."""
-
-
-@torch.library.custom_op("traced::flex_backward", mutates_args=())
-def flex_backward(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """tensors: the query, key, value, output and the output's gradient."""
-
-
-flex.register_fake(lambda query, key, value: torch.empty_like(query))
-flex_backward.register_fake(lambda tensors: [torch.empty_like(each) for each in tensors[:3]])
-flex.register_autograd(
-    lambda ctx, gradient: tuple(flex_backward([*ctx.saved_tensors, gradient])),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, output),
-)
-register_flop_formula(torch.ops.traced.flex)(lambda *_, **__: attention_flops)
-# Its backward kernel computes the scores twice more: seven products against two.
-register_flop_formula(torch.ops.traced.flex_backward)(lambda *_, **__: 3.5 * attention_flops)
+# FlexAttention is given half the rate of a matmul: it masks its scores, and its backward kernel spills registers.
+FLEX_RATE = roofline.BFLOAT16_RATE / 2
+FLEX_PASSES = {"flex": 1, "flex backward": 3.5}  # the latter computes the scores twice more: seven matmuls against two
 
 
 def flops_in_tiles(blocks, config):
@@ -91,27 +69,6 @@ def flops_in_tiles(blocks, config):
         for own_first, own_stop in zip(first, stop, strict=True):
             tiles += 1 + (int(own_stop.max()) - 1) // TILE + 1 - int(own_first.min()) // TILE
     return 4 * tiles * TILE**2 * config.num_heads * config.head_dim / len(config.attention_patterns)
-
-
-def ideal_seconds(row, config, gpus, rows_each):
-    """A row's products and an even share of Muon's, with nothing else."""
-    blocks = row.blocks
-    queries = config.query_width
-    keys = config.kv_width
-    slots = blocks.tokens.numel()
-    tokens = len(blocks.positions)
-    layer = [(config.intermediate_size, WIDTH)] * 3 + [(WIDTH, queries), (WIDTH, keys)] * 2
-    fc = len(config.layers) * WIDTH, WIDTH
-    flops = 4 * len(row.label_places) * WIDTH * VOCAB + 4 * tokens * fc[0] * fc[1]
-    for pattern in config.attention_patterns:
-        seen = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0).sum()
-        seen = int(seen + len(blocks.anchors) * blocks.sees_slot(pattern).sum())
-        flops += 6 * slots * sum(a * b for a, b in layer) + 12 * tokens * WIDTH * keys + 12 * seen * queries
-    # The usual Newton-Schulz iteration: five rounds of three products. Two are symmetric, which saves a quarter.
-    muon = sum(
-        5 * (3.5 * long * short**2 + 1.5 * short**3) for long, short in [fc, *layer * len(config.attention_patterns)]
-    )
-    return (rows_each * flops + muon / gpus) / roofline.BFLOAT16_RATE
 
 
 @dataclass(frozen=True)
@@ -152,6 +109,8 @@ def gpu_path(fake_mode, store):
     """What the trainer would choose on a GPU, and the values that it reads back from one."""
     mesh = device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))  # it needs real tensors
 
+    flex_kernel = attention._flex_kernel.__wrapped__(compiled=True)
+
     def embedding_and_head(device, dtype):
         return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), Head(torch.empty(VOCAB, WIDTH, dtype=dtype))
 
@@ -160,8 +119,10 @@ def gpu_path(fake_mode, store):
             (device_mesh, "init_device_mesh", lambda *_: mesh),
             (store, "embedding_and_head", embedding_and_head),
             (store, "mean_and_std", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
-            (Head, "chunk_rows", property(lambda head: (1 << 28) // len(head.weight))),
-            (attention, "_flex_kernel", lambda compiled: lambda query, key, value, **_: flex(query, key, value)),
+            (Head, "chunk_rows", property(lambda head: GPU_CHUNK_LOGITS // len(head.weight))),
+            (step, "uses_flex_attention", lambda *_: True),
+            (attention, "_flex_kernel", lambda compiled: flex_kernel),
+            (step, "convert_to_float8", lambda drafter, emulate: float8.convert_to_float8(drafter, emulate=False)),
             (FakeTensor, "item", lambda tensor: 1.0),
             (FakeTensor, "__float__", lambda tensor: 1.0),
             (FakeTensor, "__int__", lambda tensor: 1),
@@ -180,28 +141,49 @@ def to_fake(model, device):
     return model
 
 
-def traced_rank(store, settings, rows, rank, gpus, fake_mode, events):
+def traced_rank(store, settings, rows, rank, gpus, fake_mode, events, record):
     """Its kernels, each with the part of the step that it is for, and its transfers, in order."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=gpus)
     with gpu_path(fake_mode, store), recorded_collectives(events, gpus):
-        sizes = {"token_budget": settings.token_budget, "max_anchors": settings.max_anchors}
-        with mock.patch.object(step, "plain_attention", partial(attention.padded_flex_attention, **sizes)):
-            trainer = step.Trainer(store, settings, torch.device("cpu"), Ranks(rank, gpus))
+        trainer = step.Trainer(store, settings, torch.device("cpu"), Ranks(rank, gpus))
         for _ in range(2):  # the first compiles, and makes the optimiser's state
             events.clear()
-            with roofline.Meter(partial(record, events)):
+            with roofline.Meter(record):
                 trainer.step(STEP, rows)
     dist.destroy_process_group()
     return list(events)
 
 
-def record(events, kernel):
+def record_kernel(events, attention_flops, kernel):
     part = next((PARTS[name] for name in roofline.calling_files() if name in PARTS), "drafter")
-    if kernel.name.startswith("flex"):
+    if kernel.name in FLEX_PASSES:
         part = "attention"
-    elif kernel.name == "_foreach_mul_":
-        part = "norm, rescale, AdamW"
+        kernel = replace(kernel, flops=FLEX_PASSES[kernel.name] * attention_flops, rate=FLEX_RATE)
     events.append((part, kernel))
+
+
+@contextmanager
+def recipe(changes, bits=None):
+    """Yield the recipe's store and settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = recipe_store(Path(folder), final_hidden=changes.get("teacher") == "exact", bits=bits)
+        yield store, resolve(TrainSettings(store=folder, out="unused", **RECIPE | changes), store)
+
+
+def trace(changes, gpus, ranks=None, bits=None, compiling=roofline.compiling_to_kernels):
+    """Return the events of each rank's step."""
+    warnings.simplefilter("ignore")
+    with recipe(changes, bits) as (store, settings):
+        config = drafter_config(settings, store.manifest.target)
+        rows = Batches(store, settings, Ranks(0, gpus))(STEP)
+        rows[0].documents[0].codec.prepare(torch.device("cpu"))
+        fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        fake_rows = [row.mapped(fake_mode.from_tensor) for row in rows]
+        events = []
+        record = partial(record_kernel, events, flops_in_tiles(rows[0].blocks, config))
+        with compiling(record, fake_mode):
+            traced = partial(traced_rank, store, settings, fake_rows, gpus=gpus, fake_mode=fake_mode, record=record)
+            return [traced(rank=rank, events=events) for rank in ranks or range(gpus)]
 
 
 def timeline(ranks, link_rate):
@@ -226,26 +208,23 @@ def timeline(ranks, link_rate):
             clocks = [max(clock, link_free) for clock in clocks]
 
 
-def report(ranks, link_rate, ideal):
+def report(ranks, link_rate):
     def busy(events):
         return sum(event[1].seconds for event in events if not isinstance(event, Transfer))
 
     busiest, seconds = max(ranks, key=busy), timeline(ranks, link_rate)
     by_part = Counter()
     for part, kernel in (event for event in busiest if not isinstance(event, Transfer)):
-        by_part[f"{part}: {'products' if kernel.flops else 'other'}"] += kernel.seconds
+        by_part[f"{part}: {'matmuls' if kernel.flops else 'other'}"] += kernel.seconds
     by_part["waiting for the link or a peer"] = seconds - busy(busiest)
     return {
         "step_ms": round(1e3 * seconds, 1),
-        "ideal_ms": round(1e3 * ideal, 1),
-        "ratio": round(seconds / ideal, 3),
         "link_gb": round(sum(event.bytes for event in busiest if isinstance(event, Transfer)) / 1e9, 2),
         "busiest_rank_ms": {name: round(1e3 * each, 1) for name, each in sorted(by_part.items())},
     }
 
 
 def main():
-    global attention_flops
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpus", type=int, default=8)
     parser.add_argument("--link", type=float, default=350, help="GB/s into and out of each GPU; NVLink's by default")
@@ -253,29 +232,12 @@ def main():
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the dearest kinds of kernel")
     parser.add_argument("--account", action="store_true", help="print what `run --dry-run` would, and no times")
     options = parser.parse_args()
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as folder:
-        shape = {"width": WIDTH, "layers": 5, "codec": "int4", "length": 2048, "vocab": 4096, "top_k": 32}
-        store = open_store(synthetic_store(Path(folder), shards=1, documents_per_shard=4, **shape))
-        store.manifest.target = store.manifest.target.model_copy(update={"vocab_size": VOCAB})
-        store.token_counts = lambda: torch.zeros(VOCAB, dtype=torch.long)
-        changes = dict(each.split("=") for each in options.set)
-        settings = resolve(TrainSettings(store=folder, out="unused", **RECIPE | changes), store)
-        config = drafter_config(settings, store.manifest.target)
-        rows = Batches(store, settings, Ranks(0, options.gpus))(STEP)
-        attention_flops = flops_in_tiles(rows[0].blocks, config)
-        ideal = ideal_seconds(rows[0], config, options.gpus, len(rows))
-
-        if options.account:
+    changes = dict(each.split("=") for each in options.set)
+    if options.account:
+        with recipe(changes) as (store, settings):
             return print(account(store, settings, torch.device("cuda"), options.gpus))
-
-        fake_mode, events = FakeTensorMode(allow_non_fake_inputs=True), []
-        fake_rows = [row.mapped(fake_mode.from_tensor) for row in rows]
-        with roofline.compiling_to_kernels(partial(record, events), fake_mode):
-            trace = partial(traced_rank, store, settings, fake_rows, gpus=options.gpus, fake_mode=fake_mode)
-            ranks = [trace(rank=rank, events=events) for rank in range(options.gpus)]
-    print(json.dumps(report(ranks, 1e9 * options.link, ideal), indent=1))
+    ranks = trace(changes, options.gpus)
+    print(json.dumps(report(ranks, 1e9 * options.link), indent=1))
     kinds = Counter()
     for part, kernel in (event for event in ranks[0] if not isinstance(event, Transfer)):
         kinds[part, kernel.name, round(kernel.bytes / 1e6)] += kernel.seconds
