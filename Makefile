@@ -14,12 +14,13 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --no-warn-confl
 # Of the machine with the GPU, which need not be the one that collects its wheels.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_PLATFORMS ?= manylinux_2_28_x86_64 manylinux_2_27_x86_64 manylinux2014_x86_64
-GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if $(filter-out 0,$(REHEARSE)),--rehearse)
+GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if $(CACHE),--cache "$(CACHE)") \
+	$(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest install pins reference vllm-check gpu-wheels gpu-check
+.PHONY: demo test test-lowest install pins reference vllm-check kernel-check gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -54,6 +55,11 @@ vllm-check: install
 	@"$(VLLM_PYTHON)" -c 'import importlib.util, sys; sys.exit(None if importlib.util.find_spec("vllm") else "VLLM_PYTHON has no vLLM; install it there")'
 	@"$(VLLM_PYTHON)" -P -c 'import importlib.util, sys; sys.exit(None if importlib.util.find_spec("dflash_extract") else "VLLM_PYTHON lacks this package; run its pip install . here")'
 	VLLM_PYTHON="$(VLLM_PYTHON)" $(BIN)/python -m pytest --verbose -rP --show-capture=stdout tests/vllm
+
+# It needs no GPU, but PyPI's CUDA build of torch. CUDA_PYTHON names another Python that has that and this package.
+kernel-check: install
+	$(or $(CUDA_PYTHON),$(BIN)/python) tests/bench/build_kernels.py 90
+	$(or $(CUDA_PYTHON),$(BIN)/python) tests/bench/build_kernels.py 120
 
 # The folder gets its name only when it is whole, since gpu-check goes by its presence.
 gpu-wheels:

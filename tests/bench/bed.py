@@ -23,7 +23,7 @@ from support.helpers import REAL_MODEL, chat, extract, write_rows
 HELD_OUT = {"tune": 100, "test": 300}  # prompts of each source
 TRAINED_CODE_PROMPTS = 1536
 EXTRACTION_FLAGS = {
-    "train": {"codec": "bf16", "val_fraction": 0, "shard_tokens": 16384},
+    "train": {"codec": "bf16", "val_fraction": 0, "shard_tokens": 16384, "final_hidden": True},
     "tune": {"val_fraction": 1, "top_k": 0},
     "test": {"val_fraction": 1, "top_k": 0},
 }

@@ -29,9 +29,11 @@ from dflash_extract.plan.layers import anchor_layers
 from dflash_extract.target import loading
 from dflash_extract.target.batching import default_batch_tokens, padded_batches
 from dflash_extract.workers.shards import ShardMaker
+from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, write_rows
 
+ROUNDING = 0.2  # other kernels move a state by about 0.1 through 64 layers of bfloat16, and a leak by about 1
 SMALL = {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 SMALL |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
@@ -77,6 +79,19 @@ def bare_seconds(model, rows, device):
         return seconds(lambda: run(groups))
 
 
+@torch.inference_mode()
+def own_states(model, row, device):
+    """The anchor layers' outputs `[tokens, layers, width]`, from transformers' own layers on one document."""
+    outputs = model.model(torch.tensor([row["input_ids"]], device=device), output_hidden_states=True, use_cache=False)
+    layers = anchor_layers(None, model.config.num_hidden_layers)
+    return torch.stack([outputs.hidden_states[layer + 1][0] for layer in layers], 1).float().cpu()
+
+
+def error(states, expected):
+    """That of the worst layer, as a share of its length."""
+    return ((states - expected).norm(dim=(0, 2)) / expected.norm(dim=(0, 2))).max().item()
+
+
 def our_seconds(flags):
     """Time the whole command, and its shards alone. One shard runs beforehand, to compile the teacher and the codec."""
     fill = ShardMaker.fill
@@ -115,7 +130,13 @@ def measure(options, device, scratch, stack):
         stack.enter_context(mock.patch.object(loading, "load_model", return_value=model))
     tokens = sum(len(row["input_ids"]) for row in rows)
     bare = bare_seconds(model, rows, device)  # first, since extraction changes the model's layers
+    by_length = sorted(range(len(rows)), key=lambda number: len(rows[number]["input_ids"]))
+    expected = {number: own_states(model, rows[number], device) for number in (by_length[0], by_length[-1])}
     ours = our_seconds(flags | {"data": write_rows(scratch / "d.jsonl", rows)})
+    store = open_store(flags["store"])
+    ours["state_error"] = max(error(store[number].hidden, states) for number, states in expected.items())
+    codec = store[0].codec
+    ours["codec_error"] = max(error(codec.decode(codec.encode(states)), states) for states in expected.values())
     result = {"tokens": tokens, "bare_seconds": bare, **ours, "shards_share_of_bare_rate": bare / ours["shard_seconds"]}
     result["seconds_for_65536_tokens"] = ours["shard_seconds"] * SHARD_TOKENS / tokens
     if device.type == "cuda":
@@ -136,7 +157,10 @@ def main():
     if not options.small and not options.corpus and device.type != "cuda":
         parser.error("the full size needs a GPU; give --small or --corpus")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        print(json.dumps(measure(options, device, Path(folder), stack)))
+        result = measure(options, device, Path(folder), stack)
+    print(json.dumps(result))
+    if not result["state_error"] < result["codec_error"] + ROUNDING:
+        sys.exit("the stored states differ from the model's own by more than the codec and rounding explain")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,33 @@
-"""The GPU tests and the full-size benchmarks, in under 10 minutes, with no network. `make gpu-check` runs this.
+"""The GPU tests and the full-size benchmarks, with no network. `make gpu-check` runs this.
 
-    python tests/bench/gpu_check.py [--wheels FOLDER] [--out FOLDER] [--rehearse] [STAGE ...]
+    python tests/bench/gpu_check.py [--wheels FOLDER] [--out FOLDER] [--cache FOLDER] [--rehearse] [STAGE ...]
 
-Each stage is a command with a log of its own. One that fails or runs out of time does not stop the later ones.
-The tests that need vLLM come last, with time of their own, if VLLM_PYTHON is set or this Python has vLLM.
+Each stage is a command with a log and a time limit of its own, and one that fails does not stop the later ones. Stages
+may be run in several calls: compiled kernels, autotuning and the wheels stay in the cache, and summary.json grows.
 This file uses only the standard library, because it runs before the wheels are installed.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = [ROOT / name for name in ("shared", "extract", "train")]
-TESTS = ["tests/train/training/test_compile.py", "tests/train/test_gpu.py", "tests/extract/test_gpu.py"]
 
-SECONDS = 570  # with GRACE_SECONDS for the last stage, still under 10 minutes
-REHEARSAL_SECONDS = 3600
-VLLM_SECONDS = 3600  # its tests start over a dozen servers, one after another
+SECONDS = 540  # for a stage, so that a call with one ends within 10 minutes
+LONG_SECONDS = 3600  # for a rehearsal's stages, and for vLLM's tests, which start over a dozen servers
 GRACE_SECONDS = 10  # for an interrupted stage to print what it has, and to remove its files
 TAIL_LINES = 20  # of a failed stage's log
 
@@ -38,10 +36,9 @@ TAIL_LINES = 20  # of a failed stage's log
 class Stage:
     name: str
     arguments: list[str]  # for Python
-    weight: int  # its claim on the time, beside the other stages' weights
     gives_figures: bool = False  # as JSON objects, one a line
     is_essential: bool = False  # the later stages are pointless if it fails
-    own_seconds: int = 0  # a limit in place of a share of the time
+    seconds: float = SECONDS
 
 
 @dataclass(frozen=True)
@@ -55,29 +52,34 @@ class Result:
 
 def preparations(wheels: Path | None, site: Path) -> list[Stage]:
     """The wheels go into `site`, so that the machine's own packages stay as they are."""
-    machine = Stage("machine", ["tests/bench/machine.py"], 50, gives_figures=True, is_essential=True)
-    if wheels is None:
+    machine = Stage("machine", ["tests/bench/machine.py"], gives_figures=True, is_essential=True)
+    if wheels is None or site.exists():
         return [machine]
     install = ["-m", "pip", "--isolated", "install", "--no-index", "--no-deps", "--no-compile", "--no-cache-dir"]
-    install += ["--disable-pip-version-check", "--target", str(site)]
+    install += ["--disable-pip-version-check", "--target", str(site)]  # which it makes only when it has succeeded
     install += [str(wheel) for wheel in sorted(wheels.resolve().glob("*.whl"))]
-    return [Stage("install", install, 50, is_essential=True), machine]
+    return [Stage("install", install, is_essential=True), machine]
 
 
 def checks(rehearse: bool) -> list[Stage]:
     # The tests mostly wait for the compiler, so several share the GPU. A benchmark has it alone.
-    sharing = ["--numprocesses=auto", "--maxprocesses=8", "--maxschedchunk=1"]
-    tests = ["-m", "pytest", "--verbose", "--durations=10", *sharing, *TESTS]
-    step = ["tests/bench/step.py", "large/8" if rehearse else "large", "--rounds", "1", "--profile"]
-    muon = ["tests/bench/step.py", "large/8-muon" if rehearse else "large-muon", "--rounds", "1"]
-    extraction = ["tests/bench/extraction.py", "--small"] if rehearse else ["tests/bench/extraction.py"]
-    return [
-        Stage("tests", tests, 160),
-        Stage("step", [*step, "--trainers", "ours", "specforge"], 190, gives_figures=True),
-        Stage("muon", [*muon, "--trainers", "ours"], 100, gives_figures=True),
-        Stage("extraction", extraction, 100, gives_figures=True),
-        Stage("vllm", ["-m", "pytest", "--verbose", "-rP", "tests/vllm"], 0, own_seconds=VLLM_SECONDS),
+    pytest = ["-m", "pytest", "--verbose", "--durations=10"]
+    shared = [*pytest, "--numprocesses=auto", "--maxprocesses=8", "--maxschedchunk=1"]
+    large = "large/8" if rehearse else "large"
+    trainers = ["--trainers", "specforge", "ours", "ours-float8"]
+    stages = [
+        Stage("links", ["tests/bench/links.py"], gives_figures=True),
+        Stage("train-tests", [*shared, "tests/train/training/test_compile.py", "tests/train/test_gpu.py"]),
+        Stage("values", ["tests/bench/step_values.py", large], gives_figures=True),
+        Stage("step", ["tests/bench/step.py", large, "--profile", *trainers], gives_figures=True),
+        Stage(
+            "published", ["tests/bench/step.py", "small" if rehearse else "published", *trainers], gives_figures=True
+        ),
+        Stage("extract-tests", [*shared, "tests/extract/test_gpu.py"]),
+        Stage("extraction", ["tests/bench/extraction.py", *["--small"] * rehearse], gives_figures=True),
+        Stage("vllm", [*pytest, "-rP", "tests/vllm"], seconds=LONG_SECONDS),
     ]
+    return [replace(stage, seconds=LONG_SECONDS) for stage in stages] if rehearse else stages
 
 
 def vllm_python() -> str:
@@ -87,17 +89,19 @@ def vllm_python() -> str:
     return sys.executable if find_spec("vllm") else ""
 
 
-def register_project(site: Path) -> None:
+def register_project(cache: Path) -> None:
     """A store records the project's version, which Python reads from an installed package's metadata."""
     version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
-    folder = site / f"dflash_offline-{version}.dist-info"
-    folder.mkdir(parents=True)
+    folder = cache / f"dflash_offline-{version}.dist-info"
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: dflash-offline\nVersion: {version}\n")
 
 
-def environment(site: Path, rehearse: bool) -> dict[str, str]:
+def environment(cache: Path, site: Path, rehearse: bool) -> dict[str, str]:
     variables = dict(os.environ)
-    variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in (*SOURCES, site))
+    variables["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in (*SOURCES, cache, site))
+    variables["TRITON_CACHE_DIR"] = str(cache / "triton")  # with flash-linear-attention's two minutes of autotuning
+    variables["TORCHINDUCTOR_CACHE_DIR"] = str(cache / "inductor")
     variables["PYTHONUNBUFFERED"] = "1"  # so that a stage that is killed leaves its whole log
     variables["HF_HUB_OFFLINE"] = "1"
     variables["VLLM_PYTHON"] = vllm_python()
@@ -108,35 +112,30 @@ def environment(site: Path, rehearse: bool) -> dict[str, str]:
     return variables
 
 
-def run_stages(stages: Sequence[Stage], variables: Mapping[str, str], out: Path, seconds: float) -> list[Result]:
-    """Each stage may use its share of the time that is left, so what one saves goes to the later ones."""
-    deadline = time.monotonic() + seconds
+def run_stages(stages: Sequence[Stage], variables: Mapping[str, str], out: Path) -> list[Result]:
+    summary_file = out / "summary.json"
+    summary = json.loads(summary_file.read_text()) if summary_file.exists() else {}
     results: list[Result] = []
-    for place, stage in enumerate(stages):
-        if stage.own_seconds:
-            limit = float(stage.own_seconds)
-        else:
-            share = stage.weight / sum(each.weight for each in stages[place:])
-            limit = max(0.0, share * (deadline - time.monotonic()))
-        print(f"{stage.name}, for at most {limit:.0f} s", flush=True)
-        result = run_stage(stage, variables, out / f"{stage.name}.log", limit)
+    for stage in stages:
+        print(f"{stage.name}, for at most {stage.seconds:.0f} s", flush=True)
+        result = run_stage(stage, variables, out / f"{stage.name}.log")
         results.append(result)
-        # After every stage, in case the whole check is killed.
-        (out / "summary.json").write_text(json.dumps([asdict(each) for each in results], indent=2) + "\n")
+        summary[stage.name] = asdict(result)
+        summary_file.write_text(json.dumps(summary, indent=2) + "\n")  # now, in case the whole check is killed
         if result.failure and stage.is_essential:
             break
     return results
 
 
-def run_stage(stage: Stage, variables: Mapping[str, str], log: Path, limit: float) -> Result:
+def run_stage(stage: Stage, variables: Mapping[str, str], log: Path) -> Result:
     began = time.monotonic()
-    status = run_python(stage.arguments, variables, log, limit)
+    status = run_python(stage.arguments, variables, log, stage.seconds)
     seconds = round(time.monotonic() - began, 1)
     lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
     figures = figures_in(lines) if stage.gives_figures else []
     failure = None
     if status is None:
-        failure = f"it ran out of its {limit:.0f} s"
+        failure = f"it ran out of its {stage.seconds:.0f} s; repeat it, since what it compiled is kept"
     elif status:
         failure = f"it ended with status {status}"
     elif any("failed" in figure for figure in figures):  # step.py goes on without a trainer that fails
@@ -153,9 +152,18 @@ def run_python(arguments: Sequence[str], variables: Mapping[str, str], log: Path
     with log.open("wb") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}
         process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=variables, process_group=0, **streams)
+    deadline = time.monotonic() + limit
+    printed = 0
     try:
-        return process.wait(limit)
-    except subprocess.TimeoutExpired:
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(min(1.0, limit))
+            figures = figures_in(log.read_text(encoding="utf-8", errors="replace").splitlines())
+            for figure in figures[printed:]:
+                print(f"    {json.dumps(figure)}", flush=True)
+            printed = len(figures)
+            if process.returncode is not None:
+                return process.returncode
         os.killpg(process.pid, signal.SIGINT)  # pytest then prints its failures, and a benchmark where it was
         with suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
@@ -180,8 +188,8 @@ def report(results: Sequence[Result], out: Path) -> None:
     for result in results:
         verdict = f"FAILED: {result.failure}" if result.failure else "passed"
         print(f"{result.stage:<12}{result.seconds:>6.0f} s  {verdict}")
-        for line in [json.dumps(figure) for figure in result.figures] or [result.last_line]:
-            print(f"    {line}")
+        if not result.figures:
+            print(f"    {result.last_line}")
     print(f"The logs and summary.json are in {out}")
 
 
@@ -191,6 +199,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"some of: {', '.join(names)}")
     parser.add_argument("--wheels", type=Path, help="what `make gpu-wheels` collected")
     parser.add_argument("--out", type=Path, default=ROOT / "gpu-check", help="for the logs and summary.json")
+    parser.add_argument("--cache", type=Path, default=ROOT / "gpu-check/cache", help="kept between calls")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at small sizes")
     options = parser.parse_args()
     if unknown := [name for name in options.stages if name not in names]:
@@ -213,13 +222,13 @@ def main() -> int:
     # Both unwind, which ends the stage's processes. A background job starts with SIGINT ignored, and stages would too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="dflash-gpu-check-") as folder:
-        site = Path(folder)
-        register_project(site)
-        stages = preparations(options.wheels, site)
-        stages += [stage for stage in checks(options.rehearse) if stage.name in options.stages]
-        seconds = REHEARSAL_SECONDS if options.rehearse else SECONDS
-        results = run_stages(stages, environment(site, options.rehearse), options.out, seconds)
+    cache = options.cache.resolve()
+    register_project(cache)
+    wheel_names = sorted(os.listdir(options.wheels)) if options.wheels else []
+    site = cache / f"site-{hashlib.sha256(repr(wheel_names).encode()).hexdigest()[:8]}"  # other wheels get another
+    stages = preparations(options.wheels, site)
+    stages += [stage for stage in checks(options.rehearse) if stage.name in options.stages]
+    results = run_stages(stages, environment(cache, site, options.rehearse), options.out)
     report(results, options.out)
     return 1 if any(result.failure for result in results) else 0
 

@@ -11,7 +11,16 @@ from importlib import metadata
 
 import torch
 
-PACKAGES = ("transformers", "triton", "flash-linear-attention", "specforge", "safetensors", "tensorstore", "zarr")
+PACKAGES = (
+    "transformers",
+    "triton",
+    "flash-linear-attention",
+    "torchao",
+    "specforge",
+    "safetensors",
+    "tensorstore",
+    "zarr",
+)
 
 
 def version_of(package: str) -> str | None:

@@ -1,111 +1,162 @@
-"""Learning per minute: our defaults against SpecForge's model and recipe. docs/results.md reports it.
+"""How soon our defaults reach each peer's acceptance length on the test bed. docs/results.md reports it.
 
-    python tests/bench/race.py --work FOLDER [specforge] [ours]
+    python tests/bench/race.py --work FOLDER [PEER ...]
 
-FOLDER is what data.py filled. Minutes are those of one core, as CPU time, so that other work
-on the machine does not count. SpecForge's drafter has the shape that our defaults give.
+FOLDER is what bed.py filled. All train the bed's drafter on the same rows, compiled and in bfloat16. Each recipe's
+learning rate is chosen on the store `tune`, and three seeds are judged on `test`. Seconds are the median step's CPU
+time times the steps, so compiling does not count. Results are kept in FOLDER/race, and are not made twice.
 """
 
 import argparse
 import json
-import math
-import os
-import resource
-import subprocess
+import statistics
 import sys
 import time
-from itertools import count
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import peers
-
+from bench import peers
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
-from dflash_shared.drafter_files import CONFIG_FILE
 from dflash_train.data.batches import Batches
-from dflash_train.formats.checkpoints import MODEL, write_tensors
-from dflash_train.formats.published import to_published
+from dflash_train.drafter.model import Drafter
+from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.replay import replay
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import drafter_config, resolve
+from dflash_train.training.schedules import learning_rate
+from dflash_train.training.step import Trainer
+from support.helpers import ROOT
 
-# SpecForge's recipe also has cross-entropy, decay weights and a clip at 1, which peers.py sets.
-PEAK_RATE = 6e-4
-WARMUP_SHARE = 0.04
-
-
-def dflash_train(*words):
-    """Run the command in a process of its own, and return its standard output."""
-    command = [Path(sys.executable).with_name("dflash-train"), *map(str, words)]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-def specforge_rate(share_done):
-    """Return the learning rate: a linear warm-up, and then a cosine."""
-    if share_done < WARMUP_SHARE:
-        return PEAK_RATE * max(share_done / WARMUP_SHARE, 0.1)
-    cosine = math.cos(math.pi * (share_done - WARMUP_SHARE) / (1 - WARMUP_SHARE))
-    return PEAK_RATE * (1 + cosine) / 2
-
-
-def train_specforge(options, out):
-    """Train SpecForge's model on our batches until its time is up, and save it in the published layout."""
-    store = open_store(options.work / "corpus")
-    settings = resolve(TrainSettings(store=store.path, out=out, train_vocab=0), store)
-    config = drafter_config(settings, store.manifest.target)
-    torch.manual_seed(0)
-    peer = peers.SpecForge(store, settings, config, pick_device("cpu"))
-    rows_of_step = Batches(store, settings)
-    optimizer = torch.optim.AdamW(peer.parameters, weight_decay=0, fused=True)
-
-    began = time.process_time()
-    for step in count(1):
-        # The schedule follows the clock, since the number of steps is not known beforehand.
-        share_done = (time.process_time() - began) / (60 * options.minutes)
-        if share_done >= 1:
-            break
-        optimizer.param_groups[0]["lr"] = specforge_rate(share_done)
-        (row,) = rows_of_step(step)
-        peer.model.num_anchors = settings.max_anchors // len(row.documents)
-        loss = peer.model(*peer.inputs(row.documents))[0]
-        peers.optimise(peer.parameters, optimizer, loss)
-
-    out.mkdir(parents=True)
-    (out / CONFIG_FILE).write_text(json.dumps(to_published(config, store.manifest.target)))
-    write_tensors(out / MODEL, peer.drafter.state_dict())
-    return {"train_steps": step - 1, "minutes": (time.process_time() - began) / 60}
+CPU = torch.device("cpu")
+SEEDS = (0, 1, 2)
+PEER_STEPS = 900
+# Each peer's recipes, with the learning rates to try. All get the bed's schedule.
+RECIPES = {
+    "specforge": {"cross-entropy": (partial(peers.SpecForge, recompute=False), (1e-3, 2e-3, 4e-3))},
+    "speculators": {
+        "D-PACE, 4,096 tokens": (partial(peers.Speculators, draft_vocab=4096), (3e-3, 6e-3, 12e-3)),
+        "KL, 4,096 tokens": (
+            partial(peers.Speculators, draft_vocab=4096, loss="kl_div", dpace=False),
+            (3e-3, 6e-3, 12e-3),
+        ),
+    },
+}
 
 
-def train_ours(options, out):
-    """Train with our defaults, from random weights. The time is the whole command's, start and validation included."""
-    dflash_train("run", "--store", options.work / "corpus", "--out", out, "--steps", options.steps, "--no-local-start")
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return {"train_steps": options.steps, "minutes": (usage.ru_utime + usage.ru_stime) / 60}
+def bed_settings(store, **changes):
+    flags = {"store": store.path, "out": "unused", "precision": "bfloat16", "compile": True} | changes
+    return resolve(TrainSettings.load(flags, str(ROOT / "docs/studies/bed.toml")), store)
+
+
+def median_step_seconds(steps):
+    """steps: yields one function for each step."""
+    seconds = []
+    for step in steps:
+        began = time.process_time()
+        step()
+        seconds.append(time.process_time() - began)
+    return statistics.median(seconds)
+
+
+def train_ours(store, **changes):
+    """Our time includes reading, decoding and noise."""
+    settings = bed_settings(store, **changes)
+    trainer = Trainer(store, settings, CPU)
+    rows = Batches(store, settings)
+    steps = (lambda step=step: trainer.step(step, rows(step)) for step in range(1, settings.steps + 1))
+    seconds = median_step_seconds(steps)
+    return trainer.plain_drafter(), None, seconds * settings.steps
+
+
+def train_peer(kind, store, **changes):
+    settings = bed_settings(store, teacher="exact", train_vocab=0, steps=PEER_STEPS, **changes)
+    torch.manual_seed(settings.seed)
+    peer = kind(store, settings, CPU, compiled=True)
+    rows = Batches(store, settings)
+    steps = (
+        partial(peer.step, [peer.inputs(row) for row in rows(step)], learning_rate(step, settings))
+        for step in range(1, settings.steps + 1)
+    )
+    seconds = median_step_seconds(steps)
+    drafter = Drafter(drafter_config(settings, store.manifest.target))
+    assert drafter.load_state_dict(peer.drafter.state_dict(), strict=False).missing_keys == ["input_scale"]
+    return drafter, peer.vocabulary, seconds * settings.steps
+
+
+def judged(drafter, vocabulary, store):
+    """Replay every document. A drafter with a reduced vocabulary can draft no other token, as when it is served."""
+    embedding, head = store.embedding_and_head(CPU, torch.bfloat16)
+    if vocabulary is not None:
+        bias = torch.full((len(head.weight),), -1e4, dtype=torch.bfloat16).index_fill(0, vocabulary, 0)
+        head = type(head)(head.weight, bias)
+    scores = replay(drafter, store, store.document_ids("all"), embedding, head)
+    return {"tokens": [score.tokens for score in scores], "steps": [score.steps for score in scores]}
+
+
+def result_of(work, name, train, **changes):
+    file = work / "race" / f"{name} {json.dumps(changes, sort_keys=True)}.json"
+    if not file.exists():
+        torch._dynamo.reset()
+        drafter, vocabulary, seconds = train(open_store(work / "train"), **changes)
+        result = {each: judged(drafter, vocabulary, open_store(work / each)) for each in ("tune", "test")}
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(result | {"seconds": seconds}))
+    result = json.loads(file.read_text())
+    result["tuned"] = sum(result["tune"]["tokens"]) / sum(result["tune"]["steps"])
+    print(name, changes, f"{result['tuned']:.3f} on tune in {result['seconds']:.0f} s", file=sys.stderr, flush=True)
+    return result
+
+
+def by_seed_and_document(results):
+    return contributions(*(np.array([result["test"][key] for result in results]) for key in ("tokens", "steps")))
+
+
+def shown(values):
+    found = estimate(values)
+    return f"{found.value:.3f} ± {found.margin:.3f}"
+
+
+def race(work, peer):
+    tried = {}
+    for recipe, (kind, rates) in RECIPES[peer].items():
+        run = partial(result_of, work, f"{peer} {recipe}", partial(train_peer, kind))
+        tried |= {(run(lr=lr, seed=0)["tuned"], recipe, lr): run for lr in rates}
+    _, recipe, lr = best = max(tried)
+    theirs = [tried[best](lr=lr, seed=seed) for seed in SEEDS]
+    seconds = statistics.mean(result["seconds"] for result in theirs)
+    line = {"peer": peer, "recipe": recipe, "lr": lr, "seconds": round(seconds)}
+    print(json.dumps(line | {"acceptance_length": shown(by_seed_and_document(theirs))}, ensure_ascii=False), flush=True)
+
+    our_step = result_of(work, "ours", train_ours, steps=100, seed=0)["seconds"] / 100
+    for share in (1 / 6, 1 / 3, 1 / 2, 2 / 3, 1):  # of the peer's time, until we are level
+        steps = int(share * seconds / our_step) // 10 * 10
+        ours = [result_of(work, "ours", train_ours, steps=steps, seed=seed) for seed in SEEDS]
+        difference = by_seed_and_document(ours) - by_seed_and_document(theirs)
+        line = {
+            "our_steps": steps,
+            "share_of_time": round(statistics.mean(each["seconds"] for each in ours) / seconds, 2),
+        }
+        line |= {"acceptance_length": shown(by_seed_and_document(ours)), "difference": shown(difference)}
+        print(json.dumps(line, ensure_ascii=False), flush=True)
+        if share >= 1 / 3 and difference.mean() >= 0:
+            return
 
 
 def main():
-    # Ours goes first: its time is that of all child processes so far.
-    runners = {"ours": train_ours, "specforge": train_specforge}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runners", nargs="*", default=list(runners), metavar="RUNNER")
+    parser.add_argument("peers", nargs="*", default=list(RECIPES), metavar="PEER", help=", ".join(RECIPES))
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--minutes", type=float, default=30, help="SpecForge's time")
-    parser.add_argument("--steps", type=int, default=200, help="ours; choose what fits a third of that time")
     options = parser.parse_args()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    pick_device("cpu")
     torch.set_num_threads(1)
-    for name, runner in runners.items():
-        if name not in options.runners:
-            continue
-        out = options.work / f"race-{name}"
-        if out.exists():
-            parser.error(f"{out} exists; remove it")
-        result = runner(options, out)
-        scores = dflash_train("eval", out, "--store", options.work / "test", "--precision", "bfloat16", "--json")
-        print(json.dumps({name: result | json.loads(scores)}), flush=True)
+    for peer in options.peers:
+        race(options.work, peer)
 
 
 if __name__ == "__main__":

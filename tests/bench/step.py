@@ -1,10 +1,10 @@
 """A training step beside SpecForge's and speculators'. docs/results.md reports it.
 
-    python tests/bench/step.py [--profile] SHAPE ...
+    python tests/bench/step.py [--profile] [--precision float32] SHAPE ... [--trainers NAME[:eager] ...]
 
-All take the same drafter, documents, anchors, cross-entropy, fused AdamW and precision, each in a process
-of its own. Ours reads, decodes and noises its rows; the others get theirs ready on the device. `ours-quarter`
-alone trains against a quarter of the vocabulary, and `ours-mkl` leaves a CPU's products to the peers' library.
+All take the same drafter, documents and number of anchors, each in a process of its own, and all are compiled unless
+`:eager` follows the name. A bare name has that trainer's defaults. With `-equal`, all do the same work: cross-entropy
+over the whole vocabulary, decay weights and AdamW. Ours reads, decodes and noises its rows; the peers get theirs ready.
 """
 
 import argparse
@@ -17,59 +17,60 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-import peers
-from synthetic import synthetic_store
-
+from bench import peers
+from bench.synthetic import synthetic_store
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
-from dflash_train.data import batches
+from dflash_train.data.batches import Batches
 from dflash_train.data.prefetch import prefetch
 from dflash_train.drafter.flops import row_flops
 from dflash_train.runtime.precision import compute_dtype
-from dflash_train.settings import TrainSettings
+from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
 from dflash_train.training.resolve import drafter_config, resolve
 from dflash_train.training.step import Trainer
 from dflash_train.training.usage import measured_flops, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-WARM, TIMED = (2, 12) if DEVICE.type == "cuda" else (2, 8)
+WARM, TIMED = 2, 6
 
 
 def qwen_27b(divisor):
     """The published drafter for Qwen3.6-27B, with all sizes but depth, block and head size divided."""
     sizes = {"intermediate_size": 17408, "num_heads": 32, "num_kv_heads": 8, "sliding_window": 2048}
-    sizes |= {"token_budget": 8192, "max_anchors": 512}
-    fixed = {"num_draft_layers": 5, "sliding_layers": 4, "block_size": 16, "head_dim": 128}
+    sizes |= {name: LARGE_DEFAULTS[name] for name in ("token_budget", "max_anchors", "train_vocab")}
+    fixed = {"num_draft_layers": 5, "sliding_layers": 4, "block_size": 16, "head_dim": 128, "rows_per_step": 8}
     store = {"width": 5120 // divisor, "vocab": 248320 // divisor, "length": 2048 // divisor}
     return store, fixed | {name: size // divisor for name, size in sizes.items()}
 
 
 SMALL = {"num_draft_layers": 2, "block_size": 8, "intermediate_size": 1536, "token_budget": 1000, "max_anchors": 160}
-SUCCESSORS = ("dspark", "dflash2", "lilicorr")
+# SpecForge publishes 225 ms for this on two H200s, where each takes two of the step's four rows.
+PEER = {"intermediate_size": 9728, "num_heads": 32, "num_kv_heads": 8, "token_budget": 4096, "rows_per_step": 2}
 SHAPES = {
     "small": ({"width": 576, "vocab": 49152, "length": 200}, SMALL),
     "large": qwen_27b(1),
-    "large-muon": (qwen_27b(1)[0], qwen_27b(1)[1] | {"optimizer": "muon", "rows_per_step": 8}),  # ours alone
     "large/8": qwen_27b(8),
-    "large/8-muon": (qwen_27b(8)[0], qwen_27b(8)[1] | {"optimizer": "muon"}),  # ours alone
-    "large/8-compiled": (qwen_27b(8)[0], qwen_27b(8)[1] | {"compile": True}),
+    "published": ({"width": 2560, "vocab": 151936, "length": 4096}, PEER),
 }
-SHAPES |= {f"small-{kind}": (SHAPES["small"][0], SMALL | {"drafter": kind}) for kind in SUCCESSORS}  # ours alone
-SHAPES["small-lilicorr-conv"] = (SHAPES["small"][0], SMALL | {"drafter": "lilicorr", "convolutions": True})
-
-
-def even_anchors(documents, max_anchors, seed, step):
-    """As many in each document, so that SpecForge has no padding, and none that speculators would leave out."""
-    generator = torch.Generator().manual_seed(step)
-    count = max_anchors // len(documents)
-    return [torch.randperm(len(each.tokens) - 16, generator=generator)[:count].sort().values for each in documents]
+OURS = {
+    "ours": {},
+    "ours-float8": {"precision": "float8"},
+    "ours-equal": {"loss": "ce", "optimizer": "adamw", "weighting": "decay", "train_vocab": 0},
+    **{f"ours-{kind}": {"drafter": kind} for kind in ("dspark", "dflash2", "lilicorr")},
+}
+PEERS = {
+    "specforge": peers.SpecForge,
+    "specforge-equal": partial(peers.SpecForge, recompute=False),
+    "speculators": peers.Speculators,
+    "speculators-equal": partial(peers.Speculators, dpace=False, optimizer="adamw"),
+}
 
 
 def now():
@@ -80,45 +81,36 @@ def now():
 
 def measure(name, path, flags, profile):
     """Yields each step's seconds, and then a dict of the other figures."""
-    if name == "ours-quarter":
-        flags = flags | {"train_vocab": open_store(path).manifest.target.vocab_size // 4}
-    if name == "ours-mkl":
-        torch.backends.mkldnn.enabled = False
-    if name == "speculators" and DEVICE.type == "cpu":
-        torch._dynamo.config.disable = True
+    name, _, mode = name.partition(":")
     device, store = pick_device(DEVICE.type), open_store(path)  # which also tunes the allocator, for all alike
-    fixed = {"store": path, "out": "unused", "steps": 100, "loss": "ce", "optimizer": "adamw", "weighting": "decay"}
-    settings = resolve(TrainSettings(**fixed | {"rows_per_step": 1, "train_vocab": 0} | flags), store)
+    flags = {"store": path, "out": "unused", "steps": 100, "compile": not mode} | flags | OURS.get(name, {})
+    settings = resolve(TrainSettings(**flags), store)
     steps, result = range(1, WARM + TIMED + 1), {"waited": 0.0}
-    with mock.patch.object(batches, "sample_anchors", even_anchors):
-        load = batches.Batches(store, settings)
-        if name.startswith("ours"):
-            trainer = Trainer(store, settings, device)
-            # The run goes on beyond the timed steps, so that each of them has a step read beside it.
-            queue = prefetch(batches.Batches(store, settings, device=device), range(1, 100), settings.prefetch)
-            for step in steps:
-                began = now()
-                fetched = next(queue)
-                trainer.step(step, fetched.value)
-                result["waited"] += fetched.waited * (step > WARM)
-                yield now() - began
-            queue.close()
-        else:
-            kind = {"specforge": peers.SpecForge, "speculators": peers.Speculators}[name]
-            peer = kind(store, settings, drafter_config(settings, store.manifest.target), DEVICE)
-            optimizer = torch.optim.AdamW(peer.parameters, 1e-5, fused=True)
-            for step in steps:
-                loss = peer.loss_of(*load(step))
-                began = now()
-                peers.optimise(peer.parameters, optimizer, loss())
-                yield now() - began
-        result["peak"] = peak_memory(device)
-        if profile and name == "ours":
+    load = Batches(store, settings)
+    if name in OURS:
+        trainer = Trainer(store, settings, device)
+        # The run goes on beyond the timed steps, so that each of them has a step read beside it.
+        queue = prefetch(Batches(store, settings, device=device), range(1, 100), settings.prefetch)
+        for step in steps:
+            began = now()
+            fetched = next(queue)
+            trainer.step(step, fetched.value)
+            result["waited"] += fetched.waited * (step > WARM)
+            yield now() - began
+        queue.close()
+        if profile:
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
-        rows = [row for step in steps[WARM:] for row in load(step)]
-    config = drafter_config(settings, store.manifest.target)
-    counts = {"slots": sum(len(row.label_places) for row in rows), "flops": sum(row_flops(row, config) for row in rows)}
-    yield result | counts | {"rate": measured_flops(device, compute_dtype(device))}
+        config = drafter_config(settings, store.manifest.target)
+        result["flops"] = sum(row_flops(row, config) for step in steps[WARM:] for row in load(step))
+    else:
+        peer = PEERS[name](store, settings, device, compiled=not mode)
+        for step in steps:
+            inputs = [peer.inputs(row.to(device)) for row in load(step)]
+            began = now()
+            peer.step(inputs, 1e-5)
+            yield now() - began
+    result["peak"] = peak_memory(device)
+    yield result | {"rate": measured_flops(device, compute_dtype(device, settings.precision))}
 
 
 _measurements = {}
@@ -158,51 +150,46 @@ def new_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def summary(own, peers_runs, rate):
-    """own: a trainer's runs. peers_runs: each peer's. A ratio is the median over pairs of steps on the same rows."""
-    steps = [each for run in own for each in run["seconds"]]
-    slots, flops, waited = (sum(run[key] for run in own) for key in ("slots", "flops", "waited"))
-    line = {
-        "step_seconds": statistics.median(steps),
-        "fastest_and_slowest": [min(steps), max(steps)],
-        "slots_per_second": slots / sum(steps),
-        "gflops": flops / sum(steps) / 1e9,
-        "matmul_gflops": rate / 1e9,
-        "share": flops / sum(steps) / rate,
-        "peak_mb": max(run["peak"] for run in own) / 1e6,
-        "waiting": waited / sum(steps),
-    }
-    for name, runs in peers_runs.items():
-        theirs = [each for run in runs for each in run["seconds"]]
-        line[f"times_{name}"] = statistics.median(peer / step for peer, step in zip(theirs, steps, strict=False))
-    return line | {"profile": own[-1].get("profile")}
+def summary(run, peers_runs):
+    """A ratio is the median over pairs of steps on the same rows."""
+    steps = run["seconds"]
+    line = {"step_seconds": statistics.median(steps), "fastest_and_slowest": [min(steps), max(steps)]}
+    line["peak_mb"] = round(run["peak"] / 1e6)
+    if "flops" in run:
+        line |= {"gflops": run["flops"] / sum(steps) / 1e9, "matmul_gflops": run["rate"] / 1e9}
+        line |= {"waiting": run["waited"] / sum(steps), "profile": run.get("profile")}
+        for name, theirs in peers_runs.items():
+            ratios = [peer / step for peer, step in zip(theirs["seconds"], steps, strict=True)]
+            line[f"times_{name}"] = statistics.median(ratios)
+    return line
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help=", ".join(SHAPES))
-    parser.add_argument("--rounds", type=int, default=1, help="times that all start anew")
+    parser.add_argument("--precision", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--trainers", nargs="+", default=["ours", "ours-quarter", "specforge", "speculators"])
+    parser.add_argument(
+        "--trainers", nargs="+", default=["specforge", "speculators", "ours"], help=", ".join(OURS | PEERS)
+    )
     options = parser.parse_args()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for shape in options.shapes:
         sizes, flags = SHAPES[shape]
+        flags = flags | {"precision": options.precision}
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own, since a child's peak memory starts at its parent's.
             with new_process() as pool:
-                made = {"layers": 5, "codec": "int4", "shards": 2, "documents_per_shard": 20}
+                made = {"layers": 5, "codec": "int4", "shards": 2, "documents_per_shard": 20, "top_k": 32}
                 path = pool.submit(synthetic_store, Path(folder), **made, **sizes).result()
-            # A GPU has the memory for only one at a time.
+            # A GPU has the memory for only one at a time, so name the peers first.
             groups = [[name] for name in options.trainers] if DEVICE.type == "cuda" else [options.trainers]
-            runs = {}
-            for names in groups * options.rounds:
-                for name, run in in_turns(names, shape, path, flags, options.profile).items():
-                    runs.setdefault(name, []).append(run)
-        rates = [run["rate"] for own in runs.values() for run in own]
-        peers_runs = {name: own for name, own in runs.items() if not name.startswith("ours")}
-        for name, own in runs.items():
-            print(json.dumps({"shape": shape, "trainer": name} | summary(own, peers_runs, max(rates))), flush=True)
+            peers_runs = {}
+            for names in groups:
+                runs = in_turns(names, shape, path, flags, options.profile)
+                peers_runs |= {name: run for name, run in runs.items() if "flops" not in run}
+                for name, run in runs.items():
+                    print(json.dumps({"shape": shape, "trainer": name} | summary(run, peers_runs)), flush=True)
 
 
 if __name__ == "__main__":

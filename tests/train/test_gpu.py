@@ -27,11 +27,12 @@ pytestmark = pytest.mark.skipif(not REHEARSAL and not torch.cuda.is_available(),
         {"drafter": "dflash2"},
         {"drafter": "lilicorr", "convolutions": True, "optimizer": "muon", "compile": True},
         {"flex_attention": False},
+        {"precision": "float8", "optimizer": "muon", "compile": True},
     ],
 )
 def test_steps_on_a_gpu_match_the_cpus(store, changes):
     shape = {"noise_start": 0, "compile": False, "head_dim": 64, "num_heads": 4, "num_kv_heads": 2}
-    tuned = resolved(store, precision="bfloat16", **shape | changes)
+    tuned = resolved(store, **{"precision": "bfloat16"} | shape | changes)
     plain = tuned.model_copy(update={"precision": "float32", "compile": False})
     cpu, gpu = Trainer(store, plain, torch.device("cpu")), Trainer(store, tuned, pick_device(DEVICE))
     on_cpu, on_gpu = Batches(store, plain), Batches(store, tuned, device=pick_device(DEVICE))
@@ -62,11 +63,19 @@ def test_a_drafter_that_has_learned_is_accepted_as_often_as_on_the_cpu(own_answe
 
 
 @pytest.mark.skipif(not REHEARSAL and torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("mode", [{}, {"fsdp": True}], ids=["weights kept", "weights freed"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"fsdp": True}, {"precision": "float8"}], ids=["weights kept", "weights freed", "float8"]
+)
 def test_two_gpus_match_one(store, mode, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 4, "rows_per_step": 2, "optimizer": "muon", "log_every": 1}
     for workers in (1, 2):
-        train("run", out=tmp_path / str(workers), workers=workers, device=DEVICE, precision="bfloat16", **flags, **mode)
+        train(
+            "run",
+            out=tmp_path / str(workers),
+            workers=workers,
+            device=DEVICE,
+            **{"precision": "bfloat16"} | flags | mode,
+        )
     one = read_lines(tmp_path / "1/metrics.jsonl")
     two = read_lines(tmp_path / "2/metrics.jsonl")
     for key in ("loss", "grad_norm"):  # so early in a run, only the norm would show a wrong sum of the gradients
