@@ -48,6 +48,15 @@ def test_batched_answers_equal_greedy_decoding_of_each_prompt_alone(family, tmp_
     assert len(lengths) > 1
 
 
+def test_the_lm_head_is_one_matmul_for_the_batch_and_not_one_for_each_prompt(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", token_rows(6))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        extract("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=1, device="cpu")
+    vocabulary = transformers.AutoConfig.from_pretrained(target).vocab_size
+    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
+    assert [event.name for event in matmuls if event.input_shapes[1][-1] == vocabulary] == ["aten::mm"]
+
+
 def test_a_stored_closing_answer_is_replaced(target, tmp_path):
     data = write_rows(tmp_path / "d.jsonl", [chat("q", "a", "r", "old")])
     extract("generate", model=target, data=data, out=tmp_path / "o.jsonl", max_new_tokens=2)
