@@ -28,6 +28,7 @@ _ADDED_SETTINGS: Values = {
     "strict_selector": False,
     "local_start": False,
     "muon_momentum": 0.95,
+    "muon_ns_steps": 5,
 }
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"

@@ -57,6 +57,7 @@ _CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation
 _PRECISION = "Compute dtype for matmuls; auto is bfloat16 on a GPU, else float32."
 _YARN_EXAMPLE = '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'
 _Weight = Annotated[float, Field(ge=0, le=1e15)]
+_NsSteps = Annotated[Literal[3, 5], BeforeValidator(lambda given: int(given) if given in ("3", "5") else given)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Budget = Annotated[int, Field(ge=1, le=4096)]
 
@@ -292,6 +293,9 @@ class TrainSettings(Settings):
     )
     muon_momentum: float = setting(
         0.95, "Muon's momentum; a short run learns faster with less.", "Optimiser", ge=0, lt=1
+    )
+    muon_ns_steps: _NsSteps = setting(
+        3, "Muon's Newton-Schulz steps. 5 is torch's Muon, and costs twice as much.", "Optimiser"
     )
     weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0, le=1e6)
     warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)

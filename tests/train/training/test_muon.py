@@ -13,7 +13,7 @@ from support.helpers import resolved
 def test_muon_is_torchs_within_its_rounding(shape, momentum):
     ours = torch.nn.Parameter(torch.ones(shape))
     theirs = torch.nn.Parameter(torch.ones(shape))
-    our_muon = Muon([ours], 0.1, ALONE, torch.float32, momentum=momentum)
+    our_muon = Muon([ours], 0.1, ALONE, torch.float32, momentum=momentum, ns_steps=5)
     our_muon.param_groups[0]["lr"] = 0.1
     their_muon = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, momentum=momentum, adjust_lr_fn="match_rms_adamw")
     for seed in range(3):
@@ -24,13 +24,14 @@ def test_muon_is_torchs_within_its_rounding(shape, momentum):
     assert (ours - theirs).norm() < 0.02 * (theirs - 1).norm()
 
 
-def test_muons_work_for_the_27b_drafter_falls_evenly_on_eight_ranks():
+@pytest.mark.parametrize("ns_steps", [3, 5])
+def test_muons_work_for_the_27b_drafter_falls_evenly_on_eight_ranks(ns_steps):
     shapes = [(5120, 25600)] + [(17408, 5120)] * 15 + [(4096, 5120), (1024, 5120)] * 10
     assigned = []
     work = []
-    for indices in assign_owners(shapes, 8):
+    for indices in assign_owners(shapes, 8, ns_steps):
         assigned += indices
-        work.append(sum(orthogonalising_flops(shapes[index]) for index in indices))
+        work.append(sum(orthogonalising_flops(shapes[index], ns_steps) for index in indices))
     assert sorted(assigned) == list(range(len(shapes)))
     assert max(work) < 1.1 * sum(work) / 8
 

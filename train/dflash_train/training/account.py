@@ -101,7 +101,8 @@ def account(
     rows_per_epoch = order.rows_in(1)
 
     row_cost = _trace_row(drafter, row, store, settings, device, workers)
-    muon_flops = sum(orthogonalising_flops(matrix.shape) for matrix in _muon_matrices(drafter, settings))
+    muon_shapes = [matrix.shape for matrix in _muon_matrices(drafter, settings)]
+    muon_flops = sum(orthogonalising_flops(shape, settings.muon_ns_steps) for shape in muon_shapes)
     peak_bytes = (
         row_cost.peak_bytes
         + _sharded_state_bytes(drafter, settings, workers)

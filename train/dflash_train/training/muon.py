@@ -28,6 +28,7 @@ class Muon(torch.optim.Optimizer):
     """With several ranks, the matrices must be sharded by rows, as FSDP shards them.
 
     dtype: that in which the directions are sent and orthogonalised.
+    ns_steps: Newton-Schulz steps, 3 or 5.
     """
 
     grad_scale = torch.ones(())  # the gradients are divided by this; torch's fused optimisers use the same name
@@ -40,14 +41,16 @@ class Muon(torch.optim.Optimizer):
         dtype: torch.dtype,
         *,
         momentum: float,
+        ns_steps: int,
         compiled: bool = False,
     ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
         self._ranks = ranks
         self._dtype = dtype
         self._momentum = momentum
+        self._ns_steps = ns_steps
         self._nesterov = torch.compile(_nesterov, dynamic=False) if compiled else _nesterov
-        self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size)
+        self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size, ns_steps)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -77,7 +80,7 @@ class Muon(torch.optim.Optimizer):
     def _updates_alone(self, matrices: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each matrix with its update, one at a time to save memory."""
         for matrix in matrices:
-            yield matrix, orthogonalised(self._direction(matrix))
+            yield matrix, orthogonalised(self._direction(matrix), self._ns_steps)
 
     def _updates_by_owners(self, matrices: list[Any]) -> list[tuple[Tensor, Tensor]]:
         """Return each matrix with the update of this rank's rows. The nested lists go by rank, and then by matrix."""
@@ -98,7 +101,7 @@ class Muon(torch.optim.Optimizer):
 
         updates_by_holder: list[list[Tensor]] = [[] for _ in range(world_size)]
         for shards in zip(*directions_by_holder, strict=True):  # those of one matrix
-            update = orthogonalised(torch.cat(shards))
+            update = orthogonalised(torch.cat(shards), self._ns_steps)
             row_counts = [len(shard) for shard in shards]
             for rank, rows in enumerate(update.split(row_counts)):
                 updates_by_holder[rank].append(rows)
@@ -118,12 +121,12 @@ def _nesterov(average: Tensor, gradient: Tensor, grad_scale: Tensor, momentum: f
     return scaled.lerp_(average, momentum).to(dtype)
 
 
-def assign_owners(shapes: Sequence[Shape], world_size: int) -> list[list[int]]:
+def assign_owners(shapes: Sequence[Shape], world_size: int, ns_steps: int) -> list[list[int]]:
     """Return the indices of the matrices that each rank owns.
 
     The costliest matrix is placed first, and each goes to the rank that has the least work so far.
     """
-    costs = [orthogonalising_flops(shape) for shape in shapes]
+    costs = [orthogonalising_flops(shape, ns_steps) for shape in shapes]
     indices_by_owner: list[list[int]] = [[] for _ in range(world_size)]
     work_by_owner = [0.0] * world_size
     for index in sorted(range(len(shapes)), key=lambda index: -costs[index]):

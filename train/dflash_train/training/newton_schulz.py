@@ -1,65 +1,80 @@
 """Orthogonalising a matrix, which is the costly part of Muon: all its singular values are brought near 1.
 
-One Newton-Schulz round is x ← P x, where P = a + b G + c G² and G is the Gram matrix x xᵀ. Five rounds are made.
+One Newton-Schulz step is x ← P x, where P = a + b G + c G² and G is the Gram matrix x xᵀ. The next step's G is P G P,
+which can be had without x. So a group of steps needs only small square matrices, and x is multiplied once, by the
+product of their P. In bfloat16, groups of more than three would add rounding error.
 
-The G of the next round is P G P, which can be had without x. So a group of rounds needs only small square matrices,
-and x is multiplied once, by the product of their P. For an MLP's wide matrices that saves a third of the work.
+The usual Muon takes five steps with one set of coefficients. Three steps cost half as much, and do nearly as well if
+each has its own minimax coefficients (Amsel et al., "The Polar Express", arXiv:2505.16932). Ours take every singular
+value from 0.005 to 1.02 into [0.47, 1.53].
 """
+
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-_A = 3.4445
-_B = -4.7750
-_C = 2.0315
-# Each group begins with a Gram matrix computed from x. In bfloat16, longer groups would add rounding error.
-_ROUNDS_BY_GROUP = (3, 2)
+Coefficients = tuple[float, float, float]
+
+_USUAL = (3.4445, -4.7750, 2.0315)
+_GROUPS_BY_STEPS: dict[int, list[list[Coefficients]]] = {
+    3: [[(7.3851, -20.1775, 14.2126), (4.0756, -3.3914, 0.7276), (3.2360, -2.4302, 0.5047)]],
+    5: [[_USUAL] * 3, [_USUAL] * 2],
+}
+_STRIPS = 4  # of a symmetric product. More would save little, and be too small to fill a GPU.
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    rows, columns = matrix.shape
+def orthogonalised(x: Tensor, steps: int) -> Tensor:
+    rows, columns = x.shape
     if rows > columns:  # the transpose has the smaller Gram matrix
-        return orthogonalised(matrix.T).T
+        return orthogonalised(x.T, steps).T
 
-    x = matrix / matrix.norm().clamp(min=1e-7)  # so that no singular value is above 1
-    for rounds in _ROUNDS_BY_GROUP:
-        gram = _symmetric_product(x, x.T)
-        factor = _polynomial(gram)
-        all_factors = factor
-        for _ in range(rounds - 1):
-            # P G is symmetric too, but is computed in full. If it were mirrored, its rounding would give G negative
-            # eigenvalues, and those grow without bound.
-            gram = _symmetric_product(factor @ gram, factor)
-            factor = _polynomial(gram)
-            all_factors = _symmetric_product(factor, all_factors)
-        x = all_factors @ x
+    first_group, *later_groups = _GROUPS_BY_STEPS[steps]
+    gram = _symmetric_product(x, x.T)
+    # Both bound G's eigenvalues. The usual Muon takes the trace; three steps need the tighter bound.
+    bound = (gram.diagonal().sum() if steps == 5 else gram.norm()).clamp(min=1e-14)
+    x = _group_factor(gram.div_(bound), first_group).div_(bound.sqrt()) @ x
+    for group in later_groups:
+        x = _group_factor(_symmetric_product(x, x.T), group) @ x
     return x
 
 
-def orthogonalising_flops(shape: tuple[int, ...]) -> float:
+def orthogonalising_flops(shape: tuple[int, ...], steps: int) -> float:
     """Return the FLOPs of `orthogonalised` for a matrix of this shape."""
     short, long = sorted(shape)
-    # A product takes 2 FLOPs for each multiplication, and a symmetric one three quarters of that.
-    full = 2.0
-    symmetric = 1.5
+    full = 2.0  # FLOPs for each multiplication
+    symmetric = 1 + 1 / _STRIPS
     with_x = (symmetric + full) * long * short**2  # the Gram matrix at a group's start, and x's update at its end
-    first_round = symmetric * short**3
-    later_round = (full + 3 * symmetric) * short**3
-    return sum(with_x + first_round + (rounds - 1) * later_round for rounds in _ROUNDS_BY_GROUP)
+    first_step = symmetric * short**3
+    later_step = (full + 3 * symmetric) * short**3
+    return sum(with_x + first_step + (len(group) - 1) * later_step for group in _GROUPS_BY_STEPS[steps])
 
 
-def _polynomial(gram: Tensor) -> Tensor:
-    """Return P = a + b G + c G²."""
-    result = _symmetric_product(gram, gram).mul_(_C).add_(gram, alpha=_B)
-    result.diagonal().add_(_A)
+def _group_factor(gram: Tensor, group: Sequence[Coefficients]) -> Tensor:
+    """Return the product of the P of a group's steps."""
+    # Rounding can give G negative eigenvalues, which the steps would blow up. This shift is larger than they are.
+    gram.diagonal().mul_(1 + 2 * torch.finfo(gram.dtype).eps)
+    factor = product = _polynomial(gram, *group[0])
+    for coefficients in group[1:]:
+        # P G is symmetric too, but mirroring it would bring negative eigenvalues back.
+        gram = _symmetric_product(factor @ gram, factor)
+        factor = _polynomial(gram, *coefficients)
+        product = _symmetric_product(factor, product)
+    return product
+
+
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    result = _symmetric_product(gram, gram).mul_(c).add_(gram, alpha=b)
+    result.diagonal().add_(a)
     return result
 
 
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """Return left @ right, which must be symmetric. Its lower left quarter is copied from the upper right one."""
-    half = len(left) // 2
-    product = left.new_empty(len(left), len(left))
-    torch.mm(left[:half], right, out=product[:half])
-    torch.mm(left[half:], right[:, half:], out=product[half:, half:])
-    product[half:, :half] = product[:half, half:].T
+    """Return left @ right, which must be symmetric. Only strips of its upper triangle are computed."""
+    size = len(left)
+    product = left.new_empty(size, size)
+    for start, stop in pairwise(size * strip // _STRIPS for strip in range(_STRIPS + 1)):
+        torch.mm(left[start:stop], right[:, start:], out=product[start:stop, start:])
+        product[stop:, start:stop] = product[start:stop, stop:].T
     return product

@@ -36,7 +36,13 @@ class Optimizer:
         adamw_groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         if settings.optimizer == "muon":
             muon = Muon(
-                matrices, settings.weight_decay, ranks, dtype, momentum=settings.muon_momentum, compiled=compiled
+                matrices,
+                settings.weight_decay,
+                ranks,
+                dtype,
+                momentum=settings.muon_momentum,
+                ns_steps=settings.muon_ns_steps,
+                compiled=compiled,
             )
             self._optimizers.append(muon)
         else:

@@ -75,6 +75,7 @@ def warn_of_unused_settings(settings: ResolvedSettings) -> None:
         warn_if_changed("lr_decay", needs="--lr-schedule wsd")
     if settings.optimizer != "muon":
         warn_if_changed("muon_momentum", needs="--optimizer muon")
+        warn_if_changed("muon_ns_steps", needs="--optimizer muon")
     if settings.loss == "ce":
         warn_if_changed("ce_share", needs="--loss kl, tv or l1")
         warn_if_changed("teacher", needs="--loss kl, tv or l1")
