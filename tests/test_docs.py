@@ -23,7 +23,7 @@ from support.helpers import (
 )
 
 DOCS = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
 GUIDES = ("data", "answers", "targets", "store", "training", "evaluation", "serving")
 
@@ -33,7 +33,7 @@ def text_of(name):
 
 
 def commands_in(text):
-    lines = re.findall(r"^dflash-.*", text.replace("\\\n", ""), re.M)
+    lines = re.findall(r"^(?:vllm-env/bin/)?(dflash-.*)", text.replace("\\\n", ""), re.M)
     assert lines
     return [shlex.split(line, comments=True) for line in lines]
 
@@ -110,7 +110,9 @@ def test_the_recipes_comparison_of_codecs_runs(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "pilot.jsonl", token_rows(30))
     section = text_of("quick-start").split("#### A smaller store")[1].split("### 4.")[0]
-    before_sweep, sweep = section.replace("Qwen/Qwen3.6-27B", "TARGET").split("dflash-train sweep")
+    before_sweep, sweep = section.replace("--engine vllm --model Qwen/Qwen3.6-27B-FP8", "--model TARGET").split(
+        "dflash-train sweep"
+    )
     run_commands(before_sweep, target)
     planned = train("sweep", ROOT / sweep.split()[0], out="sweep", dry_run=True)
     assert planned.count("to do") == 15
