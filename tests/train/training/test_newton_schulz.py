@@ -18,7 +18,7 @@ def five_plain_rounds(x):
 @pytest.mark.parametrize("decay", [0, 1, 2, 30], ids="singular values fall as n^-{}".format)
 def test_rounds_on_the_gram_matrix_equal_plain_ones_and_are_no_less_stable_in_bfloat16(decay):
     torch.manual_seed(decay)
-    _, matrix, _ = with_singular_values(torch.arange(1.0, 193).double() ** -decay + 1e-4, 650)
+    _, matrix, _ = with_singular_values(torch.arange(1.0, 332).double() ** -decay + 1e-4, 650)
 
     exact = five_plain_rounds(matrix)
     torch.testing.assert_close(orthogonalised(matrix, 5), exact)
@@ -38,8 +38,8 @@ def with_singular_values(values, columns):
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
 def test_three_steps_keep_the_singular_vectors_and_bring_values_100_times_apart_near_1(scale):
     torch.manual_seed(0)
-    values = torch.logspace(0, -2, 61, dtype=torch.float64)
-    left, matrix, right = with_singular_values(scale * values, 150)
+    values = torch.cat([torch.ones(1), torch.logspace(-0.5, -2, 642)]).double()
+    left, matrix, right = with_singular_values(scale * values, 700)
 
     result = left.T @ orthogonalised(matrix, 3) @ right
 
@@ -63,5 +63,5 @@ def test_a_matrix_of_zeros_gives_no_update(steps):
 @pytest.mark.parametrize("steps", [3, 5])
 def test_the_flops_are_those_that_torch_counts(steps):
     with FlopCounterMode(display=False) as counter:
-        orthogonalised(torch.randn(200, 64), steps)
-    assert counter.get_total_flops() == orthogonalising_flops((200, 64), steps)
+        orthogonalised(torch.empty(2000, 640, device="meta"), steps)
+    assert counter.get_total_flops() == orthogonalising_flops((2000, 640), steps)

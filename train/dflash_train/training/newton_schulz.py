@@ -22,7 +22,6 @@ _GROUPS_BY_STEPS: dict[int, list[list[Coefficients]]] = {
     3: [[(7.3851, -20.1775, 14.2126), (4.0756, -3.3914, 0.7276), (3.2360, -2.4302, 0.5047)]],
     5: [[_USUAL] * 3, [_USUAL] * 2],
 }
-_STRIPS = 4  # of a symmetric product. More would save little, and be too small to fill a GPU.
 
 
 def orthogonalised(x: Tensor, steps: int) -> Tensor:
@@ -44,7 +43,7 @@ def orthogonalising_flops(shape: tuple[int, ...], steps: int) -> float:
     """Return the FLOPs of `orthogonalised` for a matrix of this shape."""
     short, long = sorted(shape)
     full = 2.0  # FLOPs for each multiplication
-    symmetric = 1 + 1 / _STRIPS
+    symmetric = 1 + 1 / _strips(short)
     with_x = (symmetric + full) * long * short**2  # the Gram matrix at a group's start, and x's update at its end
     first_step = symmetric * short**3
     later_step = (full + 3 * symmetric) * short**3
@@ -70,11 +69,17 @@ def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
     return result
 
 
+def _strips(size: int) -> int:
+    """Thinner strips would be slow matmuls, and more than four would save little."""
+    return min(4, max(1, size // 160))
+
+
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     """Return left @ right, which must be symmetric. Only strips of its upper triangle are computed."""
     size = len(left)
     product = left.new_empty(size, size)
-    for start, stop in pairwise(size * strip // _STRIPS for strip in range(_STRIPS + 1)):
+    strips = _strips(size)
+    for start, stop in pairwise(size * strip // strips for strip in range(strips + 1)):
         torch.mm(left[start:stop], right[:, start:], out=product[start:stop, start:])
         product[stop:, start:stop] = product[start:stop, stop:].T
     return product
