@@ -8,12 +8,14 @@ error       each coding's bytes and its decibels on the test store, fitted to bo
 stores      the coded copies of the training store that docs/studies/bits.toml reads
 gain        the share of the gain kept, from that sweep's folder, FOLDER/bits-study
 scale       calculated for a 27B target: the fit's time and memory on an H100, decoding's FLOPs, and the job's size
+pilot       as error, for the store FOLDER/exact of any target, on its validation documents
 """
 
 import argparse
 import json
 import math
 import sys
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +24,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from bench.roofline import FLOAT32_RATE
+from bench.roofline import FLOAT32_RATE, TF32_RATE
 from dflash_extract.commands import convert
 from dflash_extract.plan import principal_fit, sizing, statistics
 from dflash_extract.plan.coding import Coding
@@ -56,37 +58,46 @@ def sample_of_maths(split, covariance_channels):
 
 def error(options):
     train = open_store(options.work / "train")
-    test = open_store(options.work / "test")
+    documents = list(open_store(options.work / "test").documents()[::10])
+    samples = {"both": statistics.sample_documents, "maths": sample_of_maths}
+    return {f"fitted to {name}": errors(train, sample, documents, BITS) for name, sample in samples.items()}
+
+
+def pilot(options):
+    store = open_store(options.work / "exact")
+    return errors(store, statistics.sample_documents, list(store.documents("val")), bits=(1, 0.6))
+
+
+def errors(train, sample, documents, bits):
+    """Fit each codec to a sample of the store `train`, and measure its error on other documents."""
     layers, width = len(train.layers), train.manifest.target.width
-    documents = list(test.documents()[::10])
     mean, std = train.mean_and_std(train.layers)
+    chosen = sample(train.manifest.splits["train"], layers * width).tolist()
+    states = (train.read("train", index, train.layers).hidden for index in chosen)
+    tokens = [train.parts[0].tokens("train", index) for index in chosen]
+    distinct = statistics.without_repeats(tokens, states)
+    measured = statistics.measure_states(distinct, 32768 // len(chosen), with_covariance=True)
 
     result = {}
-    for fitted_to, sample in {"both": statistics.sample_documents, "maths": sample_of_maths}.items():
-        chosen = sample(train.manifest.splits["train"], layers * width).tolist()
-        states = (train.read("train", index, train.layers).hidden for index in chosen)
-        tokens = [train.parts[0].tokens("train", index) for index in chosen]
-        distinct = statistics.without_repeats(tokens, states)
-        measured = statistics.measure_states(distinct, 32768 // len(chosen), with_covariance=True)
-        for name, coding in codings(layers, width).items():
-            if coding.principal_bytes:
-                codec = principal_fit.fit_principal(measured, coding.principal_bytes, torch.device("cpu"))
-            else:
-                codec = fit_codec(coding.codec_id, measured.mean, measured.std, measured.sample)
-            size = coding.state_bytes("train", layers, width)
-            row = result.setdefault(name, {"bytes": size, "bits": round(8 * size / layers / width, 2)})
-            row[f"fitted to {fitted_to}"] = decibels(codec, documents, mean, std)
+    for name, coding in codings(layers, width, bits).items():
+        if coding.principal_bytes:
+            codec = principal_fit.fit_principal(measured, coding.principal_bytes, torch.device("cpu"))
+        else:
+            codec = fit_codec(coding.codec_id, measured.mean, measured.std, measured.sample)
+        size = coding.state_bytes("train", layers, width)
+        result[name] = {"bytes": size, "bits": round(8 * size / layers / width, 2)}
+        result[name] |= decibels(codec, documents, mean, std)
     return result
 
 
-def codings(layers, width):
+def codings(layers, width, bits=BITS):
     by_codec = {name: Coding.for_new_store(name, None, layers, width) for name in CODECS}
-    return by_codec | {f"--bits {bits}": Coding.for_new_store(None, bits, layers, width) for bits in BITS}
+    return by_codec | {f"--bits {each}": Coding.for_new_store(None, each, layers, width) for each in bits}
 
 
 def decibels(codec, documents, mean, std):
     """Of standardised channels, about their means. First tokens are so large that they are counted apart."""
-    energies = {name: torch.zeros(2) for name in (*SOURCES, "first tokens")}
+    energies = defaultdict(lambda: torch.zeros(2))
     for document in documents:
         exact = document.hidden
         difference = codec.decode(codec.encode(exact)) - exact
@@ -176,11 +187,11 @@ def traced_fit(components):
     tried = math.ceil(components * (1 + principal_fit._SPARE_SHARE))
     qr_flops = 4 * channels * tried**2 - 4 / 3 * tried**3  # with Q formed
     solver_flops = principal_fit._ITERATIONS * qr_flops + 9 * tried**3
-    product_flops = 2 * sample_tokens * channels**2 + trace.flops - flops_before
+    covariance_seconds = 2 * sample_tokens * channels**2 / TF32_RATE
     solver_bytes = 4 * 3 * tried**2  # eigh's workspace
     return {
         "sample tokens": sample_tokens,
-        "seconds": (product_flops + solver_flops / SOLVER_SHARE) / FLOAT32_RATE,
+        "seconds": covariance_seconds + (trace.flops - flops_before + solver_flops / SOLVER_SHARE) / FLOAT32_RATE,
         "GB": (trace.peak_bytes + solver_bytes) / 1e9,
     }
 
@@ -193,7 +204,7 @@ def job_size(coding):
     return {"bytes a token": round(size / TOKENS), "TB": round(size / 1e12, 2)}
 
 
-STAGES = {stage.__name__: stage for stage in (error, stores, gain, scale)}
+STAGES = {stage.__name__: stage for stage in (error, stores, gain, scale, pilot)}
 
 
 def main():

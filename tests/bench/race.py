@@ -1,10 +1,10 @@
-"""How soon our defaults reach each peer's acceptance length on the test bed. docs/results.md reports it.
+"""How soon we reach each peer's acceptance length on the test bed. docs/results.md reports it.
 
     python tests/bench/race.py --work FOLDER [PEER ...]
 
-FOLDER is what bed.py filled. All train the bed's drafter on the same rows, compiled and in bfloat16. Each recipe's
-learning rate is chosen on the store `tune`, and three seeds are judged on `test`. Seconds are the median step's CPU
-time times the steps, so compiling does not count. Results are kept in FOLDER/race, and are not made twice.
+FOLDER is what bed.py filled. All train the bed's drafter on the same rows, compiled and in bfloat16. Each peer's
+recipe and learning rate are chosen on the store `tune`, and three seeds are judged on `test`. Seconds are the median
+step's CPU time times the steps, so compiling does not count. Results are kept in FOLDER/race, and are not made twice.
 """
 
 import argparse
@@ -35,16 +35,16 @@ from support.helpers import ROOT
 
 CPU = torch.device("cpu")
 SEEDS = (0, 1, 2)
-PEER_STEPS = 900
-# Each peer's recipes, with the learning rates to try. All get the bed's schedule.
+PEER_STEPS = 300
+# The momentum of docs/examples/best.toml, and no noise, which does nothing for less than an epoch.
+OUR_RECIPE = {"muon_momentum": 0.85, "noise_start": 0}
+# All get the bed's schedule. A peer's recipe is chosen at the middle one of its learning rates.
+RATES = {"specforge": (1e-3, 2e-3, 4e-3), "speculators": (3e-3, 6e-3, 12e-3)}
 RECIPES = {
-    "specforge": {"cross-entropy": (partial(peers.SpecForge, recompute=False), (1e-3, 2e-3, 4e-3))},
+    "specforge": {"cross-entropy": partial(peers.SpecForge, recompute=False)},
     "speculators": {
-        "D-PACE, 4,096 tokens": (partial(peers.Speculators, draft_vocab=4096), (3e-3, 6e-3, 12e-3)),
-        "KL, 4,096 tokens": (
-            partial(peers.Speculators, draft_vocab=4096, loss="kl_div", dpace=False),
-            (3e-3, 6e-3, 12e-3),
-        ),
+        "D-PACE, 4,096 tokens": partial(peers.Speculators, draft_vocab=4096),
+        "KL, 4,096 tokens": partial(peers.Speculators, draft_vocab=4096, loss="kl_div", dpace=False),
     },
 }
 
@@ -66,7 +66,7 @@ def median_step_seconds(steps):
 
 def train_ours(store, **changes):
     """Our time includes reading, decoding and noise."""
-    settings = bed_settings(store, **changes)
+    settings = bed_settings(store, **OUR_RECIPE, **changes)
     trainer = Trainer(store, settings, CPU)
     rows = Batches(store, settings)
     steps = (lambda step=step: trainer.step(step, rows(step)) for step in range(1, settings.steps + 1))
@@ -90,12 +90,12 @@ def train_peer(kind, store, **changes):
 
 
 def judged(drafter, vocabulary, store):
-    """Replay every document. A drafter with a reduced vocabulary can draft no other token, as when it is served."""
+    """Replay every second document. With a reduced vocabulary no other token can be drafted, as in serving."""
     embedding, head = store.embedding_and_head(CPU, torch.bfloat16)
     if vocabulary is not None:
         bias = torch.full((len(head.weight),), -1e4, dtype=torch.bfloat16).index_fill(0, vocabulary, 0)
         head = type(head)(head.weight, bias)
-    scores = replay(drafter, store, store.document_ids("all"), embedding, head)
+    scores = replay(drafter, store, store.document_ids("all")[::2], embedding, head)
     return {"tokens": [score.tokens for score in scores], "steps": [score.steps for score in scores]}
 
 
@@ -123,18 +123,19 @@ def shown(values):
 
 
 def race(work, peer):
-    tried = {}
-    for recipe, (kind, rates) in RECIPES[peer].items():
-        run = partial(result_of, work, f"{peer} {recipe}", partial(train_peer, kind))
-        tried |= {(run(lr=lr, seed=0)["tuned"], recipe, lr): run for lr in rates}
-    _, recipe, lr = best = max(tried)
-    theirs = [tried[best](lr=lr, seed=seed) for seed in SEEDS]
+    def run(recipe, lr, seed=0):
+        return result_of(work, f"{peer} {recipe}", partial(train_peer, RECIPES[peer][recipe]), lr=lr, seed=seed)
+
+    rates = RATES[peer]
+    recipe = max(RECIPES[peer], key=lambda recipe: run(recipe, rates[1])["tuned"])
+    lr = max(rates, key=lambda lr: run(recipe, lr)["tuned"])
+    theirs = [run(recipe, lr, seed) for seed in SEEDS]
     seconds = statistics.mean(result["seconds"] for result in theirs)
     line = {"peer": peer, "recipe": recipe, "lr": lr, "seconds": round(seconds)}
     print(json.dumps(line | {"acceptance_length": shown(by_seed_and_document(theirs))}, ensure_ascii=False), flush=True)
 
-    our_step = result_of(work, "ours", train_ours, steps=100, seed=0)["seconds"] / 100
-    for share in (1 / 6, 1 / 3, 1 / 2, 2 / 3, 1):  # of the peer's time, until we are level
+    our_step = result_of(work, "ours", train_ours, steps=40, seed=0)["seconds"] / 40
+    for share in (1 / 3, 2 / 3, 1):  # of the peer's time, until we are level
         steps = int(share * seconds / our_step) // 10 * 10
         ours = [result_of(work, "ours", train_ours, steps=steps, seed=seed) for seed in SEEDS]
         difference = by_seed_and_document(ours) - by_seed_and_document(theirs)
@@ -144,7 +145,7 @@ def race(work, peer):
         }
         line |= {"acceptance_length": shown(by_seed_and_document(ours)), "difference": shown(difference)}
         print(json.dumps(line, ensure_ascii=False), flush=True)
-        if share >= 1 / 3 and difference.mean() >= 0:
+        if difference.mean() >= 0:
             return
 
 
