@@ -134,7 +134,9 @@ def test_a_run_with_the_uncorrected_one_resumes_corrected_and_says_so(sampled):
 
 def test_a_sweep_keeps_its_runs(sampled):
     before = snapshot(Path("sweep/runs"))
-    train("sweep", "sweep.toml", out="sweep")
+    notes = train.notes("sweep", "sweep.toml", out="sweep")
+    assert "keep muon_ns_steps=5" in notes
+    assert "biased" not in notes  # its runs were corrected
     assert snapshot(Path("sweep/runs")) == before
     assert {row["variant"] for row in train.json("report", "sweep")["rows"]} == {"loss=kl", "loss=ce"}
 

@@ -28,8 +28,9 @@ _ADDED_SETTINGS: Values = {
     "strict_selector": False,
     "local_start": False,
     "muon_momentum": 0.95,
-    "muon_ns_steps": 5,
 }
+# The defaults of format 1 that have changed since: the value then, and the value now.
+CHANGED_DEFAULTS = {"train_vocab": (0, 32_768)}
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
 
@@ -41,7 +42,7 @@ def upgraded_run(run: Values) -> Values:
     upgraded = run | {"settings": upgraded_settings(run["settings"])}
     if run.get("parent"):
         upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
-    if run["settings"].get("train_vocab") and not run["settings"].get(_CORRECTION):
+    if was_uncorrected(run["settings"]):
         upgraded["warning"] = (
             "the run began with an uncorrected sampled softmax, which is biased; it now trains with the corrected "
             "one, so its training loss steps up once"
@@ -51,7 +52,13 @@ def upgraded_run(run: Values) -> Values:
 
 def upgraded_settings(settings: Values) -> Values:
     """settings: those of a run, as `run.json` and `sweep.json` record them."""
-    return _ADDED_SETTINGS | _without_correction(settings)
+    ns_steps = 5 if settings.get("optimizer") == "muon" else 3  # under AdamW, only the default draws no warning
+    return _ADDED_SETTINGS | {"muon_ns_steps": ns_steps} | _without_correction(settings)
+
+
+def was_uncorrected(settings: Values) -> bool:
+    """Did a run of format 1 with these settings train on the biased sampled softmax?"""
+    return bool(settings.get("train_vocab")) and not settings.get(_CORRECTION)
 
 
 def upgraded_config(config: Values) -> Values:

@@ -93,3 +93,27 @@ def test_a_sweep_from_before_the_local_start_goes_on_without_it_however_often_it
     asked_for = read_sweep(str(sweep_file(store.path, {"local_start": True})))
     assert plan(asked_for, "out", record)[1][0].run.name != jobs[0].run.name
     assert plan(file, "out", None)[1][0].run.name != jobs[0].run.name
+
+
+def test_a_sweep_from_before_wide_targets_had_a_sampled_softmax_keeps_its_runs(store, sweep_file):
+    record, (job, *_) = plan(read_sweep(str(sweep_file(store.path))), "out", None)
+    identity = record.known[job.run.name]
+    wanted = identity | {"settings": identity["settings"] | {"train_vocab": 32768}}
+    earlier = {name: value for name, value in identity["settings"].items() if name != "muon_ns_steps"}
+    known = {f"with {size}": identity | {"settings": earlier | {"train_vocab": size}} for size in (2048, 0)}
+
+    by_default = read_sweep(str(sweep_file(store.path))).variants[0]
+    assert KnownRuns(known).register(wanted, by_default, 0) == "with 0"
+    assert KnownRuns(known).kept_settings("with 0", wanted)["train_vocab"] == 0
+    asked_for = read_sweep(str(sweep_file(store.path, {"train_vocab": 32768}))).variants[0]
+    assert KnownRuns(known).register(wanted, asked_for, 0) not in known
+
+
+def test_an_uncorrected_run_is_kept_with_a_warning_unless_it_has_a_corrected_twin(store, sweep_file, capsys):
+    file = read_sweep(str(sweep_file(store.path, {"train_vocab": 150})))
+    record, (job, *_) = plan(file, "out", None)
+    identity = record.known.pop(job.run.name)
+    for name, is_corrected in (("uncorrected", False), ("corrected", True)):
+        record.known[name] = identity | {"settings": identity["settings"] | {"vocab_correction": is_corrected}}
+        assert plan(file, "out", record)[1][0].run.name == name
+        assert ("biased sampled softmax" in capsys.readouterr().err) != is_corrected

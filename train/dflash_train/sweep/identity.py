@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from dflash_shared.upgrade import upgraded_settings
+from dflash_shared.upgrade import CHANGED_DEFAULTS, upgraded_settings, was_uncorrected
 from dflash_train.formats.checkpoints import record_of
 from dflash_train.settings import ReplaySettings, ResolvedSettings
 from dflash_train.sweep.file import Variant
@@ -33,9 +33,9 @@ class KnownRuns:
         self.identities = dict(earlier)  # by the run's name
         self.kept: dict[str, Any] = {}  # the settings in which resumed runs differ from today's defaults
         self._names = {digest(identity): name for name, identity in earlier.items()}
-        self._upgraded = [
-            name for name, run in earlier.items() if upgraded_settings(run["settings"]) != run["settings"]
-        ]
+        upgraded = [name for name, run in earlier.items() if upgraded_settings(run["settings"]) != run["settings"]]
+        self.uncorrected = {name for name in upgraded if was_uncorrected(earlier[name]["settings"])}
+        self._upgraded = sorted(upgraded, key=lambda name: name in self.uncorrected)  # a corrected twin comes first
 
     def register(self, identity: Identity, variant: Variant, seed: int) -> str:
         """Return the run's name. A run that is known already keeps the name that it has."""
@@ -56,9 +56,11 @@ class KnownRuns:
 
 
 def _is_same_run(known: Identity, wanted: Identity, variant: Variant) -> bool:
-    """A setting that is newer than the known run counts only if the sweep file gives it."""
+    """A setting that is newer than the known run, or whose default is, counts only if the sweep file gives it."""
     settings = upgraded_settings(known["settings"])
-    newer = settings.keys() - known["settings"].keys() - variant.settings.model_fields_set
+    newer = settings.keys() - known["settings"].keys()
+    newer |= {key for key, change in CHANGED_DEFAULTS.items() if (settings[key], wanted["settings"][key]) == change}
+    newer -= variant.settings.model_fields_set
     return known | {"settings": settings | {key: wanted["settings"][key] for key in newer}} == wanted
 
 

@@ -45,6 +45,8 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
     if planner.known_runs.kept:
         kept = described(planner.known_runs.kept)
         note(f"warning: runs that an earlier release planned keep {kept}; put that under [base] for new runs too")
+    if any(job.run.name in planner.known_runs.uncorrected for each in plans.values() for job in each.jobs):
+        note("warning: some runs began with the biased sampled softmax; to compare new runs, sweep into another --out")
 
     info = SweepInfo(
         baseline=file.baseline,

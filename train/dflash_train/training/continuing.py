@@ -65,6 +65,8 @@ def opened_parent(asked: TrainSettings, store: Store, step: int | None = None) -
                 f"{subject} was trained for other weights than {store.manifest.target.model}, the store's target; "
                 "add --other-target if that is a fine-tune of its own"
             )
+        if info.warning:
+            note(f"warning: {subject}: {info.warning}")
         step = _whole_step(folder, str(step or checkpoint), name)
         record = Parent(
             step=step,
