@@ -5,7 +5,7 @@ use that kernel.
 """
 
 from collections.abc import Callable, Sequence
-from importlib import metadata
+from importlib import import_module
 from itertools import pairwise
 
 import torch
@@ -25,7 +25,7 @@ _FIX = "upgrade triton and flash-linear-attention, or uninstall the latter to ru
 def require_triton_for(device: torch.device) -> None:
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] not in _BLACKWELL:
         return
-    found = metadata.version("triton")
+    found = import_module("triton").__version__  # its distribution has several names
     if Version(found) < Version(_BLACKWELL_TRITON):
         raise DFlashError(
             f"on Blackwell GPUs flash-linear-attention needs Triton {_BLACKWELL_TRITON}, and this is {found}; "

@@ -5,6 +5,7 @@ after `Location`, which waits out or reports any fault of access, has found it a
 """
 
 import json
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -23,6 +24,8 @@ from dflash_shared.terminal import note
 _READS_IN_PLACE = 5  # tries, before the whole file is fetched
 _SILENCE_SECONDS = 30.0
 _WIDEST_GAP = 64  # rows that are read and dropped to save a request; a chunk has as many
+
+_CODECS_LOCK = threading.Lock()
 
 
 class Part:
@@ -141,8 +144,9 @@ class Part:
     def codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
         """Return the split's codec, set up to encode and decode just these layers."""
         key = (split, tuple(layers))
-        if key not in self._codecs:
-            self._codecs[key] = self._read_codec(split, layers)
+        with _CODECS_LOCK:  # or each reading thread would load its own tables
+            if key not in self._codecs:
+                self._codecs[key] = self._read_codec(split, layers)
         return self._codecs[key]
 
     def file(self, key: str, stamps: records.Stamps | None = None) -> bytes:

@@ -100,7 +100,7 @@ def test_the_check_passes_transformers_chunked_kernel_in_bfloat16_at_the_27bs_he
 def test_blackwell_needs_a_recent_triton(capability, triton, refused, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(delta_check, "metadata", SimpleNamespace(version=lambda _: triton))
+    monkeypatch.setattr(delta_check, "import_module", lambda _: SimpleNamespace(__version__=triton))
     with pytest.raises(DFlashError, match=r"needs Triton 3\.7\.1") if refused else nullcontext():
         delta_check.require_triton_for(torch.device("cuda"))
 

@@ -6,7 +6,9 @@ import pytest
 
 from dflash_shared import DFlashError
 from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
+from dflash_train.training.train import _rows_in_a_step
 from support.helpers import ROOT, SMALL_DRAFTER, read_lines, results, train
 
 
@@ -46,6 +48,13 @@ def test_a_resume_takes_the_settings_that_are_not_given_from_the_run(store, tmp_
     assert "--loss ce (now kl)" in train.refusal("run", loss="kl", **free)
     assert "resuming" in train.notes("run", **free)
     assert results(tmp_path) == unbroken
+
+
+def test_a_resume_uses_as_many_gpus_as_the_runs_own_rows_need(store, tmp_path):
+    asked = TrainSettings(store=store.path, out=tmp_path)
+    assert _rows_in_a_step(asked) == 1
+    train("run", store=store.path, out=tmp_path, **SMALL_DRAFTER | {"steps": 1, "rows_per_step": 3})
+    assert _rows_in_a_step(asked) == 3
 
 
 def test_a_released_checkpoint_with_a_sharded_optimizer_resumes(tmp_path, monkeypatch):

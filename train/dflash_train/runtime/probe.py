@@ -40,7 +40,10 @@ def probe_collectives(device: torch.device, seconds: float) -> None:
     try:
         is_right = outcome.result(seconds)
     except TimeoutError:
-        raise ProbeTimeout(f"the workers' first collectives did not finish in {seconds:g} s; {fix}") from None
+        raise ProbeTimeout(
+            f"the workers' first collectives did not finish in {seconds:g} s; {fix}; "
+            "if the network is only slow to connect, raise --stall-seconds"
+        ) from None
     if not is_right:
         raise DFlashError(f"the workers' first collectives gave wrong values; {fix}")
 
