@@ -49,7 +49,9 @@ class Muon(torch.optim.Optimizer):
         self._dtype = dtype
         self._momentum = momentum
         self._ns_steps = ns_steps
-        self._nesterov = torch.compile(_nesterov, dynamic=False) if compiled else _nesterov
+        self._nesterov = _nesterov
+        if compiled:  # once for each shape, of which LiLiCorr has more than dynamo's usual limit
+            self._nesterov = torch._dynamo.config.patch(recompile_limit=64)(torch.compile(_nesterov, dynamic=False))
         self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size, ns_steps)
 
     @torch.no_grad()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -62,7 +63,7 @@ def _rows_in_a_step(asked: TrainSettings) -> int:
     """Decides how many GPUs are used. If `--out` holds no readable run, the run is new or rank 0 will say why."""
     with suppress(DFlashError), for_reading(asked.out, [RUN_FILE], lambda key: key == RUN_FILE) as folder:
         if (folder / RUN_FILE).is_file():
-            return read_run(folder).settings["rows_per_step"]
+            return cast(int, read_run(folder).settings["rows_per_step"])
     return rows_per_step(asked, open_store(asked.store).manifest.target)
 
 
