@@ -114,14 +114,14 @@ def losses_of(run):
 def test_a_run_with_the_corrected_sampled_softmax_resumes_as_it_was(sampled):
     losses = losses_of("corrected")
     shutil.rmtree("corrected/checkpoints/step-0000004")
-    assert "warning" not in train.notes("run", store="store", out="corrected", device="cpu", log_every=1)
+    assert "warning" not in train.notes("run", config="corrected/config.toml")
     assert Path("corrected/checkpoints/step-0000004").is_dir()
     assert losses_of("corrected") == pytest.approx(losses, rel=1e-4)
     assert json.loads(Path("corrected/run.json").read_text())["format_version"] == 2
 
 
 def test_a_run_with_the_uncorrected_one_resumes_corrected_and_says_so(sampled):
-    assert "began with" not in train.notes("run", store="store", out="uncorrected", device="cpu")  # it is finished
+    assert "began with" not in train.notes("run", config="uncorrected/config.toml")  # it is finished
     before = losses_of("uncorrected")
     shutil.rmtree("uncorrected/checkpoints/step-0000004")
     assert "began with an uncorrected sampled softmax" in train.notes("run", config="uncorrected/config.toml")

@@ -6,9 +6,7 @@ import pytest
 
 from dflash_shared import DFlashError
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
-from dflash_train.training.train import _rows_in_a_step
 from support.helpers import ROOT, SMALL_DRAFTER, read_lines, results, train
 
 
@@ -39,22 +37,15 @@ def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_p
     assert sorted(os.listdir(tmp_path / "cut/checkpoints")) == ["step-0000006", "step-0000007"]
 
 
-def test_a_resume_takes_the_settings_that_are_not_given_from_the_run(store, tmp_path):
-    flags = SMALL_DRAFTER | {"epochs": 1, "loss": "ce", "lr": 0.02, "seed": 3, "layers": "4,0", "drafter": "dspark"}
-    free = {"store": store.path, "out": tmp_path, "checkpoint_every": 2, "keep_checkpoints": 9}
-    train("run", **flags, **free)
+def test_a_resume_keeps_a_setting_whose_default_has_changed_and_no_other(store, tmp_path):
+    flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 2}
+    train("run", train_vocab=0, muon_ns_steps=5, no_local_start=True, loss="ce", **flags)
     unbroken = results(tmp_path)
-    shutil.rmtree(max((tmp_path / "checkpoints").iterdir()))
-    assert "--loss ce (now kl)" in train.refusal("run", loss="kl", **free)
-    assert "resuming" in train.notes("run", **free)
+    shutil.rmtree(tmp_path / "checkpoints/step-0000004")
+    assert "--loss ce (now kl)" in train.refusal("run", **flags)
+    assert "--muon-ns-steps 5 (now 3)" in train.refusal("run", loss="ce", muon_ns_steps=3, **flags)
+    assert "resuming" in train.notes("run", loss="ce", **flags)
     assert results(tmp_path) == unbroken
-
-
-def test_a_resume_uses_as_many_gpus_as_the_runs_own_rows_need(store, tmp_path):
-    asked = TrainSettings(store=store.path, out=tmp_path)
-    assert _rows_in_a_step(asked) == 1
-    train("run", store=store.path, out=tmp_path, **SMALL_DRAFTER | {"steps": 1, "rows_per_step": 3})
-    assert _rows_in_a_step(asked) == 3
 
 
 def test_a_released_checkpoint_with_a_sharded_optimizer_resumes(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
+from dflash_shared.upgrade import KEPT_ON_RESUME
 from dflash_train.data.selection import Selection
 from dflash_train.data.stores import as_they_were
 from dflash_train.data.vocabulary import sample_size
@@ -240,10 +241,9 @@ def _update_released_records(folder: Path) -> None:
 
 
 def _completed_from(saved: RunInfo, asked: TrainSettings) -> TrainSettings:
-    """A resume takes from `run.json` every setting that is not given."""
-    recomputed = {*saved.continuation.derived_ramps, *(["steps"] if asked.epochs else [])}
-    kept = {name: value for name, value in saved.settings.items() if name not in recomputed}
-    return TrainSettings.model_validate(kept | asked.model_dump(exclude_unset=True, exclude_none=True))
+    """A resume keeps the settings whose defaults have changed between releases, unless they are given."""
+    given = asked.model_dump(exclude_unset=True, exclude_none=True)
+    return asked.model_copy(update={name: saved.settings[name] for name in KEPT_ON_RESUME if name not in given})
 
 
 def _described_run(

@@ -5,23 +5,19 @@ alone writes files and prints. `resume.py` says what a run that was stopped gets
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.errors import DFlashError
-from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.reader import Store, open_store, use_cache
 from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches
 from dflash_train.data.prefetch import prefetch
 from dflash_train.data.stores import as_they_were, open_stores
 from dflash_train.drafter.flops import row_flops
-from dflash_train.formats.run_folder import RUN_FILE, read_run
 from dflash_train.runtime.exchange_errors import exchanging
 from dflash_train.runtime.launch import launch
 from dflash_train.runtime.ranks import Ranks
@@ -56,15 +52,11 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = ()) -> Outcome | None
     store_ids: train on each store as it was when it had its id here, without what was appended later.
     """
     require_trackers(asked)
-    return launch(asked, partial(_rows_in_a_step, asked), partial(_train_on_rank, asked, store_ids))
 
+    def rows_in_a_step() -> int:
+        return rows_per_step(asked, open_store(asked.store).manifest.target)
 
-def _rows_in_a_step(asked: TrainSettings) -> int:
-    """Decides how many GPUs are used. If `--out` holds no readable run, the run is new or rank 0 will say why."""
-    with suppress(DFlashError), for_reading(asked.out, [RUN_FILE], lambda key: key == RUN_FILE) as folder:
-        if (folder / RUN_FILE).is_file():
-            return cast(int, read_run(folder).settings["rows_per_step"])
-    return rows_per_step(asked, open_store(asked.store).manifest.target)
+    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_ids))
 
 
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
