@@ -5,16 +5,18 @@ python decode.py TARGET DRAFTER "A question"
 """
 
 import argparse
+import logging
 import time
 import warnings
 
-import dflash.model
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def decode(target_name: str, drafter_folder: str, question: str, max_new_tokens: int) -> None:
+    import dflash.model  # late, since it imports torchao where that is installed
+
     if torch.cuda.is_available():
         device = "cuda"
         dtype = torch.bfloat16
@@ -46,6 +48,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
 
     transformers.logging.disable_progress_bar()
+    for name in ("torchao", "torch.utils._pytree"):  # importing torchao warns of extensions that are not used here
+        logging.getLogger(name).setLevel(logging.ERROR)
     # dflash 0.1.0 calls the target with an argument that transformers has renamed, and still accepts.
     warnings.filterwarnings("ignore", message="`past_key_values` is deprecated", category=FutureWarning)
     decode(options.target, options.drafter, options.question, options.max_new_tokens)
