@@ -1,9 +1,10 @@
 """Make the test bed, a setting in which the target's states matter to a drafter. docs/results.md describes it.
 
-    python tests/bench/bed.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [STORE ...]
+    python tests/bench/bed.py --work FOLDER [--model TARGET] [--server URL] [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
-The stores are train, tune and test. Each has two sources, maths and code, with the target's own answers and exact
-states. No prompt is in two of them. The same command again skips work that is done.
+The stores are train, tune, test and, if it is named, more, which is further training data. Each has two sources, maths
+and code, with the target's own answers and exact states. No prompt is in two of them, and every target gets the same
+prompts. The same command again skips work that is done.
 """
 
 import argparse
@@ -22,10 +23,12 @@ from support.helpers import REAL_MODEL, chat, extract, write_rows
 
 HELD_OUT = {"tune": 100, "test": 300}  # prompts of each source
 TRAINED_CODE_PROMPTS = 1536
+MORE_PROMPTS = 2000  # of each source, or as many as are left
 EXTRACTION_FLAGS = {
     "train": {"codec": "bf16", "val_fraction": 0, "shard_tokens": 16384, "final_hidden": True},
     "tune": {"val_fraction": 1, "top_k": 0},
     "test": {"val_fraction": 1, "top_k": 0},
+    "more": {"codec": "bf16", "val_fraction": 0, "shard_tokens": 16384},
 }
 FEWEST_WORDS = 5  # a shorter summary says too little to ask for a function by
 
@@ -49,8 +52,14 @@ def code_requests():
 def code_prompts():
     """Draw each store's requests at random, with none in common."""
     counts = HELD_OUT | {"train": TRAINED_CODE_PROMPTS}
-    drawn = random.Random(0).sample(code_requests(), sum(counts.values()))
-    return {store: [drawn.pop() for _ in range(count)] for store, count in counts.items()}
+    requests = code_requests()
+    drawn = random.Random(0).sample(requests, sum(counts.values()))
+    left = sorted(set(requests) - set(drawn))
+    return {store: [drawn.pop() for _ in range(count)] for store, count in counts.items()} | {"more": some_of(left)}
+
+
+def some_of(prompts):
+    return random.Random(0).sample(prompts, min(MORE_PROMPTS, len(prompts)))
 
 
 def maths_prompts(questions):
@@ -59,24 +68,29 @@ def maths_prompts(questions):
         "train": split["corpus"],
         "tune": split["val"][: HELD_OUT["tune"]],
         "test": split["test"][: HELD_OUT["test"]],
+        "more": some_of(sorted(set(questions).difference(*split.values()))),
     }
 
 
-def make_store(store, prompts_by_source, work, dtype):
+def make_store(store, prompts_by_source, options):
+    work = options.work
+    answerer = {"server": options.server, "concurrency": 32} if options.server else {"dtype": options.dtype}
     sources = []
     for source, prompts in prompts_by_source.items():
         questions = write_rows(work / f"{store}_{source}_prompts.jsonl", [chat(prompt) for prompt in prompts])
         answers = work / f"{store}_{source}.jsonl"
-        extract("generate", model=REAL_MODEL, data=f"{source}={questions}", out=answers,
-                max_new_tokens=ANSWER_TOKENS, dtype=dtype)  # fmt: skip
+        extract("generate", model=options.model, data=f"{source}={questions}", out=answers,
+                max_new_tokens=ANSWER_TOKENS, **answerer)  # fmt: skip
         sources += ["--data", f"{source}={answers}"]
-    extract("run", *sources, model=REAL_MODEL, store=work / store, dtype=dtype, **EXTRACTION_FLAGS[store])
+    extract("run", *sources, model=options.model, store=work / store, dtype=options.dtype, **EXTRACTION_FLAGS[store])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stores", nargs="*", default=list(EXTRACTION_FLAGS), metavar="STORE")
+    parser.add_argument("stores", nargs="*", default=["train", "tune", "test"], metavar="STORE")
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--model", default=REAL_MODEL, help="one of the SmolLM2 models, which share a tokenizer")
+    parser.add_argument("--server", help="the address of a server of the target, which then writes the answers")
     parser.add_argument("--gsm8k", default=GSM8K, help=f"a Hub id, or a file of its training split (default: {GSM8K})")
     parser.add_argument("--dtype", default="float32", help="bfloat16 is faster on a CPU with instructions for it")
     options = parser.parse_args()
@@ -92,7 +106,7 @@ def main():
 
     options.work.mkdir(parents=True, exist_ok=True)
     for store in options.stores:
-        make_store(store, {"maths": maths[store], "code": code[store]}, options.work, options.dtype)
+        make_store(store, {"maths": maths[store], "code": code[store]}, options)
         print(json.dumps({store: extract.json("info", options.work / store)}), flush=True)
 
 
