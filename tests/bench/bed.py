@@ -1,6 +1,6 @@
 """Make the test bed, a setting in which the target's states matter to a drafter. docs/results.md describes it.
 
-    python tests/bench/bed.py --work FOLDER [--model TARGET] [--server URL] [--gsm8k HUB_ID_OR_FILE] [STORE ...]
+    python tests/bench/bed.py --work FOLDER [--model TARGET] [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
 The stores are train, tune, test and, if it is named, more, which is further training data. Each has two sources, maths
 and code, with the target's own answers and exact states. No prompt is in two of them, and every target gets the same
@@ -74,13 +74,12 @@ def maths_prompts(questions):
 
 def make_store(store, prompts_by_source, options):
     work = options.work
-    answerer = {"server": options.server, "concurrency": 32} if options.server else {"dtype": options.dtype}
     sources = []
     for source, prompts in prompts_by_source.items():
         questions = write_rows(work / f"{store}_{source}_prompts.jsonl", [chat(prompt) for prompt in prompts])
         answers = work / f"{store}_{source}.jsonl"
         extract("generate", model=options.model, data=f"{source}={questions}", out=answers,
-                max_new_tokens=ANSWER_TOKENS, **answerer)  # fmt: skip
+                max_new_tokens=ANSWER_TOKENS, dtype=options.dtype, batch_size=128)  # fmt: skip
         sources += ["--data", f"{source}={answers}"]
     extract("run", *sources, model=options.model, store=work / store, dtype=options.dtype, **EXTRACTION_FLAGS[store])
 
@@ -90,7 +89,6 @@ def main():
     parser.add_argument("stores", nargs="*", default=["train", "tune", "test"], metavar="STORE")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--model", default=REAL_MODEL, help="one of the SmolLM2 models, which share a tokenizer")
-    parser.add_argument("--server", help="the address of a server of the target, which then writes the answers")
     parser.add_argument("--gsm8k", default=GSM8K, help=f"a Hub id, or a file of its training split (default: {GSM8K})")
     parser.add_argument("--dtype", default="float32", help="bfloat16 is faster on a CPU with instructions for it")
     options = parser.parse_args()

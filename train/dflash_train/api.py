@@ -14,10 +14,11 @@ from dflash_shared.storage.json_text import from_json, to_json
 from dflash_train.evaluation.evaluate import evaluate as _evaluate
 from dflash_train.export.export import export as _export
 from dflash_train.formats.loading import load_drafter as _load_drafter
-from dflash_train.settings import EvalSettings, ExportSettings, TrainSettings
+from dflash_train.serving.bench import bench as _bench
+from dflash_train.settings import BenchSettings, EvalSettings, ExportSettings, TrainSettings
 from dflash_train.training.train import train as _train
 
-__all__ = ["evaluate", "export", "load_drafter", "train"]
+__all__ = ["bench", "evaluate", "export", "load_drafter", "train"]
 
 Name = str | os.PathLike[str]
 Kind = TypeVar("Kind", bound=Settings)
@@ -35,6 +36,11 @@ def train(*, config: Name | None = None, **settings: Any) -> Path | str:
 def evaluate(drafter: Name, **settings: Any) -> dict[str, Any]:
     """Return the object that `dflash-train eval --json` prints."""
     return from_json(to_json(_evaluate(os.fspath(drafter), _checked(EvalSettings, settings))))
+
+
+def bench(drafter: Name | None = None, **settings: Any) -> dict[str, Any]:
+    """Write the costs file as `dflash-train bench` does, and return the object that its `--json` prints."""
+    return from_json(to_json(_bench(os.fspath(drafter) if drafter else None, _checked(BenchSettings, settings))))
 
 
 def export(run: Name, **settings: Any) -> Path | str:

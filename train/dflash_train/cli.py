@@ -3,6 +3,7 @@
 A command imports that function only when it is called, so that `--help` does not wait for torch.
 """
 
+import signal
 from dataclasses import asdict
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.terminal import note
 from dflash_train.evaluation.readable import readable
-from dflash_train.settings import CompareSettings, EvalSettings, ExportSettings, TrainSettings
+from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
 
@@ -84,6 +85,26 @@ def export(run: Annotated[str, typer.Argument(help="The run.")], settings: Expor
 
     export(run, settings)
     print(f"{settings.out} holds the drafter; its README.md says how to serve it")
+
+
+@app.command(epilog="Example: dflash-train bench drafter --store store --engine vllm")
+@plain_errors
+@with_settings(BenchSettings)
+def bench(
+    settings: BenchSettings,
+    drafter: Annotated[
+        str | None,
+        typer.Argument(help="A run, a drafter's folder or a Hub id. Without one, untrained shapes are timed."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the speed-up in a serving engine, and write its costs to a file."""
+    from dflash_train.serving.bench import bench
+    from dflash_train.serving.readable import readable_bench
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary drafters are deleted
+    result = bench(drafter, settings)
+    print(to_json(result) if as_json else readable_bench(result))
 
 
 @app.command(epilog="Example: dflash-train sweep sweep.toml --out sweep")

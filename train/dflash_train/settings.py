@@ -1,4 +1,4 @@
-"""The settings of `dflash-train run`, `eval` and `export`.
+"""The settings of `dflash-train run`, `eval`, `export` and `bench`.
 
 `--help` is built from this module, so it must not import torch.
 """
@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dflash_shared.settings import IntList, Place, Settings, flag, parsed_json, setting, split_commas
 from dflash_shared.terminal import note
@@ -59,6 +59,12 @@ _YARN_EXAMPLE = '{"rope_type": "yarn", "factor": 4, "original_max_position_embed
 _Weight = Annotated[float, Field(ge=0, le=1e15)]
 _NsSteps = Annotated[Literal[3, 5], BeforeValidator(lambda given: int(given) if given in ("3", "5") else given)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_Counts = Annotated[
+    list[Annotated[int, Field(ge=1, le=1024)]],
+    Field(min_length=1),
+    BeforeValidator(split_commas),
+    AfterValidator(lambda counts: sorted(set(counts))),
+]
 _Budget = Annotated[int, Field(ge=1, le=4096)]
 
 
@@ -367,6 +373,12 @@ class ReplaySettings(Settings):
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Replay")
     precision: Precision = setting("auto", _PRECISION, "Replay")
+    speculative_tokens: int | None = setting(
+        None, "Draft this many tokens at a time, as an engine can. Default: the whole block.", "Replay", ge=1
+    )
+    costs: Place | None = setting(
+        None, "A file from `bench`. Predicts the speed-up for each number of speculative tokens and load.", "Speed-up"
+    )
 
     @property
     def budgets(self) -> list[int]:
@@ -408,6 +420,13 @@ class ExportSettings(Settings):
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Export")
     overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")
+    draft_vocab: int | None = setting(
+        None, "Keep only this many tokens of the LM head, the commonest in the training answers.", "Export", ge=2
+    )
+    store: Place | None = setting(None, "For --draft-vocab, if the run's --store has moved.", "Export")
+    costs: Place | None = setting(
+        None, "A file from `bench` for this drafter, for the card. Default: `costs.json` in --out or the run.", "Export"
+    )
 
     @property
     def layout(self) -> str:
@@ -415,3 +434,42 @@ class ExportSettings(Settings):
         if self.format:
             return self.format
         return "transformers" if self.engine == "transformers" else "dflash"
+
+
+class BenchSettings(Settings):
+    """The settings of `bench`."""
+
+    store: Place = setting(..., "The store whose held-out prompts are sent. It need only be planned.", "Engine")
+    engine: Literal["llama.cpp", "vllm", "sglang"] = setting(..., "The engine to start, on loopback.", "Engine")
+    engine_path: Path | None = setting(
+        None, "Its program. Default: `llama-server`, `vllm` or `sglang` on PATH.", "Engine"
+    )
+    engine_args: str = setting("", "More flags for the engine, quoted as in a shell.", "Engine")
+    model: str | None = setting(
+        None, "The target that it loads; for llama.cpp a GGUF file. Default: a local store's.", "Engine", min_length=1
+    )
+    engine_drafter: str | None = setting(
+        None, "The drafter that it loads; for llama.cpp a GGUF file. Default: DRAFTER.", "Engine", min_length=1
+    )
+    timeout: float = setting(
+        1800.0, "Seconds to wait for the engine's start, or for an answer.", "Engine", gt=0, le=1e6
+    )
+
+    concurrency: _Counts = setting([1, 8], "Numbers of requests in flight.", "Measurement")
+    speculative_tokens: _Counts | None = setting(
+        None, "Numbers of tokens to draft. Default: 1 to 5, 7, 11, 15 and the whole block.", "Measurement"
+    )
+    prompts: int = setting(16, "Prompts at each load, or twice its concurrency if more.", "Measurement", ge=1, le=10**5)
+    max_new_tokens: int = setting(256, "Longest answer; none is longer than the stored one.", "Measurement", ge=2)
+    rounds: int = setting(
+        3, "How often each row is timed. Each time starts the engine anew.", "Measurement", ge=1, le=100
+    )
+    out: Place | None = setting(
+        None, "The costs file to write. Default: `costs.json` in a local DRAFTER, or else here.", "Measurement"
+    )
+
+    block_size: _Counts = setting([2, 4, 8, 16], "Block sizes to time.", "Without DRAFTER")
+    num_draft_layers: _Counts = setting([2, 5], "Depths to time.", "Without DRAFTER")
+    draft_vocab: int | None = setting(
+        None, "Time them as `export --draft-vocab` would make them.", "Without DRAFTER", ge=2
+    )

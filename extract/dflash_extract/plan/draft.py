@@ -18,9 +18,9 @@ from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store import layout, records
-from dflash_shared.store.layout import Manifest, TargetInfo
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.planned import PLANNED_FILE, read_planned
 
-_KEY = "planned.json"
 _WRITES_AT_ONCE = 8
 
 
@@ -34,31 +34,6 @@ class Draft:
     @property
     def sample_tokens(self) -> list[list[int]]:
         return [tokens for _name, tokens in self.sample]
-
-
-def provisional_target(pretrained: PretrainedTarget) -> TargetInfo:
-    """Describe the target from its config. The other fields are placeholders, which no reader gets to use."""
-    return TargetInfo(
-        model=pretrained.name,
-        revision=pretrained.revision,
-        fingerprint="",
-        model_type=pretrained.config.model_type,
-        dtype=pretrained.dtype,
-        num_layers=pretrained.num_layers,
-        width=pretrained.text_config.hidden_size,
-        vocab_size=pretrained.vocab_size,
-        intermediate_size=None,
-        max_positions=pretrained.max_positions,
-        rope_theta=None,
-        bos_token_id=None,
-        stop_token_ids=pretrained.stop_ids,
-        spare_token_ids=[],
-        embedding_scale=1.0,
-        logit_scale=1.0,
-        logit_cap=None,
-        tied_head=False,
-        head_bias=False,
-    )
 
 
 def tokenizer_hash(pretrained: PretrainedTarget) -> str:
@@ -80,17 +55,13 @@ def save_draft(part: Location, draft: Draft, files: Iterable[File]) -> None:
                 submit(part.write, key, content)
     # It has a copy of the manifest, since a run that is killed while it completes the plan has replaced the other.
     body = {"manifest": manifest.decode(), "sample": draft.sample, "tokenizer": draft.tokenizer, "files": written}
-    part.write(_KEY, records.seal(body))
+    part.write(PLANNED_FILE, records.seal(body))
 
 
 def read_draft(part: Location) -> Draft | None:
     """Return the part's draft, or None if it has none or a damaged one."""
-    content = part.read(_KEY)
-    try:
-        body = json.loads(content or b"")["body"]
-    except (ValueError, LookupError, TypeError):
-        return None
-    if records.seal(body) != content:
+    body = read_planned(part)
+    if body is None:
         return None
     manifest = layout.parse_manifest(body["manifest"].encode(), part)
     sample = [(name, tokens) for name, tokens in body["sample"]]
@@ -106,5 +77,5 @@ def has_whole_files(part: Location, draft: Draft) -> bool:
 
 
 def delete_draft(part: Location) -> None:
-    if part.read(_KEY) is not None:  # a store that is whole is not written to
-        part.delete(_KEY)
+    if part.read(PLANNED_FILE) is not None:  # a store that is whole is not written to
+        part.delete(PLANNED_FILE)

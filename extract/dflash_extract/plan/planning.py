@@ -7,7 +7,7 @@ the store, a worker needs none of the user's files. `draft` says which of them c
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from itertools import starmap
+from itertools import chain, starmap
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from dflash_extract.plan.draft import (
     Draft,
     delete_draft,
     has_whole_files,
-    provisional_target,
     save_draft,
     tokenizer_hash,
 )
@@ -31,8 +30,8 @@ from dflash_extract.plan.plan import Plan, make_plan
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.statistics import sample_documents, sampled_length
 from dflash_extract.store import writer
-from dflash_extract.store.arrays import File, shard_file, skeleton, table_files
-from dflash_extract.target.info import target_info
+from dflash_extract.store.arrays import File, shard_file, skeleton, table_files, token_descriptions
+from dflash_extract.target.info import provisional_target, target_info
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
@@ -51,7 +50,7 @@ def write_draft(request: Request, destination: Destination) -> None:
     with make_plan(request, destination) as plan:
         _require_room(request, destination, plan)
         draft = _new_draft(request, destination, plan)
-        save_draft(part, draft, _document_files(plan, draft.manifest))
+        save_draft(part, draft, chain(token_descriptions(draft.manifest), _document_files(plan, draft.manifest)))
 
 
 def write_plan(request: Request, destination: Destination, load_target: Callable[[], Runner]) -> Part:

@@ -96,6 +96,10 @@ class TargetInfo(BaseModel):
     tied_head: bool
     head_bias: bool
 
+    def has_weights(self, fingerprint: str) -> bool | None:
+        """Compare fingerprints, or return None if either is that of a `--plan-only` store, which has none yet."""
+        return self.fingerprint == fingerprint if self.fingerprint and fingerprint else None
+
 
 class Source(BaseModel):
     """A data file that documents came from. It has an entry for each source whose rows it holds."""

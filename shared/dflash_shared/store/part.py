@@ -35,10 +35,12 @@ class Part:
     with that one as `first`.
     """
 
-    def __init__(self, location: Location, first: "Part | None" = None) -> None:
+    def __init__(
+        self, location: Location, first: "Part | None" = None, stored: layout.StoredManifest | None = None
+    ) -> None:
         self.location = location
         self.first = first or self
-        self.manifest, plan_stamps = layout.read_manifest(location)
+        self.manifest, plan_stamps = stored or layout.read_manifest(location)
         if plan_stamps is None:
             raise Damage(location, records.record_key(records.PLAN))
         self.plan_stamps = plan_stamps

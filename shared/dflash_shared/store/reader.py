@@ -198,6 +198,12 @@ class Store:
             **{name: arrays[name] for name in extras},
         )
 
+    def tokens_and_mask(self, split: str, index: int) -> tuple[Tensor, Tensor]:
+        """Read one document without its states."""
+        part, index_in_part = self.locate(split, index)
+        arrays = part.document(split, layout.PLANNED, index_in_part)
+        return arrays["tokens"].long(), arrays["loss_mask"]
+
     def read_many(
         self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
     ) -> list[Document]:

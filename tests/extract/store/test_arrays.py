@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import zarr
 
-from dflash_extract.store.arrays import manifest_file, shard_file, skeleton, split_arrays
+from dflash_extract.store.arrays import manifest_file, shard_file, skeleton
 from dflash_shared import open_store
+from dflash_shared.store.row_formats import split_arrays
 from support.helpers import ROOT
 
 

@@ -1,15 +1,18 @@
 """Opening the stores of a run: `--store`, and then each `--add-store`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_train.settings import TrainSettings
 
 
-def open_stores(settings: TrainSettings, ids: Sequence[str] = ()) -> list[Store]:
+def open_stores(
+    settings: TrainSettings, ids: Sequence[str] = (), opener: Callable[[Path | str], Store] = open_store
+) -> list[Store]:
     """Open them all, `--store` first. With an id for each, they are as they were when they had it."""
-    stores = [open_store(path) for path in (settings.store, *(settings.add_store or ()))]
+    stores = [opener(path) for path in (settings.store, *(settings.add_store or ()))]
     require_addable(stores[0], stores[1:])
     if not ids:
         return stores
@@ -19,7 +22,7 @@ def open_stores(settings: TrainSettings, ids: Sequence[str] = ()) -> list[Store]
 def require_addable(store: Store, added: Sequence[Store]) -> None:
     seen = {store.ids[0]}
     for other in added:
-        if other.manifest.target.fingerprint != store.manifest.target.fingerprint:
+        if store.manifest.target.has_weights(other.manifest.target.fingerprint) is False:
             raise DFlashError(
                 f"--add-store {other.path} holds the states of other weights than {store.path}; "
                 f"extract its data with {store.manifest.target.model}"

@@ -250,8 +250,8 @@ class Reranker(nn.Module):
         """
         x = self.token_proj(tokens) + self.pass_hidden_proj(hidden)[:, :, None]
         x = x + self.feature_mlp(self._features(logprobs))
-        x = x + (self.slot_embedding + self.rank_embedding)[0]
-        slots, k = logprobs.shape[1:]
+        slots, k = logprobs.shape[1:]  # an engine may draft fewer tokens than were trained
+        x = x + (self.slot_embedding[:, :, :slots] + self.rank_embedding)[0]
         bias = self._attention_bias(slots, k)
         x = x.flatten(1, 2)
         for layer in self.layers:

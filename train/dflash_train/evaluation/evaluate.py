@@ -13,10 +13,13 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.target_head import Head
 from dflash_shared.terminal import note, progress
+from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import DocumentScore, summarise
+from dflash_train.evaluation.speed_up import assumptions, best_prediction, predictions
+from dflash_train.formats.costs import Costs, Shape, read_costs
 from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.history import History
 from dflash_train.formats.loading import load_drafter
@@ -28,11 +31,18 @@ _BARRED = -100.0  # added to the logit of a token that must never be drafted
 
 def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
     """Return the object that `eval --json` prints."""
-    scores, facts = score_drafter(path, settings)
+    costs = read_costs(settings.costs) if settings.costs else None
+    scores, facts = score_drafter(path, settings, costs=costs)
     result = summarise(scores) | facts
     result["speed_up"] = _speed_up(result["acceptance_length"], settings)
     for tree in result["trees"]:
         tree["speed_up"] = _speed_up(tree["acceptance_length"], settings)
+    if costs:
+        shape = Shape(**facts["shape"])
+        rows = predictions(scores, costs, shape)
+        result["predicted"] = rows
+        result["best"] = [best_prediction(rows, concurrency) for concurrency in sorted(costs.prefill_share)]
+        result["assumptions"] = assumptions(costs, [shape], facts["speculative_tokens"])
     return result
 
 
@@ -42,33 +52,37 @@ def _speed_up(acceptance_length: float, settings: EvalSettings) -> float | None:
     return acceptance_length / (settings.draft_cost + settings.verify_cost)
 
 
-def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tuple[list[DocumentScore], dict[str, Any]]:
+def score_drafter(
+    path: str, settings: EvalSettings, store_id: str = "", costs: Costs | None = None
+) -> tuple[list[DocumentScore], dict[str, Any]]:
     """Return each document's scores, and the facts that say what they mean.
 
     With a `store_id`, the documents that were appended to the store after it had that id are left out.
     """
     store = open_store(settings.store).as_of(store_id)
+    if costs:
+        costs.require_target(store.manifest.target)
     document_ids = replayed_document_ids(store, settings)
     device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
     drafter = adapted_to_store(saved, store, path)
     same_target = is_same_target(saved, store)
     require_tree_support(drafter.config.drafter, settings)
+    drafted = settings.speculative_tokens or drafter.config.drafted
+    require_draft_length(drafted, drafter.config, path)
     if same_target is False:
         note(f"warning: {path} was trained for other weights than those of the store's target")
-    trained_on = _trained_on(saved.history, store, document_ids)
-    if trained_on:
-        note(
-            f"warning: {trained_on:,} of these {len(document_ids):,} documents are among those that {path} was "
-            "trained on, so its figures are too high for new text"
-        )
+    trained_on = warn_if_trained_on(path, saved.history, store, document_ids)
 
     with enough_memory("choose another --device"), progress("eval", len(document_ids), "documents") as advance:
         embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
         if saved.vocabulary is not None:
             head = _with_other_tokens_barred(head, saved.vocabulary.to(device))
         with naming_drafter(path):
-            scores = replay(drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance)
+            shorter = range(1, drafted) if settings.costs else ()
+            scores = replay(
+                drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance, drafted, shorter
+            )
 
     facts: dict[str, Any] = {
         "split": settings.split,
@@ -78,6 +92,8 @@ def score_drafter(path: str, settings: EvalSettings, store_id: str = "") -> tupl
         "same_target": same_target,
         "drafter": drafter.config.drafter,
         "control": saved.drafter.config.control,
+        "speculative_tokens": drafted,
+        "shape": saved.shape(store.manifest.target).model_dump(),
     }
     if saved.vocabulary is not None:
         facts["loss"] = None  # the true loss is infinite at a label that the drafter cannot draft
@@ -99,6 +115,13 @@ def require_tree_support(kind: str, settings: ReplaySettings) -> None:
         raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
 
 
+def require_draft_length(speculative_tokens: int, drafter: DrafterConfig, name: str) -> None:
+    if speculative_tokens > drafter.drafted:
+        raise DFlashError(
+            f"--speculative-tokens {speculative_tokens} is more than the {drafter.drafted} that {name} drafts; lower it"
+        )
+
+
 def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
     """Return the head of a drafter with a reduced vocabulary, which never drafts the other tokens."""
     bias = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, vocabulary, 0)
@@ -107,8 +130,20 @@ def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
     return replace(head, bias=bias)
 
 
+def warn_if_trained_on(
+    name: str, history: History, store: Store, document_ids: Sequence[tuple[str, int]]
+) -> int | None:
+    """Return how many of the documents the drafter was trained on, or None if its files do not tell."""
+    trained_on = _trained_on(history, store, document_ids)
+    if trained_on:
+        note(
+            f"warning: {trained_on:,} of these {len(document_ids):,} documents are among those that {name} was "
+            "trained on, so its figures are too high for new text"
+        )
+    return trained_on
+
+
 def _trained_on(history: History, store: Store, document_ids: Sequence[tuple[str, int]]) -> int | None:
-    """Count the documents that the drafter was trained on, or return None if its files do not tell."""
     is_trained = np.isin([store.index(split)["hash"][index] for split, index in document_ids], history.documents)
     is_all_known = bool(history.stages)
     for stage in history.stages[: history.unhashed_stages]:

@@ -27,6 +27,14 @@ class Estimate:
             return None
         return self.value - self.margin, self.value + self.margin
 
+    @property
+    def ratio_bounds(self) -> tuple[float, float] | None:
+        """The same interval for the value's logarithm, which keeps a ratio's lower bound above 0."""
+        if self.margin is None:
+            return None
+        factor = math.exp(self.margin / self.value)
+        return self.value / factor, self.value * factor
+
 
 def contributions(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
     """Linearise each seed's ratio of sums (the delta method). All three arrays are `[seeds, documents]`.

@@ -44,10 +44,23 @@ class Matches:
 
 @torch.inference_mode()
 def match_document(
-    drafter: Drafter, document: Document, states: Tensor, embedding: Embedding, head: Head, budgets: Sequence[int] = ()
+    drafter: Drafter,
+    document: Document,
+    states: Tensor,
+    embedding: Embedding,
+    head: Head,
+    budgets: Sequence[int] = (),
+    speculative_tokens: int | None = None,
 ) -> Matches:
-    """Compare the drafts with a document that has an anchor. Raises `NotFinite` if the drafter's outputs are not."""
+    """Compare the drafts with a document that has an anchor. Raises `NotFinite` if the drafter's outputs are not.
+
+    With fewer `speculative_tokens` than the drafter has, engines run a shorter block, and so does this. That is not the
+    same as cutting a whole block's draft, since a slot attends to the later ones.
+    """
+    config = drafter.config
     anchors = anchor_candidates(document.loss_mask)
+    block_size = config.block_size - config.drafted + (speculative_tokens or config.drafted)
+    all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(states.device)
     is_sampled = _sample_for_loss(document, anchors).to(states.device)
     screen = _Screen(head, document.tokens)
     chain = torch.zeros(len(document.tokens), dtype=torch.long, device=states.device)
@@ -55,7 +68,7 @@ def match_document(
     loss = 0.0
     label_ranks = []
 
-    for outputs in _drafted_chunks(drafter, document, anchors, states, embedding, head):
+    for outputs in _drafted_chunks(drafter, all_blocks, states, embedding, head):
         blocks = outputs.blocks
         drafting = drafter.drafting(outputs, head)
         finite_output(drafting.head_input)
@@ -86,19 +99,17 @@ def _sample_for_loss(document: Document, anchors: Tensor) -> Tensor:
 
 
 def _drafted_chunks(
-    drafter: Drafter, document: Document, anchors: Tensor, states: Tensor, embedding: Embedding, head: Head
+    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, head: Head
 ) -> Iterator[BlockOutputs]:
     """Run the drafter on all the anchors, a chunk at a time."""
-    config = drafter.config
     device = states.device
-    all_blocks = make_blocks([document], [anchors], config.block_size, config.sample_from_anchor).to(device)
     with autocast(device, embedding.weight.dtype):
         cache = drafter.cache(states)
 
     chunk_slots = _GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS
-    chunk_size = max(1, chunk_slots // config.block_size)
+    chunk_size = max(1, chunk_slots // all_blocks.size)
     chunk_size = min(chunk_size, head.chunk_rows)  # the logits of one slot of all its blocks are held at once
-    for first in range(0, len(anchors), chunk_size):
+    for first in range(0, len(all_blocks.anchors), chunk_size):
         blocks = _some_blocks(all_blocks, slice(first, first + chunk_size))
         with autocast(device, embedding.weight.dtype):
             hidden = drafter.forward_cached(cache, blocks, embedding, cached_attention)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dflash_shared.terminal import printable
+from dflash_shared.terminal import aligned, printable
 
 _MEANING_BY_ANSWERS = {
     "greedy": "The answers are the target's own and greedy, so this equals live decoding.",
@@ -34,7 +34,19 @@ def readable(result: dict[str, Any]) -> str:
         lines.append("This is a control, judged on random states.")
     else:
         lines.append(_MEANING_BY_ANSWERS[result["answers"]])
+    if "predicted" in result:
+        lines += _predictions(result)
     return "\n".join(lines)
+
+
+def _predictions(result: dict[str, Any]) -> list[str]:
+    rows = [("concurrency", "speculative tokens", "acceptance length", "step cost", "predicted speed-up", "")]
+    for row in result["predicted"]:
+        counts = (str(row["concurrency"]), str(row["speculative_tokens"]))
+        figures = (f"{row['acceptance_length']:.3f}", f"{row['step_cost']:.2f}", f"{row['speed_up']:.2f}")
+        verdict = "best" if row["speed_up"] > 1 else "best, but slower than no drafter"
+        rows.append((*counts, *figures, verdict if row in result["best"] else ""))
+    return ["", aligned(rows), "This assumes that:", *(f"  {printable(text)}" for text in result["assumptions"])]
 
 
 def _group(name: str, group: dict[str, Any]) -> str:

@@ -53,9 +53,12 @@ def replay(
     head: Head,
     budgets: Sequence[int] = (),
     advance: Callable[[int], None] = lambda _: None,
+    speculative_tokens: int | None = None,
+    shorter_drafts: Sequence[int] = (),
 ) -> list[DocumentScore]:
     """Score the drafter on each document, with a chain of drafted tokens and with a tree of each of the budgets.
 
+    Each of `shorter_drafts` is another number of speculative tokens, for which only the steps are counted.
     `head` is the target's. Raises `NotFinite` if the drafter's outputs are not finite.
     """
     layers = drafter.config.layers
@@ -67,12 +70,16 @@ def replay(
         states = decoder.clean(document)
         if not is_finite(states):  # or the drafter would get the blame
             raise DFlashError(f"{split} document {index} of {store.path} has states that are not finite; extract anew")
-        matches = match_document(drafter, document, states, embedding, head, budgets)
+        matches = match_document(drafter, document, states, embedding, head, budgets, speculative_tokens)
         steps = list(walk(document.loss_mask, matches.chain))
         tree_steps = {budget: len(list(walk(document.loss_mask, matches.trees[budget]))) for budget in budgets}
         source = store.manifest.sources[store.index(split)["source"][index]]
         scored = score(source.file, steps, tree_steps, matches.loss, matches.label_ranks)
-        return scored.model_copy(update={"source_name": document.source})
+        shorter_steps = {}
+        for length in shorter_drafts:
+            chain = match_document(drafter, document, states, embedding, head, speculative_tokens=length).chain
+            shorter_steps[length] = len(list(walk(document.loss_mask, chain)))
+        return scored.model_copy(update={"source_name": document.source, "shorter_steps": shorter_steps})
 
     scores = []
     for split, index in document_ids:

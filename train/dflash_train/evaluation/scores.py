@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from dflash_shared.store.sources import stem
 from dflash_train.evaluation.intervals import contributions, estimate
@@ -32,6 +32,12 @@ class DocumentScore(BaseModel):
     # An earlier release's scores have neither of these.
     source_name: str | None = None
     by_context: dict[int, tuple[int, int]] = {}  # tokens and steps, by the power of two that their context is within
+    # With `--costs`: the steps that it takes with each smaller number of speculative tokens.
+    shorter_steps: dict[int, int] = Field(default={}, exclude_if=lambda steps: not steps)
+
+    @property
+    def steps_by_draft_length(self) -> dict[int, int]:
+        return self.shorter_steps | {len(self.reached): self.steps}
 
 
 class Scores(BaseModel):

@@ -1,37 +1,43 @@
 """An export's model card. Text from the user appears only as code, so that the Hub renders none of it as markup."""
 
 import json
-import re
 from importlib.metadata import version
 from typing import Any
 
 import tomli_w
 
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.export.engines import ENGINES, usage, why_engine_refuses
+from dflash_train.export.engines import ADVICE, ENGINES, VERSIONS, DraftVocab, usage, why_engine_refuses
+from dflash_train.export.markdown import code, code_block
+from dflash_train.export.speed import HEADING, NOT_MEASURED
 from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, SCORE
 from dflash_train.formats.history import DataInfo, Stage
 from dflash_train.formats.run_folder import RunInfo
 
 _ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}  # the others go by their names
 _SHOWN_FILES = 10
+_DRAFT_VOCAB = "\n\nThis export drafts only the {:,} commonest tokens, and may accept less than the whole LM head did."
 
 
-def model_card(info: RunInfo, step: int, record: dict[str, Any], layout: str, path: str) -> str:
+def model_card(
+    info: RunInfo, step: int, record: dict[str, Any], layout: str, path: str, vocab: DraftVocab | None = None
+) -> str:
     """Return the card as Markdown. `record` is the checkpoint's, and `path` is where the commands find the drafter."""
     title = DRAFTERS[info.drafter.drafter].kind.title
     stages = info.stages(step)
     paragraphs = [
         _metadata(info),
-        f"# A {title} drafter for {_code(info.target.model)}",
+        f"# A {title} drafter for {code(info.target.model)}",
         _introduction(info, step),
+        HEADING,
+        NOT_MEASURED,
         "## Acceptance",
-        _acceptance(record),
+        _acceptance(record) + (_DRAFT_VOCAB.format(vocab.size) if vocab else ""),
         "## Serving",
-        f"Where the drafter is not at {_code(path)}, give its folder or Hub id in that place.",
+        f"Where the drafter is not at {code(path)}, give its folder or Hub id in that place.",
     ]
     for engine in ENGINES[layout]:
-        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, path)]
+        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, path, vocab)]
     paragraphs += [
         "## Data",
         _data(info.data),
@@ -56,7 +62,7 @@ def _metadata(info: RunInfo) -> str:
 
 def _introduction(info: RunInfo, step: int) -> str:
     target = info.target
-    weights = f"revision {_code(target.revision)}" if target.revision else f"fingerprint {_code(target.fingerprint)}"
+    weights = f"revision {code(target.revision)}" if target.revision else f"fingerprint {code(target.fingerprint)}"
     return (
         f"It drafts {info.drafter.drafted} tokens at a time for that model at {weights}, and is of no use without it. "
         f"Exported by dflash-offline {version('dflash-offline')} at step {step:,} of {info.settings['steps']:,}."
@@ -76,29 +82,30 @@ def _acceptance(record: dict[str, Any]) -> str:
     )
 
 
-def _serving(engine: str, info: RunInfo, path: str) -> str:
-    why = why_engine_refuses(engine, info.drafter, info.target)
+def _serving(engine: str, info: RunInfo, path: str, vocab: DraftVocab | None) -> str:
+    why = why_engine_refuses(engine, info.drafter, info.target, vocab)
     if why:
         return f"Not usable: {why}."
     example = usage(engine, info.drafter, info.target, path)
-    return _code_block(example.language, example.code)
+    advice = f"It needs {VERSIONS[engine]}. {ADVICE.get(engine, '')}"
+    return f"{code_block(example.language, example.code)}\n\n{advice.rstrip()}"
 
 
 def _data(data: DataInfo | None) -> str:
     if data is None:
         return "Not recorded."
-    files = ", ".join(_code(file) for file in data.files[:_SHOWN_FILES])
+    files = ", ".join(code(file) for file in data.files[:_SHOWN_FILES])
     if len(data.files) > _SHOWN_FILES:
         files += " and more"
     if len(data.shares) > 1:
         largest = sorted(data.shares, key=data.shares.__getitem__, reverse=True)[:_SHOWN_FILES]
         files += (
-            " (by supervised tokens: " + ", ".join(f"{data.shares[name]:.0%} {_code(name)}" for name in largest) + ")"
+            " (by supervised tokens: " + ", ".join(f"{data.shares[name]:.0%} {code(name)}" for name in largest) + ")"
         )
     whose = "are the target's own" if data.own_answers else "are not known to be the target's own"
     return (
         f"{data.documents:,} documents with {data.tokens:,} tokens, from {files}. The answers {whose}. "
-        f"States were stored as {_code(data.codec)}."
+        f"States were stored as {code(data.codec)}."
     )
 
 
@@ -117,7 +124,7 @@ def _lineage(stages: list[Stage]) -> str:
         if stage.after_step:
             start = "the checkpoint above"
         elif stage.init:
-            start = f"the weights of {_code(stage.init)}"
+            start = f"the weights of {code(stage.init)}"
         steps = f"Steps {stage.after_step + 1:,} to {stage.last_step:,}"
         lines.append(f"{number}. {steps}, from {start}. Data: {_data(stage.data)}")
     return "\n".join(lines)
@@ -125,24 +132,4 @@ def _lineage(stages: list[Stage]) -> str:
 
 def _recipe(info: RunInfo) -> str:
     settings = {name: value for name, value in info.settings.items() if value is not None}  # TOML has no null
-    return _code_block("toml", tomli_w.dumps(settings).strip())
-
-
-def _code(text: str) -> str:
-    """Return the text as inline code on one line."""
-    text = " ".join(text.split())
-    if "`" not in text:
-        return f"`{text}`"
-    fence = _fence(text, shortest=1)
-    return f"{fence} {text} {fence}"  # the spaces keep a backtick at either end from joining the fence
-
-
-def _code_block(language: str, text: str) -> str:
-    fence = _fence(text, shortest=3)
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
-def _fence(text: str, shortest: int) -> str:
-    """Return more backticks than the text has in a row, so that nothing in it can end the code early."""
-    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
-    return "`" * max(shortest, longest_run + 1)
+    return code_block("toml", tomli_w.dumps(settings).strip())

@@ -5,20 +5,27 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.export.card import model_card
-from dflash_train.export.engines import ENGINES, why_engine_refuses
+from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
+from dflash_train.export.speed import with_speed
+from dflash_train.export.vocabulary import choose_tokens, stores_of_run
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
+from dflash_train.formats.choosing import SCORE
+from dflash_train.formats.costs import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
 from dflash_train.formats.loading import load_run
 from dflash_train.formats.published import (
     LINEAGE_KEY,
@@ -27,6 +34,7 @@ from dflash_train.formats.published import (
     for_smaller_embedding,
     to_published,
     to_transformers,
+    with_draft_vocab,
 )
 from dflash_train.formats.run_folder import RunInfo
 from dflash_train.settings import ExportSettings
@@ -36,20 +44,65 @@ CARD = "README.md"
 
 def export(run: str, settings: ExportSettings) -> None:
     """Write the config, the weights in bfloat16 and a model card to `settings.out`."""
+    vocab = DraftVocab(settings.draft_vocab, settings.engine == "llama.cpp") if settings.draft_vocab else None
     with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
         info, drafter, step = load_run(folder, settings.checkpoint)
         record = record_of(folder, step)
-    _require_servable(run, info, settings)
+        _require_servable(run, info, settings, vocab)
+        stores = stores_of_run(folder, info, settings.store) if vocab else []
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
     config[LINEAGE_KEY] = [stage.model_dump() for stage in info.stages(step)]
+    if vocab:
+        tokens = choose_tokens(vocab.size, stores, info)
+        _, head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
+        weights = with_draft_vocab(weights, head.weight[tokens], tokens)
+        config["draft_vocab_size"] = vocab.size
+        if vocab.named_as_dspark:
+            config["architectures"] = [DRAFTERS["dspark"].kind.architecture]
+            config["sample_from_anchor"] = drafter.config.sample_from_anchor
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
+
+    card = model_card(info, step, record, settings.layout, str(settings.out), vocab)
+    costs = _own_costs(run, settings, weights_digest(weights))
+    if costs:
+        card = with_speed(card, costs)
+    _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
-        card = model_card(info, step, record, settings.layout, str(settings.out))
         _write(config, weights, card, folder, settings.overwrite)
         publish(MODEL)
 
 
-def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None:
+def _own_costs(run: str, settings: ExportSettings, digest: str) -> Costs | None:
+    """Return what `bench` measured for these very weights, if it has."""
+    if settings.costs:
+        costs = read_costs(settings.costs)
+        if costs.drafter_digest != digest:
+            raise DFlashError(f"{settings.costs} was measured with another drafter; export without --costs, then bench")
+        return costs
+    for folder in (settings.out, run):
+        if digest.encode() in (Location(folder).read(COSTS_FILE) or b""):
+            return read_costs(f"{folder}/{COSTS_FILE}")
+    return None
+
+
+def _warn_if_no_better(run: str, record: dict[str, Any], shape: Shape, info: RunInfo, costs: Costs | None) -> None:
+    if costs:
+        fastest = max(row.speed_up for row in costs.results if row.shape)
+        is_no_better = fastest <= 1
+        evidence = f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}"
+    elif record.get(SCORE):
+        needed = 1 + shape.weights / target_weights(info.target)  # if verifying a draft cost no more than one token
+        is_no_better = record[SCORE] <= needed
+        evidence = (
+            f"its acceptance length is {record[SCORE]:.2f}, and drafting alone costs about {needed - 1:.2f} steps"
+        )
+    else:
+        return
+    if is_no_better:
+        note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
+
+
+def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: DraftVocab | None) -> None:
     """Refuse unless `--engine` can serve the drafter. Without that flag, some engine of the format must."""
     if info.drafter.control:
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
@@ -61,7 +114,7 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings) -> None
             )
         engines = (settings.engine,)
 
-    refusals = {engine: why_engine_refuses(engine, info.drafter, info.target) for engine in engines}
+    refusals = {engine: why_engine_refuses(engine, info.drafter, info.target, vocab) for engine in engines}
     if all(refusals.values()):
         first = engines[0]
         raise DFlashError(
@@ -86,7 +139,7 @@ def _config_and_weights(drafter: Drafter, target: TargetInfo, layout: str) -> tu
 
 def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool) -> None:
     """Write the files in a folder of their own first, so that a crash leaves no half-written file in `out`."""
-    if not is_vacant(out) and not _is_export(out):
+    if not is_vacant(out) and not is_export(out):
         raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
     staged = out / f"export{PARTIAL}"
     with accessing("write", out):
@@ -116,7 +169,7 @@ def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
             (staged / name).replace(out / name)
 
 
-def _is_export(folder: Path) -> bool:
+def is_export(folder: Path) -> bool:
     """Say whether the folder holds one of our own exports."""
     file = folder / CONFIG_FILE
     return file.is_file() and VERSION_KEY.encode() in file.read_bytes()

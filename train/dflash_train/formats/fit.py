@@ -41,8 +41,8 @@ def is_same_target(saved: SavedDrafter, store: Store) -> bool | None:
     Our drafters record the target's fingerprint. Some other trainers save copies of its embedding and head.
     """
     if saved.target_fingerprint:
-        return saved.target_fingerprint == store.manifest.target.fingerprint
-    if not saved.copies:
+        return store.manifest.target.has_weights(saved.target_fingerprint)
+    if not saved.copies or not store.manifest.target.fingerprint:
         return None
     embedding, head = store.embedding_and_head(torch.device("cpu"), torch.bfloat16)
     if saved.vocabulary is not None:

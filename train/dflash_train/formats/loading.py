@@ -11,6 +11,7 @@ from torch import Tensor
 from dflash_shared.drafter_files import RUN_FILE, TRANSFORMERS_TYPE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.store.layout import TargetInfo
 from dflash_shared.target_head import Embedding
 from dflash_shared.terminal import note
 from dflash_train.data.blocks import Blocks, DocumentExtent
@@ -20,6 +21,7 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
 from dflash_train.formats.choosing import chosen_step
+from dflash_train.formats.costs import Shape
 from dflash_train.formats.foreign import config_from, read_weights
 from dflash_train.formats.history import History, Stage, read_history
 
@@ -38,6 +40,9 @@ class SavedDrafter:
     vocabulary: Tensor | None = None  # the tokens that it can draft; None is all
     copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
     history: History = field(default_factory=History)
+
+    def shape(self, target: TargetInfo) -> Shape:
+        return Shape.of(self.drafter.config, target.vocab_size if self.vocabulary is None else len(self.vocabulary))
 
 
 def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:

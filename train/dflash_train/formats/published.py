@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from dflash_shared.drafter_files import TRANSFORMERS_TYPE
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
@@ -14,6 +17,7 @@ LINEAGE_KEY = "dflash_offline_lineage"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
 # The weights that transformers names otherwise, by our names.
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+_DSPARK_W2 = "markov_head.markov_w2.weight"
 _DEFAULT_MAX_POSITIONS = 262144  # for a target that states no limit
 # A layer's weights whose output goes into a norm, directly or through the residual stream.
 _FEEDING_A_NORM = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "down_proj.weight")
@@ -30,6 +34,14 @@ def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
             weights[name] = weight / factor
     config = drafter.config.model_copy(update={"norm_eps": drafter.config.norm_eps / factor**2})
     return drafter.from_weights(config, weights)
+
+
+def with_draft_vocab(weights: dict[str, Tensor], head: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    """Add an LM head that has only these tokens' rows. The config must then give their number as `draft_vocab_size`."""
+    weights = weights | {"lm_head.weight": head.bfloat16(), "d2t": tokens - torch.arange(len(tokens))}
+    if _DSPARK_W2 in weights:
+        weights[_DSPARK_W2] = weights[_DSPARK_W2][tokens]
+    return weights
 
 
 def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:

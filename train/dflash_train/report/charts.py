@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from dflash_train.evaluation.scores import by_position
+from dflash_train.report.compare import Table
 from dflash_train.report.gather import RunRecord, Study, VariantRecord
 
 # Of the area inside the axes, in pixels.
@@ -33,9 +34,12 @@ class Chart:
     curves: list[Points]  # one for each variant, in pixels
 
 
-def charts(study: Study) -> list[Chart]:
+def charts(study: Study, tables: list[Table]) -> list[Chart]:
     """Every chart for which some variant has a point."""
     found = []
+    curves = [_speed_up_curve(variant, tables) for variant in study.variants]
+    if any(curves):
+        found.append(_chart("Predicted speed-up, at the best number of speculative tokens", "concurrency", curves))
     for metric, title in _TITLE_BY_METRIC.items():
         curves = [_metric_curve(_drawn_runs(variant, study), metric) for variant in study.variants]
         if any(curves):
@@ -74,11 +78,18 @@ def _averaged_down(points: Points) -> Points:
     return averaged
 
 
+def _speed_up_curve(variant: VariantRecord, tables: list[Table]) -> Points:
+    return [
+        (table.concurrency, line.value.value)
+        for table in tables
+        for line in table.lines
+        if table.concurrency and line.variant is variant and line.value
+    ]
+
+
 def _position_curve(variant: VariantRecord) -> Points:
     """The share of steps that accept each drafted position, over the documents of all seeds."""
-    documents = []
-    for run in variant.runs:
-        documents += run.documents or []
+    documents = variant.documents
     if not documents:
         return []
     return [(position, share) for position, share in enumerate(by_position(documents), 1) if share is not None]

@@ -5,23 +5,26 @@ than those of the figures themselves.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from dflash_train.evaluation.intervals import Estimate, contributions, estimate
 from dflash_train.evaluation.scores import DocumentScore
+from dflash_train.evaluation.speed_up import best_prediction, predictions, tokens_and_time
 from dflash_train.report.gather import Study, VariantRecord
 
 ACCEPTANCE = "acceptance length"
 LOSS = "loss"
+SPEED_UP = "predicted speed-up"
 _MOST_SOURCES = 20  # that get a table of their own
 
 # Every figure is a ratio of two sums. A measure takes a run's documents, and gives a numerator and a denominator for
 # each one that counts.
 Terms = list[tuple[float, float]]
 Measure = Callable[[list[DocumentScore]], Terms]
+Contributions = dict[str, dict[int, np.ndarray]]  # by variant and seed
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Line:
     value: Estimate | None
     difference: Estimate | None  # from the baseline
     verdict: str
+    speculative_tokens: int | None = None  # in a table of speed-ups, the variant's best number
 
     @property
     def seeds(self) -> int:
@@ -45,11 +49,12 @@ class Table:
     source: str | None  # a file, or the name of a source that is not one file; None for all documents
     lines: list[Line]
     source_name: str | None = None  # if its documents are all those of one source
+    concurrency: int | None = None  # of a table of speed-ups
 
 
 def tables(study: Study) -> list[Table]:
-    """Acceptance length over all documents, then with each tree, then the loss, then acceptance by source."""
-    found = [Table(ACCEPTANCE, None, _lines(study, _acceptance))]
+    """The speed-ups if there are costs, then acceptance length, that with each tree, the loss, and the sources."""
+    found = [*speed_up_tables(study), Table(ACCEPTANCE, None, _lines(study, _acceptance))]
     documents = _first_scores(study.variants)
     if not documents:
         return found
@@ -65,6 +70,27 @@ def tables(study: Study) -> list[Table]:
     for is_chosen, label in (names | files).items():
         lines = _lines(study, partial(_acceptance_of_some, is_chosen))
         found.append(Table(ACCEPTANCE, label, lines, names.get(is_chosen)))
+    return found
+
+
+def speed_up_tables(study: Study) -> list[Table]:
+    """For each load, rank the variants by their predicted speed-up, each at its best number of speculative tokens."""
+    costs = study.costs
+    if costs is None:
+        return []
+    scored = [(variant, variant.shape) for variant in study.variants if variant.shape]
+    predicted = {variant.name: predictions(variant.documents, costs, shape) for variant, shape in scored}
+    found = []
+    for concurrency in sorted(costs.prefill_share):
+        best = {name: best_prediction(rows, concurrency)["speculative_tokens"] for name, rows in predicted.items()}
+        values = {}
+        for variant, shape in scored:
+            served = {"speculative_tokens": best[variant.name], "concurrency": concurrency}
+            measure = partial(tokens_and_time, costs=costs, shape=shape, **served)
+            values[variant.name] = _contributions_by_seed(variant, measure)
+        lines = [replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, values)]
+        lines.sort(key=lambda line: -line.value.value if line.value else 0)
+        found.append(Table(f"{SPEED_UP} at concurrency {concurrency}", None, lines, concurrency=concurrency))
     return found
 
 
@@ -103,19 +129,24 @@ def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
 
 
 def _lines(study: Study, measure: Measure, *, is_loss: bool = False) -> list[Line]:
+    values = {variant.name: _contributions_by_seed(variant, measure) for variant in study.variants}
+    return _compared(study, values, is_loss)
+
+
+def _compared(study: Study, values: Contributions, is_loss: bool = False) -> list[Line]:
     baseline = {variant.name: variant for variant in study.variants}[study.baseline]
-    return [_line(variant, baseline, measure, is_loss) for variant in study.variants]
+    return [_line(variant, baseline, values, is_loss) for variant in study.variants]
 
 
-def _line(variant: VariantRecord, baseline: VariantRecord, measure: Measure, is_loss: bool) -> Line:
-    own = _contributions_by_seed(variant, measure)
+def _line(variant: VariantRecord, baseline: VariantRecord, values: Contributions, is_loss: bool) -> Line:
+    own = values.get(variant.name)
     if not own:
         return Line(variant, None, None, "failed" if variant.failures else "no result")
     value = estimate(np.stack(list(own.values())))
     if variant is baseline:
         return Line(variant, value, None, "baseline")
 
-    baselines = _contributions_by_seed(baseline, measure)
+    baselines = values.get(baseline.name, {})
     if not baselines and baseline.failures:
         return Line(variant, value, None, "the baseline failed")
     paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]

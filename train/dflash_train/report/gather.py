@@ -10,6 +10,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import from_json
 from dflash_shared.storage.location import Location
 from dflash_train.evaluation.scores import DocumentScore, Scores
+from dflash_train.formats.costs import Costs, Shape
 from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo, parse_run
 from dflash_train.sweep.folder import PlannedRun, SweepInfo, read_info, read_record, read_scores
 
@@ -51,6 +52,12 @@ class VariantRecord:
     changes: str  # the settings in which it differs from the sweep's base
     runs: list[RunRecord]
     drafter: str = "dflash"
+    shape: Shape | None = None  # known where there are costs and scores
+
+    @property
+    def documents(self) -> list[DocumentScore]:
+        """The scores of all its seeds."""
+        return [document for run in self.runs for document in run.documents or ()]
 
     @property
     def failures(self) -> list[str]:
@@ -66,27 +73,36 @@ class Study:
     judged_on: str  # in words, the documents that the scores come from
     baseline: str  # the name of a variant
     variants: list[VariantRecord]
+    costs: Costs | None = None
 
 
-def gather(place: Location) -> Study:
-    """Read the folder of a sweep or of a run."""
+def gather(place: Location, costs: Costs | None = None) -> Study:
+    """Read the folder of a sweep or of a run. `costs` take the place of a sweep's own."""
     if place.folder and not place.folder.is_dir():
         raise DFlashError(f"there is no folder {place}; give the --out of `dflash-train sweep` or `run`")
     sweep = read_info(place)
     if sweep:
-        return _study_of_sweep(place, sweep)
+        return _study_of_sweep(place, sweep, costs or sweep.costs)
     run_file = place.read(RUN_FILE)
     if run_file is not None:
         return _study_of_run(place, parse_run(run_file, str(place)))
     raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
 
 
-def _study_of_sweep(place: Location, sweep: SweepInfo) -> Study:
+def _study_of_sweep(place: Location, sweep: SweepInfo, costs: Costs | None) -> Study:
     variants = []
     for variant in sweep.variants:
         runs = [_record_in_sweep(place, run) for run in variant.runs]
-        variants.append(VariantRecord(variant.name, variant.changes, runs, variant.drafter))
-    return Study(_folder_name(place), sweep.judged_on, sweep.baseline, variants)
+        scored = [run for run in runs if run.documents]
+        shape = _shape_of_run(Location(scored[0].path), costs) if costs and scored else None
+        variants.append(VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape))
+    return Study(_folder_name(place), sweep.judged_on, sweep.baseline, variants, costs)
+
+
+def _shape_of_run(place: Location, costs: Costs) -> Shape:
+    run = parse_run(place.read(RUN_FILE) or b"", str(place))
+    costs.require_target(run.target)
+    return Shape.of(run.drafter, run.target.vocab_size)
 
 
 def _record_in_sweep(sweep: Location, run: PlannedRun) -> RunRecord:

@@ -10,6 +10,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import open_store
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
+from dflash_train.formats.costs import Costs, Shape
 from dflash_train.formats.run_folder import SETTINGS_FILE, RunInfo, parse_run
 from dflash_train.report.gather import RunRecord, Study, VariantRecord, read_metrics
 from dflash_train.settings import CompareSettings, EvalSettings
@@ -19,7 +20,7 @@ from dflash_train.sweep.folder import read_info
 _ANY_SEED = 0  # results are paired by seed, and these are to be paired whatever seeds they were trained with
 
 
-def replayed_study(names: Sequence[str], settings: CompareSettings) -> Study:
+def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs | None) -> Study:
     """Score each drafter. The first is the baseline."""
     _require_drafters(names)
     runs = {name: _run_info(name) for name in names}
@@ -29,8 +30,8 @@ def replayed_study(names: Sequence[str], settings: CompareSettings) -> Study:
     for name, run in runs.items():
         checkpoint = settings.checkpoint if run else "last"  # an export has just one
         evaluation = EvalSettings.model_validate(settings.model_dump() | {"store": store, "checkpoint": checkpoint})
-        variants.append(_replayed(name, run, runs[names[0]], evaluation, store_id))
-    return Study(" and ".join(names), f"split {settings.split} of {store}", baseline=names[0], variants=variants)
+        variants.append(_replayed(name, run, runs[names[0]], evaluation, store_id, costs))
+    return Study(" and ".join(names), f"split {settings.split} of {store}", names[0], variants, costs)
 
 
 def first_run(names: Sequence[str]) -> str | None:
@@ -58,7 +59,12 @@ def _store_of_first_run(runs: dict[str, RunInfo | None]) -> str:
 
 
 def _replayed(
-    name: str, run: RunInfo | None, baseline: RunInfo | None, evaluation: EvalSettings, store_id: str
+    name: str,
+    run: RunInfo | None,
+    baseline: RunInfo | None,
+    evaluation: EvalSettings,
+    store_id: str,
+    costs: Costs | None,
 ) -> VariantRecord:
     record = RunRecord(_ANY_SEED, name, steps=0, metrics=[], documents=None)
     changes = {}
@@ -67,9 +73,11 @@ def _replayed(
     if run and baseline:
         changes = {key: value for key, value in run.settings.items() if baseline.settings.get(key) != value}
     try:
-        documents, facts = score_drafter(name, evaluation, store_id)
+        documents, facts = score_drafter(name, evaluation, store_id, costs)
     except NotFinite as error:
         return VariantRecord(name, described(changes), [replace(record, failure=str(error), has_diverged=True)])
     # A drafter with a reduced vocabulary has a loss that is like no other's.
     kind = f"{facts['drafter']} of {name}" if "loss" in facts else facts["drafter"]
-    return VariantRecord(name, described(changes), [replace(record, documents=documents)], kind)
+    return VariantRecord(
+        name, described(changes), [replace(record, documents=documents)], kind, Shape(**facts["shape"])
+    )

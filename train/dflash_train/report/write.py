@@ -13,12 +13,15 @@ import jinja2
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
-from dflash_shared.terminal import note, printable
+from dflash_shared.terminal import aligned, note, printable
 from dflash_train.evaluation.intervals import Estimate
+from dflash_train.evaluation.speed_up import assumptions
+from dflash_train.formats.costs import read_costs
 from dflash_train.report import charts, compare
 from dflash_train.report.compare import Line, Table
 from dflash_train.report.gather import Study, gather
 from dflash_train.settings import CompareSettings
+from dflash_train.sweep.folder import read_info
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -27,13 +30,15 @@ def report(
     folders: Sequence[str], settings: CompareSettings, baseline: str | None, out: str | None, as_json: bool
 ) -> None:
     """Write report.csv and report.html, and print the tables. One sweep or run is reported from its own scores."""
-    if len(folders) == 1 and not settings.model_fields_set:
-        study = gather(Location(folders[0]))
+    costs = read_costs(settings.costs) if settings.costs else None
+    only_adds_costs = settings.model_fields_set == {"costs"} and read_info(Location(folders[0]))
+    if len(folders) == 1 and (only_adds_costs or not settings.model_fields_set):
+        study = gather(Location(folders[0]), costs)
         destination = Location(out or folders[0])
     else:
         from dflash_train.report.replaying import first_run, replayed_study  # only this needs the drafters' code
 
-        study = replayed_study(folders, settings)
+        study = replayed_study(folders, settings, costs)
         destination = Location(out or first_run(folders) or ".")
     if baseline is not None:
         study = _with_baseline(study, baseline, " ".join(folders))
@@ -44,7 +49,8 @@ def report(
     destination.write("report.html", _page(study, tables).encode(errors="replace"))
     note(f"wrote {destination}/report.csv and {destination}/report.html")
     if as_json:
-        print(to_json({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows}))
+        assumed = {"assumptions": _assumptions(study)} if study.costs else {}
+        print(to_json({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows} | assumed))
     else:
         print(printable(_terminal_text(study, tables)))
 
@@ -54,6 +60,17 @@ def _with_baseline(study: Study, baseline: str, folder: str) -> Study:
     if baseline not in names:
         raise DFlashError(f'--baseline "{baseline}" is no variant of {folder}; choose among {"; ".join(names)}')
     return replace(study, baseline=baseline)
+
+
+def _assumptions(study: Study) -> list[str]:
+    if study.costs is None:
+        return []
+    replayed = [variant.documents[0].steps_by_draft_length for variant in study.variants if variant.shape]
+    shapes = [variant.shape for variant in study.variants if variant.shape]
+    found = assumptions(study.costs, shapes, max(map(max, replayed), default=0))
+    if any(len(lengths) < max(lengths) for lengths in replayed):
+        found.append("no draft is shorter than those replayed; to try all, put costs under [eval] and sweep again")
+    return found
 
 
 def shown(estimate: Estimate | None, sign: str = "") -> str:
@@ -81,6 +98,8 @@ def _flat_row(table: Table, line: Line) -> dict[str, Any]:
         "train_seconds": fmean(seconds) if seconds else 0.0,
         "changes": line.variant.changes,
         "failures": " | ".join(line.variant.failures),
+        "concurrency": table.concurrency,
+        "speculative_tokens": line.speculative_tokens,
     }
 
 
@@ -116,6 +135,9 @@ def _terminal_text(study: Study, tables: list[Table]) -> str:
     paragraphs = [heading]
     paragraphs += [_terminal_table(table) for table in tables if table.source is None or table.source_name]
 
+    if study.costs:
+        paragraphs.append("\n  ".join(["The predictions assume that:", *_assumptions(study)]))
+
     unfinished = []
     for variant in study.variants:
         for run in variant.runs:
@@ -132,14 +154,9 @@ def _terminal_table(table: Table) -> str:
     for line in table.lines:
         name_on_one_line = " ".join(line.variant.name.split())
         seeds = f"{line.seeds}/{len(line.variant.runs)}"
-        rows.append((name_on_one_line, seeds, shown(line.value), shown(line.difference, "+"), line.verdict))
-
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligned = []
-    for row in rows:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        aligned.append("  ".join(cells).rstrip())
-    return "\n".join(aligned)
+        value = shown(line.value) + (f" with {line.speculative_tokens} tokens" if line.speculative_tokens else "")
+        rows.append((name_on_one_line, seeds, value, shown(line.difference, "+"), line.verdict))
+    return aligned(rows)
 
 
 def _page(study: Study, tables: list[Table]) -> str:
@@ -149,7 +166,8 @@ def _page(study: Study, tables: list[Table]) -> str:
     return template.render(
         study=study,
         tables=tables,
-        charts=charts.charts(study),
+        charts=charts.charts(study, tables),
+        assumptions=_assumptions(study),
         width=charts.WIDTH,
         height=charts.HEIGHT,
         shown=shown,

@@ -7,13 +7,14 @@ carry a checksum.
 import json
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.evaluation.scores import Scores
+from dflash_train.formats.costs import Costs
 
 SWEEP_VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -56,6 +57,7 @@ class SweepInfo(BaseModel):
     variants: list[PlannedVariant]
     stores: list[str]  # the id of every store that the sweep has used
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
+    costs: Costs | None = Field(default=None, exclude_if=lambda costs: costs is None)  # a copy of those in [eval]
 
 
 def write_record(place: Location, key: str, record: BaseModel, indent: int | None = None) -> None:

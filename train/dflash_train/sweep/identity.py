@@ -90,7 +90,10 @@ def origin_digest(origin: Origin) -> str | None:
 
 def scores_key(run_name: str, store_id: str, replay: ReplaySettings) -> str:
     """Return where a run's scores go. Each way to evaluate has a folder, so a new [eval] trains nothing again."""
-    folder = digest([store_id, replay.model_dump(mode="json", exclude={"store"})])
+    settings = replay.model_dump(mode="json", exclude={"store", "speculative_tokens", "costs"})
+    if replay.speculative_tokens or replay.costs:  # the scores are the same whatever the costs file holds
+        settings["draft_lengths"] = [replay.speculative_tokens, bool(replay.costs)]
+    folder = digest([store_id, settings])
     return f"scores/{folder}/{run_name}.json"
 
 

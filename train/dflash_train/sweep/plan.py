@@ -14,7 +14,8 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
 from dflash_train.data.stores import require_addable
-from dflash_train.evaluation.evaluate import replayed_document_ids, require_tree_support
+from dflash_train.evaluation.evaluate import replayed_document_ids, require_draft_length, require_tree_support
+from dflash_train.formats.costs import read_costs
 from dflash_train.formats.fit import require_same_shape
 from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.file import SweepFile, Variant, described
@@ -22,6 +23,7 @@ from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from dflash_train.sweep.identity import KnownRuns, digest, origin_digest, run_identity, scores_key
 from dflash_train.sweep.job import Job
 from dflash_train.training.origin import Origin
+from dflash_train.training.resolve import drafter_config
 from dflash_train.training.trackers import require_trackers
 
 
@@ -54,6 +56,7 @@ def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo
         variants=[variant_plan.record for variant_plan in plans.values()],
         known=planner.known_runs.identities,
         stores=planner.stores.ids,
+        costs=planner.costs,
     )
     return info, _jobs_seed_by_seed(list(plans.values()), len(file.seeds))
 
@@ -89,6 +92,7 @@ class _Planner:
         self._out = out
         self.stores = _PinnedStores(before.stores if before else [])
         self.known_runs = KnownRuns(before.known if before else {})
+        self.costs = read_costs(file.replay.costs) if file.replay.costs else None
 
     def plan_variant(self, variant: Variant) -> _VariantPlan:
         store = self.stores.open(variant.settings.store)
@@ -151,6 +155,9 @@ class _Planner:
         require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, subject)
         evaluation_store.require_layers(settings.layers, subject)
         require_tree_support(settings.drafter, evaluation)
+        require_draft_length(evaluation.speculative_tokens or 1, drafter_config(settings, target), subject)
+        if self.costs:
+            self.costs.require_target(target)
 
         sure_checkpoints = ["last"]
         if settings.eval_every and store.manifest.splits["val"].documents:

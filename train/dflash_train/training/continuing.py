@@ -60,7 +60,7 @@ def opened_parent(asked: TrainSettings, store: Store, step: int | None = None) -
         info = read_run(folder)
         subject = f"--from-checkpoint {name}"
         require_same_shape((info.target.width, info.target.vocab_size, info.target.num_layers), store, subject)
-        if info.target.fingerprint != store.manifest.target.fingerprint and not asked.other_target:
+        if store.manifest.target.has_weights(info.target.fingerprint) is False and not asked.other_target:
             raise DFlashError(
                 f"{subject} was trained for other weights than {store.manifest.target.model}, the store's target; "
                 "add --other-target if that is a fine-tune of its own"

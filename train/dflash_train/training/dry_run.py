@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+from dflash_shared.store.planned import open_planned
 from dflash_train.data.stores import open_stores
 from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.settings import TrainSettings
@@ -13,9 +14,12 @@ from dflash_train.training.trackers import require_trackers
 
 
 def planned_account(asked: TrainSettings) -> Account:
-    """Return the account of a new run with these settings. Nothing is written, and `--device cuda` needs no GPU."""
+    """Return the account of a new run with these settings. Nothing is written, and `--device cuda` needs no GPU.
+
+    The stores need only be planned.
+    """
     require_trackers(asked)
-    store, *added = open_stores(asked)
+    store, *added = open_stores(asked, opener=open_planned)
     with ExitStack() as held:
         settings = Origin.open(asked, store, held).resolve(asked, store, added)
     workers = worker_count(asked, lambda: settings.rows_per_step)

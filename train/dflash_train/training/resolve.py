@@ -65,7 +65,7 @@ def resolve(
     values["layers"] = _anchor_layers(asked, selection.stores)
     values["noise_layers"] = _noise_layers(asked, values["layers"])
     values["noise_end"] = _noise_end(asked)
-    values |= _layer_sizes(asked, target)
+    values |= layer_sizes(asked, target)
     values.setdefault("gamma", default_gamma(values["block_size"]))
     values["mask_token_id"] = _mask_token(asked, selection.token_counts(), target)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
@@ -170,7 +170,7 @@ def _noise_end(asked: TrainSettings) -> float:
     return asked.noise_end
 
 
-def _layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:
+def layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:
     default_head_dim = 128 if target.width >= 2048 else 64
     head_dim = asked.head_dim or default_head_dim
     heads, kv_heads = _head_counts(asked, target.width, head_dim)

@@ -1,0 +1,134 @@
+"""The costs file: what `dflash-train bench` measured in one engine. `eval`, `report` and `export` read it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Self
+
+import torch
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from torch import Tensor
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import require_version
+from dflash_shared.storage.location import Location
+from dflash_shared.store.layout import TargetInfo
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.kinds import DRAFTERS
+
+COSTS_FILE = "costs.json"
+COSTS_VERSION = 1
+# A result's `method` is one of these, or the kind of the drafter that was given.
+NO_DRAFTER, NGRAM, MTP, UNTRAINED = "none", "ngram", "mtp", "untrained"
+
+
+class Shape(BaseModel):
+    """What the cost of a draft depends on."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: str
+    num_draft_layers: PositiveInt
+    draft_vocab: PositiveInt
+    weights: PositiveInt  # that one pass multiplies by, the LM head's included
+
+    @classmethod
+    def of(cls, config: DrafterConfig, draft_vocab: int) -> Self:
+        with torch.device("meta"):
+            parameters = DRAFTERS[config.drafter](config).parameters()
+        token_table = (config.vocab_size, config.rank)  # of which a pass reads few rows
+        weights = sum(each.numel() for each in parameters if each.shape != token_table) + draft_vocab * config.width
+        return cls(kind=config.drafter, num_draft_layers=len(config.windows), draft_vocab=draft_vocab, weights=weights)
+
+
+class Result(BaseModel):
+    """One way to decode, at one load. docs/speed.md explains the keys."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    method: str
+    speculative_tokens: NonNegativeInt
+    concurrency: PositiveInt
+    tokens_per_second: PositiveFloat
+    speed_up: PositiveFloat
+    interval: tuple[float, float] | None
+    acceptance_length: PositiveFloat
+    prompts: PositiveInt
+    different_outputs: NonNegativeInt
+    step_cost: PositiveFloat  # of drafting and verifying once, in plain decoding steps
+    shape: Shape | None = None  # of one of our drafters, trained or not
+    # For an untrained shape, the acceptance lengths that give a speed-up of 1 and of 2. None is out of its reach.
+    break_even: float | None = None
+    to_double: float | None = None
+
+
+class Costs(BaseModel):
+    """It names no path and no argument of the engine, since it may be published beside a drafter."""
+
+    format_version: int = COSTS_VERSION
+    engine: str
+    engine_version: str
+    model: str  # the last part of the name of what the engine loaded
+    machine: str
+    target_shape: tuple[int, int, int]  # hidden size, vocabulary size and layers
+    target_weights: PositiveInt
+    drafter_digest: str | None  # see `weights_digest`
+    prompt_tokens: NonNegativeInt  # means
+    answer_tokens: NonNegativeInt
+    prefill_share: dict[int, Annotated[float, Field(ge=0, lt=1)]]  # of the time without a drafter, by concurrency
+    results: list[Result]
+
+    def best(self, concurrency: int, *, ours: bool = False) -> Result:
+        """Return the fastest result that can be served, or with `ours` the fastest of the drafter that was given."""
+        rows = [row for row in self.results if row.concurrency == concurrency and row.method != UNTRAINED]
+        return max((row for row in rows if row.shape or not ours), key=lambda row: row.speed_up)
+
+    def require_target(self, target: TargetInfo) -> None:
+        if self.target_shape != shape_of_target(target):
+            raise DFlashError(
+                f"--costs were measured for {self.model}, not {target.model}; run `bench` for this target"
+            )
+
+
+def shape_of_target(target: TargetInfo) -> tuple[int, int, int]:
+    return target.width, target.vocab_size, target.num_layers
+
+
+def target_weights(target: TargetInfo) -> int:
+    """Estimate how many weights one pass of the target multiplies by, as if it were a dense transformer."""
+    layer = target.width * (3 * target.width + 3 * (target.intermediate_size or 3 * target.width))
+    return target.num_layers * layer + target.vocab_size * target.width
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Identify an export by two of its tensors: `fc`, which every step of training changes, and any `d2t`."""
+    tensors = [weights[name] for name in ("fc.weight", "d2t") if name in weights]
+    return xxhash.xxh3_64_hexdigest(b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors))
+
+
+def file_place(path: Path | str) -> tuple[Location, str]:
+    """Split the path of a file, which may be on S3, into its folder and its name."""
+    folder, name = os.path.split(path)
+    return Location(folder or "."), name
+
+
+def read_costs(path: Path | str) -> Costs:
+    folder, name = file_place(path)
+    content = folder.read(name)
+    if content is None:
+        raise DFlashError(f"there is no file {path}; give the costs file that `dflash-train bench` wrote")
+    try:
+        values = json.loads(content)
+        require_version(values["format_version"], COSTS_VERSION, path)
+        costs = Costs.model_validate(values)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DFlashError(f"{path} has no valid {key}; give a costs file as `dflash-train bench` wrote it") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise DFlashError(f"{path} is not a costs file; give one that `dflash-train bench` wrote") from None
+    timed_loads = {row.concurrency for row in costs.results if row.shape and row.speculative_tokens}
+    if not timed_loads or timed_loads != set(costs.prefill_share):
+        raise DFlashError(f"{path} lacks a drafter's result at some concurrency; run `dflash-train bench` again")
+    return costs

@@ -1,0 +1,229 @@
+"""`dflash-train bench`: choose the rows and the prompts, have them timed, and say what to serve."""
+
+import os
+import platform
+import shlex
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path, PurePosixPath
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from dflash_shared.drafter_files import RUN_FILE, drafter_folder
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import flag
+from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.local import write_atomically
+from dflash_shared.storage.threads import in_threads
+from dflash_shared.store.planned import open_planned
+from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.evaluation.evaluate import require_draft_length, warn_if_trained_on
+from dflash_train.evaluation.replay import replayable
+from dflash_train.export.engines import DraftVocab, why_engine_refuses
+from dflash_train.export.export import CARD, export, is_export
+from dflash_train.export.speed import with_speed
+from dflash_train.formats import costs as formats
+from dflash_train.formats.checkpoints import is_not_optimizer
+from dflash_train.formats.costs import COSTS_FILE, MTP, NGRAM, UNTRAINED, Costs, Result, Shape
+from dflash_train.formats.fit import is_same_target, require_same_shape
+from dflash_train.formats.foreign import read_weights
+from dflash_train.formats.loading import SavedDrafter, load_drafter
+from dflash_train.serving.engines import Engine, find_engine, require_gguf
+from dflash_train.serving.measure import PLAIN, Row, measure
+from dflash_train.serving.server import Request
+from dflash_train.serving.untrained import default_config, write_untrained
+from dflash_train.settings import BenchSettings, ExportSettings
+
+_USEFUL_TOKENS = (1, 2, 3, 4, 5, 7, 11, 15)  # one token more matters less in a long draft
+_NGRAM_TOKENS = 3
+_MTP_TOKENS = (1, 3)
+_MTP_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
+_ONLY_UNTRAINED = ("block_size", "num_draft_layers", "draft_vocab")
+_ONLY_TRAINED = ("speculative_tokens", "engine_drafter")
+_EXPORT = "drafter"  # what the advice calls the export of a run
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """The drafter that is timed, or the untrained ones."""
+
+    engine: Engine
+    rows: list[Row]
+    digest: str | None = None
+    served_path: str = ""  # in the command that is advised, since a row's own path may be temporary
+    first_step: str = ""  # a command that makes that path
+
+
+def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
+    """Write the costs file, bring the card of an export up to date, and return the object that `--json` prints."""
+    for name in settings.model_fields_set.intersection(_ONLY_UNTRAINED if drafter else _ONLY_TRAINED):
+        raise DFlashError(f"{flag(name)} has no effect {'with' if drafter else 'without'} a drafter; leave it out")
+    store = open_planned(settings.store)
+    target = store.manifest.target
+    is_local = drafter is not None and os.path.isdir(drafter)
+    out = settings.out or Path(str(drafter) if is_local else "") / COSTS_FILE
+    _require_writable(out)
+    counts = {concurrency: max(settings.prompts, 2 * concurrency) for concurrency in settings.concurrency}
+    documents = {concurrency: _held_out(store, count, drafter) for concurrency, count in counts.items()}
+    loads = {each: _requests(store, documents[each], counts[each], settings.max_new_tokens) for each in counts}
+
+    with ExitStack() as held:
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dflash-bench-")))
+        if drafter:
+            folder = held.enter_context(drafter_folder(drafter, is_not_optimizer))
+            saved = load_drafter(folder)
+            warn_if_trained_on(drafter, saved.history, store, documents[max(documents)])
+            subject = _trained(drafter, folder, saved, store, settings, scratch)
+            del saved  # the engine may need its memory
+        else:
+            subject = _untrained(store, settings, scratch)
+        engine = subject.engine
+        middle = (
+            len(subject.rows) + 1
+        ) // 2  # so that no row is timed long before or after the one it is compared with
+        rows = [*subject.rows[:middle], PLAIN, *subject.rows[middle:], *_free_alternatives(store)]
+        results, prefill_share = measure(engine, rows, loads, settings, target.max_positions or 2**31)
+
+    requests = loads[max(loads)]
+    costs = Costs(
+        engine=engine.name,
+        engine_version=engine.version,
+        model=PurePosixPath(engine.model[0]).name,
+        machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU",
+        target_shape=formats.shape_of_target(target),
+        target_weights=formats.target_weights(target),
+        drafter_digest=subject.digest,
+        prompt_tokens=round(fmean(len(request.prompt) for request in requests)),
+        answer_tokens=round(fmean(request.max_tokens for request in requests)),
+        prefill_share=prefill_share,
+        results=results,
+    )
+    place, name = formats.file_place(out)
+    place.write(name, (to_json(costs.model_dump(), indent=2) + "\n").encode())
+    note(f"wrote {out}")
+    if is_local:
+        _update_card(Path(str(drafter)), costs)
+
+    best = [costs.best(concurrency) for concurrency in loads]
+    not_paying = [each for each in loads if drafter and costs.best(each, ours=True).speed_up <= 1]
+    return costs.model_dump() | {
+        "best": [row.model_dump() | {"command": _command(row, subject)} for row in best],
+        "stops_paying_at": min(not_paying, default=None),
+    }
+
+
+def _require_writable(out: Path | str) -> None:
+    """Fail now, and not after an hour of timing."""
+    place, name = formats.file_place(out)
+    if place.folder and (Path(out).is_dir() or not os.access(place.folder, os.W_OK | os.X_OK)):
+        raise DFlashError(f"{out} cannot be written; give a file in an existing folder as --out")
+    earlier = place.read(name)
+    if earlier and b'"prefill_share"' not in earlier:
+        raise DFlashError(f"{out} exists and is not a costs file; choose another --out")
+
+
+def _held_out(store: Store, count: int, drafter: str | None) -> list[tuple[str, int]]:
+    """These are the documents of `eval --limit`. Nothing is trained on the others until there is a drafter."""
+    documents = replayable(store, "val", count) or ([] if drafter else replayable(store, "train", count))
+    if not documents:
+        raise DFlashError(f"the store {store.path} has no held-out answer; give one extracted with --val-fraction")
+    return documents
+
+
+def _requests(store: Store, documents: list[tuple[str, int]], count: int, max_new_tokens: int) -> list[Request]:
+    """Ask for the longest answer of each document. Too few documents are sent again, to keep up the load."""
+
+    def request(document: tuple[str, int]) -> Request:
+        tokens, mask = store.tokens_and_mask(*document)
+        edges = torch.diff(mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
+        start, stop = max(edges.nonzero().view(-1, 2).tolist(), key=lambda span: span[1] - span[0])
+        start = max(start, 1)  # a prompt cannot be empty
+        return Request(tokens[:start].tolist(), min(stop - start, max_new_tokens))
+
+    return list(islice(cycle(in_threads(request, documents)), count))
+
+
+def _trained(
+    name: str, folder: Path, saved: SavedDrafter, store: Store, settings: BenchSettings, scratch: Path
+) -> _Subject:
+    config = saved.drafter.config
+    target = store.manifest.target
+    require_same_shape((config.width, saved.vocab_size, saved.num_target_layers), store, name)
+    if is_same_target(saved, store) is False:
+        note(f"warning: {name} was trained for other weights than those of the store's target")
+    counts = settings.speculative_tokens or [*(n for n in _USEFUL_TOKENS if n < config.drafted), config.drafted]
+    require_draft_length(counts[-1], config, name)
+    shape = saved.shape(target)
+    _require_servable(name, config, store, settings, None if saved.vocabulary is None else shape.draft_vocab)
+    if settings.engine == "llama.cpp":
+        require_gguf(settings.engine_drafter, "--engine-drafter", "the exported drafter")
+    engine = find_engine(settings, target, config.drafter)
+
+    served_path, first_step = name, ""
+    if (folder / RUN_FILE).is_file():
+        export(str(folder), ExportSettings(out=scratch, engine=settings.engine))
+        folder = scratch
+        served_path, first_step = _EXPORT, shlex.join(["dflash-train", "export", name, "--out", _EXPORT])
+    path = settings.engine_drafter or str(folder.absolute())
+    rows = [Row(config.drafter, count, shape, path) for count in counts]
+    subject = _Subject(engine, rows, formats.weights_digest(read_weights(folder)), served_path, first_step)
+    return replace(subject, served_path=path, first_step="") if settings.engine_drafter else subject
+
+
+def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject:
+    """One drafter of each depth serves every block size, since no weight depends on that."""
+    target = store.manifest.target
+    if settings.block_size[0] < 2 or (settings.draft_vocab or 0) >= target.vocab_size:
+        raise DFlashError(
+            f"--block-size must be at least 2, and --draft-vocab below {target.vocab_size:,}; change that"
+        )
+    if settings.num_draft_layers[-1] > target.num_layers:
+        raise DFlashError(f"--num-draft-layers is more than the target's own {target.num_layers}; lower it")
+    configs = [default_config(store, settings.block_size[-1], depth) for depth in settings.num_draft_layers]
+    _require_servable("a dflash drafter", configs[0], store, settings, settings.draft_vocab)
+    engine = find_engine(settings, target, configs[0].drafter)
+    rows = []
+    for config in configs:
+        path = scratch / f"depth-{len(config.windows)}"
+        write_untrained(config, target, settings, path)
+        shape = Shape.of(config, settings.draft_vocab or target.vocab_size)
+        rows += [Row(UNTRAINED, block_size - 1, shape, str(path)) for block_size in settings.block_size]
+    return _Subject(engine, rows)
+
+
+def _require_servable(
+    name: str, config: DrafterConfig, store: Store, settings: BenchSettings, draft_vocab: int | None
+) -> None:
+    vocab = DraftVocab(draft_vocab, settings.engine == "llama.cpp") if draft_vocab else None
+    why = why_engine_refuses(settings.engine, config, store.manifest.target, vocab)
+    if why:
+        raise DFlashError(f"{settings.engine} would not serve {name}: {why}; choose another --engine")
+
+
+def _free_alternatives(store: Store) -> list[Row]:
+    config = store.manifest.target_config
+    config = config | (config.get("text_config") or {})
+    has_mtp = any(config.get(key) for key in _MTP_KEYS)
+    return [Row(NGRAM, _NGRAM_TOKENS), *(Row(MTP, count) for count in _MTP_TOKENS if has_mtp)]
+
+
+def _update_card(folder: Path, costs: Costs) -> None:
+    card = folder / CARD
+    if is_export(folder) and card.is_file() and os.access(folder, os.W_OK):
+        before = card.read_bytes().decode(errors="replace")
+        after = with_speed(before, costs)
+        if after != before:
+            write_atomically(card, after)
+            note(f"put the speed-up in {card}")
+
+
+def _command(best: Result, subject: _Subject) -> str:
+    row = Row(best.method, best.speculative_tokens, best.shape, subject.served_path if best.shape else "")
+    command = shlex.join(subject.engine.command(row.flags(subject.engine.name)))
+    return f"{subject.first_step} && {command}" if best.shape and subject.first_step else command

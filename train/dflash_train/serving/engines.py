@@ -1,0 +1,163 @@
+"""How llama.cpp, vLLM and SGLang are found and started. All three answer OpenAI's completions and count drafts.
+
+The flags that make them draft are in `export/engines.py`, since the model card shows the same ones.
+"""
+
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.version import Version
+
+from dflash_shared.errors import DFlashError, reason
+from dflash_shared.storage.local import is_remote
+from dflash_shared.store.layout import TargetInfo
+from dflash_train.export.engines import MINIMUM_VERSIONS, VERSIONS
+from dflash_train.settings import BenchSettings
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What differs from one engine to the next."""
+
+    program: str
+    before_model: str
+    version_flag: str
+    # For timing alone. Prompts are sent more than once, so no prefix may be cached.
+    timing_flags: str
+    drafts_counter: str  # in Prometheus: the passes of the target that verified a draft
+    accepted_counter: str | None  # the drafted tokens that they accepted
+    reset_path: str | None = None  # that clears what it remembers of earlier answers
+    environment: dict[str, str] = field(default_factory=dict)  # the user's own variables override these
+
+
+DIALECTS = {
+    "llama.cpp": Dialect(
+        program="llama-server",
+        before_model="-m",
+        version_flag="--version",
+        timing_flags="--metrics --no-cache-prompt --cache-ram 0 --parallel {requests} --ctx-size {all_tokens}",
+        drafts_counter="llamacpp:spec_decode_num_drafts_total",
+        accepted_counter="llamacpp:spec_decode_num_accepted_tokens_total",
+    ),
+    "vllm": Dialect(
+        program="vllm",
+        before_model="serve",
+        version_flag="--version",
+        timing_flags="--no-enable-prefix-caching --max-num-seqs {requests} --max-model-len {tokens}",
+        drafts_counter="vllm:spec_decode_num_drafts_total",
+        accepted_counter="vllm:spec_decode_num_accepted_tokens_total",
+        environment={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
+    ),
+    "sglang": Dialect(
+        program="sglang",
+        before_model="serve --model-path",
+        version_flag="version",
+        timing_flags="--enable-metrics --disable-radix-cache --max-running-requests {requests}",
+        drafts_counter="sglang:spec_verify_calls_total",
+        accepted_counter=None,
+        reset_path="/flush_cache?timeout=60",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Engine:
+    """An engine that is installed, with the target that it is to load."""
+
+    name: str
+    program: str
+    version: str
+    model: list[str]  # the target's name, and perhaps the flag for its revision
+    user_flags: list[str]
+
+    @property
+    def dialect(self) -> Dialect:
+        return DIALECTS[self.name]
+
+    def command(self, flags: list[str]) -> list[str]:
+        """The user's flags come last, so that they win."""
+        return [self.program, *self.dialect.before_model.split(), *self.model, *flags, *self.user_flags]
+
+
+def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engine:
+    """Check that the engine is there and knows this kind of drafter, without starting a server."""
+    name = settings.engine
+    model = _model(settings, target)
+    try:
+        user_flags = shlex.split(settings.engine_args)
+    except ValueError as error:
+        raise DFlashError(f"--engine-args cannot be split ({reason(error)}); quote it as in a shell") from None
+
+    wanted = settings.engine_path or DIALECTS[name].program
+    is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
+    program = shutil.which(Path(wanted).absolute() if is_file_here else wanted)
+    if program is None:
+        raise DFlashError(f"there is no program {wanted}; install {VERSIONS[name]}, or give its --engine-path")
+    program = str(program)
+
+    found = re.search(
+        r"(?:^|version: )(\d+(?:\.\d+)*)(.*)", _output(program, DIALECTS[name].version_flag, settings), re.M
+    )
+    if found is None:
+        raise DFlashError(f"{program} prints no version of {name}; give `{DIALECTS[name].program}` as --engine-path")
+    if name in MINIMUM_VERSIONS:
+        is_too_old = Version(found[1]) < Version(MINIMUM_VERSIONS[name])
+    else:  # llama.cpp's versions are in no order that we could compare
+        is_too_old = f"draft-{kind}" not in _output(program, "--help", settings)
+    version = (found[1] + found[2]).strip()
+    if is_too_old:
+        raise DFlashError(f"{program} is version {version}, too old to serve {kind}; install {VERSIONS[name]}")
+    return Engine(name, program, version, model, user_flags)
+
+
+def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
+    """A store is data. It can name a model, but never a flag, and nothing here asks an engine to trust remote code."""
+    if settings.engine == "llama.cpp":
+        require_gguf(settings.model, "--model", "the target")
+    if settings.model:
+        return [settings.model]
+    if is_remote(str(settings.store)):
+        raise DFlashError(f"a remote store does not choose what is loaded; give --model, which it calls {target.model}")
+    if target.model.startswith("-") or (target.revision or "").startswith("-"):
+        raise DFlashError(f"the store {settings.store} names its target like a flag; give --model")
+    return [target.model, "--revision", target.revision] if target.revision else [target.model]
+
+
+def require_gguf(file: str | None, flag: str, what: str) -> None:
+    is_gguf = False
+    if file and Path(file).is_file():
+        with open(file, "rb") as content:
+            is_gguf = content.read(4) == b"GGUF"
+    if not is_gguf:
+        problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
+        raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
+
+
+def _output(program: str, argument: str, settings: BenchSettings) -> str:
+    try:
+        done = subprocess.run(
+            [program, argument],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=settings.timeout,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DFlashError(f"{program} does not run ({reason(error)}); check --engine-path") from None
+    output = done.stdout + done.stderr
+    if done.returncode:
+        raise DFlashError(f"`{program} {argument}` fails ({cause_in(output)}); check that installation")
+    return output
+
+
+def cause_in(log: str) -> str:
+    """Pick the line of an engine's output that says why it failed. The first error is the cause of the later ones."""
+    lines = [line for line in log.splitlines() if line.strip() and "WARNING" not in line]
+    errors = (re.search(r"\b(\w+Error: |Exception: |error\b|GGML_ASSERT).*|(?<=\d E ).*", line) for line in lines)
+    line = next((found[0] for found in errors if found), lines[-1] if lines else "it printed nothing")
+    return reason(Exception(" ".join(line.split())))

@@ -1,0 +1,141 @@
+"""Times each way to decode at each load, and compares it with decoding without a drafter.
+
+An engine fixes its drafter at its start, and a GPU holds one engine at a time. So every row starts the engine anew in
+each round. Rounds run forwards and backwards in turn, so that a machine's drift falls on all rows alike.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note, progress
+from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.speed_up import needed_acceptance
+from dflash_train.export.engines import drafting_flags
+from dflash_train.formats.costs import NO_DRAFTER, UNTRAINED, Result, Shape
+from dflash_train.serving.engines import Engine
+from dflash_train.serving.server import EngineFailure, Request, Timing, serving
+from dflash_train.settings import BenchSettings
+
+_WARM_UP_TOKENS = 16
+_SPARE_TOKENS = 8  # of context, beyond a request and its draft
+_MOST_PREFILL = 0.99  # of the time; noise could make it seem more than all
+
+
+@dataclass(frozen=True)
+class Row:
+    """One way to decode."""
+
+    method: str  # as in the costs file
+    speculative_tokens: int = 0
+    shape: Shape | None = None  # of one of our drafters
+    path: str = ""  # from which the engine loads that
+
+    def flags(self, engine: str) -> list[str]:
+        return drafting_flags(
+            engine, self.shape.kind if self.shape else self.method, self.speculative_tokens, self.path
+        )
+
+    def __str__(self) -> str:
+        if self.method == NO_DRAFTER:
+            return "without a drafter"
+        depth = f" of depth {self.shape.num_draft_layers}" if self.shape and self.method == UNTRAINED else ""
+        return f"with {self.method}{depth} at {self.speculative_tokens} speculative tokens"
+
+
+PLAIN = Row(NO_DRAFTER)
+
+
+def measure(
+    engine: Engine, rows: Sequence[Row], loads: dict[int, list[Request]], settings: BenchSettings, max_positions: int
+) -> tuple[list[Result], dict[int, float]]:
+    """Return the results, and the share of prefill at each concurrency. `loads` has each concurrency's requests.
+
+    The first row is one of ours. It and PLAIN must work, and any other that fails is left out with a warning.
+    """
+    longest = max(len(prompt) + answer for requests in loads.values() for prompt, answer in requests)
+    tokens = min(longest + max(row.speculative_tokens for row in rows) + _SPARE_TOKENS, max_positions)
+    sizes = {"requests": max(loads), "tokens": tokens, "all_tokens": tokens * max(loads)}
+    timing_flags = engine.dialect.timing_flags.format(**sizes).split()
+
+    timings: dict[Row, dict[int, list[Timing]]] = {row: defaultdict(list) for row in rows}
+    prefill_seconds = dict.fromkeys(loads, 0.0)
+
+    def time_row(row: Row) -> None:
+        with serving(engine, timing_flags + row.flags(engine.name), settings.timeout, str(row)) as server:
+            for concurrency, requests in loads.items():
+                warm_up = [Request(prompt, min(answer, _WARM_UP_TOKENS)) for prompt, answer in requests[:concurrency]]
+                server.time(warm_up, concurrency)
+                timing = server.time(requests, concurrency)
+                if not timing.steps:
+                    raise DFlashError("every answer ends at its first token; check that --model is the store's target")
+                if row.shape and not timing.drafts:  # llama.cpp goes on without a drafter that it cannot use
+                    raise EngineFailure(f"{engine.name} drafted nothing {row}; check that it fits the target")
+                timings[row][concurrency].append(timing)
+                if row == PLAIN:
+                    first_tokens = [Request(prompt, 1) for prompt, _ in requests]
+                    prefill_seconds[concurrency] += sum(server.time(first_tokens, concurrency).seconds)
+
+    with progress("bench", settings.rounds * len(rows), "rows") as advance:
+        for round_number in range(settings.rounds):
+            for row in reversed(rows) if round_number % 2 else rows:
+                advance(0, f"round {round_number + 1}, {row}")
+                try:
+                    if row in timings:
+                        time_row(row)
+                except EngineFailure as failure:
+                    if row in (rows[0], PLAIN):
+                        raise
+                    note(f"warning: a row is left out: {failure}")
+                    del timings[row]
+                advance(1)
+
+    results = []
+    prefill_share = {}
+    for concurrency in loads:
+        plain = timings[PLAIN][concurrency]
+        share = min(prefill_seconds[concurrency] / sum(sum(each.seconds) for each in plain), _MOST_PREFILL)
+        prefill_share[concurrency] = share
+        in_order = sorted(timings, key=lambda row: row != PLAIN)
+        results += [compared(row, concurrency, timings[row][concurrency], plain, share) for row in in_order]
+    return results, prefill_share
+
+
+def compared(row: Row, concurrency: int, own: list[Timing], plain: list[Timing], prefill_share: float) -> Result:
+    """Both lists have one timing for each round, of the same requests. The interval covers rounds and prompts."""
+    rate, plain_rate = (
+        contributions(np.array([each.tokens for each in timings]), np.array([each.seconds for each in timings]))
+        for timings in (own, plain)
+    )
+    # A round's speed-up is a ratio of two rates, and is linearised over the prompts as each of those is.
+    by_round, plain_by_round = rate.mean(1, keepdims=True), plain_rate.mean(1, keepdims=True)
+    speed_up = estimate(by_round / plain_by_round * (1 + rate / by_round - plain_rate / plain_by_round))
+
+    decoded = sum(sum(each.tokens) - len(each.tokens) for each in own)
+    acceptance_length = decoded / sum(each.steps for each in own)
+    decoding_share = max(1 / speed_up.value - prefill_share, 1 - _MOST_PREFILL)
+    cost = acceptance_length * decoding_share / (1 - prefill_share)
+
+    def reachable(wanted: float) -> float | None:
+        needed = needed_acceptance(wanted, cost, prefill_share)
+        return needed if row.method == UNTRAINED and needed <= row.speculative_tokens + 1 else None
+
+    differs = np.array([each.texts for each in own], object) != np.array([each.texts for each in plain], object)
+    return Result(
+        method=row.method,
+        speculative_tokens=row.speculative_tokens,
+        concurrency=concurrency,
+        tokens_per_second=by_round.mean(),
+        speed_up=speed_up.value,
+        interval=speed_up.ratio_bounds,
+        acceptance_length=acceptance_length,
+        prompts=differs.shape[1],
+        different_outputs=differs.any(0).sum(),
+        step_cost=cost,
+        shape=row.shape,
+        break_even=reachable(1),
+        to_double=reachable(2),
+    )
