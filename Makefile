@@ -27,8 +27,10 @@ demo: install
 	$(BIN)/dflash-extract run --model $(MODEL) --data $(DEMO)/answers.jsonl --store $(DEMO)/store --val-fraction 0.1
 	$(BIN)/dflash-train run --config docs/examples/demo.toml --store $(DEMO)/store --out $(DEMO)/run
 	$(BIN)/dflash-train export $(DEMO)/run --out $(DEMO)/drafter --overwrite
-	$(BIN)/python docs/examples/decode.py $(MODEL) $(DEMO)/drafter "Lena has 14 stamps and buys 9 more. How many stamps does she have now?"
 	$(BIN)/dflash-train eval $(DEMO)/drafter --store $(DEMO)/store
+	$(BIN)/python docs/examples/decode.py $(MODEL) $(DEMO)/drafter \
+		"Lena has 14 stamps and buys 9 more. How many stamps does she have now?" \
+		"A bakery sells 12 cakes a day. How many cakes does it sell in 6 days?"
 
 # Many tests mostly wait, for a stall or an outage, so even two cores have work for three processes.
 test: install

@@ -135,7 +135,7 @@ def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_p
 
 
 def test_the_sweep_files_are_valid():
-    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.stem != "bed"]
+    studies = [file for file in (ROOT / "docs/studies").glob("*.toml") if file.stem not in ("bed", "served")]
     assert studies
     for file in [*studies, ROOT / "docs/examples/demo-sweep.toml"]:
         assert len(read_sweep(str(file)).variants) > 1

@@ -18,7 +18,16 @@ import pytest
 import torch
 
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
-from support.vllm_server import NEEDS_VLLM, ON_CPU, VERSION, interpreted_triton, vllm_serving
+from support.vllm_server import (
+    ENVIRONMENT,
+    FLAGS,
+    NEEDS_VLLM,
+    ON_CPU,
+    PYTHON,
+    VERSION,
+    interpreted_triton,
+    vllm_serving,
+)
 
 pytestmark = NEEDS_VLLM
 
@@ -216,6 +225,31 @@ def test_an_export_with_a_wrong_layer_id_fails_the_comparison(llama_store, tmp_p
         spoiled = server.compare("spoiled", intact, prompts(50, seed=1))
     assert_greedy(spoiled.answers, server.target)  # which is why the output alone proves nothing of a drafter
     assert not spoiled.agrees
+
+
+@pytest.mark.parametrize("kind", ["dflash", "dspark"])
+def test_bench_finds_a_reduced_vocabulary_and_short_drafts_as_eval_scores_them(
+    llama_store, kind, tmp_path, monkeypatch
+):
+    export = trained_export(llama_store, tmp_path, kind, "full")
+    train("export", tmp_path / "run", out=export, engine="vllm", draft_vocab=64, overwrite=True)
+    target, answers, store = llama_store.parent / "target", tmp_path / "answers.jsonl", tmp_path / "store"
+    data = write_rows(tmp_path / "prompts.jsonl", prompts(8, seed=1))
+    extract("generate", model=target, data=data, out=answers, max_new_tokens=NEW_TOKENS, device="cpu")
+    extract("run", model=target, data=answers, store=store, **STORE | {"val_fraction": 1})
+
+    interpreted = interpreted_triton(tmp_path / "triton") if ON_CPU and kind != "dflash" else {}
+    for name, value in ({"PYTHONPATH": ""} | ENVIRONMENT | interpreted).items():
+        monkeypatch.setenv(name, value)
+    engine = {"engine": "vllm", "engine_path": Path(PYTHON).with_name("vllm"), "engine_args": shlex.join(FLAGS)}
+    sizes = {"concurrency": 4, "prompts": 8, "rounds": 1, "speculative_tokens": "1,3"}
+    rows = [row for row in train.json("bench", export, store=store, **engine, **sizes)["results"] if row["shape"]]
+    assert len(rows) == 2
+    for row in rows:
+        replay = train.json("eval", export, store=store, speculative_tokens=row["speculative_tokens"])
+        print(f"vLLM {VERSION}, {kind}, {row['speculative_tokens']} tokens: live {row['acceptance_length']:.3f}, "
+              f"replayed {replay['acceptance_length']:.3f}")  # fmt: skip
+        assert 1.1 < row["acceptance_length"] == pytest.approx(replay["acceptance_length"], rel=TOLERANCE)
 
 
 def test_a_gated_deltanet_target_is_served_too(tmp_path):

@@ -1,0 +1,28 @@
+"""A store that is only planned gives the dry run of the finished one, and nothing else."""
+
+import pytest
+
+from support.helpers import SMALL_DRAFTER, branching_rows, extract, token_rows, train, write_rows
+
+
+@pytest.mark.parametrize("coding", [{"codec": "bf16"}, {"codec": "int4"}, {"codec": "joint"}, {"bits": 2}])
+def test_a_dry_run_is_the_same_before_and_after_extraction(target, coding, tmp_path):
+    flags = {"model": target, "store": tmp_path / "s", "data": write_rows(tmp_path / "d.jsonl", branching_rows(30))}
+    run = {"store": tmp_path / "s", "out": tmp_path / "r", "dry_run": True, "drafter": "dspark"}
+    extract("run", plan_only=True, **flags, **coding)
+    before = train.json("run", **run)
+    assert "only planned" in train.refusal("run", store=tmp_path / "s", out=tmp_path / "r")
+    extract("run", **flags, **coding)
+    after = train.json("run", **run)
+    for key in ("flops_per_step", "peak_memory_bytes", "read_bytes_per_second"):  # decoding needs the fitted tables
+        assert before.pop(key) == pytest.approx(after.pop(key), rel=0 if coding.get("codec") == "bf16" else 0.1)
+    assert before == after
+
+
+def test_a_planned_store_can_be_added_to_or_follow_a_run(store, store_flags, run, tmp_path):
+    flags = store_flags | {"data": write_rows(tmp_path / "d.jsonl", token_rows(10, seed=1)), "val_fraction": 0}
+    extract("run", store=tmp_path / "s", plan_only=True, **flags)
+    dry = {"out": tmp_path / "r", "dry_run": True, "steps": 8} | SMALL_DRAFTER
+    assert len(train.json("run", store=store.path, add_store=tmp_path / "s", **dry)["sources"]) == 2
+    for start in ("init", "from_checkpoint"):
+        assert train.json("run", store=tmp_path / "s", **{start: run}, **dry)["sources"]["d"]["documents"] == 10
