@@ -102,7 +102,7 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
 def test_the_commands_that_are_too_large_to_run_parse():
     _, recipe = text_of("quick-start").split("## A 27B target")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    for program, command, *words in commands_in(recipe + readme + text_of("experiments")):
+    for program, command, *words in commands_in(recipe + readme + text_of("experiments") + text_of("speed")):
         typer.main.get_command(PROGRAMS[program].app).commands[command].make_context(command, words)
 
 

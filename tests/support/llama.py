@@ -64,17 +64,15 @@ def write_gguf(file, layers):
 class Server:
     """A llama-server process that asks for `KEY`. It keeps its port when it is stopped and started again."""
 
-    def __init__(self, model_file, program="llama-server", flags=("--parallel", "4", "--threads", "1")):
-        self.program = program
-        self.flags = flags
+    def __init__(self, model_file):
         self.file = model_file
         (self.port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
         """Return once the model is loaded, or raise with the end of the server's log."""
-        command = [self.program, "--model", self.file, "--host", "127.0.0.1", "--port", str(self.port), "--jinja"]
-        command += ["--ctx-size", "1024", "--no-webui", "--offline", *self.flags]
+        command = ["llama-server", "--model", self.file, "--host", "127.0.0.1", "--port", str(self.port), "--jinja"]
+        command += ["--ctx-size", "1024", "--no-webui", "--offline", "--parallel", "4", "--threads", "1"]
         with self.file.with_suffix(".log").open("ab") as log:
             self.process = subprocess.Popen(command, env=os.environ | {"LLAMA_API_KEY": KEY}, stdout=log, stderr=log)
         deadline = time.monotonic() + 120

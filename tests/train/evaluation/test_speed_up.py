@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from dflash_train.evaluation.speed_up import step_cost
+from dflash_train.formats.costs import Shape
 from dflash_train.formats.loading import load_drafter
 from support.costs import made_costs, shape, write_costs
 from support.helpers import ROOT, SMALL_DRAFTER, load_target, train
@@ -78,6 +79,13 @@ def test_a_shapes_weights_are_those_that_a_draft_multiplies_by(learned, own_answ
     saved = load_drafter(learned)
     matrices = sum(each.weight.numel() for each in saved.drafter.modules() if isinstance(each, torch.nn.Linear))
     assert saved.shape(own_answers.manifest.target).weights == pytest.approx(matrices + 264 * 32, rel=0.02)
+
+
+def test_dspark_pays_for_its_markov_head_at_each_token(learned, store):
+    config = load_drafter(learned).drafter.config
+    dflash, dspark = (Shape.of(config.model_copy(update=each), 264) for each in ({}, {"drafter": "dspark", "rank": 16}))
+    costs = made_costs(store.manifest.target, {(dflash, 3, 1): 1.0})
+    assert step_cost(costs, dspark, 3, 1) == pytest.approx(1 + 3 * 264 * 16 / (100_000 + dflash.weights), rel=1e-3)
 
 
 def test_a_costs_file_is_read_as_editors_save_it_or_refused_by_its_cause(learned, own_answers, tmp_path):

@@ -22,10 +22,10 @@ def kept_tokens(export):
 def test_the_head_keeps_the_commonest_training_answer_tokens_and_eval_is_live_decoding(
     learned, own_answers, target, tmp_path
 ):
-    train("export", learned, out=tmp_path / "small", draft_vocab=4, engine="llama.cpp")
+    train("export", learned, out=tmp_path / "small", draft_vocab=2, engine="llama.cpp")
     tokens = kept_tokens(tmp_path / "small")
     counts = Counter(token for each in own_answers.documents("train") for token in each.tokens[each.loss_mask].tolist())
-    assert len(tokens) == 4 and STOP in tokens
+    assert len(tokens) == 2 and STOP in tokens
     assert min(counts[each] for each in tokens if each != STOP) >= max(counts[each] for each in counts.keys() - tokens)
     model = load_target(target)
     head = load_file(tmp_path / "small/model.safetensors")["lm_head.weight"]
@@ -45,7 +45,7 @@ def test_the_head_keeps_the_commonest_training_answer_tokens_and_eval_is_live_de
         steps += int((torch.tensor([0, *live.acceptance_lengths]).cumsum(0) < answer - 1).sum())
     small, whole = (train.json("eval", tmp_path / name, store=own_answers.path) for name in ("small", "whole"))
     assert small["steps"] == pytest.approx(steps, abs=1) and small["steps"] > whole["steps"] + 3
-    assert small["shape"]["draft_vocab"] == 4
+    assert small["shape"]["draft_vocab"] == 2
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,10 @@ import sys
 import tempfile
 import time
 
+import gguf
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 from dflash_shared import open_store
 from dflash_train.formats.costs import read_costs
@@ -30,9 +32,21 @@ class StandIn:
         program.chmod(0o755)
         flags = {"store": self.store.path, "engine": engine, "engine_path": "./the engine"}
         if engine == "llama.cpp":
-            flags |= {"model": "any.gguf", "engine_drafter": "any.gguf"}
+            flags |= {"model": "any.gguf", "engine_drafter": self.converted()}
         flags |= {"rounds": 1, "concurrency": 1, "prompts": 4} | changes
         return {name: value for name, value in flags.items() if value is not None}
+
+    def converted(self):
+        """Write the tensors of the export that `bench` compares."""
+        weights = load_file(self.folder / "drafter/model.safetensors")
+        writer = gguf.GGUFWriter(self.folder / "drafter.gguf", "dflash")
+        writer.add_tensor("output_norm.weight", weights["norm.weight"].float().numpy())
+        writer.add_tensor("fc.weight", weights["fc.weight"].half().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return "drafter.gguf"
 
     def entries(self, key):
         journal = self.folder / "journal"
@@ -134,6 +148,9 @@ def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, serv
     train("run", store=store.path, out="run", steps=1, **SMALL_DRAFTER | {"head_dim": 32, "seed": 1})
     train("bench", "run", **stand_in.flags(speculative_tokens=2))
     (row,) = [row for row in read_costs("run/costs.json").results if row.shape]
+    (stand_in.folder / "run/costs.json").rename("kept.json")
+    train("export", "run", out="drafter")
+    (stand_in.folder / "kept.json").rename("run/costs.json")
     train("export", "run", out="drafter")
     card = stand_in.folder / "drafter/README.md"
     assert f"{row.speed_up:.2f}" in card.read_text() and '"num_speculative_tokens": 2}' in card.read_text()
@@ -142,6 +159,7 @@ def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, serv
     card.write_text(card.read_text() + "A line of the user's.\n")
     train("bench", "drafter", **stand_in.flags("llama.cpp", speculative_tokens=1))
     assert "--spec-draft-n-max 1" in card.read_text() and card.read_text().endswith("A line of the user's.\n")
+    assert "a drafter in F16" in card.read_text()
     assert card.read_text().count("## Speed") == card.read_text().count("Measured by") == 1
 
     train("export", servable_run, out="drafter", overwrite=True)
@@ -178,6 +196,27 @@ def test_an_engine_that_fails_gets_one_sentence_and_is_stopped(stand_in, drafter
     stand_in.assert_stopped()
 
 
+def test_a_baseline_that_drafts_is_refused(stand_in, drafter):
+    assert "drafts by itself" in train.refusal("bench", drafter, **stand_in.flags(engine_args="--spec-default"))
+
+
+def test_a_gguf_file_of_another_export_is_refused(stand_in, drafter, servable_run, store):
+    flags = stand_in.flags("llama.cpp")
+    train("export", servable_run, out="small", draft_vocab=32, engine="llama.cpp")
+    train("run", store=store.path, out="other", steps=3, lr=0.1, **SMALL_DRAFTER)
+    for other in ("small", "other"):
+        assert f"is not a conversion of {other}" in train.refusal("bench", other, **flags)
+    assert "an export of its own" in train.refusal("bench", "small", **stand_in.flags())
+
+
+def test_a_prompt_that_is_sent_again_counts_once_and_an_earlier_file_is_kept(stand_in, drafter, store):
+    flags = stand_in.flags(speculative_tokens=1, prompts=30)
+    train("bench", drafter, **flags)
+    earlier = (stand_in.folder / "drafter/costs.json").read_text()
+    assert {row["prompts"] for row in train.json("bench", drafter, **flags)["results"]} == {len(store.index("val"))}
+    assert [file.read_text() for file in stand_in.folder.glob("drafter/costs-*.json")] == [earlier]
+
+
 def test_an_alternative_that_fails_costs_only_its_row(stand_in, drafter, monkeypatch):
     monkeypatch.setenv("FAULT", "start:ngram")
     assert "a row is left out" in train.notes("bench", drafter, **stand_in.flags(speculative_tokens=1, rounds=2))
@@ -210,6 +249,8 @@ def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, mon
         ({"engine_path": "true"}, "prints no version"),
         ({"engine_path": "false"}, "fails"),
         ({"engine_args": "'open"}, "cannot be split"),
+        ({"engine_args": "--speculative_config={}"}, "`bench` sets for each row"),
+        ({"engine": "llama.cpp", "engine_drafter": "any.gguf"}, "any.gguf is damaged"),
         ({"speculative_tokens": 4}, "more than the 3"),
         ({"block_size": 4}, "no effect with a drafter"),
         ({"out": "absent/costs.json"}, "cannot be written"),
@@ -256,4 +297,5 @@ def test_the_advice_is_the_fastest_row_and_its_command(stand_in, servable_run, d
     if drafter_wins:
         words = shlex.split(command)
         assert words[:6] == ["dflash-train", "export", str(servable_run), "--out", "drafter", "&&"]
+        assert words[-4:-2] == ["--max-num-seqs", "1"]
         assert json.loads(words[-1]) == {"method": "dflash", "model": "drafter", "num_speculative_tokens": 2}

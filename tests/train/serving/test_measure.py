@@ -9,7 +9,8 @@ from support.costs import shape
 
 
 def timing(tokens, seconds, acceptance=1.0):
-    return Timing(["text"] * len(tokens), list(tokens), list(seconds), 0, (sum(tokens) - len(tokens)) / acceptance)
+    decoded = sum(tokens) - len(tokens)
+    return Timing(["text"] * len(tokens), list(tokens), list(seconds), 0, decoded, decoded / acceptance)
 
 
 def test_the_step_cost_and_the_needed_acceptance_are_those_of_the_engine():

@@ -24,7 +24,7 @@ def step_cost(costs: Costs, shape: Shape, speculative_tokens: int, concurrency: 
     by_weights: dict[int, dict[int, float]] = defaultdict(dict)
     for row in costs.results:
         if row.shape and row.speculative_tokens and row.concurrency == concurrency:
-            by_weights[row.shape.weights][row.speculative_tokens] = row.step_cost
+            by_weights[row.shape.weights_for(speculative_tokens)][row.speculative_tokens] = row.step_cost
 
     sizes = sorted(by_weights)
     by_size = []
@@ -34,8 +34,9 @@ def step_cost(costs: Costs, shape: Shape, speculative_tokens: int, concurrency: 
         # Past the longest draft that was timed, each token costs what the earlier ones did on average.
         by_size.append(cost + max(cost - 1, 0) * max(speculative_tokens / counts[-1] - 1, 0))
     # Outside the shapes that were timed, a step's time follows the weights of the target and the drafter together.
-    nearest = np.clip(shape.weights, sizes[0], sizes[-1])
-    scale = (costs.target_weights + shape.weights) / (costs.target_weights + nearest)
+    weights = shape.weights_for(speculative_tokens)
+    nearest = np.clip(weights, sizes[0], sizes[-1])
+    scale = (costs.target_weights + weights) / (costs.target_weights + nearest)
     return float(np.interp(nearest, sizes, by_size) * scale)
 
 
@@ -86,7 +87,7 @@ def assumptions(costs: Costs, shapes: Sequence[Shape], longest_draft: int) -> li
     """Say what the predictions for these shapes rest on, beyond what was measured."""
     timed = [row for row in costs.results if row.shape]
     found = [
-        f"{costs.model} is served by {costs.engine} {costs.engine_version} on {costs.machine}, as it was for `bench`",
+        f"it is served as it was for `bench`: {costs.setup}",
         f"decoding is greedy, with prompts of about {costs.prompt_tokens:,} tokens and answers of "
         f"{costs.answer_tokens:,}",
     ]

@@ -21,7 +21,7 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.export.card import model_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
-from dflash_train.export.speed import with_speed
+from dflash_train.export.speed import update_card
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
 from dflash_train.formats.choosing import SCORE
@@ -44,6 +44,8 @@ CARD = "README.md"
 
 def export(run: str, settings: ExportSettings) -> None:
     """Write the config, the weights in bfloat16 and a model card to `settings.out`."""
+    if settings.store and not settings.draft_vocab:
+        raise DFlashError("--store is read only for --draft-vocab; add that, or leave --store out")
     vocab = DraftVocab(settings.draft_vocab, settings.engine == "llama.cpp") if settings.draft_vocab else None
     with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
         info, drafter, step = load_run(folder, settings.checkpoint)
@@ -64,11 +66,11 @@ def export(run: str, settings: ExportSettings) -> None:
 
     card = model_card(info, step, record, settings.layout, str(settings.out), vocab)
     costs = _own_costs(run, settings, weights_digest(weights))
-    if costs:
-        card = with_speed(card, costs)
     _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
         _write(config, weights, card, folder, settings.overwrite)
+        if costs:
+            update_card(folder / CARD, costs)
         publish(MODEL)
 
 

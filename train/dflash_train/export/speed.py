@@ -1,7 +1,10 @@
 """The model card's section on served speed. `export` writes it, and `bench` brings it up to date."""
 
 import re
+from pathlib import Path
 
+from dflash_shared.storage.local import write_atomically
+from dflash_shared.terminal import note
 from dflash_train.export.engines import with_speculative_tokens
 from dflash_train.export.markdown import code
 from dflash_train.formats.costs import Costs
@@ -19,8 +22,7 @@ def with_speed(card: str, costs: Costs) -> str:
     best = [costs.best(concurrency, ours=True) for concurrency in sorted(costs.prefill_share)]
     lines = [
         f"{HEADING}\n",
-        f"Measured by `dflash-train bench` in {code(f'{costs.engine} {costs.engine_version}')} on "
-        f"{code(costs.machine)}, with the target {code(costs.model)}. Decoding was greedy, on held-out prompts of "
+        f"Measured by `dflash-train bench` for {code(costs.setup)}. Decoding was greedy, on held-out prompts of "
         f"about {costs.prompt_tokens:,} tokens with answers of {costs.answer_tokens:,}. That engine's command below "
         "has the first row's number of speculative tokens.\n",
         "| Concurrency | Best number of speculative tokens | Speed-up | 95% interval | Tokens a second |",
@@ -33,3 +35,12 @@ def with_speed(card: str, costs: Costs) -> str:
         lines.append("| " + " | ".join(map(str, cells)) + " |")
     card, has_section = _SECTION.subn(lambda _: "\n".join(lines) + "\n\n", card, count=1)
     return with_speculative_tokens(card, costs.engine, best[0].speculative_tokens) if has_section else card
+
+
+def update_card(card: Path, costs: Costs) -> None:
+    """Change only what `with_speed` does, since the user may have edited the rest."""
+    before = card.read_bytes().decode(errors="replace")
+    after = with_speed(before, costs)
+    if after != before:
+        write_atomically(card, after)
+        note(f"put the speed-up in {card}")

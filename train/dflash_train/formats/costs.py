@@ -13,9 +13,12 @@ from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
 from dflash_shared.store.layout import TargetInfo
+from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.dspark import DSpark
 from dflash_train.drafter.kinds import DRAFTERS
 
 COSTS_FILE = "costs.json"
@@ -33,14 +36,24 @@ class Shape(BaseModel):
     num_draft_layers: PositiveInt
     draft_vocab: PositiveInt
     weights: PositiveInt  # that one pass multiplies by, the LM head's included
+    weights_per_token: NonNegativeInt = 0  # and then again for each drafted token, as with DSpark's Markov head
 
     @classmethod
     def of(cls, config: DrafterConfig, draft_vocab: int) -> Self:
         with torch.device("meta"):
-            parameters = DRAFTERS[config.drafter](config).parameters()
-        token_table = (config.vocab_size, config.rank)  # of which a pass reads few rows
-        weights = sum(each.numel() for each in parameters if each.shape != token_table) + draft_vocab * config.width
-        return cls(kind=config.drafter, num_draft_layers=len(config.windows), draft_vocab=draft_vocab, weights=weights)
+            drafter = DRAFTERS[config.drafter](config)
+        token_table = (config.vocab_size, config.rank)  # of which the pass itself reads few rows
+        own_weights = sum(each.numel() for each in drafter.parameters() if each.shape != token_table)
+        return cls(
+            kind=config.drafter,
+            num_draft_layers=len(config.windows),
+            draft_vocab=draft_vocab,
+            weights=own_weights + draft_vocab * config.width,
+            weights_per_token=draft_vocab * config.rank if isinstance(drafter, DSpark) else 0,
+        )
+
+    def weights_for(self, speculative_tokens: int) -> int:
+        return self.weights + speculative_tokens * self.weights_per_token
 
 
 class Result(BaseModel):
@@ -71,7 +84,8 @@ class Costs(BaseModel):
     engine: str
     engine_version: str
     model: str  # the last part of the name of what the engine loaded
-    machine: str
+    drafter_dtype: str | None = None  # of a GGUF file
+    machine: str  # its first GPU, whether or not the engine used that
     target_shape: tuple[int, int, int]  # hidden size, vocabulary size and layers
     target_weights: PositiveInt
     drafter_digest: str | None  # see `weights_digest`
@@ -84,6 +98,12 @@ class Costs(BaseModel):
         """Return the fastest result that can be served, or with `ours` the fastest of the drafter that was given."""
         rows = [row for row in self.results if row.concurrency == concurrency and row.method != UNTRAINED]
         return max((row for row in rows if row.shape or not ours), key=lambda row: row.speed_up)
+
+    @property
+    def setup(self) -> str:
+        """What was timed, in words."""
+        drafter = f" and a drafter in {self.drafter_dtype}" if self.drafter_dtype else ""
+        return f"{self.model}{drafter}, in {self.engine} {self.engine_version}, on a machine with {self.machine}"
 
     def require_target(self, target: TargetInfo) -> None:
         if self.target_shape != shape_of_target(target):
@@ -104,7 +124,7 @@ def target_weights(target: TargetInfo) -> int:
 
 def weights_digest(weights: Mapping[str, Tensor]) -> str:
     """Identify an export by two of its tensors: `fc`, which every step of training changes, and any `d2t`."""
-    tensors = [weights[name] for name in ("fc.weight", "d2t") if name in weights]
+    tensors = [weights[name] for name in ("fc.weight", "encoder.fc.weight", "d2t") if name in weights]
     return xxhash.xxh3_64_hexdigest(b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors))
 
 
@@ -112,6 +132,18 @@ def file_place(path: Path | str) -> tuple[Location, str]:
     """Split the path of a file, which may be on S3, into its folder and its name."""
     folder, name = os.path.split(path)
     return Location(folder or "."), name
+
+
+def write_costs(path: Path | str, costs: Costs) -> None:
+    """Write the file. One that is there may have taken hours to measure, so it is kept under another name."""
+    folder, name = file_place(path)
+    earlier = folder.read(name)
+    if earlier:
+        kept = f"{name.removesuffix('.json')}-{xxhash.xxh32_hexdigest(earlier)}.json"
+        folder.write(kept, earlier)
+        note(f"kept the earlier {name} as {kept}")
+    folder.write(name, (to_json(costs.model_dump(), indent=2) + "\n").encode())
+    note(f"wrote {path}")
 
 
 def read_costs(path: Path | str) -> Costs:

@@ -9,6 +9,7 @@ from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import from_json
 from dflash_shared.storage.location import Location
+from dflash_shared.terminal import note
 from dflash_train.evaluation.scores import DocumentScore, Scores
 from dflash_train.formats.costs import Costs, Shape
 from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo, parse_run
@@ -99,8 +100,12 @@ def _study_of_sweep(place: Location, sweep: SweepInfo, costs: Costs | None) -> S
     return Study(_folder_name(place), sweep.judged_on, sweep.baseline, variants, costs)
 
 
-def _shape_of_run(place: Location, costs: Costs) -> Shape:
-    run = parse_run(place.read(RUN_FILE) or b"", str(place))
+def _shape_of_run(place: Location, costs: Costs) -> Shape | None:
+    content = place.read(RUN_FILE)
+    if content is None:
+        note(f"warning: {place} is gone, so its variant's speed-up cannot be predicted")
+        return None
+    run = parse_run(content, str(place))
     costs.require_target(run.target)
     return Shape.of(run.drafter, run.target.vocab_size)
 

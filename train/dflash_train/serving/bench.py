@@ -5,7 +5,7 @@ import platform
 import shlex
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path, PurePosixPath
 from statistics import fmean
@@ -13,11 +13,9 @@ from typing import Any
 
 import torch
 
-from dflash_shared.drafter_files import RUN_FILE, drafter_folder
+from dflash_shared.drafter_files import RUN_FILE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
-from dflash_shared.storage.json_text import to_json
-from dflash_shared.storage.local import write_atomically
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
@@ -27,14 +25,15 @@ from dflash_train.evaluation.evaluate import require_draft_length, warn_if_train
 from dflash_train.evaluation.replay import replayable
 from dflash_train.export.engines import DraftVocab, why_engine_refuses
 from dflash_train.export.export import CARD, export, is_export
-from dflash_train.export.speed import with_speed
+from dflash_train.export.speed import update_card
 from dflash_train.formats import costs as formats
 from dflash_train.formats.checkpoints import is_not_optimizer
 from dflash_train.formats.costs import COSTS_FILE, MTP, NGRAM, UNTRAINED, Costs, Result, Shape
 from dflash_train.formats.fit import is_same_target, require_same_shape
 from dflash_train.formats.foreign import read_weights
 from dflash_train.formats.loading import SavedDrafter, load_drafter
-from dflash_train.serving.engines import Engine, find_engine, require_gguf
+from dflash_train.serving.engines import Engine, find_engine
+from dflash_train.serving.gguf_files import checked_dtype, require_gguf
 from dflash_train.serving.measure import PLAIN, Row, measure
 from dflash_train.serving.server import Request
 from dflash_train.serving.untrained import default_config, write_untrained
@@ -56,6 +55,7 @@ class _Subject:
     engine: Engine
     rows: list[Row]
     digest: str | None = None
+    dtype: str | None = None
     served_path: str = ""  # in the command that is advised, since a row's own path may be temporary
     first_step: str = ""  # a command that makes that path
 
@@ -84,9 +84,8 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         else:
             subject = _untrained(store, settings, scratch)
         engine = subject.engine
-        middle = (
-            len(subject.rows) + 1
-        ) // 2  # so that no row is timed long before or after the one it is compared with
+        # Plain decoding is in the middle, so that no row is timed long before or after it.
+        middle = (len(subject.rows) + 1) // 2
         rows = [*subject.rows[:middle], PLAIN, *subject.rows[middle:], *_free_alternatives(store)]
         results, prefill_share = measure(engine, rows, loads, settings, target.max_positions or 2**31)
 
@@ -95,20 +94,20 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         engine=engine.name,
         engine_version=engine.version,
         model=PurePosixPath(engine.model[0]).name,
-        machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU",
+        machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"an {platform.machine()} CPU",
         target_shape=formats.shape_of_target(target),
         target_weights=formats.target_weights(target),
+        drafter_dtype=subject.dtype,
         drafter_digest=subject.digest,
         prompt_tokens=round(fmean(len(request.prompt) for request in requests)),
         answer_tokens=round(fmean(request.max_tokens for request in requests)),
         prefill_share=prefill_share,
         results=results,
     )
-    place, name = formats.file_place(out)
-    place.write(name, (to_json(costs.model_dump(), indent=2) + "\n").encode())
-    note(f"wrote {out}")
-    if is_local:
-        _update_card(Path(str(drafter)), costs)
+    formats.write_costs(out, costs)
+    card = Path(str(drafter)) / CARD
+    if is_local and is_export(card.parent) and card.is_file() and os.access(card.parent, os.W_OK):
+        update_card(card, costs)
 
     best = [costs.best(concurrency) for concurrency in loads]
     not_paying = [each for each in loads if drafter and costs.best(each, ours=True).speed_up <= 1]
@@ -160,20 +159,25 @@ def _trained(
     counts = settings.speculative_tokens or [*(n for n in _USEFUL_TOKENS if n < config.drafted), config.drafted]
     require_draft_length(counts[-1], config, name)
     shape = saved.shape(target)
-    _require_servable(name, config, store, settings, None if saved.vocabulary is None else shape.draft_vocab)
+    vocab = None
+    if saved.vocabulary is not None:
+        vocab = DraftVocab(shape.draft_vocab, "DSpark" in str(published_keys(folder).get("architectures")))
+    _require_servable(name, config, store, settings, vocab)
     if settings.engine == "llama.cpp":
         require_gguf(settings.engine_drafter, "--engine-drafter", "the exported drafter")
     engine = find_engine(settings, target, config.drafter)
 
-    served_path, first_step = name, ""
+    served_path, first_step = settings.engine_drafter or name, ""
     if (folder / RUN_FILE).is_file():
         export(str(folder), ExportSettings(out=scratch, engine=settings.engine))
         folder = scratch
-        served_path, first_step = _EXPORT, shlex.join(["dflash-train", "export", name, "--out", _EXPORT])
+        if not settings.engine_drafter:
+            served_path, first_step = _EXPORT, shlex.join(["dflash-train", "export", name, "--out", _EXPORT])
     path = settings.engine_drafter or str(folder.absolute())
+    weights = read_weights(folder)
+    dtype = checked_dtype(path, weights, name) if settings.engine == "llama.cpp" else None
     rows = [Row(config.drafter, count, shape, path) for count in counts]
-    subject = _Subject(engine, rows, formats.weights_digest(read_weights(folder)), served_path, first_step)
-    return replace(subject, served_path=path, first_step="") if settings.engine_drafter else subject
+    return _Subject(engine, rows, formats.weights_digest(weights), dtype, served_path, first_step)
 
 
 def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject:
@@ -186,7 +190,8 @@ def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject
     if settings.num_draft_layers[-1] > target.num_layers:
         raise DFlashError(f"--num-draft-layers is more than the target's own {target.num_layers}; lower it")
     configs = [default_config(store, settings.block_size[-1], depth) for depth in settings.num_draft_layers]
-    _require_servable("a dflash drafter", configs[0], store, settings, settings.draft_vocab)
+    vocab = DraftVocab(settings.draft_vocab, settings.engine == "llama.cpp") if settings.draft_vocab else None
+    _require_servable("a dflash drafter", configs[0], store, settings, vocab)
     engine = find_engine(settings, target, configs[0].drafter)
     rows = []
     for config in configs:
@@ -198,12 +203,11 @@ def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject
 
 
 def _require_servable(
-    name: str, config: DrafterConfig, store: Store, settings: BenchSettings, draft_vocab: int | None
+    name: str, config: DrafterConfig, store: Store, settings: BenchSettings, vocab: DraftVocab | None
 ) -> None:
-    vocab = DraftVocab(draft_vocab, settings.engine == "llama.cpp") if draft_vocab else None
     why = why_engine_refuses(settings.engine, config, store.manifest.target, vocab)
     if why:
-        raise DFlashError(f"{settings.engine} would not serve {name}: {why}; choose another --engine")
+        raise DFlashError(f"{settings.engine} would not serve {name}: {why}; choose another engine or export")
 
 
 def _free_alternatives(store: Store) -> list[Row]:
@@ -213,17 +217,7 @@ def _free_alternatives(store: Store) -> list[Row]:
     return [Row(NGRAM, _NGRAM_TOKENS), *(Row(MTP, count) for count in _MTP_TOKENS if has_mtp)]
 
 
-def _update_card(folder: Path, costs: Costs) -> None:
-    card = folder / CARD
-    if is_export(folder) and card.is_file() and os.access(folder, os.W_OK):
-        before = card.read_bytes().decode(errors="replace")
-        after = with_speed(before, costs)
-        if after != before:
-            write_atomically(card, after)
-            note(f"put the speed-up in {card}")
-
-
 def _command(best: Result, subject: _Subject) -> str:
     row = Row(best.method, best.speculative_tokens, best.shape, subject.served_path if best.shape else "")
-    command = shlex.join(subject.engine.command(row.flags(subject.engine.name)))
+    command = shlex.join(subject.engine.command(best.concurrency, row.flags(subject.engine.name)))
     return f"{subject.first_step} && {command}" if best.shape and subject.first_step else command

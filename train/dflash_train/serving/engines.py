@@ -15,7 +15,8 @@ from packaging.version import Version
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.local import is_remote
 from dflash_shared.store.layout import TargetInfo
-from dflash_train.export.engines import MINIMUM_VERSIONS, VERSIONS
+from dflash_train.export.engines import MINIMUM_VERSIONS, VERSIONS, drafting_flags
+from dflash_train.serving.gguf_files import require_gguf
 from dflash_train.settings import BenchSettings
 
 
@@ -26,6 +27,7 @@ class Dialect:
     program: str
     before_model: str
     version_flag: str
+    load_flag: str  # that sets how many requests it runs at once
     # For timing alone. Prompts are sent more than once, so no prefix may be cached.
     timing_flags: str
     drafts_counter: str  # in Prometheus: the passes of the target that verified a draft
@@ -39,7 +41,8 @@ DIALECTS = {
         program="llama-server",
         before_model="-m",
         version_flag="--version",
-        timing_flags="--metrics --no-cache-prompt --cache-ram 0 --parallel {requests} --ctx-size {all_tokens}",
+        load_flag="--parallel",
+        timing_flags="--metrics --no-cache-prompt --cache-ram 0 --ctx-size {all_tokens}",
         drafts_counter="llamacpp:spec_decode_num_drafts_total",
         accepted_counter="llamacpp:spec_decode_num_accepted_tokens_total",
     ),
@@ -47,7 +50,8 @@ DIALECTS = {
         program="vllm",
         before_model="serve",
         version_flag="--version",
-        timing_flags="--no-enable-prefix-caching --max-num-seqs {requests} --max-model-len {tokens}",
+        load_flag="--max-num-seqs",
+        timing_flags="--no-enable-prefix-caching --max-model-len {tokens}",
         drafts_counter="vllm:spec_decode_num_drafts_total",
         accepted_counter="vllm:spec_decode_num_accepted_tokens_total",
         environment={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
@@ -56,7 +60,8 @@ DIALECTS = {
         program="sglang",
         before_model="serve --model-path",
         version_flag="version",
-        timing_flags="--enable-metrics --disable-radix-cache --max-running-requests {requests}",
+        load_flag="--max-running-requests",
+        timing_flags="--enable-metrics --disable-radix-cache",
         drafts_counter="sglang:spec_verify_calls_total",
         accepted_counter=None,
         reset_path="/flush_cache?timeout=60",
@@ -78,8 +83,9 @@ class Engine:
     def dialect(self) -> Dialect:
         return DIALECTS[self.name]
 
-    def command(self, flags: list[str]) -> list[str]:
+    def command(self, concurrency: int, flags: list[str]) -> list[str]:
         """The user's flags come last, so that they win."""
+        flags = [self.dialect.load_flag, str(concurrency), *flags]
         return [self.program, *self.dialect.before_model.split(), *self.model, *flags, *self.user_flags]
 
 
@@ -91,6 +97,10 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
         user_flags = shlex.split(settings.engine_args)
     except ValueError as error:
         raise DFlashError(f"--engine-args cannot be split ({reason(error)}); quote it as in a shell") from None
+    chosen_by_rows = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
+    for word in user_flags:
+        if re.split("[=.]", word)[0].replace("_", "-") in chosen_by_rows:
+            raise DFlashError(f"--engine-args has {word}, which `bench` sets for each row; leave it out")
 
     wanted = settings.engine_path or DIALECTS[name].program
     is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
@@ -105,7 +115,8 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
     if found is None:
         raise DFlashError(f"{program} prints no version of {name}; give `{DIALECTS[name].program}` as --engine-path")
     if name in MINIMUM_VERSIONS:
-        is_too_old = Version(found[1]) < Version(MINIMUM_VERSIONS[name])
+        # A build from source with no tags calls itself 0.0 or 0.1.
+        is_too_old = Version("0.2") <= Version(found[1]) < Version(MINIMUM_VERSIONS[name])
     else:  # llama.cpp's versions are in no order that we could compare
         is_too_old = f"draft-{kind}" not in _output(program, "--help", settings)
     version = (found[1] + found[2]).strip()
@@ -125,16 +136,6 @@ def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
     if target.model.startswith("-") or (target.revision or "").startswith("-"):
         raise DFlashError(f"the store {settings.store} names its target like a flag; give --model")
     return [target.model, "--revision", target.revision] if target.revision else [target.model]
-
-
-def require_gguf(file: str | None, flag: str, what: str) -> None:
-    is_gguf = False
-    if file and Path(file).is_file():
-        with open(file, "rb") as content:
-            is_gguf = content.read(4) == b"GGUF"
-    if not is_gguf:
-        problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
-        raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
 
 
 def _output(program: str, argument: str, settings: BenchSettings) -> str:

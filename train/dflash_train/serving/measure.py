@@ -6,7 +6,7 @@ each round. Rounds run forwards and backwards in turn, so that a machine's drift
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -58,14 +58,14 @@ def measure(
     """
     longest = max(len(prompt) + answer for requests in loads.values() for prompt, answer in requests)
     tokens = min(longest + max(row.speculative_tokens for row in rows) + _SPARE_TOKENS, max_positions)
-    sizes = {"requests": max(loads), "tokens": tokens, "all_tokens": tokens * max(loads)}
-    timing_flags = engine.dialect.timing_flags.format(**sizes).split()
+    timing_flags = engine.dialect.timing_flags.format(tokens=tokens, all_tokens=tokens * max(loads)).split()
 
     timings: dict[Row, dict[int, list[Timing]]] = {row: defaultdict(list) for row in rows}
     prefill_seconds = dict.fromkeys(loads, 0.0)
 
     def time_row(row: Row) -> None:
-        with serving(engine, timing_flags + row.flags(engine.name), settings.timeout, str(row)) as server:
+        command = engine.command(max(loads), timing_flags + row.flags(engine.name))
+        with serving(engine, command, settings.timeout, str(row)) as server:
             for concurrency, requests in loads.items():
                 warm_up = [Request(prompt, min(answer, _WARM_UP_TOKENS)) for prompt, answer in requests[:concurrency]]
                 server.time(warm_up, concurrency)
@@ -74,7 +74,11 @@ def measure(
                     raise DFlashError("every answer ends at its first token; check that --model is the store's target")
                 if row.shape and not timing.drafts:  # llama.cpp goes on without a drafter that it cannot use
                     raise EngineFailure(f"{engine.name} drafted nothing {row}; check that it fits the target")
-                timings[row][concurrency].append(timing)
+                if row == PLAIN and timing.drafts:
+                    raise DFlashError(
+                        f"{engine.name} drafts by itself; take that out of --engine-args or its variables"
+                    )
+                timings[row][concurrency].append(_by_prompt(timing, requests))
                 if row == PLAIN:
                     first_tokens = [Request(prompt, 1) for prompt, _ in requests]
                     prefill_seconds[concurrency] += sum(server.time(first_tokens, concurrency).seconds)
@@ -104,6 +108,19 @@ def measure(
     return results, prefill_share
 
 
+def _by_prompt(timing: Timing, requests: list[Request]) -> Timing:
+    """Join the answers to a prompt that was sent more than once, since they are not independent samples."""
+    copies = defaultdict(list)
+    for place, request in enumerate(requests):
+        copies[tuple(request.prompt)].append(place)
+    return replace(
+        timing,
+        texts=["".join(timing.texts[place] for place in places) for places in copies.values()],
+        tokens=[sum(timing.tokens[place] for place in places) for places in copies.values()],
+        seconds=[sum(timing.seconds[place] for place in places) for places in copies.values()],
+    )
+
+
 def compared(row: Row, concurrency: int, own: list[Timing], plain: list[Timing], prefill_share: float) -> Result:
     """Both lists have one timing for each round, of the same requests. The interval covers rounds and prompts."""
     rate, plain_rate = (
@@ -114,8 +131,7 @@ def compared(row: Row, concurrency: int, own: list[Timing], plain: list[Timing],
     by_round, plain_by_round = rate.mean(1, keepdims=True), plain_rate.mean(1, keepdims=True)
     speed_up = estimate(by_round / plain_by_round * (1 + rate / by_round - plain_rate / plain_by_round))
 
-    decoded = sum(sum(each.tokens) - len(each.tokens) for each in own)
-    acceptance_length = decoded / sum(each.steps for each in own)
+    acceptance_length = sum(each.decoded for each in own) / sum(each.steps for each in own)
     decoding_share = max(1 / speed_up.value - prefill_share, 1 - _MOST_PREFILL)
     cost = acceptance_length * decoding_share / (1 - prefill_share)
 

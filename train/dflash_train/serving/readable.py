@@ -26,9 +26,9 @@ def readable_bench(result: Values) -> str:
         paragraphs.append(f"This drafter does not pay at concurrency {result['stops_paying_at']}.")
     elif not untrained:
         highest = result["best"][-1]["concurrency"]
-        paragraphs.append(
-            f"This drafter still pays at concurrency {highest}; raise --concurrency to find where it stops."
-        )
+        ours = [row for row in served if row["shape"] and row["concurrency"] == highest]
+        gain = "still pays" if any(map(_is_clear_gain, ours)) else "has no clear gain"
+        paragraphs.append(f"This drafter {gain} at concurrency {highest}, the highest that was timed.")
     return printable("\n\n".join(paragraphs))
 
 
@@ -60,6 +60,10 @@ def _needs(results: list[Values]) -> str:
     return aligned(rows)
 
 
+def _is_clear_gain(row: Values) -> bool:
+    return bool(row["interval"]) and row["interval"][0] > 1
+
+
 def _advice(best: Values, opening: str) -> str:
     verdict = "decoding without a drafter is fastest"
     if best["method"] != NO_DRAFTER:
@@ -67,6 +71,6 @@ def _advice(best: Values, opening: str) -> str:
             f"{best['method']} with {best['speculative_tokens']} speculative tokens is fastest, "
             f"at {best['speed_up']:.2f} times the speed without a drafter"
         )
-        if not best["interval"] or best["interval"][0] <= 1:
+        if not _is_clear_gain(best):
             verdict += ", but that gain is within the noise"
     return f"{opening} concurrency {best['concurrency']}, {verdict}:\n  {best['command']}"

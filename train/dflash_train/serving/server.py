@@ -49,7 +49,8 @@ class Timing:
     tokens: list[int]
     seconds: list[float]  # each request's share of the time that all took together
     drafts: float
-    steps: float  # passes of the target after prefill, summed over the requests
+    decoded: int  # all tokens but each answer's first, which comes with prefill
+    steps: float  # the passes of the target that those took, summed over the requests
 
 
 class Server:
@@ -80,13 +81,13 @@ class Server:
         counted = self._counters() - before
 
         drafts = counted[self._dialect.drafts_counter]
-        steps = sum(tokens) - len(requests)  # an answer's first token comes with prefill
+        decoded = steps = sum(tokens) - len(requests)
         if self._dialect.accepted_counter:
             # Some steps have no draft, and vLLM counts tokens that are accepted past an answer's end.
             steps = max(drafts, steps - counted[self._dialect.accepted_counter])
         elif drafts:
             steps = drafts
-        return Timing(list(texts), list(tokens), [latency * share for latency in latencies], drafts, steps)
+        return Timing(list(texts), list(tokens), [latency * share for latency in latencies], drafts, decoded, steps)
 
     def _complete(self, request: Request) -> tuple[str, int, float]:
         began = time.perf_counter()
@@ -96,7 +97,7 @@ class Server:
     def _counters(self) -> Counter[str]:
         """Sum each counter over its labels, since every data-parallel replica has its own."""
         totals: Counter[str] = Counter()
-        for family in text_string_to_metric_families(self._request("GET", "/metrics", redirect=True).data.decode()):
+        for family in text_string_to_metric_families(self._request("GET", "/metrics").data.decode()):
             for sample in family.samples:
                 if sample.name in (self._dialect.drafts_counter, self._dialect.accepted_counter):
                     totals[sample.name] += int(sample.value)
@@ -111,13 +112,13 @@ class Server:
 
 
 @contextmanager
-def serving(engine: Engine, flags: list[str], timeout: float, label: str) -> Iterator[Server]:
-    """Yield the server once it is ready. `label` names what it serves, in errors. Its log is kept only if it fails."""
+def serving(engine: Engine, arguments: list[str], timeout: float, label: str) -> Iterator[Server]:
+    """Run the engine's command, and yield it once it is ready. `label` is for errors, which alone keep its log."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     key = secrets.token_hex()  # in place of any that the user's environment sets
     environment = engine.dialect.environment | dict(os.environ) | {"LLAMA_API_KEY": key, "VLLM_API_KEY": key}
-    command = ["sh", "-c", _WATCHED, "sh", *engine.command(flags), "--host", _HOST, "--port", str(port)]
+    command = ["sh", "-c", _WATCHED, "sh", *arguments, "--host", _HOST, "--port", str(port)]
     server = Server(engine, port, key, timeout)
 
     with tempfile.NamedTemporaryFile(prefix="dflash-bench-", suffix=".log", delete=False) as output:

@@ -1,0 +1,81 @@
+"""llama.cpp's model files: checking those that the user gives, and writing an untrained drafter."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+from torch import Tensor
+
+from dflash_shared.errors import DFlashError
+from dflash_train.drafter.config import DrafterConfig
+
+# The other tensors have the names that they have in a Qwen3.
+_GGUF_NAMES = {"fc.weight": "fc.weight", "hidden_norm.weight": "enc.output_norm.weight", "d2t": "d2t"}
+
+
+def require_gguf(file: str | None, flag: str, what: str) -> None:
+    is_gguf = False
+    if file and Path(file).is_file():
+        with open(file, "rb") as content:
+            is_gguf = content.read(4) == b"GGUF"
+    if not is_gguf:
+        problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
+        raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
+
+
+def checked_dtype(file: str, weights: dict[str, Tensor], name: str) -> str:
+    """Return the type of a converted drafter's matrices, such as Q8_0, or refuse it if `weights` are another's.
+
+    Norms and the vocabulary are never quantised, so they can be compared exactly.
+    """
+    tensors = {tensor.name: tensor for tensor in _read(file).tensors}
+    wanted = {"output_norm.weight": weights["norm.weight"].float().numpy(), "d2t": np.arange(0)}
+    if "d2t" in weights:
+        wanted["d2t"] = weights["d2t"].numpy() + np.arange(len(weights["d2t"]))
+    is_same = all(np.array_equal(tensors[key].data if key in tensors else [], own) for key, own in wanted.items())
+    if not is_same or "fc.weight" not in tensors:
+        raise DFlashError(f"--engine-drafter {file} is not a conversion of {name}; convert that export again")
+    return tensors["fc.weight"].tensor_type.name
+
+
+def _read(file: str) -> gguf.GGUFReader:
+    try:
+        return gguf.GGUFReader(file)
+    except (ValueError, LookupError):
+        raise DFlashError(f"{file} is damaged or too new; convert it again, or upgrade the package gguf") from None
+
+
+def write_gguf(config: DrafterConfig, tensors: dict[str, Tensor], target_file: str, file: Path) -> None:
+    """llama.cpp's converter is in no package, and needs the target's tokenizer. Here that comes from its GGUF file."""
+    target_fields = _read(target_file).fields
+    writer = gguf.GGUFWriter(file, "dflash")
+    for name, field in target_fields.items():
+        if name.startswith("tokenizer.ggml.") and name != gguf.Keys.Tokenizer.MASK_ID:
+            writer.add_key_value(name, field.contents(), field.types[0], sub_type=field.types[-1])
+        elif name.endswith(".context_length"):
+            writer.add_context_length(field.contents())
+        elif name.endswith(".rope.dimension_sections"):  # with M-RoPE, the drafter rotates by time alone
+            writer.add_rope_dimension_sections([config.head_dim // 2, 0, 0, 0])
+    writer.add_mask_token_id(config.mask_token_id)
+    writer.add_uint32("dflash.block_size", config.block_size)
+    writer.add_array("dflash.target_layers", [layer + 1 for layer in config.layers])
+    writer.add_block_count(len(config.windows))
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_heads)
+    writer.add_head_count_kv(config.num_kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, len(config.windows))
+    for name, tensor in tensors.items():
+        in_qwen3 = name if name.startswith("lm_head") else f"model.{name}"
+        if tensor.is_floating_point():
+            tensor = tensor.half() if tensor.ndim == 2 else tensor.float()
+        writer.add_tensor(_GGUF_NAMES.get(name) or names.get_name(in_qwen3, [".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
