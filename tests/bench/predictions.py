@@ -33,8 +33,8 @@ def points(store, drafter, measured_file, costs_file):
         pairs.append((row.speed_up, own["speed_up"]))
         print(
             f"{label}; K {row.speculative_tokens}, concurrency {row.concurrency}: acceptance "
-            f"{row.acceptance_length:.3f} live and {own['acceptance_length']:.3f} replayed; speed-up "
-            f"{row.speed_up:.3f} measured and {own['speed_up']:.3f} predicted, {own['speed_up'] / row.speed_up - 1:+.1%}"
+            f"{row.acceptance_length:.3f} live, {own['acceptance_length']:.3f} replayed; speed-up "
+            f"{row.speed_up:.3f} measured, {own['speed_up']:.3f} predicted, {own['speed_up'] / row.speed_up - 1:+.1%}"
         )
     return label, pairs
 

@@ -83,6 +83,8 @@ def measure(
                     first_tokens = [Request(prompt, 1) for prompt, _ in requests]
                     prefill_seconds[concurrency] += sum(server.time(first_tokens, concurrency).seconds)
 
+    if settings.rounds == 1:
+        note("warning: with one round, the intervals cannot show a drift in the machine's speed")
     with progress("bench", settings.rounds * len(rows), "rows") as advance:
         for round_number in range(settings.rounds):
             for row in reversed(rows) if round_number % 2 else rows:
