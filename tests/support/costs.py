@@ -1,6 +1,6 @@
 """Costs files with figures that a test chooses."""
 
-from dflash_train.formats.costs import Costs, Result, Shape, shape_of_target
+from dflash_train.formats.costs import Costs, Result, Shape
 
 
 def shape(weights):
@@ -30,7 +30,7 @@ def made_costs(target, step_costs, prefill_share=0.0, digest=None):
         engine_version="1",
         model="<b>target</b>",
         machine="a CPU",
-        target_shape=shape_of_target(target),
+        target_shape=target.shape,
         target_weights=100_000,
         drafter_digest=digest,
         prompt_tokens=10,

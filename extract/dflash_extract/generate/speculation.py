@@ -5,8 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from prometheus_client.parser import text_string_to_metric_families
-
+from dflash_shared.prometheus import counter_totals
 from dflash_shared.terminal import note
 
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
@@ -58,13 +57,7 @@ class Speculation:
 
 
 def _totals(metrics: str) -> Counter[str]:
-    """Sum the counters that we use over their labels, since each data-parallel engine has its own."""
-    totals: Counter[str] = Counter()
     try:
-        for family in text_string_to_metric_families(metrics):
-            for sample in family.samples:
-                if sample.name in (_DRAFTS, _ACCEPTED, _GENERATED):
-                    totals[sample.name] += int(sample.value)
+        return counter_totals(metrics, (_DRAFTS, _ACCEPTED, _GENERATED))
     except (ValueError, LookupError, OverflowError):  # some other page answers at that address
         return Counter()
-    return totals

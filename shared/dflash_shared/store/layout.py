@@ -96,6 +96,11 @@ class TargetInfo(BaseModel):
     tied_head: bool
     head_bias: bool
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The hidden size, the vocabulary size and the number of layers."""
+        return self.width, self.vocab_size, self.num_layers
+
     def has_weights(self, fingerprint: str) -> bool | None:
         """Compare fingerprints, or return None if either is that of a `--plan-only` store, which has none yet."""
         return self.fingerprint == fingerprint if self.fingerprint and fingerprint else None

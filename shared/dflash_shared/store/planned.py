@@ -4,7 +4,6 @@
 Here the arrays that are still missing read as zeros of the right shape, which is enough to cost a run.
 """
 
-import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -25,12 +24,7 @@ PLANNED_FILE = "planned.json"
 
 def read_planned(part: Location) -> dict[str, Any] | None:
     """Return the body of the part's `planned.json`, or None if it has none or a damaged one."""
-    content = part.read(PLANNED_FILE)
-    try:
-        body = json.loads(content or b"")["body"]
-    except (ValueError, LookupError, TypeError):
-        return None
-    return body if records.seal(body) == content else None
+    return records.unseal(part.read(PLANNED_FILE) or b"")
 
 
 def open_planned(path: str | os.PathLike[str]) -> Store:

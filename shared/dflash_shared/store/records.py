@@ -82,19 +82,24 @@ def seal(body: Record) -> bytes:
     return f'{{"xxh3":"{checksum(text.encode())}","body":{text}}}'.encode()
 
 
+def unseal(content: bytes) -> Record | None:
+    """Undo `seal`, or return None if the content is damaged."""
+    try:
+        body = json.loads(content)["body"]
+        is_intact = isinstance(body, dict) and seal(body) == content  # sealing the body again checks every byte
+    except (ValueError, LookupError, TypeError):
+        return None
+    return body if is_intact else None
+
+
 def read_record(location: Location, name: str) -> Record | None:
     """Return a record's body, or None if it was never written. Raises `Damage` if the record itself is damaged."""
     key = record_key(name)
     content = location.read(key)
     if content is None:
         return None
-    try:
-        body = json.loads(content)["body"]
-        # Sealing the body again checks every byte. The name catches a whole record that was copied to the wrong place.
-        is_intact = seal(body) == content and body["record"] == name
-    except (ValueError, LookupError, TypeError):
-        is_intact = False
-    if not is_intact:
+    body = unseal(content)
+    if body is None or body.get("record") != name:  # the name catches a record that was copied to the wrong place
         raise Damage(location, key)
     return body
 

@@ -22,7 +22,7 @@ from dflash_train.evaluation.speed_up import assumptions, best_prediction, predi
 from dflash_train.formats.costs import Costs, Shape, read_costs
 from dflash_train.formats.fit import adapted_to_store, is_same_target
 from dflash_train.formats.history import History
-from dflash_train.formats.loading import load_drafter
+from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
 
@@ -66,12 +66,10 @@ def score_drafter(
     device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
     drafter = adapted_to_store(saved, store, path)
-    same_target = is_same_target(saved, store)
     require_tree_support(drafter.config.drafter, settings)
     drafted = settings.speculative_tokens or drafter.config.drafted
     require_draft_length(drafted, drafter.config, path)
-    if same_target is False:
-        note(f"warning: {path} was trained for other weights than those of the store's target")
+    same_target = warn_if_other_target(path, saved, store)
     trained_on = warn_if_trained_on(path, saved.history, store, document_ids)
 
     with enough_memory("choose another --device"), progress("eval", len(document_ids), "documents") as advance:
@@ -128,6 +126,14 @@ def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
     if head.bias is not None:
         bias = head.bias + bias
     return replace(head, bias=bias)
+
+
+def warn_if_other_target(name: str, saved: SavedDrafter, store: Store) -> bool | None:
+    """Return what `is_same_target` does."""
+    same_target = is_same_target(saved, store)
+    if same_target is False:
+        note(f"warning: {name} was trained for other weights than those of the store's target")
+    return same_target
 
 
 def warn_if_trained_on(

@@ -88,11 +88,15 @@ def replay(
     return scores
 
 
+def answer_spans(loss_mask: Tensor) -> list[list[int]]:
+    """Return the start and the stop of each run of supervised tokens."""
+    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
+    return edges.nonzero().view(-1, 2).tolist()
+
+
 def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[VerifyingPass]:
     """Yield a decoder's steps through each supervised span. The span's first token comes with the prompt's pass."""
-    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
-    spans = edges.nonzero().view(-1, 2).tolist()
-    for start, stop in spans:
+    for start, stop in answer_spans(loss_mask):
         anchor = start
         last = stop - 1
         while anchor < last:

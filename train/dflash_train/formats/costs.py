@@ -106,14 +106,10 @@ class Costs(BaseModel):
         return f"{self.model}{drafter}, in {self.engine} {self.engine_version}, on a machine with {self.machine}"
 
     def require_target(self, target: TargetInfo) -> None:
-        if self.target_shape != shape_of_target(target):
+        if self.target_shape != target.shape:
             raise DFlashError(
                 f"--costs were measured for {self.model}, not {target.model}; run `bench` for this target"
             )
-
-
-def shape_of_target(target: TargetInfo) -> tuple[int, int, int]:
-    return target.width, target.vocab_size, target.num_layers
 
 
 def target_weights(target: TargetInfo) -> int:

@@ -31,8 +31,7 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
 
 def require_same_shape(shape: tuple[int, int | None, int | None], store: Store, name: str) -> None:
     """shape: the width, vocabulary size and depth of the target that `name` drafts for, as far as they are known."""
-    target = store.manifest.target
-    require_shape(name, shape, f"the store {store.path}", (target.width, target.vocab_size, target.num_layers))
+    require_shape(name, shape, f"the store {store.path}", store.manifest.target.shape)
 
 
 def is_same_target(saved: SavedDrafter, store: Store) -> bool | None:

@@ -19,17 +19,16 @@ from dflash_shared.settings import flag
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
-from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.evaluation.evaluate import require_draft_length, warn_if_trained_on
-from dflash_train.evaluation.replay import replayable
+from dflash_train.evaluation.evaluate import require_draft_length, warn_if_other_target, warn_if_trained_on
+from dflash_train.evaluation.replay import answer_spans, replayable
 from dflash_train.export.engines import DraftVocab, why_engine_refuses
 from dflash_train.export.export import CARD, export, is_export
 from dflash_train.export.speed import update_card
 from dflash_train.formats import costs as formats
 from dflash_train.formats.checkpoints import is_not_optimizer
 from dflash_train.formats.costs import COSTS_FILE, MTP, NGRAM, UNTRAINED, Costs, Result, Shape
-from dflash_train.formats.fit import is_same_target, require_same_shape
+from dflash_train.formats.fit import require_same_shape
 from dflash_train.formats.foreign import read_weights
 from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.serving.engines import Engine, find_engine
@@ -95,7 +94,7 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         engine_version=engine.version,
         model=PurePosixPath(engine.model[0]).name,
         machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"an {platform.machine()} CPU",
-        target_shape=formats.shape_of_target(target),
+        target_shape=target.shape,
         target_weights=formats.target_weights(target),
         drafter_dtype=subject.dtype,
         drafter_digest=subject.digest,
@@ -140,8 +139,7 @@ def _requests(store: Store, documents: list[tuple[str, int]], count: int, max_ne
 
     def request(document: tuple[str, int]) -> Request:
         tokens, mask = store.tokens_and_mask(*document)
-        edges = torch.diff(mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
-        start, stop = max(edges.nonzero().view(-1, 2).tolist(), key=lambda span: span[1] - span[0])
+        start, stop = max(answer_spans(mask), key=lambda span: span[1] - span[0])
         start = max(start, 1)  # a prompt cannot be empty
         return Request(tokens[:start].tolist(), min(stop - start, max_new_tokens))
 
@@ -154,8 +152,7 @@ def _trained(
     config = saved.drafter.config
     target = store.manifest.target
     require_same_shape((config.width, saved.vocab_size, saved.num_target_layers), store, name)
-    if is_same_target(saved, store) is False:
-        note(f"warning: {name} was trained for other weights than those of the store's target")
+    warn_if_other_target(name, saved, store)
     counts = settings.speculative_tokens or [*(n for n in _USEFUL_TOKENS if n < config.drafted), config.drafted]
     require_draft_length(counts[-1], config, name)
     shape = saved.shape(target)

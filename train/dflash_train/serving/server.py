@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import urllib3
-from prometheus_client.parser import text_string_to_metric_families
 
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.prometheus import counter_totals
 from dflash_train.serving.engines import Engine, cause_in
 
 _HOST = "127.0.0.1"
@@ -95,13 +95,8 @@ class Server:
         return reply["choices"][0]["text"], reply["usage"]["completion_tokens"], time.perf_counter() - began
 
     def _counters(self) -> Counter[str]:
-        """Sum each counter over its labels, since every data-parallel replica has its own."""
-        totals: Counter[str] = Counter()
-        for family in text_string_to_metric_families(self._request("GET", "/metrics").data.decode()):
-            for sample in family.samples:
-                if sample.name in (self._dialect.drafts_counter, self._dialect.accepted_counter):
-                    totals[sample.name] += int(sample.value)
-        return totals
+        metrics = self._request("GET", "/metrics").data.decode()
+        return counter_totals(metrics, (self._dialect.drafts_counter, self._dialect.accepted_counter))
 
     def _request(self, method: str, path: str, **options: Any) -> urllib3.BaseHTTPResponse:
         response = self._pool.request(method, path, **options)

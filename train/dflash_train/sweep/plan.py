@@ -152,7 +152,7 @@ class _Planner:
 
         target = store.manifest.target
         subject = "it"  # the caller puts the variant's name before these errors
-        require_same_shape((target.width, target.vocab_size, target.num_layers), evaluation_store, subject)
+        require_same_shape(target.shape, evaluation_store, subject)
         evaluation_store.require_layers(settings.layers, subject)
         require_tree_support(settings.drafter, evaluation)
         require_draft_length(evaluation.speculative_tokens or 1, drafter_config(settings, target), subject)
