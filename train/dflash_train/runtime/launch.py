@@ -88,6 +88,7 @@ def _work_in_group(
     with exchanging():
         dist.barrier(ranks.patient)  # so that a slow start does not count against the probe
         probe_collectives(device, max(PROBE_SECONDS, settings.stall_seconds / 12))  # longer only if the user asks
+        dist.barrier(ranks.patient)  # only one rank may have seen wrong values, and the others must not begin
         result = work(ranks, device)
         ranks.by_leader(lambda: None)  # nobody leaves while the leader still needs it
     # Not after an error, when this could wait for a collective that will never end.
