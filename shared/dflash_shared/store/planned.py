@@ -16,7 +16,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.part import Part
-from dflash_shared.store.reader import Store
+from dflash_shared.store.reader import Store, open_store
 from dflash_shared.store.row_formats import split_arrays
 
 PLANNED_FILE = "planned.json"
@@ -28,15 +28,14 @@ def read_planned(part: Location) -> dict[str, Any] | None:
 
 
 def open_planned(path: str | os.PathLike[str]) -> Store:
-    """Open a store that is planned, partly extracted or finished. Never train or evaluate on the result."""
-    parts: list[Part] = []
-    for location in layout.part_locations(Location(path)):
-        first = parts[0] if parts else None
-        if records.read_record(location, records.COMPLETE):
-            parts.append(Part(location, first))
-        else:
-            parts.append(_PlannedPart(location, first, _stored_plan(location)))
-    return Store(parts)
+    """Open a store that may be only planned or partly extracted. Never train or evaluate on the result.
+
+    An unfinished append is left out, as a run would leave it out.
+    """
+    location = Location(path)
+    if records.read_record(location, records.COMPLETE):
+        return open_store(path)
+    return Store([_PlannedPart(location, None, _stored_plan(location))])
 
 
 def _stored_plan(part: Location) -> layout.StoredManifest:

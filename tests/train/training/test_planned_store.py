@@ -1,5 +1,7 @@
 """A store that is only planned gives the dry run of the finished one, and nothing else."""
 
+import shutil
+
 import pytest
 
 from support.helpers import SMALL_DRAFTER, branching_rows, extract, token_rows, train, write_rows
@@ -26,3 +28,13 @@ def test_a_planned_store_can_be_added_to_or_follow_a_run(store, store_flags, run
     assert len(train.json("run", store=store.path, add_store=tmp_path / "s", **dry)["sources"]) == 2
     for start in ("init", "from_checkpoint"):
         assert train.json("run", store=tmp_path / "s", **{start: run}, **dry)["sources"]["d"]["documents"] == 10
+
+
+def test_a_dry_run_leaves_out_an_unfinished_append_as_the_run_does(store, store_flags, tmp_path):
+    growing = shutil.copytree(store.path, tmp_path / "s")
+    dry = {"store": growing, "out": tmp_path / "r", "dry_run": True} | SMALL_DRAFTER
+    before = train.json("run", **dry)["sources"]
+    more = write_rows(tmp_path / "more.jsonl", token_rows(10, seed=1))
+    extract("run", store=growing, append=True, plan_only=True, **store_flags | {"data": more})
+    assert train.json("run", **dry)["sources"] == before
+    assert "is left out" in train.notes("run", **dry)
