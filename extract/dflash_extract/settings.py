@@ -160,7 +160,7 @@ class ExtractSettings(TargetSettings):
     final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
     max_length: int = setting(8192, _MAX_LENGTH, "Store", ge=2)
     val_fraction: float = setting(
-        0.02, "Share of documents held out, at most 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
+        0.02, "Share of conversations held out, up to about 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
     )
     shard_tokens: int = setting(
         DEFAULT_SHARD_TOKENS,
@@ -217,14 +217,9 @@ class ExtractSettings(TargetSettings):
             settings["codec"] = None  # its default plays no part
         return settings
 
-    def recorded_settings(self, format_version: int) -> dict[str, Any]:
-        """The settings for a manifest, whose id is a hash of them. Defaults that older stores lack are left out."""
-        recorded = {name: value for name, value in self.result_settings().items() if value is not None}
-        if self.engine == "transformers":
-            del recorded["engine"]
-        if format_version == 1:
-            del recorded["share_prefixes"]
-        return recorded
+    def recorded_settings(self) -> dict[str, Any]:
+        """The settings for a manifest, whose id is a hash of them."""
+        return {name: value for name, value in self.result_settings().items() if value is not None}
 
 
 class VerifySettings(Settings):

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from dflash_extract.plan.fitting import fit_codec
-from dflash_extract.plan.principal_fit import _remainder_shape
+from dflash_extract.calibrate.fitting import fit_codec
+from dflash_extract.calibrate.principal_fit import _remainder_shape
 from dflash_extract.store import writer
 from dflash_extract.store.arrays import shard_file, skeleton, table_files
 from dflash_shared import open_store

@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench.recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from bench.roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
-from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.calibrate.fitting import fit_codec
 from dflash_extract.target import forward, loading
 from dflash_extract.target.families import Tap
 from dflash_extract.target.lineage import Piece

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from bench.synthetic import synthetic_store
-from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
 from dflash_shared.store.codecs import Exact
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head

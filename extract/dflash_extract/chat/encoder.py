@@ -23,6 +23,7 @@ Token rows, plain text, chats that are `rendered` already and answers that come 
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -89,9 +90,9 @@ class Encoder:
             result.source = source_of(row, fields, self.settings, remark)
             result.sampling = _sampling_record(fields)
             shape = recognise(fields, self.settings, remark)
-            result.opening = _opening_digest(shape)
             uncut = self._uncut_documents(shape, remark)
             result.documents = self._cut_to_length(uncut, remark)
+            result.opening = self._opening(shape, result.documents[0].ids)
         except Unusable as fault:
             result.fault = fault
         except Overrun as overrun:
@@ -123,6 +124,23 @@ class Encoder:
         if len(ids) >= self.max_length:
             raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
         return self._checked_document(ids, np.zeros(len(ids), bool), remark)
+
+    def _opening(self, shape: Shape, ids: np.ndarray) -> bytes:
+        """Later rows of a log may rewrite or mask the earlier answers, but they begin with the same question."""
+        if isinstance(shape, Conversation):
+            roles = [message.role for message in shape.messages]
+            opening = shape.messages[: roles.index("user") + 1] if "user" in roles else shape.messages
+            return hashlib.sha256(json.dumps([message.content for message in opening]).encode()).digest()
+        if not self._answer_header:
+            return b""
+        question, header, _ = ids.tobytes().partition(self._answer_header)
+        return hashlib.sha256(question).digest() if header else b""
+
+    @cached_property
+    def _answer_header(self) -> bytes:
+        """The token ids that the template puts between a question and its answer, if there is a template."""
+        chats = self._templates.rendered_chats if self.pretrained.template else None
+        return self._ids(chats.answer_header).astype("<i4").tobytes() if chats else b""
 
     def _overrun_error(self, row: InputRow, overrun: Overrun) -> DFlashError:
         """An overrun stops the command, since each further row could cost as much."""
@@ -206,8 +224,8 @@ class Encoder:
             if mask.any():
                 kept.append(self._checked_document(document.ids[: self.max_length], mask, remark))
         if not kept:
-            remark(f"left out for having no supervised token within --max-length {self.max_length}")
-        elif is_too_long:
+            raise Unusable(f"no supervised token within --max-length {self.max_length}", "raise that")
+        if is_too_long:
             remark(f"cut at --max-length {self.max_length}")
         return kept
 
@@ -278,18 +296,6 @@ class Encoder:
 
     def _ids(self, text: str) -> np.ndarray:
         return tokenise_unmarked(text, self.pretrained.tokenizer, self.max_length)
-
-
-def _opening_digest(shape: Shape) -> bytes:
-    """Later rows of a log may rewrite or mask the earlier answers, but they begin with the same question."""
-    if not isinstance(shape, Conversation):
-        return b""
-    texts = []
-    for message in shape.messages:
-        texts.append(message.content)
-        if message.role == "user":
-            break
-    return hashlib.sha256(json.dumps(texts).encode()).digest()
 
 
 def _sampling_record(fields: dict[str, Any]) -> dict[str, Any] | None:

@@ -37,8 +37,6 @@ def encode_and_tally(rows: Iterable[InputRow], encoder: Encoder, job: Job, tally
     with progress("tokenise", None, "rows") as advance:
         for encoded in encode_in_order(rows, encoder, job):
             tally.add(encoded.row, encoded.fault, encoded.remarks)
-            if not encoded.fault and not encoded.documents:
-                tally.forgo(encoded.row)
             if tally.is_hopeless:
                 return
             advance(1)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import dropwhile
+from os.path import commonprefix
 
 from dflash_extract.chat.answers import CharSpan
 from dflash_extract.chat.markup import TAG, after, between, loosely, words_of
@@ -63,6 +64,12 @@ class RenderedChats:
     def occurs_in(self, text: str) -> bool:
         """Say whether the text has a question and an answer's header, as prose that quotes a chat does."""
         return bool(self._question_start.search(text) and self._answer_start.search(text))
+
+    @property
+    def answer_header(self) -> str:
+        """The text that follows a question, both in a generation prompt and before a written answer."""
+        asked = after(self._trial(USER, prompt=True), USER_TEXT)
+        return commonprefix([asked, between(self._two_questions, USER_TEXT, ANSWER_TEXT)]).strip()  # noqa: RUF071
 
     def _begins_or_ends_as_a_chat(self, text: str) -> bool:
         """One of the two is enough: a system prompt may have no markup, and an answer may have been cut off."""

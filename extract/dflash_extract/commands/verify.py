@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.store.damage import bad_files, bad_shards, intact_record
-from dflash_extract.target.engines import engine_devices, engine_of, require_engine_args
+from dflash_extract.target.engines import engine_devices, require_engine_args
 from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import AS_PUBLISHED, Runner
@@ -97,7 +97,7 @@ def _even_sample(store: Store, count: int) -> list[tuple[str, int]]:
 
 
 def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySettings) -> Runner:
-    engine = settings.engine or engine_of(store.manifest)
+    engine = settings.engine or store.manifest.settings["engine"]
     require_engine_args(engine, settings.engine_args)
     recorded = store.manifest.target
     revision = recorded.revision if settings.model == recorded.model else None

@@ -6,13 +6,10 @@ how a command resumes. Nothing is written here.
 
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
 
-from dflash_extract.inputs.sources import is_same_data
 from dflash_extract.plan.draft import Draft, read_draft, tokenizer_hash
-from dflash_extract.plan.request import FILE_SETTINGS, Request
-from dflash_extract.store.damage import intact_record
-from dflash_extract.target.engines import engine_of
+from dflash_extract.plan.request import READING_SETTINGS, Request, was_made_from
+from dflash_extract.store.damage import intact_manifest, intact_record
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_empty
@@ -22,7 +19,7 @@ from dflash_shared.store.layout import Manifest
 from dflash_shared.store.part import Part
 
 # The settings that may differ between the parts of one store.
-_PART_SETTINGS = ("max_length", "val_fraction", "chat_template_kwargs", *FILE_SETTINGS)
+_PART_SETTINGS = ("max_length", "val_fraction", "chat_template_kwargs", "share_prefixes", "sample", *READING_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -38,22 +35,17 @@ class Destination:
     def number(self) -> int:
         return len(self.earlier)
 
-    @cached_property
-    def format_version(self) -> int:
-        """A store keeps the version that it was begun in, for all its parts."""
-        if self.earlier:
-            return self.earlier[0].manifest.format_version
-        manifest = self.draft.manifest if self.draft else self.begun
-        if manifest:
-            return manifest.format_version
-        # Both copies of the manifest may be lost from a store that is to be repaired.
-        has_shards = bool(records.committed(self.location) - {records.PLAN})
-        has_answers = any(self.location.read(f"{split}/answers/{layout.NODE}") for split in layout.SPLITS)
-        return 1 if has_shards and not has_answers else layout.FORMAT_VERSION
+    @property
+    def is_of_earlier_format(self) -> bool:
+        return self.begun is not None and self.begun.format_version < layout.FORMAT_VERSION
+
+    @property
+    def previous(self) -> Part | None:
+        return self.earlier[-1] if self.earlier else None
 
     @property
     def first_part(self) -> Part | None:
-        """The part whose tables this one shares, or None if this is the first."""
+        """The store's first part, or None if this is that one."""
         return self.earlier[0] if self.earlier else None
 
 
@@ -63,31 +55,26 @@ def find_destination(request: Request) -> Destination:
     for location in layout.part_locations(request.store):
         plan_record = intact_record(location, records.PLAN)
         draft = None if plan_record else read_draft(location)
-        manifest = draft.manifest if draft else _read_manifest(location, plan_record)
+        manifest = draft.manifest if draft else intact_manifest(location)
         if manifest is None:
+            _require_vacant(location)
             return Destination(location, None, earlier)
 
-        if _was_made_from(request, manifest):
+        if was_made_from(request.settings, request.files, manifest):
             _require_same_names(request, manifest)
             if manifest.template_date:
                 request.pretrained.today = date.fromisoformat(manifest.template_date)
             _require_made_alike(request, manifest, may_differ=())
+            if not plan_record and manifest.format_version < layout.FORMAT_VERSION:
+                return Destination(location, None, earlier)  # it is planned anew
             if draft:
                 _require_same_tokenizer(request, draft, location)
             return Destination(location, manifest if manifest.id else None, earlier, draft)
 
         _require_made_alike(request, manifest, may_differ=_PART_SETTINGS)
         _require_can_append_after(request, location, manifest, is_first=not earlier)
-        first_part = earlier[0] if earlier else None
-        earlier.append(Part(location, first_part))
+        earlier.append(Part(location, earlier[-1] if earlier else None))
     return Destination(layout.part_location(request.store, len(earlier)), None, earlier)
-
-
-def _was_made_from(request: Request, manifest: Manifest) -> bool:
-    """Another sample of the same files, or all their rows, is new data that can be appended."""
-    if request.settings.append and request.settings.sample != manifest.settings.get("sample"):
-        return False
-    return is_same_data(request.files, manifest.data_sha256 or manifest.sources[0].sha256)
 
 
 def _require_same_names(request: Request, manifest: Manifest) -> None:
@@ -102,17 +89,10 @@ def _require_same_names(request: Request, manifest: Manifest) -> None:
             )
 
 
-def _read_manifest(part: Location, plan_record: records.Record | None) -> Manifest | None:
-    """Read either of the manifest's two copies. None means that the part is vacant, or that neither copy is left."""
-    if plan_record:
-        return layout.parse_manifest(plan_record["manifest"].encode(), part)
-    content = part.read(layout.NODE)
-    if content:
-        return layout.parse_manifest(content, part)
+def _require_vacant(part: Location) -> None:
     has_damaged_record = bool(part.read(records.record_key(records.PLAN)))
     if not has_damaged_record and not is_empty(part):
         raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
-    return None
 
 
 def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[str, ...]) -> None:
@@ -121,9 +101,7 @@ def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[
     involves_weights = bool(manifest.id) and not request.settings.plan_only
     request.pretrained.require_target_of(manifest, request.store, weights=involves_weights)
     asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
-    if manifest.format_version == 1:  # which shares none, whatever the flag says
-        del asked["share_prefixes"]
-    require_same(manifest.settings | {"engine": engine_of(manifest)}, asked, request.store, "--store")
+    require_same(manifest.settings, asked, request.store, "--store")
     if manifest.chat_template != request.pretrained.template:
         raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
 

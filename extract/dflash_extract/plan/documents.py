@@ -3,12 +3,11 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from dflash_extract.chat.encoder import Encoder
 from dflash_extract.chat.pool import encode_and_tally
@@ -16,10 +15,12 @@ from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.plan.spool import Spool
+from dflash_extract.plan.stored import HELD_OUT, StoredDocuments, content_hash
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.layout import ANSWER, DOCUMENT, Source
+from dflash_shared.store.conversations import answers_in, short_hash
+from dflash_shared.store.layout import ANSWER, COPY, DOCUMENT, Source
 from dflash_shared.terminal import note
 
 # In the spool, a document is its token ids and then its loss mask.
@@ -35,10 +36,12 @@ class Corpus:
     spool: Spool
     index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
     answers: np.ndarray  # a `layout.ANSWER` for each run of supervised tokens
-    families: np.ndarray  # for each document, the hash of the last one that its row gave
+    prompts: np.ndarray  # for each answer, the hash of its prompt
+    rows: np.ndarray  # for each document, the number of the row that gave it
+    copies: np.ndarray  # a `layout.COPY` for each document that the store has under another source
     sources: list[Source]
     token_counts: np.ndarray  # [vocabulary]
-    digest: str  # of all the tokens and masks
+    digest: str  # of all the tokens, masks, openings and sources' names
     tally: dict[str, Any]  # how many rows were read, left out or changed
 
     def tokens(self, document: np.void) -> np.ndarray:
@@ -69,13 +72,15 @@ def read_corpus(
     pretrained: PretrainedTarget,
     settings: ExtractSettings,
     spool: Spool,
-    stored_hashes: Container[int],
+    stored: StoredDocuments,
 ) -> Corpus:
     """Tokenise the files into `spool`, leaving out the documents that the store has already."""
     # Flat arrays of int64 take far less memory than lists would for millions of documents.
     index = array("q")
     answers = array("q")
-    families = array("q")
+    prompts = array("q")
+    rows = array("q")
+    copies = array("q")
     source_numbers: dict[_Origin, int] = {}
     names: set[str] = set()
     token_counts = np.zeros(pretrained.vocab_size, np.int64)
@@ -85,67 +90,62 @@ def read_corpus(
     encoder = Encoder(pretrained, settings, settings.max_length)
     with tallying(settings, files) as tally:
         for encoded in encode_and_tally(read_rows(files, settings), encoder, Encoder.documents, tally):
+            if encoded.fault:
+                continue
             row = encoded.row
-            hashes = [hashlib.sha256(document.ids.tobytes()).digest() for document in encoded.documents]
-            if hashes and all(_short_hash(token_hash) in stored_hashes for token_hash in hashes):
-                tally.forgo(row)
-            for document, token_hash in zip(encoded.documents, hashes, strict=True):
-                short_hash = _short_hash(token_hash)
-                if short_hash in stored_hashes:
+            origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling), encoded.source)
+            documents_before = len(rows)
+            for tokens, mask in ((document.ids, document.mask) for document in encoded.documents):
+                token_hash = short_hash(hashlib.sha256(tokens.tobytes()).digest())
+                found = list(answers_in(tokens, mask))
+                content = content_hash(token_hash, [answer_hash for _, _, answer_hash, _ in found])
+                original = stored.in_another_source(encoded.source, content)
+                if original == HELD_OUT or stored.take(encoded.source, content):
                     already_stored += 1
                     continue
-                tokens = document.ids
-                mask = document.mask
-                spool.write(tokens.tobytes() + mask.tobytes())
-                np.add.at(token_counts, tokens, 1)
-                digest.update(token_hash + mask.tobytes())
-
-                origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling), encoded.source)
                 source = source_numbers.setdefault(origin, len(source_numbers))
                 names.add(encoded.source)
                 _require_few_names(names, settings)
+                opening = short_hash(encoded.opening) if encoded.opening else token_hash
+                digest.update(json.dumps([content, opening, encoded.source]).encode())
+                if original is not None:
+                    already_stored += 1
+                    copies.extend((original, source))
+                    continue
+
+                spool.write(tokens.tobytes() + mask.tobytes())
+                np.add.at(token_counts, tokens, 1)
                 supervised = int(np.count_nonzero(mask))
-                anchors = int(np.count_nonzero(mask[:-1] & mask[1:]))  # an anchor and its next token are supervised
-                opening = _short_hash(encoded.opening or token_hash)
-                index.extend((start, len(tokens), supervised, anchors, source, row.number, short_hash, 0, 0, opening))
-                for answer in _answers(tokens, mask):
-                    answers.extend((len(families), *answer))
-                families.append(_short_hash(hashes[-1]))
+                anchors = supervised - len(found)  # an anchor and its next token are supervised
+                index.extend((start, len(tokens), supervised, anchors, source, row.number, token_hash, 0, 0, opening))
+                for *answer, prompt in found:
+                    answers.extend((len(rows), *answer))
+                    prompts.append(prompt)
+                rows.append(tally.rows)
                 start += len(tokens)
+            if len(rows) == documents_before:
+                tally.forgo(row)
         tally.conclude()
     spool.flush()
 
-    _report_left_out(settings, kept=len(families), already_stored=already_stored)
+    files_by_name = {file.name: file for file in files}
+    _report_left_out(settings, kept=len(rows), already_stored=already_stored)
     return Corpus(
         spool=spool,
         index=np.array(index, "<i8").view(DOCUMENT),
         answers=np.array(answers, "<i8").view(ANSWER),
-        families=np.array(families),
-        sources=[_source(origin, files) for origin in source_numbers],
+        prompts=np.array(prompts),
+        rows=np.array(rows),
+        copies=np.array(copies, "<i8").view(COPY),
+        sources=[_source(origin, files_by_name) for origin in source_numbers],
         token_counts=token_counts,
         digest=digest.hexdigest(),
         tally=tally.facts(),
     )
 
 
-def _answers(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """Yield the begin, the end and the hash of each run of supervised tokens."""
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    prefix = xxhash.xxh3_64()
-    hashed = 0
-    for begin, end in edges.reshape(-1, 2).tolist():
-        prefix.update(tokens[hashed:end].tobytes())
-        hashed = end
-        yield begin, end, _short_hash(xxhash.xxh3_64_digest(prefix.digest(), seed=begin))
-
-
 def _spool_offset(document: np.void) -> int:
     return (_ID_BYTES + _MASK_BYTES) * int(document["start"])
-
-
-def _short_hash(digest: bytes) -> int:
-    """The first 63 bits, which fit the index's signed 64-bit column."""
-    return int.from_bytes(digest[:8]) >> 1
 
 
 def _require_few_names(names: set[str], settings: ExtractSettings) -> None:
@@ -158,23 +158,22 @@ def _require_few_names(names: set[str], settings: ExtractSettings) -> None:
 def _report_left_out(settings: ExtractSettings, *, kept: int, already_stored: int) -> None:
     """Refuse data that leaves no document, and mention any that the store has already."""
     data = ", ".join(settings.data)
-    if not kept and already_stored:
-        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
     if not kept:
-        raise DFlashError(f"{data} has no supervised token within {settings.max_length} tokens; raise --max-length")
+        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
     if already_stored:
         note(f"{data}: documents left out for being in the store already: {already_stored:,}")
 
 
-def _source(origin: _Origin, files: Sequence[DataFile]) -> Source:
+def _source(origin: _Origin, files: dict[str, DataFile]) -> Source:
     """A member of an archive is named ARCHIVE/MEMBER, and gets the archive's checksum."""
-    holders = [file for file in files if origin.file == file.name or origin.file.startswith(f"{file.name}/")]
+    file = files.get(origin.file) or next(files[name] for name in files if origin.file.startswith(f"{name}/"))
     sampling = json.loads(origin.sampling_json)
     return Source(
         name=origin.name,
         file=origin.file,
         unit=origin.unit,
-        sha256=holders[0].sha256,
-        commit=holders[0].commit,
+        sha256=file.sha256,
+        commit=file.commit,
+        given_name=file.entry.name if file.entry and file.entry.is_named else None,
         sampling=sampling,
     )

@@ -27,13 +27,8 @@ _WRITES_AT_ONCE = 8
 @dataclass(frozen=True)
 class Draft:
     manifest: Manifest  # provisional: without an id, kernels, or what only the loaded target can tell
-    sample: list[tuple[str, list[int]]]  # the name and the tokens of each document that the statistics are taken from
     tokenizer: str  # see `tokenizer_hash`
     written: records.Stamps = field(default_factory=dict)  # the plan's files that are in the store already
-
-    @property
-    def sample_tokens(self) -> list[list[int]]:
-        return [tokens for _name, tokens in self.sample]
 
 
 def tokenizer_hash(pretrained: PretrainedTarget) -> str:
@@ -54,7 +49,7 @@ def save_draft(part: Location, draft: Draft, files: Iterable[File]) -> None:
                 written[key] = records.stamp(content)
                 submit(part.write, key, content)
     # It has a copy of the manifest, since a run that is killed while it completes the plan has replaced the other.
-    body = {"manifest": manifest.decode(), "sample": draft.sample, "tokenizer": draft.tokenizer, "files": written}
+    body = {"manifest": manifest.decode(), "tokenizer": draft.tokenizer, "files": written}
     part.write(PLANNED_FILE, records.seal(body))
 
 
@@ -64,8 +59,7 @@ def read_draft(part: Location) -> Draft | None:
     if body is None:
         return None
     manifest = layout.parse_manifest(body["manifest"].encode(), part)
-    sample = [(name, tokens) for name, tokens in body["sample"]]
-    return Draft(manifest, sample, body["tokenizer"], body["files"])
+    return Draft(manifest, body["tokenizer"], body["files"])
 
 
 def has_whole_files(part: Location, draft: Draft) -> bool:

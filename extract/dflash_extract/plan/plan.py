@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,15 @@ import numpy as np
 
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.documents import Corpus, read_corpus
-from dflash_extract.plan.prefixes import sharing_order
+from dflash_extract.plan.prefixes import Prefixes
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.splitting import split_members
 from dflash_extract.plan.spool import Spool
+from dflash_extract.plan.stored import StoredDocuments
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS
 from dflash_extract.store.arrays import CHUNK_ROWS
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import layout
+from dflash_shared.store.conversations import Conversations, find_conversations
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
@@ -39,6 +40,7 @@ class Plan:
     """The documents of one part, and their places."""
 
     corpus: Corpus
+    conversations: Conversations  # of the corpus
     splits: dict[str, SplitPlan]
     shard_rows: int  # see `_shard_rows`
 
@@ -48,12 +50,12 @@ class Plan:
     def all_documents(self) -> np.ndarray:
         return np.concatenate([split.documents for split in self.splits.values()])
 
-    def answers(self, split: str) -> np.ndarray:
-        """Return the split's entries of `layout.ANSWER`, as the store will have them."""
+    def of_split(self, split: str, table: np.ndarray) -> np.ndarray:
+        """Return the split's entries of a table about the corpus's documents, numbered as the store will have them."""
         members = self.splits[split].members
-        answers = self.corpus.answers[np.isin(self.corpus.answers["document"], members)]
-        answers["document"] = np.searchsorted(members, answers["document"])
-        return answers
+        entries = table[np.isin(table["document"], members)]
+        entries["document"] = np.searchsorted(members, entries["document"])
+        return entries
 
     def in_corpus(self, split: str, index: int) -> np.void:
         """Return the entry by which the corpus reads one of the split's documents."""
@@ -68,29 +70,42 @@ def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
     # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
     folder = request.store.folder
     with closing(Spool(folder if folder and folder.is_dir() else Path(tempfile.gettempdir()))) as spool:
-        corpus = read_corpus(request.files, request.pretrained, settings, spool, _stored_hashes(earlier))
+        corpus = read_corpus(request.files, request.pretrained, settings, spool, StoredDocuments(earlier))
         shard_tokens = _shard_tokens(corpus, settings.shard_tokens)
 
-        version = destination.format_version
-        shares_prefixes = _shares_prefixes(request, destination)
+        prefixes = Prefixes(corpus)
+        continuations = prefixes.continuations()
+        conversations = find_conversations(corpus.index, corpus.answers, corpus.prompts, corpus.rows, continuations)
+        is_final = continuations == np.arange(len(continuations))
+        members_by_split = _stored_split(corpus, destination) or split_members(
+            conversations, is_final, settings.val_fraction, earlier
+        )
+
+        is_format_1 = destination.begun and destination.begun.format_version == 1  # which shares none
+        shares_prefixes = not is_format_1 and _shares_prefixes(request)
         shard_rows = _shard_rows(shard_tokens, int(corpus.index["length"].sum()), destination)
         splits = {}
-        for split, members in split_members(corpus, settings.val_fraction, earlier, version).items():
+        for split, members in members_by_split.items():
             documents = corpus.index[members]
             order = np.arange(len(members))
             shared = np.zeros(len(members), np.int64)
             if shares_prefixes and len(members):
-                order, shared = sharing_order(corpus, documents)
+                order, shared = prefixes.sharing_order(members)
             shards = place(documents, order, shared, shard_tokens, shard_rows)
             splits[split] = SplitPlan(members, documents, shards)
-        yield Plan(corpus, splits, shard_rows)
+        yield Plan(corpus, conversations, splits, shard_rows)
 
 
-def _shares_prefixes(request: Request, destination: Destination) -> bool:
+def _stored_split(corpus: Corpus, destination: Destination) -> dict[str, np.ndarray] | None:
+    """A part of an earlier format was split by other rules. To repair its tokens, its own split is taken."""
+    if not destination.is_of_earlier_format:
+        return None
+    is_held = np.isin(corpus.index["hash"], Part(destination.location).index("val")["hash"])
+    return {"train": np.flatnonzero(~is_held), "val": np.flatnonzero(is_held)}
+
+
+def _shares_prefixes(request: Request) -> bool:
     if not request.settings.share_prefixes:
-        return False
-    if destination.format_version == 1:
-        note(f"{request.store} has format 1, in which documents share no prefixes; those of a new store would")
         return False
     switch = request.pretrained.rope_switch
     if switch and request.settings.max_length > switch:
@@ -133,14 +148,6 @@ def _shard_rows(shard_tokens: int, all_tokens: int, destination: Destination) ->
     if shard_tokens > _MAX_UNFILLED_ROWS:
         shard_tokens = min(shard_tokens, all_tokens)
     return math.ceil(shard_tokens / CHUNK_ROWS) * CHUNK_ROWS
-
-
-def _stored_hashes(parts: Sequence[Part]) -> set[int]:
-    hashes: set[int] = set()
-    for part in parts:
-        for split in layout.SPLITS:
-            hashes.update(part.index(split)["hash"].tolist())
-    return hashes
 
 
 def _shard_tokens(corpus: Corpus, asked: int) -> int:

@@ -7,15 +7,15 @@ the store, a worker needs none of the user's files. `draft` says which of them c
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from itertools import chain, starmap
+from itertools import chain
 
 import numpy as np
 import torch
-from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
+from dflash_extract.calibrate.fitting import appended_tables, fit_to_statistics, measure_for_codec, stored_tables
+from dflash_extract.calibrate.sample import Sample, computed_by, draw_sample, sample_of
 from dflash_extract.plan import sizing
-from dflash_extract.plan.appending import warn_if_coded_worse
 from dflash_extract.plan.coding import Coding
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.draft import (
@@ -25,17 +25,17 @@ from dflash_extract.plan.draft import (
     save_draft,
     tokenizer_hash,
 )
-from dflash_extract.plan.fitting import fit_to_statistics, measure_for_codec
 from dflash_extract.plan.plan import Plan, make_plan
 from dflash_extract.plan.request import Request
-from dflash_extract.plan.statistics import sample_documents, sampled_length
 from dflash_extract.store import writer
-from dflash_extract.store.arrays import File, shard_file, skeleton, table_files, token_descriptions
+from dflash_extract.store.arrays import File, identity_files, shard_file, skeleton, table_files, token_descriptions
+from dflash_extract.store.damage import intact_record
+from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.info import provisional_target, target_info
 from dflash_extract.target.runner import Runner
-from dflash_extract.target.states import require_finite
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import layout, lookup, records
+from dflash_shared.store.conversations import Conversations
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.terminal import note
@@ -58,11 +58,14 @@ def write_plan(request: Request, destination: Destination, load_target: Callable
     part = destination.location
     draft = _usable_draft(request, destination)
     if draft:
-        make_files = partial(_target_files, request, destination, draft, load_target)
+        planned = Part(part, stored=layout.StoredManifest(draft.manifest, draft.written))
+        make_files = partial(
+            _target_files, request, destination, draft, sample_of(planned, draft.manifest), load_target
+        )
     else:
         make_files = partial(_all_files, request, destination, load_target)
     written = draft.written if draft else None
-    writer.ensure_plan(part, make_files, destination.first_part, recheck=request.settings.recheck, written=written)
+    writer.ensure_plan(part, make_files, destination.previous, recheck=request.settings.recheck, written=written)
     delete_draft(part)
     return open_part(request.store, destination.number)
 
@@ -81,26 +84,32 @@ def _all_files(request: Request, destination: Destination, load_target: Callable
         if not records.committed(destination.location):
             _require_room(request, destination, plan)
         draft = _new_draft(request, destination, plan)
-        yield from _target_files(request, destination, draft, load_target)
-        yield from _document_files(plan, draft.manifest)
+        sample = draw_sample(draft.manifest, partial(_entry_and_tokens, plan))
+        files = [_target_files(request, destination, draft, sample, load_target), _document_files(plan, draft.manifest)]
+        if intact_record(destination.location, records.PLAN):
+            files.reverse()  # a repair of the tokens need not load the target
+        yield from chain(*files)
+
+
+def _entry_and_tokens(plan: Plan, split: str, index: int) -> tuple[np.void, np.ndarray]:
+    entry = plan.in_corpus(split, index)
+    return entry, plan.corpus.tokens(entry)
 
 
 def _target_files(
-    request: Request, destination: Destination, draft: Draft, load_target: Callable[[], Runner]
+    request: Request, destination: Destination, draft: Draft, sample: Sample, load_target: Callable[[], Runner]
 ) -> Iterator[File]:
     """Yield the files that need the loaded target: the manifest, the arrays' descriptions and the shared tables."""
     target = load_target()
     manifest = _completed_manifest(request, draft, target)
     if destination.begun and records.committed(destination.location):  # so this is a repair
-        if manifest.id != destination.begun.id:
+        if manifest.id != destination.begun.id and not destination.is_of_earlier_format:
             raise DFlashError(f"{request.data_name} no longer gives the tokens in {destination.location}; extract anew")
         manifest = destination.begun  # it may record other versions and kernels, and its bytes must not change
 
-    tables = {}
-    if destination.first_part is None:  # an appended part uses the first one's
-        tables = _measured_tables(draft, manifest, target) | _target_tables(manifest, target)
-    elif manifest.splits["train"].documents:
-        warn_if_coded_worse(request, destination.first_part, draft.sample_tokens, target)
+    tables = _measured_tables(request, destination, manifest, sample, target)
+    if destination.previous is None:
+        tables |= _target_tables(manifest, target)
     yield from skeleton(manifest)
     for name, table in tables.items():
         yield from table_files(name, layout.to_stored(table))
@@ -109,6 +118,8 @@ def _target_files(
 def _document_files(plan: Plan, manifest: Manifest) -> Iterator[File]:
     """Yield the files that follow from the data alone."""
     yield from table_files("statistics/token_counts", plan.corpus.token_counts)
+    if len(plan.corpus.copies):
+        yield from table_files("train/copies", plan.corpus.copies)
     for split in plan.splits:
         yield from _split_files(plan, manifest, split)
 
@@ -146,13 +157,7 @@ def estimated_size(request: Request, destination: Destination, plan: Plan, codin
 
 
 def _new_draft(request: Request, destination: Destination, plan: Plan) -> Draft:
-    manifest = _provisional_manifest(request, destination, plan)
-    split = "train" if plan.splits["train"].shards else "val"
-    positions = sample_documents(manifest.splits[split], manifest.covariance_channels)
-    chosen = [plan.in_corpus(split, index) for index in positions.tolist()]
-    longest = sampled_length(manifest.format_version)
-    sample = [(manifest.name_of(document), plan.corpus.tokens(document)[:longest].tolist()) for document in chosen]
-    return Draft(manifest, sample, tokenizer_hash(request.pretrained))
+    return Draft(_provisional_manifest(request, destination, plan), tokenizer_hash(request.pretrained))
 
 
 def _provisional_manifest(request: Request, destination: Destination, plan: Plan) -> Manifest:
@@ -160,9 +165,7 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
     pretrained = request.pretrained
     previous_id = destination.earlier[-1].manifest.id if destination.earlier else None
     coding = coding_of(request, destination)
-    version = destination.format_version
     return Manifest(
-        format_version=version,
         previous_id=previous_id,
         target=provisional_target(pretrained),
         target_config=pretrained.config_values,
@@ -171,7 +174,7 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         final_hidden=settings.final_hidden,
         **coding.manifest_fields(),
         shard_rows=plan.shard_rows,
-        splits={split: _split_info(plan, split, coding.codec_of(split), version) for split in plan.splits},
+        splits={split: _split_info(plan, split, coding.codec_of(split)) for split in plan.splits},
         sources=plan.corpus.sources,
         source_counts=lookup.count_by_source(plan.corpus.sources, plan.all_documents()),
         data_sha256=request.data_sha256,
@@ -179,7 +182,7 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         documents_sha256=plan.corpus.digest,
         chat_template=pretrained.template,
         template_date=pretrained.template_date,
-        settings=settings.recorded_settings(version),
+        settings=settings.recorded_settings(),
         versions=_versions(),
     )
 
@@ -199,7 +202,7 @@ def _versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in ("dflash-offline", "torch", "transformers")}
 
 
-def _split_info(plan: Plan, split: str, codec_id: str, version: int) -> SplitInfo:
+def _split_info(plan: Plan, split: str, codec_id: str) -> SplitInfo:
     documents = plan.documents(split)
     return SplitInfo(
         documents=len(documents),
@@ -207,22 +210,21 @@ def _split_info(plan: Plan, split: str, codec_id: str, version: int) -> SplitInf
         supervised_tokens=int(documents["supervised"].sum()),
         shards=plan.splits[split].shards,
         codec=codec_id,
-        stored_tokens=int(lookup.own_lengths(documents).sum()) if version > 1 else None,
+        stored_tokens=int(lookup.own_lengths(documents).sum()),
     )
 
 
-def _measured_tables(draft: Draft, manifest: Manifest, target: Runner) -> dict[str, Tensor]:
-    """Run the target on a sample of the documents, for the states' statistics and the codec's tables."""
-
-    def hidden_states(name: str, tokens: list[int]) -> Tensor:
-        states = target.forward([torch.tensor(tokens, dtype=torch.int32)])
-        require_finite(states.is_finite(), name)
-        return states.hidden
-
-    statistics = measure_for_codec(manifest, draft.sample_tokens, starmap(hidden_states, draft.sample))
+def _measured_tables(
+    request: Request, destination: Destination, manifest: Manifest, sample: Sample, target: Runner
+) -> dict[str, Tensor]:
+    """Run the target on the sample, for the states' statistics and the codec's tables."""
+    batch_tokens = default_batch_tokens(target.device.type)
+    source = partial(computed_by, target, min(batch_tokens, request.settings.batch_tokens or batch_tokens))
+    if destination.previous:
+        return appended_tables(manifest, sample, source, destination.previous, destination.location, target.device)
+    statistics = measure_for_codec(manifest, sample, source)
     codec = fit_to_statistics(manifest, statistics, target.device)
-    codec_tables = {f"codec/{name}": table for name, table in codec.tables.items()}
-    return {"statistics/mean": statistics.mean, "statistics/std": statistics.std} | codec_tables
+    return {"statistics/mean": statistics.mean, "statistics/std": statistics.std} | stored_tables(codec)
 
 
 def _target_tables(manifest: Manifest, target: Runner) -> dict[str, Tensor]:
@@ -256,9 +258,11 @@ def _split_files(plan: Plan, manifest: Manifest, split: str) -> Iterator[File]:
         yield shard_file(manifest, split, "tokens", shard, np.concatenate(tokens))
         yield shard_file(manifest, split, "loss_mask", shard, np.concatenate(loss_masks))
 
-    table = structured_to_unstructured(documents)
-    if manifest.format_version == 1:
-        yield from table_files(f"{split}/documents", table[:, : layout.VERSION_1_COLUMNS])
-        return
-    yield from table_files(f"{split}/documents", table)
-    yield from table_files(f"{split}/answers", structured_to_unstructured(plan.answers(split)))
+    yield from table_files(f"{split}/documents", documents)
+    yield from identity_files(
+        split,
+        plan.of_split(split, plan.corpus.answers),
+        Conversations(
+            plan.conversations.ids[plan.splits[split].members], plan.of_split(split, plan.conversations.keys)
+        ),
+    )

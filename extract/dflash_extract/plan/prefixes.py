@@ -9,24 +9,38 @@ from collections import defaultdict
 import numpy as np
 
 from dflash_extract.plan.documents import Corpus
+from dflash_extract.target.trees import SHORTEST_SHARED, shared_length
 
-# A shorter prefix is stored again. Borrowing it would save a few rows, and cost every reader another chunk of 64.
-SHORTEST_SHARED = 16
 _TOKENS_IN_MEMORY = 1 << 26  # while documents are sorted
 
 
-def sharing_order(corpus: Corpus, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return an order of these entries of the corpus's index, and the tokens that each shares with the one before.
+class Prefixes:
+    """A corpus in the order of its tokens."""
 
-    A *tree* is a run of documents that share a prefix. Trees stay in the order of the files.
-    """
-    order = _sorted_by_tokens(corpus, documents)
-    shared = _shared_with_previous(corpus, documents[order])
-    shared[shared < SHORTEST_SHARED] = 0
-    tree_of_each = np.cumsum(shared == 0) - 1
-    first_in_files = np.minimum.reduceat(order, np.flatnonzero(shared == 0))  # for each tree
-    by_tree = first_in_files[tree_of_each].argsort(kind="stable")
-    return order[by_tree], shared[by_tree]
+    def __init__(self, corpus: Corpus) -> None:
+        self._order = _sorted_by_tokens(corpus, corpus.index)
+        self._lengths = corpus.index["length"][self._order]
+        self._shared = _shared_with_previous(corpus, corpus.index[self._order])
+
+    def continuations(self) -> np.ndarray:
+        """For each document, return one that begins with all its tokens and that none continues. It may be itself."""
+        last_places = np.flatnonzero(np.append(self._shared[1:], 0) < self._lengths)
+        return self._order[last_places[np.searchsorted(last_places, self._order.argsort())]]
+
+    def sharing_order(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return an order of `members`, and the tokens that each shares with the one before.
+
+        members: positions in the corpus, rising. A *tree* is a run of documents that share a prefix. Trees stay in the
+        order of the files.
+        """
+        places = np.flatnonzero(np.isin(self._order, members))
+        order = np.searchsorted(members, self._order[places])
+        shared = np.minimum.reduceat(self._shared[: places[-1] + 1], np.append(0, places[:-1] + 1))
+        shared[shared < SHORTEST_SHARED] = 0
+        tree_of_each = np.cumsum(shared == 0) - 1
+        first_in_files = np.minimum.reduceat(order, np.flatnonzero(shared == 0))  # for each tree
+        by_tree = first_in_files[tree_of_each].argsort(kind="stable")
+        return order[by_tree], shared[by_tree]
 
 
 def _sorted_by_tokens(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
@@ -54,10 +68,3 @@ def _shared_with_previous(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
         shared[place] = shared_length(tokens, previous)
         previous = tokens
     return shared
-
-
-def shared_length(one: np.ndarray | list[int], other: np.ndarray | list[int]) -> int:
-    """Count the tokens that two documents begin with in common."""
-    both = min(len(one), len(other))
-    differences = np.flatnonzero(np.not_equal(one[:both], other[:both]))
-    return int(differences[0]) if len(differences) else both

@@ -8,12 +8,6 @@ from dflash_extract.target.runner import Runner
 from dflash_extract.target.vllm_engine import arguments
 from dflash_extract.target.vllm_engine.target import VllmTarget
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.layout import Manifest
-
-
-def engine_of(manifest: Manifest) -> str:
-    """The engine that a store was begun with. Its settings name only another than the default."""
-    return manifest.settings.get("engine", "transformers")
 
 
 def require_usable_engine(settings: ExtractSettings, pretrained: PretrainedTarget) -> None:

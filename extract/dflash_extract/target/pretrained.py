@@ -27,12 +27,10 @@ from dflash_extract.target.optional_files import HubFailure, is_failed_request, 
 from dflash_extract.target.quantised import quantisation_config, require_known_method
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.storage.json_text import from_json, to_json
 from dflash_shared.storage.s3_mirror import for_reading
-from dflash_shared.store.layout import Manifest
+from dflash_shared.store.layout import Manifest, relevant_config
 
 # Keys of config.json that may differ between two copies of one target.
-_IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 
 
@@ -201,11 +199,9 @@ class PretrainedTarget:
 
         Without `weights`, only the config is compared, and no file of weights is fetched.
         """
-        # JSON has no infinity, so a manifest has null for it. Those of earlier releases have the bare word.
-        recorded = from_json(to_json(manifest.target_config))
-        current = from_json(to_json(self.config_values))
-        keys = {*recorded, *current} - _IGNORED_CONFIG_KEYS
-        changed = sorted(key for key in keys if recorded.get(key) != current.get(key))
+        recorded = relevant_config(manifest.target_config)
+        current = relevant_config(self.config_values)
+        changed = sorted(key for key in {*recorded, *current} if recorded.get(key) != current.get(key))
         if weights and manifest.target.fingerprint != self.fingerprint:
             difference = "other weights"
         elif changed:

@@ -16,7 +16,7 @@ from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.request import Request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
-from dflash_extract.target.engines import engine_devices, engine_of, open_target
+from dflash_extract.target.engines import engine_devices, open_target
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.resuming import note_other_kernels, require_same_rounding
 from dflash_extract.target.runner import Runner
@@ -104,7 +104,7 @@ def _load_followers_target(settings: ExtractSettings, job: Job, part: Part, devi
     # Under torchrun, these are still the flags as they were typed, which the leader has completed.
     sizes = {name: manifest.settings[name] for name in ("max_length", "shard_tokens")}
     pinned_settings = settings.model_copy(update={"revision": job.revision, **sizes})
-    pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"], engine_of(manifest))
+    pretrained = PretrainedTarget(pinned_settings, manifest.settings["dtype"], manifest.settings["engine"])
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name
     if devices is None:
         [devices] = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)

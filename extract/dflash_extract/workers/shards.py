@@ -15,9 +15,10 @@ from dflash_extract.target.compiling import compiled
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_extract.target.teacher import TopKTeacher
-from dflash_extract.workers.batches import SHORTEST_CUT, Batch, PlannedShard, make_batches, read_planned_shard
+from dflash_extract.target.trees import SHORTEST_CUT, Batch, make_batches
 from dflash_extract.workers.claims import Claim, ClaimLost
 from dflash_extract.workers.collecting import Collector, Rows
+from dflash_extract.workers.planned_shard import PlannedShard, read_planned_shard
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.threads import in_threads

@@ -3,7 +3,7 @@
 A store is a Zarr v3 group:
 
     zarr.json            the manifest
-    train/, val/         the splits: `documents`, `answers`, and arrays with one row a stored token (`tokens`, ...)
+    train/, val/         the splits: tables (`documents`, ...), and arrays with one row a stored token (`tokens`, ...)
     codec/, statistics/  tables that were fitted to a sample of the states
     target/              the target's embedding and head
     commits/             the records that say which files count as written (see `records`)
@@ -13,7 +13,7 @@ The root and each `appended/N` are the store's *parts*. A split's rows are cut i
 each array has one file for each shard. A document lies whole in one shard, so a shard's last rows may be unused.
 
 Equal prefixes have equal states. So a document may *borrow* its first tokens' rows from another in the same shard, and
-has rows of its own only for the rest. Version 1 has no borrowing and no `answers`, and is otherwise the same.
+has rows of its own only for the rest.
 """
 
 import hashlib
@@ -24,15 +24,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, records
 from dflash_shared.store.sources import SourceCounts, stem
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest
 MANIFEST_KEY = "dflash"  # among the root group's attributes
 SPLITS = ("train", "val")
@@ -58,7 +59,6 @@ DOCUMENT = np.dtype(
         ("opening", "<i8"),  # a hash of its conversation as far as the first user turn; or else of its tokens
     ]
 )
-VERSION_1_COLUMNS = 7
 
 # The columns of `{split}/answers`, which is in the order of the documents. An answer is a run of supervised tokens.
 ANSWER = np.dtype(
@@ -69,6 +69,15 @@ ANSWER = np.dtype(
         ("hash", "<i8"),  # of `begin` and all the document's tokens before `end`
     ]
 )
+
+# The columns of `{split}/keys`, in the same order. `conversations` says what keys are.
+KEY = np.dtype([("document", "<i8"), ("key", "<i8")])
+
+# The columns of `train/copies`: documents that an `--append` found in the store already, under another source.
+COPY = np.dtype([("document", "<i8"), ("source", "<i8")])  # an index into the whole store's, and into this part's
+
+_IMPLIED_SETTINGS = {"engine": "transformers", "share_prefixes": True}  # which earlier formats may leave out
+_IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 Shard = tuple[str, int]  # a split, and a number within it
 
@@ -95,6 +104,7 @@ class TargetInfo(BaseModel):
     logit_cap: float | None
     tied_head: bool
     head_bias: bool
+    config_hash: str = ""  # see `config_hash`; empty in a run of format 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -106,6 +116,20 @@ class TargetInfo(BaseModel):
         return self.fingerprint == fingerprint if self.fingerprint and fingerprint else None
 
 
+def relevant_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of a target's `config.json` that may change its states, as JSON holds them."""
+    values = json.loads(to_json(config))
+    return {key: value for key, value in values.items() if key not in _IGNORED_CONFIG_KEYS and value is not None}
+
+
+def config_hash(config: dict[str, Any]) -> str:
+    return _json_hash(relevant_config(config))
+
+
+def _json_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
 class Source(BaseModel):
     """A data file that documents came from. It has an entry for each source whose rows it holds."""
 
@@ -113,10 +137,9 @@ class Source(BaseModel):
     unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
     sha256: str
     sampling: dict[str, Any] | None  # how `generate` made the answers, if it did
-    # Of the Hub dataset that the file belongs to. Other files, and older stores, have no such key.
-    commit: str | None = Field(default=None, exclude_if=lambda commit: commit is None)
-
-    name: str | None = Field(default=None, exclude_if=lambda name: name is None)  # older stores have none
+    commit: str | None = None  # of the Hub dataset that the file belongs to
+    name: str | None = None  # older stores have none
+    given_name: str | None = None  # the NAME of its `--data NAME=PATH`
 
     @property
     def source_name(self) -> str:
@@ -135,7 +158,7 @@ class SplitInfo(BaseModel):
     supervised_tokens: int
     shards: int
     codec: str
-    stored_tokens: int | None = Field(default=None, exclude_if=lambda count: count is None)  # not in version 1
+    stored_tokens: int | None = None  # not in version 1
 
     @property
     def rows(self) -> int:
@@ -155,37 +178,29 @@ class Manifest(BaseModel):
     top_k: int  # how many of the target's likeliest next tokens the teacher keeps
     final_hidden: bool  # whether the head's input is stored
     joint_components: int = 0  # the columns of the codec's basis, if it has one
-    principal_bytes: int = Field(default=0, exclude_if=lambda size: not size)  # a token's states, with `--bits`
+    principal_bytes: int = 0  # a token's states, with `--bits`
     shard_rows: int
     splits: dict[str, SplitInfo]
     sources: list[Source]
-    source_counts: SourceCounts = Field(default={}, exclude_if=lambda counts: not counts)  # older stores have none
+    source_counts: SourceCounts = {}  # older stores have none
     data_sha256: str | None = None  # of all the sources; if absent, the first one's
     rows: dict[str, Any] = {}  # how many were read, and how many were left out or changed, by cause
-    documents_sha256: str  # of the tokens and masks
+    documents_sha256: str  # of the tokens, masks, openings and sources' names
     chat_template: str | None
     template_date: str | None = None  # the day that the template printed, if it prints one
     settings: dict[str, Any]
     versions: dict[str, str]
     kernels: dict[str, str] = {}  # what computed the states
 
-    def attributes(self) -> dict[str, Any]:
-        """Return the manifest as it is stored."""
-        if self.kernels:
-            return self.model_dump()
-        # Older stores lack this key, and a repair must reproduce their manifest byte for byte.
-        return self.model_dump(exclude={"kernels"})
-
     def identified(self) -> Self:
-        """Return a copy that has its id, a hash of the documents, the target's weights and the settings.
+        """Return a copy that has its id, a hash of the documents, their sources, the target and the settings.
 
         The states are left out of it, because their rounding differs between devices.
         """
-        facts = [self.documents_sha256, self.target.fingerprint, self.settings]
-        if self.previous_id:
-            facts.append(self.previous_id)
-        digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-        return self.model_copy(update={"id": digest[:32]})
+        names = [source.source_name for source in self.sources]
+        target = [self.target.fingerprint, self.target.config_hash]
+        facts = [self.documents_sha256, names, target, self.settings, self.previous_id]
+        return self.model_copy(update={"id": _json_hash(facts)})
 
     def shards(self) -> list[Shard]:
         shards = []
@@ -251,8 +266,10 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
     try:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
+        attributes["target"].setdefault("config_hash", config_hash(attributes.get("target_config", {})))
+        attributes["settings"] = _IMPLIED_SETTINGS | attributes["settings"]
         return Manifest.model_validate(attributes)
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise DFlashError(
             f"{part}/{NODE} is not a store's manifest; give a folder that `dflash-extract run` wrote"
         ) from None
@@ -271,7 +288,8 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     sources = []
     for manifest in manifests:
         sources += manifest.sources
-    return first.model_copy(update={"id": manifests[-1].id, "splits": splits, "sources": sources})
+    latest = manifests[-1].model_dump(include={"id", "format_version"})
+    return first.model_copy(update=latest | {"splits": splits, "sources": sources})
 
 
 def _summed_split(manifests: Sequence[Manifest], split: str) -> SplitInfo:

@@ -32,6 +32,15 @@ def own_lengths(documents: np.ndarray) -> np.ndarray:
     return documents["length"] - documents["borrowed"]
 
 
+def without_answers(documents: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Return a copy of these documents whose `supervised` and `anchors` do not count these of their answers."""
+    documents = documents.copy()
+    lengths = answers["end"] - answers["begin"]
+    np.subtract.at(documents["supervised"], answers["document"], lengths)
+    np.subtract.at(documents["anchors"], answers["document"], lengths - 1)
+    return documents
+
+
 def taught_rows(documents: np.ndarray) -> int:
     """Estimate how many of these documents' rows have a teacher. Borrowed answers make it a little too high."""
     return int(np.minimum(documents["supervised"], own_lengths(documents)).sum())

@@ -7,7 +7,7 @@ after `Location`, which waits out or reports any fault of access, has found it a
 import json
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.threads import in_threads
-from dflash_shared.store import chunks, codecs, layout, lookup, records
+from dflash_shared.store import chunks, codecs, layout, lookup, records, upgrade
+from dflash_shared.store.conversations import Conversations
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
 
@@ -31,47 +32,50 @@ _CODECS_LOCK = threading.Lock()
 class Part:
     """A store's first extraction, or one that was appended. Its plan must be committed, but its shards need not be.
 
-    Only the first part holds the codec's tables, the statistics, the embedding and the head. So a later part is opened
-    with that one as `first`.
+    `previous` is the part before it. Only the first holds the statistics, the embedding and the head. A part that has
+    no tables for its codec uses those of the part before it.
     """
 
     def __init__(
-        self, location: Location, first: "Part | None" = None, stored: layout.StoredManifest | None = None
+        self, location: Location, previous: "Part | None" = None, stored: layout.StoredManifest | None = None
     ) -> None:
         self.location = location
-        self.first = first or self
         self.manifest, plan_stamps = stored or layout.read_manifest(location)
         if plan_stamps is None:
             raise Damage(location, records.record_key(records.PLAN))
         self.plan_stamps = plan_stamps
-        self.tables_id: str = records.tables_id(self.first.plan_stamps)
-        if first:
+        self.tables_owner: Part = self
+        self.tables_id: str = records.tables_id(plan_stamps)
+        if previous and records.CODEC_GROUP not in plan_stamps:
+            self.tables_owner = previous.tables_owner
+            self.tables_id = previous.tables_id
             self._require_same_tables()
         self._reader = chunks.ArrayReader(location)
         self._descriptions: dict[str, dict[str, Any]] = {}
-        self._indexes: dict[str, np.ndarray] = {}
-        self._answers: dict[str, np.ndarray] = {}
+        self._tables: dict[str, np.ndarray] = {}
         self._members: dict[str, list[np.ndarray]] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents, as a structured array of `layout.DOCUMENT`."""
-        if split not in self._indexes:
-            table = self.tensor(f"{split}/documents").numpy()  # [documents, fields]
-            if self.manifest.format_version == 1:
-                table = np.pad(
-                    table, [(0, 0), (0, len(layout.DOCUMENT.descr) - layout.VERSION_1_COLUMNS)]
-                )  # with zeros
-            self._indexes[split] = table.view(layout.DOCUMENT)[:, 0]
-        return self._indexes[split]
+        return self._table(f"{split}/documents", layout.DOCUMENT)
 
     def answers(self, split: str) -> np.ndarray:
-        """Return the split's answers, as a structured array of `layout.ANSWER`. Version 1 lists none."""
+        """Return the split's answers, as a structured array of `layout.ANSWER`."""
         if self.manifest.format_version == 1:
-            return np.empty(0, layout.ANSWER)
-        if split not in self._answers:
-            self._answers[split] = self.tensor(f"{split}/answers").numpy().view(layout.ANSWER)[:, 0]
-        return self._answers[split]
+            return self._upgraded[split].answers
+        return self._table(f"{split}/answers", layout.ANSWER)
+
+    def conversations(self, split: str) -> Conversations:
+        if self.manifest.format_version < 3:
+            return self._upgraded[split].conversations
+        return Conversations(self.tensor(f"{split}/conversations").numpy(), self._table(f"{split}/keys", layout.KEY))
+
+    def copies(self) -> np.ndarray:
+        """Return a structured array of `layout.COPY`."""
+        if f"train/copies/{layout.NODE}" not in self.plan_stamps:
+            return np.empty(0, layout.COPY)
+        return self._table("train/copies", layout.COPY)
 
     def answers_of(self, split: str, index: int) -> np.ndarray:
         """Return the entries of `answers` that belong to one document."""
@@ -106,9 +110,9 @@ class Part:
         tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
         return tensors
 
-    def tokens(self, split: str, index: int) -> list[int]:
+    def tokens(self, split: str, index: int) -> np.ndarray:
         """Read only a document's token ids."""
-        return self.document(split, layout.PLANNED, index)["tokens"].tolist()
+        return self.document(split, layout.PLANNED, index)["tokens"].numpy()
 
     def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same rows from several of a split's arrays. The rows must all lie in one shard."""
@@ -139,12 +143,14 @@ class Part:
 
     def by_layer(self, name: str, layers: Sequence[int]) -> Tensor:
         """Read a table that has one row for each stored layer, and keep the rows of `layers`, in that order."""
-        table = self.first.tensor(name)
+        table = self.tensor(name)
         rows = [self.manifest.layers.index(layer) for layer in layers]
         return table[rows]
 
     def codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
         """Return the split's codec, set up to encode and decode just these layers."""
+        if self.tables_owner is not self:
+            return self.tables_owner.codec(split, layers)
         key = (split, tuple(layers))
         with _CODECS_LOCK:  # or each reading thread would load its own tables
             if key not in self._codecs:
@@ -159,8 +165,19 @@ class Part:
             raise Damage(self.location, key)
         return content
 
+    @cached_property
+    def _upgraded(self) -> dict[str, upgrade.SplitTables]:
+        return upgrade.missing_tables(self)
+
+    def _table(self, name: str, columns: np.dtype) -> np.ndarray:
+        if name not in self._tables:
+            table = self.tensor(name).numpy()  # [entries, columns]
+            missing = len(columns.descr) - table.shape[1]  # format 1 lacks a document's last three, which are 0
+            self._tables[name] = np.pad(table, [(0, 0), (0, missing)]).view(columns)[:, 0]
+        return self._tables[name]
+
     def _require_same_tables(self) -> None:
-        """Refuse an appended part if the first part has been extracted again since, with other tables.
+        """Refuse an appended part if the part before it has been extracted again since, with other tables.
 
         Tables that are fitted on another device can differ enough to decode this part's states to noise.
         """
@@ -177,7 +194,7 @@ class Part:
             if name in codecs.LAYER_TABLES:
                 tables[name] = self.by_layer(f"codec/{name}", layers)
             else:
-                tables[name] = self.first.tensor(f"codec/{name}")
+                tables[name] = self.tensor(f"codec/{name}")
         return codecs.make_codec(codec_id, tables)
 
     def _description(self, array: str) -> dict[str, Any]:
@@ -244,7 +261,4 @@ def _warn_of_whole_files(place: str) -> None:
 
 def open_part(store: Location, number: int) -> Part:
     """Open one part of a store that may be unfinished. The first part is number 0."""
-    first = Part(store)
-    if number == 0:
-        return first
-    return Part(layout.part_location(store, number), first)
+    return Part(layout.part_location(store, number), open_part(store, number - 1) if number else None)

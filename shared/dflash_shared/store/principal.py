@@ -11,7 +11,7 @@ most of their variance lies in a few directions, so the bits go there:
 5. Above 1 bit a value, round what is left of all the channels too, as one more band: the *remainder*.
 
 The basis is rotated within each band, so that a band's values all look like draws from one Gaussian, which is what the
-codebooks are made for. `dflash_extract.plan.principal_fit` fits the tables.
+codebooks are made for. `dflash_extract.calibrate.principal_fit` fits the tables.
 """
 
 import math

@@ -11,7 +11,7 @@ range. So encoding first makes every value look like a draw from one standard Ga
 5. Append a gain: the one factor that best scales the rounded vector back to the rotated one.
 
 Decoding looks up the levels, rotates back, and applies the gain, the scale and the mean. The tables for all this are
-fitted once, by `dflash_extract.plan.fitting`, and are kept in the store.
+fitted once, by `dflash_extract.calibrate.fitting`, and are kept in the store.
 """
 
 import math

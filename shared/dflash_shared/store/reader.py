@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import overload
 
@@ -19,9 +20,10 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.threads import in_threads
-from dflash_shared.store import layout, records
+from dflash_shared.store import conversations, layout, records
 from dflash_shared.store.cache import DocumentCache
 from dflash_shared.store.codecs import Codec
+from dflash_shared.store.conversations import Conversations
 from dflash_shared.store.part import Part
 from dflash_shared.target_head import Embedding, Head
 from dflash_shared.terminal import note
@@ -50,19 +52,22 @@ class Document:
         return self.codec.decode(self.encoded)
 
 
-class Documents(Iterator[Document]):
-    """An iterator over a split's documents, which also has a length and can be indexed. Each is read on demand."""
+class Documents(Sequence[Document]):
+    """Some of a store's documents. Each is read on demand, and every loop over them starts at the first."""
 
     def __init__(self, store: "Store", ids: list[tuple[str, int]]) -> None:
         self._store = store
         self._ids = ids
-        self._remaining = iter(ids)
+        self._cursor = iter(ids)
 
     def __len__(self) -> int:
         return len(self._ids)
 
+    def __iter__(self) -> Iterator[Document]:
+        return map(self._read, self._ids)
+
     def __next__(self) -> Document:
-        return self._read(next(self._remaining))
+        return self._read(next(self._cursor))
 
     @overload
     def __getitem__(self, index: int) -> Document: ...
@@ -119,7 +124,7 @@ class Store:
         index = range(len(self))[index]
         in_train = self.manifest.splits["train"].documents
         document_id = ("train", index) if index < in_train else ("val", index - in_train)
-        return next(Documents(self, [document_id]))
+        return Documents(self, [document_id])[0]
 
     def as_of(self, store_id: str) -> "Store":
         """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
@@ -164,13 +169,21 @@ class Store:
 
     def answers(self, split: str) -> np.ndarray:
         """Return the split's answers in all parts, as a structured array of `layout.ANSWER`."""
-        tables = []
-        earlier_documents = 0
-        for part in self.parts:
-            answers = part.answers(split).copy()
-            answers["document"] += earlier_documents
-            tables.append(answers)
-            earlier_documents += part.manifest.splits[split].documents
+        counts = [part.manifest.splits[split].documents for part in self.parts]
+        return conversations.renumbered([part.answers(split) for part in self.parts], counts)
+
+    def conversations(self, split: str) -> Conversations:
+        """Return the conversations of the documents of a split, or of `"all"`, in the order of `document_ids`."""
+        names = layout.SPLITS if split == "all" else (split,)
+        return conversations.joined([part.conversations(name) for name in names for part in self.parts])
+
+    def copies(self) -> np.ndarray:
+        """Return the `layout.COPY`s of all parts. `source` is an index into the whole store's `manifest.sources`."""
+        tables = [part.copies().copy() for part in self.parts]
+        for table, earlier_sources in zip(
+            tables[1:], accumulate(len(part.manifest.sources) for part in self.parts), strict=False
+        ):
+            table["source"] += earlier_sources
         return np.concatenate(tables)
 
     def locate(self, split: str, index: int) -> tuple[Part, int]:
@@ -193,7 +206,7 @@ class Store:
             tokens=arrays["tokens"].long(),
             loss_mask=arrays["loss_mask"],
             encoded=[arrays[name] for name in state_names],
-            codec=part.first.codec(split, layers),
+            codec=part.codec(split, layers),
             source=part.manifest.sources[part.index(split)["source"][index_in_part]].source_name,
             **{name: arrays[name] for name in extras},
         )
@@ -208,7 +221,6 @@ class Store:
         self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
     ) -> list[Document]:
         """Read documents in parallel, so that a row of many waits for the latency of S3 or NFS only once."""
-        self.parts[0].codec(split, layers)  # load the tables first, or every thread would
         read = partial(self.read, split, layers=layers, extras=extras)
         return list(in_threads(read, indices, _DOCUMENTS_AT_ONCE))
 
@@ -232,11 +244,6 @@ class Store:
         head = embedding if target.tied_head else load("head")
         bias = load("head_bias") if target.head_bias else None
         return Embedding(embedding, target.embedding_scale), Head(head, bias, target.logit_scale, target.logit_cap)
-
-    # These three were released under other names, which stay as aliases.
-    members = document_ids
-    spread = mean_and_std
-    ends = embedding_and_head
 
     def require_layers(self, layers: Sequence[int], asker: str) -> None:
         """Refuse layers that are not stored. `asker` names the flag or the drafter that wants them."""
@@ -273,8 +280,7 @@ def open_store(path: str | os.PathLike[str]) -> Store:
             is_latest_append = len(parts) > 0 and location is locations[-1]
             _skip_or_refuse_unfinished(location, is_latest_append)
             continue
-        first = parts[0] if parts else None
-        part = Part(location, first)
+        part = Part(location, parts[-1] if parts else None)
         if complete["id"] != part.manifest.id:
             raise records.Damage(location, records.record_key(records.COMPLETE))
         parts.append(part)

@@ -27,6 +27,7 @@ from dflash_shared.storage.location import Location
 
 PLAN = "plan"
 COMPLETE = "complete"
+CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
 
 Stamp = list[Any]  # a file's size and checksum; a list, so that it equals one that was read from JSON
 Stamps = dict[str, Stamp]  # by the file's key

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dflash_extract.plan.principal_fit import fit_principal
-from dflash_extract.plan.statistics import measure_states
+from dflash_extract.calibrate.principal_fit import fit_principal
+from dflash_extract.calibrate.statistics import measure_states
 from dflash_extract.target.forward import Target
 from dflash_shared import open_store
 from dflash_shared.store.reader import Document

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from dflash_extract.plan import fitting
+from dflash_extract.calibrate import fitting
 from dflash_shared import open_store
 from support.helpers import extract, make_target, snapshot, token_rows, write_rows
 

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from dflash_extract.plan.fitting import fit_codec
+from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
 from dflash_shared.store.codecs import joint_columns, joint_components, stored_row
 from support.helpers import ROOT, SMALL_DRAFTER, extract, read_lines, train

@@ -1,4 +1,4 @@
-"""From a shard's plan to the batches that the target runs.
+"""From documents' rows to the batches that the target runs.
 
 Documents that share a prefix form a *tree*, which is cut into pieces at each fork. A target that takes pieces computes
 every row once. Any other gets whole documents, and the rows that an earlier one has given are dropped.
@@ -16,26 +16,12 @@ from torch import Tensor
 from dflash_extract.target.batching import packed_batches, padded_batches
 from dflash_extract.target.lineage import Lineage, Piece, rows_through
 from dflash_extract.target.runner import Runner
-from dflash_shared.store import layout, lookup
-from dflash_shared.store.part import Part
 
+# A shorter prefix is stored again. Borrowing it would save a few rows, and cost every reader another chunk of 64.
+SHORTEST_SHARED = 16
 SHORTEST_CUT = 64  # a tree is not cut into smaller batches than this
 
 Tree = list[Piece]  # each piece is followed by all its descendants
-
-
-@dataclass(frozen=True)
-class PlannedShard:
-    """A shard as the plan has it in the store. Rows count from the shard's first."""
-
-    tokens: Tensor  # [rows]
-    is_taught: Tensor  # [rows], whether some document supervises the next token
-    trees: list[Tree]
-    starts: np.ndarray  # each document's first row of its own, in rising order
-    names: list[str]  # each document's file and line
-
-    def name_of(self, row: int) -> str:
-        return self.names[int(np.searchsorted(self.starts, row, side="right")) - 1]
 
 
 @dataclass(frozen=True)
@@ -52,24 +38,11 @@ class Batch:
         return torch.from_numpy(rows if self.wanted is None else rows[self.wanted])
 
 
-def read_planned_shard(part: Part, split: str, shard: int) -> PlannedShard:
-    first_row = shard * part.manifest.shard_rows
-    index = part.index(split)
-    members = part.shard_members(split, shard)
-    entries = index[members]
-    arrays = part.rows(split, layout.PLANNED, first_row, part.shard_length(split, shard))
-
-    is_taught = torch.zeros_like(arrays["loss_mask"])
-    owned = []
-    for member, entry in zip(members, entries, strict=True):
-        rows = lookup.document_rows(index, member) - first_row
-        loss_mask = arrays["loss_mask"][rows]
-        if entry["borrowed"]:
-            loss_mask = lookup.mask_of(part.answers_of(split, member), len(rows))
-        is_taught[rows[:-1][loss_mask[1:].numpy()]] = True
-        owned.append(_OwnRows.from_rows(rows, int(entry["borrowed"])))
-    names = [part.manifest.name_of(entry) for entry in entries]
-    return PlannedShard(arrays["tokens"], is_taught, _trees(owned), entries["start"] - first_row, names)
+def shared_length(one: np.ndarray, other: np.ndarray) -> int:
+    """Count the tokens that two documents begin with in common."""
+    both = min(len(one), len(other))
+    differences = np.flatnonzero(np.not_equal(one[:both], other[:both]))
+    return int(differences[0]) if len(differences) else both
 
 
 def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> Iterator[Batch]:
@@ -87,7 +60,7 @@ def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> It
 
 
 @dataclass(frozen=True)
-class _OwnRows:
+class OwnRows:
     """The rows that one document owns."""
 
     start: int
@@ -96,12 +69,12 @@ class _OwnRows:
     after_row: int | None  # that of the token before them
 
     @classmethod
-    def from_rows(cls, rows: np.ndarray, borrowed: int) -> "_OwnRows":
+    def from_rows(cls, rows: np.ndarray, borrowed: int) -> "OwnRows":
         after_row = int(rows[borrowed - 1]) if borrowed else None
         return cls(int(rows[borrowed]), int(rows[-1]) + 1, borrowed, after_row)
 
 
-def _trees(documents: Sequence[_OwnRows]) -> list[Tree]:
+def make_trees(documents: Sequence[OwnRows]) -> list[Tree]:
     """Cut each document's rows wherever another goes on from them. Lenders come before their borrowers."""
     forks = np.unique([document.after_row + 1 for document in documents if document.after_row is not None])
     by_last_row: dict[int | None, Piece] = {}

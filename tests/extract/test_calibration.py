@@ -1,6 +1,6 @@
 import torch
 
-from dflash_extract.plan.statistics import measure_states
+from dflash_extract.calibrate.statistics import measure_states
 
 
 def test_statistics_leave_out_first_tokens_and_sinks():

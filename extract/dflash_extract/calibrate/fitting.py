@@ -8,29 +8,74 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dflash_extract.plan.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs
-from dflash_extract.plan.principal_fit import fit_principal
-from dflash_extract.plan.statistics import Statistics, measure_states, without_repeats
+from dflash_extract.calibrate.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs
+from dflash_extract.calibrate.principal_fit import fit_principal
+from dflash_extract.calibrate.sample import Sample, StateSource
+from dflash_extract.calibrate.statistics import Statistics, measure_states
 from dflash_shared.devices import is_out_of_memory
-from dflash_shared.store import codecs
+from dflash_shared.storage.location import Location
+from dflash_shared.store import codecs, records
 from dflash_shared.store.layout import Manifest
+from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 Result = TypeVar("Result")
 
 _CPU = torch.device("cpu")
 _JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
+_CHECKED_ONE_IN = 8
+_LEAST_GAIN_DB = 0.5  # that is worth more tables, which take 460 MB for a 27B target
 _JOINT_LEVELS = 16  # each joint component gets 4 bits
 _MIN_SINGULAR_SHARE = 1e-3  # of the largest singular value; a direction below it is dropped
 
 
-def measure_for_codec(manifest: Manifest, documents: Sequence[list[int]], states: Iterable[Tensor]) -> Statistics:
-    """Measure the states of these documents, each `[tokens, layers, width]`, as the manifest's codec needs."""
+def measure_for_codec(manifest: Manifest, sample: Sample, source: StateSource) -> Statistics:
+    """Measure the sample's states, as the manifest's codec needs."""
     codec_id = manifest.splits["train"].codec
-    if codec_id == codecs.PRINCIPAL:
-        return measure_states(without_repeats(documents, states), with_covariance=True)
-    kept_of_each = _JOINT_SAMPLE_TOKENS // len(documents) if codec_id == codecs.JOINT else 0
-    return measure_states(states, kept_of_each)
+    kept_of_each = _JOINT_SAMPLE_TOKENS // len(sample.documents) if codec_id == codecs.JOINT else 0
+    return measure_states(sample.measured(source), kept_of_each, with_covariance=codec_id == codecs.PRINCIPAL)
+
+
+def stored_tables(codec: codecs.Codec) -> dict[str, Tensor]:
+    """Return a codec's tables by the names of their arrays."""
+    return {f"codec/{name}": table for name, table in codec.tables.items()}
+
+
+def appended_tables(
+    manifest: Manifest, sample: Sample, source: StateSource, previous: Part, part: Location, device: torch.device
+) -> dict[str, Tensor]:
+    """Fit principal components to an appended part, or return no tables if those before it do about as well.
+
+    Text of another kind lies outside the earlier components. The two are compared on documents that neither has seen.
+    """
+    split = manifest.splits["train"]
+    if split.codec != codecs.PRINCIPAL or not split.documents or len(sample.documents) < 2:
+        return {}
+
+    def fitted_to(some: Sample) -> codecs.Codec:
+        return fit_to_statistics(manifest, measure_for_codec(manifest, some, source), device)
+
+    if records.committed(part) and part.read(records.CODEC_GROUP):  # a repair must not choose anew
+        return stored_tables(fitted_to(sample))
+    checked, others = sample.split(_CHECKED_ONE_IN)
+    earlier = previous.codec("train", manifest.layers)
+    earlier_error, own_error = _median_errors([earlier, fitted_to(others)], checked.measured(source))
+    gain = 20 * float((earlier_error / own_error).log10())
+    if not gain > _LEAST_GAIN_DB:
+        return {}
+    note(f"{part} gets codec tables of its own, which decode its data {gain:.1f} dB better")
+    return stored_tables(fitted_to(sample))
+
+
+def _median_errors(candidates: Sequence[codecs.Codec], pieces: Iterable[Tensor]) -> Tensor:
+    """Return each codec's error on the median token, in channels that are standardised as the first does."""
+    errors = []
+    for piece in pieces:
+        states = piece[1:].float()
+        scale = candidates[0].tables["scale"].to(states.device)
+        decoded = torch.stack([codec.decode(codec.encode(states)) for codec in candidates])
+        errors.append(((decoded - states) / scale).flatten(2).norm(dim=2).cpu())
+    return torch.cat(errors, dim=1).median(1).values
 
 
 def fit_to_statistics(manifest: Manifest, statistics: Statistics, device: torch.device = _CPU) -> codecs.Codec:

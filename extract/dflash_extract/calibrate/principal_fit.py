@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_extract.plan.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs, rounding_error
-from dflash_extract.plan.statistics import Statistics
+from dflash_extract.calibrate.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs, rounding_error
+from dflash_extract.calibrate.statistics import Statistics
 from dflash_shared.store.principal import BAND_DENSITIES, SMALLEST_ROW, Principal, most_components
 from dflash_shared.store.quantiser import GAIN_BYTES
 

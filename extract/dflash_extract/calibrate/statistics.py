@@ -1,26 +1,16 @@
 """Measuring the states' mean and spread on a sample of documents, before any shard is written."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_extract.plan.prefixes import shared_length
 from dflash_shared.devices import tf32_matmuls
-from dflash_shared.store.layout import SplitInfo
 
-_LONGEST_SAMPLE = 16_384
-_TOKENS_PER_CHANNEL = 16  # distinct ones, in the sample for a covariance
-_MOST_REPEATS = 8  # where prefixes are shared, that sample may grow this many times to find them
 _ROWS_AT_ONCE = 1024  # that are added to a covariance
 _SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
-_SAMPLE_ONE_IN = 32
-_MIN_SAMPLE = 8
-_MAX_SAMPLE = 256
 
 
 @dataclass(frozen=True)
@@ -56,30 +46,6 @@ class _Covariance:
     def finish(self) -> Tensor:
         offset = (self._sum / self._count).float()
         return self._products.div_(self._count).addr_(offset, offset, alpha=-1)
-
-
-def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarray:
-    """Pick the positions of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
-    count = split.documents
-    # A sampled document runs whole, so where much is shared, fewer keep the sample a small part of the work.
-    unshared_count = count * split.rows // split.tokens
-    wanted = max(_MIN_SAMPLE, min(_MAX_SAMPLE, unshared_count // _SAMPLE_ONE_IN))
-    distinct_of_each = min(max(split.rows, split.tokens / _MOST_REPEATS) / count, _LONGEST_SAMPLE)
-    wanted = max(wanted, math.ceil(_TOKENS_PER_CHANNEL * covariance_channels / distinct_of_each))
-    return np.linspace(0, count - 1, min(count, wanted)).astype(int)
-
-
-def without_repeats(documents: Sequence[list[int]], states: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Yield the documents' states with each shared prefix only once, so that a system prompt does not decide a fit.
-
-    Every document keeps its first token, which `measure_states` sets apart, and its last.
-    """
-    repeated = [0] * len(documents)
-    for before, after in pairwise(sorted(range(len(documents)), key=documents.__getitem__)):
-        repeated[after] = shared_length(documents[before], documents[after])
-    for count, hidden in zip(repeated, states, strict=True):
-        first_kept = max(1, min(count, len(hidden) - 1))
-        yield torch.cat([hidden[:1], hidden[first_kept:]])
 
 
 def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_covariance: bool = False) -> Statistics:
@@ -128,8 +94,3 @@ def _float64_copy(states: Tensor) -> Tensor:
     if states.is_mps:  # Apple's GPUs have no float64
         states = states.cpu()
     return states.to(torch.float64, copy=True)
-
-
-def sampled_length(format_version: int) -> int | None:
-    """How much of each document is sampled. It runs in one pass, so a long one is cut, except in version 1."""
-    return None if format_version == 1 else _LONGEST_SAMPLE

@@ -1,0 +1,147 @@
+"""What counts as the same answer and as the same conversation. Every feature that needs to know asks this module.
+
+An **answer** is a run of supervised tokens. Its *prompt* is all the tokens before it. Two answers are the same if both
+their prompts and their own tokens are.
+
+A **conversation** is the documents that are linked, directly or through others, by any of these:
+
+- They come from one input row, or one of them continues the other token for token.
+- They have a prompt in common. That covers copies, several samples for one prompt, a log that repeats its earlier
+  turns, and one text cut at two lengths.
+- They have the same opening, which is the text as far as the first user turn. That covers logs that rewrite history.
+
+The hashes that link are a document's *keys*. A store keeps them, so that its conversations are recognised in another
+store and in a run's history. A greeting that many chats begin with would make them all one conversation, so a key that
+leads to too many different final prompts is dropped.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from dflash_shared.store.layout import KEY
+
+NO_KEY = 0
+_TEXT_PROMPT_TOKENS = 64  # plain text has no prompt, so its start stands in for one
+# A key is dropped if it leads to more than this share of the final prompts, or a number within these bounds.
+_COMMON_SHARE = 0.2
+_COMMON_BOUNDS = (8, 2000)
+
+
+class Conversations(NamedTuple):
+    """The conversations of some documents."""
+
+    ids: np.ndarray  # [documents]
+    keys: np.ndarray  # a `layout.KEY` for each key of each document; its conversation's id is among them
+
+    def have_any(self, keys: np.ndarray) -> np.ndarray:
+        """Mark the documents whose conversation has one of these keys."""
+        return np.isin(self.ids, self.ids[self.keys["document"][np.isin(self.keys["key"], keys)]])
+
+    def keys_of(self, documents: np.ndarray) -> np.ndarray:
+        return self.keys["key"][np.isin(self.keys["document"], documents)]
+
+
+def short_hash(digest: bytes) -> int:
+    """The first 63 bits, which fit a signed 64-bit column."""
+    return int.from_bytes(digest[:8]) >> 1
+
+
+def answers_in(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the begin, the end and the hash of each answer, and the hash of its prompt. tokens: int32."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    prefix = xxhash.xxh3_64()
+    hashed = 0
+    for begin, end in edges.reshape(-1, 2).tolist():
+        prefix.update(tokens[hashed:begin].tobytes())
+        prompt = prefix.digest() if begin > 1 else xxhash.xxh3_64_digest(tokens[:_TEXT_PROMPT_TOKENS].tobytes())
+        prefix.update(tokens[begin:end].tobytes())
+        hashed = end
+        yield begin, end, short_hash(xxhash.xxh3_64_digest(prefix.digest(), seed=begin)), short_hash(prompt)
+
+
+def find_conversations(
+    documents: np.ndarray, answers: np.ndarray, prompts: np.ndarray, rows: np.ndarray, continuations: np.ndarray
+) -> Conversations:
+    """Group entries of `layout.DOCUMENT`, each of which has some of the `layout.ANSWER`s.
+
+    prompts: [answers], their hashes.
+    rows: [documents], the number of each one's input row, in rising order.
+    continuations: [documents], the index of a document that begins with all of its tokens and that none continues.
+    """
+    every = np.arange(len(documents))
+    finals = continuations[np.searchsorted(rows, rows, side="right") - 1]  # the document in which each one's row ends
+    endings = prompts[np.searchsorted(answers["document"], finals, side="right") - 1]
+    if len(np.unique(endings)) == 1:  # with one prompt for all, only the answers can tell them apart
+        endings = finals
+
+    holders = np.concatenate([answers["document"], every, every])
+    keys = np.concatenate([prompts, documents["opening"], documents["hash"][continuations]])
+    is_kept = (keys != NO_KEY) & ~_is_common(keys, endings[holders])
+    groups = _components(len(documents), np.append(holders[is_kept], every), np.append(keys[is_kept], -1 - finals))
+
+    # The id is the hash of the shortest prompt, which is the same however the conversation is written down.
+    named_by = np.flatnonzero(is_kept[: len(prompts)])
+    candidates = np.append(prompts[named_by], documents["hash"][finals])
+    lengths = np.append(answers["begin"][named_by], np.full(len(every), np.inf))
+    order = np.lexsort([candidates, lengths])
+    _, best = np.unique(groups[np.append(answers["document"][named_by], every)][order], return_index=True)
+    ids = candidates[order][best][groups]
+
+    table = np.stack([np.append(every, holders[is_kept]), np.append(ids, keys[is_kept])], axis=1)
+    return Conversations(ids, table[table[:, 0].argsort(kind="stable")].view(KEY)[:, 0])
+
+
+def joined(tables: Sequence[Conversations]) -> Conversations:
+    """Put the documents of several splits, parts or stores end to end, and give one id to all that are linked."""
+    ids = np.concatenate([table.ids for table in tables])
+    keys = renumbered([table.keys for table in tables], [len(table.ids) for table in tables])
+    groups = _components(len(ids), keys["document"], keys["key"])
+    lowest = np.full(len(ids), np.iinfo(np.int64).max)
+    np.minimum.at(lowest, groups, ids)
+    return Conversations(lowest[groups], keys)
+
+
+def renumbered(tables: Sequence[np.ndarray], documents: Sequence[int]) -> np.ndarray:
+    """Join tables whose `document` columns each count from 0 to that many documents."""
+    whole = np.concatenate(tables)
+    whole["document"] += np.repeat(np.cumsum([0, *documents[:-1]]), [len(table) for table in tables])
+    return whole
+
+
+def shuffle_keys(ids: np.ndarray, seed: int) -> np.ndarray:
+    """Return a number for each id, by which they sort into a random order that does not depend on the other ids."""
+    return np.array([xxhash.xxh3_64_intdigest(value.to_bytes(8), seed) for value in ids.tolist()], np.uint64)
+
+
+def repeats(answers: np.ndarray, supervised: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Mark all copies of each `layout.ANSWER` but one, or but one in each of the documents' `groups`.
+
+    The copy that counts is in the document with the most `supervised` tokens. So of a log that repeats a growing
+    conversation, only the last row need be read.
+    """
+    group = np.zeros(len(answers), int) if groups is None else groups[answers["document"]]
+    order = np.lexsort([-supervised[answers["document"]], group, answers["hash"]])
+    is_repeat = np.full(len(answers), False)
+    is_repeat[order[1:]] = (np.diff(answers["hash"][order]) == 0) & (np.diff(group[order]) == 0)
+    return is_repeat
+
+
+def _is_common(keys: np.ndarray, endings: np.ndarray) -> np.ndarray:
+    _, key_numbers = np.unique(keys, return_inverse=True)
+    distinct, ending_numbers = np.unique(endings, return_inverse=True)
+    pairs = np.unique(key_numbers * len(distinct) + ending_numbers)
+    endings_by_key = np.bincount(pairs // max(1, len(distinct)))
+    return endings_by_key[key_numbers] > np.clip(_COMMON_SHARE * len(distinct), *_COMMON_BOUNDS)
+
+
+def _components(documents: int, holders: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Number the groups of documents that keys link, from 0 up."""
+    distinct, key_numbers = np.unique(keys, return_inverse=True)
+    nodes = documents + len(distinct)
+    links = coo_array((np.ones(len(keys), bool), (holders, documents + key_numbers)), shape=(nodes, nodes))
+    return connected_components(links, directed=False)[1][:documents]
