@@ -63,6 +63,13 @@ def was_uncorrected(settings: Values) -> bool:
     return bool(settings.get("train_vocab")) and not settings.get(_CORRECTION)
 
 
+def upgraded_record(record: Values) -> Values:
+    """record: the content of a checkpoint's `record.json`."""
+    if "pending_validation" in record:
+        return record | {"metrics_line": record["pending_validation"]["line"]}
+    return record
+
+
 def upgraded_config(config: Values) -> Values:
     """config: a TOML file for `dflash-train run`, such as a run's own `config.toml`."""
     if config.get(_CORRECTION) is False:

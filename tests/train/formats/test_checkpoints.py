@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tarfile
+from unittest import mock
 
 import pytest
 
@@ -69,10 +70,24 @@ def test_a_changed_digit_in_run_json_is_refused_by_every_command(copy, store, tm
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_changed_or_missing_record_never_reaches_an_export(copy, choice, is_deleted, tmp_path):
     record = checkpoints.folder_of(copy, 4) / "record.json"
-    change_a_digit(record, "val_acceptance_length")
+    change_a_digit(record, "format_version")
     if is_deleted:
         record.unlink()
     assert "record.json is missing or damaged" in train.refusal("export", copy, out=tmp_path / "d", checkpoint=choice)
+
+
+@pytest.mark.parametrize("choice", ["last", "best", "4"])
+def test_a_changed_score_never_reaches_an_export(copy, choice, tmp_path):
+    change_a_digit(checkpoints.folder_of(copy, 4) / "scores.json", "val_acceptance_length")
+    assert "scores.json is missing or damaged" in train.refusal("export", copy, out=tmp_path / "d", checkpoint=choice)
+
+
+def test_a_save_does_not_read_the_records_of_the_kept_checkpoints_again(store, tmp_path):
+    flags = SMALL_DRAFTER | {"steps": 20, "checkpoint_every": 1, "keep_checkpoints": 20, "eval_every": 0}
+    with mock.patch.object(checkpoints, "unsealed", wraps=checkpoints.unsealed) as reads:
+        train("run", store=store.path, out=tmp_path, **flags)
+    assert len(checkpoints.steps_of(tmp_path)) == 20
+    assert reads.call_count < 4 * 20
 
 
 def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(copy, monkeypatch):

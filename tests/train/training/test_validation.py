@@ -10,12 +10,13 @@ import pytest
 
 from dflash_shared import DFlashError
 from dflash_shared.processes import Children
+from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.formats import checkpoints, choosing
 from dflash_train.runtime.progress import Progress
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.faults import train_until_killed_in_validation
-from support.helpers import SMALL_DRAFTER, read_lines, results, train
+from support.helpers import SMALL_DRAFTER, read_lines, results, snapshot, train
 from support.processes import forked_children
 
 pytestmark = pytest.mark.usefixtures("no_account")
@@ -81,11 +82,35 @@ def test_kills_in_validations_lose_no_step_and_change_nothing(flags, whole, tmp_
     assert (run / "validation.json").read_bytes() == (whole / "validation.json").read_bytes()
 
 
-def test_a_validation_that_always_kills_the_run_is_left_out_in_the_end(flags, whole, tmp_path):
+def test_a_validation_changes_no_file_of_its_checkpoint(flags, tmp_path):
+    kill_in_validation(tmp_path, flags, 8)
+    before = snapshot(checkpoints.folder_of(tmp_path, 8))
+    assert "validating step 8 first" in train.notes("run", out=tmp_path, **flags)
+    after = snapshot(checkpoints.folder_of(tmp_path, 8))
+    assert after.pop("scores.json") and after == before
+    assert "already finished" in train.notes("run", out=tmp_path, **flags)
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_a_released_checkpoint_with_a_pending_validation_is_validated(flags, whole, step, tmp_path):
     run = tmp_path / "cut"
-    for _ in range(3):
-        kill_in_validation(run, flags, 3)
-    assert "step 3 is not validated" in train.notes("run", out=run, **flags)
+    kill_in_validation(run, flags, step)
+    file = checkpoints.folder_of(run, step) / "record.json"
+    record = unsealed(file.read_bytes())
+    record["pending_validation"] = {"line": record.pop("metrics_line"), "attempts": 3}
+    file.write_text(sealed(record))
+    train("run", out=run, **flags)
+    assert results(run)[0] == results(whole)[0]
+    assert checkpoints.steps_of(run) == checkpoints.steps_of(whole)
+    assert "already finished" in train.notes("run", out=run, **flags)
+
+
+def test_a_resume_gets_past_a_validation_that_kills_the_run_by_turning_it_off(flags, whole, tmp_path):
+    run = tmp_path / "cut"
+    kill_in_validation(run, flags, 3)
+    with before_step(5, power_cut):
+        train.refusal("run", out=run, **flags | {"eval_every": 0})
+    train("run", out=run, **flags)
     expected, expected_files = results(whole)
     lines, files = results(run)
     for line in expected:
@@ -119,8 +144,9 @@ def test_the_best_is_chosen_among_scores_of_the_same_documents(flags, documents,
         train.refusal("run", out=tmp_path, **flags)
     if is_released:
         file = checkpoints.folder_of(tmp_path, 3) / "record.json"
-        record = json.loads(file.read_text())
-        del record["checksum"], record["val_documents"]
+        record = checkpoints.record_of(tmp_path, 3)
+        del record["metrics_line"], record["val_documents"]
+        file.with_name("scores.json").unlink()
         file.write_text(json.dumps(record))
     with scoring(1.5, 1.2):
         notes = train.notes("run", out=tmp_path, **flags | {"eval_documents": documents})

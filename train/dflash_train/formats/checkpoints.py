@@ -1,11 +1,12 @@
-"""A run's checkpoints on disk. Each is a folder, `checkpoints/step-NNNNNNN`, with three files:
+"""A run's checkpoints on disk. Each is a folder, `checkpoints/step-NNNNNNN`, with these files:
 
     model.safetensors      the drafter's weights, whole however many ranks trained them
     optimizer.safetensors  the optimiser's state
-    record.json            the checksums of those two and of itself, any validation scores, and what is not yet logged
+    record.json            the checksums of those two and of itself, and what a resume needs besides
+    scores.json            the validation scores, added once the step is validated
 
-A folder gets its name only when it is complete, and loses it before it is deleted. So a crash leaves no half
-checkpoint, and the checksums catch damage that is done later. `choosing.py` says which ones are used and kept.
+No file ever changes. A folder gets its name only when it is complete, and loses it before it is deleted. So a crash
+leaves no half checkpoint, and the checksums catch later damage. `choosing.py` says which ones are used and kept.
 """
 
 import shutil
@@ -26,11 +27,13 @@ from dflash_shared.storage.local import PARTIAL, patiently, sync, write_atomical
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
+from dflash_shared.upgrade import upgraded_record
 from dflash_train.formats import sharded_optimizer
 
 MODEL = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 RECORD = "record.json"
+SCORES = "scores.json"
 SHARDED_OPTIMIZER = "optimizer"  # a folder that earlier releases wrote under --fsdp, in place of OPTIMIZER
 
 _CHECKSUM_BLOCK_BYTES = 4 * 1024 * 1024
@@ -62,10 +65,14 @@ def is_not_optimizer(key: str) -> bool:
 
 
 def record_of(run: Path, step: int) -> dict[str, Any]:
-    """Return a checkpoint's record, or an empty dict if it is missing or damaged."""
-    content = Location(folder_of(run, step)).read(RECORD)
+    """Return a checkpoint's record together with its scores. A missing or damaged file adds nothing."""
+    folder = folder_of(run, step)
+    return upgraded_record(_read_sealed(folder / RECORD)) | _read_sealed(folder / SCORES)
+
+
+def _read_sealed(file: Path) -> dict[str, Any]:
     try:
-        return unsealed(content or b"")
+        return unsealed(Location(file.parent).read(file.name) or b"")
     except ValueError:
         return {}
 
@@ -92,17 +99,8 @@ def _write_record(folder: Path, names: list[str], fields: dict[str, Any]) -> Non
     write_atomically(folder / RECORD, sealed({"format_version": RUN_VERSION, "files": checksums} | fields))
 
 
-def amend_record(run: Path, step: int, changes: dict[str, Any]) -> None:
-    """Change some entries of a checkpoint's record. A value of None removes its entry."""
-    file = folder_of(run, step) / RECORD
-    record = record_of(run, step)
-    if not record:
-        raise DFlashError(f"{file} is missing or damaged; repeat the command to go on from the checkpoint before it")
-    for key, value in changes.items():
-        record[key] = value
-        if value is None:
-            del record[key]
-    write_atomically(file, sealed(record))
+def write_scores(run: Path, step: int, scores: dict[str, Any]) -> None:
+    write_atomically(folder_of(run, step) / SCORES, sealed(scores))
 
 
 def add_missing_records(run: Path) -> None:
@@ -162,20 +160,24 @@ def latest_whole(run: Path, *, weights_only: bool) -> int:
     return 0
 
 
-def has_damaged_record(run: Path, step: int) -> bool:
-    """Say whether a checkpoint's record is damaged, or is missing from a run whose checkpoints all had one."""
-    if isinstance(record_of(run, step).get("files"), dict):
-        return False
-    if (folder_of(run, step) / RECORD).exists():
-        return True
-    return is_sealed(patiently("read", run / RUN_FILE, (run / RUN_FILE).read_bytes))
+def damaged_record(run: Path, step: int) -> Path | None:
+    """Return a checkpoint's record or its scores, if that file is damaged. Only the first release may lack a record."""
+    record = folder_of(run, step) / RECORD
+    scores = folder_of(run, step) / SCORES
+    if scores.exists() and not _read_sealed(scores):
+        return scores
+    if isinstance(_read_sealed(record).get("files"), dict):
+        return None
+    if record.exists() or is_sealed(patiently("read", run / RUN_FILE, (run / RUN_FILE).read_bytes)):
+        return record
+    return None
 
 
 def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
-    """Return the first file of a checkpoint that is missing or damaged, or None if all are whole."""
+    """Return the first file of a checkpoint that is missing or damaged, or None if all are intact."""
     folder = folder_of(run, step)
-    if has_damaged_record(run, step):
-        return folder / RECORD
+    if damaged := damaged_record(run, step):
+        return damaged
     # With no record there are no checksums, and only the structure of the files can be checked.
     checksums = record_of(run, step).get("files") or dict.fromkeys(_unrecorded_files(folder))
 

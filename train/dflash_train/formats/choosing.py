@@ -5,32 +5,36 @@ validation says which they were. A tie goes to the later step.
 """
 
 from pathlib import Path
+from typing import Any
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 from dflash_train.formats import checkpoints
 
-# Entries of a checkpoint's record.
+# Entries of a checkpoint's scores.
 SCORE = "val_acceptance_length"
 LOSS = "val_loss"
 DOCUMENTS = "val_documents"  # how many were scored; an earlier release did not record it
 INTERVAL = "val_interval"  # of the score, at 95%
-PENDING = "pending_validation"  # is there from the save until the scores are
+# Entries of its record.
+METRICS_LINE = "metrics_line"  # of a step that is to be validated; it is logged together with the scores
+SKIPPED = "skipped_in_a_row"  # how many steps up to this one were skipped, if any
 BRANCH_POINT = "branch_point"  # the last step before the decay of `--lr-schedule wsd`
 ONLY_TO_VALIDATE = "only_to_validate"  # the step would not have been saved without its validation
+
+Records = dict[int, dict[str, Any]]  # by step, in rising order
 
 
 def best_step(run: Path) -> int | None:
     """Return the best of the checkpoints that were scored on the documents of the latest validation, if any was."""
-    best_steps = _best_steps(run)
+    best_steps = _best_steps({step: checkpoints.record_of(run, step) for step in checkpoints.steps_of(run)})
     return best_steps[-1] if best_steps else None
 
 
-def _best_steps(run: Path) -> list[int]:
+def _best_steps(records: Records) -> list[int]:
     """Return the best step for each number of documents. That of the latest validation comes last."""
     best_by_documents: dict[int | None, tuple[float, int]] = {}
-    for step in checkpoints.steps_of(run):
-        record = checkpoints.record_of(run, step)
+    for step, record in records.items():
         # A release gave a diverged drafter a perfect score, and only its loss, which was NaN, shows that.
         if record.get(SCORE) is None or record.get(LOSS) is None:
             continue
@@ -53,7 +57,9 @@ def chosen_step(run: Path, checkpoint: str) -> int:
     if checkpoint == "last":
         return checkpoints.latest_whole(run, weights_only=True)
     if checkpoint == "best":
-        _require_all_records(run)
+        for step in steps:
+            if file := checkpoints.damaged_record(run, step):
+                raise DFlashError(f"{file} is missing or damaged, so the best is unknown; give a step as --checkpoint")
 
     best = best_step(run)
     choices = {"best": best} if best else {}
@@ -66,27 +72,24 @@ def chosen_step(run: Path, checkpoint: str) -> int:
     return choices[checkpoint]
 
 
-def _require_all_records(run: Path) -> None:
+def remove_old(run: Path, keep: int, known: Records) -> Records:
+    """Remove all checkpoints but the latest `keep` regular ones, the very latest, the best, and the branch point.
+
+    known: what the call before returned. Records never change, so each is read only once.
+    """
+    records: Records = {}
     for step in checkpoints.steps_of(run):
-        if checkpoints.has_damaged_record(run, step):
-            file = checkpoints.folder_of(run, step) / checkpoints.RECORD
-            raise DFlashError(f"{file} is missing or damaged, so the best is unknown; give a step as --checkpoint")
-
-
-def remove_old(run: Path, keep: int) -> None:
-    """Remove all checkpoints but the latest `keep` regular ones, the very latest, the best, and the branch point."""
-    _set_aside_unrecorded(run)
-    steps = checkpoints.steps_of(run)
-    regular = [step for step in steps if ONLY_TO_VALIDATE not in checkpoints.record_of(run, step)]
-    kept = {*regular[-keep:], *steps[-1:], *_best_steps(run), branch_point(run)}
-    for step in steps:
-        if step not in kept:
-            checkpoints.remove(run, step)
-
-
-def _set_aside_unrecorded(run: Path) -> None:
-    """A checkpoint with a damaged record may be the best, so it must not be deleted. Nor can it be resumed from."""
-    for step in checkpoints.steps_of(run):
-        if checkpoints.has_damaged_record(run, step):
-            note(f"warning: the record of {checkpoints.folder_of(run, step)} is missing or damaged; setting it aside")
+        if step in known:
+            records[step] = known[step]
+        elif file := checkpoints.damaged_record(run, step):  # it may be the best, so it must not be deleted
+            note(f"warning: {file} is missing or damaged; setting its checkpoint aside")
             checkpoints.set_aside(run, step)
+        else:
+            records[step] = checkpoints.record_of(run, step)
+
+    regular = [step for step, record in records.items() if ONLY_TO_VALIDATE not in record]
+    kept = {*regular[-keep:], *list(records)[-1:], *_best_steps(records)}
+    for step, record in records.items():
+        if step not in kept and BRANCH_POINT not in record:
+            checkpoints.remove(run, step)
+    return records

@@ -25,6 +25,16 @@ from dflash_train.training.usage import peak_flops, peak_memory
 # The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON,
 # in which the loss and the norm of a skipped step become null.
 _StepRecord = dict[str, Any]
+# The keys of a line that differ between two runs of the same command.
+TIMINGS = (
+    "tokens_per_second",
+    "slots_per_second",
+    "mfu",
+    "peak_memory_bytes",
+    "queue_depth",
+    "data_wait_seconds",
+    "seconds",
+)
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,14 @@ class Run:
     restored_from: Path | None = None  # the run that has the checkpoint at `steps_done`: this one, or its parent
 
     @property
+    def line_to_validate(self) -> dict[str, Any] | None:
+        """The last step's line of metrics, if its validation was due and its checkpoint has no scores."""
+        return None if choosing.DOCUMENTS in self.record else self.record.get(choosing.METRICS_LINE)
+
+    @property
     def steps_logged(self) -> int:
         """The last step whose line of metrics, if it has one, is final."""
-        if choosing.PENDING in self.record:
-            return self.steps_done - 1
-        return self.steps_done
+        return self.steps_done - 1 if self.line_to_validate else self.steps_done
 
     @property
     def is_finished(self) -> bool:
@@ -237,7 +240,7 @@ def _update_released_records(folder: Path) -> None:
     for step in checkpoints.steps_of(folder):
         record = checkpoints.record_of(folder, step)
         if choosing.SCORE in record and choosing.DOCUMENTS not in record:
-            checkpoints.amend_record(folder, step, {choosing.DOCUMENTS: _documents_last_validated(folder)})
+            checkpoints.write_scores(folder, step, {choosing.DOCUMENTS: _documents_last_validated(folder)})
 
 
 def _completed_from(saved: RunInfo, asked: TrainSettings) -> TrainSettings:

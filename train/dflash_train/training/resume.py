@@ -2,11 +2,12 @@
 
 These are restored:
 - The drafter's weights and the optimiser's state (its moments, and AdamW's count of steps), by `restore_trainer`.
+- The count of steps skipped in a row, from the checkpoint's record, by `restore_trainer` too.
 - The number of the step, which is in the name of the checkpoint's folder (`opening.py`).
 - The steps that no line of `metrics.jsonl` covers yet, from the checkpoint's record (`metrics.py`). Lines about later
   steps are dropped, since those steps are taken again.
-- A validation that was due and did not finish, from the same record (`validation.py`). The scores of earlier ones stay
-  in the records of their own checkpoints, from which the best is chosen (`formats/choosing.py`).
+- The line of metrics of a step that was to be validated. If the checkpoint has no scores yet, the resume begins with
+  that validation (`validation.py`). The best is chosen from the scores beside each checkpoint (`formats/choosing.py`).
 
 These are never saved, because they are functions of the settings, the seed and the step:
 - The order of the documents, the anchors, the noise and the sample of the vocabulary. Each draw makes its generator
@@ -16,8 +17,6 @@ These are never saved, because they are functions of the settings, the seed and 
 That holds only for the same settings and documents. So a resume is refused if a setting that decides the result has
 changed, and it leaves out what was appended to the store (`opening.py`). The number of ranks may change: a checkpoint
 holds whole tensors, and each rank cuts out its own slice of each.
-
-The count of consecutive skipped steps needs no saving either, because a skipped step is never saved.
 """
 
 from collections.abc import Callable
@@ -27,7 +26,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dflash_train.formats import checkpoints
+from dflash_train.formats import checkpoints, choosing
 from dflash_train.training.step import Trainer
 
 _Layout = dict[str, tuple[torch.Size, torch.dtype]]  # by the tensor's name
@@ -40,6 +39,7 @@ def restore_trainer(trainer: Trainer, run: Path, step: int) -> None:
     weights.broadcast(trainer, into=trainer.set_weight)
     optimizer_state = _LeaderTensors(partial(checkpoints.read_optimizer, folder))
     optimizer_state.broadcast(trainer, into=trainer.optimizer.restore)
+    trainer.skipped = trainer.ranks.by_leader(lambda: checkpoints.record_of(run, step).get(choosing.SKIPPED, 0))
 
 
 class _LeaderTensors:

@@ -7,12 +7,15 @@ A checkpoint is saved in up to three parts:
 
 The price is host memory for one checkpoint: 14 GB for the 27B target's drafter. There is only one such copy, so a
 save first waits for the write before it, though not for its upload.
+
+A skipped step is saved like any other, but its weights may be to blame. So no older checkpoint is removed for it, and
+it is discarded if the run diverges before another step succeeds.
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -21,8 +24,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dflash_shared.storage.local import write_atomically
 from dflash_shared.terminal import note
+from dflash_train.drafter.finite import NotFinite
 from dflash_train.formats import checkpoints, choosing
 from dflash_train.formats.checkpoints import MODEL, OPTIMIZER
 from dflash_train.runtime.ranks import whole
@@ -43,10 +46,11 @@ class Saver:
         self._ranks = trainer.ranks
         self._run = run
         self._uploader = uploader
-        # These three are used by the leader only.
+        # These are used by the leader only.
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
         self._pending_writes: deque[Future[None]] = deque()  # the oldest first
+        self._records: choosing.Records = {}
         self._has_failed = False  # later writes build on earlier ones, so none follows one that failed
 
     def __enter__(self) -> Self:
@@ -70,19 +74,25 @@ class Saver:
         record_fields = deepcopy(record_fields)  # later steps add to the caller's lists
         if is_branch_point(step, self._trainer.settings):
             record_fields[choosing.BRANCH_POINT] = True
-        self._in_background(partial(self._write_checkpoint, step, record_fields))
+        if self._trainer.skipped:
+            record_fields[choosing.SKIPPED] = self._trainer.skipped
+        self.in_background(partial(self._write_checkpoint, step, record_fields))
 
-    def amend(self, step: int, changes: dict[str, Any]) -> None:
-        """Change a checkpoint's record, once it is written. A value of None removes its entry."""
-        self._in_background(partial(self._amend_record, step, changes))
+    def remove_old(self) -> None:
+        """Apply `--keep-checkpoints`. Call this only after the latest checkpoint's validation, which may discard it."""
+        if not self._trainer.skipped:
+            self.in_background(self._remove_old)
 
-    def discard(self, step: int) -> None:
-        """Delete a checkpoint, once it is written."""
-        self._in_background(partial(checkpoints.remove, self._run, step))
-
-    def write_text(self, name: str, text: str) -> None:
-        """Replace a file of the run, in its turn among the other writes."""
-        self._in_background(partial(write_atomically, self._run / name, text))
+    @contextmanager
+    def discarding_on_divergence(self, step: int) -> Iterator[None]:
+        """If the block finds on all ranks that the weights have diverged, delete the checkpoints that hold them."""
+        try:
+            yield
+        except NotFinite:
+            first_skipped = step + 1 - self._trainer.skipped
+            self.in_background(partial(self._remove_from, min(step, first_skipped)))
+            self.wait(for_upload=True)
+            raise
 
     def wait(self, *, for_upload: bool = False) -> None:
         """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
@@ -108,8 +118,8 @@ class Saver:
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             buffers[name].copy_(tensor)
 
-    def _in_background(self, write: Callable[[], None]) -> None:
-        """Queue a write on the leader. On the other ranks, this does nothing."""
+    def in_background(self, write: Callable[[], None]) -> None:
+        """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
         if self._ranks.is_leader:
             self._pending_writes.append(self._writer.submit(self._carry_out, write))
 
@@ -126,16 +136,14 @@ class Saver:
     def _write_checkpoint(self, step: int, record_fields: dict[str, Any]) -> None:
         require_usable_state(self._host_copy[MODEL], self._host_copy[OPTIMIZER], step)
         checkpoints.write(self._run, step, self._host_copy, record_fields)
-        self._remove_old(step)
 
-    def _amend_record(self, step: int, changes: dict[str, Any]) -> None:
-        checkpoints.amend_record(self._run, step, changes)
-        self._remove_old(step)
+    def _remove_old(self) -> None:
+        self._records = choosing.remove_old(self._run, self._trainer.settings.keep_checkpoints, self._records)
 
-    def _remove_old(self, latest_step: int) -> None:
-        # Its validation may yet show that the latest is of no use.
-        if choosing.PENDING not in checkpoints.record_of(self._run, latest_step):
-            choosing.remove_old(self._run, self._trainer.settings.keep_checkpoints)
+    def _remove_from(self, first_step: int) -> None:
+        for step in checkpoints.steps_of(self._run):
+            if step >= first_step:
+                checkpoints.remove(self._run, step)
 
     def _wait_for_writes(self) -> None:
         """Wait until nothing is pending, or raise the error of the first write that failed."""

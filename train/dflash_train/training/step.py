@@ -46,10 +46,6 @@ class StepResult:
     tokens: int
     flops: float  # that the forward and backward passes needed
 
-    @property
-    def is_skipped(self) -> bool:
-        return not math.isfinite(self.loss + self.grad_norm)
-
 
 class Trainer:
     """One rank's part of the training. `start` is the drafter of `--init`, whose weights it begins with."""
@@ -66,7 +62,7 @@ class Trainer:
         self.device = device
         self.ranks = ranks
         self.dtype = compute_dtype(device, settings.precision)
-        self._skipped = 0  # steps since the last that was taken
+        self.skipped = 0  # steps since the last that was taken
 
         self.embedding, target_head = store.embedding_and_head(device, self.dtype)
         self.drafter = _initial_drafter(store, settings, self.embedding, start).to(device)
@@ -109,7 +105,7 @@ class Trainer:
 
         if math.isfinite(loss + grad_norm):
             self.optimizer.step(learning_rate(step, self.settings), gradient_scale * self._clip_factor(grad_norm))
-            self._skipped = 0
+            self.skipped = 0
         else:
             self._skip(step)
         self.drafter.zero_grad()
@@ -146,8 +142,8 @@ class Trainer:
 
     def _skip(self, step: int) -> None:
         """Leave out a step, in the hope that only its batch was bad. A later step must show that it was."""
-        self._skipped += 1
-        if self._skipped == _MOST_SKIPPED or step == self.settings.steps:
+        self.skipped += 1
+        if self.skipped == _MOST_SKIPPED or step == self.settings.steps:
             raise diverged(step, "the loss or its gradient is not finite")
         if self.ranks.is_leader:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")

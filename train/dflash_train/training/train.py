@@ -98,26 +98,32 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
         Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
     ):
         validation = Validation(trainer, store, run, saver, metrics)
-        validation.run_if_pending()  # the command before may have ended between a save and its validation
+        if run.line_to_validate:  # the command before ended between a save and its validation
+            validation.run(run.line_to_validate)
+            saver.remove_old()
         metrics.restart_clock_if_logged()
         for batch in batches:
             step = batch.step
-            result = trainer.step(step, batch.value)
+            with saver.discarding_on_divergence(step):
+                result = trainer.step(step, batch.value)
             metrics.add(result, batch)
             saver.raise_if_failed()
 
-            if validation.is_due(step) and not result.is_skipped:
-                validation.schedule(step)  # which holds the step's line of metrics back for the scores
+            stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
+            if validation.is_due(step):
+                line = metrics.end_interval(step)
+                saver.save(step, validation.checkpoint_fields(line))
+                if stop_signal:
+                    return Outcome(step, stop_signal)
+                validation.run(line)
+                saver.remove_old()
             else:
                 metrics.log_if_due(step)
-
-            if not result.is_skipped:  # or else the weights may be to blame, and must not be saved
-                stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
-                if is_checkpoint_step(step, run.settings) or validation.is_pending or stop_signal:
-                    saver.save(step, metrics.checkpoint_fields() | validation.checkpoint_fields())
-                if stop_signal and (step < run.settings.steps or validation.is_pending):
+                if is_checkpoint_step(step, run.settings) or stop_signal:
+                    saver.save(step, metrics.checkpoint_fields())
+                    saver.remove_old()
+                if stop_signal and step < run.settings.steps:
                     return Outcome(step, stop_signal)
-                validation.run_if_pending()
 
             metrics.restart_clock_if_logged()
             advance(1, f"loss {result.loss:.3f}  {validation.remark}")
