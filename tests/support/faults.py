@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 from unittest import mock
 
 from dflash_train.settings import TrainSettings
-from dflash_train.training.train import train
+from dflash_train.training.step import Trainer
+from dflash_train.training.train import _train_on_rank, train
 from dflash_train.training.validation import Validation
 
 
@@ -20,3 +22,23 @@ def train_until_killed_in_validation(flags, step):
 
     with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train._check_account"):
         train(TrainSettings(**flags))
+
+
+def train_on_rank_with_fault(step, fault, *arguments):
+    """A rank's work, in which `fault` is called when that step begins."""
+    real_step = Trainer.step
+
+    def faulty_step(trainer, at, rows):
+        if at == step:
+            fault(trainer.ranks)
+        return real_step(trainer, at, rows)
+
+    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train._check_account"):
+        return _train_on_rank(*arguments)
+
+
+def interrupt_parent(pid, ranks):
+    """Press Ctrl-C in the process that started this rank, and wait until it passes that on."""
+    os.kill(pid, signal.SIGINT)
+    while not ranks.progress.is_asked_to_stop:
+        time.sleep(0.01)

@@ -1,11 +1,25 @@
 """The functions for notebooks do what the commands do."""
 
+import os
+from functools import partial
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 
 from dflash_shared import DFlashError
 from dflash_train import api
+from dflash_train.formats import checkpoints
+from dflash_train.formats.run_folder import read_run
+from support.faults import interrupt_parent, train_on_rank_with_fault
 from support.helpers import SMALL_DRAFTER, results, snapshot, train
+from support.processes import forked_children
+from support.stalling import hang
+
+
+def before_third_step(fault):
+    return mock.patch("dflash_train.training.train._train_on_rank", partial(train_on_rank_with_fault, 3, fault))
 
 
 def test_each_function_equals_its_command(run, store, tmp_path):
@@ -21,9 +35,44 @@ def test_each_function_equals_its_command(run, store, tmp_path):
     assert api.train(config=out / "config.toml", out=tmp_path / "next", from_checkpoint=out, steps=5).is_dir()
 
 
+def test_a_stall_raises_in_the_caller_and_the_same_call_resumes(store, tmp_path):
+    settings = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 2}
+    with forked_children("train"):
+        with before_third_step(hang), pytest.raises(DFlashError, match=r"no progress .* while training"):
+            api.train(stall_seconds=3, **settings)
+        assert checkpoints.steps_of(tmp_path) == [2]
+        api.train(**settings)
+    assert checkpoints.steps_of(tmp_path) == [2, 4]
+
+
+def test_an_interrupt_saves_the_step(store, tmp_path):
+    interrupt = before_third_step(partial(interrupt_parent, os.getpid()))
+    with forked_children("train"), interrupt, pytest.raises(KeyboardInterrupt, match="step 3 saved"):
+        api.train(store=store.path, out=tmp_path, steps=9, **SMALL_DRAFTER)
+    assert checkpoints.steps_of(tmp_path) == [3]
+
+
+def test_numpy_values_are_settings_and_the_random_state_stays(store, tmp_path):
+    before = torch.get_rng_state()
+    values = {"steps": np.int64(2), "layers": np.array([0, 2]), "noise_layers": np.int64(0), "lr": np.float32(0.5)}
+    with forked_children("train"):
+        api.train(store=store.path, out=tmp_path / "r", muon_ns_steps=np.int64(3), **values, **SMALL_DRAFTER)
+    api.evaluate(tmp_path / "r", store=store.path, tree_budget=np.int64(4))
+    api.load_drafter(api.export(tmp_path / "r", out=tmp_path / "e"))
+    saved = read_run(tmp_path / "r").settings
+    assert [saved[name] for name in values] == [2, [0, 2], [0], 0.5]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 @pytest.mark.parametrize(
     ("settings", "told"),
-    [({"stepps": 1}, '^"stepps" is not .* "steps"'), ({"lr": -1}, "^--lr"), ({"mix": 2}, "^--mix")],
+    [
+        ({"stepps": 1}, '^"stepps" is not .* "steps"'),
+        ({"lr": -1}, "^--lr"),
+        ({"mix": 2}, "^--mix"),
+        ({"steps": True}, "^steps is not a switch"),
+        ({"steps": np.True_}, "^steps is not a switch"),
+    ],
 )
 def test_a_bad_setting_is_named(settings, told):
     with pytest.raises(DFlashError, match=told):

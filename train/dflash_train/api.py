@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import nn
 
 from dflash_shared.settings import Settings
@@ -27,7 +28,7 @@ Kind = TypeVar("Kind", bound=Settings)
 def train(*, config: Name | None = None, **settings: Any) -> Path | str:
     """Train or resume as `dflash-train run` does, and return `out`. A stop saves, and raises KeyboardInterrupt."""
     checked = _checked(TrainSettings, settings, config)
-    outcome = _train(checked)
+    outcome = _train(checked, in_child=True)
     if outcome and outcome.signal:
         raise KeyboardInterrupt(f"stopped, with step {outcome.step:,} saved; the same call again continues")
     return checked.out
@@ -56,5 +57,17 @@ def load_drafter(drafter: Name, checkpoint: str | int = "last") -> nn.Module:
 
 
 def _checked(kind: type[Kind], settings: dict[str, Any], config: Name | None = None) -> Kind:
-    flags = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
-    return kind.load(flags, os.fspath(config) if config else None)
+    return kind.load(_plain(settings), _plain(config))
+
+
+def _plain(value: Any) -> Any:
+    """Turn paths, tuples and NumPy's values into what a config file would hold."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return value

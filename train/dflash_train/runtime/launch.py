@@ -43,15 +43,20 @@ _STALL_CHECK_SECONDS = 0.2
 _EXIT_SECONDS = 10  # a dying rank's connections close up to this long before it is gone
 
 
-def launch(settings: TrainSettings, rows_per_step: Callable[[], int], work: Work[T]) -> T | None:
-    """Call `work` on every rank and return the leader's result. In a torchrun's other processes, return None."""
+def launch(
+    settings: TrainSettings, rows_per_step: Callable[[], int], work: Work[T], *, in_child: bool = False
+) -> T | None:
+    """Call `work` on every rank and return rank 0's result. In a torchrun's other processes, return None.
+
+    in_child: start even a single rank as a child, so that a stall raises here and does not end this process.
+    """
     require_one_launcher(settings.workers)
     rank, world_size = launched_rank()
     if world_size > 1:
         return _run_under_torchrun(Ranks(rank, world_size), settings, work)
 
     workers = worker_count(settings, rows_per_step)
-    if workers > 1:
+    if workers > 1 or in_child:
         return _run_in_children(settings, workers, work)
     alone = Ranks()
     with ending_at_a_stall(dist.HashStore(), alone, settings.stall_seconds):
@@ -138,6 +143,8 @@ def _work_as_child(ranks: Ranks, settings: TrainSettings, port: int, work: Work[
         rendezvous = dist.TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)
         board = dist.TCPStore(_LOOPBACK, port, timeout=_TIMEOUT)  # the rendezvous blocks its own connection
     with reporting(board, ranks, settings.stall_seconds):
+        if ranks.world_size == 1:
+            return work(ranks, device)
         return _work_in_group(ranks, device, rendezvous, settings, work)
 
 

@@ -46,17 +46,18 @@ class Outcome:
     signal: int = 0  # the signal that stopped the run early, or 0 if it is finished
 
 
-def train(asked: TrainSettings, store_ids: Sequence[str] = ()) -> Outcome | None:
+def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool = False) -> Outcome | None:
     """Train to the last step, from the latest checkpoint if there is one. Under torchrun, only rank 0 gets a result.
 
     store_ids: train on each store as it was when it had its id here, without what was appended later.
+    in_child: never train in this process, which a stall would end.
     """
     require_trackers(asked)
 
     def rows_in_a_step() -> int:
         return rows_per_step(asked, open_store(asked.store).manifest.target)
 
-    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_ids))
+    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_ids), in_child=in_child)
 
 
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
