@@ -9,16 +9,20 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from dflash_shared.storage.location import Location
 from dflash_train.evaluation.scores import TOP_K, DocumentScore, Scores
+from dflash_train.report.charts import charts
+from dflash_train.report.gather import gather
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
-from support.helpers import read_lines, train, write_rows
+from support.helpers import SMALL_DRAFTER, read_lines, train, write_rows
 from support.simulation import simulated
 
 MARKUP, FORMULA = '</title><script>document.title="ran"</script><b>[red]x', "=1+1;@SUM(A1)"
 
 
 @pytest.fixture
-def sweep(tmp_path):
+def sweep(run, tmp_path):
+    run_file = run / "run.json"
     effects = {"base": 0, MARKUP: 0.4, FORMULA: -0.4, "same": 0}
     tokens, steps = simulated(np.random.default_rng(1), effects.values(), by_seed=0.002)
     variants = []
@@ -40,6 +44,7 @@ def sweep(tmp_path):
             ]
             (tmp_path / run.scores).write_text(Scores(documents=documents).model_dump_json())
             (tmp_path / run.folder).mkdir(parents=True)
+            shutil.copy(run_file, tmp_path / run.folder)
             lines = [json.dumps({"step": step, "loss": 9 / step, "noise": 0.1, "seconds": 30}) for step in (1, 20)]
             (tmp_path / run.folder / "metrics.jsonl").write_text("\n".join([*lines, '{"step": 3']))
     info = SweepInfo(baseline="base", judged_on=MARKUP, variants=variants, stores=[], known={})
@@ -108,6 +113,25 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
     assert "no sweep or run" in train.refusal("report", early)
     shutil.copy(run / "run.json", early)
     assert "not started" in train("report", early)
+
+
+def test_the_noise_chart_shows_the_schedule_whatever_is_logged(store, tmp_path, no_account):
+    def noise_chart(run):
+        (chart,) = [chart for chart in charts(gather(Location(run)), []) if chart.title.startswith("Noise")]
+        return chart
+
+    flags = SMALL_DRAFTER | {"store": store.path, "steps": 20, "noise_start": 0.5, "noise_warmup": 0.2, "eval_every": 0}
+    train("run", out=tmp_path / "sparse", log_every=100, **flags)
+    train("run", out=tmp_path / "dense", log_every=1, **flags)
+    chart = noise_chart(tmp_path / "sparse")
+    assert chart == noise_chart(tmp_path / "dense")
+    (bottom, lowest), (top, highest) = chart.y_ticks[0], chart.y_ticks[-1]
+    assert (lowest, highest) == ("0", "0.5")
+    drawn = [0.5 * (bottom - y) / (bottom - top) for _, y in chart.curves[0]]
+    assert drawn == pytest.approx([line["noise"] for line in read_lines(tmp_path / "dense/metrics.jsonl")], abs=1e-3)
+
+    train("run", out=tmp_path / "more", store=store.path, from_checkpoint=tmp_path / "sparse", steps=25, eval_every=0)
+    assert len(noise_chart(tmp_path / "more").curves[0]) == 5
 
 
 def diverge_as_released(sweep, name):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from dflash_train.data.noise import noise_level, noise_ramp_steps
 from dflash_train.evaluation.scores import by_position
 from dflash_train.report.compare import Table
 from dflash_train.report.gather import RunRecord, Study, VariantRecord
@@ -19,7 +20,6 @@ _TITLE_BY_METRIC = {
     "val_acceptance_length": "Validation acceptance length",
     "val_loss": "Validation loss",
     "loss": "Training loss, each by its own definition",
-    "noise": "Noise level, each in its own scale",
 }
 
 Points = list[tuple[float, float]]
@@ -36,18 +36,16 @@ class Chart:
 
 def charts(study: Study, tables: list[Table]) -> list[Chart]:
     """Every chart for which some variant has a point."""
-    found = []
-    curves = [_speed_up_curve(variant, tables) for variant in study.variants]
-    if any(curves):
-        found.append(_chart("Predicted speed-up, at the best number of speculative tokens", "concurrency", curves))
+    variants = study.variants
+    speed_ups = [_speed_up_curve(variant, tables) for variant in variants]
+    plots = [("Predicted speed-up, at the best number of speculative tokens", "concurrency", speed_ups)]
     for metric, title in _TITLE_BY_METRIC.items():
-        curves = [_metric_curve(_drawn_runs(variant, study), metric) for variant in study.variants]
-        if any(curves):
-            found.append(_chart(title, "step", curves))
-    curves = [_position_curve(variant) for variant in study.variants]
-    if any(curves):
-        found.append(_chart("Share of steps that accept a position", "position", curves))
-    return found
+        plots.append((title, "step", [_metric_curve(_drawn_runs(variant, study), metric) for variant in variants]))
+    noise = [_noise_curve(_drawn_runs(variant, study)) for variant in variants]
+    plots.append(("Noise level, each in its own scale", "step", noise))
+    positions = [_position_curve(variant) for variant in variants]
+    plots.append(("Share of steps that accept a position", "position", positions))
+    return [_chart(title, x_label, curves) for title, x_label, curves in plots if any(curves)]
 
 
 def _drawn_runs(variant: VariantRecord, study: Study) -> list[RunRecord]:
@@ -76,6 +74,17 @@ def _averaged_down(points: Points) -> Points:
         xs, ys = zip(*points[first : first + group_size], strict=True)
         averaged.append((fmean(xs), fmean(ys)))
     return averaged
+
+
+def _noise_curve(runs: list[RunRecord]) -> Points:
+    """The whole schedule of the first run that has begun. Logged steps alone could miss the ramp and its peak."""
+    settings = next(filter(None, (run.read_settings() for run in runs)), None)
+    if settings is None:
+        return []
+    first = settings.continuation.step + 1
+    peak = max(first, noise_ramp_steps(settings) + 1)
+    evenly_spread = range(first, settings.steps, max(1, (settings.steps - first) // _MOST_POINTS))
+    return [(step, noise_level(step, settings)) for step in sorted({*evenly_spread, peak, settings.steps})]
 
 
 def _speed_up_curve(variant: VariantRecord, tables: list[Table]) -> Points:

@@ -1,19 +1,19 @@
 """Reading what a sweep or a run has produced so far. It needs no store and takes no lock, so training can go on."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
 from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.json_text import from_json
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note
 from dflash_train.evaluation.scores import DocumentScore, Scores
 from dflash_train.formats.costs import Costs, Shape
-from dflash_train.formats.run_folder import METRICS_FILE, VALIDATION_FILE, RunInfo, parse_run
+from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, parse_run
+from dflash_train.settings import ResolvedSettings
 from dflash_train.sweep.folder import PlannedRun, SweepInfo, read_info, read_record, read_scores
+from dflash_train.training.metrics import read_lines
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,15 @@ class RunRecord:
     def seconds(self) -> float:
         """The time that it has spent training."""
         return sum(line.get("seconds") or 0 for line in self.metrics)
+
+    def read_settings(self) -> ResolvedSettings | None:
+        """Return the settings that decide its result, or None if it has logged nothing or has no `run.json`."""
+        content = Location(self.path).read(RUN_FILE) if self.metrics else None
+        if content is None:
+            return None
+        run = parse_run(content, self.path)
+        unrecorded = {"store": "", "out": self.path, "continuation": run.continuation}
+        return ResolvedSettings.model_validate(run.settings | unrecorded)
 
 
 @dataclass(frozen=True)
@@ -151,12 +160,7 @@ def _folder_name(place: Location) -> str:
 
 
 def read_metrics(run: Location) -> list[dict[str, Any]]:
-    content = run.read(METRICS_FILE) or b""
-    lines = []
-    for text in content.splitlines():
-        with suppress(ValueError):  # the last line may be half written
-            lines.append(from_json(text))
-    return [_without_scores_of_nan(line) for line in lines if isinstance(line, dict) and "step" in line]
+    return [_without_scores_of_nan(line) for line in read_lines(run)]
 
 
 def _without_scores_of_nan(line: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +12,7 @@ from typing import Any
 from dflash_shared.errors import accessing
 from dflash_shared.storage.json_text import from_json, to_json
 from dflash_shared.storage.local import sync, write_atomically
+from dflash_shared.storage.location import Location
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import RowOrder
 from dflash_train.data.prefetch import Fetched
@@ -150,25 +151,19 @@ def open_metrics(trainer: Trainer, order: RowOrder, run: Run) -> Iterator[Metric
         return
     file = run.folder / METRICS_FILE
     with tracking(trainer.settings, run.folder, run.steps_logged) as track:
-        _drop_lines_after(file, run.steps_logged)  # those steps will be logged again
+        kept = [line for line in read_lines(Location(run.folder)) if line["step"] <= run.steps_logged]
+        write_atomically(file, "".join(to_json(line) + "\n" for line in kept))  # later steps will be logged again
         metrics.write_to(file, track)
         yield metrics
 
 
-def _drop_lines_after(file: Path, step: int) -> None:
+def read_lines(run: Location) -> list[dict[str, Any]]:
+    """Return the lines of a run's `metrics.jsonl`, without any that is half written or damaged."""
     lines = []
-    if file.exists():
-        lines = file.read_text(encoding="utf-8", errors="replace").splitlines()
-    # Each line is written anew, because an earlier release's may have a bare NaN.
-    kept = [f"{to_json(from_json(line))}\n" for line in lines if _step_of(line) <= step]
-    write_atomically(file, "".join(kept))
-
-
-def _step_of(line: str) -> float:
-    try:
-        return float(from_json(line)["step"])
-    except (ValueError, LookupError, TypeError):
-        return math.inf  # a line that a crash cut short is dropped too
+    for text in (run.read(METRICS_FILE) or b"").splitlines():
+        with suppress(ValueError):
+            lines.append(from_json(text))
+    return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
 
 
 def _was_skipped(record: _StepRecord) -> bool:
