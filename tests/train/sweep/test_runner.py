@@ -125,6 +125,13 @@ def test_a_sweep_keeps_its_documents_when_the_store_grows(target, sweep_file, tm
     assert [row["difference"] for row in loss_rows(tmp_path / "out").values()] == [None, 0]
 
 
+def test_a_sweep_shows_the_steps_of_all_its_runs_and_the_time_left(store, sweep_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_shared.terminal._LOG_INTERVAL", 0)
+    notes = sweep(sweep_file(store.path, variants={"short": {"steps": 2}, "long": {}}), out=tmp_path / "out")
+    assert re.search(r"^sweep: 2/8 .* steps/s  0:\d\d:\d\d left  1 running, 1 waiting$", notes, re.MULTILINE)
+    assert re.search(r"^sweep: 8/8 .* 0:00:00 left", notes, re.MULTILINE)
+
+
 def test_a_run_of_a_sweep_can_start_ranks_of_its_own(store, sweep_file, tmp_path):
     file = sweep_file(store.path, {"device": "cpu", "steps": 2, "rows_per_step": 3, "workers": 2})
     assert "[base, seed 0] warning: some of the 2 workers have no row" in sweep(file, out=tmp_path / "out")

@@ -4,7 +4,9 @@ A run has a process of its own so that its crash or its lack of memory spares th
 """
 
 import os
+import re
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,15 +15,17 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import Child, Children, launched_rank
 from dflash_shared.storage.local import is_vacant
 from dflash_shared.storage.location import Location
-from dflash_shared.terminal import note, printable
+from dflash_shared.terminal import note, printable, progress
 from dflash_train.runtime.placement import ANY_GPU
 from dflash_train.runtime.signals import Stop, stop_requests
 from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores, write_record
 from dflash_train.sweep.job import Job, run_job
 from dflash_train.sweep.plan import plan
+from dflash_train.training.metrics import read_lines
 
 DeviceShare = dict[str, str]  # the environment variables that confine a process to its threads and GPUs
+_PROGRESS_LINE = re.compile(r"train: ([\d,]+)/")  # which a run prints with the step that it has reached
 
 
 def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: bool) -> int:
@@ -95,28 +99,46 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: C
     free_shares = deque(device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads()))
     running: dict[Child, tuple[Job, DeviceShare]] = {}
     causes: dict[str, str] = {}
-    while True:
-        while waiting and free_shares and not stop.signal:
-            job = waiting.popleft()
-            share = free_shares.popleft()
-            running[_start(job, share, place, children)] = (job, share)
-            if stop.signal:  # it arrived during the start, too early to be passed on to this child
-                children.ask_to_stop()
-        if not running:
-            return causes
+    reached = {job.label: _last_logged_step(place / job.run.folder) for job in jobs}
 
-        for child in children.wait():
-            job, share = running.pop(child)
-            free_shares.append(share)
-            if child.status and not stop.signal:
-                causes[job.label] = _cause_of_failure(child)
-                place.write(job.run.failure, causes[job.label].encode())
+    def reach(job: Job, step: int) -> None:
+        new_steps = max(0, step - reached[job.label])  # a resumed run repeats the steps since its checkpoint
+        if new_steps:
+            reached[job.label] += new_steps
+            advance(new_steps, f"{len(running)} running, {len(waiting)} waiting")
+
+    with progress("sweep", sum(job.run.steps for job in jobs), "steps", sum(reached.values())) as advance:
+        while True:
+            while waiting and free_shares and not stop.signal:
+                job = waiting.popleft()
+                share = free_shares.popleft()
+                running[_start(job, share, place, children, reach)] = (job, share)
+                if stop.signal:  # it arrived during the start, too early to be passed on to this child
+                    children.ask_to_stop()
+            if not running:
+                return causes
+
+            for child in children.wait():
+                job, share = running.pop(child)
+                free_shares.append(share)
+                if child.status and not stop.signal:
+                    causes[job.label] = _cause_of_failure(child)
+                    place.write(job.run.failure, causes[job.label].encode())
+                    reach(job, job.run.steps)  # its other steps will take no time
 
 
-def _start(job: Job, share: DeviceShare, place: Location, children: Children) -> Child:
+def _last_logged_step(run: Location) -> int:
+    return max((line["step"] for line in read_lines(run)), default=0)
+
+
+def _start(
+    job: Job, share: DeviceShare, place: Location, children: Children, reach: Callable[[Job, int], None]
+) -> Child:
     def relay(line: str) -> None:
         # "error: " is kept for the sweep's own last line, since one run's failure does not end it.
         note(f"[{job.label}] {line.replace('error: ', 'failed: ', 1)}")
+        if found := _PROGRESS_LINE.match(line):
+            reach(job, int(found[1].replace(",", "")))
 
     place.delete(job.run.failure)  # the record of an earlier attempt
     environment = share | {"TTY_COMPATIBLE": "0"}  # so that rich prints lines of progress and draws no bar
