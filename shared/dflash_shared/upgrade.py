@@ -70,6 +70,13 @@ def upgraded_record(record: Values) -> Values:
     return record
 
 
+def upgraded_metrics(line: Values) -> Values:
+    """line: of `metrics.jsonl`. Earlier releases logged an acceptance length even if the drafter's outputs were NaN."""
+    if "val_loss" in line and line["val_loss"] is None:
+        return line | {"val_acceptance_length": None}
+    return line
+
+
 def upgraded_config(config: Values) -> Values:
     """config: a TOML file for `dflash-train run`, such as a run's own `config.toml`."""
     if config.get(_CORRECTION) is False:

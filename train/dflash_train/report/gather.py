@@ -8,6 +8,7 @@ from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note
+from dflash_shared.upgrade import upgraded_metrics
 from dflash_train.evaluation.scores import DocumentScore, Scores
 from dflash_train.formats.costs import Costs, Shape
 from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, parse_run
@@ -160,11 +161,4 @@ def _folder_name(place: Location) -> str:
 
 
 def read_metrics(run: Location) -> list[dict[str, Any]]:
-    return [_without_scores_of_nan(line) for line in read_lines(run)]
-
-
-def _without_scores_of_nan(line: dict[str, Any]) -> dict[str, Any]:
-    """Earlier releases logged an acceptance length even if the drafter's outputs, and so the loss, were NaN."""
-    if "val_loss" in line and line["val_loss"] is None:
-        return line | {"val_acceptance_length": None}
-    return line
+    return [upgraded_metrics(line) for line in read_lines(run)]

@@ -102,10 +102,9 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: C
     reached = {job.label: _last_logged_step(place / job.run.folder) for job in jobs}
 
     def reach(job: Job, step: int) -> None:
-        new_steps = max(0, step - reached[job.label])  # a resumed run repeats the steps since its checkpoint
-        if new_steps:
-            reached[job.label] += new_steps
-            advance(new_steps, f"{len(running)} running, {len(waiting)} waiting")
+        if step > reached[job.label]:  # a resumed run repeats the steps since its checkpoint
+            advance(step - reached[job.label], f"{len(running)} running, {len(waiting)} waiting")
+            reached[job.label] = step
 
     with progress("sweep", sum(job.run.steps for job in jobs), "steps", sum(reached.values())) as advance:
         while True:

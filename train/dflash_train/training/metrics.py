@@ -4,8 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
@@ -38,35 +37,21 @@ TIMINGS = (
 )
 
 
-@dataclass(frozen=True)
-class _Output:
-    """Where the leader's lines go."""
-
-    file: Path
-    track: Track
-
-
 class Metrics:
-    """Collects the results of steps, and turns them into lines.
+    """Collects the results of steps, and turns them into lines. Only rank 0, which has `track`, logs them."""
 
-    interval: the interval that the resumed checkpoint was saved in the middle of, if any.
-    """
-
-    def __init__(self, trainer: Trainer, order: RowOrder, interval: dict[str, Any] | None) -> None:
+    def __init__(self, trainer: Trainer, order: RowOrder, run: Run, track: Track | None = None) -> None:
         self._settings = trainer.settings
         self._device = trainer.device
         self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
         self._order = order
-        self._output: _Output | None = None
+        self._file = run.folder / METRICS_FILE
+        self._track = track
         self._steps: list[_StepRecord] = []
         self._began = time.perf_counter()
-        if interval:
+        if interval := run.record.get("interval"):  # the checkpoint was saved in the middle of one
             self._steps = interval["steps"]
             self._began -= interval["seconds"]
-
-    def write_to(self, file: Path, track: Track) -> None:
-        """Send later lines to this file and to the trackers. Without this call, they go nowhere."""
-        self._output = _Output(file, track)
 
     def add(self, result: StepResult, batch: Fetched[Any]) -> None:
         self._steps.append(asdict(result) | {"waited": batch.waited, "ready": batch.ready})
@@ -77,19 +62,16 @@ class Metrics:
 
     def end_interval(self, step: int) -> dict[str, Any]:
         """End the interval with this step, and return its line."""
-        line = self._summary(step)
-        self._steps = []
-        return line
-
-    def _summary(self, step: int) -> dict[str, Any]:
         settings = self._settings
         steps = self._steps
+        self._steps = []
         seconds = self._seconds()
         progress = self._order.progress(self._order.rows_before(step + 1))
 
         finite_steps = [record for record in steps if not _was_skipped(record)]
         correct = _sums_by_slot(steps, "correct")
         labelled = _sums_by_slot(steps, "labelled")
+        drafted_slots = zip(correct[1:], labelled[1:], strict=True)  # slot 0 holds the anchor
         tokens = sum(record["tokens"] for record in steps)
         room_for_tokens = len(steps) * settings.rows_per_step * settings.token_budget
         # Steps from an earlier release's checkpoint have no FLOPs, and count as average ones.
@@ -101,7 +83,7 @@ class Metrics:
             "tokens_seen": settings.continuation.tokens_before + progress.tokens,
             "loss": _mean(finite_steps, "loss"),
             "accuracy": sum(correct) / sum(labelled),
-            "accuracy_by_slot": _accuracy_by_slot(correct, labelled),
+            "accuracy_by_slot": [hits / labels if labels else None for hits, labels in drafted_slots],
             "noise": noise_level(step, settings),
             "lr": learning_rate(step, settings),
             "grad_norm": _mean(finite_steps, "grad_norm"),
@@ -117,12 +99,12 @@ class Metrics:
         }
 
     def log(self, line: dict[str, Any]) -> None:
-        if self._output is None:
+        if self._track is None:
             return
-        with accessing("write", self._output.file), self._output.file.open("a", encoding="utf-8") as lines:
+        with accessing("write", self._file), self._file.open("a", encoding="utf-8") as lines:
             lines.write(to_json(line) + "\n")
-        sync(self._output.file)
-        self._output.track(line)
+        sync(self._file)
+        self._track(line)
 
     def restart_clock_if_logged(self) -> None:
         """Start to time the next interval, if this step ended one.
@@ -144,17 +126,14 @@ class Metrics:
 
 @contextmanager
 def open_metrics(trainer: Trainer, order: RowOrder, run: Run) -> Iterator[Metrics]:
-    """Yield metrics that go on from the run's checkpoint. Every rank keeps them, and the leader writes."""
-    metrics = Metrics(trainer, order, run.record.get("interval"))
+    """Yield metrics that resume at the run's checkpoint. Lines of later steps are dropped, to be logged again."""
     if not trainer.ranks.is_leader:
-        yield metrics
+        yield Metrics(trainer, order, run)
         return
-    file = run.folder / METRICS_FILE
     with tracking(trainer.settings, run.folder, run.steps_logged) as track:
         kept = [line for line in read_lines(Location(run.folder)) if line["step"] <= run.steps_logged]
-        write_atomically(file, "".join(to_json(line) + "\n" for line in kept))  # later steps will be logged again
-        metrics.write_to(file, track)
-        yield metrics
+        write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
+        yield Metrics(trainer, order, run, track)
 
 
 def read_lines(run: Location) -> list[dict[str, Any]]:
@@ -179,11 +158,3 @@ def _mean(steps: list[_StepRecord], key: str) -> float | None:
 def _sums_by_slot(steps: list[_StepRecord], key: str) -> list[int]:
     counts_by_step = [record[key] for record in steps]
     return [sum(counts) for counts in zip(*counts_by_step, strict=True)]
-
-
-def _accuracy_by_slot(correct: list[int], labelled: list[int]) -> list[float | None]:
-    """Slot 0 holds the anchor and is left out. A slot that never had a label gets None."""
-    accuracies: list[float | None] = []
-    for hits, labels in zip(correct[1:], labelled[1:], strict=True):
-        accuracies.append(hits / labels if labels else None)
-    return accuracies

@@ -29,34 +29,24 @@ from torch import Tensor
 from dflash_train.formats import checkpoints, choosing
 from dflash_train.training.step import Trainer
 
-_Layout = dict[str, tuple[torch.Size, torch.dtype]]  # by the tensor's name
-
 
 def restore_trainer(trainer: Trainer, run: Path, step: int) -> None:
     """Load a checkpoint's weights and optimiser state. Every rank must call this, but only the leader reads files."""
     folder = checkpoints.folder_of(run, step)
-    weights = _LeaderTensors(partial(checkpoints.read_tensors, folder / checkpoints.MODEL))
-    weights.broadcast(trainer, into=trainer.set_weight)
-    optimizer_state = _LeaderTensors(partial(checkpoints.read_optimizer, folder))
-    optimizer_state.broadcast(trainer, into=trainer.optimizer.restore)
+    _broadcast(trainer, partial(checkpoints.read_tensors, folder / checkpoints.MODEL), into=trainer.set_weight)
+    _broadcast(trainer, partial(checkpoints.read_optimizer, folder), into=trainer.optimizer.restore)
     trainer.skipped = trainer.ranks.by_leader(lambda: checkpoints.record_of(run, step).get(choosing.SKIPPED, 0))
 
 
-class _LeaderTensors:
-    """Named tensors that only the leader can read, and that every rank needs."""
+def _broadcast(trainer: Trainer, read: Callable[[], dict[str, Tensor]], into: Callable[[str, Tensor], None]) -> None:
+    """Read tensors on rank 0, and call `into` on every rank with one at a time, so that no device holds them all."""
+    ranks = trainer.ranks
+    tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
 
-    def __init__(self, read: Callable[[], dict[str, Tensor]]) -> None:
-        self._read = read
-        self._tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
+    def load() -> dict[str, tuple[torch.Size, torch.dtype]]:
+        tensors.update(read())
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
-    def broadcast(self, trainer: Trainer, into: Callable[[str, Tensor], None]) -> None:
-        """Call `into` on every rank with one tensor at a time, so that no device has to hold them all."""
-        ranks = trainer.ranks
-        layout = ranks.by_leader(self._load)  # the others need it to make buffers to receive into
-        for name, (shape, dtype) in layout.items():
-            on_host = self._tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
-            into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))
-
-    def _load(self) -> _Layout:
-        self._tensors = self._read()
-        return {name: (tensor.shape, tensor.dtype) for name, tensor in self._tensors.items()}
+    for name, (shape, dtype) in ranks.by_leader(load).items():
+        on_host = tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
+        into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))

@@ -101,7 +101,6 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
         validation = Validation(trainer, store, run, saver, metrics)
         if run.line_to_validate:  # the command before ended between a save and its validation
             validation.run(run.line_to_validate)
-            saver.remove_old()
         metrics.restart_clock_if_logged()
         for batch in batches:
             step = batch.step
@@ -117,7 +116,6 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
                 if stop_signal:
                     return Outcome(step, stop_signal)
                 validation.run(line)
-                saver.remove_old()
             else:
                 metrics.log_if_due(step)
                 if is_checkpoint_step(step, run.settings) or stop_signal:

@@ -78,30 +78,26 @@ class Uploader:
         return self._changes_sent == self._changes_made or self._error is not None
 
     def _upload_until_closed(self) -> None:
+        """Wait for a change, upload all there are by then, and repeat."""
         try:
-            while self._upload_next_changes():
-                pass
+            while True:
+                with self._state:
+                    self._state.wait_for(lambda: self._is_closed or not self._is_idle())
+                    changes = self._changes_made
+                if self._is_closed:
+                    return
+                with self._folder_lock:
+                    _snapshot(self.folder, self._mirror)
+                if self._is_closed:  # both folders are being deleted, and S3 must not be made to match half of one
+                    return
+                self._publish()
+                with self._state:
+                    self._changes_sent = changes
+                    self._state.notify_all()
         except Exception as error:
             with self._state:
                 self._error = error
                 self._state.notify_all()
-
-    def _upload_next_changes(self) -> bool:
-        """Wait for a change, and upload all there are by then. Return False once closed."""
-        with self._state:
-            self._state.wait_for(lambda: self._is_closed or not self._is_idle())
-            changes = self._changes_made
-        if self._is_closed:
-            return False
-        with self._folder_lock:
-            _snapshot(self.folder, self._mirror)
-        if self._is_closed:  # both folders are being deleted, and S3 must not be made to match half of one
-            return False
-        self._publish()
-        with self._state:
-            self._changes_sent = changes
-            self._state.notify_all()
-        return True
 
 
 def _snapshot(source: Path, copy: Path) -> None:

@@ -79,6 +79,7 @@ class Validation:
             line = line | {SCORE: scores[SCORE], LOSS: scores[LOSS]}
         self._metrics.log(line)  # first, since a resume logs it again only if the scores are absent
         self._saver.in_background(partial(write_scores, self._folder, step, scores))
+        self._saver.remove_old()
 
     def _score(self, step: int) -> dict[str, Any]:
         try:
