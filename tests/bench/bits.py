@@ -25,10 +25,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench.roofline import FLOAT32_RATE, TF32_RATE
+from dflash_extract.calibrate.fitting import fit_codec
 from dflash_extract.commands import convert
 from dflash_extract.plan import principal_fit, sizing, statistics
 from dflash_extract.plan.coding import Coding
-from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal

@@ -25,6 +25,7 @@ from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.model import Drafter
+from dflash_train.evaluation.documents import replayable
 from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay
 from dflash_train.settings import TrainSettings
@@ -95,7 +96,7 @@ def judged(drafter, vocabulary, store):
     if vocabulary is not None:
         bias = torch.full((len(head.weight),), -1e4, dtype=torch.bfloat16).index_fill(0, vocabulary, 0)
         head = type(head)(head.weight, bias)
-    scores = replay(drafter, store, store.document_ids("all")[::2], embedding, head)
+    scores = replay(drafter, store, replayable(store, "all")[::2], embedding, head)
     return {"tokens": [score.tokens for score in scores], "steps": [score.steps for score in scores]}
 
 

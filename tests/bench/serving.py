@@ -17,6 +17,7 @@ from transformers import AutoModel
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
+from dflash_train.evaluation.documents import replayable
 from dflash_train.evaluation.replay import replay
 from dflash_train.formats.loading import load_drafter
 from support.helpers import REAL_MODEL, load_target, train
@@ -25,7 +26,8 @@ from support.live import assisted_passes, compare_with_replay
 
 def replay_totals(export, store, documents):
     """Return the tokens that replay produces over all the documents, and the passes of the target that it takes."""
-    places = [("val", document.index) for document in documents]
+    indices = {document.index for document in documents}
+    places = [each for each in replayable(store, "val") if each.index in indices]
     embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
     scores = replay(load_drafter(export).drafter, store, places, embedding, head)
     return sum(score.tokens for score in scores), sum(score.steps for score in scores)

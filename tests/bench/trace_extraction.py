@@ -24,6 +24,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
+from dflash_extract.workers.batches import PlannedShard, make_batches
+
 from bench.recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from bench.roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 from dflash_extract.calibrate.fitting import fit_codec
@@ -31,7 +33,6 @@ from dflash_extract.target import forward, loading
 from dflash_extract.target.families import Tap
 from dflash_extract.target.lineage import Piece
 from dflash_extract.workers import shards
-from dflash_extract.workers.batches import PlannedShard, make_batches
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import Head
 

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import torch
 from torch._subclasses import FakeTensor, FakeTensorMode
 
@@ -11,9 +12,11 @@ from bench.synthetic import synthetic_store
 from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
 from dflash_shared.store.codecs import Exact
+from dflash_shared.store.layout import ANSWER
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.evaluation.documents import Replayed
 from dflash_train.evaluation.replay import replay
 from dflash_train.settings import TrainSettings
 from dflash_train.training import account
@@ -109,10 +112,11 @@ def _replay_bytes(drafter, store, answer_tokens):
         with fake_mode:
             return torch.empty(shape, dtype=dtype)
 
+    answers = np.array([(0, tokens - answer_tokens, tokens, 0)], ANSWER)
+
     def read_exact(*_):
         encoded = [fake((tokens, WIDTH), torch.bfloat16) for _ in range(LAYERS)]
-        loss_mask = torch.arange(tokens) >= tokens - answer_tokens
-        return replace(document, split="val", loss_mask=loss_mask, encoded=encoded, codec=Exact())
+        return replace(document, split="val", encoded=encoded, codec=Exact())
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(store, "read", read_exact))
@@ -123,7 +127,7 @@ def _replay_bytes(drafter, store, answer_tokens):
         drafter.load_state_dict(weights, assign=True)
         embedding = Embedding(fake((VOCAB, WIDTH), torch.bfloat16))
         head = drafter.own_head(Head(fake((VOCAB, WIDTH), torch.bfloat16)))
-        replay(drafter, store, [("train", 0)], embedding, head)
+        replay(drafter, store, [Replayed("train", 0, 0, answers)], embedding, head)
     return trace.peak_bytes
 
 

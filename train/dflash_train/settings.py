@@ -160,13 +160,18 @@ class TrainSettings(Settings):
     add_store: Annotated[list[Place], BeforeValidator(_as_list)] | None = setting(
         None, "Also train on this store of the same target, whatever its codec.", "Data", free=True, repeats="PATH"
     )
+    keep_stores: bool = setting(
+        True, "With --from-checkpoint, also train on that run's added stores.", "Data", free=True
+    )
     mix: Annotated[dict[str, _Weight], BeforeValidator(_weights_by_name)] | None = setting(
         None,
         "A source's share of the supervised tokens; 0 leaves it out. If any weight is above 0, unnamed sources get 1.",
         "Data",
         repeats="NAME=WEIGHT",
     )
-    fraction: float = setting(1.0, "Train on this share of each source's rows, drawn by --seed.", "Data", gt=0, le=1)
+    fraction: float = setting(
+        1.0, "Train on this share of each source's conversations, drawn by --seed.", "Data", gt=0, le=1
+    )
 
     device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
     workers: int | None = setting(

@@ -6,6 +6,8 @@ from pathlib import PurePosixPath
 
 _SUFFIXES = re.compile(r"(\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt))?(\.(gz|bz2|xz|zstd?|lz4|zip))?$", re.I)
 
+MOST_SOURCES_SHOWN = 20  # in a message or a table; a `--source-column` can give thousands
+
 SourceCounts = dict[str, dict[str, int]]  # by name: its `documents`, `tokens` and `supervised_tokens`
 
 

@@ -111,7 +111,7 @@ def other(shared, target):
 
 def test_an_added_store_is_decoded_by_its_own_codec_and_its_teacher_is_cut_to_fit(three, other):
     settings = resolved(three, add_store=[other.path], noise_start=0, token_budget=1024)
-    row = Batches(three, settings, added=[other])(1)[0]
+    row = Batches(three, settings, selection=Selection([three, other], settings))(1)[0]
     assert {each.source for each in row.documents} > {"other"}
     in_three = len(three.documents("train"))
     stored = [three[each.index] if each.index < in_three else other[each.index - in_three] for each in row.documents]
@@ -140,7 +140,7 @@ def test_a_resume_is_exact_keeps_each_stores_documents_and_says_how_to_take_more
 def test_an_added_store_does_not_bring_in_the_validation_documents(store, store_flags, tmp_path):
     extract("run", store=tmp_path / "all", **store_flags | {"val_fraction": 0})
     flags = {"store": store.path, "add_store": tmp_path / "all", "out": tmp_path / "r", "steps": 1}
-    assert "8 documents of --add-store are left out" in train.notes("run", **flags, **SMALL_DRAFTER)
+    assert "8 documents are left out of training" in train.notes("run", **flags, **SMALL_DRAFTER)
     assert train.json("eval", tmp_path / "r", store=store.path)["trained_on"] == 0
 
 

@@ -6,7 +6,7 @@ from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import make_blocks
 from dflash_train.evaluation.matching import match_document
 from dflash_train.evaluation.replay import VerifyingPass, score, walk
-from dflash_train.evaluation.scores import ratio_interval, summarise
+from dflash_train.evaluation.scores import summarise
 from dflash_train.formats.loading import load_drafter
 
 
@@ -28,14 +28,42 @@ def test_a_position_counts_only_the_steps_that_have_a_token_there():
     assert [result["top_k_accuracy"][k][:4] for k in (1, 2, 8)] == [[1, 0.5, 0, None], [1, 1, 0, None], [1, 1, 1, None]]
 
 
+def scores_of(tokens, steps, conversations):
+    blank = score("", [], {}, 1.0, np.array([[0]]))
+    columns = zip(tokens.tolist(), steps.tolist(), conversations.tolist(), strict=True)
+    return [blank.model_copy(update={"tokens": t, "steps": s, "conversation": c}) for t, s, c in columns]
+
+
 def test_the_interval_covers_the_true_length_about_95_times_in_100():
     generator, covered = np.random.default_rng(0), 0
     for _ in range(300):
         steps = generator.integers(10, 80, size=80)
         tokens = steps + generator.poisson(steps * generator.uniform(0, 2, size=80))  # documents differ in ease
-        low, high = ratio_interval(tokens, steps)
+        low, high = summarise(scores_of(tokens, steps, np.arange(80)))["interval"]
         covered += low <= 2 <= high
     assert 0.91 <= covered / 300 <= 0.98
+
+
+@pytest.mark.parametrize(("conversations", "size_spread"), [(8, 0), (8, 1), (30, 1)])
+def test_it_does_so_too_when_conversations_of_many_documents_differ_in_ease(conversations, size_spread):
+    generator, covered, trials = np.random.default_rng(0), np.zeros(2), 1000
+    for _ in range(trials):
+        sizes = np.ceil(8 * generator.lognormal(0, size_spread, conversations)).astype(int)
+        owners = np.repeat(np.arange(conversations), sizes)
+        steps = generator.integers(10, 80, size=len(owners))
+        ease = generator.uniform(0, 1, conversations)[owners] + generator.uniform(0, 1, len(owners))
+        tokens = steps + generator.poisson(steps * ease)
+        for way, ids in enumerate([owners, np.arange(len(owners))]):
+            low, high = summarise(scores_of(tokens, steps, ids))["interval"]
+            covered[way] += low <= 2 <= high
+    by_conversation, by_document = covered / trials
+    print(f"coverage by conversation {by_conversation:.1%}, by document {by_document:.1%}")
+    assert 0.92 <= by_conversation <= 0.98 and by_document < 0.75
+
+
+def test_an_interval_does_not_reach_below_plain_decoding():
+    low, high = summarise(scores_of(np.array([10, 10, 30]), np.array([10, 10, 10]), np.arange(3)))["interval"]
+    assert low == 1 < 5 / 3 < high
 
 
 def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):

@@ -5,7 +5,7 @@ The rows depend only on the settings and the step, and not on the number of rank
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -93,17 +93,17 @@ class Batches:
         ranks: Ranks = ALONE,
         device: torch.device | None = None,
         count_flops: Callable[[PackedRow], float] = lambda _: 0.0,
-        added: Sequence[Store] = (),
+        selection: Selection | None = None,
     ) -> None:
         """count_flops: gives each row its `flops` while it is still on the host, where counting stalls no GPU.
 
-        added: the stores of `--add-store`.
+        selection: by default that of the store alone.
         """
         self._store = store
         self._settings = settings
         self._ranks = ranks
         self._count_flops = count_flops
-        self.selection = Selection([store, *added], settings)
+        self.selection = selection or Selection([store], settings)
         self.order = RowOrder(self.selection, settings)
         self._token_counts = self.selection.token_counts() if settings.train_vocab else torch.empty(0)
         self._copy_stream = None

@@ -1,7 +1,11 @@
 """The documents that a run trains on. This layer lies between the stores and the batches.
 
-It joins the stores, applies `--mix` and `--fraction`, and lets one document alone learn an answer that stands in
-several. All of that is worked out from the stores' tables, so a document that is not chosen is never read.
+1. Join the stores, and link their conversations (see `dflash_shared.store.conversations`).
+2. Leave out every conversation and answer that any of them, or an earlier run of the lineage, holds out.
+3. Apply `--mix` and `--fraction`.
+4. Deduplicate: an answer is trained on once per epoch, or under `--mix` once per pass over each source that has it.
+
+All of that is worked out from the stores' tables, so a document that is not chosen is never read.
 """
 
 import math
@@ -9,15 +13,16 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import lookup
+from dflash_shared.store import conversations, layout, lookup
 from dflash_shared.store.reader import Document, Store
-from dflash_train.data.streams import Stream, numpy_generator
+from dflash_shared.store.sources import MOST_SOURCES_SHOWN
 from dflash_train.settings import TrainSettings
 
 
@@ -32,45 +37,79 @@ class SourceShare:
     passes: float  # over its documents, in one epoch
 
 
+class Constraints(NamedTuple):
+    """What a run's history adds to its settings."""
+
+    held_out: np.ndarray = np.empty(0, np.int64)  # keys of conversations and hashes of answers
+    subset: np.ndarray | None = None  # hashes of the documents that `--fraction` drew, if it must not draw again
+
+
+UNCONSTRAINED = Constraints()
+
+
 class Selection:
     """The training documents of all the stores, numbered in their order. The first store is `--store`.
 
+    Under `--mix`, a document that is stored once for several sources has a further number for each, after all others.
+
     index: a `layout.DOCUMENT` for each, whose `supervised` and `anchors` count only what is learned from it.
     chosen: the numbers of those that are trained on.
-    held_out: how many of the added stores' are left out, for being validation documents of the first.
-    longest: the number of the longest one that a row must have room for.
+    held_out: the keys and the answers' hashes that are never trained on.
+    left_out: how many of the stores' training documents belong to such a conversation.
+    repeated_answers: how many answers are not learned, because another document has them too.
+    longest: the number of the longest document that a row must have room for.
     """
 
-    def __init__(self, stores: Sequence[Store], settings: TrainSettings) -> None:
+    def __init__(
+        self, stores: Sequence[Store], settings: TrainSettings, constraints: Constraints = UNCONSTRAINED
+    ) -> None:
         self.stores = stores
-        self._first_numbers = [0, *accumulate(store.manifest.splits["train"].documents for store in stores)]
-        self.index = np.concatenate([store.index("train") for store in stores])
-        self._names, self._name_numbers = _source_names(stores)
+        counts = [store.manifest.splits["train"].documents for store in stores]
+        self._first_numbers = [0, *accumulate(counts)]
+        self._names, self._name_numbers, self._stored = _sources(stores, with_copies=bool(settings.mix))
+        index = np.concatenate([store.index("train") for store in stores])[self._stored]
+        answers = _answers_of(
+            conversations.renumbered([each.answers("train") for each in stores], counts), self._stored
+        )
         weights = _weights(settings.mix or {}, self._names)
+        self.is_mixed = any(weights.values())
 
-        is_chosen = np.array([weights[name] != 0 for name in self._names])[self._name_numbers]
-        self.longest = int((self.index["length"] * is_chosen).argmax())  # the same for every fraction
-        is_held_out = np.isin(self.index["hash"], stores[0].index("val")["hash"])
-        is_held_out[: self._first_numbers[1]] = False  # that store's own split stands
-        self.held_out = int(is_held_out.sum())
+        parts = [part for store in stores for part in store.parts]
+        linked = conversations.joined([part.conversations(split) for split in layout.SPLITS for part in parts])
+        val_keys = linked.keys_of(np.arange(sum(counts), len(linked.ids)))
+        val_answers = [store.answers("val")["hash"] for store in stores]
+        self.held_out = np.unique(np.concatenate([constraints.held_out, val_keys, *val_answers]))
+        is_held_out = linked.have_any(self.held_out)[self._stored]
+        self.left_out = int(is_held_out[: sum(counts)].sum())
+
+        is_chosen = np.array([weight != 0 for weight in weights.values()])[self._name_numbers]
+        self.longest = int((index["length"] * is_chosen).argmax())  # the same for every fraction
         is_chosen &= ~is_held_out
-        if settings.fraction < 1:
-            is_chosen &= self._is_in_subset(settings.fraction, settings.seed)
-        self._repeats = _repeated_answers(self._answers(), is_chosen, self.index["supervised"])
-        lengths = self._repeats["end"] - self._repeats["begin"]
-        np.subtract.at(self.index["supervised"], self._repeats["document"], lengths)
-        np.subtract.at(self.index["anchors"], self._repeats["document"], lengths - 1)
+        if settings.fraction < 1 and constraints.subset is not None:
+            is_chosen &= np.isin(index["hash"], constraints.subset)
+        elif settings.fraction < 1 and is_chosen.any():
+            is_weighted = np.array([bool(weight) for weight in weights.values()])
+            ids, sources = linked.ids[self._stored][is_chosen], self._name_numbers[is_chosen]
+            is_chosen[is_chosen] = _stratified_sample(ids, sources, is_weighted, settings.fraction, settings.seed)
+
+        # A greeting links no conversations, so a held-out answer can still stand in a chosen document.
+        answers = answers[is_chosen[answers["document"]]]
+        is_repeat = conversations.repeats(answers, index["supervised"], self._name_numbers if self.is_mixed else None)
+        is_masked = is_repeat | np.isin(answers["hash"], self.held_out)
+        self.repeated_answers = int(is_repeat.sum())
+        self._masked = answers[is_masked]
+        self.index = lookup.without_answers(index, self._masked)
 
         self.chosen = np.flatnonzero(is_chosen & (self.index["anchors"] > 0))  # without an anchor it teaches nothing
         if not len(self.chosen):
-            raise DFlashError("--mix and --fraction leave no document with two supervised tokens in a row; raise them")
-        self.is_mixed = any(weights.values())
+            raise DFlashError(_why_empty(settings, self.left_out))
         self.sources = self._shares(weights)
+        self._linked = linked
+        self._learned_answers = answers["hash"][~is_masked]
 
-    @property
-    def repeated_answers(self) -> int:
-        """How many answers are not learned, because another document has them too."""
-        return len(self._repeats)
+    def trained_hashes(self) -> np.ndarray:
+        """Return the keys of the chosen documents and the hashes of their answers."""
+        return np.union1d(self._linked.keys_of(self._stored[self.chosen]), self._learned_answers)
 
     @property
     def anchors_per_token(self) -> float:
@@ -81,97 +120,119 @@ class Selection:
 
     def read_many(self, numbers: Sequence[int], layers: Sequence[int], extras: Sequence[str]) -> list[Document]:
         """Read documents in parallel. Each has its number as `index`, and only what it is to learn in its mask."""
+        stored = self._stored[list(numbers)].tolist()
         documents: dict[int, Document] = {}
         for store, (first, end) in zip(self.stores, pairwise(self._first_numbers), strict=True):
-            own = [number for number in numbers if first <= number < end]
+            own = [number for number in stored if first <= number < end]
             if own:
                 read = store.read_many("train", [number - first for number in own], layers, extras)
                 documents.update(zip(own, read, strict=True))
-        return [self._as_learned(documents[number], number) for number in numbers]
+        return [self._as_learned(documents[place], number) for place, number in zip(stored, numbers, strict=True)]
 
     def token_counts(self) -> Tensor:
         return torch.stack([store.token_counts() for store in self.stores]).sum(0)
 
     def name_of(self, number: int) -> str:
         """Name a document as a user would look for it."""
-        store = self.stores[bisect_right(self._first_numbers, number) - 1]
+        store = self.stores[bisect_right(self._first_numbers, self._stored[number]) - 1]
         return f"{store.manifest.name_of(self.index[number])} in the store {store.path}"
 
     def _as_learned(self, document: Document, number: int) -> Document:
-        is_repeat = lookup.mask_of(lookup.answers_of(self._repeats, number), len(document.tokens))
-        document = replace(document, index=number, loss_mask=document.loss_mask & ~is_repeat)
+        is_masked = lookup.mask_of(lookup.answers_of(self._masked, number), len(document.tokens))
+        source = self._names[self._name_numbers[number]]
+        document = replace(document, index=number, source=source, loss_mask=document.loss_mask & ~is_masked)
         return _with_top_k(document, min(each.manifest.top_k for each in self.stores))
-
-    def _answers(self) -> np.ndarray:
-        tables = []
-        for store, first_number in zip(self.stores, self._first_numbers, strict=False):
-            answers = store.answers("train")
-            answers["document"] += first_number
-            tables.append(answers)
-        return np.concatenate(tables)
-
-    def _is_in_subset(self, fraction: float, seed: int) -> np.ndarray:
-        """Each row draws a number, and each source's lowest win. So a smaller fraction lies within a larger one."""
-        draws_by_store = []
-        for place, store in enumerate(self.stores):
-            index = store.index("train")
-            is_new_row = (np.diff(index["source"], prepend=-1) != 0) | (np.diff(index["line"], prepend=-1) != 0)
-            rows = is_new_row.cumsum() - 1  # a conversation's documents stay together
-            draws_by_store.append(numpy_generator(seed, Stream.SUBSET, place).random(len(index))[rows])
-        draws = np.concatenate(draws_by_store)
-
-        highest = np.zeros(len(self._names))
-        for number in np.unique(self._name_numbers):
-            own_draws = np.unique(draws[self._name_numbers == number])
-            highest[number] = own_draws[max(1, round(fraction * len(own_draws))) - 1]
-        return draws <= highest[self._name_numbers]
 
     def _shares(self, weights: dict[str, float | None]) -> list[SourceShare]:
         """An epoch has as many supervised tokens as all the chosen documents, however they are mixed."""
-        documents = {name: self.chosen[self._name_numbers[self.chosen] == n] for n, name in enumerate(self._names)}
+        by_source = self.chosen[self._name_numbers[self.chosen].argsort(kind="stable")]
+        starts = np.searchsorted(self._name_numbers[by_source], np.arange(1, len(self._names)))
+        documents = dict(zip(self._names, np.split(by_source, starts), strict=True))
         tokens = {name: int(self.index["supervised"][own].sum()) for name, own in documents.items() if len(own)}
         amounts: dict[str, float] = dict(tokens)
         if self.is_mixed:
             for name, weight in weights.items():
                 if weight and name not in tokens:
-                    raise DFlashError(f"the source {name} has no training document of its own; give it --mix weight 0")
+                    raise DFlashError(f"the source {name} has no document to train on; give it --mix weight 0")
             amounts = {name: weights[name] or 1.0 for name in tokens}
 
+        total_amount, total_tokens = math.fsum(amounts.values()), sum(tokens.values())
         shares = []
         for name, amount in amounts.items():
-            share = amount / math.fsum(amounts.values())
-            passes = share * sum(tokens.values()) / tokens[name] if self.is_mixed else 1.0
+            share = amount / total_amount
+            passes = share * total_tokens / tokens[name] if self.is_mixed else 1.0
             shares.append(SourceShare(name, documents[name], tokens[name], share, passes))
         return shares
 
 
-def _source_names(stores: Sequence[Store]) -> tuple[list[str], np.ndarray]:
-    """Return each name once, and for each document which of them is its source's."""
+def _sources(stores: Sequence[Store], with_copies: bool) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Return each source's name once, and for each document the number of its name and that of its stored copy."""
     numbers: dict[str, int] = {}
-    by_document = []
+    originals: list[np.ndarray] = []
+    copies = []
     for store in stores:
-        by_file = [numbers.setdefault(source.source_name, len(numbers)) for source in store.manifest.sources]
-        by_document.append(np.array(by_file)[store.index("train")["source"]])
-    return list(numbers), np.concatenate(by_document)
+        by_file = np.array([numbers.setdefault(source.source_name, len(numbers)) for source in store.manifest.sources])
+        if with_copies:
+            own = store.copies()
+            copies.append(np.stack([by_file[own["source"]], own["document"] + sum(map(len, originals))]))
+        originals.append(by_file[store.index("train")["source"]])
+    names = np.concatenate(originals)
+    name_numbers, stored = np.concatenate([np.stack([names, np.arange(len(names))]), *copies], axis=1)
+    return list(numbers), name_numbers, stored
+
+
+def _answers_of(answers: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """Return the `layout.ANSWER`s of each of these documents in turn, numbered by its place among them."""
+    first, end = (np.searchsorted(answers["document"], documents, side) for side in ("left", "right"))
+    counts = end - first
+    gathered = answers[np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())]
+    gathered["document"] = np.repeat(np.arange(len(documents)), counts)
+    return gathered
 
 
 def _weights(mix: dict[str, float], names: list[str]) -> dict[str, float | None]:
+    weights = {name: mix.get(name) for name in names}
     for name in mix:
-        if name not in names:
-            raise DFlashError(f"--mix names {name}, which is no source of this run; choose among {', '.join(names)}")
-    return {name: mix.get(name) for name in names}
+        if name not in weights:
+            more = f" and {len(names) - MOST_SOURCES_SHOWN:,} more" if len(names) > MOST_SOURCES_SHOWN else ""
+            choices = ", ".join(names[:MOST_SOURCES_SHOWN]) + more
+            raise DFlashError(f"--mix names {name}, which is no source of this run; choose among {choices}")
+    return weights
 
 
-def _repeated_answers(answers: np.ndarray, is_chosen: np.ndarray, supervised: np.ndarray) -> np.ndarray:
-    """Return all the chosen documents' copies of each answer but one, in the order of the documents.
+def _stratified_sample(
+    ids: np.ndarray, sources: np.ndarray, is_weighted: np.ndarray, fraction: float, seed: int
+) -> np.ndarray:
+    """Mark the documents of that share of the conversations. A smaller fraction lies within a larger one.
 
-    The copy that is learned is in the document with the most supervised tokens. So of a log that repeats a growing
-    conversation, only the last row is read.
+    Each source's conversations are shuffled and spaced evenly over [0, 1), from a random offset, and the lowest of all
+    are taken. So the share holds for a large source, and also over many small ones together.
+
+    ids, sources: [documents]. is_weighted: [sources], whether `--mix` names it, so that it must keep a conversation.
     """
-    answers = answers[is_chosen[answers["document"]]]
-    by_preference = np.argsort(-supervised[answers["document"]], kind="stable")
-    _, first_copies = np.unique(answers["hash"][by_preference], return_index=True)
-    return np.delete(answers, by_preference[first_copies])
+    # A conversation that spans several sources is drawn with the smallest of them.
+    by_size = np.lexsort([sources, np.bincount(sources)[sources]])
+    distinct, first = np.unique(ids[by_size], return_index=True)
+    draws = conversations.shuffle_keys(distinct, seed)
+    order = np.lexsort([draws, sources[by_size][first]])
+    distinct, draws, strata = distinct[order], draws[order], sources[by_size][first][order]
+
+    starts = np.searchsorted(strata, strata)
+    offsets = draws[starts] % 2**32 / 2**32  # the low bits, which the shuffle has not used
+    places = (np.arange(len(strata)) - starts + offsets) / np.bincount(strata)[strata]
+    ranks = places.argsort().argsort()[distinct.argsort()][np.searchsorted(np.sort(distinct), ids)]
+    lowest = np.full(len(is_weighted), len(distinct))
+    np.minimum.at(lowest, sources, ranks)
+    return (ranks < max(1, round(fraction * len(distinct)))) | np.isin(ranks, lowest[is_weighted])
+
+
+def _why_empty(settings: TrainSettings, left_out: int) -> str:
+    if settings.mix or settings.fraction < 1:
+        return "--mix and --fraction leave no document with two supervised tokens in a row; raise them"
+    return (
+        f"nothing is left to train on: the stores, or the run that this one starts from, hold out every answer "
+        f"({left_out:,} documents by their conversation); add other data"
+    )
 
 
 def _with_top_k(document: Document, top_k: int) -> Document:

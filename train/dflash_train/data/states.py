@@ -33,6 +33,7 @@ class StateDecoder:
     ) -> None:
         self._is_control = control
         self._device = device
+        self._has_one_codec = len({part.tables_id for part in store.parts}) == 1
         mean, std = store.mean_and_std(layers)
         self._mean = mean.to(device)
         self._std = std.to(device)
@@ -58,11 +59,11 @@ class StateDecoder:
             states = [self._random_states(document, settings.seed, step) for document in documents]
             return add_noise(_join_and_pad(states, tokens), noise, unit)
 
-        if settings.add_store:  # each store has a codec of its own
+        if settings.add_store or not self._has_one_codec:  # a store or an appended part may have tables of its own
             states = [document.codec.decode(document.encoded) for document in documents]
             return add_noise(_join_and_pad(states, tokens), noise, unit)
 
-        codec = documents[0].codec  # all of a store's training documents have the same one
+        codec = documents[0].codec
         codec.prepare(self._device)
         # A codec keeps a document in several arrays. Each is joined over the documents, to decode the row in one call.
         by_array = zip(*(document.encoded for document in documents), strict=True)

@@ -19,7 +19,6 @@ class Stream(IntEnum):
     NOISE = 4
     CONTROL = 5
     VOCABULARY = 6
-    SUBSET = 7
     MIX = 8
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +15,12 @@ from dflash_shared.terminal import note, progress
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.evaluation.replay import replay, replayable
-from dflash_train.evaluation.scores import DocumentScore, summarise
+from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
+from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.scores import DocumentScore, count_trained_on, summarise
 from dflash_train.evaluation.speed_up import assumptions, best_prediction, predictions
 from dflash_train.formats.costs import Costs, Shape, read_costs
 from dflash_train.formats.fit import adapted_to_store, is_same_target
-from dflash_train.formats.history import History
 from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
@@ -62,7 +61,7 @@ def score_drafter(
     store = open_store(settings.store).as_of(store_id)
     if costs:
         costs.require_target(store.manifest.target)
-    document_ids = replayed_document_ids(store, settings)
+    documents = replayed_documents(store, settings)
     device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
     drafter = adapted_to_store(saved, store, path)
@@ -70,22 +69,23 @@ def score_drafter(
     drafted = settings.speculative_tokens or drafter.config.drafted
     require_draft_length(drafted, drafter.config, path)
     same_target = warn_if_other_target(path, saved, store)
-    trained_on = warn_if_trained_on(path, saved.history, store, document_ids)
+    documents = with_trained_on(documents, store, saved.history)
+    trained_on = warn_if_trained_on(path, documents)
 
-    with enough_memory("choose another --device"), progress("eval", len(document_ids), "documents") as advance:
+    with enough_memory("choose another --device"), progress("eval", len(documents), "documents") as advance:
         embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
         if saved.vocabulary is not None:
             head = _with_other_tokens_barred(head, saved.vocabulary.to(device))
         with naming_drafter(path):
             shorter = range(1, drafted) if settings.costs else ()
             scores = replay(
-                drafter.to(device), store, document_ids, embedding, head, settings.budgets, advance, drafted, shorter
+                drafter.to(device), store, documents, embedding, head, settings.budgets, advance, drafted, shorter
             )
 
     facts: dict[str, Any] = {
         "split": settings.split,
-        "answers": _origin_of_answers(store, document_ids),
-        "temperature": _temperature(store, document_ids),
+        "answers": _origin_of_answers(store, documents),
+        "temperature": _temperature(store, documents),
         "trained_on": trained_on,
         "same_target": same_target,
         "drafter": drafter.config.drafter,
@@ -98,13 +98,13 @@ def score_drafter(
     return scores, facts
 
 
-def replayed_document_ids(store: Store, settings: ReplaySettings) -> list[tuple[str, int]]:
-    """Return the ids of the documents to replay, of which there must be some."""
-    document_ids = replayable(store, settings.split, settings.limit)
-    if not document_ids:
+def replayed_documents(store: Store, settings: ReplaySettings) -> list[Replayed]:
+    """Return the documents to replay, of which there must be some."""
+    documents = replayable(store, settings.split, settings.limit)
+    if not documents:
         cure = "extract longer answers" if store.document_ids(settings.split) else "choose another --split"
         raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {cure}")
-    return document_ids
+    return documents
 
 
 def require_tree_support(kind: str, settings: ReplaySettings) -> None:
@@ -129,59 +129,44 @@ def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
 
 
 def warn_if_other_target(name: str, saved: SavedDrafter, store: Store) -> bool | None:
-    """Return what `is_same_target` does."""
+    """Say whether the drafter was trained for the store's target, weights and config, or None if nothing tells."""
     same_target = is_same_target(saved, store)
     if same_target is False:
         note(f"warning: {name} was trained for other weights than those of the store's target")
+    elif saved.target_config_hash and saved.target_config_hash != store.manifest.target.config_hash:
+        note(f"warning: {name} was trained for a target with another config.json than the store's")
+        return False
     return same_target
 
 
-def warn_if_trained_on(
-    name: str, history: History, store: Store, document_ids: Sequence[tuple[str, int]]
-) -> int | None:
+def warn_if_trained_on(name: str, documents: Sequence[Replayed]) -> int | None:
     """Return how many of the documents the drafter was trained on, or None if its files do not tell."""
-    trained_on = _trained_on(history, store, document_ids)
+    trained_on = count_trained_on([document.trained_on for document in documents])
     if trained_on:
         note(
-            f"warning: {trained_on:,} of these {len(document_ids):,} documents are among those that {name} was "
+            f"warning: {trained_on:,} of these {len(documents):,} documents are among those that {name} was "
             "trained on, so its figures are too high for new text"
         )
     return trained_on
 
 
-def _trained_on(history: History, store: Store, document_ids: Sequence[tuple[str, int]]) -> int | None:
-    is_trained = np.isin([store.index(split)["hash"][index] for split, index in document_ids], history.documents)
-    is_all_known = bool(history.stages)
-    for stage in history.stages[: history.unhashed_stages]:
-        # Only its stores' ids are known, so it is taken to have seen all of their training documents.
-        ids = [store_id for store_id in stage.store_ids if store_id in store.ids]
-        if not ids:
-            is_all_known = False
-            continue
-        documents = store.as_of(ids[0]).manifest.splits["train"].documents
-        is_trained |= [split == "train" and index < documents for split, index in document_ids]
-    if not is_all_known and not is_trained.any():
-        return None
-    return int(is_trained.sum())
-
-
-def _samplings(store: Store, document_ids: Sequence[tuple[str, int]]) -> list[dict[str, Any]]:
-    sources = {int(store.index(split)["source"][index]) for split, index in document_ids}
+def _samplings(store: Store, documents: Sequence[Replayed]) -> list[dict[str, Any]]:
+    sources = {int(store.index(each.split)["source"][each.index]) for each in documents}
     return [store.manifest.sources[source].sampling or {} for source in sources]
 
 
-def _temperature(store: Store, document_ids: Sequence[tuple[str, int]]) -> float | None:
+def _temperature(store: Store, documents: Sequence[Replayed]) -> float | None:
     """Return the one at which `generate` made these answers, or None if it did not make all of them at one."""
-    first, *others = [sampling.get("temperature") for sampling in _samplings(store, document_ids)]
+    first, *others = [sampling.get("temperature") for sampling in _samplings(store, documents)]
     if isinstance(first, int | float) and all(other == first for other in others):
         return first
     return None
 
 
-def _origin_of_answers(store: Store, document_ids: Sequence[tuple[str, int]]) -> str:
+def _origin_of_answers(store: Store, documents: Sequence[Replayed]) -> str:
     """Say whether the target itself wrote these answers, and how. That decides what their replay means."""
     manifest = store.manifest
-    samplings = _samplings(store, document_ids)
+    samplings = _samplings(store, documents)
     if any(sampling.get("weights") != manifest.target.fingerprint for sampling in samplings):
         return "unknown"
     if all(sampling.get("temperature") == 0 for sampling in samplings):

@@ -1,9 +1,9 @@
-"""95% intervals that treat both the seeds and the documents as samples.
+"""95% intervals that treat both the seeds and the conversations as samples.
 
-An acceptance length is a ratio of sums. It is first rewritten as the mean of one number for each seed and document.
-A two-way analysis of variance then gives a Student margin for the seeds and one for the documents, and the two add as
-squares. Satterthwaite's pooled degrees of freedom would give narrower intervals, but those cover only 92% when three
-seeds differ much.
+An acceptance length is a ratio of sums. It is first rewritten as the mean of one number for each seed and conversation,
+since the documents of a conversation are not independent. A two-way analysis of variance then gives a Student margin
+for the seeds and one for the conversations, and the two add as squares. Satterthwaite's pooled degrees of freedom would
+give narrower intervals, but those cover only 92% when three seeds differ much.
 """
 
 import math
@@ -18,14 +18,15 @@ class Estimate:
     """A value, and half the width of its interval."""
 
     value: float
-    margin: float | None  # None for a single document
-    seeds: int  # with one seed, the margin covers only the choice of documents
+    margin: float | None  # None for a single conversation
+    seeds: int  # with one seed, the margin covers only the choice of conversations
+    floor: float = -math.inf  # the lowest value that is possible
 
     @property
     def bounds(self) -> tuple[float, float] | None:
         if self.margin is None:
             return None
-        return self.value - self.margin, self.value + self.margin
+        return max(self.floor, self.value - self.margin), self.value + self.margin
 
     @property
     def ratio_bounds(self) -> tuple[float, float] | None:
@@ -37,37 +38,43 @@ class Estimate:
 
 
 def contributions(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
-    """Linearise each seed's ratio of sums (the delta method). All three arrays are `[seeds, documents]`.
+    """Return the jackknife's pseudo-values of each seed's ratio of sums. All arrays are `[seeds, conversations]`.
 
-    The mean of a seed's contributions is its ratio, and that mean varies as the ratio does.
+    The mean of a seed's contributions is its ratio, and that mean varies as the ratio does. The delta method would give
+    the same for conversations of one size, but too narrow an interval where a few are much larger than the rest.
     """
-    ratios = numerators.sum(1, keepdims=True) / denominators.sum(1, keepdims=True)
-    return ratios + (numerators - ratios * denominators) / denominators.mean(1, keepdims=True)
+    totals = denominators.sum(1, keepdims=True)
+    ratios = numerators.sum(1, keepdims=True) / totals
+    count = numerators.shape[1]
+    if count == 1:
+        return ratios
+    influence = (count - 1) * (numerators - ratios * denominators) / (totals - denominators)
+    return ratios + influence - influence.mean(1, keepdims=True)
 
 
-def estimate(values: np.ndarray) -> Estimate:
-    """The mean of `values: [seeds, documents]`, which are contributions or paired differences of them."""
-    seeds, documents = values.shape
+def estimate(values: np.ndarray, floor: float = -math.inf) -> Estimate:
+    """The mean of `values: [seeds, conversations]`, which are contributions or paired differences of them."""
+    seeds, conversations = values.shape
     mean = float(values.mean())
-    if documents == 1:
-        return Estimate(mean, None, seeds)
+    if conversations == 1:
+        return Estimate(mean, None, seeds, floor)
 
-    by_document = values.mean(0)
-    document_variance = by_document.var(ddof=1) / documents
-    documents_alone = _margin(document_variance, documents)
+    by_conversation = values.mean(0)
+    conversation_variance = by_conversation.var(ddof=1) / conversations
+    conversations_alone = _margin(conversation_variance, conversations)
     if seeds == 1:
-        return Estimate(mean, documents_alone, seeds)
+        return Estimate(mean, conversations_alone, seeds, floor)
 
     by_seed = values.mean(1)
     seed_variance = by_seed.var(ddof=1) / seeds
-    # Both variances include what neither the seed nor the document explains. It must count once, so one gives it up.
-    residuals = values - by_seed[:, None] - by_document + mean
-    residual_variance = np.square(residuals).sum() / (seeds - 1) / (documents - 1) / values.size
+    # Both variances include what neither the seed nor the conversation explains. It must count only once.
+    residuals = values - by_seed[:, None] - by_conversation + mean
+    residual_variance = np.square(residuals).sum() / (seeds - 1) / (conversations - 1) / values.size
     seed_margin = _margin(seed_variance, seeds)
-    document_margin = _margin(document_variance - residual_variance, documents)
-    together = math.hypot(seed_margin, document_margin)
-    # A few seeds can agree by chance, which must not make the interval narrower than the documents alone do.
-    return Estimate(mean, max(documents_alone, together), seeds)
+    conversation_margin = _margin(conversation_variance - residual_variance, conversations)
+    together = math.hypot(seed_margin, conversation_margin)
+    # A few seeds can agree by chance, which must not make the interval narrower than the conversations alone do.
+    return Estimate(mean, max(conversations_alone, together), seeds, floor)
 
 
 def _margin(variance: float, count: int) -> float:

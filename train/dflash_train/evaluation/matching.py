@@ -61,7 +61,7 @@ def match_document(
     anchors = anchor_candidates(document.loss_mask)
     block_size = config.block_size - config.drafted + (speculative_tokens or config.drafted)
     all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(states.device)
-    is_sampled = _sample_for_loss(document, anchors).to(states.device)
+    is_sampled = _sample_for_loss(document).to(states.device)
     screen = _Screen(head, document.tokens)
     chain = torch.zeros(len(document.tokens), dtype=torch.long, device=states.device)
     trees = {budget: torch.zeros_like(chain) for budget in budgets}
@@ -90,11 +90,20 @@ def match_document(
     )
 
 
-def _sample_for_loss(document: Document, anchors: Tensor) -> Tensor:
-    """`[tokens]`: true at the sampled anchors. They depend on the document alone, so all drafters get the same."""
-    offset = document.index % min(_LOSS_STRIDE, len(anchors))
+def answer_spans(loss_mask: Tensor) -> list[list[int]]:
+    """Return the start and the stop of each run of supervised tokens."""
+    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
+    return edges.nonzero().view(-1, 2).tolist()
+
+
+def _sample_for_loss(document: Document) -> Tensor:
+    """`[tokens]`: true at the sampled anchors. They depend on each answer alone, so all drafters get the same."""
     is_sampled = torch.zeros_like(document.loss_mask)
-    is_sampled[anchors[offset::_LOSS_STRIDE]] = True
+    for start, stop in answer_spans(document.loss_mask):
+        anchors = stop - 1 - start
+        if anchors:
+            offset = int(document.tokens[:stop].sum()) % min(_LOSS_STRIDE, anchors)
+            is_sampled[start + offset : stop - 1 : _LOSS_STRIDE] = True
     return is_sampled
 
 

@@ -1,7 +1,9 @@
 """The result of `dflash-train eval` as text for a person."""
 
+from heapq import nlargest
 from typing import Any
 
+from dflash_shared.store.sources import MOST_SOURCES_SHOWN
 from dflash_shared.terminal import aligned, printable
 
 _MEANING_BY_ANSWERS = {
@@ -13,11 +15,15 @@ _MEANING_BY_ANSWERS = {
 
 def readable(result: dict[str, Any]) -> str:
     """result: what `--json` would print."""
-    lines = [f"acceptance length {_length(result)}; {result['documents']:,} documents, {result['steps']:,} steps"]
+    lines = [f"acceptance length {_length(result)}; {_size(result)}, {result['steps']:,} steps"]
     for tree in result["trees"]:
         lines.append(f"with a tree of {tree['budget']}: {_length(tree)}")
-    if len(result["by_source"]) > 1:
-        lines += [_group(printable(name), group) for name, group in result["by_source"].items()]
+    sources = result["by_source"]
+    if len(sources) > 1:
+        largest = set(nlargest(MOST_SOURCES_SHOWN, sources, lambda name: sources[name]["steps"]))
+        lines += [_group(printable(name), group) for name, group in sources.items() if name in largest]
+        if len(sources) > len(largest):
+            lines.append(f"  {len(sources) - len(largest):,} smaller sources are listed by --json")
     if len(result["by_context_length"]) > 1:
         lines += [_group(f"context up to {group['up_to']:,}", group) for group in result["by_context_length"]]
     lines.append(f"accepted by position  {_rates(result['by_position'])}")
@@ -50,7 +56,12 @@ def _predictions(result: dict[str, Any]) -> list[str]:
 
 
 def _group(name: str, group: dict[str, Any]) -> str:
-    return f"  {name}: {_length(group)}; {group['documents']:,} documents"
+    return f"  {name}: {_length(group)}; {_size(group)}"
+
+
+def _size(group: dict[str, Any]) -> str:
+    documents, conversations = group["documents"], group["conversations"]
+    return f"{documents:,} documents" + (f" of {conversations:,} conversations" if conversations < documents else "")
 
 
 def _length(result: dict[str, Any]) -> str:

@@ -5,19 +5,20 @@ every possible anchor, in parallel, gives all that a decoder could meet, and `wa
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
+from dflash_shared.store.lookup import mask_of
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import Embedding, Head
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.finite import is_finite
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.matching import match_document
+from dflash_train.evaluation.documents import Replayed
+from dflash_train.evaluation.matching import answer_spans, match_document
 from dflash_train.evaluation.scores import TOP_K, DocumentScore
 
 _SHORTEST_CONTEXT_GROUP = 256
@@ -37,18 +38,10 @@ class VerifyingPass:
         return min(self.matched + 1, self.left)
 
 
-def replayable(store: Store, split: str, limit: int | None) -> list[tuple[str, int]]:
-    """Return the ids of the split's documents that have an anchor, or of `limit` of them spread evenly."""
-    ids = [(name, index) for name, index in store.document_ids(split) if store.index(name)["anchors"][index]]
-    if not limit or limit >= len(ids):
-        return ids
-    return [ids[n * len(ids) // limit] for n in range(limit)]
-
-
 def replay(
     drafter: Drafter,
     store: Store,
-    document_ids: Sequence[tuple[str, int]],
+    documents: Sequence[Replayed],
     embedding: Embedding,
     head: Head,
     budgets: Sequence[int] = (),
@@ -65,8 +58,10 @@ def replay(
     decoder = StateDecoder(store, layers, head.weight.device, control=drafter.config.control)
     head = drafter.own_head(head)
 
-    def score_document(split: str, index: int) -> DocumentScore:
+    def score_document(replayed: Replayed) -> DocumentScore:
+        split, index = replayed.split, replayed.index
         document = store.read(split, index, layers)
+        document = replace(document, loss_mask=mask_of(replayed.answers, len(document.tokens)))
         states = decoder.clean(document)
         if not is_finite(states):  # or the drafter would get the blame
             raise DFlashError(f"{split} document {index} of {store.path} has states that are not finite; extract anew")
@@ -79,19 +74,14 @@ def replay(
         for length in shorter_drafts:
             chain = match_document(drafter, document, states, embedding, head, speculative_tokens=length).chain
             shorter_steps[length] = len(list(walk(document.loss_mask, chain)))
-        return scored.model_copy(update={"source_name": document.source, "shorter_steps": shorter_steps})
+        origin = {"source_name": document.source, "conversation": replayed.conversation}
+        return scored.model_copy(update=origin | {"trained_on": replayed.trained_on, "shorter_steps": shorter_steps})
 
     scores = []
-    for split, index in document_ids:
-        scores.append(score_document(split, index))
+    for document in documents:
+        scores.append(score_document(document))
         advance(1)
     return scores
-
-
-def answer_spans(loss_mask: Tensor) -> list[list[int]]:
-    """Return the start and the stop of each run of supervised tokens."""
-    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
-    return edges.nonzero().view(-1, 2).tolist()
 
 
 def walk(loss_mask: Tensor, matched: list[int]) -> Iterator[VerifyingPass]:

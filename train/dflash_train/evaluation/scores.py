@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, model_validator
 
 from dflash_shared.store.sources import stem
@@ -29,7 +30,9 @@ class DocumentScore(BaseModel):
     loss: float  # cross-entropy, summed over the sampled slots
     sampled: list[int]  # how often that slot was sampled for the loss
     within_top: dict[int, list[int]]  # for each k, how many of those had their label among the drafter's top k
-    # An earlier release's scores have neither of these.
+    # An earlier release's scores have none of these.
+    conversation: int | None = None
+    trained_on: bool | None = None
     source_name: str | None = None
     by_context: dict[int, tuple[int, int]] = {}  # tokens and steps, by the power of two that their context is within
     # With `--costs`: the steps that it takes with each smaller number of speculative tokens.
@@ -58,26 +61,41 @@ class Scores(BaseModel):
         return values
 
 
+def contributions_of(documents: Sequence[DocumentScore], terms: ArrayLike) -> np.ndarray:
+    """Return one number for each conversation, in the order of first appearance, whose mean is a ratio of sums.
+
+    terms: `[documents, 2]`, the numerator and the denominator of each document.
+    """
+    numbers: dict[int, int] = {}
+    keys = [-1 - n if each.conversation is None else each.conversation for n, each in enumerate(documents)]
+    groups = [numbers.setdefault(key, len(numbers)) for key in keys]
+    numerators, denominators = (np.bincount(groups, column)[None] for column in np.asarray(terms, float).T)
+    return contributions(numerators, denominators)[0]
+
+
+def count_trained_on(marks: Sequence[bool | None]) -> int | None:
+    """Return how many documents the drafter was trained on, or None if its files do not tell."""
+    return marks.count(True) or (None if None in marks else 0)
+
+
 def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:
     """The figures that `dflash-train eval --json` prints. The manual explains the keys."""
-    tokens = np.array([document.tokens for document in documents])
-    steps = np.array([document.steps for document in documents])
+    terms = [(document.tokens, document.steps) for document in documents]
     sampled = [document.sampled for document in documents]
 
     trees = []
     for budget in documents[0].tree_steps:
-        tree_steps = np.array([document.tree_steps[budget] for document in documents])
-        trees.append({"budget": budget} | _acceptance(tokens, tree_steps))
+        tree_terms = [(document.tokens, document.tree_steps[budget]) for document in documents]
+        trees.append({"budget": budget} | _acceptance(documents, tree_terms))
 
     top_k_accuracy = {}
     for k in TOP_K:
         hits = [document.within_top[k] for document in documents]
         top_k_accuracy[k] = _shares_by_slot(hits, sampled)
 
-    return _acceptance(tokens, steps) | {
+    return _acceptance(documents, terms) | {
         "loss": sum(document.loss for document in documents) / int(np.sum(sampled)),
-        "tokens": int(tokens.sum()),
-        "documents": len(documents),
+        "tokens": sum(document.tokens for document in documents),
         "by_position": by_position(documents),
         "top_k_accuracy": top_k_accuracy,
         "tree_acceptance_length": trees[-1]["acceptance_length"] if trees else None,
@@ -94,38 +112,31 @@ def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
     return _shares_by_slot(accepted, reached)
 
 
-def ratio_interval(tokens: np.ndarray, steps: np.ndarray) -> tuple[float, float] | None:
-    """The acceptance length's 95% interval. Documents are the samples, since one's steps are not independent."""
-    return estimate(contributions(tokens[None], steps[None])).bounds
-
-
 def _by_source(documents: Sequence[DocumentScore]) -> dict[str, dict[str, Any]]:
-    counts = defaultdict(list)
+    groups = defaultdict(list)
     for document in documents:
-        counts[document.source_name or stem(document.source)].append((document.tokens, document.steps))
-    return {name: _of_some(own) for name, own in counts.items()}
+        groups[document.source_name or stem(document.source)].append(document)
+    return {name: _acceptance(own, [(each.tokens, each.steps) for each in own]) for name, own in groups.items()}
 
 
 def _by_context_length(documents: Sequence[DocumentScore]) -> list[dict[str, Any]]:
-    counts = defaultdict(list)
-    for document in documents:
-        for up_to, own in document.by_context.items():
-            counts[up_to].append(own)
-    return [{"up_to": up_to} | _of_some(counts[up_to]) for up_to in sorted(counts)]
+    groups = []
+    for up_to in sorted({up_to for document in documents for up_to in document.by_context}):
+        own = [document for document in documents if up_to in document.by_context]
+        groups.append({"up_to": up_to} | _acceptance(own, [document.by_context[up_to] for document in own]))
+    return groups
 
 
-def _of_some(counts: list[tuple[int, int]]) -> dict[str, Any]:
-    """counts: the tokens and steps of each document that has any of the kind."""
-    tokens, steps = np.array(counts).T
-    length = float(tokens.sum() / steps.sum())
-    return {"acceptance_length": length, "interval": ratio_interval(tokens, steps), "documents": len(counts)}
-
-
-def _acceptance(tokens: np.ndarray, steps: np.ndarray) -> dict[str, Any]:
+def _acceptance(documents: Sequence[DocumentScore], terms: list[tuple[int, int]]) -> dict[str, Any]:
+    """terms: each document's tokens and steps."""
+    tokens, steps = np.sum(terms, 0).tolist()
+    by_conversation = contributions_of(documents, terms)
     return {
-        "acceptance_length": float(tokens.sum() / steps.sum()),
-        "interval": ratio_interval(tokens, steps),
-        "steps": int(steps.sum()),
+        "acceptance_length": tokens / steps,
+        "interval": estimate(by_conversation[None], floor=1.0).bounds,
+        "steps": steps,
+        "documents": len(documents),
+        "conversations": len(by_conversation),
     }
 
 

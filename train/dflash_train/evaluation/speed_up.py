@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from dflash_train.evaluation.intervals import contributions, estimate
-from dflash_train.evaluation.scores import DocumentScore
+from dflash_train.evaluation.intervals import estimate
+from dflash_train.evaluation.scores import DocumentScore, contributions_of
 from dflash_train.formats.costs import Costs, Shape
 
 
@@ -61,16 +61,17 @@ def tokens_and_time(
 def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape) -> list[dict[str, Any]]:
     """Return a row for each load and each number of speculative tokens that all the documents were replayed with."""
     rows = []
+    tokens = sum(each.tokens for each in documents)
     lengths = set.intersection(*(set(each.steps_by_draft_length) for each in documents))
     for concurrency in sorted(costs.prefill_share):
         for length in sorted(lengths):
-            tokens, time = np.array(tokens_and_time(documents, costs, shape, length, concurrency)).T
-            speed_up = estimate(contributions(tokens[None], time[None]))
+            terms = tokens_and_time(documents, costs, shape, length, concurrency)
+            speed_up = estimate(contributions_of(documents, terms)[None])
             rows.append(
                 {
                     "speculative_tokens": length,
                     "concurrency": concurrency,
-                    "acceptance_length": tokens.sum() / sum(each.steps_by_draft_length[length] for each in documents),
+                    "acceptance_length": tokens / sum(each.steps_by_draft_length[length] for each in documents),
                     "step_cost": step_cost(costs, shape, length, concurrency),
                     "speed_up": speed_up.value,
                     "interval": speed_up.ratio_bounds,

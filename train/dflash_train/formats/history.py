@@ -1,4 +1,4 @@
-"""What a drafter has been trained on: the stages of its lineage, and the hashes of their documents."""
+"""What a drafter has been trained on: the stages of its lineage, and hashes of what they learned and held out."""
 
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,9 @@ from dflash_shared.store.records import checksum
 from dflash_shared.terminal import note
 from dflash_train.data.selection import Selection
 
-DOCUMENTS_FILE = "documents.bin"  # a line with a checksum, then int64s: `unhashed_stages`, and the hashes
+# Both files have a line with a checksum, and then int64s.
+DOCUMENTS_FILE = "documents.bin"  # `unhashed_stages`, and then `trained`
+HELD_OUT_FILE = "held_out.bin"
 
 
 class DataInfo(BaseModel):
@@ -67,8 +69,10 @@ class History:
     """All that a drafter's files say of its training. Another trainer's say nothing."""
 
     stages: list[Stage] = field(default_factory=list)  # the earliest first
-    documents: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the hashes that are known
+    # The keys of conversations and the hashes of answers. A run of format 1 has those of whole documents instead.
+    trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     unhashed_stages: int = 0  # how many of the first stages have none among those, as an export has none
+    held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # by any of the stages
 
     @classmethod
     def without_documents(cls, stages: list[Stage]) -> "History":
@@ -76,19 +80,24 @@ class History:
 
 
 def read_history(run: Path, stages: list[Stage]) -> History:
-    content = Location(run).read(DOCUMENTS_FILE)
-    if content is None:
-        return History.without_documents(stages)
-    expected, _, payload = content.partition(b"\n")
-    if checksum(payload).encode() != expected:
-        note(f"warning: {run / DOCUMENTS_FILE} is damaged, so the run's documents are known only by their store")
-        return History.without_documents(stages)
-    numbers = np.frombuffer(payload, "<i8")
-    return History(stages, numbers[1:], int(numbers[0]))
+    trained = _read_hashes(run, DOCUMENTS_FILE, "its documents are known only by their store")
+    held_out = _read_hashes(run, HELD_OUT_FILE, "what it held out is known only from the stores")
+    return History(stages, trained[1:], int(trained[0]) if len(trained) else len(stages), held_out)
 
 
-def write_documents(run: Path, selection: Selection, earlier: History) -> None:
-    """Record the documents of this run and of the stages before it."""
-    hashes = np.union1d(selection.index["hash"][selection.chosen], earlier.documents)
-    content = np.array([earlier.unhashed_stages], "<i8").tobytes() + hashes.astype("<i8").tobytes()
-    Location(run).write(DOCUMENTS_FILE, checksum(content).encode() + b"\n" + content)
+def write_history(run: Path, selection: Selection, earlier: History) -> None:
+    """Record what this run and the stages before it train on and hold out. The last file marks both as written."""
+    trained = np.append(earlier.unhashed_stages, np.union1d(selection.trained_hashes(), earlier.trained))
+    for name, hashes in (HELD_OUT_FILE, selection.held_out), (DOCUMENTS_FILE, trained):
+        content = hashes.astype("<i8").tobytes()
+        Location(run).write(name, checksum(content).encode() + b"\n" + content)
+
+
+def _read_hashes(run: Path, name: str, consequence: str) -> np.ndarray:
+    content = Location(run).read(name)
+    expected, _, payload = (content or b"").partition(b"\n")
+    if checksum(payload).encode() == expected:
+        return np.frombuffer(payload, "<i8")
+    if content is not None:
+        note(f"warning: {run / name} is damaged, so {consequence}")
+    return np.empty(0, np.int64)

@@ -1,6 +1,6 @@
 """Loading a trained drafter: a run's checkpoint, an export, or what another trainer saved."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class SavedDrafter:
     vocabulary: Tensor | None = None  # the tokens that it can draft; None is all
     copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
     history: History = field(default_factory=History)
+    target_config_hash: str = ""
 
     def shape(self, target: TargetInfo) -> Shape:
         return Shape.of(self.drafter.config, target.vocab_size if self.vocabulary is None else len(self.vocabulary))
@@ -52,7 +53,8 @@ def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
             info, drafter, step = load_run(folder, checkpoint)
             target = info.target
             history = read_history(folder, info.stages(step))
-            return SavedDrafter(drafter, target.vocab_size, target.num_layers, target.fingerprint, history=history)
+            saved = SavedDrafter(drafter, target.vocab_size, target.num_layers, target.fingerprint)
+            return replace(saved, history=history, target_config_hash=target.config_hash)
         if checkpoint != "last":
             raise DFlashError(f"{name} is an export, which has no checkpoints to choose from; leave out --checkpoint")
         return _load_export(folder, name)
@@ -93,6 +95,7 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
         vocabulary=vocabulary,
         copies=copies,
         history=_history_of_export(keys, name),
+        target_config_hash=keys.get(published.CONFIG_HASH_KEY, ""),
     )
 
 

@@ -15,6 +15,7 @@ EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
 LINEAGE_KEY = "dflash_offline_lineage"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
+CONFIG_HASH_KEY = "dflash_offline_target_config_hash"
 # The weights that transformers names otherwise, by our names.
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _DSPARK_W2 = "markov_head.markov_w2.weight"
@@ -83,6 +84,7 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "eos_token_id": target.stop_token_ids[0] if target.stop_token_ids else None,
         VERSION_KEY: EXPORT_VERSION,
         FINGERPRINT_KEY: target.fingerprint,
+        CONFIG_HASH_KEY: target.config_hash,
     }
     config |= own_keys
     if drafter.rope_scaling:

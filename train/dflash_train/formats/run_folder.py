@@ -16,6 +16,7 @@ from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, require_same, require_version
 from dflash_shared.storage.local import is_remote, is_vacant, patiently, write_atomically
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.upgrade import upgraded_run
@@ -51,6 +52,7 @@ class RunInfo(BaseModel):
     start: DrafterConfig | None = None  # the shape of --init or --from-checkpoint
     data: DataInfo | None = None
     added_store_ids: list[str] = []
+    store_paths: list[str] = []  # absolute, in the order of `store_ids`
     parent: Parent | None = None  # of --from-checkpoint
     continuation: Continuation = Continuation()
     earlier_stages: list[Stage] = []
@@ -76,6 +78,12 @@ class RunInfo(BaseModel):
 def read_run(run: Path) -> RunInfo:
     file = run / RUN_FILE
     return parse_run(patiently("read", file, file.read_bytes), run)
+
+
+def run_at(place: str) -> RunInfo | None:
+    """Return the description of the run in a folder or on S3, or None if there is none."""
+    content = Location(place).read(RUN_FILE)
+    return parse_run(content, place) if content else None
 
 
 def parse_run(content: bytes, run: Path | str) -> RunInfo:

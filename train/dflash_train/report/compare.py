@@ -1,27 +1,27 @@
 """The report's tables: each variant's figure, and its difference from the baseline's.
 
-Differences are paired: they compare the same seed on the same document, which makes their intervals much narrower
+Differences are paired: they compare the same seed on the same conversation, which makes their intervals much narrower
 than those of the figures themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
-from dflash_train.evaluation.intervals import Estimate, contributions, estimate
-from dflash_train.evaluation.scores import DocumentScore
+from dflash_shared.store.sources import MOST_SOURCES_SHOWN
+from dflash_train.evaluation.intervals import Estimate, estimate
+from dflash_train.evaluation.scores import DocumentScore, contributions_of
 from dflash_train.evaluation.speed_up import best_prediction, predictions, tokens_and_time
 from dflash_train.report.gather import Study, VariantRecord
 
 ACCEPTANCE = "acceptance length"
 LOSS = "loss"
 SPEED_UP = "predicted speed-up"
-_MOST_SOURCES = 20  # that get a table of their own
 
-# Every figure is a ratio of two sums. A measure takes a run's documents, and gives a numerator and a denominator for
-# each one that counts.
+# Every figure is a ratio of two sums. A measure gives a numerator and a denominator for each of a run's documents.
 Terms = list[tuple[float, float]]
 Measure = Callable[[list[DocumentScore]], Terms]
 Contributions = dict[str, dict[int, np.ndarray]]  # by variant and seed
@@ -68,7 +68,7 @@ def tables(study: Study) -> list[Table]:
     files = _largest_groups([document.source for document in documents])
     names = _largest_groups([document.source_name or "" for document in documents])
     for is_chosen, label in (names | files).items():
-        lines = _lines(study, partial(_acceptance_of_some, is_chosen))
+        lines = _lines(study, _acceptance, is_chosen=is_chosen)
         found.append(Table(ACCEPTANCE, label, lines, names.get(is_chosen)))
     return found
 
@@ -88,7 +88,7 @@ def speed_up_tables(study: Study) -> list[Table]:
             served = {"speculative_tokens": best[variant.name], "concurrency": concurrency}
             measure = partial(tokens_and_time, costs=costs, shape=shape, **served)
             values[variant.name] = _contributions_by_seed(variant, measure)
-        lines = [replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, values)]
+        lines = [replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, values, 0)]
         lines.sort(key=lambda line: -line.value.value if line.value else 0)
         found.append(Table(f"{SPEED_UP} at concurrency {concurrency}", None, lines, concurrency=concurrency))
     return found
@@ -100,10 +100,6 @@ def _acceptance(documents: list[DocumentScore]) -> Terms:
 
 def _tree_acceptance(budget: int, documents: list[DocumentScore]) -> Terms:
     return [(document.tokens, document.tree_steps[budget]) for document in documents]
-
-
-def _acceptance_of_some(is_chosen: tuple[bool, ...], documents: list[DocumentScore]) -> Terms:
-    return _acceptance([document for document, chosen in zip(documents, is_chosen, strict=True) if chosen])
 
 
 def _loss(documents: list[DocumentScore]) -> Terms:
@@ -124,27 +120,30 @@ def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
     distinct, counts = np.unique(labels, return_counts=True)
     if len(distinct) == 1:
         return {}
-    largest_first = distinct[np.argsort(-counts, kind="stable")][:_MOST_SOURCES].tolist()
+    largest_first = distinct[np.argsort(-counts, kind="stable")][:MOST_SOURCES_SHOWN].tolist()
     return {tuple(label == chosen for label in labels): chosen for chosen in largest_first}
 
 
-def _lines(study: Study, measure: Measure, *, is_loss: bool = False) -> list[Line]:
-    values = {variant.name: _contributions_by_seed(variant, measure) for variant in study.variants}
-    return _compared(study, values, is_loss)
+def _lines(
+    study: Study, measure: Measure, *, is_loss: bool = False, is_chosen: Sequence[bool] | None = None
+) -> list[Line]:
+    values = {variant.name: _contributions_by_seed(variant, measure, is_chosen) for variant in study.variants}
+    return _compared(study, values, 0 if is_loss else 1, is_loss)
 
 
-def _compared(study: Study, values: Contributions, is_loss: bool = False) -> list[Line]:
+def _compared(study: Study, values: Contributions, floor: float, is_loss: bool = False) -> list[Line]:
     baseline = {variant.name: variant for variant in study.variants}[study.baseline]
-    return [_line(variant, baseline, values, is_loss) for variant in study.variants]
+    return [_line(variant, baseline, values, floor, is_loss) for variant in study.variants]
 
 
-def _line(variant: VariantRecord, baseline: VariantRecord, values: Contributions, is_loss: bool) -> Line:
+def _line(variant: VariantRecord, baseline: VariantRecord, values: Contributions, floor: float, is_loss: bool) -> Line:
     own = values.get(variant.name)
     if not own:
         return Line(variant, None, None, "failed" if variant.failures else "no result")
-    value = estimate(np.stack(list(own.values())))
+    value = estimate(np.stack(list(own.values())), floor)
+    leak = f"trained on {variant.trained_on:,} judged documents" if variant.trained_on else ""
     if variant is baseline:
-        return Line(variant, value, None, "baseline")
+        return Line(variant, value, None, f"baseline, {leak}" if leak else "baseline")
 
     baselines = values.get(baseline.name, {})
     if not baselines and baseline.failures:
@@ -155,16 +154,20 @@ def _line(variant: VariantRecord, baseline: VariantRecord, values: Contributions
     if is_loss and not _losses_are_comparable(variant, baseline):
         return Line(variant, value, None, "another block size or kind")
     difference = estimate(np.stack(paired))
+    if leak or baseline.trained_on:
+        return Line(variant, value, difference, leak or "the baseline was trained on judged documents")
     return Line(variant, value, difference, _verdict(difference, lower_is_better=is_loss))
 
 
-def _contributions_by_seed(variant: VariantRecord, measure: Measure) -> dict[int, np.ndarray]:
-    """For each seed that has scores, one number for each document. Their mean is that seed's figure."""
+def _contributions_by_seed(
+    variant: VariantRecord, measure: Measure, is_chosen: Sequence[bool] | None = None
+) -> dict[int, np.ndarray]:
+    """For each seed that has scores, one number for each conversation. Their mean is that seed's figure."""
     by_seed = {}
     for run in variant.runs:
         if run.documents:
-            numerators, denominators = np.array(measure(run.documents), float).T
-            by_seed[run.seed] = contributions(numerators[None], denominators[None])[0]
+            documents = list(compress(run.documents, is_chosen)) if is_chosen else run.documents
+            by_seed[run.seed] = contributions_of(documents, measure(documents))
     return by_seed
 
 

@@ -9,7 +9,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.terminal import note
 from dflash_shared.upgrade import upgraded_metrics
-from dflash_train.evaluation.scores import DocumentScore, Scores
+from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
 from dflash_train.formats.costs import Costs, Shape
 from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, parse_run
 from dflash_train.settings import ResolvedSettings
@@ -69,6 +69,12 @@ class VariantRecord:
     def documents(self) -> list[DocumentScore]:
         """The scores of all its seeds."""
         return [document for run in self.runs for document in run.documents or ()]
+
+    @property
+    def trained_on(self) -> int | None:
+        """How many of the judged documents any of its runs was trained on, or None if that is not known."""
+        by_seed = [[each.trained_on for each in run.documents] for run in self.runs if run.documents]
+        return count_trained_on([any(marks) or marks[0] for marks in zip(*by_seed, strict=True)] or [None])
 
     @property
     def failures(self) -> list[str]:

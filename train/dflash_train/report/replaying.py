@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import read_toml
 from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import open_store
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.formats.costs import Costs, Shape
-from dflash_train.formats.run_folder import SETTINGS_FILE, RunInfo, parse_run
+from dflash_train.formats.run_folder import RunInfo, run_at
+from dflash_train.formats.run_stores import find_store
 from dflash_train.report.gather import RunRecord, Study, VariantRecord, read_metrics
 from dflash_train.settings import CompareSettings, EvalSettings
 from dflash_train.sweep.file import described
@@ -23,7 +22,7 @@ _ANY_SEED = 0  # results are paired by seed, and these are to be paired whatever
 def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs | None) -> Study:
     """Score each drafter. The first is the baseline."""
     _require_drafters(names)
-    runs = {name: _run_info(name) for name in names}
+    runs = {name: run_at(name) for name in names}
     store = str(settings.store or _store_of_first_run(runs))
     store_id = open_store(store).manifest.id  # so that an append meanwhile gives no drafter other documents
     variants = []
@@ -35,7 +34,7 @@ def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs
 
 
 def first_run(names: Sequence[str]) -> str | None:
-    return next((name for name in names if _run_info(name)), None)
+    return next((name for name in names if run_at(name)), None)
 
 
 def _require_drafters(names: Sequence[str]) -> None:
@@ -46,15 +45,10 @@ def _require_drafters(names: Sequence[str]) -> None:
             raise DFlashError(f"{name} is a sweep, which is reported alone, as its [eval] says; give its runs instead")
 
 
-def _run_info(name: str) -> RunInfo | None:
-    content = Location(name).read(RUN_FILE)
-    return parse_run(content, name) if content else None
-
-
 def _store_of_first_run(runs: dict[str, RunInfo | None]) -> str:
     for name, run in runs.items():
         if run:
-            return read_toml(f"{name}/{SETTINGS_FILE}")["store"]
+            return str(find_store(name, run, run.store_id, "give --store").path)
     raise DFlashError("none of these is a run, which would name its store; give --store")
 
 

@@ -100,6 +100,7 @@ def _flat_row(table: Table, line: Line) -> dict[str, Any]:
         "failures": " | ".join(line.variant.failures),
         "concurrency": table.concurrency,
         "speculative_tokens": line.speculative_tokens,
+        "trained_on": line.variant.trained_on,
     }
 
 
@@ -131,7 +132,7 @@ def _never_a_formula(cell: Any) -> Any:
 
 def _terminal_text(study: Study, tables: list[Table]) -> str:
     """The tables, then the runs that are not finished. Tables by file are left to the files."""
-    heading = f"Judged on {study.judged_on}. ± is 95%, over seeds and documents; with one seed, over documents only."
+    heading = f"Judged on {study.judged_on}. ± is 95%, over seeds and conversations; with one seed, over the latter."
     paragraphs = [heading]
     paragraphs += [_terminal_table(table) for table in tables if table.source is None or table.source_name]
 

@@ -20,8 +20,8 @@ from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
 from dflash_train.evaluation.evaluate import require_draft_length, warn_if_other_target, warn_if_trained_on
-from dflash_train.evaluation.replay import answer_spans, replayable
 from dflash_train.export.engines import DraftVocab, why_engine_refuses
 from dflash_train.export.export import CARD, export, is_export
 from dflash_train.export.speed import update_card
@@ -77,7 +77,7 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         if drafter:
             folder = held.enter_context(drafter_folder(drafter, is_not_optimizer))
             saved = load_drafter(folder)
-            warn_if_trained_on(drafter, saved.history, store, documents[max(documents)])
+            warn_if_trained_on(drafter, with_trained_on(documents[max(documents)], store, saved.history))
             subject = _trained(drafter, folder, saved, store, settings, scratch)
             del saved  # the engine may need its memory
         else:
@@ -126,7 +126,7 @@ def _require_writable(out: Path | str) -> None:
         raise DFlashError(f"{out} exists and is not a costs file; choose another --out")
 
 
-def _held_out(store: Store, count: int, drafter: str | None) -> list[tuple[str, int]]:
+def _held_out(store: Store, count: int, drafter: str | None) -> list[Replayed]:
     """These are the documents of `eval --limit`. Nothing is trained on the others until there is a drafter."""
     documents = replayable(store, "val", count) or ([] if drafter else replayable(store, "train", count))
     if not documents:
@@ -134,12 +134,12 @@ def _held_out(store: Store, count: int, drafter: str | None) -> list[tuple[str, 
     return documents
 
 
-def _requests(store: Store, documents: list[tuple[str, int]], count: int, max_new_tokens: int) -> list[Request]:
+def _requests(store: Store, documents: list[Replayed], count: int, max_new_tokens: int) -> list[Request]:
     """Ask for the longest answer of each document. Too few documents are sent again, to keep up the load."""
 
-    def request(document: tuple[str, int]) -> Request:
-        tokens, mask = store.tokens_and_mask(*document)
-        start, stop = max(answer_spans(mask), key=lambda span: span[1] - span[0])
+    def request(document: Replayed) -> Request:
+        tokens, _ = store.tokens_and_mask(document.split, document.index)
+        start, stop = max(document.answers[["begin", "end"]].tolist(), key=lambda span: span[1] - span[0])
         start = max(start, 1)  # a prompt cannot be empty
         return Request(tokens[:start].tolist(), min(stop - start, max_new_tokens))
 

@@ -10,8 +10,10 @@ import json
 import re
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from dflash_shared.store.reader import Store
 from dflash_shared.upgrade import CHANGED_DEFAULTS, upgraded_settings, was_uncorrected
 from dflash_train.formats.checkpoints import record_of
 from dflash_train.settings import ReplaySettings, ResolvedSettings
@@ -21,7 +23,7 @@ from dflash_train.training.origin import Origin
 Identity = dict[str, Any]  # as sweep.json holds it
 
 _SEEN_IN_RESULTS = {"precision", "eval_every", "eval_documents"}  # though a lone run may be resumed with others
-_COUNTED_OTHERWISE = {"store", "add_store", "epochs"}  # as the stores' ids, and as a number of steps
+_COUNTED_OTHERWISE = {"store", "add_store", "keep_stores", "epochs"}  # as the stores' ids, and as a number of steps
 _DIGEST_LENGTH = 10
 _LONGEST_SLUG = 60
 
@@ -88,12 +90,15 @@ def origin_digest(origin: Origin) -> str | None:
     return xxhash.xxh3_64_hexdigest(origin.drafter.fc.weight.detach().numpy().tobytes())
 
 
-def scores_key(run_name: str, store_id: str, replay: ReplaySettings) -> str:
+def scores_key(run_name: str, store: Store, replay: ReplaySettings) -> str:
     """Return where a run's scores go. Each way to evaluate has a folder, so a new [eval] trains nothing again."""
     settings = replay.model_dump(mode="json", exclude={"store", "speculative_tokens", "costs"})
     if replay.speculative_tokens or replay.costs:  # the scores are the same whatever the costs file holds
         settings["draft_lengths"] = [replay.speculative_tokens, bool(replay.costs)]
-    folder = digest([store_id, settings])
+    linked = store.conversations(replay.split).ids
+    if len(np.unique(linked)) < len(linked):  # scores without conversations, from an earlier release, would be wrong
+        settings["by_conversation"] = True
+    folder = digest([store.manifest.id, settings])
     return f"scores/{folder}/{run_name}.json"
 
 

@@ -13,8 +13,8 @@ import torch
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.data.stores import require_addable
-from dflash_train.evaluation.evaluate import replayed_document_ids, require_draft_length, require_tree_support
+from dflash_train.data.stores import open_stores
+from dflash_train.evaluation.evaluate import replayed_documents, require_draft_length, require_tree_support
 from dflash_train.formats.costs import read_costs
 from dflash_train.formats.fit import require_same_shape
 from dflash_train.settings import EvalSettings, ResolvedSettings, TrainSettings
@@ -22,6 +22,7 @@ from dflash_train.sweep.file import SweepFile, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from dflash_train.sweep.identity import KnownRuns, digest, origin_digest, run_identity, scores_key
 from dflash_train.sweep.job import Job
+from dflash_train.training.continuing import with_earlier_stores
 from dflash_train.training.origin import Origin
 from dflash_train.training.resolve import drafter_config
 from dflash_train.training.trackers import require_trackers
@@ -78,6 +79,16 @@ class _PinnedStores:
                 store = store.as_of(store_id)
         if len(store.parts) < len(latest.parts):
             note(f"{path} has grown; this sweep keeps its documents, and one with a new --out would use all")
+        for other in self._by_path.values():
+            # Before format 3, an id left out the target's config and the sources' names.
+            if (
+                other.manifest.id == store.manifest.id
+                and other.manifest.identified().id != store.manifest.identified().id
+            ):
+                raise DFlashError(
+                    f"{path} and {other.path} differ but have one id, from an earlier release; "
+                    "give one a new id with `dflash-extract convert`"
+                )
         if store.manifest.id not in self.ids:
             self.ids.append(store.manifest.id)
         self._by_path[str(path)] = store
@@ -95,24 +106,23 @@ class _Planner:
         self.costs = read_costs(file.replay.costs) if file.replay.costs else None
 
     def plan_variant(self, variant: Variant) -> _VariantPlan:
-        store = self.stores.open(variant.settings.store)
-        added = [self.stores.open(path) for path in variant.settings.add_store or ()]
-        require_addable(store, added)
-        store_ids = [each.manifest.id for each in (store, *added)]
+        settings = with_earlier_stores(variant.settings.model_copy(update={"out": self._out}))
+        stores = open_stores(settings, opener=self.stores.open)
+        store_ids = [each.manifest.id for each in stores]
         with ExitStack() as held:
-            origin = Origin.open(variant.settings, store, held)
+            origin = Origin.open(settings, stores[0], held)
             start_digest = origin_digest(origin)
         evaluation = self._evaluation_settings(variant)
+        evaluation_store = self.stores.open(evaluation.store)
 
         jobs = []
         for seed in self._file.seeds:
-            asked = variant.settings.model_copy(update={"seed": seed})
-            resolved = self._resolve_and_check(asked, origin, added, evaluation)
+            asked = settings.model_copy(update={"seed": seed})
+            resolved = self._resolve_and_check(asked, origin, stores, evaluation)
             identity = run_identity(variant, resolved, store_ids, start_digest)
             name = self.known_runs.register(identity, variant, seed)
             asked = asked.model_copy(update=self.known_runs.kept_settings(name, identity))
-            evaluation_store_id = self.stores.open(evaluation.store).manifest.id
-            scores_file = scores_key(name, evaluation_store_id, self._file.replay)
+            scores_file = scores_key(name, evaluation_store, self._file.replay)
             run = PlannedRun(seed=seed, name=name, steps=resolved.steps, scores=scores_file)
             job = Job(
                 label=f"{variant.name}, seed {seed}",
@@ -120,7 +130,7 @@ class _Planner:
                 train=asked.model_copy(update={"out": f"{self._out}/{run.folder}"}),
                 evaluation=evaluation,
                 train_store_ids=store_ids,
-                evaluation_store_id=evaluation_store_id,
+                evaluation_store_id=evaluation_store.manifest.id,
             )
             jobs.append(job)
 
@@ -130,7 +140,7 @@ class _Planner:
             drafter=resolved.drafter,  # the same for every seed
             runs=[job.run for job in jobs],
         )
-        return _VariantPlan(record, jobs, _documents_digest(self.stores.open(evaluation.store), evaluation))
+        return _VariantPlan(record, jobs, _documents_digest(evaluation_store, evaluation))
 
     def _evaluation_settings(self, variant: Variant) -> EvalSettings:
         """Complete [eval] with the variant's device, and with its store unless [eval] names one."""
@@ -141,14 +151,14 @@ class _Planner:
         return EvalSettings.model_validate(values)
 
     def _resolve_and_check(
-        self, asked: TrainSettings, origin: Origin, added: list[Store], evaluation: EvalSettings
+        self, asked: TrainSettings, origin: Origin, stores: list[Store], evaluation: EvalSettings
     ) -> ResolvedSettings:
         """Resolve a run's settings, and refuse them if it could not be trained and then evaluated."""
         require_trackers(asked)
         _require_device_name(asked.device)
-        store = self.stores.open(asked.store)
+        store = stores[0]
         evaluation_store = self.stores.open(evaluation.store)
-        settings = origin.resolve(asked, store, added)
+        settings, _ = origin.resolve(asked, stores)
 
         target = store.manifest.target
         subject = "it"  # the caller puts the variant's name before these errors
@@ -181,9 +191,9 @@ def _require_device_name(name: str) -> None:
 def _documents_digest(store: Store, evaluation: EvalSettings) -> str:
     """Hash the documents that would be evaluated, so that two stores of the same documents give one digest."""
     documents = []
-    for split, index in replayed_document_ids(store, evaluation):
-        entry = store.index(split)[index]
-        documents.append((int(entry["hash"]), int(entry["supervised"])))
+    numbers: dict[int, int] = {}
+    for each in replayed_documents(store, evaluation):
+        documents.append((numbers.setdefault(each.conversation, len(numbers)), each.answers["hash"].tolist()))
     return digest(documents)
 
 

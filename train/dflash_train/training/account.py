@@ -6,8 +6,9 @@ calculated from the numbers of weights.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from heapq import nlargest
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
+from dflash_shared.store.sources import MOST_SOURCES_SHOWN
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_shared.terminal import printable
 from dflash_train.data.batches import Batches, PackedRow
@@ -70,11 +72,16 @@ class Account:
             f"a step reads about {_with_si_prefix(self.read_bytes_per_step, 'B')} of the store, "
             f"so storage should deliver {_with_si_prefix(self.read_bytes_per_second, 'B/s')}"
         ]
+        largest = set(nlargest(MOST_SOURCES_SHOWN, self.sources, lambda name: self.sources[name]["share"]))
         for name, source in self.sources.items():
+            if name not in largest:
+                continue
             lines.append(
                 f"the source {printable(name)} gets {source['epochs']:,.2f} epochs of {source['documents']:,} "
                 f"documents, which is {source['share']:.1%} of the supervised tokens"
             )
+        if len(self.sources) > len(largest):
+            lines.append(f"{len(self.sources) - len(largest):,} smaller sources are listed by --dry-run --json")
         if self.repeated_answers:
             lines.append(f"{self.repeated_answers:,} answers are copies of others, and each is learned once an epoch")
         return "\n".join(lines)
@@ -89,12 +96,12 @@ class _RowCost:
 
 
 def account(
-    store: Store, settings: ResolvedSettings, device: torch.device, workers: int, added: Sequence[Store] = ()
+    store: Store, settings: ResolvedSettings, device: torch.device, workers: int, selection: Selection | None = None
 ) -> Account:
     """Work out the cost of a run on that many workers. The device need not be present."""
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    batches = Batches(store, settings, added=added)
+    batches = Batches(store, settings, selection=selection)
     own_steps = settings.steps - settings.continuation.step
     row = batches.row(settings.continuation.rows_after_step + 1, 0)
     order = batches.order

@@ -17,18 +17,20 @@ from dflash_shared.settings import flag, shown
 from dflash_shared.storage.json_text import from_json
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading
+from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.noise import noise_level, noise_ramp_steps
-from dflash_train.data.selection import Selection
+from dflash_train.data.selection import Constraints, Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.formats import checkpoints
 from dflash_train.formats.choosing import chosen_step
 from dflash_train.formats.fit import require_same_shape
 from dflash_train.formats.history import History, read_history
-from dflash_train.formats.run_folder import METRICS_FILE, Parent, read_run
+from dflash_train.formats.run_folder import METRICS_FILE, Parent, read_run, run_at
+from dflash_train.formats.run_stores import find_store
 from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, TrainSettings
-from dflash_train.training.resolve import resolve
+from dflash_train.training.resolve import resolve, select
 from dflash_train.training.schedules import learning_rate, warmup_steps
 
 _FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve` checks
@@ -45,6 +47,30 @@ class ParentRun:
     record: Parent
     drafter: DrafterConfig
     history: History
+
+
+def with_earlier_stores(asked: TrainSettings) -> TrainSettings:
+    """Put the parent's added stores before those of `--add-store`, unless they are given."""
+    if not asked.from_checkpoint:
+        return asked
+    run = str(asked.out)  # a resumed run has recorded which it kept, and its parent may be gone
+    info = run_at(run)
+    if info is None and asked.keep_stores:
+        run = _run_and_checkpoint(asked.from_checkpoint)[0]
+        info = run_at(run)
+    if info is None or not info.added_store_ids:
+        return asked
+
+    given = [open_planned(path) for path in (asked.store, *(asked.add_store or ()))]
+    if given[0].manifest.target.has_weights(info.target.fingerprint) is False:
+        return asked  # under --other-target, those stores hold another model's states
+    given_ids = {store_id for store in given for store_id in store.ids}
+    fix = "give its present path as --add-store, or leave it out with --no-keep-stores"
+    kept = [find_store(run, info, store_id, fix).path for store_id in info.added_store_ids if store_id not in given_ids]
+    if not kept:
+        return asked
+    note(f"keeping the added stores of {asked.from_checkpoint}: {', '.join(map(str, kept))}")
+    return asked.model_copy(update={"add_store": [*kept, *(asked.add_store or ())]})
 
 
 @contextmanager
@@ -79,8 +105,8 @@ def opened_parent(asked: TrainSettings, store: Store, step: int | None = None) -
 
 
 def resolve_continued(
-    asked: TrainSettings, parent: Parent, shape: DrafterConfig, store: Store, added: Sequence[Store]
-) -> ResolvedSettings:
+    asked: TrainSettings, parent: Parent, shape: DrafterConfig, stores: Sequence[Store], constraints: Constraints
+) -> tuple[ResolvedSettings, Selection]:
     """Fill in the settings from the parent's, and then from the stores."""
     before = _settings_of(parent, asked)
     given = asked.model_dump(mode="json", exclude_unset=True, exclude_none=True)
@@ -88,14 +114,14 @@ def resolve_continued(
         note("warning: --local-start has no effect with --from-checkpoint, which gives the first weights")
     inherited = _inherited(parent, given)
     if "mix" not in given:
-        inherited["mix"] = _mix_of_present_sources(before.mix, [store, *added])
+        inherited["mix"] = _mix_of_present_sources(before.mix, stores)
     values = TrainSettings.model_validate(inherited | given | {"init": None})
+    selection = select(stores, values, constraints)
     if not asked.token_budget:
-        selection = Selection([store, *added], values)
         budget = max(before.token_budget, int(selection.index["length"][selection.longest]))
         values = values.model_copy(update={"token_budget": budget})
 
-    settings = resolve(values, store, shape, added)
+    settings = resolve(values, stores[0], shape, selection)
     steps = parent.step + settings.steps if asked.epochs else settings.steps
     if steps <= parent.step:
         raise DFlashError(
@@ -103,18 +129,16 @@ def resolve_continued(
             "give more --steps than that, or further --epochs"
         )
     settings = settings.model_copy(update={"steps": steps})
-    store_ids = [each.manifest.id for each in (store, *added)]
+    store_ids = [each.manifest.id for each in stores]
     continuation = _continuation(parent, before, settings, store_ids)
     ramps = _ramps_of_same_length(before, settings, continuation)
     continuation.derived_ramps = list(ramps)
-    return settings.model_copy(update=ramps | {"continuation": continuation})
+    return settings.model_copy(update=ramps | {"continuation": continuation}), selection
 
 
 def note_changes(parent: Parent, settings: ResolvedSettings) -> None:
     """Tell the user of what they may not expect at the first step."""
     note(f"going on from step {parent.step:,} of {settings.from_checkpoint}")
-    if len(settings.add_store or ()) < len(parent.store_ids) - 1:
-        note("warning: that run had more stores than this one; repeat its --add-store to keep their documents")
     if settings.continuation.rate_after_step == parent.step:
         note(f"the learning rate's schedule begins again, with a peak of --lr {settings.lr:g}")
         return

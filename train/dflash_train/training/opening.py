@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.settings import require_same
 from dflash_shared.storage.local import is_remote, sole_writer
@@ -20,12 +18,13 @@ from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_shared.upgrade import KEPT_ON_RESUME
-from dflash_train.data.selection import Selection
+from dflash_train.data.selection import Constraints, Selection
 from dflash_train.data.stores import as_they_were
 from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.model import Drafter
+from dflash_train.evaluation.documents import Replayed, replayable, spread, with_trained_on
 from dflash_train.formats import checkpoints, choosing
-from dflash_train.formats.history import DOCUMENTS_FILE, DataInfo, History, write_documents
+from dflash_train.formats.history import DOCUMENTS_FILE, DataInfo, write_history
 from dflash_train.formats.run_folder import (
     VALIDATION_FILE,
     RunInfo,
@@ -55,6 +54,8 @@ class Run:
     record: dict[str, Any]  # of the checkpoint at that step; empty for a new run
     is_repeated: bool  # whether an earlier command began it, even one that saved nothing
     documents_of_best: int | None  # how many the best checkpoint so far was scored on
+    constraints: Constraints  # with which each rank makes the same `Selection`
+    validated: list[Replayed]  # the documents of a validation
     restored_from: Path | None = None  # the run that has the checkpoint at `steps_done`: this one, or its parent
 
     @property
@@ -85,7 +86,7 @@ class RunOpener:
         self._locks = ExitStack()
         self._publish: Callable[[], None] = lambda: None  # uploads the folder, if the run is on S3
         self._origin = Origin()
-        self._selection: Selection | None = None
+        self.selection: Selection | None = None  # on the leader, once the run is open
         self.uploader: Uploader | None = None  # on the leader of a run on S3, once that has begun
 
     def __enter__(self) -> Self:
@@ -94,21 +95,25 @@ class RunOpener:
     def __exit__(self, *error: Any) -> bool | None:
         return self._locks.__exit__(*error)
 
-    def open(self, store: Store, added: Sequence[Store] = ()) -> Run:
+    def open(self, whole_stores: Sequence[Store]) -> Run:
         """Take the folder, or refuse if it holds anything but a run with the same store and settings."""
         with self._transferring():
             folder, publish = self._locks.enter_context(for_writing(self._asked.out, [RUN_FILE]))
         self._publish = partial(publish, checkpoints.MODEL)
         if self._is_remote:
             remove_unfinished_uploads(folder)
-        stores = [store, *added]
+        stores = whole_stores
         saved = read_run(folder) if (folder / RUN_FILE).is_file() else None
         if saved:
             # A run keeps its documents and its settings, even if a store has grown or a default has changed.
             stores = as_they_were(stores, saved.store_ids)  # another store is refused below, in words that name the run
             self._asked = _completed_from(saved, self._asked)
-        self._origin = self._open_origin(folder, saved, store)
-        settings, info, self._selection = _described_run(self._asked, stores, self._origin)
+        self._origin = self._open_origin(folder, saved, stores[0])
+        settings, info, self.selection = _described_run(self._asked, stores, self._origin)
+        has_other_data = saved and saved.data and info.data and saved.data.documents != info.data.documents
+        if saved and has_other_data and not self._asked.steps:  # its epochs would now be another number of steps
+            self._asked = self._asked.model_copy(update={"steps": saved.settings["steps"], "epochs": None})
+            settings, info, self.selection = _described_run(self._asked, stores, self._origin)
 
         check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
         self._locks.enter_context(sole_writer(folder))
@@ -123,13 +128,19 @@ class RunOpener:
             record=checkpoints.record_of(folder, steps_done),
             is_repeated=saved is not None,
             documents_of_best=_documents_of_best(folder),
+            constraints=self._origin.constraints,
+            validated=self._validated(stores[0], settings),
             restored_from=folder if steps_done else None,
         )
-        self._announce(run, [store, *added])
+        self._announce(run, whole_stores)
         if saved and saved.warning and not run.is_finished:
             note(f"warning: {saved.warning}")
-        if not steps_done:
-            _note_overlaps(self._selection, self._origin.history)
+        if has_other_data and not run.is_finished:
+            note(
+                "warning: an earlier release began this run; from here on, duplicate and held-out answers are left out"
+            )
+        if self.selection.left_out and not steps_done:
+            note(f"{self.selection.left_out:,} documents are left out of training: their conversations are held out")
         if self._origin.parent and not steps_done:
             note_changes(self._origin.parent, settings)
             return replace(run, steps_done=self._origin.parent.step, restored_from=self._origin.parent_folder)
@@ -148,8 +159,8 @@ class RunOpener:
             write_run(run.folder, run.info)
             self._publish()
             write_config(run.folder, run.settings)
-            if self._selection and not (run.folder / DOCUMENTS_FILE).exists():
-                write_documents(run.folder, self._selection, self._origin.history)
+            if self.selection and not ((run.folder / DOCUMENTS_FILE).exists() and checkpoints.steps_of(run.folder)):
+                write_history(run.folder, self.selection, self._origin.history)
             self._publish()
         if not self._is_remote:
             return run
@@ -183,7 +194,21 @@ class RunOpener:
         # A resumed run has its own weights and has recorded the rest, so what it began from may be gone.
         if not saved.parent:
             require_same(saved.settings, {"init": self._asked.init}, folder, "--out")
-        return Origin.recorded_in(saved)
+        return Origin.recorded_in(folder, saved)
+
+    def _validated(self, store: Store, settings: ResolvedSettings) -> list[Replayed]:
+        """Return the held-out documents, less those of sources at weight 0 and those that the first weights know."""
+        if not settings.eval_every:
+            return []
+        excluded = {name for name, weight in (settings.mix or {}).items() if not weight}
+        documents = with_trained_on(replayable(store, "val", without=excluded), store, self._origin.history)
+        unseen = [document for document in documents if not document.trained_on]
+        if len(unseen) < len(documents):
+            note(
+                f"{len(documents) - len(unseen):,} of the {len(documents):,} validation documents are left out, "
+                "since the first weights were trained on their conversations"
+            )
+        return spread(unseen, settings.eval_documents)
 
     def _announce(self, run: Run, stores: Sequence[Store]) -> None:
         world_size = self._ranks.world_size
@@ -199,16 +224,6 @@ class RunOpener:
                 f"warning: some of the {world_size} workers have no row in a round; "
                 "make --rows-per-step a multiple of that"
             )
-
-
-def _note_overlaps(selection: Selection, history: History) -> None:
-    """Validation means little on documents that were trained on."""
-    store = selection.stores[0]
-    if selection.held_out:
-        note(f"{selection.held_out:,} documents of --add-store are left out, since {store.path} holds them out")
-    seen = int(np.isin(store.index("val")["hash"], history.documents).sum())
-    if seen:
-        note(f"warning: the first weights were trained on {seen:,} of the validation documents of {store.path}")
 
 
 def _step_to_resume(folder: Path) -> int:
@@ -254,9 +269,8 @@ def _described_run(
 ) -> tuple[ResolvedSettings, RunInfo, Selection]:
     """Fill in the defaults, and describe the run as `run.json` will."""
     store, *added = stores
-    settings = origin.resolve(asked, store, added)
+    settings, selection = origin.resolve(asked, stores)
     note_raised_train_vocab(settings, store)
-    selection = Selection(stores, settings)
     manifest = store.manifest
     info = RunInfo(
         store_id=manifest.id,
@@ -266,6 +280,7 @@ def _described_run(
         start=origin.shape,
         data=DataInfo.from_selection(selection),
         added_store_ids=[each.manifest.id for each in added],
+        store_paths=[str(each.path if is_remote(each.path) else Path(each.path).resolve()) for each in stores],
         parent=origin.parent,
         continuation=settings.continuation,
         earlier_stages=origin.history.stages,

@@ -5,14 +5,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from dflash_shared.store.reader import Store
+from dflash_train.data.selection import Constraints, Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
-from dflash_train.formats.history import History
+from dflash_train.formats.history import HELD_OUT_FILE, History, read_history
 from dflash_train.formats.run_folder import Parent, RunInfo
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.training.continuing import opened_parent, resolve_continued
-from dflash_train.training.resolve import resolve
+from dflash_train.training.resolve import resolve, select
 from dflash_train.training.warm_start import starting_drafter
 
 
@@ -26,6 +29,7 @@ class Origin:
     # The weights, which a run that has a checkpoint of its own does not need.
     drafter: Drafter | None = None  # of `--init`
     parent_folder: Path | None = None
+    subset: np.ndarray | None = None  # see `Constraints`
 
     @classmethod
     def open(cls, asked: TrainSettings, store: Store, held: ExitStack, step: int | None = None) -> "Origin":
@@ -39,11 +43,20 @@ class Origin:
         return cls(saved.drafter.config, saved.history, drafter=saved.drafter)
 
     @classmethod
-    def recorded_in(cls, info: RunInfo) -> "Origin":
-        return cls(info.start, History.without_documents(info.earlier_stages), info.parent)
+    def recorded_in(cls, folder: Path, info: RunInfo) -> "Origin":
+        """The hashes in a run's folder are its own too, but it has held out none that it trains on."""
+        history = read_history(folder, info.earlier_stages)
+        # A run of format 1 drew its `--fraction` by rows. It has no file of what it holds out, and keeps its draw.
+        keeps_draw = len(history.trained) and not (folder / HELD_OUT_FILE).exists()
+        return cls(info.start, history, info.parent, subset=history.trained if keeps_draw else None)
 
-    def resolve(self, asked: TrainSettings, store: Store, added: Sequence[Store]) -> ResolvedSettings:
-        """Check the settings of a run that starts here, and fill in the rest."""
+    @property
+    def constraints(self) -> Constraints:
+        return Constraints(self.history.held_out, self.subset)
+
+    def resolve(self, asked: TrainSettings, stores: Sequence[Store]) -> tuple[ResolvedSettings, Selection]:
+        """Check the settings of a run that starts here, fill in the rest, and choose its documents."""
         if self.parent and self.shape:
-            return resolve_continued(asked, self.parent, self.shape, store, added)
-        return resolve(asked, store, self.shape, added)
+            return resolve_continued(asked, self.parent, self.shape, stores, self.constraints)
+        selection = select(stores, asked, self.constraints)
+        return resolve(asked, stores[0], self.shape, selection), selection

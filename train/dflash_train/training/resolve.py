@@ -15,7 +15,7 @@ from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.packing import RowOrder
-from dflash_train.data.selection import Selection
+from dflash_train.data.selection import UNCONSTRAINED, Constraints, Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.settings import (
@@ -44,22 +44,27 @@ _GPUS_IN_NODE = 8
 _HEADS_PER_KV_HEAD = 4
 
 
+def select(stores: Sequence[Store], asked: TrainSettings, constraints: Constraints = UNCONSTRAINED) -> Selection:
+    """Check that the stores can be trained on, and choose their documents."""
+    for store in stores:
+        require_trainable_store(asked, store)
+    return Selection(stores, asked, constraints)
+
+
 def resolve(
-    asked: TrainSettings, store: Store, start: DrafterConfig | None = None, added: Sequence[Store] = ()
+    asked: TrainSettings, store: Store, start: DrafterConfig | None = None, selection: Selection | None = None
 ) -> ResolvedSettings:
     """Check the settings against the stores, and fill in the rest.
 
     start: the shape of the drafter of `--init` or `--from-checkpoint`.
-    added: the stores of `--add-store`.
+    selection: by default that of the store alone.
     """
-    for each in (store, *added):
-        require_trainable_store(asked, each)
+    selection = selection or select([store], asked)
     if asked.steps and asked.epochs:
         raise DFlashError("--steps and --epochs both set the run's length; give one of them")
     target = store.manifest.target
     if start:
         asked = with_shape_of(start, asked)
-    selection = Selection([store, *added], asked)
 
     values = _defaults(asked, selection) | asked.model_dump(exclude_none=True)
     values["layers"] = _anchor_layers(asked, selection.stores)

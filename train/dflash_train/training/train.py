@@ -16,6 +16,7 @@ from dflash_shared.store.reader import Store, open_store, use_cache
 from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches
 from dflash_train.data.prefetch import prefetch
+from dflash_train.data.selection import Selection
 from dflash_train.data.stores import as_they_were, open_stores
 from dflash_train.drafter.flops import row_flops
 from dflash_train.runtime.exchange_errors import exchanging
@@ -24,6 +25,7 @@ from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
 from dflash_train.training.account import account
+from dflash_train.training.continuing import with_earlier_stores
 from dflash_train.training.float8 import require_float8
 from dflash_train.training.memory import memory_cure, require_memory
 from dflash_train.training.metrics import open_metrics
@@ -63,17 +65,21 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
     if asked.precision == "float8":
         require_float8(device)
-    store, *added = open_stores(asked, store_ids)  # only a sweep gives ids; without them these are the whole stores
+    with exchanging():
+        asked = ranks.by_leader(partial(with_earlier_stores, asked))
+    stores = open_stores(asked, store_ids)  # only a sweep gives ids; without them these are the whole stores
     # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
     with enough_memory(memory_cure(asked)), exchanging(), RunOpener(asked, ranks) as opener:
-        run = ranks.by_leader(lambda: opener.open(store, added))
+        run = ranks.by_leader(lambda: opener.open(stores))
         if run.is_finished:
             return Outcome(run.steps_done)
 
-        store, *added = as_they_were([store, *added], run.info.store_ids)  # a run keeps the documents it began with
+        stores = as_they_were(stores, run.info.store_ids)  # a run keeps the documents it began with
+        selection = opener.selection or Selection(stores, run.settings, run.constraints)
+        store = selection.stores[0]
         if asked.cache_dir:
-            use_cache([store, *added], asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: _check_account(asked, store, added, run, device, ranks.world_size))
+            use_cache(selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
+        ranks.by_leader(lambda: _check_account(asked, selection, run, device, ranks.world_size))
 
         if run.restored_from:
             trainer = Trainer(store, run.settings, device, ranks)
@@ -83,7 +89,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
 
         begun = ranks.by_leader(lambda: opener.begin(run))
         count_flops = partial(row_flops, config=run.info.drafter)
-        batches = Batches(store, run.settings, ranks, device, count_flops, added)
+        batches = Batches(store, run.settings, ranks, device, count_flops, selection)
         return _take_steps(trainer, store, batches, begun, opener.uploader)
 
 
@@ -129,11 +135,9 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
     return Outcome(run.settings.steps)
 
 
-def _check_account(
-    asked: TrainSettings, store: Store, added: Sequence[Store], run: Run, device: torch.device, world_size: int
-) -> None:
+def _check_account(asked: TrainSettings, selection: Selection, run: Run, device: torch.device, world_size: int) -> None:
     """Print what the run will cost, or refuse it if it cannot fit."""
-    cost = account(store, run.settings, device, world_size, added)
+    cost = account(selection.stores[0], run.settings, device, world_size, selection)
     require_memory(cost.peak_memory_bytes, asked, device)
     note(str(cost))
 

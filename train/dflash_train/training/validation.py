@@ -13,7 +13,8 @@ from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import NotFinite
-from dflash_train.evaluation.replay import replay, replayable
+from dflash_train.evaluation.documents import Replayed
+from dflash_train.evaluation.replay import replay
 from dflash_train.evaluation.scores import DocumentScore, Scores, summarise
 from dflash_train.formats.checkpoints import write_scores
 from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, LOSS, METRICS_LINE, ONLY_TO_VALIDATE, SCORE
@@ -37,10 +38,8 @@ class Validation:
         self._metrics = metrics
         self.remark = ""  # the latest result, for the progress bar
 
-        self._document_ids: list[tuple[str, int]] = []
-        if trainer.settings.eval_every:
-            self._document_ids = replayable(store, "val", trainer.settings.eval_documents)
-        documents = len(self._document_ids)
+        self._documents = run.validated
+        documents = len(self._documents)
         if trainer.ranks.is_leader and documents:
             if run.documents_of_best not in (None, documents):
                 note(
@@ -55,7 +54,7 @@ class Validation:
         self._waits_for_upload = run.is_repeated
 
     def is_due(self, step: int) -> bool:
-        if not self._document_ids:  # validation is turned off, or the store has nothing held out
+        if not self._documents:  # validation is turned off, or the store has nothing held out
             return False
         settings = self._trainer.settings
         return step == settings.steps or step % settings.eval_every == 0
@@ -70,8 +69,8 @@ class Validation:
     def run(self, line: dict[str, Any]) -> None:
         """Score the weights that were just saved, log the step's line with the scores, and write those."""
         step = line["step"]
-        scores: dict[str, Any] = {DOCUMENTS: len(self._document_ids)}
-        if self._document_ids:  # a resume may have turned validation off
+        scores: dict[str, Any] = {DOCUMENTS: len(self._documents)}
+        if self._documents:  # a resume may have turned validation off
             self._saver.wait(for_upload=self._waits_for_upload)
             with self._saver.discarding_on_divergence(step):
                 scores |= self._score(step)
@@ -100,7 +99,7 @@ class Validation:
         def advance(_documents: int) -> None:
             trainer.ranks.progress.made()  # or a long validation would look like a stall
 
-        def score_share(document_ids: Sequence[tuple[str, int]]) -> list[DocumentScore]:
-            return replay(drafter, self._store, document_ids, trainer.embedding, trainer.head, advance=advance)
+        def score_share(documents: Sequence[Replayed]) -> list[DocumentScore]:
+            return replay(drafter, self._store, documents, trainer.embedding, trainer.head, advance=advance)
 
-        return trainer.ranks.share_out(self._document_ids, score_share)
+        return trainer.ranks.share_out(self._documents, score_share)
