@@ -18,6 +18,7 @@ from support.helpers import (
     extract,
     growing_log,
     make_target,
+    read_lines,
     resolved,
     results,
     token_rows,
@@ -163,3 +164,60 @@ def test_a_sweep_varies_the_data_and_scores_each_source(three, other, tmp_path):
     }
     (run,) = (tmp_path / "out/runs").glob("more-*")
     assert json.loads((run / "run.json").read_text())["data"]["shares"] == {"b": 0.25, "c": 0.25, "other": 0.5}
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+def test_a_source_that_overlaps_another_keeps_its_documents_under_a_mix(target, tmp_path, is_appended):
+    rows = token_rows(40)
+    files = [write_rows(tmp_path / "all.jsonl", rows), write_rows(tmp_path / "hard.jsonl", rows[:9] + token_rows(1, 7))]
+    flags = {"model": target, "store": tmp_path / "s", "val_fraction": 0}
+    extract("run", "--data", files[0], *([] if is_appended else ["--data", files[1]]), **flags)
+    if is_appended:
+        extract("run", data=files[1], append=True, **flags)
+    store = open_store(tmp_path / "s")
+
+    def sizes(mix):
+        return {each.name: len(each.documents) for each in Selection([store], resolved(store, mix=mix)).sources}
+
+    assert sizes(None) == {"all": 40, "hard": 1}
+    assert sizes("all=1,hard=1") == {"all": 40, "hard": 10}
+    assert sizes("all=0") == {"hard": 10}
+    seen = documents_seen(store, 10, mix="hard=1")
+    in_hard = {(tuple(each.tokens.tolist()), tuple(each.loss_mask.tolist())) for each in seen if each.source == "hard"}
+    assert in_hard == {(tuple(row["input_ids"]), tuple(row["loss_mask"])) for row in read_lines(files[1])}
+
+
+def test_a_source_at_weight_0_is_not_validated_on(three, tmp_path):
+    train("run", store=three.path, out=tmp_path / "r", mix="a=0", steps=1, **SMALL_DRAFTER)
+    validated = json.loads((tmp_path / "r/validation.json").read_text())["documents"]
+    others = [each.source for each in three.documents("val") if each.source != "a"]
+    assert [each["source_name"] for each in validated] == others != []
+
+
+def test_a_fraction_of_many_small_sources_is_that_share_and_few_are_printed(target, tmp_path):
+    rows = [row | {"user": f"u{number // 2}"} for number, row in enumerate(token_rows(200))]
+    data = write_rows(tmp_path / "d.jsonl", rows)
+    extract("run", model=target, data=data, source_column="user", store=tmp_path / "s", val_fraction=0)
+    store = open_store(tmp_path / "s")
+    assert len(Selection([store], resolved(store, fraction=0.1)).chosen) == 20
+    for seed in range(5):
+        sources = Selection([store], resolved(store, fraction=0.01, mix="u7=3", seed=seed)).sources
+        assert "u7" in [each.name for each in sources] and len(sources) <= 3
+
+    flags = {"store": store.path, "out": "unused", "dry_run": True} | SMALL_DRAFTER
+    assert train("run", **flags).count("\n") < 30 and len(train.json("run", **flags)["sources"]) == 100
+    assert train.refusal("run", mix="nobody=1", **flags).endswith("and 80 more")
+
+
+def test_a_row_is_decoded_by_each_parts_own_tables(target, tmp_path):
+    flags = {"model": target, "store": tmp_path / "s", "val_fraction": 0}
+    low = [row | {"input_ids": [4 + token % 8 for token in row["input_ids"]]} for row in token_rows(60)]
+    extract("run", data=write_rows(tmp_path / "low.jsonl", low), bits=2, **flags)
+    extract("run", data=write_rows(tmp_path / "any.jsonl", token_rows(60, 1)), append=True, **flags)
+    store = open_store(tmp_path / "s")
+    settings = resolved(store, noise_start=0, token_budget=1024)
+    (row,) = Batches(store, settings)(1)
+    assert len({each.codec for each in row.documents}) == 2
+    decoder = StateDecoder(store, store.layers, torch.device("cpu"))
+    states = decoder.noised(row.documents, 1, settings, len(row.blocks.positions))
+    assert torch.equal(states, torch.cat([store[each.index].hidden for each in row.documents]))
