@@ -224,7 +224,9 @@ class Encoder:
             if mask.any():
                 kept.append(self._checked_document(document.ids[: self.max_length], mask, remark))
         if not kept:
-            raise Unusable(f"no supervised token within --max-length {self.max_length}", "raise that")
+            is_at_limit = self.max_length == self.pretrained.max_positions
+            cure = "that is the target's limit, so shorten the prompt" if is_at_limit else "raise --max-length"
+            raise Unusable(f"no supervised token in the first {self.max_length:,} tokens", cure)
         if is_too_long:
             remark(f"cut at --max-length {self.max_length}")
         return kept

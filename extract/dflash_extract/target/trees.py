@@ -153,7 +153,7 @@ def _batches_of_documents(trees: Sequence[Tree], target: Runner, batch_tokens: i
     else:
         groups = padded_batches(lengths, batch_tokens, target.rope_switch)
 
-    is_done = np.full(_size(pieces), False)
+    is_done = np.full(max((piece.first_row + piece.length for piece in pieces), default=0), False)
     for numbers in groups:
         batch = Batch([rows_through(leaves[number]) for number in numbers])
         all_rows = np.concatenate(batch.rows)

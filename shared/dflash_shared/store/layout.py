@@ -267,7 +267,8 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
         attributes["target"].setdefault("config_hash", config_hash(attributes.get("target_config", {})))
-        attributes["settings"] = _IMPLIED_SETTINGS | attributes["settings"]
+        for name, value in _IMPLIED_SETTINGS.items():
+            attributes["settings"].setdefault(name, value)
         return Manifest.model_validate(attributes)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DFlashError(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dflash_extract.store.arrays import manifest_file
-from dflash_shared import DFlashError, Store, open_store
+from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from dflash_shared.store.part import Part
 
@@ -42,7 +42,8 @@ def test_a_manifest_and_a_record_are_strict_json(store):
         records.seal({"bytes": math.nan})
 
 
-def test_the_released_names_of_methods_still_work():
-    assert Store.members is Store.document_ids
-    assert Store.spread is Store.mean_and_std
-    assert Store.ends is Store.embedding_and_head
+def test_a_slice_of_a_store_can_be_looped_over_again_and_sliced(store):
+    some = store[2:12]
+    assert [[document.index for document in some] for _ in range(2)] == [list(range(2, 12))] * 2
+    assert len(some) == 10 and some[-1].index == 11 and [document.index for document in some[::4]] == [2, 6, 10]
+    assert [next(some).index, next(some).index] == [2, 3] and len(list(some)) == 10
