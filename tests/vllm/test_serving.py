@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from dflash_train.formats.run_folder import read_run
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
 from support.vllm_server import (
     ENVIRONMENT,
@@ -116,10 +117,13 @@ class Server:
 
 
 @contextmanager
-def serving_by_the_card(export, folder, *cpu_flags, interpreted=False):
+def serving_by_the_card(export, folder, *cpu_flags, interpreted=False, run=None):
     card = (export / "README.md").read_text()
     command = re.search(r"### vLLM\n\n```sh\n(.*?)\n```", card, re.DOTALL)[1]
+    command = command.replace("DRAFTER", str(export))
     program, action, target, *flags = shlex.split(command.replace("\\\n", ""))
+    if target == "TARGET":  # a folder, which only the run names
+        target = read_run(run or folder / "run").target.model
     assert (program, action) == ("vllm", "serve")
     if ON_CPU:
         flags += cpu_flags
@@ -272,7 +276,7 @@ def test_a_real_target_is_served_with_the_studys_best_drafter(tmp_path):
     rows = []
     for source in ("maths", "code"):
         rows += read_lines(STUDY_WORK / f"test_{source}_prompts.jsonl")[:5]
-    with serving_by_the_card(export, tmp_path, interpreted=ON_CPU) as server:
+    with serving_by_the_card(export, tmp_path, interpreted=ON_CPU, run=run) as server:
         greedy = server.compare("greedy", export, rows, new_tokens=48)
     assert_greedy(greedy.answers, server.target)
     assert_agrees(greedy)
@@ -283,7 +287,7 @@ def test_a_real_target_is_served_with_the_demos_drafter(tmp_path):
     export = tmp_path / "drafter"
     train("export", DEMO / "run", out=export, engine="vllm")
     rows = read_lines(ROOT / "docs/examples/prompts.jsonl")[:50]
-    with serving_by_the_card(export, tmp_path) as server:
+    with serving_by_the_card(export, tmp_path, run=DEMO / "run") as server:
         greedy = server.compare("greedy", export, rows, new_tokens=24)
     assert_greedy(greedy.answers, server.target)
     assert_agrees(greedy)

@@ -425,6 +425,7 @@ class ExportSettings(Settings):
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Export")
     overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")
+    describe_data: bool = setting(False, "Name the sources and files that were trained on, without paths.", "Export")
     draft_vocab: int | None = setting(
         None, "Keep only this many tokens of the LM head, the commonest in the training answers.", "Export", ge=2
     )

@@ -115,7 +115,6 @@ def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
     train("export", run, out=tmp_path / "drafter")
     remote_files = contents(f"{BUCKET}/drafter")
     local_files = contents(tmp_path / "drafter")
-    assert remote_files.pop("README.md") and local_files.pop("README.md")  # a card names its own place
     assert remote_files == local_files
     remote_scores = train.json("eval", f"{BUCKET}/drafter", store=store.path)
     assert remote_scores == train.json("eval", tmp_path / "drafter", store=store.path)

@@ -98,7 +98,7 @@ def test_the_config_weights_and_commands_are_those_that_vllm_and_sglang_read(sto
         assert "conv_kernel_size" not in nested  # or both would build convolutions
     vllm, sglang = map(shlex.split, code_in((tmp_path / "d/README.md").read_text(), "sh"))  # llama.cpp objects
     method, drafted = ("dspark", 4) if kind == "dspark" else ("dflash", 3)
-    assert json.loads(vllm[-1]) == {"method": method, "model": str(tmp_path / "d"), "num_speculative_tokens": drafted}
+    assert json.loads(vllm[-1]) == {"method": method, "model": "DRAFTER", "num_speculative_tokens": drafted}
     assert method.upper() in sglang and sglang[-2:] == ["--speculative-num-draft-tokens", str(drafted + 1)]
 
 
@@ -146,11 +146,12 @@ def test_assisted_generation_is_greedy_and_takes_the_passes_that_replay_counts(o
 
 
 @pytest.mark.parametrize("layout", ["dflash", "transformers"])
-def test_the_cards_python_runs(learned, own_answers, layout, tmp_path):
-    train("export", learned, out=tmp_path, format=layout)
+def test_the_cards_python_runs(learned, own_answers, target, layout, tmp_path):
+    train("export", learned, out=tmp_path, format=layout, describe_data=True)
     card, document = (tmp_path / "README.md").read_text(), next(own_answers.documents("val"))
     names = {"input_ids": document.tokens[None, ~document.loss_mask]}
-    exec(*code_in(card, "python"), names)
+    (code,) = code_in(card, "python")
+    exec(code.replace("DRAFTER", str(tmp_path)).replace("TARGET", str(target)), names)
     length = min(names["output"].shape[1], len(document.tokens))
     assert length > names["input_ids"].shape[1] and torch.equal(names["output"][0, :length], document.tokens[:length])
     accepted = train.json("eval", learned, store=own_answers.path)["acceptance_length"]
@@ -166,8 +167,8 @@ def test_names_stay_text_in_the_card_and_its_commands(run):
     info.target.revision = "abc"
     info.data.files = [name]
     info.drafter.head_dim = 64  # which vLLM can serve
-    card = model_card(info, 4, {}, "dflash", name)
+    card = model_card(info, info.stages(4), {}, "dflash")
     assert ModelCard(card).data.base_model == name
     assert not re.search("<img|<h1>w", MarkdownIt().render(ModelCard(card).text))
     vllm = shlex.split(code_in(card, "sh")[0])
-    assert vllm[2:5] == [name, "--revision", "abc"] and json.loads(vllm[-1])["model"] == name
+    assert vllm[2:5] == [name, "--revision", "abc"]

@@ -299,3 +299,20 @@ def test_the_advice_is_the_fastest_row_and_its_command(stand_in, servable_run, d
         assert words[:6] == ["dflash-train", "export", str(servable_run), "--out", "drafter", "&&"]
         assert words[-4:-2] == ["--max-num-seqs", "1"]
         assert json.loads(words[-1]) == {"method": "dflash", "model": "drafter", "num_speculative_tokens": 2}
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "vllm"])
+def test_bench_puts_no_file_name_path_or_argument_in_an_export(stand_in, drafter, engine, monkeypatch):
+    if engine == "vllm":
+        monkeypatch.setenv("VERSION", "1.2.3 from /secret/build")
+    writer = gguf.GGUFWriter(stand_in.folder / "secret.gguf", "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    flags = stand_in.flags(engine, model="secret.gguf", engine_args="--key secret", speculative_tokens=1)
+    result = train.json("bench", drafter, **flags)
+    assert result["model"] == "a local llama model" + " in Q4_K_M" * (engine == "llama.cpp")
+    assert result["engine_version"] == "1.2.3" + " (build 7)" * (engine == "llama.cpp")
+    for file in (stand_in.folder / drafter).iterdir():
+        assert b"secret" not in file.read_bytes() and bytes(stand_in.folder) not in file.read_bytes()

@@ -135,7 +135,7 @@ def test_the_commands_that_it_says_to_type_work_and_the_card_has_the_lineage(fla
 
     train("export", tmp_path / "my run-more", out=tmp_path / "export")
     train("run", init=tmp_path / "export", store=store, out=tmp_path / "tuned", steps=2)
-    train("export", tmp_path / "tuned", out=tmp_path / "last")
+    train("export", tmp_path / "tuned", out=tmp_path / "last", describe_data=True)
     card = (tmp_path / "last/README.md").read_text()
     assert "1. Steps 1 to 4, from random weights" in card and "3. Steps 1 to 2, from the weights of" in card
     assert f"2. Steps 5 to {lines[-1]['step']}, from the checkpoint above" in card and "week2.jsonl" in card

@@ -1,7 +1,13 @@
-"""An export's model card. Text from the user appears only as code, so that the Hub renders none of it as markup."""
+"""An export's model card and lineage, which are made to be published.
+
+They hold no local path, and name sources and files only with `--describe-data`. Text from the user appears only as
+code, so that the Hub renders none of it as markup.
+"""
 
 import json
+from collections import defaultdict
 from importlib.metadata import version
+from pathlib import PurePosixPath
 from typing import Any
 
 import tomli_w
@@ -11,36 +17,53 @@ from dflash_train.export.engines import ADVICE, ENGINES, VERSIONS, DraftVocab, u
 from dflash_train.export.markdown import code, code_block
 from dflash_train.export.speed import HEADING, NOT_MEASURED
 from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, SCORE
+from dflash_train.formats.costs import local_model
 from dflash_train.formats.history import DataInfo, Stage
 from dflash_train.formats.run_folder import RunInfo
 
 _ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}  # the others go by their names
 _SHOWN_FILES = 10
+_PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names
 _DRAFT_VOCAB = "\n\nThis export drafts only the {:,} commonest tokens, and may accept less than the whole LM head did."
 
 
+def public_lineage(info: RunInfo, step: int, describe_data: bool) -> list[Stage]:
+    """Return the stages without paths, and without names unless `describe_data` is set."""
+    stages = [stage.model_copy(deep=True) for stage in info.stages(step)]
+    for stage in stages:
+        stage.init = stage.init and "another drafter"  # a relative path cannot be told from a Hub id
+        if stage.data:
+            shares: dict[str, float] = defaultdict(float)
+            for name, share in stage.data.shares.items():  # a source whose stem is ambiguous is named by its path
+                shares[PurePosixPath(name).name] += share
+            stage.data.shares = dict(shares) if describe_data else {}
+            stage.data.files = stage.data.files if describe_data else []
+    return stages
+
+
 def model_card(
-    info: RunInfo, step: int, record: dict[str, Any], layout: str, path: str, vocab: DraftVocab | None = None
+    info: RunInfo, stages: list[Stage], record: dict[str, Any], layout: str, vocab: DraftVocab | None = None
 ) -> str:
-    """Return the card as Markdown. `record` is the checkpoint's, and `path` is where the commands find the drafter."""
+    """Return the card as Markdown. `stages` are from `public_lineage`, and `record` is the checkpoint's."""
     title = DRAFTERS[info.drafter.drafter].kind.title
-    stages = info.stages(step)
+    is_on_hub = bool(info.target.revision)
     paragraphs = [
         _metadata(info),
-        f"# A {title} drafter for {code(info.target.model)}",
-        _introduction(info, step),
+        f"# A {title} drafter for {code(info.target.model if is_on_hub else local_model(info.target))}",
+        _introduction(info, stages[-1].last_step),
         HEADING,
         NOT_MEASURED,
         "## Acceptance",
         _acceptance(record) + (_DRAFT_VOCAB.format(vocab.size) if vocab else ""),
         "## Serving",
-        f"Where the drafter is not at {code(path)}, give its folder or Hub id in that place.",
+        "Replace `DRAFTER` with this drafter's folder or Hub id"
+        + ("." if is_on_hub else ", and `TARGET` with the target's."),
     ]
     for engine in ENGINES[layout]:
-        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, path, vocab)]
+        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, vocab)]
     paragraphs += [
         "## Data",
-        _data(info.data),
+        _data(stages[-1].data),
         _longest_context(stages),
         "## Lineage",
         _lineage(stages),
@@ -82,11 +105,12 @@ def _acceptance(record: dict[str, Any]) -> str:
     )
 
 
-def _serving(engine: str, info: RunInfo, path: str, vocab: DraftVocab | None) -> str:
+def _serving(engine: str, info: RunInfo, vocab: DraftVocab | None) -> str:
     why = why_engine_refuses(engine, info.drafter, info.target, vocab)
     if why:
         return f"Not usable: {why}."
-    example = usage(engine, info.drafter, info.target, path)
+    target = info.target if info.target.revision else info.target.model_copy(update={"model": "TARGET"})
+    example = usage(engine, info.drafter, target, "DRAFTER")
     advice = f"It needs {VERSIONS[engine]}. {ADVICE.get(engine, '')}"
     return f"{code_block(example.language, example.code)}\n\n{advice.rstrip()}"
 
@@ -94,7 +118,7 @@ def _serving(engine: str, info: RunInfo, path: str, vocab: DraftVocab | None) ->
 def _data(data: DataInfo | None) -> str:
     if data is None:
         return "Not recorded."
-    files = ", ".join(code(file) for file in data.files[:_SHOWN_FILES])
+    files = ", from " * bool(data.files) + ", ".join(code(file) for file in data.files[:_SHOWN_FILES])
     if len(data.files) > _SHOWN_FILES:
         files += " and more"
     if len(data.shares) > 1:
@@ -104,7 +128,7 @@ def _data(data: DataInfo | None) -> str:
         )
     whose = "are the target's own" if data.own_answers else "are not known to be the target's own"
     return (
-        f"{data.documents:,} documents with {data.tokens:,} tokens, from {files}. The answers {whose}. "
+        f"{data.documents:,} documents with {data.tokens:,} tokens{files}. The answers {whose}. "
         f"States were stored as {code(data.codec)}."
     )
 
@@ -124,7 +148,7 @@ def _lineage(stages: list[Stage]) -> str:
         if stage.after_step:
             start = "the checkpoint above"
         elif stage.init:
-            start = f"the weights of {code(stage.init)}"
+            start = f"the weights of {stage.init}"
         steps = f"Steps {stage.after_step + 1:,} to {stage.last_step:,}"
         lines.append(f"{number}. {steps}, from {start}. Data: {_data(stage.data)}")
     return "\n".join(lines)
@@ -132,4 +156,5 @@ def _lineage(stages: list[Stage]) -> str:
 
 def _recipe(info: RunInfo) -> str:
     settings = {name: value for name, value in info.settings.items() if value is not None}  # TOML has no null
-    return code_block("toml", tomli_w.dumps(settings).strip())
+    left_out = [f"# {name} was set, and is not shown\n" for name in _PRIVATE_SETTINGS if settings.pop(name, None)]
+    return code_block("toml", "".join(left_out) + tomli_w.dumps(settings).strip())

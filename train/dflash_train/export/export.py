@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
+from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, published_keys
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
@@ -19,7 +19,7 @@ from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
-from dflash_train.export.card import model_card
+from dflash_train.export.card import model_card, public_lineage
 from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
 from dflash_train.export.speed import update_card
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
@@ -28,6 +28,7 @@ from dflash_train.formats.choosing import SCORE
 from dflash_train.formats.costs import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
 from dflash_train.formats.loading import load_run
 from dflash_train.formats.published import (
+    DESCRIBES_DATA_KEY,
     LINEAGE_KEY,
     TRANSFORMERS_NAMES,
     VERSION_KEY,
@@ -53,7 +54,8 @@ def export(run: str, settings: ExportSettings) -> None:
         _require_servable(run, info, settings, vocab)
         stores = stores_of_run(folder, info, settings.store) if vocab else []
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
-    config[LINEAGE_KEY] = [stage.model_dump() for stage in info.stages(step)]
+    stages = public_lineage(info, step, settings.describe_data)
+    config |= {LINEAGE_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
     if vocab:
         tokens = choose_tokens(vocab.size, stores, info)
         _, head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
@@ -64,7 +66,7 @@ def export(run: str, settings: ExportSettings) -> None:
             config["sample_from_anchor"] = drafter.config.sample_from_anchor
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
 
-    card = model_card(info, step, record, settings.layout, str(settings.out), vocab)
+    card = model_card(info, stages, record, settings.layout, vocab)
     costs = _own_costs(run, settings, weights_digest(weights))
     _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
@@ -165,6 +167,12 @@ def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
 
     if not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
         raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
+    # An export of an earlier release lacks the key, and names its data and paths.
+    if published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
+        raise DFlashError(
+            f"{out} holds this drafter, exported by an earlier release or with another --describe-data; "
+            "pass --overwrite to replace its config and card"
+        )
     # This drafter is there already. The user may have edited its config or card, so only a missing one is written.
     for name in (CONFIG_FILE, CARD):
         if not (out / name).exists():

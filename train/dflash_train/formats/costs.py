@@ -78,12 +78,12 @@ class Result(BaseModel):
 
 
 class Costs(BaseModel):
-    """It names no path and no argument of the engine, since it may be published beside a drafter."""
+    """It names no path, file or argument of the engine, since it may be published beside a drafter."""
 
     format_version: int = COSTS_VERSION
     engine: str
     engine_version: str
-    model: str  # the last part of the name of what the engine loaded
+    model: str  # what the engine loaded: its Hub id, or see `local_model`
     drafter_dtype: str | None = None  # of a GGUF file
     machine: str  # its first GPU, whether or not the engine used that
     target_shape: tuple[int, int, int]  # hidden size, vocabulary size and layers
@@ -110,6 +110,11 @@ class Costs(BaseModel):
             raise DFlashError(
                 f"--costs were measured for {self.model}, not {target.model}; run `bench` for this target"
             )
+
+
+def local_model(target: TargetInfo) -> str:
+    """Describe a target that is not on the Hub without its folder's name, which may be private."""
+    return f"a local {target.model_type} model"
 
 
 def target_weights(target: TargetInfo) -> int:

@@ -14,6 +14,7 @@ from dflash_train.drafter.model import INITIAL_STD, Drafter
 EXPORT_VERSION = 1
 VERSION_KEY = "dflash_offline_format_version"
 LINEAGE_KEY = "dflash_offline_lineage"
+DESCRIBES_DATA_KEY = "dflash_offline_describes_data"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
 CONFIG_HASH_KEY = "dflash_offline_target_config_hash"
 # The weights that transformers names otherwise, by our names.

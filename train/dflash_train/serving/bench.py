@@ -2,12 +2,13 @@
 
 import os
 import platform
+import re
 import shlex
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle, islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,7 @@ from dflash_shared.drafter_files import RUN_FILE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
 from dflash_shared.storage.threads import in_threads
+from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
@@ -32,7 +34,7 @@ from dflash_train.formats.fit import require_same_shape
 from dflash_train.formats.foreign import read_weights
 from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.serving.engines import Engine, find_engine
-from dflash_train.serving.gguf_files import checked_dtype, require_gguf
+from dflash_train.serving.gguf_files import checked_dtype, file_type, require_gguf
 from dflash_train.serving.measure import PLAIN, Row, measure
 from dflash_train.serving.server import Request
 from dflash_train.serving.untrained import default_config, write_untrained
@@ -92,7 +94,7 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
     costs = Costs(
         engine=engine.name,
         engine_version=engine.version,
-        model=PurePosixPath(engine.model[0]).name,
+        model=_public_name(engine, target),
         machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"an {platform.machine()} CPU",
         target_shape=target.shape,
         target_weights=formats.target_weights(target),
@@ -114,6 +116,16 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         "best": [row.model_dump() | {"command": _command(row, subject)} for row in best],
         "stops_paying_at": min(not_paying, default=None),
     }
+
+
+def _public_name(engine: Engine, target: TargetInfo) -> str:
+    """Say what the engine loaded without naming a file or folder."""
+    model = engine.model[0]
+    if not os.path.exists(model) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        return model  # a Hub id
+    name = target.model if target.revision else formats.local_model(target)
+    dtype = file_type(model) if engine.name == "llama.cpp" else None
+    return f"{name} in {dtype}" if dtype else name
 
 
 def _require_writable(out: Path | str) -> None:

@@ -19,6 +19,9 @@ from dflash_train.export.engines import MINIMUM_VERSIONS, VERSIONS, drafting_fla
 from dflash_train.serving.gguf_files import require_gguf
 from dflash_train.settings import BenchSettings
 
+# The number, then a suffix and a build's id. The rest of the line may name a host or a path, and the version is public.
+_VERSION = re.compile(r"(?:^|version: )(\d+(?:\.\d+)*)([\w.+-]*(?: \((?:build|commit|[\da-f, ])+\))?)", re.MULTILINE)
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -109,9 +112,7 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
         raise DFlashError(f"there is no program {wanted}; install {VERSIONS[name]}, or give its --engine-path")
     program = str(program)
 
-    found = re.search(
-        r"(?:^|version: )(\d+(?:\.\d+)*)(.*)", _output(program, DIALECTS[name].version_flag, settings), re.M
-    )
+    found = _VERSION.search(_output(program, DIALECTS[name].version_flag, settings))
     if found is None:
         raise DFlashError(f"{program} prints no version of {name}; give `{DIALECTS[name].program}` as --engine-path")
     if name in MINIMUM_VERSIONS:
@@ -119,7 +120,7 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
         is_too_old = Version("0.2") <= Version(found[1]) < Version(MINIMUM_VERSIONS[name])
     else:  # llama.cpp's versions are in no order that we could compare
         is_too_old = f"draft-{kind}" not in _output(program, "--help", settings)
-    version = (found[1] + found[2]).strip()
+    version = found[1] + found[2]
     if is_too_old:
         raise DFlashError(f"{program} is version {version}, too old to serve {kind}; install {VERSIONS[name]}")
     return Engine(name, program, version, model, user_flags)

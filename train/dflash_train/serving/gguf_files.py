@@ -1,5 +1,6 @@
 """llama.cpp's model files: checking those that the user gives, and writing an untrained drafter."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -36,6 +37,13 @@ def checked_dtype(file: str, weights: dict[str, Tensor], name: str) -> str:
     if not is_same or "fc.weight" not in tensors:
         raise DFlashError(f"--engine-drafter {file} is not a conversion of {name}; convert that export again")
     return tensors["fc.weight"].tensor_type.name
+
+
+def file_type(file: str) -> str | None:
+    """Return how a model is quantised, such as Q4_K_M, if its file says so in a way that the package gguf knows."""
+    with suppress(ValueError, LookupError):
+        return gguf.LlamaFileType(gguf.GGUFReader(file).fields["general.file_type"].contents()).name.partition("_")[2]
+    return None
 
 
 def _read(file: str) -> gguf.GGUFReader:
