@@ -66,3 +66,10 @@ def learned(shared, own_answers):
     """A run whose drafts are often accepted."""
     train("run", store=own_answers.path, out=shared / "learned", steps=150, lr=1e-2, loss="ce", **SMALL_DRAFTER)
     return shared / "learned"
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    assert os.umask(before) == 0o022

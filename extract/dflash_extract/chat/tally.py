@@ -16,9 +16,10 @@ from dflash_extract.chat.reading import Unread
 from dflash_extract.inputs.naming import NO_NAME
 from dflash_extract.inputs.outputs import is_unusable_list
 from dflash_extract.inputs.rows import InputRow, Unusable
-from dflash_extract.inputs.sources import DataFile
+from dflash_extract.inputs.sources import DataFile, local_paths
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, accessing
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
@@ -206,6 +207,7 @@ def _holder(name: str, files: Container[str]) -> str:
 @contextmanager
 def tallying(settings: DataSettings, files: Sequence[DataFile] = (), limit: int | None = None) -> Iterator[Tally]:
     """Yield a tally. Its `--unusable-list` is published even if the block fails, which is when it is needed most."""
+    inputs = local_paths(files)
     if settings.sample:
         files = ()  # one that the sample misses is not empty
     if not settings.unusable_list:
@@ -214,6 +216,7 @@ def tallying(settings: DataSettings, files: Sequence[DataFile] = (), limit: int 
     with for_writing(settings.unusable_list) as (file, publish):
         with accessing("write", file):
             _require_safe_to_overwrite(file)
+            restrict(file, inputs)
             listing = file.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
         try:
             yield Tally(settings.max_unusable, listing, files, limit)

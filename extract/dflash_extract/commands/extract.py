@@ -3,11 +3,13 @@
 Each step skips what the store has already, so the same command again resumes and repairs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 
-from dflash_extract.inputs.sources import data_files
+from dflash_extract.inputs.sources import data_files, local_paths
 from dflash_extract.plan import sizing
-from dflash_extract.plan.destination import find_destination
+from dflash_extract.plan.destination import Destination, find_destination
 from dflash_extract.plan.planning import write_draft, write_plan
 from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.settings import ExtractSettings
@@ -16,7 +18,9 @@ from dflash_extract.workers.launch import torchrun_team
 from dflash_extract.workers.roles import MEMORY_CURE, Job, compute_shards, dismiss, follow, load_leaders_target
 from dflash_extract.workers.team import ShardWorkers
 from dflash_shared.devices import enough_memory
+from dflash_shared.errors import accessing
 from dflash_shared.storage.lease import holder_of, store_lock
+from dflash_shared.storage.permissions import make_subfolder, restrict
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
@@ -36,8 +40,7 @@ def _write_store(settings: ExtractSettings, team: ShardWorkers | None) -> None:
     with data_files(settings) as files:
         request = resolve_request(settings, files)
         find_destination(request)  # its refusals must come before the lock, which is itself a write
-        with store_lock(request.store):
-            destination = find_destination(request)  # again, since another writer may have come in between
+        with store_lock(request.store), _restricted_destination(request) as destination:
             if settings.plan_only:
                 write_draft(request, destination)
                 dismiss(team)
@@ -51,6 +54,23 @@ def _write_store(settings: ExtractSettings, team: ShardWorkers | None) -> None:
             job = Job(destination.number, shards, request.pretrained.revision, holder_of(request.store))
             compute_shards(request, part, job, load_target, team)
             writer.finish(part.location, part.manifest)
+
+
+@contextmanager
+def _restricted_destination(request: Request) -> Iterator[Destination]:
+    destination = find_destination(request)  # again, since another writer may have come before the lock
+    folder = destination.location.folder
+    try:
+        if folder:
+            with accessing("write", folder):
+                make_subfolder(folder)
+            restrict(folder, local_paths(request.files), is_folder=True)
+        yield destination
+    finally:
+        if folder and destination.number:
+            with suppress(OSError):  # left empty by a refused append, a private folder would lock the readers out
+                folder.rmdir()
+                folder.parent.rmdir()
 
 
 def _missing_shards(request: Request, part: Part) -> list[Shard]:

@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dflash_extract.inputs.sources import DataFile
+from dflash_extract.inputs.sources import DataFile, local_paths
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.settings import require_same
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import LOCK, PARTIAL, sole_writer, sync
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
@@ -26,8 +27,9 @@ _PUBLISH_SECONDS = 600.0  # between uploads, if --out is on S3
 class AnswerFile:
     """The rows of `--out`, in a local file. `publish` uploads that if `--out` is on S3."""
 
-    def __init__(self, path: Path, publish: Callable[[], None], has_named_sources: bool = False) -> None:
+    def __init__(self, path: Path, publish: Callable[[], None], inputs: list[Path], has_named_sources: bool) -> None:
         self.path = path
+        self._inputs = inputs
         self._publish = publish
         self._has_named_sources = has_named_sources
         self._has_warned_of_names = False
@@ -73,11 +75,14 @@ class AnswerFile:
                 self._require_same_sampling(saved, sampling)
                 self._offsets.append(self._offsets[-1] + len(line))
                 yield row
+        restrict(self.path, self._inputs)  # only now is the file known to be ours
 
     def append(self, sampling: dict[str, Any], rows: Sequence[dict[str, Any]]) -> None:
         """Add the rows, and return once they are on the disk."""
         if not rows:
             return
+        if not self.path.exists():
+            restrict(self.path, self._inputs)
         with accessing("write", self.path), self.path.open("ab") as file:
             file.truncate(self._offsets[-1])  # drops an unfinished row
             for row in rows:
@@ -98,6 +103,7 @@ class AnswerFile:
         # A sorted copy replaces the file in one step, so a crash loses no answer.
         partial = self.path.with_name(self.path.name + PARTIAL)
         try:
+            restrict(partial, [self.path])
             with accessing("write", partial), self.path.open("rb") as source, partial.open("wb") as copy:
                 for row in order:
                     source.seek(self._offsets[row])
@@ -134,7 +140,7 @@ def answer_file(out: Path | str, inputs: Sequence[DataFile], source_column: str 
         with sole_writer(path, path.with_name(f".{path.name}{LOCK}")):
             has_named_sources = bool(source_column) or any(file.entry and file.entry.is_named for file in inputs)
             try:
-                yield AnswerFile(path, publish, has_named_sources)
+                yield AnswerFile(path, publish, local_paths(inputs), has_named_sources)
             finally:
                 publish()
 

@@ -58,6 +58,11 @@ class DataFile:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def local_paths(files: Sequence[DataFile]) -> list[Path]:
+    """Return the paths whose permissions an output must respect. A copy from S3 lies in a private folder."""
+    return [file.place for file in files if isinstance(file.place, Path)]
+
+
 def joint_sha256(files: Sequence[DataFile]) -> str:
     """Return one hash for these files in this order. Empty ones do not count: an `--unusable-list` may leave one."""
     return _joined([file.sha256 for file in files if file.sha256 != _EMPTY_SHA256])

@@ -7,7 +7,7 @@ each document just before its next use.
 
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError, accessing
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.records import checksum
 from dflash_shared.terminal import note
 
@@ -26,14 +27,15 @@ _EVICTED_AT_ONCE = 16
 class DocumentCache:
     """The cache as one store sees it. Threads may share it. If it is busy or damaged, that only costs time."""
 
-    def __init__(self, folder: Path, max_bytes: int, store_id: str) -> None:
+    def __init__(self, folder: Path, max_bytes: int, store_id: str, inputs: Sequence[object] = ()) -> None:
+        """inputs: the stores' files, which the cache is no more readable than."""
         self._file = folder / "dflash-cache-1.sqlite"
         self._store_id = store_id
         self._lock = threading.Lock()
         self._is_full = False  # of this store's own documents, so that nothing more will be added
         self._has_warned = False
         with accessing("write", self._file):
-            self._db = _open_database(self._file, max_bytes)
+            self._db = _open_database(self._file, max_bytes, inputs)
 
     def get(self, key: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Return the tensors that are cached under `key`. If there are none, call `read` and cache its result."""
@@ -83,12 +85,13 @@ class DocumentCache:
         return self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,)).rowcount
 
 
-def _open_database(file: Path, max_bytes: int) -> sqlite3.Connection:
+def _open_database(file: Path, max_bytes: int, inputs: Sequence[object]) -> sqlite3.Connection:
     max_pages = max(_MIN_PAGES, max_bytes // _PAGE_BYTES)
     file.parent.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):  # it is new, or another rank has just deleted it
         if file.stat().st_size > max_pages * _PAGE_BYTES:
             file.unlink()  # SQLite cannot lower a limit below the present size
+    restrict(file, inputs)  # SQLite gives its journal the same mode
     try:
         database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
         # Writes need not be flushed to disk, because each entry is checked when it is read.

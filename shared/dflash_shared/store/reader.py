@@ -265,9 +265,14 @@ class Store:
 
 def use_cache(stores: Sequence[Store], folder: Path, max_bytes: int) -> None:
     """Give stores that are read together one cache, in which none evicts another's documents."""
-    cache = DocumentCache(folder, max_bytes, stores[0].parts[0].manifest.id)
+    cache = DocumentCache(folder, max_bytes, stores[0].parts[0].manifest.id, manifest_files(*(s.path for s in stores)))
     for store in stores:
         store._cache = cache
+
+
+def manifest_files(*stores: str | Path) -> list[Location]:
+    """Return each part's manifest. Those who can read them all can read the stores."""
+    return [part / layout.NODE for path in set(stores) for part in layout.part_locations(Location(path))]
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:

@@ -81,7 +81,7 @@ def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
 
 def _sample(stores: Sequence[Store], split: str) -> dict[str, list[_Sampled]]:
     """For each source that has answers in the split, choose evenly spaced documents."""
-    sample = defaultdict(list)
+    sample: dict[str, list[_Sampled]] = defaultdict(list)
     for store in stores:
         index = store.index(split)
         by_source = defaultdict(list)

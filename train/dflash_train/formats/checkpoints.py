@@ -25,6 +25,7 @@ from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.local import PARTIAL, patiently, sync, write_atomically
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.permissions import make_subfolder
 from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
 from dflash_shared.upgrade import upgraded_record
@@ -83,7 +84,7 @@ def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], recor
     unfinished = _new_partial_name(folder)
     try:
         with accessing("write", folder):
-            unfinished.mkdir(parents=True)
+            make_subfolder(unfinished)
             for name, tensors in files.items():
                 write_tensors(unfinished / name, tensors)
             _write_record(unfinished, list(files), record_fields)

@@ -15,6 +15,8 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import Child, Children, launched_rank
 from dflash_shared.storage.local import is_vacant
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.permissions import restrict
+from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note, printable, progress
 from dflash_train.runtime.placement import ANY_GPU
 from dflash_train.runtime.signals import Stop, stop_requests
@@ -42,6 +44,8 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
         _print_jobs(jobs, place)
         return 0
 
+    stores = [path for job in jobs for path in (job.train.store, *(job.train.add_store or ()), job.evaluation.store)]
+    restrict(place, manifest_files(*stores), is_folder=True)
     write_record(place, SWEEP_FILE, info, indent=1)
     chosen = jobs if index is None else [jobs[index]]
     to_do = _jobs_to_do(chosen, place)

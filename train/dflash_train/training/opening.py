@@ -13,9 +13,10 @@ from typing import Any, Self
 from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.settings import require_same
 from dflash_shared.storage.local import is_remote, sole_writer
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.storage.sealed import unsealed
-from dflash_shared.store.reader import Store
+from dflash_shared.store.reader import Store, manifest_files
 from dflash_shared.terminal import note
 from dflash_shared.upgrade import KEPT_ON_RESUME
 from dflash_train.data.selection import Constraints, Selection
@@ -118,6 +119,8 @@ class RunOpener:
         check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
         self._locks.enter_context(sole_writer(folder))
         check_destination(folder, info, self._asked)  # again, now that nobody else can write
+        starts = [f"{start}/{RUN_FILE}" for start in (self._asked.init, self._origin.parent_folder) if start]
+        restrict(folder, [*manifest_files(*(each.path for each in stores)), *starts], is_folder=True)
 
         steps_done = _step_to_resume(folder)
         run = Run(
