@@ -1,6 +1,7 @@
 """No command's output is more readable than its inputs."""
 
 import json
+import shutil
 import time
 
 import pytest
@@ -88,4 +89,12 @@ def test_a_run_from_a_private_run_is_private_and_a_replaced_export_keeps_its_mod
     for file in (tmp_path / "export").iterdir():
         file.chmod(0o600)
     train("export", run, out=tmp_path / "export", overwrite=True)
+    assert modes(tmp_path / "export") == {0o600}
+    train("run", store=store.path, out=tmp_path / "from_export", steps=1, init=tmp_path / "export")
+    assert modes(tmp_path / "from_export") == {0o600}
+
+
+def test_a_draft_vocabulary_is_as_private_as_the_store_that_it_was_counted_in(store, run, tmp_path):
+    shutil.copytree(store.path, tmp_path / "s").chmod(0o700)
+    train("export", run, out=tmp_path / "export", engine="llama.cpp", draft_vocab=16, store=tmp_path / "s")
     assert modes(tmp_path / "export") == {0o600}

@@ -2,13 +2,14 @@
 
 import filecmp
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, published_keys
+from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, published_keys
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
@@ -16,6 +17,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.layout import TargetInfo
+from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
@@ -71,7 +73,8 @@ def export(run: str, settings: ExportSettings) -> None:
     costs = _own_costs(run, settings, weights_digest(weights))
     _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
-        _write(config, weights, card, folder, settings.overwrite, f"{run}/{RUN_FILE}")
+        inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
+        _write(config, weights, card, folder, settings.overwrite, inputs)
         if costs:
             update_card(folder / CARD, costs)
         publish(MODEL)
@@ -143,7 +146,7 @@ def _config_and_weights(drafter: Drafter, target: TargetInfo, layout: str) -> tu
 
 
 def _write(
-    config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool, run_file: str
+    config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool, inputs: Sequence[object]
 ) -> None:
     """Write the files in a folder of their own first, so that a crash leaves no half-written file in `out`."""
     if not is_vacant(out) and not is_export(out):
@@ -151,17 +154,16 @@ def _write(
     staged = out / f"export{PARTIAL}"
     with accessing("write", out):
         staged.mkdir(parents=True, exist_ok=True)
-        restrict(staged, [run_file, out / MODEL], is_folder=True)  # weights can memorise their training text
+        # Weights can memorise their training text. An export that is replaced stays as private as it was.
+        restrict(staged, [*inputs, *drafter_files(out), out / CARD], is_folder=True)
         try:
-            for name in (CONFIG_FILE, CARD):
-                restrict(staged / name, [run_file, out / name])
-            (staged / CONFIG_FILE).write_text(to_json(config, indent=2) + "\n", encoding="utf-8")
-            (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
+            Location(staged).write(CONFIG_FILE, (to_json(config, indent=2) + "\n").encode())
+            Location(staged).write(CARD, card.encode(errors="replace"))
             write_tensors(staged / MODEL, weights, {"format": "pt"})
             _move_into_place(staged, out, overwrite)
         finally:
             shutil.rmtree(staged)
-    restrict(out, [run_file], is_folder=True)
+    restrict(out, inputs, is_folder=True)
 
 
 def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:

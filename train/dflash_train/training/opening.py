@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from dflash_shared.drafter_files import RUN_FILE
+
+from dflash_shared.drafter_files import RUN_FILE, drafter_files
 from dflash_shared.settings import require_same
 from dflash_shared.storage.local import is_remote, sole_writer
 from dflash_shared.storage.permissions import restrict
@@ -119,7 +120,7 @@ class RunOpener:
         check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
         self._locks.enter_context(sole_writer(folder))
         check_destination(folder, info, self._asked)  # again, now that nobody else can write
-        starts = [f"{start}/{RUN_FILE}" for start in (self._asked.init, self._origin.parent_folder) if start]
+        starts = drafter_files(self._asked.init, self._origin.parent_folder)
         restrict(folder, [*manifest_files(*(each.path for each in stores)), *starts], is_folder=True)
 
         steps_done = _step_to_resume(folder)
