@@ -60,6 +60,14 @@ def test_only_describe_data_names_anything_and_only_what_was_trained_on(home, fl
     assert secrets_in(tmp_path / "secret-named") == {"secret-ann", "secret-bob", "secret-file"}
 
 
+def test_an_excluded_source_is_not_named_even_if_an_earlier_stage_trained_on_it(home, tmp_path):
+    flags = {"store": home / "secret-store"}
+    train("run", out=tmp_path / "all", **flags, **SERVABLE)
+    train("run", out=tmp_path / "run", from_checkpoint=tmp_path / "all", steps=2, mix="secret-excluded=0", **flags)
+    train("export", tmp_path / "run", out=tmp_path / "out", describe_data=True)
+    assert secrets_in(tmp_path / "out") == {"secret-ann", "secret-bob", "secret-file"}
+
+
 @pytest.mark.parametrize("is_of_earlier_release", [False, True])
 def test_exporting_again_does_not_keep_the_names(home, is_of_earlier_release, tmp_path):
     train("export", home / "run", out=tmp_path, describe_data=True)

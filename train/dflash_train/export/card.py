@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import tomli_w
 
@@ -28,16 +28,23 @@ _DRAFT_VOCAB = "\n\nThis export drafts only the {:,} commonest tokens, and may a
 
 
 def public_lineage(info: RunInfo, step: int, describe_data: bool) -> list[Stage]:
-    """Return the stages without paths, and without names unless `describe_data` is set."""
+    """Return the stages without paths, and without names unless `describe_data` is set.
+
+    A source that this run's `--mix` leaves out is never named, even in an earlier stage that trained on it.
+    """
+    mix = cast(dict[str, float], info.settings.get("mix") or {})
+    excluded = {name for name, weight in mix.items() if not weight}
     stages = [stage.model_copy(deep=True) for stage in info.stages(step)]
     for stage in stages:
         stage.init = stage.init and "another drafter"  # a relative path cannot be told from a Hub id
         if stage.data:
             shares: dict[str, float] = defaultdict(float)
-            for name, share in stage.data.shares.items():  # a source whose stem is ambiguous is named by its path
-                shares[PurePosixPath(name).name] += share
-            stage.data.shares = dict(shares) if describe_data else {}
-            stage.data.files = stage.data.files if describe_data else []
+            for name, share in stage.data.shares.items():
+                if describe_data and name not in excluded:
+                    shares[PurePosixPath(name).name] += share  # a source whose stem is ambiguous is named by its path
+            if not describe_data or excluded.intersection(stage.data.shares):  # a file may bear its source's name
+                stage.data.files = []
+            stage.data.shares = dict(shares)
     return stages
 
 
