@@ -2,24 +2,27 @@
 
 import filecmp
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE
+from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, published_keys
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.layout import TargetInfo
+from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
-from dflash_train.export.card import model_card
+from dflash_train.export.card import model_card, public_lineage
 from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
 from dflash_train.export.speed import update_card
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
@@ -28,6 +31,7 @@ from dflash_train.formats.choosing import SCORE
 from dflash_train.formats.costs import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
 from dflash_train.formats.loading import load_run
 from dflash_train.formats.published import (
+    DESCRIBES_DATA_KEY,
     LINEAGE_KEY,
     TRANSFORMERS_NAMES,
     VERSION_KEY,
@@ -53,7 +57,8 @@ def export(run: str, settings: ExportSettings) -> None:
         _require_servable(run, info, settings, vocab)
         stores = stores_of_run(folder, info, settings.store) if vocab else []
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
-    config[LINEAGE_KEY] = [stage.model_dump() for stage in info.stages(step)]
+    stages = public_lineage(info, step, settings.describe_data)
+    config |= {LINEAGE_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
     if vocab:
         tokens = choose_tokens(vocab.size, stores, info)
         _, head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
@@ -64,11 +69,12 @@ def export(run: str, settings: ExportSettings) -> None:
             config["sample_from_anchor"] = drafter.config.sample_from_anchor
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
 
-    card = model_card(info, step, record, settings.layout, str(settings.out), vocab)
+    card = model_card(info, stages, record, settings.layout, vocab)
     costs = _own_costs(run, settings, weights_digest(weights))
     _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
-        _write(config, weights, card, folder, settings.overwrite)
+        inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
+        _write(config, weights, card, folder, settings.overwrite, inputs)
         if costs:
             update_card(folder / CARD, costs)
         publish(MODEL)
@@ -139,20 +145,25 @@ def _config_and_weights(drafter: Drafter, target: TargetInfo, layout: str) -> tu
     return config, weights
 
 
-def _write(config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool) -> None:
+def _write(
+    config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool, inputs: Sequence[object]
+) -> None:
     """Write the files in a folder of their own first, so that a crash leaves no half-written file in `out`."""
     if not is_vacant(out) and not is_export(out):
         raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
     staged = out / f"export{PARTIAL}"
     with accessing("write", out):
         staged.mkdir(parents=True, exist_ok=True)
+        # Weights can memorise their training text. An export that is replaced stays as private as it was.
+        restrict(staged, [*inputs, *drafter_files(out), out / CARD], is_folder=True)
         try:
-            (staged / CONFIG_FILE).write_text(to_json(config, indent=2) + "\n", encoding="utf-8")
-            (staged / CARD).write_text(card, encoding="utf-8", errors="replace")
+            Location(staged).write(CONFIG_FILE, (to_json(config, indent=2) + "\n").encode())
+            Location(staged).write(CARD, card.encode(errors="replace"))
             write_tensors(staged / MODEL, weights, {"format": "pt"})
             _move_into_place(staged, out, overwrite)
         finally:
             shutil.rmtree(staged)
+    restrict(out, inputs, is_folder=True)
 
 
 def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
@@ -165,6 +176,12 @@ def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
 
     if not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
         raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
+    # An export of an earlier release lacks the key, and names its data and paths.
+    if published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
+        raise DFlashError(
+            f"{out} holds this drafter, exported by an earlier release or with another --describe-data; "
+            "pass --overwrite to replace its config and card"
+        )
     # This drafter is there already. The user may have edited its config or card, so only a missing one is written.
     for name in (CONFIG_FILE, CARD):
         if not (out / name).exists():
