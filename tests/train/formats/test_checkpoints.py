@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import shutil
 import tarfile
@@ -10,7 +11,9 @@ from unittest import mock
 import pytest
 
 from dflash_shared.errors import AccessError
+from dflash_shared.storage.local import LOCK
 from dflash_train.formats import checkpoints, choosing
+from dflash_train.training import uploading
 from support.helpers import ROOT, SMALL_DRAFTER, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("no_account")
@@ -88,6 +91,23 @@ def test_a_save_does_not_read_the_records_of_the_kept_checkpoints_again(store, t
         train("run", store=store.path, out=tmp_path, **flags)
     assert len(checkpoints.steps_of(tmp_path)) == 20
     assert reads.call_count < 4 * 20
+
+
+def test_a_snapshot_for_s3_takes_late_scores_and_removals_and_leaves_the_older_checkpoints(copy, tmp_path):
+    mirror = tmp_path / "mirror"
+    for step in range(5, 25):
+        shutil.copytree(checkpoints.folder_of(copy, 4), checkpoints.folder_of(copy, step))
+    (checkpoints.folder_of(copy, 24) / "scores.json").unlink()
+    uploading._snapshot(copy, mirror)
+
+    checkpoints.write_scores(copy, 24, {"val_documents": 2})
+    checkpoints.remove(copy, 5)
+    checkpoints.set_aside(copy, 6)
+    (copy / "metrics.jsonl").write_text("")
+    with mock.patch.object(os, "link", wraps=os.link) as links:
+        uploading._snapshot(copy, mirror)
+    assert snapshot(mirror) == {name: digest for name, digest in snapshot(copy).items() if name != LOCK}
+    assert links.call_count == 4  # the weights and the optimiser's state of steps 6 and 24
 
 
 def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(copy, monkeypatch):

@@ -9,6 +9,8 @@ No file ever changes. A folder gets its name only when it is complete, and loses
 leaves no half checkpoint, and the checksums catch later damage. `choosing.py` says which ones are used and kept.
 """
 
+import os
+import re
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -30,33 +32,32 @@ from dflash_shared.terminal import note
 from dflash_shared.upgrade import upgraded_record
 from dflash_train.formats import sharded_optimizer
 
+FOLDER = "checkpoints"
 MODEL = "model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 RECORD = "record.json"
 SCORES = "scores.json"
 SHARDED_OPTIMIZER = "optimizer"  # a folder that earlier releases wrote under --fsdp, in place of OPTIMIZER
 
+_NAME = re.compile(r"step-(\d+)")  # a folder that is unfinished or set aside has a suffix
 _CHECKSUM_BLOCK_BYTES = 4 * 1024 * 1024
 _READ_WRITE_BITS = 0o666
 
 
 def steps_of(run: Path) -> list[int]:
     """Return the steps that have a checkpoint, in rising order."""
-    parent = run / "checkpoints"
-    steps = []
+    parent = run / FOLDER
+    # `glob` would hide an error, and the run would seem to have none.
+    names = patiently("list", parent, lambda: os.listdir(parent) if parent.is_dir() else [])
+    return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
 
-    def names() -> list[str]:  # `glob` would hide an error, and the run would seem to have none
-        return [folder.name for folder in parent.iterdir()] if parent.is_dir() else []
 
-    for name in patiently("list", parent, names):
-        number = name.removeprefix("step-")
-        if number != name and number.isdecimal():  # a folder that was set aside has a suffix
-            steps.append(int(number))
-    return sorted(steps)
+def name_of(step: int) -> str:
+    return f"step-{step:07d}"
 
 
 def folder_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:07d}"
+    return run / FOLDER / name_of(step)
 
 
 def is_not_optimizer(key: str) -> bool:
@@ -131,7 +132,7 @@ def set_aside(run: Path, step: int) -> None:
 
 def remove_partial_folders(run: Path) -> None:
     """Delete what a crash left of the checkpoints that were being written or deleted."""
-    for folder in run.glob(f"checkpoints/*{PARTIAL}"):
+    for folder in run.glob(f"{FOLDER}/*{PARTIAL}"):
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -101,12 +101,21 @@ class Uploader:
 
 
 def _snapshot(source: Path, copy: Path) -> None:
-    """Make `copy` hold what `source` does now. Files keep their times, by which an upload knows the unchanged ones."""
+    """Make `copy` hold what `source` does now. Files keep their times, by which an upload knows the unchanged ones.
+
+    Only the latest checkpoint can still gain a file, so the others are not copied again.
+    """
+    copied = set(checkpoints.steps_of(copy)[:-1]).intersection(checkpoints.steps_of(source))
+    unchanged = {checkpoints.name_of(step) for step in copied}
+
+    def left_out(_folder: str, names: list[str]) -> set[str]:
+        return {name for name in names if name in unchanged or name.endswith((PARTIAL, LOCK))}
+
     with accessing("write", copy):
-        if copy.exists():
-            shutil.rmtree(copy)
-        unfinished = shutil.ignore_patterns(f"*{PARTIAL}", LOCK)
-        shutil.copytree(source, copy, symlinks=True, ignore=unfinished, copy_function=_link_or_copy)
+        for path in [*copy.glob("*"), *copy.glob(f"{checkpoints.FOLDER}/*")]:
+            if path.name != checkpoints.FOLDER and path.name not in unchanged:
+                (shutil.rmtree if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+        shutil.copytree(source, copy, symlinks=True, ignore=left_out, copy_function=_link_or_copy, dirs_exist_ok=True)
 
 
 def _link_or_copy(source: str, copy: str) -> None:
