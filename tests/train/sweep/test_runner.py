@@ -132,6 +132,11 @@ def test_a_sweep_shows_the_steps_of_all_its_runs_and_the_time_left(store, sweep_
     assert re.search(r"^sweep: 8/8 .* 0:00:00 left", notes, re.MULTILINE)
 
 
+def test_a_sweeps_progress_leaves_out_the_steps_of_a_continued_checkpoint(run, store, sweep_file, tmp_path):
+    notes = sweep(sweep_file(store.path, {"from_checkpoint": str(run), "steps": 7}), out=tmp_path / "out")
+    assert re.search(r"^sweep: 3/3 ", notes, re.MULTILINE)
+
+
 def test_a_run_of_a_sweep_can_start_ranks_of_its_own(store, sweep_file, tmp_path):
     file = sweep_file(store.path, {"device": "cpu", "steps": 2, "rows_per_step": 3, "workers": 2})
     assert "[base, seed 0] warning: some of the 2 workers have no row" in sweep(file, out=tmp_path / "out")

@@ -21,6 +21,7 @@ class Job:
 
     label: str  # its name in messages
     run: PlannedRun
+    steps_before: int  # those of the checkpoint that it continues
     train: TrainSettings
     evaluation: EvalSettings
     # A store may be appended to before the job starts. Its id stands for the documents that it had when planned.

@@ -117,6 +117,7 @@ class _Planner:
             job = Job(
                 label=f"{variant.name}, seed {seed}",
                 run=run,
+                steps_before=resolved.continuation.step,
                 train=asked.model_copy(update={"out": f"{self._out}/{run.folder}"}),
                 evaluation=evaluation,
                 train_store_ids=store_ids,

@@ -99,14 +99,16 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: C
     free_shares = deque(device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads()))
     running: dict[Child, tuple[Job, DeviceShare]] = {}
     causes: dict[str, str] = {}
-    reached = {job.label: _last_logged_step(place / job.run.folder) for job in jobs}
+    reached = {job.label: _last_logged_step(job, place) for job in jobs}
+    total = sum(job.run.steps - job.steps_before for job in jobs)
+    done = sum(reached[job.label] - job.steps_before for job in jobs)
 
     def reach(job: Job, step: int) -> None:
         if step > reached[job.label]:  # a resumed run repeats the steps since its checkpoint
             advance(step - reached[job.label], f"{len(running)} running, {len(waiting)} waiting")
             reached[job.label] = step
 
-    with progress("sweep", sum(job.run.steps for job in jobs), "steps", sum(reached.values())) as advance:
+    with progress("sweep", total, "steps", done) as advance:
         while True:
             while waiting and free_shares and not stop.signal:
                 job = waiting.popleft()
@@ -126,8 +128,8 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: C
                     reach(job, job.run.steps)  # its other steps will take no time
 
 
-def _last_logged_step(run: Location) -> int:
-    return max((line["step"] for line in read_lines(run)), default=0)
+def _last_logged_step(job: Job, place: Location) -> int:
+    return max([job.steps_before, *(line["step"] for line in read_lines(place / job.run.folder))])
 
 
 def _start(
