@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 import tomli_w
+from tokenizers.pre_tokenizers import ByteLevel
 
 from dflash_shared import open_store
 from dflash_train.data.selection import Selection
@@ -18,6 +19,8 @@ from support.helpers import SMALL_DRAFTER, extract, read_lines, results, token_r
 pytestmark = pytest.mark.usefixtures("no_account")
 QUICK = SMALL_DRAFTER | {"steps": 2}
 PROMPT = 4  # tokens; the first prompt names the conversation
+BYTES = sorted(ByteLevel.alphabet())
+HEADER = [2, 4 + BYTES.index("Ċ"), 1, *(4 + BYTES.index(byte) for byte in "assistantĊ")]  # the test template's
 
 
 def chats(count, rng, most_turns=5):
@@ -25,7 +28,7 @@ def chats(count, rng, most_turns=5):
 
     def turn(is_easy):
         answer = list(range(10, 16)) if is_easy else [rng.randrange(4, 260) for _ in range(rng.randint(3, 9))]
-        return [rng.randrange(4, 260) for _ in range(PROMPT)], answer
+        return [rng.randrange(4, 260) for _ in range(PROMPT)] + HEADER, answer
 
     return [[turn(rng.random() < 0.5) for _ in range(rng.randint(1, most_turns))] for _ in range(count)]
 
@@ -78,12 +81,12 @@ def test_no_sequence_of_commands_trains_on_a_held_out_conversation(target, tmp_p
         flags = {"model": target, "data": data, "val_fraction": rng.choice([0, 0.1, 0.3]) if paths else 0.2}
         if action == "extract":
             paths.append(tmp_path / f"store{number}")
-            extract("run", store=paths[-1], **flags)
+            extract("run", store=paths[-1], codec=rng.choice(["bf16", "int8"]), **flags)
         elif action == "append":
             extract("run", store=rng.choice(paths), append=True, **flags)
         else:
             place = rng.randrange(len(paths))
-            extract("convert", paths[place], tmp_path / f"copy{number}", codec=rng.choice(["int8", "int4"]))
+            extract("convert", paths[place], tmp_path / f"copy{number}", codec="int4")
             paths[place] = tmp_path / f"copy{number}"
 
         stores = [open_store(path) for path in paths]
@@ -106,7 +109,7 @@ def guesser(shared, target):
     """A run that has learned the easy answer."""
     data = write_rows(shared / "easy.jsonl", written(chats(60, random.Random(100)), "once", random.Random(0)))
     extract("run", model=target, data=data, store=shared / "easy")
-    train("run", store=shared / "easy", out=shared / "guesser", loss="ce", lr=0.01, **SMALL_DRAFTER, steps=40)
+    train("run", store=shared / "easy", out=shared / "guesser", loss="ce", lr=0.01, **SMALL_DRAFTER, steps=60)
     return shared / "guesser"
 
 
@@ -176,7 +179,7 @@ def test_conversations_that_were_trained_on_are_counted_marked_and_not_validated
 
 def test_a_held_out_greeting_is_masked_where_other_conversations_begin_with_it(target, tmp_path):
     rng = random.Random(0)
-    greeting = ([5, 6, 7, 8], [9, 10, 11])
+    greeting = ([5, 6, 7, 8, *HEADER], [9, 10, 11])
     rows = written([[greeting, *chat] for chat in chats(60, rng)], "once", rng)
     extract("run", model=target, data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s", val_fraction=0.2)
     store = open_store(tmp_path / "s")
