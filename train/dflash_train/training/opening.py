@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-
 from dflash_shared.drafter_files import RUN_FILE, drafter_files
 from dflash_shared.settings import require_same
 from dflash_shared.storage.local import is_remote, sole_writer
