@@ -104,6 +104,14 @@ def test_a_store_that_has_moved_is_asked_for(store, tmp_path):
     assert len(kept_tokens(tmp_path / "d")) == 32
 
 
+def test_the_runs_own_store_is_found_from_another_folder(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(store.path.parent)
+    train("run", store=store.path.name, out=tmp_path / "r", **SERVABLE)
+    monkeypatch.chdir(tmp_path)
+    train("export", "r", out="d", draft_vocab=32)
+    assert len(kept_tokens(tmp_path / "d")) == 32
+
+
 def test_a_drafter_that_is_no_better_than_none_gets_a_warning(run, store, tmp_path):
     assert "no better than no drafter" in train.notes("export", run, out=tmp_path / "d")
     digest = weights_digest(load_file(tmp_path / "d/model.safetensors"))

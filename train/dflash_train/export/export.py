@@ -55,7 +55,7 @@ def export(run: str, settings: ExportSettings) -> None:
         info, drafter, step = load_run(folder, settings.checkpoint)
         record = record_of(folder, step)
         _require_servable(run, info, settings, vocab)
-        stores = stores_of_run(folder, info, settings.store) if vocab else []
+    stores = stores_of_run(run, info, settings.store) if vocab else []
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
     stages = public_lineage(info, step, settings.describe_data)
     config |= {LINEAGE_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}

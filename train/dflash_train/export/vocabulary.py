@@ -7,18 +7,18 @@ target does not change: a token that is left out is simply never guessed.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import read_toml
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.formats.run_folder import SETTINGS_FILE, RunInfo
+from dflash_train.formats.run_folder import RunInfo
+from dflash_train.formats.run_stores import find_store
 
 _MOST_DOCUMENTS = 10_000  # that are counted of each source in each store
 _WARNING_SHARE = 0.05  # of one source's answer tokens
@@ -31,20 +31,14 @@ class _Sampled(NamedTuple):
     stride: int  # how many documents it stands for
 
 
-def stores_of_run(run: Path, info: RunInfo, moved_to: Path | str | None) -> list[Store]:
+def stores_of_run(run: str, info: RunInfo, moved_to: Path | str | None) -> list[Store]:
     """Open the stores that the run was trained on, or only the one that `--store` gives."""
-    config: dict[str, Any] = {"store": moved_to} if moved_to else read_toml(str(run / SETTINGS_FILE))
-    try:
-        stores = [open_store(path) for path in (config["store"], *config.get("add_store", ()))]
-    except DFlashError as error:
-        if moved_to:
-            raise
-        cause = str(error).partition(";")[0]
-        raise DFlashError(f"--draft-vocab needs the run's store, but {cause}; give it as --store") from None
-    for store in stores:
-        if store.manifest.target.fingerprint != info.target.fingerprint:
-            raise DFlashError(f"{store.path} is for other weights than the run's target; give the run's own as --store")
-    return stores
+    if not moved_to:
+        return [find_store(run, info, each, "--draft-vocab needs it, so give it as --store") for each in info.store_ids]
+    store = open_store(moved_to)
+    if store.manifest.target.fingerprint != info.target.fingerprint:
+        raise DFlashError(f"{store.path} is for other weights than the run's target; give the run's own as --store")
+    return [store]
 
 
 def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
