@@ -26,9 +26,8 @@ def restrict(output: object, inputs: Iterable[object], *, is_folder: bool = Fals
         mode = allowed_mode(path, inputs)
         if mode == 0o777 or (path.is_dir() and not is_folder):  # the write that follows refuses such a folder
             return
-        path.parent.mkdir(parents=True, exist_ok=True)
         if is_folder:
-            path.mkdir(mode, exist_ok=True)
+            path.mkdir(mode, parents=True, exist_ok=True)
         elif not path.exists():
             path.touch(mode & 0o666)
         if path.stat().st_mode & 0o777 & ~mode:

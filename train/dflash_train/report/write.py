@@ -13,7 +13,6 @@ import jinja2
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import aligned, note, printable
 from dflash_train.evaluation.intervals import Estimate
@@ -48,9 +47,9 @@ def report(
     rows = [_flat_row(table, line) for table in tables for line in table.lines]
 
     inputs = [*folders, *(manifest_files(settings.store) if settings.store else ())]
-    for name, text in {"report.csv": _spreadsheet(rows), "report.html": _page(study, tables)}.items():
-        restrict(destination / name, inputs)
-        destination.write(name, text.encode(errors="replace"))
+    destination = Location(destination.path, inputs=inputs)
+    destination.write("report.csv", _spreadsheet(rows).encode())
+    destination.write("report.html", _page(study, tables).encode(errors="replace"))
     note(f"wrote {destination}/report.csv and {destination}/report.html")
     if as_json:
         assumed = {"assumptions": _assumptions(study)} if study.costs else {}
