@@ -4,7 +4,6 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +11,10 @@ from safetensors.torch import load_file
 
 from dflash_shared import open_store
 from dflash_shared.store import layout
+from support.conversations import contents
 from support.helpers import (
     ROOT,
-    branching_rows,
+    arguments,
     extract,
     make_target,
     read_lines,
@@ -88,7 +88,10 @@ def test_the_store_takes_more_data(expected, tmp_path):
 def test_the_store_is_converted_and_names_its_sources(expected, coding):
     before = extract.json("info", "store")
     after = extract.json("convert", "store", "small", **coding)
-    assert after["format_version"] == before["format_version"] and extract.json("verify", "small")["ok"]
+    assert after["format_version"] == layout.FORMAT_VERSION and extract.json("verify", "small")["ok"]
+    old, new = open_store("store"), open_store("small")
+    assert contents(new) == contents(old)
+    assert new.conversations("all").ids.tolist() == old.conversations("all").ids.tolist()
     assert after["sources"] == before["sources"]
     assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]
 
@@ -141,18 +144,79 @@ def test_a_sweep_keeps_its_runs(sampled):
     assert {row["variant"] for row in train.json("report", "sweep")["rows"]} == {"loss=kl", "loss=ce"}
 
 
-def test_a_store_that_was_begun_in_format_1_is_resumed_and_repaired_in_it(target, tmp_path):
-    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", branching_rows(30)), "store": tmp_path / "s"}
-    with mock.patch.object(layout, "FORMAT_VERSION", 1):
-        facts = extract.json("run", shard_tokens=400, **flags)
-    assert facts["stored_tokens"] == facts["tokens"] and not (tmp_path / "s/train/answers").exists()
-    whole = snapshot(tmp_path / "s")
-    for key in ("commits/complete.json", "commits/train-000001.json", "train/documents/c/0/0"):
-        (tmp_path / "s" / key).unlink()
-    extract("run", shard_tokens=400, **flags)
-    assert snapshot(tmp_path / "s") == whole
+@pytest.fixture
+def commands(expected, tmp_path):
+    """Write the archive's data files again, and return the command that made each part of its store."""
+    store = open_store("store")
+    for number, source in enumerate(store.manifest.sources):
+        rows = {}
+        for split in layout.SPLITS:
+            for entry, document in zip(store.index(split), store.documents(split), strict=True):
+                if entry["source"] == number:
+                    mask = document.loss_mask.int().tolist()
+                    rows[entry["line"]] = {"input_ids": document.tokens.tolist(), "loss_mask": mask}
+        write_rows(tmp_path / source.file, [rows[line] for line in sorted(rows)])
+    target = make_target(tmp_path / "tiny", hidden_size=16)
+    commands = []
+    for part in store.parts:
+        flags = {name: part.manifest.settings[name] for name in ("top_k", "val_fraction", "shard_tokens")}
+        words = arguments("run", model=target, store="store", layers="0,2", device="cpu", **flags)
+        for source in part.manifest.sources:
+            words += ["--data", f"{source.source_name}={source.file}"]
+        commands.append(words + ["--append"] * bool(commands))
+    return commands
 
-    (tmp_path / "s/zarr.json").unlink()
-    (tmp_path / "s/commits/plan.json").write_text("cut")
-    extract("run", shard_tokens=400, **flags)
-    assert snapshot(tmp_path / "s") == whole
+
+def test_the_store_is_resumed_in_its_format(expected, commands):
+    before = extract.json("info", "store")
+    for part, command in zip(("store", "store/appended/1"), commands, strict=True):
+        for key in ("commits/complete.json", "commits/train-000000.json", "train/hidden/0/c/0/0"):
+            Path(part, key).unlink()
+        extract(*command)
+    after = extract.json("info", "store")
+    assert all(after[fact] == before[fact] for fact in ("id", "format_version", "splits", "complete"))
+    require_same_documents(expected)
+
+
+def test_each_file_of_the_stores_plan_is_repaired_to_the_same_bytes(commands):
+    extract(*commands[0])
+    whole = snapshot(Path("store"))
+    tables = ["zarr.json", "train/zarr.json", "train/documents/c/0/0", "train/tokens/c/0", "train/hidden/0/zarr.json"]
+    tables += ["train/loss_mask/c/0", "train/answers/c/0/0", "statistics/token_counts/c/0"]
+    only_in_the_first = ["val/documents/c/0/0", "val/tokens/c/0", "target/embedding/c/0/0", "codec/levels/c/0"]
+    for part, keys, command in zip(("", "appended/1"), (tables + only_in_the_first, tables), commands, strict=True):
+        for file in (Path("store", part, key) for key in keys):
+            if file.exists():  # format 1 has no `answers`
+                file.write_bytes(b"cut")
+                extract(*command)
+                assert snapshot(Path("store")) == whole, file
+
+
+def test_the_stores_lost_plan_record_is_written_again(expected, commands):
+    manifest = Path("store/zarr.json").read_bytes()
+    for part, command in zip(("store", "store/appended/1"), commands, strict=True):
+        Path(part, "commits/plan.json").write_text("cut")
+        extract(*command)
+    assert Path("store/zarr.json").read_bytes() == manifest
+    require_same_documents(expected)
+
+    Path("store/commits/plan.json").unlink()
+    for key, words in ("val/documents/c/0/0", "the release that wrote it"), ("zarr.json", "is not a store"):
+        Path("store", key).unlink()
+        before = snapshot(Path("store"))
+        assert words in extract.refusal(*commands[0])
+        assert snapshot(Path("store")) == before
+
+
+def test_a_grown_file_keeps_its_name_and_its_held_out_conversations(commands):
+    before = open_store("store")
+    source = before.manifest.sources[0]
+    rows = read_lines(Path(source.file))
+    longer = [{"input_ids": row["input_ids"] + [7, 8, 9], "loss_mask": row["loss_mask"] + [0, 1, 1]} for row in rows]
+    write_rows(Path(source.file), rows + longer)
+    held = (before.index("val")["source"] == 0).sum()
+    flags = {"val_fraction": 0, "device": "cpu", "append": True}
+    extract("run", model="tiny", data=source.file, store="store", **flags)
+    after = open_store("store")
+    assert len(after) == len(before) + len(rows) and after.manifest.sources[-1].name == source.source_name
+    assert held and len(after.index("val")) == len(before.index("val")) + held

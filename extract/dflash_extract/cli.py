@@ -12,6 +12,7 @@ from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settin
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.json_text import to_json
+from dflash_shared.store.sources import abridged, largest_first
 from dflash_shared.terminal import printable
 
 _NAME_WIDTH = 23  # of the first column in a table of facts
@@ -146,7 +147,7 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
     if not facts["complete"]:
         summary += ", counting an appended part that is unfinished"
     if facts["empty_sources"]:
-        summary += f"; nothing came from {', '.join(facts['empty_sources'])}"
+        summary += f"; nothing came from {', '.join(abridged(facts['empty_sources']))}"
     print(printable(summary))
 
 
@@ -166,8 +167,12 @@ def _print_table(facts: dict[str, Any]) -> None:
         if name == "bits" and value is None:  # --codec chose the coding
             continue
         lines = [_readable(value)]
-        if name in ("remarks", "sources") and value:  # these read best one to a line
-            lines = [_readable({key: inner}) for key, inner in value.items()]
+        if name == "remarks" and value:
+            lines = [_readable({remark: count}) for remark, count in value.items()]
+        if name == "sources" and value:
+            lines = abridged([_readable({source: counts}) for source, counts in largest_first(value).items()])
+        if name == "empty_sources":
+            lines = [_readable(abridged(value))]
         print(printable(f"{name:<{_NAME_WIDTH}}{lines[0]}"))
         for line in lines[1:]:
             print(printable(" " * _NAME_WIDTH + line))

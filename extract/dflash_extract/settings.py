@@ -6,7 +6,7 @@ A `free` setting may change when a command resumes. The others shape its result,
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import IntList, JsonObject, Place, Settings, setting
@@ -89,9 +89,7 @@ class DataSettings(ModelSettings):
         free=True,
         repeats="[NAME=]PATH",
     )
-    source_column: str | None = setting(
-        None, "Name each row's source by this column or dotted path.", "Data", min_length=1
-    )
+    source_column: str | None = setting(None, "Name each row's source by this column or dotted path.", "Data")
     sample: int | None = setting(None, "Use only N rows, drawn from all sources with a fixed seed.", "Data", ge=1)
     data_config: str | None = setting(None, "The config of a Hub dataset.", "Data", free=True)
     data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
@@ -122,6 +120,12 @@ class DataSettings(ModelSettings):
         None, "JSONL file for every row that is left out or changed, with the cause.", "Data", free=True
     )
     tokenise_workers: int | None = setting(None, "Default: one for each core.", "Data", free=True, ge=1, le=1024)
+
+    @field_validator("source_column", "columns", "roles", "encoding", mode="before")
+    @classmethod
+    def _empty_is_unset(cls, value: Any) -> Any:
+        """`--columns ''` counts as given, so `--append` does not take the store's."""
+        return None if value in ("", [""]) else value
 
 
 class TargetSettings(DataSettings):
@@ -170,7 +174,9 @@ class ExtractSettings(TargetSettings):
         le=10**9,
     )
     share_prefixes: bool = setting(True, "Compute and store the tokens that documents begin with once.", "Store")
-    append: bool = setting(False, "Add this data to the store, with the store's settings.", "Store", free=True)
+    append: bool = setting(
+        False, "Add this data to the store, with its settings. `--columns ''` clears one.", "Store", free=True
+    )
     dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
     plan_only: bool = setting(
         False, "Only tokenise and plan, which needs no GPU. Then repeat without it.", "Store", free=True

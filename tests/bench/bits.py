@@ -16,6 +16,7 @@ import json
 import math
 import sys
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,10 +26,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench.roofline import FLOAT32_RATE, TF32_RATE
-from dflash_extract.commands import convert
-from dflash_extract.plan import principal_fit, sizing, statistics
-from dflash_extract.plan.coding import Coding
+from dflash_extract.calibrate import principal_fit, sample, statistics
 from dflash_extract.calibrate.fitting import fit_codec
+from dflash_extract.calibrate.sample import sample_documents
+from dflash_extract.plan import sizing
+from dflash_extract.plan.coding import Coding
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
@@ -53,30 +55,29 @@ SOLVER_SHARE = 0.1  # of the rate of float32 products, at which QR and eigh are 
 def sample_of_maths(split, covariance_channels):
     """Sample as usual, but from the first source's documents, which come first in the test bed."""
     maths = split.model_copy(update={"documents": MATHS_DOCUMENTS, "tokens": MATHS_TOKENS, "stored_tokens": None})
-    return statistics.sample_documents(maths, covariance_channels)
+    return sample_documents(maths, covariance_channels)
 
 
 def error(options):
     train = open_store(options.work / "train")
     documents = list(open_store(options.work / "test").documents()[::10])
-    samples = {"both": statistics.sample_documents, "maths": sample_of_maths}
-    return {f"fitted to {name}": errors(train, sample, documents, BITS) for name, sample in samples.items()}
+    samples = {"both": sample_documents, "maths": sample_of_maths}
+    return {f"fitted to {name}": errors(train, draw, documents, BITS) for name, draw in samples.items()}
 
 
 def pilot(options):
     store = open_store(options.work / "exact")
-    return errors(store, statistics.sample_documents, list(store.documents("val")), bits=(1, 0.6))
+    return errors(store, sample_documents, list(store.documents("val")), bits=(1, 0.6))
 
 
-def errors(train, sample, documents, bits):
+def errors(train, draw, documents, bits):
     """Fit each codec to a sample of the store `train`, and measure its error on other documents."""
     layers, width = len(train.layers), train.manifest.target.width
     mean, std = train.mean_and_std(train.layers)
-    chosen = sample(train.manifest.splits["train"], layers * width).tolist()
-    states = (train.read("train", index, train.layers).hidden for index in chosen)
-    tokens = [train.parts[0].tokens("train", index) for index in chosen]
-    distinct = statistics.without_repeats(tokens, states)
-    measured = statistics.measure_states(distinct, 32768 // len(chosen), with_covariance=True)
+    with mock.patch.object(sample, "sample_documents", lambda split, _: draw(split, layers * width)):
+        drawn = sample.sample_of(train.parts[0], train.manifest)
+    states = drawn.measured(partial(sample.stored_in, train.parts[0], train.layers, torch.device("cpu")))
+    measured = statistics.measure_states(states, 32768 / drawn.is_measured.sum(), with_covariance=True)
 
     result = {}
     for name, coding in codings(layers, width, bits).items():
@@ -118,10 +119,10 @@ def stores(options):
 
 
 def convert_with_tables_of_maths(exact, copy, **flags):
-    """Code the second source as an `--append` would. One more setting gives the copy an id, and runs, of its own."""
+    """Fit the tables to the first source alone. One more setting gives the copy an id, and runs, of its own."""
     laid_over = Coding.laid_over
     with (
-        mock.patch.object(convert, "sample_documents", sample_of_maths),
+        mock.patch.object(sample, "sample_documents", sample_of_maths),
         mock.patch.object(Coding, "laid_over", lambda *given: laid_over(*given) | {"fitted_to": "maths"}),
     ):
         return extract.json("convert", exact, copy, **flags)
@@ -173,7 +174,7 @@ def traced_fit(components):
     """The target's forward passes over the sample are not counted, nor is the target's own memory."""
     channels = LAYERS * WIDTH
     split = layout.SplitInfo(documents=1_100_000, tokens=TOKENS, supervised_tokens=0, shards=1, codec="")
-    sample_tokens = len(statistics.sample_documents(split, channels)) * DOCUMENT_TOKENS
+    sample_tokens = len(sample_documents(split, channels)) * DOCUMENT_TOKENS
     with tracing() as trace:
         states = torch.empty(2, LONGEST_DOCUMENT, channels, dtype=torch.bfloat16)  # with and without their repeats
         rows = states[0].double()

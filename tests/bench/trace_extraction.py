@@ -30,8 +30,9 @@ from dflash_extract.calibrate.fitting import fit_codec
 from dflash_extract.target import forward, loading
 from dflash_extract.target.families import Tap
 from dflash_extract.target.lineage import Piece
+from dflash_extract.target.trees import make_batches
 from dflash_extract.workers import shards
-from dflash_extract.workers.batches import PlannedShard, make_batches
+from dflash_extract.workers.planned_shard import PlannedShard
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import Head
 

@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_extract.target.batching import default_batch_tokens
 from dflash_extract.target.vllm_engine.target import VllmTarget
-from dflash_extract.workers.batches import read_planned_shard
+from dflash_extract.workers.planned_shard import read_planned_shard
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device

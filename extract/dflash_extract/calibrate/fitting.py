@@ -32,8 +32,8 @@ _MIN_SINGULAR_SHARE = 1e-3  # of the largest singular value; a direction below i
 def measure_for_codec(manifest: Manifest, sample: Sample, source: StateSource) -> Statistics:
     """Measure the sample's states, as the manifest's codec needs."""
     codec_id = manifest.splits["train"].codec
-    kept_of_each = _JOINT_SAMPLE_TOKENS // len(sample.documents) if codec_id == codecs.JOINT else 0
-    return measure_states(sample.measured(source), kept_of_each, with_covariance=codec_id == codecs.PRINCIPAL)
+    kept_share = _JOINT_SAMPLE_TOKENS / sample.is_measured.sum() if codec_id == codecs.JOINT else 0
+    return measure_states(sample.measured(source), kept_share, with_covariance=codec_id == codecs.PRINCIPAL)
 
 
 def stored_tables(codec: codecs.Codec) -> dict[str, Tensor]:
@@ -49,7 +49,7 @@ def appended_tables(
     Text of another kind lies outside the earlier components. The two are compared on documents that neither has seen.
     """
     split = manifest.splits["train"]
-    if split.codec != codecs.PRINCIPAL or not split.documents or len(sample.documents) < 2:
+    if split.codec not in (codecs.PRINCIPAL, codecs.JOINT) or not split.documents or len(sample.documents) < 2:
         return {}
 
     def fitted_to(some: Sample) -> codecs.Codec:
@@ -82,7 +82,9 @@ def fit_to_statistics(manifest: Manifest, statistics: Statistics, device: torch.
     codec_id = manifest.splits["train"].codec
     if codec_id == codecs.PRINCIPAL:
         return _on_gpu_if_room(partial(fit_principal, statistics, manifest.principal_bytes), device)
-    return fit_codec(codec_id, statistics.mean, statistics.std, statistics.sample, device)
+    if codec_id == codecs.JOINT:  # a store that `convert` took layers from has kept its number of components
+        return _fit_joint(statistics.mean, statistics.std, statistics.sample, manifest.joint_components, device)
+    return fit_codec(codec_id, statistics.mean, statistics.std)
 
 
 def fit_codec(
@@ -99,7 +101,7 @@ def fit_codec(
         return codecs.Exact()
     if codec_id == codecs.JOINT:
         assert sample is not None
-        return _fit_joint(mean, std, sample, device)
+        return _fit_joint(mean, std, sample, codecs.joint_components(codec_id, *mean.shape), device)
     bits = 8 // int(codecs.VALUES_PER_BYTE[codec_id])
     return codecs.Rotated(_quantiser_tables(mean, std, lloyd_max(2**bits)))
 
@@ -116,11 +118,10 @@ def _on_gpu_if_room(work: Callable[[torch.device], Result], device: torch.device
     return work(_CPU)
 
 
-def _fit_joint(mean: Tensor, std: Tensor, sample: Tensor, device: torch.device) -> codecs.Codec:
+def _fit_joint(mean: Tensor, std: Tensor, sample: Tensor, count: int, device: torch.device) -> codecs.Codec:
     """Fit one quantiser for what the layers have in common, and one for what each layer has left."""
     tables = _quantiser_tables(mean, std, codebook(int(codecs.VALUES_PER_BYTE[codecs.JOINT])))
     standardised = (sample - mean).div_(tables["scale"]).flatten(1)  # [tokens, layers * width]
-    count = codecs.joint_components(codecs.JOINT, *mean.shape)
     basis, spread = _principal_components(standardised, count, device)
     # The components are quantised like a single layer whose mean is zero.
     common = _quantiser_tables(torch.zeros_like(spread)[None], spread[None], lloyd_max(_JOINT_LEVELS))

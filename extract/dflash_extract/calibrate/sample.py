@@ -62,6 +62,18 @@ class Sample:
             before = tokens
         return found
 
+    @cached_property
+    def is_measured(self) -> np.ndarray:
+        """Mark the rows that count. Of a shared prefix that is every `stride`-th, in the first document that has it."""
+        shared = np.array([0, *(shared_length(one.tokens, other.tokens) for one, other in pairwise(self.documents)), 0])
+        shared[shared < SHORTEST_SHARED] = 0
+        marks = []
+        for own, (with_previous, with_next) in zip(self.own_rows, pairwise(shared), strict=True):
+            positions = own.position + np.arange(own.end - own.start)
+            first = max(with_previous, min(1, positions[-1]))  # a document's first token counts only if it is alone
+            marks.append((positions >= first) & ((positions >= with_next) | (positions % self.stride == 0)))
+        return np.concatenate(marks)
+
     def split(self, one_in: int) -> tuple["Sample", "Sample"]:
         """Return every so-manyth document, and the others."""
         others = [document for place, document in enumerate(self.documents) if place % one_in]
@@ -70,20 +82,13 @@ class Sample:
     def measured(self, source: StateSource) -> Iterator[Tensor]:
         """Yield the states that count, in pieces of one document. Each begins with the state of its first token."""
         starts = np.array([own.start for own in self.own_rows])
-        positions = np.concatenate([own.position + np.arange(own.end - own.start) for own in self.own_rows])
-        lent = [shared_length(one.tokens, other.tokens) for one, other in pairwise(self.documents)]
-        shared_until = np.array([0, *lent, 0])
-        shared_until[shared_until < SHORTEST_SHARED] = 0
-        first_counted = np.maximum(shared_until[:-1], [len(document.tokens) > 1 for document in self.documents])
+        roots = {own.start for own in self.own_rows if not own.position}
         first_state = torch.empty(0)
         for rows, states in source(self):
-            owners = np.searchsorted(starts, rows, side="right") - 1
-            at = positions[rows]
-            # Every `stride`-th token of a shared prefix counts, and only in the first document that has it.
-            is_shared = at < shared_until[owners + 1]
-            counts = (at >= first_counted[owners]) & (~is_shared | (at % self.stride == 0))
-            if at[0] == 0:
+            if rows[0] in roots:
                 first_state = states[:1].clone()
+            owners = np.searchsorted(starts, rows, side="right") - 1
+            counts = self.is_measured[rows]
             for owner in np.unique(owners[counts]):
                 yield torch.cat([first_state, states[torch.from_numpy(counts & (owners == owner))]])
 

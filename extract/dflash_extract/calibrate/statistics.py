@@ -1,5 +1,6 @@
 """Measuring the states' mean and spread on a sample of documents, before any shard is written."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -48,8 +49,8 @@ class _Covariance:
         return self._products.div_(self._count).addr_(offset, offset, alpha=-1)
 
 
-def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_covariance: bool = False) -> Statistics:
-    """documents: each `[tokens, layers, width]`. Up to `kept_of_each` of a document's tokens join the sample.
+def measure_states(documents: Iterable[Tensor], kept_share: float = 0, *, with_covariance: bool = False) -> Statistics:
+    """documents: each `[tokens, layers, width]`. `kept_share` of their tokens join the sample.
 
     First tokens and other attention sinks are left out: in SmolLM2 they reach 26,000 where the rest
     stay under 720, and would set the scale alone. The sums are taken on the states' device.
@@ -66,7 +67,7 @@ def measure_states(documents: Iterable[Tensor], kept_of_each: int = 0, *, with_c
 
         usual_in_every_layer = is_usual.all(1)[:, 0].nonzero()[:, 0]
         available = len(usual_in_every_layer)
-        chosen = np.linspace(0, available - 1, min(kept_of_each, available), dtype=int)
+        chosen = np.linspace(0, available - 1, math.ceil(min(kept_share, 1) * available), dtype=int)
         kept.append(rows[usual_in_every_layer[chosen]].bfloat16().cpu())
 
         if with_covariance and available:

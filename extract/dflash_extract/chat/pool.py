@@ -13,6 +13,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from datetime import date
 
+import numpy as np
+
 from dflash_extract.chat.encoder import Encoded, Encoder
 from dflash_extract.chat.tally import Tally
 from dflash_extract.inputs.rows import InputRow
@@ -32,11 +34,17 @@ _CHUNKS_PER_WORKER = 2  # in flight: enough to keep it busy, without reading all
 _worker_encoder: Encoder  # set only in a worker process
 
 
-def encode_and_tally(rows: Iterable[InputRow], encoder: Encoder, job: Job, tally: Tally) -> Iterator[Encoded]:
-    """Encode the rows under a progress bar, and count their faults and remarks. Stop early if all are unusable."""
+def encode_and_tally(
+    rows: Iterable[InputRow], encoder: Encoder, job: Job, tally: Tally, is_counted: np.ndarray | None = None
+) -> Iterator[Encoded]:
+    """Encode the rows under a progress bar, and count their faults and remarks. Stop early if all are unusable.
+
+    is_counted: [rows], if only some belong in the tally.
+    """
     with progress("tokenise", None, "rows") as advance:
-        for encoded in encode_in_order(rows, encoder, job):
-            tally.add(encoded.row, encoded.fault, encoded.remarks)
+        for number, encoded in enumerate(encode_in_order(rows, encoder, job)):
+            if is_counted is None or is_counted[number]:
+                tally.add(encoded.row, encoded.fault, encoded.remarks)
             if tally.is_hopeless:
                 return
             advance(1)

@@ -26,6 +26,7 @@ class Unread(str):
     """The remark that a column or key was not read. `pattern` is what silences it in `--ignore-columns`."""
 
     pattern: str
+    displaced_by = ""  # the KIND=NAME of `--columns` that is read in its place, if the row lacks that column
 
 
 class Reading:
@@ -51,7 +52,11 @@ class Reading:
             for field in opened.unread():
                 is_empty = isinstance(field.value, str) and field.value.strip() in _EMPTY_CELLS
                 if not is_empty and not is_ignored(field.path, self.settings):
-                    self.remark(_unread_remark(field, place, self))
+                    remark = _unread_remark(field, place, self)
+                    meaning = _MEANING_BY_NAME.get(folded(field.path))
+                    if place == "row" and meaning in self.mapping and not opened.at(self.mapping[meaning]):
+                        remark.displaced_by = f"{meaning}={self.mapping[meaning]}"
+                    self.remark(remark)
 
 
 def unread(path: str, text: str) -> Unread:

@@ -50,6 +50,7 @@ class Tally:
     ) -> None:
         self.rows = 0
         self.unusable = 0
+        self.needs_source_column = True  # false if `--append` took that flag from the store
         self._max_unusable = max_unusable
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
@@ -84,6 +85,10 @@ class Tally:
     def forgo(self, row: InputRow) -> None:
         """Note that a row which has been added gives nothing."""
         self._kept_rows[row.file] -= 1
+
+    def forgo_files(self, files: Container[str]) -> None:
+        """Note that no row of these files gives anything."""
+        self._kept_rows.subtract({name: count for name, count in self._kept_rows.items() if name in files})
 
     def empty_sources(self) -> list[str]:
         """Return the files, and the members of archives, that were read to their end and gave nothing."""
@@ -128,7 +133,8 @@ class Tally:
 
     def verdict(self) -> DFlashError | None:
         """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""
-        if NO_NAME in self._causes and self._causes[NO_NAME].count == self.rows - self.unusable:
+        has_no_name = NO_NAME in self._causes and self._causes[NO_NAME].count == self.rows - self.unusable
+        if has_no_name and self.needs_source_column:
             return DFlashError("no row has text or a number in --source-column; check its spelling, or leave it out")
         some_are_usable = self.unusable < self.rows
         is_within_limit = self.unusable <= self._max_unusable * self.rows

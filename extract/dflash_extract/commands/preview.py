@@ -17,7 +17,7 @@ from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.sources import SourceCounts, add_counts
+from dflash_shared.store.sources import SourceCounts, abridged, add_counts, largest_first
 from dflash_shared.terminal import printable
 
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
@@ -67,11 +67,11 @@ def print_preview(facts: dict[str, Any]) -> None:
     marking = "green" if coloured else "within ⟦ ⟧"
     console.print(Text(f"--- supervised tokens are {marking}", "bold"))
     console.print(_totals(facts))
-    for name, counts in facts["sources"].items():
-        amounts = "{documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised".format(**counts)
-        console.print(printable(f"  {name}: {amounts}"))
+    amounts = "{}: {documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised"
+    for line in abridged([amounts.format(name, **counts) for name, counts in largest_first(facts["sources"]).items()]):
+        console.print(printable(f"  {line}"))
     if facts["empty_sources"]:
-        console.print(printable(f"nothing comes from {', '.join(facts['empty_sources'])}"))
+        console.print(printable(f"nothing comes from {', '.join(abridged(facts['empty_sources']))}"))
     for key, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):
         if facts[key]:
             quantiles = "  ".join(f"{label} {value:,}" for label, value in facts[key].items())

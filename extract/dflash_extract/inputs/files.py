@@ -65,16 +65,22 @@ _JSON_OPENING = re.compile(r'\{\s*"|\[\s*[\[{\]]')
 
 def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
     """Yield the rows of all the files in order, or those that `--sample` draws."""
+    yield from draw_rows(files, settings)[0]
+
+
+def draw_rows(
+    files: Sequence[DataFile], settings: DataSettings, at_least: int = 0
+) -> tuple[Iterator[InputRow], np.ndarray | None]:
+    """Return `read_rows`, and with `--sample` each row's place in the draw. `at_least` enlarges the sample."""
     if not settings.sample:
-        yield from _all_rows(files, settings)
-        return
+        return _all_rows(files, settings), None
     count = sum(1 for _ in _all_rows(files, settings))
     if count <= settings.sample:
         note(f"--sample {settings.sample} takes all of the {count:,} rows")
     # Each row draws a number and the lowest win, so a smaller sample lies within a larger one.
-    draws = np.random.default_rng(_SAMPLE_SEED).random(count)
-    highest = np.sort(draws)[: settings.sample][-1]
-    yield from compress(_all_rows(files, settings), draws <= highest)
+    places = np.random.default_rng(_SAMPLE_SEED).random(count).argsort().argsort()
+    is_drawn = places < max(settings.sample, at_least)
+    return compress(_all_rows(files, settings), is_drawn), places[is_drawn]
 
 
 def _all_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:

@@ -4,11 +4,12 @@ A store has one part, and one more for each `--append`. The same data again goes
 how a command resumes. Nothing is written here.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from datetime import date
 
 from dflash_extract.plan.draft import Draft, read_draft, tokenizer_hash
-from dflash_extract.plan.request import READING_SETTINGS, Request, was_made_from
+from dflash_extract.plan.request import PART_SETTINGS, Request, was_made_from
 from dflash_extract.store.damage import intact_manifest, intact_record
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
@@ -17,9 +18,6 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
 from dflash_shared.store.part import Part
-
-# The settings that may differ between the parts of one store.
-_PART_SETTINGS = ("max_length", "val_fraction", "chat_template_kwargs", "share_prefixes", "sample", *READING_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -65,13 +63,13 @@ def find_destination(request: Request) -> Destination:
             if manifest.template_date:
                 request.pretrained.today = date.fromisoformat(manifest.template_date)
             _require_made_alike(request, manifest, may_differ=())
-            if not plan_record and manifest.format_version < layout.FORMAT_VERSION:
+            if manifest.format_version < layout.FORMAT_VERSION and not records.committed(location):
                 return Destination(location, None, earlier)  # it is planned anew
             if draft:
                 _require_same_tokenizer(request, draft, location)
             return Destination(location, manifest if manifest.id else None, earlier, draft)
 
-        _require_made_alike(request, manifest, may_differ=_PART_SETTINGS)
+        _require_made_alike(request, manifest, may_differ=(*PART_SETTINGS, "sample"))
         _require_can_append_after(request, location, manifest, is_first=not earlier)
         earlier.append(Part(location, earlier[-1] if earlier else None))
     return Destination(layout.part_location(request.store, len(earlier)), None, earlier)
@@ -81,8 +79,11 @@ def _require_same_names(request: Request, manifest: Manifest) -> None:
     if request.settings.source_column:
         return
     given = {file.sha256: file.entry.name for file in request.files[::-1] if file.entry and file.entry.is_named}
+    names = defaultdict(list)
+    for source in manifest.sources:
+        names[source.sha256].append(source.source_name)
     for sha256, name in given.items():
-        stored = [source.source_name for source in manifest.sources if source.sha256 == sha256]
+        stored = names[sha256]
         if stored and name not in stored:
             raise DFlashError(
                 f"{request.store} has the source {name} as {stored[0]}; repeat its --data or choose another --store"

@@ -1,8 +1,13 @@
-"""Tokenising all the data into a corpus, whose tokens lie in a spool."""
+"""Tokenising all the data into a corpus, whose tokens lie in a spool.
+
+A corpus also has the rows that the store has already, and those that `--sample` leaves for later. Conversations and the
+split are found among them all, and so come out the same as in one extraction.
+"""
 
 import hashlib
 import json
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,22 +16,25 @@ import numpy as np
 
 from dflash_extract.chat.encoder import Encoder
 from dflash_extract.chat.pool import encode_and_tally
+from dflash_extract.chat.reading import Unread
 from dflash_extract.chat.tally import tallying
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.files import draw_rows
 from dflash_extract.inputs.sources import DataFile
+from dflash_extract.plan.request import Request
 from dflash_extract.plan.spool import Spool
-from dflash_extract.plan.stored import HELD_OUT, StoredDocuments, content_hash
+from dflash_extract.plan.stored import NEW, content_hashes, match_stored
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.conversations import answers_in, short_hash
-from dflash_shared.store.layout import ANSWER, COPY, DOCUMENT, Source
-from dflash_shared.terminal import note
+from dflash_shared.store.layout import ANSWER, DOCUMENT, Source
+from dflash_shared.store.part import Part
 
 # In the spool, a document is its token ids and then its loss mask.
 _ID_BYTES = 4
 _MASK_BYTES = 1
 _MOST_SOURCES = 10_000
+_MOST_DISPLACED = 0.1  # of a file's rows; see `_require_inherited_columns`
+_SAMPLE_POOL = 100_000  # rows among which a sample is split; in more, the cap would leave it little to validate on
 
 
 @dataclass(frozen=True)
@@ -38,10 +46,10 @@ class Corpus:
     answers: np.ndarray  # a `layout.ANSWER` for each run of supervised tokens
     prompts: np.ndarray  # for each answer, the hash of its prompt
     rows: np.ndarray  # for each document, the number of the row that gave it
-    copies: np.ndarray  # a `layout.COPY` for each document that the store has under another source
+    draws: np.ndarray  # for each document, its row's place in the draw of `--sample`, or else 0
+    matches: np.ndarray  # for each document, what `match_stored` says
     sources: list[Source]
-    token_counts: np.ndarray  # [vocabulary]
-    digest: str  # of all the tokens, masks, openings and sources' names
+    digest: str  # of all the tokens, masks, openings and sources' names, and of the draws and matches
     tally: dict[str, Any]  # how many rows were read, left out or changed
 
     def tokens(self, document: np.void) -> np.ndarray:
@@ -67,78 +75,75 @@ class _Origin(NamedTuple):
     name: str
 
 
-def read_corpus(
-    files: Sequence[DataFile],
-    pretrained: PretrainedTarget,
-    settings: ExtractSettings,
-    spool: Spool,
-    stored: StoredDocuments,
-) -> Corpus:
-    """Tokenise the files into `spool`, leaving out the documents that the store has already."""
+def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corpus:
+    """Tokenise the request's files into `spool`. `earlier` are the parts that the store has."""
+    settings = request.settings
     # Flat arrays of int64 take far less memory than lists would for millions of documents.
     index = array("q")
     answers = array("q")
     prompts = array("q")
     rows = array("q")
-    copies = array("q")
     source_numbers: dict[_Origin, int] = {}
     names: set[str] = set()
-    token_counts = np.zeros(pretrained.vocab_size, np.int64)
-    digest = hashlib.sha256()
+    rows_by_file: Counter[str] = Counter()
+    displaced: Counter[tuple[str, str, str]] = Counter()
     start = 0
-    already_stored = 0
-    encoder = Encoder(pretrained, settings, settings.max_length)
-    with tallying(settings, files) as tally:
-        for encoded in encode_and_tally(read_rows(files, settings), encoder, Encoder.documents, tally):
+    encoder = Encoder(request.pretrained, settings, settings.max_length)
+    with tallying(settings, request.files) as tally:
+        tally.needs_source_column = "source_column" not in request.inherited
+        input_rows, draws = draw_rows(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)
+        is_drawn = None if draws is None else draws < settings.sample
+        for number, encoded in enumerate(encode_and_tally(input_rows, encoder, Encoder.documents, tally, is_drawn)):
+            row = encoded.row
+            rows_by_file[row.file] += 1
+            for remark in encoded.remarks:
+                if isinstance(remark, Unread) and remark.displaced_by and "columns" in request.inherited:
+                    displaced[row.file, remark.displaced_by, remark.pattern] += 1
             if encoded.fault:
                 continue
-            row = encoded.row
             origin = _Origin(row.file, row.unit, json.dumps(encoded.sampling), encoded.source)
-            documents_before = len(rows)
+            source = source_numbers.setdefault(origin, len(source_numbers))
             for tokens, mask in ((document.ids, document.mask) for document in encoded.documents):
-                token_hash = short_hash(hashlib.sha256(tokens.tobytes()).digest())
-                found = list(answers_in(tokens, mask))
-                content = content_hash(token_hash, [answer_hash for _, _, answer_hash, _ in found])
-                original = stored.in_another_source(encoded.source, content)
-                if original == HELD_OUT or stored.take(encoded.source, content):
-                    already_stored += 1
-                    continue
-                source = source_numbers.setdefault(origin, len(source_numbers))
-                names.add(encoded.source)
-                _require_few_names(names, settings)
-                opening = short_hash(encoded.opening) if encoded.opening else token_hash
-                digest.update(json.dumps([content, opening, encoded.source]).encode())
-                if original is not None:
-                    already_stored += 1
-                    copies.extend((original, source))
-                    continue
-
                 spool.write(tokens.tobytes() + mask.tobytes())
-                np.add.at(token_counts, tokens, 1)
+                token_hash = short_hash(hashlib.sha256(tokens.tobytes()).digest())
+                opening = short_hash(encoded.opening) if encoded.opening else token_hash
+                found = list(answers_in(tokens, mask))
                 supervised = int(np.count_nonzero(mask))
                 anchors = supervised - len(found)  # an anchor and its next token are supervised
                 index.extend((start, len(tokens), supervised, anchors, source, row.number, token_hash, 0, 0, opening))
                 for *answer, prompt in found:
                     answers.extend((len(rows), *answer))
                     prompts.append(prompt)
-                rows.append(tally.rows)
+                rows.append(number)
                 start += len(tokens)
-            if len(rows) == documents_before:
-                tally.forgo(row)
+            if is_drawn is None or is_drawn[number]:
+                names.add(encoded.source)
+                _require_few_names(names, settings)
+        _require_inherited_columns(displaced, rows_by_file)
+
+        files_by_name = {file.name: file for file in request.files}
+        sources = [_source(origin, files_by_name) for origin in source_numbers]
+        documents = np.frombuffer(index, DOCUMENT)
+        contents = content_hashes(documents, np.frombuffer(answers, ANSWER))
+        source_names = [sources[source].source_name for source in documents["source"].tolist()]
+        draws = np.zeros(len(rows), "<i8") if draws is None else draws[rows]
+        matches = match_stored(earlier, source_names, contents, draws.argsort(kind="stable"))
+        with_new = {sources[source].file for source in np.unique(documents["source"][matches == NEW])}
+        tally.forgo_files({source.file for source in sources} - with_new)
         tally.conclude()
     spool.flush()
 
-    files_by_name = {file.name: file for file in files}
-    _report_left_out(settings, kept=len(rows), already_stored=already_stored)
+    digest = hashlib.sha256(json.dumps(source_names).encode())
+    digest.update(np.stack([contents, documents["opening"], draws, matches]).tobytes())
     return Corpus(
         spool=spool,
-        index=np.array(index, "<i8").view(DOCUMENT),
-        answers=np.array(answers, "<i8").view(ANSWER),
-        prompts=np.array(prompts, "<i8"),
-        rows=np.array(rows, "<i8"),
-        copies=np.array(copies, "<i8").view(COPY),
-        sources=[_source(origin, files_by_name) for origin in source_numbers],
-        token_counts=token_counts,
+        index=documents,
+        answers=np.frombuffer(answers, ANSWER),
+        prompts=np.frombuffer(prompts, "<i8"),
+        rows=np.frombuffer(rows, "<i8"),
+        draws=draws,
+        matches=matches,
+        sources=sources,
         digest=digest.hexdigest(),
         tally=tally.facts(),
     )
@@ -155,13 +160,14 @@ def _require_few_names(names: set[str], settings: ExtractSettings) -> None:
         )
 
 
-def _report_left_out(settings: ExtractSettings, *, kept: int, already_stored: int) -> None:
-    """Refuse data that leaves no document, and mention any that the store has already."""
-    data = ", ".join(settings.data)
-    if not kept:
-        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
-    if already_stored:
-        note(f"{data}: documents left out for being in the store already: {already_stored:,}")
+def _require_inherited_columns(displaced: Counter[tuple[str, str, str]], rows_by_file: Counter[str]) -> None:
+    """Refuse a file that has the usual column where the store's `--columns` names another. Either may be meant."""
+    for (file, mapping, column), count in displaced.items():
+        if count > _MOST_DISPLACED * rows_by_file[file]:
+            raise DFlashError(
+                f'{file} has "{column}" in {count:,} rows that lack the column of the store\'s --columns {mapping}; '
+                "give --columns for this data, or --columns '' for the usual names"
+            )
 
 
 def _source(origin: _Origin, files: dict[str, DataFile]) -> Source:

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.documents import Corpus, read_corpus
 from dflash_extract.plan.prefixes import Prefixes
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.splitting import split_members
 from dflash_extract.plan.spool import Spool
-from dflash_extract.plan.stored import StoredDocuments
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS
 from dflash_extract.store.arrays import CHUNK_ROWS
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.conversations import Conversations, find_conversations
-from dflash_shared.store.part import Part
+from dflash_shared.store.conversations import NO_KEYS, Conversations, find_conversations
+from dflash_shared.store.layout import COPY, SPLITS, Source
 from dflash_shared.terminal import note
 
 _MAX_UNFILLED_ROWS = 1 << 24  # each file of a shard has an index of all its rows' chunks, which is 4 MB for this many
@@ -43,6 +43,8 @@ class Plan:
     conversations: Conversations  # of the corpus
     splits: dict[str, SplitPlan]
     shard_rows: int  # see `_shard_rows`
+    sources: list[Source]  # those of the corpus that give the part a document or a copy
+    copies: np.ndarray  # a `layout.COPY` for each document that the store has under another source
 
     def documents(self, split: str) -> np.ndarray:
         return self.splits[split].documents
@@ -57,6 +59,13 @@ class Plan:
         entries["document"] = np.searchsorted(members, entries["document"])
         return entries
 
+    def token_counts(self, vocabulary: int) -> np.ndarray:
+        counts = np.zeros(vocabulary, np.int64)
+        for split in self.splits.values():
+            for document in self.corpus.index[split.members]:
+                np.add.at(counts, self.corpus.tokens(document), 1)
+        return counts
+
     def in_corpus(self, split: str, index: int) -> np.void:
         """Return the entry by which the corpus reads one of the split's documents."""
         return self.corpus.index[self.splits[split].members[index]]
@@ -70,38 +79,45 @@ def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
     # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
     folder = request.store.folder
     with closing(Spool(folder if folder and folder.is_dir() else Path(tempfile.gettempdir()))) as spool:
-        corpus = read_corpus(request.files, request.pretrained, settings, spool, StoredDocuments(earlier))
-        shard_tokens = _shard_tokens(corpus, settings.shard_tokens)
-
+        corpus = read_corpus(request, spool, earlier)
         prefixes = Prefixes(corpus)
         continuations = prefixes.continuations()
-        conversations = find_conversations(corpus.index, corpus.answers, corpus.prompts, corpus.rows, continuations)
-        is_final = continuations == np.arange(len(continuations))
-        members_by_split = _stored_split(corpus, destination) or split_members(
-            conversations, is_final, settings.val_fraction, earlier
+        common = np.concatenate([NO_KEYS, *(part.conversations(split).common for part in earlier for split in SPLITS)])
+        conversations = find_conversations(
+            corpus.index, corpus.answers, corpus.prompts, corpus.rows, prefixes.parents(), continuations, common
         )
+        if destination.is_of_earlier_format:
+            members = earlier_formats.split_members(corpus, destination)
+        else:
+            is_final = continuations == np.arange(len(continuations))
+            members = split_members(corpus, conversations, is_final, settings, earlier)
 
+        sources, numbers = _used_sources(corpus, np.concatenate(list(members.values())))
+        copied = members.pop("copies")
+        copies = np.stack([corpus.matches[copied], numbers[copied]], axis=1).view(COPY)[:, 0]
+        new = corpus.index[np.concatenate(list(members.values()))]
+        shard_tokens = _shard_tokens(new, corpus.sources, settings.shard_tokens)
+        shard_rows = _shard_rows(shard_tokens, int(new["length"].sum()), destination)
         is_format_1 = destination.begun and destination.begun.format_version == 1  # which shares none
         shares_prefixes = not is_format_1 and _shares_prefixes(request)
-        shard_rows = _shard_rows(shard_tokens, int(corpus.index["length"].sum()), destination)
         splits = {}
-        for split, members in members_by_split.items():
-            documents = corpus.index[members]
-            order = np.arange(len(members))
-            shared = np.zeros(len(members), np.int64)
-            if shares_prefixes and len(members):
-                order, shared = prefixes.sharing_order(members)
-            shards = place(documents, order, shared, shard_tokens, shard_rows)
-            splits[split] = SplitPlan(members, documents, shards)
-        yield Plan(corpus, conversations, splits, shard_rows)
+        for split, own in members.items():
+            documents = corpus.index[own]
+            documents["source"] = numbers[own]
+            order = np.arange(len(own))
+            shared = np.zeros(len(own), np.int64)
+            if shares_prefixes and len(own):
+                order, shared = prefixes.sharing_order(own)
+            splits[split] = SplitPlan(own, documents, place(documents, order, shared, shard_tokens, shard_rows))
+        yield Plan(corpus, conversations, splits, shard_rows, sources, copies)
 
 
-def _stored_split(corpus: Corpus, destination: Destination) -> dict[str, np.ndarray] | None:
-    """A part of an earlier format was split by other rules. To repair its tokens, its own split is taken."""
-    if not destination.is_of_earlier_format:
-        return None
-    is_held = np.isin(corpus.index["hash"], Part(destination.location).index("val")["hash"])
-    return {"train": np.flatnonzero(~is_held), "val": np.flatnonzero(is_held)}
+def _used_sources(corpus: Corpus, members: np.ndarray) -> tuple[list[Source], np.ndarray]:
+    """Return the sources of these documents, and the index among them of the source of each in the corpus."""
+    used = list(dict.fromkeys(corpus.index["source"][np.sort(members)].tolist()))
+    numbers = np.zeros(len(corpus.sources), np.int64)
+    numbers[used] = np.arange(len(used))
+    return [corpus.sources[number] for number in used], numbers[corpus.index["source"]]
 
 
 def _shares_prefixes(request: Request) -> bool:
@@ -150,14 +166,14 @@ def _shard_rows(shard_tokens: int, all_tokens: int, destination: Destination) ->
     return math.ceil(shard_tokens / CHUNK_ROWS) * CHUNK_ROWS
 
 
-def _shard_tokens(corpus: Corpus, asked: int) -> int:
+def _shard_tokens(documents: np.ndarray, sources: list[Source], asked: int) -> int:
     """A shard must hold the longest document. Only the default size grows to do so."""
-    longest = corpus.index[corpus.index["length"].argmax()]
+    longest = documents[documents["length"].argmax()]
     if asked == DEFAULT_SHARD_TOKENS:
         return max(asked, int(longest["length"]))
     if longest["length"] > asked:
         raise DFlashError(
-            f"{corpus.sources[longest['source']].name_of(longest)} has {longest['length']} tokens, "
+            f"{sources[longest['source']].name_of(longest)} has {longest['length']} tokens, "
             "more than a shard; raise --shard-tokens or lower --max-length"
         )
     return asked

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dflash_extract.calibrate.fitting import appended_tables, fit_to_statistics, measure_for_codec, stored_tables
 from dflash_extract.calibrate.sample import Sample, computed_by, draw_sample, sample_of
-from dflash_extract.plan import sizing
+from dflash_extract.plan import earlier_formats, sizing
 from dflash_extract.plan.coding import Coding
 from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.draft import (
@@ -85,15 +85,18 @@ def _all_files(request: Request, destination: Destination, load_target: Callable
             _require_room(request, destination, plan)
         draft = _new_draft(request, destination, plan)
         sample = draw_sample(draft.manifest, partial(_entry_and_tokens, plan))
-        files = [_target_files(request, destination, draft, sample, load_target), _document_files(plan, draft.manifest)]
+        manifest = destination.begun if destination.begun and destination.is_of_earlier_format else draft.manifest
+        files = [_target_files(request, destination, draft, sample, load_target), _document_files(plan, manifest)]
         if intact_record(destination.location, records.PLAN):
             files.reverse()  # a repair of the tokens need not load the target
+        elif destination.is_of_earlier_format:
+            earlier_formats.require_same_places(destination, {split: plan.documents(split) for split in plan.splits})
+            yield layout.NODE, destination.location.read(layout.NODE) or b""  # as its release wrote it
         yield from chain(*files)
 
 
 def _entry_and_tokens(plan: Plan, split: str, index: int) -> tuple[np.void, np.ndarray]:
-    entry = plan.in_corpus(split, index)
-    return entry, plan.corpus.tokens(entry)
+    return plan.documents(split)[index], plan.corpus.tokens(plan.in_corpus(split, index))
 
 
 def _target_files(
@@ -117,9 +120,9 @@ def _target_files(
 
 def _document_files(plan: Plan, manifest: Manifest) -> Iterator[File]:
     """Yield the files that follow from the data alone."""
-    yield from table_files("statistics/token_counts", plan.corpus.token_counts)
-    if len(plan.corpus.copies):
-        yield from table_files("train/copies", plan.corpus.copies)
+    yield from table_files("statistics/token_counts", plan.token_counts(manifest.target.vocab_size))
+    if len(plan.copies):
+        yield from table_files("train/copies", plan.copies)
     for split in plan.splits:
         yield from _split_files(plan, manifest, split)
 
@@ -175,8 +178,8 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
         **coding.manifest_fields(),
         shard_rows=plan.shard_rows,
         splits={split: _split_info(plan, split, coding.codec_of(split)) for split in plan.splits},
-        sources=plan.corpus.sources,
-        source_counts=lookup.count_by_source(plan.corpus.sources, plan.all_documents()),
+        sources=plan.sources,
+        source_counts=lookup.count_by_source(plan.sources, plan.all_documents()),
         data_sha256=request.data_sha256,
         rows=plan.corpus.tally,
         documents_sha256=plan.corpus.digest,
@@ -258,11 +261,12 @@ def _split_files(plan: Plan, manifest: Manifest, split: str) -> Iterator[File]:
         yield shard_file(manifest, split, "tokens", shard, np.concatenate(tokens))
         yield shard_file(manifest, split, "loss_mask", shard, np.concatenate(loss_masks))
 
+    answers = plan.of_split(split, plan.corpus.answers)
+    if manifest.format_version < layout.FORMAT_VERSION:
+        yield from earlier_formats.index_files(manifest, split, documents, answers)
+        return
+    ids, keys, common = plan.conversations
     yield from table_files(f"{split}/documents", documents)
     yield from identity_files(
-        split,
-        plan.of_split(split, plan.corpus.answers),
-        Conversations(
-            plan.conversations.ids[plan.splits[split].members], plan.of_split(split, plan.conversations.keys)
-        ),
+        split, answers, Conversations(ids[plan.splits[split].members], plan.of_split(split, keys), common)
     )

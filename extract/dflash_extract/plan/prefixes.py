@@ -27,6 +27,18 @@ class Prefixes:
         last_places = np.flatnonzero(np.append(self._shared[1:], 0) < self._lengths)
         return self._order[last_places[np.searchsorted(last_places, self._order.argsort())]]
 
+    def parents(self) -> np.ndarray:
+        """For each document, return the longest one that it continues, or else itself. A copy continues nothing."""
+        parents = np.arange(len(self._order))
+        path: list[tuple[int, int]] = []  # the documents that the current one begins with, and their lengths
+        for document, length, shared in zip(self._order, self._lengths.tolist(), self._shared.tolist(), strict=True):
+            while path and path[-1][1] > min(shared, length - 1):
+                path.pop()
+            if path:
+                parents[document] = path[-1][0]
+            path.append((document, length))
+        return parents
+
     def sharing_order(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return an order of `members`, and the tokens that each shares with the one before.
 

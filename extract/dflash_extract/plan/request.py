@@ -1,7 +1,9 @@
 """What `dflash-extract run` was asked for, with its defaults filled in from the target and the store."""
 
 import os
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dflash_extract.inputs.naming import Entry
 from dflash_extract.inputs.sources import DataFile, is_same_data, joint_sha256
@@ -10,14 +12,16 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.store.damage import intact_manifest
 from dflash_extract.target.engines import engine_devices, require_usable_engine
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout
 from dflash_shared.store.layout import Manifest
 from dflash_shared.terminal import note
 
-# These say how a file is read, so `--append` takes them from the part that read the most similar files.
-READING_SETTINGS = ("columns", "roles", "encoding", "source_column")
+_NAMING_SETTINGS = ("columns", "roles", "source_column")  # which hold for new files too
+# The settings that may differ between the parts of one store, besides `sample`.
+PART_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "max_length", "val_fraction", "share_prefixes")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Request:
     pretrained: PretrainedTarget
     layers: list[int]
     devices: list[list[str]]  # for each worker, this process first
+    inherited: set[str]  # the settings that `--append` took from the store
 
     @property
     def data_name(self) -> str:
@@ -39,8 +44,13 @@ class Request:
 
 def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request:
     store = Location(settings.store)
+    inherited = {}
     if settings.append:
-        settings, files = _as_the_store_was_made(settings, files, store)
+        later = map(intact_manifest, list(layout.part_locations(store))[1:])
+        manifests = [layout.read_manifest(store).manifest, *filter(None, later)]
+        inherited = _inherited_settings(settings, files, manifests)
+        settings = settings.model_copy(update=inherited)
+        files = _with_inherited_names(files, manifests)
     pretrained = PretrainedTarget(settings, settings.dtype, settings.engine)
     pretrained.require_loadable()
     pretrained.require_served()
@@ -67,6 +77,7 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
         pretrained=pretrained,
         layers=layers,
         devices=devices,
+        inherited=set(inherited),
     )
 
 
@@ -77,35 +88,55 @@ def was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: Ma
     return is_same_data(files, manifest.data_sha256 or manifest.sources[0].sha256)
 
 
-def _as_the_store_was_made(
-    settings: ExtractSettings, files: list[DataFile], store: Location
-) -> tuple[ExtractSettings, list[DataFile]]:
-    """Take each setting that is not given, and the name of each `--data` that has none, from the store."""
-    later = map(intact_manifest, list(layout.part_locations(store))[1:])
-    manifests = [layout.read_manifest(store).manifest, *filter(None, later)]
-    paths = {os.path.abspath(file.name) for file in files}
+def _inherited_settings(settings: ExtractSettings, files: list[DataFile], manifests: list[Manifest]) -> dict[str, Any]:
+    """Return the store's value of each setting that is not given.
 
-    def has_a_file(manifest: Manifest) -> bool:
-        return any(os.path.abspath(source.file) in paths for source in manifest.sources)
-
-    # The part that this very command began, or else the latest that read one of these files, or else the latest.
-    model = max(reversed(manifests), key=lambda each: (was_made_from(settings, files, each), has_a_file(each)))
-    values = manifests[0].settings | {name: model.settings.get(name) for name in READING_SETTINGS}
-    if not has_a_file(model) and not was_made_from(settings, files, model):
-        values["encoding"] = None  # another file in UTF-8 would be misread in silence
+    A file that the store knows is read as it last was. Any other gets the first part's settings, with the latest names
+    of columns and roles. It gets no `--encoding`, by which a file in UTF-8 would be misread in silence.
+    """
     not_given = set(ExtractSettings.model_fields) - settings.model_fields_set - {"sample"}
     if "codec" in settings.model_fields_set:  # or the store's --bits would replace it unnoticed
         not_given.discard("bits")
-    inherited = {name: value for name, value in values.items() if name in not_given}
-    reading = [flag(name) for name in READING_SETTINGS if inherited.get(name)]
-    if reading:
-        note(f"reading the data with the store's {' and '.join(reading)}")
+    last_read = {os.path.abspath(source.file): each for each in manifests for source in each.sources}
+    readers = {file.name: last_read[path] for file in files if (path := os.path.abspath(file.name)) in last_read}
+    begun = [each for each in manifests if was_made_from(settings, files, each)]  # by this very command
+    if begun:
+        readers = {files[0].name: begun[0]}
 
-    given_names = {os.path.abspath(source.file): source.given_name for source in model.sources}
+    values = manifests[0].settings | {"encoding": None}
+    for manifest in manifests:
+        values |= {name: manifest.settings[name] for name in _NAMING_SETTINGS if manifest.settings.get(name)}
+    for name in filter(not_given.__contains__, PART_SETTINGS if readers else ()):
+        first, *others = readers
+        values[name] = readers[first].settings.get(name)
+        if other := next((file for file in others if readers[file].settings.get(name) != values[name]), None):
+            raise DFlashError(
+                f"{first} and {other} were extracted with different {flag(name)}; append them apart, or give that flag"
+            )
+    inherited = {name: value for name, value in values.items() if name in not_given}
+
+    def is_notable(name: str) -> bool:
+        is_about_reading = name in (*_NAMING_SETTINGS, "encoding")
+        return inherited.get(name) not in (None, None if is_about_reading else manifests[0].settings.get(name))
+
+    if notable := [flag(name) for name in PART_SETTINGS if is_notable(name)]:
+        note(f"reading the data with the store's {' and '.join(notable)}")
+    return inherited
+
+
+def _with_inherited_names(files: list[DataFile], manifests: list[Manifest]) -> list[DataFile]:
+    """Give each `--data` that has no NAME the one that its files last had."""
+    names: dict[str, str | None] = {}
+    for manifest in manifests:
+        given = defaultdict(set)
+        # Earlier formats do not say whether a name was given, so a file's only name is taken.
+        is_implied = manifest.format_version < 3 and not manifest.settings.get("source_column")
+        for source in manifest.sources:
+            given[os.path.abspath(source.file)].add(source.name if is_implied else source.given_name)
+        names |= {path: each.pop() for path, each in given.items() if len(each) == 1}
     entries = {}
     for file in files:
-        name = given_names.get(os.path.abspath(file.name))
-        if name and file.entry and not file.entry.is_named:
+        name = names.get(os.path.abspath(file.name))
+        if name and file.entry and not file.entry.is_named and name != file.entry.name:
             entries[file.entry] = Entry(file.entry.path, name, is_named=True)
-    files = [replace(file, entry=entries[file.entry]) if file.entry in entries else file for file in files]
-    return settings.model_copy(update=inherited), files
+    return [replace(file, entry=entries[file.entry]) if file.entry in entries else file for file in files]

@@ -1,9 +1,13 @@
-"""Choosing the conversations that are held out for validation. Each is held out whole or not at all."""
+"""Choosing the documents of each split. A conversation is held out for validation whole or not at all."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from dflash_extract.plan.documents import Corpus
+from dflash_extract.plan.stored import NEW
+from dflash_extract.settings import ExtractSettings
+from dflash_shared.errors import DFlashError
 from dflash_shared.store.conversations import Conversations, joined, shuffle_keys
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
@@ -14,9 +18,13 @@ _SEED = 0x56414C
 
 
 def split_members(
-    conversations: Conversations, is_final: np.ndarray, fraction: float, earlier: Sequence[Part]
+    corpus: Corpus,
+    conversations: Conversations,
+    is_final: np.ndarray,
+    settings: ExtractSettings,
+    earlier: Sequence[Part],
 ) -> dict[str, np.ndarray]:
-    """Return each split's documents, as positions in the corpus.
+    """Return the positions in the corpus of the new documents of `train` and `val`, and of the `copies`.
 
     is_final: [documents], whether no other continues it. Only those count towards a conversation's size.
     earlier: the parts that the store has. A conversation that they began stays in its split, whatever the fraction.
@@ -24,18 +32,45 @@ def split_members(
     before = [part.conversations(split) for split in ("train", "val") for part in earlier]
     counts = [sum(part.manifest.splits[split].documents for part in earlier) for split in ("train", "val")]
     trained, held, ids = np.split(joined([*before, conversations]).ids, np.cumsum(counts))
-    is_new = ~np.isin(ids, np.append(trained, held))
-    is_held = np.isin(ids, held) & ~np.isin(ids, trained)
+    was_trained, was_held = np.isin(ids, trained), np.isin(ids, held)
 
-    if fraction == 1:
-        is_held |= is_new
-    elif fraction and is_new.any():
-        candidates = ids[is_new & is_final]
-        wanted = max(1, round(fraction * len(np.unique(candidates))))
-        is_held |= np.isin(ids, candidates[held_out(candidates, wanted, MAX_VAL_DOCUMENTS - len(held))])
-        if not earlier and not is_held.any() and len(candidates) > 1:
+    is_chosen = np.full(len(ids), settings.val_fraction == 1)
+    if 0 < settings.val_fraction < 1:
+        # The draw is among all of the data, stored or not, as it would be in one extraction.
+        candidates = conversations.ids[is_final]
+        wanted = max(1, round(settings.val_fraction * len(np.unique(candidates))))
+        in_one_extraction = ids[is_final][held_out(candidates, wanted, MAX_VAL_DOCUMENTS)]
+        held_besides = np.isin(held, in_one_extraction, invert=True).sum()
+        chosen = candidates[held_out(candidates, wanted, MAX_VAL_DOCUMENTS - held_besides)]
+        is_chosen = np.isin(ids, ids[np.isin(conversations.ids, chosen)])
+        if not earlier and not len(chosen) and len(candidates) > 1:
             note("warning: nothing is held out for validation, because all the rows belong to one conversation")
-    return {"train": np.flatnonzero(~is_held), "val": np.flatnonzero(is_held)}
+    is_held = was_held | (is_chosen & ~was_trained)
+
+    is_drawn = _drawn(corpus.draws, is_held, settings.sample)
+    is_new = is_drawn & (corpus.matches == NEW)
+    is_torn = is_new & was_trained & was_held  # in either split, it would share answers with the other
+    data = ", ".join(settings.data)
+    if is_torn.any():
+        note(f"{data}: documents left out for continuing both a trained and a held-out one: {is_torn.sum():,}")
+    if not (is_new & ~is_torn).any():
+        raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
+    if already_stored := (is_drawn & ~is_new).sum():
+        note(f"{data}: documents left out for being in the store already: {already_stored:,}")
+    return {
+        "train": np.flatnonzero(is_new & ~is_held),
+        "val": np.flatnonzero(is_new & is_held & ~is_torn),
+        "copies": np.flatnonzero(is_drawn & (corpus.matches >= 0)),
+    }
+
+
+def _drawn(draws: np.ndarray, is_held: np.ndarray, sample: int | None) -> np.ndarray:
+    """Mark the documents of the sample's rows. The first row of each split moves to the front, so both get one."""
+    if not sample:
+        return np.full(len(draws), True)
+    rows = np.unique(draws)
+    firsts = [draws[side].min() for side in (~is_held, is_held) if side.any()]
+    return np.isin(draws, np.append(firsts, np.setdiff1d(rows, firsts))[: (rows < sample).sum()])
 
 
 def held_out(conversations: np.ndarray, wanted: int, most_documents: int = MAX_VAL_DOCUMENTS) -> np.ndarray:

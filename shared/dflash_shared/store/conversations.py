@@ -6,13 +6,13 @@ their prompts and their own tokens are.
 A **conversation** is the documents that are linked, directly or through others, by any of these:
 
 - They come from one input row, or one of them continues the other token for token.
-- They have a prompt in common. That covers copies, several samples for one prompt, a log that repeats its earlier
-  turns, and one text cut at two lengths.
+- They have a prompt or an answer in common. That covers copies, several samples for one prompt, a log that repeats
+  its earlier turns, and one text cut at two lengths.
 - They have the same opening, which is the text as far as the first user turn. That covers logs that rewrite history.
 
 The hashes that link are a document's *keys*. A store keeps them, so that its conversations are recognised in another
 store and in a run's history. A greeting that many chats begin with would make them all one conversation, so a key that
-leads to too many different final prompts is dropped.
+leads to too many different final prompts is *common*, and links nothing. It stays so in all later parts of its store.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,9 @@ from scipy.sparse.csgraph import connected_components
 from dflash_shared.store.layout import KEY
 
 NO_KEY = 0
+NO_KEYS = np.empty(0, np.int64)
 _TEXT_PROMPT_TOKENS = 64  # plain text has no prompt, so its start stands in for one
-# A key is dropped if it leads to more than this share of the final prompts, or a number within these bounds.
+# A key is common if it leads to more than this share of the final prompts, or a number within these bounds.
 _COMMON_SHARE = 0.2
 _COMMON_BOUNDS = (8, 2000)
 
@@ -37,6 +38,7 @@ class Conversations(NamedTuple):
 
     ids: np.ndarray  # [documents]
     keys: np.ndarray  # a `layout.KEY` for each key of each document; its conversation's id is among them
+    common: np.ndarray = NO_KEYS  # the keys that were left out for being common
 
     def have_any(self, keys: np.ndarray) -> np.ndarray:
         """Mark the documents whose conversation has one of these keys."""
@@ -64,24 +66,43 @@ def answers_in(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int,
         yield begin, end, short_hash(xxhash.xxh3_64_digest(prefix.digest(), seed=begin)), short_hash(prompt)
 
 
+def candidate_keys(
+    documents: np.ndarray, answers: np.ndarray, prompts: np.ndarray, parents: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the documents' indices and their keys, common or not. The prompts' come first."""
+    every = np.arange(len(documents))
+    holders = np.concatenate([answers["document"], answers["document"], every, every, every])
+    # Runs keep answers' hashes and keys in one list, where a common answer must not be taken for a key.
+    keys = [prompts, answers["hash"] ^ 1, documents["opening"], documents["hash"], documents["hash"][parents]]
+    return holders, np.concatenate(keys)
+
+
 def find_conversations(
-    documents: np.ndarray, answers: np.ndarray, prompts: np.ndarray, rows: np.ndarray, continuations: np.ndarray
+    documents: np.ndarray,
+    answers: np.ndarray,
+    prompts: np.ndarray,
+    rows: np.ndarray,
+    parents: np.ndarray,
+    continuations: np.ndarray,
+    common: np.ndarray = NO_KEYS,
 ) -> Conversations:
     """Group entries of `layout.DOCUMENT`, each of which has some of the `layout.ANSWER`s.
 
     prompts: [answers], their hashes.
     rows: [documents], the number of each one's input row, in rising order.
+    parents: [documents], the index of the longest other document that it continues, or else its own.
     continuations: [documents], the index of a document that begins with all of its tokens and that none continues.
+    common: keys that are known to be common.
     """
     every = np.arange(len(documents))
-    finals = continuations[np.searchsorted(rows, rows, side="right") - 1]  # the document in which each one's row ends
-    endings = prompts[np.searchsorted(answers["document"], finals, side="right") - 1]
+    last_answers = np.searchsorted(answers["document"], every, side="right") - 1
+    finals = _final_documents(rows, continuations, np.lexsort([documents["hash"], answers["begin"][last_answers]]))
+    endings = prompts[last_answers[finals]]
     if len(np.unique(endings)) == 1:  # with one prompt for all, only the answers can tell them apart
         endings = finals
 
-    holders = np.concatenate([answers["document"], every, every])
-    keys = np.concatenate([prompts, documents["opening"], documents["hash"][continuations]])
-    is_kept = (keys != NO_KEY) & ~_is_common(keys, endings[holders])
+    holders, keys = candidate_keys(documents, answers, prompts, parents)
+    is_kept = (keys != NO_KEY) & ~_is_common(keys, endings[holders]) & ~np.isin(keys, common)
     groups = _components(len(documents), np.append(holders[is_kept], every), np.append(keys[is_kept], -1 - finals))
 
     # The id is the hash of the shortest prompt, which is the same however the conversation is written down.
@@ -93,7 +114,9 @@ def find_conversations(
     ids = candidates[order][best][groups]
 
     table = np.stack([np.append(every, holders[is_kept]), np.append(ids, keys[is_kept])], axis=1)
-    return Conversations(ids, table[table[:, 0].argsort(kind="stable")].view(KEY)[:, 0])
+    table = table[np.lexsort(table.T[::-1])]
+    is_distinct = np.diff(table, axis=0, prepend=-1).any(1)
+    return Conversations(ids, table[is_distinct].view(KEY)[:, 0], np.unique(keys[~is_kept & (keys != NO_KEY)]))
 
 
 def joined(tables: Sequence[Conversations]) -> Conversations:
@@ -129,6 +152,20 @@ def repeats(answers: np.ndarray, supervised: np.ndarray, groups: np.ndarray | No
     is_repeat = np.full(len(answers), False)
     is_repeat[order[1:]] = (np.diff(answers["hash"][order]) == 0) & (np.diff(group[order]) == 0)
     return is_repeat
+
+
+def _final_documents(rows: np.ndarray, continuations: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each document, find the last one of its row, or of a later row of the log that has that one too.
+
+    order: the documents by the length of their last prompt, which grows with every turn.
+    """
+    ranks = order.argsort()
+    row_ends = ranks[continuations[np.searchsorted(rows, rows, side="right") - 1]]
+    later = np.arange(len(rows))  # by rank
+    np.maximum.at(later, ranks[continuations], row_ends)
+    while not np.array_equal(later, later[later]):
+        later = later[later]
+    return order[later[row_ends]]
 
 
 def _is_common(keys: np.ndarray, endings: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store import chunks, codecs, layout, lookup, records, upgrade
-from dflash_shared.store.conversations import Conversations
+from dflash_shared.store.conversations import NO_KEYS, Conversations
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
 
@@ -69,7 +69,10 @@ class Part:
     def conversations(self, split: str) -> Conversations:
         if self.manifest.format_version < 3:
             return self._upgraded[split].conversations
-        return Conversations(self.tensor(f"{split}/conversations").numpy(), self._table(f"{split}/keys", layout.KEY))
+        has_common = f"{split}/common_keys/{layout.NODE}" in self.plan_stamps
+        common = self.tensor(f"{split}/common_keys").numpy() if has_common else NO_KEYS
+        ids = self.tensor(f"{split}/conversations").numpy()
+        return Conversations(ids, self._table(f"{split}/keys", layout.KEY), common)
 
     def copies(self) -> np.ndarray:
         """Return a structured array of `layout.COPY`."""

@@ -7,7 +7,7 @@ from numpy.lib.recfunctions import unstructured_to_structured
 
 from dflash_shared.storage.threads import in_threads
 from dflash_shared.store import layout, lookup
-from dflash_shared.store.conversations import NO_KEY, Conversations, answers_in, find_conversations
+from dflash_shared.store.conversations import Conversations, answers_in, candidate_keys, find_conversations
 from dflash_shared.terminal import progress
 
 if TYPE_CHECKING:
@@ -22,24 +22,30 @@ class SplitTables(NamedTuple):
 def missing_tables(part: "Part") -> dict[str, SplitTables]:
     """Return each split's tables. The part's own split stands, so a key that is on both sides of it links nothing."""
     found = {split: _answers_and_prompts(part, split) for split in layout.SPLITS}
-    train_keys, val_keys = (np.append(found[split][:, -1], part.index(split)["opening"]) for split in layout.SPLITS)
+    train_keys, val_keys = (
+        candidate_keys(part.index(split), *found[split], np.arange(len(part.index(split))))[1] for split in found
+    )
     in_both = np.intersect1d(train_keys, val_keys)
     tables = {}
-    for split, table in found.items():
-        documents = part.index(split).copy()
-        answers = unstructured_to_structured(table[:, :-1], layout.ANSWER, copy=True)
-        prompts = np.where(np.isin(table[:, -1], in_both), NO_KEY, table[:, -1])
-        documents["opening"][np.isin(documents["opening"], in_both)] = NO_KEY
+    for split, (answers, prompts) in found.items():
+        documents = part.index(split)
+        every = np.arange(len(documents))
         rows = np.cumsum(np.diff(documents["source"], prepend=-1) | np.diff(documents["line"], prepend=-1) != 0)
-        _, first_copies, copy_of = np.unique(documents["hash"], return_index=True, return_inverse=True)
-        tables[split] = SplitTables(
-            answers, find_conversations(documents, answers, prompts, rows, first_copies[copy_of])
-        )
+        continuations = _longest_with_last_answer(documents, answers)
+        conversations = find_conversations(documents, answers, prompts, rows, every, continuations, in_both)
+        tables[split] = SplitTables(answers, conversations)
     return tables
 
 
-def _answers_and_prompts(part: "Part", split: str) -> np.ndarray:
-    """Return `[answers, 5]`: the columns of `layout.ANSWER`, and the hash of the prompt."""
+def _longest_with_last_answer(documents: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """For each document, find one that continues it. Unlike sorting by tokens, this needs only the tables."""
+    by_hash = answers[np.lexsort([documents["length"][answers["document"]], answers["hash"]])]
+    last_answers = answers[np.searchsorted(answers["document"], np.arange(len(documents)), side="right") - 1]
+    return by_hash["document"][np.searchsorted(by_hash["hash"], last_answers["hash"], side="right") - 1]
+
+
+def _answers_and_prompts(part: "Part", split: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `layout.ANSWER`s, and the hash of each one's prompt."""
     documents = part.index(split)
 
     def of_shard(shard: int) -> np.ndarray:
@@ -61,4 +67,5 @@ def _answers_and_prompts(part: "Part", split: str) -> np.ndarray:
             tables.append(table)
             advance(1)
     whole = np.concatenate(tables)
-    return whole[whole[:, 0].argsort(kind="stable")]
+    whole = whole[whole[:, 0].argsort(kind="stable")]
+    return unstructured_to_structured(whole[:, :-1], layout.ANSWER, copy=True), whole[:, -1]

@@ -3,13 +3,17 @@
 import json
 import re
 import shutil
+from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from dflash_shared import DFlashError, open_store
-from support.helpers import SMALL_DRAFTER, extract, read_lines, snapshot, token_rows, train, write_rows
+from support.conversations import contents
+from support.helpers import SMALL_DRAFTER, chat, extract, read_lines, snapshot, token_rows, train, write_rows
 
 
 @pytest.fixture
@@ -98,3 +102,96 @@ def test_appended_data_is_converted_too_and_coded_with_the_first_tables(grown, s
     extract("convert", store.path, tmp_path / "b", codec="int4")
     extract("run", model=target, data=tmp_path / "more.jsonl", store=tmp_path / "b", append=True)
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
+
+
+def drafts_and_finals(numbers):
+    return [{"prompt": f"Q{n}", "response": f"draft {n}", "final": f"FINAL {n}", "kind": "ab"[n % 2]} for n in numbers]
+
+
+@pytest.fixture
+def append(target, tmp_path, monkeypatch):
+    """Extract `log.jsonl` with a mapped column, and return a function that appends rows."""
+    monkeypatch.chdir(tmp_path)
+    data = write_rows(tmp_path / "log.jsonl", drafts_and_finals(range(4))).name
+    extract("run", model=target, data=data, store="s", columns="completion=final", source_column="kind")
+
+    def append(name, rows, call=extract.notes, **flags):
+        return call("run", model=target, data=write_rows(tmp_path / name, rows).name, store="s", append=True, **flags)
+
+    return append
+
+
+def learned(target):
+    """Count the answers of the store `s` by their source and their first word."""
+    tokenizer = AutoTokenizer.from_pretrained(target)
+    return Counter((each.source, tokenizer.decode(each.tokens[each.loss_mask])[:5]) for each in open_store("s"))
+
+
+def test_a_grown_or_a_new_file_is_read_as_the_store_was(append, target):
+    assert "the store's --columns and --source-column" in append("log.jsonl", drafts_and_finals(range(8)))
+    append("next.jsonl", drafts_and_finals(range(6, 12)))
+    assert learned(target) == {("a", "FINAL"): 6, ("b", "FINAL"): 6}
+    whole = snapshot(Path("s"))
+    Path("s/appended/1/train/tokens/c/0").unlink()
+    append("log.jsonl", drafts_and_finals(range(8)))
+    assert snapshot(Path("s")) == whole
+
+
+def test_a_file_of_another_kind_needs_none_of_the_inherited_columns(append, target):
+    assert "nothing in --source-column" in append("chats.jsonl", [chat("Hi", "Hello")])
+    assert learned(target)["chats", "Hello"] == 1
+    assert "check its spelling" in append("more.jsonl", [chat("Ho", "Hello")], extract.refusal, source_column="kind")
+
+
+def test_a_file_with_the_usual_column_in_place_of_the_inherited_one_is_refused_until_that_is_cleared(append, target):
+    rows = [{"prompt": f"P{n}", "response": "usual"} for n in range(3)]
+    refusal = append("pairs.jsonl", rows, extract.refusal)
+    assert '"response" in 3 rows' in refusal and "--columns completion=final" in refusal and "--columns ''" in refusal
+    assert "reading the data" not in append("pairs.jsonl", rows[:2], columns="", source_column="")
+    append("pairs.jsonl", rows)
+    append("next.jsonl", drafts_and_finals(range(4, 6)))  # which is not read as the odd file was
+    assert learned(target) == {("a", "FINAL"): 3, ("b", "FINAL"): 3, ("pairs", "usual"): 3}
+    both = ["--data", "log.jsonl", "--data", "pairs.jsonl"]
+    assert "with different --columns" in extract.refusal("run", *both, model=target, store="s", append=True)
+
+
+def test_an_optional_column_is_not_lost_to_an_inherited_name(append):
+    append("a.jsonl", [chat("1", "2") | {"rules": "Be brief"}], columns="system=rules")
+    assert "system=rules" in append("b.jsonl", [chat("3", "4") | {"system": "Be brief"}], extract.refusal)
+
+
+def test_roles_and_a_given_name_are_inherited(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"messages": [{"role": "client", "content": n}, {"role": "agent", "content": "Hello"}]} for n in "1234"]
+    flags = {"model": target, "store": "s"}
+    write_rows(Path("log.jsonl"), rows[:2])
+    extract("run", data="private=log.jsonl", roles="client=user,agent=assistant", **flags)
+    extract("run", data=write_rows(Path("log.jsonl"), [*rows, chat("5", "Hello")]), append=True, **flags)
+    assert learned(target) == {("private", "Hello"): 5}
+
+
+def test_a_grown_test_set_stays_one(grown, target, tmp_path):
+    flags = {"model": target, "store": grown, "append": True}
+    before = extract.json("run", data=write_rows(tmp_path / "t.jsonl", token_rows(4, 5)), val_fraction=1, **flags)
+    after = extract.json("run", data=write_rows(tmp_path / "t.jsonl", token_rows(9, 5)), **flags)
+    assert after["splits"]["train"] == before["splits"]["train"] and after["documents"] == before["documents"] + 5
+
+
+def test_a_document_is_known_by_its_tokens_its_mask_and_its_source(target, tmp_path):
+    first = token_rows(6)
+    other_masks = [row | {"loss_mask": [0, 0] + [1] * (len(row["input_ids"]) - 2)} for row in first[:2]]
+    data = write_rows(tmp_path / "log.jsonl", first)
+    flags = {"model": target, "val_fraction": 0}
+    extract("run", data=data, store=tmp_path / "s", **flags)
+    write_rows(data, first + other_masks + first[:1])
+    extract("run", data=data, store=tmp_path / "s", append=True, **flags)
+    extract("run", data=data, store=tmp_path / "whole", **flags)
+    assert contents(open_store(tmp_path / "s")) == contents(open_store(tmp_path / "whole"))
+
+    for new_rows in (1, 2):  # the second time, the copies are known
+        data = write_rows(tmp_path / "other.jsonl", first[3:5] + token_rows(new_rows, seed=1))
+        extract("run", data=data, store=tmp_path / "s", append=True, **flags)
+    extract("convert", tmp_path / "s", tmp_path / "copy", codec="int2")
+    for store in map(open_store, (tmp_path / "s", tmp_path / "copy")):
+        copies = [(document, store.manifest.sources[source].name) for document, source in store.copies().tolist()]
+        assert len(store) == 11 and copies == [(3, "other"), (4, "other")]

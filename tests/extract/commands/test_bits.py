@@ -156,25 +156,44 @@ def test_a_copy_is_repaired_after_its_source_has_grown(store, target, tmp_path):
         "run", model=target, data=write_rows(tmp_path / "d.jsonl", token_rows(9, seed=5)), store=source, append=True
     )
     (tmp_path / "copy/codec/mean/c/0/0").unlink()
-    assert "first data alone" in extract.notes("convert", source, tmp_path / "copy", bits=1)
+    extract("convert", source, tmp_path / "copy", bits=1)
     assert snapshot(tmp_path / "copy").items() > before.items()
 
 
 @pytest.mark.parametrize("coding", [{"bits": 1.5}, {"codec": "joint"}])
-def test_an_append_warns_of_unlike_data_and_only_of_that(target, tmp_path, coding):
-    def notes(name, rows, **more):
-        data = write_rows(tmp_path / f"{name}.jsonl", rows)
-        return extract.notes("run", model=target, data=data, store=tmp_path / "s", **more)
+def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target, tmp_path, coding):
+    kinds = [rows_of(range(4, 9), 0), rows_of(range(4, 9), 1), rows_of(range(9, 260), 2), rows_of(range(9, 260), 3)]
+    files = [write_rows(tmp_path / f"{number}.jsonl", rows) for number, rows in enumerate(kinds)]
+    flags = {"model": target, "val_fraction": 0}
+    for store, first in ("s", coding), ("exact", {"codec": "bf16"}):
+        for file, more in zip(files, [first] + [{"append": True}] * 3, strict=True):
+            extract("run", data=file, store=tmp_path / store, **flags, **more)
+    extract("run", data=files[2], store=tmp_path / "alone", **flags, **coding)
+    extract("convert", tmp_path / "exact", tmp_path / "converted", **coding)
 
-    notes("first", rows_of(range(4, 9), seed=0), **coding)
-    assert "warning" not in notes("alike", rows_of(range(4, 9), seed=1), append=True)
-    warning = notes("unlike", rows_of(range(9, 260), seed=2), append=True)
-    assert "dB of the states of" in warning and "unlike.jsonl" in warning and "--add-store" in warning
-    assert len(open_store(tmp_path / "s")) == 240
+    def answers(documents):
+        return torch.cat([document.hidden[60:] for document in documents])
+
+    exact = answers(open_store(tmp_path / "exact")[160:240])
+    least_error = (answers(open_store(tmp_path / "alone")) - exact).norm()
+    for store in map(open_store, (tmp_path / "s", tmp_path / "converted")):
+        assert [store.parts.index(part.tables_owner) for part in store.parts] == [0, 0, 2, 2]
+        assert (answers(store[160:240]) - exact).norm() < 1.05 * least_error
+        first = store[0].codec
+        assert (first.decode(first.encode(exact)) - exact).norm() > 1.2 * least_error
     assert extract.json("verify", tmp_path / "s", model=target)["ok"]
 
+    extract("convert", tmp_path / "s", tmp_path / "same")
+    assert torch.equal(states(tmp_path / "same"), states(tmp_path / "s"))
+    whole = snapshot(tmp_path / "s")
+    for key in ("codec/zarr.json", "codec/scale/c/0/0", "commits/plan.json"):
+        (tmp_path / "s/appended/2" / key).unlink()
+        extract("run", data=files[2], store=tmp_path / "s", append=True, **flags)
+        assert snapshot(tmp_path / "s") == whole
+
+    short = write_rows(tmp_path / "short.jsonl", rows_of(range(4, 9), seed=3, prefix=4, own=50))
     with mock.patch.object(Target, "forward", autospec=True, side_effect=Target.forward) as forward:
-        notes("short", rows_of(range(4, 9), seed=3, prefix=4), append=True, max_length=40)
+        extract("run", data=short, store=tmp_path / "s", append=True, max_length=40, **flags)
     assert max(len(tokens) for call in forward.call_args_list for tokens in call.args[1]) == 40
 
 

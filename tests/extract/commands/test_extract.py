@@ -1,10 +1,13 @@
 """`dflash-extract run` from end to end: what a store holds, and how a run resumes."""
 
+import json
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 from dflash_extract.workers import shards
 from dflash_shared import DFlashError, open_store
@@ -14,6 +17,7 @@ from support.helpers import (
     REAL_MODEL,
     ROOT,
     SIZES,
+    arguments,
     chat,
     extract,
     load_target,
@@ -116,10 +120,49 @@ def test_a_rerun_goes_by_the_weights_and_not_by_their_folder(data, tmp_path):
     assert "other weights" in extract.refusal("run", **flags)
 
 
-def test_long_documents_are_cut_and_those_left_unsupervised_dropped(target, tmp_path):
+def test_long_documents_are_cut_and_those_left_unsupervised_are_unusable(target, tmp_path):
     rows = [{"input_ids": [5] * 9, "loss_mask": [0] * n + [1] * (9 - n)} for n in (3, 7)]
-    extract("run", model=target, data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s", max_length=6)
+    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "max_length": 6}
+    refusal = extract.refusal("run", store=tmp_path / "s", **flags)
+    assert "line 2: no supervised token in the first 6 tokens; raise --max-length (1 of 2 rows" in refusal
+    previewed = CliRunner().invoke(extract.app, arguments("preview", **flags))
+    assert (previewed.exit_code, previewed.stderr.splitlines()[-1]) == (1, refusal)
+
+    flags["max_unusable"] = 0.5
+    unusable = extract.json("run", store=tmp_path / "s", **flags)["unusable"]
+    assert unusable == extract.json("preview", **flags)["unusable"] == {"no supervised token in the first 6 tokens": 1}
     assert [each.loss_mask.tolist() for each in open_store(tmp_path / "s").documents()] == [[0, 0, 0, 1, 1, 1]]
+
+
+def test_a_prompt_beyond_the_targets_limit_is_not_blamed_on_the_flag(target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [{"input_ids": [5] * 600, "loss_mask": [0] * 599 + [1]}])
+    assert "the target's limit" in extract.refusal("run", model=target, data=data, store=tmp_path / "s")
+
+
+def test_a_stores_id_depends_on_the_config_and_the_sources_names_but_not_on_paths(target, tmp_path):
+    one, other = (write_rows(tmp_path / f"{seed}.jsonl", token_rows(3, seed)) for seed in range(2))
+    moved = shutil.copytree(target, tmp_path / "moved")
+    changed = shutil.copytree(target, tmp_path / "changed")
+    config = json.loads((target / "config.json").read_text())
+    (changed / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    (moved / "config.json").write_text(json.dumps(config | {"transformers_version": "5.0.0"}))
+
+    def id_of(store, model, first, second):
+        data = ["--data", f"{first}={one}", "--data", f"{second}={other}"]
+        return extract.json("run", *data, model=model, store=tmp_path / store)["id"]
+
+    plain = id_of("a", target, "x", "y")
+    assert id_of("b", moved, "x", "y") == plain
+    assert len({plain, id_of("c", changed, "x", "y"), id_of("d", target, "y", "x")}) == 3
+
+
+def test_many_sources_are_printed_in_a_few_lines(target, tmp_path):
+    rows = [row | {"user": f"user {number}"} for number, row in enumerate(token_rows(300))]
+    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "source_column": "user"}
+    assert len(extract.json("run", store=tmp_path / "s", plan_only=True, **flags)["sources"]) == 300
+    dry_run = extract("run", store=tmp_path / "t", dry_run=True, **flags)
+    for text in (extract("info", tmp_path / "s"), extract("preview", **flags), dry_run):
+        assert text.count("user ") == 20 and "and 280 more, which --json lists" in text
 
 
 def test_long_rope_gives_a_document_the_same_states_beside_a_longer_one(tmp_path):

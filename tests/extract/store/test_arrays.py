@@ -1,15 +1,11 @@
 """Shard files against those that zarr-python writes for the same description, as earlier releases did."""
 
-import tarfile
-
 import numpy as np
 import pytest
 import zarr
 
-from dflash_extract.store.arrays import manifest_file, shard_file, skeleton
-from dflash_shared import open_store
+from dflash_extract.store.arrays import shard_file, skeleton
 from dflash_shared.store.row_formats import split_arrays
-from support.helpers import ROOT
 
 
 @pytest.mark.parametrize("shard_rows", [64 * 7, 8192])
@@ -30,11 +26,3 @@ def test_a_shard_file_has_the_bytes_that_zarr_writes(shard_rows, share, store, t
         array[shard_rows : shard_rows + count] = rows
         key, content = shard_file(manifest, "train", name, 1, rows)
         assert content == (tmp_path / key).read_bytes(), name
-
-
-def test_a_released_manifest_gains_no_kernels_when_it_is_written_again(tmp_path):
-    """A repair, or a resumed conversion, compares its bytes."""
-    with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    content = manifest_file(open_store(tmp_path / "store").parts[0].manifest)
-    assert b"kernels" not in content and b"versions" in content

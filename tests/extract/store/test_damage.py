@@ -57,6 +57,7 @@ def everything(path):
         tensors += [document.tokens, document.loss_mask, document.hidden]
         tensors += [document.teacher_ids, document.teacher_logprobs]
     tensors += [store.answers(split) for split in ("train", "val")]
+    tensors += store.conversations("all")
     return store.manifest, [tensor.tolist() for tensor in tensors]
 
 
@@ -117,8 +118,8 @@ def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flag
     (copy / key).unlink()
     measure = planning.measure_for_codec
 
-    def measure_other_rounding(manifest, documents, states):
-        return measure(manifest, documents, (1.001 * each for each in states))
+    def measure_other_rounding(manifest, sample, source):
+        return measure(manifest, sample, lambda some: ((rows, 1.001 * states) for rows, states in source(some)))
 
     monkeypatch.setattr(planning, "metadata", SimpleNamespace(version=lambda _: "99"))
     monkeypatch.setattr(planning, "measure_for_codec", measure_other_rounding)
