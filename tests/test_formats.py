@@ -5,12 +5,14 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from dflash_shared import open_store
-from dflash_shared.store import layout
+from dflash_shared.store import conversations, layout
+from dflash_train.evaluation.matching import answer_spans
 from support.conversations import contents
 from support.helpers import (
     ROOT,
@@ -59,8 +61,19 @@ def require_same_documents(expected):
         assert document.hidden[-1].flatten().tolist() == pytest.approx(last_state, abs=1e-4)
 
 
-def test_the_run_resumes_from_its_config_and_the_export_is_judged_the_same(expected, tmp_path):
-    assert train.json("eval", "drafter", store="store", split="all", device="cpu")["steps"] == expected["steps"]
+def test_the_export_is_judged_the_same_but_that_each_answer_counts_once(expected, monkeypatch):
+    answers = {
+        (start, *document.tokens[:stop].tolist())
+        for document in open_store("store")
+        for start, stop in answer_spans(document.loss_mask)
+    }
+    flags = {"store": "store", "split": "all", "device": "cpu"}
+    assert train.json("eval", "drafter", **flags)["tokens"] == sum(len(each) - 2 - each[0] for each in answers)
+    monkeypatch.setattr(conversations, "repeats", lambda answers, _: np.zeros(len(answers), bool))
+    assert train.json("eval", "drafter", **flags)["steps"] == expected["steps"]
+
+
+def test_the_run_resumes_from_its_config(expected, tmp_path):
     losses = [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")]
     shutil.rmtree("run/checkpoints/step-0000004")
     train("run", config="run/config.toml")
@@ -97,9 +110,11 @@ def test_the_store_is_converted_and_names_its_sources(expected, coding):
 
 
 def test_the_run_goes_on_in_a_new_one(expected):
-    train("run", from_checkpoint="run:2", store="store", out="next", steps=4, log_every=1, device="cpu")
-    losses = [line["loss"] for line in read_lines(Path("run/metrics.jsonl"))]
-    assert [line["loss"] for line in read_lines(Path("next/metrics.jsonl"))] == pytest.approx(losses[2:], rel=1e-4)
+    flags = {"store": "store", "out": "next", "steps": 4, "log_every": 1, "checkpoint_every": 1, "device": "cpu"}
+    for _ in ("at first", "resumed"):
+        train("run", from_checkpoint="run:2", **flags)
+        assert losses_of("next") == pytest.approx(losses_of("run")[2:], rel=1e-4)
+        shutil.rmtree("next/checkpoints/step-0000004")
 
 
 @pytest.fixture
@@ -140,7 +155,8 @@ def test_a_sweep_keeps_its_runs(sampled):
     notes = train.notes("sweep", "sweep.toml", out="sweep")
     assert "keep muon_ns_steps=5" in notes
     assert "biased" not in notes  # its runs were corrected
-    assert snapshot(Path("sweep/runs")) == before
+    after = snapshot(Path("sweep/runs"))
+    assert {name: after[name] for name in after if not name.endswith("/.lock")} == before  # they are only judged again
     assert {row["variant"] for row in train.json("report", "sweep")["rows"]} == {"loss=kl", "loss=ce"}
 
 

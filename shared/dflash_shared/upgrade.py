@@ -42,6 +42,7 @@ def upgraded_run(run: Values) -> Values:
     if run["format_version"] > 1:
         return run
     upgraded = run | {"settings": upgraded_settings(run["settings"])}
+    upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew rows, and not conversations
     if run.get("parent"):
         upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
     if was_uncorrected(run["settings"]):

@@ -117,7 +117,7 @@ def _target_info(width, layers, vocab):
     names = dict.fromkeys(("model", "fingerprint", "model_type", "dtype"), "synthetic")
     sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
     head = {"embedding_scale": 1, "logit_scale": 1, "tied_head": True, "head_bias": False}
-    return unknown | names | sizes | head
+    return unknown | names | sizes | head | {"config_hash": ""}
 
 
 def _document_index(shards, documents_per_shard, length, shard_rows):

@@ -88,5 +88,7 @@ def test_documents_have_a_length_an_index_and_a_source_and_are_still_an_iterator
     documents = store.documents()
     next(documents)
     assert [each.tokens.tolist() for each in documents] == listed[1:]
+    some = store[:10]
+    assert [[each.tokens.tolist() for each in some] for _ in range(2)] == [listed[:10]] * 2
     with pytest.raises(IndexError):
         store[40]

@@ -53,21 +53,24 @@ class Document:
 
 
 class Documents(Sequence[Document]):
-    """Some of a store's documents. Each is read on demand, and every loop over them starts at the first."""
+    """Some of a store's documents. Each is read on demand, and a loop leaves them there for the next loop."""
 
     def __init__(self, store: "Store", ids: list[tuple[str, int]]) -> None:
         self._store = store
         self._ids = ids
-        self._cursor = iter(ids)
+        self._taken = 0  # by `next`
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def __iter__(self) -> Iterator[Document]:
-        return map(self._read, self._ids)
+        return map(self._read, self._ids[self._taken :])
 
     def __next__(self) -> Document:
-        return self._read(next(self._cursor))
+        if self._taken == len(self._ids):
+            raise StopIteration
+        self._taken += 1
+        return self[self._taken - 1]
 
     @overload
     def __getitem__(self, index: int) -> Document: ...

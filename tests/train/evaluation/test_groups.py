@@ -25,7 +25,9 @@ def test_a_sources_row_is_what_a_store_of_it_alone_gives(learned, halves):
     assert result["temperature"] == 0 and list(result["by_source"]) == ["even", "odd"]
     for name, row in result["by_source"].items():
         alone = train.json("eval", learned, store=halves.with_name(name))
-        assert row == {key: alone[key] for key in ("acceptance_length", "interval", "documents")}
+        assert row == {
+            key: alone[key] for key in ("acceptance_length", "interval", "steps", "documents", "conversations")
+        }
     assert "  odd: " in train("eval", learned, store=halves)
 
 

@@ -105,13 +105,15 @@ def test_matches_equal_those_of_one_block_at_a_time(kind, changes, small_chunks)
 
     loss = 0
     ranks = []
-    for number, anchor in enumerate(anchor_candidates(own.loss_mask).tolist()):
+    # Each answer with an anchor has every 16th, from an offset that its tokens and its prompt's decide.
+    sampled = [*range(own.tokens[:30].sum() % 16, 29, 16), 55, *range(60 + own.tokens.sum() % 16, 87, 16)]
+    for anchor in anchor_candidates(own.loss_mask).tolist():
         labels, drafted, logprobs, prefixes = one_block(anchor, *inputs)
         chain = [tuple(drafted[: length + 1]) for length in range(len(drafted))]
         assert matches.chain[anchor] == longest_start(labels, chain)
         for budget in budgets:
             assert matches.trees[budget][anchor] == longest_start(labels, prefixes[:budget])
-        if number % 16 == own.index:
+        if anchor in sampled:
             loss += F.nll_loss(logprobs[: len(labels)], torch.tensor(labels), reduction="sum").item()
             order = logprobs.argsort(descending=True).tolist()
             own_ranks = [order[slot].index(label) for slot, label in enumerate(labels)]
@@ -149,7 +151,8 @@ def test_equal_logits_do_not_put_every_label_first():
     drafter = random_drafter()
     drafter.norm.weight.zero_()
     inputs = _, own, *_ = inputs_of(drafter, mask=[1] * 12)
-    assert match_document(*inputs).label_ranks.tolist() == [own.tokens[6:9].tolist()]
+    anchor = own.tokens.sum() % 11
+    assert match_document(*inputs).label_ranks.tolist() == [own.tokens[anchor + 1 : anchor + 4].tolist()]
 
 
 @pytest.mark.parametrize(

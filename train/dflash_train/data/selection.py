@@ -64,6 +64,7 @@ class Selection:
         self, stores: Sequence[Store], settings: TrainSettings, constraints: Constraints = UNCONSTRAINED
     ) -> None:
         self.stores = stores
+        self.constraints = constraints
         counts = [store.manifest.splits["train"].documents for store in stores]
         self._first_numbers = [0, *accumulate(counts)]
         self._names, self._name_numbers, self._stored = _sources(stores, with_copies=bool(settings.mix))
@@ -85,7 +86,7 @@ class Selection:
         is_chosen = np.array([weight != 0 for weight in weights.values()])[self._name_numbers]
         self.longest = int((index["length"] * is_chosen).argmax())  # the same for every fraction
         is_chosen &= ~is_held_out
-        if settings.fraction < 1 and constraints.subset is not None:
+        if constraints.subset is not None:
             is_chosen &= np.isin(index["hash"], constraints.subset)
         elif settings.fraction < 1 and is_chosen.any():
             is_weighted = np.array([bool(weight) for weight in weights.values()])

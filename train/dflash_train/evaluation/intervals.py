@@ -52,16 +52,21 @@ def contributions(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarra
     return ratios + influence - influence.mean(1, keepdims=True)
 
 
-def estimate(values: np.ndarray, floor: float = -math.inf) -> Estimate:
-    """The mean of `values: [seeds, conversations]`, which are contributions or paired differences of them."""
+def estimate(values: np.ndarray, floor: float = -math.inf, sizes: np.ndarray | None = None) -> Estimate:
+    """The mean of `values: [seeds, conversations]`, which are contributions or paired differences of them.
+
+    sizes: `[conversations]`, their tokens. The degrees of freedom then follow Kish's effective sample size. Without
+    that, the interval covers only 90% for 8 conversations of log-normal sizes.
+    """
     seeds, conversations = values.shape
     mean = float(values.mean())
     if conversations == 1:
         return Estimate(mean, None, seeds, floor)
 
+    samples = conversations if sizes is None else max(2, sizes.sum() ** 2 / np.square(sizes).sum())
     by_conversation = values.mean(0)
     conversation_variance = by_conversation.var(ddof=1) / conversations
-    conversations_alone = _margin(conversation_variance, conversations)
+    conversations_alone = _margin(conversation_variance, samples)
     if seeds == 1:
         return Estimate(mean, conversations_alone, seeds, floor)
 
@@ -71,12 +76,12 @@ def estimate(values: np.ndarray, floor: float = -math.inf) -> Estimate:
     residuals = values - by_seed[:, None] - by_conversation + mean
     residual_variance = np.square(residuals).sum() / (seeds - 1) / (conversations - 1) / values.size
     seed_margin = _margin(seed_variance, seeds)
-    conversation_margin = _margin(conversation_variance - residual_variance, conversations)
+    conversation_margin = _margin(conversation_variance - residual_variance, samples)
     together = math.hypot(seed_margin, conversation_margin)
     # A few seeds can agree by chance, which must not make the interval narrower than the conversations alone do.
     return Estimate(mean, max(conversations_alone, together), seeds, floor)
 
 
-def _margin(variance: float, count: int) -> float:
+def _margin(variance: float, count: float) -> float:
     """Student's 95% margin for a mean of `count` samples. variance: that of the mean."""
     return float(stdtrit(count - 1, 0.975)) * math.sqrt(max(variance, 0))

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field, model_validator
 
 from dflash_shared.store.sources import stem
-from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.intervals import Estimate, contributions, estimate
 
 SCORES_VERSION = 1
 TOP_K = (1, 2, 4, 8, 16)
@@ -61,16 +61,18 @@ class Scores(BaseModel):
         return values
 
 
-def contributions_of(documents: Sequence[DocumentScore], terms: ArrayLike) -> np.ndarray:
-    """Return one number for each conversation, in the order of first appearance, whose mean is a ratio of sums.
-
-    terms: `[documents, 2]`, the numerator and the denominator of each document.
-    """
+def by_conversation(documents: Sequence[DocumentScore], terms: ArrayLike) -> np.ndarray:
+    """Sum `terms: [documents, columns]` into `[columns, conversations]`, in the order of their first appearance."""
     numbers: dict[int, int] = {}
     keys = [-1 - n if each.conversation is None else each.conversation for n, each in enumerate(documents)]
     groups = [numbers.setdefault(key, len(numbers)) for key in keys]
-    numerators, denominators = (np.bincount(groups, column)[None] for column in np.asarray(terms, float).T)
-    return contributions(numerators, denominators)[0]
+    return np.stack([np.bincount(groups, column) for column in np.asarray(terms, float).T])
+
+
+def tokens_per(documents: Sequence[DocumentScore], terms: ArrayLike, floor: float) -> Estimate:
+    """Estimate the tokens for each step or unit of time. terms: `[documents, 2]`, the tokens and the other."""
+    tokens, other = by_conversation(documents, terms)
+    return estimate(contributions(tokens[None], other[None]), floor, sizes=tokens)
 
 
 def count_trained_on(marks: Sequence[bool | None]) -> int | None:
@@ -130,13 +132,12 @@ def _by_context_length(documents: Sequence[DocumentScore]) -> list[dict[str, Any
 def _acceptance(documents: Sequence[DocumentScore], terms: list[tuple[int, int]]) -> dict[str, Any]:
     """terms: each document's tokens and steps."""
     tokens, steps = np.sum(terms, 0).tolist()
-    by_conversation = contributions_of(documents, terms)
     return {
         "acceptance_length": tokens / steps,
-        "interval": estimate(by_conversation[None], floor=1.0).bounds,
+        "interval": tokens_per(documents, terms, floor=1.0).bounds,
         "steps": steps,
         "documents": len(documents),
-        "conversations": len(by_conversation),
+        "conversations": by_conversation(documents, terms).shape[1],
     }
 
 

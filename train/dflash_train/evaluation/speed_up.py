@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_train.evaluation.intervals import estimate
-from dflash_train.evaluation.scores import DocumentScore, contributions_of
+from dflash_train.evaluation.scores import DocumentScore, tokens_per
 from dflash_train.formats.costs import Costs, Shape
 
 
@@ -65,8 +64,7 @@ def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape) 
     lengths = set.intersection(*(set(each.steps_by_draft_length) for each in documents))
     for concurrency in sorted(costs.prefill_share):
         for length in sorted(lengths):
-            terms = tokens_and_time(documents, costs, shape, length, concurrency)
-            speed_up = estimate(contributions_of(documents, terms)[None])
+            speed_up = tokens_per(documents, tokens_and_time(documents, costs, shape, length, concurrency), floor=0.0)
             rows.append(
                 {
                     "speculative_tokens": length,

@@ -56,6 +56,7 @@ class RunInfo(BaseModel):
     parent: Parent | None = None  # of --from-checkpoint
     continuation: Continuation = Continuation()
     earlier_stages: list[Stage] = []
+    has_recorded_draw: bool = False  # if so, `--fraction` stands for the documents in its history
     warning: str = Field(default="", exclude=True)  # from the upgrade of an earlier format, for whoever resumes the run
 
     @property

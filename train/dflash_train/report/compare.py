@@ -12,8 +12,8 @@ from itertools import compress
 import numpy as np
 
 from dflash_shared.store.sources import MOST_SOURCES_SHOWN
-from dflash_train.evaluation.intervals import Estimate, estimate
-from dflash_train.evaluation.scores import DocumentScore, contributions_of
+from dflash_train.evaluation.intervals import Estimate, contributions, estimate
+from dflash_train.evaluation.scores import DocumentScore, by_conversation
 from dflash_train.evaluation.speed_up import best_prediction, predictions, tokens_and_time
 from dflash_train.report.gather import Study, VariantRecord
 
@@ -24,7 +24,6 @@ SPEED_UP = "predicted speed-up"
 # Every figure is a ratio of two sums. A measure gives a numerator and a denominator for each of a run's documents.
 Terms = list[tuple[float, float]]
 Measure = Callable[[list[DocumentScore]], Terms]
-Contributions = dict[str, dict[int, np.ndarray]]  # by variant and seed
 
 
 @dataclass(frozen=True)
@@ -62,13 +61,13 @@ def tables(study: Study) -> list[Table]:
     for budget in documents[0].tree_steps:
         lines = _lines(study, partial(_tree_acceptance, budget))
         found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines))
-    found.append(Table(LOSS, None, _lines(study, _loss, is_loss=True)))
+    found.append(Table(LOSS, None, _lines(study, _loss)))
 
     # Documents are chosen by place: stores with the same documents may have got them from other paths.
     files = _largest_groups([document.source for document in documents])
     names = _largest_groups([document.source_name or "" for document in documents])
     for is_chosen, label in (names | files).items():
-        lines = _lines(study, _acceptance, is_chosen=is_chosen)
+        lines = _lines(study, _acceptance, is_chosen)
         found.append(Table(ACCEPTANCE, label, lines, names.get(is_chosen)))
     return found
 
@@ -83,12 +82,13 @@ def speed_up_tables(study: Study) -> list[Table]:
     found = []
     for concurrency in sorted(costs.prefill_share):
         best = {name: best_prediction(rows, concurrency)["speculative_tokens"] for name, rows in predicted.items()}
-        values = {}
+        measures: dict[str, Measure] = {}
         for variant, shape in scored:
             served = {"speculative_tokens": best[variant.name], "concurrency": concurrency}
-            measure = partial(tokens_and_time, costs=costs, shape=shape, **served)
-            values[variant.name] = _contributions_by_seed(variant, measure)
-        lines = [replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, values, 0)]
+            measures[variant.name] = partial(tokens_and_time, costs=costs, shape=shape, **served)
+        lines = [
+            replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, measures, 0)
+        ]
         lines.sort(key=lambda line: -line.value.value if line.value else 0)
         found.append(Table(f"{SPEED_UP} at concurrency {concurrency}", None, lines, concurrency=concurrency))
     return found
@@ -124,51 +124,50 @@ def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
     return {tuple(label == chosen for label in labels): chosen for chosen in largest_first}
 
 
-def _lines(
-    study: Study, measure: Measure, *, is_loss: bool = False, is_chosen: Sequence[bool] | None = None
-) -> list[Line]:
-    values = {variant.name: _contributions_by_seed(variant, measure, is_chosen) for variant in study.variants}
-    return _compared(study, values, 0 if is_loss else 1, is_loss)
+def _lines(study: Study, measure: Measure, is_chosen: Sequence[bool] = ()) -> list[Line]:
+    measures = {variant.name: measure for variant in study.variants}
+    return _compared(study, measures, 0 if measure is _loss else 1, is_chosen)
 
 
-def _compared(study: Study, values: Contributions, floor: float, is_loss: bool = False) -> list[Line]:
+def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chosen: Sequence[bool] = ()) -> list[Line]:
+    """measures: by variant. floor: the lowest value that they can have. is_chosen: by document; by default all."""
+    values: dict[str, dict[int, np.ndarray]] = {}  # by variant and seed, one number for each conversation
+    sizes = None  # the same for all runs
+    for variant in study.variants:
+        values[variant.name] = {}
+        for run in variant.runs:
+            if run.documents and variant.name in measures:
+                documents = list(compress(run.documents, is_chosen)) if is_chosen else run.documents
+                numerators, denominators = by_conversation(documents, measures[variant.name](documents))
+                values[variant.name][run.seed] = contributions(numerators[None], denominators[None])[0]
+                sizes, _ = by_conversation(documents, _acceptance(documents))
+
     baseline = {variant.name: variant for variant in study.variants}[study.baseline]
-    return [_line(variant, baseline, values, floor, is_loss) for variant in study.variants]
+    baselines = values[baseline.name]
+    is_loss = _loss in measures.values()
 
+    def line(variant: VariantRecord) -> Line:
+        own = values[variant.name]
+        if not own:
+            return Line(variant, None, None, "failed" if variant.failures else "no result")
+        value = estimate(np.stack(list(own.values())), floor, sizes)
+        leak = f"trained on {variant.trained_on:,} judged documents" if variant.trained_on else ""
+        if variant is baseline:
+            return Line(variant, value, None, f"baseline, {leak}" if leak else "baseline")
 
-def _line(variant: VariantRecord, baseline: VariantRecord, values: Contributions, floor: float, is_loss: bool) -> Line:
-    own = values.get(variant.name)
-    if not own:
-        return Line(variant, None, None, "failed" if variant.failures else "no result")
-    value = estimate(np.stack(list(own.values())), floor)
-    leak = f"trained on {variant.trained_on:,} judged documents" if variant.trained_on else ""
-    if variant is baseline:
-        return Line(variant, value, None, f"baseline, {leak}" if leak else "baseline")
+        if not baselines and baseline.failures:
+            return Line(variant, value, None, "the baseline failed")
+        paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
+        if not paired:
+            return Line(variant, value, None, "no seed in common")
+        if is_loss and not _losses_are_comparable(variant, baseline):
+            return Line(variant, value, None, "another block size or kind")
+        difference = estimate(np.stack(paired), sizes=sizes)
+        if leak or baseline.trained_on:
+            return Line(variant, value, difference, leak or "the baseline was trained on judged documents")
+        return Line(variant, value, difference, _verdict(difference, lower_is_better=is_loss))
 
-    baselines = values.get(baseline.name, {})
-    if not baselines and baseline.failures:
-        return Line(variant, value, None, "the baseline failed")
-    paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
-    if not paired:
-        return Line(variant, value, None, "no seed in common")
-    if is_loss and not _losses_are_comparable(variant, baseline):
-        return Line(variant, value, None, "another block size or kind")
-    difference = estimate(np.stack(paired))
-    if leak or baseline.trained_on:
-        return Line(variant, value, difference, leak or "the baseline was trained on judged documents")
-    return Line(variant, value, difference, _verdict(difference, lower_is_better=is_loss))
-
-
-def _contributions_by_seed(
-    variant: VariantRecord, measure: Measure, is_chosen: Sequence[bool] | None = None
-) -> dict[int, np.ndarray]:
-    """For each seed that has scores, one number for each conversation. Their mean is that seed's figure."""
-    by_seed = {}
-    for run in variant.runs:
-        if run.documents:
-            documents = list(compress(run.documents, is_chosen)) if is_chosen else run.documents
-            by_seed[run.seed] = contributions_of(documents, measure(documents))
-    return by_seed
+    return [line(variant) for variant in study.variants]
 
 
 def _losses_are_comparable(variant: VariantRecord, baseline: VariantRecord) -> bool:

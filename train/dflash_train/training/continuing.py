@@ -34,7 +34,8 @@ from dflash_train.training.resolve import resolve, select
 from dflash_train.training.schedules import learning_rate, warmup_steps
 
 _FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve` checks
-_DECIDING_THE_ROWS = ("seed", "mix", "fraction", "token_budget", "max_batch_size", "rows_per_step")
+_DECIDING_THE_DRAW = ("seed", "mix", "fraction")
+_DECIDING_THE_ROWS = (*_DECIDING_THE_DRAW, "token_budget", "max_batch_size", "rows_per_step")
 _NOISE = ("noise_start", "noise_end", "noise_schedule")
 _NOTABLE_RISE = 2  # of the learning rate, from one step to the next
 
@@ -47,6 +48,7 @@ class ParentRun:
     record: Parent
     drafter: DrafterConfig
     history: History
+    has_recorded_draw: bool
 
 
 def with_earlier_stores(asked: TrainSettings) -> TrainSettings:
@@ -101,7 +103,7 @@ def opened_parent(asked: TrainSettings, store: Store, step: int | None = None) -
             settings=info.settings,
             continuation=info.continuation,
         )
-        yield ParentRun(folder, record, info.drafter, read_history(folder, info.stages(step)))
+        yield ParentRun(folder, record, info.drafter, read_history(folder, info.stages(step)), info.has_recorded_draw)
 
 
 def resolve_continued(
@@ -116,6 +118,11 @@ def resolve_continued(
     if "mix" not in given:
         inherited["mix"] = _mix_of_present_sources(before.mix, stores)
     values = TrainSettings.model_validate(inherited | given | {"init": None})
+    store_ids = [each.manifest.id for each in stores]
+    if store_ids != parent.store_ids or any(
+        getattr(values, name) != getattr(before, name) for name in _DECIDING_THE_DRAW
+    ):
+        constraints = constraints._replace(subset=None)
     selection = select(stores, values, constraints)
     if not asked.token_budget:
         budget = max(before.token_budget, int(selection.index["length"][selection.longest]))
@@ -129,7 +136,6 @@ def resolve_continued(
             "give more --steps than that, or further --epochs"
         )
     settings = settings.model_copy(update={"steps": steps})
-    store_ids = [each.manifest.id for each in stores]
     continuation = _continuation(parent, before, settings, store_ids)
     ramps = _ramps_of_same_length(before, settings, continuation)
     continuation.derived_ramps = list(ramps)

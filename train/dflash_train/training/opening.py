@@ -131,7 +131,7 @@ class RunOpener:
             record=checkpoints.record_of(folder, steps_done),
             is_repeated=saved is not None,
             documents_of_best=_documents_of_best(folder),
-            constraints=self._origin.constraints,
+            constraints=self.selection.constraints,
             validated=self._validated(stores[0], settings),
             restored_from=folder if steps_done else None,
         )
@@ -287,6 +287,7 @@ def _described_run(
         parent=origin.parent,
         continuation=settings.continuation,
         earlier_stages=origin.history.stages,
+        has_recorded_draw=selection.constraints.subset is not None,
     )
     return settings, info, selection
 

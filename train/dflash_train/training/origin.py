@@ -5,13 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from dflash_shared.store.reader import Store
 from dflash_train.data.selection import Constraints, Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
-from dflash_train.formats.history import HELD_OUT_FILE, History, read_history
+from dflash_train.formats.history import History, read_history
 from dflash_train.formats.run_folder import Parent, RunInfo
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.training.continuing import opened_parent, resolve_continued
@@ -29,14 +27,14 @@ class Origin:
     # The weights, which a run that has a checkpoint of its own does not need.
     drafter: Drafter | None = None  # of `--init`
     parent_folder: Path | None = None
-    subset: np.ndarray | None = None  # see `Constraints`
+    has_recorded_draw: bool = False  # see `RunInfo`
 
     @classmethod
     def open(cls, asked: TrainSettings, store: Store, held: ExitStack, step: int | None = None) -> "Origin":
         """held: keeps the parent's files at hand. step: of the parent, if an earlier command has chosen it."""
         if asked.from_checkpoint:
             parent = held.enter_context(opened_parent(asked, store, step))
-            return cls(parent.drafter, parent.history, parent.record, parent_folder=parent.folder)
+            return cls(parent.drafter, parent.history, parent.record, None, parent.folder, parent.has_recorded_draw)
         saved = starting_drafter(asked, store)
         if saved is None:
             return cls()
@@ -46,13 +44,12 @@ class Origin:
     def recorded_in(cls, folder: Path, info: RunInfo) -> "Origin":
         """The hashes in a run's folder are its own too, but it has held out none that it trains on."""
         history = read_history(folder, info.earlier_stages)
-        # A run of format 1 drew its `--fraction` by rows. It has no file of what it holds out, and keeps its draw.
-        keeps_draw = len(history.trained) and not (folder / HELD_OUT_FILE).exists()
-        return cls(info.start, history, info.parent, subset=history.trained if keeps_draw else None)
+        return cls(info.start, history, info.parent, has_recorded_draw=info.has_recorded_draw)
 
     @property
     def constraints(self) -> Constraints:
-        return Constraints(self.history.held_out, self.subset)
+        is_recorded = self.has_recorded_draw and len(self.history.trained)
+        return Constraints(self.history.held_out, self.history.trained if is_recorded else None)
 
     def resolve(self, asked: TrainSettings, stores: Sequence[Store]) -> tuple[ResolvedSettings, Selection]:
         """Check the settings of a run that starts here, fill in the rest, and choose its documents."""
