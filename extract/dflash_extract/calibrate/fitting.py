@@ -68,11 +68,11 @@ def appended_tables(
 
 
 def _median_errors(candidates: Sequence[codecs.Codec], pieces: Iterable[Tensor]) -> Tensor:
-    """Return each codec's error on the median token, in channels that are standardised as the first does."""
+    """Return each codec's error on the median token, in channels that are standardised as the last does."""
     errors = []
     for piece in pieces:
         states = piece[1:].float()
-        scale = candidates[0].tables["scale"].to(states.device)
+        scale = candidates[-1].tables["scale"].to(states.device)
         decoded = torch.stack([codec.decode(codec.encode(states)) for codec in candidates])
         errors.append(((decoded - states) / scale).flatten(2).norm(dim=2).cpu())
     return torch.cat(errors, dim=1).median(1).values

@@ -37,6 +37,7 @@ class Sampled(NamedTuple):
     number: int  # in its split
     name: str
     tokens: np.ndarray
+    unmeasured: int = 0  # its first tokens that do not count
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,27 @@ class Sample:
         return found
 
     @cached_property
+    def _shared(self) -> list[tuple[int, int]]:
+        """How many tokens each document has in common with the one before it, and with the one after."""
+        lengths = [shared_length(one.tokens, other.tokens) for one, other in pairwise(self.documents)]
+        return list(pairwise([0, *(length if length >= SHORTEST_SHARED else 0 for length in lengths), 0]))
+
+    @cached_property
     def is_measured(self) -> np.ndarray:
         """Mark the rows that count. Of a shared prefix that is every `stride`-th, in the first document that has it."""
-        shared = np.array([0, *(shared_length(one.tokens, other.tokens) for one, other in pairwise(self.documents)), 0])
-        shared[shared < SHORTEST_SHARED] = 0
         marks = []
-        for own, (with_previous, with_next) in zip(self.own_rows, pairwise(shared), strict=True):
+        for document, own, (with_previous, with_next) in zip(self.documents, self.own_rows, self._shared, strict=True):
             positions = own.position + np.arange(own.end - own.start)
-            first = max(with_previous, min(1, positions[-1]))  # a document's first token counts only if it is alone
+            first = max(with_previous, document.unmeasured, min(1, positions[-1]))  # token 0 counts only if it is alone
             marks.append((positions >= first) & ((positions >= with_next) | (positions % self.stride == 0)))
         return np.concatenate(marks)
 
     def split(self, one_in: int) -> tuple["Sample", "Sample"]:
-        """Return every so-manyth document, and the others."""
+        """Return every so-manyth document, of which only the tokens count that no other has, and the others."""
+        pairs = zip(self.documents, self._shared, strict=True)
+        some = [document._replace(unmeasured=max(shared)) for document, shared in pairs][::one_in]
         others = [document for place, document in enumerate(self.documents) if place % one_in]
-        return replace(self, documents=self.documents[::one_in]), replace(self, documents=others)
+        return replace(self, documents=some), replace(self, documents=others)
 
     def measured(self, source: StateSource) -> Iterator[Tensor]:
         """Yield the states that count, in pieces of one document. Each begins with the state of its first token."""
