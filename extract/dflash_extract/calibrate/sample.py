@@ -53,7 +53,7 @@ class Sample:
     def own_rows(self) -> list[OwnRows]:
         found: list[OwnRows] = []
         rows = before = np.empty(0, np.int64)
-        for _, _, tokens in self.documents:
+        for tokens in (document.tokens for document in self.documents):
             shared = shared_length(tokens, before)
             if shared < SHORTEST_SHARED or not self.shares_prefixes:
                 shared = 0
