@@ -72,7 +72,10 @@ def synthetic_store(
     tables["val/documents"] = _document_index(0, documents_per_shard, length, manifest.shard_rows)
 
     for split in layout.SPLITS:
-        tables[f"{split}/answers"] = _answer_table(len(tables[f"{split}/documents"]), length)
+        numbers = np.arange(len(tables[f"{split}/documents"]))
+        tables[f"{split}/answers"] = _answer_table(len(numbers), length)
+        tables[f"{split}/conversations"] = numbers
+        tables[f"{split}/keys"] = np.stack([numbers, numbers], axis=1)
 
     _write(path, manifest, tables, _random_shard(manifest, coder, rows), linked)
     return path

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 _SUFFIXES = re.compile(r"(\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv|txt))?(\.(gz|bz2|xz|zstd?|lz4|zip))?$", re.I)
-_MOST_SHOWN = 20
-
 MOST_SOURCES_SHOWN = 20  # in a message or a table; a `--source-column` can give thousands
 
 SourceCounts = dict[str, dict[str, int]]  # by name: its `documents`, `tokens` and `supervised_tokens`
@@ -27,13 +25,13 @@ def add_counts(totals: SourceCounts, name: str, **more: int) -> None:
 
 def largest_first(counts: SourceCounts) -> SourceCounts:
     """Sort by tokens if there are more sources than `abridged` shows."""
-    if len(counts) <= _MOST_SHOWN:
+    if len(counts) <= MOST_SOURCES_SHOWN:
         return counts
     return dict(sorted(counts.items(), key=lambda source: -source[1]["tokens"]))
 
 
 def abridged(entries: Sequence[str]) -> list[str]:
     """Shorten a list for the terminal. There may be 10,000 sources."""
-    if len(entries) <= _MOST_SHOWN:
+    if len(entries) <= MOST_SOURCES_SHOWN:
         return list(entries)
-    return [*entries[:_MOST_SHOWN], f"and {len(entries) - _MOST_SHOWN:,} more, which --json lists"]
+    return [*entries[:MOST_SOURCES_SHOWN], f"and {len(entries) - MOST_SOURCES_SHOWN:,} more, which --json lists"]
