@@ -110,7 +110,7 @@ class Selection:
 
     def trained_hashes(self) -> np.ndarray:
         """Return the keys of the chosen documents and the hashes of their answers."""
-        return np.union1d(self._linked.keys_of(self._stored[self.chosen]), self._learned_answers)
+        return np.append(self._linked.keys_of(self._stored[self.chosen]), self._learned_answers)
 
     @property
     def anchors_per_token(self) -> float:

@@ -57,8 +57,9 @@ def with_trained_on(documents: Sequence[Replayed], store: Store, history: Histor
     """Mark each document of whose conversation the drafter has been trained on any part."""
     is_trained = {}
     for split in {document.split for document in documents}:
-        by_key = store.conversations(split).have_any(history.trained)
-        is_trained[split] = by_key | np.isin(store.index(split)["hash"], history.trained)
+        linked = store.conversations(split)
+        by_key = linked.have_any(linked.keys["key"][history.has_trained_on(linked.keys["key"])])
+        is_trained[split] = by_key | history.has_trained_on(store.index(split)["hash"])
 
     is_all_known = bool(history.stages)
     for stage in history.stages[: history.unhashed_stages]:
@@ -68,10 +69,8 @@ def with_trained_on(documents: Sequence[Replayed], store: Store, history: Histor
         if ids and "train" in is_trained:
             is_trained["train"][: store.as_of(ids[0]).manifest.splits["train"].documents] = True
 
-    hashes = [answer for document in documents for answer in document.answers["hash"].tolist()]
-    trained_answers = set(np.intersect1d(np.array(hashes, np.int64), history.trained).tolist())
     marked = []
     for document in documents:
-        is_seen = is_trained[document.split][document.index] or trained_answers.intersection(document.answers["hash"])
+        is_seen = is_trained[document.split][document.index] or history.has_trained_on(document.answers["hash"]).any()
         marked.append(replace(document, trained_on=bool(is_seen) if is_seen or is_all_known else None))
     return marked

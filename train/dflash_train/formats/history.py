@@ -69,7 +69,7 @@ class History:
     """All that a drafter's files say of its training. Another trainer's say nothing."""
 
     stages: list[Stage] = field(default_factory=list)  # the earliest first
-    # The keys of conversations and the hashes of answers. A run of format 1 has those of whole documents instead.
+    # The keys of conversations and the hashes of answers, sorted. A run of format 1 has those of whole documents.
     trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     unhashed_stages: int = 0  # how many of the first stages have none among those, as an export has none
     held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # by any of the stages
@@ -77,6 +77,9 @@ class History:
     @classmethod
     def without_documents(cls, stages: list[Stage]) -> "History":
         return cls(stages, unhashed_stages=len(stages))
+
+    def has_trained_on(self, hashes: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.trained, hashes, "left") < np.searchsorted(self.trained, hashes, "right")
 
 
 def read_history(run: Path, stages: list[Stage]) -> History:
@@ -87,7 +90,8 @@ def read_history(run: Path, stages: list[Stage]) -> History:
 
 def write_history(run: Path, selection: Selection, earlier: History) -> None:
     """Record what this run and the stages before it train on and hold out. The last file marks both as written."""
-    trained = np.append(earlier.unhashed_stages, np.union1d(selection.trained_hashes(), earlier.trained))
+    trained = np.sort(np.append(selection.trained_hashes(), earlier.trained))  # `np.unique` is far slower
+    trained = np.append(earlier.unhashed_stages, trained[np.diff(trained, prepend=-1) != 0])
     for name, hashes in (HELD_OUT_FILE, selection.held_out), (DOCUMENTS_FILE, trained):
         content = hashes.astype("<i8").tobytes()
         Location(run).write(name, checksum(content).encode() + b"\n" + content)
