@@ -27,6 +27,7 @@ _MAX_DOCUMENTS = 256
 _MAX_ROWS = 1 << 22  # that the target computes for it
 _MAX_TOKENS = 1 << 25  # that it holds in memory, counting every copy of a prefix
 _ROWS_PER_CHANNEL = 16  # for a covariance
+_MOST_JOINT_CHANNELS = 2048  # the joint codec is sampled as for a covariance of at most this size
 _ROWS_AT_ONCE = 2048
 
 # Yields each of a sample's rows once, in pieces: their numbers, and their states `[rows, layers, width]`.
@@ -114,8 +115,9 @@ def draw_sample(manifest: Manifest, read: Callable[[str, int], tuple[np.void, np
     """read: gives a document's entry in the index, and its tokens."""
     name = "train" if manifest.splits["train"].documents else "val"
     split = manifest.splits[name]
+    channels = manifest.covariance_channels or min(_ROWS_PER_CHANNEL * manifest.joint_components, _MOST_JOINT_CHANNELS)
     drawn = []
-    for number in sample_documents(split, manifest.covariance_channels).tolist():
+    for number in sample_documents(split, channels).tolist():
         entry, tokens = read(name, number)
         drawn.append(Sampled(number, manifest.name_of(entry), tokens))
     drawn.sort(key=lambda document: document.tokens.tobytes())

@@ -104,4 +104,4 @@ def test_a_cut_keeps_the_answers_before_it_and_says_when_none_is_left(target):
     short = Masker(target, max_length=len(HEADER) - 18)
     assert short(chat("q", "abc", "r", "d")) == [HEADER + "⟦ab⟧"]
     encoded = short.encode(chat("a long question", "a"))
-    assert not encoded.documents and not encoded.fault and "within --max-length" in encoded.remarks.pop()
+    assert not encoded.documents and "raise --max-length" in encoded.fault.explained

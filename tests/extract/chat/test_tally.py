@@ -53,7 +53,7 @@ def test_each_source_that_gives_nothing_is_named(target, tmp_path):
         archive.writestr("long.jsonl", json.dumps(chat("r" * 99, "a")))
         archive.writestr("short.jsonl", json.dumps(chat("s", "a")))
     empty = {f"{data}/{name}" for name in ("a.jsonl", "c.csv", "d.zip/long.jsonl")}
-    flags = {"model": target, "data": data, "max_length": 40}
+    flags = {"model": target, "data": data, "max_length": 40, "max_unusable": 0.5}
     assert set(extract.json("preview", **flags)["empty_sources"]) == empty
     assert extract.json("preview", limit=2, **flags)["empty_sources"] == [f"{data}/a.jsonl"]
 

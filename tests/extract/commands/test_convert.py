@@ -111,7 +111,8 @@ def test_a_conversion_is_not_resumed_from_an_extraction_with_other_tables(twins,
     assert "another extraction" in extract.refusal("convert", twins / "b", tmp_path / "c")
 
 
-def test_an_appended_part_keeps_the_tables_that_it_was_encoded_with(twins, joint_flags, tmp_path):
+def test_an_appended_part_keeps_the_tables_that_it_was_encoded_with(twins, joint_flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "_LEAST_GAIN_DB", float("inf"))  # so that it gets none of its own
     a = shutil.copytree(twins / "a", tmp_path / "a")
     b = shutil.copytree(twins / "b", tmp_path / "b")
     more = write_rows(tmp_path / "d.jsonl", token_rows(9, 1))

@@ -132,5 +132,5 @@ def test_a_second_writer(store_flags, tmp_path):
 
 def test_a_store_from_a_later_release(store, tmp_path):
     manifest = (store.path / "zarr.json").read_text()
-    (tmp_path / "zarr.json").write_text(manifest.replace('"format_version": 2', '"format_version": 9'))
+    (tmp_path / "zarr.json").write_text(manifest.replace('"format_version": 3', '"format_version": 9'))
     assert "format version 9" in extract.refusal("info", tmp_path)

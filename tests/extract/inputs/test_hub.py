@@ -124,5 +124,5 @@ def test_a_store_names_the_commit_and_one_that_does_not_still_resumes(target, tm
     assert (source.file, source.commit) == ("us/chats/long/all.parquet", commit_of("main"))
 
     repaired = (tmp_path / "released/zarr.json").read_bytes()
-    assert repaired == (tmp_path / "manifest.json").read_bytes() and b'"commit"' not in repaired
+    assert repaired == (tmp_path / "manifest.json").read_bytes() and b'"commit": null' in repaired
     assert extract.json("info", tmp_path / "released")["id"] == facts["id"]

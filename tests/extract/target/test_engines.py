@@ -87,7 +87,7 @@ def test_longrope_is_refused_where_vllm_would_rotate_differently(flags, tmp_path
 
 def test_a_store_keeps_its_engine(flags, store, installed, tmp_path):
     installed("0.36.0")
-    assert "engine" not in store.manifest.settings  # so that its id is the one that earlier releases gave it
+    assert store.manifest.settings["engine"] == "transformers"
     shutil.copytree(store.path, flags["store"])
     before = snapshot(flags["store"])
     more = {"data": write_rows(tmp_path / "more.jsonl", token_rows(4, seed=1)), "append": True}
