@@ -1,6 +1,6 @@
 """How well the codecs decode held-out answers behind a long system prompt, and appended text of another kind.
 
-    python tests/bench/calibration.py --work FOLDER --maths gsm8k_smollm2_tokens.jsonl
+    python tests/bench/calibration.py --work FOLDER --maths answers.jsonl
 
 `--maths` holds SmolLM2's token rows. The appended text is Python's standard library. It takes ten minutes on one core.
 """
