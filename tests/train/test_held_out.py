@@ -230,3 +230,26 @@ def test_a_continued_run_keeps_its_parents_stores_unless_told_otherwise(target, 
     (tmp_path / "w1").rename("moved")
     assert "--no-keep-stores" in train.refusal("run", store="base", from_checkpoint="r2", epochs=1, out="new")
     assert sources(from_checkpoint="r2", add_store="moved") == ["base", "w2", "w1"]
+
+
+def test_an_exclusion_outlasts_a_run_whose_stores_lack_the_source(weeks, tmp_path):
+    train("run", store=weeks[0], add_store=weeks[1], mix="week2=0", out=tmp_path / "1", **QUICK)
+    flags = {"store": weeks[0], "epochs": 1}
+    train("run", "--no-keep-stores", from_checkpoint=tmp_path / "1", out=tmp_path / "2", **flags)
+    flags |= {"add_store": weeks[1], "from_checkpoint": tmp_path / "2", "out": tmp_path / "3", "dry_run": True}
+    assert list(train.json("run", **flags)["sources"]) == ["week1"]
+    assert list(train.json("run", mix="week2=1", **flags)["sources"]) == ["week1", "week2"]
+
+
+def test_an_export_does_not_claim_to_know_what_was_appended_later(weeks, target, tmp_path):
+    store = shutil.copytree(weeks[0], tmp_path / "store")
+    train("run", store=store, add_store=weeks[1], out=tmp_path / "run", **QUICK)
+    train("export", tmp_path / "run", out=tmp_path / "export")
+    assert train.json("eval", tmp_path / "export", store=store)["trained_on"] == 0
+
+    extract("run", model=target, data=weeks[1].with_suffix(".jsonl"), store=store, append=True, val_fraction=1)
+    assert train.json("eval", tmp_path / "run", store=store)["trained_on"] == 5
+    assert train.json("eval", tmp_path / "export", store=store)["trained_on"] is None
+    warning = "export was trained on the judged documents is not known"
+    assert warning in train("report", tmp_path / "run", tmp_path / "export", store=store)
+    assert warning in (tmp_path / "run/report.html").read_text()

@@ -132,6 +132,7 @@ class Continuation(BaseModel):
     tokens_before: int = 0  # that were seen until then
     rate_after_step: int = 0  # the step after which the learning rate's schedule began
     derived_ramps: list[str] = []  # the settings whose shares were worked out from the parent's
+    excluded_sources: list[str] = []  # at weight 0 in the parent, which holds even if the present stores lack them
     highest_noise: float | None = None  # the level at the checkpoint, which a longer schedule must not climb back from
 
 

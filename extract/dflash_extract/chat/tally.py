@@ -51,7 +51,7 @@ class Tally:
     ) -> None:
         self.rows = 0
         self.unusable = 0
-        self.needs_source_column = True  # false if `--append` took that flag from the store
+        self.needs_source_column = True  # false if `--append` took that flag from the store, and the files are named
         self._max_unusable = max_unusable
         self._listing = listing
         self._causes: dict[str, _Cause] = {}
@@ -136,7 +136,9 @@ class Tally:
         """Return the error to stop with, if too many rows or all of them are unusable. It names the commonest fault."""
         has_no_name = NO_NAME in self._causes and self._causes[NO_NAME].count == self.rows - self.unusable
         if has_no_name and self.needs_source_column:
-            return DFlashError("no row has text or a number in --source-column; check its spelling, or leave it out")
+            return DFlashError(
+                "no row has text or a number in --source-column; check its spelling, or give --source-column ''"
+            )
         some_are_usable = self.unusable < self.rows
         is_within_limit = self.unusable <= self._max_unusable * self.rows
         if self.unusable == 0 or (some_are_usable and is_within_limit):

@@ -48,7 +48,7 @@ class Destination:
 
 
 def find_destination(request: Request) -> Destination:
-    """On a resume, this also sets the date that the chat template prints to the one that the part was begun with."""
+    """This also sets the date that the chat template prints to the store's, so that equal rows give equal tokens."""
     earlier: list[Part] = []
     for location in layout.part_locations(request.store):
         plan_record = intact_record(location, records.PLAN)
@@ -58,10 +58,10 @@ def find_destination(request: Request) -> Destination:
             _require_vacant(location)
             return Destination(location, None, earlier)
 
+        if manifest.template_date:
+            request.pretrained.today = date.fromisoformat(manifest.template_date)
         if was_made_from(request.settings, request.files, manifest):
             _require_same_names(request, manifest)
-            if manifest.template_date:
-                request.pretrained.today = date.fromisoformat(manifest.template_date)
             _require_made_alike(request, manifest, may_differ=())
             if manifest.format_version < layout.FORMAT_VERSION and not records.committed(location):
                 return Destination(location, None, earlier)  # it is planned anew

@@ -28,6 +28,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.store.conversations import answers_in, short_hash
 from dflash_shared.store.layout import ANSWER, DOCUMENT, Source
 from dflash_shared.store.part import Part
+from dflash_shared.store.reader import Store
 
 # In the spool, a document is its token ids and then its loss mask.
 _ID_BYTES = 4
@@ -44,7 +45,7 @@ class Corpus:
     spool: Spool
     index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
     answers: np.ndarray  # a `layout.ANSWER` for each run of supervised tokens
-    prompts: np.ndarray  # for each answer, the hash of its prompt
+    links: np.ndarray  # for each answer, the hashes of its prompt and its exchange
     rows: np.ndarray  # for each document, the number of the row that gave it
     draws: np.ndarray  # for each document, its row's place in the draw of `--sample`, or else 0
     matches: np.ndarray  # for each document, what `match_stored` says
@@ -81,7 +82,7 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
     # Flat arrays of int64 take far less memory than lists would for millions of documents.
     index = array("q")
     answers = array("q")
-    prompts = array("q")
+    links = array("q")
     rows = array("q")
     source_numbers: dict[_Origin, int] = {}
     names: set[str] = set()
@@ -90,7 +91,7 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
     start = 0
     encoder = Encoder(request.pretrained, settings, settings.max_length)
     with tallying(settings, request.files) as tally:
-        tally.needs_source_column = "source_column" not in request.inherited
+        tally.needs_source_column = "source_column" not in request.inherited or not all(map(_is_named, request.files))
         input_rows, draws = draw_rows(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)
         is_drawn = None if draws is None else draws < settings.sample
         for number, encoded in enumerate(encode_and_tally(input_rows, encoder, Encoder.documents, tally, is_drawn)):
@@ -107,13 +108,13 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
                 spool.write(tokens.tobytes() + mask.tobytes())
                 token_hash = short_hash(hashlib.sha256(tokens.tobytes()).digest())
                 opening = short_hash(encoded.opening) if encoded.opening else token_hash
-                found = list(answers_in(tokens, mask))
+                found = list(answers_in(tokens, mask, request.pretrained.stop_ids))
                 supervised = int(np.count_nonzero(mask))
                 anchors = supervised - len(found)  # an anchor and its next token are supervised
                 index.extend((start, len(tokens), supervised, anchors, source, row.number, token_hash, 0, 0, opening))
-                for *answer, prompt in found:
+                for *answer, prompt, exchange in found:
                     answers.extend((len(rows), *answer))
-                    prompts.append(prompt)
+                    links.extend((prompt, exchange))
                 rows.append(number)
                 start += len(tokens)
             if is_drawn is None or is_drawn[number]:
@@ -128,6 +129,7 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
         source_names = [sources[source].source_name for source in documents["source"].tolist()]
         draws = np.zeros(len(rows), "<i8") if draws is None else draws[rows]
         matches = match_stored(earlier, source_names, contents, draws.argsort(kind="stable"))
+        _require_names_for_copies(sources, documents["source"], matches, request, earlier)
         with_new = {sources[source].file for source in np.unique(documents["source"][matches == NEW])}
         tally.forgo_files({source.file for source in sources} - with_new)
         tally.conclude()
@@ -139,7 +141,7 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
         spool=spool,
         index=documents,
         answers=np.frombuffer(answers, ANSWER),
-        prompts=np.frombuffer(prompts, "<i8"),
+        links=np.frombuffer(links, "<i8").reshape(-1, 2),
         rows=np.frombuffer(rows, "<i8"),
         draws=draws,
         matches=matches,
@@ -158,6 +160,26 @@ def _require_few_names(names: set[str], settings: ExtractSettings) -> None:
         raise DFlashError(
             f"--source-column {settings.source_column} has over {_MOST_SOURCES:,} values; name a column of categories"
         )
+
+
+def _is_named(file: DataFile) -> bool:
+    return bool(file.entry and file.entry.is_named)
+
+
+def _require_names_for_copies(
+    sources: list[Source], numbers: np.ndarray, matches: np.ndarray, request: Request, earlier: Sequence[Part]
+) -> None:
+    """Refuse to repeat a named source's documents under a file's name, which would get them past `--mix NAME=0`."""
+    if request.settings.source_column or not (matches >= 0).any():
+        return
+    store = Store(list(earlier))
+    pairs = np.stack([numbers[matches >= 0], store.index("train")["source"][matches[matches >= 0]]], axis=1)
+    for new, old in np.unique(pairs, axis=0).tolist():
+        file, name = sources[new].file, store.manifest.sources[old].given_name
+        if name and not sources[new].given_name:
+            raise DFlashError(
+                f"{file} repeats documents of the source {name}; give it as --data {name}={file}, or with another name"
+            )
 
 
 def _require_inherited_columns(displaced: Counter[tuple[str, str, str]], rows_by_file: Counter[str]) -> None:

@@ -84,7 +84,7 @@ def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
         continuations = prefixes.continuations()
         common = np.concatenate([NO_KEYS, *(part.conversations(split).common for part in earlier for split in SPLITS)])
         conversations = find_conversations(
-            corpus.index, corpus.answers, corpus.prompts, corpus.rows, prefixes.parents(), continuations, common
+            corpus.index, corpus.answers, corpus.links, corpus.rows, prefixes.parents(), continuations, common
         )
         if destination.is_of_earlier_format:
             members = earlier_formats.split_members(corpus, destination)

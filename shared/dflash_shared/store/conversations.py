@@ -9,6 +9,8 @@ A **conversation** is the documents that are linked, directly or through others,
 - They have a prompt or an answer in common. That covers copies, several samples for one prompt, a log that repeats
   its earlier turns, and one text cut at two lengths.
 - They have the same opening, which is the text as far as the first user turn. That covers logs that rewrite history.
+- They have an *exchange* in common: a long answer, or a short one with its question, whatever precedes it. That covers
+  logs that keep only the last turns, and system prompts that hold the time.
 
 The hashes that link are a document's *keys*. A store keeps them, so that its conversations are recognised in another
 store and in a run's history. A greeting that many chats begin with would make them all one conversation, so a key that
@@ -31,6 +33,8 @@ _TEXT_PROMPT_TOKENS = 64  # plain text has no prompt, so its start stands in for
 # A key is common if it leads to more than this share of the final prompts, or a number within these bounds.
 _COMMON_SHARE = 0.2
 _COMMON_BOUNDS = (8, 2000)
+_MOST_WITH_EXCHANGE = 64  # a tighter bound, or stock replies would chain unrelated chats together
+_LONG_ANSWER = 32  # tokens
 
 
 class Conversations(NamedTuple):
@@ -53,8 +57,11 @@ def short_hash(digest: bytes) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-def answers_in(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-    """Yield the begin, the end and the hash of each answer, and the hash of its prompt. tokens: int32."""
+def answers_in(tokens: np.ndarray, mask: np.ndarray, stops: Sequence[int]) -> Iterator[tuple[int, int, int, int, int]]:
+    """Yield the begin, the end and the hash of each answer, and the hashes of its prompt and of its exchange.
+
+    tokens: int32. stops: the ids that end a turn.
+    """
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
     prefix = xxhash.xxh3_64()
     hashed = 0
@@ -62,25 +69,32 @@ def answers_in(tokens: np.ndarray, mask: np.ndarray) -> Iterator[tuple[int, int,
         prefix.update(tokens[hashed:begin].tobytes())
         prompt = prefix.digest() if begin > 1 else xxhash.xxh3_64_digest(tokens[:_TEXT_PROMPT_TOKENS].tobytes())
         prefix.update(tokens[begin:end].tobytes())
+        answer = xxhash.xxh3_64_digest(prefix.digest(), seed=begin)
+
+        first = begin
+        if end - begin < _LONG_ANSWER:
+            turn_ends = hashed + 1 + np.flatnonzero(np.equal.outer(tokens[hashed:begin], stops).any(1))
+            first = turn_ends[-2] if len(turn_ends) > 1 else hashed  # the last is the question's own
+        exchange = xxhash.xxh3_64_digest(tokens[first:end].tobytes(), seed=1)
         hashed = end
-        yield begin, end, short_hash(xxhash.xxh3_64_digest(prefix.digest(), seed=begin)), short_hash(prompt)
+        yield begin, end, short_hash(answer), short_hash(prompt), short_hash(exchange)
 
 
 def candidate_keys(
-    documents: np.ndarray, answers: np.ndarray, prompts: np.ndarray, parents: np.ndarray
+    documents: np.ndarray, answers: np.ndarray, links: np.ndarray, parents: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the documents' indices and their keys, common or not. The prompts' come first."""
+    """Return the documents' indices and their keys, common or not. The prompts' come first, then the exchanges'."""
     every = np.arange(len(documents))
-    holders = np.concatenate([answers["document"], answers["document"], every, every, every])
+    holders = np.concatenate([answers["document"]] * 3 + [every] * 3)
     # Runs keep answers' hashes and keys in one list, where a common answer must not be taken for a key.
-    keys = [prompts, answers["hash"] ^ 1, documents["opening"], documents["hash"], documents["hash"][parents]]
+    keys = [*links.T, answers["hash"] ^ 1, documents["opening"], documents["hash"], documents["hash"][parents]]
     return holders, np.concatenate(keys)
 
 
 def find_conversations(
     documents: np.ndarray,
     answers: np.ndarray,
-    prompts: np.ndarray,
+    links: np.ndarray,
     rows: np.ndarray,
     parents: np.ndarray,
     continuations: np.ndarray,
@@ -88,21 +102,24 @@ def find_conversations(
 ) -> Conversations:
     """Group entries of `layout.DOCUMENT`, each of which has some of the `layout.ANSWER`s.
 
-    prompts: [answers], their hashes.
+    links: [answers, 2], the hashes of each one's prompt and exchange.
     rows: [documents], the number of each one's input row, in rising order.
     parents: [documents], the index of the longest other document that it continues, or else its own.
     continuations: [documents], the index of a document that begins with all of its tokens and that none continues.
     common: keys that are known to be common.
     """
     every = np.arange(len(documents))
+    prompts = links[:, 0]
     last_answers = np.searchsorted(answers["document"], every, side="right") - 1
     finals = _final_documents(rows, continuations, np.lexsort([documents["hash"], answers["begin"][last_answers]]))
     endings = prompts[last_answers[finals]]
     if len(np.unique(endings)) == 1:  # with one prompt for all, only the answers can tell them apart
         endings = finals
 
-    holders, keys = candidate_keys(documents, answers, prompts, parents)
-    is_kept = (keys != NO_KEY) & ~_is_common(keys, endings[holders]) & ~np.isin(keys, common)
+    holders, keys = candidate_keys(documents, answers, links, parents)
+    limits = np.full(len(keys), np.clip(_COMMON_SHARE * len(np.unique(endings)), *_COMMON_BOUNDS))
+    limits[len(links) : 2 * len(links)] = min(limits.max(initial=0), _MOST_WITH_EXCHANGE)
+    is_kept = (keys != NO_KEY) & (_endings_by_key(keys, endings[holders]) <= limits) & ~np.isin(keys, common)
     groups = _components(len(documents), np.append(holders[is_kept], every), np.append(keys[is_kept], -1 - finals))
 
     # The id is the hash of the shortest prompt, which is the same however the conversation is written down.
@@ -168,12 +185,12 @@ def _final_documents(rows: np.ndarray, continuations: np.ndarray, order: np.ndar
     return order[later[row_ends]]
 
 
-def _is_common(keys: np.ndarray, endings: np.ndarray) -> np.ndarray:
+def _endings_by_key(keys: np.ndarray, endings: np.ndarray) -> np.ndarray:
+    """For each entry, count the different endings that its key has in all entries."""
     _, key_numbers = np.unique(keys, return_inverse=True)
     distinct, ending_numbers = np.unique(endings, return_inverse=True)
     pairs = np.unique(key_numbers * len(distinct) + ending_numbers)
-    endings_by_key = np.bincount(pairs // max(1, len(distinct)))
-    return endings_by_key[key_numbers] > np.clip(_COMMON_SHARE * len(distinct), *_COMMON_BOUNDS)
+    return np.bincount(pairs // max(1, len(distinct)))[key_numbers]
 
 
 def _components(documents: int, holders: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -4,8 +4,10 @@ import json
 import re
 import shutil
 from collections import Counter
+from datetime import date
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from transformers import AutoTokenizer
 
 from dflash_shared import DFlashError, open_store
 from support.conversations import contents
-from support.helpers import SMALL_DRAFTER, chat, extract, read_lines, snapshot, token_rows, train, write_rows
+from support.helpers import SMALL_DRAFTER, TEMPLATE, chat, extract, read_lines, snapshot, token_rows, train, write_rows
 
 
 @pytest.fixture
@@ -137,10 +139,29 @@ def test_a_grown_or_a_new_file_is_read_as_the_store_was(append, target):
     assert snapshot(Path("s")) == whole
 
 
-def test_a_file_of_another_kind_needs_none_of_the_inherited_columns(append, target):
-    assert "nothing in --source-column" in append("chats.jsonl", [chat("Hi", "Hello")])
-    assert learned(target)["chats", "Hello"] == 1
-    assert "check its spelling" in append("more.jsonl", [chat("Ho", "Hello")], extract.refusal, source_column="kind")
+def test_a_file_without_the_inherited_source_column_needs_a_name(append, target):
+    assert "--source-column ''" in append("chats.jsonl", [chat("Hi", "Hello")], extract.refusal)
+    extract("run", model=target, data="small talk=chats.jsonl", store="s", append=True)
+    assert learned(target)["small talk", "Hello"] == 1
+
+
+def test_a_named_sources_documents_do_not_return_under_a_files_name(target, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = {"model": target, "store": "s", "val_fraction": 0}
+    extract("run", data=f"private={write_rows(Path('log.jsonl'), token_rows(4))}", **flags)
+    write_rows(Path("log-2.jsonl"), token_rows(5))
+    assert "--data private=log-2.jsonl" in extract.refusal("run", data="log-2.jsonl", append=True, **flags)
+    extract("run", data="private=log-2.jsonl", append=True, **flags)
+    assert [each.source for each in open_store("s")] == ["private"] * 5
+
+
+def test_a_template_prints_the_stores_date_in_a_later_append(target, tmp_path, monkeypatch):
+    (tmp_path / "t.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    rows = [chat(f"{n}", "a") for n in range(5)]
+    flags = {"model": target, "store": tmp_path / "s", "chat_template": tmp_path / "t.jinja"}
+    extract("run", data=write_rows(tmp_path / "d.jsonl", rows[:4]), **flags)
+    monkeypatch.setattr("dflash_extract.target.pretrained.date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
+    assert extract.json("run", data=write_rows(tmp_path / "d.jsonl", rows), append=True, **flags)["documents"] == 5
 
 
 def test_a_file_with_the_usual_column_in_place_of_the_inherited_one_is_refused_until_that_is_cleared(append, target):
@@ -156,7 +177,7 @@ def test_a_file_with_the_usual_column_in_place_of_the_inherited_one_is_refused_u
 
 
 def test_an_optional_column_is_not_lost_to_an_inherited_name(append):
-    append("a.jsonl", [chat("1", "2") | {"rules": "Be brief"}], columns="system=rules")
+    append("a.jsonl", [chat("1", "2") | {"rules": "Be brief", "kind": "a"}], columns="system=rules")
     assert "system=rules" in append("b.jsonl", [chat("3", "4") | {"system": "Be brief"}], extract.refusal)
 
 

@@ -9,7 +9,7 @@ import pytest
 from dflash_shared.store.conversations import Conversations, answers_in, joined, repeats, shuffle_keys
 from dflash_shared.store.layout import ANSWER, KEY
 from support.conversations import planned, prompts_and_answers, random_log
-from support.helpers import TEMPLATE, chat
+from support.helpers import STOP, TEMPLATE, chat
 
 
 def groups_of(ids):
@@ -39,8 +39,8 @@ def test_hashes_are_equal_just_where_answers_and_prompts_are(seed):
     found = []
     for _ in range(200):
         tokens, mask = rng.choices([4, 5], k=7), [False, False, *rng.choices([False, True], k=5)]
-        hashes = answers_in(np.array(tokens, "<i4"), np.array(mask))
-        for (prompt, answer), (begin, end, *both) in zip(prompts_and_answers(tokens, mask), hashes, strict=True):
+        hashes = answers_in(np.array(tokens, "<i4"), np.array(mask), [STOP])
+        for (prompt, answer), (begin, end, *both, _) in zip(prompts_and_answers(tokens, mask), hashes, strict=True):
             assert (begin, end) == (len(prompt), len(prompt + answer))
             found.append(((prompt, answer), prompt, *both))
     answers, prompts, answer_hashes, prompt_hashes = map(groups_of, zip(*found, strict=True))
@@ -85,6 +85,25 @@ def test_a_long_log_is_one_conversation_under_a_template_that_rewrites_history(o
     rows = [chat(*each[:length]) for each in turns for length in range(2, 23, 2)][::order]
     ids = planned(target, tmp_path, rows, chat_template=template).ids
     assert groups_of(ids) == {frozenset(range(66)), frozenset(range(66, 132))}
+
+
+@pytest.mark.parametrize("answer_length", [5, 40])
+@pytest.mark.parametrize("form", ["timestamp", "window"])
+def test_a_log_whose_rows_begin_differently_is_still_linked(form, answer_length, target, tmp_path):
+    rng = random.Random(0)
+    rows = []
+    for _ in range(15):
+        turns = ["".join(rng.choices("abcdefgh", k=length)) for length in [6, answer_length] * 4]
+        for end in range(2, 9, 2):
+            system = {"role": "system", "content": f"It is {rng.random()}" if form == "timestamp" else "Be brief"}
+            kept = turns[max(0, end - 4) : end] if form == "window" else turns[:end]
+            rows.append({"messages": [system, *chat(*kept)["messages"]]})
+    assert groups_of(planned(target, tmp_path, rows).ids) == {frozenset(range(n, n + 4)) for n in range(0, 60, 4)}
+
+
+def test_a_stock_reply_links_nothing(target, tmp_path):
+    rows = [chat(f"q{n}", f"a{n}", *(["thanks", "welcome"] if n < 70 else []), f"r{n}", "b") for n in range(400)]
+    assert len(set(planned(target, tmp_path, rows).ids)) == 400
 
 
 def test_texts_that_begin_alike_for_long_are_one_conversation(target, tmp_path):

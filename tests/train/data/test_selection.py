@@ -206,7 +206,7 @@ def test_a_fraction_of_many_small_sources_is_that_share_and_few_are_printed(targ
 
     flags = {"store": store.path, "out": "unused", "dry_run": True} | SMALL_DRAFTER
     assert train("run", **flags).count("\n") < 30 and len(train.json("run", **flags)["sources"]) == 100
-    assert train.refusal("run", mix="nobody=1", **flags).endswith("and 80 more")
+    assert train.refusal("run", mix="nobody=1", **flags).endswith("u19, and 80 more, which --json lists")
 
 
 def test_a_row_is_decoded_by_each_parts_own_tables(target, tmp_path):

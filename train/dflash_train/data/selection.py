@@ -22,7 +22,7 @@ from torch import Tensor
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import conversations, layout, lookup
 from dflash_shared.store.reader import Document, Store
-from dflash_shared.store.sources import MOST_SOURCES_SHOWN
+from dflash_shared.store.sources import abridged
 from dflash_train.settings import TrainSettings
 
 
@@ -195,8 +195,7 @@ def _weights(mix: dict[str, float], names: list[str]) -> dict[str, float | None]
     weights = {name: mix.get(name) for name in names}
     for name in mix:
         if name not in weights:
-            more = f" and {len(names) - MOST_SOURCES_SHOWN:,} more" if len(names) > MOST_SOURCES_SHOWN else ""
-            choices = ", ".join(names[:MOST_SOURCES_SHOWN]) + more
+            choices = ", ".join(abridged(names))
             raise DFlashError(f"--mix names {name}, which is no source of this run; choose among {choices}")
     return weights
 

@@ -61,16 +61,20 @@ def with_trained_on(documents: Sequence[Replayed], store: Store, history: Histor
         by_key = linked.have_any(linked.keys["key"][history.has_trained_on(linked.keys["key"])])
         is_trained[split] = by_key | history.has_trained_on(store.index(split)["hash"])
 
-    is_all_known = bool(history.stages)
+    # Of a stage without hashes, only its stores' ids are known. It is taken to have seen all their training documents,
+    # and none that they held out then. What was appended later may have been in another of its stores.
+    known = dict.fromkeys(layout.SPLITS, len(store) if history.stages else 0)
     for stage in history.stages[: history.unhashed_stages]:
-        # Only its stores' ids are known, so it is taken to have seen all of their training documents.
         ids = [store_id for store_id in stage.store_ids if store_id in store.ids]
-        is_all_known &= bool(ids)
+        splits = store.as_of(ids[0]).manifest.splits if ids else {}
         if ids and "train" in is_trained:
-            is_trained["train"][: store.as_of(ids[0]).manifest.splits["train"].documents] = True
+            is_trained["train"][: splits["train"].documents] = True
+        if not ids or len(stage.store_ids) > 1:
+            known = {split: min(count, splits[split].documents if ids else 0) for split, count in known.items()}
 
     marked = []
     for document in documents:
         is_seen = is_trained[document.split][document.index] or history.has_trained_on(document.answers["hash"]).any()
-        marked.append(replace(document, trained_on=bool(is_seen) if is_seen or is_all_known else None))
+        is_known = is_seen or document.index < known[document.split]
+        marked.append(replace(document, trained_on=bool(is_seen) if is_known else None))
     return marked

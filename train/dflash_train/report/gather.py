@@ -92,6 +92,11 @@ class Study:
     variants: list[VariantRecord]
     costs: Costs | None = None
 
+    @property
+    def of_unknown_training(self) -> list[str]:
+        """The variants whose files do not tell whether they were trained on the judged documents."""
+        return [variant.name for variant in self.variants if variant.documents and variant.trained_on is None]
+
 
 def gather(place: Location, costs: Costs | None = None) -> Study:
     """Read the folder of a sweep or of a run. `costs` take the place of a sweep's own."""

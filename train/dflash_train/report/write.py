@@ -139,6 +139,8 @@ def _terminal_text(study: Study, tables: list[Table]) -> str:
     paragraphs = [heading]
     paragraphs += [_terminal_table(table) for table in tables if table.source is None or table.source_name]
 
+    if unknown := study.of_unknown_training:
+        paragraphs.append(f"Whether {', '.join(unknown)} was trained on the judged documents is not known.")
     if study.costs:
         paragraphs.append("\n  ".join(["The predictions assume that:", *_assumptions(study)]))
 

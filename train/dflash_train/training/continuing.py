@@ -67,7 +67,7 @@ def with_earlier_stores(asked: TrainSettings) -> TrainSettings:
     if given[0].manifest.target.has_weights(info.target.fingerprint) is False:
         return asked  # under --other-target, those stores hold another model's states
     given_ids = {store_id for store in given for store_id in store.ids}
-    fix = "give its present path as --add-store, or leave it out with --no-keep-stores"
+    fix = "give its present path as --add-store, or else --no-keep-stores and each store to train on"
     kept = [find_store(run, info, store_id, fix).path for store_id in info.added_store_ids if store_id not in given_ids]
     if not kept:
         return asked
@@ -115,8 +115,11 @@ def resolve_continued(
     if given.pop("local_start", before.local_start) != before.local_start:
         note("warning: --local-start has no effect with --from-checkpoint, which gives the first weights")
     inherited = _inherited(parent, given)
-    if "mix" not in given:
-        inherited["mix"] = _mix_of_present_sources(before.mix, stores)
+    earlier_mix = (
+        {} if "mix" in given else dict.fromkeys(parent.continuation.excluded_sources, 0.0) | (before.mix or {})
+    )
+    if earlier_mix:
+        inherited["mix"] = _mix_of_present_sources(earlier_mix, stores)
     values = TrainSettings.model_validate(inherited | given | {"init": None})
     store_ids = [each.manifest.id for each in stores]
     if store_ids != parent.store_ids or any(
@@ -139,12 +142,15 @@ def resolve_continued(
     continuation = _continuation(parent, before, settings, store_ids)
     ramps = _ramps_of_same_length(before, settings, continuation)
     continuation.derived_ramps = list(ramps)
+    continuation.excluded_sources = [name for name, weight in earlier_mix.items() if not weight]
     return settings.model_copy(update=ramps | {"continuation": continuation}), selection
 
 
-def note_changes(parent: Parent, settings: ResolvedSettings) -> None:
+def note_changes(parent: Parent, settings: ResolvedSettings, stores: Sequence[Store]) -> None:
     """Tell the user of what they may not expect at the first step."""
     note(f"going on from step {parent.step:,} of {settings.from_checkpoint}")
+    if not any(parent.store_ids[0] in store.ids for store in stores):
+        note(f"{settings.store} takes the place of that run's --store; to train on both, give that as --add-store")
     if settings.continuation.rate_after_step == parent.step:
         note(f"the learning rate's schedule begins again, with a peak of --lr {settings.lr:g}")
         return
@@ -160,12 +166,12 @@ def _settings_of(parent: Parent, asked: TrainSettings) -> ResolvedSettings:
     return ResolvedSettings.model_validate(parent.settings | unrecorded)
 
 
-def _mix_of_present_sources(mix: dict[str, float] | None, stores: Sequence[Store]) -> dict[str, float] | None:
+def _mix_of_present_sources(mix: dict[str, float], stores: Sequence[Store]) -> dict[str, float] | None:
     names = {source.source_name for store in stores for source in store.manifest.sources}
-    absent = [name for name in mix or {} if name not in names]
+    absent = [name for name in mix if name not in names]
     if absent:
         note(f"the new data has no source {', '.join(absent)}, so that run's --mix applies without it")
-    return {name: weight for name, weight in (mix or {}).items() if name in names} or None
+    return {name: weight for name, weight in mix.items() if name in names} or None
 
 
 def _run_and_checkpoint(text: str) -> tuple[str, str]:

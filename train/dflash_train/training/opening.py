@@ -145,7 +145,7 @@ class RunOpener:
         if self.selection.left_out and not steps_done:
             note(f"{self.selection.left_out:,} documents are left out of training: their conversations are held out")
         if self._origin.parent and not steps_done:
-            note_changes(self._origin.parent, settings)
+            note_changes(self._origin.parent, settings, stores)
             return replace(run, steps_done=self._origin.parent.step, restored_from=self._origin.parent_folder)
         return run
 
