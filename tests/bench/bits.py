@@ -75,7 +75,7 @@ def errors(train, draw, documents, bits):
     layers, width = len(train.layers), train.manifest.target.width
     mean, std = train.mean_and_std(train.layers)
     with mock.patch.object(sample, "sample_documents", lambda split, _: draw(split, layers * width)):
-        drawn = sample.sample_of(train.parts[0], train.manifest)
+        drawn = sample.sample_of(train.parts[0], train.parts[0].manifest)
     states = drawn.measured(partial(sample.stored_in, train.parts[0], train.layers, torch.device("cpu")))
     measured = statistics.measure_states(states, 32768 / drawn.is_measured.sum(), with_covariance=True)
 
