@@ -33,7 +33,9 @@ _TEXT_PROMPT_TOKENS = 64  # plain text has no prompt, so its start stands in for
 # A key is common if it leads to more than this share of the final prompts, or a number within these bounds.
 _COMMON_SHARE = 0.2
 _COMMON_BOUNDS = (8, 2000)
-_MOST_WITH_EXCHANGE = 64  # a tighter bound, or stock replies would chain unrelated chats together
+# A stock reply must not chain unrelated chats together. A log's own exchange ends one row, or two after a retry.
+_MOST_WITH_EXCHANGE = 64
+_MOST_ENDING_IN_EXCHANGE = 2
 _LONG_ANSWER = 32  # tokens
 
 
@@ -117,9 +119,12 @@ def find_conversations(
         endings = finals
 
     holders, keys = candidate_keys(documents, answers, links, parents)
-    limits = np.full(len(keys), np.clip(_COMMON_SHARE * len(np.unique(endings)), *_COMMON_BOUNDS))
-    limits[len(links) : 2 * len(links)] = min(limits.max(initial=0), _MOST_WITH_EXCHANGE)
-    is_kept = (keys != NO_KEY) & (_endings_by_key(keys, endings[holders]) <= limits) & ~np.isin(keys, common)
+    is_exchange = np.repeat([False, True, False], [len(links), len(links), len(keys) - 2 * len(links)])
+    limit = np.clip(_COMMON_SHARE * len(np.unique(endings)), *_COMMON_BOUNDS)
+    is_rare = _distinct_by_key(keys, endings[holders]) <= np.where(is_exchange, min(limit, _MOST_WITH_EXCHANGE), limit)
+    last_prompts, last_exchanges = links[last_answers[np.diff(rows, append=-1) != 0]].T
+    stock = last_exchanges[_distinct_by_key(last_exchanges, last_prompts) > _MOST_ENDING_IN_EXCHANGE]
+    is_kept = (keys != NO_KEY) & is_rare & ~np.isin(keys, np.append(common, stock))
     groups = _components(len(documents), np.append(holders[is_kept], every), np.append(keys[is_kept], -1 - finals))
 
     # The id is the hash of the shortest prompt, which is the same however the conversation is written down.
@@ -185,11 +190,11 @@ def _final_documents(rows: np.ndarray, continuations: np.ndarray, order: np.ndar
     return order[later[row_ends]]
 
 
-def _endings_by_key(keys: np.ndarray, endings: np.ndarray) -> np.ndarray:
-    """For each entry, count the different endings that its key has in all entries."""
+def _distinct_by_key(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each entry, count the different values that its key has in all entries."""
     _, key_numbers = np.unique(keys, return_inverse=True)
-    distinct, ending_numbers = np.unique(endings, return_inverse=True)
-    pairs = np.unique(key_numbers * len(distinct) + ending_numbers)
+    distinct, value_numbers = np.unique(values, return_inverse=True)
+    pairs, _ = np.unique(key_numbers * len(distinct) + value_numbers, return_counts=True)  # far faster with the counts
     return np.bincount(pairs // max(1, len(distinct)))[key_numbers]
 
 

@@ -103,6 +103,7 @@ def test_a_log_whose_rows_begin_differently_is_still_linked(form, answer_length,
 
 def test_a_stock_reply_links_nothing(target, tmp_path):
     rows = [chat(f"q{n}", f"a{n}", *(["thanks", "welcome"] if n < 70 else []), f"r{n}", "b") for n in range(400)]
+    rows[-3:] = [chat(f"s{n}", "a", "bye", "goodbye") for n in range(3)]
     assert len(set(planned(target, tmp_path, rows).ids)) == 400
 
 
