@@ -105,6 +105,13 @@ class Principal:
             standardised += _decode_band(row, tables.remainder)[:, tables.remainder_channels]
         return standardised.unflatten(1, tables.mean.shape).mul_(tables.scale).add_(tables.mean)
 
+    def span(self) -> Tensor | None:
+        """Return columns `[layers * width, count]` that span all decoded states. With a remainder, those can be any."""
+        if self._remainder_bytes:
+            return None
+        tables = self._tables_on(torch.device("cpu"))
+        return torch.column_stack([tables.scale.view(-1, 1) * tables.basis.float(), tables.mean.flatten()])
+
     def prepare(self, device: torch.device) -> None:
         self._tables_on(device)
 

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.store.reader import Store, open_store, use_cache
+from dflash_shared.store.reader import open_store, use_cache
 from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches
 from dflash_train.data.prefetch import prefetch
@@ -35,6 +35,7 @@ from dflash_train.training.resume import restore_trainer
 from dflash_train.training.saving import Saver
 from dflash_train.training.schedules import is_checkpoint_step
 from dflash_train.training.step import Trainer
+from dflash_train.training.subspace import restrict_fc
 from dflash_train.training.trackers import require_trackers
 from dflash_train.training.uploading import Uploader
 from dflash_train.training.validation import Validation
@@ -90,11 +91,12 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         begun = ranks.by_leader(lambda: opener.begin(run))
         count_flops = partial(row_flops, config=run.info.drafter)
         batches = Batches(store, run.settings, ranks, device, count_flops, selection)
-        return _take_steps(trainer, store, batches, begun, opener.uploader)
+        return _take_steps(trainer, batches, begun, opener.uploader)
 
 
-def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, uploader: Uploader | None) -> Outcome:
+def _take_steps(trainer: Trainer, all_batches: Batches, run: Run, uploader: Uploader | None) -> Outcome:
     """The training loop. It ends after the last step, or after the step in which a signal arrives."""
+    stores = all_batches.selection.stores
     steps = range(run.steps_done + 1, run.settings.steps + 1)
     batches = prefetch(all_batches, steps, run.settings.prefetch)  # threads read them ahead
     with (
@@ -104,7 +106,7 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
         closing(batches),
         Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
     ):
-        validation = Validation(trainer, store, run, saver, metrics)
+        validation = Validation(trainer, stores[0], run, saver, metrics)
         if run.line_to_validate:  # the command before ended between a save and its validation
             validation.run(run.line_to_validate)
         metrics.restart_clock_if_logged()
@@ -112,6 +114,8 @@ def _take_steps(trainer: Trainer, store: Store, all_batches: Batches, run: Run, 
             step = batch.step
             with saver.discarding_on_divergence(step):
                 result = trainer.step(step, batch.value)
+            if step == run.settings.steps:
+                restrict_fc(trainer, stores, run.info)
             metrics.add(result, batch)
             saver.raise_if_failed()
 
