@@ -24,6 +24,7 @@ from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay
 from dflash_train.evaluation.scores import Scores
 from dflash_train.training.subspace import restricted
+from support import helpers
 from support.helpers import ROOT, extract
 
 BED = {"config": ROOT / "docs/studies/bed.toml", "precision": "bfloat16", "steps": 400}
@@ -69,8 +70,10 @@ def main():
     exact = open_store(work / "exact")
 
     def train(name, seed, **settings):
-        with mock.patch("dflash_train.training.train.restrict_fc"):
-            return api.train(out=work / "subspace" / f"{name}-seed-{seed}", seed=seed, **BED | settings)
+        out = work / "subspace" / f"{name}-seed-{seed}"
+        with mock.patch("dflash_train.training.train.restrict_fc"):  # which `api.train`'s child process would not see
+            helpers.train("run", out=out, seed=seed, **BED | settings)
+        return out
 
     print("| Run | Acceptance length | Change if restricted | Loss | Change if restricted |\n|---|---|---|---|---|")
     start = train("exact", 0, store=work / "exact")

@@ -98,10 +98,12 @@ def test_a_remote_store_is_the_local_one_for_every_command(remote, store, run, t
     assert contents(f"{BUCKET}/small") == contents(tmp_path / "small")
 
 
-def test_configs_runs_and_exports_can_be_remote_too(store, run, tmp_path):
+def test_configs_runs_and_exports_can_be_remote_too(store, tmp_path):
     Location(BUCKET).write("c.toml", b"steps = 4\ncheckpoint_every = 1")
     flags = {"config": f"{BUCKET}/c.toml", "store": store.path, "out": f"{BUCKET}/run"} | SMALL_DRAFTER
     train("run", **flags)
+    run = tmp_path / "run"
+    train("run", **flags | {"out": run})
     last = contents(run / "checkpoints/step-0000004")
     assert contents(f"{BUCKET}/run/checkpoints/step-0000004") == last
     kept_steps = {key.split("/")[0] for key in contents(f"{BUCKET}/run/checkpoints")}
