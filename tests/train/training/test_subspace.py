@@ -3,9 +3,17 @@ import torch
 
 from dflash_shared import open_store
 from dflash_train import api
+from dflash_train.settings import TrainSettings
+from dflash_train.training.train import train
 from support.helpers import SMALL_DRAFTER, extract, token_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_account")
+
+
+def trained(**settings):
+    """Train in this process, since `api.train`'s child would not see a patch."""
+    train(TrainSettings(**settings))
+    return settings["out"]
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +34,9 @@ def with_and_without(tmp_path, monkeypatch):
 
     def drafters(**settings):
         settings = SMALL_DRAFTER | {"steps": 3} | settings
-        first = api.train(out=tmp_path / "with", **settings)
+        first = trained(out=tmp_path / "with", **settings)
         monkeypatch.setattr("dflash_train.training.train.restrict_fc", lambda *_: None)
-        return api.load_drafter(first), api.load_drafter(api.train(out=tmp_path / "without", **settings))
+        return api.load_drafter(first), api.load_drafter(trained(out=tmp_path / "without", **settings))
 
     return drafters
 
@@ -58,9 +66,9 @@ def test_other_runs_keep_their_weights(coded, run, with_and_without, case):
         "remainder": {"store": coded["remainder"]},
         "muon": {"optimizer": "muon"},
         "control": {"control": True},
-        "init": {"init": run},
+        "init": {"init": str(run)},
         "added exact store": {"store": coded["other"], "add_store": [str(coded["exact"])]},
-        "parent on exact states": {"from_checkpoint": run, "steps": 6},
+        "parent on exact states": {"from_checkpoint": str(run), "steps": 6},
     }[case]
     drafter, unrestricted = with_and_without(**{"store": coded["low"]} | settings)
     assert torch.equal(drafter.fc.weight, unrestricted.fc.weight)
@@ -68,14 +76,14 @@ def test_other_runs_keep_their_weights(coded, run, with_and_without, case):
 
 def test_an_extended_run_equals_one_that_was_planned_at_that_length(coded, tmp_path):
     settings = SMALL_DRAFTER | {"store": coded["low"], "lr_schedule": "wsd", "warmup": 0, "noise_start": 0}
-    short = api.train(out=tmp_path / "short", steps=5, **settings)
-    extended = api.train(out=tmp_path / "extended", from_checkpoint=f"{short}:4", steps=10, store=coded["low"])
-    planned = api.train(out=tmp_path / "planned", steps=10, **settings)
+    short = trained(out=tmp_path / "short", steps=5, **settings)
+    extended = trained(out=tmp_path / "extended", from_checkpoint=f"{short}:4", steps=10, store=coded["low"])
+    planned = trained(out=tmp_path / "planned", steps=10, **settings)
     assert torch.equal(api.load_drafter(extended).fc.weight, api.load_drafter(planned).fc.weight)
 
 
 def test_sharded_workers_restrict_as_one_does(coded, tmp_path):
     settings = SMALL_DRAFTER | {"store": coded["low"], "steps": 2, "rows_per_step": 2}
-    alone = api.load_drafter(api.train(out=tmp_path / "alone", **settings))
-    sharded = api.load_drafter(api.train(out=tmp_path / "sharded", workers=2, **settings))
+    alone = api.load_drafter(trained(out=tmp_path / "alone", **settings))
+    sharded = api.load_drafter(trained(out=tmp_path / "sharded", workers=2, **settings))
     torch.testing.assert_close(sharded.fc.weight, alone.fc.weight, atol=1e-4, rtol=0)
