@@ -105,6 +105,9 @@ class TargetInfo(BaseModel):
     tied_head: bool
     head_bias: bool
     config_hash: str = ""  # see `config_hash`; empty in a run of format 1
+    remote_code: bool = False  # it was loaded with code from its own repository
+    base_model: str | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
+    base_revision: str | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
