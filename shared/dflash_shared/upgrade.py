@@ -28,6 +28,7 @@ _ADDED_SETTINGS: Values = {
     "strict_selector": False,
     "local_start": False,
     "muon_momentum": 0.95,
+    "causal_sliding": True,
 }
 # The defaults of format 1 that have changed since: the value then, and the value now.
 CHANGED_DEFAULTS = {"train_vocab": (0, 32_768)}

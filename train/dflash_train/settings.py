@@ -105,6 +105,7 @@ class Yarn(BaseModel):
     original_max_position_embeddings: int = Field(ge=1, le=10**9)
     beta_fast: float = Field(32.0, gt=0)
     beta_slow: float = Field(1.0, gt=0)
+    truncate: bool = Field(True, exclude_if=lambda is_on: is_on)  # the blend's ends to whole pairs; gpt-oss does not
 
     @model_validator(mode="before")
     @classmethod
@@ -115,7 +116,7 @@ class Yarn(BaseModel):
         keys = {"rope_type" if name == "type" else name: value for name, value in keys.items()}  # its older name
         required = {name for name, field in cls.model_fields.items() if field.is_required()}
         if keys.get("rope_type") != "yarn" or not required <= set(keys) <= set(cls.model_fields):
-            raise ValueError(f"write {_YARN_EXAMPLE}, with no other keys but beta_fast and beta_slow")
+            raise ValueError(f"write {_YARN_EXAMPLE}, with no other keys but beta_fast, beta_slow and truncate")
         return keys
 
     @property
@@ -236,6 +237,9 @@ class TrainSettings(Settings):
     sliding_window: int = setting(
         2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2, le=10**9
     )
+    causal_sliding: bool = setting(
+        True, "In sliding layers, a slot attends to no later slot of its block. Full layers attend to all.", "Drafter"
+    )
     rope_theta: float | None = setting(
         None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", ge=1e-6, le=1e30
     )
@@ -251,7 +255,7 @@ class TrainSettings(Settings):
     )
     convolutions: bool = setting(False, "Give lilicorr's layers the convolutions that dflash2 always has.", "Drafter")
     sample_from_anchor: bool | None = setting(
-        None, "The anchor's slot drafts too. Only for dspark, where it is the default.", "Drafter"
+        None, "The anchor's slot drafts too. Default: on for dspark, off for dflash. Not for other kinds.", "Drafter"
     )
     local_start: bool | None = setting(
         None, "Begin with heads that attend to the last few positions. Default: on, except with --init.", "Drafter"

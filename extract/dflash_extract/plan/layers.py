@@ -12,6 +12,7 @@ from dflash_shared.drafter_files import (
     published_keys,
     require_shape,
     require_storable_layers,
+    unless_padded,
 )
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version, shown
@@ -50,7 +51,9 @@ def layers_like(drafter: str, asked: list[int] | None, pretrained: PretrainedTar
         is_run = (folder / RUN_FILE).is_file()
         inputs = _inputs_of_run(folder, drafter) if is_run else _inputs_of_published(folder)
     own_shape = (pretrained.text_config.hidden_size, pretrained.vocab_size, pretrained.num_layers)
-    require_shape(f"--like {drafter}", inputs.target_shape, pretrained.name, own_shape)
+    width, vocab_size, depth = inputs.target_shape
+    vocab_size = unless_padded(vocab_size, pretrained.vocab_size, len(pretrained.optional_tokenizer or ()))
+    require_shape(f"--like {drafter}", (width, vocab_size, depth), pretrained.name, own_shape)
     require_storable_layers(f"--like {drafter}", inputs.layers, pretrained.num_layers)
     return sorted({*inputs.layers, *(asked or ())})
 

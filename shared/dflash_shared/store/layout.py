@@ -108,6 +108,7 @@ class TargetInfo(BaseModel):
     remote_code: bool = False  # it was loaded with code from its own repository
     base_model: str | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
     base_revision: str | None = None
+    tokenizer_size: int | None = None  # the rest of the vocabulary is padding
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -166,7 +166,7 @@ def test_a_run_with_init_resumes_and_repeats_without_surprises(store, export, tm
         ({"dflash_offline_target_fingerprint": "other"}, "add --other-target"),
         ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "rope_type 'linear'"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "mscale": 0.7}}, "mscale 0.7"),
-        ({"attention_bias": True}, "attention_bias True"),
+        ({"attention_bias": True}, "k_proj.bias is missing"),
         ({"intermediate_size": 8}, "layers.0.mlp.down_proj.weight has another shape"),
         ({"layer_types": ["sliding_attention"] * 2}, "no valid windows"),
         ({"num_attention_heads": "many"}, "no valid num_heads"),

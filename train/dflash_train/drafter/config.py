@@ -33,6 +33,7 @@ class DrafterConfig(BaseModel):
     num_heads: PositiveInt
     num_kv_heads: PositiveInt
     head_dim: PositiveInt
+    attention_bias: bool = Field(default=False, exclude_if=lambda has: not has)  # in all four projections
     intermediate_size: PositiveInt
     rope_theta: PositiveFloat
     rope_scaling: Yarn | None = Field(default=None, exclude_if=lambda scaling: scaling is None)

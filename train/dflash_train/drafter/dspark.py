@@ -40,12 +40,11 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     if "d2t" in weights:
         _complete_w2(weights, keys["vocab_size"], rank)
 
-    from_anchor = keys.get("sample_from_anchor", True)
     block_size = keys["block_size"]
     counts_drafted_tokens = "speculators_model_type" not in keys  # speculators counts slots, as we do
-    if counts_drafted_tokens and not from_anchor:
+    if counts_drafted_tokens and not keys["sample_from_anchor"]:
         block_size += 1
-    return {"rank": rank, "sample_from_anchor": from_anchor, "block_size": block_size}
+    return {"rank": rank, "block_size": block_size}
 
 
 def _complete_confidence_head(weights: dict[str, Tensor], inputs: int) -> None:
@@ -87,7 +86,7 @@ class DSpark(Drafter):
         to_keys=_to_keys,
         from_keys=_from_keys,
         uses_rank=True,
-        drafts_from_anchor=True,
+        sample_from_anchor=True,
         independent_slots=False,
         extra_flops=_extra_flops,
     )

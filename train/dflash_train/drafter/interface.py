@@ -31,7 +31,7 @@ class RowSizes:
 
 @dataclass(frozen=True)
 class Kind:
-    """The facts about a kind of drafter. The defaults are DFlash's."""
+    """The facts about a kind of drafter."""
 
     # Names and engines.
     title: str  # on the model card
@@ -52,7 +52,7 @@ class Kind:
     large_defaults: dict[str, Any] = field(default_factory=dict)  # its own, in place of `settings.LARGE_DEFAULTS`
     optional_convolutions: bool = False  # `--convolutions` is allowed
     weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
-    drafts_from_anchor: bool = False  # `--sample-from-anchor` is allowed, and is its default
+    sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
     independent_slots: bool = True  # no slot depends on the token drafted before it
     drafts_lattice: bool = False  # its `Drafting` has a `lattice`
     # Ends the sentence "KIND ...", such as "needs an even width", or gives None for a shape that it can have.

@@ -67,8 +67,9 @@ def _stretched(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
     def pair_that_turns(times: float) -> float:  # within the original context
         return pairs * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times)) / math.log(theta)
 
-    last_kept = max(math.floor(pair_that_turns(yarn.beta_fast)), 0)
-    first_divided = min(math.ceil(pair_that_turns(yarn.beta_slow)), 2 * pairs - 1)
+    low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    last_kept = max(math.floor(low) if yarn.truncate else low, 0)
+    first_divided = min(math.ceil(high) if yarn.truncate else high, 2 * pairs - 1)
     blend = (torch.arange(pairs, device=frequencies.device) - last_kept) / (first_divided - last_kept or 0.001)
     return torch.lerp(frequencies, frequencies / yarn.factor, blend.clamp(0, 1))
 
@@ -93,10 +94,10 @@ class SelfAttention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.width, config.query_width, bias=False)
-        self.k_proj = nn.Linear(config.width, config.kv_width, bias=False)
-        self.v_proj = nn.Linear(config.width, config.kv_width, bias=False)
-        self.o_proj = nn.Linear(config.query_width, config.width, bias=False)
+        self.q_proj = nn.Linear(config.width, config.query_width, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.width, config.kv_width, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.width, config.kv_width, bias=config.attention_bias)
+        self.o_proj = nn.Linear(config.query_width, config.width, bias=config.attention_bias)
         self.q_norm = Norm(config.head_dim, config.norm_eps)
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 

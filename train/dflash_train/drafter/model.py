@@ -30,6 +30,7 @@ class Drafter(nn.Module):
         title="DFlash",
         architecture="DFlashDraftModel",
         engines=("vllm", "sglang", "llama.cpp", "dflash", "transformers"),
+        sample_from_anchor=False,
     )
     input_scale: Tensor
 
@@ -61,6 +62,8 @@ class Drafter(nn.Module):
                 continue
             if isinstance(module, nn.Linear) and name.endswith(("fc", "_proj")):
                 nn.init.normal_(module.weight, std=INITIAL_STD, generator=generator)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
             elif isinstance(module, Norm):
                 nn.init.ones_(module.weight)
         # A channel's size is its root mean square, since `fc` has no bias that could take a mean away.

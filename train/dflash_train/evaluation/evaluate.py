@@ -10,18 +10,20 @@ from torch import Tensor
 from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import Embedding, Head
 from dflash_shared.terminal import note, progress
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
 from dflash_train.evaluation.replay import replay
 from dflash_train.evaluation.scores import DocumentScore, count_trained_on, summarise
 from dflash_train.evaluation.speed_up import assumptions, best_prediction, predictions
 from dflash_train.formats.costs import Costs, Shape, read_costs
-from dflash_train.formats.fit import adapted_to_store, is_same_target
-from dflash_train.formats.loading import SavedDrafter, load_drafter
+from dflash_train.formats.fit import adapted_to_store, is_same_target, own_tables
+from dflash_train.formats.loading import EMBEDDING, LM_HEAD, SavedDrafter, load_drafter
+from dflash_train.formats.readings import Reading, other_readings
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
 
@@ -68,19 +70,30 @@ def score_drafter(
     require_tree_support(drafter.config.drafter, settings)
     drafted = settings.speculative_tokens or drafter.config.drafted
     require_draft_length(drafted, drafter.config, path)
+    tables = own_tables(saved, store)
     same_target = warn_if_other_target(path, saved, store)
     documents = with_trained_on(documents, store, saved.history)
     trained_on = warn_if_trained_on(path, documents)
 
-    with enough_memory("choose another --device"), progress("eval", len(documents), "documents") as advance:
-        embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
-        if saved.vocabulary is not None:
-            head = _with_other_tokens_barred(head, saved.vocabulary.to(device))
-        with naming_drafter(path):
-            shorter = range(1, drafted) if settings.costs else ()
-            scores = replay(
-                drafter.to(device), store, documents, embedding, head, settings.budgets, advance, drafted, shorter
-            )
+    def replayed(drafter: Drafter, tables: dict[str, Tensor], *, is_main: bool = False) -> list[DocumentScore]:
+        budgets = settings.budgets if is_main else ()
+        shorter = range(1, drafted) if is_main and settings.costs else ()
+        with enough_memory("choose another --device"), progress("eval", len(documents), "documents") as advance:
+            embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
+            embedding, head = _as_served(embedding, head, saved, tables)
+            with naming_drafter(path):
+                return replay(drafter.to(device), store, documents, embedding, head, budgets, advance, drafted, shorter)
+
+    others = [(reading, tables) for reading in other_readings(saved, drafter, store.manifest.target)]
+    if tables:
+        ours = f"with its own {' and '.join(tables)}, as vLLM serves it"
+        others.append((Reading(ours, "with the target's, which it does not equal", drafter), {}))
+    scores = replayed(drafter, tables, is_main=True)
+    readings = []
+    for reading, its_tables in others:
+        length = summarise(replayed(reading.drafter, its_tables))["acceptance_length"]
+        readings.append({"scored": reading.ours, "other": reading.other, "acceptance_length": length})
+        note(f"warning: {path} is scored {reading.ours}; its acceptance length is {length:.3f} {reading.other}")
 
     facts: dict[str, Any] = {
         "split": settings.split,
@@ -88,6 +101,7 @@ def score_drafter(
         "temperature": _temperature(store, documents),
         "trained_on": trained_on,
         "same_target": same_target,
+        "readings": readings,
         "drafter": drafter.config.drafter,
         "control": saved.drafter.config.control,
         "speculative_tokens": drafted,
@@ -120,19 +134,34 @@ def require_draft_length(speculative_tokens: int, drafter: DrafterConfig, name: 
         )
 
 
-def _with_other_tokens_barred(head: Head, vocabulary: Tensor) -> Head:
-    """Return the head of a drafter with a reduced vocabulary, which never drafts the other tokens."""
-    bias = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, vocabulary, 0)
-    if head.bias is not None:
-        bias = head.bias + bias
-    return replace(head, bias=bias)
+def _as_served(
+    embedding: Embedding, head: Head, saved: SavedDrafter, tables: dict[str, Tensor]
+) -> tuple[Embedding, Head]:
+    """Give the target's embedding and head the rows of these tables, and the drafter's vocabulary and logit scale."""
+    vocabulary = saved.vocabulary
+    if EMBEDDING in tables:
+        own = tables[EMBEDDING].to(embedding.weight)
+        embedding = replace(embedding, weight=torch.cat([own, embedding.weight[len(own) :]]))
+    if LM_HEAD in tables:
+        own = tables[LM_HEAD][: len(head.weight)].to(head.weight)
+        rows = torch.arange(len(own)) if vocabulary is None else vocabulary
+        head = replace(head, weight=head.weight.index_copy(0, rows.to(own.device), own))
+    if vocabulary is not None:
+        bias = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, vocabulary.to(head.weight.device), 0)
+        head = replace(head, bias=bias if head.bias is None else head.bias + bias)
+    # Engines take these from the drafter's config. They matter only where a selector's scores are added to the logits.
+    keys = saved.foreign_keys
+    if keys and saved.drafter.config.drafter == "dflash2":
+        head = replace(head, scale=keys.get("output_multiplier", 1), cap=keys.get("final_logit_softcapping"))
+    return embedding, head
 
 
 def warn_if_other_target(name: str, saved: SavedDrafter, store: Store) -> bool | None:
     """Say whether the drafter was trained for the store's target, weights and config, or None if nothing tells."""
     same_target = is_same_target(saved, store)
     if same_target is False:
-        note(f"warning: {name} was trained for other weights than those of the store's target")
+        unless = "" if saved.target_fingerprint else ", unless it learned an embedding of its own"
+        note(f"warning: {name} was trained for other weights than those of the store's target{unless}")
     elif saved.target_config_hash and saved.target_config_hash != store.manifest.target.config_hash:
         note(f"warning: {name} was trained for a target with another config.json than the store's")
         return False

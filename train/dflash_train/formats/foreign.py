@@ -1,5 +1,11 @@
-"""Reading an exported drafter, whoever wrote it. What our model cannot compute exactly is refused by name."""
+"""Reading an exported drafter, whoever wrote it.
 
+Every key of its config is either used, or must have the one value that we implement, or is known to have no effect.
+Any other is refused by name, as is an unknown architecture: a drafter that is misread still scores, only lower.
+"""
+
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,55 +14,86 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE
 from dflash_shared.errors import DFlashError
+from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.formats.checkpoints import MODEL, read_tensors
-from dflash_train.formats.published import TRANSFORMERS_NAMES
+from dflash_train.formats.published import TRANSFORMERS_ARCHITECTURE, TRANSFORMERS_NAMES
 from dflash_train.settings import Yarn
 
-# Keys that change what an engine computes, with the one value that we implement.
-_SUPPORTED_VALUES = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "partial_rotary_factor": 1,
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
-    "use_gemma_norm": False,
-    "attention_sink_bias": False,
-    "attention_value_scale": 1,
-    "use_aux_hidden_state": True,
-    "has_own_lm_head": False,
-    "quantization_config": None,
-    "markov_head_type": "vanilla",
-    # These are YaRN's, and the engines do not read them alike.
-    "attention_factor": None,
-    "attn_factor": 1,
-    "extrapolation_factor": 1,
-    "mscale": None,
-    "mscale_all_dim": None,
-    "truncate": True,
+# These have Qwen3's layers too, like the architectures that our kinds are published under.
+_OTHER_ARCHITECTURES = (TRANSFORMERS_ARCHITECTURE, "DSparkDraftModel", "Qwen3OmniDSparkModel")
+# The keys that every kind uses. A kind's further ones are those that it writes.
+_USED_KEYS = {
+    *("architectures", "model_type", "speculators_model_type", "num_target_layers", "target_layer_ids"),
+    *("block_size", "sample_from_anchor", "mask_token_id", "vocab_size", "markov_rank", "selector_rank"),
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "rms_norm_eps"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_bias", "is_causal", "causal"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers", "use_swa", "swa_window_size"),
+    *("rope_parameters", "rope_scaling", "rope_theta", "type", *Yarn.model_fields),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
 }
+# Keys that change what an engine computes, with the values that we implement.
+_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "quantization_config": (),
+    "attention_mode": ("gqa", "mha"),
+    "markov_head_type": ("vanilla",),
+    "rope_type": ("default", "yarn"),
+    **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "lilicorr_enabled"], (True,)),
+    **dict.fromkeys(["mlp_bias", "use_gemma_norm", "attention_sink_bias", "add_swa_attention_sink_bias"], (False,)),
+    **dict.fromkeys(["shift_label", "pure_draft_prefix_len"], (False,)),
+    **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
+    # The engines do not read these keys of YaRN alike.
+    **dict.fromkeys(["attn_factor", "extrapolation_factor"], (1,)),
+    **dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"], ()),
+}
+_KEYS_WITHOUT_EFFECT = re.compile(
+    # Who saved it, and how it is run or was trained.
+    r"_.*|dflash_offline_.*|\w+_version|auto_map|speculators_config|has_no_defaults_at_init|base_model_\w+_plan"
+    r"|(torch_)?dtype|use_cache|pretraining_tp|output_(attentions|hidden_states)|return_dict|id2label|label2id"
+    r"|attention_dropout|initializer_range|(num|max)_anchors|confidence_head_alpha|target_(text_)?model_type"
+    # The weights show these, and only a scheduler reads the confidence head.
+    r"|tie_word_embeddings|has_embed_tokens|(enable|use)_confidence_head|confidence_head_with_markov"
+    # Copied from the target. On text, mRoPE is plain RoPE.
+    r"|(bos|eos|pad)_token_id|mask_token|max_position_embeddings|initial_context_length|mrope_(section|interleaved)"
+    r"|swiglu_limit|output_router_logits|router_aux_loss_coef|num_local_experts|(num_)?experts_per_tok(en)?"
+)
+_USUAL_BLOCK_SIZE = 16  # TorchSpec saves none. This is its default, and that of SGLang and llama.cpp
+
 # speculators saves these beside a drafter, but drafting does not need them.
 _UNUSED_WEIGHTS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
-_OUR_NAMES = {theirs: ours for ours, theirs in TRANSFORMERS_NAMES.items()}
+_TORCHSPEC_NAMES = {"fc.weight": "context_proj.weight", "hidden_norm.weight": "context_norm.weight"}
+_TORCHSPEC_NAMES |= {"norm.weight": "final_norm.weight"}
+_OUR_NAMES = {theirs: ours for names in (TRANSFORMERS_NAMES, _TORCHSPEC_NAMES) for ours, theirs in names.items()}
+
+
+def require_known_architecture(keys: dict[str, Any], folder: Path) -> None:
+    kinds = [drafter.kind for drafter in DRAFTERS.values()]
+    architecture = keys["architectures"][0]
+    if architecture not in (*_OTHER_ARCHITECTURES, *(kind.architecture for kind in kinds)):
+        raise DFlashError(
+            f"{folder / CONFIG_FILE} describes a {architecture:.60}, an architecture that is not supported; "
+            f"choose a {' or '.join(kind.title for kind in kinds)} with Qwen3's layers"
+        )
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """Read the folder's weights, from one file or from several shards, and give them our names."""
-    if (folder / "mask_embedding.pt").exists():
+    if any(folder.glob("mask_embedding.*")):
         raise DFlashError(f"{folder} has a mask embedding of its own, which is not supported; choose another drafter")
-    files = sorted(folder.glob("model-*.safetensors"))
-    if (folder / MODEL).exists() or not files:  # with neither, `read_tensors` reports the one file as missing
-        files = [folder / MODEL]
-
     cure = "give a whole drafter in safetensors, or export the run again with --overwrite"
-    weights = {}
-    for file in files:
+    weights: dict[str, Tensor] = {}
+    files: dict[str, Path] = {}  # by the name of a weight
+    for file in sorted(folder.glob("model[.-]*safetensors")) or [folder / MODEL]:
         for name, tensor in read_tensors(file, cure).items():
+            our_name = _OUR_NAMES.get(name, name.removeprefix("model."))
+            if our_name in files:
+                raise DFlashError(
+                    f"{folder} has {our_name} twice, in {files[our_name].name} and {file.name}; remove the stale files"
+                )
             if name not in _UNUSED_WEIGHTS:
-                our_name = _OUR_NAMES.get(name, name.removeprefix("model."))
-                weights[our_name] = tensor
+                weights[our_name], files[our_name] = tensor, file
     return weights
 
 
@@ -65,12 +102,34 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
     file = folder / CONFIG_FILE
     try:
         keys = _with_rope_keys(keys)
-        _require_supported(keys, file)
-        name = _kind_name(keys)
-        fields = _backbone_fields(keys) | DRAFTERS[name].kind.from_keys(keys, weights)
-        return DrafterConfig.model_validate(fields | {"drafter": name})
+        if "block_size" not in keys:
+            keys["block_size"] = _USUAL_BLOCK_SIZE
+            note(f"warning: {file} has no block_size, so {_USUAL_BLOCK_SIZE} is assumed; add the one that it learned")
+        marked = (name for name, drafter in DRAFTERS.items() if keys.get(drafter.kind.marker_key or ""))
+        name = next(marked, "dflash")
+        supported = _supported_values(keys, name, weights)
+        for key, values in supported.items():
+            if key in keys and keys[key] not in values:
+                raise DFlashError(f"{file} has {key} {keys[key]!r:.40}, which is not supported; choose another drafter")
+        if others := set(keys.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
+            raise DFlashError(f"{file} has {min(others):.40} layers, which are not supported; choose another drafter")
+        if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
+            raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
+
+        kind = DRAFTERS[name].kind
+        config = DrafterConfig.model_validate(
+            _backbone_fields(keys) | kind.from_keys(keys, weights) | {"drafter": name}
+        )
+        written = kind.to_keys(config)
+        unknown = keys.keys() - _USED_KEYS - supported.keys() - written.keys() - written.get("dflash_config", {}).keys()
+        if key := min((key for key in unknown if not _KEYS_WITHOUT_EFFECT.fullmatch(key)), default=""):
+            raise DFlashError(
+                f"{file} has {key:.60} {keys[key]!r:.40}, which is not supported in a {kind.title}; "
+                "remove that key if it does not change what the drafter computes"
+            )
+        return config
     except KeyError as missing:
-        raise DFlashError(f"{file} has no {missing}; give a drafter in the DFlash or speculators layout") from None
+        raise DFlashError(f"{folder} has no {missing}; add the value that the drafter was trained with") from None
     except ValidationError as error:
         field = error.errors()[0]["loc"][0]
         raise DFlashError(f"{file} gives no valid {field}; restore the original file") from None
@@ -84,48 +143,46 @@ def _with_rope_keys(keys: dict[str, Any]) -> dict[str, Any]:
     If a config has both, transformers takes `rope_scaling`, and so do the engines that read configs through it.
     """
     rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    return keys | {"rope_type": rope.get("type")} | rope
+    given = {name: value for name, value in rope.items() if value is not None}
+    return keys | {"rope_type": given.get("type", "default")} | given
 
 
-def _require_supported(keys: dict[str, Any], file: Path) -> None:
-    rope_type = "yarn" if keys["rope_type"] == "yarn" else "default"
-    for name, supported in (_SUPPORTED_VALUES | {"rope_type": rope_type}).items():
-        if keys.get(name) not in (None, supported):
-            raise DFlashError(f"{file} has {name} {keys[name]!r:.40}, which is not supported; choose another drafter")
-    if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
-        raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
-
-
-def _kind_name(keys: dict[str, Any]) -> str:
-    for name, drafter in DRAFTERS.items():
-        marker = drafter.kind.marker_key
-        if marker and keys.get(marker):
-            return name
-    return "dflash"
+def _supported_values(keys: dict[str, Any], kind_name: str, weights: dict[str, Tensor]) -> dict[str, tuple[Any, ...]]:
+    """Add the keys that repeat what other keys or the weights say, and so must agree with them."""
+    return _SUPPORTED_VALUES | {
+        "projector_type": (kind_name, "dspark") if kind_name == "dflash" else (kind_name,),  # DSpark of rank 0
+        "target_hidden_size": (keys["hidden_size"],),
+        "eagle_aux_hidden_state_layer_ids": ([layer + 1 for layer in keys["target_layer_ids"]],),
+        "dspark_bonus_anchor": (not keys["sample_from_anchor"],),
+        "draft_vocab_size": (len(weights["d2t"]) if "d2t" in weights else keys.get("vocab_size"),),
+        "has_own_lm_head": (False, "lm_head.weight" in weights),
+    }
 
 
 def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of `DrafterConfig` that every kind has."""
-    layer_types = keys.get("layer_types") or ["full_attention"] * keys["num_hidden_layers"]
-    is_sliding = [layer_type == "sliding_attention" for layer_type in layer_types]
-    is_causal = keys.get("is_causal")
-    if is_causal is None:
-        is_causal = keys.get("causal")
+    if keys.get("layer_types"):
+        is_sliding = [layer_type == "sliding_attention" for layer_type in keys["layer_types"]]
+    else:  # Qwen3's config then derives them
+        first_sliding = keys.get("max_window_layers", math.inf) if keys.get("use_sliding_window") else math.inf
+        is_sliding = [layer >= first_sliding for layer in range(keys["num_hidden_layers"])]
+    is_causal = keys.get("is_causal", keys.get("causal"))
     if keys.get("use_swa") and not any(is_sliding):  # this makes every layer slide, but not causal unless stated
-        is_sliding = [True] * len(layer_types)
+        is_sliding = [True] * len(is_sliding)
         is_causal = bool(is_causal)
     return {
         "width": keys["hidden_size"],
         "vocab_size": keys.get("vocab_size") or 0,
         "layers": keys["target_layer_ids"],
         "block_size": keys["block_size"],
-        "sample_from_anchor": keys.get("sample_from_anchor", False),
+        "sample_from_anchor": keys["sample_from_anchor"],
         "mask_token_id": keys["mask_token_id"],
         "windows": [_sliding_window(keys) if slides else None for slides in is_sliding],
         "is_causal": is_causal,
         "num_heads": keys["num_attention_heads"],
         "num_kv_heads": keys["num_key_value_heads"],
         "head_dim": keys.get("head_dim") or keys["hidden_size"] // keys["num_attention_heads"],
+        "attention_bias": keys.get("attention_bias", False),
         "intermediate_size": keys["intermediate_size"],
         "rope_theta": keys["rope_theta"],
         "rope_scaling": _yarn_keys(keys),
@@ -136,11 +193,11 @@ def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
 def _yarn_keys(keys: dict[str, Any]) -> dict[str, Any] | None:
     if keys["rope_type"] != "yarn":
         return None
-    given = {name: keys[name] for name in Yarn.model_fields if keys.get(name) is not None}
+    given = {name: keys[name] for name in Yarn.model_fields if name in keys}
     # vLLM needs this key, where transformers would guess it.
     return given | {"original_max_position_embeddings": keys["original_max_position_embeddings"]}
 
 
 def _sliding_window(keys: dict[str, Any]) -> int:
-    """A null window becomes 0, which our config refuses. Left as None, it would mean full attention."""
-    return keys.get("swa_window_size") or keys["sliding_window"] or 0
+    """An absent window becomes 0, which our config refuses. Left as None, it would mean full attention."""
+    return keys.get("swa_window_size") or keys.get("sliding_window") or 0

@@ -22,10 +22,10 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.formats import checkpoints, published, run_folder
 from dflash_train.formats.choosing import chosen_step
 from dflash_train.formats.costs import Shape
-from dflash_train.formats.foreign import config_from, read_weights
+from dflash_train.formats.foreign import config_from, read_weights, require_known_architecture
 from dflash_train.formats.history import History, Stage, read_history
 
-_TARGET_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,10 @@ class SavedDrafter:
     target_fingerprint: str | None
     embedding_scale: float | None = None  # the one that it expects; None is the target's own
     vocabulary: Tensor | None = None  # the tokens that it can draft; None is all
-    copies: dict[str, Tensor] = field(default_factory=dict)  # of the target's embedding and head, if it has them
+    tables: dict[str, Tensor] = field(default_factory=dict)  # its embedding and LM head, which may be the target's
     history: History = field(default_factory=History)
     target_config_hash: str = ""
+    foreign_keys: dict[str, Any] = field(default_factory=dict)  # its `published_keys`, if another trainer wrote them
 
     def shape(self, target: TargetInfo) -> Shape:
         return Shape.of(self.drafter.config, target.vocab_size if self.vocabulary is None else len(self.vocabulary))
@@ -77,14 +78,20 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
     keys = published_keys(folder)
     version = keys.get(published.VERSION_KEY, published.EXPORT_VERSION)  # another trainer's export has none
     require_version(version, published.EXPORT_VERSION, name)
+    require_known_architecture(keys, folder)
     weights = read_weights(folder)
     config = config_from(keys, weights, folder)
 
-    copies = {weight: weights.pop(weight) for weight in _TARGET_WEIGHTS if weight in weights}
+    tables = {table: weights.pop(table) for table in (EMBEDDING, LM_HEAD) if table in weights}
+    require_finite(tables, folder / checkpoints.MODEL)
     vocabulary = None
     if "d2t" in weights:  # for each token of a reduced vocabulary, its id minus its place there
-        offsets = weights.pop("d2t")
+        offsets = weights.pop("d2t").flatten().long()
         vocabulary = offsets + torch.arange(len(offsets))
+    for table, weight in tables.items():
+        has_other_rows = table == LM_HEAD and vocabulary is not None and weight.shape[:1] != vocabulary.shape
+        if weight.shape[1:] != (config.width,) or has_other_rows:
+            raise DFlashError(f"{table} in {folder} does not fit the config beside it; restore the original files")
     weights["input_scale"] = torch.ones(len(config.layers), config.width)  # an export has any such scale within `fc`
     return SavedDrafter(
         drafter=_build(config, weights, folder / checkpoints.MODEL),
@@ -93,9 +100,10 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
         target_fingerprint=keys.get(published.FINGERPRINT_KEY),
         embedding_scale=_expected_embedding_scale(keys),
         vocabulary=vocabulary,
-        copies=copies,
+        tables=tables,
         history=_history_of_export(keys, name),
         target_config_hash=keys.get(published.CONFIG_HASH_KEY, ""),
+        foreign_keys={} if published.VERSION_KEY in keys else keys,
     )
 
 
@@ -117,6 +125,11 @@ def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Dra
     drafter_class = DRAFTERS[config.drafter]
     with torch.device("meta"):
         expected = drafter_class(config).state_dict()
+    if unknown := min(weights.keys() - expected.keys(), default=None):
+        raise DFlashError(
+            f"{file} has the tensor {unknown:.80}, which is not supported in the {drafter_class.kind.title} that its "
+            "config describes; choose another drafter"
+        )
     mismatch = _first_mismatch(weights, expected)
     if mismatch:
         raise DFlashError(
@@ -150,11 +163,9 @@ def _trial_output(drafter: Drafter) -> Tensor:
 
 
 def _first_mismatch(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
-    for name in sorted(weights.keys() | expected.keys()):
+    for name in sorted(expected):
         if name not in weights:
             return f"{name} is missing"
-        if name not in expected:
-            return f"{name} is unknown"
         if weights[name].shape != expected[name].shape:
             return f"{name} has another shape"
     return None

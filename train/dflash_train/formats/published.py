@@ -17,12 +17,13 @@ LINEAGE_KEY = "dflash_offline_lineage"
 DESCRIBES_DATA_KEY = "dflash_offline_describes_data"
 FINGERPRINT_KEY = "dflash_offline_target_fingerprint"
 CONFIG_HASH_KEY = "dflash_offline_target_config_hash"
+TRANSFORMERS_ARCHITECTURE = "MuseGlimmerAssistantModel"
 # The weights that transformers names otherwise, by our names.
 TRANSFORMERS_NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _DSPARK_W2 = "markov_head.markov_w2.weight"
 _DEFAULT_MAX_POSITIONS = 262144  # for a target that states no limit
-# A layer's weights whose output goes into a norm, directly or through the residual stream.
-_FEEDING_A_NORM = ("q_proj.weight", "k_proj.weight", "o_proj.weight", "down_proj.weight")
+# A layer's modules whose output goes into a norm, directly or through the residual stream.
+_FEEDING_A_NORM = ("q_proj", "k_proj", "o_proj", "down_proj")
 
 
 def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
@@ -32,7 +33,7 @@ def for_smaller_embedding(drafter: Drafter, factor: float) -> Drafter:
     """
     weights = dict(drafter.state_dict())
     for name, weight in weights.items():
-        if name == "fc.weight" or (name.startswith("layers.") and name.endswith(_FEEDING_A_NORM)):
+        if name == "fc.weight" or (name.startswith("layers.") and name.split(".")[-2] in _FEEDING_A_NORM):
             weights[name] = weight / factor
     config = drafter.config.model_copy(update={"norm_eps": drafter.config.norm_eps / factor**2})
     return drafter.from_weights(config, weights)
@@ -75,7 +76,7 @@ def to_published(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]:
         "rope_parameters": {"rope_type": "default", "rope_theta": drafter.rope_theta},
         "rms_norm_eps": drafter.norm_eps,
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": drafter.attention_bias,
         "attention_dropout": 0.0,
         "initializer_range": INITIAL_STD,
         "tie_word_embeddings": False,
@@ -105,6 +106,8 @@ def _dflash_config(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any]
         "target_layer_ids": drafter.layers,
         "mask_token": "<|dflash mask, by id|>",  # SGLang refuses a name that the tokenizer has at another id
     }
+    if drafter.sample_from_anchor:
+        keys["sample_from_anchor"] = True
     if target.embedding_scale != 1:
         keys["input_embedding_scale"] = 1.0  # or llama.cpp would supply Gemma's
     if target.logit_scale != 1:
@@ -120,7 +123,7 @@ def to_transformers(drafter: DrafterConfig, target: TargetInfo) -> dict[str, Any
     for name in ("dflash_config", "use_sliding_window", "max_window_layers", "rope_theta", "is_causal"):
         config.pop(name, None)
     return config | {
-        "architectures": ["MuseGlimmerAssistantModel"],
+        "architectures": [TRANSFORMERS_ARCHITECTURE],
         "model_type": TRANSFORMERS_TYPE,
         "mask_token_id": drafter.mask_token_id,
         "target_layer_ids": drafter.layers,

@@ -21,7 +21,6 @@ from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.upgrade import upgraded_run
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.formats.choosing import branch_point
 from dflash_train.formats.history import DataInfo, Stage
 from dflash_train.settings import Continuation, ResolvedSettings, TrainSettings
@@ -156,7 +155,7 @@ def write_config(run: Path, settings: ResolvedSettings) -> None:
     unused = set(settings.continuation.derived_ramps)  # which would be wrong for another length
     if not settings.rank:
         unused.add("rank")
-        if not DRAFTERS[settings.drafter].kind.drafts_from_anchor:
+        if not settings.sample_from_anchor:
             unused.add("sample_from_anchor")
     if settings.init:
         unused.add("local_start")

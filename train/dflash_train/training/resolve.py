@@ -103,6 +103,8 @@ def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterCon
         "vocab_size": target.vocab_size,
         "windows": [settings.sliding_window] * settings.sliding_layers + [None] * full_layers,
     }
+    if settings.sliding_layers and not settings.causal_sliding:
+        fields["is_causal"] = False
     fields |= settings.model_dump(include=set(DrafterConfig.model_fields))
     fields |= settings.inherited
     return DrafterConfig(**fields)
@@ -222,11 +224,11 @@ def _mask_token(asked: TrainSettings, counts: Tensor, target: TargetInfo) -> int
 def _sample_from_anchor(asked: TrainSettings) -> bool:
     kind = DRAFTERS[asked.drafter].kind
     if asked.sample_from_anchor is None:
-        return kind.drafts_from_anchor
-    if asked.sample_from_anchor and not kind.drafts_from_anchor:
+        return bool(kind.sample_from_anchor)
+    if asked.sample_from_anchor and kind.sample_from_anchor is None:
         cure = "leave it out"
         if asked.init:
-            able = [name for name, drafter in DRAFTERS.items() if drafter.kind.drafts_from_anchor]
+            able = [name for name, drafter in DRAFTERS.items() if drafter.kind.sample_from_anchor is not None]
             cure = f"--init was trained so, and can become a --drafter {' or '.join(able)}"
         raise DFlashError(f"engines do not serve {asked.drafter} with --sample-from-anchor; {cure}")
     return asked.sample_from_anchor

@@ -65,6 +65,7 @@ def warn_of_unused_settings(settings: ResolvedSettings) -> None:
 
     if not settings.sliding_layers:
         warn_if_changed("sliding_window", needs="--sliding-layers")
+        warn_if_changed("causal_sliding", needs="--sliding-layers")
     if settings.weighting == "decay":
         warn_if_changed("streak_alpha", needs="--weighting streak or tree")
     else:

@@ -8,11 +8,13 @@ import torch
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, shown
 from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
-from dflash_train.formats.fit import adapted_to_store, is_same_target
+from dflash_train.formats.fit import adapted_to_store, is_same_target, own_tables
 from dflash_train.formats.loading import SavedDrafter, load_drafter
+from dflash_train.formats.readings import other_readings
 from dflash_train.settings import TrainSettings
 
 # Settings that come from the starting drafter. Its weights fix the first group, and the user may change the second.
@@ -27,13 +29,22 @@ def starting_drafter(asked: TrainSettings, store: Store) -> SavedDrafter | None:
     name = f"--init {asked.init}"
     saved = load_drafter(asked.init)
     drafter = adapted_to_store(saved, store, name)
+    if drafter.config.mask_token_id >= store.manifest.target.vocab_size and asked.mask_token_id is None:
+        raise DFlashError(f"{name} has a mask token that only its own embedding has; give another --mask-token-id")
     if drafter.config.control:
         raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
+    if saved.foreign_keys and not asked.other_target and (tables := own_tables(saved, store)):
+        raise DFlashError(
+            f"{name} has another {' and '.join(tables)} than the store's target, whose own are used in training; "
+            "add --other-target to start from its other weights"
+        )
     if is_same_target(saved, store) is False and not asked.other_target:
         raise DFlashError(
             f"{name} was trained for other weights than {store.manifest.target.model}, the store's target; "
             "add --other-target if that is a fine-tune of its own"
         )
+    for reading in other_readings(saved, drafter, store.manifest.target):
+        note(f"warning: {name} is read {reading.ours}; it could also be read {reading.other}")
     return replace(saved, drafter=drafter)
 
 
@@ -67,6 +78,7 @@ def _fixed_settings(start: DrafterConfig) -> dict[str, Any]:
     fixed["sliding_layers"] = len(sliding_windows)
     if sliding_windows:
         fixed["sliding_window"] = sliding_windows[0]
+        fixed["causal_sliding"] = start.is_causal is not False
     return fixed
 
 
