@@ -85,7 +85,7 @@ def score_drafter(
                 return replay(drafter.to(device), store, documents, embedding, head, budgets, advance, drafted, shorter)
 
     others = [(reading, tables) for reading in other_readings(saved, drafter, store.manifest.target)]
-    if tables:
+    if tables and drafter.config.mask_token_id < store.manifest.target.vocab_size:
         ours = f"with its own {' and '.join(tables)}, as vLLM serves it"
         others.append((Reading(ours, "with the target's, which it does not equal", drafter), {}))
     scores = replayed(drafter, tables, is_main=True)

@@ -23,7 +23,7 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
     if config.mask_token_id >= max(target.vocab_size, len(saved.tables.get(EMBEDDING, ()))):
         raise DFlashError(
             f"{name} has the mask token {config.mask_token_id}, and the store's embedding has only "
-            f"{target.vocab_size} rows; use the drafter's own target"
+            f"{target.vocab_size} rows; check the target, or choose another drafter"
         )
     if saved.vocabulary is not None:
         if not ((saved.vocabulary >= 0) & (saved.vocabulary < target.vocab_size)).all():

@@ -74,7 +74,7 @@ def require_known_architecture(keys: dict[str, Any], folder: Path) -> None:
     if architecture not in (*_OTHER_ARCHITECTURES, *(kind.architecture for kind in kinds)):
         raise DFlashError(
             f"{folder / CONFIG_FILE} describes a {architecture:.60}, an architecture that is not supported; "
-            f"choose a {' or '.join(kind.title for kind in kinds)} with Qwen3's layers"
+            f"choose a drafter with Qwen3's layers, of one of the kinds {', '.join(kind.title for kind in kinds)}"
         )
 
 
@@ -87,7 +87,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     files: dict[str, Path] = {}  # by the name of a weight
     for file in sorted(folder.glob("model[.-]*safetensors")) or [folder / MODEL]:
         for name, tensor in read_tensors(file, cure).items():
-            our_name = _OUR_NAMES.get(name, name.removeprefix("model."))
+            our_name = _OUR_NAMES.get(name, name.removeprefix("model.").removeprefix("logit_head."))  # SpecForge's
             if our_name in files:
                 raise DFlashError(
                     f"{folder} has {our_name} twice, in {files[our_name].name} and {file.name}; remove the stale files"
