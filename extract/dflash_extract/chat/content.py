@@ -5,6 +5,8 @@ key, as Gemini and Bedrock do:
 
     {"type": "tool_use", "name": "tide", "input": {...}}
     {"functionCall": {"name": "tide", "args": {...}}}
+
+LLaMA-Factory keeps the payload of every kind of part under `value`, and writes a call there as JSON text.
 """
 
 import json
@@ -14,13 +16,14 @@ from typing import Any
 
 from dflash_extract.chat.reading import Reading
 from dflash_extract.chat.switches import read_truth
-from dflash_extract.chat.tools import CALL_ID_KEYS, CALL_TYPES, Call, read_call
+from dflash_extract.chat.tools import CALL_ID_KEYS, CALL_TYPES, Call, read_call, read_calls
 from dflash_extract.inputs.fields import Field, holds_something
-from dflash_extract.inputs.rows import Unusable, folded
+from dflash_extract.inputs.rows import Unusable, folded, structured
 
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 RESULT_TYPES = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
+_HOLDERS = ("value", "content", "text")  # of a part whose payload is a call, or a list of calls
 _MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file)(_url|_embeds)?")
 
 
@@ -104,6 +107,8 @@ def _add_part(content: Content, part: Any, reading: Reading) -> None:
         raise Unusable("images, audio or video", "only text can be used")
     if part_type == "function":  # an entry of OpenAI's `tool_calls`
         content.calls.append(read_call(part, reading))
+    elif part_type in CALL_TYPES and (keys := Field(part)).find(*_HOLDERS) and not keys.find("name", "function"):
+        content.calls.extend(read_calls(_opened(part, reading).take(*_HOLDERS), reading))
     elif part_type in CALL_TYPES:
         content.calls.append(read_call(_unwrapped(part, part_type, reading), reading))
     elif part_type in RESULT_TYPES:
@@ -138,10 +143,11 @@ def _opened(part: dict[str, Any], reading: Reading) -> Field:
 
 def _unwrapped(part: dict[str, Any], part_type: str, reading: Reading) -> dict[str, Any]:
     """Return the call or result of a part that holds it under its type, or else the part itself."""
-    if not isinstance(part.get(part_type), dict):
+    held = structured(part.get(part_type))
+    if not isinstance(held, dict):
         return part
     _opened(part, reading).take(folded(part_type))
-    return part[part_type]
+    return held
 
 
 def _text_of(part: Field, part_type: str) -> str:
@@ -167,5 +173,5 @@ def _reasoning_texts(part: Field, reading: Reading) -> list[str]:
 def _read_result(part: dict[str, Any], reading: Reading) -> Result:
     keys = _opened(part, reading)
     keys.accept("is_error", False)  # no template can say that a call failed, so that is named
-    value = keys.take("content", "output", "response", "result", "text")
+    value = keys.take("content", "output", "response", "result", "text", "value")
     return Result(read_text(value, reading, may_be_data=True), keys.take(*CALL_ID_KEYS), keys.take("name"))

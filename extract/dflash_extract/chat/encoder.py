@@ -223,12 +223,14 @@ class Encoder:
             mask = document.mask[: self.max_length]
             if mask.any():
                 kept.append(self._checked_document(document.ids[: self.max_length], mask, remark))
+        limit, cure = f"--max-length {self.max_length}", "raise --max-length"
+        if self.max_length == self.pretrained.max_positions:
+            limit = f"the target's limit, max_position_embeddings {self.max_length}"
+            cure = "that is the target's limit (max_position_embeddings), so shorten the prompt"
         if not kept:
-            is_at_limit = self.max_length == self.pretrained.max_positions
-            cure = "that is the target's limit, so shorten the prompt" if is_at_limit else "raise --max-length"
             raise Unusable(f"no supervised token in the first {self.max_length:,} tokens", cure)
         if is_too_long:
-            remark(f"cut at --max-length {self.max_length}")
+            remark(f"cut at {limit}")
         return kept
 
     def _checked_document(self, ids: np.ndarray, mask: np.ndarray, remark: Remark) -> Tokens:

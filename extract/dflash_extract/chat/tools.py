@@ -56,6 +56,8 @@ def read_calls(value: Any, reading: Reading) -> tuple[Call, ...]:
 
 def read_call(entry: Any, reading: Reading) -> Call:
     """Read a call whose name and arguments lie in its `function`, or else in itself."""
+    if not isinstance(entry, dict):
+        raise Unusable("a tool call is not a JSON object", 'write {"name": ..., "arguments": ...}', f"{entry!r:.40}")
     unopened = Field(entry)
     name = (unopened.find("function") or unopened).take("name")
     if not isinstance(name, str):

@@ -1,6 +1,7 @@
 """Masks on real chat templates, against TRL's tagged templates and against rendering each turn's prompt."""
 
 import functools
+import json
 import random
 import re
 from datetime import date
@@ -244,3 +245,21 @@ def test_answers_far_beyond_the_cut_are_never_rendered(masker, rendered):
 def test_a_target_that_ends_its_turn_with_the_next_header_learns_that_token(masker):
     call, answer, _ = answers(masker("glm4_7")(CONVERSATIONS["tools"]))
     assert call.endswith("<|observation|>") and answer.endswith("Cold.<|user|>")
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda value: value], ids=["JSON text", "object"])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_parts_that_hold_a_value_are_read_as_llama_factory_writes_them(masker, spell, as_list):
+    calls = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Rome")]
+    parts = [{"type": "reasoning", "value": "Look."}, {"type": "text", "value": "Wait."}]
+    parts += [{"type": "tool_call", "value": spell(value)} for value in ([calls] if as_list else calls)]
+    results = [result([{"type": "text", "value": "Cold"}]), result([{"type": "tool_result", "value": "Warm"}])]
+    row = {"messages": [user("Both?"), said(parts), *results, said("Mixed.")]}
+    usual = [user("Both?"), said("Wait.", "Look.", ["Oslo", "Rome"]), result("Cold"), result("Warm"), said("Mixed.")]
+    assert masker("qwen3")(row) == masker("qwen3")({"messages": usual})
+    assert not masker("qwen3").encode(row).remarks
+
+
+def test_a_call_that_is_broken_json_is_not_said_to_lack_a_name(masker):
+    broken = said([{"type": "tool_call", "value": '{"name": "weather", "argu'}])
+    assert masker("qwen3").encode({"messages": [user("?"), broken]}).fault.cause == "a tool call is not a JSON object"
