@@ -102,13 +102,15 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
     """Check every file of a store against its checksum, and name the bad ones."""
-    from dflash_extract.commands.verify import verify
+    from dflash_extract.commands.verify import PLACEHOLDERS, verify
 
     result = verify(store, settings)
     if as_json:
         print(to_json(result))
     else:
         _print_verified(store, result)
+    if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
+        raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which leaves such rows out")
     if not result["ok"]:
         cure = "repeat the command that wrote them, with its --append if any"
         if result["documents_recomputed"]:  # then the files match their checksums, and a repair would keep them

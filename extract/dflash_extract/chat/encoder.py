@@ -52,6 +52,7 @@ from dflash_extract.chat.turns import (
 from dflash_extract.inputs.naming import source_of
 from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
 from dflash_extract.settings import DataSettings
+from dflash_extract.target.info import placeholder_tokens
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
@@ -78,6 +79,7 @@ class Encoder:
         self.pretrained = pretrained
         self.settings = settings
         self.max_length = max_length
+        self._placeholders = placeholder_tokens(pretrained)
         self._special = SpecialTokens(pretrained)
         self._templates = TemplateCache(pretrained, settings, self._special)
 
@@ -124,6 +126,13 @@ class Encoder:
         if len(ids) >= self.max_length:
             raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
         return self._checked_document(ids, np.zeros(len(ids), bool), remark)
+
+    def require_no_placeholder(self, ids: np.ndarray) -> None:
+        """Without its pixels or audio, a placeholder gives states that the target never has in serving."""
+        for token, key in self._placeholders.items():
+            if token in ids:
+                cause = "an image, video or audio placeholder token without its input"
+                raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
 
     def _opening(self, shape: Shape, ids: np.ndarray) -> bytes:
         """Later rows of a log may rewrite or mask the earlier answers, but they begin with the same question."""
@@ -236,6 +245,7 @@ class Encoder:
     def _checked_document(self, ids: np.ndarray, mask: np.ndarray, remark: Remark) -> Tokens:
         """Check the ids against the target, and narrow them to the int32 that a store holds."""
         require_in_vocabulary(ids, self.pretrained.vocab_size)
+        self.require_no_placeholder(ids)
         bos_id = getattr(self.pretrained.text_config, "bos_token_id", None)
         if len(ids) > 1 and ids[0] == ids[1] == bos_id:
             remark("two BOS tokens at the start, which an engine's prompt would not have")

@@ -14,6 +14,7 @@ from dflash_extract.settings import ModelSettings, VerifySettings
 from dflash_extract.store.damage import bad_files, bad_shards, intact_record
 from dflash_extract.target.engines import engine_devices, require_engine_args
 from dflash_extract.target.forward import Target, Tuning
+from dflash_extract.target.info import placeholder_tokens
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.target.runner import AS_PUBLISHED, Runner
 from dflash_extract.target.states import States, require_finite
@@ -27,6 +28,7 @@ from dflash_shared.store.layout import Manifest
 from dflash_shared.store.reader import Document, Store, open_store
 from dflash_shared.target_head import Head
 
+PLACEHOLDERS = "image, video or audio placeholder tokens without their input"
 # What rounding in another precision, or on another device, can account for.
 _STATE_SLACK = 0.05  # as a share of a state's length
 _TEACHER_SLACK = 0.3  # in nats
@@ -54,10 +56,12 @@ def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
     if not problems:
         store = open_store(path)  # this checks that the parts belong together
         if settings.model:
-            sample = _even_sample(store, settings.sample)
-            with enough_memory("free the device or choose another --device"):
-                target = _load_target(store, sample, settings)
-                problems += _content_problems(store, sample, target)
+            pretrained = _target_of(store, settings)
+            problems += _placeholder_problems(store, pretrained)
+            if not problems:
+                sample = _even_sample(store, settings.sample)
+                with enough_memory("free the device or choose another --device"):
+                    problems += _content_problems(store, sample, _load_target(pretrained, store, sample, settings))
     return {
         "ok": not problems,
         "problems": [asdict(problem) for problem in problems],
@@ -96,7 +100,7 @@ def _even_sample(store: Store, count: int) -> list[tuple[str, int]]:
     return [ids[position] for position in positions]
 
 
-def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySettings) -> Runner:
+def _target_of(store: Store, settings: VerifySettings) -> PretrainedTarget:
     engine = settings.engine or store.manifest.settings["engine"]
     require_engine_args(engine, settings.engine_args)
     recorded = store.manifest.target
@@ -104,9 +108,24 @@ def _load_target(store: Store, sample: list[tuple[str, int]], settings: VerifySe
     model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
     pretrained = PretrainedTarget(model, store.manifest.settings["dtype"], engine)
     pretrained.require_target_of(store.manifest, store.path)
+    return pretrained
+
+
+def _placeholder_problems(store: Store, pretrained: PretrainedTarget) -> Iterator[Problem]:
+    """Recomputing such documents would repeat the fault, so the token counts of the whole store are searched."""
+    placeholders = placeholder_tokens(pretrained)
+    for part in store.parts:
+        counts = part.tensor("statistics/token_counts")
+        if held := [f"{key} {token}" for token, key in placeholders.items() if counts[token]]:
+            yield Problem(records.PLAN, [str(part.location)], f"{PLACEHOLDERS} ({', '.join(held)})")
+
+
+def _load_target(
+    pretrained: PretrainedTarget, store: Store, sample: list[tuple[str, int]], settings: VerifySettings
+) -> Runner:
     devices = engine_devices(pretrained, settings.device, None, settings.gpus_per_worker)[0]
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
-    if engine == "vllm":
+    if pretrained.engine == "vllm":
         longest = max(int(store.index(split)["length"][index]) for split, index in sample)
         options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args)
         return VllmTarget(pretrained, store.layers, devices, options)
