@@ -32,7 +32,7 @@ _ADDED_SETTINGS: Values = {
 # The defaults of format 1 that have changed since: the value then, and the value now.
 CHANGED_DEFAULTS = {"train_vocab": (0, 32_768)}
 # An earlier release had another default for each of these, so the command that began a run may not give its value.
-KEPT_ON_RESUME = ("train_vocab", "muon_ns_steps", "local_start", "token_budget")
+KEPT_ON_RESUME = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id")
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
 

@@ -7,11 +7,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
-from dflash_shared.store.layout import TargetInfo
+from dflash_shared.store.layout import NODE, TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.packing import RowOrder
@@ -42,6 +43,8 @@ _LARGEST_FILLING_BUDGET = 65_536  # a 27B target's states and their noise then t
 _MOST_HEADS = 32
 _GPUS_IN_NODE = 8
 _HEADS_PER_KV_HEAD = 4
+_TYPICAL_TOKENS = 5  # the commonest, whose embeddings were surely trained
+_ALMOST_ZERO = 0.05  # as a share of their median norm
 
 
 def select(stores: Sequence[Store], asked: TrainSettings, constraints: Constraints = UNCONSTRAINED) -> Selection:
@@ -72,7 +75,7 @@ def resolve(
     values["noise_end"] = _noise_end(asked)
     values |= layer_sizes(asked, target)
     values.setdefault("gamma", default_gamma(values["block_size"]))
-    values["mask_token_id"] = _mask_token(asked, selection.token_counts(), target)
+    values["mask_token_id"] = _mask_token(asked, selection.token_counts(), store)
     values["sample_from_anchor"] = _sample_from_anchor(asked)
     values["local_start"] = _local_start(asked)
     values["rank"] = _table_rank(asked.drafter, values["rank"])
@@ -206,14 +209,36 @@ def _head_counts(asked: TrainSettings, width: int, head_dim: int) -> tuple[int, 
     return heads, math.gcd(heads, most_kv_heads)
 
 
-def _mask_token(asked: TrainSettings, counts: Tensor, target: TargetInfo) -> int:
+def _mask_token(asked: TrainSettings, counts: Tensor, store: Store) -> int:
+    """Prefer a spare token that the data never uses, then the last of the rarest, but none whose embedding is zero.
+
+    With such a row, a block's slots all enter the first layer as zeros, which RoPE cannot tell apart.
+    """
     token = asked.mask_token_id
     if token is None:
-        unused = [spare for spare in target.spare_token_ids if counts[spare] == 0]
-        last_of_rarest = len(counts) - 1 - int(counts.flip(0).argmin())
-        token = unused[0] if unused else last_of_rarest
+        unused = [spare for spare in store.manifest.target.spare_token_ids if counts[spare] == 0]
+        rarest_first = len(counts) - 1 - counts.flip(0).argsort(stable=True)
+        candidates = torch.cat([torch.tensor(unused, dtype=torch.long), rarest_first])
+        token = int(candidates[0])
     elif token >= len(counts):
         raise DFlashError(f"--mask-token-id {token} is outside the vocabulary; give an id below {len(counts)}")
+
+    part = store.parts[0]
+    if f"target/embedding/{NODE}" in part.plan_stamps:  # a store that is only planned has none
+        # A large embedding takes gigabytes, so it is read whole only if the first choice fails.
+        wanted = [token, *counts.argsort(descending=True, stable=True)[:_TYPICAL_TOKENS].tolist()]
+        norms = (
+            torch.cat([part.rows("target", ["embedding"], row, 1)["embedding"] for row in wanted]).float().norm(dim=1)
+        )
+        least_norm = _ALMOST_ZERO * norms[1:].median()
+        if norms[0] <= least_norm and asked.mask_token_id is None:
+            is_usable = part.tensor("target/embedding").norm(dim=1)[candidates] > least_norm
+            token = int(candidates[is_usable.byte().argmax()])
+        elif norms[0] <= least_norm:
+            note(
+                f"warning: the mask token {token} has an embedding of (almost) zero, so the first layer cannot tell a "
+                "block's slots apart; a new run can take another --mask-token-id"
+            )
     if counts[token]:
         note(f"warning: the mask token {token} also occurs in the data, {int(counts[token]):,} times")
     return token
