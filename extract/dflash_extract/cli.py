@@ -34,15 +34,9 @@ def generate(settings: GenerateSettings) -> None:
     if settings.server is not None and settings.chat_template:
         raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
 
-    if settings.server is None:
-        from dflash_extract.generate.local import generate
+    from dflash_extract.generate.driver import generate
 
-        answers = generate(settings)
-    else:
-        from dflash_extract.generate.regenerate import regenerate
-
-        answers = regenerate(settings)
-    print(f"{settings.out} holds {answers:,} answers")
+    print(f"{settings.out} holds {generate(settings):,} answers")
 
 
 @app.command(epilog="Example: dflash-extract preview --model Qwen/Qwen3-8B --data answers.jsonl")

@@ -3,8 +3,6 @@
 import json
 from unittest import mock
 
-import tenacity
-
 from dflash_extract.generate import connection
 from support.helpers import extract, read_lines, write_rows
 from support.mocks import serving
@@ -37,6 +35,6 @@ def generate_through(folder, rows, respond, command=extract, listed=None, metric
 
     data = write_rows(folder / "d.jsonl", rows)
     out = folder / "o.jsonl"
-    with serving(route) as url, mock.patch.object(connection, "_BACKOFF", tenacity.wait_fixed(0.01)):
-        printed = command("generate", model="target", server=url, data=data, out=out, **flags)
+    with serving(route) as url, mock.patch.object(connection, "_FIRST_WAIT", 0.001):
+        printed = command("generate", **{"model": "target", "server": url, "data": data, "out": out} | flags)
     return (read_lines(out), requests) if command is extract else printed

@@ -42,6 +42,7 @@ from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template import Template
 from dflash_extract.chat.template_cache import TemplateCache
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
+from dflash_extract.chat.turn_ends import TurnEnds
 from dflash_extract.chat.turns import (
     UNANSWERED_END,
     choose_answers,
@@ -79,9 +80,13 @@ class Encoder:
         self.pretrained = pretrained
         self.settings = settings
         self.max_length = max_length
-        self._placeholders = placeholder_tokens(pretrained)
+        self.placeholders = placeholder_tokens(pretrained)
         self._special = SpecialTokens(pretrained)
         self._templates = TemplateCache(pretrained, settings, self._special)
+
+    @property
+    def turn_ends(self) -> TurnEnds:
+        return self._templates.turn_ends
 
     def documents(self, row: InputRow) -> Encoded:
         """Encode a row for training, as documents of at most `max_length` tokens."""
@@ -129,7 +134,7 @@ class Encoder:
 
     def require_no_placeholder(self, ids: np.ndarray) -> None:
         """Without its pixels or audio, a placeholder gives states that the target never has in serving."""
-        for token, key in self._placeholders.items():
+        for token, key in self.placeholders.items():
             if token in ids:
                 cause = "an image, video or audio placeholder token without its input"
                 raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
@@ -169,7 +174,7 @@ class Encoder:
         def render_prompt(turn: int) -> np.ndarray:
             return self._ids(self._prompt_text(context, messages[:turn], remark))
 
-        documents = documents_from_served_ids(served, render_prompt, self.pretrained)
+        documents = documents_from_served_ids(served, render_prompt, self.pretrained, self.turn_ends) if served else []
         if served and not any(is_to_learn(message) for message in messages):
             return documents
         if self._skips_template(shape):

@@ -11,6 +11,7 @@ import numpy as np
 
 from dflash_extract.chat.messages import Message
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary, whole_numbers
+from dflash_extract.chat.turn_ends import TurnEnds
 from dflash_extract.inputs.rows import Unusable
 from dflash_extract.target.pretrained import PretrainedTarget
 
@@ -18,7 +19,10 @@ _WORDS_CONSIDERED = 50
 
 
 def documents_from_served_ids(
-    answers: dict[int, Message], render_prompt: Callable[[int], np.ndarray], pretrained: PretrainedTarget
+    answers: dict[int, Message],
+    render_prompt: Callable[[int], np.ndarray],
+    pretrained: PretrainedTarget,
+    ends: TurnEnds,
 ) -> list[Tokens]:
     """Make a document of each answer, and merge it with the one before if that is the start of its prompt.
 
@@ -33,6 +37,8 @@ def documents_from_served_ids(
             prompt_ids = render_prompt(turn)
         require_in_vocabulary(answer_ids, pretrained.vocab_size)
         _require_same_text(answer_ids, answer.content, pretrained.tokenizer)
+        if ends.tags:  # the server may have run past the end of the turn
+            answer_ids = answer_ids[: ends.length_through_tag(answer_ids.tolist())]
 
         ids = np.concatenate([prompt_ids, answer_ids])
         mask = np.arange(len(ids)) >= len(prompt_ids)

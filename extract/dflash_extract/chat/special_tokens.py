@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 
+from dflash_extract.chat.markup import TAG
 from dflash_extract.target.pretrained import PretrainedTarget
 
 _MATCHES_NOTHING = "(?!)"
@@ -21,6 +22,10 @@ class SpecialTokens:
     def begin(self, text: str) -> bool:
         """Say whether the text starts with a special token."""
         return self._pattern.match(text) is not None
+
+    def tags_in(self, text: str) -> list[str]:
+        """Return the special tokens in a template's markup, and whatever else has the form of a tag."""
+        return [tag for tag in re.findall(f"{TAG.pattern}|{self._pattern.pattern}", text) if tag.strip()]
 
     def with_bos(self, text: str) -> str:
         """Begin the text with one BOS token, if the tokenizer begins plain text with one."""

@@ -1,6 +1,7 @@
 """Keeps one `Template` for each set of options, since finding out what a template does takes many renders."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
 
 from dflash_extract.chat.completions import Completions
@@ -9,6 +10,8 @@ from dflash_extract.chat.sandbox import Overrun
 from dflash_extract.chat.shapes import Conversation
 from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template import Template
+from dflash_extract.chat.trials import TOOL
+from dflash_extract.chat.turn_ends import TurnEnds, unlisted_end_tags
 from dflash_extract.inputs.rows import Unusable
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
@@ -51,6 +54,17 @@ class TemplateCache:
             raise
         except (DFlashError, Unusable):
             return None
+
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        """Where answers end under the flag's options. Without a template that works, only listed tokens end them."""
+        tags = []
+        if self._pretrained.optional_tokenizer and self._pretrained.template:
+            for tools in (None, [TOOL]):
+                with suppress(DFlashError, Unusable, Overrun):  # the rows that need the template report its fault
+                    template = self.completions_for(Conversation([], tools, self._flag_options)).template
+                    tags += unlisted_end_tags(template, self._special.stops, self._special.tags_in)
+        return TurnEnds(self._pretrained, list(dict.fromkeys(tags)))
 
     def _working_template(self, conversation: Conversation) -> Template:
         pretrained = self._pretrained

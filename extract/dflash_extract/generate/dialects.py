@@ -1,5 +1,6 @@
 """What each kind of server takes beyond OpenAI's API, and what it would ignore without a word."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Dialect:
     ignores: tuple[str, ...] = ()  # fields that it accepts and does not follow
     sampling_warning: str = ""  # what it does to sampled answers that no request can turn off
     reasoning_key: str = "reasoning_content"  # where it looks for an earlier turn's reasoning
+    safe_tokens: float = math.inf  # beyond so many it may truncate a prompt, where others refuse it
     takes_parts: bool = True  # whether content that is in several parts stays one message
 
     def check(self, asked: dict[str, Any]) -> None:
@@ -50,7 +52,7 @@ class Dialect:
         return message
 
 
-_UNKNOWN = Dialect("the server", {"return_token_ids": True} | _NO_CUTS)
+_UNKNOWN = Dialect("the server", {"return_token_ids": True} | _NO_CUTS, safe_tokens=512)
 _BY_OWNER = {
     "vllm": Dialect("vLLM", _UNKNOWN.extras | _NO_PENALTIES),
     "sglang": Dialect("SGLang", _UNKNOWN.extras | _NO_PENALTIES),
@@ -65,6 +67,7 @@ _OLLAMA = Dialect(
     ignores=("top_k", "chat_template_kwargs"),
     sampling_warning="samples with the top_k (by default 40), min_p and repeat_penalty of the model's Modelfile",
     reasoning_key="reasoning",
+    safe_tokens=0,
     takes_parts=False,
 )
 

@@ -186,3 +186,17 @@ def test_a_batch_log_is_answered_and_what_is_not_read_is_named(target, tmp_path)
     prompt, _ = split(read_lines(flags["out"])[0])
     assert transformers.AutoTokenizer.from_pretrained(target).decode(prompt).count("<|end|>") == 3
     assert "hint" not in extract.notes("generate", max_new_tokens=1, ignore_columns="hint", **flags)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.01])
+def test_logits_that_stop_being_finite_within_an_answer_end_the_command(temperature, tmp_path):
+    folder = make_target(tmp_path / "m", tie_word_embeddings=False)
+    flags = {"model": folder, "data": write_rows(tmp_path / "d.jsonl", token_rows(2)), "max_new_tokens": 8}
+    extract("generate", out=tmp_path / "good.jsonl", temperature=temperature, **flags)
+    model = load_target(folder)
+    _, answer = split(read_lines(tmp_path / "good.jsonl")[1])
+    model.get_input_embeddings().weight.data[answer[3]] = torch.inf
+    model.save_pretrained(folder)
+    error = extract.refusal("generate", out=tmp_path / "o.jsonl", temperature=temperature, **flags)
+    assert "d.jsonl line 2 are not finite; check its weights" in error
+    assert not (tmp_path / "o.jsonl").exists()

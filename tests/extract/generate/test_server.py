@@ -112,3 +112,39 @@ def test_ollama_gets_earlier_reasoning_and_whole_messages_and_its_cuts_are_named
     asked, answer, _ = requests[1]["messages"]
     assert (asked["content"], answer["reasoning"]) == ("one\ntwo", "Hm.")
     assert "warning: Ollama samples with the top_k" in notes
+
+
+def truncating(context):
+    """As Ollama does, drop whole messages but the system's and the last, and then tokens. A word is a token."""
+
+    def respond(request):
+        system = [each for each in request["messages"] if each["role"] == "system"]
+        rest = request["messages"][len(system) :]
+        for start in range(len(rest)):
+            count = sum(3 + len(each["content"].split()) for each in system + rest[start:])
+            if count <= context:
+                break
+        usage = {"prompt_tokens": count if count < context else context // 2}
+        usage["completion_tokens"] = min(20, request["max_tokens"])
+        return reply({"content": "yes " * usage["completion_tokens"]}, top={"usage": usage})
+
+    return respond
+
+
+@pytest.mark.parametrize("listed", [OLLAMA, None], ids=["itself", "behind a proxy"])
+def test_no_answer_is_kept_whose_prompt_the_server_did_not_keep(generate, listed, tmp_path):
+    system = {"system": "Be brief."}
+    whole = [chat("Hi"), chat("word " * 250) | system, chat("word " * 100, "old", "word " * 100)]
+    cut = [chat("word " * 400), chat("Hi", "old", "word " * 280) | system, chat("word " * 200, "old", "word " * 200)]
+    shifted_while_answering = chat("word " * 290)
+    rows = [*whole, *cut, shifted_while_answering]
+    notes = generate(rows, truncating(300), extract.notes, listed=listed, max_unusable=1)
+    assert [row["origin"]["index"] for row in read_lines(tmp_path / "o.jsonl")] == [0, 1, 2]
+    assert "4 of 7 rows left out: the server drops the start of the prompt" in notes
+    assert len(generate(rows, truncating(600), listed=listed)[0]) == 7
+
+
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 1}])
+def test_a_server_that_does_not_count_cannot_be_checked_and_that_is_said(generate, usage):
+    notes = generate(PROMPTS, lambda _: reply({"content": "a"}, top={"usage": usage}), extract.notes, listed=OLLAMA)
+    assert notes.count("does not count prompt tokens") == 1
