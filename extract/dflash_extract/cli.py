@@ -34,15 +34,9 @@ def generate(settings: GenerateSettings) -> None:
     if settings.server is not None and settings.chat_template:
         raise DFlashError("--chat-template has no effect on a --server; give the template to the server itself")
 
-    if settings.server is None:
-        from dflash_extract.generate.local import generate
+    from dflash_extract.generate.driver import generate
 
-        answers = generate(settings)
-    else:
-        from dflash_extract.generate.regenerate import regenerate
-
-        answers = regenerate(settings)
-    print(f"{settings.out} holds {answers:,} answers")
+    print(f"{settings.out} holds {generate(settings):,} answers")
 
 
 @app.command(epilog="Example: dflash-extract preview --model Qwen/Qwen3-8B --data answers.jsonl")
@@ -102,13 +96,15 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
     """Check every file of a store against its checksum, and name the bad ones."""
-    from dflash_extract.commands.verify import verify
+    from dflash_extract.commands.verify import PLACEHOLDERS, verify
 
     result = verify(store, settings)
     if as_json:
         print(to_json(result))
     else:
         _print_verified(store, result)
+    if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
+        raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which leaves such rows out")
     if not result["ok"]:
         cure = "repeat the command that wrote them, with its --append if any"
         if result["documents_recomputed"]:  # then the files match their checksums, and a repair would keep them

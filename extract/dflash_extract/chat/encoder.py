@@ -42,6 +42,7 @@ from dflash_extract.chat.special_tokens import SpecialTokens
 from dflash_extract.chat.template import Template
 from dflash_extract.chat.template_cache import TemplateCache
 from dflash_extract.chat.tokens import Tokens, require_in_vocabulary
+from dflash_extract.chat.turn_ends import TurnEnds
 from dflash_extract.chat.turns import (
     UNANSWERED_END,
     choose_answers,
@@ -52,6 +53,7 @@ from dflash_extract.chat.turns import (
 from dflash_extract.inputs.naming import source_of
 from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
 from dflash_extract.settings import DataSettings
+from dflash_extract.target.info import placeholder_tokens
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.json_text import to_json
@@ -78,8 +80,13 @@ class Encoder:
         self.pretrained = pretrained
         self.settings = settings
         self.max_length = max_length
+        self.placeholders = placeholder_tokens(pretrained)
         self._special = SpecialTokens(pretrained)
         self._templates = TemplateCache(pretrained, settings, self._special)
+
+    @property
+    def turn_ends(self) -> TurnEnds:
+        return self._templates.turn_ends
 
     def documents(self, row: InputRow) -> Encoded:
         """Encode a row for training, as documents of at most `max_length` tokens."""
@@ -125,6 +132,13 @@ class Encoder:
             raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
         return self._checked_document(ids, np.zeros(len(ids), bool), remark)
 
+    def require_no_placeholder(self, ids: np.ndarray) -> None:
+        """Without its pixels or audio, a placeholder gives states that the target never has in serving."""
+        for token, key in self.placeholders.items():
+            if token in ids:
+                cause = "an image, video or audio placeholder token without its input"
+                raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
+
     def _opening(self, shape: Shape, ids: np.ndarray) -> bytes:
         """Later rows of a log may rewrite or mask the earlier answers, but they begin with the same question."""
         if isinstance(shape, Conversation):
@@ -160,7 +174,7 @@ class Encoder:
         def render_prompt(turn: int) -> np.ndarray:
             return self._ids(self._prompt_text(context, messages[:turn], remark))
 
-        documents = documents_from_served_ids(served, render_prompt, self.pretrained)
+        documents = documents_from_served_ids(served, render_prompt, self.pretrained, self.turn_ends) if served else []
         if served and not any(is_to_learn(message) for message in messages):
             return documents
         if self._skips_template(shape):
@@ -223,17 +237,20 @@ class Encoder:
             mask = document.mask[: self.max_length]
             if mask.any():
                 kept.append(self._checked_document(document.ids[: self.max_length], mask, remark))
+        limit, cure = f"--max-length {self.max_length}", "raise --max-length"
+        if self.max_length == self.pretrained.max_positions:
+            limit = f"the target's limit, max_position_embeddings {self.max_length}"
+            cure = "that is the target's limit (max_position_embeddings), so shorten the prompt"
         if not kept:
-            is_at_limit = self.max_length == self.pretrained.max_positions
-            cure = "that is the target's limit, so shorten the prompt" if is_at_limit else "raise --max-length"
             raise Unusable(f"no supervised token in the first {self.max_length:,} tokens", cure)
         if is_too_long:
-            remark(f"cut at --max-length {self.max_length}")
+            remark(f"cut at {limit}")
         return kept
 
     def _checked_document(self, ids: np.ndarray, mask: np.ndarray, remark: Remark) -> Tokens:
         """Check the ids against the target, and narrow them to the int32 that a store holds."""
         require_in_vocabulary(ids, self.pretrained.vocab_size)
+        self.require_no_placeholder(ids)
         bos_id = getattr(self.pretrained.text_config, "bos_token_id", None)
         if len(ids) > 1 and ids[0] == ids[1] == bos_id:
             remark("two BOS tokens at the start, which an engine's prompt would not have")
