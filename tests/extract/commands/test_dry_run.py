@@ -21,6 +21,9 @@ def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
         made = extract.json("convert", tmp_path / "exact", tmp_path / codec, codec=codec)
         assert size["bytes_per_token"] == pytest.approx(made["bytes_per_token"], rel=0.06)
         assert size["fixed_bytes"] + size["bytes_per_token"] * plan["tokens"] == pytest.approx(size["bytes"])
+    assert list(plan["by_bits"]) == ["1.5", "1", "0.6"]
+    made = extract.json("convert", tmp_path / "exact", tmp_path / "bits", bits=0.6)
+    assert plan["by_bits"]["0.6"]["bytes_per_token"] == pytest.approx(made["bytes_per_token"], rel=0.06)
     shorter = extract.json("run", store=tmp_path / "none", dry_run=True, **flags | {"max_length": 12})
     assert shorter["tokens"] < plan["tokens"]
     assert shorter["codecs"]["int4"]["fixed_bytes"] == plan["codecs"]["int4"]["fixed_bytes"] > 0
@@ -41,10 +44,18 @@ def test_flops_are_those_of_the_targets_forward_pass(family, tmp_path):
     assert plan["gpu_hours"] * 3600 * plan["assumed_tflops"] * 1e12 == pytest.approx(plan["flops"])
 
 
+@pytest.mark.parametrize("gpus", [{"device": "cuda"}, {"device": "cuda:3"}, {"gpus_per_worker": 4, "workers": 2}])
+def test_the_gpus_that_the_flags_name_need_not_be_here(gpus, store_flags, tmp_path):
+    flags = store_flags | {"store": tmp_path / "s", "dry_run": True}
+    assert extract.json("run", **flags | gpus)["flops"] == extract.json("run", **flags)["flops"]
+    assert "--device cdua cannot be used" in extract.refusal("run", device="cdua", **flags)
+
+
 def test_a_large_targets_account_is_readable_and_needs_only_its_config(data, tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
     transformers.Qwen3Config(**sizes, dtype="bfloat16").save_pretrained(tmp_path / "m")  # Qwen3-8B: 8.19B weights
     text = extract("run", model=tmp_path / "m", data=data, store=tmp_path / "s", dry_run=True)
     assert re.search(r"^with --codec int4 +2\.0 GB = 2\.0 GB fixed \+ 1\d\.\d kB a token$", text, re.M)
+    assert re.search(r"^with --bits 0\.6 .* fixed \+ \d\.\d kB a token$", text, re.M)
     assert re.search(r"^device memory +about 2\d\.\d GB for each worker, of which 16\.4 GB are weights$", text, re.M)
     assert re.search(r"^GPU-hours .* at an assumed 500 TFLOP/s$", text, re.M)
