@@ -73,7 +73,7 @@ class ModelSettings(Settings):
     """Which target to use."""
 
     # These are free only in their text. On a resume, the files that they name are compared by content.
-    model: str = setting(..., "The target: a Hub id or a folder.", "Target", free=True, min_length=1)
+    model: str = setting(..., "Hub id or folder of the target or its PEFT adapter.", "Target", free=True, min_length=1)
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
     chat_template: Place | None = setting(None, "Jinja file in place of the model's template.", "Target", free=True)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Target", free=True)

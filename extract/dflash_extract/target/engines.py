@@ -41,7 +41,7 @@ def open_target(
     pretrained: PretrainedTarget, layers: list[int], devices: list[str], settings: ExtractSettings
 ) -> Runner:
     if pretrained.engine == "vllm":
-        # The engine sets memory aside for a whole batch, and none is larger than a shard.
+        # The engine sets memory aside for a whole batch, so its batches are kept to the size of a shard.
         batch_tokens = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
         options = arguments.EngineOptions(settings.max_length, batch_tokens, settings.compile, settings.engine_args)
         return VllmTarget(pretrained, layers, devices, options)

@@ -48,7 +48,7 @@ def _active_weights(pretrained: PretrainedTarget) -> int:
     experts_per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     count = 0
     for name, weight in pretrained.without_weights.get_decoder().named_parameters():
-        is_embedding = weight.shape[:1] == (pretrained.vocab_size,)
+        is_embedding = weight.shape[:1] == (config.vocab_size,)
         if is_embedding:
             continue
         is_stack_of_experts = ".experts." in name and weight.ndim == 3

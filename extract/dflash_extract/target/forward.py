@@ -51,6 +51,8 @@ class Tuning:
 class Target:
     """A `Runner` in transformers. Building one refuses a model whose states a drafter could not use."""
 
+    most_batch_tokens: int | None = None
+
     def __init__(
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], tuning: Tuning
     ) -> None:

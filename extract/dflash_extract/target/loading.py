@@ -4,16 +4,30 @@ Quantised weights are dequantised, which takes more memory but needs no kernel f
 as they are.
 """
 
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import transformers
+from torch import nn
 
 from dflash_extract.target.hub_kernels import fetching_refused
 from dflash_extract.target.model_classes import text_model_of
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.quantised import dequantising_options, require_scales_used
+from dflash_extract.target.quantised import dequantising_options
 from dflash_shared.errors import DFlashError
+
+_SCALE_NAME = re.compile(r"(weight|proj)_scale|\.scales$")
+_OTHER_TOWER_NAME = re.compile(r"mtp|visual|vision|audio")  # mtp is a head for multi-token prediction
+_LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
+# Constants that older releases saved, and the scales of activations and the KV cache, which are not quantised here.
+_HARMLESS_NAME = re.compile(
+    r"(inv_freq|(attn|attention)\.bias|masked_bias|causal_mask|_extra_state|(input|activation|[qkv]|kv|prob)_scale)$"
+)
+# Otherwise transformers applies an adapter that lies beside the weights, and then reports only on that.
+_WITHOUT_ADAPTER = {"adapter_kwargs": {"subfolder": "no-adapter"}}
 
 
 def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], depth: int | None = None) -> Any:
@@ -27,29 +41,68 @@ def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], de
     placement_options = _placement_options(devices)
     with pretrained.reading_weights(), fetching_refused():
         model, report = pretrained.auto_class.from_pretrained(
-            pretrained.name,
+            pretrained.checkpoint.repository.name,
             config=pretrained.thinker_config,  # None reads the checkpoint's own
             dtype=dtype,
             use_safetensors=True,  # the other format is a pickle
             use_kernels=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            **(_WITHOUT_ADAPTER if pretrained.base_model == pretrained.name else {}),
             **pretrained.kernel_options,
             **pretrained.source_options,
             **placement_options,
             **quantisation_options,
         )
-    if report["missing_keys"]:  # transformers would fill them with random numbers
-        raise DFlashError(
-            f"--model {pretrained.settings.model} lacks the weight {min(report['missing_keys'])}; "
-            "give a whole causal LM checkpoint"
-        )
-    require_scales_used(report["unexpected_keys"], depth or pretrained.num_layers, pretrained.settings.model)
-    model = text_model_of(model, pretrained.auto_class).eval().requires_grad_(False)
+    _require_exact_weights(model, report, pretrained, depth or pretrained.num_layers)
     if pretrained.quant_method == "mxfp4":  # transformers 5.17 leaves the experts in bfloat16, whatever was asked for
         for weight in model.parameters():
             if weight.dtype == torch.bfloat16:
                 weight.data = weight.data.to(model.dtype)
-    return model
+    if pretrained.adapter:
+        with pretrained.reading_weights(), warnings.catch_warnings(action="ignore"):  # peft's, which the merge checks
+            model = pretrained.adapter.merged_into(model)
+    return text_model_of(model, pretrained.auto_class).eval().requires_grad_(False)
+
+
+def _require_exact_weights(model: Any, report: dict[str, Any], pretrained: PretrainedTarget, depth: int) -> None:
+    """transformers fills a missing or misshapen weight with random numbers, and drops one that it has no place for."""
+    subject = pretrained.checkpoint.repository.name
+    if report["missing_keys"]:
+        raise DFlashError(
+            f"{subject} lacks the weight {min(report['missing_keys'])}; give a whole causal LM checkpoint"
+        )
+    unused = [name for name in sorted(report["unexpected_keys"]) if _belongs_to_decoder(name, depth)]
+    if scale := next(filter(_SCALE_NAME.search, unused), None):  # the weights were cast without it
+        raise DFlashError(
+            f"{subject} is quantised in a layout that cannot be dequantised (it has {scale}); "
+            "give the checkpoint that it was made from"
+        )
+    cure = "give the config.json that the weights were saved with"
+    if report["mismatched_keys"]:
+        name, found, expected = min(report["mismatched_keys"])
+        raise DFlashError(f"{subject} has a {name} of shape {[*found]}, and its config asks for {[*expected]}; {cure}")
+    if pretrained.engine == "vllm":  # which has model code of its own, and is checked against this model's states
+        return
+    modules = dict(model.named_modules())
+    for name in unused:
+        owner = name
+        while owner not in modules:
+            owner = owner.rpartition(".")[0]
+        is_other_head = isinstance(modules[owner], transformers.PreTrainedModel | nn.ModuleList)
+        if not is_other_head and not _HARMLESS_NAME.search(name):
+            raise DFlashError(
+                f"{subject} has the weight {name}, which {type(model).__name__} would not use; "
+                f"{cure}, or remove that weight if it is left over"
+            )
+
+
+def _belongs_to_decoder(weight_name: str, num_layers: int) -> bool:
+    """A checkpoint may also hold other towers, and layers past the decoder's last, which are never run."""
+    if _OTHER_TOWER_NAME.search(weight_name):
+        return False
+    layer = _LAYER_NUMBER.search(weight_name)
+    return layer is None or int(layer[1]) < num_layers
 
 
 def _placement_options(devices: Sequence[torch.device]) -> dict[str, Any]:

@@ -15,14 +15,15 @@ _CAUSAL_CLASS_MISSES_WEIGHTS = {"emu3"}
 _CLASSIFIERS = {"shieldgemma2"}  # which transformers lists with the models that write text
 
 
-def auto_class_for(config: Any, *, trust_remote_code: bool) -> Any | None:
-    """The class that loads this checkpoint, or None if it holds no causal LM."""
+def auto_class_for(config: Any, trust_remote_code: bool, *, with_towers: bool = False) -> Any | None:
+    """The class that loads this checkpoint, or None if it holds no causal LM. `with_towers` prefers a wrapper."""
     if config.is_encoder_decoder or config.model_type in _CLASSIFIERS:
         return None
     if config.model_type in _CAUSAL_CLASS_MISSES_WEIGHTS:
         return transformers.AutoModelForMultimodalLM
     own_classes = getattr(config, "auto_map", ()) if trust_remote_code else ()
-    for name in _AUTO_CLASSES:
+    causal, *wrappers = _AUTO_CLASSES
+    for name in (*wrappers, causal) if with_towers else _AUTO_CLASSES:
         auto_class = getattr(transformers, name)
         if name in own_classes or type(config) in auto_class._model_mapping:
             return auto_class

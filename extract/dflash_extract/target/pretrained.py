@@ -5,10 +5,10 @@ Nothing here loads the weights into a model, so a command can refuse bad input i
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from copy import deepcopy
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -16,26 +16,29 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
 from dflash_extract.settings import ModelSettings
 from dflash_extract.target import families
-from dflash_extract.target.fingerprint import fingerprint
+from dflash_extract.target.adapter import find_adapter
+from dflash_extract.target.checkpoint import Checkpoint
 from dflash_extract.target.hub_kernels import drop_named_kernels, fetching_refused
 from dflash_extract.target.model_classes import auto_class_for, text_model_of, thinker_config
-from dflash_extract.target.optional_files import HubFailure, is_failed_request, optional_file
-from dflash_extract.target.quantised import quantisation_config, require_known_method
+from dflash_extract.target.quantised import quantisation_config, require_known_method, require_no_sidecar
+from dflash_extract.target.repository import HubFailure, Repository, is_failed_request
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.layout import Manifest, relevant_config
 
-# Keys of config.json that may differ between two copies of one target.
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 
 
 class PretrainedTarget:
-    """The files that `--model` names, in a folder or on the Hub. `dtype` and `engine` are those flags' values."""
+    """The files that `--model` names, in a folder or on the Hub. `dtype` and `engine` are those flags' values.
+
+    For an adapter, `checkpoint` and the config are its base's, and its own tokenizer and other files come first.
+    """
 
     def __init__(self, settings: ModelSettings, dtype: str = "auto", engine: str = "transformers") -> None:
         transformers.logging.set_verbosity_error()
@@ -45,21 +48,28 @@ class PretrainedTarget:
         self.engine = engine
         self.today = date.today()  # for chat templates that print the date
 
-        folder = Path(os.path.expanduser(settings.model))
-        self.name = str(folder.resolve()) if folder.is_dir() else settings.model
         with self._explaining_failure("is not a model that can be loaded", "give a causal LM's Hub id or folder"):
-            config_file = Path(cached_file(self.name, "config.json", revision=settings.revision))
-            # The Hub's cache names a snapshot after its commit. Pinning that keeps all files of one version.
-            self.revision = None if folder.is_dir() else config_file.parent.name
-            self.source_options = {"revision": self.revision, "trust_remote_code": settings.trust_remote_code}
-            self.config_values: dict[str, Any] = json.loads(config_file.read_bytes())
-            self.config = transformers.AutoConfig.from_pretrained(self.name, **self.source_options)
-        self.auto_class = self._causal_lm_class()
+            repository = Repository.find(settings.model, settings.revision)
+            self.adapter = find_adapter(repository)
+            self.checkpoint = self.adapter.base if self.adapter else Checkpoint(repository)
+            base = self.checkpoint.repository
+            self.source_options = {"revision": base.revision, "trust_remote_code": settings.trust_remote_code}
+            self.config = transformers.AutoConfig.from_pretrained(base.name, **self.source_options)
+            self.auto_class = self._causal_lm_class()
+        self._repositories = (repository, base)
+        self.name = repository.name
+        self.revision = repository.revision
+        self.base_model = base.name if self.adapter else None
+        self.base_revision = base.revision if self.adapter else None
+        self.config_values = deepcopy(self.checkpoint.config_values)
         self.kernel_options = drop_named_kernels(self.config, settings.model)
         self.thinker_config = thinker_config(self.config)
 
         self.text_config = self.config.get_text_config(decoder=True)  # a multimodal model nests it
         self.vocab_size = self._size("unpadded_vocab_size", "vocab_size")  # the tokens that it can predict
+        if self.adapter and (rows := self.adapter.vocab_size) and rows != self.text_config.vocab_size:
+            self.vocab_size = rows
+            (self.config_values.get("text_config") or self.config_values)["vocab_size"] = self.vocab_size
         self.num_layers = self._size("num_hidden_layers")
         self.tap = families.TAPS.get(self.text_config.model_type, families.Tap.LAYER_OUTPUT)
         self.rope: dict[str, Any] = getattr(self.text_config, "rope_parameters", None) or {}
@@ -84,12 +94,16 @@ class PretrainedTarget:
         """A hash that identifies the weights. It fetches their files."""
         self.require_loadable()
         with self.reading_weights():
-            index_file = self._optional_file("model.safetensors.index.json")
-            if index_file:
-                names = set(json.loads(index_file.read_bytes())["weight_map"].values())
-            else:
-                names = {"model.safetensors"}
-            return fingerprint(self._fetch(name) for name in names)
+            return (self.adapter or self.checkpoint).fingerprint
+
+    @property
+    def remote_code(self) -> bool:
+        """Whether the config, the model or the tokenizer is a class from the repository's own code."""
+        if not self.settings.trust_remote_code:
+            return False
+        modules = [type(part).__module__ for part in (self.config, self.optional_tokenizer)]
+        has_own_model = self.auto_class.__name__ in getattr(self.config, "auto_map", ())
+        return has_own_model or any(module.startswith("transformers_modules") for module in modules)
 
     @cached_property
     def without_weights(self) -> Any:
@@ -121,10 +135,15 @@ class PretrainedTarget:
 
     @cached_property
     def tokenizer(self) -> Any:
-        for name in _TOKENIZER_FILES:
-            self._optional_file(name)  # transformers would go on without one that it failed to fetch
+        # transformers would go on without a file that it failed to fetch.
+        owners = [each for each in self._repositories for name in _TOKENIZER_FILES if each.optional_file(name)]
+        template_file = self._optional_file(_TEMPLATE_FILE)
         with self._explaining_failure("has no tokenizer that can be loaded", "add its files or give token rows"):
-            tokenizer = self._load_tokenizer()
+            tokenizer = self._load_tokenizer(owners[0] if owners else self.checkpoint.repository)
+            if template_file and self.adapter:  # either of the two may have a template and the other the tokenizer
+                is_adapters = self.adapter.repository.has(_TEMPLATE_FILE)
+                if not tokenizer.chat_template or (is_adapters and self.adapter.repository not in owners):
+                    tokenizer.chat_template = template_file.read_text(encoding="utf-8")
             # When the files are missing, some families build an empty tokenizer and raise no error.
             encodes_text = bool(tokenizer.encode("text", add_special_tokens=False))
             if not encodes_text or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -186,8 +205,15 @@ class PretrainedTarget:
         return [token for token in dict.fromkeys(ids) if token is not None and token < self.vocab_size]
 
     def require_loadable(self) -> None:
-        """Refuse an unsupported quantisation from the config alone, before any weights are fetched."""
-        require_known_method(self.quantisation, self.settings.model, self.engine)
+        """Refuse what the engine would not load as it is meant, before any of the checkpoint's weights are fetched."""
+        subject = f"{self.settings.model}, whose base is {self.base_model}," if self.adapter else self.settings.model
+        require_known_method(self.quantisation, subject, self.engine)
+        with self.reading_weights():
+            if not self.quantisation:
+                require_no_sidecar(self.checkpoint.repository)
+            if self.adapter:
+                self.adapter.require_mergeable(self.engine)
+            self.checkpoint.require_one_set(self.engine)
 
     def require_served(self) -> None:
         """Refuse a family whose drafter no engine would serve, from the config alone."""
@@ -211,6 +237,8 @@ class PretrainedTarget:
         original = manifest.target.model
         if manifest.target.revision:
             original += f" at --revision {manifest.target.revision}"
+        if manifest.target.base_revision:
+            original += f", with the revision {manifest.target.base_revision} of its base,"
         raise DFlashError(
             f"{store} was made from a target with {difference} than --model {self.settings.model} has now; "
             f"give {original} as it was, or use another store"
@@ -225,7 +253,8 @@ class PretrainedTarget:
         return self._explaining_failure("has weights that cannot be loaded", "give a whole checkpoint in safetensors")
 
     def _causal_lm_class(self) -> Any:
-        auto_class = auto_class_for(self.config, trust_remote_code=self.settings.trust_remote_code)
+        with_towers = bool(self.adapter and self.adapter.is_for_wrapper)
+        auto_class = auto_class_for(self.config, self.settings.trust_remote_code, with_towers=with_towers)
         if auto_class is None:
             raise DFlashError(f"--model {self.settings.model} is a {self.config.model_type} model; give a causal LM")
         return auto_class
@@ -237,21 +266,17 @@ class PretrainedTarget:
                 return size
         raise self.unfit_error(f"its config has no {keys[-1]}, so it is not one stack of layers over tokens")
 
-    def _load_tokenizer(self) -> Any:
-        try:
-            # Where `mistral_common` is installed, Mistral's targets would get its tokenizer, which has no template.
-            return transformers.AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self.source_options)
-        except Exception as error:
-            if is_failed_request(error):
-                raise HubFailure(self.name, "the tokenizer", error) from None
-            raise
+    def _load_tokenizer(self, repository: Repository) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(
+            repository.name,
+            revision=repository.revision,
+            trust_remote_code=self.settings.trust_remote_code,
+            config=self.config,  # an adapter has none
+            mistral_format=False,  # `mistral_common`'s tokenizer has no template
+        )
 
     def _optional_file(self, name: str) -> Path | None:
-        return optional_file(self.name, self.revision, name)
-
-    def _fetch(self, name: str) -> Any:
-        """The local path of one of the checkpoint's files, which is downloaded if need be."""
-        return cached_file(self.name, name, revision=self.revision)
+        return next(filter(None, (each.optional_file(name) for each in self._repositories)), None)
 
     @contextmanager
     def _explaining_failure(self, failure: str, cure: str) -> Iterator[None]:
@@ -260,6 +285,8 @@ class PretrainedTarget:
         except Exception as error:  # the Hub client and each model class raise kinds of their own
             if is_out_of_memory(error) or isinstance(error, DFlashError):
                 raise
+            if is_failed_request(error):
+                raise HubFailure(self.settings.model, "a file", error) from None
             if "trust_remote_code" in str(error):
                 failure = "needs code of its own"
                 cure = "read that code, and pass --trust-remote-code to run it"

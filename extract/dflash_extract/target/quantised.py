@@ -1,19 +1,18 @@
 """Quantised checkpoints. Those that transformers can expand to plain weights work, and the rest are refused."""
 
-import re
-from collections.abc import Iterable
+import json
 from typing import Any
 
 import transformers
 
+from dflash_extract.target.repository import Repository
 from dflash_shared.errors import DFlashError
 
 _CONFIG_CLASS_BY_METHOD = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 # transformers needs a package for this one that only vLLM's environment is sure to have.
 _VLLM_CONFIG_CLASS_BY_METHOD = _CONFIG_CLASS_BY_METHOD | {"compressed-tensors": "CompressedTensorsConfig"}
-_SCALE_NAME = re.compile(r"(weight|proj)_scale|\.scales$")
-_OTHER_TOWER_NAME = re.compile(r"mtp|visual|vision|audio")  # mtp is a head for multi-token prediction
-_LAYER_NUMBER = re.compile(r"layers\.(\d+)\.")
+# Where ModelOpt, AutoGPTQ, AutoAWQ and AutoRound may declare a quantisation that config.json does not.
+_SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 def quantisation_config(config_values: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +20,19 @@ def quantisation_config(config_values: dict[str, Any]) -> dict[str, Any]:
     if config_values.get("quantization_config"):
         return config_values["quantization_config"]
     return (config_values.get("text_config") or {}).get("quantization_config") or {}
+
+
+def require_no_sidecar(repository: Repository) -> None:
+    """Refuse a quantisation that is declared only beside config.json. transformers would load it as plain weights."""
+    for name in _SIDECARS:
+        if file := repository.optional_file(name):
+            values = json.loads(file.read_bytes())
+            values = values.get("quantization") or values
+            method = values.get("quant_algo") or values.get("quant_method") or "some method"
+            raise DFlashError(
+                f"{repository.name} is quantised with {method}, declared only in {name}, and cannot be "
+                "dequantised; give the checkpoint that it was made from, or remove that file if the weights are plain"
+            )
 
 
 def require_known_method(quantisation: dict[str, Any], model: str, engine: str) -> None:
@@ -35,6 +47,8 @@ def require_known_method(quantisation: dict[str, Any], model: str, engine: str) 
         cure = "give the checkpoint that it was made from"
         if method in _VLLM_CONFIG_CLASS_BY_METHOD:
             cure += ", or extract with --engine vllm"
+        if algorithm := quantisation.get("quant_algo"):
+            method += f" ({algorithm})"
         supported = " and ".join(known)
         raise DFlashError(
             f"--model {model} is quantised with {method}, and only {supported} can be dequantised; {cure}"
@@ -47,21 +61,3 @@ def dequantising_options(quantisation: dict[str, Any]) -> dict[str, Any]:
         return {}
     config_class = getattr(transformers, _VLLM_CONFIG_CLASS_BY_METHOD[quantisation["quant_method"]])
     return {"quantization_config": config_class(**quantisation | {"dequantize": True})}
-
-
-def require_scales_used(unused_weights: Iterable[str], num_layers: int, model: str) -> None:
-    """Refuse a checkpoint whose scales were left over: transformers has then cast its weights without them."""
-    for name in sorted(unused_weights):
-        if _SCALE_NAME.search(name) and _belongs_to_decoder(name, num_layers):
-            raise DFlashError(
-                f"--model {model} is quantised in a layout that cannot be dequantised (it has {name}); "
-                "give the checkpoint that it was made from"
-            )
-
-
-def _belongs_to_decoder(weight_name: str, num_layers: int) -> bool:
-    """A checkpoint may also hold other towers, and layers past the decoder's last, which are never run."""
-    if _OTHER_TOWER_NAME.search(weight_name):
-        return False
-    layer = _LAYER_NUMBER.search(weight_name)
-    return layer is None or int(layer[1]) < num_layers

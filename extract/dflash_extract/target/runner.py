@@ -23,6 +23,7 @@ class Runner(Protocol):
     head: Head
     is_packed: bool  # whether a batch costs the sum of its documents' lengths, with no padding to the longest
     takes_pieces: bool  # whether `forward` takes a `lineage`
+    most_batch_tokens: int | None  # a limit on a batch of several documents, if it has one
     rope_switch: int | None  # a length that padding must not take a document past
     is_compiled: bool  # whether the teacher and the codec should be compiled
     kernels: dict[str, str]  # what computes the states, for the manifest

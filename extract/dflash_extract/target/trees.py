@@ -47,6 +47,7 @@ def shared_length(one: np.ndarray, other: np.ndarray) -> int:
 
 def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> Iterator[Batch]:
     """The batches must be run in this order."""
+    batch_tokens = min(batch_tokens, target.most_batch_tokens or batch_tokens)
     if not target.takes_pieces:
         yield from _batches_of_documents(trees, target, batch_tokens)
         return

@@ -8,10 +8,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from dflash_extract.settings import ModelSettings
 from dflash_extract.target import engines
-from dflash_extract.target.vllm_engine.arguments import llm_arguments, require_whole_states, users_arguments
+from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.target.vllm_engine.arguments import (
+    llm_arguments,
+    require_whole_states,
+    users_arguments,
+    vllm_version,
+)
+from dflash_extract.target.vllm_engine.rank import Prediction
+from dflash_shared import open_store
 from dflash_shared.errors import DFlashError
-from support.helpers import extract, make_target, snapshot, token_rows, write_rows
+from support.forward import EXACT, assert_store_equals_forward_pass
+from support.helpers import extract, load_target, make_target, snapshot, token_rows, write_rows
 
 
 @pytest.fixture
@@ -20,19 +30,19 @@ def flags(store_flags, tmp_path):
 
 
 @pytest.fixture
-def installed(monkeypatch):
+def installed(monkeypatch, tmp_path):
     """Make it seem that this version of vLLM is installed, or none."""
-    real_version = metadata.version
 
-    def install(found):
-        def version(name):
-            if name != "vllm":
-                return real_version(name)
-            if found is None:
-                raise metadata.PackageNotFoundError(name)
-            return found
-
-        monkeypatch.setattr(metadata, "version", version)
+    def install(version, name="vllm"):
+        if version is None:
+            if "vllm" in metadata.packages_distributions():
+                pytest.skip("vLLM is installed")
+            return
+        record = tmp_path / f"site/{name.replace('-', '_')}-{version}.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (record / "top_level.txt").write_text("vllm\n")
+        monkeypatch.syspath_prepend(record.parent)
 
     return install
 
@@ -55,19 +65,53 @@ def test_a_missing_or_old_vllm_is_refused_before_anything_is_written(version, er
         {"hf_overrides": {"rope_theta": 1}},
         {"enable_lora": True},
         {"load_format": "dummy"},
+        {"load_format": "auto"},
+        {"load_format": "mistral"},
+        {"config_format": "mistral"},
     ],
 )
 def test_an_argument_that_would_spoil_the_states_is_refused_by_name(given, flags):
     assert f"cannot set {next(iter(given))}, because" in extract.refusal("run", engine_args=json.dumps(given), **flags)
 
 
-def test_only_the_number_of_requests_can_replace_an_argument_of_ours():
-    pretrained = SimpleNamespace(name="m", source_options={"revision": None, "trust_remote_code": False})
+def test_a_build_of_vllm_under_another_name_is_found(installed):
+    installed("0.33.1+cpu", name="vllm-for-cpus")
+    assert vllm_version() == "0.33.1+cpu"
+
+
+def test_only_the_number_of_requests_and_the_reader_of_safetensors_can_replace_an_argument_of_ours(target):
+    pretrained = PretrainedTarget(ModelSettings(model=str(target)))
     ours = llm_arguments(pretrained, [0, 3], torch.float32, ranks=1, batch_tokens=64, max_length=64)
-    for name in set(ours) - {"max_num_seqs"}:
+    for name in set(ours) - {"max_num_seqs", "load_format"}:
         with pytest.raises(DFlashError, match=f"cannot set {name},"):
             users_arguments({name: ours[name]})
-    assert users_arguments({"--max-num-seqs": 4, "load_format": "auto"}) == {"max_num_seqs": 4, "load_format": "auto"}
+    given = {"--max-num-seqs": 4, "load_format": "fastsafetensors"}
+    assert users_arguments(given) == {"max_num_seqs": 4, "load_format": "fastsafetensors"}
+
+
+def test_a_batch_fits_vllms_buffer_though_shared_prefixes_make_it_longer_than_a_shard(
+    flags, installed, monkeypatch, tmp_path
+):
+    model = load_target(flags["model"])
+
+    class EngineOfTransformers:
+        def __init__(self, arguments, devices, buffer):
+            self.buffer = buffer.open()
+
+        def prefill(self, order):
+            passes = [model(torch.tensor([each]), output_hidden_states=True) for each in order.documents]
+            for plane, layer in enumerate((1, 3, 5, -1)):
+                states = torch.cat([each.hidden_states[layer][0] for each in passes])
+                self.buffer[plane, : len(states)] = states
+            best = [each.logits[0, -1].log_softmax(0).max(0) for each in passes]
+            return [Prediction(int(token), float(logprob)) for logprob, token in best]
+
+    installed("0.36.0")
+    monkeypatch.setattr("dflash_extract.target.vllm_engine.target.Engine", EngineOfTransformers)
+    rows = [{"input_ids": [*range(20, 80), last, 9], "loss_mask": [0] * 60 + [1, 1]} for last in range(100, 130)]
+    flags |= {"data": write_rows(tmp_path / "d.jsonl", rows), "val_fraction": 0, "max_length": 64} | EXACT
+    extract("run", **flags | {"layers": "0,2,4", "shard_tokens": 128, "batch_tokens": 4096})
+    assert_store_equals_forward_pass(open_store(flags["store"]), model)
 
 
 def test_a_flag_for_the_other_engine_is_refused(flags, store):

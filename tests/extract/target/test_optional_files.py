@@ -1,23 +1,18 @@
 """A target's tokenizer, template and stop tokens are found, or their absence is told from a failure to fetch them."""
 
-import hashlib
-import importlib
 import json
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import transformers
-from huggingface_hub.utils import _http
 from transformers.models.auto.tokenization_auto import REGISTERED_FAST_ALIASES, TOKENIZER_MAPPING_NAMES
 
 from dflash_extract.settings import ModelSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from support.helpers import SIZES, STOP, TEMPLATE
-
-COMMIT = "a" * 40
+from support.model_hub import COMMIT, serve_as_hub
 
 
 @pytest.fixture
@@ -28,26 +23,7 @@ def folder(target, tmp_path):
 @pytest.fixture
 def failing(folder, tmp_path, monkeypatch):
     """Serve the folder as a Hub repository, with no socket. The files that are added to this set get a 503."""
-    names = set()
-    http = importlib.import_module(type(huggingface_hub.get_session()).__module__.split(".")[0])
-
-    def respond(request):
-        file = folder / request.url.path.rpartition("/")[2]
-        headers = {"X-Repo-Commit": COMMIT}
-        if file.name in names:
-            return http.Response(503)
-        if not file.is_file() and file.suffix == ".jinja":  # as a mirror answers
-            return http.Response(404)
-        if not file.is_file():
-            return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
-        content = file.read_bytes()
-        return http.Response(200, headers=headers | {"ETag": hashlib.sha1(content).hexdigest()}, content=content)
-
-    monkeypatch.setattr(_http, "_GLOBAL_CLIENT", http.Client(transport=http.MockTransport(respond)))
-    monkeypatch.setattr(_http.time, "sleep", lambda _: None)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    return names
+    return serve_as_hub({"us/target": folder}, tmp_path / "cache", monkeypatch)
 
 
 def from_hub():
@@ -62,6 +38,10 @@ def from_hub():
         ("tokenizer.json", "optional_tokenizer"),
         ("generation_config.json", "stop_ids"),
         ("model.safetensors.index.json", "fingerprint"),
+        ("model.safetensors", "fingerprint"),
+        ("config.json", "config"),
+        ("adapter_config.json", "config"),
+        ("hf_quant_config.json", "fingerprint"),
     ],
 )
 def test_a_failed_request_is_reported_as_one_and_can_be_repeated(failing, name, wanted):

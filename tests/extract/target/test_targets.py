@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from dflash_extract.settings import ModelSettings
+from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared import open_store
 from support.forward import CPU, EXACT, assert_store_equals_forward_pass
 from support.helpers import (
@@ -196,4 +198,5 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(flags, tmp_path, monkeyp
     assert "pass --trust-remote-code" in extract.refusal("run", **flags) and not mark.exists()
     extract("run", trust_remote_code=True, **flags)
     assert mark.exists()
+    assert PretrainedTarget(ModelSettings(model=str(folder), trust_remote_code=True)).remote_code
     assert_store_equals_forward_pass(open_store(flags["store"]), model)

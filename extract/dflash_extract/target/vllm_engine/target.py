@@ -67,6 +67,7 @@ class VllmTarget:
         self._anchor_planes = [recorded_layers.index(layer) for layer in layers]
         batch_tokens = options.batch_tokens or default_batch_tokens(self.device.type)
         rows = max(batch_tokens, options.max_length, len(probe) ** 2)  # a longer document is a batch of its own
+        self.most_batch_tokens: int | None = batch_tokens
         width = self.embedding.weight.shape[1]
         self._buffer = SharedBuffer((len(recorded_layers) + 1, rows, width), self.dtype, self.device)
 

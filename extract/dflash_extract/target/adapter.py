@@ -1,0 +1,210 @@
+"""A PEFT adapter as the target: finding its base, and merging it into the base's weights with peft.
+
+What comes out is a plain transformers model, so nothing else needs to know of adapters. peft only warns of a tensor
+that it cannot place or a key that it does not know, and the result would be another model than was trained. Here each
+is refused, and the merged model is compared with the unmerged one.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, CONFIG_NAME
+
+from dflash_extract.target.checkpoint import Checkpoint, short_hash
+from dflash_extract.target.repository import Repository
+from dflash_shared.errors import DFlashError, reason
+
+_MERGEABLE_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS")
+_UNMERGEABLE_KEYS = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
+# These changed the base's weights before training, by chance or from data, so loading cannot repeat that.
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "loftq", "lora_ga")
+# These do not change the merged weights. The base counts by its own fingerprint.
+_UNHASHED_KEYS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"}
+_TOKEN_TABLE = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
+_PROBE_TOKENS = 16
+# How far merging may move the logits, as a share of their length. It rounds each weight once more.
+_FLOAT32_SLACK = 0.002
+_HALF_SLACK = 0.2
+
+
+def find_adapter(repository: Repository) -> "Adapter | None":
+    if config_file := repository.optional_file(ADAPTER_CONFIG_NAME):
+        return Adapter(repository, json.loads(config_file.read_bytes()))
+    if repository.has(ADAPTER_SAFE_WEIGHTS_NAME):
+        raise DFlashError(
+            f"{repository.name} has {ADAPTER_SAFE_WEIGHTS_NAME} without its {ADAPTER_CONFIG_NAME}; "
+            "add that to apply the adapter, or move the adapter away"
+        )
+    return None
+
+
+@dataclasses.dataclass
+class Adapter:
+    repository: Repository
+    config_values: dict[str, Any]
+
+    @cached_property
+    def base(self) -> Checkpoint:
+        """The weights beside the adapter if there are any, as in transformers, and else those that it names."""
+        if self.repository.has(CONFIG_NAME) and (own := Checkpoint(self.repository)).weight_files:
+            return own
+        cure = f"set base_model_name_or_path and revision in its {ADAPTER_CONFIG_NAME}"
+        try:
+            base = self._named_base()
+        except OSError as error:
+            raise self.error(f"has a base that cannot be found ({reason(error)})", cure) from None
+        if find_adapter(base.repository):
+            raise self.error(f"has the base {base.repository.name}, which holds an adapter too", "merge that one first")
+        return base
+
+    @cached_property
+    def vocab_size(self) -> int | None:
+        """The rows of the embedding or LM head that it holds whole, as it does if tokens were added."""
+        return next((shape[0] for name, shape in self._shapes.items() if _TOKEN_TABLE.search(name)), None)
+
+    @property
+    def is_for_wrapper(self) -> bool:
+        """Whether it was trained on a whole multimodal model, whose modules have other names than its text model's."""
+        return any(".language_model." in name for name in self._shapes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the base's fingerprint, the adapter's config and all its weights."""
+        if self.base.repository == self.repository:
+            self._require_unmerged_base()
+        config = {key: value for key, value in self.config_values.items() if key not in _UNHASHED_KEYS}
+        for key in ("target_modules", "exclude_modules", "feedforward_modules"):  # peft saves sets in any order
+            if isinstance(config.get(key), list):
+                config[key] = sorted(config[key])
+        with self._weights_file.open("rb") as file:
+            weights = hashlib.file_digest(file, "sha256").digest()
+        return short_hash([self.base.fingerprint.encode(), json.dumps(config, sort_keys=True).encode(), weights])
+
+    def require_mergeable(self, engine: str) -> None:
+        """Refuse what the config alone shows to be more than a change of the base's weights."""
+        values = self.config_values
+        cure = "give a model whose own weights hold all of the tuning"
+        if values.get("peft_type") not in _MERGEABLE_TYPES:
+            types = ", ".join(_MERGEABLE_TYPES)
+            raise self.error(f"is of the type {values.get('peft_type')}, and only {types} are merged", cure)
+        if values.get("task_type") not in (None, "CAUSAL_LM"):
+            raise self.error(f"is for the task {values['task_type']}", "give one for CAUSAL_LM")
+        if key := next(filter(values.get, _UNMERGEABLE_KEYS), None):
+            raise self.error(f"has {key}, so it cannot be merged into its base", cure)
+        if str(values.get("init_lora_weights")).startswith(_UNREPEATABLE_INITS):
+            problem = f"was trained on a base that init_lora_weights={values['init_lora_weights']} had changed"
+            raise self.error(problem, "give the model that its training merged, or save it as a plain LoRA")
+        if engine == "vllm":
+            cure = "use --engine transformers, or give the model that peft's merge_and_unload() makes of it"
+            raise self.error("is merged in memory, and --engine vllm reads only files", cure)
+
+        import peft  # here, since it takes seconds
+
+        known = {field.name for field in dataclasses.fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[values["peft_type"]])}
+        if unknown := [key for key in values.keys() - known if values[key]]:
+            problem = f"has {min(unknown)}, which peft {peft.__version__} would ignore"
+            raise self.error(problem, "upgrade peft, or remove that key if it changes nothing")
+
+    @torch.no_grad()
+    def merged_into(self, model: Any) -> Any:
+        """Change the base's weights in place, and return the tuned model."""
+        import peft
+
+        old_size = len(model.get_input_embeddings().weight)
+        if self.vocab_size not in (None, old_size):
+            model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
+            for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                table.weight[old_size:] = torch.nan  # so that a row shows if the adapter does not fill it
+
+        cure = "give it the base that it was trained on, and all its weights"
+        try:
+            config = peft.PeftConfig.from_peft_type(**self.config_values | {"inference_mode": True})
+            tuned = peft.PeftModel(model, config)
+            folder = str(self._weights_file.parent)
+            report = tuned.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
+        except KeyError as error:  # of `modules_to_save`
+            raise self.error(f"lacks the weight {error.args[0]}", cure) from None
+        except RuntimeError as error:
+            if misfit := re.search(r"size mismatch for (\S+):", str(error)):
+                raise self.error(f"has a {misfit[1]} whose shape does not fit its base", cure) from None
+            raise
+        except ValueError as error:
+            raise self.error(f"does not fit its base ({reason(error)})", cure) from None
+        # Of a resized table in `modules_to_save`, peft saves a second copy that it never reads.
+        copies = {name.replace(".weight", ".modules_to_save.weight") for name in self._shapes}
+        if unused := set(report.unexpected_keys) - copies:
+            raise self.error(f"has {min(unused)}, for which its base has no place", cure)
+        if report.missing_keys:
+            raise self.error(f"lacks the weight {min(report.missing_keys)}", cure)
+
+        probe = torch.linspace(0, min(old_size, self.vocab_size or old_size) // 2, _PROBE_TOKENS).long()
+        inputs = {"input_ids": probe[None].to(model.device), "use_cache": False}
+        expected = model(**inputs).logits[0].float()
+        _untie_adapted_head(model)
+        model = tuned.merge_and_unload()
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        if any(table.weight[old_size:].isnan().any() for table in tables):
+            raise self.error("adds tokens, and holds only one of the embedding and the LM head", "save it with both")
+        errors = (model(**inputs).logits[0] - expected).norm(dim=1) / expected.norm(dim=1)
+        if errors.median() > (_FLOAT32_SLACK if model.dtype == torch.float32 else _HALF_SLACK):
+            problem = f"gives logits that differ by {errors.median():.1%} once peft has merged it"
+            raise self.error(problem, "give a model whose own weights hold all of the tuning")
+        return model
+
+    def error(self, problem: str, cure: str) -> DFlashError:
+        return DFlashError(f"the adapter {self.repository.name} {problem}; {cure}")
+
+    @cached_property
+    def _weights_file(self) -> Path:
+        if file := self.repository.optional_file(ADAPTER_SAFE_WEIGHTS_NAME):
+            return file
+        if self.repository.has(ADAPTER_WEIGHTS_NAME):
+            raise self.error(f"is a pickle, {ADAPTER_WEIGHTS_NAME}, and none is ever loaded", "save it in safetensors")
+        raise self.error(f"has no {ADAPTER_SAFE_WEIGHTS_NAME}", f"add that, or move its {ADAPTER_CONFIG_NAME} away")
+
+    @cached_property
+    def _shapes(self) -> dict[str, list[int]]:
+        with safe_open(self._weights_file, "pt") as tensors:
+            return {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+
+    def _named_base(self) -> Checkpoint:
+        name = self.config_values.get("base_model_name_or_path")
+        if not name:
+            raise FileNotFoundError("it names none")
+        try:
+            return Checkpoint(Repository.find(name, self.config_values.get("revision")))
+        except OSError as error:
+            raise OSError(f"{name}: {reason(error)}") from None
+
+    def _require_unmerged_base(self) -> None:
+        """An adapter is often left beside the weights that it was merged into, and would then be applied twice."""
+        try:
+            named = self._named_base()
+            if named.repository == self.repository or named.fingerprint == self.base.fingerprint:
+                return
+        except OSError:  # the folder has moved
+            return
+        raise self.error(
+            f"lies beside other weights than those of its base {named.repository.name}, which may have it merged in",
+            "give a folder with only the adapter or only the weights",
+        )
+
+
+def _untie_adapted_head(model: Any) -> None:
+    """Unmerged, an adapter on one of two tied tables leaves the other alone. Merged in place, it would change both."""
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear) and isinstance(model.get_input_embeddings(), nn.Embedding):
+        return
+    for module in head.modules():
+        if isinstance(module, nn.Linear):
+            module.weight = nn.Parameter(module.weight.clone())
