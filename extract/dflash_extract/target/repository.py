@@ -27,6 +27,10 @@ class HubFailure(DFlashError):
             "check the connection and HF_TOKEN and repeat, or set HF_HUB_OFFLINE=1 if all its files are cached"
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process pool takes an error that it cannot unpickle for a worker's death."""
+        return DFlashError, (str(self),)
+
 
 @dataclass(frozen=True)
 class Repository:

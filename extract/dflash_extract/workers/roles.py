@@ -18,7 +18,7 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
 from dflash_extract.target.engines import engine_devices, open_target
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.resuming import note_other_kernels, require_same_rounding
+from dflash_extract.target.resuming import note_other_kernels, require_same_rounding, require_same_states
 from dflash_extract.target.runner import Runner
 from dflash_extract.workers.claims import ShardClaims
 from dflash_extract.workers.launch import local_team
@@ -53,6 +53,8 @@ def load_leaders_target(request: Request, destination: Destination) -> Runner:
         note(remark)
     if store_manifest:
         require_same_rounding(target, store_manifest, request.store)
+    if first_part and not destination.begun:
+        require_same_states(target, first_part)
     if destination.begun:
         note_other_kernels(target, destination.begun, destination.location)
     return target

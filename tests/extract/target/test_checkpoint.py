@@ -12,7 +12,7 @@ from dflash_extract.target.loading import load_model
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
 from support.forward import CPU
-from support.helpers import extract, load_target, make_target
+from support.helpers import extract, load_target, make_target, token_rows, write_rows
 from support.model_hub import serve_as_hub
 
 INDEX = "model.safetensors.index.json"
@@ -69,6 +69,20 @@ def test_a_second_set_is_refused_by_name_before_an_append(second, folder, other,
         change_config(folder, transformers_weights=second)
     assert second in extract.refusal("run", model=folder, data=data, store=store.path, append=True, dry_run=True)
     assert second in extract.refusal("verify", store.path, model=folder)
+
+
+@pytest.mark.parametrize("split", [{"val_fraction": 0.2}, {"val_fraction": 0, "codec": "int4"}])
+def test_an_append_is_refused_if_other_weights_made_the_store_than_it_records(
+    split, target, folder, store_flags, tmp_path, monkeypatch
+):
+    name = "model.layers.0.mlp.down_proj.weight"
+    change_weights(folder, {name: -load_file(folder / "model.safetensors")[name]})
+    flags = store_flags | split | {"store": tmp_path / "s"}
+    with monkeypatch.context() as patch:
+        patch.setattr(PretrainedTarget, "fingerprint", described(target).fingerprint)
+        extract("run", **flags | {"model": folder})
+    more = {"data": write_rows(tmp_path / "more.jsonl", token_rows(4, seed=1)), "append": True}
+    assert "so other weights made it" in extract.refusal("run", **flags | more)
 
 
 def test_two_sets_on_the_hub_are_refused_without_a_download(folder, other, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A target's tokenizer, template and stop tokens are found, or their absence is told from a failure to fetch them."""
 
 import json
+import pickle
 import shutil
 from types import SimpleNamespace
 
@@ -50,6 +51,13 @@ def test_a_failed_request_is_reported_as_one_and_can_be_repeated(failing, name, 
         getattr(from_hub(), wanted)
     failing.clear()
     assert (from_hub().template, from_hub().stop_ids) == (TEMPLATE, [STOP])
+
+
+def test_a_failed_request_reaches_the_parent_of_a_worker_process(failing):
+    failing.add("tokenizer.json")
+    with pytest.raises(DFlashError) as raised:
+        _ = from_hub().tokenizer
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
 def test_a_template_is_absent_only_when_the_hub_says_so(failing, folder):
