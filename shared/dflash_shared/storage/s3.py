@@ -20,6 +20,8 @@ from dflash_shared.storage.s3_client import ROUTE, Route, client, code_of, statu
 from dflash_shared.storage.threads import in_threads
 
 PART_BYTES = 32 << 20  # a larger file travels in parts, several at once
+# S3 takes 5 GiB in one put, and R2 a little less. Up to here one put is used, since more servers honour its conditions.
+MAX_PUT_BYTES = 4 << 30
 _MAX_PARTS = 10_000  # S3's limit
 _PRECONDITION_FAILED = 412
 
@@ -50,7 +52,7 @@ class Bucket:
         return self._request("read", name, attempt)
 
     def write(self, name: str, content: bytes) -> None:
-        self._change(name, self._api.put_object, content)
+        self._put(name, content)
 
     def write_fenced(self, name: str, content: bytes, require_owner: Callable[[], None]) -> None:
         """Whatever a later owner writes changes the version that was seen before the check, and so fails this write."""
@@ -64,19 +66,8 @@ class Bucket:
 
     def write_if(self, name: str, content: bytes, version: object) -> bool:
         """Write an object if it is at `version`, where None means absent. Return whether that was so."""
-
-        def put(**arguments: Any) -> bool:
-            try:
-                self._api.put_object(**arguments)
-            except ClientError as error:
-                if status_of(error) == _PRECONDITION_FAILED or code_of(error) == "NoSuchKey":
-                    return False
-                raise
-            return True
-
-        if version is None:
-            return self._change(name, put, content, IfNoneMatch="*")
-        return self._change(name, put, content, IfMatch=version)
+        conditions = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        return self._put(name, content, **conditions)
 
     def delete(self, name: str) -> None:
         def delete_object(**arguments: Any) -> None:
@@ -149,14 +140,28 @@ class Bucket:
         size = file.stat().st_size
         if size <= PART_BYTES:
             self.write(name, _read_part(file, 0, size))
-            return
+        else:
+            self._put_in_parts(name, size, partial(_read_part, file))
 
+    def abort_uploads(self, prefix: str) -> None:
+        """Drop the parts that killed uploads have left below `prefix`. No listing shows them, but they are paid for."""
+        listing = partial(self._api.list_multipart_uploads, Bucket=self.name, Prefix=prefix)
+        for upload in self._request("list", prefix, listing).get("Uploads", ()):
+            self._change(upload["Key"], self._api.abort_multipart_upload, UploadId=upload["UploadId"])
+
+    def _put(self, name: str, content: bytes, **conditions: Any) -> bool:
+        """Return whether the conditions held, and so the object was written."""
+        if len(content) > MAX_PUT_BYTES:
+            return self._put_in_parts(name, len(content), lambda at, size: content[at : at + size], **conditions)
+        return self._change(name, partial(_conditions_held, self._api.put_object), content, **conditions)
+
+    def _put_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes], **conditions: Any) -> bool:
         part_bytes = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
         mark = {"upload": uuid.uuid4().hex}
         upload_id = self._change(name, self._api.create_multipart_upload, Metadata=mark)["UploadId"]
 
         def send_part(number: int) -> dict[str, Any]:
-            content = _read_part(file, (number - 1) * part_bytes, part_bytes)
+            content = read_part((number - 1) * part_bytes, part_bytes)
             answer = self._change(name, self._api.upload_part, content, UploadId=upload_id, PartNumber=number)
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
@@ -165,18 +170,16 @@ class Bucket:
                 self._api.complete_multipart_upload(**arguments)
             except ClientError as error:
                 # An earlier attempt may have succeeded, and only its answer have gone missing.
-                is_gone = code_of(error) == "NoSuchUpload"
-                if not is_gone or self._api.head_object(Bucket=self.name, Key=name)["Metadata"] != mark:
+                may_be_done = code_of(error) == "NoSuchUpload" or status_of(error) == _PRECONDITION_FAILED
+                if not may_be_done or self._api.head_object(Bucket=self.name, Key=name)["Metadata"] != mark:
                     raise
 
         parts = list(in_threads(send_part, range(1, math.ceil(size / part_bytes) + 1)))
-        self._change(name, complete, UploadId=upload_id, MultipartUpload={"Parts": parts})
-
-    def abort_uploads(self, prefix: str) -> None:
-        """Drop the parts that killed uploads have left below `prefix`. No listing shows them, but they are paid for."""
-        listing = partial(self._api.list_multipart_uploads, Bucket=self.name, Prefix=prefix)
-        for upload in self._request("list", prefix, listing).get("Uploads", ()):
-            self._change(upload["Key"], self._api.abort_multipart_upload, UploadId=upload["UploadId"])
+        upload = {"UploadId": upload_id, "MultipartUpload": {"Parts": parts}}
+        is_written = self._change(name, partial(_conditions_held, complete), **upload, **conditions)
+        if not is_written:
+            self._change(name, self._api.abort_multipart_upload, UploadId=upload_id)
+        return is_written
 
     def _head(self, name: str) -> Any:
         return self._request("read", name, partial(self._unless_gone, self._api.head_object, name))
@@ -212,6 +215,16 @@ class _GuardedBody(io.BytesIO):
     def read(self, size: int | None = -1) -> bytes:
         self._guard()
         return super().read(size)
+
+
+def _conditions_held(write: Callable[..., Any], **arguments: Any) -> bool:
+    try:
+        write(**arguments)
+    except ClientError as error:
+        if status_of(error) == _PRECONDITION_FAILED or (code_of(error) == "NoSuchKey" and "IfMatch" in arguments):
+            return False
+        raise
+    return True
 
 
 def _read_part(file: Path, start: int, size: int) -> bytes:

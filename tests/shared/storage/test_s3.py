@@ -361,6 +361,31 @@ def test_each_part_of_a_large_file_outlives_faults(proxy, monkeypatch):
     assert sum("partNumber" in path for _, path, _ in attempts) == 3
 
 
+def test_a_file_too_large_for_one_put_goes_in_parts_and_keeps_its_conditions(server, proxy, monkeypatch):
+    monkeypatch.setattr(s3, "PART_BYTES", 5 << 20)
+    monkeypatch.setattr(s3, "MAX_PUT_BYTES", 6 << 20)
+    store = Location(f"{BUCKET}/huge")
+    store.read("ready")
+    first, second, third = (random.Random(seed).randbytes(11 << 20) for seed in range(3))
+    completions = Counter()
+
+    def limit_puts_and_lose_an_answer(request):
+        if int(request.headers.get("content-length", 0)) > 6 << 20:
+            return 400, "EntityTooLarge"
+        if request.method == "POST" and "uploadId" in request.path:
+            completions[request.path] += 1
+            return LOSE_ANSWER if completions[request.path] == 1 else None
+
+    proxy.fault_for = limit_puts_and_lose_an_answer
+    store.write("shard", first)
+    bucket = s3.Bucket(BUCKET, before_write=lambda: None)
+    stale_version = bucket.read("huge/shard").version
+    assert not bucket.write_if("huge/shard", second, None) and store.read("shard") == first
+    store.write_fenced("shard", second, require_owner=lambda: None)
+    assert not bucket.write_if("huge/shard", third, stale_version) and store.read("shard") == second
+    assert not bucket.client.api.list_multipart_uploads(Bucket=bucket.name, Prefix="huge").get("Uploads")
+
+
 def test_ten_minutes_of_outage_are_announced_once_and_keep_the_lease(proxy, remote, store, monkeypatch, capsys):
     def clock():  # each failed request stands for five seconds
         return 5.0 * proxy.faults.total()
