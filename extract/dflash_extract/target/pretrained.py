@@ -206,8 +206,7 @@ class PretrainedTarget:
 
     def require_loadable(self) -> None:
         """Refuse what the engine would not load as it is meant, before any of the checkpoint's weights are fetched."""
-        subject = f"{self.settings.model}, whose base is {self.base_model}," if self.adapter else self.settings.model
-        require_known_method(self.quantisation, subject, self.engine)
+        require_known_method(self.quantisation, self.settings.model, self.engine, self.base_model)
         with self.reading_weights():
             if not self.quantisation:
                 require_no_sidecar(self.checkpoint.repository)

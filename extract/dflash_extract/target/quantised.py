@@ -35,7 +35,7 @@ def require_no_sidecar(repository: Repository) -> None:
             )
 
 
-def require_known_method(quantisation: dict[str, Any], model: str, engine: str) -> None:
+def require_known_method(quantisation: dict[str, Any], model: str, engine: str, base_model: str | None) -> None:
     """Refuse what transformers cannot dequantise. vLLM's states could not be checked without that."""
     if not quantisation:
         return
@@ -45,7 +45,10 @@ def require_known_method(quantisation: dict[str, Any], model: str, engine: str) 
         method = "bitsandbytes" if "load_in_4bit" in quantisation else "unnamed"
     if method not in known:
         cure = "give the checkpoint that it was made from"
-        if method in _VLLM_CONFIG_CLASS_BY_METHOD:
+        if base_model:
+            model += f" has the base {base_model}, which"
+            cure += " as base_model_name_or_path in adapter_config.json"
+        elif method in _VLLM_CONFIG_CLASS_BY_METHOD:
             cure += ", or extract with --engine vllm"
         if algorithm := quantisation.get("quant_algo"):
             method += f" ({algorithm})"

@@ -28,7 +28,7 @@ def require_same_rounding(target: Runner, manifest: Manifest, place: Location) -
 
 
 @torch.inference_mode()
-def require_same_states(target: Runner, part: Part) -> None:
+def require_same_states(target: Runner, part: Part, max_length: int) -> None:
     """Compute the start of a finished part's shortest document again, before more is appended to it.
 
     A fingerprint samples the weights, and a store that was made from a folder with two sets may record the wrong one.
@@ -41,12 +41,13 @@ def require_same_states(target: Runner, part: Part) -> None:
     if target.rope_switch and len(tokens) > target.rope_switch:  # its start alone would be rotated differently
         return
     codec = part.codec(split, manifest.layers)
-    fresh = target.forward([tokens[:_PROBE_TOKENS]]).hidden.float().cpu()
+    length = min(_PROBE_TOKENS, max_length)  # vLLM takes no longer document
+    fresh = target.forward([tokens[:length]]).hidden.float().cpu()
 
     def error_of(encoded: list[torch.Tensor]) -> float:
         return ((codec.decode(encoded) - fresh).norm(dim=-1) / fresh.norm(dim=-1)).median().item()
 
-    error = error_of([arrays[name][:_PROBE_TOKENS] for name in names])
+    error = error_of([arrays[name][:length] for name in names])
     is_float32 = manifest.target.dtype == "float32" and target.dtype == torch.float32
     is_precise = is_float32 and AS_PUBLISHED not in target.kernels.values()
     if error > 1.5 * error_of(codec.encode(fresh)) + (_FLOAT32_SLACK if is_precise else _HALF_SLACK):

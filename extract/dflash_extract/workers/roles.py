@@ -54,7 +54,7 @@ def load_leaders_target(request: Request, destination: Destination) -> Runner:
     if store_manifest:
         require_same_rounding(target, store_manifest, request.store)
     if first_part and not destination.begun:
-        require_same_states(target, first_part)
+        require_same_states(target, first_part, request.settings.max_length)
     if destination.begun:
         note_other_kernels(target, destination.begun, destination.location)
     return target

@@ -209,11 +209,13 @@ def test_a_template_alone_replaces_the_bases(tuned, folder):
 def test_both_may_be_on_the_hub_and_the_bases_revision_is_taken(tuned, target, folder, tmp_path, monkeypatch):
     change_config(folder, base_model_name_or_path="us/base", revision="v1")
     folders = {"us/adapter": folder, "us/base@v1": target, "us/base": make_target(tmp_path / "newer", seed=2)}
+    folders["us/both"] = shutil.copytree(folder, shutil.copytree(target, tmp_path / "both"), dirs_exist_ok=True)
     serve_as_hub(folders, tmp_path / "cache", monkeypatch)
     assert_loads_as("us/adapter", tuned)
     found = described("us/adapter")
     assert (found.revision, found.base_model, found.base_revision) == (COMMIT, "us/base", commit_of("v1"))
     assert found.template == TEMPLATE
+    assert_loads_as("us/both", tuned)
     plain = PretrainedTarget(ModelSettings(model=str(target), trust_remote_code=True))
     assert (plain.base_model, plain.base_revision, plain.remote_code) == (None, None, False)
 
@@ -233,6 +235,15 @@ def test_an_fp8_base_is_dequantised_first(folder, tmp_path):
     tuned = tune(make_fp8_target(tmp_path / "base", "qwen3"), lora(), folder)
     change_config(folder, base_model_name_or_path=str(tmp_path / "base"))
     assert_loads_as(folder, tuned)
+
+
+def test_a_base_in_another_quantisation_is_named(tuned, folder, tmp_path):
+    base = make_target(tmp_path / "base", tokenizer=False)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "bitsandbytes"}}))
+    change_config(folder, base_model_name_or_path=str(base))
+    with pytest.raises(DFlashError, match=r"has the base .* bitsandbytes.* as base_model_name_or_path"):
+        described(folder).require_loadable()
 
 
 def test_experts_are_adapted(folder, tmp_path):
