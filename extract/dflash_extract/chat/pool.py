@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from datetime import date
+from functools import cache
 
 import numpy as np
 
@@ -31,7 +32,7 @@ _CHUNK_ROWS = 128
 _CHUNK_CHARACTERS = 1 << 20
 _CHUNKS_PER_WORKER = 2  # in flight: enough to keep it busy, without reading all the data into memory
 
-_worker_encoder: Encoder  # set only in a worker process
+_worker_arguments: tuple[DataSettings, date, int]  # set only in a worker process
 
 
 def encode_and_tally(
@@ -132,12 +133,19 @@ def _chunks(rows: Iterator[InputRow]) -> Iterator[list[InputRow]]:
 
 
 def _start_worker(settings: DataSettings, today: date, max_length: int) -> None:
-    global _worker_encoder
+    global _worker_arguments
     end_with_parent()
+    _worker_arguments = (settings, today, max_length)
+
+
+@cache
+def _worker_encoder() -> Encoder:
+    """Built for the first chunk, since the pool takes an error in its initializer for the worker's death."""
+    settings, today, max_length = _worker_arguments
     pretrained = PretrainedTarget(settings)
     pretrained.today = today
-    _worker_encoder = Encoder(pretrained, settings, max_length)
+    return Encoder(pretrained, settings, max_length)
 
 
 def _encode_chunk(job: Job, rows: list[InputRow]) -> list[Encoded]:
-    return [job(_worker_encoder, row) for row in rows]
+    return [job(_worker_encoder(), row) for row in rows]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dflash_extract.calibrate.fitting import appended_tables, fit_to_statistics, measure_for_codec, stored_tables
 from dflash_extract.calibrate.sample import Sample, computed_by, draw_sample, sample_of
+from dflash_extract.chat.encoder import Encoder
 from dflash_extract.plan import earlier_formats, sizing
 from dflash_extract.plan.coding import Coding
 from dflash_extract.plan.destination import Destination
@@ -170,7 +171,7 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
     coding = coding_of(request, destination)
     return Manifest(
         previous_id=previous_id,
-        target=provisional_target(pretrained),
+        target=provisional_target(pretrained, _stop_ids(request)),
         target_config=pretrained.config_values,
         layers=request.layers,
         top_k=settings.top_k,
@@ -193,12 +194,17 @@ def _provisional_manifest(request: Request, destination: Destination, plan: Plan
 def _completed_manifest(request: Request, draft: Draft, target: Runner) -> Manifest:
     """Add all that depends on the weights, or on the machine that runs them."""
     facts = {
-        "target": target_info(request.pretrained, target.dtype, target.embedding, target.head),
+        "target": target_info(request.pretrained, _stop_ids(request), target.dtype, target.embedding, target.head),
         "target_config": request.pretrained.config_values,
         "versions": _versions(),
         "kernels": target.kernels,
     }
     return draft.manifest.model_copy(update=facts).identified()
+
+
+def _stop_ids(request: Request) -> list[int]:
+    """The checkpoint's stop tokens, and then the chat template's end of turn if it is not among them."""
+    return Encoder(request.pretrained, request.settings, request.settings.max_length).turn_ends.stop_ids
 
 
 def _versions() -> dict[str, str]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from dflash_shared.store.reader import open_store
 from support.helpers import STOP, TEMPLATE, chat, extract, load_target, make_target, read_lines, write_rows
 from support.scripted_server import generate_through, reply
 from support.templates import Masker, answers, model_with, stops_of
@@ -23,12 +24,13 @@ def list_only(folder, eos):
 
 def tuned_base(folder, tag):
     """After a line break it writes "ok", the tag and an invented turn, again and again."""
-    make_target(folder, hidden_size=264, num_hidden_layers=1, tie_word_embeddings=False)
+    make_target(folder, hidden_size=264, num_hidden_layers=2, tie_word_embeddings=False)
     model = load_target(folder).requires_grad_(False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=TEMPLATE.replace("<|end|>", tag))
     tokenizer.save_pretrained(folder)
-    model.model.layers[0].self_attn.o_proj.weight.zero_()
-    model.model.layers[0].mlp.down_proj.weight.zero_()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(264))
     speech = tokenizer.encode(f"\nok{tag}<|turn|>user\n")
     model.lm_head.weight.zero_()[speech[1:], speech[:-1]] = 5
@@ -91,3 +93,9 @@ def test_a_server_is_not_asked_about_an_image_that_it_does_not_get(tmp_path):
     rows = [chat("What is <|spare|>?"), chat("Why?")]
     _, (request,) = generate_through(tmp_path, rows, lambda _: reply({"content": "So."}), **flags)
     assert request["messages"][0]["content"] == "Why?"
+
+
+def test_a_store_records_the_tag_after_the_listed_stop(data, tmp_path):
+    tokenizer = tuned_base(tmp_path / "m", "<|end|>")
+    extract("run", model=tmp_path / "m", data=data, store=tmp_path / "s", layers="0")
+    assert open_store(tmp_path / "s").manifest.target.stop_token_ids == [tokenizer.eos_token_id, STOP]

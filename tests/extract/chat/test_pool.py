@@ -1,0 +1,21 @@
+"""Tokenising on several processes."""
+
+import shutil
+
+import pytest
+
+from dflash_extract.chat import pool
+from support.helpers import extract
+
+
+@pytest.fixture
+def vanishing_target(target, tmp_path, monkeypatch):
+    """A target whose files are gone by the time that the workers start, as in an outage of the Hub."""
+    folder = shutil.copytree(target, tmp_path / "m")
+    make_pool = pool._worker_pool
+    monkeypatch.setattr(pool, "_worker_pool", lambda *given: shutil.rmtree(folder) or make_pool(*given))
+    return folder
+
+
+def test_a_worker_that_cannot_open_the_target_says_why(vanishing_target, data):
+    assert "is not a model" in extract.refusal("preview", model=vanishing_target, data=data, tokenise_workers=2)
