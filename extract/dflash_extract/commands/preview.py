@@ -14,6 +14,7 @@ from dflash_extract.chat.tally import tallying
 from dflash_extract.chat.tokens import Tokens
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import data_files
+from dflash_extract.plan.request import announce_serving_engines
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
@@ -53,6 +54,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
         "supervised_length": _quantiles(supervised_lengths),
         "limited": tally.rows == settings.limit,
         "shown": shown,
+        "serving_engines": announce_serving_engines(pretrained),
     }
     return facts, tally.verdict()
 

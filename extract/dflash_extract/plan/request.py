@@ -12,6 +12,7 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.store.damage import intact_manifest
 from dflash_extract.target.engines import engine_devices, require_usable_engine
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.engine_targets import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
 from dflash_shared.storage.location import Location
@@ -36,6 +37,7 @@ class Request:
     layers: list[int]
     devices: list[list[str]]  # for each worker, this process first
     inherited: set[str]  # the settings that `--append` took from the store
+    serving_engines: list[str]
 
     @property
     def data_name(self) -> str:
@@ -78,7 +80,24 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
         layers=layers,
         devices=devices,
         inherited=set(inherited),
+        serving_engines=announce_serving_engines(pretrained),
     )
+
+
+def announce_serving_engines(pretrained: PretrainedTarget) -> list[str]:
+    """Tell the user which engines can serve a drafter for this target, from its config alone, and return them."""
+    family = Family(pretrained.name, pretrained.config.model_type, architectures_of(pretrained.config_values))
+    able = [
+        RELEASES[engine] + (f" (only --drafter {kind})" if (kind := family.only_kind(engine)) else "")
+        for engine in family.engines
+    ]
+    others = [release for engine, release in RELEASES.items() if engine not in family.engines]
+    if not able:
+        note(f"warning: no engine is known to serve a drafter for this target; checked {', '.join(others)}")
+    else:
+        rest = f"; not known to: {', '.join(others)}" if others else ""
+        note(f"engines that serve a drafter for this target: {', '.join(able)}{rest}")
+    return family.engines
 
 
 def was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: Manifest) -> bool:

@@ -1,7 +1,8 @@
 """The families for which an engine does not simply give a drafter each anchor layer's output.
 
 A store must hold what the drafter will be given when it is served. All here was read from the source of vLLM 0.36 and
-SGLang 1.0. The keys are the `model_type` of the text model's config.
+SGLang 1.0. The keys are the `model_type` of the text model's config. `dflash_shared.engine_targets` says which engine
+serves which family; those in `WHY_UNSERVED` are on none of its lists, and no store is made of them.
 """
 
 from enum import Enum, auto

@@ -276,6 +276,34 @@ def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_i
     assert all(words[:2] == ["serve", "mine"] and "--revision" not in words for words in stand_in.entries("arguments"))
 
 
+@pytest.mark.parametrize(
+    ("facts", "refused", "cause", "cure"),
+    [
+        ({"remote_code": True}, {}, "needs code of its own", {"engine_args": "--trust-remote-code"}),
+        ({"base_model": "a/base"}, {}, "is a PEFT adapter", {"model": "merged"}),
+        ({"base_model": "a/base"}, {"model": "a/base"}, "is a PEFT adapter", {"model": "merged"}),
+    ],
+)
+def test_own_code_and_a_merged_model_are_the_users_to_give(
+    stand_in, drafter, store, facts, refused, cause, cure, monkeypatch
+):
+    named = open_store(store.path)
+    named.manifest.target = named.manifest.target.model_copy(update=facts)
+    monkeypatch.setattr(bench, "open_planned", lambda _: named)
+    assert cause in train.refusal("bench", drafter, **stand_in.flags(**refused))
+    assert not stand_in.entries("pids")
+    train("bench", drafter, **stand_in.flags(speculative_tokens=1, **cure))
+    assert all(set(cure.values()) <= set(words) for words in stand_in.entries("arguments"))
+
+
+def test_an_unlisted_target_is_tried_since_the_engine_may_be_newer(stand_in, servable_run, monkeypatch):
+    monkeypatch.setattr("dflash_shared.engine_targets.Family.is_listed", lambda *_: False)
+    notes = []
+    monkeypatch.setattr(bench, "note", notes.append)
+    train("bench", servable_run, **stand_in.flags(speculative_tokens=1, out="costs.json"))
+    assert "vllm may not start" in notes[0]
+
+
 @pytest.mark.parametrize("drafter_wins", [True, False])
 def test_the_advice_is_the_fastest_row_and_its_command(stand_in, servable_run, drafter_wins, monkeypatch):
     measure = bench.measure

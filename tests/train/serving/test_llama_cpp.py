@@ -1,13 +1,19 @@
-"""`bench` and reduced vocabularies in a real llama.cpp. LLAMA_CPP names a source tree with its server in build/bin."""
+"""`bench` and a card's commands in a real llama.cpp. LLAMA_CPP names a source tree with its server in build/bin."""
 
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
+import transformers
+import urllib3
 from huggingface_hub import snapshot_download
 
-from support.helpers import REAL_MODEL, ROOT, extract, train
+from support.cards import code_by_section
+from support.helpers import FAMILIES, REAL_MODEL, ROOT, SIZES, SMALL_DRAFTER, extract, train
+from support.s3 import free_ports
 
 TREE = os.environ.get("LLAMA_CPP")
 pytestmark = [
@@ -56,3 +62,64 @@ def test_a_reduced_vocabulary_and_short_drafts_are_served_as_eval_scores_them(fl
 def test_untrained_shapes_load_and_draft(flags, vocabulary, tmp_path):
     flags = flags | vocabulary | {"prompts": 2, "block_size": 4, "num_draft_layers": 1, "out": tmp_path / "costs.json"}
     assert [row["method"] for row in train.json("bench", **flags)["results"]] == ["none", "untrained", "ngram"]
+
+
+def tiny_export(family, data, folder, **shape):
+    """The converter knows only published tokenizers, so the tiny target has a real one."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    sizes = FAMILIES.get(family, SIZES) | {"vocab_size": len(tokenizer), "hidden_size": 128, "head_dim": 32}
+    if family == "granitemoehybrid":
+        sizes |= {"layer_types": ["linear_attention", "full_attention"] * 3, "mamba_n_heads": 8, "mamba_d_head": 32}
+    config = transformers.AutoConfig.for_model(family, **sizes | {"num_hidden_layers": 6})
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    extract("run", model=folder / "model", data=data, store=folder / "store", layers="1,3")
+    train("run", store=folder / "store", out=folder / "run", steps=1, **SMALL_DRAFTER | shape)
+    train("export", folder / "run", out=folder / "drafter")
+    return code_by_section((folder / "drafter/README.md").read_text(), TARGET="model", DRAFTER="drafter")
+
+
+def drafted_tokens(commands, folder):
+    """Run the commands, and ask the server for an answer. Return None if it ends instead."""
+    (port,) = free_ports(1)
+    (folder / "convert_hf_to_gguf.py").symlink_to(f"{TREE}/convert_hf_to_gguf.py")
+    path = f"{TREE}/build/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"HOST": "127.0.0.1", "PORT": str(port), "THREADS": "1", "CTX_SIZE": "256", "N_PARALLEL": "1"}
+    env = os.environ | {"PATH": path} | {f"LLAMA_ARG_{name}": value for name, value in options.items()}
+    *converting, serving = commands.splitlines()
+    subprocess.run(["bash", "-ec", "\n".join(converting)], cwd=folder, env=env, check=True)
+    with subprocess.Popen(["bash", "-c", f"exec {serving}"], cwd=folder, env=env) as server:
+        try:
+            request = {"prompt": [20, 21, 22], "n_predict": 12, "temperature": 0, "ignore_eos": True}
+            while server.poll() is None:
+                time.sleep(0.5)
+                try:
+                    answer = urllib3.request("POST", f"http://127.0.0.1:{port}/completion", json=request, retries=False)
+                except urllib3.exceptions.HTTPError:
+                    continue
+                if answer.status != 503:
+                    return answer.json()["timings"]["draft_n"]
+        finally:
+            server.kill()
+    return None
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("qwen3_moe", {}),
+        ("granitemoehybrid", {}),
+        ("mixtral", {"drafter": "lilicorr", "convolutions": True, "rank": 16}),
+    ],
+)
+def test_the_cards_commands_serve_a_listed_target(family, shape, data, tmp_path):
+    assert drafted_tokens(tiny_export(family, data, tmp_path, **shape)["llama.cpp"], tmp_path) > 0
+
+
+@pytest.mark.parametrize("family", ["qwen2", "olmo2"])
+def test_an_unlisted_target_has_no_commands_and_would_end_the_server(family, data, tmp_path, monkeypatch):
+    assert "llama.cpp" not in tiny_export(family, data, tmp_path)
+    monkeypatch.setattr("dflash_train.export.engines.why_target_is_unlisted", lambda *_: None)
+    train("export", tmp_path / "run", out=tmp_path / "drafter", overwrite=True)
+    code = code_by_section((tmp_path / "drafter/README.md").read_text(), TARGET="model", DRAFTER="drafter")
+    assert drafted_tokens(code["llama.cpp"], tmp_path) is None

@@ -57,7 +57,7 @@ class DFlash2(Drafter):
     kind = Kind(
         title="DFlash2",
         architecture="DFlash2DraftModel",
-        engines=("vllm", "sglang", "llama.cpp", "dflash"),
+        engines=("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash"),
         marker_key="selector_rank",
         to_keys=_to_keys,
         from_keys=_from_keys,

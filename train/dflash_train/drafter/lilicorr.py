@@ -293,7 +293,7 @@ class LiLiCorr(Drafter):
     kind = Kind(
         title="LiLiCorr",
         architecture="LiLiCorrDraftModel",
-        engines=("vllm", "sglang"),
+        engines=("vllm", "sglang", "llama.cpp"),
         marker_key="lilicorr_candidate_topk",
         to_keys=_to_keys,
         from_keys=_from_keys,

@@ -29,7 +29,7 @@ class Drafter(nn.Module):
     kind: ClassVar[Kind] = Kind(
         title="DFlash",
         architecture="DFlashDraftModel",
-        engines=("vllm", "sglang", "llama.cpp", "dflash", "transformers"),
+        engines=("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash", "transformers"),
     )
     input_scale: Tensor
 

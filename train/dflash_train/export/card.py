@@ -12,16 +12,29 @@ from typing import Any, cast
 
 import tomli_w
 
+from dflash_shared.engine_targets import RELEASES
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.export.engines import ADVICE, ENGINES, VERSIONS, DraftVocab, usage, why_engine_refuses
+from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
 from dflash_train.export.markdown import code, code_block
 from dflash_train.export.speed import HEADING, NOT_MEASURED
+from dflash_train.export.usage import MERGED, merging, usage
 from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, SCORE
 from dflash_train.formats.costs import local_model
 from dflash_train.formats.history import DataInfo, Stage
 from dflash_train.formats.run_folder import RunInfo
 
-_ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "dflash": "The dflash package"}  # the others go by their names
+# The others go by their names.
+_ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang", "tensorrt-llm": "TensorRT-LLM", "dflash": "The dflash package"}
+_ADVICE = {
+    "vllm": 'To quantise the drafter, add `"quantization": "fp8"` to the speculative config.',
+    "sglang": "To quantise the drafter, add `--speculative-draft-model-quantization fp8`.",
+    "llama.cpp": (
+        "`convert_hf_to_gguf.py` is at the top of its source tree, and `DRAFTER` must be a folder. To quantise the "
+        "drafter, add `--outtype q8_0`. On a CPU the build must be native (`cmake -B build -DGGML_NATIVE=ON`): with a "
+        "generic one, verifying a draft can cost more than it saves."
+    ),
+    "tensorrt-llm": "This command was written from its source and manual, and has not been run.",
+}
 _SHOWN_FILES = 10
 _PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names
 _DRAFT_VOCAB = "\n\nThis export drafts only the {:,} commonest tokens, and may accept less than the whole LM head did."
@@ -63,12 +76,7 @@ def model_card(
         "## Acceptance",
         _acceptance(record) + (_DRAFT_VOCAB.format(vocab.size) if vocab else ""),
         "## Serving",
-        "Replace `DRAFTER` with this drafter's folder or Hub id"
-        + ("." if is_on_hub else ", and `TARGET` with the target's."),
-    ]
-    for engine in ENGINES[layout]:
-        paragraphs += [f"### {_ENGINE_TITLES.get(engine, engine)}", _serving(engine, info, vocab)]
-    paragraphs += [
+        *_serving(info, layout, vocab),
         "## Data",
         _data(stages[-1].data),
         _longest_context(stages),
@@ -112,14 +120,33 @@ def _acceptance(record: dict[str, Any]) -> str:
     )
 
 
-def _serving(engine: str, info: RunInfo, vocab: DraftVocab | None) -> str:
-    why = why_engine_refuses(engine, info.drafter, info.target, vocab)
-    if why:
-        return f"Not usable: {why}."
-    target = info.target if info.target.revision else info.target.model_copy(update={"model": "TARGET"})
-    example = usage(engine, info.drafter, target, "DRAFTER")
-    advice = f"It needs {VERSIONS[engine]}. {ADVICE.get(engine, '')}"
-    return f"{code_block(example.language, example.code)}\n\n{advice.rstrip()}"
+def _serving(info: RunInfo, layout: str, vocab: DraftVocab | None) -> list[str]:
+    """Only a model from the Hub has a revision. Any other is a local path, and gets a placeholder."""
+    target = info.target.model_copy()
+    replacing = "Replace `DRAFTER` with this drafter's folder or Hub id"
+    if not target.revision:
+        target.model = "TARGET"
+        replacing += ", and `TARGET` with the target's folder"
+    if target.base_model == info.target.model:
+        target.base_model = target.model
+    elif target.base_model and not target.base_revision:
+        target.base_model = "BASE"
+        replacing += ", and `BASE` with the base model's folder"
+
+    paragraphs = [f"{replacing}."]
+    if target.remote_code:
+        paragraphs.append("The target runs code of its own, so read that before you pass `--trust-remote-code`.")
+    if target.base_model:
+        merge = f"The target is a PEFT adapter. First write the merged model to `{MERGED}`, with peft 0.22 or later:"
+        paragraphs += [merge, merging(target)]
+    for engine in ENGINES[layout]:
+        paragraphs.append(f"### {_ENGINE_TITLES.get(engine, engine)}")
+        if why := why_engine_refuses(engine, info.drafter, info.target, vocab):
+            paragraphs.append(f"Not usable: {why}.")
+        else:
+            advice = f"It is for {RELEASES[engine]} or later. {_ADVICE.get(engine, '')}"
+            paragraphs += [usage(engine, info.drafter, target), advice.rstrip()]
+    return paragraphs
 
 
 def _data(data: DataInfo | None) -> str:

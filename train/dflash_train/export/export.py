@@ -23,7 +23,7 @@ from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.export.card import model_card, public_lineage
-from dflash_train.export.engines import ENGINES, DraftVocab, why_engine_refuses
+from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
 from dflash_train.export.speed import update_card
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
@@ -46,7 +46,7 @@ from dflash_train.settings import ExportSettings
 CARD = "README.md"
 
 
-def export(run: str, settings: ExportSettings) -> None:
+def export(run: str, settings: ExportSettings, *, check_engines: bool = True) -> None:
     """Write the config, the weights in bfloat16 and a model card to `settings.out`."""
     if settings.store and not settings.draft_vocab:
         raise DFlashError("--store is read only for --draft-vocab; add that, or leave --store out")
@@ -54,6 +54,9 @@ def export(run: str, settings: ExportSettings) -> None:
     with for_reading(run, [RUN_FILE], is_not_optimizer) as folder:
         info, drafter, step = load_run(folder, settings.checkpoint)
         record = record_of(folder, step)
+    if info.drafter.control:
+        raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
+    if check_engines:
         _require_servable(run, info, settings, vocab)
     stores = stores_of_run(run, info, settings.store) if vocab else []
     config, weights = _config_and_weights(drafter, info.target, settings.layout)
@@ -111,9 +114,10 @@ def _warn_if_no_better(run: str, record: dict[str, Any], shape: Shape, info: Run
 
 
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: DraftVocab | None) -> None:
-    """Refuse unless `--engine` can serve the drafter. Without that flag, some engine of the format must."""
-    if info.drafter.control:
-        raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
+    """Refuse unless `--engine` can serve the drafter.
+
+    Without that flag, some engine of the format must suit the drafter. It may come to serve the target only later.
+    """
     engines = ENGINES[settings.layout]
     if settings.engine:
         if settings.engine not in engines:
@@ -123,11 +127,11 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: 
         engines = (settings.engine,)
 
     refusals = {engine: why_engine_refuses(engine, info.drafter, info.target, vocab) for engine in engines}
-    if all(refusals.values()):
+    unfit = all(why_drafter_is_unfit(engine, info.drafter, info.target, vocab) for engine in engines)
+    if all(refusals.values()) and (unfit or settings.engine):
         first = engines[0]
-        raise DFlashError(
-            f"{first} would not serve {run} as it was trained: {refusals[first]}; choose another engine or format"
-        )
+        cure = "choose another engine or format" if unfit else "choose another --engine, or none to export all the same"
+        raise DFlashError(f"{first} would not serve {run} as it was trained: {refusals[first]}; {cure}")
     for engine, why in refusals.items():
         if why:
             note(f"warning: not for {engine}: {why}")

@@ -21,10 +21,11 @@ from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
+from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
 from dflash_train.evaluation.evaluate import require_draft_length, warn_if_other_target, warn_if_trained_on
-from dflash_train.export.engines import DraftVocab, why_engine_refuses
+from dflash_train.export.engines import DraftVocab, why_drafter_is_unfit, why_target_is_unlisted
 from dflash_train.export.export import CARD, export, is_export
 from dflash_train.export.speed import update_card
 from dflash_train.formats import costs as formats
@@ -178,7 +179,7 @@ def _trained(
 
     served_path, first_step = settings.engine_drafter or name, ""
     if (folder / RUN_FILE).is_file():
-        export(str(folder), ExportSettings(out=scratch, engine=settings.engine))
+        export(str(folder), ExportSettings(out=scratch), check_engines=False)
         folder = scratch
         if not settings.engine_drafter:
             served_path, first_step = _EXPORT, shlex.join(["dflash-train", "export", name, "--out", _EXPORT])
@@ -214,9 +215,11 @@ def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject
 def _require_servable(
     name: str, config: DrafterConfig, store: Store, settings: BenchSettings, vocab: DraftVocab | None
 ) -> None:
-    why = why_engine_refuses(settings.engine, config, store.manifest.target, vocab)
-    if why:
+    target = store.manifest.target
+    if why := why_drafter_is_unfit(settings.engine, config, target, vocab):
         raise DFlashError(f"{settings.engine} would not serve {name}: {why}; choose another engine or export")
+    if why := why_target_is_unlisted(settings.engine, config, target):
+        note(f"warning: {settings.engine} may not start or may accept little: {why}")
 
 
 def _free_alternatives(store: Store) -> list[Row]:

@@ -12,13 +12,16 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from dflash_shared.engine_targets import RELEASES
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.local import is_remote
 from dflash_shared.store.layout import TargetInfo
-from dflash_train.export.engines import MINIMUM_VERSIONS, VERSIONS, drafting_flags
+from dflash_train.export.engines import drafting_flags
 from dflash_train.serving.gguf_files import require_gguf
 from dflash_train.settings import BenchSettings
 
+# The oldest releases that an export has been run in or checked against.
+_MINIMUM_VERSIONS = {"vllm": "0.32", "sglang": "1.0"}
 # The number, then a suffix and a build's id. The rest of the line may name a host or a path, and the version is public.
 _VERSION = re.compile(r"(?:^|version: )(\d+(?:\.\d+)*)([\w.+-]*(?: \((?:build|commit|[\da-f, ])+\))?)", re.MULTILINE)
 
@@ -100,6 +103,9 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
         user_flags = shlex.split(settings.engine_args)
     except ValueError as error:
         raise DFlashError(f"--engine-args cannot be split ({reason(error)}); quote it as in a shell") from None
+    is_trusted = any(word.replace("_", "-") == "--trust-remote-code" for word in user_flags)
+    if target.remote_code and name != "llama.cpp" and not is_trusted:
+        raise DFlashError("the target needs code of its own; read that code, and add --engine-args=--trust-remote-code")
     chosen_by_rows = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
     for word in user_flags:
         if re.split("[=.]", word)[0].replace("_", "-") in chosen_by_rows:
@@ -109,20 +115,20 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
     is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
     program = shutil.which(Path(wanted).absolute() if is_file_here else wanted)
     if program is None:
-        raise DFlashError(f"there is no program {wanted}; install {VERSIONS[name]}, or give its --engine-path")
+        raise DFlashError(f"there is no program {wanted}; install {RELEASES[name]}, or give its --engine-path")
     program = str(program)
 
     found = _VERSION.search(_output(program, DIALECTS[name].version_flag, settings))
     if found is None:
         raise DFlashError(f"{program} prints no version of {name}; give `{DIALECTS[name].program}` as --engine-path")
-    if name in MINIMUM_VERSIONS:
+    if name in _MINIMUM_VERSIONS:
         # A build from source with no tags calls itself 0.0 or 0.1.
-        is_too_old = Version("0.2") <= Version(found[1]) < Version(MINIMUM_VERSIONS[name])
+        is_too_old = Version("0.2") <= Version(found[1]) < Version(_MINIMUM_VERSIONS[name])
     else:  # llama.cpp's versions are in no order that we could compare
         is_too_old = f"draft-{kind}" not in _output(program, "--help", settings)
     version = found[1] + found[2]
     if is_too_old:
-        raise DFlashError(f"{program} is version {version}, too old to serve {kind}; install {VERSIONS[name]}")
+        raise DFlashError(f"{program} is version {version}, too old to serve {kind}; install {RELEASES[name]}")
     return Engine(name, program, version, model, user_flags)
 
 
@@ -130,6 +136,8 @@ def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
     """A store is data. It can name a model, but never a flag, and nothing here asks an engine to trust remote code."""
     if settings.engine == "llama.cpp":
         require_gguf(settings.model, "--model", "the target")
+    if target.base_model and settings.model in (None, target.model, target.base_model):
+        raise DFlashError("the target is a PEFT adapter; merge it as an export's card shows, and give that as --model")
     if settings.model:
         return [settings.model]
     if is_remote(str(settings.store)):

@@ -1,0 +1,31 @@
+"""`preview` and `run` say which engines can serve a drafter, from the target's config alone."""
+
+import pytest
+
+from support.helpers import extract, make_target
+
+ALL = ["vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash", "transformers"]
+
+
+@pytest.fixture
+def said(monkeypatch):
+    notes = []
+    monkeypatch.setattr("dflash_extract.plan.request.note", notes.append)
+    return notes
+
+
+@pytest.mark.parametrize(
+    ("family", "engines", "words"),
+    [
+        ("llama", ALL, "serve a drafter for this target: vLLM 0.36, SGLang 1.0.1, llama.cpp"),
+        ("gemma2", ["dflash", "transformers"], "not known to: vLLM 0.36, SGLang 1.0.1, llama.cpp"),
+        ("mamba", [], "warning: no engine is known to serve"),
+    ],
+)
+def test_the_engines_are_named_without_the_weights(family, engines, words, data, said, tmp_path):
+    model = make_target(tmp_path / "model", family)
+    (model / "model.safetensors").unlink()
+    assert extract.json("preview", model=model, data=data)["serving_engines"] == engines
+    extract("run", model=model, data=data, store=tmp_path / "store", dry_run=True)
+    extract.refusal("run", model=model, data=data, store=tmp_path / "store")
+    assert len(said) == 3 and all(words in each for each in said)
