@@ -285,10 +285,13 @@ def llama_cpp(root):
             arch = re.search(r"^    model_arch = gguf.MODEL_ARCH.(\w+)", code, re.M)
             decorators = [each for each in converter.node.decorator_list if "register(" in unparse(each)]
             names = {name.value for each in decorators for name in each.args}
-            if names and arch and arch[1] in served:
+            if not names or not arch or arch[1] not in served:
+                continue
+            if borrows_set_vocab(drafter, converter):
                 lists["targets"] |= names
-                if not borrows_set_vocab(drafter, converter):
-                    lists["plain_vocabulary"] |= names
+            elif "add_tokenizer_model" not in unparse(converter.methods("set_vocab")[0][1]):  # so Qwen3's can read it
+                lists["targets"] |= names
+                lists["plain_vocabulary"] |= names
     return lists
 
 
