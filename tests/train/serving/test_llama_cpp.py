@@ -82,7 +82,8 @@ def tiny_export(family, data, folder, **shape):
 def drafted_tokens(commands, folder):
     """Run the commands, and ask the server for an answer. Return None if it ends instead."""
     (port,) = free_ports(1)
-    (folder / "convert_hf_to_gguf.py").symlink_to(f"{TREE}/convert_hf_to_gguf.py")
+    for name in ("convert_hf_to_gguf.py", "gguf-py"):
+        (folder / name).symlink_to(f"{TREE}/{name}")
     path = f"{TREE}/build/bin:{Path(sys.executable).parent}:{os.environ['PATH']}"
     options = {"HOST": "127.0.0.1", "PORT": str(port), "THREADS": "1", "CTX_SIZE": "256", "N_PARALLEL": "1"}
     env = os.environ | {"PATH": path} | {f"LLAMA_ARG_{name}": value for name, value in options.items()}

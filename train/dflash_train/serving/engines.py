@@ -136,7 +136,8 @@ def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
     """A store is data. It can name a model, but never a flag, and nothing here asks an engine to trust remote code."""
     if settings.engine == "llama.cpp":
         require_gguf(settings.model, "--model", "the target")
-    if target.base_model and settings.model in (None, target.model, target.base_model):
+    given = settings.model or target.model
+    if target.base_model and {given, str(Path(given).resolve())} & {target.model, target.base_model}:
         raise DFlashError("the target is a PEFT adapter; merge it as an export's card shows, and give that as --model")
     if settings.model:
         return [settings.model]
