@@ -245,7 +245,7 @@ def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, mon
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"engine_path": "absent"}, "there is no program absent; install vLLM 0.32"),
+        ({"engine_path": "absent"}, "there is no program absent; install vLLM 0.36"),
         ({"engine_path": "true"}, "prints no version"),
         ({"engine_path": "false"}, "fails"),
         ({"engine_args": "'open"}, "cannot be split"),

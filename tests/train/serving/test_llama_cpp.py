@@ -68,8 +68,8 @@ def tiny_export(family, data, folder, **shape):
     """The converter knows only published tokenizers, so the tiny target has a real one."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     sizes = FAMILIES.get(family, SIZES) | {"vocab_size": len(tokenizer), "hidden_size": 128, "head_dim": 32}
-    if family == "granitemoehybrid":
-        sizes |= {"layer_types": ["linear_attention", "full_attention"] * 3, "mamba_n_heads": 8, "mamba_d_head": 32}
+    if family == "bamba":
+        sizes |= {"attn_layer_indices": [1, 3, 5], "mamba_n_heads": 8, "mamba_d_head": 32}
     config = transformers.AutoConfig.for_model(family, **sizes | {"num_hidden_layers": 6})
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
@@ -109,7 +109,8 @@ def drafted_tokens(commands, folder):
     ("family", "shape"),
     [
         ("qwen3_moe", {}),
-        ("granitemoehybrid", {}),
+        ("bamba", {}),
+        ("granite", {}),
         ("mixtral", {"drafter": "lilicorr", "convolutions": True, "rank": 16}),
     ],
 )
@@ -117,10 +118,11 @@ def test_the_cards_commands_serve_a_listed_target(family, shape, data, tmp_path)
     assert drafted_tokens(tiny_export(family, data, tmp_path, **shape)["llama.cpp"], tmp_path) > 0
 
 
-@pytest.mark.parametrize("family", ["qwen2", "olmo2"])
-def test_an_unlisted_target_has_no_commands_and_would_end_the_server(family, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["smollm3", "olmo2"])
+def test_an_unlisted_target_has_no_commands_and_would_end_the_server(family, data, tmp_path, monkeypatch, capfd):
     assert "llama.cpp" not in tiny_export(family, data, tmp_path)
     monkeypatch.setattr("dflash_train.export.engines.why_target_is_unlisted", lambda *_: None)
     train("export", tmp_path / "run", out=tmp_path / "drafter", overwrite=True)
     code = code_by_section((tmp_path / "drafter/README.md").read_text(), TARGET="model", DRAFTER="drafter")
     assert drafted_tokens(code["llama.cpp"], tmp_path) is None
+    assert "layer input tensor is null" in capfd.readouterr().err
