@@ -167,7 +167,7 @@ def fake_target(trace, compiled):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, cautions=[])
+    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
     pretrained.tap = Tap.LAYER_OUTPUT
     pretrained.require_served = lambda: None
     with mock.patch.object(loading, "load_model", return_value=model.eval()):

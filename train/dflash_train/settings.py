@@ -255,7 +255,7 @@ class TrainSettings(Settings):
     )
     convolutions: bool = setting(False, "Give lilicorr's layers the convolutions that dflash2 always has.", "Drafter")
     sample_from_anchor: bool | None = setting(
-        None, "The anchor's slot drafts too. Default: on for dspark, off for dflash. Not for other kinds.", "Drafter"
+        None, "The anchor's slot drafts too. Default: on for dspark, else off. Not for lilicorr.", "Drafter"
     )
     local_start: bool | None = setting(
         None, "Begin with heads that attend to the last few positions. Default: on, except with --init.", "Drafter"
@@ -425,7 +425,7 @@ class ExportSettings(Settings):
     format: Literal["dflash", "transformers"] | None = setting(
         None, "The published layout, or the one for transformers. Default: the engine's, else dflash.", "Export"
     )
-    engine: Literal["vllm", "sglang", "llama.cpp", "dflash", "transformers"] | None = setting(
+    engine: Literal["vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash", "transformers"] | None = setting(
         None, "Refuse unless this engine can serve it.", "Export"
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Export")

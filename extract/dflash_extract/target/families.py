@@ -1,7 +1,8 @@
 """The families for which an engine does not simply give a drafter each anchor layer's output.
 
 A store must hold what the drafter will be given when it is served. All here was read from the source of vLLM 0.36 and
-SGLang 1.0. The keys are the `model_type` of the text model's config.
+SGLang 1.0. The keys are the `model_type` of the text model's config. `dflash_shared.engine_targets` says which engine
+serves which family; those in `WHY_UNSERVED` are on none of its lists, and no store is made of them.
 """
 
 from enum import Enum, auto
@@ -31,12 +32,4 @@ WHY_UNSERVED = {
     "hy_v4_vl_text": _SEVERAL_STREAMS,
     "longcat_flash": _NO_ENGINE,
     "xlm": f"transformers has no module for a whole layer of it, and {_NO_ENGINE}",
-}
-
-# What the user should know before spending GPU time.
-CAUTIONS = {
-    "inkling_text": (
-        "the store holds each layer's output, as transformers gives it to a drafter; SGLang 1.0 takes Inkling's states "
-        "before a layer's last convolution, and vLLM 0.36 takes none, so neither will serve a drafter of this store"
-    ),
 }

@@ -72,7 +72,7 @@ class Target:
         self.head = measure_head(model, self.device, pretrained)
         self.rope_switch = pretrained.rope_switch
         self.kernels = engine_record("transformers", transformers.__version__, pretrained)
-        self.remarks = list(pretrained.cautions)
+        self.remarks: list[str] = []
         if method := pretrained.quant_method:
             self.kernels[method] = "dequantised"
             self.remarks.append(f"the target's {method} weights are dequantised; --engine vllm runs them as published")

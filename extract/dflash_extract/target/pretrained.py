@@ -114,12 +114,6 @@ class PretrainedTarget:
         return text_model_of(model, self.auto_class)
 
     @property
-    def cautions(self) -> list[str]:
-        """What the user should know about drafters for this family."""
-        caution = families.CAUTIONS.get(self.text_config.model_type)
-        return [caution] if caution else []
-
-    @property
     def value_bytes(self) -> int:
         """The size of one weight or activation on a GPU."""
         dtype = str(self.config.dtype) if self.dtype == "auto" else self.dtype

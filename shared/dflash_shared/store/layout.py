@@ -89,6 +89,7 @@ class TargetInfo(BaseModel):
     revision: str | None
     fingerprint: str
     model_type: str
+    architectures: list[str] = []  # see `architectures_of`; empty in what earlier releases wrote
     dtype: str
     num_layers: int
     width: int

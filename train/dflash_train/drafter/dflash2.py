@@ -57,11 +57,12 @@ class DFlash2(Drafter):
     kind = Kind(
         title="DFlash2",
         architecture="DFlash2DraftModel",
-        engines=("vllm", "sglang", "llama.cpp", "dflash"),
+        engines=("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash"),
         marker_key="selector_rank",
         to_keys=_to_keys,
         from_keys=_from_keys,
         uses_rank=True,
+        sample_from_anchor=False,
         independent_slots=False,
         why_shape_is_invalid=why_width_is_invalid,
         extra_flops=convolution_flops,

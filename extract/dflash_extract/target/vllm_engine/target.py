@@ -49,7 +49,7 @@ class VllmTarget:
         self.kernels = engine_record("vllm", vllm_version(), pretrained)
         if pretrained.quant_method:
             self.kernels[pretrained.quant_method] = AS_PUBLISHED
-        self.remarks = pretrained.cautions
+        self.remarks: list[str] = []
 
         self.device = pick_device(device_names[0])
         devices = [self.device, *map(torch.device, device_names[1:])]  # this process stays off the other GPUs
