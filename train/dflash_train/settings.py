@@ -379,7 +379,9 @@ class ReplaySettings(Settings):
     split: Literal["val", "train", "all"] = setting("val", "Which documents.", "Replay")
     limit: int | None = setting(None, "Only this many, evenly spread.", "Replay", ge=1)
     tree_budget: Annotated[list[_Budget], BeforeValidator(split_commas)] | None = setting(
-        None, "Also verify trees of this many drafted tokens; one budget or several.", "Replay"
+        None,
+        "Also replay trees of this many drafted tokens; one budget or several. No engine verifies trees yet.",
+        "Replay",
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Replay")
     precision: Precision = setting("auto", _PRECISION, "Replay")

@@ -26,6 +26,7 @@ VARIANTS = {
     "dspark": ("dspark", {"markov_rank": 8}),
     "dspark-after-anchor": ("dspark", {"markov_rank": 8, "sample_from_anchor": False}),
     "dflash2": ("dflash2", {"selector_rank": 8, "conv_group_size": 8, "conv_kernel_size": 3, "sliding": True}),
+    "dflash2-from-anchor": ("dflash2", {"selector_rank": 8, "sample_from_anchor": True}),
 }
 each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), ids=VARIANTS)
 

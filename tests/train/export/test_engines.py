@@ -84,6 +84,10 @@ def test_drafting_from_the_anchors_slot_needs_an_engine_that_reads_that_key(refu
     assert set(refusals(kind, {"sample_from_anchor": True})) == ALL - serving
 
 
+def test_attention_biases_need_an_engine_that_reads_them(refusals):
+    assert set(refusals("dflash", {"attention_bias": True})) == {"llama.cpp", "tensorrt-llm", "transformers"}
+
+
 @pytest.mark.parametrize(
     ("kind", "fits", "too_small"),
     [
