@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 from dflash_shared import open_store
+from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store import conversations, layout
 from dflash_train.evaluation.matching import answer_spans
 from support.conversations import contents
 from support.helpers import (
     ROOT,
+    SMALL_DRAFTER,
     arguments,
     extract,
     make_target,
@@ -79,6 +81,18 @@ def test_the_run_resumes_from_its_config(expected, tmp_path):
     train("run", config="run/config.toml")
     assert (tmp_path / "run/checkpoints/step-0000004").is_dir()  # or the losses below would be the archive's own
     assert [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == pytest.approx(losses, rel=1e-4)
+
+
+def test_a_run_of_todays_format_resumes_without_a_setting_that_came_later(store, tmp_path):
+    flags = {"store": store.path, "out": tmp_path / "run", "steps": 2} | SMALL_DRAFTER
+    train("run", **flags)
+    file = tmp_path / "run/run.json"
+    run = unsealed(file.read_bytes())
+    del run["settings"]["causal_sliding"]
+    file.write_text(sealed(run))
+    shutil.rmtree(tmp_path / "run/checkpoints/step-0000002")
+    train("run", **flags)
+    assert (tmp_path / "run/checkpoints/step-0000002").is_dir()
 
 
 def test_the_run_is_exported_as_it_was(expected):

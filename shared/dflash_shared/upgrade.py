@@ -9,7 +9,7 @@ from dflash_shared.terminal import note
 
 Values = dict[str, Any]
 
-# Runs of format 1 gained these settings one by one. A run that lacks one was trained as with this value.
+# Runs gained these settings one by one, in either format. A run that lacks one was trained as with this value.
 _ADDED_SETTINGS: Values = {
     "drafter": "dflash",
     "rank": 0,
@@ -40,12 +40,12 @@ _CORRECTION = "vocab_correction"
 
 def upgraded_run(run: Values) -> Values:
     """run: the content of `run.json`."""
-    if run["format_version"] > 1:
-        return run
     upgraded = run | {"settings": upgraded_settings(run["settings"])}
-    upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew rows, and not conversations
     if run.get("parent"):
         upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
+    if run["format_version"] > 1:
+        return upgraded
+    upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew rows, and not conversations
     if was_uncorrected(run["settings"]):
         upgraded["warning"] = (
             "the run began with an uncorrected sampled softmax, which is biased; it now trains with the corrected "
