@@ -92,18 +92,26 @@ class Client:
             filler = _FILLER * (room + 1)  # one may merge with the text's last token
             is_text = isinstance(first["content"], str)
             first["content"] = first["content"] + (filler if is_text else [{"type": "text", "text": filler}])
-            longer = self._complete(request | {"messages": messages, "max_tokens": 1})
-            if (
-                longer.status != 200 or longer.usage("prompt_tokens") >= counted + room
-            ):  # one that refuses drops nothing
+            longer = self._prompt_tokens(request | {"messages": messages})
+            if longer is None or longer >= counted + room:  # a server that refuses a long prompt drops nothing
                 return
-            if self._send(GREETING).usage("prompt_tokens") != counted:  # or else the count is made up
+            # Some servers leave out of the count what they have cached, and others make it up.
+            if self._prompt_tokens(request) == counted != self._prompt_tokens(GREETING):
                 cure = "raise that (OLLAMA_CONTEXT_LENGTH in Ollama), or lower --max-new-tokens"
                 cause = "the server drops the start of the prompt, since prompt and answer exceed its context length"
                 raise Unusable(cause, cure, f"it read {counted:,} tokens")
         if not self._has_warned_of_counts:
             self._has_warned_of_counts = True
-            note(f"warning: {self._connection.url} does not count prompt tokens, so it may truncate prompts unnoticed")
+            url = self._connection.url
+            note(f"warning: {url} does not count prompt tokens in full, so it may truncate prompts unnoticed")
+
+    def _prompt_tokens(self, request: Row) -> int | None:
+        """Return the server's count of a prompt, or None if it refuses that prompt or fails on it."""
+        try:
+            reply = self._complete(request | {"max_tokens": 1})
+        except Unusable:
+            return None
+        return reply.usage("prompt_tokens") if reply.status == 200 else None
 
     def _complete(self, fields: Row) -> Reply:
         """Send a conversation. Until the server has taken the settings once, they may be the cause of a refusal."""

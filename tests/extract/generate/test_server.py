@@ -148,3 +148,28 @@ def test_no_answer_is_kept_whose_prompt_the_server_did_not_keep(generate, listed
 def test_a_server_that_does_not_count_cannot_be_checked_and_that_is_said(generate, usage):
     notes = generate(PROMPTS, lambda _: reply({"content": "a"}, top={"usage": usage}), extract.notes, listed=OLLAMA)
     assert notes.count("does not count prompt tokens") == 1
+
+
+def test_a_server_that_counts_only_what_it_has_not_cached_keeps_its_answers(generate, tmp_path):
+    cache = set()
+
+    def respond(request):
+        words = request["messages"][0]["content"].split()
+        prefixes = {tuple(words[: end + 1]) for end in range(len(words))}
+        usage = {"prompt_tokens": max(1, len(prefixes - cache)), "completion_tokens": 5}
+        cache.update(prefixes)
+        return reply({"content": "yes"}, top={"usage": usage})
+
+    notes = generate([chat("one " * 200), chat("two " * 300)], respond, extract.notes, concurrency=1)
+    assert len(read_lines(tmp_path / "o.jsonl")) == 2 and "does not count prompt tokens in full" in notes
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_an_answer_that_fills_the_context_is_kept_if_the_server_fails_on_longer_prompts(generate, status):
+    def respond(request):
+        count = len(request["messages"][0]["content"].split())
+        if count >= 300:
+            return status, {"error": "too long"}
+        return reply({"content": "yes"}, top={"usage": {"prompt_tokens": count, "completion_tokens": 300 - count}})
+
+    assert len(generate([chat("word " * 280)], respond)[0]) == 1
