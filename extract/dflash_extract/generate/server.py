@@ -8,7 +8,7 @@ import re
 import resource
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from queue import SimpleQueue
@@ -132,13 +132,16 @@ class Server:
     def _read_target(self) -> Encoder | None:
         """Read the target's config, tokenizer and template, unless `--model` is only the server's name for it."""
         model = self._settings.model
+        why = f"--model {model} has no tokenizer that can be read here"
         if os.path.isdir(os.path.expanduser(model)) or _HUB_ID.fullmatch(model):
-            with suppress(DFlashError):
+            try:
                 encoder = Encoder(PretrainedTarget(self._settings), self._settings, max_length=0)
                 if encoder.pretrained.optional_tokenizer:
                     self._client.stop_at(encoder.turn_ends)
                     return encoder
-        note(f"--model {model} has no tokenizer that can be read here, so answers end only where the server ends them")
+            except DFlashError as error:  # this machine may reach the server alone
+                why = str(error)
+        note(f"answers end only where the server ends them, since {why}")
         return None
 
 

@@ -88,6 +88,13 @@ def test_ids_that_ran_on_under_a_served_name_are_cut_at_extraction(tmp_path):
     assert answers(Masker(tmp_path / "m")(row)) == ["fine<|end|>"]
 
 
+def test_why_a_served_targets_files_cannot_be_read_is_said(tmp_path):
+    own_code = {"model_type": "ours", "auto_map": {"AutoConfig": "ours.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(own_code))
+    notes = generate_through(tmp_path, [chat("q")], lambda _: reply({"content": "a"}), extract.notes, model=tmp_path)
+    assert "answers end only where the server ends them" in notes and "--trust-remote-code" in notes
+
+
 def test_a_server_is_not_asked_about_an_image_that_it_does_not_get(tmp_path):
     flags = {"model": make_target(tmp_path / "m", image_token_id=3), "max_unusable": 1}
     rows = [chat("What is <|spare|>?"), chat("Why?")]
