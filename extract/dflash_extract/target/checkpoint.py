@@ -55,13 +55,16 @@ class Checkpoint:
 
         first, *others = entry_files
         files = self._files_of(first)
-        for other in others:
-            if not self._files_of(other) <= files:  # an index may list model.safetensors itself
-                raise DFlashError(
-                    f"{repository.name} has two sets of weights, {first} and {other}, and loaders differ in which they "
-                    "take; give a folder with only the one that is meant, and check any store that was made from both "
-                    "with `verify --model`"
-                )
+        # An index may list model.safetensors itself.
+        if other := next((each for each in others if not self._files_of(each) <= files), None):
+            # transformers deletes the shards that it saves over, but not their index.
+            if first == SAFE_WEIGHTS_INDEX_NAME and not any(map(repository.has, files)):
+                raise DFlashError(f"{repository.name} has {other} beside an index without shards; remove {first}")
+            raise DFlashError(
+                f"{repository.name} has two sets of weights, {first} and {other}, and loaders differ in which they "
+                "take; give a folder with only the one that is meant, and check any store that was made from both "
+                "with `verify --model`"
+            )
         if pickles := [name for name in files if not name.endswith(".safetensors")]:
             raise DFlashError(f"{repository.name} has weights in {min(pickles)}; give a checkpoint in safetensors")
         return files

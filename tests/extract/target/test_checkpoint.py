@@ -85,6 +85,14 @@ def test_an_append_is_refused_if_other_weights_made_the_store_than_it_records(
     assert "so other weights made it" in extract.refusal("run", **flags | more)
 
 
+def test_an_index_that_outlived_its_shards_is_not_called_a_second_set(target, folder):
+    model = load_target(target)
+    model.save_pretrained(folder, max_shard_size="40KB")
+    model.save_pretrained(folder)
+    with pytest.raises(DFlashError, match=f"an index without shards; remove {INDEX}"):
+        described(folder).require_loadable()
+
+
 def test_two_sets_on_the_hub_are_refused_without_a_download(folder, other, tmp_path, monkeypatch):
     shutil.copy(other / "model.safetensors", folder / "part.safetensors")
     write_index(folder, "part.safetensors")
