@@ -115,6 +115,17 @@ class Adapter:
             problem = f"has {min(unknown)}, which peft {peft.__version__} would ignore"
             raise self.error(problem, "upgrade peft, or remove that key if it changes nothing")
 
+    def require_same_rope(self, base_config: Any) -> None:
+        """Axolotl saves the config that it trained with beside the adapter, but the base's config is loaded."""
+        if self.base.repository == self.repository or not (file := self.repository.optional_file(CONFIG_NAME)):
+            return
+        values = json.loads(file.read_bytes())
+        if values.get("model_type") != base_config.model_type:  # only the text model was tuned
+            base_config = base_config.get_text_config(decoder=True)
+        if _rope_of(type(base_config).from_dict(values)) != _rope_of(base_config):
+            cure = "give the merged model with that config, or remove the file if the base's RoPE is meant"
+            raise self.error(f"has a {CONFIG_NAME} with another RoPE than its base's", cure)
+
     @torch.no_grad()
     def merged_into(self, model: Any) -> Any:
         """Change the base's weights in place, and return the tuned model."""
@@ -198,6 +209,11 @@ class Adapter:
             f"lies beside other weights than those of its base {named.repository.name}, which may have it merged in",
             "give a folder with only the adapter or only the weights",
         )
+
+
+def _rope_of(config: Any) -> dict[str, Any]:
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return {key: value for key, value in rope.items() if key != "type"}  # the old name of `rope_type`
 
 
 def _untie_adapted_head(model: Any) -> None:

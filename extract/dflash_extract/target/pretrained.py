@@ -206,6 +206,7 @@ class PretrainedTarget:
                 require_no_sidecar(self.checkpoint.repository)
             if self.adapter:
                 self.adapter.require_mergeable(self.engine)
+                self.adapter.require_same_rope(self.config)
             self.checkpoint.require_one_set(self.engine)
 
     def require_served(self) -> None:

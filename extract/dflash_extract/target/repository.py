@@ -43,6 +43,8 @@ class Repository:
         folder = Path(os.path.expanduser(model))
         if folder.is_dir():
             return cls(str(folder.resolve()), None)
+        if model.startswith(("/", ".", "~")):  # no Hub id does
+            raise FileNotFoundError("there is no such folder")
         error: OSError = FileNotFoundError(f"it has no {CONFIG_NAME}")
         for name in (CONFIG_NAME, ADAPTER_CONFIG_NAME):
             try:

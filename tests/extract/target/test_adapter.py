@@ -200,6 +200,17 @@ def test_added_tokens_need_both_tables(target, folder):
         load_model(described(folder), [CPU])
 
 
+def test_a_config_beside_the_adapter_must_have_the_bases_rope(tuned, target, folder):
+    config = json.loads((target / "config.json").read_text())
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "rope_scaling": None}  # as in transformers 4
+    config |= {"use_cache": False, "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_loads_as(folder, tuned)
+    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": {"type": "linear", "factor": 4.0}}))
+    with pytest.raises(DFlashError, match="another RoPE than its base's"):
+        described(folder).require_loadable()
+
+
 def test_a_template_alone_replaces_the_bases(tuned, folder):
     assert described(folder).template == TEMPLATE
     (folder / "chat_template.jinja").write_text("{{ messages }}")
@@ -227,6 +238,7 @@ def test_a_multimodal_base_is_loaded_in_the_class_that_was_tuned(auto_class, fol
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
     model = getattr(transformers, auto_class).from_pretrained(tmp_path / "base")
     tuned = tune(model, lora(target_modules="all-linear"), folder)
+    model.config.save_pretrained(folder)  # as Axolotl does
     extract("run", model=folder, data=data, sample=3, store=tmp_path / "s", layers="0,1", **EXACT)
     assert_store_equals_forward_pass(open_store(tmp_path / "s"), tuned)
 
@@ -261,7 +273,10 @@ def test_experts_are_adapted(folder, tmp_path):
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4 had changed"),
         ({"task_type": "SEQ_CLS"}, "is for the task SEQ_CLS"),
         ({"use_future_scaling": True}, "has use_future_scaling, which peft"),
-        ({"base_model_name_or_path": "/no/such/base"}, "base that cannot be found .*/no/such/base"),
+        (
+            {"base_model_name_or_path": "/no/such/base"},
+            "base that cannot be found .*/no/such/base: there is no such folder",
+        ),
         ({"base_model_name_or_path": None}, "base that cannot be found"),
         ({"target_modules": ["v_proj"]}, r"has .*up_proj\.lora_A.*no place"),
         ({"target_modules": ["v_proj", "up_proj", "k_proj"]}, r"lacks the weight .*k_proj\.lora_A"),
