@@ -3,6 +3,7 @@
 `--help` is built from this module, so it must not import torch.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -118,6 +119,11 @@ class Yarn(BaseModel):
         if keys.get("rope_type") != "yarn" or not required <= set(keys) <= set(cls.model_fields):
             raise ValueError(f"write {_YARN_EXAMPLE}, with no other keys but beta_fast, beta_slow and truncate")
         return keys
+
+    @property
+    def sharpening(self) -> float:
+        """The factor on queries and keys that makes up for the flatter attention over a longer context."""
+        return 1 + 0.1 * math.log(self.factor)
 
     @property
     def positions(self) -> int:

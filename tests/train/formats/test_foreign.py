@@ -104,6 +104,20 @@ def test_attention_biases_and_gpt_oss_rope_load_train_and_export(family, store, 
     torch.testing.assert_close(*outputs(tmp_path / "e", store, 1), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("mscale", [1.0, 0.707])
+def test_kimis_yarn_which_does_not_sharpen_attention_loads_and_exports(mscale, store, tmp_path):
+    rope = GPT_OSS_ROPE | {"truncate": True, "mscale": mscale, "mscale_all_dim": mscale}
+    theirs = z_lab(tmp_path / "theirs", store, rope_parameters=rope, max_position_embeddings=131072)
+    ours, expected = outputs(theirs, store, 1)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    train("run", store=store.path, out=tmp_path / "r", init=theirs, steps=1, lr=1e-9, eval_every=0)
+    exported(tmp_path / "r", tmp_path / "e")
+    assert (outputs(tmp_path / "e", store, 1)[1] - expected).norm() < 0.03 * expected.norm()  # bfloat16
+
+    edited(theirs, lambda config: config["rope_parameters"].update(mscale_all_dim=0.5))
+    assert f"mscale {mscale}" in train.refusal("eval", theirs, store=store.path)
+
+
 def test_a_dflash2_with_sliding_layers_that_are_not_causal_loads_and_trains_on(store, tmp_path):
     own = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
     theirs = z_lab(tmp_path / "theirs", store, "DFlash2DraftModel", own, sliding=True, is_causal=False)

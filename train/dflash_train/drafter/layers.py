@@ -56,8 +56,7 @@ def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
         angles = positions[..., None, None] * frequencies
         return Rotation(angles.cos(), angles.sin())
     angles = positions[..., None, None] * _stretched(frequencies, yarn, config.rope_theta)
-    sharpening = 1 + 0.1 * math.log(yarn.factor)  # makes up for the flatter attention over a longer context
-    return Rotation(sharpening * angles.cos(), sharpening * angles.sin())
+    return Rotation(yarn.sharpening * angles.cos(), yarn.sharpening * angles.sin())
 
 
 def _stretched(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:

@@ -46,7 +46,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
     # The engines do not read these keys of YaRN alike.
     **dict.fromkeys(["attn_factor", "extrapolation_factor"], (1,)),
-    **dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"], ()),
+    "attention_factor": (),
 }
 _KEYS_WITHOUT_EFFECT = re.compile(
     # Who saved it, and how it is run or was trained.
@@ -98,7 +98,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> DrafterConfig:
-    """Turn the keys that `published_keys` gives into our config. The drafter's kind may adjust `weights` in place."""
+    """Turn the keys that `published_keys` gives into our config. It may adjust `weights` in place."""
     file = folder / CONFIG_FILE
     try:
         keys = _with_rope_keys(keys)
@@ -120,6 +120,9 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
         config = DrafterConfig.model_validate(
             _backbone_fields(keys) | kind.from_keys(keys, weights) | {"drafter": name}
         )
+        if config.rope_scaling and "mscale" in keys:  # two equal scales turn the sharpening off; the norms undo ours
+            for norm in [each for each in weights if each.endswith(("q_norm.weight", "k_norm.weight"))]:
+                weights[norm] = weights[norm].float() / config.rope_scaling.sharpening
         written = kind.to_keys(config)
         unknown = keys.keys() - _USED_KEYS - supported.keys() - written.keys() - written.get("dflash_config", {}).keys()
         if key := min((key for key in unknown if not _KEYS_WITHOUT_EFFECT.fullmatch(key)), default=""):
@@ -156,6 +159,8 @@ def _supported_values(keys: dict[str, Any], kind_name: str, weights: dict[str, T
         "dspark_bonus_anchor": (not keys["sample_from_anchor"],),
         "draft_vocab_size": (len(weights["d2t"]) if "d2t" in weights else keys.get("vocab_size"),),
         "has_own_lm_head": (False, "lm_head.weight" in weights),
+        "mscale": (keys.get("mscale_all_dim") or None,),
+        "mscale_all_dim": (keys.get("mscale"),),
     }
 
 
