@@ -151,6 +151,21 @@ def test_deepspecs_dflash_drafts_from_the_anchor_as_ours_can(own_answers, tmp_pa
     assert load_drafter(tmp_path / "more").drafter.config.sample_from_anchor
 
 
+def test_model_optimizers_dspark_is_read(store, tmp_path):
+    config, weights = exported(trained(store, tmp_path / "r", drafter="dspark", steps=5), tmp_path / "e")
+    for key in ("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov"):
+        del config[key]
+    head = {key: config.pop(key) for key in ("markov_rank", "markov_head_type")}
+    del config["dflash_config"]["sample_from_anchor"]
+    config["dflash_config"] |= head | {"projector_type": "dspark", "shift_label": True, "use_confidence_head": True}
+    weights = {
+        name.removeprefix("markov_head.").replace("confidence_head.proj", "confidence_proj"): weight
+        for name, weight in weights.items()
+    }
+    theirs = saved(tmp_path / "theirs", config | {"architectures": ["DFlashDraftModel"]}, weights)
+    assert figures(theirs, store) == figures(tmp_path / "e", store)
+
+
 def test_speculators_dspark_without_the_key_does_not_draft_from_the_anchor(store, tmp_path):
     speculator("dspark", store, tmp_path, sample_from_anchor=False)
     expected = figures(tmp_path, store)
@@ -335,6 +350,7 @@ def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scale
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention layers"),
         ({"attention_mode": "mla"}, "attention_mode 'mla'"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers [1, 0]"),
+        ({"shift_label": True}, "shift_label True"),
         ({"use_qk_norm": False}, "use_qk_norm False"),
         ({"target_hidden_size": 64}, "target_hidden_size 64"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, "eagle_aux_hidden_state_layer_ids"),

@@ -42,7 +42,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "yarn"),
     **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "lilicorr_enabled"], (True,)),
     **dict.fromkeys(["mlp_bias", "use_gemma_norm", "attention_sink_bias", "add_swa_attention_sink_bias"], (False,)),
-    **dict.fromkeys(["shift_label", "pure_draft_prefix_len"], (False,)),
+    "pure_draft_prefix_len": (0,),
     **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
     # The engines do not read these keys of YaRN alike.
     **dict.fromkeys(["attn_factor", "extrapolation_factor"], (1,)),
@@ -66,6 +66,9 @@ _UNUSED_WEIGHTS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _TORCHSPEC_NAMES = {"fc.weight": "context_proj.weight", "hidden_norm.weight": "context_norm.weight"}
 _TORCHSPEC_NAMES |= {"norm.weight": "final_norm.weight"}
 _OUR_NAMES = {theirs: ours for names in (TRANSFORMERS_NAMES, _TORCHSPEC_NAMES) for ours, theirs in names.items()}
+# Model-Optimizer's names in a DSpark.
+_OUR_NAMES |= {f"markov_{table}.weight": f"markov_head.markov_{table}.weight" for table in ("w1", "w2")}
+_OUR_NAMES |= {f"confidence_proj.{part}": f"confidence_head.proj.{part}" for part in ("weight", "bias")}
 
 
 def require_known_architecture(keys: dict[str, Any], folder: Path) -> None:
@@ -156,6 +159,7 @@ def _supported_values(keys: dict[str, Any], kind_name: str, weights: dict[str, T
         "projector_type": (kind_name, "dspark") if kind_name == "dflash" else (kind_name,),  # DSpark of rank 0
         "target_hidden_size": (keys["hidden_size"],),
         "eagle_aux_hidden_state_layer_ids": ([layer + 1 for layer in keys["target_layer_ids"]],),
+        "shift_label": (False, keys["sample_from_anchor"]),  # SpecForge's DSpark ignores it
         "dspark_bonus_anchor": (not keys["sample_from_anchor"],),
         "draft_vocab_size": (len(weights["d2t"]) if "d2t" in weights else keys.get("vocab_size"),),
         "has_own_lm_head": (False, "lm_head.weight" in weights),
