@@ -8,6 +8,7 @@ import string
 import dflash.model
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from dflash_shared import open_store
@@ -164,6 +165,16 @@ def test_model_optimizers_dspark_is_read(store, tmp_path):
     }
     theirs = saved(tmp_path / "theirs", config | {"architectures": ["DFlashDraftModel"]}, weights)
     assert figures(theirs, store) == figures(tmp_path / "e", store)
+
+
+def test_keys_that_trainers_save_without_effect_are_passed_over(run, store, tmp_path):
+    config, weights = exported(run, tmp_path / "e")
+    config = transformers.Qwen3Config(**config).to_dict()  # with the defaults that `save_pretrained` leaves out
+    config |= {"fc_norm": False, "base_model": "a/b", "base_model_revision": "abc", "v_head_dim": 128}
+    config |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    config |= {"mla_use_output_gate": False}  # TorchSpec's DFlash2 saves MLA's sizes without using it
+    config["dflash_config"] |= {"attention_mode": "gqa", "loss_decay_gamma": 7.0}
+    assert figures(saved(tmp_path / "theirs", config, weights), store) == figures(tmp_path / "e", store)
 
 
 def test_speculators_dspark_without_the_key_does_not_draft_from_the_anchor(store, tmp_path):
@@ -350,6 +361,7 @@ def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scale
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention layers"),
         ({"attention_mode": "mla"}, "attention_mode 'mla'"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers [1, 0]"),
+        ({"fc_norm": True}, "fc_norm True"),
         ({"shift_label": True}, "shift_label True"),
         ({"use_qk_norm": False}, "use_qk_norm False"),
         ({"target_hidden_size": 64}, "target_hidden_size 64"),

@@ -42,7 +42,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "yarn"),
     **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "lilicorr_enabled"], (True,)),
     **dict.fromkeys(["mlp_bias", "use_gemma_norm", "attention_sink_bias", "add_swa_attention_sink_bias"], (False,)),
-    "pure_draft_prefix_len": (0,),
+    **dict.fromkeys(["fc_norm", "pure_draft_prefix_len"], (False,)),
     **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
     # The engines do not read these keys of YaRN alike.
     **dict.fromkeys(["attn_factor", "extrapolation_factor"], (1,)),
@@ -53,8 +53,11 @@ _KEYS_WITHOUT_EFFECT = re.compile(
     r"_.*|dflash_offline_.*|\w+_version|auto_map|speculators_config|has_no_defaults_at_init|base_model_\w+_plan"
     r"|(torch_)?dtype|use_cache|pretraining_tp|output_(attentions|hidden_states)|return_dict|id2label|label2id"
     r"|attention_dropout|initializer_range|(num|max)_anchors|confidence_head_alpha|target_(text_)?model_type"
+    r"|base_model(_revision)?|loss_decay_gamma|chunk_size_feed_forward|is_encoder_decoder"
     # The weights show these, and only a scheduler reads the confidence head.
     r"|tie_word_embeddings|has_embed_tokens|(enable|use)_confidence_head|confidence_head_with_markov"
+    # Only MLA reads these, and its `attention_mode` and tensors are refused.
+    r"|(q|kv)_lora_rank|(qk_nope|qk_rope|v)_head_dim|mla_use_output_gate"
     # Copied from the target. On text, mRoPE is plain RoPE.
     r"|(bos|eos|pad)_token_id|mask_token|max_position_embeddings|initial_context_length|mrope_(section|interleaved)"
     r"|swiglu_limit|output_router_logits|router_aux_loss_coef|num_local_experts|(num_)?experts_per_tok(en)?"
