@@ -41,7 +41,7 @@ def other_readings(saved: SavedDrafter, drafter: Drafter, target: TargetInfo) ->
             )
 
     scale = saved.embedding_scale or target.embedding_scale
-    unscaled = "with an unscaled embedding, as vLLM 0.36 and SGLang 1.0 serve it"
+    unscaled = "with an unscaled embedding, as vLLM 0.36 serves it"
     if keys and scale != 1 and drafter.config.drafter != "dflash2":  # for which vLLM reads `input_embedding_scale`
         ours = f"with the embedding scaled by {scale:.4g}, as its config says"
         readings.append(Reading(ours, unscaled, for_smaller_embedding(drafter, 1 / scale)))
