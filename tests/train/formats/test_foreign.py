@@ -140,7 +140,7 @@ def test_no_causal_sliding_is_served_as_it_was_trained(own_answers, target, tmp_
 
 
 def test_deepspecs_dflash_drafts_from_the_anchor_as_ours_can(own_answers, tmp_path):
-    run = trained(own_answers, tmp_path / "r", sample_from_anchor=True, loss="ce")
+    run = trained(own_answers, tmp_path / "r", sample_from_anchor=True, loss="ce", head_dim=32)  # only vLLM serves it
     config, weights = exported(run, tmp_path / "e")
     nested = config.pop("dflash_config")
     assert nested.pop("sample_from_anchor") is True
