@@ -8,6 +8,7 @@ import string
 import dflash.model
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from dflash_shared import open_store
@@ -104,6 +105,20 @@ def test_attention_biases_and_gpt_oss_rope_load_train_and_export(family, store, 
     torch.testing.assert_close(*outputs(tmp_path / "e", store, 1), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("mscale", [1.0, 0.707])
+def test_kimis_yarn_which_does_not_sharpen_attention_loads_and_exports(mscale, store, tmp_path):
+    rope = GPT_OSS_ROPE | {"truncate": True, "mscale": mscale, "mscale_all_dim": mscale}
+    theirs = z_lab(tmp_path / "theirs", store, rope_parameters=rope, max_position_embeddings=131072)
+    ours, expected = outputs(theirs, store, 1)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    train("run", store=store.path, out=tmp_path / "r", init=theirs, steps=1, lr=1e-9, eval_every=0)
+    exported(tmp_path / "r", tmp_path / "e")
+    assert (outputs(tmp_path / "e", store, 1)[1] - expected).norm() < 0.03 * expected.norm()  # bfloat16
+
+    edited(theirs, lambda config: config["rope_parameters"].update(mscale_all_dim=0.5))
+    assert f"mscale {mscale}" in train.refusal("eval", theirs, store=store.path)
+
+
 def test_a_dflash2_with_sliding_layers_that_are_not_causal_loads_and_trains_on(store, tmp_path):
     own = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 4}
     theirs = z_lab(tmp_path / "theirs", store, "DFlash2DraftModel", own, sliding=True, is_causal=False)
@@ -125,7 +140,7 @@ def test_no_causal_sliding_is_served_as_it_was_trained(own_answers, target, tmp_
 
 
 def test_deepspecs_dflash_drafts_from_the_anchor_as_ours_can(own_answers, tmp_path):
-    run = trained(own_answers, tmp_path / "r", sample_from_anchor=True, loss="ce")
+    run = trained(own_answers, tmp_path / "r", sample_from_anchor=True, loss="ce", head_dim=32)  # only vLLM serves it
     config, weights = exported(run, tmp_path / "e")
     nested = config.pop("dflash_config")
     assert nested.pop("sample_from_anchor") is True
@@ -135,6 +150,31 @@ def test_deepspecs_dflash_drafts_from_the_anchor_as_ours_can(own_answers, tmp_pa
     assert figures(theirs, own_answers) == figures(tmp_path / "e", own_answers)
     train("run", store=own_answers.path, out=tmp_path / "more", init=theirs, steps=1, eval_every=0)
     assert load_drafter(tmp_path / "more").drafter.config.sample_from_anchor
+
+
+def test_model_optimizers_dspark_is_read(store, tmp_path):
+    config, weights = exported(trained(store, tmp_path / "r", drafter="dspark", steps=5), tmp_path / "e")
+    for key in ("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov"):
+        del config[key]
+    head = {key: config.pop(key) for key in ("markov_rank", "markov_head_type")}
+    del config["dflash_config"]["sample_from_anchor"]
+    config["dflash_config"] |= head | {"projector_type": "dspark", "shift_label": True, "use_confidence_head": True}
+    weights = {
+        name.removeprefix("markov_head.").replace("confidence_head.proj", "confidence_proj"): weight
+        for name, weight in weights.items()
+    }
+    theirs = saved(tmp_path / "theirs", config | {"architectures": ["DFlashDraftModel"]}, weights)
+    assert figures(theirs, store) == figures(tmp_path / "e", store)
+
+
+def test_keys_that_trainers_save_without_effect_are_passed_over(run, store, tmp_path):
+    config, weights = exported(run, tmp_path / "e")
+    config = transformers.Qwen3Config(**config).to_dict()  # with the defaults that `save_pretrained` leaves out
+    config |= {"fc_norm": False, "base_model": "a/b", "base_model_revision": "abc", "v_head_dim": 128}
+    config |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    config |= {"mla_use_output_gate": False}  # TorchSpec's DFlash2 saves MLA's sizes without using it
+    config["dflash_config"] |= {"attention_mode": "gqa", "loss_decay_gamma": 7.0}
+    assert figures(saved(tmp_path / "theirs", config, weights), store) == figures(tmp_path / "e", store)
 
 
 def test_speculators_dspark_without_the_key_does_not_draft_from_the_anchor(store, tmp_path):
@@ -321,6 +361,8 @@ def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scale
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention layers"),
         ({"attention_mode": "mla"}, "attention_mode 'mla'"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers [1, 0]"),
+        ({"fc_norm": True}, "fc_norm True"),
+        ({"shift_label": True}, "shift_label True"),
         ({"use_qk_norm": False}, "use_qk_norm False"),
         ({"target_hidden_size": 64}, "target_hidden_size 64"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, "eagle_aux_hidden_state_layer_ids"),

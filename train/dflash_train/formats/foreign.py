@@ -42,19 +42,22 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "yarn"),
     **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "lilicorr_enabled"], (True,)),
     **dict.fromkeys(["mlp_bias", "use_gemma_norm", "attention_sink_bias", "add_swa_attention_sink_bias"], (False,)),
-    **dict.fromkeys(["shift_label", "pure_draft_prefix_len"], (False,)),
+    **dict.fromkeys(["fc_norm", "pure_draft_prefix_len"], (False,)),
     **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
     # The engines do not read these keys of YaRN alike.
     **dict.fromkeys(["attn_factor", "extrapolation_factor"], (1,)),
-    **dict.fromkeys(["attention_factor", "mscale", "mscale_all_dim"], ()),
+    "attention_factor": (),
 }
 _KEYS_WITHOUT_EFFECT = re.compile(
     # Who saved it, and how it is run or was trained.
     r"_.*|dflash_offline_.*|\w+_version|auto_map|speculators_config|has_no_defaults_at_init|base_model_\w+_plan"
     r"|(torch_)?dtype|use_cache|pretraining_tp|output_(attentions|hidden_states)|return_dict|id2label|label2id"
     r"|attention_dropout|initializer_range|(num|max)_anchors|confidence_head_alpha|target_(text_)?model_type"
+    r"|base_model(_revision)?|loss_decay_gamma|chunk_size_feed_forward|is_encoder_decoder"
     # The weights show these, and only a scheduler reads the confidence head.
     r"|tie_word_embeddings|has_embed_tokens|(enable|use)_confidence_head|confidence_head_with_markov"
+    # Only MLA reads these, and its `attention_mode` and tensors are refused.
+    r"|(q|kv)_lora_rank|(qk_nope|qk_rope|v)_head_dim|mla_use_output_gate"
     # Copied from the target. On text, mRoPE is plain RoPE.
     r"|(bos|eos|pad)_token_id|mask_token|max_position_embeddings|initial_context_length|mrope_(section|interleaved)"
     r"|swiglu_limit|output_router_logits|router_aux_loss_coef|num_local_experts|(num_)?experts_per_tok(en)?"
@@ -66,6 +69,9 @@ _UNUSED_WEIGHTS = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")
 _TORCHSPEC_NAMES = {"fc.weight": "context_proj.weight", "hidden_norm.weight": "context_norm.weight"}
 _TORCHSPEC_NAMES |= {"norm.weight": "final_norm.weight"}
 _OUR_NAMES = {theirs: ours for names in (TRANSFORMERS_NAMES, _TORCHSPEC_NAMES) for ours, theirs in names.items()}
+# Model-Optimizer's names in a DSpark.
+_OUR_NAMES |= {f"markov_{table}.weight": f"markov_head.markov_{table}.weight" for table in ("w1", "w2")}
+_OUR_NAMES |= {f"confidence_proj.{part}": f"confidence_head.proj.{part}" for part in ("weight", "bias")}
 
 
 def require_known_architecture(keys: dict[str, Any], folder: Path) -> None:
@@ -98,7 +104,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) -> DrafterConfig:
-    """Turn the keys that `published_keys` gives into our config. The drafter's kind may adjust `weights` in place."""
+    """Turn the keys that `published_keys` gives into our config. It may adjust `weights` in place."""
     file = folder / CONFIG_FILE
     try:
         keys = _with_rope_keys(keys)
@@ -120,6 +126,9 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
         config = DrafterConfig.model_validate(
             _backbone_fields(keys) | kind.from_keys(keys, weights) | {"drafter": name}
         )
+        if config.rope_scaling and "mscale" in keys:  # two equal scales turn the sharpening off; the norms undo ours
+            for norm in [each for each in weights if each.endswith(("q_norm.weight", "k_norm.weight"))]:
+                weights[norm] = weights[norm].float() / config.rope_scaling.sharpening
         written = kind.to_keys(config)
         unknown = keys.keys() - _USED_KEYS - supported.keys() - written.keys() - written.get("dflash_config", {}).keys()
         if key := min((key for key in unknown if not _KEYS_WITHOUT_EFFECT.fullmatch(key)), default=""):
@@ -153,9 +162,12 @@ def _supported_values(keys: dict[str, Any], kind_name: str, weights: dict[str, T
         "projector_type": (kind_name, "dspark") if kind_name == "dflash" else (kind_name,),  # DSpark of rank 0
         "target_hidden_size": (keys["hidden_size"],),
         "eagle_aux_hidden_state_layer_ids": ([layer + 1 for layer in keys["target_layer_ids"]],),
+        "shift_label": (False, keys["sample_from_anchor"]),  # SpecForge's DSpark ignores it
         "dspark_bonus_anchor": (not keys["sample_from_anchor"],),
         "draft_vocab_size": (len(weights["d2t"]) if "d2t" in weights else keys.get("vocab_size"),),
         "has_own_lm_head": (False, "lm_head.weight" in weights),
+        "mscale": (keys.get("mscale_all_dim") or None,),
+        "mscale_all_dim": (keys.get("mscale"),),
     }
 
 
