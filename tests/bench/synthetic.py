@@ -116,11 +116,11 @@ def _principal_codec(row_bytes):
 
 
 def _target_info(width, layers, vocab):
-    unknown = dict.fromkeys(layout.TargetInfo.model_fields)
+    unknown = {name: None for name, field in layout.TargetInfo.model_fields.items() if field.is_required()}
     names = dict.fromkeys(("model", "fingerprint", "model_type", "dtype"), "synthetic")
     sizes = {"num_layers": layers + 3, "width": width, "vocab_size": vocab, "stop_token_ids": [], "spare_token_ids": []}
     head = {"embedding_scale": 1, "logit_scale": 1, "tied_head": True, "head_bias": False}
-    return unknown | names | sizes | head | {"config_hash": ""}
+    return unknown | names | sizes | head
 
 
 def _document_index(shards, documents_per_shard, length, shard_rows):

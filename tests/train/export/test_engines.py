@@ -17,7 +17,7 @@ def refusals(run):
     def of(kind="dflash", shape=None, **changes):
         drafter = info.drafter.model_copy(update={"drafter": kind, "head_dim": 64, "width": 512, "rank": 8})
         drafter = drafter.model_copy(update=shape)
-        target = info.target.model_copy(update=changes)
+        target = info.target.model_copy(update={"architectures": []} | changes)  # so the model type decides
         reasons = {engine: why_engine_refuses(engine, drafter, target) for engine in ALL}
         return {engine: why for engine, why in reasons.items() if why}
 

@@ -355,7 +355,7 @@ def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scale
     [
         ({"architectures": ["DominoDraftModel"]}, "a DominoDraftModel, an architecture that is not supported"),
         ({"architectures": ["Gemma4DSparkModel"]}, "a Gemma4DSparkModel, an architecture"),
-        ({"architectures": ["LlamaForCausalLMEagle3"], "dflash_config": None}, "a LlamaForCausalLMEagle3 that has no"),
+        ({"architectures": ["LlamaForCausalLMEagle3"], "dflash_config": None}, "describes a LlamaForCausalLMEagle3"),
         ({"speculators_model_type": "xpress"}, "a xpress drafter"),
         ({"projector_type": "domino"}, "projector_type 'domino'"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention layers"),

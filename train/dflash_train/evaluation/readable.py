@@ -17,7 +17,7 @@ def readable(result: dict[str, Any]) -> str:
     """result: what `--json` would print."""
     lines = [f"acceptance length {_length(result)}; {_size(result)}, {result['steps']:,} steps"]
     for tree in result["trees"]:
-        lines.append(f"with a tree of {tree['budget']}, which no engine verifies yet: {_length(tree)}")
+        lines.append(f"with a tree of {tree['budget']}: {_length(tree)}; no engine verifies trees yet")
     sources = result["by_source"]
     if len(sources) > 1:
         largest = set(nlargest(MOST_SOURCES_SHOWN, sources, lambda name: sources[name]["steps"]))
