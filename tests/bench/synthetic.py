@@ -85,7 +85,7 @@ def recipe_store(path, shards=1, length=2048, final_hidden=False, bits=None):
     """Open a store with the 27B target's shapes. Only its embedding is smaller than the manifest says."""
     shape = {"width": 5120, "layers": 5, "codec": "int4", "vocab": 32768, "top_k": 32}
     store = open_store(synthetic_store(path, shards=shards, documents_per_shard=4, length=length, **shape))
-    store.manifest.target = store.manifest.target.model_copy(update={"vocab_size": 248_320})
+    store.manifest.target = store.manifest.target.model_copy(update={"vocab_size": 248_320, "spare_token_ids": [0]})
     store.token_counts = lambda: torch.zeros(248_320, dtype=torch.long)
     read = store.read
 

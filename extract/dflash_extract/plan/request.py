@@ -56,6 +56,8 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
     pretrained = PretrainedTarget(settings, settings.dtype, settings.engine)
     pretrained.require_loadable()
     pretrained.require_served()
+    if pretrained.base_model:
+        note(f"the target is the adapter {pretrained.name}, merged into {pretrained.base_model}")
     devices = []
     if not settings.plan_only:  # whose flags may name GPUs that only the later run will have
         devices = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)

@@ -127,7 +127,7 @@ def test_an_adapter_serves_every_command(tuned, target, folder, store_flags, tmp
     flags = store_flags | EXACT | {"model": folder, "store": tmp_path / "s"}
     assert extract.json("run", dry_run=True, **flags)["documents"] == 40
     assert "use --engine transformers" in extract.refusal("run", engine="vllm", **flags)
-    extract("run", workers=2, **flags)
+    assert f"the adapter {folder}, merged into {target}" in extract.notes("run", workers=2, **flags)
     more = flags | {"data": write_rows(tmp_path / "more.jsonl", token_rows(4, seed=1)), "append": True}
     assert "other weights" in extract.refusal("run", **more | {"model": target})
     extract("run", **more)
