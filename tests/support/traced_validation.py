@@ -82,7 +82,7 @@ def recipe_store(folder, tokens):
     document = replace(document, encoded=encoded, codec=codec)
 
     store.manifest.target = store.manifest.target.model_copy(
-        update={"vocab_size": VOCAB, "width": WIDTH, "tied_head": False}
+        update={"vocab_size": VOCAB, "width": WIDTH, "tied_head": False, "spare_token_ids": [0]}
     )
     store.mean_and_std = lambda layers: statistics
     store.token_counts = lambda: torch.zeros(VOCAB, dtype=torch.long)

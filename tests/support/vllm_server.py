@@ -22,13 +22,14 @@ NEEDS_VLLM = [
 ]
 
 
-def _installed_version():
-    program = "from importlib.metadata import version; print(version('vllm'))"
-    return subprocess.check_output([PYTHON, "-c", program], text=True).strip()
+def _installed_release():
+    """The name and the version of the distribution that holds vLLM."""
+    program = "import importlib.metadata as m; n = m.packages_distributions()['vllm'][0]; print(n, m.version(n))"
+    return subprocess.check_output([PYTHON, "-c", program], text=True).split()
 
 
-VERSION = _installed_version() if PYTHON else ""
-ON_CPU = "cpu" in VERSION  # as vLLM itself tells
+NAME, VERSION = _installed_release() if PYTHON else ("", "")
+ON_CPU = "cpu" in NAME + VERSION  # as vLLM itself tells
 # These keep vLLM on this machine.
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
