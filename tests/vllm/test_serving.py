@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from dflash_train.formats.run_folder import read_run
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
@@ -213,6 +214,25 @@ def test_dflash_at_temperature_1(llama_store, tmp_path):
 def test_yarn_is_served_as_it_was_trained(llama_store, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 32}
     export = trained_export(llama_store, tmp_path, "dflash", "full", rope_scaling=json.dumps(yarn))
+    with serving_by_the_card(export, tmp_path) as server:
+        greedy = server.compare("greedy", export, prompts(50, seed=1))
+    assert_greedy(greedy.answers, server.target)
+    assert_agrees(greedy)
+
+
+def test_attention_biases_and_bidirectional_sliding_layers_are_served_as_they_were_trained(llama_store, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 32, "truncate": False}
+    changes = {"no_causal_sliding": True, "rope_scaling": json.dumps(yarn)}
+    start = trained_export(llama_store, tmp_path / "start", "dflash", "sliding", **changes)
+    weights = load_file(start / "model.safetensors")
+    torch.manual_seed(0)
+    for name in [name for name in weights if re.search(r"[qkvo]_proj", name)]:
+        weights[name.replace("weight", "bias")] = torch.randn(len(weights[name])).bfloat16()
+    save_file(weights, start / "model.safetensors")
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(json.dumps(config | {"attention_bias": True}))
+
+    export = trained_export(llama_store, tmp_path, "dflash", "sliding", init=start, **changes)
     with serving_by_the_card(export, tmp_path) as server:
         greedy = server.compare("greedy", export, prompts(50, seed=1))
     assert_greedy(greedy.answers, server.target)
