@@ -56,6 +56,8 @@ def taught_target(folder):
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    # The second text shows the first two answers without their reasoning, which must not be learned.
+    labels[1, : len(tokenizer.apply_chat_template(WITH_TOOL[:5], tools=TOOLS, return_dict=False))] = -100
     model = load_target(folder)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(250):
