@@ -39,7 +39,10 @@ _HALF_SLACK = 0.2
 
 def find_adapter(repository: Repository) -> "Adapter | None":
     if config_file := repository.optional_file(ADAPTER_CONFIG_NAME):
-        return Adapter(repository, json.loads(config_file.read_bytes()))
+        try:
+            return Adapter(repository, json.loads(config_file.read_bytes()))
+        except json.JSONDecodeError as error:
+            raise DFlashError(f"{config_file} is not JSON at line {error.lineno} ({error.msg}); correct it") from None
     if repository.has(ADAPTER_SAFE_WEIGHTS_NAME):
         raise DFlashError(
             f"{repository.name} has {ADAPTER_SAFE_WEIGHTS_NAME} without its {ADAPTER_CONFIG_NAME}; "
@@ -149,6 +152,9 @@ class Adapter:
             if misfit := re.search(r"size mismatch for (\S+):", str(error)):
                 raise self.error(f"has a {misfit[1]} whose shape does not fit its base", cure) from None
             raise
+        except TypeError as error:
+            problem = f"has a value of the wrong type in its {ADAPTER_CONFIG_NAME} ({reason(error)})"
+            raise self.error(problem, "restore the file that peft saved") from None
         except ValueError as error:
             raise self.error(f"does not fit its base ({reason(error)})", cure) from None
         # Of a resized table in `modules_to_save`, peft saves a second copy that it never reads.

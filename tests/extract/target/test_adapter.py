@@ -291,6 +291,15 @@ def test_an_adapter_that_would_not_be_the_trained_one_is_refused(changes, error,
         load_model(described(folder), [CPU])
 
 
+def test_a_config_that_was_edited_badly_is_named(tuned, folder):
+    change_config(folder, r="4")
+    with pytest.raises(DFlashError, match=r"wrong type in its adapter_config\.json"):
+        load_model(described(folder), [CPU])
+    (folder / "adapter_config.json").write_text('{\n"r": 4,\n}')
+    with pytest.raises(DFlashError, match=r"adapter_config\.json is not JSON at line 3"):
+        described(folder)
+
+
 def test_a_base_with_fewer_layers_and_a_pickle_are_refused(tuned, folder, tmp_path):
     change_config(folder, base_model_name_or_path=str(make_target(tmp_path / "short", num_hidden_layers=5)))
     with pytest.raises(DFlashError, match=r"layers\.5\..*no place"):
