@@ -71,7 +71,7 @@ def score_drafter(
     drafted = settings.speculative_tokens or drafter.config.drafted
     require_draft_length(drafted, drafter.config, path)
     tables = own_tables(saved, store)
-    same_target = warn_if_other_target(path, saved, store)
+    same_target = warn_if_other_target(path, saved, store, tables)
     documents = with_trained_on(documents, store, saved.history)
     trained_on = warn_if_trained_on(path, documents)
 
@@ -156,9 +156,9 @@ def _as_served(
     return embedding, head
 
 
-def warn_if_other_target(name: str, saved: SavedDrafter, store: Store) -> bool | None:
+def warn_if_other_target(name: str, saved: SavedDrafter, store: Store, tables: dict[str, Tensor]) -> bool | None:
     """Say whether the drafter was trained for the store's target, weights and config, or None if nothing tells."""
-    same_target = is_same_target(saved, store)
+    same_target = is_same_target(saved, store, tables)
     if same_target is False:
         unless = "" if saved.target_fingerprint else ", unless it learned an embedding of its own"
         note(f"warning: {name} was trained for other weights than those of the store's target{unless}")

@@ -78,15 +78,14 @@ def own_tables(saved: SavedDrafter, store: Store) -> dict[str, torch.Tensor]:
     return {name: table for name, table in saved.tables.items() if not is_copy(name)}
 
 
-def is_same_target(saved: SavedDrafter, store: Store) -> bool | None:
+def is_same_target(saved: SavedDrafter, store: Store, own: dict[str, torch.Tensor]) -> bool | None:
     """Say whether the drafter was trained for the weights of the store's target, or None if nothing tells.
 
     Our drafters record the target's fingerprint. Other trainers may save a copy of its embedding or its head. A head
-    that differs proves nothing, since some train their own.
+    that differs proves nothing, since some train their own. `own` is from `own_tables`.
     """
     if saved.target_fingerprint:
         return store.manifest.target.has_weights(saved.target_fingerprint)
-    own = own_tables(saved, store)
     if store.manifest.target.fingerprint and len(own) < len(saved.tables):
         return True
     return False if EMBEDDING in own else None

@@ -31,7 +31,7 @@ from dflash_train.export.speed import update_card
 from dflash_train.formats import costs as formats
 from dflash_train.formats.checkpoints import is_not_optimizer
 from dflash_train.formats.costs import COSTS_FILE, MTP, NGRAM, UNTRAINED, Costs, Result, Shape
-from dflash_train.formats.fit import require_target_shape
+from dflash_train.formats.fit import own_tables, require_target_shape
 from dflash_train.formats.foreign import read_weights
 from dflash_train.formats.loading import SavedDrafter, load_drafter
 from dflash_train.serving.engines import Engine, find_engine
@@ -165,7 +165,7 @@ def _trained(
     config = saved.drafter.config
     target = store.manifest.target
     require_target_shape(saved, store, name)
-    warn_if_other_target(name, saved, store)
+    warn_if_other_target(name, saved, store, own_tables(saved, store) if saved.foreign_keys else {})
     counts = settings.speculative_tokens or [*(n for n in _USEFUL_TOKENS if n < config.drafted), config.drafted]
     require_draft_length(counts[-1], config, name)
     shape = saved.shape(target)

@@ -33,12 +33,13 @@ def starting_drafter(asked: TrainSettings, store: Store) -> SavedDrafter | None:
         raise DFlashError(f"{name} has a mask token that only its own embedding has; give another --mask-token-id")
     if drafter.config.control:
         raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
-    if saved.foreign_keys and not asked.other_target and (tables := own_tables(saved, store)):
+    tables = own_tables(saved, store) if saved.foreign_keys and not asked.other_target else {}
+    if tables:
         raise DFlashError(
             f"{name} has another {' and '.join(tables)} than the store's target, whose own are used in training; "
             "add --other-target to start from its other weights"
         )
-    if is_same_target(saved, store) is False and not asked.other_target:
+    if not asked.other_target and is_same_target(saved, store, tables) is False:
         raise DFlashError(
             f"{name} was trained for other weights than {store.manifest.target.model}, the store's target; "
             "add --other-target if that is a fine-tune of its own"
