@@ -12,13 +12,12 @@ from functools import partial
 
 import torch
 
-from dflash_extract.plan.destination import Destination
 from dflash_extract.plan.request import Request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.store import writer
 from dflash_extract.target.engines import engine_devices, open_target
 from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.resuming import note_other_kernels, require_same_rounding, require_same_states
+from dflash_extract.target.resuming import note_other_kernels, require_same_rounding
 from dflash_extract.target.runner import Runner
 from dflash_extract.workers.claims import ShardClaims
 from dflash_extract.workers.launch import local_team
@@ -29,7 +28,7 @@ from dflash_shared.devices import enough_memory
 from dflash_shared.storage.lease import under_lease
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part, open_part
-from dflash_shared.terminal import note, progress
+from dflash_shared.terminal import progress
 
 MEMORY_CURE = "raise --gpus-per-worker, lower --workers or --max-length, or use --dtype bfloat16"
 
@@ -42,22 +41,6 @@ class Job:
     shards: list[Shard]
     revision: str | None  # the leader's commit of a Hub model, whose branch may have moved since
     lease: str | None  # the leader's, on S3: the followers write only while it holds
-
-
-def load_leaders_target(request: Request, destination: Destination) -> Runner:
-    """Load the target, check it against what the store holds so far, and tell the user how it runs."""
-    first_part = destination.first_part
-    store_manifest = first_part.manifest if first_part else destination.begun
-    target = open_target(request.pretrained, request.layers, request.devices[0], request.settings)
-    for remark in target.remarks:
-        note(remark)
-    if store_manifest:
-        require_same_rounding(target, store_manifest, request.store)
-    if first_part and not destination.begun:
-        require_same_states(target, first_part, request.settings.max_length)
-    if destination.begun:
-        note_other_kernels(target, destination.begun, destination.location)
-    return target
 
 
 def compute_shards(
