@@ -1,5 +1,6 @@
 """What earlier releases wrote still opens. `formats/` has one archive for each version; never rewrite one."""
 
+import hashlib
 import json
 import shutil
 import tarfile
@@ -123,7 +124,7 @@ def test_the_store_is_converted_and_names_its_sources(expected, coding):
     assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]
 
 
-def test_the_run_goes_on_in_a_new_one(expected):
+def test_the_run_is_continued_in_a_new_one(expected):
     flags = {"store": "store", "out": "next", "steps": 4, "log_every": 1, "checkpoint_every": 1, "device": "cpu"}
     for _ in ("at first", "resumed"):
         train("run", from_checkpoint="run:2", **flags)
@@ -208,18 +209,18 @@ def test_the_store_is_resumed_in_its_format(expected, commands):
     require_same_documents(expected)
 
 
-def test_each_file_of_the_stores_plan_is_repaired_to_the_same_bytes(commands):
-    extract(*commands[0])
-    whole = snapshot(Path("store"))
+def test_each_file_of_the_stores_plan_is_repaired_to_the_bytes_of_its_release(commands):
+    released = snapshot(Path("store")) | {".lock": hashlib.sha256().hexdigest()}  # before any of today's code writes
     tables = ["zarr.json", "train/zarr.json", "train/documents/c/0/0", "train/tokens/c/0", "train/hidden/0/zarr.json"]
     tables += ["train/loss_mask/c/0", "train/answers/c/0/0", "statistics/token_counts/c/0"]
     only_in_the_first = ["val/documents/c/0/0", "val/tokens/c/0", "target/embedding/c/0/0", "codec/levels/c/0"]
     for part, keys, command in zip(("", "appended/1"), (tables + only_in_the_first, tables), commands, strict=True):
         for file in (Path("store", part, key) for key in keys):
-            if file.exists():  # format 1 has no `answers`
-                file.write_bytes(b"cut")
-                extract(*command)
-                assert snapshot(Path("store")) == whole, file
+            if "answers" in file.parts and not file.exists():  # format 1 has none
+                continue
+            file.write_bytes(b"cut")
+            extract(*command)
+            assert snapshot(Path("store")) == released, file
 
 
 def test_the_stores_lost_plan_record_is_written_again(expected, commands):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MAX_REASON_CHARACTERS = 200
-_CURES = {
+_FIXES = {
     errno.ENOSPC: "make room on its disk",
     errno.EDQUOT: "make room within your quota",
     errno.EFBIG: "raise the limit on a file's size (`ulimit -f`) or use another file system",
@@ -18,7 +18,7 @@ _CURES = {
 
 
 class DFlashError(Exception):
-    """An error that the user can fix. Its message is one sentence that gives the cause and the cure."""
+    """An error that the user can fix. Its message is one sentence that gives the cause and the fix."""
 
 
 class AccessError(DFlashError):
@@ -36,7 +36,7 @@ def reason(error: BaseException) -> str:
 
 @contextmanager
 def accessing(verb: str, path: object) -> Iterator[None]:
-    """Report a failure of the file system during the block as `cannot VERB PATH`, with its cause and its cure.
+    """Report a failure of the file system during the block as `cannot VERB PATH`, with its cause and its fix.
 
     The system's own error names no file if it comes from a write, a flush or a close, as that of a full disk does.
     """
@@ -46,8 +46,8 @@ def accessing(verb: str, path: object) -> Iterator[None]:
         number = error_number(error)
         if number is None:
             raise
-        cure = _CURES.get(number, "check the path and its disk")
-        raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {cure}, then repeat the command") from None
+        fix = _FIXES.get(number, "check the path and its disk")
+        raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {fix}, then repeat the command") from None
 
 
 def error_number(error: Exception) -> int | None:

@@ -46,14 +46,6 @@ def traits(field: FieldInfo) -> Traits:
     return Traits(**extra)
 
 
-def upper_limit(field: FieldInfo) -> float | None:
-    """Return the largest value that a setting takes, if it declares one."""
-    for constraint in field.metadata:
-        if hasattr(constraint, "le"):
-            return constraint.le
-    return None
-
-
 def flag(name: str) -> str:
     """Return a setting's flag: `--top-k` for `top_k`."""
     return "--" + name.replace("_", "-")
@@ -86,7 +78,7 @@ def parsed_json(value: Any) -> Any:
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(parsed_json)]
 IntList = Annotated[list[int], BeforeValidator(split_commas)]
-Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # a local path, or an `s3://` address
+Place = Annotated[Path | str, BeforeValidator(_folder_or_url)]  # a local path, or an `s3://` URL
 
 
 def shown(value: Any) -> str:
@@ -183,7 +175,7 @@ class Settings(BaseModel):
 
 
 def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: object, out_flag: str) -> None:
-    """Refuse to continue the work at `path` if it was begun with other settings. `out_flag` chooses that path."""
+    """Refuse to resume the work at `path` if it was begun with other settings. `out_flag` chooses that path."""
     changes = [
         f"{flag(name)} {shown(saved.get(name))} (now {shown(value)})"
         for name, value in wanted.items()

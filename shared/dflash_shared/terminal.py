@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
@@ -41,9 +41,9 @@ def note(text: str) -> None:
 def progress(
     title: str, total: int | None, unit: str, done: int = 0, *, quiet: bool = False
 ) -> Iterator[Callable[..., None]]:
-    """Show progress, as a bar on a terminal and as occasional lines in a log. Yields `advance(amount, remark="")`.
+    """Show progress, as a bar on a terminal and as occasional lines in a log. Yields `advance(amount, suffix="")`.
 
-    `done` is the amount that an earlier run finished, which does not count towards the rate. With `quiet`, work that
+    `done` is the amount that an earlier run finished, which does not count towards the speed. With `quiet`, work that
     ends soon leaves no trace.
     """
     began = time.monotonic()
@@ -54,12 +54,12 @@ def progress(
     bar = Progress(*columns, console=_console, disable=not on_terminal, redirect_stdout=False, transient=quiet)
     task = bar.add_task("", total=total, completed=done)
 
-    def advance(amount: int, remark: str = "") -> None:
+    def advance(amount: int, suffix: str = "") -> None:
         nonlocal count, last_logged
         count += amount
         now = time.monotonic()
-        rate = (count - done) / max(now - began, 1e-9)
-        text = f"{_status(count, total, rate, unit)}  {remark}".rstrip()
+        speed = (count - done) / max(now - began, 1e-9)
+        text = f"{_status(count, total, speed, unit)}  {suffix}".rstrip()
         bar.update(task, completed=count, description=text)
         if on_terminal:
             return
@@ -68,21 +68,18 @@ def progress(
             last_logged = now
             note(f"{title}: {text}")
 
-    if on_terminal:
-        with bar:
-            yield advance
-    else:
+    with bar if on_terminal else nullcontext():
         yield advance
 
 
-def _status(count: int, total: int | None, rate: float, unit: str) -> str:
+def _status(count: int, total: int | None, speed: float, unit: str) -> str:
     """Format a line such as `1,200/5,000  340 tokens/s  0:00:11 left`."""
     text = f"{count:,}"
     if total:
         text += f"/{total:,}"
-    decimals = 0 if rate >= 100 else 2
-    text += f"  {rate:,.{decimals}f} {unit}/s"
-    if total and rate:
-        time_left = timedelta(seconds=round((total - count) / rate))
+    decimals = 0 if speed >= 100 else 2
+    text += f"  {speed:,.{decimals}f} {unit}/s"
+    if total and speed:
+        time_left = timedelta(seconds=round((total - count) / speed))
         text += f"  {time_left} left"
     return text

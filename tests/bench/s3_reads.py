@@ -1,10 +1,10 @@
-"""Shuffled reads of whole documents from S3, at width 5,120. docs/results.md reports them.
+"""Shuffled reads of documents from S3, at hidden size 5,120. docs/results.md reports them.
 
     python tests/bench/s3_reads.py s3://BUCKET/PREFIX
 
-It writes a store there if there is none. Besides the rate, it gives the CPU time of Python's own threads, which bounds
-how long reading holds the interpreter lock against training. A file's signed address is used again for a while, which
-hardly happens in a very large store. So it measures both with and without that.
+It writes a store there if there is none. Besides the throughput, it gives the CPU time of Python's own threads, which
+bounds how long reading holds the GIL against training. A file's presigned URL is reused for a while, which hardly
+happens in a very large store. So it measures both with and without that.
 """
 
 import json
@@ -19,10 +19,10 @@ from synthetic import synthetic_store
 
 from dflash_shared import Store, open_store
 from dflash_shared.storage.location import Location
-from dflash_shared.store import chunks
+from dflash_shared.store import part
 
 SHAPE = {"width": 5120, "layers": 5, "shards": 2, "documents_per_shard": 12, "length": 1800}
-DOCUMENTS_IN_A_ROW = 4
+DOCUMENTS_PER_SEQUENCE = 4
 
 
 def upload_store(address):
@@ -51,8 +51,8 @@ def measure(store, order):
     stored_bytes = 0
     began = time.perf_counter()
     cpu_began = time.process_time()
-    for first in range(0, len(order), DOCUMENTS_IN_A_ROW):
-        for document in store.read_many("train", order[first : first + DOCUMENTS_IN_A_ROW], store.layers):
+    for first in range(0, len(order), DOCUMENTS_PER_SEQUENCE):
+        for document in store.read_many("train", order[first : first + DOCUMENTS_PER_SEQUENCE], store.layers):
             stored_bytes += sum(array.nbytes for array in document.encoded)
     return {
         "gb_per_second": round(stored_bytes / 1e9 / (time.perf_counter() - began), 3),
@@ -70,7 +70,7 @@ def main(address):
     measure(store, order)  # the first pass loads the tables and opens the connections
     for _ in range(3):
         print(json.dumps({"reuses_addresses": True} | measure(store, order)), flush=True)
-    with mock.patch.object(chunks, "_MOST_REMOTE_FILES", 0):
+    with mock.patch.object(part, "_MAX_OPEN_URLS", 0):
         for _ in range(3):
             print(json.dumps({"reuses_addresses": False} | measure(store, order)), flush=True)
 

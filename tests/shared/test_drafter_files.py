@@ -23,21 +23,19 @@ def changed(exported, tmp_path, **changes):
 
 
 @pytest.mark.parametrize(
-    ("layers", "cause", "cure"),
+    ("layers", "cause", "fix"),
     [
         ([0, 2, 5], "the target's last layer, 5", "extract with --layers 0,2 for a new one"),
         ([0, 2, 6], "the target has only 0 to 5", "use the drafter's own target"),
     ],
 )
-def test_a_layer_that_no_store_holds_is_named_with_its_cure(
-    layers, cause, cure, exported, store, store_flags, tmp_path
-):
+def test_a_layer_that_no_store_holds_is_named_with_its_fix(layers, cause, fix, exported, store, store_flags, tmp_path):
     drafter = changed(exported, tmp_path, dflash_config={"mask_token_id": 3, "target_layer_ids": layers})
     for error in (
         extract.refusal("run", store=tmp_path / "s", like=drafter, **store_flags),
         train.refusal("eval", drafter, store=store.path),
     ):
-        assert cause in error and cure in error
+        assert cause in error and fix in error
 
 
 @pytest.mark.parametrize("key", ["rope_type", "type"])

@@ -1,58 +1,108 @@
-"""Reads, writes, lists and transfers S3 objects. Each request waits out an outage on its own: see `s3_client`.
+"""Reads, writes, lists and transfers S3 objects. Every request waits out an outage on its own.
 
-boto3's managed transfers are not used, because one failed part would end them, and a lost lease would not.
+boto3 finds the credentials, the endpoint, the region and the certificates in AWS's variables and profiles. Its own
+retries are off, because they draw on a quota that a few seconds of errors use up.
+
+boto3's managed transfers and obstore would be shorter, but one failed part ends their upload, and a lost lease does
+not. obstore also cannot follow a bucket to another region, or abort the uploads that a killed process left.
 """
 
 import io
 import math
+import os
+import threading
 import uuid
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Container
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from botocore.exceptions import ClientError
+import boto3
+import urllib3.exceptions
+from botocore import exceptions
+from botocore.auth import S3SigV4QueryAuth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.httpsession import get_cert_path
 
-from dflash_shared.errors import accessing
+from dflash_shared.errors import AccessError, accessing, reason
 from dflash_shared.storage.local import VersionedFile
-from dflash_shared.storage.s3_client import ROUTE, Route, client, code_of, status_of
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads, with_retries
 
-PART_BYTES = 32 << 20  # a larger file travels in parts, several at once
+OUTAGE_SECONDS = 25 * 60.0  # must be less than the timeout of the ranks that wait for this one
+_FIRST_CONTACT_SECONDS = 1.0  # an endpoint that has never answered is more likely mistyped than down
+# This variable holds the endpoint once it has answered, so that a child process that starts in an outage knows that.
+ANSWERED = "DFLASH_S3_ANSWERED"
+
+PART_BYTES = 32 << 20  # a larger file is transferred in parts, several at once
 # S3 takes 5 GiB in one put, and R2 a little less. Up to here one put is used, since more servers honour its conditions.
 MAX_PUT_BYTES = 4 << 30
 _MAX_PARTS = 10_000  # S3's limit
-_PRECONDITION_FAILED = 412
+_PRESIGNED_SECONDS = 3600
+
+_CONFIG = Config(
+    retries={"total_max_attempts": 1},
+    connect_timeout=10,
+    read_timeout=60,
+    max_pool_connections=64,
+    # By default every request gets checksum headers that GCS and others refuse. The signature covers the body instead.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+_NETWORK_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.CredentialRetrievalError,  # while renewing them
+    urllib3.exceptions.HTTPError,
+)
+# A request gets these if it was delayed, as by a suspended process, or if it raced another for the same object.
+# S3's own 404 says what is missing, so a bare one was truncated, or comes from a gateway whose server is down.
+_TEMPORARY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", "ConditionalRequestConflict", "404")
+_CONDITION_FAILED = (412, "NoSuchKey")
+
+Result = TypeVar("Result")
+
+_connecting = threading.Lock()
 
 
 class Bucket:
-    """The bucket that an address names. A *name* is an object's whole key in it.
+    """The bucket of an `s3://` URL. A *name* is an object's full key in it. Any failure raises `AccessError`.
 
     `before_write` is called before each attempt at a write, and while its body is sent, and may raise to stop it.
     """
 
     def __init__(self, url: str, before_write: Callable[[], None]) -> None:
         self.name = url.removeprefix("s3://").partition("/")[0]
-        self.client = client(url)
-        self._api = self.client.api
         self._before_write = before_write
-        self._route: Route | None = None
+        self._route: tuple[str, str] | None = None
+        settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        try:
+            with _connecting:
+                self.api, self._credentials, self.ca_bundle = _connect(os.getpid(), settings)
+        except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:  # a bad profile or endpoint
+            raise _access_error("open", url, error) from None
 
     def read(self, name: str) -> VersionedFile:
-        def attempt() -> VersionedFile:
-            try:
-                answer = self._api.get_object(Bucket=self.name, Key=name)
-            except ClientError as error:
-                if code_of(error) == "NoSuchKey":  # any other 404 is a wrong bucket or a wrong server
-                    return VersionedFile(None, None)
-                raise
-            return VersionedFile(answer["Body"].read(), answer["ETag"])
+        # Any other 404 means a wrong bucket or a wrong server.
+        answer = self._request("read", self.api.get_object, Key=name, ignore=["NoSuchKey"])
+        if answer is None:
+            return VersionedFile(None, None)
+        return VersionedFile(answer["Body"], answer["ETag"])
 
-        return self._request("read", name, attempt)
+    def write(self, name: str, content: bytes, **conditions: Any) -> bool:
+        """Write an object, and return True unless one of boto3's `conditions` failed."""
+        if len(content) > MAX_PUT_BYTES:
+            return self._write_in_parts(name, len(content), lambda at, size: content[at : at + size], **conditions)
+        ignore = _CONDITION_FAILED if conditions else ()
+        return bool(self._request("write", self.api.put_object, content, Key=name, ignore=ignore, **conditions))
 
-    def write(self, name: str, content: bytes) -> None:
-        self._put(name, content)
+    def write_if(self, name: str, content: bytes, version: object) -> bool:
+        """Write an object if it is at `version`, where None means absent. Return whether that was so."""
+        if version is None:
+            return self.write(name, content, IfNoneMatch="*")
+        return self.write(name, content, IfMatch=version)
 
     def write_fenced(self, name: str, content: bytes, require_owner: Callable[[], None]) -> None:
         """Whatever a later owner writes changes the version that was seen before the check, and so fails this write."""
@@ -61,73 +111,38 @@ class Bucket:
             require_owner()
             if self.write_if(name, content, version):
                 return
-            head = self._head(name)
-            version = head and head["ETag"]
-
-    def write_if(self, name: str, content: bytes, version: object) -> bool:
-        """Write an object if it is at `version`, where None means absent. Return whether that was so."""
-        conditions = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
-        return self._put(name, content, **conditions)
+            metadata = self._head(name)
+            version = metadata and metadata["ETag"]
 
     def delete(self, name: str) -> None:
-        def delete_object(**arguments: Any) -> None:
-            try:
-                self._api.delete_object(**arguments)
-            except ClientError as error:
-                if code_of(error) != "NoSuchKey":  # AWS does not mind a missing object, but GCS does
-                    raise
-
-        self._change(name, delete_object)
+        self._request("write", self.api.delete_object, Key=name, ignore=["NoSuchKey"])  # only GCS minds a missing one
 
     def names(self, prefix: str) -> list[str]:
         """List the objects whose names begin with `prefix`."""
         names = []
-        arguments = {"Bucket": self.name, "Prefix": prefix}
+        next_page: dict[str, Any] = {}
         while True:
-            page = self._request("list", prefix, partial(self._api.list_objects_v2, **arguments))
+            page = self._request("list", self.api.list_objects_v2, Prefix=prefix, **next_page)
             names += [entry["Key"] for entry in page.get("Contents", ())]
             if not page.get("IsTruncated"):
                 return names
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
-
-    def signed_url(self, name: str) -> str:
-        """Return an address from which plain HTTP can read an object. It is a secret, so it must not be shown."""
-        if self._route is None:
-            self._route = self._request("read", name, partial(self._find_route, name))
-        url = self._route.url + quote(name)
-        signature = self._request("read", name, partial(self.client.signature, url, self._route.region))
-        return f"{url}?{signature}"
-
-    def _find_route(self, name: str) -> Route:
-        """Return the bucket's own address and region, by asking for one of its objects."""
-        try:
-            answer = self._api.head_object(Bucket=self.name, Key=name)
-        except ClientError as error:
-            if status_of(error) not in (403, 404):  # those have reached the bucket, and a read will explain them
-                raise
-            answer = error.response
-        route = answer[ROUTE]
-        return Route(route.url.removesuffix(quote(name)), route.region)
+            next_page = {"ContinuationToken": page["NextContinuationToken"]}
 
     def download(self, name: str, file: Path) -> bool:
         """Copy an object to a file. Return False if it was deleted or replaced meanwhile, which spoils the file."""
-        head = self._head(name)
-        if head is None:
+        metadata = self._head(name)
+        if metadata is None:
             return False
-        size = head["ContentLength"]
-
-        def read_part(start: int) -> bytes | None:
-            last = min(start + PART_BYTES, size) - 1
-            answer = self._unless_gone(self._api.get_object, name, Range=f"bytes={start}-{last}", IfMatch=head["ETag"])
-            return answer and answer["Body"].read()
+        size = metadata["ContentLength"]
 
         def copy_part(start: int) -> bool:
-            content = self._request("read", name, partial(read_part, start))
-            if content is None:
+            part = {"Range": f"bytes={start}-{min(start + PART_BYTES, size) - 1}", "IfMatch": metadata["ETag"]}
+            answer = self._request("read", self.api.get_object, None, Key=name, ignore=[404, 412], **part)
+            if answer is None:
                 return False
             with accessing("write", file), file.open("r+b") as copy:
                 copy.seek(start)
-                copy.write(content)
+                copy.write(answer["Body"])
             return True
 
         with accessing("write", file):
@@ -136,77 +151,131 @@ class Bucket:
         return all(in_threads(copy_part, range(0, size, PART_BYTES)))
 
     def upload(self, file: Path, name: str) -> None:
-        """Copy a file to an object, which appears whole or not at all."""
+        """Copy a file to an object, atomically."""
+
+        def read_part(start: int, size: int) -> bytes:
+            with file.open("rb") as source:
+                source.seek(start)
+                return source.read(size)
+
         size = file.stat().st_size
         if size <= PART_BYTES:
-            self.write(name, _read_part(file, 0, size))
+            self.write(name, read_part(0, size))
         else:
-            self._put_in_parts(name, size, partial(_read_part, file))
+            self._write_in_parts(name, size, read_part)
 
     def abort_uploads(self, prefix: str) -> None:
-        """Drop the parts that killed uploads have left below `prefix`. No listing shows them, but they are paid for."""
-        listing = partial(self._api.list_multipart_uploads, Bucket=self.name, Prefix=prefix)
-        for upload in self._request("list", prefix, listing).get("Uploads", ()):
-            self._change(upload["Key"], self._api.abort_multipart_upload, UploadId=upload["UploadId"])
+        """Delete the parts that killed uploads left below `prefix`. No listing shows them, but they are billed."""
+        for upload in self._request("list", self.api.list_multipart_uploads, Prefix=prefix).get("Uploads", ()):
+            self._request("write", self.api.abort_multipart_upload, Key=upload["Key"], UploadId=upload["UploadId"])
 
-    def _put(self, name: str, content: bytes, **conditions: Any) -> bool:
-        """Return whether the conditions held, and so the object was written."""
-        if len(content) > MAX_PUT_BYTES:
-            return self._put_in_parts(name, len(content), lambda at, size: content[at : at + size], **conditions)
-        return self._change(name, partial(_conditions_held, self._api.put_object), content, **conditions)
+    def presigned_url(self, name: str) -> str:
+        """Return a URL from which plain HTTP can read an object. It is a secret, so it must not be shown.
 
-    def _put_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes], **conditions: Any) -> bool:
+        boto3's `generate_presigned_url` takes twice as long, and signs for the wrong region after a redirect.
+        """
+        if self._route is None:
+            self._route = self._retried("read", name, partial(self._find_route, name))
+        bucket_url, region = self._route
+        keys = self._retried("read", name, lambda: self._credentials.get_frozen_credentials())  # it renews a role's
+        request = AWSRequest("GET", bucket_url + quote(name))
+        S3SigV4QueryAuth(keys, "s3", region, _PRESIGNED_SECONDS).add_auth(request)
+        return request.url
+
+    def trust_endpoint(self) -> None:
+        """From now on, treat a server that does not answer as an outage, and wait for it."""
+        if os.environ.get(ANSWERED) != self.api.meta.endpoint_url:
+            os.environ[ANSWERED] = self.api.meta.endpoint_url
+
+    def _find_route(self, name: str) -> tuple[str, str]:
+        """Return the bucket's URL and region. boto3 is redirected to them if the settings name another region."""
+        try:
+            answer = self.api.head_object(Bucket=self.name, Key=name)
+        except exceptions.ClientError as error:
+            if _status(error) not in (403, 404):  # those have reached the bucket, and a read will explain them
+                raise
+            answer = error.response
+        return answer["Url"].removesuffix(quote(name)), answer["Region"]
+
+    def _head(self, name: str) -> Any:
+        return self._request("read", self.api.head_object, Key=name, ignore=[404])
+
+    def _write_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes], **conditions: Any) -> bool:
+        request = partial(self._request, "write", Key=name)
         part_bytes = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
-        mark = {"upload": uuid.uuid4().hex}
-        upload_id = self._change(name, self._api.create_multipart_upload, Metadata=mark)["UploadId"]
+        marker = {"upload": uuid.uuid4().hex}
+        upload_id = request(self.api.create_multipart_upload, Metadata=marker)["UploadId"]
 
         def send_part(number: int) -> dict[str, Any]:
             content = read_part((number - 1) * part_bytes, part_bytes)
-            answer = self._change(name, self._api.upload_part, content, UploadId=upload_id, PartNumber=number)
+            answer = request(self.api.upload_part, content, UploadId=upload_id, PartNumber=number)
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
-        def complete(**arguments: Any) -> None:
-            try:
-                self._api.complete_multipart_upload(**arguments)
-            except ClientError as error:
-                # An earlier attempt may have succeeded, and only its answer have gone missing.
-                may_be_done = code_of(error) == "NoSuchUpload" or status_of(error) == _PRECONDITION_FAILED
-                if not may_be_done or self._api.head_object(Bucket=self.name, Key=name)["Metadata"] != mark:
-                    raise
-
         parts = list(in_threads(send_part, range(1, math.ceil(size / part_bytes) + 1)))
-        upload = {"UploadId": upload_id, "MultipartUpload": {"Parts": parts}}
-        is_written = self._change(name, partial(_conditions_held, complete), **upload, **conditions)
-        if not is_written:
-            self._change(name, self._api.abort_multipart_upload, UploadId=upload_id)
-        return is_written
+        complete = partial(self.api.complete_multipart_upload, UploadId=upload_id, MultipartUpload={"Parts": parts})
+        if request(complete, ignore=[*_CONDITION_FAILED, "NoSuchUpload"], **conditions):
+            return True
+        # A retry also fails if an earlier attempt succeeded and only its answer was lost.
+        metadata = self._head(name)
+        if metadata and metadata["Metadata"] == marker:
+            return True
+        if not conditions:
+            raise AccessError(f"cannot write s3://{self.name}/{name} (its upload was aborted); repeat the command")
+        request(self.api.abort_multipart_upload, UploadId=upload_id)
+        return False
 
-    def _head(self, name: str) -> Any:
-        return self._request("read", name, partial(self._unless_gone, self._api.head_object, name))
+    def _request(
+        self,
+        verb: str,
+        operation: Callable[..., Any],
+        content: bytes | None = None,
+        *,
+        ignore: Container[int | str] = (),
+        **arguments: Any,
+    ) -> Any:
+        """Call a boto3 operation. Return its answer, or None for an HTTP status or an error code in `ignore`."""
 
-    def _unless_gone(self, operation: Callable[..., Any], name: str, **arguments: Any) -> Any:
-        try:
-            return operation(Bucket=self.name, Key=name, **arguments)
-        except ClientError as error:
-            if status_of(error) in (404, _PRECONDITION_FAILED):
-                return None
-            raise
-
-    def _change(self, name: str, operation: Callable[..., Any], content: bytes | None = None, **arguments: Any) -> Any:
         def attempt() -> Any:
-            self._before_write()
-            if content is not None:
-                arguments["Body"] = _GuardedBody(content, self._before_write)
-            return operation(Bucket=self.name, Key=name, **arguments)
+            if verb == "write":
+                self._before_write()
+            body = {} if content is None else {"Body": _GuardedBody(content, self._before_write)}
+            try:
+                answer = operation(Bucket=self.name, **arguments, **body)
+            except exceptions.ClientError as error:
+                if _status(error) in ignore or _code(error) in ignore:
+                    return None
+                raise
+            if "Body" in answer:
+                answer["Body"] = answer["Body"].read()  # here, so that a truncated download is retried too
+            return answer
 
-        return self._request("write", name, attempt)
+        return self._retried(verb, arguments.get("Key") or arguments.get("Prefix", ""), attempt)
 
-    def _request(self, verb: str, name: str, attempt: Callable[[], Any]) -> Any:
-        return self.client.request(verb, f"s3://{self.name}/{name}".rstrip("/"), attempt)
+    def _retried(self, verb: str, name: str, attempt: Callable[[], Result]) -> Result:
+        endpoint = self.api.meta.endpoint_url
+
+        def timeout_for(error: Exception) -> float:
+            status = _status(error)
+            if status in (408, 429) or (status >= 500 and status != 501):  # busy, but not "Not Implemented"
+                self.trust_endpoint()
+            elif not isinstance(error, _NETWORK_ERRORS) and _code(error) not in _TEMPORARY_CODES:
+                return 0
+            return OUTAGE_SECONDS if os.environ.get(ANSWERED) == endpoint else _FIRST_CONTACT_SECONDS
+
+        def describe(error: Exception) -> str:
+            return f"S3 at {endpoint} is failing ({_cause(error)})"
+
+        limit = os.environ.get("AWS_MAX_ATTEMPTS", "")
+        try:
+            result = with_retries(attempt, timeout_for, describe, int(limit) if limit.isdecimal() else math.inf)
+        except (exceptions.BotoCoreError, exceptions.ClientError, urllib3.exceptions.HTTPError) as error:
+            raise _access_error(verb, f"s3://{self.name}/{name}".rstrip("/"), error) from None
+        self.trust_endpoint()
+        return result
 
 
 class _GuardedBody(io.BytesIO):
-    """A request's body that asks for leave before each piece, so that a writer that wakes late cannot finish it."""
+    """An upload body that checks the lease before each chunk, so that a suspended writer cannot finish it later."""
 
     def __init__(self, content: bytes, guard: Callable[[], None]) -> None:
         super().__init__(content)
@@ -217,17 +286,52 @@ class _GuardedBody(io.BytesIO):
         return super().read(size)
 
 
-def _conditions_held(write: Callable[..., Any], **arguments: Any) -> bool:
-    try:
-        write(**arguments)
-    except ClientError as error:
-        if status_of(error) == _PRECONDITION_FAILED or (code_of(error) == "NoSuchKey" and "IfMatch" in arguments):
-            return False
-        raise
-    return True
+@cache
+def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[Any, Any, str]:
+    """Return a boto3 client that threads may share, its credentials, and the file of the certificates that it trusts.
+
+    The arguments only key the cache. A forked process must not share its parent's connections.
+    """
+
+    def add_route(http_response: Any, parsed: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+        parsed["Url"] = http_response.url
+        parsed["Region"] = context.get("signing", {}).get("region") or context["client_region"]
+
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+    api = session.client("s3", config=_CONFIG)
+    api.meta.events.register("after-call.s3.HeadObject", add_route)
+    profile = session._session.get_scoped_config()
+    ca_bundle = os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+    return api, session.get_credentials(), os.path.expanduser(get_cert_path(ca_bundle or True))
 
 
-def _read_part(file: Path, start: int, size: int) -> bytes:
-    with file.open("rb") as source:
-        source.seek(start)
-        return source.read(size)
+def _status(error: Exception) -> int:
+    """Return an error's HTTP status, or 0 if there was no answer."""
+    if isinstance(error, exceptions.ClientError):
+        return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return 0
+
+
+def _code(error: Exception) -> str:
+    """Return S3's name for an error, such as `NoSuchKey`. boto3 gives the status instead if the answer has none."""
+    if isinstance(error, exceptions.ClientError):
+        return error.response.get("Error", {}).get("Code") or ""
+    return ""
+
+
+def _cause(error: Exception) -> str:
+    status = _status(error)
+    if not status:
+        return reason(error)
+    return f"HTTP {status} {_code(error).removeprefix(str(status))}".strip()
+
+
+def _access_error(verb: str, url: str, error: Exception) -> AccessError:
+    fix = "check the bucket and the AWS_ settings"
+    if _code(error) in ("ExpiredToken", "TokenRefreshRequired"):
+        fix = "renew the credentials in the AWS_ settings"
+    elif isinstance(error, exceptions.SSLError):
+        fix = "check the AWS_ settings, and name a private authority's certificate in AWS_CA_BUNDLE"
+    elif _status(error) >= 500:
+        fix = "check the server that the AWS_ settings name"
+    return AccessError(f"cannot {verb} {url} ({_cause(error)}); {fix}, then repeat the command")

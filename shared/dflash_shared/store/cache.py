@@ -15,8 +15,8 @@ import safetensors.torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.permissions import restrict
-from dflash_shared.store.records import checksum
+from dflash_shared.storage.local import restrict
+from dflash_shared.storage.sealed import checksum
 from dflash_shared.terminal import note
 
 _PAGE_BYTES = 1 << 14
@@ -40,49 +40,36 @@ class DocumentCache:
     def get(self, key: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Return the tensors that are cached under `key`. If there are none, call `read` and cache its result."""
         with self._lock, suppress(sqlite3.Error):
-            content = self._find(key)
-            if content is not None:
+            entry = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
+            saved_checksum, content = entry or (None, None)
+            if isinstance(content, bytes) and saved_checksum == _entry_checksum(key, content):
                 return safetensors.torch.load(content)
         tensors = read()
-        if not self._is_full:
-            with self._lock:
-                try:
-                    self._add(key, safetensors.torch.save(tensors))
-                except sqlite3.Error as error:
-                    self._warn_once(error)
+        if self._is_full:
+            return tensors
+        with self._lock:
+            try:
+                self._add(key, safetensors.torch.save(tensors))
+            except sqlite3.Error as error:
+                is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY  # another process is writing
+                if not is_busy and not self._has_warned:
+                    self._has_warned = True
+                    note(f"warning: cannot write {self._file} ({error}), so documents are read again; check its disk")
         return tensors
 
-    def _warn_once(self, error: sqlite3.Error) -> None:
-        is_busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY  # another process is writing
-        if not is_busy and not self._has_warned:
-            self._has_warned = True
-            note(f"warning: cannot write {self._file} ({error}), so documents are fetched again; check its disk")
-
-    def _find(self, key: str) -> bytes | None:
-        row = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
-        if row is None:
-            return None
-        saved_checksum, content = row
-        if isinstance(content, bytes) and saved_checksum == _entry_checksum(key, content):
-            return content
-        return None
-
     def _add(self, key: str, content: bytes) -> None:
-        row = (key, self._store_id, _entry_checksum(key, content), content)
+        """Insert an entry, and evict the oldest documents of other stores until it fits."""
+        entry = (key, self._store_id, _entry_checksum(key, content), content)
+        oldest = f"SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
         while not self._is_full:
             try:
-                self._db.execute("REPLACE INTO documents VALUES (?, ?, ?, ?)", row)
+                self._db.execute("REPLACE INTO documents VALUES (?, ?, ?, ?)", entry)
                 return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                     raise
-            if self._evict_other_stores() == 0:
-                self._is_full = True
-
-    def _evict_other_stores(self) -> int:
-        """Delete a few of the oldest documents of other stores, and return how many there were."""
-        oldest = f"SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
-        return self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,)).rowcount
+            evicted = self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,))
+            self._is_full = evicted.rowcount == 0
 
 
 def _open_database(file: Path, max_bytes: int, inputs: Sequence[object]) -> sqlite3.Connection:

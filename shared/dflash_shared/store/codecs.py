@@ -10,7 +10,7 @@
 
 Plain 4-bit rounding keeps only 1 to 6 dB of signal over error, because a few channels are huge. `quantiser` explains
 how the lossy codecs avoid that. A codec encodes on the target's device and decodes on the drafter's, so only the small
-form travels. Each token is coded on its own, so any range of rows can be decoded.
+form travels. Each token is coded on its own, so any range of tokens can be decoded.
 """
 
 import math
@@ -30,7 +30,7 @@ JOINT = "joint/1"
 PRINCIPAL = "principal/1"  # has no array for each layer, and no name in `--codec`
 VALUES_PER_BYTE = {EXACT: 0.5, "int8/1": 1, "int4/1": 2, "int2/1": 4, JOINT: 5}  # in a layer's own array
 ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
-LAYER_TABLES = ("mean", "scale", "joint_basis", "layer_place")  # the tables that have one row for each layer
+LAYER_TABLES = ("mean", "scale", "joint_basis", "layer_place")  # the tables that have an entry for each layer
 
 _QUANTISER_TABLES = ("mean", "scale", "left", "right", "levels")
 _JOINT_TABLES = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
@@ -40,7 +40,7 @@ _VALUES_PER_COMPONENT = 30
 
 
 class Codec(Protocol):
-    """Maps states `[tokens, layers, width]` to the rows of the store's arrays, and back to float32.
+    """Maps states `[tokens, layers, hidden]` to the store's arrays, and back to float32.
 
     The arrays are each `[tokens, columns]`, in the order of `Manifest.state_arrays`.
     """
@@ -65,7 +65,7 @@ class Exact:
         return list(states.bfloat16().unbind(1))
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        return _stack_layers(stored).float()
+        return torch.stack(list(stored), 1).float()
 
     def prepare(self, device: torch.device) -> None:
         pass
@@ -83,7 +83,7 @@ class Rotated:
         return list(packed.unbind(1))
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        return self._quantiser.decode(_stack_layers(stored))
+        return self._quantiser.decode(torch.stack(list(stored), 1))
 
     def prepare(self, device: torch.device) -> None:
         self._quantiser.prepare(device)
@@ -92,8 +92,8 @@ class Rotated:
 class _Projection(NamedTuple):
     """Takes states to their joint components: `(states - mean).flatten(1) @ matrix`."""
 
-    mean: Tensor  # [layers, width]
-    matrix: Tensor  # [layers * width, components]
+    mean: Tensor  # [layers, hidden]
+    matrix: Tensor  # [layers * hidden, components]
 
 
 class Joint:
@@ -104,8 +104,8 @@ class Joint:
     1. Project all its layers together onto their leading principal components, and quantise those at 4 bits.
     2. Subtract what the rounded components explain, and quantise each layer's remainder at 1.6 bits.
 
-    The components are fitted to a sample. Coding the remainder, and not dropping it, bounds the harm to text that is
-    unlike that sample. The arrays are each layer's remainder, and last the components.
+    The arrays are each layer's remainder, and last the components. `--bits` has replaced this codec, so its tables
+    are no longer fitted, but a store that has them can still be read, repaired and appended to.
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
@@ -114,7 +114,7 @@ class Joint:
         # To this quantiser the components are a single layer: [tokens, 1, components].
         self._components = Quantiser({name: tables[f"joint_{name}"] for name in _QUANTISER_TABLES})
         self._projections: dict[torch.device, _Projection] = {}
-        self._expansions: dict[torch.device, Tensor] = {}  # the way back: [components, layers * width]
+        self._expansions: dict[torch.device, Tensor] = {}  # the way back: [components, layers * hidden]
 
     def encode(self, states: Tensor) -> list[Tensor]:
         states = _as_stored_exactly(states)
@@ -127,7 +127,7 @@ class Joint:
         return [*packed_remainder.unbind(1), packed_components[:, 0]]
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        remainder = self._remainder.decode(_stack_layers(stored[:-1]))
+        remainder = self._remainder.decode(torch.stack(list(stored[:-1]), 1))
         packed_components = stored[-1][:, None]
         return remainder.add_(self._explained_by(packed_components).view_as(remainder))
 
@@ -140,7 +140,7 @@ class Joint:
             self._expansions[device] = basis.flatten(0, 1).T.to(device)
 
     def _explained_by(self, packed_components: Tensor) -> Tensor:
-        """Return the components' share of the states, without the mean: `[tokens, layers * width]`."""
+        """Return the components' share of the states, without the mean: `[tokens, layers * hidden]`."""
         self.prepare(packed_components.device)
         components = self._components.decode(packed_components)[:, 0]
         return components @ self._expansions[packed_components.device]
@@ -158,10 +158,6 @@ class Joint:
 def _as_stored_exactly(states: Tensor) -> Tensor:
     """Round to bfloat16 first, so that converting a `bf16` store gives what extracting it anew would."""
     return states.bfloat16().float()
-
-
-def _stack_layers(arrays: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(arrays), 1)
 
 
 def make_codec(codec_id: str, tables: Mapping[str, Tensor]) -> Codec:
@@ -203,20 +199,20 @@ def require_known(codec_id: str) -> None:
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")
 
 
-def stored_row(codec_id: str, width: int) -> tuple[int, str]:
+def layer_format(codec_id: str, hidden_size: int) -> tuple[int, str]:
     """Return the number of columns and the Zarr dtype of one token's state in one layer's array."""
     require_known(codec_id)
     if codec_id == EXACT:
-        return width, "uint16"
-    return packed_columns(width, int(VALUES_PER_BYTE[codec_id])), "uint8"
+        return hidden_size, "uint16"
+    return packed_columns(hidden_size, int(VALUES_PER_BYTE[codec_id])), "uint8"
 
 
-def joint_components(codec_id: str, layers: int, width: int) -> int:
+def joint_components(codec_id: str, layers: int, hidden_size: int) -> int:
     """Choose the number of joint components for a new store. The other codecs have none."""
     if codec_id != JOINT:
         return 0
     # A multiple of 8, so that their rotation splits into two small ones.
-    return 8 * math.ceil(layers * width / _VALUES_PER_COMPONENT / 8)
+    return 8 * math.ceil(layers * hidden_size / _VALUES_PER_COMPONENT / 8)
 
 
 def joint_columns(components: int) -> int:
@@ -224,3 +220,6 @@ def joint_columns(components: int) -> int:
     if components == 0:
         return 0
     return packed_columns(components, _COMPONENTS_PER_BYTE)
+
+
+stored_row = layer_format  # SHIM

@@ -3,17 +3,17 @@
 A store is a Zarr v3 group:
 
     zarr.json            the manifest
-    train/, val/         the splits: tables (`documents`, ...), and arrays with one row a stored token (`tokens`, ...)
-    codec/, statistics/  tables that were fitted to a sample of the states
-    target/              the target's embedding and head
+    train/, val/         the splits: tables (`documents`, ...), and arrays that are indexed by token (`tokens`, ...)
+    codec/, statistics/  tables that were fitted to a sample of the hidden states
+    target/              the target's embedding and LM head
     commits/             the records that say which files count as written (see `records`)
     appended/N/          data that was added later, with its own manifest, splits and records
 
-The root and each `appended/N` are the store's *parts*. A split's rows are cut into *shards* of `shard_rows` rows, and
-each array has one file for each shard. A document lies whole in one shard, so a shard's last rows may be unused.
+The root and each `appended/N` are the store's *parts*. A split is cut into *shards* of `shard_rows` tokens, and each
+array has one file for each shard. A document never crosses shards, so the end of a shard may be unused.
 
-Equal prefixes have equal states. So a document may *borrow* its first tokens' rows from another in the same shard, and
-has rows of its own only for the rest.
+Equal prefixes have equal hidden states. So a document may share its first tokens with a *parent* in the same shard,
+and then stores only the rest.
 """
 
 import hashlib
@@ -24,14 +24,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
-from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import codecs, records
 from dflash_shared.store.sources import SourceCounts, stem
+from dflash_shared.store.upgrade import upgraded_manifest
 
 FORMAT_VERSION = 3
 NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest
@@ -47,15 +48,15 @@ JOINT_ARRAY = "hidden/joint"
 # The columns of `{split}/documents`.
 DOCUMENT = np.dtype(
     [
-        ("start", "<i8"),  # the first of its own rows in the split's arrays
+        ("start", "<i8"),  # the position of its first own token in the split's arrays
         ("length", "<i8"),  # in tokens
         ("supervised", "<i8"),  # how many of its tokens the loss mask selects
         ("anchors", "<i8"),  # how many of its positions can start a block
         ("source", "<i8"),  # an index into the manifest's `sources`
         ("line", "<i8"),  # where it stands in that source
         ("hash", "<i8"),  # of its tokens
-        ("borrowed", "<i8"),  # how many of its first tokens have no row of its own; never all of them
-        ("lender", "<i8"),  # the index of the document that owns the row of the last of those
+        ("borrowed", "<i8"),  # how many of its first tokens it shares with a parent; never all of them
+        ("lender", "<i8"),  # the index of that parent, which stores the last of those tokens
         ("opening", "<i8"),  # a hash of its conversation as far as the first user turn; or else of its tokens
     ]
 )
@@ -70,13 +71,11 @@ ANSWER = np.dtype(
     ]
 )
 
-# The columns of `{split}/keys`, in the same order. `conversations` says what keys are.
-KEY = np.dtype([("document", "<i8"), ("key", "<i8")])
-
 # The columns of `train/copies`: documents that an `--append` found in the store already, under another source.
-COPY = np.dtype([("document", "<i8"), ("source", "<i8")])  # an index into the whole store's, and into this part's
+COPY = np.dtype(
+    [("document", "<i8"), ("source", "<i8")]
+)  # an index into all parts' documents, and into this part's sources
 
-_IMPLIED_SETTINGS = {"engine": "transformers", "share_prefixes": True}  # which earlier formats may leave out
 _IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 Shard = tuple[str, int]  # a split, and a number within it
@@ -89,10 +88,10 @@ class TargetInfo(BaseModel):
     revision: str | None
     fingerprint: str
     model_type: str
-    architectures: list[str] = []  # see `architectures_of`; empty in what earlier releases wrote
+    architectures: list[str] = []  # see `engines.architectures_of`; may be unknown
     dtype: str
     num_layers: int
-    width: int
+    width: int  # the hidden size
     vocab_size: int
     intermediate_size: int | None
     max_positions: int | None
@@ -105,7 +104,7 @@ class TargetInfo(BaseModel):
     logit_cap: float | None
     tied_head: bool
     head_bias: bool
-    config_hash: str = ""  # see `config_hash`; empty in a run of format 1
+    config_hash: str = ""  # see `config_hash`; may be unknown
     remote_code: bool = False  # it was loaded with code from its own repository
     base_model: str | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
     base_revision: str | None = None
@@ -136,14 +135,14 @@ def _json_hash(value: Any) -> str:
 
 
 class Source(BaseModel):
-    """A data file that documents came from. It has an entry for each source whose rows it holds."""
+    """A data file that documents came from. It has an entry for each source whose records it holds."""
 
     file: str
-    unit: str = "line"  # what a document's `line` counts: lines, or rows in a file that has none
+    unit: str = "line"  # what a document's `line` counts: lines, or records in a file that has none
     sha256: str
     sampling: dict[str, Any] | None  # how `generate` made the answers, if it did
     commit: str | None = None  # of the Hub dataset that the file belongs to
-    name: str | None = None  # older stores have none
+    name: str | None = None  # see `source_name`
     given_name: str | None = None  # the NAME of its `--data NAME=PATH`
 
     @property
@@ -163,12 +162,11 @@ class SplitInfo(BaseModel):
     supervised_tokens: int
     shards: int
     codec: str
-    stored_tokens: int | None = None  # not in version 1
+    stored_tokens: int = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
 
     @property
     def rows(self) -> int:
-        """How many tokens have a row. A shared prefix counts once."""
-        return self.tokens if self.stored_tokens is None else self.stored_tokens
+        return self.stored_tokens
 
 
 class Manifest(BaseModel):
@@ -181,15 +179,15 @@ class Manifest(BaseModel):
     target_config: dict[str, Any] = {}
     layers: list[int]  # the anchor layers; id i is the output of zero-based layer i
     top_k: int  # how many of the target's likeliest next tokens the teacher keeps
-    final_hidden: bool  # whether the head's input is stored
+    final_hidden: bool  # whether the LM head's input is stored
     joint_components: int = 0  # the columns of the codec's basis, if it has one
     principal_bytes: int = 0  # a token's states, with `--bits`
-    shard_rows: int
+    shard_rows: int  # the tokens that a shard has room for
     splits: dict[str, SplitInfo]
     sources: list[Source]
-    source_counts: SourceCounts = {}  # older stores have none
+    source_counts: SourceCounts = {}  # optional, since it follows from `documents`
     data_sha256: str | None = None  # of all the sources; if absent, the first one's
-    rows: dict[str, Any] = {}  # how many were read, and how many were left out or changed, by cause
+    rows: dict[str, Any] = {}  # how many records were read, and how many were left out or changed, by cause
     documents_sha256: str  # of the tokens, masks, openings and sources' names
     chat_template: str | None
     template_date: str | None = None  # the day that the template printed, if it prints one
@@ -208,10 +206,7 @@ class Manifest(BaseModel):
         return self.model_copy(update={"id": _json_hash(facts)})
 
     def shards(self) -> list[Shard]:
-        shards = []
-        for split in SPLITS:
-            shards += [(split, number) for number in range(self.splits[split].shards)]
-        return shards
+        return [(split, number) for split in SPLITS for number in range(self.splits[split].shards)]
 
     def name_of(self, document: np.void) -> str:
         """Name a document as a user would look for it, such as `chats.jsonl line 812`."""
@@ -249,14 +244,11 @@ class StoredManifest(NamedTuple):
 def read_manifest(part: Location) -> StoredManifest:
     """Read a part's manifest. Once the plan is committed, the manifest must be the one that its record lists."""
     plan = records.read_record(part, records.PLAN)  # first, since a writer may commit it between the two reads
-    content = part.read(NODE)
-    if plan is None:
-        if content is None:
-            raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
-        return StoredManifest(parse_manifest(content, part), None)
-    if content is None or records.stamp(content) != plan["files"][NODE]:
-        raise records.Damage(part, NODE)
-    return StoredManifest(parse_manifest(content, part), plan["files"])
+    stamps = plan["files"] if plan else None
+    content = records.read_checked(part, NODE, stamps) if stamps else part.read(NODE)
+    if content is None:
+        raise DFlashError(f"there is no store at {part}; make one with `dflash-extract run`")
+    return StoredManifest(parse_manifest(content, part), stamps)
 
 
 def why_unfinished(part: Location, manifest: Manifest) -> tuple[str, str]:
@@ -271,10 +263,7 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
     try:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
-        attributes["target"].setdefault("config_hash", config_hash(attributes.get("target_config", {})))
-        for name, value in _IMPLIED_SETTINGS.items():
-            attributes["settings"].setdefault(name, value)
-        return Manifest.model_validate(attributes)
+        return Manifest.model_validate(upgraded_manifest(attributes, config_hash))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise DFlashError(
             f"{part}/{NODE} is not a store's manifest; give a folder that `dflash-extract run` wrote"
@@ -282,32 +271,21 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
 
 
 def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
-    """Merge the manifests of a store's parts into one that describes the whole. Its id is that of the last part."""
+    """Merge the manifests of a store's parts into one that describes them all. Its id is that of the last part."""
     for number, (before, after) in enumerate(pairwise(manifests), 1):
         if after.previous_id != before.id:
             raise DFlashError(
                 f"{part_location(store, number)} was appended to other data than now comes before it; "
                 "delete it and any later part, and append their data again"
             )
-    first = manifests[0]
-    splits = {split: _summed_split(manifests, split) for split in first.splits}
-    sources = []
-    for manifest in manifests:
-        sources += manifest.sources
+    splits = {}
+    for split, first in manifests[0].splits.items():
+        infos = [manifest.splits[split] for manifest in manifests]
+        counts = ("documents", "tokens", "supervised_tokens", "stored_tokens", "shards")
+        splits[split] = first.model_copy(update={name: sum(getattr(info, name) for info in infos) for name in counts})
+    sources = [source for manifest in manifests for source in manifest.sources]
     latest = manifests[-1].model_dump(include={"id", "format_version"})
-    return first.model_copy(update=latest | {"splits": splits, "sources": sources})
-
-
-def _summed_split(manifests: Sequence[Manifest], split: str) -> SplitInfo:
-    infos = [manifest.splits[split] for manifest in manifests]
-    return SplitInfo(
-        documents=sum(info.documents for info in infos),
-        tokens=sum(info.tokens for info in infos),
-        supervised_tokens=sum(info.supervised_tokens for info in infos),
-        stored_tokens=sum(info.rows for info in infos),
-        shards=sum(info.shards for info in infos),
-        codec=infos[0].codec,
-    )
+    return manifests[0].model_copy(update=latest | {"splits": splits, "sources": sources})
 
 
 def part_location(store: Location, number: int) -> Location:
@@ -329,6 +307,33 @@ def part_locations(store: Location) -> Iterator[Location]:
         if not begun(number) and not begun(number + 1):
             return
         yield part_location(store, number)
+
+
+class TokenFormat(NamedTuple):
+    """What one token takes up in an array."""
+
+    shape: tuple[int, ...]  # empty for a single number
+    dtype: str
+
+
+def split_arrays(manifest: Manifest, split: str) -> dict[str, TokenFormat]:
+    """Return a split's arrays that are indexed by token, by name."""
+    hidden_size = manifest.target.width
+    codec_id = manifest.splits[split].codec
+    joint_bytes = manifest.principal_bytes or codecs.joint_columns(manifest.joint_components)
+    formats = {
+        "tokens": TokenFormat((), "int32"),
+        "loss_mask": TokenFormat((), "bool"),
+        JOINT_ARRAY: TokenFormat((joint_bytes,), "uint8"),
+        "teacher_ids": TokenFormat((manifest.top_k,), "int32"),
+        "teacher_logprobs": TokenFormat((manifest.top_k + 1,), "float16"),
+        "final_hidden": TokenFormat((hidden_size,), "uint16"),
+    }
+    if codec_id != codecs.PRINCIPAL:
+        columns, dtype = codecs.layer_format(codec_id, hidden_size)
+        formats |= {hidden_array(layer): TokenFormat((columns,), dtype) for layer in manifest.layers}
+    names = (*PLANNED, *manifest.state_arrays(split, manifest.layers), *manifest.teacher_arrays())
+    return {name: formats[name] for name in names}
 
 
 def hidden_array(layer: int) -> str:

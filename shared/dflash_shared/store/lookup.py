@@ -1,4 +1,4 @@
-"""What follows from a split's two tables, `documents` and `answers`: a document's rows and mask, and counts.
+"""What follows from a split's two tables, `documents` and `answers`: a document's positions and mask, and counts.
 
 `layout.DOCUMENT` and `layout.ANSWER` describe their columns.
 """
@@ -28,7 +28,7 @@ def count_by_source(sources: Sequence[Source], documents: np.ndarray) -> SourceC
 
 
 def own_lengths(documents: np.ndarray) -> np.ndarray:
-    """Return how many rows each of these documents has of its own."""
+    """Return how many tokens each of these documents stores itself, without those that it shares."""
     return documents["length"] - documents["borrowed"]
 
 
@@ -41,23 +41,23 @@ def without_answers(documents: np.ndarray, answers: np.ndarray) -> np.ndarray:
     return documents
 
 
-def taught_rows(documents: np.ndarray) -> int:
-    """Estimate how many of these documents' rows have a teacher. Borrowed answers make it a little too high."""
+def teacher_tokens(documents: np.ndarray) -> int:
+    """Estimate how many of these documents' stored tokens have a teacher. Shared answers make it a little too high."""
     return int(np.minimum(documents["supervised"], own_lengths(documents)).sum())
 
 
 def members_by_shard(documents: np.ndarray, shards: int, shard_rows: int) -> list[np.ndarray]:
-    """Return the indices of each shard's documents, in the order of their rows."""
+    """Return the indices of each shard's documents, in the order in which they are stored."""
     order = documents["start"].argsort()
     edges = np.searchsorted(documents["start"][order], np.arange(shards + 1) * shard_rows)
     return [order[first:end] for first, end in pairwise(edges)]
 
 
 def document_rows(documents: np.ndarray, index: int) -> np.ndarray:
-    """Return the row of each of a document's tokens, by going from lender to lender."""
+    """Return the position of each of a document's tokens in the split's arrays, by going from parent to parent."""
     extents = []
     owner = documents[index]
-    missing = owner["length"]  # tokens from the start whose rows are still to be found
+    missing = owner["length"]  # tokens from the start whose positions are still to be found
     while missing:
         extents.append(owner["start"] + np.arange(missing - owner["borrowed"]))
         missing = owner["borrowed"]
@@ -77,3 +77,6 @@ def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
     for answer in answers:
         mask[answer["begin"] : answer["end"]] = True
     return torch.from_numpy(mask)
+
+
+taught_rows = teacher_tokens  # SHIM

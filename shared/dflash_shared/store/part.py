@@ -1,30 +1,48 @@
-"""Reads arrays from one part of a store, and names the file at fault if one is missing or damaged.
+"""Reads the Zarr arrays of one part of a store, and names the file at fault if one is missing or damaged.
 
-A read can fail for damage or for a fault of access, and the two need opposite advice. So a file is called damaged only
-after `Location`, which waits out or reports any fault of access, has found it absent or has delivered bad content.
+tensorstore does the reading, because it releases the GIL, which training needs meanwhile. It fetches only the chunks
+that a read touches, checks their CRCs, and treats a missing one as an error, where Zarr's default is to return zeros.
+On S3 it is given presigned URLs, so that one client decides the credentials and the endpoint.
+
+A read can fail because of damage or because the storage cannot be reached, and the two need opposite advice. So a file
+is called damaged only after `Location`, which waits out or reports any fault of access, has found it absent or has
+delivered bad content.
 """
 
 import json
+import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+import tensorstore
 import torch
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from torch import Tensor
 
+from dflash_shared.conversations import KEY, NO_KEYS, Conversations
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.threads import in_threads
-from dflash_shared.store import chunks, codecs, layout, lookup, records, upgrade
-from dflash_shared.store.conversations import NO_KEYS, Conversations
+from dflash_shared.storage.retry import in_threads
+from dflash_shared.store import codecs, layout, lookup, records, upgrade
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
 
-_READS_IN_PLACE = 5  # tries, before the whole file is fetched
+# What tensorstore raises for a failed read. The type says nothing of the cause: a bad index can give any of them.
+READ_ERRORS = (ValueError, IndexError, NotImplementedError)
+
+_RANGE_READ_RETRIES = 4  # before the entire file is fetched
 _SILENCE_SECONDS = 30.0
-_WIDEST_GAP = 64  # rows that are read and dropped to save a request; a chunk has as many
+_MAX_GAP = 64  # tokens that are read and dropped to save a request; a chunk has as many
+_URL_REUSE_SECONDS = 300.0  # a signature expires with its credentials, and boto3 renews those ten minutes before
+_MAX_OPEN_URLS = 8192
+_TENSORSTORE_CONTEXT = {
+    "file_io_concurrency": {"limit": max(64, os.cpu_count() or 1)},  # on NFS a request mostly waits
+    "http_request_retries": {"max_retries": 2, "initial_delay": "100ms"},  # longer waits are `Location`'s job
+}
 
 _CODECS_LOCK = threading.Lock()
 
@@ -32,8 +50,8 @@ _CODECS_LOCK = threading.Lock()
 class Part:
     """A store's first extraction, or one that was appended. Its plan must be committed, but its shards need not be.
 
-    `previous` is the part before it. Only the first holds the statistics, the embedding and the head. A part that has
-    no tables for its codec uses those of the part before it.
+    `previous` is the part before it. Only the first holds the statistics, the embedding and the LM head. A part that
+    has no tables for its codec uses those of the part before it. Threads may share a part.
     """
 
     def __init__(
@@ -49,67 +67,69 @@ class Part:
         if previous and records.CODEC_GROUP not in plan_stamps:
             self.tables_owner = previous.tables_owner
             self.tables_id = previous.tables_id
-            self._require_same_tables()
-        self._reader = chunks.ArrayReader(location)
-        self._descriptions: dict[str, dict[str, Any]] = {}
-        self._tables: dict[str, np.ndarray] = {}
+            # The part before may have been extracted again since, on a device whose tables decode this one to noise.
+            plan = records.read_record(location, records.PLAN) or {}
+            if plan.get("tables", self.tables_id) != self.tables_id:
+                raise DFlashError(
+                    f"{location} was encoded with other tables than the store has now; delete and append it again"
+                )
+        self._arrays = _Arrays(location, plan_stamps)
+        self._tables: dict[tuple[str, str], np.ndarray] = {}
         self._members: dict[str, list[np.ndarray]] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents, as a structured array of `layout.DOCUMENT`."""
-        return self._table(f"{split}/documents", layout.DOCUMENT)
+        return self._table(split, "documents", layout.DOCUMENT)
 
     def answers(self, split: str) -> np.ndarray:
         """Return the split's answers, as a structured array of `layout.ANSWER`."""
-        if self.manifest.format_version == 1:
-            return self._upgraded[split].answers
-        return self._table(f"{split}/answers", layout.ANSWER)
-
-    def conversations(self, split: str) -> Conversations:
-        if self.manifest.format_version < 3:
-            return self._upgraded[split].conversations
-        has_common = f"{split}/common_keys/{layout.NODE}" in self.plan_stamps
-        common = self.tensor(f"{split}/common_keys").numpy() if has_common else NO_KEYS
-        ids = self.tensor(f"{split}/conversations").numpy()
-        return Conversations(ids, self._table(f"{split}/keys", layout.KEY), common)
-
-    def copies(self) -> np.ndarray:
-        """Return a structured array of `layout.COPY`."""
-        if f"train/copies/{layout.NODE}" not in self.plan_stamps:
-            return np.empty(0, layout.COPY)
-        return self._table("train/copies", layout.COPY)
+        return self._table(split, "answers", layout.ANSWER)
 
     def answers_of(self, split: str, index: int) -> np.ndarray:
-        """Return the entries of `answers` that belong to one document."""
         return lookup.answers_of(self.answers(split), index)
 
+    def conversations(self, split: str) -> Conversations:
+        common = self._table(split, "common_keys", default=NO_KEYS)
+        return Conversations(self._table(split, "conversations"), self._table(split, "keys", KEY), common)
+
+    def copies(self) -> np.ndarray:
+        return self._table("train", "copies", layout.COPY, default=np.empty(0, layout.COPY))
+
     def shard_members(self, split: str, shard: int) -> np.ndarray:
-        """Return the indices of one shard's documents, in the order of their rows."""
+        """Return the indices of one shard's documents, in the order in which they are stored."""
         if split not in self._members:
             shards = self.manifest.splits[split].shards
             self._members[split] = lookup.members_by_shard(self.index(split), shards, self.manifest.shard_rows)
         return self._members[split][shard]
 
     def shard_index(self, split: str, shard: int) -> np.ndarray:
-        """Return the entries of `index` that lie in one shard, in the order of their rows."""
         return self.index(split)[self.shard_members(split, shard)]
 
     def shard_length(self, split: str, shard: int) -> int:
-        """Return how many of a shard's rows are used."""
+        """Return how many tokens a shard stores."""
         return int(lookup.own_lengths(self.shard_index(split, shard)).sum())
 
     def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
-        """Read a whole document from several of a split's arrays, of which one is `loss_mask`."""
+        """Read a document from several of a split's arrays, of which one is `loss_mask`."""
         entry = self.index(split)[index]
         if not entry["borrowed"]:
             return self.rows(split, names, int(entry["start"]), int(entry["length"]))
-        rows = lookup.document_rows(self.index(split), index)
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) > _WIDEST_GAP) + 1)
-        reads = [self._start_reads(split, names, slice(int(run[0]), int(run[-1]) + 1)) for run in runs]
-        pieces = [_without_gaps(finish(), run) for finish, run in zip(reads, runs, strict=True)]
-        tensors = {name: torch.cat([piece[name] for piece in pieces]) for name in names}
-        # A borrowed row has its lender's mask, and the two may learn different answers.
+
+        # It shares a prefix, so its tokens lie in several runs. All are requested before any is waited for.
+        positions = lookup.document_rows(self.index(split), index)
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) > _MAX_GAP) + 1)
+        spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
+        reads = {name: [self._arrays.start_read(f"{split}/{name}", span) for span in spans] for name in names}
+        tensors = {}
+        for name in names:
+            pieces = []
+            for wait, run in zip(reads[name], runs, strict=True):
+                piece = wait()
+                has_gaps = len(piece) > len(run)
+                pieces.append(piece[torch.from_numpy(run - run[0])] if has_gaps else piece)
+            tensors[name] = torch.cat(pieces)
+        # Shared tokens are stored with their parent's mask, and the two may train on different answers.
         tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
         return tensors
 
@@ -118,37 +138,17 @@ class Part:
         return self.document(split, layout.PLANNED, index)["tokens"].numpy()
 
     def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
-        """Read the same rows from several of a split's arrays. The rows must all lie in one shard."""
-        return self._start_reads(split, names, slice(start, start + count))()
-
-    def _start_reads(self, split: str, names: Sequence[str], rows: slice) -> Callable[[], dict[str, Tensor]]:
-        """Start every read, and return the function that waits for them."""
-        reads = {name: self._start_read(f"{split}/{name}", rows) for name in names}
-
-        def finish() -> dict[str, Tensor]:
-            return {name: layout.from_stored(self._finish_read(f"{split}/{name}", rows, reads[name])) for name in names}
-
-        return finish
+        """Read the same range, which must lie in one shard, from several of a split's arrays."""
+        reads = {name: self._arrays.start_read(f"{split}/{name}", slice(start, start + count)) for name in names}
+        return {name: wait() for name, wait in reads.items()}
 
     def tensor(self, name: str) -> Tensor:
-        """Read the whole of one of the plan's tables."""
-        description = self._description(name)
-        table = np.empty(description["shape"], description["data_type"])
-        file_rows = _rows_in_a_file(description)
-
-        def fill_from(start: int) -> None:
-            rows = slice(start, min(start + file_rows, len(table)))
-            key = self._key_of(name, rows)
-            table[rows] = chunks.decode(name, description, key, self.file(key), rows)
-
-        list(in_threads(fill_from, range(0, len(table), file_rows)))
-        return layout.from_stored(table)
+        """Read all of one of the plan's arrays."""
+        return self._arrays.read_all(name)
 
     def by_layer(self, name: str, layers: Sequence[int]) -> Tensor:
-        """Read a table that has one row for each stored layer, and keep the rows of `layers`, in that order."""
-        table = self.tensor(name)
-        rows = [self.manifest.layers.index(layer) for layer in layers]
-        return table[rows]
+        """Read a table that has an entry for each stored layer, and keep those of `layers`, in that order."""
+        return self.tensor(name)[[self.manifest.layers.index(layer) for layer in layers]]
 
     def codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
         """Return the split's codec, set up to encode and decode just these layers."""
@@ -157,109 +157,172 @@ class Part:
         key = (split, tuple(layers))
         with _CODECS_LOCK:  # or each reading thread would load its own tables
             if key not in self._codecs:
-                self._codecs[key] = self._read_codec(split, layers)
+                codec_id = self.manifest.splits[split].codec
+                tables = {}
+                for name in codecs.table_names(codec_id):
+                    array = f"codec/{name}"
+                    tables[name] = self.by_layer(array, layers) if name in codecs.LAYER_TABLES else self.tensor(array)
+                self._codecs[key] = codecs.make_codec(codec_id, tables)
         return self._codecs[key]
 
     def file(self, key: str, stamps: records.Stamps | None = None) -> bytes:
-        """Read a whole file and check it against `stamps`, which by default are those of the plan's record."""
-        expected = (stamps or self.plan_stamps).get(key)
-        content = self.location.read(key)
-        if content is None or records.stamp(content) != expected:
-            raise Damage(self.location, key)
-        return content
+        """Read a file and check it against `stamps`, which by default are those of the plan's record."""
+        return records.read_checked(self.location, key, stamps or self.plan_stamps)
+
+    def _table(
+        self, split: str, name: str, columns: np.dtype | None = None, default: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Read one of a split's tables, once. With `columns` it is a structured array. `default` makes it optional."""
+        if (split, name) not in self._tables:
+            if upgrade.lacks_table(self.manifest.format_version, name):
+                table = self._missing_tables[f"{split}/{name}"]
+            elif default is not None and f"{split}/{name}/{layout.NODE}" not in self.plan_stamps:
+                return default
+            else:
+                table = self.tensor(f"{split}/{name}").numpy()
+            if columns is not None:
+                table = upgrade.upgraded_table(table, len(columns.descr)).view(columns)[:, 0]
+            self._tables[split, name] = table
+        return self._tables[split, name]
 
     @cached_property
-    def _upgraded(self) -> dict[str, upgrade.SplitTables]:
-        return upgrade.missing_tables(self)
+    def _missing_tables(self) -> dict[str, np.ndarray]:
+        documents = {split: self.index(split) for split in layout.SPLITS}
+        shards = {split: self.manifest.splits[split].shards for split in layout.SPLITS}
+        return upgrade.missing_tables(documents, shards, self._read_shard, self.manifest.target.stop_token_ids)
 
-    def _table(self, name: str, columns: np.dtype) -> np.ndarray:
-        if name not in self._tables:
-            table = self.tensor(name).numpy()  # [entries, columns]
-            missing = len(columns.descr) - table.shape[1]  # format 1 lacks a document's last three, which are 0
-            self._tables[name] = np.pad(table, [(0, 0), (0, missing)]).view(columns)[:, 0]
-        return self._tables[name]
+    def _read_shard(self, split: str, shard: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield the index, the tokens and the loss mask of each of a shard's documents."""
+        documents = self.index(split)
+        first = shard * self.manifest.shard_rows
+        arrays = self.rows(split, layout.PLANNED, first, self.shard_length(split, shard))
+        for index in self.shard_members(split, shard).tolist():
+            positions = lookup.document_rows(documents, index) - first
+            mask = arrays["loss_mask"].numpy()[positions]
+            if documents["borrowed"][index]:
+                mask = lookup.mask_of(self.answers_of(split, index), len(positions)).numpy()
+            yield index, arrays["tokens"].numpy()[positions], mask
 
-    def _require_same_tables(self) -> None:
-        """Refuse an appended part if the part before it has been extracted again since, with other tables.
 
-        Tables that are fitted on another device can differ enough to decode this part's states to noise.
-        """
-        plan = records.read_record(self.location, records.PLAN) or {}
-        if "tables" in plan and plan["tables"] != self.tables_id:
-            raise DFlashError(
-                f"{self.location} was encoded with other tables than the store has now; delete and append it again"
-            )
+class _Arrays:
+    """The Zarr arrays of a part, by name."""
 
-    def _read_codec(self, split: str, layers: Sequence[int]) -> codecs.Codec:
-        codec_id = self.manifest.splits[split].codec
-        tables = {}
-        for name in codecs.table_names(codec_id):
-            if name in codecs.LAYER_TABLES:
-                tables[name] = self.by_layer(f"codec/{name}", layers)
-            else:
-                tables[name] = self.tensor(f"codec/{name}")
-        return codecs.make_codec(codec_id, tables)
+    def __init__(self, location: Location, plan_stamps: records.Stamps) -> None:
+        self._location = location
+        self._plan_stamps = plan_stamps
+        self._context = tensorstore.Context(_TENSORSTORE_CONTEXT)
+        self._metadata_by_array: dict[str, dict[str, Any]] = {}
+        self._opened: dict[str, Any] = {}  # opening takes the GIL, so each is kept
+        self._urls_expire_at = 0.0
+        if location.folder is None:
+            # tensorstore takes these from nowhere else. Without the last two, it waits for a silent server forever.
+            os.environ["TENSORSTORE_CA_BUNDLE"] = location.bucket.ca_bundle
+            os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
+            os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
 
-    def _description(self, array: str) -> dict[str, Any]:
-        if array not in self._descriptions:
-            self._descriptions[array] = json.loads(self.file(f"{array}/{layout.NODE}"))
-        return self._descriptions[array]
+    def read_all(self, array: str) -> Tensor:
+        metadata = self._metadata(array)
+        values = np.empty(metadata["shape"], metadata["data_type"])
+        file_length = self._file_length(array)
 
-    def _key_of(self, array: str, rows: slice) -> str:
-        description = self._description(array)
-        return layout.shard_key(array, rows.start // _rows_in_a_file(description), len(description["shape"]))
+        def fill_from(start: int) -> None:
+            span = slice(start, min(start + file_length, len(values)))
+            content = records.read_checked(self._location, self._key(array, span), self._plan_stamps)
+            values[span] = self._decode(array, span, content)
 
-    def _start_read(self, array: str, rows: slice) -> Any:
-        return self._reader.start_read(array, self._description(array), self._key_of(array, rows), rows)
+        list(in_threads(fill_from, range(0, len(values), file_length)))
+        return layout.from_stored(values)
 
-    def _finish_read(self, array: str, rows: slice, read: Any) -> np.ndarray:
-        for tries_left in reversed(range(_READS_IN_PLACE)):
+    def start_read(self, array: str, span: slice) -> Callable[[], Tensor]:
+        """Start to read a range that lies in one file, and return the function that waits for it."""
+        future = self._request(array, span)
+
+        def wait() -> Tensor:
             try:
-                return self._result_of(read)
-            except chunks.FAILURES:
-                self._await_access()
-            if tries_left:
-                read = self._start_read(array, rows)
-        return self._rows_from_whole_file(array, rows)
+                return layout.from_stored(self._result(future))
+            except READ_ERRORS:
+                retrying = Retrying(
+                    retry=retry_if_exception_type(READ_ERRORS),
+                    before=lambda _: self._wait_for_access(),
+                    stop=stop_after_attempt(_RANGE_READ_RETRIES),
+                    retry_error_callback=lambda _: self._read_entire_file(array, span),
+                )
+            return layout.from_stored(retrying(lambda: self._result(self._request(array, span))))
 
-    def _result_of(self, read: Any) -> np.ndarray:
+        return wait
+
+    def _request(self, array: str, span: slice) -> Any:
+        """Return tensorstore's future of a range. On S3 an array is opened for the one file that a URL is valid for."""
+        if self._location.folder:
+            if array not in self._opened:
+                files = {"driver": "file", "path": f"{self._location.folder.resolve() / array}/"}
+                self._opened[array] = self._open(array, files, self._context)
+            return self._opened[array][span].read()
+
+        if time.time() > self._urls_expire_at or len(self._opened) >= _MAX_OPEN_URLS:
+            self._opened = {}
+            self._urls_expire_at = time.time() + _URL_REUSE_SECONDS
+        key = self._key(array, span)
+        opened = self._opened.get(key)
+        if opened is None:
+            # tensorstore puts the file's own name between the array's URL and the signature.
+            url, _, signature = self._location.bucket.presigned_url(self._location.name_of(key)).partition("?")
+            array_url = url.removesuffix(key.removeprefix(f"{array}/"))
+            opened = self._open(array, {"driver": "http", "base_url": f"{array_url}?{signature}"}, self._context)
+            self._opened[key] = opened
+        return opened[span].read()
+
+    def _result(self, future: Any) -> np.ndarray:
         while True:
             try:
-                return read.result(timeout=_SILENCE_SECONDS)
+                return future.result(timeout=_SILENCE_SECONDS)
             except TimeoutError:
-                self._await_access()  # so that an outage is announced, and is not taken for a stall
+                self._wait_for_access()  # so that an outage is announced, and is not taken for a hang
 
-    def _await_access(self) -> None:
+    def _wait_for_access(self) -> None:
         """Return once the store can be reached, or raise the reason why it cannot."""
-        self.location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
+        self._location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
 
-    def _rows_from_whole_file(self, array: str, rows: slice) -> np.ndarray:
-        key = self._key_of(array, rows)
-        content = self.location.read(key)
+    def _read_entire_file(self, array: str, span: slice) -> np.ndarray:
+        key = self._key(array, span)
+        content = self._location.read(key)
         if content is None:
-            raise Damage(self.location, key)
+            raise Damage(self._location, key)
         try:
-            decoded = chunks.decode(array, self._description(array), key, content, rows)
-        except chunks.FAILURES:
-            raise Damage(self.location, key) from None
-        _warn_of_whole_files(str(self.location))
-        return decoded
+            values = self._decode(array, span, content)
+        except READ_ERRORS:
+            raise Damage(self._location, key) from None
+        _warn_of_slow_reads(str(self._location))
+        return values
 
+    def _decode(self, array: str, span: slice, content: bytes) -> np.ndarray:
+        """Decode a range from the content of the file that holds it."""
+        opened = self._open(array, {"driver": "memory"}, tensorstore.Context())
+        opened.kvstore.write(self._key(array, span).removeprefix(f"{array}/"), content).result()
+        return opened[span].read().result()
 
-def _without_gaps(tensors: dict[str, Tensor], rows: np.ndarray) -> dict[str, Tensor]:
-    """Keep only these rows of tensors that reach from the first of them to the last."""
-    if rows[-1] - rows[0] + 1 == len(rows):
-        return tensors
-    return {name: tensor[torch.from_numpy(rows - rows[0])] for name, tensor in tensors.items()}
+    def _open(self, array: str, files: dict[str, str], context: Any) -> Any:
+        # The metadata is handed over, because tensorstore could not check its file against the plan's record.
+        metadata = self._metadata(array)
+        spec = {"driver": "zarr3", "kvstore": files, "metadata": metadata, "fill_missing_data_reads": False}
+        return tensorstore.open(spec, context=context, open=True, read=True, assume_metadata=True).result()
 
+    def _metadata(self, array: str) -> dict[str, Any]:
+        if array not in self._metadata_by_array:
+            content = records.read_checked(self._location, f"{array}/{layout.NODE}", self._plan_stamps)
+            self._metadata_by_array[array] = json.loads(content)
+        return self._metadata_by_array[array]
 
-def _rows_in_a_file(description: dict[str, Any]) -> int:
-    return description["chunk_grid"]["configuration"]["chunk_shape"][0]
+    def _key(self, array: str, span: slice) -> str:
+        return layout.shard_key(array, span.start // self._file_length(array), len(self._metadata(array)["shape"]))
+
+    def _file_length(self, array: str) -> int:
+        return self._metadata(array)["chunk_grid"]["configuration"]["chunk_shape"][0]
 
 
 @cache  # so that it is said once
-def _warn_of_whole_files(place: str) -> None:
-    note(f"warning: reading part of a file in {place} keeps failing, so such files are read whole, which is slow")
+def _warn_of_slow_reads(place: str) -> None:
+    note(f"warning: range reads in {place} keep failing, so entire files are read, which is slow")
 
 
 def open_part(store: Location, number: int) -> Part:

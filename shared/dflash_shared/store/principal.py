@@ -11,7 +11,7 @@ most of their variance lies in a few directions, so the bits go there:
 5. Above 1 bit a value, round what is left of all the channels too, as one more band: the *remainder*.
 
 The basis is rotated within each band, so that a band's values all look like draws from one Gaussian, which is what the
-codebooks are made for. `dflash_extract.calibrate.principal_fit` fits the tables.
+codebooks are made for. `dflash_extract.calibrate` fits the tables.
 """
 
 import math
@@ -27,45 +27,45 @@ from dflash_shared.store.quantiser import GAIN_BYTES, gain_from_bytes, gain_to_b
 
 BAND_DENSITIES = (1, 2, 3, 4, 6, 8)  # components in a byte, for each band
 TABLES = ("mean", "scale", "joint_basis", "band_bytes", "codebooks", "remainder_codebook", "layer_place")
-SMALLEST_ROW = 1 + GAIN_BYTES  # in bytes
+MIN_TOKEN_BYTES = 1 + GAIN_BYTES
 
-# Decoding is one product with the basis. This many components keep it under 3% of a 27B drafter's training step.
-_MOST_COMPONENTS_PER_WIDTH = 1.75
+# Decoding is one matmul with the basis. This many components keep it under 3% of a 27B drafter's training step.
+_MOST_COMPONENTS_PER_CHANNEL = 1.75
 
 
-def row_bytes(bits: float, layers: int, width: int) -> int:
+def token_bytes(bits: float, layers: int, hidden_size: int) -> int:
     """Return how many bytes a token takes, the gains included."""
-    return math.floor(round(bits * layers * width, 6) / 8)  # rounded first, since 0.6 * 2880 is just under 1728
+    return math.floor(round(bits * layers * hidden_size, 6) / 8)  # rounded first, since 0.6 * 2880 is just under 1728
 
 
-def most_components(layers: int, width: int) -> int:
-    return min(layers * width, math.floor(_MOST_COMPONENTS_PER_WIDTH * width))
+def most_components(layers: int, hidden_size: int) -> int:
+    return min(layers * hidden_size, math.floor(_MOST_COMPONENTS_PER_CHANNEL * hidden_size))
 
 
 class _Band(NamedTuple):
     codebook: Tensor  # [256, components in a byte]
     components: slice  # its columns of the basis, or the remainder's channels
-    codes: slice  # its bytes of a row
+    codes: slice  # its bytes of a token
     gain: slice  # and those of its gain
 
 
 class _Tables(NamedTuple):
     """The tables on one device, as they are used."""
 
-    mean: Tensor  # [layers, width]
-    scale: Tensor  # [layers, width]
-    basis: Tensor  # [layers * width, components that are in a band], in bfloat16
+    mean: Tensor  # [layers, hidden]
+    scale: Tensor  # [layers, hidden]
+    basis: Tensor  # [layers * hidden, components that are in a band], in bfloat16
     bands: list[_Band]  # those that are not empty
     remainder: _Band | None
-    remainder_channels: Tensor  # [layers * width]: where these layers' channels are in the remainder
+    remainder_channels: Tensor  # [layers * hidden]: where these layers' channels are in the remainder
 
 
 class Principal:
-    """Stores all of a token's layers in one row of bytes. Its tables are:
+    """Stores all of a token's layers in one array of bytes. Its tables are:
 
-    mean, scale         [layers, width]
-    joint_basis         [layers, width, components], with orthonormal columns, and zeros after the last band's
-    band_bytes          [bands + 2]: each band's bytes without its gain, the remainder's, and those that fill up a row
+    mean, scale         [layers, hidden]
+    joint_basis         [layers, hidden, components], with orthonormal columns, and zeros after the last band's
+    band_bytes          [bands + 2]: each band's bytes without its gain, the remainder's, and those that pad a token
     codebooks           [256, sum of BAND_DENSITIES]: each band's codebook, side by side
     remainder_codebook  [256, channels in a byte]
     layer_place         [layers]: each layer's place among all that are stored
@@ -94,19 +94,18 @@ class Principal:
                 remainder = standardised.sub_(_from_components(torch.cat(pieces, dim=1), tables))
             padding = tables.remainder.components.stop - remainder.shape[1]  # fills up the last byte
             pieces += _encode_band(F.pad(remainder, (0, padding)), tables.remainder.codebook)
-        row = torch.cat(pieces, dim=1)
-        return [F.pad(row, (0, self._unused_bytes))]
+        return [F.pad(torch.cat(pieces, dim=1), (0, self._unused_bytes))]
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        [row] = stored
-        tables = self._tables_on(row.device)
-        standardised = _from_components(row, tables)
+        [packed] = stored
+        tables = self._tables_on(packed.device)
+        standardised = _from_components(packed, tables)
         if tables.remainder:
-            standardised += _decode_band(row, tables.remainder)[:, tables.remainder_channels]
+            standardised += _decode_band(packed, tables.remainder)[:, tables.remainder_channels]
         return standardised.unflatten(1, tables.mean.shape).mul_(tables.scale).add_(tables.mean)
 
     def span(self) -> Tensor | None:
-        """Return columns `[layers * width, count]` that span all decoded states. With a remainder, those can be any."""
+        """Return columns `[layers * hidden, count]` that span all decoded states. None if there is a remainder."""
         if self._remainder_bytes:
             return None
         tables = self._tables_on(torch.device("cpu"))
@@ -119,26 +118,25 @@ class Principal:
         if device not in self._tables_by_device:
             bands = _bands(self._band_bytes, self.tables["codebooks"].to(device))
             basis = self.tables["joint_basis"].flatten(0, 1)[:, : bands[-1].components.stop]
-            width = self.tables["mean"].shape[1]
-            channels = self.tables["layer_place"][:, None] * width + torch.arange(width)
+            hidden_size = self.tables["mean"].shape[1]
+            channels = self.tables["layer_place"][:, None] * hidden_size + torch.arange(hidden_size)
+            remainder = None
+            if self._remainder_bytes:
+                codebook = self.tables["remainder_codebook"].to(device)
+                remainder = _band_at(0, bands[-1].gain.stop, self._remainder_bytes, codebook)
             self._tables_by_device[device] = _Tables(
                 mean=self.tables["mean"].to(device),
                 scale=self.tables["scale"].to(device),
                 basis=basis.contiguous().to(device),
                 bands=bands,
-                remainder=self._remainder_after(bands[-1], device),
+                remainder=remainder,
                 remainder_channels=channels.flatten().to(device),
             )
         return self._tables_by_device[device]
 
-    def _remainder_after(self, last: _Band, device: torch.device) -> _Band | None:
-        if not self._remainder_bytes:
-            return None
-        return _band_at(0, last.gain.stop, self._remainder_bytes, self.tables["remainder_codebook"].to(device))
-
 
 def _bands(band_bytes: Sequence[int], codebooks: Tensor) -> list[_Band]:
-    """Lay the bands end to end, in the basis and in a row. An empty band has no gain either."""
+    """Lay the bands end to end, in the basis and in a token's bytes. An empty band has no gain either."""
     bands = []
     first_component = 0
     first_byte = 0
@@ -158,17 +156,17 @@ def _band_at(first_component: int, first_byte: int, byte_count: int, codebook: T
     return _Band(codebook.contiguous(), components, codes, gain=slice(codes.stop, codes.stop + GAIN_BYTES))
 
 
-def _from_components(row: Tensor, tables: _Tables) -> Tensor:
-    """Return the standardised channels `[tokens, layers * width]` that a row's bands of components give."""
-    components = torch.cat([_decode_band(row, band) for band in tables.bands], dim=1)
-    # Autocast takes the basis as it is, and rounds only this product, before large channels get their size back.
-    basis = tables.basis if torch.is_autocast_enabled(row.device.type) else tables.basis.float()
+def _from_components(packed: Tensor, tables: _Tables) -> Tensor:
+    """Return the standardised channels `[tokens, layers * hidden]` that the bands of components give."""
+    components = torch.cat([_decode_band(packed, band) for band in tables.bands], dim=1)
+    # Autocast takes the basis as it is, and rounds only this matmul, before large channels get their size back.
+    basis = tables.basis if torch.is_autocast_enabled(packed.device.type) else tables.basis.float()
     return (components @ basis.T).float()
 
 
-def _decode_band(row: Tensor, band: _Band) -> Tensor:
-    values = F.embedding(row[:, band.codes].int(), band.codebook).flatten(1)
-    return values * gain_from_bytes(row[:, band.gain])
+def _decode_band(packed: Tensor, band: _Band) -> Tensor:
+    values = F.embedding(packed[:, band.codes].int(), band.codebook).flatten(1)
+    return values * gain_from_bytes(packed[:, band.gain])
 
 
 def _encode_band(values: Tensor, codebook: Tensor) -> list[Tensor]:
@@ -179,3 +177,7 @@ def _encode_band(values: Tensor, codebook: Tensor) -> list[Tensor]:
     rounded = F.embedding(codes.int(), codebook).flatten(1)
     least_squares_gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
     return [codes, *gain_to_bytes(least_squares_gain)]
+
+
+row_bytes = token_bytes  # SHIM
+SMALLEST_ROW = MIN_TOKEN_BYTES  # SHIM

@@ -11,7 +11,7 @@ range. So encoding first makes every value look like a draw from one standard Ga
 5. Append a gain: the one factor that best scales the rounded vector back to the rotated one.
 
 Decoding looks up the levels, rotates back, and applies the gain, the scale and the mean. The tables for all this are
-fitted once, by `dflash_extract.calibrate.fitting`, and are kept in the store.
+fitted once, by `dflash_extract.calibrate`, and are kept in the store.
 """
 
 import math
@@ -36,15 +36,15 @@ _GRID_CELLS = 1 << 14
 _GRID_REACH = 6.0
 
 
-def packed_columns(width: int, values_per_byte: int) -> int:
+def packed_columns(hidden_size: int, values_per_byte: int) -> int:
     """Return how many bytes one encoded vector takes."""
-    return math.ceil(width / values_per_byte) + GAIN_BYTES
+    return math.ceil(hidden_size / values_per_byte) + GAIN_BYTES
 
 
 class Quantiser:
-    """Maps float `[tokens, layers, width]` to uint8 `[tokens, layers, columns]`: the packed indices, then the gain.
+    """Maps float `[tokens, layers, hidden]` to uint8 `[tokens, layers, columns]`: the packed indices, then the gain.
 
-    Its tables are `mean` and `scale`, both `[layers, width]`; `left` and `right`, the two factors of the rotation; and
+    Its tables are `mean` and `scale`, both `[layers, hidden]`; `left` and `right`, the two factors of the rotation; and
     `levels`, whose shape chooses between two ways to round:
 
     - `[count]`: each value is rounded alone, and the indices fill a byte from its low bits up.
@@ -53,7 +53,7 @@ class Quantiser:
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
-        self._width = tables["mean"].shape[1]
+        self._hidden_size = tables["mean"].shape[1]
         self._tables = dict(tables)
         self._tables_by_device: dict[torch.device, dict[str, Tensor]] = {}
         levels = tables["levels"]
@@ -98,10 +98,10 @@ class Quantiser:
     def _round(self, values: Tensor) -> Tensor:
         """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
         tables = self._tables_on(values.device)
-        root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._width)
+        root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._hidden_size)
         root_mean_square = root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
         values_per_byte = tables["values_by_byte"].shape[1]
-        padding = -self._width % values_per_byte  # fills up each vector's last byte
+        padding = -self._hidden_size % values_per_byte  # fills up each vector's last byte
         groups = F.pad(values / root_mean_square, (0, padding)).view(-1, values_per_byte)
         if self._rounds_each_value:
             packed = _pack_nearest_levels(groups, tables["index_by_cell"])
@@ -112,7 +112,7 @@ class Quantiser:
     def _look_up(self, packed: Tensor) -> Tensor:
         """Replace each byte by the values that it stands for, and drop the padding."""
         values_by_byte = self._tables_on(packed.device)["values_by_byte"]
-        return F.embedding(packed.int(), values_by_byte).flatten(-2)[..., : self._width]
+        return F.embedding(packed.int(), values_by_byte).flatten(-2)[..., : self._hidden_size]
 
     def _tables_on(self, device: torch.device) -> dict[str, Tensor]:
         if device not in self._tables_by_device:
@@ -125,21 +125,16 @@ def nearest(points: Tensor, codebook: Tensor) -> Tensor:
 
     points: [n, size]. codebook: [256, size].
     """
-    # The row c with the least |p - c|^2 is the one with the greatest p.c - |c|^2 / 2, which takes one matrix product.
+    # The row c with the least |p - c|^2 is the one with the greatest p.c - |c|^2 / 2, which takes one matmul.
     offset = codebook.square().sum(1) / -2
     points_at_once = _GPU_POINTS if points.is_cuda else _CACHED_POINTS
     best_rows = []
     for piece in points.split(points_at_once):
         scores = (piece @ codebook.T).add_(offset)
-        best_rows.append(_argmax_of_rows(scores).byte())
+        # NumPy's argmax is vectorised, and torch's on a CPU is not.
+        best = torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+        best_rows.append(best.byte())
     return torch.cat(best_rows)
-
-
-def _argmax_of_rows(scores: Tensor) -> Tensor:
-    if scores.is_cpu:
-        # NumPy's search is vectorised, and torch's on a CPU is not.
-        return torch.from_numpy(scores.numpy().argmax(1))
-    return scores.argmax(1)
 
 
 def _index_by_cell(levels: Tensor) -> Tensor:
@@ -177,15 +172,15 @@ def gain_to_bytes(gain: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gain_from_bytes(stored: Tensor) -> Tensor:
-    # Two bytes can be viewed as one bfloat16 only at an even offset, which the end of a row need not have.
+    # Two bytes can be viewed as one bfloat16 only at an even offset, which the end of a vector need not have.
     return stored.clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
 
 
 def _rotate(values: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Rotate vectors by the Kronecker product of two small orthogonal matrices.
 
-    Each vector is folded into a matrix and multiplied from both sides. At width 5,120 that is 35 times less work than
-    one dense rotation.
+    Each vector is folded into a matrix and multiplied from both sides. At hidden size 5,120 that is 35 times less
+    work than one dense rotation.
     """
     folded = values.unflatten(-1, (len(left), len(right)))
     return (left @ (folded @ right)).flatten(-2)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import overload
 
@@ -16,16 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_shared import conversations
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.threads import in_threads
-from dflash_shared.store import conversations, layout, records
+from dflash_shared.storage.retry import in_threads
+from dflash_shared.store import layout, records
 from dflash_shared.store.cache import DocumentCache
-from dflash_shared.store.codecs import Codec
-from dflash_shared.store.conversations import Conversations
+from dflash_shared.store.codecs import Codec, Exact
 from dflash_shared.store.part import Part
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note
 
 _DOCUMENTS_AT_ONCE = 16
@@ -33,7 +32,7 @@ _DOCUMENTS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Document:
-    """One tokenised conversation. Row t of the teacher and of `final_hidden` predicts token t+1."""
+    """One tokenised conversation. Position t of the teacher and of `final_hidden` predicts token t+1."""
 
     split: str
     index: int
@@ -43,12 +42,12 @@ class Document:
     codec: Codec
     teacher_ids: Tensor | None = None  # [tokens, k]
     teacher_logprobs: Tensor | None = None  # [tokens, k + 1], the last being all other tokens together
-    final_hidden: Tensor | None = None  # [tokens, width]
+    final_hidden: Tensor | None = None  # [tokens, hidden]
     source: str = ""  # the name of its source
 
     @property
     def hidden(self) -> Tensor:
-        """The anchor-layer states in float32, `[tokens, layers, width]`. Each access decodes them again."""
+        """The anchor-layer states in float32, `[tokens, layers, hidden]`. Each access decodes them again."""
         return self.codec.decode(self.encoded)
 
 
@@ -148,26 +147,16 @@ class Store:
         if split not in (*layout.SPLITS, "all"):
             raise DFlashError(f"{split!r} is not a split; use train, val or all")
         names = layout.SPLITS if split == "all" else (split,)
-        ids = []
-        for name in names:
-            ids += [(name, index) for index in range(self.manifest.splits[name].documents)]
-        return ids
+        return [(name, index) for name in names for index in range(self.manifest.splits[name].documents)]
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
 
-        `source` is an index into the whole store's `manifest.sources`, but `start` and `lender` count within
+        `source` is an index into this store's `manifest.sources`, but `start` and `lender` count within
         the document's own part.
         """
         if split not in self._indexes:
-            indexes = []
-            earlier_sources = 0
-            for part in self.parts:
-                index = part.index(split).copy()
-                index["source"] += earlier_sources
-                indexes.append(index)
-                earlier_sources += len(part.manifest.sources)
-            self._indexes[split] = np.concatenate(indexes)
+            self._indexes[split] = self._with_store_sources([part.index(split) for part in self.parts])
         return self._indexes[split]
 
     def answers(self, split: str) -> np.ndarray:
@@ -175,19 +164,14 @@ class Store:
         counts = [part.manifest.splits[split].documents for part in self.parts]
         return conversations.renumbered([part.answers(split) for part in self.parts], counts)
 
-    def conversations(self, split: str) -> Conversations:
+    def conversations(self, split: str) -> conversations.Conversations:
         """Return the conversations of the documents of a split, or of `"all"`, in the order of `document_ids`."""
         names = layout.SPLITS if split == "all" else (split,)
         return conversations.joined([part.conversations(name) for name in names for part in self.parts])
 
     def copies(self) -> np.ndarray:
-        """Return the `layout.COPY`s of all parts. `source` is an index into the whole store's `manifest.sources`."""
-        tables = [part.copies().copy() for part in self.parts]
-        for table, earlier_sources in zip(
-            tables[1:], accumulate(len(part.manifest.sources) for part in self.parts), strict=False
-        ):
-            table["source"] += earlier_sources
-        return np.concatenate(tables)
+        """Return the `layout.COPY`s of all parts. `source` is an index into this store's `manifest.sources`."""
+        return self._with_store_sources([part.copies() for part in self.parts])
 
     def locate(self, split: str, index: int) -> tuple[Part, int]:
         """Return the part that holds a document, and the document's index within that part."""
@@ -202,7 +186,15 @@ class Store:
         """Read one document. Only these layers are fetched, and only the teacher's arrays named in `extras`."""
         part, index_in_part = self.locate(split, index)
         state_names = part.manifest.state_arrays(split, layers)
-        arrays = self._read_arrays(part, split, index_in_part, (*layout.PLANNED, *state_names, *extras))
+        names = (*layout.PLANNED, *state_names, *extras)
+        entry = part.index(split)[index_in_part]
+        fetch = partial(part.document, split, names, index_in_part)
+        if self._cache is None:
+            arrays = fetch()
+        else:
+            # Two extractions can have the same id and yet other tables, so the key has both.
+            key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
+            arrays = self._cache.get(key, fetch)
         return Document(
             split=split,
             index=index,
@@ -210,7 +202,7 @@ class Store:
             loss_mask=arrays["loss_mask"],
             encoded=[arrays[name] for name in state_names],
             codec=part.codec(split, layers),
-            source=part.manifest.sources[part.index(split)["source"][index_in_part]].source_name,
+            source=part.manifest.sources[entry["source"]].source_name,
             **{name: arrays[name] for name in extras},
         )
 
@@ -223,20 +215,20 @@ class Store:
     def read_many(
         self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
     ) -> list[Document]:
-        """Read documents in parallel, so that a row of many waits for the latency of S3 or NFS only once."""
+        """Read documents in parallel, so that a packed sequence waits for the latency of S3 or NFS only once."""
         read = partial(self.read, split, layers=layers, extras=extras)
         return list(in_threads(read, indices, _DOCUMENTS_AT_ONCE))
 
     def token_counts(self) -> Tensor:
-        """Return how often each token id occurs in the whole store: `[vocabulary]`."""
+        """Return how often each token id occurs in all parts: `[vocabulary]`."""
         return torch.stack([part.tensor("statistics/token_counts") for part in self.parts]).sum(0)
 
     def mean_and_std(self, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Return the mean and the standard deviation of each channel of the states, both `[layers, width]`."""
+        """Return the mean and the standard deviation of each channel of the states, both `[layers, hidden]`."""
         first = self.parts[0]
         return first.by_layer("statistics/mean", layers), first.by_layer("statistics/std", layers)
 
-    def embedding_and_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, Head]:
+    def embedding_and_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, LMHead]:
         """Load the target's embedding and LM head. If the target ties them, they share one tensor."""
         target = self.manifest.target
 
@@ -246,7 +238,7 @@ class Store:
         embedding = load("embedding")
         head = embedding if target.tied_head else load("head")
         bias = load("head_bias") if target.head_bias else None
-        return Embedding(embedding, target.embedding_scale), Head(head, bias, target.logit_scale, target.logit_cap)
+        return Embedding(embedding, target.embedding_scale), LMHead(head, bias, target.logit_scale, target.logit_cap)
 
     def require_layers(self, layers: Sequence[int], asker: str) -> None:
         """Refuse layers that are not stored. `asker` names the flag or the drafter that wants them."""
@@ -257,13 +249,12 @@ class Store:
                 "choose among those or extract a store that has it"
             )
 
-    def _read_arrays(self, part: Part, split: str, index: int, names: Sequence[str]) -> dict[str, Tensor]:
-        fetch = partial(part.document, split, names, index)
-        if self._cache is None:
-            return fetch()
-        # Two extractions can have the same id and yet other tables, so the key has both.
-        key = f"{part.manifest.id} {part.tables_id} {split} {part.index(split)['start'][index]} {' '.join(names)}"
-        return self._cache.get(key, fetch)
+    def _with_store_sources(self, tables: Sequence[np.ndarray]) -> np.ndarray:
+        """Join a table of each part, and make its `source` column count through all the parts' sources."""
+        table = np.concatenate(tables)
+        earlier_sources = np.cumsum([0, *(len(part.manifest.sources) for part in self.parts[:-1])])
+        table["source"] += np.repeat(earlier_sources, [len(each) for each in tables])
+        return table
 
 
 def use_cache(stores: Sequence[Store], folder: Path, max_bytes: int) -> None:
@@ -284,21 +275,63 @@ def open_store(path: str | os.PathLike[str]) -> Store:
     parts: list[Part] = []
     for location in locations:
         complete = records.read_record(location, records.COMPLETE)
-        if complete is None:
-            is_latest_append = len(parts) > 0 and location is locations[-1]
-            _skip_or_refuse_unfinished(location, is_latest_append)
+        if complete is not None:
+            part = Part(location, parts[-1] if parts else None)
+            if complete["id"] != part.manifest.id:
+                raise records.Damage(location, records.record_key(records.COMPLETE))
+            parts.append(part)
             continue
-        part = Part(location, parts[-1] if parts else None)
-        if complete["id"] != part.manifest.id:
-            raise records.Damage(location, records.record_key(records.COMPLETE))
-        parts.append(part)
+        manifest = layout.read_manifest(location).manifest  # this raises if there is no store at all
+        problem, advice = layout.why_unfinished(location, manifest)
+        is_latest_append = len(parts) > 0 and location is locations[-1]  # training may run while it is being written
+        if not is_latest_append:
+            raise DFlashError(f"{problem}; to finish it, {advice}")
+        note(f"warning: {problem}, and is left out; unless it is still being written, {advice}")
     return Store(parts)
 
 
-def _skip_or_refuse_unfinished(part: Location, is_latest_append: bool) -> None:
-    """Warn of an append that is still under way, so that training can go on beside it. Refuse anything else."""
-    manifest = layout.read_manifest(part).manifest  # this raises if there is no store at all
-    problem, advice = layout.why_unfinished(part, manifest)
-    if not is_latest_append:
-        raise DFlashError(f"{problem}; to finish it, {advice}")
-    note(f"warning: {problem}, and is left out; unless it is still being written, {advice}")
+def open_planned(path: str | os.PathLike[str]) -> Store:
+    """Open a store that may be only planned or partly extracted, to estimate the cost of a run.
+
+    Its tokens and sizes are real, but its hidden states may read as zeros. Never train or evaluate on it.
+    """
+    location = Location(path)
+    if records.read_record(location, records.COMPLETE):
+        return open_store(path)
+    stored = layout.read_manifest(location)
+    if stored.plan_stamps is None:
+        planned = records.read_planned(location)
+        if planned is None or f"train/tokens/{layout.NODE}" not in planned["files"]:
+            raise DFlashError(
+                f"the plan of {location} cannot be read yet; finish its extraction, or plan a new --store"
+            )
+        manifest = layout.parse_manifest(planned["manifest"].encode(), location)
+        stored = layout.StoredManifest(manifest.identified(), planned["files"])
+    return Store([_PlannedPart(location, None, stored)])
+
+
+class _PlannedPart(Part):
+    """A part whose missing arrays read as zeros of the right shape."""
+
+    def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
+        arrays = super().document(split, layout.PLANNED, index)
+        formats = layout.split_arrays(self.manifest, split)
+        for name in set(names) - set(arrays):
+            shape, dtype = formats[name]
+            arrays[name] = layout.from_stored(np.zeros((len(arrays["tokens"]), *shape), dtype))
+        return arrays
+
+    def by_layer(self, name: str, layers: Sequence[int]) -> Tensor:
+        return torch.ones(len(layers), self.manifest.target.width)
+
+    def codec(self, split: str, layers: Sequence[int]) -> Codec:
+        return _UnfittedCodec((len(layers), self.manifest.target.width))
+
+
+class _UnfittedCodec(Exact):
+    def __init__(self, state_shape: tuple[int, int]) -> None:
+        super().__init__()
+        self.state_shape = state_shape
+
+    def decode(self, stored: Sequence[Tensor]) -> Tensor:
+        return torch.zeros(len(stored[0]), *self.state_shape)

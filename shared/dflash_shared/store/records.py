@@ -12,21 +12,21 @@ Each part of a store has three kinds of record, which are written in this order:
    written when this record exists.**
 3. `complete` says that all the others exist. A reader requires it, and so need not fetch every shard's record.
 
-A record also carries a checksum of itself. `dflash_extract.store.writer` writes records, and
-`dflash_extract.store.damage` compares the files with them.
+A record also carries a checksum of itself. After `--plan-only` there is no record yet, and `planned.json` lists what
+has been written.
 """
 
 import json
 import re
 from typing import Any
 
-import xxhash
-
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import checksum
 
 PLAN = "plan"
 COMPLETE = "complete"
+PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
 
 Stamp = list[Any]  # a file's size and checksum; a list, so that it equals one that was read from JSON
@@ -52,14 +52,17 @@ def repeat_command(part: Location) -> str:
     return "repeat the `dflash-extract` command that made the store"
 
 
-def checksum(content: bytes) -> str:
-    # CRC32C would not do: each chunk ends in its own, so the CRC32C of a file depends only on its chunks' lengths.
-    return xxhash.xxh3_64_hexdigest(content)
-
-
 def stamp(content: bytes) -> Stamp:
     """Return what a record says of a file that has this content."""
     return [len(content), checksum(content)]
+
+
+def read_checked(part: Location, key: str, stamps: Stamps) -> bytes:
+    """Read a file, and raise `Damage` unless it matches its stamp."""
+    content = part.read(key)
+    if content is None or stamp(content) != stamps.get(key):
+        raise Damage(part, key)
+    return content
 
 
 def tables_id(plan: Stamps) -> str:
@@ -69,7 +72,6 @@ def tables_id(plan: Stamps) -> str:
 
 
 def shard_record(split: str, shard: int) -> str:
-    """Return the name of a shard's record."""
     return f"{split}-{shard:06d}"
 
 
@@ -78,7 +80,10 @@ def record_key(name: str) -> str:
 
 
 def seal(body: Record) -> bytes:
-    """Return the content of a record's file: the body as canonical JSON, wrapped together with its checksum."""
+    """Return the content of a record's file: the body as canonical JSON, wrapped together with its checksum.
+
+    Unlike in `storage.sealed`, the checksum is of the stored bytes, so that a reader in any language can check it.
+    """
     text = json.dumps(body, separators=(",", ":"), sort_keys=True, allow_nan=False)
     return f'{{"xxh3":"{checksum(text.encode())}","body":{text}}}'.encode()
 
@@ -103,6 +108,11 @@ def read_record(location: Location, name: str) -> Record | None:
     if body is None or body.get("record") != name:  # the name catches a record that was copied to the wrong place
         raise Damage(location, key)
     return body
+
+
+def read_planned(part: Location) -> Record | None:
+    """Return the body of the part's `planned.json`, or None if it has none or a damaged one."""
+    return unseal(part.read(PLANNED_FILE) or b"")
 
 
 def committed(location: Location) -> set[str]:

@@ -1,4 +1,4 @@
-"""The names of a store's sources, and what each source gives."""
+"""Names a store's sources, such as data files, and counts their documents and tokens for `info` and messages."""
 
 import re
 from collections import Counter

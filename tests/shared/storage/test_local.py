@@ -42,11 +42,11 @@ def test_an_io_error_is_not_damage(store, tmp_path):
 
 
 def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
-    (tmp_path / "file").write_bytes(b"whole")
+    (tmp_path / "file").write_bytes(b"intact")
     read_bytes = Path.read_bytes
     failures = iter([failing(errno.ESTALE)] * 2)
     monkeypatch.setattr(Path, "read_bytes", lambda path: next(failures, read_bytes)(path))
-    assert Location(tmp_path).read("file") == b"whole" and next(failures, None) is None
+    assert Location(tmp_path).read("file") == b"intact" and next(failures, None) is None
 
 
 def test_a_folder_that_cannot_be_listed_is_not_empty(tmp_path, monkeypatch):
@@ -137,3 +137,13 @@ def test_only_a_dead_process_loses_its_temporary_folder(tmp_path, monkeypatch):
     ScratchFolder().delete()
     assert set(tmp_path.iterdir()) == {live.path, kept.path}
     live.delete()
+
+
+def test_a_lock_keeps_a_second_writer_out_until_it_is_released(tmp_path):
+    with sole_writer(tmp_path / "s"):
+        with pytest.raises(DFlashError, match="another process is writing"), sole_writer(tmp_path / "s"):
+            pass
+        assert (tmp_path / "s/.lock").exists()
+    with sole_writer(tmp_path / "s"):
+        pass
+    assert not (tmp_path / "s").exists()

@@ -1,5 +1,6 @@
 """Every command against a real S3 server. One file holds all of these, because the server is slow to start."""
 
+import math
 import os
 import random
 import shutil
@@ -17,19 +18,23 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import tenacity
 import torch
 
 from dflash_extract.workers import shards
 from dflash_shared import DFlashError, open_store
 from dflash_shared.errors import AccessError
-from dflash_shared.storage import lease, outage, s3, s3_client
+from dflash_shared.storage import lease, retry, s3
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
-from dflash_shared.store import chunks
+from dflash_shared.store import part
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
 from support.s3 import BUCKET, CUT_ANSWER, DROP, LOSE_ANSWER, SLOW_DOWN, FaultyProxy, Server
 
-pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS, which .ci/run installs")
+pytestmark = [
+    pytest.mark.slow,  # the server takes no data for its first 15 seconds
+    pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS, which .ci/run installs"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -53,10 +58,10 @@ def remote(server, store_flags):
 @pytest.fixture
 def proxy(server, monkeypatch):
     """Requests go through it, and the pauses between their attempts are short."""
-    monkeypatch.setattr(outage, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(outage, "LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retry, "LONGEST_PAUSE_SECONDS", 0.01)
     with FaultyProxy(server) as proxy, mock.patch.dict(os.environ, proxy.environment):
-        os.environ.pop(s3_client.ANSWERED, None)
+        os.environ.pop(s3.ANSWERED, None)
         yield proxy
 
 
@@ -297,13 +302,13 @@ def test_documents_are_read_in_place_from_a_bucket_in_another_region(proxy, remo
     assert {"range" in request.headers for request in shard_reads} == {True}
 
 
-def test_a_signed_address_is_used_again_but_not_for_long(remote, monkeypatch):
+def test_a_presigned_url_is_used_again_but_not_for_long(remote, monkeypatch):
     opened = open_store(remote)
     opened.read("train", 0, [2])
-    with mock.patch.object(s3.Bucket, "signed_url", autospec=True, side_effect=s3.Bucket.signed_url) as signing:
+    with mock.patch.object(s3.Bucket, "presigned_url", autospec=True, side_effect=s3.Bucket.presigned_url) as signing:
         opened.read("train", 0, [2])
         assert signing.call_count == 0
-        monkeypatch.setattr(chunks, "time", SimpleNamespace(time=lambda: time.time() + 600))
+        monkeypatch.setattr(part, "time", SimpleNamespace(time=lambda: time.time() + 600))
         opened.read("train", 0, [2])
         assert signing.call_count == 3  # the tokens, the mask and the layer
 
@@ -318,8 +323,8 @@ def test_a_wrong_bucket_profile_or_server_is_refused_quickly(proxy, monkeypatch)
 
 @pytest.mark.parametrize("fault", [(400, "ExpiredToken"), (403, "AccessDenied"), (520, ""), CUT_ANSWER])
 def test_a_fault_of_access_is_not_damage(fault, proxy, remote, monkeypatch):
-    monkeypatch.setattr(s3_client, "OUTAGE_SECONDS", 0.05)
-    monkeypatch.setattr("dflash_shared.store.part._READS_IN_PLACE", 1)
+    monkeypatch.setattr(s3, "OUTAGE_SECONDS", 0.05)
+    monkeypatch.setattr(part, "_RANGE_READ_RETRIES", 1)
     proxy.fault_for = lambda request: fault if "train/hidden/2/c/" in request.path else None
     with pytest.raises(AccessError, match=f"cannot read {remote}/train/hidden/2/c/0/0") as raised:
         first_states(remote)
@@ -383,23 +388,49 @@ def test_a_file_too_large_for_one_put_goes_in_parts_and_keeps_its_conditions(ser
     assert not bucket.write_if("huge/shard", second, None) and store.read("shard") == first
     store.write_fenced("shard", second, require_owner=lambda: None)
     assert not bucket.write_if("huge/shard", third, stale_version) and store.read("shard") == second
-    assert not bucket.client.api.list_multipart_uploads(Bucket=bucket.name, Prefix="huge").get("Uploads")
+    assert not bucket.api.list_multipart_uploads(Bucket=bucket.name, Prefix="huge").get("Uploads")
+
+
+def test_an_upload_that_another_process_aborts_is_an_error(proxy, server, monkeypatch):
+    monkeypatch.setattr(s3, "MAX_PUT_BYTES", 1)
+    proxy.fault_for = lambda request: (
+        (404, "NoSuchUpload") if "?uploadId" in request.path and request.method == "POST" else None
+    )
+    with pytest.raises(AccessError, match="aborted"):
+        Location(BUCKET).write("aborted", b"content")
+
+
+def test_a_writer_that_loses_its_lease_within_a_request_does_not_finish_it(proxy, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    checks = []
+    Location(BUCKET, lambda: checks.append(None)).write("counted", bytes(1 << 20))
+
+    def fail_before_the_last_chunk():
+        del checks[-1:]
+        if len(checks) <= 1:
+            raise DFlashError("another process is writing")
+
+    with pytest.raises(DFlashError):
+        Location(BUCKET, fail_before_the_last_chunk).write("suspended", bytes(1 << 20))
+    assert Location(BUCKET).read("suspended") is None
 
 
 def test_ten_minutes_of_outage_are_announced_once_and_keep_the_lease(proxy, remote, store, monkeypatch, capsys):
     def clock():  # each failed request stands for five seconds
         return 5.0 * proxy.faults.total()
 
-    monkeypatch.setattr(outage, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+    for module in (retry, tenacity):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(retry, "_last_fault_at", -math.inf)
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     opened = open_store(remote)
     opened.read("train", 0, [2])
-    holder = Location(f"{BUCKET}/patient")
+    holder = Location(f"{BUCKET}/outage")
     with lease.store_lock(holder), ThreadPoolExecutor() as pool:
         proxy.is_down = True
         writing = pool.submit(holder.write, "file", b"late")
         reading = pool.submit(opened.read, "train", 1, [2])
-        wait_until(lambda: clock() > 700 and outage.is_waiting())
+        wait_until(lambda: clock() > 700 and retry.is_waiting())
         proxy.is_down = False
         writing.result()
         assert torch.equal(reading.result().hidden, store.read("train", 1, [2]).hidden)
@@ -413,7 +444,7 @@ def test_ctrl_c_ends_the_wait_for_an_outage(proxy, remote):
     proxy.is_down = True
 
     def press_when_waiting():
-        wait_until(outage.is_waiting)
+        wait_until(retry.is_waiting)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     threading.Thread(target=press_when_waiting, daemon=True).start()
@@ -424,10 +455,10 @@ def test_ctrl_c_ends_the_wait_for_an_outage(proxy, remote):
     finally:
         signal.signal(signal.SIGINT, handler)
         proxy.is_down = False
-    wait_until(lambda: not outage.is_waiting())
+    wait_until(lambda: not retry.is_waiting())
 
 
-def test_a_write_is_not_repeated_once_the_lease_has_passed_on(proxy, server, monkeypatch):
+def test_a_write_is_not_repeated_once_the_lease_is_lost(proxy, server, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     with mock.patch.dict(os.environ, server.environment):
         newcomer = Location(f"{BUCKET}/passed")
@@ -450,27 +481,27 @@ def test_a_write_is_not_repeated_once_the_lease_has_passed_on(proxy, server, mon
     assert newcomer.keys() == [".lock"]
 
 
-def test_a_follower_writes_only_while_its_leader_has_the_lease(monkeypatch):
+def test_a_worker_writes_only_while_rank_0_has_the_lease(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
-    leader = Location(f"{BUCKET}/led")
-    with lease.store_lock(leader):
-        follower = lease.under_lease(leader.path, lease.holder_of(leader))
-        follower.write("early", b"1")
-        Location(leader.path).write(".lock", b"a writer that took over")
+    holder = Location(f"{BUCKET}/led")
+    with lease.store_lock(holder):
+        worker = lease.under_lease(holder.path, lease.holder_of(holder))
+        worker.write("early", b"1")
+        Location(holder.path).write(".lock", b"a writer that took over")
         time.sleep(lease.RENEW_SECONDS)
         with pytest.raises(DFlashError, match="another process is writing"):
-            (follower / "appended/1").write("late", b"2")
-    assert leader.keys() == [".lock", "early"]
+            (worker / "appended/1").write("late", b"2")
+    assert holder.keys() == [".lock", "early"]
 
 
 @pytest.mark.parametrize(("seconds", "looks"), [(2, 1), (60, 2)])
-def test_a_follower_trusts_a_slow_look_at_the_lease_but_not_a_very_slow_one(seconds, looks, proxy, monkeypatch):
+def test_a_worker_trusts_a_slow_look_at_the_lease_but_not_a_very_slow_one(seconds, looks, proxy, monkeypatch):
     path = f"{BUCKET}/far-{seconds}"
-    Location(path).write(".lock", b"leader")
+    Location(path).write(".lock", b"holder")
     requests = []
     proxy.fault_for = requests.append
     monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: seconds if requests else 0))
-    lease.under_lease(path, "leader").write("file", bytes(1 << 20))
+    lease.under_lease(path, "holder").write("file", bytes(1 << 20))
     assert [request.method for request in requests] == looks * ["GET"] + ["PUT"]
 
 

@@ -5,7 +5,7 @@ import torch
 
 from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
-from dflash_shared.store.codecs import joint_columns, joint_components, stored_row
+from dflash_shared.store.codecs import joint_columns, joint_components, layer_format
 from support.helpers import ROOT, SMALL_DRAFTER, extract, read_lines, train
 
 # The least error that a scalar quantiser can have on a Gaussian (Max, 1960), in dB.
@@ -32,7 +32,7 @@ def test_the_error_is_that_of_the_best_quantiser_at_any_width(codec_id, width):
     exact, mean, std = states(width, seed=width)
     codec = fit_codec(codec_id, mean, std)
     stored = codec.encode(exact)
-    columns, _ = stored_row(codec_id, width)
+    columns, _ = layer_format(codec_id, width)
     assert [(layer.shape, layer.dtype) for layer in stored] == [((400, columns), torch.uint8)] * 2
     assert decibels(codec.decode(stored) - mean, exact - mean) == pytest.approx(BEST[codec_id], abs=1)
 
@@ -60,7 +60,7 @@ def test_the_joint_codec_gains_what_the_layers_share_and_survives_other_text():
 
 @pytest.mark.parametrize("width", [576, 2048, 2880, 4096, 5120])
 def test_the_joint_codec_stays_within_its_bits(width):
-    size = 5 * stored_row("joint/1", width)[0] + joint_columns(joint_components("joint/1", 5, width))
+    size = 5 * layer_format("joint/1", width)[0] + joint_columns(joint_components("joint/1", 5, width))
     assert 1.7 < 8 * size / (5 * width) < 1.79
 
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry
 
 from dflash_extract.calibrate.principal_fit import fit_principal, leading_components, share_bytes
 from dflash_extract.calibrate.statistics import measure_states
-from dflash_shared.store.principal import BAND_DENSITIES, most_components, row_bytes
+from dflash_shared.store.principal import BAND_DENSITIES, most_components, token_bytes
 
 LAYERS, WIDTH = 5, 96
 CHANNELS = LAYERS * WIDTH
@@ -30,7 +30,7 @@ def gaussian_states(tokens, seed=0):
 
 def fitted(states, bits):
     statistics = measure_states(states.split(100), with_covariance=True)
-    return fit_principal(statistics, row_bytes(bits, LAYERS, WIDTH), torch.device("cpu"))
+    return fit_principal(statistics, token_bytes(bits, LAYERS, WIDTH), torch.device("cpu"))
 
 
 def decibels(codec, exact):
@@ -106,7 +106,7 @@ def test_the_remainders_bits_bring_most_of_the_6_decibels_each_that_they_can(bit
 def test_more_bits_always_keep_more_and_two_bits_keep_most_of_unlike_states():
     states = gaussian_states(5000)
     statistics = measure_states(states.split(100), with_covariance=True)
-    sizes = [row_bytes(bits, LAYERS, WIDTH) for bits in (0.25, 0.5, 1, 1.25, 1.6, 2)]
+    sizes = [token_bytes(bits, LAYERS, WIDTH) for bits in (0.25, 0.5, 1, 1.25, 1.6, 2)]
     codecs = [fit_principal(statistics, size, torch.device("cpu")) for size in sizes]
     kept = [decibels(codec, states[:500]) for codec in codecs]
     assert kept == sorted(kept)

@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from dflash_shared.engine_targets import Family, architectures_of
+from dflash_shared.engines import Family, architectures_of
 
 SERVERS = {"vllm", "sglang", "llama.cpp"}
 

@@ -6,8 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from dflash_shared.store.conversations import Conversations, answers_in, joined, repeats, shuffle_keys
-from dflash_shared.store.layout import ANSWER, KEY
+from dflash_shared.conversations import KEY, Conversations, answers_in, joined, repeats, shuffle_keys
+from dflash_shared.store.layout import ANSWER
 from support.conversations import planned, prompts_and_answers, random_log
 from support.helpers import STOP, TEMPLATE, chat
 
