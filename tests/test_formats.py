@@ -84,6 +84,7 @@ def test_the_run_resumes_from_its_config(expected, tmp_path):
     assert [line["loss"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_of_todays_format_resumes_without_a_setting_that_came_later(store, tmp_path):
     flags = {"store": store.path, "out": tmp_path / "run", "steps": 2} | SMALL_DRAFTER
     train("run", **flags)
@@ -112,7 +113,9 @@ def test_the_store_takes_more_data(expected, tmp_path):
     torch.testing.assert_close(after[: len(before)], before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("coding", [{"codec": "int2"}, {"bits": 2}], ids=["int2", "bits"])
+@pytest.mark.parametrize(
+    "coding", [{"codec": "int2"}, pytest.param({"bits": 2}, marks=pytest.mark.slow)], ids=["int2", "bits"]
+)
 def test_the_store_is_converted_and_names_its_sources(expected, coding):
     before = extract.json("info", "store")
     after = extract.json("convert", "store", "small", **coding)
@@ -165,6 +168,7 @@ def test_a_run_with_the_uncorrected_one_resumes_corrected_and_says_so(sampled):
     assert before[2] < losses_of("corrected")[2] - 0.5
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_runs(sampled):
     before = snapshot(Path("sweep/runs"))
     notes = train.notes("sweep", "sweep.toml", out="sweep")
@@ -209,6 +213,7 @@ def test_the_store_is_resumed_in_its_format(expected, commands):
     require_same_documents(expected)
 
 
+@pytest.mark.slow
 def test_each_file_of_the_stores_plan_is_repaired_to_the_bytes_of_its_release(commands):
     released = snapshot(Path("store")) | {".lock": hashlib.sha256().hexdigest()}  # before any of today's code writes
     tables = ["zarr.json", "train/zarr.json", "train/documents/c/0/0", "train/tokens/c/0", "train/hidden/0/zarr.json"]
@@ -223,6 +228,7 @@ def test_each_file_of_the_stores_plan_is_repaired_to_the_bytes_of_its_release(co
             assert snapshot(Path("store")) == released, file
 
 
+@pytest.mark.slow
 def test_the_stores_lost_plan_record_is_written_again(expected, commands):
     manifest = Path("store/zarr.json").read_bytes()
     for part, command in zip(("store", "store/appended/1"), commands, strict=True):

@@ -15,7 +15,7 @@ form travels. Each token is coded on its own, so any range of tokens can be deco
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -86,14 +86,7 @@ class Rotated:
         return self._quantiser.decode(torch.stack(list(stored), 1))
 
     def prepare(self, device: torch.device) -> None:
-        self._quantiser.prepare(device)
-
-
-class _Projection(NamedTuple):
-    """Takes states to their joint components: `(states - mean).flatten(1) @ matrix`."""
-
-    mean: Tensor  # [layers, hidden]
-    matrix: Tensor  # [layers * hidden, components]
+        self._quantiser.tables_on(device)
 
 
 class Joint:
@@ -113,13 +106,13 @@ class Joint:
         self._remainder = Quantiser({name: tables[name] for name in _QUANTISER_TABLES})
         # To this quantiser the components are a single layer: [tokens, 1, components].
         self._components = Quantiser({name: tables[f"joint_{name}"] for name in _QUANTISER_TABLES})
-        self._projections: dict[torch.device, _Projection] = {}
+        self._projections: dict[torch.device, Tensor] = {}  # to the components: [layers * hidden, components]
         self._expansions: dict[torch.device, Tensor] = {}  # the way back: [components, layers * hidden]
 
     def encode(self, states: Tensor) -> list[Tensor]:
         states = _as_stored_exactly(states)
-        projection = self._projection_on(states.device)
-        components = (states - projection.mean).flatten(1) @ projection.matrix
+        centred = states - self._remainder.tables_on(states.device)["mean"]
+        components = centred.flatten(1) @ self._projection_on(states.device)
         packed_components = self._components.encode(components[:, None])
         # Subtract exactly what the decoder will add, so that the remainder takes up the components' rounding too.
         remainder = states - self._explained_by(packed_components).view_as(states)
@@ -132,8 +125,8 @@ class Joint:
         return remainder.add_(self._explained_by(packed_components).view_as(remainder))
 
     def prepare(self, device: torch.device) -> None:
-        self._remainder.prepare(device)
-        self._components.prepare(device)
+        self._remainder.tables_on(device)
+        self._components.tables_on(device)
         if device not in self._expansions:
             # The basis was fitted to standardised states, so each channel's scale is folded into it.
             basis = self.tables["joint_basis"].float() * self.tables["scale"][..., None]
@@ -145,13 +138,13 @@ class Joint:
         components = self._components.decode(packed_components)[:, 0]
         return components @ self._expansions[packed_components.device]
 
-    def _projection_on(self, device: torch.device) -> _Projection:
+    def _projection_on(self, device: torch.device) -> Tensor:
         if device not in self._projections:
             # This is a least-squares fit, because the basis is not orthogonal once `convert` has dropped layers.
             basis = self.tables["joint_basis"].float().flatten(0, 1)
             matrix = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
             matrix /= self.tables["scale"].flatten()[:, None]
-            self._projections[device] = _Projection(self.tables["mean"].to(device), matrix.to(device))
+            self._projections[device] = matrix.to(device)
         return self._projections[device]
 
 

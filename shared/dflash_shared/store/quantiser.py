@@ -1,6 +1,6 @@
 """Turns vectors into a few bits a value, and back. Every lossy codec is built on this.
 
-Rounding hidden states as they are fails, because a few channels are far larger than the rest and take up the whole
+Rounding hidden states as they are fails, because a few channels are far larger than the rest and take up the full
 range. So encoding first makes every value look like a draw from one standard Gaussian:
 
 1. Standardise: subtract each channel's mean and divide by its scale.
@@ -75,18 +75,20 @@ class Quantiser:
 
     def decode(self, stored: Tensor) -> Tensor:
         """Return float32 vectors. Autocast rounds only the rotation, before large channels get their size back."""
-        tables = self._tables_on(stored.device)
+        tables = self.tables_on(stored.device)
         gain = gain_from_bytes(stored[..., -GAIN_BYTES:])
         values = self._look_up(stored[..., :-GAIN_BYTES])
         values = _rotate(values, tables["left"].T, tables["right"].T)  # orthogonal, so the transpose undoes it
         return values.float().mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
 
-    def prepare(self, device: torch.device) -> None:
-        """Move the tables to a device ahead of their first use there."""
-        self._tables_on(device)
+    def tables_on(self, device: torch.device) -> dict[str, Tensor]:
+        """Return the tables on a device, where they are copied on first use."""
+        if device not in self._tables_by_device:
+            self._tables_by_device[device] = {name: table.to(device) for name, table in self._tables.items()}
+        return self._tables_by_device[device]
 
     def _encode_piece(self, vectors: Tensor) -> Tensor:
-        tables = self._tables_on(vectors.device)
+        tables = self.tables_on(vectors.device)
         values = (vectors - tables["mean"]).div_(tables["scale"])
         values = _rotate(values, tables["left"], tables["right"])
         packed = self._round(values)
@@ -97,7 +99,7 @@ class Quantiser:
 
     def _round(self, values: Tensor) -> Tensor:
         """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
-        tables = self._tables_on(values.device)
+        tables = self.tables_on(values.device)
         root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._hidden_size)
         root_mean_square = root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
         values_per_byte = tables["values_by_byte"].shape[1]
@@ -111,13 +113,8 @@ class Quantiser:
 
     def _look_up(self, packed: Tensor) -> Tensor:
         """Replace each byte by the values that it stands for, and drop the padding."""
-        values_by_byte = self._tables_on(packed.device)["values_by_byte"]
+        values_by_byte = self.tables_on(packed.device)["values_by_byte"]
         return F.embedding(packed.int(), values_by_byte).flatten(-2)[..., : self._hidden_size]
-
-    def _tables_on(self, device: torch.device) -> dict[str, Tensor]:
-        if device not in self._tables_by_device:
-            self._tables_by_device[device] = {name: table.to(device) for name, table in self._tables.items()}
-        return self._tables_by_device[device]
 
 
 def nearest(points: Tensor, codebook: Tensor) -> Tensor:

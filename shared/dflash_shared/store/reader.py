@@ -54,19 +54,19 @@ class Document:
 class Documents(Sequence[Document]):
     """Some of a store's documents. Each is read on demand, and a loop leaves them there for the next loop."""
 
-    def __init__(self, store: "Store", ids: list[tuple[str, int]]) -> None:
+    def __init__(self, store: "Store", numbers: range) -> None:
         self._store = store
-        self._ids = ids
+        self._numbers = numbers  # which count through the training split and then the validation split
         self._taken = 0  # by `next`
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._numbers)
 
     def __iter__(self) -> Iterator[Document]:
-        return map(self._read, self._ids[self._taken :])
+        return (self[index] for index in range(self._taken, len(self)))
 
     def __next__(self) -> Document:
-        if self._taken == len(self._ids):
+        if self._taken == len(self):
             raise StopIteration
         self._taken += 1
         return self[self._taken - 1]
@@ -79,11 +79,12 @@ class Documents(Sequence[Document]):
 
     def __getitem__(self, index: int | slice) -> "Document | Documents":
         if isinstance(index, slice):
-            return Documents(self._store, self._ids[index])
-        return self._read(self._ids[index])
-
-    def _read(self, document_id: tuple[str, int]) -> Document:
-        return self._store.read(*document_id, self._store.layers, self._store.manifest.teacher_arrays())
+            return Documents(self._store, self._numbers[index])
+        manifest = self._store.manifest
+        number = self._numbers[index]
+        in_train = manifest.splits["train"].documents
+        split, index = ("train", number) if number < in_train else ("val", number - in_train)
+        return self._store.read(split, index, manifest.layers, manifest.teacher_arrays())
 
 
 class Store:
@@ -108,7 +109,9 @@ class Store:
 
     def documents(self, split: str = "all") -> Documents:
         """Return the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
-        return Documents(self, self.document_ids(split))
+        names = _splits_named(split)
+        in_train = self.manifest.splits["train"].documents
+        return Documents(self, range(0 if "train" in names else in_train, len(self) if "val" in names else in_train))
 
     def __len__(self) -> int:
         return sum(split.documents for split in self.manifest.splits.values())
@@ -120,13 +123,7 @@ class Store:
     def __getitem__(self, index: slice) -> Documents: ...
 
     def __getitem__(self, index: int | slice) -> Document | Documents:
-        """Return what `documents()[index]` would. For one document, that does without listing them all."""
-        if isinstance(index, slice):
-            return self.documents()[index]
-        index = range(len(self))[index]
-        in_train = self.manifest.splits["train"].documents
-        document_id = ("train", index) if index < in_train else ("val", index - in_train)
-        return Documents(self, [document_id])[0]
+        return self.documents()[index]
 
     def as_of(self, store_id: str) -> "Store":
         """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
@@ -144,10 +141,8 @@ class Store:
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
-        if split not in (*layout.SPLITS, "all"):
-            raise DFlashError(f"{split!r} is not a split; use train, val or all")
-        names = layout.SPLITS if split == "all" else (split,)
-        return [(name, index) for name in names for index in range(self.manifest.splits[name].documents)]
+        sizes = {name: self.manifest.splits[name].documents for name in _splits_named(split)}
+        return [(name, index) for name, size in sizes.items() for index in range(size)]
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
@@ -166,8 +161,7 @@ class Store:
 
     def conversations(self, split: str) -> conversations.Conversations:
         """Return the conversations of the documents of a split, or of `"all"`, in the order of `document_ids`."""
-        names = layout.SPLITS if split == "all" else (split,)
-        return conversations.joined([part.conversations(name) for name in names for part in self.parts])
+        return conversations.joined([part.conversations(name) for name in _splits_named(split) for part in self.parts])
 
     def copies(self) -> np.ndarray:
         """Return the `layout.COPY`s of all parts. `source` is an index into this store's `manifest.sources`."""
@@ -255,6 +249,12 @@ class Store:
         earlier_sources = np.cumsum([0, *(len(part.manifest.sources) for part in self.parts[:-1])])
         table["source"] += np.repeat(earlier_sources, [len(each) for each in tables])
         return table
+
+
+def _splits_named(split: str) -> tuple[str, ...]:
+    if split not in (*layout.SPLITS, "all"):
+        raise DFlashError(f"{split!r} is not a split; use train, val or all")
+    return layout.SPLITS if split == "all" else (split,)
 
 
 def use_cache(stores: Sequence[Store], folder: Path, max_bytes: int) -> None:

@@ -1,16 +1,17 @@
+import math
 import re
+import tarfile
 
 import pytest
 import torch
 
 from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
-from dflash_shared.store.codecs import joint_columns, joint_components, layer_format
+from dflash_shared.store.codecs import joint_columns, layer_format
 from support.helpers import ROOT, SMALL_DRAFTER, extract, read_lines, train
 
 # The least error that a scalar quantiser can have on a Gaussian (Max, 1960), in dB.
 BEST = {"int2/1": 9.3, "int4/1": 20.2, "int8/1": 43.8}
-EVERY = BEST | {"joint/1": 9.6}
 
 
 def decibels(decoded, exact):
@@ -42,55 +43,53 @@ def test_the_levels_are_the_published_ones():
     assert levels.tolist() == pytest.approx([-1.510, -0.4528, 0.4528, 1.510], abs=1e-3)
 
 
-def correlated(seed):
-    """Two layers that share 80% of their variance, in eight directions that the seed picks."""
-    torch.manual_seed(seed)
-    common = torch.randn(2000, 8) @ torch.randn(8, 2 * 120) / 8**0.5
-    return (0.8**0.5 * common.view(-1, 2, 120) + 0.2**0.5 * torch.randn(2000, 2, 120)).bfloat16().float()
+@pytest.fixture(scope="module")
+def joint_store(tmp_path_factory):
+    """The joint codec is no longer fitted, so this is a store that a release wrote."""
+    folder = tmp_path_factory.mktemp("joint")
+    with tarfile.open(ROOT / "tests/formats/joint/2.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return open_store(folder / "joint")
 
 
-def test_the_joint_codec_gains_what_the_layers_share_and_survives_other_text():
-    sample, alike = correlated(seed=0).chunk(2)
-    unlike = correlated(seed=1)
-    codec = fit_codec("joint/1", sample.mean(0), sample.std(0), sample)
-    # 1.6 bits allow a Gaussian 9.6 dB at most, and taking away 80% of the variance is worth 7 more.
-    assert 14 < decibels(codec.decode(codec.encode(alike)), alike) < 17
-    assert 7 < decibels(codec.decode(codec.encode(unlike)), unlike) < 9.6
+def test_the_joint_codec_encodes_unseen_states_and_survives_odd_ones(joint_store):
+    codec = joint_store.parts[0].codec("train", joint_store.layers)
+    exact = all_states(joint_store, "val")
+    assert 7.6 < decibels(codec.decode(codec.encode(exact)), exact) < 17.6  # 1.6 bits allow a Gaussian 9.6 dB
+    require_odd_tokens_to_be_harmless(codec, exact, codec.tables["mean"])
 
 
 @pytest.mark.parametrize("width", [576, 2048, 2880, 4096, 5120])
 def test_the_joint_codec_stays_within_its_bits(width):
-    size = 5 * layer_format("joint/1", width)[0] + joint_columns(joint_components("joint/1", 5, width))
+    components = 8 * math.ceil(5 * width / 30 / 8)  # as many as releases fitted
+    size = 5 * layer_format("joint/1", width)[0] + joint_columns(components)
     assert 1.7 < 8 * size / (5 * width) < 1.79
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 3])
-def test_the_joint_codec_fits_a_sample_with_fewer_tokens_than_components(tokens):
-    exact, mean, std = states(576, seed=0)
-    codec = fit_codec("joint/1", mean, std, exact[:tokens])
-    assert decibels(codec.decode(codec.encode(exact)) - mean, exact - mean) > 7
-
-
-@pytest.mark.parametrize("codec_id", EVERY)
+@pytest.mark.parametrize("codec_id", BEST)
 def test_huge_tokens_still_channels_and_zeros_stay_finite_and_harm_no_other_token(codec_id):
     exact, mean, std = states(576, seed=0)
     std[:, :3] = 0
-    codec = fit_codec(codec_id, mean.bfloat16().float(), std, exact)
+    codec = fit_codec(codec_id, mean.bfloat16().float(), std)
+    require_odd_tokens_to_be_harmless(codec, exact, mean)
+
+
+def require_odd_tokens_to_be_harmless(codec, exact, mean):
     odd = exact.clone()
     odd[0, :, 7] = 1e7
     odd[1] = 0
     odd[2] = mean
     decoded = codec.decode(codec.encode(odd))
     assert decoded.isfinite().all()
-    assert decoded[0, :, 7].tolist() == pytest.approx([1e7] * 2, rel=0.3)
+    assert decoded[0, :, 7].tolist() == pytest.approx([1e7] * len(mean), rel=0.3)
     assert torch.equal(decoded[3:], codec.decode(codec.encode(exact))[3:])
 
 
 @pytest.fixture(scope="module")
-def coded_stores(store_flags, tmp_path_factory):
-    """The same data as in `store`, extracted with each lossy codec."""
-    stores = {}
-    for codec_id in EVERY:
+def coded_stores(store_flags, joint_store, tmp_path_factory):
+    """The same data as in `store`, extracted with each lossy codec. Only `joint_store` has other data."""
+    stores = {"joint/1": joint_store}
+    for codec_id in BEST:
         path = tmp_path_factory.mktemp("coded") / "store"
         extract("run", store=path, **store_flags | {"codec": codec_id.removesuffix("/1")})
         stores[codec_id] = open_store(path)
@@ -103,22 +102,22 @@ def all_states(store, split):
     return torch.cat([document.hidden for document in store.documents(split)])
 
 
-@pytest.mark.parametrize("codec_id", EVERY)
+@pytest.mark.parametrize("codec_id", BEST)
 def test_a_store_is_coded_for_training_and_exact_for_validation(store, coded_stores, codec_id):
     coded = coded_stores[codec_id]
     quality = decibels(all_states(coded, "train"), all_states(store, "train"))
-    assert EVERY[codec_id] - 2 < quality < EVERY[codec_id] + 8
+    assert BEST[codec_id] - 2 < quality < BEST[codec_id] + 8
     assert torch.equal(all_states(coded, "val"), all_states(store, "val"))
 
 
-@pytest.mark.parametrize("codec_id", [*EVERY, "principal/1"])
+@pytest.mark.parametrize("codec_id", [*BEST, "joint/1", "principal/1"])
 def test_some_layers_decode_alone_and_in_any_order(coded_stores, codec_id):
     some = coded_stores[codec_id].read("train", 3, [4, 0]).hidden
     every = coded_stores[codec_id].read("train", 3, [0, 2, 4]).hidden
     torch.testing.assert_close(some, every[:, [2, 0]])
 
 
-@pytest.mark.parametrize("codec_id", [*EVERY, "principal/1"])
+@pytest.mark.parametrize("codec_id", [*BEST, "joint/1", "principal/1"])
 def test_the_reader_in_the_formats_page_decodes_what_ours_does(coded_stores, codec_id):
     page = (ROOT / "docs/format.md").read_text()
     code = re.search(r"## Reading with Zarr alone.*?```python\n(.*?)```", page, re.S)[1]
@@ -132,6 +131,7 @@ def test_the_reader_in_the_formats_page_decodes_what_ours_does(coded_stores, cod
             torch.testing.assert_close(torch.from_numpy(hidden), coded.read(split, index, coded.layers).hidden)
 
 
+@pytest.mark.slow
 def test_training_sees_the_decoded_states(store, tmp_path):
     def losses(name, path, **flags):
         train("run", store=path, out=tmp_path / name, steps=8, log_every=1, lr=1e-2, **SMALL_DRAFTER, **flags)

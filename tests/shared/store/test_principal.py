@@ -49,7 +49,7 @@ def bound(states, bits):
 
 
 @pytest.mark.parametrize("bits", [0.25, 0.6, 1])
-def test_a_row_has_the_bits_asked_for_and_comes_near_the_bound_on_unseen_tokens(bits):
+def test_a_token_has_the_bits_asked_for_and_comes_near_the_bound_on_unseen_tokens(bits):
     states = gaussian_states(10_000)
     codec = fitted(states[:8000], bits)
     [row] = codec.encode(states[8000:])
@@ -103,6 +103,7 @@ def test_the_remainders_bits_bring_most_of_the_6_decibels_each_that_they_can(bit
     assert 0.65 < gain / (6.02 * (bits - 0.6)) < 1
 
 
+@pytest.mark.slow
 def test_more_bits_always_keep_more_and_two_bits_keep_most_of_unlike_states():
     states = gaussian_states(5000)
     statistics = measure_states(states.split(100), with_covariance=True)
@@ -135,7 +136,7 @@ def test_the_leading_components_hold_nearly_the_variance_of_the_exact_ones():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_the_shared_bytes_fit_their_row_and_keep_nearly_as_much_as_the_best_sharing(seed):
+def test_the_shared_bytes_fit_a_token_and_keep_nearly_as_much_as_the_best_sharing(seed):
     rng = np.random.default_rng(seed)
     variances = np.sort(rng.lognormal(sigma=rng.uniform(0, 2), size=rng.integers(4, 40)))[::-1]
     size = int(rng.integers(3, 9))
