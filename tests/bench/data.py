@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from dflash_shared import DFlashError
@@ -47,7 +47,7 @@ def read_gsm8k(source):
     """Return the questions of GSM8K's training split, in order. `source` is anything that `--data` takes."""
     settings = DataSettings(model=REAL_MODEL, data=[source], data_config="main")
     with data_files(settings) as files:
-        questions = [row.fields().get("question") for row in read_rows(files, settings)]
+        questions = [row.fields().get("question") for row in read_records(files, settings)]
     distinct = set(questions) - {None}
     if len(questions) != GSM8K_QUESTIONS or len(distinct) != GSM8K_QUESTIONS:
         raise DFlashError(

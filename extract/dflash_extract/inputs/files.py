@@ -1,33 +1,35 @@
-"""Streams the rows of files of any supported kind.
+"""Streams the records of data files: JSON, CSV, text, Parquet and Arrow, plain or compressed.
 
-A file's first bytes decide how it is read, since names often mislead.
+A file's first bytes decide how it is read, since names often mislead. Text is UTF-8, unless a byte order mark or
+`--encoding` says otherwise. No legacy encoding is guessed: a record with a byte that does not decode is left out, and
+the report names `--encoding`.
 """
 
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import compress
-from typing import IO
+from typing import IO, Any
 
 import filetype
 import fsspec.compression
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from dflash_extract.inputs.columnar import columnar_rows, is_columnar
-from dflash_extract.inputs.encoding import KEEP_BAD_BYTES, Opener, text_encoding
-from dflash_extract.inputs.json_rows import json_rows
-from dflash_extract.inputs.rows import COMMENT_OR_FENCE, InputRow
+from dflash_extract.inputs.json_files import COMMENT_OR_FENCE, json_records
+from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.inputs.sources import DataFile
-from dflash_extract.inputs.tables import table_rows
+from dflash_extract.inputs.tables import table_records
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.terminal import note
@@ -37,131 +39,166 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError
 
+Opener = Callable[[], AbstractContextManager[IO[bytes]]]  # each call opens the file anew, at its first byte
+
 _SAMPLE_SEED = 0
-_HEAD_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20
+_BATCH_RECORDS = 64  # of Parquet or Arrow: the most that are held as Python objects at once
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4")
 # What the readers raise for a damaged file. RuntimeError is lz4's, and zipfile's for a method that it lacks.
-_DAMAGE = (
-    OSError,
-    EOFError,
-    RuntimeError,
-    zlib.error,
-    lzma.LZMAError,
-    ZstdError,
-    zipfile.BadZipFile,
-    pa.ArrowException,
-)
+_DECOMPRESSION_ERRORS = (EOFError, RuntimeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
 
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+_GIT_LFS_POINTER = b"version https://git-lfs"
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_ENCRYPTED_FLAG = 1
 _OFFICE_MEMBERS = {"[Content_Types].xml", "mimetype"}  # of Microsoft's formats and of OpenDocument
 _MEMBER_WITHOUT_DATA = re.compile(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)")
 
-_GIT_LFS_POINTER = b"version https://git-lfs"
 _TEXT_SUFFIX = re.compile(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$")  # perhaps followed by that of a compression
 _LEADING_COMMENTS = re.compile(rf"\A(?:(?:{COMMENT_OR_FENCE.pattern})\s*\n\s*)+")
 _JSON_OPENING = re.compile(r'\{\s*"|\[\s*[\[{\]]')
 
 
-def read_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
-    """Yield the rows of all the files in order, or those that `--sample` draws."""
-    yield from draw_rows(files, settings)[0]
+def read_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Record]:
+    """Yield the records of all the files in order, or those that `--sample` draws."""
+    yield from draw_records(files, settings)[0]
 
 
-def draw_rows(
+def draw_records(
     files: Sequence[DataFile], settings: DataSettings, at_least: int = 0
-) -> tuple[Iterator[InputRow], np.ndarray | None]:
-    """Return `read_rows`, and with `--sample` each row's place in the draw. `at_least` enlarges the sample."""
+) -> tuple[Iterator[Record], np.ndarray | None]:
+    """Return `read_records`, and with `--sample` each record's place in the draw. `at_least` enlarges the sample."""
     if not settings.sample:
-        return _all_rows(files, settings), None
-    count = sum(1 for _ in _all_rows(files, settings))
+        return _all_records(files, settings), None
+    count = sum(1 for _ in _all_records(files, settings))
     if count <= settings.sample:
-        note(f"--sample {settings.sample} takes all of the {count:,} rows")
-    # Each row draws a number and the lowest win, so a smaller sample lies within a larger one.
+        note(f"--sample {settings.sample} takes all of the {count:,} records")
+    # Each record draws a number and the lowest win, so a smaller sample lies within a larger one.
     places = np.random.default_rng(_SAMPLE_SEED).random(count).argsort().argsort()
     is_drawn = places < max(settings.sample, at_least)
-    return compress(_all_rows(files, settings), is_drawn), places[is_drawn]
+    return compress(_all_records(files, settings), is_drawn), places[is_drawn]
 
 
-def _all_rows(files: Sequence[DataFile], settings: DataSettings) -> Iterator[InputRow]:
-    """A damaged file is an error, and so is finding no row at all."""
-    found_a_row = False
+def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Record]:
+    record = None
     for file in files:
         try:
-            for row in _file_rows(file.name, file.open, settings):
-                found_a_row = True
+            for record in _file_records(file.name, file.open, settings):
                 if file.entry:
-                    row = replace(row, source=file.entry.name, is_source_named=file.entry.is_named)
-                yield row
-        except _DAMAGE as error:
-            raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give a whole file") from None
-    if not found_a_row:
-        raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each row")
+                    record = replace(record, source=file.entry.name, is_source_named=file.entry.is_named)
+                yield record
+        except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
+            raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
+    if record is None:
+        raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each record")
 
 
-def _file_rows(name: str, opener: Opener, settings: DataSettings, *, in_archive: bool = False) -> Iterator[InputRow]:
-    """Hand one file, or one member of an archive, to the reader for its kind."""
+def _file_records(name: str, opener: Opener, settings: DataSettings, *, in_archive: bool = False) -> Iterator[Record]:
+    """Hand one file, or one member of an archive, to the reader for its format."""
     with opener() as file:
-        head = file.read(_HEAD_BYTES)
-    extension = filetype.guess_extension(head)
-    is_compressed = extension in _COMPRESSIONS
-    is_zip = head.startswith(_ZIP_MAGIC)
-    if in_archive and (is_compressed or is_zip):
+        start = file.read(_BLOCK_BYTES)
+    extension = filetype.guess_extension(start)
+    if in_archive and (extension in _COMPRESSIONS or start.startswith(_ZIP_MAGIC)):
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
-
-    if is_compressed:
-        yield from _file_rows(name, partial(_decompressed, opener, extension), settings, in_archive=True)
-    elif is_zip:
-        with opener() as file:
-            yield from _zip_rows(name, zipfile.ZipFile(file), settings)
-    elif is_columnar(head):
-        with opener() as file:
-            yield from columnar_rows(name, file, head)
-    else:
-        yield from _text_rows(name, opener, head, settings)
+    if extension in _COMPRESSIONS:
+        yield from _file_records(name, partial(_decompressed, opener, extension), settings, in_archive=True)
+        return
+    with opener() as file:
+        if start.startswith(_ZIP_MAGIC):
+            yield from _zip_records(name, zipfile.ZipFile(file), settings)
+        elif start.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
+            yield from _arrow_records(name, file, start)
+        else:
+            yield from _text_records(name, file, start, settings)
 
 
 @contextmanager
 def _decompressed(opener: Opener, extension: str) -> Iterator[IO[bytes]]:
-    decompress = fsspec.compression.compr[fsspec.utils.compressions[extension]]
-    if extension == "gz":
-        decompress = gzip.open  # fsspec would take the isal package if it is there, whose errors are its own
+    # For gzip, fsspec would take the isal package if it is there, whose errors are its own.
+    decompress = gzip.open if extension == "gz" else fsspec.compression.compr[fsspec.utils.compressions[extension]]
     with opener() as packed, decompress(packed, mode="rb") as file:
         yield file
 
 
-def _zip_rows(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[InputRow]:
+def _zip_records(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[Record]:
     if _OFFICE_MEMBERS & set(archive.namelist()):
         raise DFlashError(f"{name} is a workbook or document; save it as CSV")
     for member in sorted(archive.infolist(), key=lambda member: member.filename):
         if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
             raise DFlashError(f"{name} has a password; unpack it")
-        if member.is_dir() or _MEMBER_WITHOUT_DATA.search(member.filename):
-            continue
-        yield from _file_rows(f"{name}/{member.filename}", partial(archive.open, member), settings, in_archive=True)
+        if not member.is_dir() and not _MEMBER_WITHOUT_DATA.search(member.filename):
+            opener = partial(archive.open, member)
+            yield from _file_records(f"{name}/{member.filename}", opener, settings, in_archive=True)
 
 
-def _text_rows(name: str, opener: Opener, head: bytes, settings: DataSettings) -> Iterator[InputRow]:
+def _text_records(name: str, file: IO[bytes], start: bytes, settings: DataSettings) -> Iterator[Record]:
     """Read a text file as JSON if it looks or is named like JSON, and otherwise as a table or as plain lines."""
-    encoding = text_encoding(name, head, opener, settings.encoding)
-    opening = head.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
-    if _looks_binary(opening) or head.startswith(_GIT_LFS_POINTER):
+    encoding = json.detect_encoding(start)  # UTF-8, -16 or -32
+    if encoding == "utf-8":  # so there is no byte order mark
+        encoding = settings.encoding or encoding
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+
+    opening = start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
+    is_binary = opening[:4096].rstrip("\0").count("\0") > 2  # text may have a stray zero or two, and zeros as padding
+    if is_binary or start.startswith(_GIT_LFS_POINTER):
         raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
     opening = _LEADING_COMMENTS.sub("", opening)
     named = _TEXT_SUFFIX.search(name.lower())
     suffix = named[1] if named else ""
-
-    with opener() as file:
-        text = io.TextIOWrapper(file, encoding, errors=KEEP_BAD_BYTES)
-        try:
-            if _JSON_OPENING.match(opening) or "json" in suffix:
-                yield from json_rows(name, text, opening, settings)
-            else:
-                yield from table_rows(name, text, settings, may_be_prose=suffix == "txt")
-        except UnicodeError:
-            raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+    try:
+        if _JSON_OPENING.match(opening) or "json" in suffix:
+            yield from json_records(name, text, opening, settings)
+        else:
+            yield from table_records(name, text, settings, may_be_prose=suffix == "txt")
+    except UnicodeError:  # `surrogateescape` cannot stand for a bad byte below 128, which UTF-16 can have
+        raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
 
 
-def _looks_binary(opening: str) -> bool:
-    """Text may have a stray zero or two, and zeros as padding at its end."""
-    return opening[:4096].rstrip("\0").count("\0") > 2
+def _arrow_records(name: str, file: IO[bytes], start: bytes) -> Iterator[Record]:
+    if start.startswith(_PARQUET_MAGIC):
+        batches = pq.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(_BATCH_RECORDS, use_threads=False)
+    elif start.startswith(_ARROW_FILE_MAGIC):
+        reader = pa.ipc.open_file(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(file)
+    number = 0
+    for batch in batches:
+        for offset in range(0, len(batch), _BATCH_RECORDS):  # an Arrow file's batches are as large as its writer chose
+            for content in _to_python(batch.slice(offset, _BATCH_RECORDS)):
+                number += 1
+                yield Record(name, number, content, "row")
+
+
+def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | Unusable]:
+    try:
+        record_type = pa.struct(batch.schema)
+        return [_as_written(values, record_type) for values in batch.to_pylist(maps_as_pydicts="lossy")]
+    except (ValueError, OverflowError, RecursionError) as error:
+        if len(batch) == 1:
+            return [Unusable("a value that cannot be read", "correct it or drop its column", reason(error))]
+    # One bad value fails the batch. Converted one at a time, it costs only its own record.
+    return [content for index in range(len(batch)) for content in _to_python(batch.slice(index, 1))]
+
+
+def _as_written(value: Any, arrow_type: pa.DataType) -> Any:
+    """Undo what Arrow does to fit values into one schema.
+
+    It gives every object the keys of all the others, as nulls, and holds values of mixed types as JSON text.
+    """
+    if isinstance(arrow_type, pa.JsonType) and value is not None:
+        return json.loads(value)
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
+        return {key: _as_written(member, arrow_type[key].type) for key, member in value.items() if member is not None}
+    if isinstance(value, list):
+        item_type = getattr(arrow_type, "value_type", pa.null())
+        if not pa.types.is_primitive(item_type):  # a list of numbers, such as token ids, has nothing to undo
+            return [_as_written(item, item_type) for item in value]
+    return value
+
+
+read_rows = read_records  # SHIM
+draw_rows = draw_records  # SHIM

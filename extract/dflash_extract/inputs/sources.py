@@ -1,36 +1,52 @@
-"""Turns what `--data` names into a list of files: paths, globs, folders, saved datasets, Hub ids and `s3://`."""
+"""Turns each `--data` into a named source and its files: a path, glob, folder, saved dataset, Hub id or `s3://` URL.
+
+The `datasets` library is only asked which files make up a split. We read those ourselves, because its loaders would
+force one schema on all records. It is imported only where needed, since that is slow.
+"""
 
 import glob
 import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from dflash_extract.inputs.dataset_files import is_saved_dataset, saved_split_files, split_addresses
-from dflash_extract.inputs.naming import Entry, named_entries
 from dflash_extract.inputs.outputs import Outputs, is_answer_file
 from dflash_extract.settings import DataSettings, GenerateSettings
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.local import is_remote
 from dflash_shared.storage.s3_mirror import for_reading
+from dflash_shared.store.sources import stem
 from dflash_shared.terminal import note
 
+_NAMED_ENTRY = re.compile(r"(?P<name>[^=/]+)=(?P<path>.+)")
+_WILDCARDS = re.compile(r"[*?]|\[.*?\]")
+_PART_WITH_WILDCARD = re.compile(r"[^/]*[*?\[]")
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv)(\.(gz|bz2|xz|zstd?|lz4))?$|\.zip$", re.I)
-_METADATA_NAMES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_DOCUMENT_NAME = re.compile("README|LICEN[SC]E")
+_METADATA_NAME = re.compile(r"README|LICEN[SC]E|(dataset_infos?|dataset_dict|state)\.json$")
 # OWNER/NAME@REVISION:CONFIG:SPLIT. A revision may have slashes, as refs/convert/parquet does, but git allows no colon.
 _HUB_ID = re.compile(
     r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^\s:]+))?(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?"
 )
+_HUB_OPTIONS = re.compile(r"(?<=\w)[@:](?!//).*")  # what follows OWNER/NAME
 _HUB_ADDRESS = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>\w+)/(?P<path>.+)")
-_PART_WITH_WILDCARD = re.compile(r"[^/]*[*?\[]")
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
+_MAX_QUOTED_CHARACTERS = 400
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One `--data`."""
+
+    path: str
+    name: str
+    is_named: bool  # by the user
 
 
 @dataclass(frozen=True)
@@ -51,32 +67,11 @@ class DataFile:
 
     @cached_property
     def sha256(self) -> str:
-        """The hash identifies the content. A pinned address stands for its content, which saves a second download."""
+        """The hash of the content. A pinned address stands for its content, which saves a second download."""
         if isinstance(self.place, str):
             return hashlib.sha256(self.place.encode()).hexdigest()
         with self.place.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def local_paths(files: Sequence[DataFile]) -> list[Path]:
-    """Return the paths whose permissions an output must respect. A copy from S3 lies in a private folder."""
-    return [file.place for file in files if isinstance(file.place, Path)]
-
-
-def joint_sha256(files: Sequence[DataFile]) -> str:
-    """Return one hash for these files in this order. Empty ones do not count: an `--unusable-list` may leave one."""
-    return _joined([file.sha256 for file in files if file.sha256 != _EMPTY_SHA256])
-
-
-def is_same_data(files: Sequence[DataFile], sha256: str) -> bool:
-    """Tell whether these are the files that had this joint hash. Earlier releases counted the empty files too."""
-    return sha256 in (joint_sha256(files), _joined([file.sha256 for file in files]))
-
-
-def _joined(hashes: list[str]) -> str:
-    if len(hashes) == 1:
-        return hashes[0]
-    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 @contextmanager
@@ -93,47 +88,95 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
         yield list(by_place.values())
 
 
+def local_paths(files: Sequence[DataFile]) -> list[Path]:
+    """Return the paths whose permissions an output must respect. A copy from S3 lies in a private folder."""
+    return [file.place for file in files if isinstance(file.place, Path)]
+
+
+def joint_sha256(files: Sequence[DataFile], *, with_empty_files: bool = False) -> str:
+    """Return one hash for these files in this order. Empty ones do not count: an `--unusable-list` may leave one."""
+    hashes = [file.sha256 for file in files if with_empty_files or file.sha256 != _EMPTY_SHA256]
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
+def is_same_data(files: Sequence[DataFile], sha256: str) -> bool:
+    """Say whether these are the files that had this joint hash. Released stores counted the empty files too."""
+    return sha256 in (joint_sha256(files), joint_sha256(files, with_empty_files=True))
+
+
+def named_entries(data: Sequence[str]) -> list[Entry]:
+    """Give each `--data` a name that no other has."""
+    parsed = [_name_and_path(text) for text in dict.fromkeys(data)]
+    given = Counter(name for name, _ in parsed if name)
+    for repeated, count in given.items():
+        if count > 1:
+            raise DFlashError(f"{count} --data are named {repeated}; name each apart, or give their folder or a glob")
+
+    uses = given + Counter(_name_parts(path)[-1] for name, path in parsed if not name)
+    taken = set(given)
+    entries = []
+    for given_name, path in parsed:
+        parts = _name_parts(path)
+        name = parts[-1] if uses[parts[-1]] == 1 else "/".join(parts[-2:])
+        name = given_name or (path if name in taken else name)
+        taken.add(name)
+        entries.append(Entry(path, name, is_named=bool(given_name)))
+    return entries
+
+
+def _name_and_path(text: str) -> tuple[str | None, str]:
+    """Split `NAME=PATH`, unless the text is a path as it stands, as `date=2024/part.parquet` may be."""
+    named = _NAMED_ENTRY.fullmatch(text)
+    first_folder = text.partition("/")[0]
+    if not named or not named["name"].strip() or os.path.exists(first_folder) or glob.glob(first_folder):
+        return None, text
+    return named["name"].strip(), named["path"]
+
+
+def _name_parts(path: str) -> list[str]:
+    """Return a path's folders and its stem, without wildcards. So a glob goes by its last part that has a name."""
+    path = os.path.expanduser(path)
+    path = os.path.abspath(path) if os.path.exists(path) else _HUB_OPTIONS.sub("", path)
+    *parents, last = PurePosixPath(path).parts or ["data"]
+    names = [*parents, stem(last)]
+    if not os.path.exists(path):
+        names = [_WILDCARDS.sub("", name).strip("-_.") for name in names]
+    return [name for name in names if name.strip("/")] or ["data"]
+
+
 def _entry_files(entry: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
     """Return the files that one `--data` names, and tell the user if they are several."""
     files = _s3_files(entry, settings, copies) if is_remote(entry) else _local_or_hub_files(entry, settings)
     if not files:
         raise DFlashError(f"--data {entry} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
     if isinstance(settings, GenerateSettings):
-        files = _without_answers(files, entry)
+        # Earlier answers that lie beside the prompts are not more prompts. On their own, they are answered anew.
+        answers = {file.name for file in files if isinstance(file.place, Path) and is_answer_file(file.place)}
+        if len(answers) < len(files):
+            _note_skipped(entry, answers, "of answers")
+            files = [file for file in files if file.name not in answers]
     if len(files) > 1:
         note(f"{entry}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
     return files
-
-
-def _without_answers(files: list[DataFile], entry: str) -> list[DataFile]:
-    """Earlier answers that lie beside the prompts are not more prompts. On their own, they are answered anew."""
-    answers = [file.name for file in files if isinstance(file.place, Path) and is_answer_file(file.place)]
-    if len(answers) == len(files):
-        return files
-    _note_passed_over(entry, answers, "of answers")
-    return [file for file in files if file.name not in answers]
 
 
 def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
     """Copy an object, a prefix or what a glob may match to this machine, and choose among the copies as usual."""
     root = _before_wildcards(url)
     pattern = url.removeprefix(root)
-    # Only the pattern's last part limits what is downloaded. The whole of it is applied to the copies.
+    # Only the pattern's last part limits what is downloaded. All of it is applied to the copies.
     name_pattern = PurePosixPath(pattern.replace("**", "*")).name or "*"
     outputs = Outputs(root, settings)
 
     def is_wanted(key: str) -> bool:
-        if not key:  # `root` is itself an object
-            return True
         path = PurePosixPath(key)
         may_match = any(each.match(name_pattern) for each in (path, *path.parents))  # a glob may match a folder
-        return may_match and not outputs.has_path(path)
+        return not key or (may_match and not outputs.has_file(path))  # with no key, `root` is itself an object
 
     copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
     if not pattern and not os.path.exists(copy):  # all that is there is ours
         return []
-    local_entry = f"{glob.escape(copy)}/{pattern}" if pattern else copy
-    files = _local_or_hub_files(local_entry, settings)
+    files = _local_or_hub_files(f"{glob.escape(copy)}/{pattern}" if pattern else copy, settings)
     return [DataFile(file.name.replace(copy, root.rstrip("/")), file.place) for file in files]
 
 
@@ -152,7 +195,7 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
     if path.exists():
         raise DFlashError(f"--data {entry} is a pipe or device, and data is read twice; save it to a file")
     if glob.has_magic(entry):
-        return _glob_files(entry, path, settings)
+        return _glob_files(entry, str(path), settings)
 
     hub_id = _HUB_ID.fullmatch(entry)
     # A mistyped path has the form of a Hub id too. Its suffix, or a folder of that name, gives it away.
@@ -160,21 +203,19 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
         raise DFlashError(f"--data {entry} is not a file; give a file, a folder, a glob or a Hub id such as OWNER/NAME")
     config = hub_id["config"] or settings.data_config
     split = hub_id["split"] or settings.data_split
-    return _dataset_files(hub_id["name"], hub_id["revision"], config, split)
+    return [_dataset_file(address) for address in _split_addresses(hub_id["name"], hub_id["revision"], config, split)]
 
 
-def _glob_files(entry: str, pattern: Path, settings: DataSettings) -> list[DataFile]:
-    matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+def _glob_files(entry: str, pattern: str, settings: DataSettings) -> list[DataFile]:
+    matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
     if not matches:
         raise DFlashError(f"--data {entry} matches no file; check the pattern")
-    root = _before_wildcards(str(pattern)) or "."
-    outputs = Outputs(root, settings)
-    matched_files = _without_outputs([path for path in matches if path.is_file()], outputs, entry)
-    paths = _data_among(matched_files, entry, extra_suffix=".txt")
-    if not paths:
-        paths = matched_files  # none is named like data, so the user must mean these very files
-    files = [DataFile(str(path), path) for path in paths]
+    root = _before_wildcards(pattern) or "."
+    paths = _without_outputs([path for path in matches if path.is_file()], root, entry, settings)
+    # If none is named like data, the user must mean these very files.
+    files = [DataFile(str(path), path) for path in _named_like_data(paths, entry, extra_suffix=".txt") or paths]
     if "**" not in entry:  # which has already looked inside the folders
+        outputs = Outputs(root, settings)
         for folder in filter(Path.is_dir, matches):
             if not outputs.has_folder(folder.relative_to(root)):
                 files += _folder_files(folder, settings)
@@ -182,19 +223,24 @@ def _glob_files(entry: str, pattern: Path, settings: DataSettings) -> list[DataF
 
 
 def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
-    if is_saved_dataset(folder):
-        return [DataFile(name, Path(name)) for name in saved_split_files(folder, settings.data_split)]
-    visible = [path for path in folder.rglob("*") if not _is_hidden(path.relative_to(folder)) and path.is_file()]
-    paths = _without_outputs(sorted(visible), Outputs(str(folder), settings), str(folder))
+    if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
+        import datasets
+
+        with _datasets_errors(str(folder), "give a folder that `save_to_disk` wrote"):
+            saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+        if isinstance(saved, datasets.DatasetDict):
+            saved = saved[_chosen_split(list(saved), settings.data_split, str(folder))]
+        return [_dataset_file(file["filename"]) for file in saved.cache_files]
+
+    visible = [path for path in folder.rglob("*") if "/." not in f"/{path.relative_to(folder)}" and path.is_file()]
+    paths = _without_outputs(sorted(visible), str(folder), str(folder), settings)
     if not settings.data_config and not settings.data_split:
-        return [DataFile(str(path), path) for path in _data_among(paths, str(folder))]
+        return [DataFile(str(path), path) for path in _named_like_data(paths, str(folder))]
     if len(paths) == len(visible):
-        return _dataset_files(str(folder.absolute()), None, settings.data_config, settings.data_split)
-    return _split_among(paths, folder, settings)
+        addresses = _split_addresses(str(folder.absolute()), None, settings.data_config, settings.data_split)
+        return [_dataset_file(address) for address in addresses]
 
-
-def _split_among(paths: list[Path], folder: Path, settings: DataSettings) -> list[DataFile]:
-    """Show `datasets` only these files of the folder, as links. It would take a store's `train` folder for a split."""
+    # `datasets` would take a store's `train` folder for a split, so it is shown only links to the user's files.
     with tempfile.TemporaryDirectory() as temporary:
         links = Path(temporary).resolve() / folder.resolve().name
         links.mkdir()
@@ -203,45 +249,50 @@ def _split_among(paths: list[Path], folder: Path, settings: DataSettings) -> lis
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.absolute())
         try:
-            addresses = split_addresses(str(links), None, settings.data_config, settings.data_split)
+            addresses = _split_addresses(str(links), None, settings.data_config, settings.data_split)
         except DFlashError as error:
             raise DFlashError(str(error).replace(str(links), str(folder))) from None
     return [_dataset_file(address.replace(str(links), str(folder.resolve()))) for address in addresses]
 
 
-def _without_outputs(paths: list[Path], outputs: Outputs, entry: str) -> list[Path]:
-    ours = {path for path in paths if outputs.has_file(path)}
-    _note_passed_over(entry, ours, "that dflash-offline wrote")
+def _without_outputs(paths: list[Path], root: str, entry: str, settings: DataSettings) -> list[Path]:
+    outputs = Outputs(root, settings)
+    ours = {path for path in paths if outputs.has_file(path.relative_to(root))}
+    _note_skipped(entry, ours, "that dflash-offline wrote")
     return [path for path in paths if path not in ours]
 
 
-def _note_passed_over(entry: str, files: Collection[Path | str], kind: str) -> None:
-    if files:
-        note(f"{entry}: passing over {len(files):,} files {kind}, such as {min(files)}")
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
-
-
-def _data_among(paths: list[Path], entry: str, extra_suffix: str | None = None) -> list[Path]:
+def _named_like_data(paths: list[Path], entry: str, extra_suffix: str | None = None) -> list[Path]:
     """Keep the files that are named like data. Mention the others, except those that come with any dataset."""
-    data = []
-    others = []
-    for path in paths:
-        if path.name in _METADATA_NAMES or _DOCUMENT_NAME.match(path.name):
-            continue
-        if _DATA_NAME.search(path.name) or path.suffix == extra_suffix:
-            data.append(path)
-        else:
-            others.append(path)
+    paths = [path for path in paths if not _METADATA_NAME.match(path.name)]
+    data = [path for path in paths if _DATA_NAME.search(path.name) or path.suffix == extra_suffix]
     if data:
-        _note_passed_over(entry, set(others), "of other kinds")
+        _note_skipped(entry, set(paths) - set(data), "of other kinds")
     return data
 
 
-def _dataset_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
-    return [_dataset_file(address) for address in split_addresses(name, revision, config, split)]
+def _note_skipped(entry: str, files: set[Path] | set[str], kind: str) -> None:
+    if files:
+        note(f"{entry}: skipping {len(files):,} files {kind}, such as {min(files)}")
+
+
+def _split_addresses(name: str, revision: str | None, config: str | None, split: str | None) -> list[str]:
+    """Return where a split's files are: `hf://` addresses for a Hub id, and paths for a folder laid out like one."""
+    import datasets
+
+    datasets.config.USE_PARQUET_EXPORT = False  # which would ask another service for sizes that are not used
+    with _datasets_errors(name, "check the id, --data-config and your login"):
+        by_split = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
+    if not by_split:
+        raise DFlashError(f"--data {name} is cached, but the Hub cannot be reached for its files; check the network")
+    return list(by_split[_chosen_split([str(key) for key in by_split], split, name)])
+
+
+def _chosen_split(present: list[str], asked: str | None, name: str) -> str:
+    split = asked or (present[0] if len(present) == 1 else "train")
+    if split not in present:
+        raise DFlashError(f"--data {name} has no split {split}; give --data-split one of {', '.join(present)}")
+    return split
 
 
 def _dataset_file(address: str) -> DataFile:
@@ -249,3 +300,17 @@ def _dataset_file(address: str) -> DataFile:
     if on_hub:
         return DataFile(f"{on_hub['name']}/{on_hub['path']}", address, on_hub["commit"])
     return DataFile(address, address if "://" in address else Path(address))
+
+
+@contextmanager
+def _datasets_errors(name: str, fix: str) -> Iterator[None]:
+    """Keep `datasets` quiet, and turn whatever it raises into one sentence of ours."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        yield
+    except Exception as error:  # the Hub client and `datasets` raise kinds of their own
+        # More than the first sentence is kept, since the later ones list what the user can choose from.
+        clause = " ".join(str(error).split()).replace(". ", ", ").rstrip(".")[:_MAX_QUOTED_CHARACTERS]
+        raise DFlashError(f"--data {name} cannot be opened ({clause or reason(error)}); {fix}") from None

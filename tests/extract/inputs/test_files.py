@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dflash_extract.chat.shapes import recognise
-from dflash_extract.inputs import json_rows, lines
-from dflash_extract.inputs.files import read_rows
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.conversations.columns import parse_record
+from dflash_extract.inputs import json_files, records
+from dflash_extract.inputs.files import read_records
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from dflash_shared import DFlashError
@@ -57,14 +57,16 @@ def zipped(**members):
     return sink.getvalue()
 
 
-def rows_of(*data, **flags):
+def records_of(*data, **flags):
     settings = DataSettings(model="unused", data=list(map(str, data)), **flags)
     with data_files(settings) as files:
-        return list(read_rows(files, settings))
+        return list(read_records(files, settings))
 
 
 def pairs_of(*data, **flags):
-    shapes = (recognise(row.fields(), DataSettings(model="unused", data=["unused"])) for row in rows_of(*data, **flags))
+    shapes = (
+        parse_record(row.fields(), DataSettings(model="unused", data=["unused"])) for row in records_of(*data, **flags)
+    )
     return [tuple(message.content for message in each.messages) for each in shapes]
 
 
@@ -80,7 +82,6 @@ VARIANTS = {
     "joined.jsonl": "\ufeff" + JSONL.replace("\n", "\n\ufeff"),
     "crlf.jsonl": JSONL.replace("\n", "\r\n \r\n"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "windows.jsonl": JSONL.encode("cp1252"),
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
     "wrapped.json": json.dumps({"data": ROWS, "version": 1}, indent=1),
@@ -128,16 +129,16 @@ def test_compression_is_known_by_content_and_read_to_the_last_member(compress, t
     member = compress(JSONL.encode())
     assert pairs_of(saved(tmp_path, "misnamed.csv.xz", member + member)) == PAIRS + PAIRS
     assert pairs_of(saved(tmp_path, "a.parquet", compress(columnar(pq.write_table)))) == PAIRS
-    assert pairs_of(saved(tmp_path, "a.csv", compress(table().encode("cp1252")))) == PAIRS
+    assert pairs_of(saved(tmp_path, "a.csv", compress(table().encode("cp1252"))), encoding="cp1252") == PAIRS
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
 def test_a_compressed_file_that_is_cut_or_damaged_says_so(compress, tmp_path):
-    whole = compress(JSONL.encode())
-    cuts = [whole[:length] for length in range(8, len(whole), 9)] + [whole[:-1]]
-    for content in [*cuts, whole[:6] + b"\xff" * 8 + whole[14:]]:
-        with pytest.raises(DFlashError, match=r"cannot be read .* give a whole file"):
-            rows_of(saved(tmp_path, "a.jsonl", content))
+    intact = compress(JSONL.encode())
+    cuts = [intact[:length] for length in range(8, len(intact), 9)] + [intact[:-1]]
+    for content in [*cuts, intact[:6] + b"\xff" * 8 + intact[14:]]:
+        with pytest.raises(DFlashError, match=r"cannot be read .* give an intact file"):
+            records_of(saved(tmp_path, "a.jsonl", content))
 
 
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
@@ -147,8 +148,8 @@ def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
 
 
 def test_rows_are_numbered_by_their_first_line(tmp_path):
-    assert [row.number for row in rows_of(saved(tmp_path, "a.jsonl", "\n\n" + JSONL))] == [3, 4, 5]
-    assert [row.number for row in rows_of(saved(tmp_path, "a.csv", "Title\n" + table()))] == [3, 5, 6]
+    assert [row.number for row in records_of(saved(tmp_path, "a.jsonl", "\n\n" + JSONL))] == [3, 4, 5]
+    assert [row.number for row in records_of(saved(tmp_path, "a.csv", "Title\n" + table()))] == [3, 5, 6]
 
 
 def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
@@ -156,9 +157,30 @@ def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
     values = [-1.5e10, True, None, 'a"]\\é😀', [[], {}], 12345]
     rows = [{"text": "x" * generator.randrange(40), "more": generator.sample(values, 3)} for _ in range(30)]
     for block in range(1, 60):
-        monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
+        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
         file = saved(tmp_path, "a.json", json.dumps(rows, indent=generator.choice([None, 1])))
-        assert [row.fields() for row in rows_of(file)] == rows
+        assert [row.fields() for row in records_of(file)] == rows
+
+
+def test_a_record_parses_the_same_in_an_array_as_on_a_line(tmp_path):
+    rows = [{"text": "half \ud83d of a pair", "id": 2**64, "score": float("inf")}, {"text": "a", "input": float("nan")}]
+    for file in (saved(tmp_path, "a.json", json.dumps(rows)), write_rows(tmp_path / "a.jsonl", rows)):
+        assert json.dumps([record.fields() for record in records_of(file)]) == json.dumps(rows)
+
+
+def test_a_syntax_error_has_its_line_wherever_the_blocks_end(tmp_path, monkeypatch):
+    file = saved(tmp_path, "a.json", json.dumps(ROWS, indent=1).replace('"NA"', "NA"))
+    for block in range(1, 60):
+        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+        with pytest.raises(DFlashError, match="line 11: not valid JSON"):
+            records_of(file)
+
+
+def test_an_overlong_record_in_an_array_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100)
+    with pytest.raises(DFlashError, match="line 1: longer than"):
+        records_of(saved(tmp_path, "a.json", json.dumps([{"text": "b" * 500}])))
 
 
 def test_fields_may_differ_in_type_and_gain_no_nulls(tmp_path):
@@ -168,10 +190,10 @@ def test_fields_may_differ_in_type_and_gain_no_nulls(tmp_path):
         }
 
     rows = [calling({"a": 1}) | {"id": 1}, calling({"b": None}) | {"id": "two"}, calling("text")]
-    assert [row.fields() for row in rows_of(write_rows(tmp_path / "a.jsonl", rows))] == rows
+    assert [row.fields() for row in records_of(write_rows(tmp_path / "a.jsonl", rows))] == rows
     rows = [calling({"a": 1}), calling({"b": "x"})]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert [row.fields() for row in rows_of(tmp_path / "a.parquet")] == rows
+    assert [row.fields() for row in records_of(tmp_path / "a.parquet")] == rows
 
 
 def test_columns_that_datasets_holds_as_json_are_parsed(tmp_path):
@@ -194,13 +216,13 @@ def test_columns_that_datasets_holds_as_json_are_parsed(tmp_path):
     ],
 )
 def test_data_that_looks_like_a_header_is_data(name, content, last, tmp_path):
-    _, second = rows_of(saved(tmp_path, name, content))
+    _, second = records_of(saved(tmp_path, name, content))
     assert second.fields() == last
 
 
 def test_an_overlong_line_costs_only_its_own_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_ROW_CHARACTERS", 100)
-    rows = rows_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
+    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    rows = records_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
     assert [isinstance(row.content, Unusable) for row in rows] == [False, True, False] and rows[2].number == 3
 
 
@@ -259,7 +281,7 @@ def test_a_file_that_cannot_be_read_says_why(name, content, words, tmp_path):
     ],
 )
 def test_a_first_row_that_names_columns_is_not_the_header(content, first, tmp_path, capsys):
-    row, _ = rows_of(saved(tmp_path, "a.csv", content))
+    row, _ = records_of(saved(tmp_path, "a.csv", content))
     assert row.fields() == first and not capsys.readouterr().err
 
 
@@ -285,17 +307,17 @@ def test_conversations_as_datasets_exports_them(suffix, tmp_path):
     write = {"jsonl": dataset.to_json, "parquet": dataset.to_parquet, "csv": dataset.to_csv}[suffix]
     write(tmp_path / f"a.{suffix}")
     settings = DataSettings(model="unused", data=["unused"])
-    remarks = set()
-    found = [recognise(row.fields(), settings, remarks.add) for row in rows_of(tmp_path / f"a.{suffix}")]
-    assert found == [recognise(row, settings) for row in rows] and not remarks
+    warnings = set()
+    found = [parse_record(row.fields(), settings, warnings.add) for row in records_of(tmp_path / f"a.{suffix}")]
+    assert found == [parse_record(row, settings) for row in rows] and not warnings
 
 
 def test_keys_beside_the_array_of_rows_are_named_wherever_the_blocks_end(tmp_path, capsys, monkeypatch):
     file = saved(tmp_path, "a.json", json.dumps({"data": ROWS, "persona": "Be brief.", "tags": [], "my note": "[{"}))
     for block in range(10, 60):
-        monkeypatch.setattr(json_rows, "_BLOCK_CHARACTERS", block)
+        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
         assert pairs_of(file) == PAIRS
-        assert "2 keys beside its rows not read" in capsys.readouterr().err
+        assert "2 keys beside its records not read" in capsys.readouterr().err
     assert pairs_of(file, ignore_columns=["persona"]) == PAIRS
     assert "--ignore-columns 'my note'" in capsys.readouterr().err
 
@@ -309,4 +331,4 @@ def test_a_wrapper_with_nothing_else_to_read_draws_no_warning(tmp_path, capsys):
 
 def test_rows_that_repeat_the_header_are_named(tmp_path, capsys):
     assert pairs_of(saved(tmp_path, "a.csv", table() * 3)) == PAIRS * 3
-    assert "2 rows, first line 6, repeat the header" in capsys.readouterr().err
+    assert "2 records, first line 6, repeat the header" in capsys.readouterr().err

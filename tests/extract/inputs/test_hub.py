@@ -20,7 +20,7 @@ configs:
 """
 PROGRAM = """
 import json, sys
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from dflash_shared import DFlashError
@@ -29,7 +29,7 @@ def read(entry, split):
     settings = DataSettings(model="unused", data=[entry], data_split=split)
     try:
         with data_files(settings) as files:
-            rows = [(row.place, row.fields()["text"]) for row in read_rows(files, settings)]
+            rows = [(row.place, row.fields()["text"]) for row in read_records(files, settings)]
             return {"rows": rows, "commits": [file.commit for file in files], "sha256": files[0].sha256}
     except DFlashError as error:
         return str(error)

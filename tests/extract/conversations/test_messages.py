@@ -1,12 +1,12 @@
-"""The spellings of other APIs and trainers give the same conversation as OpenAI's messages."""
+"""The formats of other APIs and trainers give the same conversation as OpenAI's messages."""
 
 import json
 
 import pyarrow as pa
 import pytest
 
-from dflash_extract.chat.shapes import recognise
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.conversations.columns import parse_record
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import DataSettings
 from support.helpers import chat
 from support.templates import TOOLS, said, user
@@ -17,15 +17,15 @@ CITY = {"city": "Oslo"}
 
 
 def read(row, **flags):
-    remarks = set()
-    shape = recognise(row, DataSettings(model="unused", data=["unused"], **flags), remarks.add)
-    return shape, remarks
+    warnings = set()
+    shape = parse_record(row, DataSettings(model="unused", data=["unused"], **flags), warnings.add)
+    return shape, warnings
 
 
 def messages(row, **flags):
-    """The messages of a row that draws no remark."""
-    conversation, remarks = read(row, **flags)
-    assert not remarks
+    """The messages of a row that draws no warning."""
+    conversation, warnings = read(row, **flags)
+    assert not warnings
     return conversation.messages
 
 
@@ -86,7 +86,7 @@ WITH_CALL = [
     ],
     ids=["anthropic", "responses", "gemini", "bedrock", "encoded twice"],
 )
-def test_each_spelling_of_a_call_and_its_result(entries):
+def test_each_format_of_a_call_and_its_result(entries):
     row = {"messages": [user("q"), *entries, said("a")]}
     assert messages(row) == messages({"messages": WITH_CALL})
     assert [message.role for message in messages(row)] == ["user", "assistant", "tool", "assistant"]
@@ -155,9 +155,9 @@ def test_json_that_is_not_messages_is_text(data):
         ("Name a cloud. Cirrus.", "begins with its whole prompt"),
     ],
 )
-def test_a_doubtful_completion_is_text_with_a_remark(completion, words):
-    conversation, (remark,) = read({"prompt": "Name a cloud.", "completion": completion})
-    assert words in remark
+def test_a_doubtful_completion_is_text_with_a_warning(completion, words):
+    conversation, (warning,) = read({"prompt": "Name a cloud.", "completion": completion})
+    assert words in warning
     assert conversation.messages[1].content in (completion, json.dumps(completion))
 
 
@@ -199,9 +199,9 @@ def test_a_list_of_the_users_turns(row):
 
 
 @pytest.mark.parametrize(("given", "text"), [([1], "[1]"), (0, "0"), ('"Oslo"', '"Oslo"'), ('{"city": ', '{"city": ')])
-def test_arguments_that_are_no_object_are_kept_and_remarked_on(given, text):
-    conversation, (remark,) = read({"messages": [user("q"), calling(given)]})
-    assert conversation.messages[1].calls[0].arguments == text and "not a JSON object" in remark
+def test_arguments_that_are_no_object_are_kept_and_warned_of(given, text):
+    conversation, (warning,) = read({"messages": [user("q"), calling(given)]})
+    assert conversation.messages[1].calls[0].arguments == text and "not a JSON object" in warning
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_arguments_that_are_no_object_are_kept_and_remarked_on(given, text):
         {"functionDeclarations": [FUNCTION]},
     ],
 )
-def test_each_spelling_of_a_tool(tool):
+def test_each_format_of_a_tool(tool):
     assert json.dumps(read(chat("q", "a") | {"tools": [tool]})[0].tools) == json.dumps(TOOLS)
 
 
@@ -242,8 +242,8 @@ def test_nulls_that_mean_something_stay():
     row = {"messages": [user("q"), calling({"city": None})]}
     assert read(row | {"tools": tools})[0].tools == tools
     assert messages(row | {"tools": tools})[1].calls[0].arguments == {"city": None}
-    conversation, (remark,) = read(row)
-    assert conversation.messages[1].calls[0].arguments == {"city": None} and "Arrow" in remark
+    conversation, (warning,) = read(row)
+    assert conversation.messages[1].calls[0].arguments == {"city": None} and "Arrow" in warning
 
 
 def test_a_row_with_nested_messages_is_told_their_path():

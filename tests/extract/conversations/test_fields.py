@@ -9,21 +9,21 @@ import shlex
 
 import pytest
 
-from dflash_extract.chat.reading import Unread
-from dflash_extract.chat.shapes import recognise
+from dflash_extract.conversations.columns import parse_record
+from dflash_extract.conversations.fields import Unread
 from dflash_extract.settings import DataSettings
 from support.helpers import chat
 from support.templates import TOOLS, Masker, model_with, result, said, user
 
 
 def read(row, **flags):
-    remarks = set()
-    shape = recognise(row, DataSettings(model="unused", data=["unused"], **flags), remarks.add)
-    return shape, remarks
+    warnings = set()
+    shape = parse_record(row, DataSettings(model="unused", data=["unused"], **flags), warnings.add)
+    return shape, warnings
 
 
 def unread(row, **flags):
-    return {remark.pattern for remark in read(row, **flags)[1] if isinstance(remark, Unread)}
+    return {warning.pattern for warning in read(row, **flags)[1] if isinstance(warning, Unread)}
 
 
 def texts(row, **flags):
@@ -72,29 +72,29 @@ def test_what_is_not_read_is_named(row, names):
         ({"text": "q", "completion": "a"}, [], "a"),
     ],
 )
-def test_the_flag_that_a_remark_gives_reads_the_column(row, flags, gained):
-    (remark,) = read(row, columns=flags)[1]
-    (flag,) = shlex.split(re.search("--columns (.*) would read it", remark)[1])
+def test_the_flag_that_a_warning_gives_reads_the_column(row, flags, gained):
+    (warning,) = read(row, columns=flags)[1]
+    (flag,) = shlex.split(re.search("--columns (.*) would read it", warning)[1])
     assert gained not in texts(row, columns=flags)
     assert gained in texts(row, columns=[*flags, flag])
 
 
 def test_no_flag_is_offered_where_none_would_help():
     row = {"messages": [user("q"), said("a") | {"loss_weight": 0.5}], "input": "x", "finish_reason": "melted"}
-    remarks = read(row)[1]
-    assert len(remarks) == 3 and not any("--columns" in remark for remark in remarks)
+    warnings = read(row)[1]
+    assert len(warnings) == 3 and not any("--columns" in warning for warning in warnings)
 
 
 def test_a_flag_that_was_given_and_did_not_help_is_not_offered_again():
-    (remark,) = read(chat("q", "a") | {"rules": [[1]]}, columns=["system=rules"])[1]
-    assert "--columns" not in remark
+    (warning,) = read(chat("q", "a") | {"rules": [[1]]}, columns=["system=rules"])[1]
+    assert "--columns" not in warning
 
 
 def test_an_option_that_the_template_lacks_is_named(tmp_path):
     model = model_with("qwen3", tmp_path)
     row = chat("q", "a") | {"chat_template_kwargs": {"enable_thinking": False, "effort": "low"}}
-    remarks = Masker(model, chat_template_kwargs={"enable_thinkng": False}).encode(row).remarks
-    assert {remark.pattern for remark in remarks} == {"effort", "enable_thinkng"}
+    warnings = Masker(model, chat_template_kwargs={"enable_thinkng": False}).encode(row).remarks
+    assert {warning.pattern for warning in warnings} == {"effort", "enable_thinkng"}
     for ignored in ("effort", "chat_template_kwargs"):
         assert not Masker(model, ignore_columns=[ignored]).encode(row).remarks
 
@@ -126,9 +126,9 @@ def test_a_column_with_the_exact_name_wins_over_the_path():
     assert unread(row, columns=["text=body.text"]) == {"body"}
 
 
-def test_a_remark_survives_the_way_back_from_a_worker():
-    (remark,) = pickle.loads(pickle.dumps(read(chat("q", "a") | {"id": 1})[1]))
-    assert remark.pattern == "id"
+def test_a_warning_survives_the_way_back_from_a_worker():
+    (warning,) = pickle.loads(pickle.dumps(read(chat("q", "a") | {"id": 1})[1]))
+    assert warning.pattern == "id"
 
 
 TEXT = "some text"
@@ -168,7 +168,7 @@ def containers(value):
             yield from containers(member)
 
 
-def test_any_text_in_any_field_reaches_the_document_or_a_remark(tmp_path):
+def test_any_text_in_any_field_reaches_the_document_or_a_warning(tmp_path):
     masker = Masker(model_with("qwen3", tmp_path))
     generator = random.Random(0)
     outcomes = {"document": 0, "remark": 0, "unusable": 0}
@@ -185,7 +185,9 @@ def test_any_text_in_any_field_reaches_the_document_or_a_remark(tmp_path):
         elif any("needle" in masker.pretrained.tokenizer.decode(each.ids) for each in encoded.documents):
             outcomes["document"] += 1
         else:
-            named = [remark for remark in encoded.remarks if not isinstance(remark, Unread) or key in remark.pattern]
+            named = [
+                warning for warning in encoded.remarks if not isinstance(warning, Unread) or key in warning.pattern
+            ]
             assert named, row
             outcomes["remark"] += 1
     assert min(outcomes["document"], outcomes["remark"]) > 2 * outcomes["unusable"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflash_extract.inputs.naming import named_entries
+from dflash_extract.inputs.sources import named_entries
 from dflash_shared import DFlashError, open_store
 from support.helpers import arguments, chat, extract, read_lines, token_rows, write_rows
 from support.scripted_server import echo, generate_through

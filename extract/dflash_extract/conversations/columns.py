@@ -1,0 +1,400 @@
+"""Recognises what a record is by the names of its columns, and joins those that hold the pieces of a conversation.
+
+    {"messages": [...]}                          a Conversation
+    {"instruction": "Hi", "output": "Hello."}    a Conversation of two messages
+    {"text": "Once upon a time"}                 a str
+    {"input_ids": [5, 6], "loss_mask": [0, 1]}   Tokens
+
+A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question" are of the kind "prompt".
+
+A prompt or a completion may be text or a list of messages. A table holds such a list as text too, so text is taken for
+messages only if it can be nothing else:
+
+    [{"role": "assistant", "content": "Hello."}]    one message
+    [{"role": "manager", "name": "Ann"}]            an answer that is written in JSON
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dflash_extract.conversations.fields import Context, Field, Used, columns_flag, value_of, warn_of_unread
+from dflash_extract.conversations.messages import (
+    MEDIA,
+    are_typed_parts,
+    as_boolean,
+    as_objects,
+    convert_finish_reason,
+    convert_messages,
+    convert_text,
+    has_content_key,
+    is_plausible_message,
+    role_of,
+)
+from dflash_extract.conversations.tools import convert_calls, convert_tools
+from dflash_extract.conversations.types import Conversation, Example, Message, Tokens, as_integers
+from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, structured
+from dflash_extract.settings import DataSettings
+
+Columns = dict[str, Field]  # a record's columns by kind
+Converted = tuple[list[Message], Used]
+
+SOURCE_KEY = "source"  # the column in which `generate` keeps a record's source
+NO_SOURCE = "nothing in --source-column, so the record is named after its --data"
+
+_TEXT_KINDS = {"messages", "prompt", "text", "turns"}
+_MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
+_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_SYSTEM_ROLES = ("system", "developer")
+_MIN_REPEATED_WORDS = 3  # a shorter prompt, such as "Hello", may well open its own answer
+_IGNORE_INDEX = -100  # the label that transformers' loss ignores
+
+
+def parse_record(
+    values: dict[str, Any], settings: DataSettings, warn: Callable[[str], None] = lambda _text: None
+) -> Example:
+    """Convert a record as the first form that fits, and `warn` of all in it that was not used."""
+    context = Context(settings, warn)
+    record = Field(values)
+    columns = _columns_by_kind(record, context)
+    media = [record.find(name) for name in _MEDIA_COLUMNS]
+    has_mask = "loss_mask" in columns or record.find("labels")
+
+    example: Example
+    if "input_ids" in columns and (has_mask or _TEXT_KINDS.isdisjoint(columns)):  # bare ids give way to any text
+        example, used = _convert_tokens(columns, record)
+    elif any(structured(value_of(column)) for column in media):
+        raise Unusable(*MEDIA)
+    elif "text" in columns and "messages" not in columns and not {"prompt", "completion"} <= set(columns):
+        example, used = _as_text(columns["text"].value, "text"), [columns["text"], *media]
+    elif not _TEXT_KINDS.isdisjoint(columns):
+        example, used = _convert_conversation(columns, record, context)
+        used += media
+    else:
+        raise _no_known_columns(record)
+
+    if settings.source_column:
+        used.append(record.at(settings.source_column))
+    if _is_from_generate(values):  # the store records the first two, and a rerun of `generate` reads the third
+        origin = record.find("origin")
+        used += [record.find("sampling"), record.find(SOURCE_KEY), origin if origin and origin.find("hash") else None]
+    context.add_unread(record, used, "record")
+    warn_of_unread(record, columns["text"] if isinstance(example, str) else None, context)
+    return example
+
+
+def source_of(record: Record, values: dict[str, Any], settings: DataSettings, warn: Callable[[str], None]) -> str:
+    """Name a record's source: by `--source-column`, or as the user named its `--data`, or as `generate` did."""
+    name = value_of(Field(values).at(settings.source_column)) if settings.source_column else None
+    if isinstance(name, str | int | float) and str(name).strip():
+        return str(name).strip()
+    if isinstance(values.get(SOURCE_KEY), str) and _is_from_generate(values) and not record.is_source_named:
+        return values[SOURCE_KEY]
+    if settings.source_column:
+        warn(NO_SOURCE)
+    return record.source
+
+
+def _is_from_generate(values: dict[str, Any]) -> bool:
+    return isinstance(values.get("sampling"), dict) and "model" in values["sampling"]
+
+
+def _columns_by_kind(record: Field, context: Context) -> Columns:
+    """A name that `--columns` maps replaces the aliases of its kind."""
+    mapped = {kind: record.at(path) for kind, path in context.mapping.items() if kind in COLUMN_ALIASES}
+    columns = {kind: column for kind, column in mapped.items() if column}
+    taken = list(columns.values())
+    main_is_mapped = not _MAIN_KINDS.isdisjoint(columns)  # then that says what the record is, whatever else it has
+
+    for kind, aliases in COLUMN_ALIASES.items():
+        if kind in mapped or (main_is_mapped and kind in _MAIN_KINDS):
+            continue
+        if column := record.find(*[alias for alias in aliases if not taken or record.find(alias) not in taken]):
+            columns[kind] = column
+
+    # Alpaca's "input" adds to the prompt. It is the prompt if it has only an output beside it, or holds messages.
+    if "input" in columns and "prompt" not in columns and "prompt" not in mapped and not main_is_mapped:
+        is_request = _MAIN_KINDS.isdisjoint(columns) and as_objects(columns["input"].value)
+        if "completion" in columns or is_request:
+            columns["prompt"] = columns.pop("input")
+    return columns
+
+
+def _no_known_columns(record: Field) -> Unusable:
+    names = ", ".join(repr(name) for name in record.value) or "none"
+    fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
+    for flag in map(columns_flag, record.members.values()):
+        if flag and "messages=" in flag:
+            fix = f"name its messages with {flag}"
+    return Unusable("no known columns", fix, f"it has {names:.100}")
+
+
+def _convert_tokens(columns: Columns, record: Field) -> tuple[Tokens, Used]:
+    ids = as_integers(columns["input_ids"].value, "input_ids")
+
+    def per_token(column: Field, name: str) -> np.ndarray:
+        numbers = as_integers(column.value, name)
+        if len(numbers) != len(ids):
+            detail = f"{len(ids)} input_ids but {len(numbers)} {name} values"
+            raise Unusable(f"{name} and input_ids differ in length", "give one value for each token", detail)
+        return numbers
+
+    if mask_column := columns.get("loss_mask"):
+        mask = per_token(mask_column, "loss_mask")
+        wrong = mask[(mask != 0) & (mask != 1)]
+        if len(wrong) > 0:
+            raise Unusable("loss_mask is not 0s and 1s", "use 1 for supervised tokens", f"it holds {wrong[0]}")
+    elif mask_column := record.find("labels"):
+        labels = per_token(mask_column, "labels")
+        mask = labels != _IGNORE_INDEX
+        if (labels[mask] != ids[mask]).any():
+            raise Unusable("labels differ from input_ids", "give them unshifted, with -100 where there is no loss")
+    else:
+        raise Unusable("input_ids without a loss_mask or labels", "give one 0 or 1 for each token id")
+
+    # Padding is found by the attention mask and never by its id, which is often that of the stop token.
+    if attention_mask := record.find("attention_mask"):
+        is_real = per_token(attention_mask, "attention_mask") != 0
+        ids, mask = ids[is_real], mask[is_real]
+    return Tokens(ids, mask.astype(bool)), [columns["input_ids"], mask_column, attention_mask]
+
+
+def _convert_conversation(columns: Columns, record: Field, context: Context) -> tuple[Conversation, Used]:
+    # The tools come first, since their schemas say which arguments a call can have.
+    tools = convert_tools(value_of(columns.get("tools")))
+    functions = [tool["function"] for tool in tools if isinstance(tool.get("function"), dict)]
+    context.tool_schemas = {str(function.get("name")): function.get("parameters") for function in functions}
+
+    opening = columns.get("messages") or columns.get("prompt") or columns["turns"]
+    user_turns = _user_turns(columns)
+    used: Used = []
+    if user_turns:
+        messages = [Message("user", user_turns[0])]
+    elif _opens_with_prompt(columns):
+        messages, used = _convert_prompt(columns, context)
+    else:
+        messages = convert_messages(opening.value, context)
+
+    # With several turns of the user, nobody can say which one an answer belongs to.
+    for kind, add_column in _ADD_COLUMN.items():
+        if kind in columns and (len(user_turns) < 2 or kind == "system"):
+            messages, newly_used = add_column(messages, columns, context)
+            used += newly_used
+    # Many datasets repeat a message in a column of its own, and nothing of that is lost.
+    texts = [message.content for message in messages]
+    used += [column for column in map(columns.get, _MAY_REPEAT) if value_of(column) in texts]
+
+    options, option_columns = _template_options(record, context.settings)
+    has_system = any(message.role == "system" for message in messages)
+    is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and len(user_turns) < 2
+    conversation = Conversation(messages, tools or None, options, is_pair, follow_ups=tuple(user_turns[1:]))
+    return conversation, [*used, *option_columns, opening, columns.get("tools")]
+
+
+def _opens_with_prompt(columns: Columns) -> bool:
+    return "prompt" in columns and "messages" not in columns
+
+
+def _user_turns(columns: Columns) -> list[str]:
+    """Return the texts of a record that lists only what the user says, as MT-Bench does, or else an empty list."""
+    if "messages" in columns:
+        return []
+    # Text that spells a list may be a prompt in its own right, but it cannot be `turns`.
+    turns = columns["prompt"].value if "prompt" in columns else structured(columns["turns"].value)
+    are_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
+    return turns if are_texts and not as_objects(turns) else []
+
+
+def _template_options(record: Field, settings: DataSettings) -> tuple[dict[str, Any], Used]:
+    """Merge the options of the flag, the record's `enable_thinking` and its `chat_template_kwargs`. The later wins."""
+    kwargs, thinking = record.find("chat_template_kwargs"), record.find("enable_thinking")
+    own_options = structured(value_of(kwargs) or {})
+    if not isinstance(own_options, dict):
+        raise Unusable("chat_template_kwargs is not an object", 'write {"name": value}')
+    options = dict(settings.chat_template_kwargs or {})
+    used = [kwargs]
+    if as_boolean(thinking) is not None:
+        options["enable_thinking"] = as_boolean(thinking)
+        used.append(thinking)
+    return options | {name: value for name, value in own_options.items() if value is not None}, used  # Arrow adds nulls
+
+
+def _convert_prompt(columns: Columns, context: Context) -> Converted:
+    """Convert the prompt, with Alpaca's history before it and its input after it."""
+    if entries := _message_entries(columns["prompt"].value, context):
+        messages = convert_messages(entries, context)
+        if "completion" in columns:  # then the answers within the prompt are only context
+            messages = [replace(message, supervised=False) for message in messages]
+        return messages, []
+
+    text = _column_text(columns["prompt"].value, "prompt", context)
+    if "input" in columns:
+        text += "\n\n" + _as_text(columns["input"].value, "input")
+    history = structured(columns["history"].value) if "history" in columns else []
+    if as_objects(history):
+        messages = convert_messages(history, context)
+    elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        messages = []
+        for prompt, answer in history:
+            messages += [
+                Message("user", _as_text(prompt, "history")),
+                Message("assistant", _as_text(answer, "history")),
+            ]
+    else:
+        raise Unusable("history is not a list of pairs", "write [[prompt, answer], ...]")
+    return [*messages, Message("user", text)], [columns.get("input"), columns.get("history")]
+
+
+def _add_completion(messages: list[Message], columns: Columns, context: Context) -> Converted:
+    # Some logs end their messages with an empty answer, and hold the real one in this column.
+    prompt = messages[:-1] if len(messages) > 1 and messages[-1] == Message("assistant", "") else messages
+    value, used = columns["completion"].value, [columns.get("completion")]
+    if not _opens_with_prompt(columns) and not _is_missing_answer(value, prompt[-1], context):
+        return messages, []
+
+    if entries := _message_entries(value, context):
+        completion = convert_messages(entries, context)
+        if role_of(entries[0], context) in ("assistant", "function_call", "tool"):
+            return prompt + completion, used
+        if joined := _without_repeated_prompt(prompt, completion):
+            return joined, used
+        if not isinstance(value, str):
+            context.warn("a completion that opens with other messages than the prompt, read after it")
+            return prompt + completion, used
+        context.warn("a completion that spells another conversation in JSON, read as text")
+
+    text = _column_text(value, "completion", context)
+    question = prompt[-1].content.strip()
+    if text.lstrip().startswith(question) and len(question.split()) >= _MIN_REPEATED_WORDS:
+        context.warn("a completion that begins with its whole prompt, learned as it is")
+    return [*prompt, Message("assistant", text)], used
+
+
+def _is_missing_answer(completion: Any, last: Message, context: Context) -> bool:
+    """Beside messages, a completion counts if the user mapped it, or if it can be the answer that they lack."""
+    if "completion" in context.mapping:
+        return last.role != "assistant" or last.content != completion
+    if last.role == "assistant":
+        return False
+    entries = [completion] if isinstance(completion, dict) else as_objects(completion)
+    return _is_text(completion) or (bool(entries) and all(role_of(entry, context) for entry in entries))
+
+
+def _without_repeated_prompt(prompt: list[Message], completion: list[Message]) -> list[Message] | None:
+    """Join a prompt and a completion that holds it again, as `chosen` does in preference data. Else return None."""
+    turns = [message for message in prompt if message.role not in _SYSTEM_ROLES]
+    systems = [message for message in prompt if message.role in _SYSTEM_ROLES]
+    said = [(message.role, message.content.strip()) for message in completion]
+    asked = [(message.role, message.content.strip()) for message in turns]
+    for start in range(len(completion)):
+        end = start + len(asked)
+        if asked and said[start] == asked[0] and said[start:end] == asked:
+            missing_systems = [message for message in systems if (message.role, message.content.strip()) not in said]
+            # The prompt says which of its answers are only context.
+            repeated = [
+                replace(again, supervised=again.supervised and first.supervised)
+                for first, again in zip(turns, completion[start:end], strict=True)
+            ]
+            return missing_systems + completion[:start] + repeated + completion[end:]
+    return None
+
+
+def _add_calls(messages: list[Message], columns: Columns, context: Context) -> Converted:
+    """Give the calls to the last answer, or make them one. They are not used if that answer has its own."""
+    *earlier, last = messages
+    if last.calls:
+        return messages, []
+    calls = convert_calls(columns["tool_calls"].value, context)
+    if last.role == "assistant":
+        messages = [*earlier, replace(last, calls=calls)]
+    elif calls:
+        messages = [*messages, Message("assistant", "", calls=calls)]
+    return messages, [columns["tool_calls"]]
+
+
+def _add_reasoning(messages: list[Message], columns: Columns, _context: Context) -> Converted:
+    """The column is not used if it only says whether the answer reasons, or if the answer has other reasoning."""
+    *earlier, last = messages
+    column = columns["reasoning"]
+    is_text = isinstance(column.value, str) and folded(column.value) not in ("on", "off", "true", "false")
+    if last.role != "assistant" or not is_text:
+        return messages, []
+    if not last.reasoning and "</think>" not in last.content:
+        return [*earlier, replace(last, reasoning=column.value)], [column]
+    return messages, [column] if column.value.strip() in last.reasoning + last.content else []
+
+
+def _add_finish_reason(messages: list[Message], columns: Columns, context: Context) -> Converted:
+    *earlier, last = messages
+    if last.role != "assistant":
+        return messages, []
+    is_cut, used = convert_finish_reason(columns["finish_reason"], context)
+    return [*earlier, replace(last, served=replace(last.served, cut=is_cut or last.served.cut))], used
+
+
+def _add_system(messages: list[Message], columns: Columns, context: Context) -> Converted:
+    """Put the system prompt first. A system message of the record's own wins, unless the user mapped the column."""
+    if messages[0].role == "system" and "system" not in context.mapping:
+        return messages, []
+    column = columns["system"]
+    used: Used = []
+    if isinstance(column.value, dict) and not are_typed_parts(column.value):  # a message, or Gemini's systemInstruction
+        used.append(column.matching("role", "system"))
+        column = column.find("content", "parts") or column
+
+    # A table holds typed parts as JSON text, which a system prompt, unlike an answer, never is in its own right.
+    value = structured(column.value) if are_typed_parts(structured(column.value)) else column.value
+    if not _is_text(value) and not (isinstance(value, list) and all(isinstance(line, str) for line in value)):
+        return messages, used
+    text = convert_text(value, context)
+    if messages[0].role not in _SYSTEM_ROLES or messages[0].content != text:
+        messages = [Message("system", text), *messages]
+    return messages, [*used, column]
+
+
+_ADD_COLUMN = {  # in this order
+    "completion": _add_completion,
+    "tool_calls": _add_calls,
+    "reasoning": _add_reasoning,
+    "finish_reason": _add_finish_reason,
+    "system": _add_system,
+}
+_MAY_REPEAT = ("system", "prompt", "input", "completion")
+
+
+def _message_entries(value: Any, context: Context) -> list[dict[str, Any]]:
+    """Return the messages that a prompt or completion holds, or an empty list if it is text or other data."""
+    entries = [value] if isinstance(value, dict) else as_objects(value)
+    if not entries or are_typed_parts(entries):
+        return []
+    if isinstance(value, str) and not all(is_plausible_message(entry, context) for entry in entries):
+        return []
+    if all(role_of(entry, context) for entry in entries):
+        return entries
+    if isinstance(value, list) and any(has_content_key(entry, context) for entry in entries):
+        return entries  # a real list with content is meant as messages, and converting it says what is wrong with it
+    if isinstance(value, str) and all("role" in entry and has_content_key(entry, context) for entry in entries):
+        context.warn("JSON like messages read as text, since a role is unknown; --roles would map it")
+    return []
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | int | float) or are_typed_parts(value)
+
+
+def _column_text(value: Any, kind: str, context: Context) -> str:
+    if are_typed_parts(value):
+        return convert_text(value, context)
+    if isinstance(value, list) and as_objects(value):
+        context.warn(f"a {kind} that is a list of objects but not of messages, read as its JSON text")
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return _as_text(value, kind)
+
+
+def _as_text(value: Any, kind: str) -> str:
+    if not isinstance(value, str | int | float):
+        raise Unusable(f"{kind} is not text", "give it a string, or name one within it by a dotted path in --columns")
+    return value if isinstance(value, str) else json.dumps(value)

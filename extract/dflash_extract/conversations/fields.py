@@ -1,0 +1,193 @@
+"""Looks up a record's values by alias or dotted path, and warns of those that no converter used.
+
+    record = Field({"id": 7, "body": {"model": "m", "messages": [...]}})
+    messages = record.at("body.messages")
+    record.without([messages])    # the fields "id" and "body.model"
+
+Each warning gives the flag that would read the field, if there is one.
+"""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from dflash_extract.inputs.records import COLUMN_ALIASES, folded, is_empty, is_ignored, structured
+from dflash_extract.settings import DataSettings
+
+Level = Literal["record", "message", "part"]  # a part is any object within a message, such as a call
+Used = list["Field | None"]  # the fields that a converter used; None stands for one that was absent
+
+_KIND_BY_ALIAS = {alias: kind for kind, aliases in COLUMN_ALIASES.items() for alias in aliases}
+_UNMAPPABLE = ("enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
+_EMPTY_CELLS = ("", "[]", "{}")  # as a table writes what holds nothing
+_SIDE_COLUMNS = ("tools", "history", "input", "reasoning", "loss_mask")  # unlike a prompt, they displace nothing
+_MAX_NAME_CHARACTERS = 80
+_LEVELS_SEARCHED = 3  # for messages within an unread object
+
+
+@dataclass(eq=False)
+class Field:
+    """A record, or a value within one."""
+
+    value: Any
+    keys: tuple[str, ...] = ()  # that lead to it
+    copies: tuple["Field", ...] = ()  # siblings with the same value under another alias, which are used along with it
+
+    @property
+    def path(self) -> str:
+        return ".".join(self.keys)  # as `--columns` would name it
+
+    @cached_property
+    def members(self) -> dict[str, "Field"]:
+        """The fields within this one that are not empty. A list's are named 0, 1 and so on."""
+        parsed = structured(self.value)
+        if not isinstance(parsed, dict | list):
+            return {}
+        items = parsed.items() if isinstance(parsed, dict) else enumerate(parsed)
+        return {str(key): Field(value, (*self.keys, str(key))) for key, value in items if not is_empty(value)}
+
+    @cached_property
+    def _by_folded_name(self) -> dict[str, "Field"]:
+        return {folded(name): member for name, member in self.members.items()}
+
+    def find(self, *aliases: str) -> "Field | None":
+        """Return the member under the first of these folded names that is present."""
+        found = [self._by_folded_name[alias] for alias in aliases if alias in self._by_folded_name]
+        if len(found) < 2:
+            return found[0] if found else None
+        return replace(found[0], copies=tuple(other for other in found[1:] if other.value == found[0].value))
+
+    def matching(self, name: str, *values: Any) -> "Field | None":
+        """Return a member if it has one of the values that say nothing new, such as a status of "completed"."""
+        member = self._by_folded_name.get(name)
+        return member if member and member.value in values else None
+
+    def at(self, path: str) -> "Field | None":
+        """Return the field at a dotted path. A member whose own name has the dots in it comes first."""
+        steps = path.split(".")
+        for count in range(len(steps), 0, -1):
+            name = ".".join(steps[:count])
+            member = self.members.get(name) or self.find(folded(name))
+            if member and count < len(steps):
+                member = member.at(".".join(steps[count:]))
+            if member:
+                return member
+        return None
+
+    def without(self, used: Used) -> Iterator["Field"]:
+        """Yield the members that are not among `used`. Of one that is used in part, yield the rest."""
+        used_keys = {each.keys for first in used if first for each in (first, *first.copies)}
+        for member in self.members.values():
+            if member.keys in used_keys:
+                continue
+            if any(keys[: len(member.keys)] == member.keys for keys in used_keys):
+                yield from member.without(used)
+            else:
+                yield member
+
+
+def value_of(found: Field | None) -> Any:
+    return found.value if found else None
+
+
+@dataclass
+class Context:
+    """What the converters of one record share."""
+
+    settings: DataSettings
+    warn: Callable[[str], None] = lambda _text: None
+    tool_schemas: dict[str, Any] = field(default_factory=dict)  # the parameters of the record's tools, by name
+    unread: list[tuple[Field, Level]] = field(default_factory=list)
+
+    @property
+    def mapping(self) -> dict[Any, str]:
+        return self.settings.columns or {}  # the user's name or path for each kind
+
+    def add_unread(self, parent: Field, used: Used, level: Level) -> None:
+        """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""
+        for unused in parent.without(used):
+            is_blank = isinstance(unused.value, str) and unused.value.strip() in _EMPTY_CELLS
+            if not is_blank and not is_ignored(unused.path, self.settings):
+                self.unread.append((unused, level))
+
+
+class Unread(str):
+    """The warning that a column or key was not read."""
+
+    pattern: str  # what silences it in `--ignore-columns`
+    displaced_by = ""  # the KIND=NAME of `--columns` that is read in its place, if the record lacks that column
+
+
+def unread_warning(path: str, text: str) -> Unread:
+    warning = Unread(text)
+    warning.pattern = _shown(path).replace(",", "?")  # the flag is split at commas
+    return warning
+
+
+def warn_of_unread(record: Field, plain_text: Field | None, context: Context) -> None:
+    """Warn of each unread field. `plain_text` is the column of a record that was read as plain text."""
+    for unused, level in context.unread:
+        kind = _KIND_BY_ALIAS.get(folded(unused.path))
+        any_kind = _flag("KIND", f"{unused.path}.KEY" if isinstance(unused.value, dict) else unused.path)
+        if level == "record" and plain_text and kind == "completion":
+            advice = f"; {_flag('prompt', plain_text.path)} would read it"
+        elif not _can_be_mapped(unused, level, context):
+            advice = ", since it has no place here or its value is not understood"
+        elif level == "record":
+            advice = f"; {columns_flag(unused) or any_kind} would read it"
+        elif isinstance(unused.value, int | float):
+            advice = (
+                f"; {_flag('weight', unused.path)} would read it, with 0 or false for a message that is not learned"
+            )
+        else:
+            advice = f"; {_flag(kind, unused.path) if kind == 'reasoning' else any_kind} would read it"
+
+        noun = "column" if level == "record" else "message key"
+        warning = unread_warning(unused.path, f'{noun} "{_shown(unused.path)}" not read{advice}')
+        if level == "record" and kind in context.mapping and not record.at(context.mapping[kind]):
+            warning.displaced_by = f"{kind}={context.mapping[kind]}"
+        context.warn(warning)
+
+
+def columns_flag(column: Field) -> str | None:
+    """Return the `--columns` that would read a column, if its name or a name within it says what kind it is."""
+    kind = _KIND_BY_ALIAS.get(folded(column.path.rpartition(".")[2]))
+    if messages := _messages_within(column, _LEVELS_SEARCHED):
+        return _flag("messages", messages.path)
+    if not kind or (kind != "tools" and isinstance(structured(column.value), dict)):
+        return None
+    return _flag(kind, column.path)
+
+
+def _messages_within(parent: Field, levels: int) -> Field | None:
+    if not levels or not isinstance(structured(parent.value), dict):
+        return None
+    for name, member in parent.members.items():
+        found = member if folded(name) in COLUMN_ALIASES["messages"] else _messages_within(member, levels - 1)
+        if found:
+            return found
+    return None
+
+
+def _can_be_mapped(unused: Field, level: Level, context: Context) -> bool:
+    """Say whether `--columns` could help. It cannot if the field's name was recognised or mapped already."""
+    name = folded(unused.path)
+    if level == "part" or name in ("finish_reason", "weight") or name.rpartition(".")[2] in _UNMAPPABLE:
+        return False
+    if name in map(folded, context.mapping.values()):
+        return isinstance(unused.value, dict)  # a path into it may still help
+    if level == "record":
+        return name not in _SIDE_COLUMNS
+    return not isinstance(unused.value, int | float) or unused.value in (0, 1)
+
+
+def _flag(kind: str, path: str) -> str:
+    return "--columns " + shlex.quote(f"{kind}={_shown(path)}")
+
+
+def _shown(path: str) -> str:
+    """Shorten a name, and drop any stray byte, which the store's manifest could not hold."""
+    name = path.encode(errors="ignore").decode()
+    return name if len(name) <= _MAX_NAME_CHARACTERS else name[:_MAX_NAME_CHARACTERS] + "*"

@@ -1,0 +1,366 @@
+"""Converts a list of messages, as any API or trainer writes it, to OpenAI's format.
+
+Most formats differ only in names, which the tables of aliases cover. Both of these become `Message("user", "Hi")`:
+
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    {"from": "human", "value": "Hi"}
+
+Three differ in structure, and each has a converter:
+
+    OpenAI's Responses    reasoning, a call and a result are items with no role, beside the messages
+    ShareGPT              a call is the text of a `function_call` message
+    Anthropic and others  reasoning, calls and results are parts of the content, and results lie in a user's message
+
+A part's kind is its `type`, as OpenAI and Anthropic write it, or else its key, as Gemini and Bedrock do:
+
+    {"type": "tool_use", "name": "tide", "input": {...}}
+    {"functionCall": {"name": "tide", "args": {...}}}
+"""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dflash_extract.conversations.fields import Context, Field, Used, value_of
+from dflash_extract.conversations.tools import CALL_ID_KEYS, CALL_TYPES, as_list, convert_call, convert_calls
+from dflash_extract.conversations.types import Call, Message, Served
+from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, structured
+from dflash_extract.settings import DataSettings
+
+MAX_MESSAGES = 10_000
+MEDIA = ("images, audio or video", "only text can be used")  # the cause and the fix of an `Unusable`
+
+_ROLE_ALIASES = {
+    "system": ("system",),
+    "developer": ("developer",),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+    "function_call": ("function_call", "tool_call"),
+}
+_ROLE_BY_ALIAS = {alias: role for role, aliases in _ROLE_ALIASES.items() for alias in aliases}
+_KEY_ALIASES = {  # in order of preference
+    "role": ("role", "from"),
+    "content": ("content", "value", "text", "parts", "refusal"),
+    "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "tool_calls": ("tool_calls", "function_call"),
+    "finish_reason": COLUMN_ALIASES["finish_reason"],
+}
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "loss_scale", "step_loss_mask", "train", "training",
+                "trainable", "learn")  # fmt: skip
+_BOOLEANS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_CUT_REASONS = ("length", "max_tokens", "max_output_tokens", "model_length", "content_filter", "abort", "incomplete")
+_ENDED_REASONS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "tool_use", "function_call",
+                  "completed")  # fmt: skip
+
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+_RESULT_TYPES = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
+_ITEM_TYPES = _REASONING_TYPES + CALL_TYPES + _RESULT_TYPES
+_ITEM_KEYS = {"id", "call_id", "tool_use_id", "content", "summary", "thinking"}  # a Responses item has one of them
+_MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file)(_url|_embeds)?")
+
+
+@dataclass
+class _Content:
+    """The parts of a message, sorted by kind."""
+
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+
+def read_messages(value: Any, settings: DataSettings) -> list[Message]:
+    """Convert a list of messages by itself, such as a server's reply, with no warnings."""
+    return convert_messages(value, Context(settings))
+
+
+def convert_messages(value: Any, context: Context) -> list[Message]:
+    """Convert a record's list of messages, which may be JSON text, under the user's `--roles` and `--columns`."""
+    entries = as_objects(value)
+    if not entries:
+        raise Unusable("messages is not a list of objects", 'write [{"role": ..., "content": ...}]')
+    if len(entries) > MAX_MESSAGES:
+        raise Unusable(f"more than {MAX_MESSAGES:,} messages", "split the conversation")
+
+    messages: list[Message] = []
+    follows_reasoning = False
+    for entry in entries:
+        item = _from_responses_item(entry, context)
+        for message in _convert_message(item or entry, context):
+            continues_turn = follows_reasoning or (item and entry["type"] in CALL_TYPES)
+            if message.role == "function_call":
+                message = _from_sharegpt_call(message, context)
+                continues_turn = bool(message.calls)
+            if continues_turn and messages and messages[-1].role == message.role == "assistant":
+                message = _one_turn(messages.pop(), message)
+            messages.append(message)
+        follows_reasoning = bool(item) and entry["type"] in _REASONING_TYPES
+    return messages
+
+
+def _from_responses_item(entry: dict[str, Any], context: Context) -> dict[str, Any] | None:
+    """Return an item of OpenAI's Responses as the only part of a message, or None if the entry is no such item."""
+    if entry.get("type") not in _ITEM_TYPES or _key("role", Field(entry), context):
+        return None
+    return {"role": "tool" if entry["type"] in _RESULT_TYPES else "assistant", "content": [entry]}
+
+
+def _from_sharegpt_call(message: Message, context: Context) -> Message:
+    message = replace(message.split_inline_reasoning(), role="assistant")
+    try:
+        calls = convert_calls(message.content, context)
+    except Unusable:  # nobody knows how the target would have written it
+        context.warn("a function_call message left unsupervised, since it is not a call in JSON")
+        return replace(message, supervised=False)
+    return replace(message, content="", parts=(), calls=message.calls + calls)
+
+
+def _one_turn(first: Message, second: Message) -> Message:
+    """Join two entries that are one assistant turn: reasoning and what follows it, or an answer and a call."""
+    if second.reasoning:
+        first = first.split_inline_reasoning()
+    return replace(
+        second if second.content else first,
+        reasoning="\n".join(filter(None, (first.reasoning, second.reasoning))),
+        calls=first.calls + second.calls,
+        supervised=first.supervised and second.supervised,
+    )
+
+
+def _convert_message(entry: dict[str, Any], context: Context) -> list[Message]:
+    """Return an entry's message, after a message for each tool result among its parts."""
+    keys = Field(entry)
+    role_key, content_key, name = _key("role", keys, context), _key("content", keys, context), keys.find("name")
+    if not role_key:
+        raise Unusable("a message has no role", "name its key with --columns role=KEY", f"{list(entry)!r:.80}")
+    role = _known_role(role_key.value, context)
+    if not role:
+        raise Unusable("an unknown role", "map it with --roles NAME=user or NAME=assistant", f"{role_key.value!r:.40}")
+
+    value = content_key.value if content_key else _empty_content(entry, context)
+    content = _convert_content(value, context, may_be_data=role in ("tool", "function_call"))
+    call_id = keys.find("tool_call_id", "call_id") if role == "tool" else None
+    supervised, used = _is_supervised(keys, context)
+    message = Message(
+        role=role,
+        content="\n".join(content.texts),  # as vLLM joins parts for a template that takes only text
+        parts=tuple(content.texts) if len(content.texts) > 1 else (),
+        name=_text_of(name),
+        call_id=_text_of(call_id),
+        supervised=supervised,
+    )
+    if role in ("assistant", "function_call"):
+        message, answer_keys = _with_answer_keys(message, content, keys, context)
+        used += answer_keys
+    elif content.reasoning or content.calls:
+        raise _not_text(f"reasoning or a call in a {role} message")
+    if value is None and not (message.calls or message.reasoning or role in ("system", "tool")):
+        raise Unusable("a message has no content", "give it text, or name its key with --columns content=KEY")
+    context.add_unread(keys, [*used, role_key, content_key, name, call_id, keys.matching("type", "message")], "message")
+
+    if content.results and role not in ("user", "tool"):
+        raise _not_text(f"a tool's result in a message of role {role}")
+    results = [
+        replace(result, name=result.name or message.name, call_id=result.call_id or message.call_id)
+        for result in content.results
+    ]
+    return [*results, message] if message.content or not results else results
+
+
+def _with_answer_keys(message: Message, content: _Content, keys: Field, context: Context) -> tuple[Message, Used]:
+    """Add what only an assistant's message can have."""
+    token_ids, prompt_token_ids = keys.find("token_ids"), keys.find("prompt_token_ids")
+    is_cut, used = convert_finish_reason(_key("finish_reason", keys, context), context)
+    served = Served(structured(value_of(token_ids)), structured(value_of(prompt_token_ids)), is_cut)
+
+    reasoning = "\n".join(content.reasoning)
+    reasoning_key = _key("reasoning", keys, context)
+    if reasoning_key and isinstance(reasoning_key.value, str) and reasoning in ("", reasoning_key.value):
+        reasoning = reasoning_key.value
+        used.append(reasoning_key)
+
+    calls_key = _key("tool_calls", keys, context)
+    calls = convert_calls(value_of(calls_key), context)
+    calls += tuple(call for call in content.calls if call not in calls)  # some logs hold a call in both places
+
+    regenerated = None
+    if (own_answer := keys.find("regenerated")) and isinstance(own_answer.value, dict):
+        regenerated = _convert_message(own_answer.value, context)[-1]
+        used.append(own_answer)
+    message = replace(message, reasoning=reasoning, calls=calls, served=served, regenerated=regenerated)
+    return message, [*used, token_ids, prompt_token_ids, calls_key]
+
+
+def _empty_content(entry: dict[str, Any], context: Context) -> Any:
+    """Return content that is there but empty, such as the [] of a tool that found nothing, or else None."""
+    names = (folded(context.mapping.get("content")), *_KEY_ALIASES["content"])
+    return next((value for key, value in entry.items() if folded(key) in names and value in ("", [], {})), None)
+
+
+def _is_supervised(keys: Field, context: Context) -> tuple[bool, Used]:
+    """Say whether no key of a message turns its loss off. A value that is not understood stays unread."""
+    weights: Used = [member for name, member in keys.members.items() if folded(name) in _WEIGHT_KEYS]
+    if "weight" in context.mapping:
+        weights.append(keys.at(context.mapping["weight"]))
+    masked = keys.find("masked")
+    supervised = False not in map(as_boolean, weights) and not as_boolean(masked)
+    return supervised, [key for key in (*weights, masked) if as_boolean(key) is not None]
+
+
+def convert_finish_reason(key: Field | None, context: Context) -> tuple[bool, Used]:
+    """Say whether an answer was truncated. A mapped key may be true or false, as one named `truncated` is."""
+    if key and isinstance(key.value, dict):
+        key = key.find("type")  # as SGLang writes it
+    reason = folded(value_of(key))
+    if "finish_reason" in context.mapping and reason in ("true", "false") and as_boolean(key) is not None:
+        return reason == "true", [key]
+    return reason in _CUT_REASONS, [key] if reason in _CUT_REASONS + _ENDED_REASONS else []
+
+
+def as_boolean(key: Field | None) -> bool | None:
+    """Read true or false, as JSON or a table writes it. Anything else is None."""
+    return _BOOLEANS.get(str(key.value).strip().lower()) if key else None
+
+
+def convert_text(value: Any, context: Context, *, may_be_data: bool = False) -> str:
+    """Convert content where there is a place for nothing but text."""
+    content = _convert_content(value, context, may_be_data=may_be_data)
+    if content.reasoning or content.calls or content.results:
+        raise _not_text("reasoning, a call or a result where only text can be")
+    return "\n".join(content.texts)
+
+
+def _convert_content(value: Any, context: Context, *, may_be_data: bool = False) -> _Content:
+    """With `may_be_data`, as in a tool's result, a list or object that is not typed parts becomes JSON text."""
+    if value is None or isinstance(value, str):
+        return _Content([value or ""])
+    if isinstance(value, int | float) or (may_be_data and not are_typed_parts(value)):
+        return _Content([json.dumps(value, ensure_ascii=False, default=str)])
+    content = _Content()
+    for part in as_list(value):
+        if isinstance(part, str):
+            content.texts.append(part)
+        else:
+            _add_part(content, part, _part_type(part), context)
+    return content
+
+
+def _part_type(part: Any) -> str:
+    if not isinstance(part, dict):
+        return "None"
+    if part.get("type") is not None:
+        return str(part["type"])
+    if part.get("text") is not None:
+        return "text"
+    return next((str(key) for key, value in part.items() if not is_empty(value)), "None")  # as in {"image_url": ...}
+
+
+def _add_part(content: _Content, part: Any, part_type: str, context: Context, *, is_unwrapped: bool = False) -> None:
+    """Convert one typed part into `content`. `is_unwrapped` marks the object under a key such as `functionCall`."""
+    keys = Field(part)
+    used = [keys.matching("type", *_TEXT_TYPES, *_ITEM_TYPES), keys.matching("status", "completed", "success")]
+    if part_type in _TEXT_TYPES:
+        payload, thought = keys.find("text", part_type, "value", "content"), keys.find("thought")  # Gemini's mark
+        text = "" if not payload and "" in part.values() else value_of(payload)
+        if not isinstance(text, str):
+            raise _not_text(f"a part of type {part_type!r} without text")
+        (content.reasoning if as_boolean(thought) else content.texts).append(text)
+        used.append(None if as_boolean(thought) is None else thought)
+    elif part_type in _REASONING_TYPES:
+        # A summary or an encrypted form is not what the model wrote, so it stays unread.
+        payload = keys.find("text", "thinking", "reasoning", "value", "content")
+        inner = _convert_content(value_of(payload) if payload else [], context)  # Mistral and Responses nest parts
+        if inner.calls or inner.results:
+            raise _not_text("a call or a result within reasoning")
+        content.reasoning += inner.texts + inner.reasoning
+    elif part_type in CALL_TYPES and not is_unwrapped and (payload := _calls_as_text(keys)):
+        content.calls += convert_calls(payload.value, context)
+    elif part_type in _ITEM_TYPES and not is_unwrapped and isinstance(held := structured(part.get(part_type)), dict):
+        payload = keys.find(folded(part_type))
+        _add_part(content, held, part_type, context, is_unwrapped=True)
+    elif part_type in _RESULT_TYPES:
+        payload = keys.find("content", "output", "response", "result", "text", "value")
+        name, call_id = keys.find("name"), keys.find(*CALL_ID_KEYS)
+        text = convert_text(value_of(payload), context, may_be_data=True)
+        content.results.append(Message("tool", text, name=_text_of(name), call_id=_text_of(call_id)))
+        used += [name, call_id, keys.matching("is_error", False)]  # no template can say that a call failed
+    elif part_type in (*CALL_TYPES, "function"):  # the latter is an entry of OpenAI's `tool_calls`
+        content.calls.append(convert_call(part, context))
+        return
+    else:
+        raise Unusable(*MEDIA) if _MEDIA_TYPE.fullmatch(part_type) else _not_text(f"a part of type {part_type!r:.40}")
+    context.add_unread(keys, [*used, payload], "part")
+
+
+def _calls_as_text(part: Field) -> Field | None:
+    """LLaMA-Factory keeps the payload of every kind of part under `value`, and writes a call there as JSON text."""
+    return None if part.find("name", "function") else part.find("value", "content", "text")
+
+
+def _key(kind: str, keys: Field, context: Context) -> Field | None:
+    """Find a key of a message: the one that `--columns` names for this kind, or else an alias."""
+    mapped = keys.at(context.mapping[kind]) if kind in context.mapping else None
+    return mapped or keys.find(*_KEY_ALIASES[kind])
+
+
+def _known_role(name: Any, context: Context) -> str | None:
+    for own_name, role in (context.settings.roles or {}).items():
+        if folded(own_name) == folded(name):
+            return role
+    return _ROLE_BY_ALIAS.get(folded(name))
+
+
+def _text_of(key: Field | None) -> str | None:
+    return str(key.value) if key else None
+
+
+def _not_text(detail: str) -> Unusable:
+    return Unusable("content that is not text", "give a string or text parts", detail)
+
+
+# Telling messages from other JSON, which a prompt or a completion may well be.
+
+
+def as_objects(value: Any) -> list[dict[str, Any]]:
+    """Return the objects of a list that holds nothing else, or else an empty list."""
+    listed = structured(value)
+    entries = [structured(entry) for entry in listed] if isinstance(listed, list) else []
+    return entries if all(isinstance(entry, dict) for entry in entries) else []
+
+
+def are_typed_parts(value: Any) -> bool:
+    """This is stricter than `_part_type`, since data may have a key named "type" or "text"."""
+    for part in as_list(value):
+        if not isinstance(part, dict):
+            return False
+        part_type = str(part.get("type"))
+        has_known_type = part_type in _TEXT_TYPES + _RESULT_TYPES or _MEDIA_TYPE.fullmatch(part_type)
+        if not has_known_type and set(part) not in ({"text"}, {"functionResponse"}):
+            return False
+    return bool(value)
+
+
+def role_of(entry: dict[str, Any], context: Context) -> str | None:
+    """Return the role of an object that is a message, or None for other data, even if that has a key named role."""
+    if item := _from_responses_item(entry, context):
+        return item["role"]
+    role = _key("role", Field(entry), context)
+    return _known_role(role.value, context) if role and has_content_key(entry, context) else None
+
+
+def has_content_key(entry: dict[str, Any], context: Context) -> bool:
+    """Say whether an object has a key for content, reasoning or calls, even an empty one."""
+    names, keys = set(map(folded, entry)), Field(entry)
+    kinds = ("content", "reasoning", "tool_calls")
+    return any(names.intersection(_KEY_ALIASES[kind]) or _key(kind, keys, context) for kind in kinds)
+
+
+def is_plausible_message(entry: dict[str, Any], context: Context) -> bool:
+    """Say whether an object that has a role also holds what a message would. Data may well have a `value` of 3."""
+    if _from_responses_item(entry, context):
+        return not _ITEM_KEYS.isdisjoint(entry)
+    content = _key("content", Field(entry), context)
+    return not content or folded(content.path) == "content" or not isinstance(content.value, int | float)

@@ -1,0 +1,133 @@
+"""What a record becomes: a `Conversation` of messages, `Tokens` if it is tokenised already, or plain text."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dflash_extract.inputs.records import Unusable, structured
+
+Tools = list[dict[str, Any]] | None  # each is {"type": "function", "function": {"name": ..., ...}}
+
+# Reasoning within the content. The closing tag may have been cut off, or the opening one may have been in the prompt.
+_OPENED_REASONING = re.compile(r"\s*<think>(?P<reasoning>.*?)(?:</think>|\Z)(?P<rest>.*)", re.S)
+_UNOPENED_REASONING = re.compile(r"(?P<reasoning>.*?\n)</think>(?P<rest>.*)", re.S)
+_INT32_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a tool."""
+
+    name: str
+    arguments: dict[str, Any] | str  # text only if it is not a JSON object
+    id: str | None = None
+
+    def as_openai(self) -> dict[str, Any]:
+        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return {"id": self.id, **call} if self.id else call
+
+
+@dataclass(frozen=True)
+class Served:
+    """What a server reported with an answer that it wrote. The ids are checked only where they are used."""
+
+    token_ids: Any = None
+    prompt_token_ids: Any = None
+    cut: bool = False  # the answer was truncated, so it has no stop token
+
+
+@dataclass(frozen=True)
+class Message:
+    """One turn of a conversation."""
+
+    role: str  # system, developer, user, assistant or tool
+    content: str
+    parts: tuple[str, ...] = ()  # the pieces of `content`, if it came in several
+    reasoning: str = ""
+    calls: tuple[Call, ...] = ()
+    name: str | None = None
+    call_id: str | None = None  # of the call that a tool's result answers
+    supervised: bool = True  # False for an answer that is only context
+    served: Served = Served()
+    regenerated: "Message | None" = None  # the target's own answer, where the conversation continued from this one
+
+    def split_inline_reasoning(self) -> "Message":
+        """Return the message with any reasoning in `<think>` tags moved from the content to its own field."""
+        if self.reasoning or "think>" not in self.content:
+            return self
+        found = _OPENED_REASONING.match(self.content)
+        if not found:
+            found = _UNOPENED_REASONING.match(self.content)
+            if not found or "<think>" in found["reasoning"]:  # a pair of tags in the middle is part of the answer
+                return self
+        return replace(self, content=found["rest"].lstrip("\n"), parts=(), reasoning=found["reasoning"].strip("\n"))
+
+    def as_openai(self, reasoning_key: str | None = "reasoning_content", *, as_parts: bool = False) -> dict[str, Any]:
+        """Return the message as OpenAI's API has it. Empty keys are left out, since templates test for presence."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
+        if as_parts:
+            message["content"] = [{"type": "text", "text": text} for text in self.parts or (self.content,)]
+        if self.reasoning and reasoning_key:
+            message[reasoning_key] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [call.as_openai() for call in self.calls]
+        if self.name:
+            message["name"] = self.name
+        if self.call_id:
+            message["tool_call_id"] = self.call_id
+        return message
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A record's messages, with all else that the chat template is given."""
+
+    messages: list[Message]
+    tools: Tools = None
+    options: dict[str, Any] = field(default_factory=dict)  # chat_template_kwargs, such as enable_thinking
+    is_pair: bool = False  # just a prompt and a completion, which can do without a template
+    follow_ups: tuple[str, ...] = ()  # the user's later turns, each of which waits for an answer to the one before
+
+    def unanswered(self) -> "Conversation":
+        """Return the conversation without its closing answers, ready for the target to give its own."""
+        messages = list(self.messages)
+        while messages and messages[-1].role == "assistant":
+            messages.pop()
+        if all(message.role == "system" for message in messages):
+            raise Unusable("no message to answer", "add a user message")
+        return replace(self, messages=messages)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A document: its token ids, and its loss mask."""
+
+    ids: np.ndarray  # [tokens]
+    mask: np.ndarray  # [tokens] of bool
+
+
+Example = Conversation | Tokens | str
+
+
+def as_integers(value: Any, name: str) -> np.ndarray:
+    """Read the column `name` as a flat list of integers. Tables may write them as 1.0, "1" or True."""
+    fault = Unusable(f"{name} is not a list of whole numbers", "give one for each token")
+    listed = structured(value)
+    if not isinstance(listed, list) or not set(map(type, listed)) <= {int, float, bool, str}:
+        raise fault
+    try:
+        numbers = np.array(listed, float)
+    except (ValueError, OverflowError):
+        raise fault from None
+    if (numbers != numbers.round()).any() or (abs(numbers) >= _INT32_LIMIT).any():
+        raise fault
+    return numbers.astype(np.int64)
+
+
+def require_in_vocabulary(ids: np.ndarray, vocab_size: int) -> None:
+    if ids.min() < 0 or ids.max() >= vocab_size:
+        outside = ids[(ids < 0) | (ids >= vocab_size)]
+        detail = f"{outside[0]} is not from 0 to {vocab_size - 1}"
+        raise Unusable("a token id outside the vocabulary", "use the target's own tokenizer", detail)
