@@ -48,6 +48,7 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_MAY_REPEAT = ("system", "prompt", "input", "completion")
 _SYSTEM_ROLES = ("system", "developer")
 _MIN_REPEATED_WORDS = 3  # a shorter prompt, such as "Hello", may well open its own answer
 _IGNORE_INDEX = -100  # the label that transformers' loss ignores
@@ -60,13 +61,13 @@ def parse_record(
     context = Context(settings, warn)
     record = Field(values)
     columns = _columns_by_kind(record, context)
-    media = [record.find(name) for name in _MEDIA_COLUMNS]
-    has_mask = "loss_mask" in columns or record.find("labels")
+    media = [column for name, column in record.members().items() if folded(name) in _MEDIA_COLUMNS]
 
     example: Example
-    if "input_ids" in columns and (has_mask or _TEXT_KINDS.isdisjoint(columns)):  # bare ids give way to any text
+    # Token ids that come without a mask give way to any text.
+    if "input_ids" in columns and ("loss_mask" in columns or record.find("labels") or _TEXT_KINDS.isdisjoint(columns)):
         example, used = _convert_tokens(columns, record)
-    elif any(structured(value_of(column)) for column in media):
+    elif media and any(structured(column.value) for column in media):
         raise Unusable(*MEDIA)
     elif "text" in columns and "messages" not in columns and not {"prompt", "completion"} <= set(columns):
         example, used = _as_text(columns["text"].value, "text"), [columns["text"], *media]
@@ -112,7 +113,9 @@ def _columns_by_kind(record: Field, context: Context) -> Columns:
     for kind, aliases in COLUMN_ALIASES.items():
         if kind in mapped or (main_is_mapped and kind in _MAIN_KINDS):
             continue
-        if column := record.find(*[alias for alias in aliases if not taken or record.find(alias) not in taken]):
+        if taken:
+            aliases = tuple(alias for alias in aliases if record.find(alias) not in taken)
+        if column := record.find(*aliases):
             columns[kind] = column
 
     # Alpaca's "input" adds to the prompt. It is the prompt if it has only an output beside it, or holds messages.
@@ -126,7 +129,7 @@ def _columns_by_kind(record: Field, context: Context) -> Columns:
 def _no_known_columns(record: Field) -> Unusable:
     names = ", ".join(repr(name) for name in record.value) or "none"
     fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
-    for flag in map(columns_flag, record.members.values()):
+    for flag in map(columns_flag, record.members().values()):
         if flag and "messages=" in flag:
             fix = f"name its messages with {flag}"
     return Unusable("no known columns", fix, f"it has {names:.100}")
@@ -165,7 +168,7 @@ def _convert_tokens(columns: Columns, record: Field) -> tuple[Tokens, Used]:
 def _convert_conversation(columns: Columns, record: Field, context: Context) -> tuple[Conversation, Used]:
     # The tools come first, since their schemas say which arguments a call can have.
     tools = convert_tools(value_of(columns.get("tools")))
-    functions = [tool["function"] for tool in tools if isinstance(tool.get("function"), dict)]
+    functions = [tool["function"] for tool in tools or () if isinstance(tool.get("function"), dict)]
     context.tool_schemas = {str(function.get("name")): function.get("parameters") for function in functions}
 
     opening = columns.get("messages") or columns.get("prompt") or columns["turns"]
@@ -185,17 +188,17 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
             used += newly_used
     # Many datasets repeat a message in a column of its own, and nothing of that is lost.
     texts = [message.content for message in messages]
-    used += [column for column in map(columns.get, _MAY_REPEAT) if value_of(column) in texts]
+    used += [column for kind, column in columns.items() if kind in _MAY_REPEAT and column.value in texts]
 
     options, option_columns = _template_options(record, context.settings)
     has_system = any(message.role == "system" for message in messages)
     is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and len(user_turns) < 2
-    conversation = Conversation(messages, tools or None, options, is_pair, follow_ups=tuple(user_turns[1:]))
+    conversation = Conversation(messages, tools, options, is_pair, follow_ups=tuple(user_turns[1:]))
     return conversation, [*used, *option_columns, opening, columns.get("tools")]
 
 
 def _opens_with_prompt(columns: Columns) -> bool:
-    return "prompt" in columns and "messages" not in columns
+    return "prompt" in columns and columns.get("messages") in (None, columns["prompt"])
 
 
 def _user_turns(columns: Columns) -> list[str]:
@@ -362,7 +365,6 @@ _ADD_COLUMN = {  # in this order
     "finish_reason": _add_finish_reason,
     "system": _add_system,
 }
-_MAY_REPEAT = ("system", "prompt", "input", "completion")
 
 
 def _message_entries(value: Any, context: Context) -> list[dict[str, Any]]:

@@ -9,13 +9,12 @@ Each warning gives the flag that would read the field, if there is one.
 
 import shlex
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal
 
 from dflash_extract.inputs.records import COLUMN_ALIASES, folded, is_empty, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
+Keys = tuple[str, ...]  # those that lead to a field
 Level = Literal["record", "message", "part"]  # a part is any object within a message, such as a call
 Used = list["Field | None"]  # the fields that a converter used; None stands for one that was absent
 
@@ -27,41 +26,51 @@ _MAX_NAME_CHARACTERS = 80
 _LEVELS_SEARCHED = 3  # for messages within an unread object
 
 
-@dataclass(eq=False)
 class Field:
     """A record, or a value within one."""
 
-    value: Any
-    keys: tuple[str, ...] = ()  # that lead to it
-    copies: tuple["Field", ...] = ()  # siblings with the same value under another alias, which are used along with it
+    def __init__(self, value: Any, keys: Keys = (), copies: tuple[Keys, ...] = ()) -> None:
+        self.value = value
+        self.keys = keys
+        self.copies = copies  # siblings with the same value under another alias, which are used along with it
+        self._members: dict[str, Field] | None = None
+        self._by_folded_name: dict[str, Field] = {}
 
     @property
     def path(self) -> str:
         return ".".join(self.keys)  # as `--columns` would name it
 
-    @cached_property
     def members(self) -> dict[str, "Field"]:
-        """The fields within this one that are not empty. A list's are named 0, 1 and so on."""
-        parsed = structured(self.value)
-        if not isinstance(parsed, dict | list):
-            return {}
-        items = parsed.items() if isinstance(parsed, dict) else enumerate(parsed)
-        return {str(key): Field(value, (*self.keys, str(key))) for key, value in items if not is_empty(value)}
-
-    @cached_property
-    def _by_folded_name(self) -> dict[str, "Field"]:
-        return {folded(name): member for name, member in self.members.items()}
+        """Return the fields within this one that are not empty. A list's are named 0, 1 and so on."""
+        if self._members is None:
+            self._members = {}
+            parsed = structured(self.value)
+            if isinstance(parsed, list):
+                parsed = dict(enumerate(parsed))
+            for key, value in parsed.items() if isinstance(parsed, dict) else ():
+                if not is_empty(value):
+                    name = str(key)
+                    self._members[name] = self._by_folded_name[folded(name)] = Field(value, (*self.keys, name))
+        return self._members
 
     def find(self, *aliases: str) -> "Field | None":
         """Return the member under the first of these folded names that is present."""
-        found = [self._by_folded_name[alias] for alias in aliases if alias in self._by_folded_name]
-        if len(found) < 2:
-            return found[0] if found else None
-        return replace(found[0], copies=tuple(other for other in found[1:] if other.value == found[0].value))
+        if self._members is None:
+            self.members()
+        first = None
+        for alias in aliases:
+            if alias not in self._by_folded_name:
+                continue
+            member = self._by_folded_name[alias]
+            if first is None:
+                first = member
+            elif member.value == first.value:
+                first = Field(first.value, first.keys, (*first.copies, member.keys))
+        return first
 
     def matching(self, name: str, *values: Any) -> "Field | None":
         """Return a member if it has one of the values that say nothing new, such as a status of "completed"."""
-        member = self._by_folded_name.get(name)
+        member = self.find(name)
         return member if member and member.value in values else None
 
     def at(self, path: str) -> "Field | None":
@@ -69,7 +78,7 @@ class Field:
         steps = path.split(".")
         for count in range(len(steps), 0, -1):
             name = ".".join(steps[:count])
-            member = self.members.get(name) or self.find(folded(name))
+            member = self.members().get(name) or self.find(folded(name))
             if member and count < len(steps):
                 member = member.at(".".join(steps[count:]))
             if member:
@@ -78,8 +87,8 @@ class Field:
 
     def without(self, used: Used) -> Iterator["Field"]:
         """Yield the members that are not among `used`. Of one that is used in part, yield the rest."""
-        used_keys = {each.keys for first in used if first for each in (first, *first.copies)}
-        for member in self.members.values():
+        used_keys = {keys for each in used if each for keys in (each.keys, *each.copies)}
+        for member in self.members().values():
             if member.keys in used_keys:
                 continue
             if any(keys[: len(member.keys)] == member.keys for keys in used_keys):
@@ -92,18 +101,15 @@ def value_of(found: Field | None) -> Any:
     return found.value if found else None
 
 
-@dataclass
 class Context:
     """What the converters of one record share."""
 
-    settings: DataSettings
-    warn: Callable[[str], None] = lambda _text: None
-    tool_schemas: dict[str, Any] = field(default_factory=dict)  # the parameters of the record's tools, by name
-    unread: list[tuple[Field, Level]] = field(default_factory=list)
-
-    @property
-    def mapping(self) -> dict[Any, str]:
-        return self.settings.columns or {}  # the user's name or path for each kind
+    def __init__(self, settings: DataSettings, warn: Callable[[str], None] = lambda _text: None) -> None:
+        self.settings = settings
+        self.warn = warn
+        self.mapping: dict[Any, str] = settings.columns or {}  # the user's name or path for each kind
+        self.tool_schemas: dict[str, Any] = {}  # the parameters of the record's tools, by name
+        self.unread: list[tuple[Field, Level]] = []
 
     def add_unread(self, parent: Field, used: Used, level: Level) -> None:
         """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""
@@ -164,7 +170,7 @@ def columns_flag(column: Field) -> str | None:
 def _messages_within(parent: Field, levels: int) -> Field | None:
     if not levels or not isinstance(structured(parent.value), dict):
         return None
-    for name, member in parent.members.items():
+    for name, member in parent.members().items():
         found = member if folded(name) in COLUMN_ALIASES["messages"] else _messages_within(member, levels - 1)
         if found:
             return found

@@ -202,10 +202,12 @@ def _empty_content(entry: dict[str, Any], context: Context) -> Any:
 
 def _is_supervised(keys: Field, context: Context) -> tuple[bool, Used]:
     """Say whether no key of a message turns its loss off. A value that is not understood stays unread."""
-    weights: Used = [member for name, member in keys.members.items() if folded(name) in _WEIGHT_KEYS]
+    weights: Used = [member for name, member in keys.members().items() if folded(name) in _WEIGHT_KEYS]
     if "weight" in context.mapping:
         weights.append(keys.at(context.mapping["weight"]))
     masked = keys.find("masked")
+    if not weights and not masked:
+        return True, []
     supervised = False not in map(as_boolean, weights) and not as_boolean(masked)
     return supervised, [key for key in (*weights, masked) if as_boolean(key) is not None]
 
@@ -327,7 +329,9 @@ def _not_text(detail: str) -> Unusable:
 def as_objects(value: Any) -> list[dict[str, Any]]:
     """Return the objects of a list that holds nothing else, or else an empty list."""
     listed = structured(value)
-    entries = [structured(entry) for entry in listed] if isinstance(listed, list) else []
+    if not isinstance(listed, list):
+        return []
+    entries = [structured(entry) for entry in listed]
     return entries if all(isinstance(entry, dict) for entry in entries) else []
 
 

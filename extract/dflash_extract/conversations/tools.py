@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from dflash_extract.conversations.fields import Context, Field, value_of
-from dflash_extract.conversations.types import Call
+from dflash_extract.conversations.types import Call, Tools
 from dflash_extract.inputs.records import Unusable, structured
 
 CALL_TYPES = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
@@ -26,10 +26,13 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def convert_tools(value: Any) -> list[dict[str, Any]]:
+def convert_tools(value: Any) -> Tools:
     """Convert one tool or a list of them. The list, a tool and its schema may each be JSON text."""
+    listed = structured(value)
+    if not listed:
+        return None
     entries = []
-    for entry in map(structured, as_list(structured(value) or [])):
+    for entry in map(structured, as_list(listed)):
         is_group = isinstance(entry, dict) and len(entry) == 1 and next(iter(entry)) in _GROUP_KEYS
         entries += as_list(*entry.values()) if is_group else [entry]
     if not all(isinstance(entry, dict) for entry in entries):

@@ -1,6 +1,7 @@
 """What a record becomes: a `Conversation` of messages, `Tokens` if it is tokenised already, or plain text."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -113,17 +114,13 @@ Example = Conversation | Tokens | str
 
 def as_integers(value: Any, name: str) -> np.ndarray:
     """Read the column `name` as a flat list of integers. Tables may write them as 1.0, "1" or True."""
-    fault = Unusable(f"{name} is not a list of whole numbers", "give one for each token")
     listed = structured(value)
-    if not isinstance(listed, list) or not set(map(type, listed)) <= {int, float, bool, str}:
-        raise fault
-    try:
-        numbers = np.array(listed, float)
-    except (ValueError, OverflowError):
-        raise fault from None
-    if (numbers != numbers.round()).any() or (abs(numbers) >= _INT32_LIMIT).any():
-        raise fault
-    return numbers.astype(np.int64)
+    if isinstance(listed, list) and set(map(type, listed)) <= {int, float, bool, str}:
+        with suppress(ValueError, OverflowError):
+            numbers = np.array(listed, float)
+            if ((numbers == numbers.round()) & (abs(numbers) < _INT32_LIMIT)).all():
+                return numbers.astype(np.int64)
+    raise Unusable(f"{name} is not a list of whole numbers", "give one for each token")
 
 
 def require_in_vocabulary(ids: np.ndarray, vocab_size: int) -> None:

@@ -15,7 +15,6 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import IO, Any
@@ -85,11 +84,10 @@ def draw_records(
 def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Record]:
     record = None
     for file in files:
+        source = (file.entry.name, file.entry.is_named) if file.entry else ("", False)
         try:
             for record in _file_records(file.name, file.open, settings):
-                if file.entry:
-                    record = replace(record, source=file.entry.name, is_source_named=file.entry.is_named)
-                yield record
+                yield Record(record.file, record.number, record.content, record.unit, *source)
         except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
     if record is None:
@@ -118,7 +116,7 @@ def _file_records(name: str, opener: Opener, settings: DataSettings, *, in_archi
 @contextmanager
 def _decompressed(opener: Opener, extension: str) -> Iterator[IO[bytes]]:
     # For gzip, fsspec would take the isal package if it is there, whose errors are its own.
-    decompress = gzip.open if extension == "gz" else fsspec.compression.compr[fsspec.utils.compressions[extension]]
+    decompress: Any = gzip.open if extension == "gz" else fsspec.compression.compr[fsspec.utils.compressions[extension]]
     with opener() as packed, decompress(packed, mode="rb") as file:
         yield file
 
@@ -136,7 +134,7 @@ def _zip_records(name: str, archive: zipfile.ZipFile, settings: DataSettings) ->
 
 def _text_records(name: str, file: IO[bytes], start: bytes, settings: DataSettings) -> Iterator[Record]:
     """Read a text file as JSON if it looks or is named like JSON, and otherwise as a table or as plain lines."""
-    encoding = json.detect_encoding(start)  # UTF-8, -16 or -32
+    encoding: str = json.detect_encoding(start)  # UTF-8, -16 or -32
     if encoding == "utf-8":  # so there is no byte order mark
         encoding = settings.encoding or encoding
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")

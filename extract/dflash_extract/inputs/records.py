@@ -140,7 +140,9 @@ def is_ignored(path: str, settings: DataSettings) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    return value in (None, "", [], {}) or value != value  # pandas writes a missing value as NaN
+    if value:
+        return value != value  # pandas writes a missing value as NaN
+    return value in (None, "", [], {})
 
 
 def structured(value: Any) -> Any:

@@ -116,6 +116,7 @@ print(json.dumps(facts))
 """
 
 
+@pytest.mark.slow
 def test_a_store_names_the_commit_and_one_that_does_not_still_resumes(target, tmp_path):
     facts = json.loads(HubDataset("us/chats", REVISIONS).output_of(EXTRACTION, tmp_path / "cache", target, tmp_path))
     assert facts["datasets"] == {"us/chats": [commit_of("main")]}
