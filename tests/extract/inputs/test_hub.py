@@ -20,7 +20,7 @@ configs:
 """
 PROGRAM = """
 import json, sys
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import DataSettings
 from dflash_shared import DFlashError
@@ -29,7 +29,7 @@ def read(entry, split):
     settings = DataSettings(model="unused", data=[entry], data_split=split)
     try:
         with data_files(settings) as files:
-            rows = [(row.place, row.fields()["text"]) for row in read_rows(files, settings)]
+            rows = [(row.place, row.fields()["text"]) for row in read_records(files, settings)]
             return {"rows": rows, "commits": [file.commit for file in files], "sha256": files[0].sha256}
     except DFlashError as error:
         return str(error)
@@ -116,6 +116,7 @@ print(json.dumps(facts))
 """
 
 
+@pytest.mark.slow
 def test_a_store_names_the_commit_and_one_that_does_not_still_resumes(target, tmp_path):
     facts = json.loads(HubDataset("us/chats", REVISIONS).output_of(EXTRACTION, tmp_path / "cache", target, tmp_path))
     assert facts["datasets"] == {"us/chats": [commit_of("main")]}
