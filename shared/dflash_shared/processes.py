@@ -1,38 +1,186 @@
-"""Starting, watching and stopping child processes, and finding out whether torchrun started this one.
+"""Running a function in child processes, and ending a process that hangs or has lost its parent.
 
-Extraction's workers, training's ranks and a sweep's runs all start through `Children`. Each child is a new
-interpreter. That costs it a few seconds of imports, but a fork would inherit the locks of the parent's threads
-and a CUDA context that it could not use.
-
-A socket joins the child to its parent. The work goes down it and the result or the error comes back. It closes
-when either process ends, however it ends, which is how the other one finds out.
+A child is a new interpreter. That costs a few seconds of imports, but a fork would inherit the locks of the parent's
+threads and a CUDA context that it could not use. `multiprocessing`'s spawn would run the caller's script again.
 """
 
-import math
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import psutil
 
 from dflash_shared.errors import DFlashError
 
-_CHILD_PROGRAM = "import sys; from dflash_shared.processes import child_main; child_main(int(sys.argv[1]))"
+_CHILD_PROGRAM = "import sys; from dflash_shared.processes import run_task; run_task(sys.argv[1], int(sys.argv[2]))"
 _STDERR = 2
-_READ_BYTES = 1 << 16
-_IDLE_SECONDS = 1.0  # the longest single wait for input
-_EXIT_POLL_SECONDS = 0.01  # the same while a child is exiting, since no input says when it is gone
+_POLL_SECONDS = 0.1
+
+_task_folder: Path | None = None  # in a child, where the parent looks for its result or error
+
+
+class WorkerLost(DFlashError):
+    """A worker has died or hangs. Unlike other errors, this one may not happen again after a restart."""
+
+    @property
+    def what_happened(self) -> str:
+        """The message without its fix, for a job that recovers by itself."""
+        return str(self).rpartition("; ")[0]
+
+
+class Task:
+    """A function for child processes to call. Its pickle, and their results and errors, are in a private folder."""
+
+    def __init__(self, work: Callable[[], Any], environment: Mapping[str, str]) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="dflash-"))
+        (self._folder / "work").write_bytes(pickle.dumps(work))
+        variables = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+        assignments = [f"{name}={value}" for name, value in variables.items()]
+        # Without -P, a file such as random.py in the working folder would be imported in place of Python's own.
+        python = [sys.executable, "-P", "-c", _CHILD_PROGRAM]
+        self.command = ["env", *assignments, *python, str(self._folder), str(os.getpid())]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def start(self) -> subprocess.Popen[str]:
+        """Start one child whose output goes to a pipe. It has its own session, so Ctrl-C reaches only the parent."""
+        return subprocess.Popen(
+            self.command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", start_new_session=True
+        )
+
+    def result(self) -> Any:
+        """Return what the function returned in a child. Only one child should return something other than None."""
+        file = self._folder / "result"
+        return pickle.loads(file.read_bytes()) if file.exists() else None
+
+    def take_errors(self) -> list[Exception]:
+        """Return the errors that children have reported since the last call, oldest first."""
+        errors = []
+        for file in sorted(self._folder.glob("error-*")):
+            errors.append(pickle.loads(file.read_bytes()))
+            file.unlink()
+        return errors
+
+    def terminate(self) -> None:
+        """Send SIGTERM to the children, and SIGCONT, without which a suspended one would not act on it."""
+        for child in self._children():
+            with suppress(psutil.Error):
+                child.terminate()
+                child.resume()
+
+    def kill(self) -> None:
+        """Kill the children and all that they have started."""
+        for child in self._children():
+            with suppress(psutil.Error):
+                _kill([*child.children(recursive=True), child])
+
+    def _children(self) -> Iterator[psutil.Process]:
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if str(self._folder) in child.cmdline():
+                    yield child
+
+
+def run_task(folder: str, parent_pid: int) -> None:
+    """Call a `Task`'s function and report to the parent. This is all that a child process runs."""
+    global _task_folder
+    _task_folder = Path(folder)
+    end_without(parent_pid)
+    try:
+        work = pickle.loads((_task_folder / "work").read_bytes())
+        result = work()
+    except (DFlashError, OSError) as error:
+        end_now(error)
+    except Exception:
+        traceback.print_exc()  # a bug, or a fault of the device
+        end_now()
+    if result is not None:
+        _report("result", result)
+
+
+def _report(name: str, value: Any) -> None:
+    assert _task_folder
+    partial = _task_folder / f"partial-{threading.get_native_id()}"
+    partial.write_bytes(pickle.dumps(value))
+    partial.rename(_task_folder / name)
+
+
+def end_now(error: Exception | None = None) -> NoReturn:
+    """Report an error and exit with status 1, from any thread.
+
+    This skips Python's clean-up, which could wait for a thread or a collective that never ends.
+    """
+    with suppress(OSError):
+        if error and _task_folder:
+            _report(f"error-{time.time_ns()}", error)
+        elif error:
+            os.write(_STDERR, f"error: {error}\n".encode())  # a hung thread may hold the lock of `sys.stderr`
+    _kill(psutil.Process().children(recursive=True))
+    os._exit(1)
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            # Python's tracker deletes the others' shared memory once they have gone, and then ends by itself.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+def end_without(parent_pid: int) -> None:
+    """End this process when its parent does, even by SIGKILL. An orphan would hold on to its GPU and its locks."""
+
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(_POLL_SECONDS)
+        if _task_folder:
+            shutil.rmtree(_task_folder, ignore_errors=True)
+        end_now()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_parent() -> None:
+    """Make a `multiprocessing` worker end with its parent, and leave Ctrl-C to that."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def how_it_ended(exit_status: int) -> str:
+    """Return a clause such as "was killed by SIGKILL", to follow a process's name."""
+    if exit_status < 0:
+        return f"was killed by {signal.Signals(-exit_status).name}"
+    return f"exited with status {exit_status}"
+
+
+def worker_name(rank: int, pid: int | None = None) -> str:
+    """Name a worker so that the user can find it. By default it is this process."""
+    return f"worker {rank} (process {pid or os.getpid()} on {socket.gethostname()})"
 
 
 def launched_rank() -> tuple[int, int]:
@@ -49,265 +197,17 @@ def require_one_launcher(workers: int | None) -> None:
         raise DFlashError("under torchrun each process is one worker; set --nproc-per-node in place of --workers")
 
 
-@dataclass(frozen=True)
-class _Order:
-    """The parent's one message to a child."""
+@contextmanager
+def repeating(seconds: float, action: Callable[[], object]) -> Iterator[None]:
+    """During the block, call `action` in a thread, with a pause of `seconds` before each call."""
+    stop = threading.Event()
 
-    work: Callable[[], Any]
-    threads: int | None
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
 
-
-@dataclass(frozen=True)
-class _Report:
-    """A child's one message to its parent. A child that crashes sends none."""
-
-    result: Any = None
-    error: Exception | None = None
-
-
-class Child:
-    """One process that `Children` has started. `Children.wait` keeps its attributes up to date."""
-
-    def __init__(
-        self, process: subprocess.Popen[bytes], connection: Connection, on_line: Callable[[str], None] | None
-    ) -> None:
-        self.process = process
-        self.status: int | None = None  # the exit status, or minus the signal that killed it; None while it runs
-        self.result: Any = None  # what its work returned
-        self.error: Exception | None = None  # the DFlashError or OSError that its work raised
-        self.last_line = ""  # of its output, if that is relayed
-        self._connection = connection
-        self._on_line = on_line
-        self._unfinished_line = b""
-
-    def how_it_ended(self) -> str:
-        """Return a clause such as "was killed by SIGKILL", to follow the child's name in a message."""
-        assert self.status is not None
-        if self.status < 0:
-            return f"was killed by {signal.Signals(-self.status).name}"
-        return f"exited with status {self.status}"
-
-    def kill(self) -> None:
-        """End it at once, even if it is stopped or stuck, together with the processes that it has started."""
-        if self.process.poll() is None:  # until then, no other process can have its id
-            descendants = _descendants(self.process.pid)
-            self.process.kill()
-            _kill(descendants)
-
-    def open_channels(self) -> list[Any]:
-        """Return the socket and the pipe of output, less those that are closed. With none left, it is exiting."""
-        channels = [self._connection, self.process.stdout]
-        return [channel for channel in channels if channel is not None and not channel.closed]
-
-    def read(self, channel: Any) -> None:
-        """Take in what is waiting on one of the channels."""
-        if channel is self._connection:
-            self._read_report()
-        else:
-            self._relay_output(channel)
-
-    def _read_report(self) -> None:
-        try:
-            message = self._connection.recv_bytes()
-        except (EOFError, OSError):
-            self._connection.close()
-            return
-        report: _Report = pickle.loads(message)
-        self.result = report.result
-        self.error = report.error
-
-    def _relay_output(self, pipe: Any) -> None:
-        assert self._on_line is not None
-        received = os.read(pipe.fileno(), _READ_BYTES)
-        lines = (self._unfinished_line + received).splitlines(keepends=True)
-        self._unfinished_line = b""
-        if not received:
-            pipe.close()
-        elif not received.endswith(b"\n"):
-            self._unfinished_line = lines.pop()
-        for line in lines:
-            self.last_line = line.decode(errors="replace").rstrip()
-            self._on_line(self.last_line)
-
-
-class Children:
-    """A group of child processes. None outlives the `with` block, or this process if it is killed first."""
-
-    def __init__(self) -> None:
-        self.started: list[Child] = []
-        self.errors: list[Exception] = []  # in order of arrival, since an earlier one may have caused a later one
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        running = self.running()
-        for child in running:
-            child.kill()
-        for child in running:
-            child.process.wait()
-            for channel in child.open_channels():
-                channel.close()
-
-    def start(
-        self,
-        work: Callable[[], Any],
-        *,
-        environment: Mapping[str, str] | None = None,
-        threads: int | None = None,
-        on_line: Callable[[str], None] | None = None,
-        descriptors: Sequence[int] = (),
-    ) -> Child:
-        """Call `work()` in a new process. It is pickled, so it must come from a module other than `__main__`.
-
-        environment: variables to add to ours. They are set before the child imports anything.
-        threads: how many threads torch may use there.
-        on_line: is given each line that the child prints. Such a child is cut off from the terminal, so Ctrl-C
-            reaches it only if the caller passes it on.
-        descriptors: open files or sockets that the child inherits, under the same numbers.
-        """
-        order = pickle.dumps(_Order(work, threads))
-        variables = {**os.environ, **(environment or {})}
-        variables["PYTHONPATH"] = os.pathsep.join(sys.path)  # so that it finds the same modules
-        our_end, their_end = multiprocessing.Pipe()
-        with their_end:
-            process = _new_process(their_end, variables, descriptors, detached=on_line is not None)
-        child = Child(process, our_end, on_line)
-        self.started.append(child)
-        with suppress(ConnectionError):  # it has died already, which `wait` will find
-            our_end.send_bytes(order)
-        return child
-
-    def running(self) -> list[Child]:
-        """Return the children that `wait` has not yet seen end."""
-        return [child for child in self.started if child.status is None]
-
-    def wait(self, timeout: float | None = None) -> list[Child]:
-        """Relay output and collect reports until a child ends or `timeout` seconds pass. Return those that ended."""
-        running = self.running()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while running:
-            is_any_exiting = any(not child.open_channels() for child in running)
-            longest_wait = _EXIT_POLL_SECONDS if is_any_exiting else _IDLE_SECONDS
-            had_input = self._read_channels(min(longest_wait, deadline - time.monotonic()))
-            for child in running:
-                # Only now has all that it sent been read. Freeing a GPU can keep it alive a while longer.
-                if not child.open_channels():
-                    child.status = child.process.poll()
-            ended = [child for child in running if child.status is not None]
-            if ended:
-                return ended
-            if not had_input and time.monotonic() >= deadline:
-                break
-        return []
-
-    def _read_channels(self, timeout: float) -> bool:
-        """Wait for input from any child and take it in. Return whether there was any."""
-        owners = {}
-        for child in self.running():
-            for channel in child.open_channels():
-                owners[channel] = child
-        ready = wait(list(owners), max(0, timeout))
-        for channel in ready:
-            child = owners[channel]
-            child.read(channel)
-            if child.error and child.error not in self.errors:
-                self.errors.append(child.error)
-        return bool(ready)
-
-    def ask_to_stop(self) -> None:
-        """Send SIGTERM to every child. A signal handler may call this."""
-        for child in self.running():
-            child.process.terminate()
-            child.process.send_signal(signal.SIGCONT)  # a stopped process would not act on it
-
-
-def _new_process(
-    connection: Connection, environment: dict[str, str], inherited: Sequence[int], detached: bool
-) -> subprocess.Popen[bytes]:
-    """Start an interpreter that runs `child_main` on this end of the socket."""
-    descriptor = connection.fileno()
-    return subprocess.Popen(
-        # Without -P, a file such as random.py in the working folder would be imported in place of Python's own.
-        [sys.executable, "-P", "-c", _CHILD_PROGRAM, str(descriptor)],
-        env=environment,
-        pass_fds=[descriptor, *inherited],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE if detached else None,
-        stderr=subprocess.STDOUT if detached else None,
-        start_new_session=detached,
-    )
-
-
-def child_main(descriptor: int) -> None:
-    """Carry out the parent's order and report back. This is all that a child process runs."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    os.set_inheritable(descriptor, False)  # a program that the work starts must not keep the socket open
-    connection = Connection(descriptor)
-    message = connection.recv_bytes()
-    # The parent sends nothing more, so this returns only when it has gone. Unpickling does the slow imports.
-    _exit_after(lambda: wait([connection]))
+    threading.Thread(target=repeat, daemon=True).start()
     try:
-        order: _Order = pickle.loads(message)
-        if order.threads:
-            import torch
-
-            torch.set_num_threads(order.threads)
-        result = order.work()
-    except (DFlashError, OSError) as error:
-        connection.send_bytes(pickle.dumps(_Report(error=error)))
-        _exit_at_once(1)
-    except Exception:
-        traceback.print_exc()  # a bug, and so the user should see where
-        _exit_at_once(1)
-    connection.send_bytes(pickle.dumps(_Report(result=result)))
-
-
-def end_with_parent() -> None:
-    """Make a worker of a `multiprocessing` pool end with its parent and ignore Ctrl-C, as `Children` do."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    _exit_after(parent.join)
-
-
-def _exit_after(wait_for_parent: Callable[[], object]) -> None:
-    def watch() -> None:
-        wait_for_parent()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def end_now(error: str | None = None) -> NoReturn:
-    """End this process and its descendants from any thread, for when the main thread is stuck and cannot.
-
-    With an `error`, that is printed as a command would print it, and the exit status is 1.
-    """
-    if error:
-        with suppress(OSError):
-            os.write(_STDERR, f"error: {error}\n".encode())  # the stuck thread may hold the lock of `sys.stderr`
-    _exit_at_once(1 if error else 0)
-
-
-def _exit_at_once(status: int) -> NoReturn:
-    """Skip Python's clean-up, which could wait for a collective that will never end."""
-    with suppress(OSError):
-        sys.stdout.flush()
-    _kill(_descendants(os.getpid()))  # one that is stopped would not notice that its parent has gone
-    os._exit(status)
-
-
-def _descendants(pid: int) -> list[psutil.Process]:
-    try:
-        return psutil.Process(pid).children(recursive=True)
-    except psutil.Error:
-        return []
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            # Python's tracker deletes the others' shared memory once they have gone, and then ends by itself.
-            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
-                process.kill()
+        yield
+    finally:
+        stop.set()

@@ -1,119 +1,71 @@
-"""Who makes which shard. A worker claims the next free one when it is ready, so a slow worker just makes fewer.
+"""Handing shards to workers. Each takes the next one when it is ready, so a slow worker simply writes fewer.
 
-Each shard has one key on the board, which is absent, holds a claim, or says that the shard is done. It only changes by
-compare-and-set. So no worker hands shards out, and one that stops at any moment leaves nothing half claimed.
+The workers exchange no tensors and need no process group, only counters in one of torch's key-value stores.
 """
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 
-from dflash_extract.workers.team import ShardWorkers
-from dflash_shared.errors import DFlashError
+from dflash_extract.settings import ExtractSettings
+from dflash_extract.target.runner import Runner
+from dflash_extract.workers.shards import ShardMaker
+from dflash_shared.processes import WorkerLost, worker_name
 from dflash_shared.store.layout import Shard
-from dflash_shared.terminal import note
+from dflash_shared.store.part import Part
+from dflash_shared.timeouts import SLOW, Watchdog, stalled
 
-_FREE = ""  # what compare-and-set expects of a key that is absent
-_DONE = "done"
-_MAX_CLAIMS = 4  # of one shard; without a limit, workers that are merely slow would take it from each other for ever
-
-
-class ClaimLost(Exception):
-    """The shard has passed to another worker, while this one was stalled."""
+_POLL_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class Claim:
-    """One worker's right to write one shard."""
+class ShardQueue:
+    """The shards of a job, shared by all workers with the same `kv_store`."""
 
-    shard: Shard
-    board: dist.Store
-    key: str
-    text: str  # what the key holds while the claim stands
-
-    def require(self) -> None:
-        if self.board.get(self.key).decode() != self.text:
-            raise ClaimLost
-
-    def fulfil(self) -> None:
-        """Mark the shard as done, now that it is committed. If the claim is lost, that is left to the new owner."""
-        self.board.compare_set(self.key, self.text, _DONE)
-
-
-class ShardClaims:
-    """One worker's view of the claims on a job's shards."""
-
-    def __init__(self, team: ShardWorkers, shards: Sequence[Shard]) -> None:
-        self._team = team
-        self._board = team.board
+    def __init__(self, kv_store: dist.Store, shards: Sequence[Shard], settings: ExtractSettings) -> None:
+        self._kv_store = kv_store
         self._shards = shards
-        self._next = 0  # every shard before this one has been claimed
-        self._under_way: list[int] = []  # those of them that may not be done yet
-        self._first_undone = 0
-        self._stalled: set[int] = set()  # the other ranks that were stalled at the last look
+        self._batch_tokens = settings.batch_tokens
+        self._stall_seconds = settings.stall_seconds
+        self._longest_batch_seconds = settings.stall_seconds
 
-    def take(self) -> Claim | None:
-        """Claim a stalled worker's shard, or else the next free one. None means that there is neither."""
-        self._look_for_stalls()
-        return self._take_over() or self._take_free()
+    def write_shards(self, rank: int, target: Runner, part: Part, show: Callable[[int], None] = lambda _: None) -> None:
+        """Write shards until none is left to take. `show` gets the count of all workers' tokens after each batch."""
+        if target.is_compiled:
+            self._longest_batch_seconds = SLOW * self._stall_seconds  # the first one
+        timeout = stalled(worker_name(rank), "extracting", self._stall_seconds)
+        watchdog = Watchdog()
+        watchdog.set(self._longest_batch_seconds, timeout)
 
-    def are_all_done(self) -> bool:
-        for number in range(self._first_undone, len(self._shards)):
-            if not self._board.check([_key(number)]) or self._board.get(_key(number)).decode() != _DONE:
-                return False
-            self._first_undone = number + 1
-        return True
+        def batch_done(tokens: int) -> None:
+            watchdog.set(self._stall_seconds, timeout)
+            show(self._kv_store.add("tokens", tokens))
 
-    def _look_for_stalls(self) -> None:
-        stalled = set(self._team.stalled()) - {self._team.rank}
-        if self._team.rank == 0:  # it also names those that hold no shard
-            for rank in sorted(stalled - self._stalled):
-                note(f"warning: {self._team.how_it_stalled(rank)}; going on without it")
-            for rank in sorted(self._stalled - stalled):
-                note(f"{self._team.heartbeats.name_of(rank)} is working again")
-        self._stalled = stalled
+        self._kv_store.set(f"writing/{rank}", worker_name(rank))
+        with watchdog.running():
+            ShardMaker(target, part, self._batch_tokens, batch_done).fill(self._take())
+        self._kv_store.set(f"writing/{rank}", "")
 
-    def _take_free(self) -> Claim | None:
-        while self._next < len(self._shards):
-            number = self._next
-            self._next += 1
-            self._under_way.append(number)
-            claim = self._claim(number, _FREE, count=1)
-            if claim:
-                return claim
+    def _take(self) -> Iterator[Shard]:
+        while (taken := self._kv_store.add("taken", 1)) <= len(self._shards):
+            yield self._shards[taken - 1]
+
+    def wait_for_others(self, worker_count: int, show: Callable[[int], None]) -> WorkerLost | None:
+        """Wait for the workers that are still writing. If none of them finishes a batch in time, return that error."""
+        last_tokens = 0
+        idle_seconds = 0.0
+        while names := self._writing(worker_count):
+            if idle_seconds > self._longest_batch_seconds:
+                return stalled(" and ".join(names), "extracting", self._stall_seconds)
+            time.sleep(_POLL_SECONDS)
+            tokens = self._kv_store.add("tokens", 0)
+            idle_seconds = idle_seconds + _POLL_SECONDS if tokens == last_tokens else 0.0
+            last_tokens = tokens
+            show(tokens)
+        show(self._kv_store.add("tokens", 0))
         return None
 
-    def _take_over(self) -> Claim | None:
-        if not self._under_way:
-            return None
-        values = self._board.multi_get([_key(number) for number in self._under_way])
-        texts = {number: value.decode() for number, value in zip(self._under_way, values, strict=True)}
-        self._under_way = [number for number, text in texts.items() if text != _DONE]
-        for number in self._under_way:
-            owner, count = json.loads(texts[number])
-            if owner not in self._stalled:
-                continue
-            split, shard = self._shards[number]
-            if count == _MAX_CLAIMS:
-                raise DFlashError(
-                    f"workers have stalled {count} times on {split} shard {shard}; "
-                    "repeat the command with a higher --stall-seconds or lower --batch-tokens"
-                )
-            claim = self._claim(number, texts[number], count + 1)
-            if claim:
-                name = self._team.heartbeats.name_of(owner)
-                note(f"{name} has stalled, so worker {self._team.rank} redoes its {split} shard {shard}")
-                return claim
-        return None
-
-    def _claim(self, number: int, expected: str, count: int) -> Claim | None:
-        text = json.dumps([self._team.rank, count])
-        if self._board.compare_set(_key(number), expected, text).decode() != text:
-            return None  # another worker was quicker
-        return Claim(self._shards[number], self._board, _key(number), text)
-
-
-def _key(number: int) -> str:
-    return f"shard/{number}"
+    def _writing(self, worker_count: int) -> list[str]:
+        keys = [f"writing/{rank}" for rank in range(worker_count)]
+        names = [self._kv_store.get(key).decode() for key in keys if self._kv_store.check([key])]
+        return [name for name in names if name]

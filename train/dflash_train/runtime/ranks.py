@@ -4,33 +4,53 @@ A process that trains alone has a `Ranks` too, whose collectives do nothing. So 
 for one rank as for many.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_train.runtime.progress import Progress
+from dflash_shared.processes import worker_name
+from dflash_shared.timeouts import SLOW, Watchdog, stalled
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+_WATCHDOG_DELAY_SECONDS = 15.0  # so that a rank which only waits for another times out in its collective first
 
-@dataclass(frozen=True)
+
 class Ranks:
-    """This process's place among the ranks. The methods are collectives: every rank must call them, in one order."""
+    """This process's place among the ranks. Every rank must call its methods, and in the same order."""
 
-    rank: int = 0
-    world_size: int = 1
-    patient: Any = None  # a process group with a long timeout, in which to wait for another rank's slow work
-    progress: Progress = field(default_factory=Progress, compare=False)  # this rank's own
+    def __init__(self, rank: int = 0, world_size: int = 1, stall_seconds: float = math.inf) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.stall_seconds = stall_seconds
+        self.doing = "connecting"  # for the message of a timeout
+        self.watchdog = Watchdog()
+        self.cpu_group: Any = None  # a gloo group with a long timeout, in which to wait for another rank's slow work
 
     @property
     def is_leader(self) -> bool:
-        """The leader alone writes the run's files and talks to the user."""
+        """Rank 0 alone writes the run's files and prints."""
         return self.rank == 0
+
+    def expect_slow(self, doing: str) -> None:
+        """Lengthen the timeouts until the next step is done, for work that can take much longer than a step."""
+        self._set_timeouts(doing, SLOW * self.stall_seconds)
+
+    def step_done(self) -> None:
+        self._set_timeouts("training", self.stall_seconds)
+
+    def _set_timeouts(self, doing: str, seconds: float) -> None:
+        self.doing = doing
+        if self.cpu_group is not None:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
+            seconds += _WATCHDOG_DELAY_SECONDS
+        self.watchdog.set(seconds, stalled(worker_name(self.rank), doing, self.stall_seconds))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum the tensor over the ranks, in place, and return it."""
@@ -44,12 +64,12 @@ class Ranks:
             dist.broadcast(tensor, owner)
         return tensor
 
-    def by_leader(self, work: Callable[[], T]) -> T:
-        """Call `work` on the leader alone. Every rank then returns its result, or raises its DFlashError."""
+    def on_rank_0(self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0 alone. Every rank then returns its result, or raises its DFlashError."""
         if self.world_size == 1:
             return work()
         message = [_result_or_error(work) if self.is_leader else None]
-        dist.broadcast_object_list(message, src=0, group=self.patient)
+        dist.broadcast_object_list(message, src=0, group=self.cpu_group)
         outcome: Any = message[0]
         if isinstance(outcome, DFlashError):
             raise outcome
@@ -64,7 +84,7 @@ class Ranks:
             return work(items)
         own_results = _result_or_error(lambda: work(items[self.rank :: self.world_size]))
         results_by_rank: list[Any] = [None] * self.world_size
-        dist.all_gather_object(results_by_rank, own_results, group=self.patient)
+        dist.all_gather_object(results_by_rank, own_results, group=self.cpu_group)
 
         results: list[Any] = [None] * len(items)
         for rank, share in enumerate(results_by_rank):
@@ -89,7 +109,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return the full tensor. For a sharded one this is an all-gather, so every rank must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 

@@ -1,7 +1,6 @@
 """SIGTERM and Ctrl-C, turned into a request to stop after the present step so that its work can be saved."""
 
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,34 +36,11 @@ def stop_requests(forward: Callable[[], object] = lambda: None) -> Iterator[Stop
             raise KeyboardInterrupt
         if not stop.signal:
             stop.signal = number
+        forward()
 
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler
-            restore.enter_context(_at_each_signal(forward))
             for number in _SIGNALS:
                 previous_handler = signal.signal(number, record)
                 restore.callback(signal.signal, number, previous_handler)
         yield stop
-
-
-@contextmanager
-def _at_each_signal(action: Callable[[], object]) -> Iterator[None]:
-    """Call `action` from a thread. A handler would not run while the main thread hangs in a collective."""
-    receiver, sender = socket.socketpair()
-    sender.setblocking(False)
-
-    def listen() -> None:
-        while number := receiver.recv(1):
-            if number[0] in _SIGNALS:
-                action()
-
-    listener = threading.Thread(target=listen, daemon=True)
-    listener.start()
-    previous = signal.set_wakeup_fd(sender.fileno())  # Python writes each signal's number there as it arrives
-    with receiver, sender:
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(previous)
-            sender.shutdown(socket.SHUT_WR)
-            listener.join()

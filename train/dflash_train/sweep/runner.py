@@ -5,21 +5,24 @@ A run has a process of its own so that its crash or its lack of memory spares th
 
 import os
 import re
+import subprocess
+import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 
 import torch
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.processes import Child, Children, launched_rank
+from dflash_shared.processes import Task, how_it_ended, launched_rank
 from dflash_shared.storage.local import is_vacant
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note, printable, progress
 from dflash_train.runtime.placement import ANY_GPU
-from dflash_train.runtime.signals import Stop, stop_requests
+from dflash_train.runtime.signals import stop_requests
 from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores, write_record
 from dflash_train.sweep.job import Job, run_job
@@ -50,10 +53,9 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
     chosen = jobs if index is None else [jobs[index]]
     to_do = _jobs_to_do(chosen, place)
     note(f"{len(to_do)} of {len(chosen)} runs to do")
-    with Children() as children, stop_requests(children.ask_to_stop) as stop:
-        causes = _run_jobs(to_do, at_once, place, children, stop)
-    if stop.signal:
-        return stop.signal
+    causes, stop_signal = _run_jobs(to_do, at_once, place) if to_do else ({}, 0)
+    if stop_signal:
+        return stop_signal
 
     failed = [job.label for job in to_do if job.label in causes]
     if failed:
@@ -95,69 +97,83 @@ def _jobs_to_do(jobs: list[Job], place: Location) -> list[Job]:
     return to_do
 
 
-def _run_jobs(jobs: list[Job], at_once: int | None, place: Location, children: Children, stop: Stop) -> dict[str, str]:
-    """Start each job as soon as a share of the devices is free. Return the cause of each failure, by job's label."""
-    if not jobs:
-        return {}
+def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[dict[str, str], int]:
+    """Give each share of the devices one job after another. Return each failure's cause by label, and any signal."""
+    shares = device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads())
     waiting = deque(jobs)
-    free_shares = deque(device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads()))
-    running: dict[Child, tuple[Job, DeviceShare]] = {}
+    running: dict[str, Task] = {}
     causes: dict[str, str] = {}
     reached = {job.label: _last_logged_step(job, place) for job in jobs}
     total = sum(job.run.steps - job.steps_before for job in jobs)
     done = sum(reached[job.label] - job.steps_before for job in jobs)
+    lock = threading.RLock()
 
     def reach(job: Job, step: int) -> None:
-        if step > reached[job.label]:  # a resumed run repeats the steps since its checkpoint
-            advance(step - reached[job.label], f"{len(running)} running, {len(waiting)} waiting")
-            reached[job.label] = step
+        with lock:
+            if step > reached[job.label]:  # a resumed run repeats the steps since its checkpoint
+                advance(step - reached[job.label], f"{len(running)} running, {len(waiting)} waiting")
+                reached[job.label] = step
 
-    with progress("sweep", total, "steps", done) as advance:
+    def work_through_jobs(share: DeviceShare) -> None:
         while True:
-            while waiting and free_shares and not stop.signal:
+            with lock:
+                if stop.signal or not waiting:
+                    return
                 job = waiting.popleft()
-                share = free_shares.popleft()
-                running[_start(job, share, place, children, reach)] = (job, share)
-                if stop.signal:  # it arrived during the start, too early to be passed on to this child
-                    children.ask_to_stop()
-            if not running:
-                return causes
+                place.delete(job.run.failure)  # the record of an earlier attempt
+                # TTY_COMPATIBLE makes rich print lines of progress and draw no bar.
+                task = running[job.label] = Task(partial(run_job, job, str(place)), share | {"TTY_COMPATIBLE": "0"})
+                process = task.start()
+            with task, process:
+                cause = _relay_output(job, task, process, reach)
+            del running[job.label]
+            if cause and not stop.signal:
+                causes[job.label] = cause
+                place.write(job.run.failure, cause.encode())
+                reach(job, job.run.steps)  # its other steps will take no time
 
-            for child in children.wait():
-                job, share = running.pop(child)
-                free_shares.append(share)
-                if child.status and not stop.signal:
-                    causes[job.label] = _cause_of_failure(child)
-                    place.write(job.run.failure, causes[job.label].encode())
-                    reach(job, job.run.steps)  # its other steps will take no time
+    def signal_running(send: Callable[[Task], None]) -> None:
+        with lock:
+            waiting.clear()
+            for task in list(running.values()):
+                send(task)
+
+    with (
+        progress("sweep", total, "steps", done) as advance,
+        stop_requests(partial(signal_running, Task.terminate)) as stop,
+        ThreadPoolExecutor(len(shares)) as threads,
+    ):
+        try:
+            for thread in as_completed([threads.submit(work_through_jobs, share) for share in shares]):
+                thread.result()
+        finally:
+            signal_running(Task.kill)
+    return causes, stop.signal
 
 
 def _last_logged_step(job: Job, place: Location) -> int:
     return max([job.steps_before, *(line["step"] for line in read_lines(place / job.run.folder))])
 
 
-def _start(
-    job: Job, share: DeviceShare, place: Location, children: Children, reach: Callable[[Job, int], None]
-) -> Child:
-    def relay(line: str) -> None:
-        # "error: " is kept for the sweep's own last line, since one run's failure does not end it.
-        note(f"[{job.label}] {line.replace('error: ', 'failed: ', 1)}")
+def _relay_output(job: Job, task: Task, process: subprocess.Popen[str], reach: Callable[[Job, int], None]) -> str:
+    """Print a job's output under its label until it ends. Return the cause of its failure, or "" if it succeeded."""
+    assert process.stdout
+    line = ""
+    for line in map(str.rstrip, process.stdout):
+        note(f"[{job.label}] {line}")
         if found := _PROGRESS_LINE.match(line):
             reach(job, int(found[1].replace(",", "")))
-
-    place.delete(job.run.failure)  # the record of an earlier attempt
-    environment = share | {"TTY_COMPATIBLE": "0"}  # so that rich prints lines of progress and draws no bar
-    return children.start(partial(run_job, job, str(place)), environment=environment, on_line=relay)
-
-
-def _cause_of_failure(child: Child) -> str:
-    if child.status == 1 and child.last_line:  # our own error message, or the end of a traceback
-        return child.last_line.removeprefix("error: ")
-    return f"its process {child.how_it_ended()}; repeat the command to go on"
+    status = process.wait()
+    for error in task.take_errors():
+        note(f"[{job.label}] failed: {error}")
+        return str(error)
+    if status == 1 and line:
+        return line  # the end of a traceback
+    return f"its process {how_it_ended(status)}; repeat the command to resume" if status else ""
 
 
 def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads: int) -> list[DeviceShare]:
-    """Divide the GPUs and threads into one share for each run that goes on at once.
+    """Divide the GPUs and threads into one share for each run that is under way at once.
 
     With fewer runs than GPUs a share has several. With `at_once` above their number, shares have one in common.
     """
