@@ -20,7 +20,7 @@ GPU_CHECK = tests/bench/gpu_check.py $(STAGES) $(if $(OUT),--out "$(OUT)") $(if 
 # The install compiles nothing. Without cached bytecode, every process that the tests start takes twice as long to import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest install pins reference vllm-check kernel-check gpu-wheels gpu-check
+.PHONY: demo test test-slow test-lowest install pins reference vllm-check kernel-check gpu-wheels gpu-check
 
 demo: install
 	$(BIN)/dflash-extract generate --model $(MODEL) --data docs/examples/prompts.jsonl --out $(DEMO)/answers.jsonl --max-new-tokens 64
@@ -32,9 +32,12 @@ demo: install
 		"Lena has 14 stamps and buys 9 more. How many stamps does she have now?" \
 		"A bakery sells 12 cakes a day. How many cakes does it sell in 6 days?"
 
-# Many tests mostly wait, for a stall or an outage, so even two cores have work for three processes.
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+# Many of these mostly wait, for a timeout or an outage, so even two cores have work for three processes.
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile -m slow
 
 # Every direct dependency at the lowest version that pyproject.toml allows, except torch, which is the pinned one.
 # The outside references need newer ones, so only the tests of storage, inputs and extraction run.

@@ -1,4 +1,4 @@
-"""The launcher, with the new interpreters that it really starts. Other tests fork their children to save time."""
+"""Child processes, as the new interpreters that they really are."""
 
 import operator
 import os
@@ -7,131 +7,124 @@ import sys
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.processes import Children, launched_rank, require_one_launcher
+from dflash_shared.launch import MAX_RESTARTS, ElasticWorkers
+from dflash_shared.processes import Task, end_now, how_it_ended, launched_rank, require_one_launcher
 from dflash_shared.settings import require_version
-from support.processes import interrupt_self, start_a_sleeping_child, thread_count
+from support.processes import fail_in_the_first_attempts, start_a_sleeping_child
 
 SLEEP = partial(time.sleep, 600)
+DIE = partial(signal.raise_signal, signal.SIGKILL)
 
 
-def finished(work, **options):
-    with Children() as children:
-        child = children.start(work, **options)
-        assert children.wait() == [child]
-    return child
+def finished(work, **environment):
+    """Return a child's exit status, result, errors and output."""
+    with Task(work, environment) as task, task.start() as child:
+        output = child.stdout.read()
+        return child.wait(), task.result(), task.take_errors(), output
 
 
-def test_a_result_comes_back_though_no_buffer_could_hold_it():
-    child = finished(partial(bytes, 5_000_000))
-    assert (child.status, child.error, child.result) == (0, None, bytes(5_000_000))
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
-def test_a_users_error_comes_back_and_nothing_is_printed(tmp_path, capfd):
-    refused = finished(partial(require_version, 2, 1, "a file"))
-    assert refused.status == 1
-    assert isinstance(refused.error, DFlashError)
-    assert str(refused.error).startswith("a file has format version 2")
-
-    missing = finished((tmp_path / "missing").read_bytes)
-    assert isinstance(missing.error, FileNotFoundError)
-    assert missing.error.filename == str(tmp_path / "missing")
-    assert capfd.readouterr().err == ""
+def test_a_result_comes_back_though_no_pipe_could_hold_it():
+    assert finished(partial(bytes, 5_000_000)) == (0, bytes(5_000_000), [], "")
 
 
-def test_errors_are_listed_as_they_arrive():
-    with Children() as children:
-        slow = children.start(SLEEP)
-        quick = children.start(partial(require_version, 2, 1, "first"))
-        assert children.wait() == [quick]
-        later = children.start(partial(require_version, 2, 1, "second"))
-        assert children.wait() == [later]
-        assert children.errors == [quick.error, later.error]
-        assert children.running() == [slow]
+def test_a_users_error_comes_back_and_nothing_is_printed(tmp_path):
+    status, _, [error], output = finished(partial(require_version, 2, 1, "a file"))
+    assert (status, output) == (1, "")
+    assert isinstance(error, DFlashError) and str(error).startswith("a file has format version 2")
+
+    _, _, [error], _ = finished((tmp_path / "missing").read_bytes)
+    assert isinstance(error, FileNotFoundError) and error.filename == str(tmp_path / "missing")
 
 
-def test_a_bug_prints_its_traceback(capfd):
-    child = finished(partial(operator.truediv, 1, 0))
-    assert (child.error, child.how_it_ended()) == (None, "exited with status 1")
-    assert capfd.readouterr().err.endswith("ZeroDivisionError: division by zero\n")
+def test_a_bug_prints_its_traceback():
+    status, _, errors, output = finished(partial(operator.truediv, 1, 0))
+    assert (status, errors) == (1, [])
+    assert output.endswith("ZeroDivisionError: division by zero\n")
 
 
 @pytest.mark.parametrize(
-    ("work", "words"),
-    [
-        (partial(signal.raise_signal, signal.SIGKILL), "was killed by SIGKILL"),
-        (partial(os._exit, 3), "exited with status 3"),
-    ],
+    ("work", "words"), [(DIE, "was killed by SIGKILL"), (partial(os._exit, 3), "exited with status 3")]
 )
 def test_a_crash_is_named(work, words):
-    assert finished(work).how_it_ended() == words
+    assert how_it_ended(finished(work)[0]) == words
 
 
 def test_a_child_starts_with_our_environment_and_its_own_additions(monkeypatch):
     monkeypatch.setenv("INHERITED", "ours")
     monkeypatch.setenv("REPLACED", "ours")
-    child = finished(partial(os.path.expandvars, "$INHERITED $REPLACED"), environment={"REPLACED": "its own"})
-    assert child.result == "ours its own"
-    assert os.environ["REPLACED"] == "ours"
-
+    assert finished(partial(os.path.expandvars, "$INHERITED $REPLACED"), REPLACED="its own")[1] == "ours its own"
     # Python reads this one only as it starts, as OpenMP does its own.
-    assert finished(partial(eval, "__debug__"), environment={"PYTHONOPTIMIZE": "1"}).result is False
-
-
-def test_a_child_has_the_threads_that_it_is_given():
-    assert finished(thread_count, threads=3).result == 3
+    assert finished(partial(eval, "__debug__"), PYTHONOPTIMIZE="1")[1] is False
 
 
 def test_a_file_in_the_working_folder_does_not_replace_a_module(tmp_path, monkeypatch):
     (tmp_path / "random.py").write_text("raise SystemExit(7)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", [folder for folder in sys.path if folder])  # as under a console script
-    assert finished(os.getcwd).result == str(tmp_path)
-
-
-def test_output_is_relayed_line_by_line(capfd):
-    pieces = r"(1, b'one\ntw'), (2, b'o \xff\r'), (1, b'\nbar\rno newline')"
-    program = f"import os, time\nfor piece in [{pieces}]: os.write(*piece); time.sleep(0.02)"
-    lines = []
-    child = finished(partial(exec, program), on_line=lines.append)
-    assert lines == ["one", "two \ufffd", "bar", "no newline"]
-    assert child.last_line == "no newline"
-    assert capfd.readouterr() == ("", "")
-
-
-def test_ctrl_c_is_left_to_the_parent():
-    assert finished(interrupt_self).result == "went on"
-    # A terminal signals a whole process group. A rank stays in ours, and a child whose output is relayed does not.
-    assert finished(os.getpgrp).result == os.getpgrp()
-    assert finished(os.getpgrp, on_line=print).result != os.getpgrp()
-
-
-def test_a_wait_times_out_and_a_request_to_stop_reaches_every_child():
-    with Children() as children:
-        started = [children.start(SLEEP), children.start(SLEEP)]
-        assert children.wait(timeout=0) == children.wait(timeout=0.05) == []
-        children.ask_to_stop()
-        while children.running():
-            children.wait()
-    assert [child.status for child in started] == [-signal.SIGTERM, -signal.SIGTERM]
+    assert finished(os.getcwd)[1] == str(tmp_path)
 
 
 def test_no_child_outlives_the_block():
-    with pytest.raises(KeyError), Children() as children:
-        child = children.start(SLEEP)
+    with pytest.raises(KeyError), Task(SLEEP, {}) as task:
+        child = task.start()
+        time.sleep(0.2)
         raise KeyError
-    assert child.process.returncode == -signal.SIGKILL
+    with child:
+        assert child.wait(60) == -signal.SIGKILL
 
 
-def test_a_child_can_start_children_and_they_end_when_it_is_killed():
-    with Children() as children:
-        child = children.start(start_a_sleeping_child, on_line=lambda _: child.process.kill())
-        # The grandchild holds the same pipe of output, so the wait ends only when that one has gone too.
-        assert children.wait(timeout=60) == [child]
-    assert child.status == -signal.SIGKILL
-    assert int(child.last_line) != child.process.pid
+def test_a_child_ends_when_its_parent_is_killed():
+    with Task(start_a_sleeping_child, {}) as task, task.start() as child:
+        grandchild = int(child.stdout.readline())
+        child.kill()
+    while not is_gone(grandchild):
+        time.sleep(0.01)
+
+
+def test_workers_are_restarted_together_and_the_one_that_died_is_named(capfd):
+    handlers = [signal.getsignal(number) for number in signal.Signals]
+    with ElasticWorkers(partial(fail_in_the_first_attempts, 2, DIE), count=2, threads=1) as workers:
+        assert workers.result() == "attempt 2"
+    warnings = capfd.readouterr().err.splitlines()
+    assert len(warnings) == 2
+    assert all(line.startswith("warning: worker 1 (process") and "SIGKILL; restarting" in line for line in warnings)
+    assert [signal.getsignal(number) for number in signal.Signals] == handlers
+
+
+@pytest.mark.parametrize(
+    ("fault", "restarts", "told"),
+    [
+        (DIE, MAX_RESTARTS, r"^worker 1 \(.*\) was killed by SIGKILL"),
+        (partial(end_now, DFlashError("bad input")), 0, "^bad input$"),
+    ],
+)
+def test_restarts_are_limited_and_a_users_error_gets_none(fault, restarts, told):
+    with ElasticWorkers(partial(fail_in_the_first_attempts, 99, fault), count=2, threads=1) as workers:
+        with pytest.raises(DFlashError, match=told):
+            workers.result()
+        assert workers.restarts == restarts
+
+
+def test_the_agent_listens_only_on_loopback_and_no_worker_outlives_it():
+    others = set(psutil.Process().children())
+    ports = set(psutil.Process().net_connections())
+    with ElasticWorkers(SLEEP, count=2, threads=1):
+        while len(started := set(psutil.Process().children()) - others) < 2:
+            time.sleep(0.01)
+        opened = set(psutil.Process().net_connections()) - ports
+        assert {each.laddr.ip for each in opened if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert all(is_gone(process.pid) for process in started)
 
 
 def test_torchrun_is_known_by_its_variables_and_excludes_workers(monkeypatch):

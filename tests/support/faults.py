@@ -39,6 +39,8 @@ def train_on_rank_with_fault(step, fault, *arguments):
 
 def interrupt_parent(pid, ranks):
     """Press Ctrl-C in the process that started this rank, and wait until it passes that on."""
+    received = []
+    record = signal.signal(signal.SIGTERM, lambda *arguments: received.append(record(*arguments)))
     os.kill(pid, signal.SIGINT)
-    while not ranks.progress.is_asked_to_stop:
+    while not received:
         time.sleep(0.01)

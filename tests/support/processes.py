@@ -1,71 +1,56 @@
-"""Child processes for tests: a quick way to start them, and work for them to do.
+"""Child processes for tests, and work for them to do. This module imports little, since every child imports it."""
 
-A new interpreter takes about five seconds to import torch and the trainer, which is longer than most tests' work.
-So tests fork their children from a server that has done the imports and nothing else. They are still real
-processes that run the launcher's own `child_main`. This module imports little, since every child imports it.
-"""
-
-import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
-from multiprocessing import forkserver
-from multiprocessing.connection import Connection
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
-from dflash_shared import processes
+from dflash_shared.processes import Task
 
 BIN = Path(sys.executable).parent
-_STDOUT = 1
-_STDERR = 2
-
-# What each stage's server imports. They are apart so that training is still tested without transformers.
-_PRELOADED = {
-    "train": [
-        "dflash_train.cli",
-        "dflash_train.sweep.runner",
-        "torch._dynamo",
-        "torch._inductor.compile_fx",
-        "torch.distributed.fsdp",
-    ],
-    "extract": ["dflash_extract.commands.extract", "transformers.models.llama.modeling_llama"],
-}
 
 
 @contextmanager
-def forked_children(stage):
-    """Within the block, the launcher forks its children from the server of that stage, "train" or "extract"."""
-    with mock.patch.object(processes, "_new_process", partial(_forked_child, stage)):
-        yield
+def running(work, output=os.devnull, environment=None):
+    """Yield a new process that calls `work()` and prints to `output`."""
+    program = [sys.executable, "-P", "-c", "import pickle, sys; pickle.load(sys.stdin.buffer)()"]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (environment or {})
+    with open(output, "ab") as log:
+        process = subprocess.Popen(program, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log)
+    with process:
+        with process.stdin:
+            pickle.dump(work, process.stdin)
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
-@contextmanager
+def exit_status(work):
+    with running(work) as process:
+        return process.wait()
+
+
 def training_command(words, output=os.devnull):
-    """Yield a forked process that runs `dflash-train WORDS` and prints to `output`. Its children are forked too."""
-    process = _ForkedProcess("train", partial(_run_training_command, words, output), dict(os.environ))
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    return running(partial(_run_command, "dflash_train", words, nullcontext), output)
 
 
-@contextmanager
 def extraction_command(words, output, fault=nullcontext, environment=None):
-    """Yield a forked process that runs `dflash-extract WORDS` within the block `fault()`, and prints to `output`."""
-    work = partial(_run_extraction_command, words, output, fault)
-    process = _ForkedProcess("extract", work, os.environ | (environment or {}))
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    """Run `dflash-extract WORDS` within the block `fault()`."""
+    return running(partial(_run_command, "dflash_extract", words, fault), output, environment)
+
+
+def _run_command(package, words, fault):
+    with fault():
+        import_module(f"{package}.cli").app(words)
 
 
 def wait_until(condition, process):
@@ -73,99 +58,6 @@ def wait_until(condition, process):
     while not condition():
         assert process.poll() is None, "the process ended too early"
         time.sleep(0.005)
-
-
-class _ForkedProcess:
-    """A process that calls `work`, with the part of `subprocess.Popen`'s interface that we use."""
-
-    def __init__(self, stage, work, environment):
-        context = multiprocessing.get_context("forkserver")
-        self._process = context.Process(target=_call_in, args=(environment, work))
-        with mock.patch.object(forkserver, "connect_to_new_process", _server(stage).connect_to_new_process):
-            self._process.start()
-        self.stdout = None
-        self.pid = self._process.pid
-        self.kill = self._process.kill
-        self.terminate = self._process.terminate
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self.pid, number)
-
-    def poll(self):
-        return self._process.exitcode
-
-    def wait(self, timeout=None):
-        self._process.join(timeout)
-        if self.poll() is None:
-            raise subprocess.TimeoutExpired("a forked process", timeout)
-        return self.poll()
-
-
-@cache
-def _server(stage):
-    """Return a server of our own. The tokenising pool uses multiprocessing's, and sets what that one imports."""
-    if multiprocessing.parent_process():
-        # We were forked ourselves, and can reach the same server. It only must not be started again.
-        inherited = forkserver._forkserver
-        inherited.ensure_running = lambda: None
-        return inherited
-    import torch
-
-    server = forkserver.ForkServer()
-    if not torch.cuda.is_available():  # an import might initialise CUDA, which a forked process could then not use
-        server.set_forkserver_preload(_PRELOADED[stage])
-    return server
-
-
-def _call_in(environment, work):
-    os.environ.clear()  # the server's is that of the test that happened to start it
-    os.environ.update(environment)
-    work()
-
-
-def _forked_child(stage, connection, environment, inherited, detached):
-    """Stands in for the launcher's `_new_process`."""
-    assert not inherited  # a fork of the server would not have them
-    reading_end = None
-    if detached:
-        reading_end, output = multiprocessing.Pipe(duplex=False)
-    else:
-        output = Connection(os.dup(_STDERR))  # ours, since it would otherwise inherit the server's
-    with output:
-        process = _ForkedProcess(stage, partial(_become_child, stage, connection, output, detached), environment)
-    process.stdout = reading_end
-    return process
-
-
-def _become_child(stage, connection, output, detached):
-    if detached:
-        os.setsid()
-    _print_to(output.fileno())
-    with forked_children(stage):
-        processes.child_main(os.dup(connection.fileno()))
-
-
-def _print_to(descriptor):
-    os.dup2(descriptor, _STDOUT)
-    os.dup2(descriptor, _STDERR)
-
-
-def _run_training_command(words, output):
-    from dflash_train.cli import app
-
-    _print_to(os.open(output, os.O_WRONLY | os.O_CREAT))
-    # The trace for the account would take most of a short run's time, at every restart.
-    with forked_children("train"), mock.patch("dflash_train.training.train._check_account"):
-        app(words)
-
-
-def _run_extraction_command(words, output, fault):
-    from dflash_extract.cli import app
-
-    _print_to(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-    with forked_children("extract"), fault():
-        app(words)
 
 
 def description_of_ranks(ranks, _device):
@@ -210,17 +102,19 @@ def steps_with_no_recompilation(settings, ranks, device):
 
 
 def start_a_sleeping_child():
-    """Start a child that inherits our output, print its process id, and wait for it."""
-    with processes.Children() as children:
-        child = children.start(partial(time.sleep, 600))
-        print(child.process.pid, flush=True)
-        children.wait()
+    """Start a child, print its process id, and wait for it."""
+    with Task(partial(time.sleep, 600), {}) as task, task.start() as child:
+        print(child.pid, flush=True)
+        child.wait()
 
 
-def interrupt_self():
-    os.kill(os.getpid(), signal.SIGINT)
-    time.sleep(0.05)
-    return "went on"
+def fail_in_the_first_attempts(count, fault):
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if os.environ["RANK"] == "1" and attempt < count:
+        fault()
+    if attempt < count:
+        time.sleep(600)
+    return f"attempt {attempt}" if os.environ["RANK"] == "0" else None
 
 
 def thread_count():

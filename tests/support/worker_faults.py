@@ -4,18 +4,13 @@ import os
 import signal
 import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
+from dflash_extract.commands import extract
 from dflash_extract.target.forward import Target
-from dflash_extract.workers import roles, stalls, team
-from dflash_extract.workers.claims import Claim
+from dflash_extract.workers.claims import ShardQueue
 from dflash_extract.workers.shards import ShardMaker
-
-
-def wait_for(file):
-    while not file.exists():
-        time.sleep(0.01)
 
 
 @contextmanager
@@ -31,32 +26,46 @@ def before(owner, name, action):
         yield
 
 
-@contextmanager
-def impatient():
-    with mock.patch.object(team, "LAST_CHANCE_SECONDS", 0.5), mock.patch.object(stalls, "LAST_CHANCE_SECONDS", 0.5):
-        yield
-
-
-@contextmanager
-def starts_after(file, patient=False):
-    """Claim no shard until the file exists. To the others, this is a slow load."""
+def starts_after(file):
+    """Take no shard until the file exists. To the others, this is a slow load."""
 
     def wait():
         file.with_name("joined").touch()
-        wait_for(file)
+        while not file.exists():
+            time.sleep(0.01)
 
-    with nullcontext() if patient else impatient(), before(roles, "ShardMaker", wait):
-        yield
+    return before(ShardQueue, "write_shards", wait)
 
 
-@contextmanager
-def hangs_in_the_device(mark):
-    def hang():
-        mark.touch()
-        threading.Event().wait()
+def strikes(action, mark):
+    """Call `action` on the first shard that any worker with this fault takes."""
 
-    with impatient(), before(ShardMaker, "compute", hang):
-        yield
+    def strike():
+        while not mark.with_name("joined").exists():  # a rank 0 that stopped sooner would never let the other in
+            time.sleep(0.01)
+        if not mark.exists():
+            mark.write_text(str(os.getpid()))
+            action()
+
+    return before(ShardMaker, "compute", strike)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hang():
+    threading.Event().wait()
+
+
+def local_worker_with(fault, *arguments):
+    """Stands in for the function that the command's own workers run."""
+    with fault():
+        extract._run_local_worker(*arguments)
 
 
 @contextmanager
@@ -69,34 +78,4 @@ def compiles_for(seconds):
         mock.patch.object(Target, "is_compiled", always_true, create=True),
         mock.patch("torch.compile", lambda function, **_: function),
     ):
-        yield
-
-
-@contextmanager
-def stops_as_it_writes(mark):
-    """Compute other states than the rest, as another GPU would, and stop just after finding that a claim stands."""
-    forward = Target.forward
-    require = Claim.require
-    first = threading.Lock()
-
-    def other_states(target, *arguments):
-        states = forward(target, *arguments)
-        if not mark.exists():
-            states.hidden.add_(1)
-        return states
-
-    def require_and_stop(claim):
-        require(claim)
-        with first:
-            if not mark.exists():
-                mark.touch()
-                os.kill(os.getpid(), signal.SIGSTOP)
-
-    def before_a_shard():
-        wait_for(mark.with_name("joined"))  # a leader that stopped sooner would never let the other in
-        if Target.forward is other_states:  # just one shard is to have other states
-            wait_for(mark)
-        Target.forward = other_states  # only now, since the plan's statistics must stay the same
-
-    with before(ShardMaker, "compute", before_a_shard), mock.patch.object(Claim, "require", require_and_stop):
         yield

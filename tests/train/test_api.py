@@ -14,8 +14,9 @@ from dflash_train.formats import checkpoints
 from dflash_train.formats.run_folder import read_run
 from support.faults import interrupt_parent, train_on_rank_with_fault
 from support.helpers import SMALL_DRAFTER, results, snapshot, train
-from support.processes import forked_children
 from support.stalling import hang
+
+pytestmark = pytest.mark.slow
 
 
 def before_third_step(fault):
@@ -35,19 +36,19 @@ def test_each_function_equals_its_command(run, store, tmp_path):
     assert api.train(config=out / "config.toml", out=tmp_path / "next", from_checkpoint=out, steps=5).is_dir()
 
 
-def test_a_stall_raises_in_the_caller_and_the_same_call_resumes(store, tmp_path):
-    settings = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 2}
-    with forked_children("train"):
-        with before_third_step(hang), pytest.raises(DFlashError, match=r"no progress .* while training"):
-            api.train(stall_seconds=3, **settings)
-        assert checkpoints.steps_of(tmp_path) == [2]
-        api.train(**settings)
-    assert checkpoints.steps_of(tmp_path) == [2, 4]
+def test_a_stall_raises_in_the_caller_after_its_restarts_and_the_same_call_resumes(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash_shared.launch.MAX_RESTARTS", 1)
+    settings = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 1}
+    with before_third_step(hang), pytest.raises(DFlashError, match=r"^worker 0 .* made no progress"):
+        api.train(stall_seconds=3, **settings)
+    assert checkpoints.steps_of(tmp_path)[-1] == 2
+    api.train(**settings)
+    assert checkpoints.steps_of(tmp_path)[-1] == 4
 
 
 def test_an_interrupt_saves_the_step(store, tmp_path):
     interrupt = before_third_step(partial(interrupt_parent, os.getpid()))
-    with forked_children("train"), interrupt, pytest.raises(KeyboardInterrupt, match="step 3 saved"):
+    with interrupt, pytest.raises(KeyboardInterrupt, match="step 3 saved"):
         api.train(store=store.path, out=tmp_path, steps=9, **SMALL_DRAFTER)
     assert checkpoints.steps_of(tmp_path) == [3]
 
@@ -55,8 +56,7 @@ def test_an_interrupt_saves_the_step(store, tmp_path):
 def test_numpy_values_are_settings_and_the_random_state_stays(store, tmp_path):
     before = torch.get_rng_state()
     values = {"steps": np.int64(2), "layers": np.array([0, 2]), "noise_layers": np.int64(0), "lr": np.float32(0.5)}
-    with forked_children("train"):
-        api.train(store=store.path, out=tmp_path / "r", muon_ns_steps=np.int64(3), **values, **SMALL_DRAFTER)
+    api.train(store=store.path, out=tmp_path / "r", muon_ns_steps=np.int64(3), **values, **SMALL_DRAFTER)
     api.evaluate(tmp_path / "r", store=store.path, tree_budget=np.int64(4))
     api.load_drafter(api.export(tmp_path / "r", out=tmp_path / "e"))
     saved = read_run(tmp_path / "r").settings

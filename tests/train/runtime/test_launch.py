@@ -18,13 +18,14 @@ from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, trai
 from support.processes import (
     BIN,
     description_of_ranks,
-    forked_children,
     second_worker_dies,
     steps_with_no_recompilation,
     training_command,
     wait_until,
 )
 from support.s3 import free_ports
+
+pytestmark = pytest.mark.slow
 
 TWO_WORKERS = TrainSettings(store="unused", out="unused", workers=2, device="cpu")
 LAST_CHECKPOINT = "checkpoints/step-0000006"
@@ -52,8 +53,7 @@ def trained_alone(flags, tmp_path_factory):
 
 
 def train_on_two(**flags):
-    with forked_children("train"):
-        train("run", workers=2, **flags)
+    train("run", workers=2, **flags)
 
 
 def assert_same(run, alone):
@@ -89,7 +89,6 @@ def from_the_middle(run, copy):
 
 
 def test_ranks_share_the_threads_and_listen_on_loopback(monkeypatch):
-    # These ranks are not forked, so that one launch goes the whole way in new interpreters.
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     assert launch(TWO_WORKERS, lambda: 2, description_of_ranks) == [(0, 3, "lo"), (1, 3, "lo")]
@@ -136,8 +135,7 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, trained
 def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes, largest_norm_error):
     def figures(**own):
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
-        with forked_children("train"):
-            return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+        return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
 
     ours = figures(workers=2, precision="bfloat16")
     expected = figures(compile=False)
@@ -152,8 +150,7 @@ def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(st
 def test_float8_on_two_processes_is_float8_on_one(store, mode):
     def figures(**own):
         settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", precision="float8", **own)
-        with forked_children("train"):
-            return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+        return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
 
     assert figures(workers=2, **mode) == pytest.approx(figures(), rel=0.03)
 
@@ -173,11 +170,11 @@ def test_a_signal_makes_all_workers_save_and_stop(flags, tmp_path):
 def test_one_workers_error_stops_the_run_with_its_cause(flags, store, tmp_path):
     damaged = shutil.copytree(store.path, tmp_path / "s")
     (damaged / "train/hidden/2/c/1/0").unlink()
-    with forked_children("train"):
-        error = train.refusal("run", out=tmp_path / "r", workers=2, **flags | {"store": damaged})
+    error = train.refusal("run", out=tmp_path / "r", workers=2, **flags | {"store": damaged})
     assert "train/hidden/2/c/1/0 is missing" in error
 
 
-def test_the_worker_that_died_is_blamed_and_not_the_one_that_noticed():
-    with pytest.raises(DFlashError, match=r"^worker 1 was killed by SIGKILL;"), forked_children("train"):
+def test_the_worker_that_died_is_blamed_and_not_the_one_that_noticed(monkeypatch):
+    monkeypatch.setattr("dflash_shared.launch.MAX_RESTARTS", 0)
+    with pytest.raises(DFlashError, match=r"^(the connection to )?worker 1 \(.*\) was (lost|killed by SIGKILL)"):
         launch(TWO_WORKERS, lambda: 2, second_worker_dies)

@@ -10,8 +10,10 @@ import pytest
 from dflash_train.runtime import launch
 from support import bad_links
 from support.helpers import arguments, train
-from support.processes import BIN, forked_children
+from support.processes import BIN
 from support.s3 import free_ports
+
+pytestmark = pytest.mark.slow
 
 FLAGS = {"device": "cpu", "stall_seconds": 24}
 
@@ -26,9 +28,8 @@ FLAGS = {"device": "cpu", "stall_seconds": 24}
     ],
 )
 def test_a_bad_link_is_found_before_anything_is_written(fault, collective, words, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch, "_work_as_child", partial(bad_links.work_as_child, fault, collective))
-    with forked_children("train"):
-        error = train.refusal("run", store=store.path, out=tmp_path / "r", workers=2, **FLAGS)
+    monkeypatch.setattr(launch, "_run_rank", partial(bad_links.run_rank, fault, collective))
+    error = train.refusal("run", store=store.path, out=tmp_path / "r", workers=2, **FLAGS)
     assert words in error and "GLOO_SOCKET_IFNAME" in error
     assert not (tmp_path / "r").exists()
 

@@ -13,12 +13,13 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import sole_writer
 from dflash_train.sweep.runner import device_shares
 from support.helpers import arguments, extract, make_target, snapshot, token_rows, train, write_rows
-from support.processes import forked_children, training_command, wait_until
+from support.processes import training_command, wait_until
+
+pytestmark = pytest.mark.slow
 
 
 def sweep(file, **flags):
-    with forked_children("train"):
-        return train.notes("sweep", file, **flags)
+    return train.notes("sweep", file, **flags)
 
 
 def table(folder):
@@ -77,8 +78,7 @@ def test_a_stopped_and_a_killed_sweep_resume_to_the_same_table_without_the_targe
 def test_a_failed_run_spares_the_rest_and_a_grown_file_runs_only_what_is_new(store, sweep_file, tmp_path):
     out = tmp_path / "out"
     file = sweep_file(store.path, variants={"wild": {"lr": 1e30, "clip": 0}, "plain": {}}, baseline="plain")
-    with forked_children("train"):
-        line = train.refusal("sweep", file, out=out, jobs=2)
+    line = train.refusal("sweep", file, out=out, jobs=2)
     assert "1 of 2 runs failed; the first is wild, seed 0: the loss" in line
     assert "lower --lr" in line
     assert "wild, seed 0: failed: the loss" in train("report", out)
@@ -115,7 +115,6 @@ def test_a_sweep_keeps_its_documents_when_the_store_grows(target, sweep_file, tm
     flags = {"model": target, "store": tmp_path / "s", "val_fraction": 0.3}
     extract("run", data=write_rows(tmp_path / "a.jsonl", rows[:20]), **flags)
     file = sweep_file(tmp_path / "s", grid={"prefetch": [0, 2]})
-    # This one run is not forked, so that one job goes the whole way in a new interpreter.
     notes = train.notes("sweep", file, out=tmp_path / "out", index=0)
     assert "[prefetch=0, seed 0] train: 6/6" in notes
 
@@ -170,8 +169,7 @@ def test_a_diverged_variant_is_marked_failed_and_not_tried_again(store, sweep_fi
     out = tmp_path / "out"
     variants = {"plain": {}, "wild": {"lr": 1e30}, "other": {"loss": "ce"}}
     file = sweep_file(store.path, {"steps": 1, "eval_every": 0}, variants=variants)
-    with forked_children("train"):
-        assert "1 of 3 runs failed; the first is wild, seed 0" in train.refusal("sweep", file, out=out)
+    assert "1 of 3 runs failed; the first is wild, seed 0" in train.refusal("sweep", file, out=out)
 
     before = snapshot(out)
     notes = sweep(file, out=out)

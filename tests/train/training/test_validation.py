@@ -7,12 +7,12 @@ from functools import partial
 from unittest import mock
 
 import pytest
+from dflash_train.runtime.progress import Progress
 
 from dflash_shared import DFlashError
 from dflash_shared.processes import Children
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.formats import checkpoints, choosing
-from dflash_train.runtime.progress import Progress
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.faults import train_until_killed_in_validation
