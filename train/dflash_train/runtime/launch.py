@@ -6,6 +6,7 @@ exception of NCCL or gloo, which is turned here into a message that names the wo
 
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -104,8 +105,7 @@ def _explain_failed_collective(error: Exception, ranks: Ranks, store: dist.Store
     keys = [f"failed/{rank}" for rank in range(ranks.world_size)]
     with suppress(dist.DistError):  # the store itself may have been on the node that is lost
         store.set(keys[ranks.rank], "")
-        with suppress(dist.DistStoreError):
-            store.wait(keys, timedelta(seconds=_ROLL_CALL_SECONDS))
+        time.sleep(_ROLL_CALL_SECONDS)
         absent = [store.get(f"name/{rank}").decode() for rank, key in enumerate(keys) if not store.check([key])]
         if absent and "timed out" in str(error).lower():
             return stalled(" and ".join(absent), ranks.doing, ranks.stall_seconds)
