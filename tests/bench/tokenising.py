@@ -14,14 +14,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.chat.adapt import adapt_messages
-from dflash_extract.chat.encoder import Encoder
-from dflash_extract.chat.pool import encode_in_order
 from dflash_extract.chat.shapes import recognise
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.inputs.sources import data_files
+from dflash_extract.masks.adapt import adapt_messages
 from dflash_extract.settings import DataSettings
+from dflash_extract.tokenise.encoder import Encoder
+from dflash_extract.tokenise.pool import encode_in_order
 from support.templates import Masker, model_with
 
 TEMPLATES = [(name, {}) for name in ("smollm2", "llama3_1", "gemma3", "gemma4_v10", "gptoss", "qwen3", "qwen3_6")]
@@ -41,8 +41,8 @@ def least_seconds(*works):
 
 def accepted_row(masker, conversation, options):
     """Adapt a conversation beforehand, since the bare call would refuse some as they are."""
-    template = masker.encoder._templates.completions_for(conversation).template
-    adapted = adapt_messages(conversation.messages, template, remark=lambda _: None)
+    template = masker.encoder.template(conversation.options, conversation.tools)
+    adapted = adapt_messages(conversation.messages, conversation.tools, template, warn=lambda _: None)
     messages = [message.as_openai() for message in adapted]
     return {"messages": messages, "tools": conversation.tools, "chat_template_kwargs": options}
 

@@ -9,10 +9,10 @@ from importlib.metadata import distribution
 import transformers
 from tokenizers import Tokenizer
 
-from dflash_extract.chat.encoder import Encoder
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import DataSettings
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.tokenise.encoder import Encoder
 from support.helpers import REAL_MODEL
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")

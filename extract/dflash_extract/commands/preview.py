@@ -1,4 +1,4 @@
-"""`dflash-extract preview` shows what would be learned from the data, without loading the target's weights."""
+"""`dflash-extract preview` shows the data's documents and loss masks, without loading the target's weights."""
 
 from array import array
 from itertools import groupby, islice
@@ -8,15 +8,15 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from dflash_extract.chat.encoder import Encoder
-from dflash_extract.chat.pool import encode_and_tally
-from dflash_extract.chat.tally import tallying
 from dflash_extract.chat.tokens import Tokens
 from dflash_extract.inputs.files import read_rows
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.request import announce_serving_engines
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.tokenise.counts import counting_records
+from dflash_extract.tokenise.encoder import Encoder
+from dflash_extract.tokenise.pool import encode_and_count
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.sources import SourceCounts, abridged, add_counts, largest_first
 from dflash_shared.terminal import printable
@@ -26,37 +26,37 @@ _SUPERVISED_STYLE = "black on green"
 
 
 def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | None]:
-    """Return the facts that `--json` prints, and the error that `run` would stop with on these rows, if any."""
+    """Return the facts that `--json` prints, and the error that `run` would stop with on these records, if any."""
     lengths = array("q")
     supervised_lengths = array("q")
     sources: SourceCounts = {}
     shown: list[dict[str, Any]] = []
-    with data_files(settings) as files, tallying(settings, files, settings.limit) as tally:
+    with data_files(settings) as files, counting_records(settings, files, settings.limit) as counts:
         pretrained = PretrainedTarget(settings)
         max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
         encoder = Encoder(pretrained, settings, max_length)
-        rows = islice(read_rows(files, settings), settings.limit or None)  # --limit 0 reads all
-        for encoded in encode_and_tally(rows, encoder, Encoder.documents, tally):
+        records = islice(read_rows(files, settings), settings.limit or None)  # --limit 0 reads all
+        for encoded in encode_and_count(records, encoder, Encoder.documents, counts):
             for document in encoded.documents:
                 lengths.append(len(document.ids))
                 supervised_lengths.append(int(document.mask.sum()))
-                counts = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
-                add_counts(sources, encoded.source, **counts)
+                sizes = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
+                add_counts(sources, encoded.source, **sizes)
                 if len(shown) < settings.show:
                     shown.append({"place": encoded.row.place, "pieces": _pieces(document, pretrained)})
-    tally.report()
-    facts = tally.facts() | {
+    counts.report()
+    facts = counts.facts() | {
         "documents": len(lengths),
         "tokens": sum(lengths),
         "supervised_tokens": sum(supervised_lengths),
         "sources": sources,
         "length": _quantiles(lengths),
         "supervised_length": _quantiles(supervised_lengths),
-        "limited": tally.rows == settings.limit,
+        "limited": counts.records == settings.limit,
         "shown": shown,
         "serving_engines": announce_serving_engines(pretrained),
     }
-    return facts, tally.verdict()
+    return facts, counts.error()
 
 
 def print_preview(facts: dict[str, Any]) -> None:
@@ -68,7 +68,13 @@ def print_preview(facts: dict[str, Any]) -> None:
         console.print(_highlighted(document["pieces"], coloured))
     marking = "green" if coloured else "within ⟦ ⟧"
     console.print(Text(f"--- supervised tokens are {marking}", "bold"))
-    console.print(_totals(facts))
+    limited = " (the first; --limit 0 reads all)" if facts["limited"] else ""
+    unusable = sum(facts["unusable"].values())
+    share = facts["supervised_tokens"] / max(facts["tokens"], 1)
+    console.print(
+        f"{facts['rows']:,} records{limited}, {unusable:,} unusable; {facts['documents']:,} documents; "
+        f"{facts['tokens']:,} tokens, {facts['supervised_tokens']:,} supervised ({share:.0%})"
+    )
     amounts = "{}: {documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised"
     for line in abridged([amounts.format(name, **counts) for name, counts in largest_first(facts["sources"]).items()]):
         console.print(printable(f"  {line}"))
@@ -111,15 +117,3 @@ def _highlighted(pieces: list[dict[str, Any]], coloured: bool) -> Text:
         else:
             text.append(f"⟦{words}⟧", _SUPERVISED_STYLE)
     return text
-
-
-def _totals(facts: dict[str, Any]) -> str:
-    rows = f"{facts['rows']:,} rows"
-    if facts["limited"]:
-        rows += " (the first; --limit 0 reads all)"
-    unusable = sum(facts["unusable"].values())
-    share = facts["supervised_tokens"] / max(facts["tokens"], 1)
-    return (
-        f"{rows}, {unusable:,} unusable; {facts['documents']:,} documents; "
-        f"{facts['tokens']:,} tokens, {facts['supervised_tokens']:,} supervised ({share:.0%})"
-    )

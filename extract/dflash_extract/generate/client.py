@@ -1,15 +1,20 @@
-"""Asks an OpenAI-compatible server for one answer, and checks that it is the answer to what was asked."""
+"""Asks an OpenAI-compatible server for one answer, and checks that it is the answer to what was asked.
 
+Servers differ in the sampling defaults that they apply, the fields that they ignore, and whether they truncate prompts.
+Any of these would silently give answers that the target, as it will be served, does not.
+"""
+
+import math
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from dflash_extract.chat.messages import Message
-from dflash_extract.chat.turn_ends import TurnEnds
 from dflash_extract.generate.connection import GREETING, Connection, Reply
-from dflash_extract.generate.conversation import Row, wire_message
-from dflash_extract.generate.dialects import IDS_FIELDS, dialect_of
+from dflash_extract.generate.conversation import Json, openai_message
 from dflash_extract.inputs.rows import Unusable
+from dflash_extract.masks.special_tokens import TurnEnds
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
@@ -18,13 +23,65 @@ from dflash_shared.terminal import note
 _BAD_REQUEST_STATUSES = (400, 422)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
 _FILLER = " and"  # at least one token in any vocabulary
+_IDS_FIELDS = ("return_token_ids", "logprobs", "top_logprobs")  # the extras that do not change an answer
+
+# By default, servers apply the checkpoint's top-k, top-p and penalties, or their own. These turn them off.
+_NO_FILTERS = {"top_p": 1.0, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
+# These go only to servers that are known to read 0 as none. TGI makes of it a repetition penalty of 2.
+_NO_PENALTIES = {"presence_penalty": 0, "frequency_penalty": 0}
+
+
+@dataclass(frozen=True)
+class _ServerKind:
+    """One kind of server: what it takes beyond OpenAI's API, and what it would silently ignore."""
+
+    name: str
+    extras: Json = field(default_factory=dict)  # for every request, unless the user has set them
+    ignores: tuple[str, ...] = ()  # fields that it accepts and does not follow
+    sampling_warning: str = ""  # what it does to sampled answers that no request can turn off
+    reasoning_key: str = "reasoning_content"  # where it looks for an earlier turn's reasoning
+    safe_tokens: float = math.inf  # beyond so many it may truncate a prompt, where others refuse it
+    takes_parts: bool = True  # whether content that is in several parts stays one message
+
+
+_UNKNOWN = _ServerKind("the server", {"return_token_ids": True} | _NO_FILTERS, safe_tokens=512)
+_BY_OWNER = {
+    "vllm": _ServerKind("vLLM", _UNKNOWN.extras | _NO_PENALTIES),
+    "sglang": _ServerKind("SGLang", _UNKNOWN.extras | _NO_PENALTIES),
+    # It gives token ids only among log-probabilities, which would slow other servers.
+    "llamacpp": _ServerKind("llama.cpp", {"logprobs": True, "top_logprobs": 1} | _NO_FILTERS | _NO_PENALTIES),
+}
+# TGI has no such defaults, and refuses a top_p of 1. For tools, it writes a prompt of its own and forces a grammar.
+_TGI = _ServerKind("TGI", ignores=("top_k", "chat_template_kwargs", "tools"))
+_OLLAMA = _ServerKind(
+    "Ollama",
+    {"top_p": 1.0} | _NO_PENALTIES,
+    ignores=("top_k", "chat_template_kwargs"),
+    sampling_warning="samples with the top_k (by default 40), min_p and repeat_penalty of the model's Modelfile",
+    reasoning_key="reasoning",
+    safe_tokens=0,
+    takes_parts=False,
+)
+
+
+def _kind_of_server(model: str, owner: str) -> _ServerKind:
+    """Tell the kind of server from the `owned_by` that it lists for a model."""
+    if owner in _BY_OWNER:
+        return _BY_OWNER[owner]
+    if owner == model:
+        return _TGI
+    # Ollama's names are NAMESPACE/MODEL:TAG. The owner is the namespace, which is left unsaid if it is "library".
+    namespaces = ["library", *model.split("/")[:-1]]
+    if ":" in model and owner in namespaces:
+        return _OLLAMA
+    return _UNKNOWN
 
 
 class Client:
     """A served target. `model` is the name that the server knows it by. Any number of threads may share it.
 
     A request has two kinds of settings. The user's own are always sent, and a server that cannot take them ends the
-    job. The *extras* ask for token ids and stops, and turn off the cuts and penalties that a server might apply.
+    job. The *extras* ask for token ids and stops, and turn off the server's own sampling defaults.
     """
 
     def __init__(self, connection: Connection, settings: GenerateSettings) -> None:
@@ -41,16 +98,20 @@ class Client:
             note(f"{connection.url} calls its only model {names}, which is taken to be {self.model}")
             self.model = names
 
-        self._dialect = dialect_of(self.model, owners.get(self.model, ""))
+        self._kind = kind = _kind_of_server(self.model, owners.get(self.model, ""))
         optional = settings.model_dump(include={"top_p", "top_k", "chat_template_kwargs"}, exclude_defaults=True)
         self._asked = {"temperature": settings.temperature} | {name: value for name, value in optional.items() if value}
-        self._dialect.check(self._asked)
-        self._extras = {name: value for name, value in self._dialect.extras.items() if name not in self._asked}
+        for name in kind.ignores:
+            if name in self._asked:
+                raise DFlashError(f"{kind.name} ignores {flag(name)}; leave it out, or use vLLM, SGLang or llama.cpp")
+        if kind.sampling_warning and settings.temperature:
+            note(f"warning: {kind.name} {kind.sampling_warning}")
+        self._extras = {name: value for name, value in kind.extras.items() if name not in self._asked}
         self.refused_extras: list[str] = []
         self._ends: TurnEnds | None = None
         self._takes_settings = False  # whether the server has answered a request that had them all
         self._has_warned_of_counts = False
-        self._trial_lock = threading.Lock()
+        self._probe_lock = threading.Lock()
 
     def stop_at(self, ends: TurnEnds) -> None:
         """Have answers end at tags that the server would not stop at. Some servers ignore one field, and some both."""
@@ -58,25 +119,32 @@ class Client:
             self._ends = ends
             self._extras |= {"stop": ends.tags, "stop_token_ids": ends.tag_ids}
 
-    def answer(self, history: Sequence[Message], fields: Row, seed: int) -> Row:
+    def answer(self, history: Sequence[Message], fields: Json, seed: int) -> Json:
         """Return the answer as an OpenAI message, with the token ids if the server gives them."""
-        self._dialect.check_row(fields)
-        messages = [self._dialect.respelt(wire_message(message)) for message in history]
+        for name in self._kind.ignores:
+            if name in fields:
+                raise Unusable(f"{self._kind.name} does not pass on its {name}", "use vLLM, SGLang or llama.cpp")
+        messages = [openai_message(message) for message in history]
+        for sent in messages:
+            if "reasoning_content" in sent:
+                sent[self._kind.reasoning_key] = sent.pop("reasoning_content")
+            if not self._kind.takes_parts and isinstance(sent["content"], list):
+                sent["content"] = "\n".join(part["text"] for part in sent["content"])
         request = fields | {"messages": messages, "max_tokens": self._max_tokens, "seed": seed}
         reply = self._complete(request)
         if reply.status != 200:
             detail = self._connection.error_message(reply.text)
             raise Unusable(f"the server refused it with status {reply.status}", "see the server's log", detail)
         try:
-            message = _ended(_assistant_message(reply), self._ends)
+            message = _cut_at_turn_end(_assistant_message(reply), self._ends)
         except _MALFORMED:
             detail = self._connection.error_message(reply.text)
             raise Unusable("the server's reply is not a chat completion", "check --server", detail) from None
         if "prompt_token_ids" not in message:  # which would be stored in place of our prompt
-            self._require_whole_prompt(request, reply)
+            self._require_untruncated_prompt(request, reply)
         return message
 
-    def _require_whole_prompt(self, request: Row, reply: Reply) -> None:
+    def _require_untruncated_prompt(self, request: Json, reply: Reply) -> None:
         """Refuse an answer for which the server dropped the start of the prompt, beforehand or while it answered.
 
         Only the server knows its tokenizer, template and context length, so it is asked again, with the first message
@@ -84,7 +152,7 @@ class Client:
         """
         counted = reply.usage("prompt_tokens")
         room = max(1, reply.usage("completion_tokens"))
-        if len(str(request).encode()) + room <= self._dialect.safe_tokens:
+        if len(str(request).encode()) + room <= self._kind.safe_tokens:
             return
         if counted:
             messages = [dict(message) for message in request["messages"]]
@@ -97,15 +165,15 @@ class Client:
                 return
             # Some servers leave out of the count what they have cached, and others make it up.
             if self._prompt_tokens(request) == counted != self._prompt_tokens(GREETING):
-                cure = "raise that (OLLAMA_CONTEXT_LENGTH in Ollama), or lower --max-new-tokens"
+                fix = "raise that (OLLAMA_CONTEXT_LENGTH in Ollama), or lower --max-new-tokens"
                 cause = "the server drops the start of the prompt, since prompt and answer exceed its context length"
-                raise Unusable(cause, cure, f"it read {counted:,} tokens")
+                raise Unusable(cause, fix, f"it read {counted:,} tokens")
         if not self._has_warned_of_counts:
             self._has_warned_of_counts = True
             url = self._connection.url
             note(f"warning: {url} does not count prompt tokens in full, so it may truncate prompts unnoticed")
 
-    def _prompt_tokens(self, request: Row) -> int | None:
+    def _prompt_tokens(self, request: Json) -> int | None:
         """Return the server's count of a prompt, or None if it refuses that prompt or fails on it."""
         try:
             reply = self._complete(request | {"max_tokens": 1})
@@ -113,26 +181,26 @@ class Client:
             return None
         return reply.usage("prompt_tokens") if reply.status == 200 else None
 
-    def _complete(self, fields: Row) -> Reply:
+    def _complete(self, fields: Json) -> Reply:
         """Send a conversation. Until the server has taken the settings once, they may be the cause of a refusal."""
-        extras = self._extras  # another thread's trial may replace them meanwhile
+        extras = self._extras  # another thread's probe may replace them meanwhile
         reply = self._send(extras | self._asked | fields)
         if reply.status == 200:
             self._takes_settings = True
         if reply.status not in _BAD_REQUEST_STATUSES:
             return reply
-        with self._trial_lock:
-            self._takes_settings = self._takes_settings or self._try_settings()
+        with self._probe_lock:
+            self._takes_settings = self._takes_settings or self._probe_settings()
         return reply if self._extras == extras else self._send(self._extras | self._asked | fields)
 
-    def _try_settings(self) -> bool:
+    def _probe_settings(self) -> bool:
         """Leave out the extras that the server refuses even with a greeting, and say whether it takes the rest.
 
         The words of a refusal would prove nothing, since a server may quote the whole request in them.
         """
         url = self._connection.url
 
-        def refusal_of(fields: Row) -> str:
+        def refusal_of(fields: Json) -> str:
             reply = self._send(GREETING | fields)
             return "" if reply.status == 200 else self._connection.error_message(reply.text)
 
@@ -148,19 +216,19 @@ class Client:
         if refusal_of(kept | self._asked):
             return False
 
-        if switches := ", ".join(f"{name} {self._extras[name]}" for name in refused if name not in IDS_FIELDS):
+        if switches := ", ".join(f"{name} {self._extras[name]}" for name in refused if name not in _IDS_FIELDS):
             note(f"warning: {url} refuses {switches}, so any default that it has for them shapes the answers")
-        if set(refused) & set(IDS_FIELDS):
+        if set(refused) & set(_IDS_FIELDS):
             note(f"warning: {url} refuses the request for token ids, so its answers will be tokenised from their text")
         self.refused_extras = refused
         self._extras = kept
         return True
 
-    def _send(self, fields: Row) -> Reply:
+    def _send(self, fields: Json) -> Reply:
         return self._connection.request({"model": self.model} | fields)
 
 
-def _assistant_message(reply: Reply) -> Row:
+def _assistant_message(reply: Reply) -> Json:
     choice = reply.body["choices"][0]
     given = choice["message"]
     # llama.cpp gives ids among log-probabilities, but lists no token that ends inside a character.
@@ -178,7 +246,7 @@ def _assistant_message(reply: Reply) -> Row:
     return message | {name: value for name, value in optional.items() if value}
 
 
-def _ended(message: Row, ends: TurnEnds | None) -> Row:
+def _cut_at_turn_end(message: Json, ends: TurnEnds | None) -> Json:
     """Cut an answer that ran past its turn's end. What the server parsed out of it may be from the invented turns."""
     if not ends:
         return message

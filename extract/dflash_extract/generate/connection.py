@@ -1,7 +1,8 @@
-"""Sends HTTP requests to an OpenAI-compatible server, and repeats them while it is busy or restarting.
+"""Sends HTTP requests to an OpenAI-compatible server, and retries them while it is busy or restarting.
 
 The `openai` client would replace only `_send`. It retries by count and not by time, cannot tell a server that is down
-from a prompt that crashes it, and takes three times the CPU for each answer.
+from a prompt that crashes it, and takes three times the CPU for each answer. tenacity and urllib3's `Retry` would
+need a callback for each of those rules, which is longer than the loop in `request`.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""Goes through a conversation's assistant turns, so that each is written anew after the new answers before it."""
+"""Regenerates a conversation's assistant turns in order, each after the new answers before it.
+
+Both back ends use this. A recorded tool result stays valid only if the target makes the recorded call again.
+"""
 
 import json
 from collections.abc import Iterator
@@ -7,25 +10,24 @@ from typing import Any
 
 import xxhash
 
-from dflash_extract.chat.adapt import results_after
 from dflash_extract.chat.messages import Message, read_messages
 from dflash_extract.chat.shapes import Conversation
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.storage.json_text import to_json
 
-Row = dict[str, Any]  # a JSON object
+Json = dict[str, Any]  # a JSON object
 
 _OPEN_ANSWER = Message("assistant", "")  # stands for an answer that the data does not have
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A row of the data that awaits its answers."""
+    """A record of the data that awaits its answers."""
 
-    index: int  # its place in the answer file's order, and the seed of its draws
-    identity: str  # a hash that its row of the answer file gives too, by which a rerun knows that the data is the same
-    row: InputRow
+    index: int  # its place in the answer file's order, and the seed of its sampling
+    identity: str  # a hash that the answer file gives too, by which a rerun knows that the data is the same
+    record: InputRow
     source: str  # its name
     conversation: Conversation | None  # without its last answer; None if `ids` are all that is needed
     ids: list[int] = field(default_factory=list)  # of the first turn's prompt, unless a server renders that
@@ -42,7 +44,7 @@ class Dialogue:
         self._recorded = [*_before_last_answer(conversation), _OPEN_ANSWER]
         self._call_ids: dict[str | None, str | None] = {}  # the new id by the recorded one, which results still carry
         self.history: list[Message] = []  # what the target is shown
-        self.written: list[Row] = []  # the same turns, as the file gets them
+        self.written: list[Json] = []  # the same turns, as the file gets them
 
     def turns(self) -> Iterator[int]:
         """Yield each turn that wants an answer to `history`. Call `add` before taking the next."""
@@ -59,13 +61,14 @@ class Dialogue:
                     continue
             self._keep(replace(message, call_id=self._call_ids.get(message.call_id, message.call_id)))
 
-    def add(self, reply: Row) -> None:
+    def add(self, reply: Json) -> None:
         """Take the target's answer, as an OpenAI message."""
         recorded = self._recorded[self._turn]
         (answer,) = read_messages([reply], self._settings)
         old_calls, new_calls = ([(call.name, call.arguments) for call in each.calls] for each in (recorded, answer))
-        if results_after(self._recorded, self._turn) and old_calls != new_calls:
-            # The recorded results answer the recorded calls, so the conversation goes on from those.
+        has_results = self._turn + 1 < len(self._recorded) and self._recorded[self._turn + 1].role == "tool"
+        if has_results and old_calls != new_calls:
+            # The recorded results answer the recorded calls, so the conversation continues from those.
             self._keep(recorded)
             self.written[-1]["regenerated"] = reply
             self._call_ids = {}
@@ -74,22 +77,22 @@ class Dialogue:
             self.written.append(reply)
             self._call_ids = {old.id: new.id for old, new in zip(recorded.calls, answer.calls, strict=False)}
 
-    def row(self, origin: Row) -> Row:
-        """Return the row for the answer file: the messages, with all else that the conversation gives its template."""
+    def record(self, origin: Json) -> Json:
+        """Return the record for the answer file: the messages, with the tools and the template's options."""
         return {"origin": origin, "messages": self.written} | template_fields(self._conversation)
 
     def _keep(self, message: Message) -> None:
-        """Weight 0 keeps an answer that is not the target's from being learned."""
+        """Weight 0 keeps an answer that is not the target's out of the loss."""
         self.history.append(message)
-        self.written.append(wire_message(message) | ({"weight": 0} if message.role == "assistant" else {}))
+        self.written.append(openai_message(message) | ({"weight": 0} if message.role == "assistant" else {}))
 
 
-def template_fields(conversation: Conversation) -> Row:
+def template_fields(conversation: Conversation) -> Json:
     fields = {"tools": conversation.tools, "chat_template_kwargs": conversation.options}
     return {name: value for name, value in fields.items() if value}
 
 
-def wire_message(message: Message) -> Row:
+def openai_message(message: Message) -> Json:
     """Return the message as OpenAI's API takes it, where a call's arguments are JSON text."""
     sent = message.as_openai(as_parts=bool(message.parts))
     for call in sent.get("tool_calls", ()):
@@ -100,7 +103,7 @@ def wire_message(message: Message) -> Row:
 
 
 def prompt_hash(conversation: Conversation) -> str:
-    messages = [wire_message(message) for message in _before_last_answer(conversation)]
+    messages = [openai_message(message) for message in _before_last_answer(conversation)]
     return digest([messages, conversation.tools, conversation.options])
 
 

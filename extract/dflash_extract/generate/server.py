@@ -1,12 +1,14 @@
 """The back end that has a served target answer many conversations at a time.
 
-Rows are given as they finish, so that one long answer holds up no other. Each has its `origin` in the data.
+Records are written as they finish, so that one long answer holds up no other. Each has its `origin` in the data.
 """
 
 import os
 import re
 import resource
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -16,89 +18,89 @@ from queue import SimpleQueue
 import numpy as np
 import xxhash
 
-from dflash_extract.chat.adapt import with_call_ids
-from dflash_extract.chat.encoder import Encoder
 from dflash_extract.chat.shapes import Conversation, recognise
-from dflash_extract.chat.tally import Tally
-from dflash_extract.generate.answer_file import AnswerFile
 from dflash_extract.generate.client import Client
 from dflash_extract.generate.connection import Connection
-from dflash_extract.generate.conversation import Dialogue, Prompt, Row, prompt_hash, template_fields
-from dflash_extract.generate.speculation import reporting_speculation
+from dflash_extract.generate.conversation import Dialogue, Json, Prompt, prompt_hash, template_fields
 from dflash_extract.inputs.naming import source_of
 from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.masks.adapt import with_call_ids
 from dflash_extract.settings import GenerateSettings
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.tokenise.counts import RecordCounts
+from dflash_extract.tokenise.encoder import Encoder
 from dflash_shared.errors import DFlashError
+from dflash_shared.prometheus import counter_totals
 from dflash_shared.terminal import note
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _SPARE_FILES = 64  # for the data, the answers and the libraries
+_DRAFTS = "vllm:spec_decode_num_drafts_total"
+_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
+_GENERATED = "vllm:generation_tokens_total"
 
 
 class Server:
-    """A prompt's `index` counts all rows of the data, so a rerun can fill in those that were refused."""
+    """A prompt's `index` counts all records of the data, so a rerun can fill in those that were refused."""
 
-    def __init__(self, settings: GenerateSettings, out: AnswerFile) -> None:
+    def __init__(self, settings: GenerateSettings, earlier_sampling: Json) -> None:
         self._settings = settings
-        self._out = out
+        self._served_before = earlier_sampling.get("served_as")
         self.sampling = {"model": settings.model} | settings.sampling()  # what a rerun must repeat
 
     @property
-    def provenance(self) -> Row:
+    def provenance(self) -> Json:
         refused = {"refused_fields": self._client.refused_extras} if self._client.refused_extras else {}
         return self.sampling | {"served_as": self._client.model} | refused
 
     @staticmethod
-    def identify(row: Row, position: int) -> tuple[int, str]:
-        return int(row["origin"]["index"]), row["origin"]["hash"]
+    def identify(record: Json, position: int) -> tuple[int, str]:
+        return int(record["origin"]["index"]), record["origin"]["hash"]
 
-    def prompts(self, rows: Iterator[InputRow], tally: Tally | None) -> Iterator[Prompt]:
-        """Yield the usable rows. The data is read twice, and only the first pass gives a `tally`."""
-        for index, row in enumerate(rows):
+    def prompts(self, records: Iterator[InputRow], counts: RecordCounts | None) -> Iterator[Prompt]:
+        for index, record in enumerate(records):
             fault = None
-            remarks: set[str] = set()
+            warnings: set[str] = set()
             try:
-                fields = row.fields()
-                shape = recognise(fields, self._settings, remarks.add)
+                fields = record.fields()
+                shape = recognise(fields, self._settings, warnings.add)
                 if not isinstance(shape, Conversation):
-                    cure = "give --server messages, or a prompt with --columns prompt=NAME"
-                    raise Unusable("not a conversation", cure)
+                    fix = "give --server messages, or a prompt with --columns prompt=NAME"
+                    raise Unusable("not a conversation", fix)
                 conversation = replace(shape, messages=with_call_ids(shape.unanswered().messages))
-                source = source_of(row, fields, self._settings, remarks.add)
-                yield Prompt(index, prompt_hash(conversation), row, source, conversation)
+                source = source_of(record, fields, self._settings, warnings.add)
+                yield Prompt(index, prompt_hash(conversation), record, source, conversation)
             except Unusable as error:
                 fault = error
-            if tally:
-                tally.add(row, fault, remarks)
+            if counts:
+                counts.add(record, fault, warnings)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         self._concurrency = _allowed_concurrency(self._settings.concurrency)
         with closing(Connection(self._settings)) as connection:
             self._client = client = Client(connection, self._settings)
-            before = self._out.first_sampling().get("served_as", client.model)
-            if before != client.model:
-                problem = f"{self._out.path} holds answers of {before}, and the server has {client.model}"
-                raise DFlashError(f"{problem}; serve that")
+            if self._served_before not in (None, client.model):
+                problem = f"{self._settings.out} holds answers of {self._served_before}"
+                raise DFlashError(f"{problem}, and the server has {client.model}; serve that")
             self._encoder = self._read_target()
-            with reporting_speculation(connection):
+            with _reporting_acceptance(connection):
                 yield
 
     def answers(
-        self, prompts: Iterator[Prompt], tally: Tally, advance: Callable[[int], None]
-    ) -> Iterator[list[tuple[Prompt, Row]]]:
+        self, prompts: Iterator[Prompt], counts: RecordCounts, advance: Callable[[int], None]
+    ) -> Iterator[list[tuple[Prompt, Json]]]:
         """Keep `--concurrency` conversations under way, until all are done or too many have been refused."""
-        results: SimpleQueue[tuple[Prompt, Row | Exception]] = SimpleQueue()
+        results: SimpleQueue[tuple[Prompt, Json | Exception]] = SimpleQueue()
 
         def work(prompt: Prompt) -> None:
             try:
-                results.put((prompt, self._row(prompt)))
+                results.put((prompt, self._answer(prompt)))
             except Exception as error:
                 results.put((prompt, error))
 
         under_way = 0
-        while not tally.verdict():
+        while not counts.error():
             for prompt in islice(prompts, self._concurrency - under_way):
                 # A pool's threads would keep the process alive after Ctrl-C, until their requests time out.
                 threading.Thread(target=work, args=[prompt], daemon=True).start()
@@ -107,16 +109,16 @@ class Server:
                 return
             finished = [results.get() for _ in range(max(1, results.qsize()))]
             under_way -= len(finished)
-            # The good rows go out first, so that another's error does not lose them.
+            # The good records go out first, so that another's error does not lose them.
             yield (good := [(prompt, result) for prompt, result in finished if isinstance(result, dict)])
             advance(len(good))
             for prompt, result in finished:
                 if isinstance(result, Unusable):
-                    tally.reject(prompt.row, result)
+                    counts.reject(prompt.record, result)
                 elif isinstance(result, Exception):
                     raise result
 
-    def _row(self, prompt: Prompt) -> Row:
+    def _answer(self, prompt: Prompt) -> Json:
         conversation = prompt.conversation
         assert conversation
         if self._encoder and self._encoder.placeholders:
@@ -127,7 +129,7 @@ class Server:
             # Each turn has a seed of its own, whatever the order of the requests. It fits a signed 32-bit integer.
             seed = xxhash.xxh32_intdigest(f"{self._settings.seed} {prompt.index} {turn}".encode()) >> 1
             dialogue.add(self._client.answer(dialogue.history, template_fields(conversation), seed))
-        return dialogue.row({"index": prompt.index, "hash": prompt.identity})
+        return dialogue.record({"index": prompt.index, "hash": prompt.identity})
 
     def _read_target(self) -> Encoder | None:
         """Read the target's config, tokenizer and template, unless `--model` is only the server's name for it."""
@@ -157,3 +159,38 @@ def _allowed_concurrency(asked: int) -> int:
     if soft_limit != resource.RLIM_INFINITY and soft_limit < limit:
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
     return asked
+
+
+@contextmanager
+def _reporting_acceptance(connection: Connection) -> Iterator[None]:
+    """Print the acceptance length and the throughput during the block, from a vLLM server's Prometheus counters."""
+    before = _read_counters(connection)
+    began = time.monotonic()
+    yield
+    if _DRAFTS not in before:
+        return
+    seconds = time.monotonic() - began
+    after = _read_counters(connection)
+    drafts, accepted, generated = (after[name] - before[name] for name in (_DRAFTS, _ACCEPTED, _GENERATED))
+    others = generated - connection.generated_tokens
+    if min(drafts, accepted, others) < 0:
+        note(
+            "live acceptance is not known: the server's metrics miss some of this job's tokens, "
+            "as they do after a restart or behind a load balancer"
+        )
+    elif not drafts:
+        note("live acceptance is not known: the server has a drafter, but drafted nothing")
+    else:
+        length = 1 + accepted / drafts  # the target adds a token of its own to each draft
+        note(
+            f"live acceptance length {length:.3f} over {drafts:,} drafts, at {generated / seconds:,.1f} tokens a second"
+        )
+        if others:
+            note(f"warning: these figures count other traffic: {others:,} of {generated:,} tokens were not this job's")
+
+
+def _read_counters(connection: Connection) -> Counter[str]:
+    try:
+        return counter_totals(connection.metrics(), (_DRAFTS, _ACCEPTED, _GENERATED))
+    except (ValueError, LookupError, OverflowError):  # some other page answers at that address
+        return Counter()

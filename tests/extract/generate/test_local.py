@@ -115,7 +115,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(target, tmp_path
 
 
 def test_running_out_of_memory_names_the_batch_size(target, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash_extract.generate.local.answer_batch", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr("dflash_extract.generate.local._answer_batch", lambda *_: torch.empty(2**55))
     assert "lower --batch-size" in extract.refusal("generate", model=target, data=data, out=tmp_path / "o.jsonl")
 
 

@@ -100,7 +100,7 @@ def test_what_a_server_would_ignore_is_refused(generate, listed, name):
     assert f"line 1: {name} does not pass on its chat_template_kwargs" in refusal([own_option])
 
 
-def test_ollama_gets_earlier_reasoning_and_whole_messages_and_its_cuts_are_named(generate):
+def test_ollama_gets_earlier_reasoning_and_joined_parts_and_its_sampling_defaults_are_named(generate):
     requests = []
 
     def thinker(request):
@@ -140,7 +140,7 @@ def test_no_answer_is_kept_whose_prompt_the_server_did_not_keep(generate, listed
     rows = [*whole, *cut, shifted_while_answering]
     notes = generate(rows, truncating(300), extract.notes, listed=listed, max_unusable=1)
     assert [row["origin"]["index"] for row in read_lines(tmp_path / "o.jsonl")] == [0, 1, 2]
-    assert "4 of 7 rows left out: the server drops the start of the prompt" in notes
+    assert "4 of 7 records left out: the server drops the start of the prompt" in notes
     assert len(generate(rows, truncating(600), listed=listed)[0]) == 7
 
 

@@ -52,7 +52,7 @@ def notes_of(folder, respond, metrics):
 
 def test_the_figures_are_those_of_this_job_on_all_engines(server, tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=iter([100.0, 108.0]).__next__)
-    monkeypatch.setattr("dflash_extract.generate.speculation.time", clock)
+    monkeypatch.setattr("dflash_extract.generate.server.time", clock)
     notes = notes_of(tmp_path, server.answer, server.metrics)
     assert "live acceptance length 2.500 over 16 drafts, at 5.5 tokens a second" in notes
     assert "other traffic" not in notes
@@ -78,5 +78,5 @@ def test_a_restart_gives_no_figure(server, tmp_path):
 
 
 @pytest.mark.parametrize("text", [b"vllm:generation_tokens_total 5\n", b"<html>{ a page", b"\xff\x00", b'{"a": 1}'])
-def test_a_server_without_a_drafter_draws_no_remark(server, text, tmp_path):
+def test_a_server_without_a_drafter_draws_no_warning(server, text, tmp_path):
     assert "acceptance" not in notes_of(tmp_path, server.answer, lambda: text)

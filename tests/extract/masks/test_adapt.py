@@ -125,7 +125,7 @@ def test_a_marker_that_starts_an_answer_is_learned(masker):
 
 
 def causes_of_loss(habit):
-    """The only kinds of text that a template may lose, and words of the remark that must then be made."""
+    """The only kinds of text that a template may lose, and words of the warning that must then be made."""
     causes = {}
     if habit == "closed":
         causes["why"] = "generation prompt turns it off"
@@ -234,16 +234,16 @@ def test_a_call_that_was_cut_is_learned_without_an_end_of_turn(real, call, end):
 
 
 @pytest.mark.parametrize(
-    ("messages", "remark"),
+    ("messages", "warning"),
     [
         ([user("q") | {"name": "Ann"}, said("a")], "a speaker's name left out"),
         ([user("q"), said("a"), user("Thanks.")], "messages after the last answer left out"),
         ([{"role": "system", "content": "<tools>weather</tools>"}, user("q"), said("a")], "tools listed twice"),
     ],
 )
-def test_text_that_is_lost_or_repeated_is_remarked_on(real, messages, remark):
+def test_text_that_is_lost_or_repeated_is_warned_of(real, messages, warning):
     (made,) = real("qwen3").encode({"messages": messages, "tools": TOOLS}).remarks
-    assert made.startswith(remark)
+    assert made.startswith(warning)
 
 
 def test_reasoning_reaches_a_template_that_takes_it_as_a_block(masker):

@@ -6,9 +6,9 @@ import zipfile
 import pytest
 
 from dflash_extract.chat.shapes import recognise
-from dflash_extract.chat.tally import tallying
 from dflash_extract.inputs.rows import InputRow
 from dflash_extract.settings import DataSettings
+from dflash_extract.tokenise.counts import counting_records
 from dflash_shared.errors import AccessError
 from support.full_disk import files_limited_to
 from support.helpers import chat, extract, write_rows
@@ -20,7 +20,7 @@ def test_unread_columns_are_counted_until_they_are_ignored(target, tmp_path):
     rows = [chat("q", "a") | {"id": 1}, chat("r", "b") | {"id": 2, "my note": "n"}, chat("s", "c") | {"id": None}]
     flags = {"model": target, "data": write_rows(tmp_path / "a.jsonl", rows)}
     notes = extract.notes("preview", **flags)
-    assert '2 of 3 rows, first a.jsonl line 1: column "id" not read; --columns KIND=id' in notes.replace(
+    assert '2 of 3 records, first a.jsonl line 1: column "id" not read; --columns KIND=id' in notes.replace(
         f"{tmp_path}/", ""
     )
     assert "--ignore-columns 'id,my note'" in notes
@@ -36,7 +36,7 @@ def test_keys_that_are_data_are_named_only_up_to_a_limit(target, tmp_path):
     assert (len(remarks), sum(remarks.values())) == (101, 130)
 
 
-def test_what_generate_writes_draws_no_remark(target, tmp_path):
+def test_what_generate_writes_draws_no_warning(target, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [chat("q") | {"topic": "t"}])
     out = tmp_path / "answers.jsonl"
     assert 'column "topic" not read' in extract.notes("generate", model=target, data=data, out=out, max_new_tokens=2)
@@ -77,7 +77,7 @@ def test_what_generate_writes_through_a_server_is_all_read(tmp_path):
     assert not remarks
 
 
-def test_the_unread_column_of_a_row_that_lacks_its_answer_is_named(target, tmp_path):
+def test_the_unread_column_of_a_record_that_lacks_its_answer_is_named(target, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [chat("q", "a"), {"prompt": "q", "reply": "a"}])
     assert 'column "reply" not read' in extract.notes("preview", model=target, data=data, max_unusable=1)
 
@@ -86,5 +86,5 @@ def test_the_unread_column_of_a_row_that_lacks_its_answer_is_named(target, tmp_p
 def test_a_list_that_cannot_be_written_is_named(tmp_path, name, cause):
     settings = DataSettings(model="unused", data=["unused"], unusable_list=tmp_path / name)
     refusal = pytest.raises(AccessError, match=rf"cannot write \S+{name} \({cause}")
-    with files_limited_to(10), refusal, tallying(settings) as tally:
-        tally.add(InputRow("a.jsonl", 1, ""), None, ["changed"])
+    with files_limited_to(10), refusal, counting_records(settings) as counts:
+        counts.add(InputRow("a.jsonl", 1, ""), None, ["changed"])

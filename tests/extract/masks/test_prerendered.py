@@ -1,4 +1,4 @@
-"""Rows whose `text` is a chat that was rendered already, and pairs whose prompt is."""
+"""Records whose `text` is a chat that was rendered already, and pairs whose prompt is."""
 
 import functools
 import re
@@ -47,17 +47,17 @@ def test_the_prompt_of_a_rendered_chat_ends_before_its_last_answer(masker):
 
 
 @pytest.mark.parametrize(
-    ("text", "is_remarked_on"),
+    ("text", "is_warned_of"),
     [
         ("The user asks, and the assistant answers.<|im_end|>", False),
         (f"A prompt looks like this:\n{PROMPT}and so on.", True),
         ("[INST] Name a moss. [/INST] Sphagnum.", True),
     ],
 )
-def test_other_text_is_learned_whole(masker, text, is_remarked_on):
+def test_other_text_is_supervised_in_full(masker, text, is_warned_of):
     encoded = masker("qwen2_5").encode({"text": text})
     assert encoded.documents[0].mask[1:].all()
-    assert bool(encoded.remarks) == is_remarked_on
+    assert bool(encoded.remarks) == is_warned_of
 
 
 def test_a_pair_with_a_rendered_prompt_keeps_its_cut_and_its_reasoning(masker):

@@ -8,10 +8,10 @@ from datetime import date
 
 import pytest
 
-from dflash_extract.chat import encoder, masks
-from dflash_extract.chat.answers import _AnswerFinder
-from dflash_extract.chat.completions import Completions
-from dflash_extract.chat.template import Template
+from dflash_extract.masks.answers import _AnswerFinder, tokenise
+from dflash_extract.masks.completions import Completions
+from dflash_extract.masks.template import Template
+from dflash_extract.tokenise import encoder
 from support.templates import CONVERSATIONS, SYSTEM, TOOLS, Masker, answers, model_with, result, said, text_of, user
 
 NAMES = ["qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "llama3", "llama3_1", "gemma3", "gemma4_v10", "gptoss"]
@@ -26,7 +26,7 @@ def masker(tmp_path_factory):
 
 @pytest.fixture
 def rendered(monkeypatch):
-    """The number of messages in each render, other than the trials."""
+    """The number of messages in each render, other than the probes."""
     counts = []
     render = Template.render
 
@@ -126,13 +126,14 @@ def test_the_short_cuts_give_what_rendering_and_tokenising_each_turn_gives(maske
         return results
 
     def tokenise_separately(texts, tokenizer, max_length):
-        return [masks.tokenise([text], tokenizer, max_length)[0] for text in texts]
+        return [tokenise([text], tokenizer, max_length)[0] for text in texts]
 
     with_short_cuts = documents_by_row()
     assert sum(map(bool, with_short_cuts)) > 20
     monkeypatch.setattr(_AnswerFinder, "search", lambda *_, **__: [])
-    monkeypatch.setattr(Completions, "generation_prompt", lambda *_: "\0")  # so that no prompt looks like a known one
-    monkeypatch.setattr(Completions, "_omits_generation_prompt", lambda *_, **__: False)
+    monkeypatch.setattr(_AnswerFinder, "compare_with_stub", lambda *_: None)
+    for shortcut in ("_always_lacks_prompt", "_reasoned_lacks_prompt"):  # a property overrides the instances' values
+        monkeypatch.setattr(Completions, shortcut, property(lambda _: False, lambda *_: None), raising=False)
     monkeypatch.setattr(encoder, "tokenise", tokenise_separately)
     assert documents_by_row() == with_short_cuts
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dflash_extract.chat import pool
+from dflash_extract.tokenise import pool
 from support.helpers import extract
 
 
@@ -12,8 +12,8 @@ from support.helpers import extract
 def vanishing_target(target, tmp_path, monkeypatch):
     """A target whose files are gone by the time that the workers start, as in an outage of the Hub."""
     folder = shutil.copytree(target, tmp_path / "m")
-    make_pool = pool._worker_pool
-    monkeypatch.setattr(pool, "_worker_pool", lambda *given: shutil.rmtree(folder) or make_pool(*given))
+    make_pool = pool.ProcessPoolExecutor
+    monkeypatch.setattr(pool, "ProcessPoolExecutor", lambda *a, **k: shutil.rmtree(folder) or make_pool(*a, **k))
     return folder
 
 

@@ -1,4 +1,4 @@
-"""What the target's config says of a row: how long it may be, and which tokens stand for other inputs."""
+"""What the target's config says of a record: how long it may be, and which tokens stand for other inputs."""
 
 import pytest
 
@@ -22,13 +22,13 @@ def test_a_cut_is_blamed_on_the_limit_that_made_it(target, asked, blamed, tmp_pa
     [{"image_token_id": 3}, {"video_token_index": 3}, {"audio_config": {"audio_token_id": 3}}],
     ids=["image", "video", "in a sub-config"],
 )
-def test_rows_with_a_placeholder_are_neither_stored_nor_answered(keys, tmp_path):
+def test_records_with_a_placeholder_are_neither_stored_nor_answered(keys, tmp_path):
     model = make_target(tmp_path / "m", image_start_token_id=20, **keys)
     pictured = [{"input_ids": [20, 3, 3, 21, 22], "loss_mask": [0, 0, 0, 1, 1]}, chat("See <|spare|>.", "A cat.")]
     flags = {"model": model, "data": write_rows(tmp_path / "d.jsonl", [*pictured, counting_row(9)])}
     assert "placeholder token without its input (3 is the" in extract.refusal("run", store=tmp_path / "s", **flags)
     notes = extract.notes("generate", out=tmp_path / "o.jsonl", max_new_tokens=1, max_unusable=1, **flags)
-    assert "2 of 3 rows left out: an image, video or audio placeholder" in notes
+    assert "2 of 3 records left out: an image, video or audio placeholder" in notes
     assert len(read_lines(tmp_path / "o.jsonl")) == 1
 
 
@@ -37,7 +37,7 @@ def test_verify_finds_a_placeholder_outside_its_sample_in_a_store_that_was_made_
     rows = token_rows(9)
     rows[5]["input_ids"][1] = 3
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("dflash_extract.chat.encoder.placeholder_tokens", lambda _: {})
+        unchecked.setattr("dflash_extract.tokenise.encoder.placeholder_tokens", lambda _: {})
         extract("run", model=model, data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s")
     (problem,) = extract.problems(tmp_path / "s", model=model, sample=1)
     assert "placeholder" in problem["cause"] and "image_token_id 3" in problem["cause"]

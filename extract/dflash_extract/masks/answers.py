@@ -1,0 +1,246 @@
+"""Makes the loss mask of a conversation: marks its answers in the rendered text, and then tokenises that.
+
+The plain rule: an answer's context is the prompt that an engine would render for it, and its supervised tokens are its
+*completion*, which is what the target would generate after that prompt (see `completions`). Answers share a text as
+long as each one's prompt and completion are the start of the next one's prompt. With the completions in brackets:
+
+    <user>2+2?<end><assistant>[4<end>]<user>3+3?<end><assistant>[6<end>]
+
+Some templates rewrite earlier turns, as Qwen3's does by dropping their reasoning. The first answer then differs from
+how it was generated, so it needs a text, and later a document, of its own:
+
+    <user>2+2?<end><assistant>[<think>Add.</think>4<end>]
+    <user>2+2?<end><assistant>4<end><user>3+3?<end><assistant>[<think>Again.</think>6<end>]
+
+`mark_answers`, `tokenise` and `_loss_mask` are that rule. The rest of this module only saves time.
+"""
+
+import functools
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dflash_extract.chat.messages import Message
+from dflash_extract.chat.tokens import Tokens
+from dflash_extract.chat.tools import Tools
+from dflash_extract.inputs.rows import Unusable
+from dflash_extract.masks.adapt import Warn
+from dflash_extract.masks.completions import Completions, completions_for
+from dflash_extract.masks.template import Template
+
+_CHARACTERS_PER_TOKEN = 128  # more than any text averages, so what lies beyond need not be tokenised
+_NO_PREFIX = ("", np.zeros(0, np.int64))
+
+Span = tuple[int, int]  # the characters text[start:end]
+
+
+class MarkedText(NamedTuple):
+    """A rendered text and the spans of it that are supervised."""
+
+    text: str
+    spans: list[Span]
+
+
+def mark_answers(
+    messages: Sequence[Message], turns: Sequence[int], tools: Tools, template: Template, warn: Warn
+) -> list[MarkedText]:
+    """Mark the answers at `turns`. One that the template refuses is left out, unless it refuses them all."""
+    finder = _AnswerFinder(messages, tools, template, warn)
+    texts: list[MarkedText] = []  # the latest comes first, and so it is with the spans of each
+    refusal: Unusable | None = None
+    pending = list(turns)
+    while pending:
+        turn = pending.pop()
+        try:
+            prompt, completion = finder.render(turn)
+        except Unusable as error:
+            refusal = error
+            continue
+
+        answered = prompt + completion
+        if not texts or not texts[-1].text.startswith(answered):
+            texts.append(MarkedText(answered, []))
+        current = texts[-1]
+        current.spans.append((len(prompt), len(answered)))
+
+        if pending:
+            finder.compare_with_stub(turn, completion)
+            for span in finder.search(current.text, pending, before=len(prompt)):
+                current.spans.append(span)
+                pending.pop()
+
+    if refusal:
+        if not texts:
+            raise refusal
+        detail = f" ({refusal.detail})" if refusal.detail else ""
+        warn(f"some answers left out, since {refusal.cause}{detail}")
+    return [MarkedText(text, spans[::-1]) for text, spans in reversed(texts)]
+
+
+def tokenise(texts: Sequence[MarkedText], tokenizer: Any, max_length: int) -> list[Tokens]:
+    """Make a document of each text. It may be longer than `max_length`, which only bounds the work.
+
+    A text is tokenised in one piece, as an engine tokenises a prompt, and gets no BOS token but its own.
+    """
+    documents = []
+    prefix, prefix_ids = _NO_PREFIX  # the start of this text, where the text before it has the same tokens
+    for marked, following in zip_longest(texts, texts[1:]):
+        text = marked.text[len(prefix) : max_length * _CHARACTERS_PER_TOKEN]
+        spans = [(start - len(prefix), end - len(prefix)) for start, end in marked.spans]
+        try:
+            text.encode()  # JSON can hold half of a surrogate pair, which a tokenizer refuses
+        except UnicodeError:
+            raise Unusable("not valid Unicode", "correct the text, or name its encoding with --encoding") from None
+        if not tokenizer.is_fast:
+            documents.append(_tokenise_without_offsets(text, spans, tokenizer))
+            continue
+        encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        ids = np.concatenate([prefix_ids, np.array(encoding.ids, np.int64)])
+        mask = np.concatenate([np.zeros(len(prefix_ids), bool), _loss_mask(encoding, text, spans)])
+        documents.append(Tokens(ids, mask))
+        if following:
+            prefix, prefix_ids = _shared_prefix(prefix, text, ids, encoding, following, tokenizer)
+    return documents
+
+
+def _loss_mask(encoding: Any, text: str, spans: list[Span]) -> np.ndarray:
+    """Supervise the tokens that start within a span, by the offsets in the text's `tokenizers.Encoding`."""
+    mask = np.zeros(len(encoding), bool)
+    tokens = range(len(mask))
+
+    def start_of(token: int) -> float:
+        start, end = encoding.token_to_chars(token)
+        # A tokenizer that trims offsets gives white space no length, and places it where it ends.
+        return start - 0.5 if start == end else start
+
+    for start, end in spans:
+        first = bisect_left(tokens, float(start), key=start_of)
+        stop = bisect_left(tokens, float(end), key=start_of)
+        if first > 0:
+            # The token before may reach into the answer. It counts if it holds more of it than white space.
+            _, previous_end = encoding.token_to_chars(first - 1)
+            if text[start : min(end, previous_end)].strip():
+                first -= 1
+        mask[first:stop] = True
+    return mask
+
+
+def _tokenise_without_offsets(text: str, spans: list[Span], tokenizer: Any) -> Tokens:
+    """Tokenise each span and each gap between spans on its own, for a slow tokenizer."""
+    ids: list[int] = []
+    mask: list[bool] = []
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    for number, (start, end) in enumerate(pairwise(edges)):
+        piece = tokenizer.encode(text[start:end], add_special_tokens=False)
+        ids += piece
+        mask += [number % 2 == 1] * len(piece)
+    return Tokens(np.array(ids, np.int64), np.array(mask, bool))
+
+
+def _shared_prefix(
+    prefix: str, text: str, ids: np.ndarray, encoding: Any, following: MarkedText, tokenizer: Any
+) -> tuple[str, np.ndarray]:
+    """Return the text and the ids that `following` shares with `prefix + text` before its first answer.
+
+    They end before a special token, since no token reaches across one. `ids` are those of both, `encoding` of `text`.
+    """
+    first_answer, _ = following.spans[0]
+    if not following.text.startswith(prefix) or first_answer < len(prefix):
+        return _NO_PREFIX
+    unsupervised = following.text[len(prefix) : first_answer]
+    boundary_ids = _boundary_ids(tokenizer)
+    for token, token_id in reversed(list(enumerate(encoding.ids))):
+        if token_id in boundary_ids:
+            start, end = encoding.token_to_chars(token)
+            if start > 0 and unsupervised.startswith(text[:end]):
+                return prefix + text[:start], ids[: len(ids) - len(encoding) + token]
+    return _NO_PREFIX
+
+
+@functools.lru_cache(4)
+def _boundary_ids(tokenizer: Any) -> frozenset[int]:
+    """Return the special tokens that are matched wherever they stand, and take no white space from before them."""
+    return frozenset(
+        token_id
+        for token_id, token in tokenizer.added_tokens_decoder.items()
+        if token.special and not (token.lstrip or token.normalized or token.single_word)
+    )
+
+
+class _AnswerFinder:
+    """Renders the answers of one conversation, with two shortcuts.
+
+    Rendering every answer's prompt takes time quadratic in the turns. So the last answer's text is searched for the
+    earlier ones, and a completion comes from a stub where that has proved to give the same. Any doubt ends a shortcut.
+    """
+
+    def __init__(self, messages: Sequence[Message], tools: Tools, template: Template, warn: Warn) -> None:
+        self._messages = messages
+        self._tools = tools
+        self._template = template
+        self._warn = warn
+        self._stub_completions: dict[int, str] = {}
+        self._history_free: set[Completions] = set()  # the kinds of answer that proved not to depend on the history
+        self._can_search = True
+
+    def render(self, turn: int) -> tuple[str, str]:
+        """Return the answer's prompt and its completion."""
+        prompt = self._prompt(turn)
+        kind = self._kind(turn)
+        completion = None
+        if kind not in self._history_free or not prompt.endswith(kind.generation_prompt):
+            completion = kind.after_history(prompt, self._messages[: turn + 1], self._tools, self._warn)
+        return prompt, self._stub_completion(turn) if completion is None else completion
+
+    def compare_with_stub(self, turn: int, completion: str) -> None:
+        """If a stub gives the same completion, let `render` use it for all answers of this kind."""
+        with suppress(Unusable):
+            if completion == self._stub_completion(turn):
+                self._history_free.add(self._kind(turn))
+
+    def search(self, text: str, turns: Sequence[int], before: int) -> list[Span]:
+        """Find as many of the last `turns` as stand unchanged in `text[:before]`, and return them latest first."""
+        if not self._can_search:
+            return []
+        with suppress(Unusable):  # the plain rule leaves out only the answers that the template refuses
+            matches = []  # where the generation prompt starts, and where the completion starts and ends
+            for turn in reversed(turns):
+                generation_prompt = self._kind(turn).generation_prompt
+                wanted = generation_prompt + self._stub_completion(turn)
+                start = text.rfind(wanted, 0, before)
+                if start < 0:
+                    break
+                before = start + len(generation_prompt)
+                matches.append((start, before, start + len(wanted)))
+            if not matches:
+                return []
+            # Checking the earliest prompt is enough, since whatever rewrites a later turn rewrites that one too.
+            if self._prompt(turns[-len(matches)]) == text[:before] and _is_unambiguous(text, matches):
+                return [(start, end) for _, start, end in matches]
+        self._can_search = False
+        return []
+
+    def _prompt(self, turn: int) -> str:
+        return self._template.render(self._messages[:turn], self._tools, prompt=True)
+
+    def _kind(self, turn: int) -> Completions:
+        return completions_for(self._template, self._messages[turn - 1].role, bool(self._messages[turn].calls))
+
+    def _stub_completion(self, turn: int) -> str:
+        if turn not in self._stub_completions:
+            self._stub_completions[turn] = self._kind(turn).after_stub(self._messages[turn], self._warn)
+        return self._stub_completions[turn]
+
+
+def _is_unambiguous(text: str, matches: list[tuple[int, int, int]]) -> bool:
+    """A search from the front must find the same places, or else some message quotes an answer with its header."""
+    position = matches[-1][0]
+    for start, _, end in reversed(matches):
+        if text.find(text[start:end], position) != start:
+            return False
+        position = end
+    return True

@@ -1,0 +1,219 @@
+"""Counts the records that are skipped or changed, by cause, and stops the command when too many cannot be used.
+
+It also names the columns that were not read and the files that gave nothing, and writes `--unusable-list`.
+"""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import IO, Any
+
+from dflash_extract.chat.reading import Unread
+from dflash_extract.inputs.naming import NO_NAME
+from dflash_extract.inputs.outputs import is_unusable_list
+from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.inputs.sources import DataFile, local_paths
+from dflash_extract.settings import DataSettings
+from dflash_shared.errors import DFlashError, accessing
+from dflash_shared.storage.permissions import restrict
+from dflash_shared.storage.s3_mirror import for_writing
+from dflash_shared.terminal import note
+
+_NAMED_RECORDS = 10  # the report names this many records of each cause
+_HOPELESS_RECORDS = 1000  # if none of the first so many can be used, the rest are not read
+_MAX_LINE_BYTES = 1 << 16
+_MAX_UNREAD_NAMES = 100  # records whose keys are themselves data would otherwise fill the memory and the screen
+_FURTHER_UNREAD = "further columns or message keys not read, beyond those that are named"
+
+
+@dataclass
+class _Cause:
+    """The records that share one fault or one warning."""
+
+    description: str  # a fault's has the first record's detail, and the fix
+    count: int = 0
+    first_records: list[InputRow] = field(default_factory=list)
+
+
+class RecordCounts:
+    """`max_unusable` is the share of records that may be unusable, and `listing` is the `--unusable-list` file.
+
+    `files` are those that will be read, in order, as far as `limit` records.
+    """
+
+    def __init__(
+        self, max_unusable: float, listing: IO[str] | None, files: Sequence[DataFile] = (), limit: int | None = None
+    ) -> None:
+        self.records = 0
+        self.unusable = 0
+        self.needs_source_column = True  # false if `--append` took that flag from the store, and the files are named
+        self._max_unusable = max_unusable
+        self._listing = listing
+        self._files = dict.fromkeys(file.name for file in files)  # ordered, and quick to search
+        self._limit = limit
+        self._faults: dict[str, _Cause] = {}
+        self._warnings: dict[str, _Cause] = {}
+        self._unread: dict[str, _Cause] = {}
+        self._has_reported_unread = False
+        self._used: Counter[str] = Counter()  # records by file or member of an archive, in the order of reading
+
+    def add(self, record: InputRow, fault: Unusable | None = None, warnings: Iterable[str] = ()) -> None:
+        """Count a record, with its fault if it has one and otherwise with its warnings.
+
+        What was not read is counted in both cases, since the answer that a record lacks may be just there.
+        """
+        self.records += 1
+        self._used[record.file] += 1
+        has_further_unread = False
+        for text in sorted(warnings):
+            if not isinstance(text, Unread):
+                if not fault:
+                    _count(self._warnings, text, text, record)
+                    self._list(record, unusable=False, cause=text)
+            elif text in self._unread or len(self._unread) < _MAX_UNREAD_NAMES:
+                _count(self._unread, text, text, record)
+            else:
+                has_further_unread = True
+        if has_further_unread:
+            _count(self._unread, _FURTHER_UNREAD, _FURTHER_UNREAD, record)
+        if fault:
+            self.reject(record, fault)
+
+    def reject(self, record: InputRow, fault: Unusable) -> None:
+        """Count a record as unusable after it has been added."""
+        self.unusable += 1
+        self._used[record.file] -= 1
+        _count(self._faults, fault.cause, fault.explained, record)
+        self._list(record, unusable=True, cause=fault.cause, **({"detail": fault.detail} if fault.detail else {}))
+
+    def forgo_files(self, files: Container[str]) -> None:
+        """Note that no record of these files is used."""
+        self._used.subtract({name: count for name, count in self._used.items() if name in files})
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether so many records have failed, with none that worked, that reading on is a waste."""
+        return self._max_unusable < 1 and self.unusable == self.records >= _HOPELESS_RECORDS
+
+    def facts(self) -> dict[str, Any]:
+        """Return the counts as they go into a store and into `--json` output."""
+        return {
+            "rows": self.records,
+            "unusable": {text: cause.count for text, cause in self._faults.items()},
+            "remarks": {text: cause.count for text, cause in (self._warnings | self._unread).items()},
+            "empty_sources": self._empty_sources(),
+        }
+
+    def conclude(self) -> None:
+        """Print the report, and raise the `error` if there is one."""
+        self.report()
+        if error := self.error():
+            raise error
+
+    def error(self) -> DFlashError | None:
+        """Return the error to stop with, if too many records are unusable. It names the commonest fault."""
+        usable = self.records - self.unusable
+        if self.needs_source_column and NO_NAME in self._warnings and self._warnings[NO_NAME].count == usable:
+            return DFlashError(
+                "no record has text or a number in --source-column; check its spelling, or give --source-column ''"
+            )
+        if self.unusable == 0 or (usable and self.unusable <= self._max_unusable * self.records):
+            return None
+        commonest = max(self._faults.values(), key=lambda cause: cause.count)
+        share = f"{self.unusable:,} of {self.records:,} records cannot be used"
+        if usable:
+            share += f", more than --max-unusable {self._max_unusable:g} allows"
+        return DFlashError(f"{commonest.first_records[0].place}: {commonest.description} ({share})")
+
+    def report(self) -> None:
+        """Print each cause with its count and its first records."""
+        for causes, outcome in ((self._faults, " left out"), (self._warnings, "")):
+            for cause in causes.values():
+                places = _places(cause.first_records)
+                if cause.count > len(cause.first_records):
+                    places += " and more, which --unusable-list FILE lists"
+                note(f"{cause.count:,} of {self.records:,} records{outcome}: {cause.description}\n  {places}")
+        self.report_unread()
+        for name in self._empty_sources():
+            why = "none of its records is used" if name in self._used else "it has no records"
+            note(f"warning: nothing comes from {name}, since {why}")
+
+    def report_unread(self) -> None:
+        """Print a line for each unread column, and then the one flag that silences them all. This is done only once."""
+        if self._has_reported_unread:
+            return
+        self._has_reported_unread = True
+        for text, cause in self._unread.items():
+            note(f"{cause.count:,} of {self.records:,} records, first {cause.first_records[0].place}: {text}")
+        if any("KIND=" in text for text in self._unread):
+            note("  KIND is what it holds, such as system, prompt, completion or reasoning, or a message's content")
+        patterns = dict.fromkeys(text.pattern for text in self._unread if isinstance(text, Unread))
+        if patterns:
+            note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
+
+    def _empty_sources(self) -> list[str]:
+        """Return the files, and the members of archives, that were read to their end and gave nothing."""
+        with_records = list(self._used)
+        begun = {self._file_of(name) for name in with_records}
+        files = list(self._files)
+        if with_records and (self.records == self._limit or self.is_hopeless):  # reading stopped within the last one
+            last = self._file_of(with_records.pop())
+            files = files[: files.index(last)] if last in files else []
+        return [name for name in files if name not in begun] + [name for name in with_records if not self._used[name]]
+
+    def _file_of(self, name: str) -> str:
+        """Return the archive of a member, which is named ARCHIVE/MEMBER, or else the name itself."""
+        file = name
+        while file and file not in self._files:
+            file = file.rpartition("/")[0]
+        return file or name
+
+    def _list(self, record: InputRow, **outcome: Any) -> None:
+        if self._listing:
+            with accessing("write", self._listing.name):
+                self._listing.write(json.dumps({"file": record.file, record.unit: record.number} | outcome) + "\n")
+
+
+def _count(causes: dict[str, _Cause], key: str, description: str, record: InputRow) -> None:
+    cause = causes.setdefault(key, _Cause(description))
+    cause.count += 1
+    if len(cause.first_records) < _NAMED_RECORDS:
+        cause.first_records.append(replace(record, content=""))
+
+
+def _places(records: list[InputRow]) -> str:
+    """List records without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"."""
+    places = []
+    for _, (first, *others) in groupby(records, key=lambda record: record.file):
+        places += [first.place, *(str(record.number) for record in others)]
+    return ", ".join(places)
+
+
+@contextmanager
+def counting_records(
+    settings: DataSettings, files: Sequence[DataFile] = (), limit: int | None = None
+) -> Iterator[RecordCounts]:
+    """Yield the counts. `--unusable-list` is published even if the block fails, which is when it is needed most."""
+    expected = () if settings.sample else files  # a file that the sample misses is not empty
+    if not settings.unusable_list:
+        yield RecordCounts(settings.max_unusable, None, expected, limit)
+        return
+    with for_writing(settings.unusable_list) as (path, publish):
+        with accessing("write", path):
+            if path.is_file():  # overwrite only an earlier list, in case the flag names the user's data by mistake
+                with path.open("rb") as earlier:
+                    first_line = earlier.readline(_MAX_LINE_BYTES)
+                if first_line and not is_unusable_list(first_line):
+                    raise DFlashError(f"--unusable-list {path} holds something else; name a new file")
+            restrict(path, local_paths(files))
+            listing = path.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
+        try:
+            yield RecordCounts(settings.max_unusable, listing, expected, limit)
+        finally:
+            with suppress(OSError):  # it would only repeat a write that has failed
+                listing.close()
+            publish()

@@ -1,0 +1,348 @@
+"""Turns one record into documents: token ids with a loss mask.
+
+the record holds                  its documents
+token ids and a mask              are those, as `generate` writes them. This is the recommended path.
+messages with a server's ids      use those ids, since text often tokenises differently from how it was generated.
+messages                          are adapted to the chat template, rendered and masked (`masks.answers`).
+a prompt and a completion         are the same, or else are joined if there is no template to apply.
+text                              supervise all of it, or only its answers if it is a chat (`masks.prerendered`).
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dflash_extract.chat.messages import Message
+from dflash_extract.chat.reading import unread
+from dflash_extract.chat.shapes import Conversation, Shape, recognise
+from dflash_extract.chat.tokens import Tokens, require_in_vocabulary, whole_numbers
+from dflash_extract.chat.tools import Tools
+from dflash_extract.chat.turns import choose_answers, is_to_learn, remark_on_unanswered_end, take_served_answers
+from dflash_extract.inputs.naming import source_of
+from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
+from dflash_extract.masks import probes
+from dflash_extract.masks.adapt import Warn, adapt_messages
+from dflash_extract.masks.answers import MarkedText, mark_answers, tokenise
+from dflash_extract.masks.prerendered import ANY_HEADER, ChatMarkup
+from dflash_extract.masks.rendering import TemplateLimitError, variables_used
+from dflash_extract.masks.special_tokens import SpecialTokens, TurnEnds
+from dflash_extract.masks.template import THINK, Template
+from dflash_extract.settings import DataSettings
+from dflash_extract.target.info import placeholder_tokens
+from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
+
+# transformers uses these names itself when it renders a template.
+_RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
+_MAX_TEMPLATES = 256  # every record may bring options of its own
+_WORDS_CONSIDERED = 50
+
+
+@dataclass
+class Encoded:
+    """What became of one record: its documents, or the fault that makes it unusable."""
+
+    row: InputRow  # without its content, which a worker process need not send back
+    documents: list[Tokens] = field(default_factory=list)
+    source: str = ""  # its name
+    opening: bytes = b""  # a digest that is the same for all records of one conversation, if this is one
+    sampling: dict[str, Any] | None = None  # how the answers were generated, if the record says
+    remarks: set[str] = field(default_factory=set)  # warnings of what was changed or not read
+    fault: Unusable | None = None
+    conversation: Conversation | None = None  # for `generate`, which answers its follow-ups too
+
+
+class Encoder:
+    """Encodes records for one target. A fault of one record is returned; one that would hit them all is raised."""
+
+    def __init__(self, pretrained: PretrainedTarget, settings: DataSettings, max_length: int) -> None:
+        self.pretrained = pretrained
+        self.settings = settings
+        self.max_length = max_length
+        self.placeholders = placeholder_tokens(pretrained)
+        self._special = SpecialTokens(pretrained)
+        self._flag_options = settings.chat_template_kwargs or {}
+        self._templates: dict[str, Template] = {}
+        self._template_name = f"the chat template of {settings.model}"
+        if settings.chat_template:
+            self._template_name = f"--chat-template {settings.chat_template}"
+
+    def documents(self, record: InputRow) -> Encoded:
+        """Encode a record for training, as documents of at most `max_length` tokens."""
+        with self._result_for(record) as result:
+            warn = result.remarks.add
+            fields = record.fields()
+            result.source = source_of(record, fields, self.settings, warn)
+            if isinstance(fields.get("sampling"), dict):  # any value that JSON cannot hold becomes text
+                result.sampling = json.loads(to_json(fields["sampling"], default=str))
+            shape = recognise(fields, self.settings, warn)
+            if isinstance(shape, Tokens):
+                documents = [shape]
+            elif isinstance(shape, str):
+                documents = self._text_documents(shape, warn)
+            else:
+                documents = self._conversation_documents(shape, warn)
+            result.documents = self._truncate(documents, warn)
+            result.opening = self._opening_digest(shape, result.documents[0].ids)
+        return result
+
+    def prompt(self, record: InputRow) -> Encoded:
+        """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
+        with self._result_for(record) as result:
+            warn = result.remarks.add
+            fields = record.fields()
+            result.source = source_of(record, fields, self.settings, warn)
+            shape = recognise(fields, self.settings, warn)
+            result.documents = [self.prompt_document(shape, warn)]
+            if isinstance(shape, Conversation):
+                result.conversation = shape
+        return result
+
+    @contextmanager
+    def _result_for(self, record: InputRow) -> Iterator[Encoded]:
+        result = Encoded(replace(record, content=""))
+        try:
+            yield result
+        except Unusable as fault:
+            result.fault = fault
+        except TemplateLimitError as error:
+            cause = f"{self._template_name} {error.excess} on this record"
+            raise DFlashError(f"{record.place}: {cause}; correct the template, or give another") from None
+
+    def _conversation_documents(self, conversation: Conversation, warn: Warn) -> list[Tokens]:
+        remark_on_unanswered_end(conversation.messages, warn)
+        served, messages = take_served_answers(conversation.messages, self.max_length)
+        served_documents = self._served_documents(served, replace(conversation, messages=messages), warn)
+        if served and not any(is_to_learn(message) for message in messages):
+            return served_documents
+        if self._skips_template(conversation):
+            return self._tokenise([self._marked_pair(conversation, warn)])
+
+        tools = conversation.tools
+        template, messages = self._adapt(conversation, messages, warn)
+        if any(self._special.pattern.search(message.content) for message in messages):
+            warn("a special token's text in a message, read as that token as an engine would")
+        chosen = choose_answers(messages, template, self.max_length, warn)
+        documents = []
+        for turn, answer in chosen.regenerated.items():
+            documents += self._tokenise(mark_answers([*messages[:turn], answer], [turn], tools, template, warn))
+        documents += self._tokenise(mark_answers(messages, chosen.in_place, tools, template, warn))
+        return documents + served_documents
+
+    def _served_documents(self, answers: dict[int, Message], conversation: Conversation, warn: Warn) -> list[Tokens]:
+        """Make a document of each answer's ids, and merge it with the one before if that is the start of its prompt."""
+        documents: list[Tokens] = []
+        for turn, answer in answers.items():
+            answer_ids = whole_numbers(answer.served.token_ids, "token_ids")
+            if answer.served.prompt_token_ids:
+                prompt_ids = whole_numbers(answer.served.prompt_token_ids, "prompt_token_ids")
+            else:
+                prompt_ids = self._prompt_ids(conversation, conversation.messages[:turn], warn)
+            require_in_vocabulary(answer_ids, self.pretrained.vocab_size)
+            _require_same_text(answer_ids, answer.content, self.pretrained.tokenizer)
+            if self.turn_ends.tags:  # the server may have run past the end of the turn
+                answer_ids = answer_ids[: self.turn_ends.length_through_tag(answer_ids.tolist())]
+
+            ids = np.concatenate([prompt_ids, answer_ids])
+            mask = np.arange(len(ids)) >= len(prompt_ids)
+            if documents and np.array_equal(documents[-1].ids, prompt_ids[: len(documents[-1].ids)]):
+                earlier = documents.pop()
+                mask[: len(earlier.mask)] = earlier.mask
+            documents.append(Tokens(ids, mask))
+        return documents
+
+    def _skips_template(self, conversation: Conversation) -> bool:
+        """A prompt and completion go without a template if the target has none, or if it was applied already."""
+        if not conversation.is_pair:
+            return False
+        return self.pretrained.template is None or bool(self._special.pattern.match(conversation.messages[0].content))
+
+    def _marked_pair(self, pair: Conversation, warn: Warn) -> MarkedText:
+        """Join a prompt and its completion without a template, and end the completion with a stop token."""
+        prompt = self._special.with_bos(pair.messages[0].content)
+        answer = pair.messages[-1]
+        if len(pair.messages) == 1 or not answer.supervised:
+            return MarkedText(prompt, [])
+
+        completion = answer.content
+        if answer.reasoning and THINK.is_open(prompt):
+            is_cut_while_reasoning = answer.served.cut and not completion
+            completion = answer.reasoning if is_cut_while_reasoning else answer.reasoning + THINK.closing + completion
+        elif answer.reasoning:
+            warn("reasoning left out, since no template is applied to the pair")
+        if answer.calls or pair.tools:
+            warn("tools and their calls left out, since no template is applied to the pair")
+        if not answer.served.cut:
+            completion = self._special.with_stop(completion, prompt)
+        return MarkedText(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+
+    def _text_documents(self, text: str, warn: Warn) -> list[Tokens]:
+        if chat := self._marked_chat(text, warn):
+            return self._tokenise([chat])
+        if ANY_HEADER.search(text) or (self._chat_markup and self._chat_markup.occurs_in(text)):
+            warn("text with chat markup supervised in full, since it is not a chat in the template's own markup")
+        ids = self._ids(self._special.with_bos(text))
+        return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token
+
+    def _marked_chat(self, text: str, warn: Warn) -> MarkedText | None:
+        """Mark the answers in a text and end it with the last, or return None if it is not a chat."""
+        answers = self._chat_markup.find_answers(text, warn) if self._chat_markup else None
+        if answers is None:
+            return None
+        with_bos = self._special.with_bos(text)
+        shift = len(with_bos) - len(text)
+        spans = [(start + shift, end + shift) for start, end in answers]
+        return MarkedText(with_bos[: spans[-1][1]] if spans else with_bos, spans)
+
+    def _truncate(self, documents: list[Tokens], warn: Warn) -> list[Tokens]:
+        """Truncate the documents at `max_length`, and drop those that are left with no supervised token."""
+        length = self.max_length
+        supervised = [document for document in documents if document.mask[:length].any()]
+        kept = [self._check(document.ids[:length], document.mask[:length], warn) for document in supervised]
+        is_too_long = any(len(document.ids) > length for document in documents)
+        limit, fix = f"--max-length {length}", "raise --max-length"
+        if length == self.pretrained.max_positions:
+            limit = f"the target's limit, max_position_embeddings {length}"
+            fix = "that is the target's limit (max_position_embeddings), so shorten the prompt"
+        if is_too_long and not kept:
+            raise Unusable(f"no supervised token in the first {length:,} tokens", fix)
+        if not kept:
+            raise Unusable("no supervised token", "give records with answers, which `dflash-extract generate` writes")
+        if is_too_long:
+            warn(f"cut at {limit}")
+        return kept
+
+    def _check(self, ids: np.ndarray, mask: np.ndarray, warn: Warn) -> Tokens:
+        """Check the ids against the target, and narrow them to the int32 that a store holds."""
+        require_in_vocabulary(ids, self.pretrained.vocab_size)
+        self.require_no_placeholder(ids)
+        if len(ids) > 1 and ids[0] == ids[1] == getattr(self.pretrained.text_config, "bos_token_id", None):
+            warn("two BOS tokens at the start, which an engine's prompt would not have")
+        return Tokens(ids.astype("<i4"), mask)
+
+    def require_no_placeholder(self, ids: np.ndarray) -> None:
+        """Without its pixels or audio, a placeholder gives hidden states that the target never has in serving."""
+        for token, key in self.placeholders.items():
+            if token in ids:
+                cause = "an image, video or audio placeholder token without its input"
+                raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
+
+    def _opening_digest(self, shape: Shape, ids: np.ndarray) -> bytes:
+        """Later records of a log may rewrite or mask the earlier answers, but they begin with the same question."""
+        if isinstance(shape, Conversation):
+            roles = [message.role for message in shape.messages]
+            opening = shape.messages[: roles.index("user") + 1] if "user" in roles else shape.messages
+            return hashlib.sha256(json.dumps([message.content for message in opening]).encode()).digest()
+        if not self._answer_header:
+            return b""
+        question, header, _ = ids.tobytes().partition(self._answer_header)
+        return hashlib.sha256(question).digest() if header else b""
+
+    def prompt_document(self, shape: Shape, warn: Warn) -> Tokens:
+        """Return the tokens that the target is to answer, or raise `Unusable`."""
+        if isinstance(shape, Tokens):
+            ids = shape.ids[: shape.mask.argmax()] if shape.mask.any() else shape.ids
+        elif isinstance(shape, Conversation):
+            ids = self._prompt_ids(shape, shape.unanswered().messages, warn)
+        elif (chat := self._marked_chat(shape, warn)) and chat.spans:
+            ids = self._ids(chat.text[: chat.spans[-1][0]])
+        else:
+            raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
+        if len(ids) == 0:
+            raise Unusable("the prompt is empty", "give it unsupervised tokens to answer")
+        if len(ids) >= self.max_length:
+            raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
+        return self._check(ids, np.zeros(len(ids), bool), warn)
+
+    def _prompt_ids(self, conversation: Conversation, history: list[Message], warn: Warn) -> np.ndarray:
+        """Render the prompt that asks for an answer to `history`, which is the start of the conversation."""
+        if self._skips_template(conversation):
+            return self._ids(self._special.with_bos(history[0].content))
+        template, messages = self._adapt(conversation, history, warn)
+        return self._ids(template.render(messages, conversation.tools, prompt=True))
+
+    def _adapt(self, conversation: Conversation, messages: list[Message], warn: Warn) -> tuple[Template, list[Message]]:
+        """Return the conversation's template, and these of its messages in a form that the template can express."""
+        template = self.template(conversation.options, conversation.tools)
+        for name in map(str, conversation.options):
+            paths = (name, f"chat_template_kwargs.{name}")
+            if name not in variables_used(template.text) and not any(is_ignored(path, self.settings) for path in paths):
+                warn(unread(name, f"template option {name!a:.80} not read, since the template has none of that name"))
+        return template, adapt_messages(messages, conversation.tools, template, warn)
+
+    def template(self, options: dict[str, Any], tools: Tools = None) -> Template:
+        """Return the target's chat template under these options. It is cached, since probing takes many renders."""
+        key = json.dumps([options, bool(tools)], sort_keys=True, default=str)  # some targets have another for tools
+        if key in self._templates:
+            return self._templates[key]
+        pretrained = self.pretrained
+        # The template's clock stands still, so that a resumed run renders the same.
+        variables = {"strftime_now": pretrained.today.strftime} | pretrained.tokenizer.special_tokens_map | options
+        if pretrained.template is None:
+            raise DFlashError(f"{pretrained.name} has no chat template; pass --chat-template FILE or give token ids")
+        if reserved := _RESERVED & set(options):
+            raise Unusable("a template option with a reserved name", "remove it", min(reserved))
+
+        template = Template(pretrained.template_for(tools), variables, self._special.stops)
+        try:
+            if not template.probe(probes.USER, prompt=True):
+                template.render([probes.USER], prompt=True)  # for the reason
+        except Unusable as refusal:
+            if options != self._flag_options:  # a record's own options spoil only that record
+                fix = "correct or remove them"
+                raise Unusable("the chat template refuses its options", fix, refusal.detail) from None
+            cause = f"{self._template_name} cannot render even one message ({refusal.detail})"
+            raise DFlashError(f"{cause}; correct it or its options") from None
+        if len(self._templates) == _MAX_TEMPLATES:
+            self._templates.clear()
+        self._templates[key] = template
+        return template
+
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        """Where answers end. Without a template that works, only the listed stop tokens end them."""
+        tags = []
+        if self.pretrained.optional_tokenizer and self.pretrained.template:
+            for tools in (None, [probes.TOOL]):
+                with suppress(DFlashError, Unusable):  # the records that need the template report its fault
+                    tags += self._special.unlisted_end_tags(self.template(self._flag_options, tools))
+        return TurnEnds(self.pretrained, list(dict.fromkeys(tags)))
+
+    @cached_property
+    def _chat_markup(self) -> ChatMarkup | None:
+        """None if no template works, since plain text needs none."""
+        try:
+            return ChatMarkup(self.template(self._flag_options))
+        except TemplateLimitError:
+            raise
+        except (DFlashError, Unusable):
+            return None
+
+    @cached_property
+    def _answer_header(self) -> bytes:
+        """The token ids that the template puts between a question and its answer, if there is a template."""
+        markup = self._chat_markup if self.pretrained.template else None
+        return self._ids(markup.answer_header).astype("<i4").tobytes() if markup else b""
+
+    def _tokenise(self, texts: list[MarkedText]) -> list[Tokens]:
+        return tokenise(texts, self.pretrained.tokenizer, self.max_length)
+
+    def _ids(self, text: str) -> np.ndarray:
+        return self._tokenise([MarkedText(text, [])])[0].ids
+
+
+def _require_same_text(ids: np.ndarray, content: str, tokenizer: Any) -> None:
+    """Catch the ids of another tokenizer. One long word is compared, since a server strips markup from `content`."""
+    words = re.findall(r"\w+", content)[:_WORDS_CONSIDERED]
+    # Where a server has skipped a special token, the words on its two sides may have become one.
+    decodings = (tokenizer.decode(ids, skip_special_tokens=skips) for skips in (False, True))
+    if words and not any(max(words, key=len) in decoded for decoded in decodings):
+        raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")

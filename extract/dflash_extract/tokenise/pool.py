@@ -1,0 +1,123 @@
+"""Encodes records on all cores, and yields the results in the records' order.
+
+Templates run in Python, so the workers are processes and not threads. Starting them takes seconds, so by default
+this process begins alone, and starts them only if the data proves large.
+"""
+
+import multiprocessing
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from datetime import date
+
+import numpy as np
+
+from dflash_extract.inputs.rows import InputRow
+from dflash_extract.settings import DataSettings
+from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.tokenise.counts import RecordCounts
+from dflash_extract.tokenise.encoder import Encoded, Encoder
+from dflash_shared.errors import DFlashError
+from dflash_shared.processes import end_with_parent
+from dflash_shared.terminal import progress
+
+Job = Callable[[Encoder, InputRow], Encoded]  # Encoder.documents or Encoder.prompt
+
+_ALONE_SECONDS = 5.0  # about what starting the workers takes
+_CHUNK_RECORDS = 128
+_CHUNK_CHARACTERS = 1 << 20
+_CHUNKS_PER_WORKER = 2  # in flight: enough to keep it busy, without reading all the data into memory
+
+_worker_encoder: Encoder | None = None  # set only in a worker process
+
+
+def encode_and_count(
+    records: Iterable[InputRow], encoder: Encoder, job: Job, counts: RecordCounts, is_counted: np.ndarray | None = None
+) -> Iterator[Encoded]:
+    """Encode the records under a progress bar, and count their faults and warnings. Stop early if all are unusable.
+
+    is_counted: [records], if only some belong in the counts.
+    """
+    with progress("tokenise", None, "records") as advance:
+        for number, encoded in enumerate(encode_in_order(records, encoder, job)):
+            if is_counted is None or is_counted[number]:
+                counts.add(encoded.row, encoded.fault, encoded.remarks)
+            if counts.is_hopeless:
+                return
+            advance(1)
+            yield encoded
+
+
+def encode_in_order(records: Iterable[InputRow], encoder: Encoder, job: Job) -> Iterator[Encoded]:
+    """Yield `job(encoder, record)` for each record, on as many processes as `--tokenise-workers` asks for."""
+    records = iter(records)
+    workers = encoder.settings.tokenise_workers or _usable_cores()
+    if workers == 1 or not encoder.settings.tokenise_workers:
+        seconds = 0.0
+        for number, record in enumerate(records):
+            began = time.monotonic()
+            encoded = job(encoder, record)
+            if number > 0:  # the first loads the tokenizer, which says nothing of the data's size
+                seconds += time.monotonic() - began
+            yield encoded
+            if workers > 1 and seconds > _ALONE_SECONDS:
+                break
+        else:
+            return
+    yield from _encode_on_workers(records, encoder, job, workers)
+
+
+def _encode_on_workers(records: Iterator[InputRow], encoder: Encoder, job: Job, workers: int) -> Iterator[Encoded]:
+    # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
+    # The workers must see the same commit of the model, and the same date, as this process.
+    settings = encoder.settings.model_copy(update={"revision": encoder.pretrained.revision})
+    setup = (settings, encoder.pretrained.today, encoder.max_length)
+    pool = ProcessPoolExecutor(workers, mp_context=context, initializer=end_with_parent)
+    in_flight: deque[Future[list[Encoded]]] = deque()
+    try:
+        for chunk in _chunks(records):
+            in_flight.append(pool.submit(_encode_chunk, job, chunk, *setup))
+            if len(in_flight) > _CHUNKS_PER_WORKER * workers:
+                yield from in_flight.popleft().result()
+        while in_flight:
+            yield from in_flight.popleft().result()
+    except BrokenProcessPool:
+        raise DFlashError("a tokenising process died; if memory is short, lower --tokenise-workers") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _encode_chunk(job: Job, chunk: list[InputRow], settings: DataSettings, today: date, length: int) -> list[Encoded]:
+    """The first chunk builds the encoder, since the pool takes an error in its initializer for the worker's death."""
+    global _worker_encoder
+    if _worker_encoder is None:
+        pretrained = PretrainedTarget(settings)
+        pretrained.today = today
+        _worker_encoder = Encoder(pretrained, settings, length)
+    return [job(_worker_encoder, record) for record in chunk]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _chunks(records: Iterator[InputRow]) -> Iterator[list[InputRow]]:
+    chunk: list[InputRow] = []
+    characters = 0
+    for record in records:
+        chunk.append(record)
+        if isinstance(record.content, str):
+            characters += len(record.content)
+        if len(chunk) == _CHUNK_RECORDS or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk = []
+            characters = 0
+    if chunk:
+        yield chunk
