@@ -11,10 +11,10 @@ import functools
 import os
 import resource
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import jinja2
@@ -33,7 +33,8 @@ OUTPUT_CHARACTERS = 1_000_000
 OUTPUT_CHARACTERS_PER_INPUT_CHARACTER = 16
 
 _LIST_METHODS = ("append", "pop")  # transformers refuses them, but templates written for llama.cpp use them
-_process = functools.cache(psutil.Process)
+
+_deadline = 0.0  # of the current render, on the main thread's CPU clock
 
 
 class TemplateLimitError(DFlashError):
@@ -56,8 +57,7 @@ def render(text: str, variables: dict[str, Any]) -> str:
     if _mutates_lists(text):
         variables = copy.deepcopy(variables)  # the record's own lists are rendered again later
     try:
-        with _memory_limit(memory), _cpu_limit(seconds):
-            rendered = _compile(text).render(variables)
+        rendered = _render_within(seconds, memory, text, variables)
     except _Timeout:
         raise TemplateLimitError(f"takes more than its limit of {seconds:.0f} s") from None
     except MemoryError:
@@ -102,33 +102,45 @@ def _compile(text: str) -> jinja2.Template:
     return template
 
 
-@contextmanager
-def _cpu_limit(seconds: float) -> Iterator[None]:
-    """Raise `_Timeout` in the block after so much CPU time. Signals need the main thread, where all commands render."""
-    deadline = time.thread_time() + seconds
+def _render_within(seconds: float, extra_bytes: int, text: str, variables: dict[str, Any]) -> str:
+    """Raise `_Timeout` after so much CPU time, and `MemoryError` if the process would grow by more than so much.
 
-    def check(*_: Any) -> None:
-        if time.thread_time() > deadline:  # the timer also counts the time of other threads
-            raise _Timeout
-
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGVTALRM, check)
-        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-
-@contextmanager
-def _memory_limit(extra_bytes: int) -> Iterator[None]:
-    """Let the process grow by at most so much during the block. An allocation beyond that raises `MemoryError`."""
+    Python runs signal handlers only on the main thread, so only that has a time limit. All commands render there.
+    """
+    global _deadline
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    limit = _process(os.getpid()).memory_info().vms + extra_bytes
+    limit = _virtual_memory_bytes() + extra_bytes
     try:
         if soft == resource.RLIM_INFINITY or limit < soft:
             with suppress(ValueError):  # some systems refuse this kind of limit
                 resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
-        yield
+        if threading.current_thread() is threading.main_thread():
+            _install_timer_handler()
+            _deadline = time.thread_time() + seconds
+            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
+        return _compile(text).render(variables)
     finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
+
+
+@functools.cache
+def _install_timer_handler() -> None:
+    def check_deadline(*_: Any) -> None:
+        if time.thread_time() > _deadline:  # the timer also counts the time of other threads
+            raise _Timeout
+
+    signal.signal(signal.SIGVTALRM, check_deadline)
+
+
+def _virtual_memory_bytes() -> int:
+    if sys.platform != "linux":
+        return psutil.Process().memory_info().vms
+    # psutil opens this file each time, which takes about as long as a short render.
+    return int(os.pread(_open_statm(os.getpid()), 64, 0).split()[0]) * resource.getpagesize()
+
+
+@functools.cache
+def _open_statm(pid: int) -> int:
+    """Cached by `pid`, since a forked child must open its own."""
+    return os.open("/proc/self/statm", os.O_RDONLY)

@@ -70,7 +70,7 @@ class Encoder:
         self.placeholders = placeholder_tokens(pretrained)
         self._special = SpecialTokens(pretrained)
         self._flag_options = settings.chat_template_kwargs or {}
-        self._templates: dict[str, Template] = {}
+        self._templates: dict[tuple[str, bool], Template] = {}
         self._template_name = f"the chat template of {settings.model}"
         if settings.chat_template:
             self._template_name = f"--chat-template {settings.chat_template}"
@@ -280,7 +280,8 @@ class Encoder:
 
     def template(self, options: dict[str, Any], tools: Tools = None) -> Template:
         """Return the target's chat template under these options. It is cached, since probing takes many renders."""
-        key = json.dumps([options, bool(tools)], sort_keys=True, default=str)  # some targets have another for tools
+        # Some targets have a second template for tools.
+        key = (json.dumps(options, sort_keys=True, default=str) if options else "", bool(tools))
         if key in self._templates:
             return self._templates[key]
         pretrained = self.pretrained
