@@ -196,7 +196,7 @@ class Client:
     def _probe_settings(self) -> bool:
         """Leave out the extras that the server refuses even with a greeting, and say whether it takes the rest.
 
-        The words of a refusal would prove nothing, since a server may quote the whole request in them.
+        The words of a refusal would prove nothing, since a server may quote all of the request in them.
         """
         url = self._connection.url
 

@@ -15,7 +15,10 @@ from support.helpers import REAL_MODEL, arguments, chat, extract, load_target, r
 from support.llama import KEY, Server, write_gguf
 from support.templates import Masker
 
-pytestmark = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp, which .ci/run installs")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp, which .ci/run installs"),
+]
 QUESTIONS = [f"What is {n} plus {n + 3}?" for n in range(20)]
 
 

@@ -157,6 +157,7 @@ def test_a_value_that_is_not_finite_is_sent_and_written_as_valid_json_and_resume
 
 
 @pytest.mark.parametrize(("hard_limit", "overlap"), [(200, 100), (80, 16)])
+@pytest.mark.slow
 def test_more_requests_than_the_limit_on_open_files_allows(hard_limit, overlap, tmp_path):
     together = threading.Barrier(overlap, timeout=120)
     arrivals = itertools.count()

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from dflash_extract.masks import rendering
 from dflash_shared import DFlashError
-from support.helpers import TEMPLATE, chat
+from support.helpers import TEMPLATE, chat, extract, write_rows
 from support.templates import CONVERSATIONS, Masker, text_of, user
 
 ENDLESS = [
@@ -87,6 +87,17 @@ def test_an_exceeded_limit_names_the_template_and_the_record(target, tmp_path):
     assert masker(chat("q", "a"))
     with pytest.raises(DFlashError, match=r"chats.jsonl line 7: --chat-template \S+greedy.jinja builds more than"):
         masker(chat("more", "a"))
+
+
+@pytest.mark.parametrize("command", ["preview", "generate"])
+@pytest.mark.parametrize(("start", "excess"), [(ENDLESS[0], "takes more"), ("{{ 'x' * 2 * 10 ** 9 }}", "builds more")])
+def test_a_command_that_renders_in_its_own_process_is_stopped(target, command, start, excess, tmp_path, monkeypatch):
+    monkeypatch.setattr(rendering, "CPU_SECONDS", 0.2)
+    (tmp_path / "t.jinja").write_text(start + TEMPLATE)
+    flags = {"data": write_rows(tmp_path / "d.jsonl", [chat("q", "a")]), "chat_template": tmp_path / "t.jinja"}
+    if command == "generate":
+        flags["out"] = tmp_path / "o.jsonl"
+    assert excess in extract.refusal(command, model=target, **flags)
 
 
 def test_a_template_that_recurses_for_ever_is_named_with_the_record(target, tmp_path):

@@ -17,5 +17,6 @@ def vanishing_target(target, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_open_the_target_says_why(vanishing_target, data):
     assert "is not a model" in extract.refusal("preview", model=vanishing_target, data=data, tokenise_workers=2)
