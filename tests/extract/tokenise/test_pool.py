@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dflash_extract.chat import pool
+from dflash_extract.tokenise import pool
 from support.helpers import extract
 
 
@@ -12,10 +12,11 @@ from support.helpers import extract
 def vanishing_target(target, tmp_path, monkeypatch):
     """A target whose files are gone by the time that the workers start, as in an outage of the Hub."""
     folder = shutil.copytree(target, tmp_path / "m")
-    make_pool = pool._worker_pool
-    monkeypatch.setattr(pool, "_worker_pool", lambda *given: shutil.rmtree(folder) or make_pool(*given))
+    make_pool = pool.ProcessPoolExecutor
+    monkeypatch.setattr(pool, "ProcessPoolExecutor", lambda *a, **k: shutil.rmtree(folder) or make_pool(*a, **k))
     return folder
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_open_the_target_says_why(vanishing_target, data):
     assert "is not a model" in extract.refusal("preview", model=vanishing_target, data=data, tokenise_workers=2)
