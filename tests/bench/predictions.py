@@ -11,7 +11,7 @@ from html import escape
 from pathlib import Path
 
 from dflash_train import api
-from dflash_train.formats.costs import read_costs
+from dflash_train.evaluation.speed_up import read_costs
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SIDE = 360  # of the plot, in pixels

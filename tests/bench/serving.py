@@ -17,9 +17,8 @@ from transformers import AutoModel
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
-from dflash_train.evaluation.documents import replayable
-from dflash_train.evaluation.replay import replay
-from dflash_train.formats.loading import load_drafter
+from dflash_train.evaluation.replay import replay, replayable
+from dflash_train.weights.loading import load_drafter
 from support.helpers import REAL_MODEL, load_target, train
 from support.live import assisted_passes, compare_with_replay
 

@@ -1,6 +1,6 @@
 """Costs files with figures that a test chooses."""
 
-from dflash_train.formats.costs import Costs, Result, Shape
+from dflash_train.evaluation.speed_up import Costs, Result, Shape
 
 
 def shape(weights):

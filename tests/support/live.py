@@ -9,8 +9,7 @@ import torch
 
 from dflash_train.evaluation.matching import match_document
 from dflash_train.evaluation.replay import VerifyingPass, walk
-from dflash_train.formats.fit import adapted_to_store
-from dflash_train.formats.loading import load_drafter
+from dflash_train.weights.loading import adapted_to_store, load_drafter
 
 dflash.model._cuda_time = time.perf_counter  # its own clock needs a GPU
 

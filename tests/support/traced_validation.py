@@ -16,8 +16,7 @@ from dflash_shared.store.layout import ANSWER
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.evaluation.documents import Replayed
-from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.replay import Replayed, replay
 from dflash_train.settings import TrainSettings
 from dflash_train.training import account
 from dflash_train.training.resolve import drafter_config, resolve
@@ -132,8 +131,8 @@ def _replay_bytes(drafter, store, answer_tokens):
 
 
 def _take_sizes_of_gpu(stack):
-    from dflash_train.drafter import cached_attention
+    from dflash_train.drafter import attention
     from dflash_train.evaluation import matching
 
     stack.enter_context(mock.patch.object(matching, "_CPU_CHUNK_SLOTS", matching._GPU_CHUNK_SLOTS))
-    stack.enter_context(mock.patch.object(cached_attention, "_CPU_GROUP_SLOTS", cached_attention._GPU_GROUP_SLOTS))
+    stack.enter_context(mock.patch.object(attention, "_CPU_GROUP_SLOTS", attention._GPU_GROUP_SLOTS))

@@ -11,10 +11,9 @@ from dflash_shared import open_store
 from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.batches import make_row
 from dflash_train.data.blocks import make_blocks
-from dflash_train.formats.fit import adapted_to_store
-from dflash_train.formats.loading import load_drafter
-from dflash_train.formats.published import to_published
 from dflash_train.training.step import Trainer
+from dflash_train.weights.loading import adapted_to_store, load_drafter
+from dflash_train.weights.published import to_published
 from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_target, resolved, train, write_rows
 from support.live import compare_with_replay, load_outside
 from support.outside_models import assert_same_gradients, shaken
@@ -27,6 +26,7 @@ OWN_SIZES = {"num_heads": 6, "num_kv_heads": 2, "rope_theta": 500}
 
 
 @pytest.mark.parametrize("shape", ["full", "sliding", "dflash2"])
+@pytest.mark.slow
 def test_live_decoding_is_greedy_and_accepts_what_replay_does(own_answers, learned, target, shape, tmp_path):
     run = learned if shape == "full" else tmp_path / "r"
     flags = SMALL_DRAFTER | {"store": own_answers.path, "out": run, "lr": 1e-2, "loss": "ce", "eval_every": 0}

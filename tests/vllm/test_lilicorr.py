@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_train.data.blocks import make_blocks
-from dflash_train.drafter.interface import BlockOutputs
-from dflash_train.formats.loading import load_drafter
+from dflash_train.drafter.model import BlockOutputs
+from dflash_train.weights.loading import load_drafter
 from support.helpers import SMALL_DRAFTER, WIDTH, train
 from support.outside_models import shaken
 from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, PYTHON, VERSION

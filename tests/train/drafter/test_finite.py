@@ -57,7 +57,7 @@ def test_each_command_refuses_it_and_writes_nothing(changes, expected, is_run, r
 
 
 def test_eval_refuses_an_overflow_that_loading_did_not_meet(exported, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash_train.formats.loading._trial_output", lambda drafter: torch.zeros(1))
+    monkeypatch.setattr("dflash_train.weights.loading._trial_output", lambda drafter: torch.zeros(1))
     drafter = shutil.copytree(exported, tmp_path / "drafter")
     spoil(drafter / "model.safetensors", OVERFLOWING)
     assert f"the outputs of {drafter} are not finite" in train.refusal("eval", drafter, store=store.path)

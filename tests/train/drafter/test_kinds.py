@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from dflash_shared.target_head import Head
 from dflash_train.data.batches import Batches, make_row
 from dflash_train.data.blocks import make_blocks
-from dflash_train.drafter.interface import BlockOutputs
+from dflash_train.drafter.model import BlockOutputs
 from dflash_train.evaluation.matching import match_document
-from dflash_train.formats.loading import load_drafter
 from dflash_train.settings import TrainSettings
 from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
+from dflash_train.weights.loading import load_drafter
 from support.helpers import SMALL_DRAFTER, resolved, train
 from support.outside_models import assert_same_gradients, called, shaken, speculator
 
@@ -152,6 +152,7 @@ def test_a_strict_selector_learns_only_where_the_label_is_a_candidate(store):
 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash2", "lilicorr"])
+@pytest.mark.slow
 def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_whole(
     own_answers, learned, kind, tmp_path
 ):

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 
 from dflash_shared import open_store
 from dflash_train.data.batches import Batches, make_row
-from dflash_train.drafter.interface import BlockOutputs
 from dflash_train.drafter.lilicorr import sizes_of
-from dflash_train.formats.loading import load_drafter
-from dflash_train.formats.published import for_smaller_embedding
+from dflash_train.drafter.model import BlockOutputs
 from dflash_train.settings import TrainSettings
 from dflash_train.training.optimizers import matrix_names
 from dflash_train.training.resolve import drafter_config, resolve
 from dflash_train.training.step import Trainer
+from dflash_train.weights.loading import load_drafter
+from dflash_train.weights.published import for_smaller_embedding
 from support.helpers import SMALL_DRAFTER, WIDTH, resolved, results, train
 from support.outside_models import shaken
 

@@ -9,8 +9,7 @@ import torch
 from dflash_shared.target_head import Embedding
 from dflash_train.data.blocks import Blocks, DocumentExtent
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.local_start import add_local_attention
-from dflash_train.drafter.model import Drafter
+from dflash_train.drafter.model import Drafter, add_local_attention
 from support.helpers import SMALL_DRAFTER, results, train
 
 TOKENS, WIDTH, BLOCK, HEADS = 300, 256, 8, 4
@@ -66,7 +65,8 @@ def settings_of(run):
     return json.loads((run / "run.json").read_text())["settings"]
 
 
-def test_a_run_that_was_begun_at_random_goes_on_so(store, tmp_path):
+@pytest.mark.slow
+def test_a_run_that_was_begun_at_random_resumes_so(store, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 2, "checkpoint_every": 1}
     old = tmp_path / "old"
     train("run", out=tmp_path / "new", **flags)
@@ -86,6 +86,7 @@ def test_a_run_that_was_begun_at_random_goes_on_so(store, tmp_path):
     assert settings_of(tmp_path / "more")["local_start"] is False
 
 
+@pytest.mark.slow
 def test_init_gives_the_first_weights_and_says_so(store, run, tmp_path):
     flags = {"store": store.path, "steps": 1, "init": run}
     train("run", out=tmp_path / "plain", **flags)

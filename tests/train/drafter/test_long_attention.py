@@ -13,6 +13,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("changes", [{}, {"sliding_layers": 1, "sliding_window": 5, "max_anchors": 4}])
+@pytest.mark.slow
 def test_the_loss_and_the_gradient_are_the_same(store, changes, monkeypatch):
     settings = resolved(store, **changes)
     rows = Batches(store, settings)(2)

@@ -44,6 +44,7 @@ def outputs_with_toy(commands, folder):
     return json.loads(child.stdout)
 
 
+@pytest.mark.slow
 def test_a_kind_of_one_file_and_one_entry_trains_evaluates_and_exports(own_answers, learned, tmp_path):
     store = own_answers.path
     flags = {"store": store, "max_anchors": 32, "token_budget": 256, "loss": "ce", "optimizer": "adamw", "lr": 3e-3}

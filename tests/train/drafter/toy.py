@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dflash_train.drafter.interface import Drafting, Kind
-from dflash_train.drafter.model import Drafter
+from dflash_train.drafter.config import Kind
+from dflash_train.drafter.model import Drafter, Drafting
 
 
 def size_of(config):

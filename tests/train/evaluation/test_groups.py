@@ -1,5 +1,6 @@
 """`eval` by source and by context, its warning of trained documents, and `report` on several drafters."""
 
+import numpy as np
 import pytest
 
 from dflash_train.evaluation import replay
@@ -33,13 +34,14 @@ def test_a_sources_row_is_what_a_store_of_it_alone_gives(learned, halves):
 
 def test_steps_are_grouped_by_the_tokens_before_their_anchor(learned, halves, monkeypatch):
     steps = [replay.VerifyingPass(anchor, matched, 9) for anchor, matched in ((3, 1), (256, 0), (257, 2), (5000, 3))]
-    assert replay._by_context(steps) == {256: (3, 2), 512: (3, 1), 8192: (4, 1)}
+    assert replay.counts(steps, np.zeros((0, 3)))["by_context"] == {256: (3, 2), 512: (3, 1), 8192: (4, 1)}
     monkeypatch.setattr(replay, "_SHORTEST_CONTEXT_GROUP", 32)
     result = train.json("eval", learned, store=halves)
     lengths = {group["up_to"]: group["acceptance_length"] for group in result["by_context_length"]}
     assert list(lengths)[:2] == [32, 64] and min(lengths.values()) < result["acceptance_length"] < max(lengths.values())
 
 
+@pytest.mark.slow
 def test_documents_that_were_trained_on_are_counted_in_any_store(learned, own_answers, halves, tmp_path):
     trained = {tuple(each.tokens.tolist()) for each in own_answers.documents("train")}
     rows = read_lines(halves.with_name("answers.jsonl"))[:24]

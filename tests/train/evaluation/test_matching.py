@@ -13,8 +13,8 @@ from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import NotFinite
-from dflash_train.drafter.interface import BlockOutputs
 from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.drafter.model import BlockOutputs
 from dflash_train.evaluation.matching import match_document
 from support.helpers import WIDTH, document
 
@@ -84,7 +84,7 @@ def ranked_paths(lattice):
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr("dflash_train.evaluation.matching._CPU_CHUNK_SLOTS", 44)
-    monkeypatch.setattr("dflash_train.drafter.cached_attention._CPU_GROUP_SLOTS", 12)
+    monkeypatch.setattr("dflash_train.drafter.attention._CPU_GROUP_SLOTS", 12)
     monkeypatch.setattr("dflash_train.drafter.model._TOKENS_AT_ONCE", 19)
 
 

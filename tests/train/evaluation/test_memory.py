@@ -1,5 +1,6 @@
 """Replay's memory, traced."""
 
+import pytest
 import torch
 
 from dflash_shared.target_head import Embedding, Head
@@ -11,6 +12,7 @@ from support.helpers import VOCAB, WIDTH, document
 from support.traced_validation import peak_bytes, recipe_store
 
 
+@pytest.mark.slow
 def test_the_recipes_validation_needs_less_memory_than_its_training_step(tmp_path):
     # The last anchors see the most context. That more anchors need no more memory is the next test.
     step, validation = peak_bytes(recipe_store(tmp_path, 16384), workers=8, answer_tokens=257, fsdp=True)
@@ -30,6 +32,7 @@ def traced_peak(prompt, answer):
     return trace.peak_bytes
 
 
+@pytest.mark.slow
 def test_memory_grows_no_faster_than_the_document_and_hardly_with_its_anchors():
     whole_answer = traced_peak(0, 2048)
     assert whole_answer < 2 * traced_peak(0, 1024)

@@ -5,9 +5,9 @@ import torch
 from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import make_blocks
 from dflash_train.evaluation.matching import match_document
-from dflash_train.evaluation.replay import VerifyingPass, score, walk
-from dflash_train.evaluation.scores import summarise
-from dflash_train.formats.loading import load_drafter
+from dflash_train.evaluation.replay import VerifyingPass, counts, walk
+from dflash_train.evaluation.scores import DocumentScore, summarise
+from dflash_train.weights.loading import load_drafter
 
 
 def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left():
@@ -16,20 +16,25 @@ def test_the_walk_takes_matches_and_a_bonus_but_no_more_than_the_span_has_left()
     assert [(step.anchor, step.produced) for step in steps] == [(1, 3), (4, 1), (5, 2), (11, 1)]
 
 
+def score(steps, ranks, conversation=0):
+    origin = {"source": "", "source_name": "", "conversation": conversation}
+    return DocumentScore(**origin, tree_steps={}, loss=1.0, **counts(steps, ranks))
+
+
 def test_a_position_counts_only_the_steps_that_have_a_token_there():
     walks = (
         [VerifyingPass(0, 2, 4), VerifyingPass(3, 1, 1)],
         [VerifyingPass(0, 0, 3), VerifyingPass(1, 0, 2), VerifyingPass(2, 0, 1)],
     )
     ranks = np.array([[0, 1, 7, -1, -1], [0, 0, -1, -1, -1]])
-    result = summarise([score("", steps, {}, 1.0, ranks) for steps in walks])
+    result = summarise([score(steps, ranks, n) for n, steps in enumerate(walks)])
     assert (result["acceptance_length"], result["steps"], result["tokens"]) == (7 / 5, 5, 7)
     assert result["by_position"] == pytest.approx([2 / 5, 1 / 3, 0, 0, None])
     assert [result["top_k_accuracy"][k][:4] for k in (1, 2, 8)] == [[1, 0.5, 0, None], [1, 1, 0, None], [1, 1, 1, None]]
 
 
 def scores_of(tokens, steps, conversations):
-    blank = score("", [], {}, 1.0, np.array([[0]]))
+    blank = score([], np.array([[0]]))
     columns = zip(tokens.tolist(), steps.tolist(), conversations.tolist(), strict=True)
     return [blank.model_copy(update={"tokens": t, "steps": s, "conversation": c}) for t, s, c in columns]
 
@@ -45,6 +50,7 @@ def test_the_interval_covers_the_true_length_about_95_times_in_100():
 
 
 @pytest.mark.parametrize(("conversations", "size_spread"), [(8, 0), (8, 1), (30, 1)])
+@pytest.mark.slow
 def test_it_does_so_too_when_conversations_of_many_documents_differ_in_ease(conversations, size_spread):
     generator, covered, trials = np.random.default_rng(0), np.zeros(2), 1000
     for _ in range(trials):

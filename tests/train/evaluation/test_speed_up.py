@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train.evaluation.speed_up import step_cost
-from dflash_train.formats.costs import Shape
-from dflash_train.formats.loading import load_drafter
+from dflash_train.evaluation.speed_up import Shape, step_cost
+from dflash_train.weights.loading import load_drafter
 from support.costs import made_costs, shape, write_costs
 from support.helpers import ROOT, SMALL_DRAFTER, load_target, train
 from support.live import dflash, load_outside
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.slow
 def test_a_short_draft_takes_the_steps_that_it_takes_in_pypi_dflash(learned, own_answers, target, tokens, tmp_path):
     train("export", learned, out=tmp_path)
     outside, model = load_outside(tmp_path), load_target(target)
@@ -33,6 +33,7 @@ def test_a_short_draft_takes_the_steps_that_it_takes_in_pypi_dflash(learned, own
 
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash2", "lilicorr"])
+@pytest.mark.slow
 def test_costs_replay_every_draft_length_of_every_kind(own_answers, kind, tmp_path):
     flags = {"store": own_answers.path, "limit": 3}
     train("run", store=own_answers.path, out=tmp_path / "r", steps=20, lr=1e-2, drafter=kind, **SMALL_DRAFTER)
@@ -47,7 +48,7 @@ def test_costs_replay_every_draft_length_of_every_kind(own_answers, kind, tmp_pa
 
 def test_the_prediction_is_the_ratio_of_the_times_and_names_its_assumptions(learned, own_answers, tmp_path):
     target = own_answers.manifest.target
-    own = load_drafter(learned).shape(target)
+    own = Shape.of(load_drafter(learned).drafter.config, target.vocab_size)
     timed = {(own, 1, 1): 1.0, (own, 3, 1): 1.02, (own, 1, 8): 2.0, (own, 3, 8): 4.0}
     costs = write_costs(tmp_path / "c.json", target, timed, prefill_share=0.2)
     result = train.json("eval", learned, store=own_answers.path, costs=costs)
@@ -78,7 +79,8 @@ def test_a_cost_that_is_linear_in_tokens_and_weights_is_recovered_between_the_ti
 def test_a_shapes_weights_are_those_that_a_draft_multiplies_by(learned, own_answers):
     saved = load_drafter(learned)
     matrices = sum(each.weight.numel() for each in saved.drafter.modules() if isinstance(each, torch.nn.Linear))
-    assert saved.shape(own_answers.manifest.target).weights == pytest.approx(matrices + 264 * 32, rel=0.02)
+    own = Shape.of(saved.drafter.config, saved.draft_vocab_size(own_answers.manifest.target))
+    assert own.weights == pytest.approx(matrices + 264 * 32, rel=0.02)
 
 
 def test_dspark_pays_for_its_markov_head_at_each_token(learned, store):
@@ -111,6 +113,7 @@ def test_a_costs_file_is_read_as_editors_save_it_or_refused_by_its_cause(learned
     assert "there is no file" in train.refusal("eval", learned, **flags)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_ranked_by_speed_up_and_not_by_acceptance(own_answers, learned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     target = own_answers.manifest.target

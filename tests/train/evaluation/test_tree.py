@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from dflash_train.data.blocks import make_blocks
-from dflash_train.evaluation.matching import match_document
-from dflash_train.evaluation.tree import prefix_places
-from dflash_train.formats.loading import load_drafter
+from dflash_train.evaluation.matching import match_document, prefix_places
+from dflash_train.weights.loading import load_drafter
 from support.helpers import load_target, train
 
 CPU = torch.device("cpu")

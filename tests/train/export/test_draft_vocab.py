@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_train.formats.costs import weights_digest
+from dflash_train.evaluation.speed_up import weights_digest
 from support.costs import shape, write_costs
 from support.helpers import SMALL_DRAFTER, STOP, extract, load_target, train, write_rows
 from support.live import dflash, load_outside
@@ -62,6 +62,7 @@ def two_sources(target, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("mix", "first", "loser"), [({}, 10, "small"), ({"mix": "small=3"}, 100, "large")])
+@pytest.mark.slow
 def test_tokens_follow_the_runs_mixture_and_a_source_that_loses_is_named(two_sources, mix, first, loser, tmp_path):
     train("run", store=two_sources, out=tmp_path / "r", **SERVABLE, **mix)
     notes = train.notes("export", tmp_path / "r", out=tmp_path / "d", draft_vocab=11)
@@ -70,6 +71,7 @@ def test_tokens_follow_the_runs_mixture_and_a_source_that_loses_is_named(two_sou
     assert "cannot draft" not in train.notes("export", tmp_path / "r", out=tmp_path / "e", draft_vocab=21)
 
 
+@pytest.mark.slow
 def test_each_engine_gets_the_layout_that_it_reads_or_a_reason(store, tmp_path):
     for kind in ("dflash", "dspark", "dflash2"):
         train("run", store=store.path, out=tmp_path / kind, drafter=kind, **SERVABLE)
@@ -104,6 +106,7 @@ def test_a_store_that_has_moved_is_asked_for(store, tmp_path):
     assert len(kept_tokens(tmp_path / "d")) == 32
 
 
+@pytest.mark.slow
 def test_the_runs_own_store_is_found_from_another_folder(store, tmp_path, monkeypatch):
     monkeypatch.chdir(store.path.parent)
     train("run", store=store.path.name, out=tmp_path / "r", **SERVABLE)

@@ -122,7 +122,7 @@ def test_what_an_engine_would_serve_differently_is_refused_by_name(store, store_
     )
     extract("run", store=tmp_path / "s", **store_flags | {"model": make_target(tmp_path / "m", "phi")})
     train("run", store=tmp_path / "s", out=tmp_path / "biased", steps=1, sliding_layers=2, **SMALL_DRAFTER)
-    assert "bias of the target's head" in train.refusal("export", tmp_path / "biased", out=out, engine="vllm")
+    assert "bias of the target's LM head" in train.refusal("export", tmp_path / "biased", out=out, engine="vllm")
     assert not out.exists()
     train("export", tmp_path / "biased", out=out)
     assert "### vLLM\n\nNot usable: it leaves out the bias" in (out / "README.md").read_text()
@@ -136,6 +136,7 @@ def test_a_refusal_names_the_engine_that_was_asked_for_even_if_no_engine_would_s
     assert "sglang's reason" in refusal
 
 
+@pytest.mark.slow
 def test_assisted_generation_is_greedy_and_takes_the_passes_that_replay_counts(own_answers, learned, target, tmp_path):
     train("export", learned, out=tmp_path, format="transformers")
     drafter, report = AutoModel.from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from dflash_train.export.vocabulary import choose_tokens
-from dflash_train.formats.published import DESCRIBES_DATA_KEY
 from dflash_train.formats.run_folder import read_run
+from dflash_train.weights.published import DESCRIBES_DATA_KEY
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_account")
@@ -80,6 +80,7 @@ def test_exporting_again_does_not_keep_the_names(home, is_of_earlier_release, tm
     assert not secrets_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_draft_vocabulary_for_ten_thousand_sources_is_quick_and_warns_once(run, capsys):
     count, vocab_size = 10_000, 10**6  # a vector for each source would take 80 GB
     index = np.rec.fromarrays([np.arange(count), np.ones(count, int)], names="source,supervised").view(np.ndarray)

@@ -37,6 +37,7 @@ def card_with(run, layout="dflash", **changes):
         ("qwen3_vl", [PACKAGE]),  # transformers gives the drafter its positions in three dimensions
     ],
 )
+@pytest.mark.slow
 def test_python_is_printed_only_where_it_decodes_as_the_target_does(family, sections, data, tmp_path):
     model = tiny_model(family)
     model.save_pretrained(tmp_path / "model")
@@ -54,6 +55,7 @@ def test_python_is_printed_only_where_it_decodes_as_the_target_does(family, sect
             assert torch.equal(names["output"], expected)
 
 
+@pytest.mark.slow
 def test_a_target_that_no_engine_lists_is_exported_without_commands(store_flags, tmp_path):
     extract("run", store=tmp_path / "store", **store_flags | {"model": make_target(tmp_path / "model", "mamba")})
     train("run", store=tmp_path / "store", out=tmp_path / "run", steps=1, **SMALL_DRAFTER | {"head_dim": 32})

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from dflash_shared.target_head import Head
+from dflash_train.loss.distances import Objective, Slots
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.loss.slots import Objective, Slots
 
 SLOTS = 30
 VOCAB = 50

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from dflash_shared.storage.location import Location
-from dflash_train.evaluation.scores import TOP_K, DocumentScore, Scores
+from dflash_train.evaluation.scores import TOP_K
 from dflash_train.report.charts import charts
 from dflash_train.report.gather import gather
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
@@ -22,6 +22,7 @@ MARKUP, FORMULA = '</title><script>document.title="ran"</script><b>[red]x', "=1+
 
 @pytest.fixture
 def sweep(run, tmp_path):
+    """Its scores are as an earlier release wrote them, without conversations or source names."""
     run_file = run / "run.json"
     effects = {"base": 0, MARKUP: 0.4, FORMULA: -0.4, "same": 0}
     tokens, steps = simulated(np.random.default_rng(1), effects.values(), by_seed=0.002)
@@ -37,12 +38,11 @@ def sweep(run, tmp_path):
                 "within_top": dict.fromkeys(TOP_K, (1, 1)),
             }
             documents = [
-                DocumentScore(
-                    source=(MARKUP, FORMULA)[n % 2], tokens=a, steps=b, tree_steps={8: b - 5}, loss=b, **slots
-                )
+                {"source": (MARKUP, FORMULA)[n % 2], "tokens": a, "steps": b, "tree_steps": {8: b - 5}, "loss": b}
+                | slots
                 for n, (a, b) in enumerate(zip(tokens.tolist(), own.tolist(), strict=True))
             ]
-            (tmp_path / run.scores).write_text(Scores(documents=documents).model_dump_json())
+            (tmp_path / run.scores).write_text(json.dumps({"format_version": 1, "documents": documents}))
             (tmp_path / run.folder).mkdir(parents=True)
             shutil.copy(run_file, tmp_path / run.folder)
             lines = [json.dumps({"step": step, "loss": 9 / step, "noise": 0.1, "seconds": 30}) for step in (1, 20)]
@@ -92,6 +92,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.slow
 def test_the_page_stands_alone_and_shows_names_as_text_in_a_browser(sweep, tmp_path_factory):
     train("report", sweep)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
@@ -115,6 +116,7 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
     assert "not started" in train("report", early)
 
 
+@pytest.mark.slow
 def test_the_noise_chart_shows_the_schedule_whatever_is_logged(store, tmp_path, no_account):
     def noise_chart(run):
         (chart,) = [chart for chart in charts(gather(Location(run)), []) if chart.title.startswith("Noise")]

@@ -15,7 +15,7 @@ import pytest
 from safetensors.torch import load_file
 
 from dflash_shared import open_store
-from dflash_train.formats.costs import read_costs
+from dflash_train.evaluation.speed_up import read_costs
 from dflash_train.serving import bench
 from support.helpers import ROOT, SMALL_DRAFTER, arguments, extract, read_lines, train
 
@@ -124,6 +124,7 @@ def test_each_row_is_timed_on_the_held_out_prompts_and_its_acceptance_is_counted
     stand_in.assert_stopped()
 
 
+@pytest.mark.slow
 def test_rounds_alternate_and_outputs_that_differ_are_counted(stand_in, drafter, store, monkeypatch):
     monkeypatch.setenv("FAULT", "differ:ngram")
     flags = stand_in.flags(rounds=2, speculative_tokens=2, prompts=len(store.index("val")), engine_args="--a 'b c'")
@@ -135,6 +136,7 @@ def test_rounds_alternate_and_outputs_that_differ_are_counted(stand_in, drafter,
     assert all(words[-2:] == ["--a", "b c"] and "--trust-remote-code" not in words for words in starts)
 
 
+@pytest.mark.slow
 def test_a_target_with_an_mtp_head_gets_rows_for_it(stand_in, drafter, store, monkeypatch):
     with_head = open_store(store.path)
     with_head.manifest.target_config = {"text_config": {"mtp_num_hidden_layers": 1}}
@@ -144,6 +146,7 @@ def test_a_target_with_an_mtp_head_gets_rows_for_it(stand_in, drafter, store, mo
     assert '{"method": "mtp", "num_speculative_tokens": 3}' in stand_in.entries("arguments")[-1]
 
 
+@pytest.mark.slow
 def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, servable_run, store):
     train("run", store=store.path, out="run", steps=1, **SMALL_DRAFTER | {"head_dim": 32, "seed": 1})
     train("bench", "run", **stand_in.flags(speculative_tokens=2))
@@ -167,6 +170,7 @@ def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, serv
     assert "another drafter" in train.refusal("export", servable_run, out="other", costs="run/costs.json")
 
 
+@pytest.mark.slow
 def test_untrained_shapes_are_timed_from_a_store_that_is_only_planned(stand_in, store_flags, learned, own_answers):
     extract("run", store="planned", plan_only=True, **store_flags | {"val_fraction": 0})
     text = train("bench", **stand_in.flags(store="planned", block_size="2,4", num_draft_layers="1,3"))
@@ -188,6 +192,7 @@ def test_untrained_shapes_are_timed_from_a_store_that_is_only_planned(stand_in, 
         ("idle:dflash", "drafted nothing"),
     ],
 )
+@pytest.mark.slow
 def test_an_engine_that_fails_gets_one_sentence_and_is_stopped(stand_in, drafter, fault, cause, monkeypatch):
     monkeypatch.setenv("FAULT", fault)
     timeout = 5 if fault[:4] in ("mute", "hang") else None
@@ -196,10 +201,12 @@ def test_an_engine_that_fails_gets_one_sentence_and_is_stopped(stand_in, drafter
     stand_in.assert_stopped()
 
 
+@pytest.mark.slow
 def test_a_baseline_that_drafts_is_refused(stand_in, drafter):
     assert "drafts by itself" in train.refusal("bench", drafter, **stand_in.flags(engine_args="--spec-default"))
 
 
+@pytest.mark.slow
 def test_a_gguf_file_of_another_export_is_refused(stand_in, drafter, servable_run, store):
     flags = stand_in.flags("llama.cpp")
     train("export", servable_run, out="small", draft_vocab=32, engine="llama.cpp")
@@ -209,6 +216,7 @@ def test_a_gguf_file_of_another_export_is_refused(stand_in, drafter, servable_ru
     assert "an export of its own" in train.refusal("bench", "small", **stand_in.flags())
 
 
+@pytest.mark.slow
 def test_a_prompt_that_is_sent_again_counts_once_and_an_earlier_file_is_kept(stand_in, drafter, store):
     flags = stand_in.flags(speculative_tokens=1, prompts=30)
     train("bench", drafter, **flags)
@@ -217,13 +225,15 @@ def test_a_prompt_that_is_sent_again_counts_once_and_an_earlier_file_is_kept(sta
     assert [file.read_text() for file in stand_in.folder.glob("drafter/costs-*.json")] == [earlier]
 
 
+@pytest.mark.slow
 def test_an_alternative_that_fails_costs_only_its_row(stand_in, drafter, monkeypatch):
     monkeypatch.setenv("FAULT", "start:ngram")
-    assert "a row is left out" in train.notes("bench", drafter, **stand_in.flags(speculative_tokens=1, rounds=2))
+    assert "a method is left out" in train.notes("bench", drafter, **stand_in.flags(speculative_tokens=1, rounds=2))
     assert [row.method for row in read_costs("drafter/costs.json").results] == ["none", "dflash"]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_engine_ends_with_the_command(stand_in, drafter, ending):
     program = "import signal; signal.signal(2, signal.default_int_handler); from dflash_train.cli import app; app()"
     command = [sys.executable, "-c", program, *arguments("bench", drafter, **stand_in.flags())]
@@ -249,7 +259,7 @@ def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, mon
         ({"engine_path": "true"}, "prints no version"),
         ({"engine_path": "false"}, "fails"),
         ({"engine_args": "'open"}, "cannot be split"),
-        ({"engine_args": "--speculative_config={}"}, "`bench` sets for each row"),
+        ({"engine_args": "--speculative_config={}"}, "`bench` sets for each method"),
         ({"engine": "llama.cpp", "engine_drafter": "any.gguf"}, "any.gguf is damaged"),
         ({"speculative_tokens": 4}, "more than the 3"),
         ({"block_size": 4}, "no effect with a drafter"),
@@ -265,6 +275,7 @@ def test_bad_input_is_refused_before_an_engine_starts(stand_in, drafter, changes
     assert not stand_in.entries("pids")
 
 
+@pytest.mark.slow
 def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_in, drafter, store, monkeypatch):
     named = open_store(store.path)
     monkeypatch.setattr(bench, "open_planned", lambda _: named)
@@ -284,6 +295,7 @@ def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_i
         ({"base_model": "a/base"}, {"model": "a/base"}, "is a PEFT adapter", {"model": "merged"}),
     ],
 )
+@pytest.mark.slow
 def test_own_code_and_a_merged_model_are_the_users_to_give(
     stand_in, drafter, store, facts, refused, cause, cure, monkeypatch
 ):
@@ -305,6 +317,7 @@ def test_an_unlisted_target_is_tried_since_the_engine_may_be_newer(stand_in, ser
 
 
 @pytest.mark.parametrize("drafter_wins", [True, False])
+@pytest.mark.slow
 def test_the_advice_is_the_fastest_row_and_its_command(stand_in, servable_run, drafter_wins, monkeypatch):
     measure = bench.measure
 
@@ -330,6 +343,7 @@ def test_the_advice_is_the_fastest_row_and_its_command(stand_in, servable_run, d
 
 
 @pytest.mark.parametrize("engine", ["llama.cpp", "vllm"])
+@pytest.mark.slow
 def test_bench_puts_no_file_name_path_or_argument_in_an_export(stand_in, drafter, engine, monkeypatch):
     if engine == "vllm":
         monkeypatch.setenv("VERSION", "1.2.3 from /secret/build")

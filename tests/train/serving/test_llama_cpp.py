@@ -17,6 +17,7 @@ from support.s3 import free_ports
 
 TREE = os.environ.get("LLAMA_CPP")
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not TREE, reason="needs LLAMA_CPP, a build that knows DFlash"),
     pytest.mark.timeout(900),
 ]

@@ -3,8 +3,8 @@
 import pytest
 
 from dflash_train.sweep.file import read_sweep
-from dflash_train.sweep.identity import KnownRuns
 from dflash_train.sweep.plan import plan
+from dflash_train.upgrade import match_earlier_run
 from support.helpers import SMALL_DRAFTER, train
 
 NEWER_SETTINGS = ("convolutions", "strict_selector")
@@ -43,7 +43,7 @@ def test_a_fault_in_any_variant_is_named_before_anything_starts(store, tables, w
     assert not (tmp_path / "out").exists()
 
 
-def test_variants_must_be_judged_on_the_same_documents(store, own_answers, sweep_file, tmp_path):
+def test_variants_must_be_evaluated_on_the_same_documents(store, own_answers, sweep_file, tmp_path):
     file = sweep_file(store.path, grid={"store": [str(store.path), str(own_answers.path)]})
     assert "under [eval]" in train.refusal("sweep", file, out=tmp_path / "out")
 
@@ -74,15 +74,16 @@ def test_other_starting_weights_under_the_same_name_make_another_run(store, run,
 def test_a_run_from_before_lilicorr_keeps_its_name_and_convolutions_make_another(store, sweep_file):
     variants = {"dflash2": {"drafter": "dflash2"}, "plain": {"drafter": "lilicorr"}}
     variants["convolved"] = {"drafter": "lilicorr", "convolutions": True}
-    record, jobs = plan(read_sweep(str(sweep_file(store.path, variants=variants))), "out", None)
+    file = read_sweep(str(sweep_file(store.path, variants=variants)))
+    record, jobs = plan(file, "out", None)
     assert len(jobs) == 3
     identity = record.known[jobs[0].run.name]
     earlier = {name: value for name, value in identity["settings"].items() if name not in NEWER_SETTINGS}
-    variant = read_sweep(str(sweep_file(store.path, variants=variants))).variants[0]
-    assert KnownRuns({"old": identity | {"settings": earlier}}).register(identity, variant, 0) == "old"
+    record.known = {"old": identity | {"settings": earlier}}
+    assert plan(file, "out", record)[1][0].run.name == "old"
 
 
-def test_a_sweep_from_before_the_local_start_goes_on_without_it_however_often_it_is_planned(store, sweep_file):
+def test_a_sweep_from_before_the_local_start_resumes_without_it_however_often_it_is_planned(store, sweep_file):
     record, jobs = plan(read_sweep(str(sweep_file(store.path, {"local_start": False}))), "out", None)
     for identity in record.known.values():
         del identity["settings"]["local_start"]
@@ -103,10 +104,10 @@ def test_a_sweep_from_before_wide_targets_had_a_sampled_softmax_keeps_its_runs(s
     known = {f"with {size}": identity | {"settings": earlier | {"train_vocab": size}} for size in (2048, 0)}
 
     by_default = read_sweep(str(sweep_file(store.path))).variants[0]
-    assert KnownRuns(known).register(wanted, by_default, 0) == "with 0"
-    assert KnownRuns(known).kept_settings("with 0", wanted)["train_vocab"] == 0
+    name, kept = match_earlier_run(known, wanted, by_default.settings.model_fields_set)
+    assert (name, kept["train_vocab"]) == ("with 0", 0)
     asked_for = read_sweep(str(sweep_file(store.path, {"train_vocab": 32768}))).variants[0]
-    assert KnownRuns(known).register(wanted, asked_for, 0) not in known
+    assert match_earlier_run(known, wanted, asked_for.settings.model_fields_set) is None
 
 
 def test_an_uncorrected_run_is_kept_with_a_warning_unless_it_has_a_corrected_twin(store, sweep_file, capsys):

@@ -1,7 +1,11 @@
-"""Two ways to compute the same attention: plain products for any device, and FlexAttention for a GPU.
+"""The drafter's attention, in three implementations that compute the same.
 
-A slot attends to its document's context before the anchor and to its own block, under one softmax. Each way takes the
-blocks and a layer's pattern, prepares its masks, and returns an `Attend`: a function of
+    plain_attention         matmuls, for training on any device
+    padded_flex_attention   FlexAttention, for training on a GPU
+    cached_attention        scaled_dot_product_attention (SDPA) against a KV cache, for evaluation
+
+A slot attends to its document's context before the anchor and to its own block, under one softmax. Each of the three
+takes the blocks and a layer's pattern, prepares its masks, and returns an `Attend`: a function of
     query: [blocks, slots, heads, head size]
     key, value: [blocks, slots, kv heads, head size]
     context_key, context_value: [tokens, kv heads, head size]
@@ -11,11 +15,11 @@ whose result has the query's shape.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -28,10 +32,16 @@ _AttendToContext = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tens
 _TILE = 128  # FlexAttention skips work in tiles of this many queries and keys
 _LONG_DOCUMENT = 8192  # tokens; beyond that, plain attention keeps no scores for the backward pass
 _SCORES_AT_ONCE = 1 << 24  # for such a document
+# In `cached_attention`, a group's slots are all keys for each other, nearly all masked.
+# Larger groups waste more, but a GPU needs them.
+_GPU_GROUP_SLOTS = 1024
+_CPU_GROUP_SLOTS = 192
+# All but cuDNN's, which builds a plan for each new length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
-    """Attend a document at a time, so that a block costs its own document's tokens and not the whole row's."""
+    """Attend a document at a time, so that a block costs only its own document's tokens."""
     sees_slot = blocks.sees_slot(pattern)
     first = blocks.first_context(pattern.window)
     attend_by_document: list[_AttendToContext] = []
@@ -63,7 +73,7 @@ def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
             from_context.append(attended)
             block_weights.append(weights)
 
-        spare_blocks = len(query) - sum(block_counts)  # those that pad the row, and belong to no document
+        spare_blocks = len(query) - sum(block_counts)  # those that pad the sequence, and belong to no document
         padding = (0, 0, 0, 0, 0, 0, 0, spare_blocks)
         from_block = torch.einsum("hngqk,nkhd->hngqd", F.pad(torch.cat(block_weights, 1), padding), value)
         result = F.pad(torch.cat(from_context, 1), padding) + from_block
@@ -103,10 +113,10 @@ def _context_mask(tokens: slice, first: Tensor, anchors: Tensor) -> Tensor:
     return torch.where(sees, 0.0, -torch.inf).bfloat16()  # so that adding it does not widen the scores' type
 
 
-def _split(whole: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
+def _split(x: Tensor, sizes: list[int], dim: int) -> tuple[Tensor, ...]:
     """Split a tensor into parts of these sizes, and drop the padding that may follow the last."""
-    padding = whole.shape[dim] - sum(sizes)
-    return whole.split([*sizes, padding], dim)[:-1]
+    padding = x.shape[dim] - sum(sizes)
+    return x.split([*sizes, padding], dim)[:-1]
 
 
 def _attend_to_context(
@@ -124,14 +134,14 @@ def _attend_to_context(
 
 
 def padded_flex_attention(blocks: Blocks, pattern: AttentionPattern, *, token_budget: int, max_anchors: int) -> Attend:
-    """Attend to the whole row at once. Every row is padded to the same shape, so that the kernel compiles once.
+    """Attend over the packed sequence at once. All sequences are padded to one shape, so the kernel compiles once.
 
     The queries are all slots, block after block. The keys are the context's tokens, followed by all slots.
     """
     block_count = len(blocks.anchors)
     slots = block_count * blocks.size
-    padded_tokens = _whole_tiles(token_budget)
-    padded_slots = _whole_tiles(max_anchors * blocks.size)
+    padded_tokens = math.ceil(token_budget / _TILE) * _TILE
+    padded_slots = math.ceil(max_anchors * blocks.size / _TILE) * _TILE
     mask = _block_mask(blocks, pattern, padded_tokens, padded_slots)
     kernel = _flex_kernel(compiled=blocks.tokens.device.type == "cuda")
 
@@ -139,24 +149,20 @@ def padded_flex_attention(blocks: Blocks, pattern: AttentionPattern, *, token_bu
         queries = _padded(query.flatten(0, 1), padded_slots)
         keys = torch.cat([_padded(context_key, padded_tokens), _padded(key.flatten(0, 1), padded_slots)])
         values = torch.cat([_padded(context_value, padded_tokens), _padded(value.flatten(0, 1), padded_slots)])
-        heads_first = [rows[None].transpose(1, 2) for rows in (queries, keys, values)]
+        heads_first = [x[None].transpose(1, 2) for x in (queries, keys, values)]
         result = kernel(*heads_first, block_mask=mask, enable_gqa=True).squeeze(0).transpose(0, 1)
-        if slots < padded_slots:  # even a slice of the whole would cost the backward pass a copy
+        if slots < padded_slots:  # even a full-length slice would cost the backward pass a copy
             result = result[:slots]
         return result.unflatten(0, (block_count, blocks.size))
 
     return attend
 
 
-def _whole_tiles(length: int) -> int:
-    return math.ceil(length / _TILE) * _TILE
-
-
-def _padded(rows: Tensor, length: int) -> Tensor:
-    """Add rows of zeros to `[rows, heads, head size]`, up to that length."""
-    if len(rows) >= length:
-        return rows
-    return F.pad(rows, (0, 0, 0, 0, 0, length - len(rows)))
+def _padded(x: Tensor, length: int) -> Tensor:
+    """Pad `[positions, heads, head size]` with zeros, up to that many positions."""
+    if len(x) >= length:
+        return x
+    return F.pad(x, (0, 0, 0, 0, 0, length - len(x)))
 
 
 def _block_mask(blocks: Blocks, pattern: AttentionPattern, padded_tokens: int, padded_slots: int) -> BlockMask:
@@ -182,21 +188,12 @@ def _block_mask(blocks: Blocks, pattern: AttentionPattern, padded_tokens: int, p
 
     first = torch.stack([context_first, block_first])
     stop = torch.stack([context_stop, block_stop])
-    partly, wholly = _seen_tiles(first, stop, keys=padded_tokens + padded_slots)
-    return BlockMask.from_kv_blocks(
-        partly.counts, partly.columns, wholly.counts, wholly.columns, BLOCK_SIZE=_TILE, mask_mod=visible
-    )
+    partial_counts, partial, full_counts, full = _seen_tiles(first, stop, keys=padded_tokens + padded_slots)
+    return BlockMask.from_kv_blocks(partial_counts, partial, full_counts, full, BLOCK_SIZE=_TILE, mask_mod=visible)
 
 
-class _TileList(NamedTuple):
-    """Some tiles of keys for each tile of queries, in the form that `BlockMask` takes."""
-
-    counts: Tensor  # [1, 1, query tiles]
-    columns: Tensor  # [1, 1, query tiles, key tiles], with the chosen ones first
-
-
-def _seen_tiles(first: Tensor, stop: Tensor, keys: int) -> tuple[_TileList, _TileList]:
-    """List the tiles of keys that each tile of queries sees in part, and those that it sees whole.
+def _seen_tiles(first: Tensor, stop: Tensor, keys: int) -> list[Tensor]:
+    """List the partial and the full tiles of keys for each tile of queries, as `BlockMask.from_kv_blocks` takes them.
 
     first, stop: [runs, queries], each run's first key and the key after its last. Working from these bounds avoids a
     dense mask of queries by keys.
@@ -208,18 +205,85 @@ def _seen_tiles(first: Tensor, stop: Tensor, keys: int) -> tuple[_TileList, _Til
     stop = stop.view(len(stop), -1, _TILE, 1)
     sees_some = (first.maximum(tile_first) < stop.minimum(tile_stop)).any(0).any(1)
     sees_all = ((first <= tile_first) & (stop >= tile_stop)).any(0).all(1)
-    return _tile_list(sees_some & ~sees_all), _tile_list(sees_all)
 
-
-def _tile_list(chosen: Tensor) -> _TileList:
-    """chosen: [query tiles, key tiles], as booleans."""
-    flags = chosen[None, None].int()
-    return _TileList(
-        counts=flags.sum(-1, dtype=torch.int32),
-        columns=flags.argsort(dim=-1, descending=True, stable=True).int(),
-    )
+    counts_and_indices = []
+    for chosen in (sees_some & ~sees_all, sees_all):
+        flags = chosen[None, None].int()  # [1, 1, query tiles, key tiles]
+        counts = flags.sum(-1, dtype=torch.int32)
+        chosen_first = flags.argsort(dim=-1, descending=True, stable=True).int()
+        counts_and_indices += [counts, chosen_first]
+    return counts_and_indices
 
 
 @functools.cache
 def _flex_kernel(*, compiled: bool) -> Callable[..., Tensor]:
     return torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
+
+
+def cached_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
+    """Attend to one document's KV cache, a group of neighbouring blocks at a time. The anchors must be ascending.
+
+    SDPA never holds the scores and is not compiled for a shape. A group reads only the context that its slots see.
+    """
+    anchors = blocks.anchors.tolist()
+    group_slots = _GPU_GROUP_SLOTS if blocks.anchors.is_cuda else _CPU_GROUP_SLOTS
+    group_size = max(1, group_slots // blocks.size)
+    first = blocks.first_context(pattern.window)
+    sees_slot = blocks.sees_slot(pattern)
+
+    def first_seen_from(position: int) -> int:
+        return 0 if pattern.window is None else max(0, position - pattern.window + 1)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
+        results = []
+        for start in range(0, len(anchors), group_size):
+            own = slice(start, start + group_size)
+            first_anchor, last_anchor = anchors[start], anchors[own][-1]
+            seen = slice(first_seen_from(first_anchor), last_anchor)
+            seen_by_all = slice(min(first_seen_from(last_anchor + blocks.size - 1), first_anchor), first_anchor)
+
+            keys = torch.cat([context_key[seen], key[own].flatten(0, 1)])
+            values = torch.cat([context_value[seen], value[own].flatten(0, 1)])
+            # The mask is made again in each layer, because those of all groups together would be large.
+            mask = _group_mask(seen, seen_by_all, first[own], blocks.anchors[own], sees_slot, query.dtype)
+            results.append(_fused_attention(query[own].flatten(0, 1), keys, values, mask))
+        return torch.cat(results).view(query.shape)
+
+    return attend
+
+
+def _group_mask(
+    seen: slice, seen_by_all: slice, first: Tensor, anchors: Tensor, sees_slot: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return `[blocks * slots, tokens + blocks * slots]`: 0 where a query sees a key, and -inf where it does not."""
+
+    def sees_tokens(start: int, stop: int) -> Tensor:
+        index = torch.arange(start, stop, device=first.device)
+        return (index >= first[:, :, None]) & (index < anchors[:, None, None])
+
+    def additive(sees: Tensor) -> Tensor:
+        return torch.where(sees, 0.0, -torch.inf).to(dtype)
+
+    same_block = torch.eye(len(anchors), dtype=torch.bool, device=first.device)
+    sees_block = same_block[:, None, :, None] & sees_slot[:, None, :]  # [blocks, slots, blocks, slots]
+    # Comparing every token of a long context would take longer than a small drafter's attention.
+    common_tokens = seen_by_all.stop - seen_by_all.start
+    parts = [
+        additive(sees_tokens(seen.start, seen_by_all.start)),
+        first.new_zeros(common_tokens, dtype=dtype).expand(*first.shape, -1),
+        additive(sees_tokens(seen_by_all.stop, seen.stop)),
+        additive(sees_block.flatten(2)),
+    ]
+    return torch.cat(parts, 2).flatten(0, 1)
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """query: [queries, heads, head size]. key, value: [keys, kv heads, head size]. The result has the query's shape."""
+    # CUDA's kernel for masks has no `enable_gqa`. So the kv heads are the batch, and each is repeated without a copy.
+    by_kv_head = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    repeats = by_kv_head.shape[1]
+    key = key.transpose(0, 1)[:, None].expand(-1, repeats, -1, -1)
+    value = value.transpose(0, 1)[:, None].expand(-1, repeats, -1, -1)
+    with sdpa_kernel(_KERNELS):
+        result = F.scaled_dot_product_attention(by_kv_head, key, value, attn_mask=mask)
+    return result.permute(2, 0, 1, 3).flatten(1, 2)

@@ -1,17 +1,11 @@
-"""A drafter's shape, as a run records it in run.json."""
+"""`DrafterConfig` is one drafter's shape, as run.json records it. `Kind` describes an architecture, such as DSpark."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from dflash_train.data.blocks import AttentionPattern
 from dflash_train.settings import DrafterKind, Yarn
@@ -23,7 +17,7 @@ class DrafterConfig(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     drafter: DrafterKind = "dflash"
-    width: PositiveInt
+    width: PositiveInt  # the hidden size
     layers: list[NonNegativeInt]  # the target's anchor layers
     block_size: PositiveInt
     sample_from_anchor: bool = False  # slot k drafts token k + 1 after the anchor, and not token k
@@ -40,7 +34,7 @@ class DrafterConfig(BaseModel):
     norm_eps: PositiveFloat = 1e-6
     control: bool = False  # it is trained, and so must be evaluated, on states that carry no information
 
-    # DSpark's and DFlash2's token tables are [vocab_size, rank]. LiLiCorr's reranker is `rank` wide.
+    # DSpark's and DFlash2's token tables are [vocab_size, rank]. LiLiCorr's reranker has hidden size `rank`.
     vocab_size: NonNegativeInt = 0
     rank: NonNegativeInt = 0
 
@@ -51,14 +45,7 @@ class DrafterConfig(BaseModel):
     selector_top_k: PositiveInt = 16
 
     # Any other kind's own sizes, as its `from_keys` read them. The kind has a default for each that is absent.
-    extras: dict[str, Any] = {}
-
-    @model_serializer(mode="wrap")
-    def _without_empty_extras(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialise(self)
-        if not self.extras:
-            fields.pop("extras", None)
-        return fields
+    extras: dict[str, Any] = Field(default={}, exclude_if=lambda extras: not extras)
 
     @property
     def drafted(self) -> int:
@@ -66,12 +53,12 @@ class DrafterConfig(BaseModel):
         return self.block_size if self.sample_from_anchor else self.block_size - 1
 
     @property
-    def query_width(self) -> int:
+    def q_size(self) -> int:
         return self.num_heads * self.head_dim
 
     @property
-    def kv_width(self) -> int:
-        """The width of a token's keys, which is also that of its values."""
+    def kv_size(self) -> int:
+        """The size of a token's keys, which is also that of its values."""
         return self.num_kv_heads * self.head_dim
 
     @property
@@ -80,3 +67,55 @@ class DrafterConfig(BaseModel):
         if self.is_causal is None:
             return [AttentionPattern(window, causal=window is not None) for window in self.windows]
         return [AttentionPattern(window, causal=self.is_causal) for window in self.windows]
+
+
+@dataclass(frozen=True)
+class SequenceSizes:
+    """The counts that a packed sequence's FLOPs depend on."""
+
+    tokens: int
+    blocks: int
+    slots: int  # in all blocks together
+    labelled: int  # slots that have a loss
+    vocab_size: int  # the size of the vocabulary, or of its sample under `--train-vocab`
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What the rest of the package needs to know about a kind of drafter, without building one."""
+
+    # Names and engines.
+    title: str  # on the model card
+    architecture: str  # the class that a published config names
+    engines: tuple[str, ...]  # those that can serve it
+    method: str = "dflash"  # the name under which vLLM and SGLang serve it
+
+    # The published config.json. A config in which `marker_key` has a value is read as this kind.
+    marker_key: str | None = None
+    # The keys that it has beyond DFlash's. Those under "dflash_config" are merged with DFlash's there.
+    to_keys: Callable[[DrafterConfig], dict[str, Any]] = lambda config: {}
+    # The reverse: fields of `DrafterConfig`, from keys that are all at one level. It is also given the file's
+    # weights, which it may rename or reshape in place to fit the module.
+    from_keys: Callable[[dict[str, Any], dict[str, Tensor]], dict[str, Any]] = lambda keys, weights: {}
+
+    # The settings that apply.
+    uses_rank: bool = False  # `--rank` sizes some of its weights
+    large_defaults: dict[str, Any] = field(default_factory=dict)  # its own, in place of `settings.LARGE_DEFAULTS`
+    optional_convolutions: bool = False  # `--convolutions` is allowed
+    weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
+    sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
+    independent_slots: bool = True  # no slot depends on the token drafted before it
+    drafts_lattice: bool = False  # its `Drafting` has a `lattice`
+    # Ends the sentence "KIND ...", such as "needs an even hidden size", or gives None for a shape that it can have.
+    why_shape_is_invalid: Callable[[DrafterConfig], str | None] = lambda config: None
+
+    # Training.
+    reads_whole_blocks: bool = False  # its loss needs `LossInputs.whole_blocks`, which takes memory to keep
+    # Its own submodules that are called on complete blocks. They are compiled, and Muon trains their matrices.
+    networks: tuple[str, ...] = ()
+    extra_flops: Callable[[DrafterConfig, SequenceSizes], int] = lambda config, sizes: 0  # beyond DFlash's
+
+    @property
+    def drafts_trees(self) -> bool:
+        """Whether one pass gives the probability of every prefix, as `eval --tree-budget` needs."""
+        return self.independent_slots or self.drafts_lattice

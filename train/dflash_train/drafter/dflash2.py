@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_shared.target_head import Head, top_k
-from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.convolutions import Convolutions, ConvolvedLayer, convolution_flops, why_width_is_invalid
+from dflash_train.drafter.config import DrafterConfig, Kind
 from dflash_train.drafter.finite import finite_output
-from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs
-from dflash_train.drafter.model import Drafter
-from dflash_train.loss.slots import SlotLosses
+from dflash_train.drafter.layers import ConvolvedLayer, convolution_flops, why_hidden_size_is_invalid
+from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, LossInputs
+from dflash_train.loss.losses import SlotLosses
 
 _SIZES = ("conv_kernel_size", "conv_group_size", "selector_top_k")  # our config and the published one name them alike
 
@@ -44,7 +43,7 @@ class Selector(nn.Module):
         self.hidden_projection = nn.Linear(config.width, config.rank, bias=False)
 
     def forward(self, hidden: Tensor, previous: Tensor, candidates: Tensor) -> Tensor:
-        """hidden: [slots, width]. previous: [slots]. candidates: [slots, k]. Returns what to add to their logits."""
+        """hidden: [slots, hidden size]. previous: [slots]. candidates: [slots, k]. Returns a term for their logits."""
         projected = F.linear(hidden, self.hidden_projection.weight.float())
         expected = F.embedding(previous, self.predecessor_codebook) * projected
         successors = F.embedding(candidates, self.successor_codebook).float()
@@ -64,7 +63,7 @@ class DFlash2(Drafter):
         uses_rank=True,
         sample_from_anchor=False,
         independent_slots=False,
-        why_shape_is_invalid=why_width_is_invalid,
+        why_shape_is_invalid=why_hidden_size_is_invalid,
         extra_flops=convolution_flops,
     )
 
@@ -75,9 +74,6 @@ class DFlash2(Drafter):
     @torch.no_grad()
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         super().initialise(generator, mean, std)
-        for module in self.modules():
-            if isinstance(module, Convolutions):
-                module.set_to_identity()
         # One factor of the selector is zero, so it starts with no effect. The others are not, so it has a gradient.
         selector = self.candidate_selector
         # The 16 gives a row of this table a length of about 4, whatever the rank.
@@ -87,17 +83,17 @@ class DFlash2(Drafter):
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
         slots = inputs.slots
-        head = inputs.head
-        objective = replace(slots.objective, candidates=min(self.config.selector_top_k, len(head.weight)))
-        base = inputs.head_loss(replace(slots, objective=objective), head)
+        lm_head = inputs.head
+        objective = replace(slots.objective, candidates=min(self.config.selector_top_k, len(lm_head.weight)))
+        base = inputs.head_loss(replace(slots, objective=objective), lm_head)
 
         # A label that is no candidate takes the place of the least likely, so that every slot teaches the selector.
         label_is_candidate = (base.candidates == slots.labels[:, None]).any(1)
-        candidates = base.candidates.clone()  # [slots, k], as rows of the head
+        candidates = base.candidates.clone()  # [slots, k], as rows of the LM head
         candidates[:, -1] = torch.where(label_is_candidate, candidates[:, -1], slots.labels)
 
-        logits = head.at(slots.hidden, candidates)
-        scores = logits + self.candidate_selector(slots.hidden, inputs.previous, head.tokens_at(candidates))
+        logits = lm_head.at(slots.hidden, candidates)
+        scores = logits + self.candidate_selector(slots.hidden, inputs.previous, lm_head.tokens_at(candidates))
         label_place = (candidates == slots.labels[:, None]).int().argmax(1)
         selector_loss = F.cross_entropy(scores, label_place, reduction="none")
         if inputs.settings.strict_selector:  # it then learns only from sets of candidates that it can meet when served
@@ -105,7 +101,7 @@ class DFlash2(Drafter):
         correct = label_is_candidate & (scores.argmax(1) == label_place)
         return replace(base, loss=base.loss + selector_loss, correct=correct)
 
-    def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
         previous = outputs.previous
 
         def choose(logits: Tensor, blocks: Tensor, slot: int) -> Tensor:

@@ -1,14 +1,15 @@
-"""DSpark: DFlash with a term in each slot's logits from the token before it, and a head that predicts acceptance.
+"""DSpark: DFlash with a term in each slot's logits from the token before it, and a confidence head.
 
 With two tables W1 and W2 of `[vocabulary, rank]`, a slot's logits are
 
-    head @ hidden + W2 @ W1[previous]  =  [head | W2] @ [hidden | W1[previous]]
+    lm_head @ hidden + W2 @ W1[previous]  =  [lm_head | W2] @ [hidden | W1[previous]]
 
-We compute the right side: W2 becomes extra columns of the target's head, and W1[previous] extra channels of its input.
-So the chunked loss and replay serve unchanged. The price is that the loss takes its head to be frozen and gives it no
-gradient, so `_W2Gradient` works out W2's.
+We compute the right side: W2 becomes extra columns of the target's LM head, and W1[previous] extra channels of its
+input. So the chunked loss and replay serve unchanged. The price is that the loss takes its LM head to be frozen and
+gives it no gradient, so `_W2Gradient` works out W2's.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_shared.target_head import Head
-from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, LossInputs, RowSizes, Weigh
-from dflash_train.drafter.model import Drafter
-from dflash_train.loss.slots import SlotLosses
+from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
+from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, LossInputs
+from dflash_train.loss.losses import SlotLosses
+
+W2 = "markov_head.markov_w2.weight"
 
 
 def _to_keys(config: DrafterConfig) -> dict[str, Any]:
@@ -36,9 +38,14 @@ def _to_keys(config: DrafterConfig) -> dict[str, Any]:
 
 def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
     rank = keys["markov_rank"]
-    _complete_confidence_head(weights, keys["hidden_size"] + rank)
-    if "d2t" in weights:
-        _complete_w2(weights, keys["vocab_size"], rank)
+    # Another trainer's confidence head may be absent, or may not see the token before. Zeros fill what it lacks.
+    saved = weights.get("confidence_head.proj.weight", torch.zeros(1, 0))
+    weights["confidence_head.proj.weight"] = F.pad(saved, (0, keys["hidden_size"] + rank - saved.shape[1]))
+    weights.setdefault("confidence_head.proj.bias", torch.zeros(1))
+
+    if "d2t" in weights:  # with a reduced vocabulary, W2 has rows for those tokens alone; the others get zeros
+        tokens = weights["d2t"] + torch.arange(len(weights["d2t"]))  # d2t holds each token's id minus its row
+        weights[W2] = weights[W2].new_zeros(keys["vocab_size"], rank).index_copy(0, tokens, weights[W2])
 
     block_size = keys["block_size"]
     counts_drafted_tokens = "speculators_model_type" not in keys  # speculators counts slots, as we do
@@ -47,22 +54,8 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     return {"rank": rank, "block_size": block_size}
 
 
-def _complete_confidence_head(weights: dict[str, Tensor], inputs: int) -> None:
-    """Another trainer's confidence head may be absent, or may not see the token before. Zeros fill what it lacks."""
-    saved = weights.get("confidence_head.proj.weight", torch.zeros(1, 0))
-    weights["confidence_head.proj.weight"] = F.pad(saved, (0, inputs - saved.shape[1]))
-    weights.setdefault("confidence_head.proj.bias", torch.zeros(1))
-
-
-def _complete_w2(weights: dict[str, Tensor], vocab_size: int, rank: int) -> None:
-    """With a reduced vocabulary, W2 has rows for those tokens alone. The other tokens get rows of zeros."""
-    tokens = weights["d2t"] + torch.arange(len(weights["d2t"]))  # d2t holds each token's id minus its row
-    saved = weights["markov_head.markov_w2.weight"]
-    weights["markov_head.markov_w2.weight"] = saved.new_zeros(vocab_size, rank).index_copy(0, tokens, saved)
-
-
-def _extra_flops(config: DrafterConfig, sizes: RowSizes) -> int:
-    return 6 * config.rank * sizes.head_rows * sizes.labelled  # W2's product and its two gradients
+def _extra_flops(config: DrafterConfig, sizes: SequenceSizes) -> int:
+    return 6 * config.rank * sizes.vocab_size * sizes.labelled  # W2's matmul and its two gradients
 
 
 class MarkovHead(nn.Module):
@@ -122,36 +115,36 @@ class DSpark(Drafter):
         confidence_loss = F.binary_cross_entropy_with_logits(confidence, result.overlap, reduction="none")
         return replace(result, loss=result.loss + confidence_loss + w2_term)
 
-    def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
         return Drafting(self._head_input(outputs.hidden, outputs.previous))
 
-    def own_head(self, head: Head) -> Head:
-        """Return `[head | W2]`. Given a head that has W2's columns already, it refreshes them in place."""
-        width = self.config.width
-        if head.weight.shape[1] == width:  # this copies the whole head, so a run does it once and keeps the result
-            head = replace(head, weight=F.pad(head.weight, (0, self.config.rank)))
-        head.weight[:, width:] = self._w2_rows(head).detach()
-        return head
+    def own_head(self, lm_head: Head) -> Head:
+        """Return `[head | W2]`. Given an LM head that has W2's columns already, it refreshes them in place."""
+        hidden_size = self.config.width
+        if lm_head.weight.shape[1] == hidden_size:  # this makes a copy, so a run does it once and keeps the result
+            lm_head = replace(lm_head, weight=F.pad(lm_head.weight, (0, self.config.rank)))
+        lm_head.weight[:, hidden_size:] = self._w2_rows(lm_head).detach()
+        return lm_head
 
     def _head_input(self, hidden: Tensor, previous: Tensor) -> Tensor:
         """Return `[hidden | W1[previous]]`."""
         return torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
 
-    def _w2_rows(self, head: Head) -> Tensor:
-        """Return W2 for the tokens that the head has rows for, which may be a sample of the vocabulary."""
+    def _w2_rows(self, lm_head: Head) -> Tensor:
+        """Return W2 for the tokens that the LM head has rows for, which may be a sample of the vocabulary."""
         table = self.markov_head.markov_w2
-        return table.weight if head.tokens is None else table(head.tokens)
+        return table.weight if lm_head.tokens is None else table(lm_head.tokens)
 
 
 class _W2Gradient:
     """Adds up W2's gradient from the loss's chunks of slots, while the gradient of each chunk's logits exists.
 
-    The sum needs each slot's weight, which can depend on the label probabilities of its whole block. A block may run on
-    into the next chunk, so each chunk waits to be added until the next has been seen.
+    The sum needs each slot's weight, which can depend on the label probabilities of its entire block. A block may
+    straddle two chunks, so each chunk waits to be added until the next has been seen.
     """
 
-    def __init__(self, w2: Tensor, w2_input: Tensor, weigh: Weigh) -> None:
-        """w2: [head rows, rank]. w2_input: [slots, rank], what W2 is multiplied by."""
+    def __init__(self, w2: Tensor, w2_input: Tensor, weigh: Callable[[Tensor], Tensor]) -> None:
+        """w2: [vocabulary, rank]. w2_input: [slots, rank], what W2 is multiplied by."""
         self._w2 = w2
         self._w2_input = w2_input
         self._weigh = weigh
@@ -161,7 +154,7 @@ class _W2Gradient:
         self._waiting_from = 0  # its first slot
 
     def add_chunk(self, label_probability: Tensor, grad_logits: Tensor) -> None:
-        """label_probability: [chunk]. grad_logits: [chunk, head rows], the gradient of each slot's unweighted loss."""
+        """label_probability: [chunk]. grad_logits: [chunk, vocabulary], the gradient of each slot's unweighted loss."""
         first_slot = len(self._label_probability)
         self._label_probability = torch.cat([self._label_probability, label_probability])
         self._add_waiting()

@@ -1,4 +1,4 @@
-"""The refusal of weights and outputs that hold NaN or infinity.
+"""Checks that a drafter's weights and outputs hold no NaN or infinity.
 
 Every comparison with NaN is false. So no token ranks above a label, and such a drafter would score as perfect.
 """
@@ -34,7 +34,7 @@ def finite_output(output: Tensor) -> Tensor:
 
 @contextmanager
 def naming_drafter(name: object) -> Iterator[None]:
-    """Add the drafter's name and the cure to the error of `finite_output`."""
+    """Add the drafter's name and the fix to the error of `finite_output`."""
     try:
         yield
     except NotFinite:

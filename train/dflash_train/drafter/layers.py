@@ -1,6 +1,7 @@
 """One layer of the drafter: a Qwen3 decoder layer whose slots also attend to the context from the target's states.
 
 A layer is cut in two around its attention kernel, into `project` and `finish`, so that each half can be compiled.
+`ConvolvedLayer`, at the end, is the variant that DFlash2 uses.
 """
 
 import math
@@ -11,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_train.drafter.attention import Attend
-from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.config import DrafterConfig, SequenceSizes
 from dflash_train.settings import Yarn
 
 # The first layer's input is the anchor's token and then the mask token over and over: two distinct vectors a block.
 DISTINCT_INPUTS = 2
+_BEFORE, _AFTER = 0, 1  # the two convolutions around a sublayer
 
 
 class Norm(nn.RMSNorm):
@@ -43,10 +45,6 @@ class ContextKeys(NamedTuple):
     key: Tensor
     value: Tensor
 
-    @classmethod
-    def joined(cls, pieces: list["ContextKeys"]) -> "ContextKeys":
-        return cls(torch.cat([piece.key for piece in pieces]), torch.cat([piece.value for piece in pieces]))
-
 
 def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
     exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
@@ -55,11 +53,11 @@ def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
     if yarn is None:
         angles = positions[..., None, None] * frequencies
         return Rotation(angles.cos(), angles.sin())
-    angles = positions[..., None, None] * _stretched(frequencies, yarn, config.rope_theta)
+    angles = positions[..., None, None] * _yarn_frequencies(frequencies, yarn, config.rope_theta)
     return Rotation(yarn.sharpening * angles.cos(), yarn.sharpening * angles.sin())
 
 
-def _stretched(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
+def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
     """YaRN divides the slow frequencies by its factor, keeps the fast ones, and blends those in between."""
     pairs = len(frequencies)
 
@@ -93,10 +91,10 @@ class SelfAttention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.width, config.query_width, bias=config.attention_bias)
-        self.k_proj = nn.Linear(config.width, config.kv_width, bias=config.attention_bias)
-        self.v_proj = nn.Linear(config.width, config.kv_width, bias=config.attention_bias)
-        self.o_proj = nn.Linear(config.query_width, config.width, bias=config.attention_bias)
+        self.q_proj = nn.Linear(config.width, config.q_size, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.width, config.kv_size, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.width, config.kv_size, bias=config.attention_bias)
+        self.o_proj = nn.Linear(config.q_size, config.width, bias=config.attention_bias)
         self.q_norm = Norm(config.head_dim, config.norm_eps)
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 
@@ -152,7 +150,7 @@ class Layer(nn.Module):
         self.mlp = MLP(config)
 
     def forward(self, x: Tensor, context: Tensor, rotations: Rotations, attend: Attend, is_first: bool) -> Tensor:
-        """x: [blocks, slots, width]. context: [tokens, width]."""
+        """x: [blocks, slots, hidden size]. context: [tokens, hidden size]."""
         attended = attend(*self.project(self._distinct_slots(x, is_first), context, rotations))
         return self.finish(x, attended.flatten(-2).contiguous())
 
@@ -179,3 +177,79 @@ class Layer(nn.Module):
         """Do all that comes after the attention kernel."""
         x = x + self.self_attn.o_proj(attended)
         return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Convolutions(nn.Module):
+    """DFlash2's two short causal convolutions along the block, before and after one sublayer.
+
+    Each has a kernel for every channel. The sublayer's input adds to that kernel at every slot, by one amount for each
+    group of channels.
+    """
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        taps = config.conv_kernel_size
+        groups = config.width // config.conv_group_size
+        self.base_kernel = nn.Parameter(torch.empty(2, taps, config.width))
+        self.kernel_projection = nn.Linear(config.width, 2 * taps * groups, bias=False)
+
+    @torch.no_grad()
+    def set_to_identity(self) -> None:
+        self.kernel_projection.weight.zero_()
+        self.base_kernel.zero_()
+        self.base_kernel[:, 0] = 1  # tap 0 is the slot itself
+
+    def forward(self, side: int, x: Tensor, sublayer_input: Tensor) -> Tensor:
+        """Apply the convolution of that side to `x`. Both tensors are `[blocks, slots, hidden size]`."""
+        base = self.base_kernel[side].float()  # [taps, hidden size]
+        taps = len(base)
+        projection = self.kernel_projection.weight.chunk(2)[side]
+        change = F.linear(sublayer_input, projection).unflatten(2, (taps, -1, 1))  # [blocks, slots, taps, groups, 1]
+        by_group = (change.shape[3], -1)
+        slots = x.shape[1]
+        result = x.new_zeros(())
+        for tap in range(taps):
+            # Each slot gets the input from `tap` slots earlier, or zeros where that is before the block.
+            earlier = F.pad(x, (0, 0, tap, 0))[:, :slots].unflatten(2, by_group)
+            result = result + earlier * (base[tap].view(by_group) + change[:, :, tap])
+        return result.flatten(2).to(x.dtype)
+
+
+class ConvolvedLayer(Layer):
+    """A layer with convolutions around both sublayers. The context does not go through them."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__(config)
+        self.attention_conv = Convolutions(config)
+        self.mlp_conv = Convolutions(config)
+        self.looks_back = config.conv_kernel_size - 1
+
+    def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        normed = self.input_layernorm(x)
+        convolved = self.attention_conv(_BEFORE, normed, normed)
+        return self.self_attn.project_slots(convolved, by_slot)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        # The input is normed again, because in the first layer `project` saw only some of its slots.
+        x = x + self.attention_conv(_AFTER, self.self_attn.o_proj(attended), self.input_layernorm(x))
+        normed = self.post_attention_layernorm(x)
+        from_mlp = self.mlp(self.mlp_conv(_BEFORE, normed, normed))
+        return x + self.mlp_conv(_AFTER, from_mlp, normed)
+
+
+def why_hidden_size_is_invalid(config: DrafterConfig) -> str | None:
+    if config.width % config.conv_group_size:
+        return f"needs a hidden size that is a multiple of {config.conv_group_size}, not {config.width}"
+    return None
+
+
+def convolution_flops(config: DrafterConfig, sizes: SequenceSizes) -> int:
+    """Count what the convolutions add to a packed sequence's FLOPs, by the rules of `kinds.sequence_flops`."""
+    kernel_outputs = 4 * config.conv_kernel_size * config.width // config.conv_group_size  # of a layer's four
+    kernels = len(config.windows) * sizes.slots * kernel_outputs
+
+    # A slot depends on those before it, so the first layer has more distinct slots to project.
+    distinct = min(config.block_size, DISTINCT_INPUTS + config.conv_kernel_size - 1)
+    more_slots = sizes.blocks * (distinct - min(config.block_size, DISTINCT_INPUTS))
+    projections = more_slots * (config.q_size + 2 * config.kv_size)
+    return 6 * config.width * (kernels + projections)

@@ -1,7 +1,7 @@
 """LiLiCorr: DFlash with a reranker, which picks one path through the likeliest tokens of all slots.
 
 Each slot's likeliest tokens are its candidates, and a block's candidates together are its lattice. A small transformer
-reads the whole lattice once, and gives each candidate an outgoing and an incoming vector. A candidate's score after one
+reads the lattice once, and gives each candidate an outgoing and an incoming vector. A candidate's score after one
 of the slot before is the cosine of their two vectors. Drafting takes the best-scored candidate, slot after slot.
 
 The drafter's own logits only choose the candidates and describe them. They are not added to the scores.
@@ -19,12 +19,11 @@ from torch import Tensor, nn
 
 from dflash_shared.target_head import Head, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
-from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.convolutions import Convolutions, ConvolvedLayer, convolution_flops, why_width_is_invalid
-from dflash_train.drafter.interface import BlockOutputs, Drafting, Kind, Lattice, LossInputs, RowSizes
-from dflash_train.drafter.layers import Layer, Norm
-from dflash_train.drafter.model import Drafter
-from dflash_train.loss.slots import SlotLosses, Slots
+from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
+from dflash_train.drafter.layers import ConvolvedLayer, Layer, Norm, convolution_flops, why_hidden_size_is_invalid
+from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice, LossInputs
+from dflash_train.loss.distances import Slots
+from dflash_train.loss.losses import SlotLosses
 from dflash_train.runtime.precision import autocast
 
 _RERANKER_WEIGHT = 0.25  # of its cross-entropy and of its penalty, beside the drafter's own loss; as published
@@ -57,9 +56,9 @@ class Sizes(BaseModel):
 
     @field_validator("num_heads")
     @classmethod
-    def _divides_the_width(cls, heads: int, info: ValidationInfo) -> int:
+    def _divides_hidden_size(cls, heads: int, info: ValidationInfo) -> int:
         if info.data.get("hidden_size", 0) % heads:
-            raise ValueError("it must divide the width")
+            raise ValueError("it must divide the hidden size")
         return heads
 
     @property
@@ -93,17 +92,14 @@ def _to_keys(config: DrafterConfig) -> dict[str, Any]:
     return {"dflash_config": keys}
 
 
-def _rename_as_engines_do(weights: dict[str, Tensor]) -> None:
+def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
     for name in list(weights):
         for pattern, replacement in _ENGINE_NAMES.items():
             if re.match(pattern, name):
                 weights[re.sub(pattern, replacement, name)] = weights.pop(name)
 
-
-def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
-    _rename_as_engines_do(weights)
     given = {name: value for name, value in keys.items() if name.startswith("lilicorr_")}
-    given["lilicorr_hidden_size"] = keys["lilicorr_hidden_size"] or keys["hidden_size"]  # 0 is the drafter's width
+    given["lilicorr_hidden_size"] = keys["lilicorr_hidden_size"] or keys["hidden_size"]  # 0 is the drafter's own
     sizes = Sizes.model_validate(given)
     usual = _usual_sizes(sizes.hidden_size)
     unusual = {name: size for name, size in sizes.model_dump().items() if size != usual[name]}
@@ -114,32 +110,32 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
 
 
 def _why_shape_is_invalid(config: DrafterConfig) -> str | None:
-    if config.convolutions and (why := why_width_is_invalid(config)):
+    if config.convolutions and (why := why_hidden_size_is_invalid(config)):
         return f"with --convolutions {why}"
     return None
 
 
-def _extra_flops(config: DrafterConfig, row: RowSizes) -> int:
-    """Count by the rules of `flops`."""
+def _extra_flops(config: DrafterConfig, counts: SequenceSizes) -> int:
+    """Count by the rules of `kinds.sequence_flops`."""
     sizes = sizes_of(config)
     inner = sizes.hidden_size
-    slots = row.blocks * config.drafted
+    slots = counts.blocks * config.drafted
     lattice = config.drafted * sizes.candidate_topk
 
-    # First the products that need both gradients, in multiplications.
+    # First the matmuls that need both gradients, in multiplications.
     layer = 4 * inner**2 + 2 * inner * sizes.mlp_size + 2 * lattice * inner
     vectors = 3 * inner**2 + (2 * inner + sizes.candidate_topk) * sizes.factor_dim
     by_candidate = (_FEATURES + inner) * inner + sizes.num_layers * layer + vectors
     by_block = (config.width + sizes.factor_dim) * inner
-    both = row.blocks * (lattice * by_candidate + by_block) + slots * config.width * inner
+    both = counts.blocks * (lattice * by_candidate + by_block) + slots * config.width * inner
 
-    # Then those with one frozen side: the embedding, the head and the states.
+    # Then those with one frozen side: the embedding, the LM head and the states.
     token_proj = 0 if inner == config.width else inner
-    one = row.blocks * lattice * config.width * (token_proj + 1)
-    one += (slots - row.labelled) * row.head_rows * config.width
-    one += row.blocks * len(config.layers) * config.width**2
+    one = counts.blocks * lattice * config.width * (token_proj + 1)
+    one += (slots - counts.labelled) * counts.vocab_size * config.width
+    one += counts.blocks * len(config.layers) * config.width**2
 
-    convolutions = convolution_flops(config, row) if config.convolutions else 0
+    convolutions = convolution_flops(config, counts) if config.convolutions else 0
     return 6 * both + 4 * one + convolutions
 
 
@@ -158,20 +154,20 @@ class PlainMLP(nn.Module):
 class LatticeAttention(nn.Module):
     """Every candidate of a block attends to every other, in earlier and later slots alike."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, hidden_size: int) -> None:
         super().__init__()
-        self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
-        self.in_proj_bias = nn.Parameter(torch.empty(3 * width))
-        self.out_proj = nn.Linear(width, width)
+        self.in_proj_weight = nn.Parameter(torch.empty(3 * hidden_size, hidden_size))
+        self.in_proj_bias = nn.Parameter(torch.empty(3 * hidden_size))
+        self.out_proj = nn.Linear(hidden_size, hidden_size)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
-        """x: [blocks, candidates, width]. bias: [heads, candidates, candidates]."""
+        """x: [blocks, candidates, hidden size]. bias: [heads, candidates, candidates]."""
         # The keys' bias cancels in the softmax. Left in, its gradient would be rounding errors, which AdamW magnifies.
         query_bias, key_bias, value_bias = self.in_proj_bias.chunk(3)
         in_proj_bias = torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
         projected = F.linear(x, self.in_proj_weight, in_proj_bias).unflatten(2, (3, len(bias), -1))
         query, key, value = projected.permute(2, 0, 3, 1, 4)  # each [blocks, heads, candidates, head size]
-        # Plain products, since a lattice is short and the bias needs a gradient, which the fastest kernels lack.
+        # Plain matmuls, since a lattice is short and the bias needs a gradient, which the fastest kernels lack.
         scores = (query * query.shape[-1] ** -0.5) @ key.mT + bias
         attended = scores.softmax(-1) @ value
         return self.out_proj(attended.transpose(1, 2).flatten(2))
@@ -237,16 +233,17 @@ class Reranker(nn.Module):
         self.factor_input_proj.weight[0, 0] = 1
         self.in_head.weight[0, 0] = 1
         # Every outgoing vector points along that channel.
-        for head in (self.out_head, self.anchor_out_head):
-            head.weight.zero_()
-            head.bias[0] = 1
+        for outgoing in (self.out_head, self.anchor_out_head):
+            outgoing.weight.zero_()
+            outgoing.bias[0] = 1
 
     def forward(self, tokens: Tensor, logprobs: Tensor, hidden: Tensor, context: Tensor, has_context: Tensor) -> Tensor:
         """Return `[blocks, slots, k, k]`: each candidate's score (last axis) after each of the slot before.
 
-        tokens: [blocks, slots, k, width], the candidates' embeddings. logprobs: [blocks, slots, k], highest first.
-        hidden: [blocks, slots, width], the drafter's outputs.
-        context: [blocks, width], the context vector of the token before the anchor, where `has_context` [blocks].
+        tokens: [blocks, slots, k, hidden size], the candidates' embeddings.
+        logprobs: [blocks, slots, k], highest first.
+        hidden: [blocks, slots, hidden size], the drafter's outputs.
+        context: [blocks, hidden size], the context vector of the token before the anchor, where `has_context` [blocks].
         """
         x = self.token_proj(tokens) + self.pass_hidden_proj(hidden)[:, :, None]
         x = x + self.feature_mlp(self._features(logprobs))
@@ -315,26 +312,23 @@ class LiLiCorr(Drafter):
 
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
         super().initialise(generator, mean, std)
-        for module in self.modules():
-            if isinstance(module, Convolutions):
-                module.set_to_identity()
         self.lilicorr.initialise(generator)
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
         outputs = inputs.whole_blocks
         assert outputs is not None
-        head = inputs.head
+        lm_head = inputs.head
         k = self.lilicorr.sizes.candidate_topk
         labelled = outputs.blocks.labelled[:, 1:]  # [blocks, slots]
-        # The reranker reads a whole block, so the slots beyond an answer's end go through the head too.
+        # The reranker reads complete blocks, so the slots beyond an answer's end go through the LM head too.
         slots, places = _all_slots(inputs, outputs)
-        base = inputs.head_loss(replace(slots, objective=replace(slots.objective, candidates=k)), head)
+        base = inputs.head_loss(replace(slots, objective=replace(slots.objective, candidates=k)), lm_head)
 
-        candidates = base.candidates  # [blocks * slots, k], as rows of the head
+        candidates = base.candidates  # [blocks * slots, k], as rows of the LM head
         log_normaliser = base.log_normaliser
-        if head.scale != 1 or head.cap:  # then the loss's logits are not those that engines rank by
-            candidates, log_normaliser = _candidates(slots.hidden, head, k, slots.multiplicity)
-        scores, _ = self._scores(outputs, head, candidates, log_normaliser)
+        if lm_head.scale != 1 or lm_head.cap:  # then the loss's logits are not those that engines rank by
+            candidates, log_normaliser = _candidates(slots.hidden, lm_head, k, slots.multiplicity)
+        scores, _ = self._scores(outputs, lm_head, candidates, log_normaliser)
 
         # Each slot is scored after the true token of the slot before, and counts while all labels are candidates.
         is_label = (candidates == slots.labels[:, None]).unflatten(0, labelled.shape)
@@ -343,7 +337,10 @@ class LiLiCorr(Drafter):
         scores = scores.take_along_dim(previous_place[:, :, None, None], 2)[:, :, 0]  # [blocks, slots, k]
         is_reached = (is_label.any(2) & labelled).cumprod(1)
 
-        by_slot = _reranker_losses(scores.flatten(0, 1), label_place.flatten(), slots, head, candidates)
+        slot_scores, slot_labels = scores.flatten(0, 1), label_place.flatten()
+        by_slot = F.cross_entropy(slot_scores, slot_labels, reduction="none")
+        if slots.teacher:  # a penalty: a wrong candidate costs the more, the less the target likes it
+            by_slot = by_slot + (slot_scores.softmax(1) * _regret(slots, lm_head, candidates, slot_labels)).sum(1)
         reranker_loss = (by_slot * is_reached.flatten()).sum() / is_reached.sum().clamp(min=1)
 
         # The trainer takes a weighted mean over the slots, so a term that every slot has is added once.
@@ -351,29 +348,29 @@ class LiLiCorr(Drafter):
         correct = is_label.any(2) & (scores.argmax(2) == label_place)
         return replace(base, loss=loss, correct=correct.flatten()).at(places)
 
-    def drafting(self, outputs: BlockOutputs, head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
         hidden = outputs.hidden[:, 1:]
-        candidates, log_normaliser = _candidates(hidden.flatten(0, 1), head, self.lilicorr.sizes.candidate_topk)
-        scores, logprobs = self._scores(outputs, head, candidates, log_normaliser)
+        candidates, log_normaliser = _candidates(hidden.flatten(0, 1), lm_head, self.lilicorr.sizes.candidate_topk)
+        scores, logprobs = self._scores(outputs, lm_head, candidates, log_normaliser)
         # The scores share out what the drafter gives the candidates together. The rest is the chance of other tokens.
         steps = scores.log_softmax(3) + logprobs.logsumexp(2)[:, :, None, None]
         return Drafting(outputs.hidden, lattice=Lattice(candidates.view_as(logprobs), steps))
 
     def _scores(
-        self, outputs: BlockOutputs, head: Head, candidates: Tensor, log_normaliser: Tensor
+        self, outputs: BlockOutputs, lm_head: Head, candidates: Tensor, log_normaliser: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the scores `[blocks, slots, k, k]`, and the drafter's log probabilities `[blocks, slots, k]`.
 
-        candidates: [blocks * slots, k], as rows of the head. log_normaliser: [blocks * slots], of the whole softmax.
+        candidates: [blocks * slots, k], as rows of the LM head. log_normaliser: [blocks * slots], of the full softmax.
         """
         hidden = outputs.hidden[:, 1:]
-        logits = _as_served(head).at(hidden.flatten(0, 1), candidates)
-        # The candidates' joint probability gets no gradient, which would take one more product with the whole head.
+        logits = _as_served(lm_head).at(hidden.flatten(0, 1), candidates)
+        # The candidates' joint probability gets no gradient, which would take one more matmul with the full LM head.
         log_share = (logits.detach().logsumexp(1) - log_normaliser).clamp(max=0)
         logprobs = (logits.log_softmax(1) + log_share[:, None]).unflatten(0, hidden.shape[:2])
 
         # Engines read the embedding's table without the scale that some targets apply.
-        tokens = F.embedding(head.tokens_at(candidates).view_as(logprobs), outputs.embedding.weight)
+        tokens = F.embedding(lm_head.tokens_at(candidates).view_as(logprobs), outputs.embedding.weight)
         anchors = outputs.blocks.anchors
         has_context = outputs.blocks.positions[anchors] > 0
         with autocast(hidden.device, outputs.embedding.weight.dtype):
@@ -381,23 +378,23 @@ class LiLiCorr(Drafter):
             return self.lilicorr(tokens, logprobs, hidden, context, has_context), logprobs
 
 
-def _as_served(head: Head) -> Head:
+def _as_served(lm_head: Head) -> Head:
     """Engines describe the candidates by logits without the scale and the cap that some targets have."""
-    if head.scale == 1 and not head.cap:
-        return head
-    return replace(head, scale=1.0, cap=None)
+    if lm_head.scale == 1 and not lm_head.cap:
+        return lm_head
+    return replace(lm_head, scale=1.0, cap=None)
 
 
 @torch.no_grad()
-def _candidates(hidden: Tensor, head: Head, k: int, multiplicity: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Return the k likeliest rows of the head `[n, k]`, and the log of the softmax's denominator `[n]`.
+def _candidates(hidden: Tensor, lm_head: Head, k: int, multiplicity: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the k likeliest rows of the LM head `[n, k]`, and the log of the softmax's denominator `[n]`.
 
-    hidden: [n, width]. multiplicity: as in `Slots`.
+    hidden: [n, hidden size]. multiplicity: as in `Slots`.
     """
     candidates = []
     log_normalisers = []
-    for chunk in hidden.split(head.chunk_rows):
-        logits = _as_served(head)(chunk)
+    for chunk in hidden.split(lm_head.chunk_rows):
+        logits = _as_served(lm_head)(chunk)
         candidates.append(top_k(logits, k)[1])
         if multiplicity is not None:
             logits += multiplicity.log()
@@ -408,31 +405,22 @@ def _candidates(hidden: Tensor, head: Head, k: int, multiplicity: Tensor | None 
 def _all_slots(inputs: LossInputs, outputs: BlockOutputs) -> tuple[Slots, Tensor]:
     """Return every drafting slot of the blocks, and the places of the labelled ones among them.
 
-    A slot that has no label borrows the first slot's label and teacher. Its loss is never used.
+    A slot that has no label copies the first slot's label and teacher. Its loss is never used.
     """
     hidden = outputs.hidden[:, 1:].flatten(0, 1)
     block_numbers = inputs.places // outputs.hidden.shape[1]
     places = inputs.places - block_numbers - 1  # each block has lost its anchor's column
     numbers = torch.arange(len(places), device=places.device)
-    lender = places.new_zeros(len(hidden)).index_copy(0, places, numbers)
+    sources = places.new_zeros(len(hidden)).index_copy(0, places, numbers)
     slots = inputs.slots
-    teacher = {name: array[lender] for name, array in slots.teacher.items()}
-    return replace(slots, hidden=hidden, labels=slots.labels[lender], teacher=teacher), places
+    teacher = {name: array[sources] for name, array in slots.teacher.items()}
+    return replace(slots, hidden=hidden, labels=slots.labels[sources], teacher=teacher), places
 
 
-def _reranker_losses(scores: Tensor, label_place: Tensor, slots: Slots, head: Head, candidates: Tensor) -> Tensor:
-    """Return each slot's cross-entropy among its candidates, and a penalty. scores, candidates: [slots, k]."""
-    losses = F.cross_entropy(scores, label_place, reduction="none")
-    if not slots.teacher:
-        return losses
-    # A wrong candidate costs the more, the less the target likes it.
-    return losses + (scores.softmax(1) * _regret(slots, head, candidates, label_place)).sum(1)
-
-
-def _regret(slots: Slots, head: Head, candidates: Tensor, label_place: Tensor) -> Tensor:
+def _regret(slots: Slots, lm_head: Head, candidates: Tensor, label_place: Tensor) -> Tensor:
     """`[slots, k]`: by how much the teacher's logit for each candidate is below that for the label, or 0."""
     if "final_hidden" in slots.teacher:
-        logits = head.at(slots.teacher["final_hidden"], candidates)
+        logits = lm_head.at(slots.teacher["final_hidden"], candidates)
     else:
         named = slots.teacher["teacher_logprobs"][:, None, :-1].float()  # [slots, 1, the teacher's k]
         # A token that the teacher does not name is taken to be as likely as the last that it does.

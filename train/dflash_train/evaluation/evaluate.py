@@ -1,4 +1,4 @@
-"""`dflash-train eval`: load a drafter, replay it on a store's documents, and sum up the scores."""
+"""`dflash-train eval`: loads a drafter, replays it on a store's documents, and summarises the scores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,16 +16,22 @@ from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
-from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.replay import Replayed, replay, replayable, with_trained_on
 from dflash_train.evaluation.scores import DocumentScore, count_trained_on, summarise
-from dflash_train.evaluation.speed_up import assumptions, best_prediction, predictions
-from dflash_train.formats.costs import Costs, Shape, read_costs
-from dflash_train.formats.fit import adapted_to_store, is_same_target, own_tables
-from dflash_train.formats.loading import EMBEDDING, LM_HEAD, SavedDrafter, load_drafter
-from dflash_train.formats.readings import Reading, other_readings
+from dflash_train.evaluation.speed_up import Costs, Shape, assumptions, best_prediction, predictions, read_costs
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
+from dflash_train.weights.loading import (
+    EMBEDDING,
+    LM_HEAD,
+    Reading,
+    SavedDrafter,
+    adapted_to_store,
+    is_same_target,
+    load_drafter,
+    other_readings,
+    own_tables,
+)
 
 _BARRED = -100.0  # added to the logit of a token that must never be drafted
 
@@ -35,22 +41,15 @@ def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
     costs = read_costs(settings.costs) if settings.costs else None
     scores, facts = score_drafter(path, settings, costs=costs)
     result = summarise(scores) | facts
-    result["speed_up"] = _speed_up(result["acceptance_length"], settings)
-    for tree in result["trees"]:
-        tree["speed_up"] = _speed_up(tree["acceptance_length"], settings)
+    step_cost = None if settings.draft_cost is None else settings.draft_cost + settings.verify_cost
+    for each in (result, *result["trees"]):
+        each["speed_up"] = each["acceptance_length"] / step_cost if step_cost else None
     if costs:
         shape = Shape(**facts["shape"])
-        rows = predictions(scores, costs, shape)
-        result["predicted"] = rows
-        result["best"] = [best_prediction(rows, concurrency) for concurrency in sorted(costs.prefill_share)]
+        result["predicted"] = predicted = predictions(scores, costs, shape)
+        result["best"] = [best_prediction(predicted, concurrency) for concurrency in sorted(costs.prefill_share)]
         result["assumptions"] = assumptions(costs, [shape], facts["speculative_tokens"])
     return result
-
-
-def _speed_up(acceptance_length: float, settings: EvalSettings) -> float | None:
-    if settings.draft_cost is None:
-        return None
-    return acceptance_length / (settings.draft_cost + settings.verify_cost)
 
 
 def score_drafter(
@@ -61,8 +60,9 @@ def score_drafter(
     With a `store_id`, the documents that were appended to the store after it had that id are left out.
     """
     store = open_store(settings.store).as_of(store_id)
+    target = store.manifest.target
     if costs:
-        costs.require_target(store.manifest.target)
+        costs.require_target(target)
     documents = replayed_documents(store, settings)
     device = pick_device(settings.device)
     saved = load_drafter(path, settings.checkpoint)
@@ -79,13 +79,15 @@ def score_drafter(
         budgets = settings.budgets if is_main else ()
         shorter = range(1, drafted) if is_main and settings.costs else ()
         with enough_memory("choose another --device"), progress("eval", len(documents), "documents") as advance:
-            embedding, head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
-            embedding, head = _as_served(embedding, head, saved, tables)
+            embedding, lm_head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
+            embedding, lm_head = _as_served(embedding, lm_head, saved, tables)
+            drafter.to(device)
             with naming_drafter(path):
-                return replay(drafter.to(device), store, documents, embedding, head, budgets, advance, drafted, shorter)
+                return replay(drafter, store, documents, embedding, lm_head, budgets, advance, drafted, shorter)
 
-    others = [(reading, tables) for reading in other_readings(saved, drafter, store.manifest.target)]
-    if tables and drafter.config.mask_token_id < store.manifest.target.vocab_size:
+    # Another trainer's files may be open to several readings. The others are replayed too, for comparison.
+    others = [(reading, tables) for reading in other_readings(saved, drafter, target)]
+    if tables and drafter.config.mask_token_id < target.vocab_size:
         ours = f"with its own {' and '.join(tables)}, as vLLM serves it"
         others.append((Reading(ours, "with the target's, which it does not equal", drafter), {}))
     scores = replayed(drafter, tables, is_main=True)
@@ -97,15 +99,14 @@ def score_drafter(
 
     facts: dict[str, Any] = {
         "split": settings.split,
-        "answers": _origin_of_answers(store, documents),
-        "temperature": _temperature(store, documents),
+        **_origin_of_answers(store, documents),
         "trained_on": trained_on,
         "same_target": same_target,
         "readings": readings,
         "drafter": drafter.config.drafter,
         "control": saved.drafter.config.control,
         "speculative_tokens": drafted,
-        "shape": saved.shape(store.manifest.target).model_dump(),
+        "shape": Shape.of(saved.drafter.config, saved.draft_vocab_size(target)).model_dump(),
     }
     if saved.vocabulary is not None:
         facts["loss"] = None  # the true loss is infinite at a label that the drafter cannot draft
@@ -116,8 +117,8 @@ def replayed_documents(store: Store, settings: ReplaySettings) -> list[Replayed]
     """Return the documents to replay, of which there must be some."""
     documents = replayable(store, settings.split, settings.limit)
     if not documents:
-        cure = "extract longer answers" if store.document_ids(settings.split) else "choose another --split"
-        raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {cure}")
+        fix = "extract longer answers" if store.document_ids(settings.split) else "choose another --split"
+        raise DFlashError(f"the store {store.path} has no answer to replay in --split {settings.split}; {fix}")
     return documents
 
 
@@ -135,25 +136,25 @@ def require_draft_length(speculative_tokens: int, drafter: DrafterConfig, name: 
 
 
 def _as_served(
-    embedding: Embedding, head: Head, saved: SavedDrafter, tables: dict[str, Tensor]
+    embedding: Embedding, lm_head: Head, saved: SavedDrafter, tables: dict[str, Tensor]
 ) -> tuple[Embedding, Head]:
-    """Give the target's embedding and head the rows of these tables, and the drafter's vocabulary and logit scale."""
+    """Give the target's embedding and LM head the drafter's own tables, vocabulary and logit scale."""
     vocabulary = saved.vocabulary
     if EMBEDDING in tables:
         own = tables[EMBEDDING].to(embedding.weight)
         embedding = replace(embedding, weight=torch.cat([own, embedding.weight[len(own) :]]))
     if LM_HEAD in tables:
-        own = tables[LM_HEAD][: len(head.weight)].to(head.weight)
+        own = tables[LM_HEAD][: len(lm_head.weight)].to(lm_head.weight)
         rows = torch.arange(len(own)) if vocabulary is None else vocabulary
-        head = replace(head, weight=head.weight.index_copy(0, rows.to(own.device), own))
+        lm_head = replace(lm_head, weight=lm_head.weight.index_copy(0, rows.to(own.device), own))
     if vocabulary is not None:
-        bias = torch.full_like(head.weight[:, 0], _BARRED).index_fill(0, vocabulary.to(head.weight.device), 0)
-        head = replace(head, bias=bias if head.bias is None else head.bias + bias)
+        bias = torch.full_like(lm_head.weight[:, 0], _BARRED).index_fill(0, vocabulary.to(lm_head.weight.device), 0)
+        lm_head = replace(lm_head, bias=bias if lm_head.bias is None else lm_head.bias + bias)
     # Engines take these from the drafter's config. They matter only where a selector's scores are added to the logits.
     keys = saved.foreign_keys
     if keys and saved.drafter.config.drafter == "dflash2":
-        head = replace(head, scale=keys.get("output_multiplier", 1), cap=keys.get("final_logit_softcapping"))
-    return embedding, head
+        lm_head = replace(lm_head, scale=keys.get("output_multiplier", 1), cap=keys.get("final_logit_softcapping"))
+    return embedding, lm_head
 
 
 def warn_if_other_target(name: str, saved: SavedDrafter, store: Store, tables: dict[str, Tensor]) -> bool | None:
@@ -179,25 +180,13 @@ def warn_if_trained_on(name: str, documents: Sequence[Replayed]) -> int | None:
     return trained_on
 
 
-def _samplings(store: Store, documents: Sequence[Replayed]) -> list[dict[str, Any]]:
+def _origin_of_answers(store: Store, documents: Sequence[Replayed]) -> dict[str, Any]:
+    """Say whether the target itself generated these answers, and how. That decides what their replay means."""
     sources = {int(store.index(each.split)["source"][each.index]) for each in documents}
-    return [store.manifest.sources[source].sampling or {} for source in sources]
+    samplings = [store.manifest.sources[source].sampling or {} for source in sources]
+    first, *others = [sampling.get("temperature") for sampling in samplings]
+    temperature = first if isinstance(first, int | float) and all(other == first for other in others) else None
 
-
-def _temperature(store: Store, documents: Sequence[Replayed]) -> float | None:
-    """Return the one at which `generate` made these answers, or None if it did not make all of them at one."""
-    first, *others = [sampling.get("temperature") for sampling in _samplings(store, documents)]
-    if isinstance(first, int | float) and all(other == first for other in others):
-        return first
-    return None
-
-
-def _origin_of_answers(store: Store, documents: Sequence[Replayed]) -> str:
-    """Say whether the target itself wrote these answers, and how. That decides what their replay means."""
-    manifest = store.manifest
-    samplings = _samplings(store, documents)
-    if any(sampling.get("weights") != manifest.target.fingerprint for sampling in samplings):
-        return "unknown"
-    if all(sampling.get("temperature") == 0 for sampling in samplings):
-        return "greedy"
-    return "sampled"
+    if any(sampling.get("weights") != store.manifest.target.fingerprint for sampling in samplings):
+        return {"answers": "unknown", "temperature": temperature}
+    return {"answers": "greedy" if temperature == 0 else "sampled", "temperature": temperature}

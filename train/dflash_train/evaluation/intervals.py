@@ -1,4 +1,4 @@
-"""95% intervals that treat both the seeds and the conversations as samples.
+"""95% confidence intervals that treat both the seeds and the conversations as samples.
 
 An acceptance length is a ratio of sums. It is first rewritten as the mean of one number for each seed and conversation,
 since the documents of a conversation are not independent. A two-way analysis of variance then gives a Student margin
@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value, and half the width of its interval."""
+    """A value, and the margin of error on each side of it."""
 
     value: float
     margin: float | None  # None for a single conversation

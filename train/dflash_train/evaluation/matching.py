@@ -1,11 +1,11 @@
-"""Drafting a block at every anchor of one document, and comparing the drafts with its answer.
+"""Drafts a block at every anchor of one document, and counts the drafted tokens that match its answer.
 
 The context's keys and values are computed once. The anchors then go through the drafter a chunk at a time, and only
-a few numbers are kept of each. So memory grows no faster than the document. Every `head` here is the drafter's
+a few numbers are kept of each. So memory grows no faster than the document. Every `lm_head` here is the drafter's
 `own_head`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,11 +17,9 @@ from dflash_shared.store.reader import Document
 from dflash_shared.target_head import Embedding, Head
 from dflash_train.data.anchors import anchor_candidates
 from dflash_train.data.blocks import Blocks, DocumentExtent, make_blocks
-from dflash_train.drafter.cached_attention import cached_attention
+from dflash_train.drafter.attention import cached_attention
 from dflash_train.drafter.finite import finite_output
-from dflash_train.drafter.interface import BlockOutputs, Drafting
-from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.tree import lattice_places, prefix_places
+from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice
 from dflash_train.runtime.precision import autocast
 
 # Slots in a chunk. A GPU needs about 256 blocks to keep busy on one slot's logits.
@@ -29,7 +27,7 @@ _GPU_CHUNK_SLOTS = 4096
 _CPU_CHUNK_SLOTS = 1024
 _RIVALS = 2048  # how many of the lowest ids screen a label; those are a tokenizer's commonest tokens
 _ROUNDING = 0.5  # more than bfloat16 can move a logit by
-_LOSS_STRIDE = 16  # the loss needs the whole head at every slot, so it is measured on one anchor in this many
+_LOSS_STRIDE = 16  # the loss needs the full LM head at every slot, so it is measured on one anchor in this many
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Matches:
     """How the drafts compare with one document."""
 
     chain: list[int]  # for each position, the consecutive drafted tokens that match if a block is anchored there
-    trees: dict[int, list[int]]  # for each budget, likewise the longest start of the answer that is in the tree
+    trees: dict[int, list[int]]  # for each budget, likewise the longest prefix of the answer that is in the tree
     loss: float  # the summed cross-entropy in nats, at a sample of the anchors
     label_ranks: np.ndarray  # [sampled anchors, drafted]: how many tokens come before the label, or -1 if there is none
 
@@ -48,37 +46,37 @@ def match_document(
     document: Document,
     states: Tensor,
     embedding: Embedding,
-    head: Head,
+    lm_head: Head,
     budgets: Sequence[int] = (),
     speculative_tokens: int | None = None,
 ) -> Matches:
     """Compare the drafts with a document that has an anchor. Raises `NotFinite` if the drafter's outputs are not.
 
     With fewer `speculative_tokens` than the drafter has, engines run a shorter block, and so does this. That is not the
-    same as cutting a whole block's draft, since a slot attends to the later ones.
+    same as cutting a full block's draft, since a slot attends to the later ones.
     """
     config = drafter.config
     anchors = anchor_candidates(document.loss_mask)
     block_size = config.block_size - config.drafted + (speculative_tokens or config.drafted)
     all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(states.device)
     is_sampled = _sample_for_loss(document).to(states.device)
-    screen = _Screen(head, document.tokens)
+    screen = _Screen(lm_head, document.tokens)
     chain = torch.zeros(len(document.tokens), dtype=torch.long, device=states.device)
     trees = {budget: torch.zeros_like(chain) for budget in budgets}
     loss = 0.0
     label_ranks = []
 
-    for outputs in _drafted_chunks(drafter, all_blocks, states, embedding, head):
+    for outputs in _drafted_chunks(drafter, all_blocks, states, embedding, lm_head):
         blocks = outputs.blocks
-        drafting = drafter.drafting(outputs, head)
+        drafting = drafter.drafting(outputs, lm_head)
         finite_output(drafting.head_input)
         if drafting.lattice:
             finite_output(drafting.lattice.steps)
-        chain[blocks.anchors] = _chain_lengths(drafting, blocks, head, screen)
-        for budget, lengths in _tree_lengths(drafting, blocks, head, budgets).items():
+        chain[blocks.anchors] = _chain_lengths(drafting, blocks, lm_head, screen)
+        for budget, lengths in _tree_lengths(drafting, blocks, lm_head, budgets).items():
             trees[budget][blocks.anchors] = lengths
         sampled = is_sampled[blocks.anchors]
-        own_loss, own_ranks = _loss_and_ranks(drafting, blocks, sampled, head)
+        own_loss, own_ranks = _loss_and_ranks(drafting, blocks, sampled, lm_head)
         loss += own_loss
         label_ranks.append(own_ranks)
 
@@ -108,7 +106,7 @@ def _sample_for_loss(document: Document) -> Tensor:
 
 
 def _drafted_chunks(
-    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, head: Head
+    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, lm_head: Head
 ) -> Iterator[BlockOutputs]:
     """Run the drafter on all the anchors, a chunk at a time."""
     device = states.device
@@ -117,33 +115,29 @@ def _drafted_chunks(
 
     chunk_slots = _GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS
     chunk_size = max(1, chunk_slots // all_blocks.size)
-    chunk_size = min(chunk_size, head.chunk_rows)  # the logits of one slot of all its blocks are held at once
+    chunk_size = min(chunk_size, lm_head.chunk_rows)  # the logits of one slot of all its blocks are held at once
     for first in range(0, len(all_blocks.anchors), chunk_size):
-        blocks = _some_blocks(all_blocks, slice(first, first + chunk_size))
+        chunk = slice(first, first + chunk_size)
+        anchors, tokens, labelled = all_blocks.anchors[chunk], all_blocks.tokens[chunk], all_blocks.labelled[chunk]
+        extent = DocumentExtent(tokens=slice(0, len(all_blocks.positions)), blocks=slice(0, len(anchors)))
+        blocks = replace(all_blocks, documents=(extent,), anchors=anchors, tokens=tokens, labelled=labelled)
         with autocast(device, embedding.weight.dtype):
             hidden = drafter.forward_cached(cache, blocks, embedding, cached_attention)
         yield BlockOutputs(hidden, blocks, states, embedding)
 
 
-def _some_blocks(blocks: Blocks, chosen: slice) -> Blocks:
-    """Keep only these of one document's blocks."""
-    anchors = blocks.anchors[chosen]
-    extent = DocumentExtent(tokens=slice(0, len(blocks.positions)), blocks=slice(0, len(anchors)))
-    return replace(
-        blocks, documents=(extent,), anchors=anchors, tokens=blocks.tokens[chosen], labelled=blocks.labelled[chosen]
-    )
-
-
 class _Screen:
-    """Rules out labels that cannot be drafted, without the whole head, which is most of replay's cost.
+    """Rules out labels that cannot be drafted, without the full LM head, which is most of the cost.
 
     Most wrong slots prefer a common token or one of the document's own, so only those rivals' logits are computed.
     """
 
-    def __init__(self, head: Head, document_tokens: Tensor) -> None:
-        common = torch.arange(min(_RIVALS, len(head.weight)))
-        self._rivals = torch.cat([document_tokens, common]).unique().to(head.weight.device)  # sorted, with every label
-        self._head = head.restricted_to(self._rivals)
+    def __init__(self, lm_head: Head, document_tokens: Tensor) -> None:
+        common = torch.arange(min(_RIVALS, len(lm_head.weight)))
+        self._rivals = (
+            torch.cat([document_tokens, common]).unique().to(lm_head.weight.device)
+        )  # sorted, with every label
+        self._head = lm_head.restricted_to(self._rivals)
 
     def passes(self, head_input: Tensor, labels: Tensor, candidates: int) -> Tensor:
         """Return False for each label that is surely not among its slot's `candidates` likeliest tokens."""
@@ -153,7 +147,7 @@ class _Screen:
         return clearly_ahead.sum(1) < candidates
 
 
-def _chain_lengths(drafting: Drafting, blocks: Blocks, head: Head, screen: _Screen) -> Tensor:
+def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, screen: _Screen) -> Tensor:
     """For each block, count the consecutive drafted tokens that match the answer."""
     labels = blocks.tokens
     if drafting.lattice:
@@ -167,14 +161,19 @@ def _chain_lengths(drafting: Drafting, blocks: Blocks, head: Head, screen: _Scre
         alive = alive[blocks.labelled[alive, slot] & may_match]
         if not len(alive):
             break
-        logits = finite_output(head(drafting.head_input[alive, slot]))
+        logits = finite_output(lm_head(drafting.head_input[alive, slot]))
         alive = alive[drafting.choose(logits, alive, slot) == labels[alive, slot]]
         matched[alive] = slot
     return matched
 
 
-def _tree_lengths(drafting: Drafting, blocks: Blocks, head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
-    """For each budget and block, find the length of the longest start of the answer that is in the tree."""
+def _tree_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
+    """For each budget and block, find the length of the longest prefix of the answer that is in the draft tree.
+
+    In DDTree (arXiv:2604.12989) the target verifies a block's `budget` most probable prefixes at once. Replay need not
+    build that tree. It only asks what place each prefix of the stored answer takes among all prefixes: a prefix in
+    place p, counted from 0, is in the tree of every budget above p.
+    """
     if not budgets:
         return {}
     labels = blocks.tokens[:, 1:]  # column 0 is the anchor, which is not drafted
@@ -182,36 +181,97 @@ def _tree_lengths(drafting: Drafting, blocks: Blocks, head: Head, budgets: Seque
         places = lattice_places(drafting.lattice, labels, max(budgets))
     else:
         # This is a generator, so that one slot's logits exist at a time.
-        logprobs = (finite_output(head(hidden)).log_softmax(1) for hidden in drafting.head_input[:, 1:].unbind(1))
+        logprobs = (finite_output(lm_head(hidden)).log_softmax(1) for hidden in drafting.head_input[:, 1:].unbind(1))
         places = prefix_places(logprobs, labels, max(budgets))
-    lengths = {}
-    for budget in budgets:
-        in_tree = blocks.labelled[:, 1:] & (places < budget)
-        lengths[budget] = in_tree.cumprod(1).sum(1)
-    return lengths
+    labelled = blocks.labelled[:, 1:]
+    return {budget: (labelled & (places < budget)).cumprod(1).sum(1) for budget in budgets}
 
 
-def _loss_and_ranks(drafting: Drafting, blocks: Blocks, sampled: Tensor, head: Head) -> tuple[float, Tensor]:
+def _loss_and_ranks(drafting: Drafting, blocks: Blocks, sampled: Tensor, lm_head: Head) -> tuple[float, Tensor]:
     """Return `Matches.loss` and `Matches.label_ranks` of the blocks at which `sampled` is true."""
     counts = blocks.labelled & sampled[:, None]
-    input_chunks = drafting.head_input[counts].split(head.chunk_rows)
-    label_chunks = blocks.tokens[counts].split(head.chunk_rows)
+    input_chunks = drafting.head_input[counts].split(lm_head.chunk_rows)
+    label_chunks = blocks.tokens[counts].split(lm_head.chunk_rows)
     loss = 0.0
     ranks = []
     for head_input, labels in zip(input_chunks, label_chunks, strict=True):
-        logits = finite_output(head(head_input))
+        logits = finite_output(lm_head(head_input))
         loss += finite_output(F.cross_entropy(logits, labels, reduction="sum")).item()
-        ranks.append(_ranks(logits, labels))
+        # In a tie the lower id comes first, as with argmax. Otherwise a drafter with equal logits would be perfect.
+        label_logits = logits.gather(1, labels[:, None])
+        has_lower_id = torch.arange(logits.shape[1], device=labels.device) < labels[:, None]
+        comes_first = (logits > label_logits) | ((logits == label_logits) & has_lower_id)
+        ranks.append(comes_first.sum(1))
     by_block = torch.full_like(blocks.tokens, -1).masked_scatter(counts, torch.cat(ranks))
     return loss, by_block[sampled, 1:]
 
 
-def _ranks(logits: Tensor, labels: Tensor) -> Tensor:
-    """Count the tokens that come before each label.
+def prefix_places(log_probabilities: Iterable[Tensor], labels: Tensor, most: int) -> Tensor:
+    """`[blocks, slots]`: how many prefixes rank before the labels up to each slot. Counts below `most` are exact.
 
-    In a tie the lower id comes first, as with argmax. Otherwise a drafter whose logits are all equal would be perfect.
+    log_probabilities: `[blocks, vocabulary]` for each slot. labels: `[blocks, slots]`.
+    In a tie the shorter prefix ranks first, and among equally long ones the labels rank last, so that no tree is
+    larger than its budget.
     """
-    label_logits = logits.gather(1, labels[:, None])
-    has_lower_id = torch.arange(logits.shape[1], device=labels.device) < labels[:, None]
-    comes_first = (logits > label_logits) | ((logits == label_logits) & has_lower_id)
-    return comes_first.sum(1)
+    best = torch.zeros(len(labels), 1, device=labels.device)  # the empty prefix has probability 1
+    answer = best
+    best_by_depth = []
+    answer_by_depth = []
+    for slot, label in zip(log_probabilities, labels.unbind(1), strict=True):
+        best = _best_extensions(best, slot, most + 1)
+        answer = answer + slot.gather(1, label[:, None])
+        best_by_depth.append(best)
+        answer_by_depth.append(answer)
+    return _places(best_by_depth, answer_by_depth)
+
+
+def lattice_places(lattice: Lattice, labels: Tensor, most: int) -> Tensor:
+    """Like `prefix_places`, where a token's probability depends on the token before it.
+
+    A prefix with a token that is no candidate is in no tree, and gets the place `most`.
+    """
+    blocks = torch.arange(len(labels), device=labels.device)
+    k = lattice.tokens.shape[2]
+    is_label = lattice.tokens == labels[:, :, None]
+    best = torch.zeros(len(labels), 1, device=labels.device)
+    best_ends = torch.zeros_like(best, dtype=torch.long)  # the candidate that each of the best prefixes ends in
+    answer = best
+    answer_end = torch.zeros_like(blocks)
+    best_by_depth = []
+    answer_by_depth = []
+    for steps, label_place in zip(lattice.steps.unbind(1), is_label.int().argmax(2).unbind(1), strict=True):
+        extensions = (best[:, :, None] + steps[blocks[:, None], best_ends]).flatten(1)
+        best, chosen = extensions.topk(min(most + 1, extensions.shape[1]))
+        best_ends = chosen % k
+        answer = answer + steps[blocks, answer_end, label_place][:, None]
+        answer_end = label_place
+        best_by_depth.append(best)
+        answer_by_depth.append(answer)
+    is_in_lattice = is_label.any(2).cumprod(1).bool()
+    return torch.where(is_in_lattice, _places(best_by_depth, answer_by_depth), most)
+
+
+def _places(best_by_depth: list[Tensor], answer_by_depth: list[Tensor]) -> Tensor:
+    """Rank the answer's prefixes `[blocks, 1]` among the best `[blocks, n]`, by their log probabilities."""
+    places = []
+    for depth, answer in enumerate(answer_by_depth):
+        no_longer = torch.cat(best_by_depth[: depth + 1], 1)
+        place = (no_longer >= answer).sum(1) - 1  # the answer's prefix is one of them
+        for longer in best_by_depth[depth + 1 :]:
+            place = place + (longer > answer).sum(1)
+        places.append(place)
+    return torch.stack(places, 1)
+
+
+def _best_extensions(prefixes: Tensor, slot: Tensor, count: int) -> Tensor:
+    """The log probabilities of the `count` best prefixes that are one token longer, best first.
+
+    prefixes: `[blocks, n]`, log probabilities, best first. slot: `[blocks, vocabulary]`, those of the next token.
+    """
+    tokens = slot.topk(min(count, slot.shape[1])).values
+    # The i-th prefix with the j-th token has at least i * j - 1 better pairs, so most pairs need not be looked at.
+    i = torch.arange(1, prefixes.shape[1] + 1, device=slot.device)
+    j = torch.arange(1, tokens.shape[1] + 1, device=slot.device)
+    prefix_of_pair, token_of_pair = (i[:, None] * j <= count).nonzero().unbind(1)
+    pairs = prefixes[:, prefix_of_pair] + tokens[:, token_of_pair]
+    return pairs.topk(min(count, pairs.shape[1])).values

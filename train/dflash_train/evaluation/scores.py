@@ -1,4 +1,4 @@
-"""What replay found for each document, and its summary.
+"""Each replayed document's scores, and their summary: acceptance length, loss and accuracy by position.
 
 Runs and sweeps save these records, so that a report can compare them later without a store.
 """
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
-from dflash_shared.store.sources import stem
 from dflash_train.evaluation.intervals import Estimate, contributions, estimate
 
 SCORES_VERSION = 1
@@ -30,10 +29,9 @@ class DocumentScore(BaseModel):
     loss: float  # cross-entropy, summed over the sampled slots
     sampled: list[int]  # how often that slot was sampled for the loss
     within_top: dict[int, list[int]]  # for each k, how many of those had their label among the drafter's top k
-    # An earlier release's scores have none of these.
-    conversation: int | None = None
-    trained_on: bool | None = None
-    source_name: str | None = None
+    conversation: int  # documents of one conversation are not independent samples
+    trained_on: bool | None = None  # None if that is not known
+    source_name: str
     by_context: dict[int, tuple[int, int]] = {}  # tokens and steps, by the power of two that their context is within
     # With `--costs`: the steps that it takes with each smaller number of speculative tokens.
     shorter_steps: dict[int, int] = Field(default={}, exclude_if=lambda steps: not steps)
@@ -51,21 +49,11 @@ class Scores(BaseModel):
     documents: list[DocumentScore]
     diverged: str | None = None  # why there are no documents, if the drafter was not finite
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_scores_of_nan(cls, values: Any) -> Any:
-        """Earlier releases scored a drafter whose outputs were NaN. Only a loss of null shows that."""
-        losses = [document["loss"] for document in values["documents"] if isinstance(document, dict)]
-        if None in losses:
-            return values | {"documents": [], "diverged": "the drafter's outputs are not finite; lower --lr"}
-        return values
-
 
 def by_conversation(documents: Sequence[DocumentScore], terms: ArrayLike) -> np.ndarray:
     """Sum `terms: [documents, columns]` into `[columns, conversations]`, in the order of their first appearance."""
     numbers: dict[int, int] = {}
-    keys = [-1 - n if each.conversation is None else each.conversation for n, each in enumerate(documents)]
-    groups = [numbers.setdefault(key, len(numbers)) for key in keys]
+    groups = [numbers.setdefault(document.conversation, len(numbers)) for document in documents]
     return np.stack([np.bincount(groups, column) for column in np.asarray(terms, float).T])
 
 
@@ -82,55 +70,41 @@ def count_trained_on(marks: Sequence[bool | None]) -> int | None:
 
 def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:
     """The figures that `dflash-train eval --json` prints. The manual explains the keys."""
-    terms = [(document.tokens, document.steps) for document in documents]
-    sampled = [document.sampled for document in documents]
-
     trees = []
     for budget in documents[0].tree_steps:
-        tree_terms = [(document.tokens, document.tree_steps[budget]) for document in documents]
-        trees.append({"budget": budget} | _acceptance(documents, tree_terms))
+        terms = [(document.tokens, document.tree_steps[budget]) for document in documents]
+        trees.append({"budget": budget} | _acceptance(documents, terms))
 
-    top_k_accuracy = {}
-    for k in TOP_K:
-        hits = [document.within_top[k] for document in documents]
-        top_k_accuracy[k] = _shares_by_slot(hits, sampled)
+    sources = defaultdict(list)
+    for document in documents:
+        sources[document.source_name].append(document)
 
-    return _acceptance(documents, terms) | {
+    by_context_length = []
+    for up_to in sorted({up_to for document in documents for up_to in document.by_context}):
+        own = [document for document in documents if up_to in document.by_context]
+        by_context_length.append({"up_to": up_to} | _acceptance(own, [each.by_context[up_to] for each in own]))
+
+    sampled = [document.sampled for document in documents]
+    return _acceptance(documents) | {
         "loss": sum(document.loss for document in documents) / int(np.sum(sampled)),
         "tokens": sum(document.tokens for document in documents),
         "by_position": by_position(documents),
-        "top_k_accuracy": top_k_accuracy,
+        "top_k_accuracy": {k: _shares_by_slot([each.within_top[k] for each in documents], sampled) for k in TOP_K},
         "tree_acceptance_length": trees[-1]["acceptance_length"] if trees else None,
         "trees": trees,
-        "by_source": _by_source(documents),
-        "by_context_length": _by_context_length(documents),
+        "by_source": {name: _acceptance(own) for name, own in sources.items()},
+        "by_context_length": by_context_length,
     }
 
 
 def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
     """For each drafted slot, the share of steps that accepted it."""
-    accepted = [document.accepted for document in documents]
-    reached = [document.reached for document in documents]
-    return _shares_by_slot(accepted, reached)
+    return _shares_by_slot([each.accepted for each in documents], [each.reached for each in documents])
 
 
-def _by_source(documents: Sequence[DocumentScore]) -> dict[str, dict[str, Any]]:
-    groups = defaultdict(list)
-    for document in documents:
-        groups[document.source_name or stem(document.source)].append(document)
-    return {name: _acceptance(own, [(each.tokens, each.steps) for each in own]) for name, own in groups.items()}
-
-
-def _by_context_length(documents: Sequence[DocumentScore]) -> list[dict[str, Any]]:
-    groups = []
-    for up_to in sorted({up_to for document in documents for up_to in document.by_context}):
-        own = [document for document in documents if up_to in document.by_context]
-        groups.append({"up_to": up_to} | _acceptance(own, [document.by_context[up_to] for document in own]))
-    return groups
-
-
-def _acceptance(documents: Sequence[DocumentScore], terms: list[tuple[int, int]]) -> dict[str, Any]:
-    """terms: each document's tokens and steps."""
+def _acceptance(documents: Sequence[DocumentScore], terms: Sequence[tuple[int, int]] = ()) -> dict[str, Any]:
+    """terms: each document's tokens and steps, by default all that it has."""
+    terms = terms or [(document.tokens, document.steps) for document in documents]
     tokens, steps = np.sum(terms, 0).tolist()
     return {
         "acceptance_length": tokens / steps,

@@ -5,25 +5,184 @@ plain steps and yields A tokens, the acceptance length:
 
     speed-up = 1 / (p + (1 - p) * c / A)
 
-`bench` measures p for each concurrency, and c for some shapes and numbers of speculative tokens.
+`bench` measures p for each concurrency, and c for some shapes and numbers of speculative tokens. It writes them
+to the costs file, which is defined here and which `eval`, `report` and `export` read.
 """
 
+import json
+import os
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import numpy as np
+import torch
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from torch import Tensor
 
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import require_version
+from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.location import Location
+from dflash_shared.store.layout import TargetInfo
+from dflash_shared.terminal import note
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.dspark import DSpark
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.scores import DocumentScore, tokens_per
-from dflash_train.formats.costs import Costs, Shape
+
+COSTS_FILE = "costs.json"
+COSTS_VERSION = 1
+# A result's `method` is one of these, or the kind of the drafter that was given.
+NO_DRAFTER, NGRAM, MTP, UNTRAINED = "none", "ngram", "mtp", "untrained"
+
+
+class Shape(BaseModel):
+    """What the cost of a draft depends on."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: str
+    num_draft_layers: PositiveInt
+    draft_vocab: PositiveInt
+    weights: PositiveInt  # that one pass multiplies by, the LM head's included
+    weights_per_token: NonNegativeInt = 0  # and then again for each drafted token, as with DSpark's Markov head
+
+    @classmethod
+    def of(cls, config: DrafterConfig, draft_vocab: int) -> Self:
+        with torch.device("meta"):
+            drafter = DRAFTERS[config.drafter](config)
+        token_table = (config.vocab_size, config.rank)  # of which a pass reads only a few tokens
+        own_weights = sum(each.numel() for each in drafter.parameters() if each.shape != token_table)
+        return cls(
+            kind=config.drafter,
+            num_draft_layers=len(config.windows),
+            draft_vocab=draft_vocab,
+            weights=own_weights + draft_vocab * config.width,
+            weights_per_token=draft_vocab * config.rank if isinstance(drafter, DSpark) else 0,
+        )
+
+    def weights_for(self, speculative_tokens: int) -> int:
+        return self.weights + speculative_tokens * self.weights_per_token
+
+
+class Result(BaseModel):
+    """One way to decode, at one concurrency. The manual explains the keys."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    method: str
+    speculative_tokens: NonNegativeInt
+    concurrency: PositiveInt
+    tokens_per_second: PositiveFloat
+    speed_up: PositiveFloat
+    interval: tuple[float, float] | None
+    acceptance_length: PositiveFloat
+    prompts: PositiveInt
+    different_outputs: NonNegativeInt
+    step_cost: PositiveFloat  # of drafting and verifying once, in plain decoding steps
+    shape: Shape | None = None  # of one of our drafters, trained or not
+    # For an untrained shape, the acceptance lengths that give a speed-up of 1 and of 2. None is out of its reach.
+    break_even: float | None = None
+    to_double: float | None = None
+
+
+class Costs(BaseModel):
+    """The costs file. It names no path, file or argument of the engine, since it may be published with a drafter."""
+
+    format_version: int = COSTS_VERSION
+    engine: str
+    engine_version: str
+    model: str  # what the engine loaded: its Hub id, or a description without its path
+    drafter_dtype: str | None = None  # of a GGUF file
+    machine: str  # its first GPU, whether or not the engine used that
+    target_shape: tuple[int, int, int]  # hidden size, vocabulary size and layers
+    target_weights: PositiveInt
+    drafter_digest: str | None  # see `weights_digest`
+    prompt_tokens: NonNegativeInt  # means
+    answer_tokens: NonNegativeInt
+    prefill_share: dict[int, Annotated[float, Field(ge=0, lt=1)]]  # of the time without a drafter, by concurrency
+    results: list[Result]
+
+    def best(self, concurrency: int, *, ours: bool = False) -> Result:
+        """Return the fastest result that can be served, or with `ours` the fastest of the drafter that was given."""
+        results = [
+            result for result in self.results if result.concurrency == concurrency and result.method != UNTRAINED
+        ]
+        return max((result for result in results if result.shape or not ours), key=lambda result: result.speed_up)
+
+    @property
+    def setup(self) -> str:
+        """What was timed, in words."""
+        drafter = f" and a drafter in {self.drafter_dtype}" if self.drafter_dtype else ""
+        return f"{self.model}{drafter}, in {self.engine} {self.engine_version}, on a machine with {self.machine}"
+
+    def require_target(self, target: TargetInfo) -> None:
+        if self.target_shape != target.shape:
+            raise DFlashError(
+                f"--costs were measured for {self.model}, not {target.model}; run `bench` for this target"
+            )
+
+
+def target_weights(target: TargetInfo) -> int:
+    """Estimate how many weights one pass of the target multiplies by, as if it were a dense transformer."""
+    layer = target.width * (3 * target.width + 3 * (target.intermediate_size or 3 * target.width))
+    return target.num_layers * layer + target.vocab_size * target.width
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Identify an export by two of its tensors: `fc`, which every step of training changes, and any `d2t`."""
+    tensors = [weights[name] for name in ("fc.weight", "encoder.fc.weight", "d2t") if name in weights]
+    return xxhash.xxh3_64_hexdigest(b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors))
+
+
+def file_place(path: Path | str) -> tuple[Location, str]:
+    """Split the path of a file, which may be on S3, into its folder and its name."""
+    folder, name = os.path.split(path)
+    return Location(folder or "."), name
+
+
+def write_costs(path: Path | str, costs: Costs) -> None:
+    """Write the file. One that is there may have taken hours to measure, so it is kept under another name."""
+    folder, name = file_place(path)
+    earlier = folder.read(name)
+    if earlier:
+        kept = f"{name.removesuffix('.json')}-{xxhash.xxh32_hexdigest(earlier)}.json"
+        folder.write(kept, earlier)
+        note(f"kept the earlier {name} as {kept}")
+    folder.write(name, (to_json(costs.model_dump(), indent=2) + "\n").encode())
+    note(f"wrote {path}")
+
+
+def read_costs(path: Path | str) -> Costs:
+    folder, name = file_place(path)
+    content = folder.read(name)
+    if content is None:
+        raise DFlashError(f"there is no file {path}; give the costs file that `dflash-train bench` wrote")
+    try:
+        values = json.loads(content)
+        require_version(values["format_version"], COSTS_VERSION, path)
+        costs = Costs.model_validate(values)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DFlashError(f"{path} has no valid {key}; give a costs file as `dflash-train bench` wrote it") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise DFlashError(f"{path} is not a costs file; give one that `dflash-train bench` wrote") from None
+    concurrencies = {result.concurrency for result in costs.results if result.shape and result.speculative_tokens}
+    if not concurrencies or concurrencies != set(costs.prefill_share):
+        raise DFlashError(f"{path} lacks a drafter's result at some concurrency; run `dflash-train bench` again")
+    return costs
 
 
 def step_cost(costs: Costs, shape: Shape, speculative_tokens: int, concurrency: int) -> float:
     """Interpolate c over the number of tokens, and then over the drafter's weights."""
     by_weights: dict[int, dict[int, float]] = defaultdict(dict)
-    for row in costs.results:
-        if row.shape and row.speculative_tokens and row.concurrency == concurrency:
-            by_weights[row.shape.weights_for(speculative_tokens)][row.speculative_tokens] = row.step_cost
+    for result in costs.results:
+        if result.shape and result.speculative_tokens and result.concurrency == concurrency:
+            by_weights[result.shape.weights_for(speculative_tokens)][result.speculative_tokens] = result.step_cost
 
     sizes = sorted(by_weights)
     by_size = []
@@ -45,57 +204,51 @@ def needed_acceptance(speed_up: float, cost: float, prefill_share: float) -> flo
     return (1 - prefill_share) * cost / decoding_share if decoding_share > 0 else np.inf
 
 
-def tokens_and_time(
-    documents: Sequence[DocumentScore], costs: Costs, shape: Shape, speculative_tokens: int, concurrency: int
-) -> list[tuple[float, float]]:
-    """Return each document's tokens and its time, in units of a plain token's. Their sums' ratio is the speed-up."""
-    share = costs.prefill_share[concurrency]
-    cost = step_cost(costs, shape, speculative_tokens, concurrency)
-    return [
-        (each.tokens, share * each.tokens + (1 - share) * cost * each.steps_by_draft_length[speculative_tokens])
-        for each in documents
-    ]
+def tokens_and_time(speculative_tokens: int, cost: float, share: float, document: DocumentScore) -> tuple[int, float]:
+    """Return a document's tokens and its time, in units of a plain token's. `cost` and `share` are c and p."""
+    steps = document.steps_by_draft_length[speculative_tokens]
+    return document.tokens, share * document.tokens + (1 - share) * cost * steps
 
 
 def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape) -> list[dict[str, Any]]:
-    """Return a row for each load and each number of speculative tokens that all the documents were replayed with."""
-    rows = []
+    """Predict for each concurrency and each number of speculative tokens that all the documents were replayed with."""
+    predicted = []
     tokens = sum(each.tokens for each in documents)
     lengths = set.intersection(*(set(each.steps_by_draft_length) for each in documents))
-    for concurrency in sorted(costs.prefill_share):
-        for length in sorted(lengths):
-            speed_up = tokens_per(documents, tokens_and_time(documents, costs, shape, length, concurrency), floor=0.0)
-            rows.append(
-                {
-                    "speculative_tokens": length,
-                    "concurrency": concurrency,
-                    "acceptance_length": tokens / sum(each.steps_by_draft_length[length] for each in documents),
-                    "step_cost": step_cost(costs, shape, length, concurrency),
-                    "speed_up": speed_up.value,
-                    "interval": speed_up.ratio_bounds,
-                }
-            )
-    return rows
+    for (concurrency, share), length in product(sorted(costs.prefill_share.items()), sorted(lengths)):
+        cost = step_cost(costs, shape, length, concurrency)
+        speed_up = tokens_per(documents, [tokens_and_time(length, cost, share, each) for each in documents], floor=0.0)
+        predicted.append(
+            {
+                "speculative_tokens": length,
+                "concurrency": concurrency,
+                "acceptance_length": tokens / sum(each.steps_by_draft_length[length] for each in documents),
+                "step_cost": cost,
+                "speed_up": speed_up.value,
+                "interval": speed_up.ratio_bounds,
+            }
+        )
+    return predicted
 
 
-def best_prediction(rows: Sequence[dict[str, Any]], concurrency: int) -> dict[str, Any]:
-    return max((row for row in rows if row["concurrency"] == concurrency), key=lambda row: row["speed_up"])
+def best_prediction(predicted: Sequence[dict[str, Any]], concurrency: int) -> dict[str, Any]:
+    return max((each for each in predicted if each["concurrency"] == concurrency), key=lambda each: each["speed_up"])
 
 
 def assumptions(costs: Costs, shapes: Sequence[Shape], longest_draft: int) -> list[str]:
     """Say what the predictions for these shapes rest on, beyond what was measured."""
-    timed = [row for row in costs.results if row.shape]
+    timed = [result for result in costs.results if result.shape]
     found = [
         f"it is served as it was for `bench`: {costs.setup}",
         f"decoding is greedy, with prompts of about {costs.prompt_tokens:,} tokens and answers of "
         f"{costs.answer_tokens:,}",
     ]
-    untimed = set(range(1, longest_draft + 1)) - {row.speculative_tokens for row in timed}
+    untimed = set(range(1, longest_draft + 1)) - {result.speculative_tokens for result in timed}
     if untimed:
         found.append(
             f"the costs of {', '.join(map(str, sorted(untimed)))} speculative tokens, which were not timed, are in "
             "line with those that were"
         )
-    if set(shapes) - {row.shape for row in timed}:
+    if set(shapes) - {result.shape for result in timed}:
         found.append("a drafter of a shape or kind that was not timed costs what its number of weights suggests")
     return found

@@ -1,4 +1,4 @@
-"""Which drafters each engine serves as they were trained, and the flags that make it draft.
+"""Which drafters each inference engine serves as they were trained, and the flags that make it draft.
 
 These facts come from reading the releases that `engine_targets` names. That module knows the targets.
 """
@@ -12,7 +12,7 @@ from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.lilicorr import sizes_of
-from dflash_train.formats.costs import MTP, NGRAM, NO_DRAFTER
+from dflash_train.evaluation.speed_up import MTP, NGRAM, NO_DRAFTER
 
 # The engines that load each `--format`.
 ENGINES: dict[str, tuple[str, ...]] = {
@@ -63,10 +63,12 @@ def why_drafter_is_unfit(
         return "it is known to read only dflash and dflash2, without sliding or causal layers"
     if engine not in kind.engines:
         return f"it has no {drafter.drafter}"
-    if vocab and (why := _why_no_draft_vocab(engine, drafter.drafter, vocab)):
-        return why
+    if vocab and (engine not in ("vllm", "llama.cpp") or drafter.drafter not in ("dflash", "dspark")):
+        return f"it reads no --draft-vocab for {drafter.drafter}"
+    if vocab and drafter.drafter == "dflash" and vocab.named_as_dspark != (engine == "llama.cpp"):
+        return f"a dflash with --draft-vocab needs an export of its own, with --engine {engine}"
     if target.head_bias and engine not in ("dflash", "transformers"):
-        return "it leaves out the bias of the target's head"
+        return "it leaves out the bias of the target's LM head"
     if drafter.attention_bias and engine not in ("vllm", "sglang", "dflash"):
         return "it is not known to read a drafter's attention biases"
     if drafter.sample_from_anchor and kind.method != "dspark" and (engine != "vllm" or kind.drafts_lattice):
@@ -92,14 +94,6 @@ def why_drafter_is_unfit(
                 return f"it needs as many draft layers as the reranker has, which is {sizes.num_layers}"
         if drafter.width < candidates * (candidates + 1):  # it returns a slot's scores in place of its hidden state
             return f"it needs a hidden size of {candidates * (candidates + 1)} for {candidates} candidates"
-    return None
-
-
-def _why_no_draft_vocab(engine: str, kind_name: str, vocab: DraftVocab) -> str | None:
-    if engine not in ("vllm", "llama.cpp") or kind_name not in ("dflash", "dspark"):
-        return f"it reads no --draft-vocab for {kind_name}"
-    if kind_name == "dflash" and vocab.named_as_dspark != (engine == "llama.cpp"):
-        return f"a dflash with --draft-vocab needs an export of its own, with --engine {engine}"
     return None
 
 

@@ -1,4 +1,4 @@
-"""`dflash-train export`: a run's checkpoint as a folder that engines load."""
+"""`dflash-train export`: writes a run's checkpoint as config.json, model.safetensors and a model card."""
 
 import filecmp
 import shutil
@@ -16,32 +16,20 @@ from dflash_shared.storage.local import PARTIAL, is_vacant
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
-from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.drafter.model import Drafter
-from dflash_train.export.card import model_card, public_lineage
+from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
+from dflash_train.export.card import model_card, public_stages, update_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
-from dflash_train.export.speed import update_card
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
 from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
 from dflash_train.formats.choosing import SCORE
-from dflash_train.formats.costs import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
-from dflash_train.formats.loading import load_run
-from dflash_train.formats.published import (
-    DESCRIBES_DATA_KEY,
-    LINEAGE_KEY,
-    TRANSFORMERS_NAMES,
-    VERSION_KEY,
-    for_smaller_embedding,
-    to_published,
-    to_transformers,
-    with_draft_vocab,
-)
 from dflash_train.formats.run_folder import RunInfo
 from dflash_train.settings import ExportSettings
+from dflash_train.weights.loading import load_run
+from dflash_train.weights.published import DESCRIBES_DATA_KEY, LINEAGE_KEY, VERSION_KEY, exported, with_draft_vocab
 
 CARD = "README.md"
 
@@ -59,13 +47,14 @@ def export(run: str, settings: ExportSettings, *, check_engines: bool = True) ->
     if check_engines:
         _require_servable(run, info, settings, vocab)
     stores = stores_of_run(run, info, settings.store) if vocab else []
-    config, weights = _config_and_weights(drafter, info.target, settings.layout)
-    stages = public_lineage(info, step, settings.describe_data)
+
+    config, weights = exported(drafter, info.target, settings.layout)
+    stages = public_stages(info, step, settings.describe_data)
     config |= {LINEAGE_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
     if vocab:
         tokens = choose_tokens(vocab.size, stores, info)
-        _, head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
-        weights = with_draft_vocab(weights, head.weight[tokens], tokens)
+        _, lm_head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
+        weights = with_draft_vocab(weights, lm_head.weight[tokens], tokens)
         config["draft_vocab_size"] = vocab.size
         if vocab.named_as_dspark:
             config["architectures"] = [DRAFTERS["dspark"].kind.architecture]
@@ -74,7 +63,8 @@ def export(run: str, settings: ExportSettings, *, check_engines: bool = True) ->
 
     card = model_card(info, stages, record, settings.layout, vocab)
     costs = _own_costs(run, settings, weights_digest(weights))
-    _warn_if_no_better(run, record, Shape.of(info.drafter, settings.draft_vocab or info.target.vocab_size), info, costs)
+    if evidence := _why_no_faster(info, record.get(SCORE), settings.draft_vocab, costs):
+        note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
     with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
         inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
         _write(config, weights, card, folder, settings.overwrite, inputs)
@@ -96,21 +86,15 @@ def _own_costs(run: str, settings: ExportSettings, digest: str) -> Costs | None:
     return None
 
 
-def _warn_if_no_better(run: str, record: dict[str, Any], shape: Shape, info: RunInfo, costs: Costs | None) -> None:
+def _why_no_faster(info: RunInfo, acceptance: float | None, draft_vocab: int | None, costs: Costs | None) -> str | None:
+    """Give the evidence, measured or estimated, that plain decoding is as fast."""
     if costs:
-        fastest = max(row.speed_up for row in costs.results if row.shape)
-        is_no_better = fastest <= 1
-        evidence = f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}"
-    elif record.get(SCORE):
-        needed = 1 + shape.weights / target_weights(info.target)  # if verifying a draft cost no more than one token
-        is_no_better = record[SCORE] <= needed
-        evidence = (
-            f"its acceptance length is {record[SCORE]:.2f}, and drafting alone costs about {needed - 1:.2f} steps"
-        )
-    else:
-        return
-    if is_no_better:
-        note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
+        fastest = max(result.speed_up for result in costs.results if result.shape)
+        return f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}" if fastest <= 1 else None
+    draft_cost = Shape.of(info.drafter, draft_vocab or info.target.vocab_size).weights / target_weights(info.target)
+    if acceptance and acceptance <= 1 + draft_cost:  # even if verifying a draft cost no more than one token
+        return f"its acceptance length is {acceptance:.2f}, and drafting alone costs about {draft_cost:.2f} steps"
+    return None
 
 
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: DraftVocab | None) -> None:
@@ -130,23 +114,11 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: 
     unfit = all(why_drafter_is_unfit(engine, info.drafter, info.target, vocab) for engine in engines)
     if all(refusals.values()) and (unfit or settings.engine):
         first = engines[0]
-        cure = "choose another engine or format" if unfit else "choose another --engine, or none to export all the same"
-        raise DFlashError(f"{first} would not serve {run} as it was trained: {refusals[first]}; {cure}")
+        fix = "choose another engine or format" if unfit else "choose another --engine, or none to export all the same"
+        raise DFlashError(f"{first} would not serve {run} as it was trained: {refusals[first]}; {fix}")
     for engine, why in refusals.items():
         if why:
             note(f"warning: not for {engine}: {why}")
-
-
-def _config_and_weights(drafter: Drafter, target: TargetInfo, layout: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if layout == "transformers":  # it embeds with the target's own module, scale and all
-        config = to_transformers(drafter.config, target)
-        new_names = TRANSFORMERS_NAMES
-    else:  # these engines leave the embedding's scale out
-        drafter = for_smaller_embedding(drafter, target.embedding_scale)
-        config = to_published(drafter.config, target)
-        new_names = {}
-    weights = {new_names.get(name, name): weight.bfloat16() for name, weight in drafter.served_weights().items()}
-    return config, weights
 
 
 def _write(
@@ -180,7 +152,7 @@ def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
 
     if not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
         raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
-    # An export of an earlier release lacks the key, and names its data and paths.
+    # The card and the config that are there may name data that these leave out.
     if published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
         raise DFlashError(
             f"{out} holds this drafter, exported by an earlier release or with another --describe-data; "

@@ -1,7 +1,7 @@
 """`export --draft-vocab`: an LM head with only the commonest tokens, which makes each draft cheaper.
 
-The head is most of a small drafter's work, yet most tokens are too rare ever to be drafted correctly. The output of the
-target does not change: a token that is left out is simply never guessed.
+The LM head is most of a small drafter's work, yet most tokens are too rare ever to be drafted correctly. The output of
+the target does not change: a token that is left out is simply never guessed.
 """
 
 from collections import Counter, defaultdict

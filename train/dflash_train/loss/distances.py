@@ -14,7 +14,8 @@ much probability belongs outside the top k, and leaves it free to choose where.
 Autograd is off here, and arithmetic is done in place, because every [slots, vocabulary] tensor is large.
 """
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -22,9 +23,39 @@ from torch import Tensor
 
 from dflash_shared.target_head import Head
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
-from dflash_train.loss.slots import Objective, Slots
 
 _SMALLEST_TAIL = 1e-30  # an empty tail would have no logarithm
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a pass through the LM head computes. The default is the KL divergence from the teacher, and nothing more."""
+
+    tv: bool = False  # use total variation in place of KL
+    tv_scale: float = 1.0  # 2 makes total variation the L1 distance
+    ce_share: float = 0.0  # mix in this share of cross-entropy to the label
+    overlap: bool = False  # also return `SlotLosses.overlap`
+    candidates: int = 0  # also return this many `SlotLosses.candidates`
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The labelled slots of a packed sequence. A slot is a place in a block, where one token is drafted.
+
+    `teacher` holds one of three things:
+    - `teacher_ids` [slots, k] and `teacher_logprobs` [slots, k + 1]: the target's k likeliest tokens, and a last
+      bucket with the probability of all other tokens together.
+    - `final_hidden` [slots, hidden size]: the target's last state, from which the LM head gives its exact distribution.
+    - Nothing. The loss is then cross-entropy to the labels.
+
+    Labels and teacher ids index the rows of the LM head. They are token ids unless it is a sample of the vocabulary.
+    """
+
+    hidden: Tensor  # [slots, hidden size], the drafter's output
+    labels: Tensor  # [slots]
+    teacher: Mapping[str, Tensor]
+    objective: Objective = field(default_factory=Objective)
+    multiplicity: Tensor | None = None  # if the LM head is a sample: how many tokens each of its rows stands for
 
 
 class Distance(NamedTuple):
@@ -75,14 +106,14 @@ def top_k_distance(
     return Distance(loss, overlap, log_normaliser + peak, grad_tail), grad_named
 
 
-def exact_distance(logits: Tensor, slots: Slots, head: Head) -> Distance:
-    """Compare over the whole vocabulary. logits: [slots, vocabulary], which may be overwritten."""
+def exact_distance(logits: Tensor, slots: Slots, lm_head: Head) -> Distance:
+    """Compare over the full vocabulary. logits: [slots, vocabulary], which may be overwritten."""
     final_hidden = slots.teacher["final_hidden"]
-    width = final_hidden.shape[1]
-    target_head = replace(head, weight=head.weight[:, :width])  # without any columns that the drafter added
+    hidden_size = final_hidden.shape[1]
+    target_head = replace(lm_head, weight=lm_head.weight[:, :hidden_size])  # without columns that the drafter added
 
     float_logits = logits.float()
-    slope = _cap_slope(float_logits, head.cap)
+    slope = _cap_slope(float_logits, lm_head.cap)
     log_normaliser = float_logits.logsumexp(1, keepdim=True)
     log_q = float_logits.sub_(log_normaliser)
     # The teacher's log-probabilities get no name, so that they are freed as soon as they have been compared.
@@ -99,7 +130,8 @@ def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor
     Of a mixed-in cross-entropy, the gradient has only the term q. `_finish_gradient` adds the label's term, since
     the label need not have a bucket of its own.
     """
-    overlap = _overlap(log_q, log_p, objective)
+    # The overlap is sum(min(p, q)), which is 1 - total variation.
+    overlap = log_q.minimum(log_p).exp_().sum(1) if objective.overlap else log_q.new_zeros(len(log_q), 0)
     q = log_q.exp() if objective.ce_share else None  # before log_q is overwritten
 
     if objective.tv:
@@ -109,13 +141,6 @@ def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor
     if q is not None:
         gradient.lerp_(q, objective.ce_share)
     return loss, overlap, gradient
-
-
-def _overlap(log_q: Tensor, log_p: Tensor, objective: Objective) -> Tensor:
-    """Return sum(min(p, q)), which is 1 - total variation, or an empty tensor if the objective does not ask for it."""
-    if not objective.overlap:
-        return log_q.new_zeros(len(log_q), 0)
-    return log_q.minimum(log_p).exp_().sum(1)
 
 
 def _kl_divergence(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +170,7 @@ def _cap_slope(capped_logits: Tensor, cap: float | None) -> Tensor | None:
 def _finish_gradient(gradient: Tensor, ids: Tensor, cap_slope: Tensor | None, slots: Slots) -> Tensor:
     """Add the label's term of a mixed-in cross-entropy, and go back through the cap. Both are done in place.
 
-    ids: the row of the head that each column of `gradient` belongs to.
+    ids: the row of the LM head that each column of `gradient` belongs to.
     """
     if slots.objective.ce_share:
         gradient -= slots.objective.ce_share * (ids == slots.labels[:, None])

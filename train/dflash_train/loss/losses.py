@@ -1,12 +1,12 @@
-"""Each slot's loss through the target's frozen head, without ever holding all the logits.
+"""Each slot's loss through the target's frozen LM head, without ever holding all the logits.
 
-The logits of 8,192 slots over a vocabulary of 248,320 tokens are 4 GB in bfloat16. So the slots go through the head
+The logits of 8,192 slots over a vocabulary of 248,320 tokens are 4 GB in bfloat16. So the slots go through the LM head
 a chunk at a time.
 
 Chunks alone would save nothing, because autograd would keep each one's logits for the backward pass. So the gradient
 is computed in the forward pass, by the formulas in `distances.py`, while the chunk's logits exist. It goes straight
-back through the head, and only the result is kept, which is [slots, width]. That makes two products with the head;
-computing the logits again in the backward pass would make three.
+back through the LM head, and only the result is kept, which is [slots, hidden size]. That makes two matmuls with the
+LM head; computing the logits again in the backward pass would make three.
 
 A slot's loss depends on no other slot's state, so the backward pass has only to multiply each kept gradient by its
 slot's weight. The weights can therefore be chosen afterwards, from the drafter's own probabilities.
@@ -14,7 +14,7 @@ slot's weight. The weights can therefore be chosen afterwards, from the drafter'
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,112 +22,108 @@ from torch import Tensor
 
 from dflash_shared.target_head import Head, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
-from dflash_train.loss.distances import Distance, exact_distance, top_k_distance
-from dflash_train.loss.slots import SlotLosses, Slots
+from dflash_train.loss.distances import Distance, Slots, exact_distance, top_k_distance
 
 # A function that is shown each chunk's label probabilities [slots] and its logits' gradient [slots, vocabulary].
-# A drafter that trains columns of the head needs these, and autograd never sees them.
+# A drafter that trains columns of the LM head needs these, and autograd never sees them.
 Watcher = Callable[[Tensor, Tensor], None]
+
+
+@dataclass(frozen=True)
+class SlotLosses:
+    """The results, with one entry for each slot. Only `loss` carries a gradient."""
+
+    loss: Tensor  # not yet weighted
+    label_probability: Tensor  # the drafter's
+    correct: Tensor  # whether the label has the highest logit
+    overlap: Tensor  # if the objective asks: 1 - total variation, the chance that a sampled draft is accepted
+    candidates: Tensor  # the likeliest rows of the LM head, as many as the objective asks for
+    log_normaliser: Tensor  # the log of the softmax's denominator; from a sample of the LM head, its estimate
+
+    def at(self, places: Tensor) -> "SlotLosses":
+        """Keep the results of only these slots."""
+        return SlotLosses(*(getattr(self, each.name).index_select(0, places) for each in fields(self)))
 
 
 class _Prediction(NamedTuple):
     """The drafter's logits for a chunk, and what follows from their ranking."""
 
-    logits: Tensor  # [slots, vocabulary], in the head's dtype
+    logits: Tensor  # [slots, vocabulary], in the LM head's dtype
     peak: Tensor  # [slots, 1], the highest of them
     correct: Tensor
     candidates: Tensor
 
 
-class _ChunkResult(NamedTuple):
-    """The fields of `SlotLosses` for a chunk, and the gradient that is kept for the backward pass."""
-
-    grad_hidden: Tensor  # [slots, width], still to be multiplied by the head's scale
-    loss: Tensor
-    label_probability: Tensor
-    correct: Tensor
-    overlap: Tensor
-    candidates: Tensor
-    log_normaliser: Tensor
-
-
 class HeadLoss:
     """Turns `Slots` into `SlotLosses`.
 
-    compiled_for: the most slots that a row can have. If it is given, the kernels are compiled, and all chunks have
-    one size so that none is compiled twice.
+    compiled_for: the most slots that a packed sequence can have. If it is given, the kernels are compiled, and all
+    chunks have one size so that none is compiled twice.
     """
 
     def __init__(self, compiled_for: int | None = None) -> None:
-        self._most_slots = compiled_for
-        self._predict = self._compiled_if_asked(_predict)
-        self._top_k_distance = self._compiled_if_asked(top_k_distance)
-        self._exact_distance = self._compiled_if_asked(exact_distance)
+        def compiled(kernel: Any) -> Any:
+            return torch.compile(kernel, dynamic=False, fullgraph=True) if compiled_for else kernel
 
-    def __call__(self, slots: Slots, head: Head, watch: Watcher | None = None) -> SlotLosses:
+        self._most_slots = compiled_for
+        self._predict = compiled(_predict)
+        self._top_k_distance = compiled(top_k_distance)
+        self._exact_distance = compiled(exact_distance)
+
+    def __call__(self, slots: Slots, lm_head: Head, watch: Watcher | None = None) -> SlotLosses:
         results = []
         with torch.no_grad():
-            for indices in self._chunk_indices(slots.labels, head):
-                chunk = _select(slots, indices)
-                results.append(self._chunk_result(chunk, head, watch))
-        joined = _concatenate(results, len(slots.labels))
-        loss = _AttachGradient.apply(slots.hidden, joined.loss, joined.grad_hidden, head.scale)
-        return SlotLosses(
-            loss, joined.label_probability, joined.correct, joined.overlap, joined.candidates, joined.log_normaliser
-        )
+            for indices in self._chunk_indices(slots.labels, lm_head):
+                teacher = {name: array[indices] for name, array in slots.teacher.items()}
+                chunk = replace(slots, hidden=slots.hidden[indices], labels=slots.labels[indices], teacher=teacher)
+                results.append(self._chunk_result(chunk, lm_head, watch))
+        # The slice drops any copies that filled the last chunk.
+        grad_hidden, loss, *others = (torch.cat(pieces)[: len(slots.labels)] for pieces in zip(*results, strict=True))
+        return SlotLosses(_AttachGradient.apply(slots.hidden, loss, grad_hidden, lm_head.scale), *others)
 
-    def _compiled_if_asked(self, kernel: Any) -> Any:
-        if not self._most_slots:
-            return kernel
-        return torch.compile(kernel, dynamic=False, fullgraph=True)
-
-    def _chunk_indices(self, labels: Tensor, head: Head) -> tuple[Tensor, ...]:
+    def _chunk_indices(self, labels: Tensor, lm_head: Head) -> tuple[Tensor, ...]:
         """Return the indices of each chunk's slots."""
         slot_count = len(labels)
         if not self._most_slots:
-            chunk_count = max(1, math.ceil(slot_count / head.chunk_rows))
+            chunk_count = max(1, math.ceil(slot_count / lm_head.chunk_rows))
             return torch.arange(slot_count, device=labels.device).tensor_split(chunk_count)
 
-        # `chunk_rows` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more rows.
-        largest_chunk = head.chunk_rows * torch.float32.itemsize // head.weight.itemsize
-        chunks_in_full_row = math.ceil(self._most_slots / largest_chunk)
-        chunk_size = math.ceil(self._most_slots / chunks_in_full_row)
+        # `chunk_rows` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more slots.
+        largest_chunk = lm_head.chunk_rows * torch.float32.itemsize // lm_head.weight.itemsize
+        most_chunks = math.ceil(self._most_slots / largest_chunk)
+        chunk_size = math.ceil(self._most_slots / most_chunks)
         padded_count = math.ceil(slot_count / chunk_size) * chunk_size
         indices = torch.arange(padded_count, device=labels.device)
         return indices.clamp(max=slot_count - 1).split(chunk_size)  # copies of the last slot fill the last chunk
 
-    def _chunk_result(self, chunk: Slots, head: Head, watch: Watcher | None) -> _ChunkResult:
+    def _chunk_result(self, chunk: Slots, lm_head: Head, watch: Watcher | None) -> tuple[Tensor, ...]:
+        """Return the gradient that is kept for the backward pass, and then the fields of `SlotLosses`."""
         if not chunk.teacher:
             chunk = _with_certain_teacher(chunk)
-        prediction = self._predict(chunk, head)
+        prediction = self._predict(chunk, lm_head)
         label_logit = prediction.logits.gather(1, chunk.labels[:, None])  # first, since the logits get overwritten
-        distance = self._distance(prediction, chunk, head)
+        distance = self._distance(prediction, chunk, lm_head)
 
         label_logprob = (label_logit - distance.log_normaliser)[:, 0]
         loss = distance.loss.lerp(-label_logprob, chunk.objective.ce_share)  # mixes in the cross-entropy
         label_probability = label_logprob.exp()
         if watch:
             watch(label_probability, distance.grad_logits)
-        return _ChunkResult(
-            grad_hidden=distance.grad_logits @ head.weight,
-            loss=loss,
-            label_probability=label_probability,
-            correct=prediction.correct,
-            overlap=distance.overlap,
-            candidates=prediction.candidates,
-            log_normaliser=distance.log_normaliser[:, 0],
-        )
+        grad_hidden = distance.grad_logits @ lm_head.weight  # still to be multiplied by the LM head's scale
+        log_normaliser = distance.log_normaliser[:, 0]
+        _, _, correct, candidates = prediction
+        return grad_hidden, loss, label_probability, correct, distance.overlap, candidates, log_normaliser
 
-    def _distance(self, prediction: _Prediction, chunk: Slots, head: Head) -> Distance:
+    def _distance(self, prediction: _Prediction, chunk: Slots, lm_head: Head) -> Distance:
         """Compare the prediction with the chunk's teacher, of either kind. This may overwrite the logits."""
         if "final_hidden" in chunk.teacher:
-            return self._exact_distance(prediction.logits, chunk, head)
+            return self._exact_distance(prediction.logits, chunk, lm_head)
 
         # The two scatters stay outside the compiled kernel. Inside it, each would force a float32 copy of the logits.
         named_ids = chunk.teacher["teacher_ids"].long()
         named_logits = prediction.logits.gather(1, named_ids)
         tail_logits = prediction.logits.scatter_(1, named_ids, IMPOSSIBLE_LOGIT)
-        distance, grad_named = self._top_k_distance(named_logits, tail_logits, prediction.peak, chunk, head.cap)
+        distance, grad_named = self._top_k_distance(named_logits, tail_logits, prediction.peak, chunk, lm_head.cap)
         distance.grad_logits.scatter_(1, named_ids, grad_named)
         return distance
 
@@ -148,17 +144,6 @@ class _AttachGradient(torch.autograd.Function):
         return grad_hidden * (ctx.scale * grad_loss[:, None]), None, None, None
 
 
-def _select(slots: Slots, indices: Tensor) -> Slots:
-    teacher = {name: array[indices] for name, array in slots.teacher.items()}
-    return replace(slots, hidden=slots.hidden[indices], labels=slots.labels[indices], teacher=teacher)
-
-
-def _concatenate(results: list[_ChunkResult], slot_count: int) -> _ChunkResult:
-    """Join the chunks field by field, and drop any copies that filled the last one."""
-    fields = [torch.cat(pieces)[:slot_count] for pieces in zip(*results, strict=True)]
-    return _ChunkResult(*fields)
-
-
 def _with_certain_teacher(slots: Slots) -> Slots:
     """Cross-entropy is the KL divergence from a top-1 teacher that is certain of the label, so it needs no kernel."""
     # These two logits give everything to the label and nothing to the tail. arange avoids a copy from the host.
@@ -167,9 +152,9 @@ def _with_certain_teacher(slots: Slots) -> Slots:
     return replace(slots, teacher=teacher, objective=replace(slots.objective, ce_share=0.0))
 
 
-def _predict(slots: Slots, head: Head) -> _Prediction:
+def _predict(slots: Slots, lm_head: Head) -> _Prediction:
     labels = slots.labels[:, None]
-    logits = head.rounded_logits(slots.hidden)
+    logits = lm_head.rounded_logits(slots.hidden)
     if logits.dtype == torch.float32:
         # These hardly ever tie, so the maximum's value is enough, and a CPU finds that faster than its index.
         peak = logits.amax(1, keepdim=True)

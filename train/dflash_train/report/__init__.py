@@ -1,4 +1,4 @@
-"""`dflash-train report`: from a sweep or a run to a table, a CSV file and a page.
+"""`dflash-train report`: compares the runs of a sweep, or several drafters, in a table, a CSV file and an HTML page.
 
-It reads scores and metrics, and never loads a drafter.
+`gather` collects the scores, `compare` makes tables of them and `charts` curves, and `write` is the command.
 """

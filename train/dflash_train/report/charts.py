@@ -8,7 +8,8 @@ from statistics import fmean
 from dflash_train.data.noise import noise_level, noise_ramp_steps
 from dflash_train.evaluation.scores import by_position
 from dflash_train.report.compare import Table
-from dflash_train.report.gather import RunRecord, Study, VariantRecord
+from dflash_train.report.gather import RunRecord, Study
+from dflash_train.settings import ResolvedSettings
 
 # Of the area inside the axes, in pixels.
 WIDTH = 440
@@ -36,23 +37,22 @@ class Chart:
 
 def charts(study: Study, tables: list[Table]) -> list[Chart]:
     """Every chart for which some variant has a point."""
-    variants = study.variants
-    speed_ups = [_speed_up_curve(variant, tables) for variant in variants]
-    plots = [("Predicted speed-up, at the best number of speculative tokens", "concurrency", speed_ups)]
-    for metric, title in _TITLE_BY_METRIC.items():
-        plots.append((title, "step", [_metric_curve(_drawn_runs(variant, study), metric) for variant in variants]))
-    noise = [_noise_curve(_drawn_runs(variant, study)) for variant in variants]
-    plots.append(("Noise level, each in its own scale", "step", noise))
-    positions = [_position_curve(variant) for variant in variants]
-    plots.append(("Share of steps that accept a position", "position", positions))
-    return [_chart(title, x_label, curves) for title, x_label, curves in plots if any(curves)]
+    curves: dict[tuple[str, str], list[Points]] = defaultdict(list)  # by title and x label, one for each variant
+    for variant in study.variants:
+        lines = [(table.concurrency, line) for table in tables for line in table.lines if line.variant is variant]
+        speed_ups: Points = [(x, line.value.value) for x, line in lines if x and line.value]
+        curves["Predicted speed-up, at the best number of speculative tokens", "concurrency"].append(speed_ups)
 
+        # In a comparison the runs that diverged are left out, since their losses would flatten every other curve.
+        runs = [run for run in variant.runs if len(study.variants) == 1 or not (run.scores and run.scores.diverged)]
+        for metric, title in _TITLE_BY_METRIC.items():
+            curves[title, "step"].append(_metric_curve(runs, metric))
+        curves["Noise level, each in its own scale", "step"].append(_noise_curve(runs))
 
-def _drawn_runs(variant: VariantRecord, study: Study) -> list[RunRecord]:
-    """In a comparison the runs that diverged are left out, since their losses would flatten every other curve."""
-    if len(study.variants) == 1:
-        return variant.runs
-    return [run for run in variant.runs if not run.has_diverged]
+        shares = by_position(variant.documents) if variant.documents else []
+        positions: Points = [(position, share) for position, share in enumerate(shares, 1) if share is not None]
+        curves["Share of steps that accept a position", "position"].append(positions)
+    return [_chart(title, x_label, own) for (title, x_label), own in curves.items() if any(own)]
 
 
 def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
@@ -63,45 +63,25 @@ def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
             value = line.get(metric)
             if isinstance(value, int | float) and math.isfinite(value):
                 values_by_step[line["step"]].append(value)
-    return _averaged_down([(step, fmean(values_by_step[step])) for step in sorted(values_by_step)])
 
-
-def _averaged_down(points: Points) -> Points:
-    """Replace neighbours by their mean, so that a long run keeps the page small."""
-    group_size = max(1, math.ceil(len(points) / _MOST_POINTS))
-    averaged = []
-    for first in range(0, len(points), group_size):
-        xs, ys = zip(*points[first : first + group_size], strict=True)
-        averaged.append((fmean(xs), fmean(ys)))
-    return averaged
+    # Neighbouring steps are averaged, so that a long run keeps the page small.
+    steps = sorted(values_by_step)
+    size = max(1, math.ceil(len(steps) / _MOST_POINTS))
+    groups = [steps[first : first + size] for first in range(0, len(steps), size)]
+    return [(fmean(group), fmean(fmean(values_by_step[step]) for step in group)) for group in groups]
 
 
 def _noise_curve(runs: list[RunRecord]) -> Points:
-    """The whole schedule of the first run that has begun. Logged steps alone could miss the ramp and its peak."""
-    settings = next(filter(None, (run.read_settings() for run in runs)), None)
-    if settings is None:
+    """The full schedule of the first run that has begun. Logged steps alone could miss the ramp and its peak."""
+    info = next((run.info for run in runs if run.metrics and run.info), None)
+    if info is None:
         return []
+    unrecorded = {"store": "", "out": "", "continuation": info.continuation}
+    settings = ResolvedSettings.model_validate(info.settings | unrecorded)
     first = settings.continuation.step + 1
     peak = max(first, noise_ramp_steps(settings) + 1)
     evenly_spread = range(first, settings.steps, max(1, (settings.steps - first) // _MOST_POINTS))
     return [(step, noise_level(step, settings)) for step in sorted({*evenly_spread, peak, settings.steps})]
-
-
-def _speed_up_curve(variant: VariantRecord, tables: list[Table]) -> Points:
-    return [
-        (table.concurrency, line.value.value)
-        for table in tables
-        for line in table.lines
-        if table.concurrency and line.variant is variant and line.value
-    ]
-
-
-def _position_curve(variant: VariantRecord) -> Points:
-    """The share of steps that accept each drafted position, over the documents of all seeds."""
-    documents = variant.documents
-    if not documents:
-        return []
-    return [(position, share) for position, share in enumerate(by_position(documents), 1) if share is not None]
 
 
 def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
@@ -116,15 +96,12 @@ def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
     def y_pixel(y: float) -> float:
         return round(HEIGHT * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1)  # SVG counts downwards
 
-    def in_pixels(curve: Points) -> Points:
-        return [(x_pixel(x), y_pixel(y)) for x, y in curve]
-
     return Chart(
         title=title,
         x_label=x_label,
         x_ticks=[(x_pixel(x), f"{x:,.0f}") for x in x_ticks],
         y_ticks=[(y_pixel(y), f"{y:,.6g}") for y in y_ticks],
-        curves=[in_pixels(curve) for curve in curves],
+        curves=[[(x_pixel(x), y_pixel(y)) for x, y in curve] for curve in curves],
     )
 
 

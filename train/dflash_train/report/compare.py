@@ -18,12 +18,9 @@ from dflash_train.evaluation.speed_up import best_prediction, predictions, token
 from dflash_train.report.gather import Study, VariantRecord
 
 ACCEPTANCE = "acceptance length"
-LOSS = "loss"
-SPEED_UP = "predicted speed-up"
 
-# Every figure is a ratio of two sums. A measure gives a numerator and a denominator for each of a run's documents.
-Terms = list[tuple[float, float]]
-Measure = Callable[[list[DocumentScore]], Terms]
+# Every figure is a ratio of two sums. A measure gives one document's numerator and denominator.
+Measure = Callable[[DocumentScore], tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -53,66 +50,59 @@ class Table:
 
 def tables(study: Study) -> list[Table]:
     """The speed-ups if there are costs, then acceptance length, that with each tree, the loss, and the sources."""
-    found = [*speed_up_tables(study), Table(ACCEPTANCE, None, _lines(study, _acceptance))]
-    documents = _first_scores(study.variants)
+
+    def lines(measure: Measure, is_chosen: Sequence[bool] = ()) -> list[Line]:
+        measures = {variant.name: measure for variant in study.variants}
+        return _compared(study, measures, floor=0 if measure is _loss else 1, is_chosen=is_chosen)
+
+    found = [*_speed_up_tables(study), Table(ACCEPTANCE, None, lines(_acceptance))]
+    # All runs of a study are scored on the same documents.
+    documents = next((run.documents for variant in study.variants for run in variant.runs if run.documents), [])
     if not documents:
         return found
-
     for budget in documents[0].tree_steps:
-        lines = _lines(study, partial(_tree_acceptance, budget))
-        found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines))
-    found.append(Table(LOSS, None, _lines(study, _loss)))
+        found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines(partial(_tree_acceptance, budget))))
+    found.append(Table("loss", None, lines(_loss)))
 
     # Documents are chosen by place: stores with the same documents may have got them from other paths.
     files = _largest_groups([document.source for document in documents])
-    names = _largest_groups([document.source_name or "" for document in documents])
+    names = _largest_groups([document.source_name for document in documents])
     for is_chosen, label in (names | files).items():
-        lines = _lines(study, _acceptance, is_chosen)
-        found.append(Table(ACCEPTANCE, label, lines, names.get(is_chosen)))
+        found.append(Table(ACCEPTANCE, label, lines(_acceptance, is_chosen), names.get(is_chosen)))
     return found
 
 
-def speed_up_tables(study: Study) -> list[Table]:
-    """For each load, rank the variants by their predicted speed-up, each at its best number of speculative tokens."""
+def _speed_up_tables(study: Study) -> list[Table]:
+    """For each concurrency, rank the variants by predicted speed-up, each at its best number of speculative tokens."""
     costs = study.costs
     if costs is None:
         return []
-    scored = [(variant, variant.shape) for variant in study.variants if variant.shape]
-    predicted = {variant.name: predictions(variant.documents, costs, shape) for variant, shape in scored}
+    predicted = {each.name: predictions(each.documents, costs, each.shape) for each in study.variants if each.shape}
     found = []
-    for concurrency in sorted(costs.prefill_share):
-        best = {name: best_prediction(rows, concurrency)["speculative_tokens"] for name, rows in predicted.items()}
+    for concurrency, share in sorted(costs.prefill_share.items()):
+        tokens = {}
         measures: dict[str, Measure] = {}
-        for variant, shape in scored:
-            served = {"speculative_tokens": best[variant.name], "concurrency": concurrency}
-            measures[variant.name] = partial(tokens_and_time, costs=costs, shape=shape, **served)
-        lines = [
-            replace(line, speculative_tokens=best.get(line.variant.name)) for line in _compared(study, measures, 0)
-        ]
+        for name, own in predicted.items():
+            best = best_prediction(own, concurrency)
+            tokens[name] = best["speculative_tokens"]
+            measures[name] = partial(tokens_and_time, tokens[name], best["step_cost"], share)
+        lines = _compared(study, measures, floor=0)
+        lines = [replace(line, speculative_tokens=tokens.get(line.variant.name)) for line in lines]
         lines.sort(key=lambda line: -line.value.value if line.value else 0)
-        found.append(Table(f"{SPEED_UP} at concurrency {concurrency}", None, lines, concurrency=concurrency))
+        found.append(Table(f"predicted speed-up at concurrency {concurrency}", None, lines, concurrency=concurrency))
     return found
 
 
-def _acceptance(documents: list[DocumentScore]) -> Terms:
-    return [(document.tokens, document.steps) for document in documents]
+def _acceptance(document: DocumentScore) -> tuple[float, float]:
+    return document.tokens, document.steps
 
 
-def _tree_acceptance(budget: int, documents: list[DocumentScore]) -> Terms:
-    return [(document.tokens, document.tree_steps[budget]) for document in documents]
+def _tree_acceptance(budget: int, document: DocumentScore) -> tuple[float, float]:
+    return document.tokens, document.tree_steps[budget]
 
 
-def _loss(documents: list[DocumentScore]) -> Terms:
-    return [(document.loss, sum(document.sampled)) for document in documents]
-
-
-def _first_scores(variants: list[VariantRecord]) -> list[DocumentScore]:
-    """The scores of the first run that has any. All runs of a study are scored on the same documents."""
-    for variant in variants:
-        for run in variant.runs:
-            if run.documents:
-                return run.documents
-    return []
+def _loss(document: DocumentScore) -> tuple[float, float]:
+    return document.loss, sum(document.sampled)
 
 
 def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
@@ -124,11 +114,6 @@ def _largest_groups(labels: list[str]) -> dict[tuple[bool, ...], str]:
     return {tuple(label == chosen for label in labels): chosen for chosen in largest_first}
 
 
-def _lines(study: Study, measure: Measure, is_chosen: Sequence[bool] = ()) -> list[Line]:
-    measures = {variant.name: measure for variant in study.variants}
-    return _compared(study, measures, 0 if measure is _loss else 1, is_chosen)
-
-
 def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chosen: Sequence[bool] = ()) -> list[Line]:
     """measures: by variant. floor: the lowest value that they can have. is_chosen: by document; by default all."""
     values: dict[str, dict[int, np.ndarray]] = {}  # by variant and seed, one number for each conversation
@@ -138,9 +123,9 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
         for run in variant.runs:
             if run.documents and variant.name in measures:
                 documents = list(compress(run.documents, is_chosen)) if is_chosen else run.documents
-                numerators, denominators = by_conversation(documents, measures[variant.name](documents))
+                numerators, denominators = by_conversation(documents, list(map(measures[variant.name], documents)))
                 values[variant.name][run.seed] = contributions(numerators[None], denominators[None])[0]
-                sizes, _ = by_conversation(documents, _acceptance(documents))
+                sizes, _ = by_conversation(documents, list(map(_acceptance, documents)))
 
     baseline = {variant.name: variant for variant in study.variants}[study.baseline]
     baselines = values[baseline.name]
@@ -160,7 +145,7 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
         paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
         if not paired:
             return Line(variant, value, None, "no seed in common")
-        if is_loss and not _losses_are_comparable(variant, baseline):
+        if is_loss and _kind_and_slots(variant) != _kind_and_slots(baseline):
             return Line(variant, value, None, "another block size or kind")
         difference = estimate(np.stack(paired), sizes=sizes)
         if leak or baseline.trained_on:
@@ -170,20 +155,13 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
     return [line(variant) for variant in study.variants]
 
 
-def _losses_are_comparable(variant: VariantRecord, baseline: VariantRecord) -> bool:
-    """Later slots are harder, and some kinds of drafter are told more, so the loss compares only like with like."""
-    return variant.drafter == baseline.drafter and _drafted_slots(variant) == _drafted_slots(baseline)
-
-
-def _drafted_slots(variant: VariantRecord) -> int:
-    return len(_first_scores([variant])[0].sampled)
+def _kind_and_slots(variant: VariantRecord) -> tuple[str, int]:
+    """Later slots are harder, and some kinds of drafter are told more, so losses compare only where these agree."""
+    return variant.drafter, len(variant.documents[0].sampled)
 
 
 def _verdict(difference: Estimate, lower_is_better: bool) -> str:
     if difference.margin is None or abs(difference.value) <= difference.margin:
         return "no clear difference"
-    is_lower = difference.value < 0
-    word = "better" if is_lower == lower_is_better else "worse"
-    if difference.seeds == 1:
-        return f"{word} on one seed"
-    return word
+    word = "better" if (difference.value < 0) == lower_is_better else "worse"
+    return f"{word} on one seed" if difference.seeds == 1 else word

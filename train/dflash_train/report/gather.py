@@ -1,33 +1,58 @@
-"""Reading what a sweep or a run has produced so far. It needs no store and takes no lock, so training can go on."""
+"""Collects what a report shows: the scores that a sweep or a run has saved, or those of drafters that are replayed now.
 
-from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+Saved scores need no store and no lock, so a sweep can be reported while it trains.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dflash_shared.drafter_files import RUN_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
+from dflash_shared.store.reader import open_store
 from dflash_shared.terminal import note
 from dflash_shared.upgrade import upgraded_metrics
+from dflash_train.drafter.finite import NotFinite
+from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
-from dflash_train.formats.costs import Costs, Shape
-from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, parse_run
-from dflash_train.settings import ResolvedSettings
-from dflash_train.sweep.folder import PlannedRun, SweepInfo, read_info, read_record, read_scores
+from dflash_train.evaluation.speed_up import Costs, Shape
+from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, run_at
+from dflash_train.formats.run_stores import find_store
+from dflash_train.settings import CompareSettings, EvalSettings
+from dflash_train.sweep.file import described
+from dflash_train.sweep.folder import PlannedVariant, read_info, read_record, read_scores
 from dflash_train.training.metrics import read_lines
+from dflash_train.upgrade import upgraded_scores
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunRecord:
-    """One seed of one variant."""
+    """One seed of one variant. The files in its folder are read when they are first needed."""
 
-    seed: int
     path: str
+    seed: int  # results are paired by this
     steps: int  # that it is to take
-    metrics: list[dict[str, Any]]  # the lines of its metrics.jsonl
-    documents: list[DocumentScore] | None  # None until it has been scored
-    failure: str | None = None
-    has_diverged: bool = False  # then `failure` says how
+    scores: Scores | None
+    crash: str = ""  # why its latest attempt ended without scores
+
+    @cached_property
+    def info(self) -> RunInfo | None:
+        return run_at(self.path)
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of its metrics.jsonl."""
+        return [upgraded_metrics(line) for line in read_lines(Location(self.path))]
+
+    @property
+    def documents(self) -> list[DocumentScore]:
+        return self.scores.documents if self.scores else []
+
+    @property
+    def failure(self) -> str | None:
+        return self.scores.diverged if self.scores else self.crash
 
     @property
     def state(self) -> str:
@@ -39,22 +64,13 @@ class RunRecord:
         if self.documents:
             return "finished"
         if self.metrics:
-            return "trained, and not judged"
+            return "trained, and not evaluated"
         return "not started"
 
     @property
     def seconds(self) -> float:
         """The time that it has spent training."""
         return sum(line.get("seconds") or 0 for line in self.metrics)
-
-    def read_settings(self) -> ResolvedSettings | None:
-        """Return the settings that decide its result, or None if it has logged nothing or has no `run.json`."""
-        content = Location(self.path).read(RUN_FILE) if self.metrics else None
-        if content is None:
-            return None
-        run = parse_run(content, self.path)
-        unrecorded = {"store": "", "out": self.path, "continuation": run.continuation}
-        return ResolvedSettings.model_validate(run.settings | unrecorded)
 
 
 @dataclass(frozen=True)
@@ -72,7 +88,7 @@ class VariantRecord:
 
     @property
     def trained_on(self) -> int | None:
-        """How many of the judged documents any of its runs was trained on, or None if that is not known."""
+        """How many of the evaluated documents any of its runs was trained on, or None if that is not known."""
         by_seed = [[each.trained_on for each in run.documents] for run in self.runs if run.documents]
         return count_trained_on([any(marks) or marks[0] for marks in zip(*by_seed, strict=True)] or [None])
 
@@ -94,82 +110,81 @@ class Study:
 
     @property
     def of_unknown_training(self) -> list[str]:
-        """The variants whose files do not tell whether they were trained on the judged documents."""
+        """The variants whose files do not tell whether they were trained on the evaluated documents."""
         return [variant.name for variant in self.variants if variant.documents and variant.trained_on is None]
 
 
 def gather(place: Location, costs: Costs | None = None) -> Study:
-    """Read the folder of a sweep or of a run. `costs` take the place of a sweep's own."""
+    """Read the scores in the folder of a sweep or of a run. `costs` take the place of a sweep's own."""
     if place.folder and not place.folder.is_dir():
         raise DFlashError(f"there is no folder {place}; give the --out of `dflash-train sweep` or `run`")
-    sweep = read_info(place)
-    if sweep:
-        return _study_of_sweep(place, sweep, costs or sweep.costs)
-    run_file = place.read(RUN_FILE)
-    if run_file is not None:
-        return _study_of_run(place, parse_run(run_file, str(place)))
-    raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
+    title = place.folder.resolve().name if place.folder else PurePosixPath(str(place)).name  # "." gets a name too
+
+    if sweep := read_info(place):
+        costs = costs or sweep.costs
+        variants = [_variant_in_sweep(place, variant, costs) for variant in sweep.variants]
+        return Study(title, sweep.judged_on, sweep.baseline, variants, costs)
+
+    info = run_at(str(place))
+    if info is None:
+        raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
+    scores = read_record(place, VALIDATION_FILE, Scores, "delete it", upgraded_scores)
+    run = RunRecord(str(place), int(str(info.settings["seed"])), int(str(info.settings["steps"])), scores)
+    judged_on = f"the validation at step {scores.step:,}" if scores else "no validation"
+    return Study(title, judged_on, baseline=title, variants=[VariantRecord(title, "", [run])])
 
 
-def _study_of_sweep(place: Location, sweep: SweepInfo, costs: Costs | None) -> Study:
+def _variant_in_sweep(sweep: Location, variant: PlannedVariant, costs: Costs | None) -> VariantRecord:
+    runs = []
+    for run in variant.runs:
+        scores = read_scores(sweep, run)
+        crash = "" if scores else (sweep.read(run.failure) or b"").decode(errors="replace")
+        runs.append(RunRecord(str(sweep / run.folder), run.seed, run.steps, scores, crash))
+
+    shape = None
+    scored = next((run for run in runs if run.documents), None)
+    if costs and scored and scored.info:
+        costs.require_target(scored.info.target)
+        shape = Shape.of(scored.info.drafter, scored.info.target.vocab_size)
+    elif costs and scored:
+        note(f"warning: {scored.path} is gone, so its variant's speed-up cannot be predicted")
+    return VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape)
+
+
+def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs | None) -> Study:
+    """Replay runs, exports and Hub drafters on the same documents. The first is the baseline."""
+    for name in names:
+        if names.count(name) > 1:
+            raise DFlashError(f"{name} is given twice; give each drafter once")
+        if read_info(Location(name)):
+            raise DFlashError(f"{name} is a sweep, which is reported alone, as its [eval] says; give its runs instead")
+    runs = {name: run for name in names if (run := run_at(name))}
+    store = str(settings.store or _store_of_first_run(runs))
+    store_id = open_store(store).manifest.id  # so that an append meanwhile gives no drafter other documents
+
     variants = []
-    for variant in sweep.variants:
-        runs = [_record_in_sweep(place, run) for run in variant.runs]
-        scored = [run for run in runs if run.documents]
-        shape = _shape_of_run(Location(scored[0].path), costs) if costs and scored else None
-        variants.append(VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape))
-    return Study(_folder_name(place), sweep.judged_on, sweep.baseline, variants, costs)
+    for name in names:
+        run, baseline = runs.get(name), runs.get(names[0])
+        changes = {}
+        if run and baseline:
+            changes = {key: value for key, value in run.settings.items() if baseline.settings.get(key) != value}
+        checkpoint = settings.checkpoint if run else "last"  # an export has just one
+        evaluation = EvalSettings.model_validate(settings.model_dump() | {"store": store, "checkpoint": checkpoint})
+        try:
+            documents, facts = score_drafter(name, evaluation, store_id, costs)
+            scores, shape = Scores(documents=documents), Shape(**facts["shape"])
+            # A drafter with a reduced vocabulary has a loss that is like no other's.
+            kind = f"{facts['drafter']} of {name}" if "loss" in facts else facts["drafter"]
+        except NotFinite as error:
+            scores, shape, kind = Scores(documents=[], diverged=str(error)), None, ""
+        # All get one seed, so that they are paired whatever seeds they were trained with.
+        record = RunRecord(name, seed=0, steps=int(str(run.settings["steps"])) if run else 0, scores=scores)
+        variants.append(VariantRecord(name, described(changes), [record], kind, shape))
+    return Study(" and ".join(names), f"split {settings.split} of {store}", names[0], variants, costs)
 
 
-def _shape_of_run(place: Location, costs: Costs) -> Shape | None:
-    content = place.read(RUN_FILE)
-    if content is None:
-        note(f"warning: {place} is gone, so its variant's speed-up cannot be predicted")
-        return None
-    run = parse_run(content, str(place))
-    costs.require_target(run.target)
-    return Shape.of(run.drafter, run.target.vocab_size)
-
-
-def _record_in_sweep(sweep: Location, run: PlannedRun) -> RunRecord:
-    place = sweep / run.folder
-    record = RunRecord(run.seed, str(place), run.steps, read_metrics(place), documents=None)
-    scores = read_scores(sweep, run)
-    if scores:
-        return _with_scores(record, scores)
-    failure = (sweep.read(run.failure) or b"").decode(errors="replace")
-    return replace(record, failure=failure)
-
-
-def _with_scores(record: RunRecord, scores: Scores) -> RunRecord:
-    if scores.diverged:
-        return replace(record, failure=scores.diverged, has_diverged=True)
-    return replace(record, documents=scores.documents)
-
-
-def _study_of_run(place: Location, run: RunInfo) -> Study:
-    """A single run is scored by its latest validation."""
-    record = RunRecord(
-        seed=int(str(run.settings["seed"])),
-        path=str(place),
-        steps=int(str(run.settings["steps"])),
-        metrics=read_metrics(place),
-        documents=None,
-    )
-    judged_on = "no validation"
-    scores = read_record(place, VALIDATION_FILE, Scores, "delete it")
-    if scores:
-        record = _with_scores(record, scores)
-        judged_on = f"the validation at step {scores.step:,}"
-    name = _folder_name(place)
-    return Study(name, judged_on, baseline=name, variants=[VariantRecord(name, "", [record])])
-
-
-def _folder_name(place: Location) -> str:
-    if place.folder:
-        return place.folder.resolve().name  # so that "." has a name too
-    return PurePosixPath(str(place)).name
-
-
-def read_metrics(run: Location) -> list[dict[str, Any]]:
-    return [upgraded_metrics(line) for line in read_lines(run)]
+def _store_of_first_run(runs: dict[str, RunInfo]) -> Path | str:
+    if not runs:
+        raise DFlashError("none of these is a run, which would name its store; give --store")
+    name, run = next(iter(runs.items()))
+    return find_store(name, run, run.store_id, "give --store").path

@@ -1,7 +1,8 @@
-"""`dflash-train report`: the same figures for a terminal, a spreadsheet and a browser."""
+"""`dflash-train report`: writes the same figures as terminal tables or JSON, report.csv and report.html."""
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
@@ -16,15 +17,15 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import aligned, note, printable
 from dflash_train.evaluation.intervals import Estimate
-from dflash_train.evaluation.speed_up import assumptions
-from dflash_train.formats.costs import read_costs
+from dflash_train.evaluation.speed_up import assumptions, read_costs
+from dflash_train.formats.run_folder import run_at
 from dflash_train.report import charts, compare
 from dflash_train.report.compare import Line, Table
-from dflash_train.report.gather import Study, gather
+from dflash_train.report.gather import Study, gather, replayed_study
 from dflash_train.settings import CompareSettings
 from dflash_train.sweep.folder import read_info
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
+_FORMULA = re.compile(r"\s*[=+@-]")
 
 
 def report(
@@ -37,12 +38,14 @@ def report(
         study = gather(Location(folders[0]), costs)
         destination = Location(out or folders[0])
     else:
-        from dflash_train.report.replaying import first_run, replayed_study  # only this needs the drafters' code
-
         study = replayed_study(folders, settings, costs)
-        destination = Location(out or first_run(folders) or ".")
+        destination = Location(out or next(filter(run_at, folders), "."))
     if baseline is not None:
-        study = _with_baseline(study, baseline, " ".join(folders))
+        names = [variant.name for variant in study.variants]
+        if baseline not in names:
+            given = " ".join(folders)
+            raise DFlashError(f'--baseline "{baseline}" is no variant of {given}; choose among {"; ".join(names)}')
+        study = replace(study, baseline=baseline)
     tables = compare.tables(study)
     rows = [_flat_row(table, line) for table in tables for line in table.lines]
 
@@ -56,13 +59,6 @@ def report(
         print(to_json({"baseline": study.baseline, "judged_on": study.judged_on, "rows": rows} | assumed))
     else:
         print(printable(_terminal_text(study, tables)))
-
-
-def _with_baseline(study: Study, baseline: str, folder: str) -> Study:
-    names = [variant.name for variant in study.variants]
-    if baseline not in names:
-        raise DFlashError(f'--baseline "{baseline}" is no variant of {folder}; choose among {"; ".join(names)}')
-    return replace(study, baseline=baseline)
 
 
 def _assumptions(study: Study) -> list[str]:
@@ -108,12 +104,8 @@ def _flat_row(table: Table, line: Line) -> dict[str, Any]:
 
 
 def _estimate_columns(name: str, estimate: Estimate | None) -> dict[str, float | None]:
-    value = low = high = None
-    if estimate:
-        value = estimate.value
-        if estimate.bounds:
-            low, high = estimate.bounds
-    return {name: value, f"{name}_low": low, f"{name}_high": high}
+    low, high = estimate.bounds if estimate and estimate.bounds else (None, None)
+    return {name: estimate.value if estimate else None, f"{name}_low": low, f"{name}_high": high}
 
 
 def _spreadsheet(rows: list[dict[str, Any]]) -> str:
@@ -122,15 +114,9 @@ def _spreadsheet(rows: list[dict[str, Any]]) -> str:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(rows[0].keys())
     for row in rows:
-        writer.writerow(_never_a_formula(cell) for cell in row.values())
+        # Users name the variants, and a spreadsheet would compute a name such as `=1+1`. An apostrophe stops that.
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row.values())
     return text.getvalue()
-
-
-def _never_a_formula(cell: Any) -> Any:
-    """Users name the variants, and a spreadsheet would compute a name such as `=1+1`. An apostrophe stops that."""
-    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
-        return f"'{cell}"
-    return cell
 
 
 def _terminal_text(study: Study, tables: list[Table]) -> str:
@@ -144,12 +130,8 @@ def _terminal_text(study: Study, tables: list[Table]) -> str:
     if study.costs:
         paragraphs.append("\n  ".join(["The predictions assume that:", *_assumptions(study)]))
 
-    unfinished = []
-    for variant in study.variants:
-        for run in variant.runs:
-            if run.state != "finished":
-                unfinished.append(f"{variant.name}, seed {run.seed}: {run.state}")
-    if unfinished:
+    runs = [(variant.name, run) for variant in study.variants for run in variant.runs]
+    if unfinished := [f"{name}, seed {run.seed}: {run.state}" for name, run in runs if run.state != "finished"]:
         paragraphs.append("\n".join(unfinished))
     return "\n\n".join(paragraphs)
 

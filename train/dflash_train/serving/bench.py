@@ -1,4 +1,4 @@
-"""`dflash-train bench`: choose the rows and the prompts, have them timed, and say what to serve."""
+"""`dflash-train bench`: chooses the prompts and the ways to decode, has them timed, and says what to serve."""
 
 import os
 import platform
@@ -23,23 +23,31 @@ from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.evaluation.documents import Replayed, replayable, with_trained_on
 from dflash_train.evaluation.evaluate import require_draft_length, warn_if_other_target, warn_if_trained_on
+from dflash_train.evaluation.replay import Replayed, replayable, with_trained_on
+from dflash_train.evaluation.speed_up import (
+    COSTS_FILE,
+    MTP,
+    NGRAM,
+    UNTRAINED,
+    Costs,
+    Result,
+    Shape,
+    file_place,
+    target_weights,
+    weights_digest,
+    write_costs,
+)
+from dflash_train.export.card import public_name, update_card
 from dflash_train.export.engines import DraftVocab, why_drafter_is_unfit, why_target_is_unlisted
 from dflash_train.export.export import CARD, export, is_export
-from dflash_train.export.speed import update_card
-from dflash_train.formats import costs as formats
 from dflash_train.formats.checkpoints import is_not_optimizer
-from dflash_train.formats.costs import COSTS_FILE, MTP, NGRAM, UNTRAINED, Costs, Result, Shape
-from dflash_train.formats.fit import own_tables, require_target_shape
-from dflash_train.formats.foreign import read_weights
-from dflash_train.formats.loading import SavedDrafter, load_drafter
-from dflash_train.serving.engines import Engine, find_engine
-from dflash_train.serving.gguf_files import checked_dtype, file_type, require_gguf
-from dflash_train.serving.measure import PLAIN, Row, measure
-from dflash_train.serving.server import Request
-from dflash_train.serving.untrained import default_config, write_untrained
+from dflash_train.serving.engines import Engine, Request, find_engine
+from dflash_train.serving.measure import PLAIN, Setup, measure
+from dflash_train.serving.model_files import checked_dtype, default_config, file_type, require_gguf, write_untrained
 from dflash_train.settings import BenchSettings, ExportSettings
+from dflash_train.weights.foreign import read_weights
+from dflash_train.weights.loading import SavedDrafter, load_drafter, own_tables, require_target_shape
 
 _USEFUL_TOKENS = (1, 2, 3, 4, 5, 7, 11, 15)  # one token more matters less in a long draft
 _NGRAM_TOKENS = 3
@@ -55,10 +63,10 @@ class _Subject:
     """The drafter that is timed, or the untrained ones."""
 
     engine: Engine
-    rows: list[Row]
+    setups: list[Setup]
     digest: str | None = None
     dtype: str | None = None
-    served_path: str = ""  # in the command that is advised, since a row's own path may be temporary
+    served_path: str = ""  # in the command that is advised, since a setup's own path may be temporary
     first_step: str = ""  # a command that makes that path
 
 
@@ -73,7 +81,7 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
     _require_writable(out)
     counts = {concurrency: max(settings.prompts, 2 * concurrency) for concurrency in settings.concurrency}
     documents = {concurrency: _held_out(store, count, drafter) for concurrency, count in counts.items()}
-    loads = {each: _requests(store, documents[each], counts[each], settings.max_new_tokens) for each in counts}
+    workloads = {each: _requests(store, documents[each], counts[each], settings.max_new_tokens) for each in counts}
 
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="dflash-bench-")))
@@ -86,19 +94,19 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         else:
             subject = _untrained(store, settings, scratch)
         engine = subject.engine
-        # Plain decoding is in the middle, so that no row is timed long before or after it.
-        middle = (len(subject.rows) + 1) // 2
-        rows = [*subject.rows[:middle], PLAIN, *subject.rows[middle:], *_free_alternatives(store)]
-        results, prefill_share = measure(engine, rows, loads, settings, target.max_positions or 2**31)
+        # Plain decoding is in the middle, so that no setup is timed long before or after it.
+        middle = (len(subject.setups) + 1) // 2
+        setups = [*subject.setups[:middle], PLAIN, *subject.setups[middle:], *_free_alternatives(store)]
+        results, prefill_share = measure(engine, setups, workloads, settings, target.max_positions or 2**31)
 
-    requests = loads[max(loads)]
+    requests = workloads[max(workloads)]
     costs = Costs(
         engine=engine.name,
         engine_version=engine.version,
-        model=_public_name(engine, target),
+        model=_loaded_model(engine, target),
         machine=torch.cuda.get_device_name() if torch.cuda.is_available() else f"an {platform.machine()} CPU",
         target_shape=target.shape,
-        target_weights=formats.target_weights(target),
+        target_weights=target_weights(target),
         drafter_dtype=subject.dtype,
         drafter_digest=subject.digest,
         prompt_tokens=round(fmean(len(request.prompt) for request in requests)),
@@ -106,32 +114,32 @@ def bench(drafter: str | None, settings: BenchSettings) -> dict[str, Any]:
         prefill_share=prefill_share,
         results=results,
     )
-    formats.write_costs(out, costs)
+    write_costs(out, costs)
     card = Path(str(drafter)) / CARD
     if is_local and is_export(card.parent) and card.is_file() and os.access(card.parent, os.W_OK):
         update_card(card, costs)
 
-    best = [costs.best(concurrency) for concurrency in loads]
-    not_paying = [each for each in loads if drafter and costs.best(each, ours=True).speed_up <= 1]
+    best = [costs.best(concurrency) for concurrency in workloads]
+    not_paying = [each for each in workloads if drafter and costs.best(each, ours=True).speed_up <= 1]
     return costs.model_dump() | {
-        "best": [row.model_dump() | {"command": _command(row, subject)} for row in best],
+        "best": [result.model_dump() | {"command": _command(result, subject)} for result in best],
         "stops_paying_at": min(not_paying, default=None),
     }
 
 
-def _public_name(engine: Engine, target: TargetInfo) -> str:
+def _loaded_model(engine: Engine, target: TargetInfo) -> str:
     """Say what the engine loaded without naming a file or folder."""
     model = engine.model[0]
     if not os.path.exists(model) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         return model  # a Hub id
-    name = target.model if target.revision else formats.local_model(target)
+    name = public_name(target)
     dtype = file_type(model) if engine.name == "llama.cpp" else None
     return f"{name} in {dtype}" if dtype else name
 
 
 def _require_writable(out: Path | str) -> None:
     """Fail now, and not after an hour of timing."""
-    place, name = formats.file_place(out)
+    place, name = file_place(out)
     if place.folder and (Path(out).is_dir() or not os.access(place.folder, os.W_OK | os.X_OK)):
         raise DFlashError(f"{out} cannot be written; give a file in an existing folder as --out")
     earlier = place.read(name)
@@ -148,7 +156,7 @@ def _held_out(store: Store, count: int, drafter: str | None) -> list[Replayed]:
 
 
 def _requests(store: Store, documents: list[Replayed], count: int, max_new_tokens: int) -> list[Request]:
-    """Ask for the longest answer of each document. Too few documents are sent again, to keep up the load."""
+    """Ask for the longest answer of each document. Too few documents are sent again, to keep up the concurrency."""
 
     def request(document: Replayed) -> Request:
         tokens, _ = store.tokens_and_mask(document.split, document.index)
@@ -168,7 +176,7 @@ def _trained(
     warn_if_other_target(name, saved, store, own_tables(saved, store) if saved.foreign_keys else {})
     counts = settings.speculative_tokens or [*(n for n in _USEFUL_TOKENS if n < config.drafted), config.drafted]
     require_draft_length(counts[-1], config, name)
-    shape = saved.shape(target)
+    shape = Shape.of(config, saved.draft_vocab_size(target))
     vocab = None
     if saved.vocabulary is not None:
         vocab = DraftVocab(shape.draft_vocab, "DSpark" in str(published_keys(folder).get("architectures")))
@@ -186,8 +194,8 @@ def _trained(
     path = settings.engine_drafter or str(folder.absolute())
     weights = read_weights(folder)
     dtype = checked_dtype(path, weights, name) if settings.engine == "llama.cpp" else None
-    rows = [Row(config.drafter, count, shape, path) for count in counts]
-    return _Subject(engine, rows, formats.weights_digest(weights), dtype, served_path, first_step)
+    setups = [Setup(config.drafter, count, shape, path) for count in counts]
+    return _Subject(engine, setups, weights_digest(weights), dtype, served_path, first_step)
 
 
 def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject:
@@ -203,13 +211,13 @@ def _untrained(store: Store, settings: BenchSettings, scratch: Path) -> _Subject
     vocab = DraftVocab(settings.draft_vocab, settings.engine == "llama.cpp") if settings.draft_vocab else None
     _require_servable("a dflash drafter", configs[0], store, settings, vocab)
     engine = find_engine(settings, target, configs[0].drafter)
-    rows = []
+    setups = []
     for config in configs:
         path = scratch / f"depth-{len(config.windows)}"
         write_untrained(config, target, settings, path)
         shape = Shape.of(config, settings.draft_vocab or target.vocab_size)
-        rows += [Row(UNTRAINED, block_size - 1, shape, str(path)) for block_size in settings.block_size]
-    return _Subject(engine, rows)
+        setups += [Setup(UNTRAINED, block_size - 1, shape, str(path)) for block_size in settings.block_size]
+    return _Subject(engine, setups)
 
 
 def _require_servable(
@@ -222,14 +230,14 @@ def _require_servable(
         note(f"warning: {settings.engine} may not start or may accept little: {why}")
 
 
-def _free_alternatives(store: Store) -> list[Row]:
+def _free_alternatives(store: Store) -> list[Setup]:
     config = store.manifest.target_config
     config = config | (config.get("text_config") or {})
     has_mtp = any(config.get(key) for key in _MTP_KEYS)
-    return [Row(NGRAM, _NGRAM_TOKENS), *(Row(MTP, count) for count in _MTP_TOKENS if has_mtp)]
+    return [Setup(NGRAM, _NGRAM_TOKENS), *(Setup(MTP, count) for count in _MTP_TOKENS if has_mtp)]
 
 
 def _command(best: Result, subject: _Subject) -> str:
-    row = Row(best.method, best.speculative_tokens, best.shape, subject.served_path if best.shape else "")
-    command = shlex.join(subject.engine.command(best.concurrency, row.flags(subject.engine.name)))
+    setup = Setup(best.method, best.speculative_tokens, best.shape, subject.served_path if best.shape else "")
+    command = shlex.join(subject.engine.command(best.concurrency, setup.flags(subject.engine.name)))
     return f"{subject.first_step} && {command}" if best.shape and subject.first_step else command

@@ -1,39 +1,62 @@
-"""How llama.cpp, vLLM and SGLang are found and started. All three answer OpenAI's completions and count drafts.
+"""Finds llama.cpp, vLLM or SGLang, runs it as a server on loopback, and times requests to its OpenAI completions API.
 
-The flags that make them draft are in `export/engines.py`, since the model card shows the same ones.
+The server is stopped whatever happens to this process. The flags that make it draft are in `export/engines.py`, since
+the model card shows the same ones.
 """
 
+import os
 import re
+import secrets
 import shlex
 import shutil
+import signal
+import socket
 import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import urllib3
 from packaging.version import Version
 
 from dflash_shared.engine_targets import RELEASES
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.prometheus import counter_totals
 from dflash_shared.storage.local import is_remote
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.export.engines import drafting_flags
-from dflash_train.serving.gguf_files import require_gguf
+from dflash_train.serving.model_files import require_gguf
 from dflash_train.settings import BenchSettings
 
 # The oldest releases that an export has been run in or checked against.
 _MINIMUM_VERSIONS = {"vllm": "0.32", "sglang": "1.0"}
 # The number, then a suffix and a build's id. The rest of the line may name a host or a path, and the version is public.
 _VERSION = re.compile(r"(?:^|version: )(\d+(?:\.\d+)*)([\w.+-]*(?: \((?:build|commit|[\da-f, ])+\))?)", re.MULTILINE)
+_HOST = "127.0.0.1"
+_STOP_SECONDS = 20
+# The engine leads a process group of its own, beside a watcher that reads a pipe from this process. If we are killed,
+# the pipe closes, and the watcher ends the group.
+_WATCHED = f"""
+exec 3<&0 </dev/null
+(trap '' TERM; read _ <&3; kill -TERM 0; sleep {_STOP_SECONDS}; kill -KILL 0) &
+exec "$@" 3<&-
+"""
 
 
 @dataclass(frozen=True)
-class Dialect:
+class EngineSpec:
     """What differs from one engine to the next."""
 
     program: str
     before_model: str
     version_flag: str
-    load_flag: str  # that sets how many requests it runs at once
+    concurrency_flag: str  # that sets how many requests it runs at once
     # For timing alone. Prompts are sent more than once, so no prefix may be cached.
     timing_flags: str
     drafts_counter: str  # in Prometheus: the passes of the target that verified a draft
@@ -42,31 +65,31 @@ class Dialect:
     environment: dict[str, str] = field(default_factory=dict)  # the user's own variables override these
 
 
-DIALECTS = {
-    "llama.cpp": Dialect(
+_SPECS = {
+    "llama.cpp": EngineSpec(
         program="llama-server",
         before_model="-m",
         version_flag="--version",
-        load_flag="--parallel",
+        concurrency_flag="--parallel",
         timing_flags="--metrics --no-cache-prompt --cache-ram 0 --ctx-size {all_tokens}",
         drafts_counter="llamacpp:spec_decode_num_drafts_total",
         accepted_counter="llamacpp:spec_decode_num_accepted_tokens_total",
     ),
-    "vllm": Dialect(
+    "vllm": EngineSpec(
         program="vllm",
         before_model="serve",
         version_flag="--version",
-        load_flag="--max-num-seqs",
+        concurrency_flag="--max-num-seqs",
         timing_flags="--no-enable-prefix-caching --max-model-len {tokens}",
         drafts_counter="vllm:spec_decode_num_drafts_total",
         accepted_counter="vllm:spec_decode_num_accepted_tokens_total",
         environment={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
     ),
-    "sglang": Dialect(
+    "sglang": EngineSpec(
         program="sglang",
         before_model="serve --model-path",
         version_flag="version",
-        load_flag="--max-running-requests",
+        concurrency_flag="--max-running-requests",
         timing_flags="--enable-metrics --disable-radix-cache",
         drafts_counter="sglang:spec_verify_calls_total",
         accepted_counter=None,
@@ -86,13 +109,13 @@ class Engine:
     user_flags: list[str]
 
     @property
-    def dialect(self) -> Dialect:
-        return DIALECTS[self.name]
+    def spec(self) -> EngineSpec:
+        return _SPECS[self.name]
 
     def command(self, concurrency: int, flags: list[str]) -> list[str]:
         """The user's flags come last, so that they win."""
-        flags = [self.dialect.load_flag, str(concurrency), *flags]
-        return [self.program, *self.dialect.before_model.split(), *self.model, *flags, *self.user_flags]
+        flags = [self.spec.concurrency_flag, str(concurrency), *flags]
+        return [self.program, *self.spec.before_model.split(), *self.model, *flags, *self.user_flags]
 
 
 def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engine:
@@ -106,21 +129,21 @@ def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engin
     is_trusted = any(word.replace("_", "-") == "--trust-remote-code" for word in user_flags)
     if target.remote_code and name != "llama.cpp" and not is_trusted:
         raise DFlashError("the target needs code of its own; read that code, and add --engine-args=--trust-remote-code")
-    chosen_by_rows = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
+    set_by_bench = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
     for word in user_flags:
-        if re.split("[=.]", word)[0].replace("_", "-") in chosen_by_rows:
-            raise DFlashError(f"--engine-args has {word}, which `bench` sets for each row; leave it out")
+        if re.split("[=.]", word)[0].replace("_", "-") in set_by_bench:
+            raise DFlashError(f"--engine-args has {word}, which `bench` sets for each method; leave it out")
 
-    wanted = settings.engine_path or DIALECTS[name].program
+    wanted = settings.engine_path or _SPECS[name].program
     is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
     program = shutil.which(Path(wanted).absolute() if is_file_here else wanted)
     if program is None:
         raise DFlashError(f"there is no program {wanted}; install {RELEASES[name]}, or give its --engine-path")
     program = str(program)
 
-    found = _VERSION.search(_output(program, DIALECTS[name].version_flag, settings))
+    found = _VERSION.search(_output(program, _SPECS[name].version_flag, settings))
     if found is None:
-        raise DFlashError(f"{program} prints no version of {name}; give `{DIALECTS[name].program}` as --engine-path")
+        raise DFlashError(f"{program} prints no version of {name}; give `{_SPECS[name].program}` as --engine-path")
     if name in _MINIMUM_VERSIONS:
         # A build from source with no tags calls itself 0.0 or 0.1.
         is_too_old = Version("0.2") <= Version(found[1]) < Version(_MINIMUM_VERSIONS[name])
@@ -162,13 +185,140 @@ def _output(program: str, argument: str, settings: BenchSettings) -> str:
         raise DFlashError(f"{program} does not run ({reason(error)}); check --engine-path") from None
     output = done.stdout + done.stderr
     if done.returncode:
-        raise DFlashError(f"`{program} {argument}` fails ({cause_in(output)}); check that installation")
+        raise DFlashError(f"`{program} {argument}` fails ({_cause_in(output)}); check that installation")
     return output
 
 
-def cause_in(log: str) -> str:
+def _cause_in(log: str) -> str:
     """Pick the line of an engine's output that says why it failed. The first error is the cause of the later ones."""
     lines = [line for line in log.splitlines() if line.strip() and "WARNING" not in line]
     errors = (re.search(r"\b(\w+Error: |Exception: |error\b|GGML_ASSERT).*|(?<=\d E ).*", line) for line in lines)
     line = next((found[0] for found in errors if found), lines[-1] if lines else "it printed nothing")
     return reason(Exception(" ".join(line.split())))
+
+
+class EngineFailure(DFlashError):
+    """The engine would not start, or failed a request."""
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The answers to some requests, in their order."""
+
+    texts: list[str]
+    tokens: list[int]
+    seconds: list[float]  # each request's share of the time that all took together
+    drafts: float
+    decoded: int  # all tokens but each answer's first, which comes with prefill
+    steps: float  # the passes of the target that those took, summed over the requests
+
+
+class Server:
+    """The client of one running engine."""
+
+    def __init__(self, engine: Engine, port: int, key: str, timeout: float) -> None:
+        self._spec = engine.spec
+        headers = {"Authorization": f"Bearer {key}"}
+        self._pool = urllib3.HTTPConnectionPool(
+            _HOST, port, timeout=timeout, maxsize=1024, headers=headers, retries=False
+        )
+
+    def is_ready(self) -> bool:
+        with suppress(urllib3.exceptions.HTTPError):
+            return self._pool.request("GET", "/health", timeout=30).status == 200
+        return False
+
+    def time(self, requests: Sequence[Request], concurrency: int) -> Timing:
+        """Keep that many requests in flight until all are answered, as `vllm bench serve` does."""
+        if self._spec.reset_path:
+            self._request("POST", self._spec.reset_path)
+        before = self._counters()
+        threads = ThreadPoolExecutor(concurrency)
+        began = time.perf_counter()
+        try:
+            texts, tokens, latencies = zip(*threads.map(self._complete, requests), strict=True)
+        finally:  # after Ctrl-C the requests in flight end with the engine
+            threads.shutdown(wait=False, cancel_futures=True)
+        share = (time.perf_counter() - began) / sum(latencies)
+        counted = self._counters() - before
+
+        drafts = counted[self._spec.drafts_counter]
+        decoded = steps = sum(tokens) - len(requests)
+        if self._spec.accepted_counter:
+            # Some steps have no draft, and vLLM counts tokens that are accepted past an answer's end.
+            steps = max(drafts, steps - counted[self._spec.accepted_counter])
+        elif drafts:
+            steps = drafts
+        return Timing(list(texts), list(tokens), [latency * share for latency in latencies], drafts, decoded, steps)
+
+    def _complete(self, request: Request) -> tuple[str, int, float]:
+        began = time.perf_counter()
+        reply = self._request("POST", "/v1/completions", json=request._asdict() | {"temperature": 0}).json()
+        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"], time.perf_counter() - began
+
+    def _counters(self) -> Counter[str]:
+        metrics = self._request("GET", "/metrics").data.decode()
+        return counter_totals(metrics, (self._spec.drafts_counter, self._spec.accepted_counter))
+
+    def _request(self, method: str, path: str, **options: Any) -> urllib3.BaseHTTPResponse:
+        response = self._pool.request(method, path, **options)
+        if response.status != 200:
+            text = " ".join(response.data.decode(errors="replace").split())
+            raise urllib3.exceptions.HTTPError(f"{path} gave status {response.status}, {text}")
+        return response
+
+
+@contextmanager
+def serving(engine: Engine, arguments: list[str], timeout: float, label: str) -> Iterator[Server]:
+    """Run the engine's command, and yield it once it is ready. `label` is for errors, which alone keep its log."""
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    key = secrets.token_hex()  # in place of any that the user's environment sets
+    environment = engine.spec.environment | dict(os.environ) | {"LLAMA_API_KEY": key, "VLLM_API_KEY": key}
+    command = ["sh", "-c", _WATCHED, "sh", *arguments, "--host", _HOST, "--port", str(port)]
+    server = Server(engine, port, key, timeout)
+
+    with tempfile.NamedTemporaryFile(prefix="dflash-bench-", suffix=".log", delete=False) as output:
+        log = Path(output.name)
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        )
+    problem = ""
+    try:
+        deadline = time.monotonic() + timeout
+        while not server.is_ready():
+            if process.poll() is not None:
+                problem = f"would not start {label} ({_cause_in(log.read_text(errors='replace'))})"
+            elif time.monotonic() > deadline:
+                problem = f"was not ready {label} after --timeout {timeout:g} seconds"
+            if problem:
+                break
+            time.sleep(0.1)
+        else:
+            yield server
+    except urllib3.exceptions.HTTPError as error:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)  # the connection of an engine that has crashed closes just before it ends
+        cause = reason(error) if process.poll() is None else _cause_in(log.read_text(errors="replace"))
+        problem = f"failed {label} ({cause})"
+    finally:
+        _stop(process)
+        if not problem:
+            log.unlink()
+    if problem:
+        raise EngineFailure(f"{engine.name} {problem}; its output is in {log}")
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask first, since an engine that is killed leaves its shared memory behind."""
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    with suppress(ProcessLookupError):  # while the watcher lives, no other group can have this id
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()

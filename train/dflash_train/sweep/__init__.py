@@ -1,4 +1,4 @@
-"""`dflash-train sweep`: variants of a run over seeds, from the file to the processes that train them.
+"""`dflash-train sweep`: trains and evaluates variants of a run over seeds, for ablations and hyperparameter searches.
 
-It uses `training` and `evaluation` as a user would, and writes only the sweep's folder.
+`file` reads the TOML, `plan` turns it into jobs, `runner` starts them, and `folder` holds the results.
 """

@@ -1,4 +1,4 @@
-"""Reading a sweep's TOML file into named variants, each with checked settings.
+"""Reads a sweep's TOML file into named variants, each with checked settings.
 
 A variant's settings are those of [base], changed by one table of [variants] and by one point of [grid].
 """
@@ -56,34 +56,27 @@ class SweepFile:
 
 def read_sweep(path: str) -> SweepFile:
     """Read and check a sweep file, as far as that can be done without its stores."""
-    tables = _read_tables(path)
+    values = read_toml(path)
+    for key in values:
+        if key in TrainSettings.model_fields:
+            fix = _SET_BY_THE_SWEEP.get(key, "move it under [base]")
+            raise DFlashError(f"{path}: {key} stands outside a table; {fix}")
+    tables = _Tables.checked(values, path)
     base = _base_values(tables, path)
     seeds = list(dict.fromkeys(tables.seeds))  # without repeats, in the file's order
 
-    _require_valid_grid(tables, path)
     changes_by_name = _changes_by_name(tables, path, most_variants=_MOST_RUNS // len(seeds))
     variants = [_checked_variant(name, base, changes, path) for name, changes in changes_by_name.items()]
-
     names = list(changes_by_name)
     baseline = names[0] if tables.baseline is None else tables.baseline
     if baseline not in names:
         raise DFlashError(f'{path}: the baseline "{baseline}" is no variant; choose among {"; ".join(names)}')
-    replay = ReplaySettings.checked(tables.eval, f"{path}, [eval]")
-    return SweepFile(path, seeds, variants, baseline, replay)
+    return SweepFile(path, seeds, variants, baseline, ReplaySettings.checked(tables.eval, f"{path}, [eval]"))
 
 
 def described(changes: Values) -> str:
     """Write changed settings on one line, such as `loss=ce lr=0.01`."""
     return " ".join(f"{key}={shown(value)}" for key, value in changes.items())
-
-
-def _read_tables(path: str) -> _Tables:
-    values = read_toml(path)
-    for key in values:
-        if key in TrainSettings.model_fields:
-            cure = _SET_BY_THE_SWEEP.get(key, "move it under [base]")
-            raise DFlashError(f"{path}: {key} stands outside a table; {cure}")
-    return _Tables.checked(values, path)
 
 
 def _base_values(tables: _Tables, path: str) -> Values:
@@ -99,7 +92,8 @@ def _base_values(tables: _Tables, path: str) -> Values:
     return TrainSettings.merge(config, base)
 
 
-def _require_valid_grid(tables: _Tables, path: str) -> None:
+def _changes_by_name(tables: _Tables, path: str, most_variants: int) -> dict[str, Values]:
+    """Cross each named variant with each point of the grid. A file with neither has one variant, "base"."""
     for key, choices in tables.grid.items():
         if not isinstance(choices, list) or not choices:
             raise DFlashError(f"{path}: {key} in [grid] is not a list of values; write {key} = [A, B]")
@@ -107,27 +101,22 @@ def _require_valid_grid(tables: _Tables, path: str) -> None:
             if key in changes:
                 raise DFlashError(f'{path}: both [grid] and variant "{name}" set {key}; remove one of them')
 
-
-def _changes_by_name(tables: _Tables, path: str, most_variants: int) -> dict[str, Values]:
-    """Cross each named variant with each point of the grid. A file with neither has one variant, "base"."""
-    named_variants = tables.variants or {"": {}}
     changes_by_name = {}
-    for variant_name, changes in named_variants.items():
+    for variant_name, changes in (tables.variants or {"": {}}).items():
         for choices in product(*tables.grid.values()):  # an empty grid has one point, which changes nothing
             point = dict(zip(tables.grid, choices, strict=True))
-            words = [word for word in (variant_name, described(point)) if word]
-            name = " ".join(words) if words else "base"
+            name = " ".join(filter(None, (variant_name, described(point)))) or "base"
             changes_by_name[name] = changes | point
-            if len(changes_by_name) > most_variants:  # inside the loop, since a whole grid may not fit in memory
+            if len(changes_by_name) > most_variants:  # inside the loop, since the full grid may not fit in memory
                 raise DFlashError(f"{path} asks for more than {_MOST_RUNS:,} runs; shorten its lists")
     return changes_by_name
 
 
 def _checked_variant(name: str, base: Values, changes: Values, path: str) -> Variant:
     values = TrainSettings.merge(base, changes)
-    for key, cure in _SET_BY_THE_SWEEP.items():
+    for key, fix in _SET_BY_THE_SWEEP.items():
         if key in values:
-            raise DFlashError(f"{path}: a variant cannot set {key}; {cure}")
+            raise DFlashError(f"{path}: a variant cannot set {key}; {fix}")
     for key in _TOP_LEVEL_KEYS:
         if key in values:  # in TOML, a key that follows a table's heading belongs to that table
             raise DFlashError(f"{path}: {key} stands inside a table; move it above the first one")

@@ -1,10 +1,11 @@
 """The files in a sweep's folder, which is on a disk or on S3.
 
-Every file is replaced whole, never edited, so that the jobs of a Slurm array can share the folder. The JSON files
+Every file is replaced atomically, never edited, so that the jobs of a Slurm array can share the folder. The JSON files
 carry a checksum.
 """
 
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
@@ -14,7 +15,8 @@ from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.evaluation.scores import Scores
-from dflash_train.formats.costs import Costs
+from dflash_train.evaluation.speed_up import Costs
+from dflash_train.upgrade import upgraded_scores
 
 SWEEP_VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -64,8 +66,8 @@ def write_record(place: Location, key: str, record: BaseModel, indent: int | Non
     place.write(key, sealed(record.model_dump(mode="json"), indent).encode())
 
 
-def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Record | None:
-    """Read a JSON file as `kind`, or return None if it is missing. `cure` ends the error if it is damaged."""
+def read_record(place: Location, key: str, kind: type[Record], fix: str, upgrade: Callable = dict) -> Record | None:
+    """Read a JSON file as `kind`, or return None if it is missing. `fix` ends the error if it is damaged."""
     content = place.read(key)
     if content is None:
         return None
@@ -73,9 +75,9 @@ def read_record(place: Location, key: str, kind: type[Record], cure: str) -> Rec
         supported_version = kind.model_fields["format_version"].default
         # The version comes first, since a later release may compute its checksum in another way.
         require_version(json.loads(content)["format_version"], supported_version, f"{place}/{key}")
-        return kind.model_validate(unsealed(content))
+        return kind.model_validate(upgrade(unsealed(content)))
     except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{place}/{key} is damaged; {cure}") from None
+        raise DFlashError(f"{place}/{key} is damaged; {fix}") from None
 
 
 def read_info(place: Location) -> SweepInfo | None:
@@ -85,4 +87,5 @@ def read_info(place: Location) -> SweepInfo | None:
 
 def read_scores(place: Location, run: PlannedRun) -> Scores | None:
     """Read a run's scores, or return None if it has none yet."""
-    return read_record(place, run.scores, Scores, "delete it and repeat the sweep, which scores that run again")
+    fix = "delete it and repeat the sweep, which scores that run again"
+    return read_record(place, run.scores, Scores, fix, upgraded_scores)

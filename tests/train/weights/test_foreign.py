@@ -14,8 +14,7 @@ from safetensors.torch import load_file, save_file
 from dflash_shared import open_store
 from dflash_shared.drafter_files import unless_padded
 from dflash_train.data.blocks import make_blocks
-from dflash_train.formats.fit import adapted_to_store
-from dflash_train.formats.loading import load_drafter
+from dflash_train.weights.loading import adapted_to_store, load_drafter
 from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, make_target, train
 from support.live import compare_with_replay, load_outside
 from support.outside_models import layer_config, shaken, speculator
@@ -90,6 +89,7 @@ def scaled_store(store_flags, tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.slow
 def test_attention_biases_and_gpt_oss_rope_load_train_and_export(family, store, scaled_store, tmp_path):
     store = store if family == "llama" else scaled_store
     copied = {"initial_context_length": 4096, "swiglu_limit": 7.0, "max_position_embeddings": 131072}
@@ -129,6 +129,7 @@ def test_a_dflash2_with_sliding_layers_that_are_not_causal_loads_and_trains_on(s
     assert exported(tmp_path / "r", tmp_path / "e")[0]["is_causal"] is False
 
 
+@pytest.mark.slow
 def test_no_causal_sliding_is_served_as_it_was_trained(own_answers, target, tmp_path):
     flags = {"sliding_layers": 1, "sliding_window": 6, "no_causal_sliding": True, "loss": "ce", "steps": 120}
     run = trained(own_answers, tmp_path / "r", **flags)
@@ -139,6 +140,7 @@ def test_no_causal_sliding_is_served_as_it_was_trained(own_answers, target, tmp_
     assert counts["agreeing_steps"] >= 0.98 * counts["steps"]
 
 
+@pytest.mark.slow
 def test_deepspecs_dflash_drafts_from_the_anchor_as_ours_can(own_answers, tmp_path):
     run = trained(own_answers, tmp_path / "r", sample_from_anchor=True, loss="ce", head_dim=32)  # only vLLM serves it
     config, weights = exported(run, tmp_path / "e")
@@ -167,6 +169,7 @@ def test_model_optimizers_dspark_is_read(store, tmp_path):
     assert figures(theirs, store) == figures(tmp_path / "e", store)
 
 
+@pytest.mark.slow
 def test_keys_that_trainers_save_without_effect_are_passed_over(run, store, tmp_path):
     config, weights = exported(run, tmp_path / "e")
     config = transformers.Qwen3Config(**config).to_dict()  # with the defaults that `save_pretrained` leaves out
@@ -305,6 +308,7 @@ def test_eval_says_where_vllm_masks_speculators_blocks_otherwise(
         assert not train.json("eval", tmp_path, store=store.path)["readings"]
 
 
+@pytest.mark.slow
 def test_the_other_readings_figure_is_that_of_a_config_which_states_it(learned, own_answers, tmp_path):
     config, weights = exported(learned, tmp_path / "e")
     for name in weights:  # so that what a slot attends to matters
@@ -327,6 +331,7 @@ def test_the_other_readings_figure_is_that_of_a_config_which_states_it(learned, 
     assert theirs["readings"][0]["acceptance_length"] == causal["acceptance_length"]
 
 
+@pytest.mark.slow
 def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scaled_store, tmp_path):
     store = scaled_store
     run = trained(store, tmp_path / "r", loss="ce", steps=150)

@@ -1,17 +1,69 @@
-"""llama.cpp's model files: checking those that the user gives, and writing an untrained drafter."""
+"""The files that an engine loads for `bench`: untrained drafters, which are written here, and llama.cpp's GGUF files.
+
+A DFlash drafter with random weights costs an engine what a trained one would, so a shape can be timed before training.
+"""
 
 from contextlib import suppress
 from pathlib import Path
 
 import gguf
 import numpy as np
+import torch
 from torch import Tensor
 
+from dflash_shared.drafter_files import CONFIG_FILE
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.json_text import to_json
+from dflash_shared.store.layout import TargetInfo
+from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.model import INITIAL_STD, Drafter
+from dflash_train.formats.checkpoints import MODEL, write_tensors
+from dflash_train.settings import BenchSettings, TrainSettings
+from dflash_train.training.resolve import layer_sizes
+from dflash_train.weights.published import to_published, with_draft_vocab
 
 # The other tensors have the names that they have in a Qwen3.
 _GGUF_NAMES = {"fc.weight": "fc.weight", "hidden_norm.weight": "enc.output_norm.weight", "d2t": "d2t"}
+
+
+def default_config(store: Store, block_size: int, depth: int) -> DrafterConfig:
+    """Return the shape that `dflash-train run` gives a drafter of that block size and depth."""
+    target = store.manifest.target
+    return DrafterConfig(
+        width=target.width,
+        vocab_size=target.vocab_size,
+        layers=store.layers,
+        block_size=block_size,
+        windows=[None] * depth,
+        mask_token_id=next(iter(target.spare_token_ids), target.vocab_size - 1),
+        **layer_sizes(TrainSettings(store=store.path, out=""), target),
+    )
+
+
+def write_untrained(config: DrafterConfig, target: TargetInfo, settings: BenchSettings, path: Path) -> None:
+    """Write it as the engine loads it: a GGUF file for llama.cpp, and otherwise a folder."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(*shape: int) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape, dtype=torch.bfloat16)
+        return torch.empty(shape, dtype=torch.bfloat16).normal_(std=INITIAL_STD, generator=generator)
+
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in Drafter(config).named_parameters()}
+    tensors = {name: drawn(*shape) for name, shape in shapes.items()}
+    keys = to_published(config, target)
+    if size := settings.draft_vocab:
+        tensors = with_draft_vocab(tensors, drawn(size, config.width), torch.arange(size))
+        keys["draft_vocab_size"] = size
+
+    if settings.engine == "llama.cpp":
+        _write_gguf(config, tensors, str(settings.model), path)
+        return
+    path.mkdir()
+    (path / CONFIG_FILE).write_text(to_json(keys), encoding="utf-8")
+    write_tensors(path / MODEL, tensors, {"format": "pt"})
 
 
 def require_gguf(file: str | None, flag: str, what: str) -> None:
@@ -53,7 +105,7 @@ def _read(file: str) -> gguf.GGUFReader:
         raise DFlashError(f"{file} is damaged or too new; convert it again, or upgrade the package gguf") from None
 
 
-def write_gguf(config: DrafterConfig, tensors: dict[str, Tensor], target_file: str, file: Path) -> None:
+def _write_gguf(config: DrafterConfig, tensors: dict[str, Tensor], target_file: str, file: Path) -> None:
     """llama.cpp's converter is in no package, and needs the target's tokenizer. Here that comes from its GGUF file."""
     target_fields = _read(target_file).fields
     writer = gguf.GGUFWriter(file, "dflash")

@@ -1,4 +1,4 @@
-"""Reading an exported drafter, whoever wrote it.
+"""Reads an exported drafter's config and weights: ours, or those of speculators, SpecForge, TorchSpec and others.
 
 Every key of its config is either used, or must have the one value that we implement, or is known to have no effect.
 Any other is refused by name, as is an unknown architecture: a drafter that is misread still scores, only lower.
@@ -18,8 +18,8 @@ from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.formats.checkpoints import MODEL, read_tensors
-from dflash_train.formats.published import TRANSFORMERS_ARCHITECTURE, TRANSFORMERS_NAMES
 from dflash_train.settings import Yarn
+from dflash_train.weights.published import TRANSFORMERS_ARCHITECTURE, TRANSFORMERS_NAMES
 
 # These have Qwen3's layers too, like the architectures that our kinds are published under.
 _OTHER_ARCHITECTURES = (TRANSFORMERS_ARCHITECTURE, "DSparkDraftModel", "Qwen3OmniDSparkModel")
@@ -88,11 +88,11 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     """Read the folder's weights, from one file or from several shards, and give them our names."""
     if any(folder.glob("mask_embedding.*")):
         raise DFlashError(f"{folder} has a mask embedding of its own, which is not supported; choose another drafter")
-    cure = "give a whole drafter in safetensors, or export the run again with --overwrite"
+    fix = "give a complete drafter in safetensors, or export the run again with --overwrite"
     weights: dict[str, Tensor] = {}
     files: dict[str, Path] = {}  # by the name of a weight
     for file in sorted(folder.glob("model[.-]*safetensors")) or [folder / MODEL]:
-        for name, tensor in read_tensors(file, cure).items():
+        for name, tensor in read_tensors(file, fix).items():
             our_name = _OUR_NAMES.get(name, name.removeprefix("model.").removeprefix("logit_head."))  # SpecForge's
             if our_name in files:
                 raise DFlashError(
@@ -107,36 +107,7 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
     """Turn the keys that `published_keys` gives into our config. It may adjust `weights` in place."""
     file = folder / CONFIG_FILE
     try:
-        keys = _with_rope_keys(keys)
-        if "block_size" not in keys:
-            keys["block_size"] = _USUAL_BLOCK_SIZE
-            note(f"warning: {file} has no block_size, so {_USUAL_BLOCK_SIZE} is assumed; add the one that it learned")
-        marked = (name for name, drafter in DRAFTERS.items() if keys.get(drafter.kind.marker_key or ""))
-        name = next(marked, "dflash")
-        supported = _supported_values(keys, name, weights)
-        for key, values in supported.items():
-            if key in keys and keys[key] not in values:
-                raise DFlashError(f"{file} has {key} {keys[key]!r:.40}, which is not supported; choose another drafter")
-        if others := set(keys.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
-            raise DFlashError(f"{file} has {min(others):.40} layers, which are not supported; choose another drafter")
-        if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
-            raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
-
-        kind = DRAFTERS[name].kind
-        config = DrafterConfig.model_validate(
-            _backbone_fields(keys) | kind.from_keys(keys, weights) | {"drafter": name}
-        )
-        if config.rope_scaling and "mscale" in keys:  # two equal scales turn the sharpening off; the norms undo ours
-            for norm in [each for each in weights if each.endswith(("q_norm.weight", "k_norm.weight"))]:
-                weights[norm] = weights[norm].float() / config.rope_scaling.sharpening
-        written = kind.to_keys(config)
-        unknown = keys.keys() - _USED_KEYS - supported.keys() - written.keys() - written.get("dflash_config", {}).keys()
-        if key := min((key for key in unknown if not _KEYS_WITHOUT_EFFECT.fullmatch(key)), default=""):
-            raise DFlashError(
-                f"{file} has {key:.60} {keys[key]!r:.40}, which is not supported in a {kind.title}; "
-                "remove that key if it does not change what the drafter computes"
-            )
-        return config
+        return _checked_config(keys, weights, file)
     except KeyError as missing:
         raise DFlashError(f"{folder} has no {missing}; add the value that the drafter was trained with") from None
     except ValidationError as error:
@@ -146,14 +117,39 @@ def config_from(keys: dict[str, Any], weights: dict[str, Tensor], folder: Path) 
         raise DFlashError(f"{file} is not a drafter's config; restore the original file") from None
 
 
-def _with_rope_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Lift the RoPE settings to the top level. Older configs have `rope_scaling`, and `type` for `rope_type`.
-
-    If a config has both, transformers takes `rope_scaling`, and so do the engines that read configs through it.
-    """
+def _checked_config(keys: dict[str, Any], weights: dict[str, Tensor], file: Path) -> DrafterConfig:
+    # Lift the RoPE settings to the top level. Older configs have `rope_scaling`, and `type` for `rope_type`.
+    # If a config has both, transformers takes `rope_scaling`, and so do the engines that read configs through it.
     rope = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    given = {name: value for name, value in rope.items() if value is not None}
-    return keys | {"rope_type": given.get("type", "default")} | given
+    rope = {name: value for name, value in rope.items() if value is not None}
+    keys = keys | {"rope_type": rope.get("type", "default")} | rope
+    if "block_size" not in keys:
+        keys["block_size"] = _USUAL_BLOCK_SIZE
+        note(f"warning: {file} has no block_size, so {_USUAL_BLOCK_SIZE} is assumed; add the one that it learned")
+    marked = (name for name, drafter in DRAFTERS.items() if keys.get(drafter.kind.marker_key or ""))
+    name = next(marked, "dflash")
+    supported = _supported_values(keys, name, weights)
+    for key, values in supported.items():
+        if key in keys and keys[key] not in values:
+            raise DFlashError(f"{file} has {key} {keys[key]!r:.40}, which is not supported; choose another drafter")
+    if others := set(keys.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
+        raise DFlashError(f"{file} has {min(others):.40} layers, which are not supported; choose another drafter")
+    if keys["target_layer_ids"] != sorted(set(keys["target_layer_ids"])):
+        raise DFlashError(f"{file} lists its layers out of order, which engines ignore; choose another drafter")
+
+    kind = DRAFTERS[name].kind
+    config = DrafterConfig.model_validate(_backbone_fields(keys) | kind.from_keys(keys, weights) | {"drafter": name})
+    if config.rope_scaling and "mscale" in keys:  # two equal scales turn the sharpening off; the norms undo ours
+        for norm in [each for each in weights if each.endswith(("q_norm.weight", "k_norm.weight"))]:
+            weights[norm] = weights[norm].float() / config.rope_scaling.sharpening
+    written = kind.to_keys(config)
+    unknown = keys.keys() - _USED_KEYS - supported.keys() - written.keys() - written.get("dflash_config", {}).keys()
+    if key := min((key for key in unknown if not _KEYS_WITHOUT_EFFECT.fullmatch(key)), default=""):
+        raise DFlashError(
+            f"{file} has {key:.60} {keys[key]!r:.40}, which is not supported in a {kind.title}; "
+            "remove that key if it does not change what the drafter computes"
+        )
+    return config
 
 
 def _supported_values(keys: dict[str, Any], kind_name: str, weights: dict[str, Tensor]) -> dict[str, tuple[Any, ...]]:
@@ -182,6 +178,13 @@ def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
     if keys.get("use_swa") and not any(is_sliding):  # this makes every layer slide, but not causal unless stated
         is_sliding = [True] * len(is_sliding)
         is_causal = bool(is_causal)
+    # An absent window becomes 0, which our config refuses. Left as None, it would mean full attention.
+    window = keys.get("swa_window_size") or keys.get("sliding_window") or 0
+
+    yarn = None
+    if keys["rope_type"] == "yarn":  # vLLM needs the original length, where transformers would guess it
+        yarn = {name: keys[name] for name in Yarn.model_fields if name in keys}
+        yarn["original_max_position_embeddings"] = keys["original_max_position_embeddings"]
     return {
         "width": keys["hidden_size"],
         "vocab_size": keys.get("vocab_size") or 0,
@@ -189,7 +192,7 @@ def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
         "block_size": keys["block_size"],
         "sample_from_anchor": keys["sample_from_anchor"],
         "mask_token_id": keys["mask_token_id"],
-        "windows": [_sliding_window(keys) if slides else None for slides in is_sliding],
+        "windows": [window if slides else None for slides in is_sliding],
         "is_causal": is_causal,
         "num_heads": keys["num_attention_heads"],
         "num_kv_heads": keys["num_key_value_heads"],
@@ -197,19 +200,6 @@ def _backbone_fields(keys: dict[str, Any]) -> dict[str, Any]:
         "attention_bias": keys.get("attention_bias", False),
         "intermediate_size": keys["intermediate_size"],
         "rope_theta": keys["rope_theta"],
-        "rope_scaling": _yarn_keys(keys),
+        "rope_scaling": yarn,
         "norm_eps": keys["rms_norm_eps"],
     }
-
-
-def _yarn_keys(keys: dict[str, Any]) -> dict[str, Any] | None:
-    if keys["rope_type"] != "yarn":
-        return None
-    given = {name: keys[name] for name in Yarn.model_fields if name in keys}
-    # vLLM needs this key, where transformers would guess it.
-    return given | {"original_max_position_embeddings": keys["original_max_position_embeddings"]}
-
-
-def _sliding_window(keys: dict[str, Any]) -> int:
-    """An absent window becomes 0, which our config refuses. Left as None, it would mean full attention."""
-    return keys.get("swa_window_size") or keys.get("sliding_window") or 0

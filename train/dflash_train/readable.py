@@ -1,0 +1,129 @@
+"""The results of `eval` and `bench` as text for the terminal, made from the objects that `--json` prints."""
+
+from heapq import nlargest
+from typing import Any
+
+from dflash_shared.store.sources import MOST_SOURCES_SHOWN
+from dflash_shared.terminal import aligned, printable
+
+_MEANING_BY_ANSWERS = {
+    "greedy": "The answers are the target's own and greedy, so this equals live decoding.",
+    "sampled": "The answers were sampled from the target, so this equals live decoding in distribution.",
+    "unknown": "The answers are not known to be the target's own, so this is only a proxy for live decoding.",
+    "control": "This is a control, evaluated on random states.",
+}
+Values = dict[str, Any]
+
+
+def readable(result: Values) -> str:
+    """result: that of `eval`."""
+    lines = [f"acceptance length {_length(result)}; {_size(result)}, {result['steps']:,} steps"]
+    for tree in result["trees"]:
+        lines.append(f"with a tree of {tree['budget']}: {_length(tree)}; no engine verifies trees yet")
+
+    sources = result["by_source"]
+    if len(sources) > 1:
+        largest = set(nlargest(MOST_SOURCES_SHOWN, sources, lambda name: sources[name]["steps"]))
+        lines += [f"  {name}: {_length(group)}; {_size(group)}" for name, group in sources.items() if name in largest]
+        if len(sources) > len(largest):
+            lines.append(f"  {len(sources) - len(largest):,} smaller sources are listed by --json")
+    if len(contexts := result["by_context_length"]) > 1:
+        lines += [f"  context up to {group['up_to']:,}: {_length(group)}; {_size(group)}" for group in contexts]
+
+    by_slot = {"accepted by position": result["by_position"]}
+    if result["trees"]:  # only a tree can use the drafter's second and later choices
+        by_slot |= {f"top-{k} accuracy": shares for k, shares in result["top_k_accuracy"].items()}
+    for label, shares in by_slot.items():
+        cells = [f"{slot}: {share:.1%}" for slot, share in enumerate(shares, 1) if share is not None]
+        lines.append(f"{label:<20}  {'  '.join(cells)}")
+    if result["loss"] is not None:
+        lines.append(f"loss {result['loss']:.3f} nats a slot")
+    if result["temperature"] is not None:
+        lines.append(f"answered at temperature {result['temperature']:g}")
+    lines.append(_MEANING_BY_ANSWERS["control" if result["control"] else result["answers"]])
+
+    if "predicted" in result:
+        rows = [("concurrency", "speculative tokens", "acceptance length", "step cost", "predicted speed-up", "")]
+        for row in result["predicted"]:
+            counts = (str(row["concurrency"]), str(row["speculative_tokens"]))
+            figures = (f"{row['acceptance_length']:.3f}", f"{row['step_cost']:.2f}", f"{row['speed_up']:.2f}")
+            verdict = "best" if row["speed_up"] > 1 else "best, but slower than no drafter"
+            rows.append((*counts, *figures, verdict if row in result["best"] else ""))
+        lines += ["", aligned(rows), "This assumes that:", *(f"  {text}" for text in result["assumptions"])]
+    return printable("\n".join(lines))
+
+
+def _size(group: Values) -> str:
+    documents, conversations = group["documents"], group["conversations"]
+    return f"{documents:,} documents" + (f" of {conversations:,} conversations" if conversations < documents else "")
+
+
+def _length(result: Values) -> str:
+    """An acceptance length with its interval, and the speed-up if one was estimated."""
+    text = f"{result['acceptance_length']:.3f}"
+    text += " (95% interval {:.3f} to {:.3f})".format(*result["interval"]) if result["interval"] else " (no interval)"
+    if result.get("speed_up"):
+        text += f", an estimated {result['speed_up']:.2f} times plain decoding's speed"
+    return text
+
+
+def readable_bench(result: Values) -> str:
+    """result: that of `bench`."""
+    served = [row for row in result["results"] if row["method"] != "untrained"]
+    untrained = [row for row in result["results"] if row["method"] == "untrained"]
+    paragraphs = [
+        f"{result['model']} in {result['engine']} {result['engine_version']}, greedy, with prompts of about "
+        f"{result['prompt_tokens']:,} tokens and answers of {result['answer_tokens']:,}",
+        _speeds(served),
+    ]
+    if any(row["different_outputs"] for row in served):
+        paragraphs.append("An output can differ from the one without a drafter where two tokens nearly tie.")
+    if untrained:
+        paragraphs += ["The acceptance length that a DFlash drafter of each shape needs:", _needs(untrained)]
+    paragraphs += [_advice(best, "Until a drafter is trained, at" if untrained else "At") for best in result["best"]]
+    if result["stops_paying_at"] is not None:
+        paragraphs.append(f"This drafter does not pay at concurrency {result['stops_paying_at']}.")
+    elif not untrained:
+        highest = result["best"][-1]["concurrency"]
+        ours = [row for row in served if row["shape"] and row["concurrency"] == highest]
+        gain = "still pays" if any(map(_is_clear_gain, ours)) else "has no clear gain"
+        paragraphs.append(f"This drafter {gain} at concurrency {highest}, the highest that was timed.")
+    return printable("\n\n".join(paragraphs))
+
+
+def _speeds(results: list[Values]) -> str:
+    rows: list[tuple[str, ...]] = []
+    for row in results:
+        drafts = row["method"] != "none"
+        setup = (str(row["concurrency"]), row["method"], str(row["speculative_tokens"] or ""))
+        speed = (f"{row['tokens_per_second']:,.1f}", f"{row['speed_up']:.2f}")
+        interval = "{:.2f} to {:.2f}".format(*row["interval"]) if drafts and row["interval"] else ""
+        differ = f"{row['different_outputs']} of {row['prompts']}" if drafts else ""
+        rows.append((*setup, *speed, interval, f"{row['acceptance_length']:.2f}", differ))
+    header = ("concurrency", "method", "tokens", "tokens/s", "speed-up", "95% interval", "acceptance", "outputs differ")
+    return aligned([header, *rows])
+
+
+def _needs(results: list[Values]) -> str:
+    rows: list[tuple[str, ...]] = [("concurrency", "depth", "block size", "step cost", "to break even", "to double")]
+    for row in results:
+        sizes = (row["concurrency"], row["shape"]["num_draft_layers"], row["speculative_tokens"] + 1)
+        needs = (f"{row[key]:.2f}" if row[key] else "out of reach" for key in ("break_even", "to_double"))
+        rows.append((*map(str, sizes), f"{row['step_cost']:.2f}", *needs))
+    return aligned(rows)
+
+
+def _is_clear_gain(row: Values) -> bool:
+    return bool(row["interval"]) and row["interval"][0] > 1
+
+
+def _advice(best: Values, opening: str) -> str:
+    verdict = "decoding without a drafter is fastest"
+    if best["method"] != "none":
+        verdict = (
+            f"{best['method']} with {best['speculative_tokens']} speculative tokens is fastest, "
+            f"at {best['speed_up']:.2f} times the speed without a drafter"
+        )
+        if not _is_clear_gain(best):
+            verdict += ", but that gain is within the noise"
+    return f"{opening} concurrency {best['concurrency']}, {verdict}:\n  {best['command']}"
