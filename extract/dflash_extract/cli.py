@@ -18,17 +18,17 @@ from dflash_shared.terminal import printable
 _NAME_WIDTH = 23  # of the first column in a table of facts
 
 app = new_app(
-    "Run the target model once, and store what drafters learn from.",
+    "Run a target model once, and store its hidden states for training DFlash drafters.",
     "dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store",
 )
-StoreArgument = Annotated[str, typer.Argument(help="The store: a folder or `s3://BUCKET/PREFIX`.")]
+StoreArgument = Annotated[str, typer.Argument(help="The store of hidden states: a folder or `s3://BUCKET/PREFIX`.")]
 
 
 @app.command(epilog="Example: dflash-extract generate --model Qwen/Qwen3-8B --data prompts.jsonl --out answers.jsonl")
 @plain_errors
 @with_settings(GenerateSettings)
 def generate(settings: GenerateSettings) -> None:
-    """Have the target answer prompts, keeping the token ids. The same command again resumes."""
+    """Generate the target model's answers to prompts, with their token ids. Repeat the command to resume."""
     if not settings.temperature and (settings.top_k or settings.top_p < 1):
         raise DFlashError("--top-k and --top-p have no effect on greedy decoding; give a --temperature as well")
     if settings.server is not None and settings.chat_template:
@@ -43,7 +43,7 @@ def generate(settings: GenerateSettings) -> None:
 @plain_errors
 @with_settings(PreviewSettings)
 def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
-    """Show documents with their supervised tokens marked, and a summary of lengths. No weights are loaded."""
+    """Show tokenised conversations with their loss masks, and a summary of lengths. No weights are loaded."""
     from dflash_extract.commands.preview import preview, print_preview
 
     # Data that `run` would refuse is still shown if it has documents, since they help to find the fault.
@@ -62,7 +62,7 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
 @plain_errors
 @with_settings(ExtractSettings)
 def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
-    """Write the target's states for a set of conversations to a store. The same command again resumes and repairs."""
+    """Write the target model's hidden states for a dataset to a store. Repeat the command to resume or repair."""
     from dflash_extract.commands.dry_run import dry_run, in_words
     from dflash_extract.commands.extract import extract
 
@@ -72,16 +72,14 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
             print(to_json(facts))
         else:
             _print_table(in_words(facts))
-        return
-    should_report = extract(settings)
-    if should_report:
+    elif extract(settings):  # under torchrun, only rank 0 reports
         _print_written(str(settings.store), as_json, plan_only=settings.plan_only)
 
 
 @app.command(epilog="Example: dflash-extract info store")
 @plain_errors
 def info(store: StoreArgument, as_json: AsJson = False) -> None:
-    """Describe a store, finished or not."""
+    """Show a store's model, layers, codec, token counts and size. It may be unfinished."""
     from dflash_extract.commands.info import describe
 
     facts = describe(store)
@@ -95,21 +93,26 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
 @plain_errors
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
-    """Check every file of a store against its checksum, and name the bad ones."""
+    """Check every file of a store against its checksum, and list the damaged ones."""
     from dflash_extract.commands.verify import PLACEHOLDERS, verify
 
     result = verify(store, settings)
     if as_json:
         print(to_json(result))
+    elif result["ok"]:
+        recomputed = result["documents_recomputed"]
+        print(f"{store} is intact" + (f", and {recomputed} documents match the target" if recomputed else ""))
     else:
-        _print_verified(store, result)
+        for problem in result["problems"]:
+            for file in problem["files"]:
+                print(f"{problem['record']}: {file} is {problem['cause']}")
     if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
         raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which leaves such rows out")
     if not result["ok"]:
-        cure = "repeat the command that wrote them, with its --append if any"
+        fix = "repeat the command that wrote them, with its --append if any"
         if result["documents_recomputed"]:  # then the files match their checksums, and a repair would keep them
-            cure = f"delete the files named, then {cure}"
-        raise DFlashError(f"{store} has damaged or missing files; {cure}")
+            fix = f"delete the files named, then {fix}"
+        raise DFlashError(f"{store} has damaged or missing files; {fix}")
 
 
 @app.command(epilog="Example: dflash-extract convert store small --bits 1")
@@ -117,11 +120,11 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
 @with_settings(ConvertSettings)
 def convert(
     store: StoreArgument,
-    copy: Annotated[str, typer.Argument(help="Where to write the new store.")],
+    copy: Annotated[str, typer.Argument(help="Folder or `s3://BUCKET/PREFIX` to write the new store to.")],
     settings: ConvertSettings,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a store with fewer bits or fewer layers, without the target. The same command again resumes."""
+    """Copy a store with fewer bits or fewer layers, without running the model. Repeat the command to resume."""
     from dflash_extract.commands.convert import convert
 
     convert(store, copy, settings)
@@ -147,24 +150,13 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
     print(printable(summary))
 
 
-def _print_verified(store: str, result: dict[str, Any]) -> None:
-    for problem in result["problems"]:
-        for file in problem["files"]:
-            print(f"{problem['record']}: {file} is {problem['cause']}")
-    if result["ok"]:
-        summary = f"{store} is whole"
-        if result["documents_recomputed"]:
-            summary += f", and {result['documents_recomputed']} documents match the target"
-        print(summary)
-
-
 def _print_table(facts: dict[str, Any]) -> None:
     for name, value in facts.items():
         if name == "bits" and value is None:  # --codec chose the coding
             continue
         lines = [_readable(value)]
         if name == "remarks" and value:
-            lines = [_readable({remark: count}) for remark, count in value.items()]
+            lines = [_readable({warning: count}) for warning, count in value.items()]
         if name == "sources" and value:
             lines = abridged([_readable({source: counts}) for source, counts in largest_first(value).items()])
         if name == "empty_sources":

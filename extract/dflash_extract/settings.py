@@ -19,13 +19,15 @@ Column = Literal[
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 DEFAULT_SHARD_TOKENS = 65536
-_BITS = "In place of --codec: the mean bits a value, spent on the principal components of all layers."
-_DEVICE = "Torch device; auto is the best one present."
-_ENGINE_ARGS = 'More arguments of `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
-_GPUS_PER_WORKER = "GPUs that one copy is spread over. Default: as few as hold it."
+
+_COMMON = "Common options"  # the first panel of --help, since it has each command's first field
+_BITS = "Compress hidden states by PCA to this many bits per value, from 0.25. Use it in place of --codec."
+_DEVICE = "Torch device, such as cpu or cuda:1; auto picks the best one present."
+_ENGINE_ARGS = 'Extra arguments for `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
+_GPUS_PER_WORKER = "Number of GPUs to shard each copy of the model over. Default: as few as hold it."
 _LOWEST_TEMPERATURE = 1e-30  # logits that are divided by less can overflow
-_MAX_LENGTH = "Cut documents at this length, or at the target's limit."
-_REMOTE_CODE = "Run the code that comes with the model, if it needs any."
+_MAX_LENGTH = "Truncate sequences to this many tokens, or to the model's context length."
+_REMOTE_CODE = "Allow custom code from the model's repository to run, as in transformers."
 
 
 def _pairs(given: Any) -> Any:
@@ -73,53 +75,55 @@ class ModelSettings(Settings):
     """Which target to use."""
 
     # These are free only in their text. On a resume, the files that they name are compared by content.
-    model: str = setting(..., "Hub id or folder of the target or its PEFT adapter.", "Target", free=True, min_length=1)
+    model: str = setting(..., "Hub id or folder of the target or a PEFT adapter.", _COMMON, free=True, min_length=1)
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
-    chat_template: Place | None = setting(None, "Jinja file in place of the model's template.", "Target", free=True)
+    chat_template: Place | None = setting(None, "Jinja file to use as the chat template.", "Target", free=True)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Target", free=True)
 
 
 class DataSettings(ModelSettings):
-    """Which rows to read, and how to turn them into documents."""
+    """Which records to read, and how to turn them into documents."""
 
     data: list[str] = setting(
         ...,
-        "A source: a file, folder, glob, saved dataset, Hub id or `s3://` address. Its name is its stem by default.",
-        "Data",
+        "Dataset to read: a file, folder, glob, saved dataset, Hub id or `s3://` address. NAME labels it as a source.",
+        _COMMON,
         free=True,
         repeats="[NAME=]PATH",
     )
-    source_column: str | None = setting(None, "Name each row's source by this column or dotted path.", "Data")
-    sample: int | None = setting(None, "Use only N rows, drawn from all sources with a fixed seed.", "Data", ge=1)
-    data_config: str | None = setting(None, "The config of a Hub dataset.", "Data", free=True)
-    data_split: str | None = setting(None, "The split of a Hub or saved dataset. Default: train.", "Data", free=True)
+    source_column: str | None = setting(None, "Column or dotted path that names each record's source.", "Data")
+    sample: int | None = setting(None, "Use a reproducible random sample of N records.", "Data", ge=1)
+    data_config: str | None = setting(None, "Config (subset) of a Hub dataset.", "Data", free=True)
+    data_split: str | None = setting(None, "Split of a Hub or saved dataset. Default: train.", "Data", free=True)
     columns: Annotated[dict[Column, str], BeforeValidator(_pairs)] | None = setting(
         None,
-        "Your names for columns and message keys, or dotted paths: `prompt=query,messages=body.messages`.",
+        "Map your column names, message keys or dotted paths: `prompt=query,messages=body.messages`.",
         "Data",
         repeats="KIND=NAME",
     )
     ignore_columns: Annotated[list[str], BeforeValidator(_names)] | None = setting(
         None,
-        "Columns and message keys that are meant to go unread; `*` is a wildcard.",
+        "Do not warn that these columns and message keys are unused; `*` is a wildcard.",
         "Data",
         free=True,
         repeats="A,B",
     )
     roles: Annotated[dict[str, Role], BeforeValidator(_pairs)] | None = setting(
-        None, "What your roles mean, as in `client=user,agent=assistant`.", "Data", repeats="NAME=ROLE"
+        None, "Map your role names to chat roles: `client=user,agent=assistant`.", "Data", repeats="NAME=ROLE"
     )
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = setting(
-        None, "Of text files with no byte order mark. Default: UTF-8.", "Data"
+        None, "Encoding of text files that have no byte order mark. Default: UTF-8.", "Data"
     )
     chat_template_kwargs: JsonObject | None = setting(
-        None, 'Options for the template, in JSON: `{"enable_thinking": false}`.', "Data"
+        None, 'Chat template arguments, in JSON: `{"enable_thinking": false}`.', "Data"
     )
-    max_unusable: float = setting(0.1, "Stop if a larger share of rows cannot be used.", "Data", free=True, ge=0, le=1)
+    max_unusable: float = setting(0.1, "Fail if over this share of records is skipped.", "Data", free=True, ge=0, le=1)
     unusable_list: Place | None = setting(
-        None, "JSONL file for every row that is left out or changed, with the cause.", "Data", free=True
+        None, "Write every record that is skipped or changed to this JSONL file, with the cause.", "Data", free=True
     )
-    tokenise_workers: int | None = setting(None, "Default: one for each core.", "Data", free=True, ge=1, le=1024)
+    tokenise_workers: int | None = setting(
+        None, "Number of tokenising processes. Default: one per CPU core.", "Data", free=True, ge=1, le=1024
+    )
 
     @field_validator("source_column", "columns", "roles", "encoding", mode="before")
     @classmethod
@@ -132,7 +136,7 @@ class TargetSettings(DataSettings):
     """What the commands that run the target have in common."""
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "The target's precision; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
+        "auto", "Dtype to run the model in; auto is float32 on a CPU and the checkpoint's on a GPU.", "Compute"
     )
     device: str = setting("auto", _DEVICE, "Compute", free=True)
 
@@ -140,53 +144,58 @@ class TargetSettings(DataSettings):
 class PreviewSettings(DataSettings):
     """The settings of `dflash-extract preview`."""
 
-    show: int = setting(3, "Documents to print.", "Preview", ge=0)
-    limit: int = setting(10_000, "Rows to read; 0 is all.", "Preview", ge=0)
+    show: int = setting(3, "Number of tokenised conversations to print.", "Preview", ge=0)
+    limit: int = setting(10_000, "Number of records to read; 0 reads all.", "Preview", ge=0)
     max_length: int = setting(8192, _MAX_LENGTH, "Preview", ge=2)
 
 
 class ExtractSettings(TargetSettings):
     """The settings of `dflash-extract run`."""
 
-    store: Place = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", "Store", free=True)
+    store: Place = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", _COMMON, free=True)
     layers: IntList | None = setting(
-        None, "Anchor layers, as zero-based layer ids. Default: five, evenly spaced from 1 to L-3.", "Store"
+        None, "Zero-based ids of the layers whose outputs are stored. Default: five, evenly spaced.", _COMMON
     )
     like: str | None = setting(
         None,
-        "Store the anchor layers of this drafter, beside any --layers: a run, folder or Hub id.",
+        "Store the layers that this drafter reads, besides any --layers: a run, folder or Hub id.",
         "Store",
         free=True,
     )
-    codec: CodecName = setting("int4", "How the training split's states are stored.", "Store")
-    bits: float | None = setting(None, _BITS, "Store", ge=0.25, le=2)
-    top_k: int = setting(32, "Tokens kept of each teacher distribution; 0 stores no teacher.", "Store", ge=0)
-    final_hidden: bool = setting(False, "Also store the head's input, which gives the exact teacher.", "Store")
-    max_length: int = setting(8192, _MAX_LENGTH, "Store", ge=2)
+    codec: CodecName = setting(
+        "int4", "Quantisation of the training split's hidden states. joint is only for existing stores.", _COMMON
+    )
+    bits: float | None = setting(None, _BITS, _COMMON, ge=0.25, le=2)
+    top_k: int = setting(32, "Store the target's top-k log-probabilities, for distillation; 0 is none.", "Store", ge=0)
+    final_hidden: bool = setting(False, "Also store the LM head's input, to distil from exact logits.", "Store")
+    max_length: int = setting(8192, _MAX_LENGTH, _COMMON, ge=2)
     val_fraction: float = setting(
-        0.02, "Share of conversations held out, up to about 2,000 of them; 1 holds out all.", "Store", ge=0, le=1
+        0.02, "Share of conversations for validation, up to about 2,000 of them; 1 takes all.", "Store", ge=0, le=1
     )
     shard_tokens: int = setting(
         DEFAULT_SHARD_TOKENS,
-        "Most stored tokens in a shard, the unit of resuming. The default grows to fit a longer document.",
+        "Maximum tokens per shard, the unit of resuming. The default grows to fit a longer sequence.",
         "Store",
         ge=2,
         le=10**9,
     )
-    share_prefixes: bool = setting(True, "Compute and store the tokens that documents begin with once.", "Store")
+    share_prefixes: bool = setting(True, "Compute and store common prefixes, like system prompts, once.", "Store")
     append: bool = setting(
-        False, "Add this data to the store, with its settings. `--columns ''` clears one.", "Store", free=True
+        False,
+        "Add the data to an existing store, and inherit its settings. `--columns ''` clears one.",
+        _COMMON,
+        free=True,
     )
-    dry_run: bool = setting(False, "Print sizes, memory and GPU-hours, and write nothing.", "Store", free=True)
+    dry_run: bool = setting(False, "Only estimate the store's size, GPU memory and GPU-hours.", _COMMON, free=True)
     plan_only: bool = setting(
-        False, "Only tokenise and plan, which needs no GPU. Then repeat without it.", "Store", free=True
+        False, "Stop after tokenising, which needs no GPU. Repeat the command without it to finish.", "Store", free=True
     )
-    recheck: bool = setting(True, "On a resume, read what is written and rewrite what is damaged.", "Store", free=True)
-    engine: EngineName = setting("transformers", "What runs the target. A store keeps its engine.", "Compute")
+    recheck: bool = setting(True, "When resuming, verify checksums and rewrite damaged files.", "Store", free=True)
+    engine: EngineName = setting("transformers", "Library that runs the model. It is fixed for a store.", _COMMON)
     engine_args: JsonObject | None = setting(None, _ENGINE_ARGS, "Compute", free=True)
     workers: int | None = setting(
         None,
-        "Processes, each with a copy of the target. Default: one, or all GPUs.",
+        "Number of data-parallel processes. Default: enough to use all GPUs, or one on a CPU.",
         "Compute",
         free=True,
         ge=1,
@@ -194,20 +203,20 @@ class ExtractSettings(TargetSettings):
     )
     gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Compute", free=True, ge=1, le=256)
     stall_seconds: float = setting(
-        600.0, "Give up on a worker that makes no progress for this long.", "Compute", free=True, gt=0, le=1e6
+        600.0, "Restart the workers if none finishes a batch for this many seconds.", "Compute", free=True, gt=0, le=1e6
     )
     batch_tokens: int | None = setting(
         None,
-        "Tokens in one forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.",
+        "Tokens per forward pass. Default: 2,048 on a CPU, 16,384 on a GPU.",
         "Compute",
         free=True,
         ge=1,
         le=10**9,
     )
-    pack: bool = setting(True, "Run a batch's documents in one row, if the target allows it.", "Compute", free=True)
+    pack: bool = setting(True, "Pack sequences without padding, if the model allows it.", "Compute", free=True)
     compile: bool | None = setting(
         None,
-        "Use `torch.compile` on packed rows. Default: for a target on one GPU, or on any in vLLM.",
+        "Use `torch.compile` on packed sequences. Default: on for a model on one GPU, or on any number with vLLM.",
         "Compute",
         free=True,
     )
@@ -231,11 +240,11 @@ class ExtractSettings(TargetSettings):
 class VerifySettings(Settings):
     """The settings of `dflash-extract verify`."""
 
-    model: str | None = setting(None, "Also recompute a sample with this target, and compare.", "Sample")
-    sample: int = setting(16, "Documents to recompute, evenly spread.", "Sample", ge=1)
+    model: str | None = setting(None, "Also compare a sample's hidden states with this model's.", "Sample")
+    sample: int = setting(16, "Number of sequences that --model recomputes.", "Sample", ge=1)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Sample")
     device: str = setting("auto", _DEVICE, "Sample")
-    engine: EngineName | None = setting(None, "What runs the target. Default: what made the store.", "Sample")
+    engine: EngineName | None = setting(None, "Library that runs --model. Default: the store's.", "Sample")
     engine_args: JsonObject | None = setting(None, _ENGINE_ARGS, "Sample")
     gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Sample", ge=1, le=256)
 
@@ -243,9 +252,13 @@ class VerifySettings(Settings):
 class ConvertSettings(Settings):
     """The settings of `dflash-extract convert`."""
 
-    codec: CodecName | None = setting(None, "The copy's codec. Default: the store's.", "Copy")
+    codec: CodecName | None = setting(
+        None,
+        "Quantisation of the copy's hidden states. Default: the store's. joint is only for a store that has it.",
+        "Copy",
+    )
     bits: float | None = setting(None, _BITS, "Copy", ge=0.25, le=2)
-    layers: IntList | None = setting(None, "Anchor layers to keep. Default: all.", "Copy", min_length=1)
+    layers: IntList | None = setting(None, "Ids of the stored layers to keep. Default: all.", "Copy", min_length=1)
     device: str = setting("auto", _DEVICE, "Copy")
 
     @model_validator(mode="after")
@@ -257,26 +270,26 @@ class ConvertSettings(Settings):
 class GenerateSettings(TargetSettings):
     """The settings of `dflash-extract generate`."""
 
-    out: Place = setting(..., "JSONL file to write the answers to.", "Answers", free=True)
+    out: Place = setting(..., "JSONL file to write the answers to.", _COMMON, free=True)
     limit: int | None = setting(None, "Answer only the first N prompts.", "Answers", free=True, ge=1)
-    max_new_tokens: int = setting(2048, "Longest answer.", "Answers", ge=1, le=10**9)
+    max_new_tokens: int = setting(2048, "Maximum number of tokens per answer.", _COMMON, ge=1, le=10**9)
     temperature: Annotated[float, AfterValidator(_usable_temperature)] = setting(
-        0.0, "Sampling temperature; 0 is greedy.", "Answers", ge=0, le=1e6
+        0.0, "Sampling temperature; 0 is greedy.", _COMMON, ge=0, le=1e6
     )
-    top_p: float = setting(1.0, "Sample from the tokens that hold this much probability.", "Answers", gt=0, le=1)
-    top_k: int = setting(0, "Sample from this many tokens; 0 is all.", "Answers", ge=0)
+    top_p: float = setting(1.0, "Nucleus sampling: keep the top tokens up to this probability.", "Answers", gt=0, le=1)
+    top_k: int = setting(0, "Sample from this many likeliest tokens; 0 is all.", "Answers", ge=0)
     seed: int = setting(0, "Seed for sampling.", "Answers", ge=0)
-    batch_size: int = setting(64, "Prompts answered together, without a server.", "Compute", free=True, ge=1, le=10**9)
+    batch_size: int = setting(64, "Prompts per batch, without --server.", "Compute", free=True, ge=1, le=10**9)
     server: str | None = setting(
         None,
         "URL of an OpenAI-compatible server that runs the target. Its key is `OPENAI_API_KEY`.",
         "Server",
         free=True,
     )
-    concurrency: int = setting(64, "Requests under way at once.", "Server", free=True, ge=1, le=4096)
-    timeout: float = setting(1800.0, "Seconds that one answer may take.", "Server", free=True, gt=0, le=1e6)
+    concurrency: int = setting(64, "Number of concurrent requests to --server.", "Server", free=True, ge=1, le=4096)
+    timeout: float = setting(1800.0, "Timeout of a request to --server, in seconds.", "Server", free=True, gt=0, le=1e6)
     retry_seconds: float = setting(
-        600.0, "How long to wait for a server that has gone.", "Server", free=True, ge=0, le=1e6
+        600.0, "Keep retrying an unreachable --server for this many seconds.", "Server", free=True, ge=0, le=1e6
     )
 
     def sampling(self) -> dict[str, Any]:

@@ -26,11 +26,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench.roofline import FLOAT32_RATE, TF32_RATE
-from dflash_extract.calibrate import principal_fit, sample, statistics
-from dflash_extract.calibrate.fitting import fit_codec
+from dflash_extract.calibrate import fitting, sample
+from dflash_extract.calibrate.coding import Coding
 from dflash_extract.calibrate.sample import sample_documents
-from dflash_extract.plan import sizing
-from dflash_extract.plan.coding import Coding
+from dflash_extract.write import sizing
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
@@ -39,7 +38,7 @@ from dflash_train.report.gather import gather
 from dflash_train.training.tracing import tracing
 from support.helpers import extract
 
-CODECS = ("int8", "int4", "int2", "joint")
+CODECS = ("int8", "int4", "int2")
 BITS = (2, 1.5, 1, 0.6, 0.25)
 SOURCES = ("maths", "code")
 MATHS_DOCUMENTS, MATHS_TOKENS = 1024, 199_216  # in the training store
@@ -77,15 +76,15 @@ def errors(train, draw, documents, bits):
     with mock.patch.object(sample, "sample_documents", lambda split, _: draw(split, layers * width)):
         drawn = sample.sample_of(train.parts[0], train.parts[0].manifest)
     states = drawn.measured(partial(sample.stored_in, train.parts[0], train.layers, torch.device("cpu")))
-    measured = statistics.measure_states(states, 32768 / drawn.is_measured.sum(), with_covariance=True)
+    measured = sample.measure_states(states, with_covariance=True)
 
     result = {}
     for name, coding in codings(layers, width, bits).items():
         if coding.principal_bytes:
-            codec = principal_fit.fit_principal(measured, coding.principal_bytes, torch.device("cpu"))
+            codec = fitting.fit_principal(measured, coding.principal_bytes, torch.device("cpu"))
         else:
-            codec = fit_codec(coding.codec_id, measured.mean, measured.std, measured.sample)
-        size = coding.state_bytes("train", layers, width)
+            codec = fitting.fit_codec(coding.codec_id, measured.mean, measured.std)
+        size = sum(array.nbytes for array in codec.encode(mean[None]))
         result[name] = {"bytes": size, "bits": round(8 * size / layers / width, 2)}
         result[name] |= decibels(codec, documents, mean, std)
     return result
@@ -120,10 +119,14 @@ def stores(options):
 
 def convert_with_tables_of_maths(exact, copy, **flags):
     """Fit the tables to the first source alone. One more setting gives the copy an id, and runs, of its own."""
-    laid_over = Coding.laid_over
+    applied_to = Coding.applied_to
+
+    def marked(coding, manifest):
+        return applied_to(coding, manifest.model_copy(update={"settings": manifest.settings | {"fitted_to": "maths"}}))
+
     with (
         mock.patch.object(sample, "sample_documents", sample_of_maths),
-        mock.patch.object(Coding, "laid_over", lambda *given: laid_over(*given) | {"fitted_to": "maths"}),
+        mock.patch.object(Coding, "applied_to", marked),
     ):
         return extract.json("convert", exact, copy, **flags)
 
@@ -178,16 +181,16 @@ def traced_fit(components):
     with tracing() as trace:
         states = torch.empty(2, LONGEST_DOCUMENT, channels, dtype=torch.bfloat16)  # with and without their repeats
         rows = states[0].double()
-        covariance = statistics._Covariance(rows)
-        covariance.add(rows[: statistics._ROWS_AT_ONCE].clone())
+        covariance = sample._Covariance(rows)
+        covariance.add(rows[: sample._ADDED_AT_ONCE].clone())
         del states, rows
         flops_before = trace.flops
-        _, directions = principal_fit.leading_components(covariance.finish(), components)
-        principal_fit._rotated_within_bands(directions, [0, components // 2, 0, 0, 0, 0])
+        _, directions = fitting.leading_components(covariance.finish(), components)
+        fitting._rotated_within_bands(directions, [0, components // 2, 0, 0, 0, 0])
 
-    tried = math.ceil(components * (1 + principal_fit._SPARE_SHARE))
+    tried = math.ceil(components * (1 + fitting._SPARE_SHARE))
     qr_flops = 4 * channels * tried**2 - 4 / 3 * tried**3  # with Q formed
-    solver_flops = principal_fit._ITERATIONS * qr_flops + 9 * tried**3
+    solver_flops = fitting._ITERATIONS * qr_flops + 9 * tried**3
     covariance_seconds = 2 * sample_tokens * channels**2 / TF32_RATE
     solver_bytes = 4 * 3 * tried**2  # eigh's workspace
     return {
@@ -201,7 +204,15 @@ def job_size(coding):
     index = np.zeros(1, layout.DOCUMENT)
     index["length"] = TOKENS
     index["supervised"] = TOKENS * SUPERVISED_SHARE
-    size = sizing.data_bytes({"train": index}, sizing.TokenShape(WIDTH, LAYERS, TOP_K, False, coding))
+    manifest = layout.Manifest.model_construct(
+        target=layout.TargetInfo.model_construct(width=WIDTH),
+        layers=list(range(LAYERS)),
+        top_k=TOP_K,
+        final_hidden=False,
+        splits={"train": layout.SplitInfo.model_construct()},
+        settings={},
+    )
+    size = sizing.data_bytes(coding.applied_to(manifest), {"train": index})
     return {"bytes a token": round(size / TOKENS), "TB": round(size / 1e12, 2)}
 
 

@@ -20,7 +20,7 @@ from dflash_shared import open_store
 from support.helpers import REAL_MODEL, ROOT, extract, read_lines, write_rows
 
 DOCUMENTS, SYSTEM_TOKENS, CODE_TOKENS = 160, 1500, 200
-CODINGS = {"int4": {"codec": "int4"}, "joint": {"codec": "joint"}, "bits-1": {"bits": 1}}
+CODINGS = {"int4": {"codec": "int4"}, "bits-1.5": {"bits": 1.5}, "bits-1": {"bits": 1}}
 
 
 def write_data(options):

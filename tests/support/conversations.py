@@ -19,7 +19,7 @@ def planned(target, folder, rows, **settings):
     with data_files(settings) as files:
         request = resolve_request(settings, files)
         with make_plan(request, find_destination(request)) as plan:
-            held = (plan.documents("val")["line"] - 1).tolist()
+            held = (plan.documents["val"]["line"] - 1).tolist()
             return SimpleNamespace(ids=plan.conversations.ids.tolist(), held=held, conversations=plan.conversations)
 
 

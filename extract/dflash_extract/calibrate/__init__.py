@@ -1,4 +1,5 @@
-"""Measures a sample of the states, and fits the codec's tables to it, before any shard is written.
+"""The second step of extraction: measure a sample of the hidden states, and fit the codec's tables to it.
 
-`sample` draws the documents, `statistics` measures their states, and `fitting` makes the tables.
+`sample` draws the documents and measures their states, `fitting` has the mathematics of each codec's tables, and
+`coding` decides which codec and which tables a part of a store gets.
 """

@@ -1,168 +1,229 @@
-"""Fitting a new codec's tables. They go into the store, so no reader has to reproduce them."""
+"""Fits a codec's tables to the statistics of the hidden states. They are stored, so no reader has to reproduce them.
 
+Every lossy codec standardises the channels, rotates them so that they look Gaussian, and rounds them to levels that are
+optimal for a Gaussian. `--codec` does that for each layer, and needs only the mean and the standard deviation. `--bits`
+first finds the principal components of all layers together (PCA), and shares a token's bytes among them.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from dflash_extract.calibrate.gaussian import channel_scale, codebook, hartley, lloyd_max, random_signs
-from dflash_extract.calibrate.principal_fit import fit_principal
-from dflash_extract.calibrate.sample import Sample, StateSource
-from dflash_extract.calibrate.statistics import Statistics, measure_states
-from dflash_shared.devices import is_out_of_memory
-from dflash_shared.storage.location import Location
-from dflash_shared.store import codecs, records
-from dflash_shared.store.layout import Manifest
-from dflash_shared.store.part import Part
-from dflash_shared.terminal import note
+from dflash_extract.calibrate.sample import Statistics
+from dflash_shared.store import codecs
+from dflash_shared.store.principal import BAND_DENSITIES, SMALLEST_ROW, Principal, most_components
+from dflash_shared.store.quantiser import GAIN_BYTES, nearest
 
-Result = TypeVar("Result")
-
-_CPU = torch.device("cpu")
-_JOINT_SAMPLE_TOKENS = 32768  # 38 for each of the joint codec's components at width 5,120
-_CHECKED_ONE_IN = 8
-_LEAST_GAIN_DB = 0.5  # that is worth more tables, which take 460 MB for a 27B target
-_JOINT_LEVELS = 16  # each joint component gets 4 bits
-_MIN_SINGULAR_SHARE = 1e-3  # of the largest singular value; a direction below it is dropped
+_BYTE_VALUES = 256
+_MIN_STD_SHARE = 0.05  # of the median channel's standard deviation
+_ITERATIONS = 3
+_SPARE_SHARE = 0.125  # the iteration is more accurate with some directions to spare
+_PRICES = np.geomspace(1e-12, 1e8, 10_000)  # of a byte, in squared error; neighbours differ by under 0.5%
+# A drafter gives larger components larger weights, so an error in one does more harm than its size says.
+_HARM_EXPONENT = 1.4
+_COMPONENT_BITS = 0.6  # a value, which the components keep at least when there is a remainder
+_LEAST_VARIANCE = 1e-6  # a sample of few tokens leaves most components with none
 
 
-def measure_for_codec(manifest: Manifest, sample: Sample, source: StateSource) -> Statistics:
-    """Measure the sample's states, as the manifest's codec needs."""
-    codec_id = manifest.splits["train"].codec
-    kept_share = _JOINT_SAMPLE_TOKENS / sample.is_measured.sum() if codec_id == codecs.JOINT else 0
-    return measure_states(sample.measured(source), kept_share, with_covariance=codec_id == codecs.PRINCIPAL)
-
-
-def stored_tables(codec: codecs.Codec) -> dict[str, Tensor]:
-    """Return a codec's tables by the names of their arrays."""
-    return {f"codec/{name}": table for name, table in codec.tables.items()}
-
-
-def appended_tables(
-    manifest: Manifest, sample: Sample, source: StateSource, previous: Part, part: Location, device: torch.device
-) -> dict[str, Tensor]:
-    """Fit principal components to an appended part, or return no tables if those before it do about as well.
-
-    Text of another kind lies outside the earlier components. The two are compared on documents that neither has seen.
-    """
-    split = manifest.splits["train"]
-    if split.codec not in (codecs.PRINCIPAL, codecs.JOINT) or not split.documents or len(sample.documents) < 2:
-        return {}
-
-    def fitted_to(some: Sample) -> codecs.Codec:
-        return fit_to_statistics(manifest, measure_for_codec(manifest, some, source), device)
-
-    if records.committed(part) and part.read(records.CODEC_GROUP):  # a repair must not choose anew
-        return stored_tables(fitted_to(sample))
-    checked, others = sample.split(_CHECKED_ONE_IN)
-    earlier = previous.codec("train", manifest.layers)
-    earlier_error, own_error = _median_errors([earlier, fitted_to(others)], checked.measured(source))
-    gain = 20 * float((earlier_error / own_error).log10())
-    if not gain > _LEAST_GAIN_DB:
-        return {}
-    note(f"{part} gets codec tables of its own, which decode its data {gain:.1f} dB better")
-    return stored_tables(fitted_to(sample))
-
-
-def _median_errors(candidates: Sequence[codecs.Codec], pieces: Iterable[Tensor]) -> Tensor:
-    """Return each codec's error on the median token, in channels that are standardised as the last does."""
-    errors = []
-    for piece in pieces:
-        states = piece[1:].float()
-        scale = candidates[-1].tables["scale"].to(states.device)
-        decoded = torch.stack([codec.decode(codec.encode(states)) for codec in candidates])
-        errors.append(((decoded - states) / scale).flatten(2).norm(dim=2).cpu())
-    return torch.cat(errors, dim=1).median(1).values
-
-
-def fit_to_statistics(manifest: Manifest, statistics: Statistics, device: torch.device = _CPU) -> codecs.Codec:
-    codec_id = manifest.splits["train"].codec
-    if codec_id == codecs.PRINCIPAL:
-        return _on_gpu_if_room(partial(fit_principal, statistics, manifest.principal_bytes), device)
-    if codec_id == codecs.JOINT:  # a store that `convert` took layers from has kept its number of components
-        return _fit_joint(statistics.mean, statistics.std, statistics.sample, manifest.joint_components, device)
-    return fit_codec(codec_id, statistics.mean, statistics.std)
-
-
-def fit_codec(
-    codec_id: str, mean: Tensor, std: Tensor, sample: Tensor | None = None, device: torch.device = _CPU
-) -> codecs.Codec:
-    """Fit a codec of `--codec`.
-
-    mean, std: [layers, width]. sample: [tokens, layers, width], which only the joint codec needs.
-
-    These and the tables are on the CPU. The joint codec's components would take minutes there, and so are found on
-    `device`.
-    """
+def fit_codec(codec_id: str, mean: Tensor, std: Tensor) -> codecs.Codec:
+    """Fit a codec of `--codec`. mean, std: [layers, hidden size]."""
     if codec_id == codecs.EXACT:
         return codecs.Exact()
-    if codec_id == codecs.JOINT:
-        assert sample is not None
-        return _fit_joint(mean, std, sample, codecs.joint_components(codec_id, *mean.shape), device)
     bits = 8 // int(codecs.VALUES_PER_BYTE[codec_id])
-    return codecs.Rotated(_quantiser_tables(mean, std, lloyd_max(2**bits)))
-
-
-def _on_gpu_if_room(work: Callable[[torch.device], Result], device: torch.device) -> Result:
-    if device.type != "cuda":
-        device = _CPU
-    try:
-        return work(device)
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    note("the device has no room to fit the codec; fitting it on the CPU, which is slower")
-    return work(_CPU)
-
-
-def _fit_joint(mean: Tensor, std: Tensor, sample: Tensor, count: int, device: torch.device) -> codecs.Codec:
-    """Fit one quantiser for what the layers have in common, and one for what each layer has left."""
-    tables = _quantiser_tables(mean, std, codebook(int(codecs.VALUES_PER_BYTE[codecs.JOINT])))
-    standardised = (sample - mean).div_(tables["scale"]).flatten(1)  # [tokens, layers * width]
-    basis, spread = _principal_components(standardised, count, device)
-    # The components are quantised like a single layer whose mean is zero.
-    common = _quantiser_tables(torch.zeros_like(spread)[None], spread[None], lloyd_max(_JOINT_LEVELS))
-    common["basis"] = basis.unflatten(0, mean.shape).bfloat16()
-    return codecs.Joint(tables | {f"joint_{name}": table for name, table in common.items()})
-
-
-def _quantiser_tables(mean: Tensor, std: Tensor, levels: Tensor) -> dict[str, Tensor]:
-    """The tables that a `Quantiser` standardises, rotates and rounds with."""
-    width = mean.shape[1]
+    hidden_size = mean.shape[1]
     # A state is rotated as a matrix, from both sides. The squarer that matrix is, the less work it takes.
-    rows = max(divisor for divisor in range(1, math.isqrt(width) + 1) if width % divisor == 0)
-    return {
+    rows = max(divisor for divisor in range(1, math.isqrt(hidden_size) + 1) if hidden_size % divisor == 0)
+    tables = {
         "mean": mean,
-        "scale": channel_scale(std) * random_signs(width),
-        "levels": levels,
+        "scale": channel_scale(std) * random_signs(hidden_size),
+        "levels": lloyd_max(2**bits),
         "left": hartley(rows),
-        "right": hartley(width // rows),
+        "right": hartley(hidden_size // rows),
     }
+    return codecs.Rotated(tables)
 
 
-def _principal_components(rows: Tensor, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Find the directions `[columns, count]` and the spread along each. Too few rows leave the last ones zero."""
-    basis = torch.zeros(rows.shape[1], count)
-    spread = torch.ones(count)
-    if not len(rows):
-        return basis, spread
-    rank = min(count + count // 4, *rows.shape)  # a randomised method is more accurate with some to spare
-    singular, directions = _on_gpu_if_room(partial(_leading_directions, rows, rank), device)
-    found = min(count, int((singular > _MIN_SINGULAR_SHARE * singular[0]).sum()))
-    basis[:, :found] = directions[:, :found]
-    spread[:found] = singular[:found] / math.sqrt(len(rows))
-    return basis, spread
+def fit_principal(statistics: Statistics, token_bytes: int, device: torch.device) -> Principal:
+    """Fit the codec of `--bits`. The components are found on `device`; statistics and tables are on the CPU."""
+    layers, hidden_size = statistics.mean.shape
+    scale = channel_scale(statistics.std)
+    covariance = _standardised_covariance(statistics, scale, device)
+    variances, directions = leading_components(covariance, most_components(layers, hidden_size))
+
+    codebooks = [codebook(density) for density in BAND_DENSITIES]
+    errors = [rounding_error(each) for each in codebooks]
+    weighted_variances = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
+    remainder_bytes, remainder_density = _remainder_shape(layers * hidden_size, token_bytes)
+    component_bytes = token_bytes - _used_bytes([remainder_bytes])
+    band_bytes = share_bytes(weighted_variances.numpy(), errors, component_bytes)
+    basis = _rotated_within_bands(directions, band_bytes)
+    tables = {
+        "mean": statistics.mean,
+        "scale": scale,
+        "joint_basis": basis.bfloat16().cpu().unflatten(0, (layers, hidden_size)),
+        "band_bytes": torch.tensor([*band_bytes, remainder_bytes, component_bytes - _used_bytes(band_bytes)]),
+        "codebooks": torch.cat(codebooks, dim=1),
+        "remainder_codebook": codebook(remainder_density),
+        "layer_place": torch.arange(layers),
+    }
+    return Principal(tables)
 
 
-def _leading_directions(rows: Tensor, rank: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Find singular values `[rank]` and their directions `[columns, rank]` by a randomised SVD with a fixed seed."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        torch.default_generator.manual_seed(0)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu.index].manual_seed(0)
-        _, singular, directions = torch.svd_lowrank(rows.to(device), q=rank, niter=4)
-    return singular.cpu(), directions.cpu()
+def _remainder_shape(channels: int, token_bytes: int) -> tuple[int, int]:
+    """Return the remainder's bytes and the channels in each.
+
+    The components are limited in number, so beyond 1 bit a value, finer rounding of them gains almost nothing.
+    """
+    component_bytes = max(SMALLEST_ROW, math.ceil(_COMPONENT_BITS * channels / 8))
+    spare_bytes = token_bytes - component_bytes - GAIN_BYTES
+    if 8 * token_bytes <= channels or spare_bytes < 1:
+        return 0, 1
+    density = math.ceil(channels / spare_bytes)
+    return math.ceil(channels / density), density
+
+
+def _standardised_covariance(statistics: Statistics, scale: Tensor, device: torch.device) -> Tensor:
+    assert statistics.covariance is not None
+    covariance = statistics.covariance.to(device, copy=True)
+    flat_scale = scale.flatten().to(device)
+    covariance.div_(flat_scale).div_(flat_scale[:, None])
+
+    # The statistics leave out first tokens, which are huge, but the basis must hold their direction too.
+    # So each is counted here as if it had a usual token's length.
+    first_tokens = ((statistics.first_tokens - statistics.mean) / scale).flatten(1).to(device)
+    first_tokens = F.normalize(first_tokens, dim=1) * math.sqrt(len(covariance))
+    return covariance.addmm_(first_tokens.T, first_tokens, alpha=1 / statistics.tokens)
+
+
+def leading_components(covariance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Find the largest variances `[count]` and their directions `[channels, count]`, by subspace iteration.
+
+    At 25,600 channels that takes half the memory of a full eigendecomposition.
+    """
+    channels = len(covariance)
+    tried = min(channels, math.ceil(count * (1 + _SPARE_SHARE)))
+    subspace = torch.randn(channels, tried, generator=torch.Generator().manual_seed(0)).to(covariance.device)
+    for _ in range(_ITERATIONS):
+        subspace = torch.linalg.qr(covariance @ subspace).Q
+    variances, directions = torch.linalg.eigh(subspace.T @ (covariance @ subspace))  # from the smallest up
+    return variances.flip(0)[:count], subspace @ directions.flip(1)[:, :count]
+
+
+def share_bytes(variances: np.ndarray, errors: Sequence[float], token_bytes: int) -> list[int]:
+    """Return each band's bytes, so that they fit a token with the least squared error. This is reverse water-filling.
+
+    variances: the components', from the largest down, and weighted as their errors should be.
+    errors: the share of variance that each band loses.
+    """
+    choices = {tuple(_bytes_at_price(variances, errors, price)) for price in _PRICES}
+    fitting = [list(choice) for choice in sorted(choices) if _used_bytes(choice) <= token_bytes]
+    variance_before = np.concatenate([[0], variances.cumsum()])
+
+    def kept_variance(band_bytes: list[int]) -> float:
+        edges = np.cumsum([0, *np.multiply(band_bytes, BAND_DENSITIES)])
+        return float(np.diff(variance_before[edges]) @ (1 - np.array(errors)))
+
+    # With very few bytes, the gains of several bands can cost more than they bring.
+    for band, density in enumerate(BAND_DENSITIES):
+        single_band = [0] * len(BAND_DENSITIES)
+        single_band[band] = min(token_bytes - GAIN_BYTES, len(variances) // density)
+        fitting.append(single_band)
+    return max(fitting, key=kept_variance)
+
+
+def _bytes_at_price(variances: np.ndarray, errors: Sequence[float], price: float) -> list[int]:
+    """Put each component in the finest band whose smaller error is worth its price."""
+    # What lies after the last band takes no bytes, and loses everything.
+    bytes_per_component = [*(1 / density for density in BAND_DENSITIES), 0]
+    errors = [*errors, 1]
+    band_bytes = []
+    taken = 0
+    for band, density in enumerate(BAND_DENSITIES):
+        extra_bytes = bytes_per_component[band] - bytes_per_component[band + 1]
+        saved_share = errors[band + 1] - errors[band]
+        worth_it = np.count_nonzero(variances > price * extra_bytes / saved_share)
+        count = max(0, int(worth_it) - taken) // density
+        band_bytes.append(count)
+        taken += count * density
+    return band_bytes
+
+
+def _used_bytes(band_bytes: Sequence[int]) -> int:
+    return sum(count + GAIN_BYTES for count in band_bytes if count)
+
+
+def _rotated_within_bands(directions: Tensor, band_bytes: Sequence[int]) -> Tensor:
+    """Mix each band's directions evenly, so that its values have one variance. Those after the last become zeros."""
+    basis = torch.zeros_like(directions)
+    first = 0
+    for count, density in zip(band_bytes, BAND_DENSITIES, strict=True):
+        size = count * density
+        if size:
+            rotation = random_signs(size)[:, None] * hartley(size)
+            band = slice(first, first + size)
+            basis[:, band] = directions[:, band] @ rotation.to(directions.device)
+        first += size
+    return basis
+
+
+def channel_scale(std: Tensor) -> Tensor:
+    """Return what each channel is divided by. std: [layers, hidden size]."""
+    # A channel that was still in the sample may move later, and must not then swamp the others.
+    least_std = _MIN_STD_SHARE * std.median(1, keepdim=True).values
+    return std.maximum(least_std).clamp(min=1e-6)
+
+
+def random_signs(count: int) -> Tensor:
+    """They keep a pattern among some values from lining up with the rotation that follows."""
+    return torch.randint(2, (count,), generator=torch.Generator().manual_seed(0)) * 2 - 1
+
+
+def hartley(size: int) -> Tensor:
+    """An orthogonal matrix that spreads each channel over all, as a Hadamard matrix does, but exists in every size."""
+    index = torch.arange(size, dtype=torch.float64)
+    angles = 2 * math.pi * index.outer(index) / size
+    return ((angles.cos() + angles.sin()) / math.sqrt(size)).float()
+
+
+@functools.cache
+def lloyd_max(count: int) -> Tensor:
+    """Find the `count` levels with the least squared error for a standard Gaussian."""
+    levels = math.sqrt(3) * torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
+    far = torch.tensor([40.0], dtype=torch.float64)  # stands for infinity
+    for _ in range(500):
+        # Each level moves to the mean of the values that are nearest to it.
+        edges = torch.cat([-far, (levels[1:] + levels[:-1]) / 2, far])
+        density = torch.exp(-edges.square() / 2) / math.sqrt(2 * math.pi)
+        levels = -density.diff() / torch.special.ndtr(edges).diff()
+    return levels.float()
+
+
+@functools.cache
+def codebook(size: int) -> Tensor:
+    """Find the points `[256, size]` to which `size` Gaussian values are rounded together, by k-means."""
+    if size == 1:
+        return lloyd_max(_BYTE_VALUES)[:, None]
+    points = _gaussian_points(size)
+    centres = points[:_BYTE_VALUES].clone()
+    for _ in range(30):
+        owners = nearest(points, centres).long()
+        sums = torch.zeros_like(centres).index_add_(0, owners, points)
+        centres = sums / owners.bincount(minlength=_BYTE_VALUES).clamp(min=1)[:, None]
+    return centres
+
+
+def rounding_error(centres: Tensor) -> float:
+    """Return the share of a Gaussian's variance that is lost by rounding to this codebook."""
+    points = _gaussian_points(centres.shape[1])
+    return float((points - centres[nearest(points, centres).long()]).square().mean())
+
+
+def _gaussian_points(size: int) -> Tensor:
+    """Return points `[many, size]` that cover a standard Gaussian more evenly than random ones would."""
+    uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(1 << 16)
+    return torch.special.ndtri(uniform.clamp(1e-6, 1 - 1e-6))

@@ -1,13 +1,13 @@
-"""The documents that statistics and codecs are fitted to, and which of their tokens count.
+"""Draws the calibration sample from a store's documents, and measures the mean and covariance of its hidden states.
 
-The sample stands for the store's rows. So its documents count at their full length, and a prefix that they share
-weighs as little among them as its one copy does in the whole store.
+The sample stands for the tokens that the store holds. So its documents count at their full length, and a prefix that
+they share weighs as little among them as its one copy does in the store.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,19 +18,22 @@ from torch import Tensor
 from dflash_extract.target.runner import Runner
 from dflash_extract.target.states import require_finite
 from dflash_extract.target.trees import SHORTEST_SHARED, OwnRows, make_batches, make_trees, shared_length
+from dflash_shared.devices import tf32_matmuls
+from dflash_shared.storage.threads import in_threads
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part
 
 _SAMPLE_ONE_IN = 32
 _MIN_DOCUMENTS = 8
 _MAX_DOCUMENTS = 256
-_MAX_ROWS = 1 << 22  # that the target computes for it
-_MAX_TOKENS = 1 << 25  # that it holds in memory, counting every copy of a prefix
-_ROWS_PER_CHANNEL = 16  # for a covariance
-_MOST_JOINT_CHANNELS = 2048  # the joint codec is sampled as for a covariance of at most this size
-_ROWS_AT_ONCE = 2048
+_MAX_COMPUTED_TOKENS = 1 << 22
+_MAX_TOKENS_IN_MEMORY = 1 << 25  # counting every copy of a prefix
+_TOKENS_PER_CHANNEL = 16  # for a covariance
+_DECODED_AT_ONCE = 2048  # tokens
+_ADDED_AT_ONCE = 1024  # tokens, to a covariance
+_SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
 
-# Yields each of a sample's rows once, in pieces: their numbers, and their states `[rows, layers, width]`.
+# Yields each of a sample's distinct tokens once, in pieces: their offsets, and states `[tokens, layers, hidden size]`.
 StateSource = Callable[["Sample"], Iterable[tuple[np.ndarray, Tensor]]]
 
 
@@ -43,26 +46,12 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True)
 class Sample:
-    """Documents in the order of their tokens. As in a shard, each has *rows* for what the one before it lacks."""
+    """Documents sorted by their tokens. As in a shard, each owns the tokens that the one before it lacks."""
 
     split_name: str
     documents: list[Sampled]
     stride: int  # each stands for this many documents
     shares_prefixes: bool  # false for a target whose states of a prefix depend on the document's length
-
-    @cached_property
-    def own_rows(self) -> list[OwnRows]:
-        found: list[OwnRows] = []
-        rows = before = np.empty(0, np.int64)
-        for tokens in (document.tokens for document in self.documents):
-            shared = shared_length(tokens, before)
-            if shared < SHORTEST_SHARED or not self.shares_prefixes:
-                shared = 0
-            first_own = found[-1].end if found else 0
-            rows = np.append(rows[:shared], first_own + np.arange(len(tokens) - shared))
-            found.append(OwnRows.from_rows(rows, shared))
-            before = tokens
-        return found
 
     @cached_property
     def _shared(self) -> list[tuple[int, int]]:
@@ -71,84 +60,89 @@ class Sample:
         return list(pairwise([0, *(length if length >= SHORTEST_SHARED else 0 for length in lengths), 0]))
 
     @cached_property
+    def owned(self) -> list[OwnRows]:
+        """The offsets that each document owns, if all the distinct tokens lie end to end."""
+        found: list[OwnRows] = []
+        offsets = np.empty(0, np.int64)
+        for document, (with_previous, _) in zip(self.documents, self._shared, strict=True):
+            shared = with_previous if self.shares_prefixes else 0
+            first_own = found[-1].end if found else 0
+            offsets = np.append(offsets[:shared], first_own + np.arange(len(document.tokens) - shared))
+            found.append(OwnRows.from_rows(offsets, shared))
+        return found
+
+    def owners(self, offsets: np.ndarray) -> np.ndarray:
+        """Return the index of the document that owns each offset."""
+        return np.searchsorted([own.start for own in self.owned], offsets, side="right") - 1
+
+    @cached_property
     def is_measured(self) -> np.ndarray:
-        """Mark the rows that count. Of a shared prefix that is every `stride`-th, in the first document that has it."""
+        """Mark the offsets that count. Of a shared prefix that is every `stride`-th, in the first document with it."""
         marks = []
-        for document, own, (with_previous, with_next) in zip(self.documents, self.own_rows, self._shared, strict=True):
+        for document, own, (with_previous, with_next) in zip(self.documents, self.owned, self._shared, strict=True):
             positions = own.position + np.arange(own.end - own.start)
             first = max(with_previous, document.unmeasured, min(1, positions[-1]))  # token 0 counts only if it is alone
             marks.append((positions >= first) & ((positions >= with_next) | (positions % self.stride == 0)))
         return np.concatenate(marks)
 
-    def split(self, one_in: int) -> tuple["Sample", "Sample"]:
-        """Return every so-manyth document, of which only the tokens count that no other has, and the others."""
+    def hold_out(self, one_in: int) -> tuple["Sample", "Sample"]:
+        """Return every n-th document, of which only the tokens count that no other has, and the other documents."""
         pairs = zip(self.documents, self._shared, strict=True)
-        some = [document._replace(unmeasured=max(shared)) for document, shared in pairs][::one_in]
+        held = [document._replace(unmeasured=max(shared)) for document, shared in pairs][::one_in]
         others = [document for place, document in enumerate(self.documents) if place % one_in]
-        return replace(self, documents=some), replace(self, documents=others)
+        return replace(self, documents=held), replace(self, documents=others)
 
     def measured(self, source: StateSource) -> Iterator[Tensor]:
         """Yield the states that count, in pieces of one document. Each begins with the state of its first token."""
-        starts = np.array([own.start for own in self.own_rows])
-        roots = {own.start for own in self.own_rows if not own.position}
+        roots = {own.start for own in self.owned if not own.position}
         first_state = torch.empty(0)
-        for rows, states in source(self):
-            if rows[0] in roots:
+        for offsets, states in source(self):
+            if offsets[0] in roots:
                 first_state = states[:1].clone()
-            owners = np.searchsorted(starts, rows, side="right") - 1
-            counts = self.is_measured[rows]
+            owners = self.owners(offsets)
+            counts = self.is_measured[offsets]
             for owner in np.unique(owners[counts]):
                 yield torch.cat([first_state, states[torch.from_numpy(counts & (owners == owner))]])
 
 
 def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarray:
-    """Pick the positions of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
+    """Pick the indices of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
     count = split.documents
-    rows_of_each = split.rows / count
-    wanted = min(count // _SAMPLE_ONE_IN, _MAX_DOCUMENTS, _MAX_ROWS / rows_of_each)
-    wanted = max(wanted, _ROWS_PER_CHANNEL * covariance_channels / rows_of_each)
-    wanted = max(_MIN_DOCUMENTS, min(wanted, _MAX_TOKENS * count / split.tokens))
+    mean_stored_tokens = split.rows / count
+    wanted = min(count // _SAMPLE_ONE_IN, _MAX_DOCUMENTS, _MAX_COMPUTED_TOKENS / mean_stored_tokens)
+    wanted = max(wanted, _TOKENS_PER_CHANNEL * covariance_channels / mean_stored_tokens)
+    wanted = max(_MIN_DOCUMENTS, min(wanted, _MAX_TOKENS_IN_MEMORY * count / split.tokens))
     return np.linspace(0, count - 1, min(count, math.ceil(wanted))).astype(int)
 
 
-def draw_sample(manifest: Manifest, read: Callable[[str, int], tuple[np.void, np.ndarray]]) -> Sample:
-    """read: gives a document's entry in the index, and its tokens."""
+def sample_of(part: Part, manifest: Manifest) -> Sample:
+    """Draw from a part's tokens. `manifest` is that of the part, or of the copy that is being made of it."""
     name = "train" if manifest.splits["train"].documents else "val"
     split = manifest.splits[name]
-    channels = manifest.covariance_channels or min(_ROWS_PER_CHANNEL * manifest.joint_components, _MOST_JOINT_CHANNELS)
-    drawn = []
-    for number in sample_documents(split, channels).tolist():
-        entry, tokens = read(name, number)
-        drawn.append(Sampled(number, manifest.name_of(entry), tokens))
+    index = part.index(name)
+    numbers = sample_documents(split, manifest.covariance_channels).tolist()
+    all_tokens = in_threads(partial(part.tokens, name), numbers)
+    drawn = [Sampled(n, manifest.name_of(index[n]), tokens) for n, tokens in zip(numbers, all_tokens, strict=True)]
     drawn.sort(key=lambda document: document.tokens.tobytes())
     # A document that the next one begins with has no token of its own.
     kept = [one for one, other in pairwise(drawn) if shared_length(one.tokens, other.tokens) < len(one.tokens)]
     return Sample(name, [*kept, drawn[-1]], split.documents // len(drawn), shares_prefixes=split.rows < split.tokens)
 
 
-def sample_of(part: Part, manifest: Manifest) -> Sample:
-    """Draw from a part's own files. `manifest` is that of the part, or of the copy that is being made of it."""
-    return draw_sample(manifest, lambda split, number: (part.index(split)[number], part.tokens(split, number)))
-
-
 def computed_by(target: Runner, batch_tokens: int, sample: Sample) -> Iterator[tuple[np.ndarray, Tensor]]:
     """A `StateSource` that runs the target. Trees run one by one, so that the result does not depend on packing."""
-    own_tokens = [
-        document.tokens[own.position :] for document, own in zip(sample.documents, sample.own_rows, strict=True)
-    ]
+    own_tokens = [document.tokens[own.position :] for document, own in zip(sample.documents, sample.owned, strict=True)]
     tokens = torch.from_numpy(np.concatenate(own_tokens))
-    starts = [own.start for own in sample.own_rows]
-    for tree in make_trees(sample.own_rows):
+    for tree in make_trees(sample.owned):
         for batch in make_batches([tree], target, batch_tokens):
-            states = target.forward([tokens[rows] for rows in batch.rows], 1, batch.lineage)
+            states = target.forward([tokens[offsets] for offsets in batch.rows], 1, batch.lineage)
             if batch.wanted is not None:
                 states = states.only(torch.from_numpy(batch.wanted))
-            rows = batch.stored_rows.numpy()
+            offsets = batch.stored_rows.numpy()
             is_finite = states.is_finite()
-            owner = np.searchsorted(starts, rows[int(is_finite.int().argmin())], side="right") - 1
-            require_finite(is_finite, sample.documents[owner].name)
-            for first in range(0, len(rows), batch_tokens):  # an engine may have taken a long document whole
-                yield rows[first : first + batch_tokens], states.hidden[first : first + batch_tokens]
+            require_finite(is_finite, sample.documents[sample.owners(offsets)[int(is_finite.int().argmin())]].name)
+            for first in range(0, len(offsets), batch_tokens):  # an engine may have taken a long document at once
+                yield offsets[first : first + batch_tokens], states.hidden[first : first + batch_tokens]
 
 
 def stored_in(
@@ -156,11 +150,82 @@ def stored_in(
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
     """A `StateSource` that decodes what a part holds."""
     split = sample.split_name
+    codec = part.codec(split, layers)
     names = part.manifest.state_arrays(split, layers)
-    for document, own in zip(sample.documents, sample.own_rows, strict=True):
+    for document, own in zip(sample.documents, sample.owned, strict=True):
         arrays = part.document(split, ["loss_mask", *names], document.number)
-        for first in range(own.position, len(document.tokens), _ROWS_AT_ONCE):
-            states = part.codec(split, layers).decode(
-                [arrays[name][first : first + _ROWS_AT_ONCE].to(device) for name in names]
-            )
+        for first in range(own.position, len(document.tokens), _DECODED_AT_ONCE):
+            states = codec.decode([arrays[name][first : first + _DECODED_AT_ONCE].to(device) for name in names])
             yield own.start + first - own.position + np.arange(len(states)), states
+
+
+@dataclass(frozen=True)
+class Statistics:
+    mean: Tensor  # [layers, hidden size]
+    std: Tensor  # [layers, hidden size]
+    # For fitting the codec of `--bits`:
+    tokens: int  # that were measured
+    first_tokens: Tensor  # [documents, layers, hidden size]
+    covariance: Tensor | None  # [channels, channels], of all layers together
+
+
+class _Covariance:
+    """A running covariance, since the states themselves would take far more memory."""
+
+    def __init__(self, first_states: Tensor) -> None:
+        # The sums are taken about a rough mean, or float32 would lose a small variance beside a large mean.
+        self._origin = first_states.mean(0)
+        self._sum = torch.zeros_like(self._origin)
+        self._gram = first_states.new_zeros(len(self._origin), len(self._origin), dtype=torch.float32)
+        self._count = 0
+
+    def add(self, states: Tensor) -> None:
+        """states: [tokens, channels], which is overwritten."""
+        states -= self._origin
+        self._sum += states.sum(0)
+        states = states.float()
+        with tf32_matmuls():
+            self._gram.addmm_(states.T, states)
+        self._count += len(states)
+
+    def finish(self) -> Tensor:
+        offset = (self._sum / self._count).float()
+        return self._gram.div_(self._count).addr_(offset, offset, alpha=-1)
+
+
+def measure_states(documents: Iterable[Tensor], *, with_covariance: bool = False) -> Statistics:
+    """documents: each `[tokens, layers, hidden size]`. The sums are taken on their device.
+
+    First tokens and other attention sinks are left out: in SmolLM2 they reach 26,000 where the rest
+    stay under 720, and would set the scale alone.
+    """
+    count = total = squares = torch.zeros((), dtype=torch.float64)
+    first_tokens = []
+    covariance = None
+    for hidden in documents:
+        first_tokens.append(hidden[0].float().cpu().clone())
+        states = hidden[1:] if len(hidden) > 1 else hidden
+        if states.is_mps:  # Apple's GPUs have no float64
+            states = states.cpu()
+        states = states.to(torch.float64, copy=True)
+        norms = states.norm(dim=-1, keepdim=True)
+        is_usual = norms <= _SINK_RATIO * norms.median(0).values  # [tokens, layers, 1]
+
+        if with_covariance and len(usual_in_every_layer := is_usual.all(1)[:, 0].nonzero()[:, 0]):
+            for some in usual_in_every_layer.split(_ADDED_AT_ONCE):
+                covariance = covariance or _Covariance(states[some].flatten(1))
+                covariance.add(states[some].flatten(1))
+
+        count = count + is_usual.sum(0).cpu()
+        total = total + states.mul_(is_usual).sum(0).cpu()  # this zeroes the sinks for the squares too
+        squares = squares + states.square_().sum(0).cpu()
+        del states  # before the next document is computed
+    mean = total / count
+    variance = (squares / count - mean.square()).clamp(min=0)
+    return Statistics(
+        mean=mean.float(),
+        std=variance.sqrt().float(),
+        tokens=int(count.min()),
+        first_tokens=torch.stack(first_tokens),
+        covariance=covariance.finish().cpu() if covariance else None,
+    )

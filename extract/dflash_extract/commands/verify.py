@@ -4,14 +4,12 @@ Checksums find files that changed after they were written. Only running the targ
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dflash_extract.settings import ModelSettings, VerifySettings
-from dflash_extract.store.damage import bad_files, bad_shards, intact_record
 from dflash_extract.target.engines import engine_devices, require_engine_args
 from dflash_extract.target.forward import Target, Tuning
 from dflash_extract.target.info import placeholder_tokens
@@ -20,6 +18,7 @@ from dflash_extract.target.runner import AS_PUBLISHED, Runner
 from dflash_extract.target.states import States, require_finite
 from dflash_extract.target.vllm_engine.arguments import EngineOptions
 from dflash_extract.target.vllm_engine.target import VllmTarget
+from dflash_extract.write.writer import bad_files, bad_shards, intact_record
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
@@ -30,28 +29,19 @@ from dflash_shared.target_head import Head
 
 PLACEHOLDERS = "image, video or audio placeholder tokens without their input"
 # What rounding in another precision, or on another device, can account for.
-_STATE_SLACK = 0.05  # as a share of a state's length
-_TEACHER_SLACK = 0.3  # in nats
+_STATE_TOLERANCE = 0.05  # as a share of a state's length
+_TEACHER_TOLERANCE = 0.3  # in nats
 _FP8_LEEWAY = 4  # times as much, where quantised weights ran as they are, which may round activations
 _CODEC_LEEWAY = 1.5  # stored states may also be off by this many times the codec's error on fresh ones
 _VLLM_BATCH_TOKENS = 2048  # small, so that any engine that could make the store fits
 
 
-@dataclass(frozen=True)
-class Problem:
-    """The bad files of one commit record."""
-
-    record: str
-    files: list[str]
-    cause: str
+Problem = dict[str, Any]  # the bad `files` of one commit `record`, and their `cause`
 
 
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
-    """Return the facts that `--json` prints. The sample is recomputed only if every file is whole."""
-    problems: list[Problem] = []
-    for part in layout.part_locations(Location(path)):
-        problems += _file_problems(part)
-
+    """Return the facts that `--json` prints. The sample is recomputed only if every file is intact."""
+    problems = [problem for part in layout.part_locations(Location(path)) for problem in _file_problems(part)]
     sample = []
     if not problems:
         store = open_store(path)  # this checks that the parts belong together
@@ -59,14 +49,11 @@ def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
             pretrained = _target_of(store, settings)
             problems += _placeholder_problems(store, pretrained)
             if not problems:
-                sample = _even_sample(store, settings.sample)
+                ids = store.document_ids("all")
+                sample = [ids[each] for each in np.linspace(0, len(ids) - 1, min(settings.sample, len(ids)), dtype=int)]
                 with enough_memory("free the device or choose another --device"):
                     problems += _content_problems(store, sample, _load_target(pretrained, store, sample, settings))
-    return {
-        "ok": not problems,
-        "problems": [asdict(problem) for problem in problems],
-        "documents_recomputed": len(sample),
-    }
+    return {"ok": not problems, "problems": problems, "documents_recomputed": len(sample)}
 
 
 def _file_problems(part: Location) -> Iterator[Problem]:
@@ -91,13 +78,7 @@ def _file_problems(part: Location) -> Iterator[Problem]:
 
     for record, keys in bad_by_record.items():
         if keys:
-            yield Problem(record, [f"{part}/{key}" for key in keys], "missing or damaged")
-
-
-def _even_sample(store: Store, count: int) -> list[tuple[str, int]]:
-    ids = store.document_ids("all")
-    positions = np.linspace(0, len(ids) - 1, min(count, len(ids)), dtype=int)
-    return [ids[position] for position in positions]
+            yield {"record": record, "files": [f"{part}/{key}" for key in keys], "cause": "missing or damaged"}
 
 
 def _target_of(store: Store, settings: VerifySettings) -> PretrainedTarget:
@@ -112,12 +93,13 @@ def _target_of(store: Store, settings: VerifySettings) -> PretrainedTarget:
 
 
 def _placeholder_problems(store: Store, pretrained: PretrainedTarget) -> Iterator[Problem]:
-    """Recomputing such documents would repeat the fault, so the token counts of the whole store are searched."""
+    """Recomputing such documents would repeat the fault, so the token counts of the entire store are searched."""
     placeholders = placeholder_tokens(pretrained)
     for part in store.parts:
         counts = part.tensor("statistics/token_counts")
         if held := [f"{key} {token}" for token, key in placeholders.items() if counts[token]]:
-            yield Problem(records.PLAN, [str(part.location)], f"{PLACEHOLDERS} ({', '.join(held)})")
+            cause = f"{PLACEHOLDERS} ({', '.join(held)})"
+            yield {"record": records.PLAN, "files": [str(part.location)], "cause": cause}
 
 
 def _load_target(
@@ -149,16 +131,18 @@ def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runne
         ]
         if wrong_arrays:
             shard = int(entry["start"]) // part.manifest.shard_rows
-            keys = [layout.shard_key(f"{split}/{array}", shard, 2) for array in wrong_arrays]
-            files = [f"{part.location}/{key}" for key in keys]
-            yield Problem(records.shard_record(split, shard), files, f"not what the target gives for {name}")
+            yield {
+                "record": records.shard_record(split, shard),
+                "files": [f"{part.location}/{split}/{layout.shard_key(array, shard, 2)}" for array in wrong_arrays],
+                "cause": f"not what the target gives for {name}",
+            }
 
 
 def _wrong_state_arrays(document: Document, fresh: States, manifest: Manifest, leeway: int) -> list[str]:
     """Name the arrays of the layers that are further from the fresh states than the codec and rounding explain."""
     hidden = fresh.hidden.float().cpu()
     round_trip = document.codec.decode(document.codec.encode(hidden))
-    allowed = _CODEC_LEEWAY * _relative_error(round_trip, hidden) + leeway * _STATE_SLACK  # [layers]
+    allowed = _CODEC_LEEWAY * _relative_error(round_trip, hidden) + leeway * _STATE_TOLERANCE  # [layers]
     is_close = _relative_error(document.hidden, hidden) <= allowed  # false for NaN too
     wrong_layers = [layer for layer, close in zip(manifest.layers, is_close, strict=True) if not close]
     if wrong_layers and manifest.splits[document.split].codec == codecs.PRINCIPAL:
@@ -167,20 +151,20 @@ def _wrong_state_arrays(document: Document, fresh: States, manifest: Manifest, l
 
 
 def _wrong_teacher_arrays(document: Document, fresh: States, head: Head, leeway: int) -> Iterator[str]:
-    """Name the teacher's arrays that differ from the target's. One chunk of rows is compared, to bound the logits."""
-    rows = document.loss_mask[1:].nonzero()[: head.chunk_rows, 0]
-    if not len(rows):
+    """Name the teacher's arrays that differ from the target's. One chunk of tokens is compared, to bound the logits."""
+    positions = document.loss_mask[1:].nonzero()[: head.chunk_rows, 0]
+    if not len(positions):
         return
-    final = fresh.final[rows]
+    final = fresh.final[positions]
     if document.teacher_ids is not None and document.teacher_logprobs is not None:
-        expected = head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[rows].long())
-        stored = document.teacher_logprobs[rows, :-1].float()  # without the tail
+        expected = head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[positions].long())
+        stored = document.teacher_logprobs[positions, :-1].float()  # without the tail
         gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()  # likely tokens count most
-        is_close = gap <= leeway * _TEACHER_SLACK
+        is_close = gap <= leeway * _TEACHER_TOLERANCE
         if not is_close:
             yield from layout.TEACHER
     if document.final_hidden is not None:
-        is_close = _relative_error(document.final_hidden[rows], final) <= leeway * _STATE_SLACK
+        is_close = _relative_error(document.final_hidden[positions], final) <= leeway * _STATE_TOLERANCE
         if not is_close:
             yield from layout.FINAL_HIDDEN
 

@@ -1,4 +1,7 @@
-"""What `dflash-extract run` was asked for, with its defaults filled in from the target and the store."""
+"""Resolves the flags of `dflash-extract run` once: the target, its anchor layers, and what `--append` inherits.
+
+This loads no weights and writes nothing, so a mistake in the flags is reported at once.
+"""
 
 import os
 from collections import defaultdict
@@ -7,19 +10,32 @@ from typing import Any
 
 from dflash_extract.inputs.naming import Entry
 from dflash_extract.inputs.sources import DataFile, is_same_data, joint_sha256
-from dflash_extract.plan.layers import anchor_layers, layers_like
+from dflash_extract.plan import earlier_formats
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.store.damage import intact_manifest
 from dflash_extract.target.engines import engine_devices, require_usable_engine
 from dflash_extract.target.pretrained import PretrainedTarget
+from dflash_extract.write.writer import intact_record
+from dflash_shared.drafter_files import (
+    CONFIG_FILE,
+    RUN_FILE,
+    RUN_VERSION,
+    drafter_folder,
+    published_keys,
+    require_shape,
+    require_storable_layers,
+    unless_padded,
+)
 from dflash_shared.engine_targets import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import flag
+from dflash_shared.settings import flag, require_version, shown
 from dflash_shared.storage.location import Location
-from dflash_shared.store import layout
+from dflash_shared.storage.sealed import unsealed
+from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
+from dflash_shared.store.planned import read_planned
 from dflash_shared.terminal import note
 
+_DEFAULT_LAYER_COUNT = 5
 _NAMING_SETTINGS = ("columns", "roles", "source_column")  # which hold for new files too
 # The settings that may differ between the parts of one store, besides `sample`.
 PART_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "max_length", "val_fraction", "share_prefixes")
@@ -27,7 +43,7 @@ PART_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "max_len
 
 @dataclass(frozen=True)
 class Request:
-    """The settings, and the things that they name. Resolving them loads no weights and writes nothing."""
+    """The settings, and the things that they name."""
 
     settings: ExtractSettings  # with `layers`, `top_k` and `max_length` fitted to the target
     files: list[DataFile]
@@ -48,7 +64,7 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
     store = Location(settings.store)
     inherited = {}
     if settings.append:
-        later = map(intact_manifest, list(layout.part_locations(store))[1:])
+        later = [stored_plan(part)[1] for part in list(layout.part_locations(store))[1:]]
         manifests = [layout.read_manifest(store).manifest, *filter(None, later)]
         inherited = _inherited_settings(settings, files, manifests)
         settings = settings.model_copy(update=inherited)
@@ -64,7 +80,7 @@ def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request
 
     asked_layers = settings.layers
     if settings.like:
-        asked_layers = layers_like(settings.like, asked_layers, pretrained)
+        asked_layers = sorted({*_layers_of_drafter(settings.like, pretrained), *(asked_layers or ())})
     layers = anchor_layers(asked_layers, pretrained.num_layers)
     fitted = {
         "layers": layers,
@@ -102,8 +118,56 @@ def announce_serving_engines(pretrained: PretrainedTarget) -> list[str]:
     return family.engines
 
 
+def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
+    """Check and sort the layers that were asked for, or choose the default ones."""
+    last = num_layers - 2  # transformers and the engines give the very last layer's output only after the final norm
+    if last < 0:
+        raise DFlashError("the target has a single layer, and the last cannot be an anchor layer; give a deeper one")
+    if asked is None:
+        # Five layers, evenly spaced from 1 to L-3, as the published drafters have. A shallow target gets fewer.
+        low, high = (1, num_layers - 3) if num_layers >= 4 else (0, last)
+        steps = _DEFAULT_LAYER_COUNT - 1
+        return sorted({round(low + step * (high - low) / steps) for step in range(_DEFAULT_LAYER_COUNT)})
+    has_repeats = len(set(asked)) < len(asked)
+    if not asked or has_repeats or not all(0 <= layer <= last for layer in asked):
+        raise DFlashError(
+            f"--layers {shown(asked)} does not fit a target of {num_layers} layers; "
+            f"give different ids from 0 to {last} (the last layer cannot be used)"
+        )
+    return sorted(asked)
+
+
+def _layers_of_drafter(drafter: str, pretrained: PretrainedTarget) -> list[int]:
+    """Return the layers that the drafter of `--like` reads, and check that it is for a target of this shape."""
+    with drafter_folder(drafter, lambda name: name in (RUN_FILE, CONFIG_FILE)) as folder:
+        if (file := folder / RUN_FILE).is_file():
+            try:
+                run = unsealed(file.read_bytes())
+                require_version(run["format_version"], RUN_VERSION, drafter)
+                layers = run["drafter"]["layers"]
+                hidden_size, vocab_size, depth = (run["target"][key] for key in ("width", "vocab_size", "num_layers"))
+            except (ValueError, LookupError, TypeError):
+                raise DFlashError(f"{file} is damaged or does not describe a run; give another --like") from None
+        else:
+            keys = published_keys(folder)  # which need not include the vocabulary size and the depth
+            layers = keys["target_layer_ids"]
+            hidden_size, vocab_size, depth = keys["hidden_size"], keys.get("vocab_size"), keys.get("num_target_layers")
+    own_shape = (pretrained.text_config.hidden_size, pretrained.vocab_size, pretrained.num_layers)
+    vocab_size = unless_padded(vocab_size, pretrained.vocab_size, len(pretrained.optional_tokenizer or ()))
+    require_shape(f"--like {drafter}", (hidden_size, vocab_size, depth), pretrained.name, own_shape)
+    require_storable_layers(f"--like {drafter}", layers, pretrained.num_layers)
+    return layers
+
+
+def stored_plan(part: Location) -> tuple[records.Record | None, Manifest | None]:
+    """Return the record of a part's last finished step before the shards, and any copy of its manifest that is left."""
+    record = intact_record(part, records.PLAN) or read_planned(part)
+    content = record["manifest"].encode() if record else part.read(layout.NODE)
+    return record, layout.parse_manifest(content, part) if content else None
+
+
 def was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: Manifest) -> bool:
-    """Another sample of the same files, or all their rows, is new data that can be appended."""
+    """Another sample of the same files, or all their records, is new data that can be appended."""
     if settings.append and settings.sample != manifest.settings.get("sample"):
         return False
     return is_same_data(files, manifest.data_sha256 or manifest.sources[0].sha256)
@@ -150,10 +214,8 @@ def _with_inherited_names(files: list[DataFile], manifests: list[Manifest]) -> l
     names: dict[str, str | None] = {}
     for manifest in manifests:
         given = defaultdict(set)
-        # Earlier formats do not say whether a name was given, so a file's only name is taken.
-        is_implied = manifest.format_version < 3 and not manifest.settings.get("source_column")
         for source in manifest.sources:
-            given[os.path.abspath(source.file)].add(source.name if is_implied else source.given_name)
+            given[os.path.abspath(source.file)].add(earlier_formats.given_name(manifest, source))
         names |= {path: each.pop() for path, each in given.items() if len(each) == 1}
     entries = {}
     for file in files:

@@ -1,11 +1,10 @@
-"""Choosing the documents of each split. A conversation is held out for validation whole or not at all."""
+"""Makes the train/validation split. All documents of one conversation go to the same split, so none leaks."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from dflash_extract.plan.documents import Corpus
-from dflash_extract.plan.stored import NEW
+from dflash_extract.plan.corpus import NEW, Corpus
 from dflash_extract.settings import ExtractSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.conversations import Conversations, joined, shuffle_keys
@@ -23,8 +22,8 @@ def split_members(
     is_final: np.ndarray,
     settings: ExtractSettings,
     earlier: Sequence[Part],
-) -> dict[str, np.ndarray]:
-    """Return the positions in the corpus of the new documents of `train` and `val`, and of the `copies`.
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return the indices in the corpus of each split's new documents, and of copies from the store's other sources.
 
     is_final: [documents], whether no other continues it. Only those count towards a conversation's size.
     earlier: the parts that the store has. A conversation that they began stays in its split, whatever the fraction.
@@ -57,20 +56,17 @@ def split_members(
         raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
     if already_stored := (is_drawn & ~is_new).sum():
         note(f"{data}: documents left out for being in the store already: {already_stored:,}")
-    return {
-        "train": np.flatnonzero(is_new & ~is_held),
-        "val": np.flatnonzero(is_new & is_held & ~is_torn),
-        "copies": np.flatnonzero(is_drawn & (corpus.matches >= 0)),
-    }
+    members = {"train": np.flatnonzero(is_new & ~is_held), "val": np.flatnonzero(is_new & is_held & ~is_torn)}
+    return members, np.flatnonzero(is_drawn & (corpus.matches >= 0))
 
 
 def _drawn(draws: np.ndarray, is_held: np.ndarray, sample: int | None) -> np.ndarray:
-    """Mark the documents of the sample's rows. The first row of each split moves to the front, so both get one."""
+    """Mark the documents of the sample's records. Each split's first record moves to the front, so both get one."""
     if not sample:
         return np.full(len(draws), True)
-    rows = np.unique(draws)
+    records = np.unique(draws)
     firsts = [draws[side].min() for side in (~is_held, is_held) if side.any()]
-    return np.isin(draws, np.append(firsts, np.setdiff1d(rows, firsts))[: (rows < sample).sum()])
+    return np.isin(draws, np.append(firsts, np.setdiff1d(records, firsts))[: (records < sample).sum()])
 
 
 def held_out(conversations: np.ndarray, wanted: int, most_documents: int = MAX_VAL_DOCUMENTS) -> np.ndarray:

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dflash_extract.calibrate.principal_fit import fit_principal
-from dflash_extract.calibrate.statistics import measure_states
+from dflash_extract.calibrate.fitting import fit_principal
+from dflash_extract.calibrate.sample import measure_states
 from dflash_extract.target.forward import Target
 from dflash_shared import open_store
 from dflash_shared.store.reader import Document
@@ -76,9 +76,7 @@ def test_fewer_bits_or_layers_are_coded_again_and_more_bits_are_refused(coded, s
     extract("convert", coded, tmp_path / "same")
     assert torch.equal(states(tmp_path / "same"), states(coded))
     assert "--bits 2 cannot bring back what --bits 1.5" in extract.refusal("convert", coded, tmp_path / "x", bits=2)
-    assert "--codec joint cannot" in extract.refusal("convert", coded, tmp_path / "x", codec="joint")
-    extract("convert", store.path, tmp_path / "1.7", bits=1.7)
-    assert "--codec joint cannot" in extract.refusal("convert", tmp_path / "1.7", tmp_path / "x", codec="joint")
+    assert "--codec int2 cannot bring back" in extract.refusal("convert", coded, tmp_path / "x", codec="int2")
 
 
 @pytest.mark.parametrize(
@@ -160,8 +158,8 @@ def test_a_copy_is_repaired_after_its_source_has_grown(store, target, tmp_path):
     assert snapshot(tmp_path / "copy").items() > before.items()
 
 
-@pytest.mark.parametrize("coding", [{"bits": 1.5}, {"codec": "joint"}])
-def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target, tmp_path, coding):
+def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target, tmp_path):
+    coding = {"bits": 1.5}
     kinds = [rows_of(range(4, 9), 0), rows_of(range(4, 9), 1), rows_of(range(9, 260), 2), rows_of(range(9, 260), 3)]
     files = [write_rows(tmp_path / f"{number}.jsonl", rows) for number, rows in enumerate(kinds)]
     flags = {"model": target, "val_fraction": 0}

@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from dflash_extract.calibrate import fitting
+from dflash_extract.calibrate import coding, fitting
 from dflash_shared import open_store
-from support.helpers import extract, make_target, snapshot, token_rows, write_rows
+from support.helpers import extract, snapshot, token_rows, write_rows
 
 
 def document_pairs(one, other):
@@ -52,43 +52,31 @@ def test_the_same_command_resumes_and_any_other_is_refused(store, tmp_path):
     assert [entry.name for entry in tmp_path.iterdir()] == ["copy"]
 
 
-def test_a_joint_store_can_lose_layers_and_still_match_the_target(data, tmp_path):
-    target = make_target(tmp_path / "m", hidden_size=64)  # wide enough for the layers to decide the components
-    extract("run", model=target, data=data, store=tmp_path / "a", layers="0,1,2,3,4", codec="joint")
-    extract("convert", tmp_path / "a", tmp_path / "b", layers="0,4")
-    for whole, less in document_pairs(tmp_path / "a", tmp_path / "b"):
-        torch.testing.assert_close(whole.hidden[:, [0, 4]], less.hidden)
-    more = write_rows(tmp_path / "d.jsonl", token_rows(9, 1))
-    extract("run", model=target, data=more, store=tmp_path / "b", append=True)
-    assert extract.json("verify", tmp_path / "b", model=target, sample=49)["ok"]
-    assert "cannot bring back" in extract.refusal("convert", tmp_path / "a", tmp_path / "c", codec="int2")
-
-
 @contextmanager
 def as_on_another_device():
-    """Fit the joint codec with its components' signs flipped, which gives a store the same id and other tables."""
-    fit = fitting._principal_components
+    """Fit the principal components with their signs flipped, which gives a store the same id and other tables."""
+    fit = fitting.leading_components
 
     def flipped(*arguments):
-        basis, spread = fit(*arguments)
-        return -basis, spread
+        variances, directions = fit(*arguments)
+        return variances, -directions
 
-    with mock.patch.object(fitting, "_principal_components", flipped):
+    with mock.patch.object(fitting, "leading_components", flipped):
         yield
 
 
 @pytest.fixture(scope="module")
-def joint_flags(store_flags):
-    return store_flags | {"codec": "joint"}
+def bits_flags(store_flags):
+    return {name: value for name, value in store_flags.items() if name != "codec"} | {"bits": 1.5}
 
 
 @pytest.fixture(scope="module")
-def twins(joint_flags, tmp_path_factory):
+def twins(bits_flags, tmp_path_factory):
     """A folder with two extractions of the same data, `a` and `b`, that differ only in their tables."""
     folder = tmp_path_factory.mktemp("twins")
-    extract("run", store=folder / "a", **joint_flags)
+    extract("run", store=folder / "a", **bits_flags)
     with as_on_another_device():
-        extract("run", store=folder / "b", **joint_flags)
+        extract("run", store=folder / "b", **bits_flags)
     assert open_store(folder / "a").manifest.id == open_store(folder / "b").manifest.id
     assert snapshot(folder / "a/codec") != snapshot(folder / "b/codec")
     return folder
@@ -111,15 +99,15 @@ def test_a_conversion_is_not_resumed_from_an_extraction_with_other_tables(twins,
     assert "another extraction" in extract.refusal("convert", twins / "b", tmp_path / "c")
 
 
-def test_an_appended_part_keeps_the_tables_that_it_was_encoded_with(twins, joint_flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(fitting, "_LEAST_GAIN_DB", float("inf"))  # so that it gets none of its own
+def test_an_appended_part_keeps_the_tables_that_it_was_encoded_with(twins, bits_flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(coding, "_LEAST_GAIN_DB", float("inf"))  # so that it gets none of its own
     a = shutil.copytree(twins / "a", tmp_path / "a")
     b = shutil.copytree(twins / "b", tmp_path / "b")
     more = write_rows(tmp_path / "d.jsonl", token_rows(9, 1))
     with as_on_another_device():
-        extract("run", store=a, append=True, **joint_flags | {"data": more})
+        extract("run", store=a, append=True, **bits_flags | {"data": more})
         shutil.rmtree(a / "commits")
-        extract("run", store=a, **joint_flags)
+        extract("run", store=a, **bits_flags)
     assert snapshot(a / "codec") == snapshot(twins / "a/codec")
 
     shutil.copytree(a / "appended", b / "appended")

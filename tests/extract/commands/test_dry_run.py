@@ -14,7 +14,7 @@ def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
     model = make_target(tmp_path / "m", hidden_size=128, tokenizer=False)
     flags = {"model": model, "data": write_rows(tmp_path / "d.jsonl", token_rows(150)), "shard_tokens": 2048}
     plan = extract.json("run", store=tmp_path / "none", dry_run=True, **flags)
-    assert list(plan["codecs"]) == ["bf16", "int8", "int4", "int2", "joint"]
+    assert list(plan["codecs"]) == ["bf16", "int8", "int4", "int2"]
     assert plan["bytes"] == plan["codecs"]["int4"]["bytes"]
     extract("run", store=tmp_path / "exact", codec="bf16", **flags)
     for codec, size in plan["codecs"].items():
@@ -51,7 +51,7 @@ def test_the_gpus_that_the_flags_name_need_not_be_here(gpus, store_flags, tmp_pa
     assert "--device cdua cannot be used" in extract.refusal("run", device="cdua", **flags)
 
 
-def test_a_large_targets_account_is_readable_and_needs_only_its_config(data, tmp_path):
+def test_a_large_targets_estimate_is_readable_and_needs_only_its_config(data, tmp_path):
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
     transformers.Qwen3Config(**sizes, dtype="bfloat16").save_pretrained(tmp_path / "m")  # Qwen3-8B: 8.19B weights
     text = extract("run", model=tmp_path / "m", data=data, store=tmp_path / "s", dry_run=True)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from dflash_extract.workers import shards
+from dflash_extract.write import shards
 from dflash_shared import DFlashError, open_store
 from support.forward import EXACT, assert_store_equals_forward_pass
 from support.helpers import (

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from dflash_extract.plan.plan import place
+from dflash_extract.plan.placement import place
 from dflash_shared import open_store
 from dflash_shared.store import layout
 from support.helpers import extract, make_target, write_rows
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_documents_lie_whole_in_one_shard_and_never_overlap(seed):
+def test_documents_lie_entirely_in_one_shard_and_never_overlap(seed):
     documents = np.zeros(60, layout.DOCUMENT)
     lengths = documents["length"] = np.random.default_rng(seed).integers(1, 101, size=60)
     shards = place(documents, np.arange(60), np.zeros(60, int), shard_tokens=100, shard_rows=128)

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dflash_extract.plan import documents, splitting
+from dflash_extract.plan import corpus, splitting
 from dflash_extract.plan.splitting import held_out
 from dflash_shared import open_store
 from support.conversations import answers_of, contents, planned, random_log
@@ -88,7 +88,7 @@ def test_samples_and_then_an_append_equal_one_extraction(seed, target, tmp_path,
 
 
 def test_a_sample_of_large_data_tokenises_only_a_part_of_it_and_counts_only_its_own_rows(target, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_SAMPLE_POOL", 50)
+    monkeypatch.setattr(corpus, "_SAMPLE_POOL", 50)
     rows = [row if number % 20 else {} for number, row in enumerate(token_rows(200))]
     assert 40 < len(planned(target, tmp_path, rows, sample=30).ids) <= 50
     flags = {"model": target, "data": tmp_path / "rows.jsonl", "sample": 30, "max_unusable": 1}

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from dflash_extract.plan import prefixes
+from dflash_extract.plan import placement
 from dflash_extract.target import delta_net, lineage, packing
 from dflash_extract.target.forward import Target
 from dflash_shared import open_store
@@ -79,8 +79,8 @@ def test_flash_linear_attention_is_given_each_parents_state(flags, tmp_path, mon
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_plan_stores_each_distinct_token_once(seed, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(prefixes, "SHORTEST_SHARED", 1)
-    monkeypatch.setattr(prefixes, "_TOKENS_IN_MEMORY", 100)
+    monkeypatch.setattr(placement, "SHORTEST_SHARED", 1)
+    monkeypatch.setattr(placement, "_TOKENS_IN_MEMORY", 100)
     rows = branching_rows(60, seed)
     flags["data"] = write_rows(tmp_path / "many.jsonl", rows)
     copies = len(rows) - len({tuple(row["input_ids"]) for row in rows})  # each has one row of its own

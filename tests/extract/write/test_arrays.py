@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import zarr
 
-from dflash_extract.store.arrays import shard_file, skeleton
+from dflash_extract.write.arrays import shard_file, skeleton
 from dflash_shared.store.row_formats import split_arrays
 
 

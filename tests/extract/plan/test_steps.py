@@ -1,4 +1,4 @@
-"""`--plan-only`, and the run that starts from its plan."""
+"""The three steps of extraction: each is committed, and `--plan-only` stops after the first."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from dflash_extract.plan import plan
+from dflash_extract.plan import plan, steps
 from dflash_shared import DFlashError, open_store
 from dflash_shared.storage.location import Location
 from support.helpers import chat, extract, make_target, snapshot, token_rows, write_rows
@@ -40,7 +40,7 @@ def power_cut_at(write_number):
 
 def test_a_plan_made_without_the_weights_ends_as_the_store_of_a_plain_run(target, tmp_path):
     data = write_rows(tmp_path / "d.jsonl", [chat(f"{n}?", f"It is {n * n}.") for n in range(30)])
-    flags = {"data": data, "codec": "joint", "shard_tokens": 300}
+    flags = {"data": data, "bits": 1.5, "shard_tokens": 300}
     weightless = shutil.copytree(target, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     for_gpus = {"device": "cuda", "gpus_per_worker": 2}
     planned = extract.json("run", model=weightless, store=tmp_path / "s", plan_only=True, **flags, **for_gpus)
@@ -97,6 +97,36 @@ def test_a_cut_file_of_the_plan_does_not_reach_the_store(key, flags, store, tmp_
     file.write_bytes(file.read_bytes()[:-9])
     extract("run", **flags)
     assert snapshot(tmp_path / "s") == snapshot(store.path)
+
+
+def test_a_killed_run_repeats_no_step_that_it_finished(flags, store, tmp_path):
+    class Killed(BaseException):
+        pass
+
+    with mock.patch.object(steps, "open_target", side_effect=Killed), pytest.raises(Killed):
+        extract("run", **flags)
+    with no_tokenising():
+        with mock.patch.object(steps.writer, "missing_shards", side_effect=Killed), pytest.raises(Killed):
+            extract("run", **flags)
+        with mock.patch.object(steps, "measure", side_effect=AssertionError("it was calibrated again")):
+            extract("run", **flags)
+    assert snapshot(tmp_path / "s") == snapshot(store.path)
+
+
+def test_a_target_that_fails_to_load_leaves_the_settings_open_unless_they_were_planned(flags, store, tmp_path):
+    failing = mock.patch.object(steps, "open_target", side_effect=DFlashError("too large"))
+    grown = shutil.copytree(store.path, tmp_path / "grown")
+    more = write_rows(tmp_path / "more.jsonl", token_rows(3, seed=1))
+    with failing:
+        assert "too large" in extract.refusal("run", **flags)
+        assert "too large" in extract.refusal("run", model=flags["model"], data=more, store=grown, append=True)
+    assert not (tmp_path / "s").exists() and not (grown / "appended").exists()
+
+    extract("run", plan_only=True, **flags)
+    before = snapshot(tmp_path / "s")
+    with failing:
+        assert "too large" in extract.refusal("run", **flags)
+    assert snapshot(tmp_path / "s") == before
 
 
 def test_both_steps_resume(flags, store, tmp_path):

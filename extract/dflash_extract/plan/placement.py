@@ -1,4 +1,4 @@
-"""Finding the documents that begin with the same tokens, and an order that puts them side by side.
+"""Places documents in shards so that a prefix that they share is computed and stored once, as in a prefix cache.
 
 Sorted by their tokens, each document shares more with the one before it than with any earlier one. So one number for
 each document describes all the sharing.
@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from dflash_extract.plan.documents import Corpus
+from dflash_extract.plan.corpus import Corpus
 from dflash_extract.target.trees import SHORTEST_SHARED, shared_length
 
 _TOKENS_IN_MEMORY = 1 << 26  # while documents are sorted
@@ -18,9 +18,14 @@ class Prefixes:
     """A corpus in the order of its tokens."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._order = _sorted_by_tokens(corpus, corpus.index)
+        self._order = _sorted_by_tokens(corpus)
         self._lengths = corpus.index["length"][self._order]
-        self._shared = _shared_with_previous(corpus, corpus.index[self._order])
+        self._shared = np.zeros(len(self._order), np.int64)  # with the one before
+        previous = np.empty(0, np.int32)
+        for position, document in enumerate(corpus.index[self._order]):
+            tokens = corpus.tokens(document)
+            self._shared[position] = shared_length(tokens, previous)
+            previous = tokens
 
     def continuations(self) -> np.ndarray:
         """For each document, return one that begins with all its tokens and that none continues. It may be itself."""
@@ -42,7 +47,7 @@ class Prefixes:
     def sharing_order(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return an order of `members`, and the tokens that each shares with the one before.
 
-        members: positions in the corpus, rising. A *tree* is a run of documents that share a prefix. Trees stay in the
+        members: indices in the corpus, rising. A *tree* is a run of documents that share a prefix. Trees stay in the
         order of the files.
         """
         places = np.flatnonzero(np.isin(self._order, members))
@@ -55,8 +60,9 @@ class Prefixes:
         return order[by_tree], shared[by_tree]
 
 
-def _sorted_by_tokens(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
+def _sorted_by_tokens(corpus: Corpus) -> np.ndarray:
     """Sort by a few tokens at a time, since all would not fit in memory. Only those that tie need the next few."""
+    documents = corpus.index
     order: list[int] = []
     to_sort = [(list(range(len(documents))), 0)]  # a stack of groups, each with the tokens that it has in common
     while to_sort:
@@ -72,11 +78,28 @@ def _sorted_by_tokens(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
     return np.array(order)
 
 
-def _shared_with_previous(corpus: Corpus, documents: np.ndarray) -> np.ndarray:
-    shared = np.zeros(len(documents), np.int64)
-    previous = np.empty(0, np.int32)
-    for place, document in enumerate(documents):
-        tokens = corpus.tokens(document)
-        shared[place] = shared_length(tokens, previous)
-        previous = tokens
-    return shared
+def place(documents: np.ndarray, order: np.ndarray, shared: np.ndarray, shard_tokens: int, shard_rows: int) -> int:
+    """Fill shards with the documents in this order, and return how many shards that takes.
+
+    shared: for each in that order, how many first tokens it has in common with the one before.
+    This sets each document's `start`, its shared tokens (the column `borrowed`) and its parent (`lender`).
+    """
+    owners: list[int] = []  # the documents that store the tokens of the one before, from its start to its end
+    shard = 0
+    used = 0
+    for index, common in zip(order.tolist(), shared.tolist(), strict=True):
+        document = documents[index]
+        length = int(document["length"])
+        common = min(common, length - 1)  # even a copy stores one token of its own, which says what shard it is in
+        if used + length - common > shard_tokens:
+            shard += 1
+            used = 0
+            common = 0  # a shard is read and repaired without any other
+        while owners and documents["borrowed"][owners[-1]] >= common:
+            owners.pop()
+        document["start"] = shard * shard_rows + used
+        document["borrowed"] = common
+        document["lender"] = owners[-1] if common else 0
+        owners.append(index)
+        used += length - common
+    return shard + 1 if len(order) else 0

@@ -1,4 +1,4 @@
-"""Statistics and codecs are fitted to a sample that stands for the store's rows."""
+"""Statistics and codecs are fitted to a sample that stands for the store's tokens."""
 
 import random
 
@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_extract.calibrate import fitting
-from dflash_extract.calibrate.sample import Sample, Sampled
-from dflash_extract.calibrate.statistics import measure_states
+from dflash_extract.calibrate.sample import Sample, Sampled, measure_states
 from dflash_shared import open_store
 from support.helpers import branching_rows, extract, make_target, write_rows
 
@@ -18,8 +16,8 @@ def test_statistics_leave_out_first_tokens_and_sinks():
     usual = torch.cat([states[:, 1:7], states[:, 8:]], 1).flatten(0, 1)
     states[:, 0] = 9  # too small to count as a sink
     states[:, 7] = 26_000
-    found = measure_states(states, kept_share=1)
-    assert torch.equal(found.sample, usual.bfloat16())
+    found = measure_states(states)
+    assert found.tokens == len(usual)
     torch.testing.assert_close(found.mean, usual.mean(0))
     torch.testing.assert_close(found.std, usual.std(0, correction=0))
 
@@ -70,8 +68,8 @@ def sample_of_rows(rows, shares_prefixes):
 
 
 def in_pieces(sample):
-    """A `StateSource` whose state is the row's token and position."""
-    for document, own in zip(sample.documents, sample.own_rows, strict=True):
+    """A `StateSource` whose state is the token's id and position."""
+    for document, own in zip(sample.documents, sample.owned, strict=True):
         positions = np.arange(own.position, len(document.tokens))
         for some in np.array_split(positions, -(-len(positions) // 10)):
             states = np.stack([document.tokens[some], some], axis=1)[:, None]
@@ -88,11 +86,3 @@ def test_a_sample_of_all_documents_measures_each_distinct_prefix_once(seed, shar
     assert all(piece[0, 0, 1] == 0 for piece in pieces)
     measured = torch.cat([piece[1:, 0] for piece in pieces]).tolist()
     assert sorted(measured) == sorted([prefix[-1], len(prefix) - 1] for prefix in prefixes)
-
-
-def test_the_joint_codecs_sample_does_not_grow_with_the_documents_length(store, monkeypatch):
-    monkeypatch.setattr(fitting, "_JOINT_SAMPLE_TOKENS", 400)
-    splits = {"train": store.manifest.splits["train"].model_copy(update={"codec": "joint/1"})}
-    sample = sample_of_rows([{"input_ids": [token] * 500} for token in range(100, 104)], True)
-    kept = fitting.measure_for_codec(store.manifest.model_copy(update={"splits": splits}), sample, in_pieces).sample
-    assert 400 <= len(kept) <= 600

@@ -1,6 +1,6 @@
 import pytest
 
-from dflash_extract.plan.layers import anchor_layers
+from dflash_extract.plan.request import anchor_layers
 
 
 @pytest.mark.parametrize(

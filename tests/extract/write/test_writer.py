@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from dflash_extract.commands.verify import verify
-from dflash_extract.plan import planning, sizing
+from dflash_extract.plan import plan, steps
 from dflash_extract.settings import VerifySettings
+from dflash_extract.write import sizing
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from support.full_disk import files_limited_to
@@ -116,13 +117,13 @@ def test_a_repair_with_other_settings_writes_nothing(copy, flags):
 @pytest.mark.parametrize("key", ["zarr.json", "commits/plan.json", "target/embedding/c/0/0"])
 def test_a_repair_works_with_other_versions_and_other_rounding(clean, copy, flags, key, monkeypatch):
     (copy / key).unlink()
-    measure = planning.measure_for_codec
+    measure = steps.measure
 
     def measure_other_rounding(manifest, sample, source):
         return measure(manifest, sample, lambda some: ((rows, 1.001 * states) for rows, states in source(some)))
 
-    monkeypatch.setattr(planning, "metadata", SimpleNamespace(version=lambda _: "99"))
-    monkeypatch.setattr(planning, "measure_for_codec", measure_other_rounding)
+    monkeypatch.setattr(plan, "metadata", SimpleNamespace(version=lambda _: "99"))
+    monkeypatch.setattr(steps, "measure", measure_other_rounding)
     extract("run", store=copy, **flags)
     assert extract.json("verify", copy)["ok"]
     assert snapshot(copy / "codec") == snapshot(clean / "codec")
@@ -134,7 +135,7 @@ def test_training_stops_and_names_the_file(copy, tmp_path):
     assert not (tmp_path / "r/checkpoints").exists()
 
 
-def test_verify_names_every_bad_shard_even_when_whole_files_changed_places(copy):
+def test_verify_names_every_bad_shard_even_when_intact_files_changed_places(copy):
     shutil.copy(copy / "train/hidden/2/c/0/0", copy / "train/hidden/0/c/0/0")
     (copy / "val/teacher_ids/c/0/0").unlink()
     assert [problem["record"] for problem in extract.problems(copy)] == ["train-000000", "val-000000"]

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from dflash_extract.plan.spool import Spool
+from dflash_extract.plan.corpus import Spool
 from dflash_shared.errors import AccessError
 from support.full_disk import files_limited_to
 

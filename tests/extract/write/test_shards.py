@@ -5,7 +5,7 @@ from dflash_shared import open_store
 from support.helpers import extract
 
 
-def test_running_out_of_memory_halves_the_batch_and_goes_on(store, store_flags, tmp_path, monkeypatch):
+def test_running_out_of_memory_halves_the_batch_and_retries(store, store_flags, tmp_path, monkeypatch):
     forward = Target.forward
     room = 70  # tokens
     refused = []

@@ -1,0 +1,145 @@
+"""Decides how a part of a store encodes its hidden states: the codec that the flags name, and that codec's tables."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from dflash_extract.calibrate.fitting import fit_codec, fit_principal
+from dflash_extract.calibrate.sample import Sample, StateSource, Statistics, measure_states
+from dflash_extract.write import writer
+from dflash_shared.devices import is_out_of_memory
+from dflash_shared.errors import DFlashError
+from dflash_shared.storage.location import Location
+from dflash_shared.store import chunks, codecs, principal, records
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.part import Part
+from dflash_shared.terminal import note
+
+NEW_CODECS = ("bf16", "int8", "int4", "int2")  # `joint` is only for the stores that have its tables
+
+_HELD_OUT_ONE_IN = 8
+_LEAST_GAIN_DB = 0.5  # that is worth more tables, which take 460 MB for a 27B target
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What `--codec` or `--bits` means for a store: the codec of its training split, and that codec's sizes."""
+
+    codec_id: str
+    bits: float | None = None  # the value of `--bits`, if that chose it
+    joint_components: int = 0  # the columns of the codec's basis, if it has one
+    principal_bytes: int = 0  # a token's, with `--bits`
+
+    @classmethod
+    def for_new_store(cls, codec_name: str | None, bits: float | None, layers: int, hidden_size: int) -> Self:
+        """`bits` takes the place of the codec, if it is given."""
+        if bits is None:
+            if codec_name not in NEW_CODECS:
+                raise DFlashError(f"--codec {codec_name} cannot be used for a new store; give --bits 1.5 instead")
+            return cls(codecs.ID_BY_NAME[codec_name])
+        token_bytes = principal.row_bytes(bits, layers, hidden_size)
+        if token_bytes < principal.SMALLEST_ROW:
+            raise DFlashError(
+                f"--bits {bits:g} leaves a token's {layers * hidden_size} values under {principal.SMALLEST_ROW} bytes; "
+                "raise it, or store more --layers"
+            )
+        return cls(codecs.PRINCIPAL, bits, principal.most_components(layers, hidden_size), token_bytes)
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        codec_id = manifest.splits["train"].codec
+        codecs.require_known(codec_id)
+        return cls(codec_id, manifest.settings.get("bits"), manifest.joint_components, manifest.principal_bytes)
+
+    @property
+    def name(self) -> str:
+        return codecs.name_of(self.codec_id)
+
+    @property
+    def label(self) -> str:
+        return f"--bits {self.bits:g}" if self.bits else self.name
+
+    def codec_of(self, split: str) -> str:
+        """A served drafter sees exact states, so it is validated on them."""
+        return self.codec_id if split == "train" else codecs.EXACT
+
+    def applied_to(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with this coding in the place of its own."""
+        settings = manifest.settings | ({"bits": self.bits} if self.bits else {"codec": self.name})
+        settings.pop("codec" if self.bits else "bits", None)
+        splits = {name: old.model_copy(update={"codec": self.codec_of(name)}) for name, old in manifest.splits.items()}
+        sizes = {"joint_components": self.joint_components, "principal_bytes": self.principal_bytes}
+        return manifest.model_copy(update={"settings": settings, "splits": splits, **sizes})
+
+
+def measure(manifest: Manifest, sample: Sample, source: StateSource) -> Statistics:
+    """Measure the sample's states, as the manifest's codec needs."""
+    return measure_states(sample.measured(source), with_covariance=bool(manifest.covariance_channels))
+
+
+def fit(manifest: Manifest, statistics: Statistics, device: torch.device) -> codecs.Codec:
+    """Fit the manifest's codec. PCA would take minutes on a CPU, so it runs on `device` if that is a GPU."""
+    codec_id = manifest.splits["train"].codec
+    if codec_id != codecs.PRINCIPAL:
+        return fit_codec(codec_id, statistics.mean, statistics.std)
+    if device.type == "cuda":
+        try:
+            return fit_principal(statistics, manifest.principal_bytes, device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        note("the device has no room to fit the codec; fitting it on the CPU, which is slower")
+    return fit_principal(statistics, manifest.principal_bytes, torch.device("cpu"))
+
+
+def stored_tables(codec: codecs.Codec) -> dict[str, Tensor]:
+    """Return a codec's tables by the names of their arrays."""
+    return {f"codec/{name}": table for name, table in codec.tables.items()}
+
+
+def surviving_tables(part: Location, manifest: Manifest) -> dict[str, Tensor]:
+    """Read the tables of a part that is being repaired. Those of `joint` cannot be fitted again."""
+    try:
+        return stored_tables(writer.open_damaged(part, manifest, "codec/").codec("train", manifest.layers))
+    except (records.Damage, *chunks.FAILURES):
+        raise DFlashError(
+            f"{part}/codec is damaged and --codec joint is no longer fitted; "
+            "restore that folder from a copy, or extract a new store with --bits 1.5"
+        ) from None
+
+
+def appended_tables(
+    manifest: Manifest, sample: Sample, source: StateSource, previous: Part, part: Location, device: torch.device
+) -> dict[str, Tensor]:
+    """Fit principal components to an appended part, or return no tables if those before it do about as well.
+
+    Text of another kind lies outside the earlier components. The two are compared on documents that neither has seen.
+    """
+    split = manifest.splits["train"]
+    has_own_tables = records.committed(part) and part.read(records.CODEC_GROUP)  # a repair must not choose anew
+    if split.codec == codecs.JOINT and has_own_tables:
+        return surviving_tables(part, manifest)
+    if split.codec != codecs.PRINCIPAL or not split.documents or len(sample.documents) < 2:
+        return {}
+    if not has_own_tables:
+        held_out, others = sample.hold_out(_HELD_OUT_ONE_IN)
+        earlier = previous.codec("train", manifest.layers)
+        gain = _gain_db(earlier, fit(manifest, measure(manifest, others, source), device), held_out.measured(source))
+        if not gain > _LEAST_GAIN_DB:
+            return {}
+        note(f"{part} gets codec tables of its own, which decode its data {gain:.1f} dB better")
+    return stored_tables(fit(manifest, measure(manifest, sample, source), device))
+
+
+def _gain_db(earlier: codecs.Codec, own: codecs.Codec, pieces: Iterable[Tensor]) -> float:
+    """Compare two codecs' errors on the median token, in standardised channels."""
+    errors = []
+    for piece in pieces:
+        states = piece[1:].float()
+        decoded = torch.stack([codec.decode(codec.encode(states)) for codec in (earlier, own)])
+        errors.append(((decoded - states) / own.tables["scale"].to(states.device)).flatten(2).norm(dim=2).cpu())
+    earlier_error, own_error = torch.cat(errors, dim=1).median(1).values
+    return 20 * float((earlier_error / own_error).log10())

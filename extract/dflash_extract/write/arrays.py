@@ -1,0 +1,149 @@
+"""Encodes a store's arrays as Zarr v3 files in memory, so that each can be checksummed and written atomically.
+
+zarr-python describes the arrays and encodes the tables. Shards are laid out here instead, to the same bytes: it spends
+seconds of Python on one, and the thread that feeds the GPU needs the interpreter meanwhile.
+
+A shard's file holds many *chunks*, each compressed and checksummed on its own. So a store has few files, and yet a
+reader fetches only the chunks that its document touches.
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import zarr
+from numcodecs import Blosc
+from numcodecs.checksum32 import CRC32C
+from numpy.lib.recfunctions import structured_to_unstructured
+from zarr.codecs import BloscCodec, Crc32cCodec
+from zarr.storage import MemoryStore
+
+from dflash_shared.storage.json_text import to_json
+from dflash_shared.store import layout
+from dflash_shared.store.conversations import Conversations
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.row_formats import RowFormat, split_arrays
+
+CHUNK_TOKENS = 64  # reading a document wastes one chunk on average
+_MAX_FLAT_CHUNK_TOKENS = 4096
+_TABLE_CHUNK_BYTES = 1 << 25
+_ABSENT = 2**64 - 1  # in a shard's index, the offset and size of a chunk that was not written
+
+File = tuple[str, bytes]  # a key within the store, and the content
+
+
+def manifest_file(manifest: Manifest) -> bytes:
+    """Return the content of a part's own `zarr.json`."""
+    return _group_metadata({layout.MANIFEST_KEY: manifest.model_dump()})
+
+
+def skeleton(manifest: Manifest) -> Iterator[File]:
+    """Yield the manifest's file first, and then the `zarr.json` of each split's groups and arrays."""
+    yield layout.NODE, manifest_file(manifest)
+    for split in layout.SPLITS:
+        for group in (split, f"{split}/hidden"):
+            yield f"{group}/{layout.NODE}", _group_metadata({})
+        for name in split_arrays(manifest, split):
+            yield array_metadata(manifest, split, name)
+
+
+def array_metadata(manifest: Manifest, split: str, name: str) -> File:
+    """Return the `zarr.json` of an array that has one entry for each stored token."""
+    entry = split_arrays(manifest, split)[name]
+    _, files = _array_in_memory(
+        (manifest.splits[split].shards * manifest.shard_rows, *entry.shape),
+        np.dtype(entry.dtype),
+        chunks=(_chunk_tokens(manifest, entry), *entry.shape),
+        shards=(manifest.shard_rows, *entry.shape),
+    )
+    return f"{split}/{name}/{layout.NODE}", files[layout.NODE].to_bytes()
+
+
+def shard_file(manifest: Manifest, split: str, name: str, shard: int, values: np.ndarray) -> File:
+    """Encode one shard of one array in Zarr's sharding format: the chunks, then an index of their offsets and sizes."""
+    entry = split_arrays(manifest, split)[name]
+    assert values.shape[1:] == entry.shape and len(values) <= manifest.shard_rows, name
+    values = np.ascontiguousarray(values, entry.dtype)
+    chunk_tokens = _chunk_tokens(manifest, entry)
+    index = np.full((manifest.shard_rows // chunk_tokens, 2), _ABSENT, "<u8")
+    pieces = []
+    offset = 0
+    for number, first in enumerate(range(0, len(values), chunk_tokens)):
+        chunk = _encode_chunk(values[first : first + chunk_tokens], chunk_tokens)
+        crc = _crc32c(chunk)
+        pieces += [chunk, crc]
+        size = len(chunk) + len(crc)
+        index[number] = [offset, size]
+        offset += size
+    pieces += [index.tobytes(), _crc32c(index.tobytes())]
+    return layout.shard_key(f"{split}/{name}", shard, values.ndim), b"".join(pieces)
+
+
+def table_files(name: str, table: np.ndarray) -> Iterator[File]:
+    """Yield the files of a table, which is an array that is read all at once, and the `zarr.json` of its group."""
+    if table.dtype.names:
+        table = structured_to_unstructured(table)
+    row_shape = table.shape[1:]
+    row_bytes = table.itemsize * math.prod(row_shape)
+    chunk_rows = max(1, min(len(table), _TABLE_CHUNK_BYTES // row_bytes))
+    array, files = _array_in_memory(table.shape, table.dtype, chunks=(chunk_rows, *row_shape), shards=None)
+    array[:] = table
+    yield f"{PurePosixPath(name).parent}/{layout.NODE}", _group_metadata({})
+    for key in sorted(files):
+        yield f"{name}/{key}", files.pop(key).to_bytes()  # popped to free it, since an embedding takes gigabytes
+
+
+def index_files(split: str, documents: np.ndarray, answers: np.ndarray, conversations: Conversations) -> Iterator[File]:
+    """Yield the tables that list a split's documents, answers and conversations."""
+    yield from table_files(f"{split}/documents", documents)
+    yield from table_files(f"{split}/answers", answers)
+    yield from table_files(f"{split}/conversations", conversations.ids.astype("<i8"))
+    yield from table_files(f"{split}/keys", conversations.keys)
+    if len(conversations.common):
+        yield from table_files(f"{split}/common_keys", conversations.common)
+
+
+def _group_metadata(attributes: dict[str, Any]) -> bytes:
+    return to_json({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
+
+
+def _chunk_tokens(manifest: Manifest, entry: RowFormat) -> int:
+    if entry.shape:
+        return CHUNK_TOKENS
+    # Ids and masks are a few bytes a token, and need longer chunks to compress at all. Chunks must divide a shard.
+    return math.gcd(manifest.shard_rows, _MAX_FLAT_CHUNK_TOKENS)
+
+
+def _encode_chunk(values: np.ndarray, chunk_tokens: int) -> bytes:
+    """Pad a chunk with zeros and compress it. This must match the compressors in `_array_in_memory`."""
+    if len(values) < chunk_tokens:
+        padding = np.zeros((chunk_tokens - len(values), *values.shape[1:]), values.dtype)
+        values = np.concatenate([values, padding])
+    if values.dtype == np.uint8:
+        return values.tobytes()
+    return Blosc(cname="zstd", clevel=1, shuffle=Blosc.SHUFFLE, typesize=values.itemsize).encode(values)
+
+
+def _crc32c(content: bytes) -> bytes:
+    return CRC32C.checksum(content).to_bytes(4, "little")
+
+
+def _array_in_memory(
+    shape: tuple[int, ...], dtype: np.dtype, chunks: tuple[int, ...], shards: tuple[int, ...] | None
+) -> tuple[zarr.Array, dict[str, Any]]:
+    """Create a Zarr array, and return it with the dict that its files are written to."""
+    # Readers treat a missing chunk as damage, so a chunk of zeros must be written like any other.
+    zarr.config.set({"array.write_empty_chunks": True})
+    compressors: list[Any] = []
+    # A lossy codec's bytes are close to random, and not worth a slower read. For the rest, shuffling bytes puts the
+    # exponents of bfloat16 together, and they are the part that compresses.
+    if dtype != np.uint8:
+        compressors.append(BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize))
+    compressors.append(Crc32cCodec())
+    files: dict[str, Any] = {}
+    array = zarr.create_array(
+        MemoryStore(files), shape=shape, dtype=dtype, chunks=chunks, shards=shards, compressors=compressors
+    )
+    return array, files
