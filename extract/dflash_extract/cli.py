@@ -107,7 +107,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
             for file in problem["files"]:
                 print(f"{problem['record']}: {file} is {problem['cause']}")
     if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
-        raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which leaves such rows out")
+        raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which skips such records")
     if not result["ok"]:
         fix = "repeat the command that wrote them, with its --append if any"
         if result["documents_recomputed"]:  # then the files match their checksums, and a repair would keep them

@@ -243,6 +243,6 @@ def _require_inherited_columns(displaced: Counter[tuple[str, str, str]], records
     for (file, mapping, column), count in displaced.items():
         if count > _MOST_DISPLACED * records_by_file[file]:
             raise DFlashError(
-                f'{file} has "{column}" in {count:,} rows that lack the column of the store\'s --columns {mapping}; '
+                f'{file} has "{column}" in {count:,} records that lack the column of the store\'s --columns {mapping}; '
                 "give --columns for this data, or --columns '' for the usual names"
             )

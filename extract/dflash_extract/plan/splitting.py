@@ -43,7 +43,7 @@ def split_members(
         chosen = candidates[held_out(candidates, wanted, MAX_VAL_DOCUMENTS - held_besides)]
         is_chosen = np.isin(ids, ids[np.isin(conversations.ids, chosen)])
         if not earlier and not len(chosen) and len(candidates) > 1:
-            note("warning: nothing is held out for validation, because all the rows belong to one conversation")
+            note("warning: nothing is held out for validation, because all records belong to one conversation")
     is_held = was_held | (is_chosen & ~was_trained)
 
     is_drawn = _drawn(corpus.draws, is_held, settings.sample)

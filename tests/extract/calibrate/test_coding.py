@@ -46,6 +46,7 @@ def test_its_damaged_tables_need_a_copy():
     assert "restore that folder from a copy" in extract.refusal("run", store="joint", codec="joint", **FLAGS)
 
 
+@pytest.mark.slow
 def test_a_joint_store_can_lose_layers_and_take_more_data():
     extract("convert", "joint", "less", layers="0,4")
     for full, less in zip(open_store("joint"), open_store("less"), strict=True):

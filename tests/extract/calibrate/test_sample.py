@@ -37,6 +37,7 @@ def distance(store, states):
     return float(((mean - states.mean(0)) / states.std(0)).square().mean().sqrt())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2"], ids=["packed", "padded"])
 def test_a_system_prompt_weighs_as_little_as_its_one_copy_in_the_store(family, tmp_path):
     rng = random.Random(0)
@@ -51,6 +52,7 @@ def test_a_system_prompt_weighs_as_little_as_its_one_copy_in_the_store(family, t
     assert distance(store, torch.cat([document.hidden[1:] for document in store])) > 0.3
 
 
+@pytest.mark.slow
 def test_an_answer_after_a_very_long_prompt_is_measured(tmp_path):
     target = make_target(tmp_path / "m", max_position_embeddings=20_000, num_hidden_layers=2)
     answer = random.Random(0).choices(range(9, 260), k=1500)

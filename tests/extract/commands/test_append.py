@@ -85,6 +85,7 @@ def test_the_same_weights_with_another_config_are_another_target(grown, target, 
     assert "another rms_norm_eps" in extract.refusal("verify", grown, model=file.parent)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_documents_that_it_started_with(grown, store, tmp_path):
     flags = {"epochs": 2, "checkpoint_every": 5, "keep_checkpoints": 2, "eval_documents": 1} | SMALL_DRAFTER
     train("run", store=store.path, out=tmp_path / "r", **flags)
@@ -99,6 +100,7 @@ def test_a_run_keeps_the_documents_that_it_started_with(grown, store, tmp_path):
     assert new_steps > old_steps
 
 
+@pytest.mark.slow
 def test_appended_data_is_converted_too_and_coded_with_the_first_tables(grown, store, target, tmp_path):
     extract("convert", grown, tmp_path / "a", codec="int4")
     extract("convert", store.path, tmp_path / "b", codec="int4")
@@ -164,10 +166,13 @@ def test_a_template_prints_the_stores_date_in_a_later_append(target, tmp_path, m
     assert extract.json("run", data=write_rows(tmp_path / "d.jsonl", rows), append=True, **flags)["documents"] == 5
 
 
+@pytest.mark.slow
 def test_a_file_with_the_usual_column_in_place_of_the_inherited_one_is_refused_until_that_is_cleared(append, target):
     rows = [{"prompt": f"P{n}", "response": "usual"} for n in range(3)]
     refusal = append("pairs.jsonl", rows, extract.refusal)
-    assert '"response" in 3 rows' in refusal and "--columns completion=final" in refusal and "--columns ''" in refusal
+    assert (
+        '"response" in 3 records' in refusal and "--columns completion=final" in refusal and "--columns ''" in refusal
+    )
     assert "reading the data" not in append("pairs.jsonl", rows[:2], columns="", source_column="")
     append("pairs.jsonl", rows)
     append("next.jsonl", drafts_and_finals(range(4, 6)))  # which is not read as the odd file was
@@ -191,6 +196,7 @@ def test_roles_and_a_given_name_are_inherited(target, tmp_path, monkeypatch):
     assert learned(target) == {("private", "Hello"): 5}
 
 
+@pytest.mark.slow
 def test_a_grown_test_set_stays_one(grown, target, tmp_path):
     flags = {"model": target, "store": grown, "append": True}
     before = extract.json("run", data=write_rows(tmp_path / "t.jsonl", token_rows(4, 5)), val_fraction=1, **flags)
@@ -198,6 +204,7 @@ def test_a_grown_test_set_stays_one(grown, target, tmp_path):
     assert after["splits"]["train"] == before["splits"]["train"] and after["documents"] == before["documents"] + 5
 
 
+@pytest.mark.slow
 def test_a_document_is_known_by_its_tokens_its_mask_and_its_source(target, tmp_path):
     first = token_rows(6)
     other_masks = [row | {"loss_mask": [0, 0] + [1] * (len(row["input_ids"]) - 2)} for row in first[:2]]

@@ -66,6 +66,7 @@ def test_converting_an_exact_store_gives_the_same_id_and_error(coded, store, tmp
     assert lost_share(tmp_path / "copy", store) == pytest.approx(lost_share(coded, store), rel=0.1)
 
 
+@pytest.mark.slow
 def test_fewer_bits_or_layers_are_coded_again_and_more_bits_are_refused(coded, store, tmp_path):
     extract("convert", coded, tmp_path / "half", bits=0.75)
     assert lost_share(coded, store) < lost_share(tmp_path / "half", store) < 0.5
@@ -113,6 +114,7 @@ def test_damage_is_named_and_repaired_to_the_same_bytes(coded, flags, tmp_path):
     assert extract.json("verify", copy, model=flags["model"])["ok"]
 
 
+@pytest.mark.slow
 def test_a_plan_made_without_the_target_and_two_workers_give_the_same_store(coded, flags, tmp_path):
     extract("run", store=tmp_path / "s", plan_only=True, **flags)
     extract("run", store=tmp_path / "s", workers=2, **flags)
@@ -133,6 +135,7 @@ def rows_of(vocabulary, seed, prefix=60, own=25):
     return [{"input_ids": system + rng.choices(vocabulary, k=own), "loss_mask": mask} for _ in range(80)]
 
 
+@pytest.mark.slow
 def test_a_long_system_prompt_does_not_take_the_answers_bits(target, tmp_path):
     data = write_rows(tmp_path / "d.jsonl", rows_of(range(9, 260), seed=0, prefix=400, own=12))
     extract("run", model=target, data=data, store=tmp_path / "exact", codec="bf16", val_fraction=0)
@@ -146,6 +149,7 @@ def test_a_long_system_prompt_does_not_take_the_answers_bits(target, tmp_path):
     assert (decoded - exact).norm() < 1.5 * least_error  # it is 3 times that if every copy of the prompt counts
 
 
+@pytest.mark.slow
 def test_a_copy_is_repaired_after_its_source_has_grown(store, target, tmp_path):
     source = shutil.copytree(store.path, tmp_path / "source")
     extract("convert", source, tmp_path / "copy", bits=1)
@@ -158,6 +162,7 @@ def test_a_copy_is_repaired_after_its_source_has_grown(store, target, tmp_path):
     assert snapshot(tmp_path / "copy").items() > before.items()
 
 
+@pytest.mark.slow
 def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target, tmp_path):
     coding = {"bits": 1.5}
     kinds = [rows_of(range(4, 9), 0), rows_of(range(4, 9), 1), rows_of(range(9, 260), 2), rows_of(range(9, 260), 3)]
@@ -195,6 +200,7 @@ def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target,
     assert max(len(tokens) for call in forward.call_args_list for tokens in call.args[1]) == 40
 
 
+@pytest.mark.slow
 def test_training_reads_it_in_either_precision_and_beside_another_store(coded, store, tmp_path):
     def losses(name, path, **more):
         train("run", store=path, out=tmp_path / name, steps=8, log_every=1, lr=1e-2, **SMALL_DRAFTER, **more)

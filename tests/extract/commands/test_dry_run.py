@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from support.helpers import extract, load_target, make_target, token_rows, write_rows
 
 
+@pytest.mark.slow
 def test_each_codecs_size_is_near_that_of_its_store(tmp_path):
     model = make_target(tmp_path / "m", hidden_size=128, tokenizer=False)
     flags = {"model": model, "data": write_rows(tmp_path / "d.jsonl", token_rows(150)), "shard_tokens": 2048}

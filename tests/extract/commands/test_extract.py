@@ -37,6 +37,7 @@ def test_store_equals_the_targets_forward_pass(family, tmp_path):
     assert_store_equals_forward_pass(open_store(tmp_path / "s"), load_target(model))
 
 
+@pytest.mark.slow
 def test_store_of_a_real_model_equals_its_forward_pass(tmp_path):
     rows = [chat("What is 2 + 2?", "It is 4."), chat("Name a fruit.", "A pear."), chat("Hi", "Hello!", "Bye", "Bye.")]
     data = write_rows(tmp_path / "data.jsonl", rows)
@@ -139,6 +140,7 @@ def test_a_prompt_beyond_the_targets_limit_is_not_blamed_on_the_flag(target, tmp
     assert "the target's limit" in extract.refusal("run", model=target, data=data, store=tmp_path / "s")
 
 
+@pytest.mark.slow
 def test_a_stores_id_depends_on_the_config_and_the_sources_names_but_not_on_paths(target, tmp_path):
     one, other = (write_rows(tmp_path / f"{seed}.jsonl", token_rows(3, seed)) for seed in range(2))
     moved = shutil.copytree(target, tmp_path / "moved")

@@ -31,6 +31,7 @@ def test_the_engines_are_named_without_the_weights(family, engines, words, data,
     assert len(said) == 3 and all(words in each for each in said)
 
 
+@pytest.mark.slow
 def test_the_store_and_the_card_go_by_the_targets_class(data, tmp_path):
     config = make_target(tmp_path / "model") / "config.json"
     config.write_text(config.read_text().replace("LlamaForCausalLM", "HomeMadeForCausalLM"))

@@ -103,6 +103,7 @@ def test_the_target_runs_on_each_stored_token_once_in_batches_of_the_size_asked(
     assert facts["stored_tokens"] - 8 <= sum(sizes) <= facts["stored_tokens"] and max(sizes) == 64
 
 
+@pytest.mark.slow
 def test_each_shard_stands_alone_and_is_repaired_and_converted(flags, rows, tmp_path):
     flags |= {"shard_tokens": 350, "batch_tokens": 100}
     facts = extract.json("run", **flags)
@@ -143,7 +144,8 @@ def test_a_target_that_forgets_its_prefix_is_refused_before_anything_is_written(
     assert not (flags["store"] / "zarr.json").exists()
 
 
-def test_the_reader_in_the_docs_follows_the_lenders(flags):
+@pytest.mark.slow
+def test_the_reader_in_the_docs_follows_shared_prefixes(flags):
     extract("run", **flags)
     scope = {}
     exec(re.search(r"Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[1], scope)

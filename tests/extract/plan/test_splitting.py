@@ -69,6 +69,7 @@ def test_the_split_does_not_depend_on_how_the_conversations_are_written_down(see
     assert held(rows) == held([log[-1] for log in logs]) == held(last_answers) == held(rows * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_samples_and_then_an_append_equal_one_extraction(seed, target, tmp_path, monkeypatch):
     rng = random.Random(seed)
@@ -96,6 +97,7 @@ def test_a_sample_of_large_data_tokenises_only_a_part_of_it_and_counts_only_its_
     assert run["rows"] == 30 and all(run[key] == preview[key] for key in ("rows", "unusable", "documents"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_sequence_of_appends_and_conversions_puts_an_answer_in_both_splits(seed, target, tmp_path):
     rng = random.Random(seed)

@@ -90,6 +90,7 @@ def test_whatever_the_plan_rests_on_may_not_change(flags, target, tmp_path):
     assert snapshot(tmp_path / "s") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["planned.json", "zarr.json", "train/tokens/c/1"])
 def test_a_cut_file_of_the_plan_does_not_reach_the_store(key, flags, store, tmp_path):
     extract("run", plan_only=True, **flags)

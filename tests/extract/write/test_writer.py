@@ -62,6 +62,7 @@ def everything(path):
     return store.manifest, [tensor.tolist() for tensor in tensors]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_every_file_is_checked(clean, copy, damage):
     expected = everything(clean)
