@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from dflash_extract.plan import prefixes
+from dflash_extract.plan import placement
 from dflash_extract.target import delta_net, lineage, packing
 from dflash_extract.target.forward import Target
 from dflash_shared import open_store
@@ -79,8 +79,8 @@ def test_flash_linear_attention_is_given_each_parents_state(flags, tmp_path, mon
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_plan_stores_each_distinct_token_once(seed, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(prefixes, "SHORTEST_SHARED", 1)
-    monkeypatch.setattr(prefixes, "_TOKENS_IN_MEMORY", 100)
+    monkeypatch.setattr(placement, "SHORTEST_SHARED", 1)
+    monkeypatch.setattr(placement, "_TOKENS_IN_MEMORY", 100)
     rows = branching_rows(60, seed)
     flags["data"] = write_rows(tmp_path / "many.jsonl", rows)
     copies = len(rows) - len({tuple(row["input_ids"]) for row in rows})  # each has one row of its own
@@ -103,6 +103,7 @@ def test_the_target_runs_on_each_stored_token_once_in_batches_of_the_size_asked(
     assert facts["stored_tokens"] - 8 <= sum(sizes) <= facts["stored_tokens"] and max(sizes) == 64
 
 
+@pytest.mark.slow
 def test_each_shard_stands_alone_and_is_repaired_and_converted(flags, rows, tmp_path):
     flags |= {"shard_tokens": 350, "batch_tokens": 100}
     facts = extract.json("run", **flags)
@@ -143,7 +144,8 @@ def test_a_target_that_forgets_its_prefix_is_refused_before_anything_is_written(
     assert not (flags["store"] / "zarr.json").exists()
 
 
-def test_the_reader_in_the_docs_follows_the_lenders(flags):
+@pytest.mark.slow
+def test_the_reader_in_the_docs_follows_shared_prefixes(flags):
     extract("run", **flags)
     scope = {}
     exec(re.search(r"Zarr alone.*?```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.S)[1], scope)
