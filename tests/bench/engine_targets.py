@@ -26,8 +26,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.target.families import TAPS, WHY_UNSERVED
-from dflash_extract.target.hub_kernels import fetching_refused
+from dflash_extract.checkpoint.families import MEAN_OF_STREAMS, NEXT_ATTENTION_INPUT, WHY_UNSERVED, without_hub_kernels
 from support.helpers import ROOT, VOCAB, WIDTH
 from support.tiny_families import CAUSAL, FAMILIES, LAYERS, MULTIMODAL, tiny_config, tiny_model
 
@@ -166,7 +165,7 @@ def published_class(family):
 def outline(family):
     """The family's modules without weights, or None if it has no tiny config."""
     try:
-        with fetching_refused(), torch.device("meta"):
+        with without_hub_kernels(), torch.device("meta"):
             return getattr(transformers, transformers_class(family))(tiny_config(family))
     except Exception:
         return None
@@ -351,11 +350,11 @@ def in_python():
     tables = {engine: defaultdict(set) for engine in decoders}
     for family in FAMILIES:
         try:
-            with tempfile.TemporaryDirectory() as folder, fetching_refused():
+            with tempfile.TemporaryDirectory() as folder, without_hub_kernels():
                 tiny_model(family).save_pretrained(folder)
                 target, needs_multimodal = loaded(folder)
             text_type = target.config.get_text_config().model_type
-            if text_type in WHY_UNSERVED or text_type in TAPS:  # `hidden_states` is not what the store holds
+            if text_type in (*WHY_UNSERVED, *MEAN_OF_STREAMS, *NEXT_ATTENTION_INPUT):  # a store holds other states
                 continue
             expected = target.generate(prompt, **greedy)
         except Exception as error:

@@ -25,9 +25,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from store import seconds
 
+from dflash_extract.checkpoint import loading
+from dflash_extract.engines.batching import default_batch_tokens, padded_batches
 from dflash_extract.plan.layers import anchor_layers
-from dflash_extract.target import loading
-from dflash_extract.target.batching import default_batch_tokens, padded_batches
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device

@@ -27,10 +27,11 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from bench.recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_config, recipe_lengths, supervised
 from bench.roofline import Kernel, Meter, calling_files, compiling_to_kernels, size
 from dflash_extract.calibrate.fitting import fit_codec
-from dflash_extract.target import forward, loading
-from dflash_extract.target.families import Tap
-from dflash_extract.target.lineage import Piece
-from dflash_extract.target.trees import make_batches
+from dflash_extract.checkpoint import loading
+from dflash_extract.engines.batching import make_batches
+from dflash_extract.engines.prefix_cache import Chunk
+from dflash_extract.engines.runner import EngineOptions
+from dflash_extract.engines.transformers import runner
 from dflash_extract.workers import shards
 from dflash_extract.workers.planned_shard import PlannedShard
 from dflash_shared.store import codecs, quantiser
@@ -49,7 +50,7 @@ PYTHON_LOOP = qwen.torch_chunk_gated_delta_rule
 
 
 def attention_kernel(lengths):
-    """Two causal products for each row."""
+    """Two causal matmuls for each sequence."""
     flops = sum(2 * CONFIG.num_attention_heads * CONFIG.head_dim * length**2 for length in lengths)
     return Kernel("attention", flops, 0)
 
@@ -80,7 +81,7 @@ class Answers(TorchDispatchMode):
             torch._C.DispatchKey.CompositeImplicitAutograd
         ):
             return operator(*args, **(kwargs or {}))
-        with self:  # in inference mode, `linear` and its like arrive whole, and the meter knows only their parts
+        with self:  # in inference mode, `linear` and its like arrive undecomposed, and the meter knows only their parts
             return operator.decompose(*args, **(kwargs or {}))
 
 
@@ -151,8 +152,8 @@ class Trace:
         yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
         yield mock.patch.object(Head, "chunk_rows", (1 << 28) // CONFIG.vocab_size)
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
-        yield mock.patch.object(forward, "measure_embedding", lambda model, _: model.get_input_embeddings())
-        yield mock.patch.object(forward, "measure_head", lambda model, *_: Head(model.get_output_embeddings().weight))
+        yield mock.patch.object(runner, "measure_embedding", lambda model, _: model.get_input_embeddings())
+        yield mock.patch.object(runner, "measure_lm_head", lambda model, *_: Head(model.get_output_embeddings().weight))
         if each_shape_apart:  # so that its kernels have sizes
             yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
             yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
@@ -168,10 +169,10 @@ def fake_target(trace, compiled):
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
     pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
-    pretrained.tap = Tap.LAYER_OUTPUT
+    pretrained.name = pretrained.family = config.model_type
     pretrained.require_served = lambda: None
     with mock.patch.object(loading, "load_model", return_value=model.eval()):
-        target = forward.Target(pretrained, ANCHORS, ["cpu"], forward.Tuning(compile=compiled))
+        target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], EngineOptions(compile=compiled))
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(trace.enter_layer)
@@ -190,7 +191,7 @@ def fake_part(codec_name):
 def planned_shard(lengths):
     """Documents that share nothing."""
     starts = np.cumsum([0, *lengths]).tolist()
-    trees = [[Piece(start, length)] for start, length in zip(starts, lengths, strict=False)]
+    trees = [[Chunk(start, length)] for start, length in zip(starts, lengths, strict=False)]
     is_taught = torch.cat([supervised(length) for length in lengths]).roll(-1)
     return PlannedShard(torch.zeros(starts[-1], dtype=torch.int32), is_taught, trees, np.array(starts), [])
 

@@ -21,8 +21,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.target.batching import default_batch_tokens
-from dflash_extract.target.vllm_engine.target import VllmTarget
+from dflash_extract.engines.batching import default_batch_tokens
+from dflash_extract.engines.vllm.runner import VllmRunner
 from dflash_extract.workers.planned_shard import read_planned_shard
 from dflash_extract.workers.shards import ShardMaker
 from dflash_shared import open_store
@@ -63,7 +63,7 @@ def extract_beside_bare_prefill(flags, device):
     engine_args = {"gpu_memory_utilization": 0.35} if device.type == "cuda" else {"enforce_eager": True}
     prefill = bare_prefill(flags["model"], device, engine_args)
     fill = ShardMaker.fill
-    forward = VllmTarget.forward
+    forward = VllmRunner.forward
     rounds = []  # each has wall and CPU seconds by name
     tokens = []
 
@@ -79,7 +79,7 @@ def extract_beside_bare_prefill(flags, device):
         tokens.append(len(planned.tokens))
         rounds.append(defaultdict(float))
         ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [claim])]
-        with mock.patch.object(VllmTarget, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
+        with mock.patch.object(VllmRunner, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
             for way in ways if len(rounds) % 2 else reversed(ways):
                 timed(*way)
 

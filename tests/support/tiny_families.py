@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from dflash_extract.target.hub_kernels import fetching_refused
+from dflash_extract.checkpoint.families import without_hub_kernels
 from support.helpers import SIZES, VOCAB, WIDTH
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -134,7 +134,7 @@ def tiny_model(family):
     """Build the family in the class that its checkpoints are published for, with every tower."""
     auto_class = _auto_class(family)
     config = tiny_config(family)
-    with fetching_refused(), torch.device("meta"):  # a size that was not shrunk could otherwise take all the memory
+    with without_hub_kernels(), torch.device("meta"):  # a size that was not shrunk could otherwise take all the memory
         outline = auto_class.from_config(config)
     sizes = {name: tensor.numel() for name, tensor in (*outline.named_parameters(), *outline.named_buffers())}
     largest = max(sizes, key=sizes.get)

@@ -37,7 +37,7 @@ from support.helpers import (
 )
 from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, ON_CPU, PYTHON, VERSION, interpreted_triton
 
-pytestmark = NEEDS_VLLM
+pytestmark = [NEEDS_VLLM, pytest.mark.slow]
 WIDER = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "tokenizer": False}  # for vLLM's kernels
 # Batches are shorter than the longest document, so that its prefill takes several steps.
 FLAGS = {"engine": "vllm", "dtype": "float32", "no_compile": True, "batch_tokens": 128, "workers": 1}
@@ -47,24 +47,24 @@ SHARED_MEMORY = "/dev/shm/psm_*"  # as Python names it
 COMMAND = "from dflash_extract.cli import app; app()"
 # Makes vLLM count layers as this package does, which is the mistake that must not reach a store.
 MISCOUNTING = f"""
-from dflash_extract.target.vllm_engine import target
-right = target.llm_arguments
-target.llm_arguments = lambda pretrained, layers, *rest: right(pretrained, [n - 1 for n in layers], *rest)
+from dflash_extract.engines.vllm import arguments
+right = arguments.llm_arguments
+arguments.llm_arguments = lambda pretrained, layers, *rest: right(pretrained, [n - 1 for n in layers], *rest)
 {COMMAND}
 """
 # The command asks for GPUs to spread a target over. Where there are not two, its ranks share the CPU.
 TWO_RANKS = f"""
 import torch
-from dflash_extract.target import engines
+from dflash_extract.engines import startup
 if torch.cuda.device_count() < 2:
-    engines.worker_devices = lambda *_, **__: [["cpu", "cpu"]]
+    startup.worker_devices = lambda *_, **__: [["cpu", "cpu"]]
 {COMMAND}
 """
 FIRST_LAYER = """
 import sys, torch
 from dflash_extract.settings import ModelSettings
-from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.vllm_engine.first_layer import run_first_layer
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.vllm.checks import run_first_layer
 pretrained = PretrainedTarget(ModelSettings(model=sys.argv[1]), engine="vllm")
 print(run_first_layer(pretrained, torch.device("cpu"), torch.arange(20, 33)).states.tolist())
 """
@@ -128,21 +128,21 @@ def few_rows(shared):
 
 
 @pytest.fixture(scope="module")
-def whole(shared, flags):
+def intact(shared, flags):
     """A store that was made in one go."""
     facts_of("run", store=shared / "vllm_store", **flags)
     return shared / "vllm_store"
 
 
-def test_the_store_is_the_targets_own_and_trains_a_drafter(whole, flags, tmp_path):
-    assert_close_to_forward_pass(open_store(whole), load_target(flags["model"]))
-    kernels = extract.json("info", whole)["kernels"]
+def test_the_store_is_the_targets_own_and_trains_a_drafter(intact, flags, tmp_path):
+    assert_close_to_forward_pass(open_store(intact), load_target(flags["model"]))
+    kernels = extract.json("info", intact)["kernels"]
     assert kernels == {"engine": "vllm", "engine_version": VERSION, "quantisation": "none"}
-    assert extract.json("verify", whole, model=flags["model"], engine="transformers")["ok"]
-    train("run", store=whole, out=tmp_path / "run", steps=2, **SMALL_DRAFTER | {"token_budget": 512})
+    assert extract.json("verify", intact, model=flags["model"], engine="transformers")["ok"]
+    train("run", store=intact, out=tmp_path / "run", steps=2, **SMALL_DRAFTER | {"token_budget": 512})
 
     other_engine = {name: value for name, value in flags.items() if name != "engine"}
-    assert "was made with --engine vllm (now transformers)" in extract.refusal("run", store=whole, **other_engine)
+    assert "was made with --engine vllm (now transformers)" in extract.refusal("run", store=intact, **other_engine)
 
 
 def test_a_shared_prefix_is_stored_once(flags, tmp_path):
@@ -152,8 +152,8 @@ def test_a_shared_prefix_is_stored_once(flags, tmp_path):
     assert_close_to_forward_pass(open_store(tmp_path / "s"), load_target(flags["model"]))
 
 
-def test_two_workers_append_with_the_stores_engine_and_verify_uses_it(whole, flags, few_rows, tmp_path):
-    store = shutil.copytree(whole, tmp_path / "s")
+def test_two_workers_append_with_the_stores_engine_and_verify_uses_it(intact, flags, few_rows, tmp_path):
+    store = shutil.copytree(intact, tmp_path / "s")
     shares = {"workers": 2, "engine_args": '{"gpu_memory_utilization": 0.3}'}
     if torch.cuda.device_count() == 1:
         shares["device"] = "cuda:0"
@@ -269,7 +269,7 @@ KILLS = [
 ]
 
 
-def test_five_kills_lose_no_shard_and_leave_nothing_behind(whole, flags, tmp_path):
+def test_five_kills_lose_no_shard_and_leave_nothing_behind(intact, flags, tmp_path):
     store = tmp_path / "s"
     scratch = tmp_path / "scratch"
     scratch.mkdir()
@@ -289,10 +289,10 @@ def test_five_kills_lose_no_shard_and_leave_nothing_behind(whole, flags, tmp_pat
         while not all(map(is_gone, descendants)):  # one that stays fails the test by its time limit
             time.sleep(0.1)
         assert before.items() <= committed(store).items()
-        print(f"{number.name} to the {victim}: {len(committed(store))} of {len(committed(whole))} records")
+        print(f"{number.name} to the {victim}: {len(committed(store))} of {len(committed(intact))} records")
 
     facts_of("run", store=store, environment=environment, **flags)
-    assert snapshot(store) == snapshot(whole)
+    assert snapshot(store) == snapshot(intact)
     assert [file for file in scratch.rglob("*") if not file.is_dir()] == []
 
 

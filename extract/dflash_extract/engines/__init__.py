@@ -1,0 +1,1 @@
+"""Running the target, in transformers or in vLLM: tokens in, hidden states out. Start at `runner`."""

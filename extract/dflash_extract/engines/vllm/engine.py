@@ -1,0 +1,193 @@
+"""The worker's side of vLLM: spawning its ranks, sending them batches, and noticing that one has died.
+
+The worker starts the ranks as torchrun would, for vLLM's `external_launcher`. So they listen only on loopback and end
+with the worker, and vLLM's output, settings and crashes stay out of the process that writes the store.
+"""
+
+import inspect
+import math
+import multiprocessing.util
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from dflash_extract.engines.vllm.rank import LOG_FIX, Prediction, serve
+from dflash_shared.errors import DFlashError, accessing, reason
+from dflash_shared.terminal import printable
+
+_LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 20.0  # after which a rank that was asked to stop is killed
+# All ranks are on this machine, and none needs the network. The user's own variables override these.
+_DEFAULT_VARIABLES = {"VLLM_HOST_IP": _LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
+
+class SharedBuffer:
+    """The `tensor` in which rank 0 leaves a batch's states. `open` can be sent to that rank, and maps it there.
+
+    On a GPU it is shared by CUDA IPC, so the states never leave the device. On a CPU it is a temporary file with no
+    name, since /dev/shm is small in a container.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        if device.type == "cuda":
+            self.tensor = torch.empty(shape, dtype=dtype, device=device)
+            _, handle = reduce_tensor(self.tensor)
+            named = inspect.signature(rebuild_cuda_tensor).bind(*handle).arguments
+            named["storage_device"] = 0  # the ranks see only their own GPUs, and this is the first
+            self.open = partial(rebuild_cuda_tensor, **named)
+            return
+        with accessing("write", "the temporary folder, TMPDIR"):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
+            # Writing it out finds a full disk now. A write through the mapping would crash vLLM.
+            for _ in range(shape[0]):
+                self._file.write(bytes(math.prod(shape[1:]) * dtype.itemsize))
+            self._file.flush()
+        self.open = partial(_map_file, f"/proc/{os.getpid()}/fd/{self._file.fileno()}", shape, dtype)
+        self.tensor = self.open()
+
+
+def _map_file(path: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.from_file(path, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
+
+
+class Engine:
+    """One copy of the target in vLLM, with a rank on each device. It stops when this object is dropped."""
+
+    def __init__(self, arguments: dict[str, Any], devices: Sequence[torch.device], buffer: SharedBuffer) -> None:
+        self._buffer = buffer
+        listener = socket.create_server((_LOOPBACK, 0))  # given only an address, torch would listen on every interface
+        _, port = listener.getsockname()
+        self._store = dist.TCPStore(
+            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        self._ranks: list[_Rank] = []
+        # Unlike `weakref.finalize`, this runs at exit before multiprocessing waits for its children.
+        self.stop = multiprocessing.util.Finalize(self, _stop, [self._ranks], exitpriority=0)
+        threads = max(1, torch.get_num_threads() // len(devices))
+        for rank in range(len(devices)):
+            with _environment(rank_variables(rank, devices, port)):
+                self._ranks.append(_Rank(arguments, devices[0].type, threads, buffer.open if rank == 0 else None))
+        self._replies()
+
+    def prefill(self, documents: Sequence[Tensor], *, predict: bool) -> tuple[Tensor, list[Prediction]]:
+        """Return the states `[layers + 1, tokens, hidden]`, which hold until the next call, and any predictions."""
+        prompts = [tokens.tolist() for tokens in documents]
+        for rank in self._ranks:
+            with suppress(ConnectionError):  # the rank has died, and `_replies` will say how
+                rank.connection.send((prompts, predict))
+        return self._buffer.tensor[:, : sum(map(len, prompts))], self._replies()[0]
+
+    def _replies(self) -> list[Any]:
+        """Wait for one reply from each rank. If one fails, all are stopped, since the others would wait for it."""
+        replies: dict[_Rank, Any] = {}
+        while waiting := [rank for rank in self._ranks if rank not in replies]:
+            # A rank's own children may keep its connection open, so its exit is polled for.
+            wait([rank.connection for rank in waiting], _POLL_SECONDS)
+            for rank in waiting:
+                try:
+                    if rank.connection.poll():
+                        replies[rank] = rank.connection.recv()
+                except (EOFError, ConnectionError):
+                    rank.process.join(_STOP_SECONDS)  # freeing a GPU keeps it alive a while longer
+            # The others may have failed only because one has crashed, so a crash comes first.
+            errors = [rank.crash_error() for rank in self._ranks if not rank.process.is_alive()]
+            errors += [reply for reply in replies.values() if isinstance(reply, DFlashError)]
+            if errors:
+                self.stop()
+                raise errors[0]
+        return [replies[rank] for rank in self._ranks]
+
+
+class _Rank:
+    """A process that runs `serve` with these arguments, and a thread that reads what it prints."""
+
+    def __init__(self, *arguments: Any) -> None:
+        context = multiprocessing.get_context("spawn")  # a fork would inherit a CUDA context that it could not use
+        self.connection, their_connection = context.Pipe()
+        log, their_log = context.Pipe(duplex=False)
+        self.process = context.Process(target=serve, args=(their_connection, their_log, *arguments))
+        with their_connection, their_log:
+            self.process.start()
+        self._last_line = ""
+        self._log_reader = threading.Thread(target=self._read_log, args=[log], daemon=True)
+        self._log_reader.start()
+
+    def _read_log(self, log: Connection) -> None:
+        """vLLM logs hundreds of lines, so they are shown only to a user who has asked for them."""
+        with log, open(log.fileno(), errors="replace", closefd=False) as lines:
+            for line in lines:
+                self._last_line = line.rstrip()
+                if "VLLM_LOGGING_LEVEL" in os.environ:
+                    print(printable(self._last_line), file=sys.stderr, flush=True)
+
+    def crash_error(self) -> DFlashError:
+        status = self.process.exitcode or 0
+        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if status == -signal.SIGKILL:
+            return DFlashError(
+                f"vLLM {ending}, as it is when the machine runs out of memory; "
+                "repeat the command to resume, with fewer --workers or --batch-tokens if memory is short"
+            )
+        self._log_reader.join(timeout=1)
+        last_words = f" after printing `{reason(RuntimeError(self._last_line))}`" if self._last_line else ""
+        return DFlashError(f"vLLM {ending}{last_words}; {LOG_FIX}")
+
+
+def _stop(ranks: list[_Rank]) -> None:
+    for rank in ranks:
+        rank.process.terminate()
+    for rank in ranks:
+        rank.process.join(_STOP_SECONDS / len(ranks))
+    for rank in ranks:
+        rank.process.kill()
+        rank.process.join()
+
+
+def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dict[str, str]:
+    """The environment of one rank. It replaces what a torchrun around the worker has set."""
+    variables = {name: os.environ.get(name, value) for name, value in _DEFAULT_VARIABLES.items()}
+    variables |= {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(len(devices)),
+        "LOCAL_WORLD_SIZE": str(len(devices)),
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # the worker hosts the ranks' TCPStore, so no port must be guessed
+        "PYTHONSAFEPATH": "1",  # or a file such as signal.py in the working folder would replace Python's own
+        "VLLM_RPC_BASE_PATH": "@dflash",  # sockets in Linux's abstract namespace, which leave no file after a crash
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # the token after the longest document is sampled, but never run
+    }
+    if devices[0].type == "cuda":  # torch numbers the GPUs within those that the user has made visible
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = [visible.split(",")[device.index].strip() if visible else str(device.index) for device in devices]
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+    return variables
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """A process that starts within this block inherits the variables, and so has them before it imports anything."""
+    replaced = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - replaced:
+            del os.environ[name]
+        os.environ.update(replaced)

@@ -1,0 +1,205 @@
+"""One tensor-parallel rank of vLLM, which prefills the batches that it is sent. Rank 0 also copies out their states.
+
+Every rank gets every batch and has a scheduler of its own. They stay in step because scheduling is deterministic.
+"""
+
+import dataclasses
+import difflib
+import inspect
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from itertools import accumulate
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import pydantic
+import torch
+from torch import Tensor
+
+from dflash_shared.devices import is_out_of_memory
+from dflash_shared.errors import DFlashError, reason
+from dflash_shared.processes import end_with_parent
+
+LOG_FIX = "set VLLM_LOGGING_LEVEL=INFO to see its log, and repeat the command to resume"
+_RELEASE_FIX = "use another release of vLLM, or --engine transformers"
+# What vLLM says when the weights leave too little of its share of a GPU.
+_NO_ROOM_FOR_CACHE = ("No available memory for the cache", "To serve at least one request", "available Mamba cache")
+
+
+class Prediction(NamedTuple):
+    """vLLM's own likeliest token after a document."""
+
+    token: int
+    logprob: float
+
+
+def serve(
+    worker: Connection,
+    log: Connection,
+    arguments: dict[str, Any],
+    device_type: str,
+    threads: int,
+    open_buffer: Callable[[], Tensor] | None,
+) -> None:
+    """Start vLLM, reply when it is ready, and then reply to each batch. After a failure, the reply is the error."""
+    end_with_parent()
+    torch.set_num_threads(threads)
+    for stdout_or_stderr in (1, 2):
+        os.dup2(log.fileno(), stdout_or_stderr)
+    # Python's resource tracker deletes vLLM's shared memory when a rank ends, and warns of a leak. Forget the
+    # worker's tracker, so that this rank starts its own, which prints to the log.
+    resource_tracker._resource_tracker._fd = None  # type: ignore[attr-defined]
+    try:
+        llm = _start_llm(arguments, device_type)
+        recorder = None
+        if open_buffer:
+            [model_runner] = llm.collective_rpc(lambda each: each.model_runner)
+            recorder = Recorder(model_runner, open_buffer())
+        worker.send([])
+        while True:
+            worker.send(_prefill(llm, recorder, *worker.recv()))
+    except Exception as error:  # vLLM raises kinds of its own
+        traceback.print_exc()  # into the log
+        worker.send(DFlashError(_explained(error)))
+        threading.Event().wait()  # for the worker to stop us, since it takes an exit for a crash
+
+
+def _start_llm(arguments: dict[str, Any], device_type: str) -> Any:
+    from vllm.platforms import current_platform  # type: ignore[import-not-found]
+
+    import vllm  # type: ignore[import-not-found]
+
+    if (found := current_platform.device_type) != device_type:
+        raise DFlashError(
+            f"the target is to run on {device_type}, but this vLLM runs on {found or 'no device that is here'}; "
+            "choose another --device or another build of vLLM"
+        )
+    known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(inspect.signature(vllm.LLM).parameters)
+    if unknown := arguments.keys() - known:
+        similar = difflib.get_close_matches(min(unknown), known, n=1)
+        fix = f"did you mean {similar[0]}?" if similar else "give arguments of vllm.LLM"
+        raise DFlashError(f"--engine-args has {min(unknown)}, which this vLLM does not know; {fix}")
+    if "swa_bounded_replay" in known:  # by default, it runs some targets' late layers on the last tokens only
+        arguments = arguments | {"swa_bounded_replay": False}
+    return vllm.LLM(**arguments)
+
+
+def _prefill(llm: Any, recorder: "Recorder | None", prompts: list[list[int]], predict: bool) -> list[Prediction]:
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False, logprobs=0 if predict else None)
+    requests = llm.enqueue([{"prompt_token_ids": tokens} for tokens in prompts], sampling, use_tqdm=False)
+    if recorder:
+        recorder.expect(requests, list(map(len, prompts)))
+    answers = [reply.outputs[0] for reply in llm.wait_for_completion(use_tqdm=False)]
+    if recorder:
+        recorder.finish()
+    if not predict:
+        return []
+    return [Prediction(answer.token_ids[0], answer.logprobs[0][answer.token_ids[0]].logprob) for answer in answers]
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, DFlashError):
+        return str(error)
+    if is_out_of_memory(error):
+        return (
+            "vLLM ran out of memory; "
+            "raise --gpus-per-worker, or lower --batch-tokens or the gpu_memory_utilization of --engine-args"
+        )
+    if any(words in str(error) for words in _NO_ROOM_FOR_CACHE):
+        return "vLLM ran out of memory for its cache; raise --gpus-per-worker, or lower --batch-tokens or --max-length"
+    if "EAGLE3 interface" in str(error):
+        return "vLLM gives no drafter the states of this target; to store them all the same, use --engine transformers"
+    cause = reason(error)
+    if isinstance(error, pydantic.ValidationError):  # of vLLM's arguments; its first line only counts the faults
+        fault = error.errors()[0]
+        cause = reason(ValueError(" ".join([*map(str, fault["loc"]), fault["msg"]])))
+    return f"vLLM failed with {type(error).__name__} ({cause}); {LOG_FIX}"
+
+
+class Recorder:
+    """Fills buffer: [layers + 1, tokens, hidden] with a batch's states, end to end. The LM head's input comes last.
+
+    vLLM's own way out, a KV connector, writes each request to a file and lacks the LM head's input. So this wraps the
+    model runner's `execute_model`, and reads what that keeps for sampling. A step holds chunks of several requests, in
+    an order of the runner's own, and a long request takes several steps.
+    """
+
+    def __init__(self, model_runner: Any, buffer: Tensor) -> None:
+        self._model_runner = model_runner
+        self._buffer = buffer
+        self._execute_model = model_runner.execute_model
+        model_runner.execute_model = self._execute_and_record
+
+    def expect(self, requests: list[str], lengths: list[int]) -> None:
+        """Begin a batch. `requests` are the ids that vLLM gave to its documents."""
+        self._lengths = dict(zip(requests, lengths, strict=True))
+        self._starts = dict(zip(requests, accumulate(lengths, initial=0), strict=False))  # in the buffer
+        self._recorded = dict.fromkeys(requests, 0)  # how many of each one's tokens have arrived
+
+    def finish(self) -> None:
+        """End a batch. It is refused if vLLM has skipped a token, whose place would hold an earlier batch's state."""
+        synchronize(self._buffer)
+        for request, length in self._lengths.items():
+            if self._recorded[request] < length:
+                raise DFlashError(f"vLLM gave states for {self._recorded[request]} of {length} tokens; {_RELEASE_FIX}")
+
+    def _execute_and_record(self, step: Any, *arguments: Any, **options: Any) -> Any:
+        output = self._execute_model(step, *arguments, **options)
+        if step.total_num_scheduled_tokens:
+            self._record(step, self._model_runner.execute_model_state)
+        return output
+
+    @torch.inference_mode()
+    def _record(self, step: Any, state: Any) -> None:
+        outputs = self._outputs(state, step.total_num_scheduled_tokens)
+        # The second model runner makes a batch for each step, and the first has one that it updates.
+        batch = state.input_batch if hasattr(state, "input_batch") else self._model_runner.input_batch
+        continued = step.scheduled_cached_reqs
+        computed = dict(zip(continued.req_ids, continued.num_computed_tokens, strict=True))
+        computed |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+
+        sources = []
+        destinations = []
+        start = 0  # of each request's chunk in the outputs
+        for request in batch.req_ids:
+            first = computed[request]
+            scheduled = step.num_scheduled_tokens[request]
+            if first <= self._recorded[request]:  # else there is a gap, which `finish` reports
+                count = min(scheduled, self._lengths[request] - first)  # without the token that vLLM has sampled
+                self._recorded[request] = max(self._recorded[request], first + count)  # preemption starts it again
+                sources.append(start + torch.arange(count))
+                destinations.append(self._starts[request] + first + torch.arange(count))
+            start += scheduled
+        if not sources:
+            return
+
+        source = torch.cat(sources).to(self._buffer.device, non_blocking=True)
+        destination = torch.cat(destinations).to(self._buffer.device, non_blocking=True)
+        for layer, states in zip(self._buffer, outputs, strict=True):
+            layer.index_copy_(0, destination, states.index_select(0, source).to(layer.dtype))
+
+    def _outputs(self, state: Any, tokens: int) -> list[Tensor]:
+        """The layers' states and the LM head's input, each `[tokens and padding, hidden]`."""
+        final = state.hidden_states
+        model: Any = getattr(self._model_runner, "model", None)
+        if getattr(model, "needs_norm_in_logits", False):  # Kimi Linear leaves its final norm to the LM head
+            final = model.model.norm(final, None)
+        outputs = [*(state.aux_hidden_states or ()), final]
+
+        count, _, size = self._buffer.shape
+        if len(outputs) != count:
+            raise DFlashError(f"vLLM gave {len(outputs) - 1} layers' states when asked for {count - 1}; {_RELEASE_FIX}")
+        if any(states.shape[1:] != (size,) or len(states) < tokens for states in outputs):
+            raise DFlashError(f"vLLM does not give this target one state of size {size} for each token; {_RELEASE_FIX}")
+        return outputs
+
+
+def synchronize(tensor: Tensor) -> None:
+    """Wait for the tensor's GPU. One process's kernels are not ordered with another's."""
+    if tensor.is_cuda:
+        torch.cuda.synchronize(tensor.device)
