@@ -75,11 +75,23 @@ def test_the_plain_paths_match_it_too(choice, flags):
     assert state_error(store, model) < 0.04 and teacher_error(store, model) < 0.1
 
 
-@pytest.mark.parametrize("coding", [{"codec": "joint"}, {"bits": 2}], ids=["joint", "bits"])
-def test_principal_components_are_fitted_on_the_device_and_verify_on_the_cpu(coding, flags):
-    model = exact_model(make_target(flags["model"], tokenizer=False, **WIDE))
-    extract("run", no_compile=True, **coding, **flags)
-    assert state_error(open_store(flags["store"]), model) < 0.5
+def test_a_codec_that_is_fitted_on_the_device_loses_no_more_than_on_the_cpu(flags, tmp_path):
+    """The target runs in float32 on both, so only fitting and encoding can differ."""
+    make_target(flags["model"], tokenizer=False, **WIDE)
+
+    def stored_states(name, **changes):
+        extract("run", **flags | {"store": tmp_path / name, "dtype": "float32", "no_compile": True} | changes)
+        return torch.cat([document.hidden for document in open_store(tmp_path / name).documents()])
+
+    exact = stored_states("exact", codec="bf16", device="cpu")
+    on_cpu = (stored_states("cpu", bits=2, device="cpu") - exact).norm().item()
+    on_device = (stored_states("device", bits=2) - exact).norm().item()
+    assert on_device == pytest.approx(on_cpu, rel=0.02)
+
+
+def test_a_store_from_the_device_verifies_on_the_cpu(flags):
+    make_target(flags["model"], tokenizer=False, **WIDE)
+    extract("run", no_compile=True, bits=2, **flags)
     assert extract.json("verify", flags["store"], model=flags["model"], device="cpu")["ok"]
 
 

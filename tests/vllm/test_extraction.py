@@ -37,7 +37,7 @@ from support.helpers import (
 )
 from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, ON_CPU, PYTHON, VERSION, interpreted_triton
 
-pytestmark = [NEEDS_VLLM, pytest.mark.slow]
+pytestmark = [*NEEDS_VLLM, pytest.mark.slow]
 WIDER = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "tokenizer": False}  # for vLLM's kernels
 # Batches are shorter than the longest document, so that its prefill takes several steps.
 FLAGS = {"engine": "vllm", "dtype": "float32", "no_compile": True, "batch_tokens": 128, "workers": 1}

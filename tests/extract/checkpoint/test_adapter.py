@@ -116,6 +116,7 @@ def test_each_kind_of_adapter_gives_its_unmerged_logits(kind, is_tied, folder, t
     assert_loads_as(folder, tune(load_target(base), deepcopy(CONFIGS[kind]), folder))
 
 
+@pytest.mark.slow
 def test_an_adapter_serves_every_command(tuned, target, folder, store_flags, tmp_path):
     prompts = write_rows(tmp_path / "p.jsonl", [chat("Why?")])
     extract("generate", model=folder, data=prompts, out=tmp_path / "a.jsonl", max_new_tokens=12, device="cpu")
@@ -232,6 +233,7 @@ def test_both_may_be_on_the_hub_and_the_bases_revision_is_taken(tuned, target, f
 
 
 @pytest.mark.parametrize("auto_class", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+@pytest.mark.slow
 def test_a_multimodal_base_is_loaded_in_the_class_that_was_tuned(auto_class, folder, data, tmp_path):
     tiny_model("qwen3_5").config.save_pretrained(tmp_path / "base")
     config = transformers.AutoConfig.from_pretrained(tmp_path / "base")

@@ -18,6 +18,7 @@ def flags(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.slow
 def test_fp8_weights_are_dequantised_and_the_faster_engine_is_named(family, flags):
     model = make_fp8_target(flags["model"], family)
     assert "fp8 weights are dequantised; --engine vllm" in extract.notes("run", **flags)
@@ -25,6 +26,7 @@ def test_fp8_weights_are_dequantised_and_the_faster_engine_is_named(family, flag
     assert_store_equals_forward_pass(open_store(flags["store"]), model)
 
 
+@pytest.mark.slow
 def test_a_store_that_was_begun_in_fp8_opens_and_is_not_finished_dequantised(flags):
     make_fp8_target(flags["model"], "qwen3")
     enable = TransformersRunner._enable_fast_paths

@@ -37,6 +37,7 @@ def test_no_command_swaps_layers_for_hub_kernels(asked, target, tmp_path):
     assert asked == []
 
 
+@pytest.mark.slow
 def test_a_kernel_that_the_config_names_is_replaced_with_a_note(asked, data, tmp_path):
     file = make_target(tmp_path / "m", "phi", tokenizer=False) / "config.json"
     model = transformers.AutoModelForCausalLM.from_pretrained(file.parent, use_kernels=False)

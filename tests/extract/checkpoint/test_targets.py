@@ -81,7 +81,9 @@ def flags(tmp_path):
     return {"model": tmp_path / "m", "data": data, "store": tmp_path / "s", "val_fraction": 0.2} | EXACT
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize(
+    "family", [name if name == "qwen3_5" else pytest.param(name, marks=pytest.mark.slow) for name in CONFIGS]
+)
 def test_a_family_goes_from_extraction_to_export(family, flags, tmp_path):
     model = make_model(flags["model"], family)
     extract("run", **flags)
@@ -96,6 +98,7 @@ def test_a_family_goes_from_extraction_to_export(family, flags, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["inkling_mm_model", "glm5_next", "mistral3"])
+@pytest.mark.slow
 def test_a_wrapper_with_a_normed_embedding_several_streams_or_packed_rows_is_stored(family, flags, tmp_path):
     model = tiny_model(family)
     model.save_pretrained(flags["model"])
@@ -186,6 +189,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_when_it_is_trusted(flags, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = make_target(flags["model"])

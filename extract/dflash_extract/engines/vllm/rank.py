@@ -68,11 +68,9 @@ def serve(
 
 
 def _start_llm(arguments: dict[str, Any], device_type: str) -> Any:
-    from vllm.platforms import current_platform  # type: ignore[import-not-found]
+    import vllm.platforms  # type: ignore[import-not-found]
 
-    import vllm  # type: ignore[import-not-found]
-
-    if (found := current_platform.device_type) != device_type:
+    if (found := vllm.platforms.current_platform.device_type) != device_type:
         raise DFlashError(
             f"the target is to run on {device_type}, but this vLLM runs on {found or 'no device that is here'}; "
             "choose another --device or another build of vLLM"

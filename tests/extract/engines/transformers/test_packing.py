@@ -105,6 +105,7 @@ def test_blackwell_needs_a_recent_triton(capability, triton, refused, monkeypatc
         delta_net.require_triton_for(torch.device("cuda"))
 
 
+@pytest.mark.slow
 def test_flash_linear_attention_gets_packed_sequences_is_recorded_and_leaves_the_id_alone(flags, tmp_path, monkeypatch):
     plain = extract.json("run", **flags | {"store": tmp_path / "plain"})
     documents_in_a_call = []
@@ -127,6 +128,7 @@ def test_flash_linear_attention_gets_packed_sequences_is_recorded_and_leaves_the
     assert "records gated_delta_rule as flash-linear-attention 9.9; resuming with torch" in notes
 
 
+@pytest.mark.slow
 def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_target(flags, tmp_path):
     torch._dynamo.reset()
     rows = write_rows(tmp_path / "d.jsonl", token_rows(20) + branching_rows(14, longest_step=60))
@@ -143,6 +145,7 @@ def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_targe
     assert state_error(store, model) < 0.01  # the training split, in int8
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_names_the_flag(flags, monkeypatch):
     def no_compiler(graph, inputs):
         raise OSError("no C compiler")

@@ -18,7 +18,7 @@ import dataclasses, os, sys, time, types
 import torch, torch.distributed as dist
 
 platform = types.SimpleNamespace(device_type="cpu")
-sys.modules["vllm.platforms"] = types.SimpleNamespace(current_platform=platform)
+platforms = sys.modules["vllm.platforms"] = types.SimpleNamespace(current_platform=platform)
 SamplingParams = dict
 
 @dataclasses.dataclass
@@ -64,7 +64,6 @@ def test_a_rank_that_crashes_ends_the_others_even_under_torchrun(start, monkeypa
         engine.prefill([torch.tensor([1, 2])], predict=False)
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_names_the_flags(start):
     engine = start(1, fault="memory")
     with pytest.raises(DFlashError, match="vLLM ran out of memory; raise --gpus-per-worker"):
