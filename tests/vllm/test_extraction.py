@@ -44,6 +44,7 @@ FLAGS = {"engine": "vllm", "dtype": "float32", "no_compile": True, "batch_tokens
 FLAGS |= {"codec": "bf16", "layers": "1,2,4", "top_k": 8, "shard_tokens": 512, "val_fraction": 0.1}
 SOURCES = os.pathsep.join(str(ROOT / folder) for folder in ("shared", "extract", "train"))
 SHARED_MEMORY = "/dev/shm/psm_*"  # as Python names it
+CPU_ALL_REDUCE = "/dev/shm/-tp:*-cpushm_*"
 COMMAND = "from dflash_extract.cli import app; app()"
 # Makes vLLM count layers as this package does, which is the mistake that must not reach a store.
 MISCOUNTING = f"""
@@ -113,6 +114,15 @@ def assert_close_to_forward_pass(store, model, slack=0.01):
         for expected in (logprobs.gather(1, ids), logprobs.topk(ids.shape[1]).values):
             torch.testing.assert_close(stored, expected, rtol=0, atol=5 * slack)
     torch.testing.assert_close(head.weight, model.lm_head.weight)
+
+
+@pytest.fixture(autouse=True)
+def without_cpu_all_reduce_files():
+    """Two ranks on a CPU, which only these tests start, leave files with fixed names that would stop the next pair."""
+    before = set(glob.glob(CPU_ALL_REDUCE))
+    yield
+    for file in set(glob.glob(CPU_ALL_REDUCE)) - before:
+        os.unlink(file)
 
 
 @pytest.fixture(scope="module")
