@@ -137,7 +137,7 @@ class PretrainedTarget:
         owners = [each for each in self._checkpoints for name in _TOKENIZER_FILES if each.optional_file(name)]
         template_file = self._optional_file(_TEMPLATE_FILE)
         owner = owners[0] if owners else self.checkpoint
-        with self._explaining_failure("has no tokenizer that can be loaded", "add its files or give records with input_ids"):
+        with self._explaining_failure("has no tokenizer that can be loaded", "add its files or give input_ids"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 owner.name,
                 revision=owner.revision,
