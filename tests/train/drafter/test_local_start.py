@@ -55,11 +55,15 @@ def test_heads_begin_at_the_last_few_positions_and_each_further_back(head_dim, r
     assert share_of_context[-1] > 2 * share_of_context[0]
 
 
-def test_states_without_a_mean_do_no_harm():
-    attention = first_layer_attention(32, 1e5, 0.0, local=True)
-    assert attention[:-1, -BLOCK:].sum(1).min() > 0.1
-    # The last head looks beyond the block, where no key has a constant part now. So it attends about evenly.
-    assert attention[-1].max() < 0.1
+@pytest.mark.parametrize(("head_dim", "rope_theta"), [(32, 1e5), (64, 1e4), (128, 1e7)])
+def test_states_without_a_mean_do_no_harm(head_dim, rope_theta):
+    local = first_layer_attention(head_dim, rope_theta, 0.0, local=True)
+    random = first_layer_attention(head_dim, rope_theta, 0.0, local=False)
+    # Every head keeps a tenth of its attention near its own distance. The last one's is beyond the block.
+    assert local[:-1, -BLOCK:].sum(1).min() > 0.1
+    assert local[-1, -2 * BLOCK :].sum() > 0.1
+    for near in (BLOCK, 2 * BLOCK):
+        assert (local[:, -near:].sum(1) > 3 * random[:, -near:].sum(1)).all()
 
 
 def settings_of(run):
