@@ -1,10 +1,25 @@
-"""Upgrades what earlier releases stored, as it is read, so that no other code needs to know of format versions.
+"""Backward compatibility for the runs, configs and sweeps of earlier releases. No other code knows of their formats.
 
-Each function takes the JSON or TOML values of a stored file, and returns them as this release would have written them.
+Each `upgraded_` function takes the values of a stored file, and returns them as this release would have written them.
+The others deal with checkpoints that lack a file, or that have a sharded optimiser state.
 """
 
+import hashlib
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
+from safetensors import safe_open
+
+from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
+from dflash_shared.storage.local import patiently, write_atomically
+from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
 
 Values = dict[str, Any]
@@ -36,6 +51,8 @@ CHANGED_DEFAULTS = {"train_vocab": (0, 32_768)}
 KEPT_ON_RESUME = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id")
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
+# Under --fsdp, a checkpoint had this folder in place of optimizer.safetensors, with a file for each rank's shards.
+_SHARDED = "optimizer"
 
 
 def upgraded_run(run: Values) -> Values:
@@ -45,7 +62,7 @@ def upgraded_run(run: Values) -> Values:
         upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
     if run["format_version"] > 1:
         return upgraded
-    upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew rows, and not conversations
+    upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew documents, and not conversations
     if was_uncorrected(run["settings"]):
         upgraded["warning"] = (
             "the run began with an uncorrected sampled softmax, which is biased; it now trains with the corrected "
@@ -66,9 +83,13 @@ def was_uncorrected(settings: Values) -> bool:
 
 
 def upgraded_record(record: Values) -> Values:
-    """record: the content of a checkpoint's `record.json`."""
+    """record: the content of a checkpoint's `record.json` and `scores.json`."""
     if "pending_validation" in record:
-        return record | {"metrics_line": record["pending_validation"]["line"]}
+        record["metrics_line"] = record["pending_validation"]["line"]
+    for step in record.get("interval", {}).get("steps", []):
+        step.setdefault("flops", 0.0)
+    if record.get("val_loss") is None:  # a diverged drafter got a perfect score, and only its NaN loss shows that
+        record.pop("val_acceptance_length", None)
     return record
 
 
@@ -88,3 +109,76 @@ def upgraded_config(config: Values) -> Values:
 
 def _without_correction(settings: Values) -> Values:
     return {name: value for name, value in settings.items() if name != _CORRECTION}
+
+
+def upgrade_checkpoints(run: Path, folders: Iterable[Path]) -> None:
+    """Before a resume, add the files that these checkpoints lack, so that they verify and compare like later ones."""
+    for folder in folders:
+        if names := unrecorded_files(folder):
+            checksums = {name: _checksum(folder / name) for name in names if (folder / name).exists()}
+            write_atomically(folder / "record.json", sealed({"format_version": RUN_VERSION, "files": checksums}))
+
+        with suppress(FileNotFoundError, ValueError, LookupError):  # damage is for the run's own checks to report
+            record = unsealed((folder / "record.json").read_bytes())
+            is_counted = "val_documents" in record or (folder / "scores.json").exists()
+            if "val_acceptance_length" in record and not is_counted:
+                documents = unsealed((run / "validation.json").read_bytes())["documents"]
+                write_atomically(folder / "scores.json", sealed({"val_documents": len(documents)}))
+
+
+def unrecorded_files(checkpoint: Path) -> Values:
+    """If the first release wrote this checkpoint, without a record, return its files with None as their checksums."""
+    run_file = checkpoint.parent.parent / RUN_FILE
+    if (checkpoint / "record.json").exists() or is_sealed(patiently("read", run_file, run_file.read_bytes)):
+        return {}
+    shards = [f"{_SHARDED}/{file.name}" for file in (checkpoint / _SHARDED).glob("*")]
+    return dict.fromkeys(["model.safetensors", *optimizer_files(shards)])
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def optimizer_files(names: Iterable[str]) -> list[str]:
+    """Return the files that must hold the optimiser's state, in a checkpoint that records these names."""
+    return [name for name in names if name.startswith(f"{_SHARDED}/")] or ["optimizer.safetensors"]
+
+
+def incomplete_sharded_optimizer(checkpoint: Path, names: Iterable[str]) -> Path | None:
+    """Return the folder of shards if they do not add up to the weights' sizes. A gap would load as random memory.
+
+    A release recorded whichever ranks' files it found, so one can be missing from the record's `names` too.
+    """
+    if not (checkpoint / _SHARDED).is_dir():
+        return None
+    held: Counter[str] = Counter()  # by keys such as `fc.weight/exp_avg`
+    for name in optimizer_files(names):
+        held.update(_sizes(checkpoint / name))
+    weights = _sizes(checkpoint / "model.safetensors")
+    is_complete = held and all(size == weights.get(key.partition("/")[0]) for key, size in held.items())
+    return None if is_complete else checkpoint / _SHARDED
+
+
+def _sizes(file: Path) -> dict[str, int]:
+    """Return the number of values in each tensor of a file. Scalars are left out, since they are not sharded."""
+    with safe_open(file, "pt") as tensors:
+        names = tensors.keys()
+        shapes = {name: tensors.get_slice(name).get_shape() for name in names}
+    return {name: math.prod(shape) for name, shape in shapes.items() if shape}
+
+
+def read_sharded_optimizer(checkpoint: Path) -> dict[str, torch.Tensor] | None:
+    """Join the ranks' shards into full tensors, if the checkpoint has shards."""
+    if not (checkpoint / _SHARDED).is_dir():
+        return None
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    reader = dcp.HuggingFaceStorageReader(str(checkpoint / _SHARDED))  # it takes safetensors, and never a pickle
+    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
+    with warnings.catch_warnings():
+        # torch warns that it is loading in one process, which is what we ask for.
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.load(state, storage_reader=reader, no_dist=True)
+    return state

@@ -18,10 +18,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench.synthetic import recipe_store
 from dflash_shared.devices import pick_device
-from dflash_train.data.batches import Batches, teacher_arrays
-from dflash_train.data.prefetch import prefetch
+from dflash_train.data.batches import Batches, prefetch, teacher_arrays
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
 
 STEPS = range(1, 41)
 
@@ -46,7 +45,7 @@ def main():
         (row,) = batches(1)
 
         def read(step):
-            batches.selection.read_many(batches.order.row(step), settings.layers, teacher_arrays(settings))
+            batches.selection.read_many(batches.order.documents(step), settings.layers, teacher_arrays(settings))
 
         figures = {
             "read": cpu_ms(read),

@@ -28,9 +28,9 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.documents import replayable
 from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay
+from dflash_train.optim.schedules import learning_rate
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import drafter_config, resolve
-from dflash_train.training.schedules import learning_rate
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT
 

@@ -28,14 +28,13 @@ from bench import peers
 from bench.synthetic import synthetic_store
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
-from dflash_train.data.batches import Batches
-from dflash_train.data.prefetch import prefetch
+from dflash_train.data.batches import Batches, prefetch
 from dflash_train.drafter.flops import row_flops
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
-from dflash_train.training.resolve import drafter_config, resolve
+from dflash_train.training.hardware import measured_flops, peak_memory
 from dflash_train.training.step import Trainer
-from dflash_train.training.usage import measured_flops, peak_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WARM, TIMED = 2, 6

@@ -20,8 +20,8 @@ from bench.synthetic import synthetic_store
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
 
 # Of a matrix's gradient. A wrong mask, scale or layout gives an error of about 1.

@@ -20,8 +20,8 @@ import torch
 from bench.data import GSM8K
 from dflash_shared import DFlashError, open_store
 from dflash_train.data.batches import Batches
+from dflash_train.run.resolve import resolve
 from dflash_train.sweep.file import read_sweep
-from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT, train
 from support.processes import BIN

@@ -31,11 +31,11 @@ from bench.synthetic import recipe_store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import TrainSettings
-from dflash_train.training import float8, step
-from dflash_train.training.account import account
-from dflash_train.training.resolve import drafter_config, resolve
+from dflash_train.training import parallel, step
+from dflash_train.training.estimate import estimate
 
 WIDTH = 5120
 VOCAB = 248320
@@ -122,7 +122,7 @@ def gpu_path(fake_mode, store):
             (Head, "chunk_rows", property(lambda head: GPU_CHUNK_LOGITS // len(head.weight))),
             (step, "uses_flex_attention", lambda *_: True),
             (attention, "_flex_kernel", lambda compiled: flex_kernel),
-            (step, "convert_to_float8", lambda drafter, emulate: float8.convert_to_float8(drafter, emulate=False)),
+            (step, "convert_to_float8", lambda drafter, emulate: parallel.convert_to_float8(drafter, emulate=False)),
             (FakeTensor, "item", lambda tensor: 1.0),
             (FakeTensor, "__float__", lambda tensor: 1.0),
             (FakeTensor, "__int__", lambda tensor: 1),
@@ -235,7 +235,7 @@ def main():
     changes = dict(each.split("=") for each in options.set)
     if options.account:
         with recipe(changes) as (store, settings):
-            return print(account(store, settings, torch.device("cuda"), options.gpus))
+            return print(estimate(store, settings, torch.device("cuda"), options.gpus))
     ranks = trace(changes, options.gpus)
     print(json.dumps(report(ranks, 1e9 * options.link), indent=1))
     kinds = Counter()

@@ -20,7 +20,7 @@ def train_until_killed_in_validation(flags, step):
             os.kill(os.getpid(), signal.SIGKILL)
         return real_score(validation, at)
 
-    with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train._check_account"):
+    with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train._check_estimate"):
         train(TrainSettings(**flags))
 
 
@@ -33,12 +33,15 @@ def train_on_rank_with_fault(step, fault, *arguments):
             fault(trainer.ranks)
         return real_step(trainer, at, rows)
 
-    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train._check_account"):
+    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train._check_estimate"):
         return _train_on_rank(*arguments)
 
 
 def interrupt_parent(pid, ranks):
     """Press Ctrl-C in the process that started this rank, and wait until it passes that on."""
+    arrived = []
+    record = signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *given: arrived.append(record(*given)))
     os.kill(pid, signal.SIGINT)
-    while not ranks.progress.is_asked_to_stop:
+    while not arrived:
         time.sleep(0.01)

@@ -70,6 +70,7 @@ def learned(stores, **flags):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_no_sequence_of_commands_trains_on_a_held_out_conversation(target, tmp_path, seed):
     rng = random.Random(seed)
     conversations = chats(60, rng)
@@ -114,6 +115,7 @@ def guesser(shared, target):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_the_figures_do_not_depend_on_how_the_conversations_are_written_down(target, guesser, tmp_path, seed):
     rng = random.Random(seed)
     conversations = chats(40, rng)
@@ -144,7 +146,8 @@ def weeks(shared, target):
 
 
 @pytest.mark.parametrize("start", ["from_checkpoint", "init"])
-def test_a_later_run_on_another_store_keeps_what_its_lineage_held_out(weeks, tmp_path, start):
+@pytest.mark.slow
+def test_a_later_run_on_another_store_keeps_what_its_earlier_stages_held_out(weeks, tmp_path, start):
     train("run", store=weeks[0], out=tmp_path / "first", **QUICK)
     flags = {"store": weeks[1], "out": tmp_path / "later", start: tmp_path / "first", "checkpoint_every": 3}
     flags |= SMALL_DRAFTER | {"steps": 6, "log_every": 1}
@@ -204,6 +207,7 @@ def test_report_finds_the_runs_own_store_from_another_folder_or_refuses(weeks, s
     assert train.refusal("report", home / "a", home / "b").endswith("has been replaced; give --store")
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_parents_stores_unless_told_otherwise(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for seed, name in enumerate(["base", "w1", "w2", "w3"]):
@@ -232,6 +236,7 @@ def test_a_continued_run_keeps_its_parents_stores_unless_told_otherwise(target, 
     assert sources(from_checkpoint="r2", add_store="moved") == ["base", "w2", "w1"]
 
 
+@pytest.mark.slow
 def test_an_exclusion_outlasts_a_run_whose_stores_lack_the_source(weeks, tmp_path):
     train("run", store=weeks[0], add_store=weeks[1], mix="week2=0", out=tmp_path / "1", **QUICK)
     flags = {"store": weeks[0], "epochs": 1}
@@ -241,6 +246,7 @@ def test_an_exclusion_outlasts_a_run_whose_stores_lack_the_source(weeks, tmp_pat
     assert list(train.json("run", mix="week2=1", **flags)["sources"]) == ["week1", "week2"]
 
 
+@pytest.mark.slow
 def test_an_export_does_not_claim_to_know_what_was_appended_later(weeks, target, tmp_path):
     store = shutil.copytree(weeks[0], tmp_path / "store")
     train("run", store=store, add_store=weeks[1], out=tmp_path / "run", **QUICK)

@@ -17,6 +17,7 @@ from dflash_train.evaluation.readable import readable
 from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
+_DRY_RUN_HELP = "Only estimate the run's steps, FLOPs, memory and read bandwidth. Needs no GPU."
 
 app = new_app("Train DFlash drafters from a store, without the target.", "dflash-train run --store store --out run")
 
@@ -26,36 +27,25 @@ app = new_app("Train DFlash drafters from a store, without the target.", "dflash
 @with_settings(TrainSettings, config_file=True)
 def run(
     settings: TrainSettings,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only print the run's size, FLOPs, memory and read rate. Needs no GPU.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help=_DRY_RUN_HELP, rich_help_panel="Options")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a drafter. The same command again resumes."""
-    if dry_run:
-        _print_account(settings, as_json)
-        return
-    if as_json:
+    """Train a drafter. Repeat the command to resume."""
+    if as_json and not dry_run:
         raise DFlashError("--json is for --dry-run; add that, or read metrics.jsonl in the run")
-    from dflash_train.training.train import train
+    from dflash_train.training import train
 
-    outcome = train(settings)
+    if dry_run:
+        estimate = train.dry_run(settings)
+        print(to_json(asdict(estimate)) if as_json else estimate)
+        return
+    outcome = train.train(settings)
     if outcome is None:  # under torchrun, only rank 0 reports
         return
     if outcome.signal:
         note(f"stopped, with step {outcome.step:,} saved; the same command again continues")
         raise typer.Exit(_SIGNAL_EXIT_BASE + outcome.signal)
     print(f"{settings.out} holds a drafter trained for {outcome.step:,} steps")
-
-
-def _print_account(settings: TrainSettings, as_json: bool) -> None:
-    from dflash_train.training.dry_run import planned_account
-
-    account = planned_account(settings)
-    if as_json:
-        print(to_json(asdict(account)))
-    else:
-        print(account)
 
 
 @app.command("eval", epilog="Example: dflash-train eval run --store store --tree-budget 16,64")
@@ -70,16 +60,16 @@ def evaluate(
     from dflash_train.evaluation.evaluate import evaluate
 
     result = evaluate(drafter, settings)
-    if as_json:
-        print(to_json(result))
-    else:
-        print(readable(result))
+    print(to_json(result) if as_json else readable(result))
 
 
 @app.command(epilog="Example: dflash-train export run --out drafter")
 @plain_errors
 @with_settings(ExportSettings)
-def export(run: Annotated[str, typer.Argument(help="The run.")], settings: ExportSettings) -> None:
+def export(
+    run: Annotated[str, typer.Argument(help="The run to export: the --out of `dflash-train run`.")],
+    settings: ExportSettings,
+) -> None:
     """Write a drafter in a layout that engines load."""
     from dflash_train.export.export import export
 
@@ -110,15 +100,17 @@ def bench(
 @app.command(epilog="Example: dflash-train sweep sweep.toml --out sweep")
 @plain_errors
 def sweep(
-    file: Annotated[str, typer.Argument(help="TOML with the seeds, a base, and a grid or named variants.")],
+    file: Annotated[str, typer.Argument(help="TOML file with the seeds, a base, and a grid or named variants.")],
     out: Annotated[str, typer.Option(metavar="PATH", help="Folder for the runs and their results.")],
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Runs at once. Default: one for each GPU.")
+        int | None, typer.Option(metavar="N", min=1, help="Runs to train in parallel. Default: one for each GPU.")
     ] = None,
-    index: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this run, counted from 0.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file and list the runs.")] = False,
+    index: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Train only this run of the sweep, counted from 0.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check the sweep file and list its runs.")] = False,
 ) -> None:
-    """Train and judge variants over seeds. The same command again runs what is missing."""
+    """Train and evaluate variants over seeds. Repeat the command to resume."""
     from dflash_train.sweep.runner import sweep
 
     stop_signal = sweep(file, out, jobs, index, dry_run)
@@ -135,13 +127,15 @@ def report(
         list[str], typer.Argument(help="A sweep or a run, finished or not; or runs, exports and Hub ids to replay.")
     ],
     settings: CompareSettings,
-    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="The variant to compare with.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variant to compare the others with.")
+    ] = None,
     out: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Where to write. Default: the sweep, or the first run.")
+        str | None, typer.Option(metavar="PATH", help="Folder for the report. Default: the sweep, or the first run.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a table, and write report.csv and report.html."""
+    """Compare drafters: print a table, and write report.csv and report.html."""
     from dflash_train.report.write import report
 
     report(folders, settings, baseline, out, as_json)

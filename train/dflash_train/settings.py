@@ -12,7 +12,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from dflash_shared.settings import IntList, Place, Settings, flag, parsed_json, setting, split_commas
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import upgraded_config
 
 # Every kind of drafter, by its name in `--drafter`. `drafter/kinds.py` imports these classes, and says how to add one.
 DRAFTER_CLASSES = {
@@ -28,7 +27,7 @@ else:
 
 DEFAULT_EPOCHS = 6
 ADAMW_LR = 6e-4
-SMALL_WIDTH = 1024  # a target that is narrower than this gets the small defaults
+SMALL_HIDDEN_SIZE = 1024  # a target with a smaller hidden size gets the small defaults
 # The large defaults have the published sizes, for a node of 8 GPUs. The small ones suit a CPU.
 LARGE_DEFAULTS = {
     "num_draft_layers": 5,
@@ -54,8 +53,10 @@ SMALL_DEFAULTS = {
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end"}
 
 Precision = Literal["auto", "float32", "bfloat16"]
-_CHECKPOINT = "Of a run: last, a step, or best, which has the highest validation acceptance length."
-_PRECISION = "Compute dtype for matmuls; auto is bfloat16 on a GPU, else float32."
+_COMMON = "Options"  # the first panel of `run --help`, which has the flags that most people need
+_CHECKPOINT = "Which checkpoint of a run: last, a step number, or best (by validation acceptance length)."
+_PRECISION = "Compute dtype for matmuls. Weights stay in float32. auto is bfloat16 on a GPU, else float32."
+_DEVICE = "Torch device, such as cpu or cuda. auto picks a GPU if there is one."
 _YARN_EXAMPLE = '{"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}'
 _Weight = Annotated[float, Field(ge=0, le=1e15)]
 _NsSteps = Annotated[Literal[3, 5], BeforeValidator(lambda given: int(given) if given in ("3", "5") else given)]
@@ -69,13 +70,9 @@ _Counts = Annotated[
 _Budget = Annotated[int, Field(ge=1, le=4096)]
 
 
-def default_gamma(block_size: int) -> float:
-    return 1 + 0.375 * block_size  # the line through the published (8, 4) and (16, 7)
-
-
 def _by_size(name: str) -> str:
-    """Return the help's sentence on a default that depends on the target's width."""
-    return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below width {SMALL_WIDTH:,}."
+    """Return the help's sentence on a default that depends on the target's hidden size."""
+    return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below hidden size {SMALL_HIDDEN_SIZE:,}."
 
 
 def _weights_by_name(given: Any) -> Any:
@@ -97,7 +94,7 @@ def _as_list(given: Any) -> Any:
 
 
 class Yarn(BaseModel):
-    """YaRN's stretching of RoPE, under the keys that transformers, vLLM and SGLang all read alike."""
+    """YaRN RoPE scaling, under the keys that transformers, vLLM and SGLang all read alike."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -106,7 +103,7 @@ class Yarn(BaseModel):
     original_max_position_embeddings: int = Field(ge=1, le=10**9)
     beta_fast: float = Field(32.0, gt=0)
     beta_slow: float = Field(1.0, gt=0)
-    truncate: bool = Field(True, exclude_if=lambda is_on: is_on)  # the blend's ends to whole pairs; gpt-oss does not
+    truncate: bool = Field(True, exclude_if=lambda is_on: is_on)  # round the ramp's ends; gpt-oss does not
 
     @model_validator(mode="before")
     @classmethod
@@ -132,37 +129,36 @@ class Yarn(BaseModel):
 
 
 class Continuation(BaseModel):
-    """How a run goes on from another's checkpoint. The defaults are those of a run that starts at step 0."""
+    """How a run continues another's checkpoint. The defaults are those of a run that starts at step 0."""
 
     step: int = 0  # of that checkpoint
-    rows_after_step: int = 0  # the step after which the order of the present data began
+    rows_after_step: int = 0  # the step after which the present data order began
     tokens_before: int = 0  # that were seen until then
     rate_after_step: int = 0  # the step after which the learning rate's schedule began
-    derived_ramps: list[str] = []  # the settings whose shares were worked out from the parent's
+    derived_ramps: list[str] = []  # the warmups whose shares were worked out from the parent's
     excluded_sources: list[str] = []  # at weight 0 in the parent, which holds even if the present stores lack them
     highest_noise: float | None = None  # the level at the checkpoint, which a longer schedule must not climb back from
 
 
 class TrainSettings(Settings):
-    """The settings of `run`. None stands for a default that depends on the store, which `resolve` fills in."""
+    """The settings of `run`. None stands for a default that depends on the store; `run/resolve.py` fills it in."""
 
-    store: Place = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", "Run", free=True)
-    out: Place = setting(..., "Folder for the run's config, metrics and checkpoints.", "Run", free=True)
-    steps: int | None = setting(None, "Optimiser steps.", "Run", ge=1)
+    store: Place = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", _COMMON, free=True)
+    out: Place = setting(..., "Folder or `s3://` URL for the config, metrics and checkpoints.", _COMMON, free=True)
+    steps: int | None = setting(None, "Number of optimiser steps. Give this or --epochs.", _COMMON, ge=1)
     epochs: int | None = setting(
-        None, f"Passes over the store, in place of steps. Default: {DEFAULT_EPOCHS}.", "Run", ge=1, le=100_000
+        None, f"Number of passes over the training data. Default: {DEFAULT_EPOCHS}.", _COMMON, ge=1, le=100_000
     )
-    seed: int = setting(0, "Decides initial weights, order, anchors and noise.", "Run", ge=0, lt=2**63)
-    control: bool = setting(False, "Replace the states by random ones, to measure what tokens alone give.", "Run")
-    init: str | None = setting(None, "Start from this run, folder or Hub id, and take its shape.", "Run", min_length=1)
+    seed: int = setting(0, "Seed for the initial weights, data order, anchors and noise.", _COMMON, ge=0, lt=2**63)
+    control: bool = setting(False, "Train on random hidden states, as a baseline for what tokens alone give.", "Data")
+    init: str | None = setting(
+        None, "Fine-tune this drafter (a run, a folder or a Hub id), keeping its architecture.", _COMMON, min_length=1
+    )
     from_checkpoint: str | None = setting(
-        None,
-        "`RUN` or `RUN:STEP` to go on from, with its weights, optimiser, step count and settings.",
-        "Run",
-        min_length=1,
+        None, "Continue `RUN` or `RUN:STEP` in a new run, with its optimiser state and settings.", _COMMON, min_length=1
     )
     other_target: bool = setting(
-        False, "Allow an --init or --from-checkpoint that is for other weights of the same shape.", "Run", free=True
+        False, "Allow an --init or --from-checkpoint trained for another target of the same shape.", "Data", free=True
     )
 
     add_store: Annotated[list[Place], BeforeValidator(_as_list)] | None = setting(
@@ -178,82 +174,95 @@ class TrainSettings(Settings):
         repeats="NAME=WEIGHT",
     )
     fraction: float = setting(
-        1.0, "Train on this share of each source's conversations, drawn by --seed.", "Data", gt=0, le=1
+        1.0, "Train on this fraction of each source's conversations, sampled by --seed.", "Data", gt=0, le=1
     )
 
-    device: str = setting("auto", "Torch device; auto is the best one present.", "Devices", free=True)
+    device: str = setting("auto", _DEVICE, _COMMON, free=True)
     workers: int | None = setting(
-        None, "Processes. Default: one, or one for each GPU.", "Devices", free=True, ge=1, le=256
+        None, "Data-parallel processes. Default: one for each GPU, or one on a CPU.", _COMMON, free=True, ge=1, le=256
     )
     fsdp: bool = setting(
-        False, "With several workers, save memory by gathering a layer's weights for each pass.", "Devices", free=True
+        False,
+        "With several workers, save memory by resharding each layer after its forward pass.",
+        "Devices",
+        free=True,
     )
     stall_seconds: float = setting(
-        600.0, "End the job if a rank makes no progress for this long.", "Devices", free=True, gt=0, le=1e6
+        600.0,
+        "Timeout for a training step. A worker that exceeds it is restarted from the last checkpoint.",
+        "Devices",
+        free=True,
+        gt=0,
+        le=1e6,
     )
-    compile: bool | None = setting(None, "Use `torch.compile`. Default: on a GPU.", "Devices", free=True)
-    flex_attention: bool = setting(True, "On a GPU, use FlexAttention and not plain products.", "Devices", free=True)
+    compile: bool | None = setting(None, "Use `torch.compile`. Default: on for a GPU.", "Devices", free=True)
+    flex_attention: bool = setting(True, "On a GPU, use FlexAttention, not eager attention.", "Devices", free=True)
     precision: Literal[Precision, "float8"] = setting(
-        "auto", f"{_PRECISION} A CPU emulates float8. Weights stay in float32.", "Devices", free=True
+        "auto", f"{_PRECISION} A CPU emulates float8.", _COMMON, free=True
     )
 
     token_budget: int | None = setting(
         None,
-        f"Most tokens in one packed row. {_by_size('token_budget')} Long documents and short answers raise it.",
-        "Batches",
+        f"Maximum tokens in a packed sequence. {_by_size('token_budget')} Long documents and short answers raise it.",
+        _COMMON,
         ge=2,
         le=10**9,
     )
-    max_batch_size: int = setting(64, "Most documents in one packed row.", "Batches", ge=1)
+    max_batch_size: int = setting(64, "Maximum documents in a packed sequence.", "Batches", ge=1)
     max_anchors: int | None = setting(
-        None, f"Most anchors in one packed row. {_by_size('max_anchors')}", "Batches", ge=1, le=10**9
+        None, f"Maximum draft blocks in a packed sequence. {_by_size('max_anchors')}", "Batches", ge=1, le=10**9
     )
     rows_per_step: int | None = setting(
-        None, f"Rows in one optimiser step, over all workers. {_by_size('rows_per_step')}", "Batches", ge=1, le=65_536
+        None, f"Global batch size, in packed sequences. {_by_size('rows_per_step')}", _COMMON, ge=1, le=65_536
     )
     prefetch: int = setting(
-        4, "Steps read ahead in the background; 0 reads in the loop.", "Batches", free=True, ge=0, le=1024
+        4, "Batches to load ahead in the background; 0 turns that off.", "Batches", free=True, ge=0, le=1024
     )
-    cache_dir: Path | None = setting(
-        None, "Folder for a local copy of a remote store's documents.", "Batches", free=True
-    )
-    cache_gb: float = setting(100.0, "Largest size of that copy.", "Batches", free=True, gt=0, le=1e4)
+    cache_dir: Path | None = setting(None, "Folder in which to cache a remote store.", "Batches", free=True)
+    cache_gb: float = setting(100.0, "Maximum size of --cache-dir, in GB.", "Batches", free=True, gt=0, le=1e4)
 
-    drafter: DrafterKind = setting("dflash", "DFlash, or one of its successors.", "Drafter")
-    layers: IntList | None = setting(None, "Anchor layers to read. Default: all in the store.", "Drafter", min_length=1)
+    drafter: DrafterKind = setting("dflash", "Drafter architecture: DFlash or one of its successors.", _COMMON)
+    layers: IntList | None = setting(
+        None, "Target layers whose hidden states the drafter reads. Default: all in the store.", "Drafter", min_length=1
+    )
     block_size: int | None = setting(
-        None, f"Slots in a block, the anchor's included. {_by_size('block_size')}", "Drafter", ge=2, le=1024
+        None, f"Tokens in a draft block, counting its anchor token. {_by_size('block_size')}", _COMMON, ge=2, le=1024
     )
     num_draft_layers: int | None = setting(
-        None, f"The drafter's layers. {_by_size('num_draft_layers')}", "Drafter", ge=1, le=128
+        None, f"Transformer layers in the drafter. {_by_size('num_draft_layers')}", _COMMON, ge=1, le=128
     )
     num_heads: int | None = setting(
-        None, "Query heads. Default: about width / head size, at most 32.", "Drafter", ge=1, le=1024
+        None, "Attention heads. Default: about hidden size / --head-dim, at most 32.", "Drafter", ge=1, le=1024
     )
     num_kv_heads: int | None = setting(
-        None, "Key and value heads. Default: about a quarter as many.", "Drafter", ge=1, le=1024
+        None, "Key-value heads. Default: about a quarter of --num-heads.", "Drafter", ge=1, le=1024
     )
     head_dim: int | None = setting(
-        None, "Head size. Default: 128, or 64 below width 2,048.", "Drafter", ge=2, le=4096, multiple_of=2
+        None,
+        "Attention head size. Default: 128, or 64 below hidden size 2,048.",
+        "Drafter",
+        ge=2,
+        le=4096,
+        multiple_of=2,
     )
     intermediate_size: int | None = setting(
-        None, "MLP size. Default: a dense target's, else three times the width.", "Drafter", ge=1, le=10**6
+        None, "MLP size. Default: a dense target's, else three times the hidden size.", "Drafter", ge=1, le=10**6
     )
     sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0, le=128)
-    sliding_window: int = setting(
-        2048, "Positions that a sliding layer sees, its own included.", "Drafter", ge=2, le=10**9
-    )
+    sliding_window: int = setting(2048, "Attention window of --sliding-layers, in tokens.", "Drafter", ge=2, le=10**9)
     causal_sliding: bool = setting(
-        True, "In sliding layers, a slot attends to no later slot of its block. Full layers attend to all.", "Drafter"
+        True, "Make sliding-window layers causal within a draft block. Other layers are bidirectional.", "Drafter"
     )
     rope_theta: float | None = setting(
         None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", ge=1e-6, le=1e30
     )
-    rope_scaling: Yarn | None = setting(None, f"YaRN, in JSON: `{_YARN_EXAMPLE}`.", "Drafter")
-    mask_token_id: int | None = setting(None, "Default: an id that the store never uses.", "Drafter", ge=0)
+    rope_scaling: Yarn | None = setting(None, f"YaRN RoPE scaling, in JSON: `{_YARN_EXAMPLE}`.", "Drafter")
+    mask_token_id: int | None = setting(
+        None, "Token id that fills a block's draft positions. Default: one that the store never uses.", "Drafter", ge=0
+    )
     rank: int | None = setting(
         None,
-        f"Of the token tables of dspark and dflash2, or lilicorr's reranker's width. {_by_size('rank')} "
+        f"Rank of the token tables of dspark and dflash2, or hidden size of lilicorr's reranker. {_by_size('rank')} "
         f"For lilicorr, 1,024 in place of {LARGE_DEFAULTS['rank']}.",
         "Drafter",
         ge=0,
@@ -261,55 +270,62 @@ class TrainSettings(Settings):
     )
     convolutions: bool = setting(False, "Give lilicorr's layers the convolutions that dflash2 always has.", "Drafter")
     sample_from_anchor: bool | None = setting(
-        None, "The anchor's slot drafts too. Default: on for dspark, else off. Not for lilicorr.", "Drafter"
+        None,
+        "Also draft a token at a block's first position. Default: on for dspark only. Not for lilicorr.",
+        "Drafter",
     )
     local_start: bool | None = setting(
-        None, "Begin with heads that attend to the last few positions. Default: on, except with --init.", "Drafter"
+        None, "Initialise attention heads to attend to nearby tokens. Default: on, except with --init.", "Drafter"
     )
 
     loss: Literal["ce", "kl", "tv", "l1"] = setting(
-        "kl", "Cross-entropy to the tokens, or KL or total variation to the teacher; l1 is twice tv.", "Loss"
+        "kl", "Cross-entropy to the tokens, or KL or total variation to the target's logits; l1 is twice tv.", "Loss"
     )
-    ce_share: float = setting(0.0, "Share of cross-entropy mixed into kl, tv or l1.", "Loss", ge=0, le=1)
-    teacher: Literal["top-k", "exact"] = setting("top-k", "For kl, tv and l1; exact needs --final-hidden.", "Loss")
+    ce_share: float = setting(0.0, "Fraction of cross-entropy mixed into --loss kl, tv or l1.", "Loss", ge=0, le=1)
+    teacher: Literal["top-k", "exact"] = setting(
+        "top-k", "Distil from the stored top-k logits, or from all logits (needs a store with --final-hidden).", "Loss"
+    )
     strict_selector: bool = setting(
-        False, "Train dflash2's selector only at slots whose label is among their candidates.", "Loss"
+        False, "Train dflash2's selector only at positions whose label is among its candidates.", "Loss"
     )
-    weighting: Literal["decay", "streak", "tree"] = setting("streak", "How the slots of a block are weighted.", "Loss")
-    gamma: float | None = setting(None, "Decay length. Default: 7 for block 16, 4 for block 8.", "Loss", ge=1e-6)
-    streak_alpha: float = setting(0.5, "Smoothing of the streak and tree weights.", "Loss", ge=0, le=1)
-    tree_budget: int = setting(64, "Nodes of the tree that tree weights are meant for.", "Loss", ge=1)
+    weighting: Literal["decay", "streak", "tree"] = setting(
+        "streak", "Loss weights within a block: exponential decay, D-PACE (streak), or D-PACE for draft trees.", "Loss"
+    )
+    gamma: float | None = setting(
+        None, "Decay length of --weighting decay. Default: 7 for block size 16, 4 for 8.", "Loss", ge=1e-6
+    )
+    streak_alpha: float = setting(0.5, "Smoothing of --weighting streak and tree.", "Loss", ge=0, le=1)
+    tree_budget: int = setting(64, "Nodes in the draft tree that --weighting tree trains for.", "Loss", ge=1)
     train_vocab: int | None = setting(
-        None,
-        f"Tokens in the sampled softmax of a packed sequence; 0 is the whole vocabulary. {_by_size('train_vocab')}",
-        "Loss",
-        ge=0,
+        None, f"Tokens in the sampled softmax; 0 uses the full vocabulary. {_by_size('train_vocab')}", "Loss", ge=0
     )
 
     noise_type: Literal["gaussian", "uniform"] = setting(
-        "gaussian", "The level is a standard deviation for gaussian and a half-width for uniform.", "Noise"
+        "gaussian", "Noise added to the hidden states. Its level is a standard deviation or a half-width.", "Noise"
     )
-    noise_start: float = setting(0.05, "Level at the end of the ramp; 0 turns noise off.", "Noise", ge=0, le=1e6)
+    noise_start: float = setting(0.05, "Noise level after --noise-warmup; 0 turns noise off.", "Noise", ge=0, le=1e6)
     noise_end: float | None = setting(
-        None, "Level at the last step. Default: a fifth of the start.", "Noise", ge=0, le=1e6
+        None, "Noise level at the last step. Default: a fifth of --noise-start.", "Noise", ge=0, le=1e6
     )
-    noise_warmup: float = setting(0.04, "Share of the steps in the ramp from 0.", "Noise", ge=0, le=1)
-    noise_schedule: Literal["cosine", "linear", "constant"] = setting("cosine", "The path after the ramp.", "Noise")
-    noise_layers: IntList | None = setting(None, "Layers that get noise. Default: all but the deepest.", "Noise")
+    noise_warmup: float = setting(0.04, "Fraction of the steps over which noise rises from 0.", "Noise", ge=0, le=1)
+    noise_schedule: Literal["cosine", "linear", "constant"] = setting(
+        "cosine", "How the noise level moves from --noise-start to --noise-end.", "Noise"
+    )
+    noise_layers: IntList | None = setting(None, "Target layers that get noise. Default: all but the deepest.", "Noise")
     noise_scale: Literal["absolute", "relative"] = setting(
-        "absolute", "Relative measures the level in each channel's standard deviations.", "Noise"
+        "absolute", "Unit of the noise level; relative is each channel's standard deviation.", "Noise"
     )
 
     optimizer: Literal["adamw", "muon"] = setting(
-        "muon", "With muon, AdamW still trains norms and tables.", "Optimiser"
+        "muon", "Optimiser for the weight matrices. AdamW always trains norms and token tables.", "Optimiser"
     )
     lr: float | None = setting(
-        None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", "Optimiser", gt=0, le=1e30
+        None, f"Peak learning rate. {_by_size('lr')} With AdamW, {ADAMW_LR}.", _COMMON, gt=0, le=1e30
     )
     lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
-        "cosine", "The rate after its warm-up; wsd holds it, and then lowers it in a line.", "Optimiser"
+        "cosine", "Learning rate schedule after --warmup; wsd is warmup-stable-decay.", "Optimiser"
     )
-    lr_decay: float = setting(0.2, "For wsd, the share of the steps in which the rate falls.", "Optimiser", gt=0, le=1)
+    lr_decay: float = setting(0.2, "Fraction of the steps in the decay of --lr-schedule wsd.", "Optimiser", gt=0, le=1)
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
@@ -319,23 +335,25 @@ class TrainSettings(Settings):
     muon_ns_steps: _NsSteps = setting(
         3, "Muon's Newton-Schulz steps. 5 is torch's Muon, and costs twice as much.", "Optimiser"
     )
-    weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", "Optimiser", ge=0, le=1e6)
-    warmup: float = setting(0.04, "Share of the steps in the rate's warm-up.", "Optimiser", ge=0, le=1)
-    clip: float = setting(1.0, "Largest gradient norm; 0 does not clip.", "Optimiser", ge=0)
+    weight_decay: float = setting(0.0, "Decoupled weight decay, for weight matrices only.", "Optimiser", ge=0, le=1e6)
+    warmup: float = setting(0.04, "Fraction of the steps in the learning rate's warmup.", "Optimiser", ge=0, le=1)
+    clip: float = setting(1.0, "Maximum gradient norm; 0 turns clipping off.", "Optimiser", ge=0)
 
-    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", "Records", free=True, ge=1)
+    log_every: int = setting(10, "Steps between lines of metrics.jsonl.", "Logging", free=True, ge=1)
     eval_every: int = setting(
-        1000, "Steps between validations, with one at the end; 0 has none.", "Records", free=True, ge=0
+        1000, "Steps between validations, with one at the end; 0 turns them off.", _COMMON, free=True, ge=0
     )
-    eval_documents: int = setting(64, "Documents in a validation.", "Records", free=True, ge=1)
-    checkpoint_every: int = setting(500, "Steps between checkpoints, with one at the end.", "Records", free=True, ge=1)
-    keep_checkpoints: int = setting(2, "How many of the latest stay, beside the best.", "Records", free=True, ge=1)
-    tensorboard: bool = setting(False, "Also log to `tensorboard/` in the run.", "Records", free=True)
-    wandb: bool = setting(False, "Also log to Weights & Biases, as its `WANDB_` variables say.", "Records", free=True)
+    eval_documents: int = setting(64, "Held-out documents in each validation.", "Logging", free=True, ge=1)
+    checkpoint_every: int = setting(500, "Steps between checkpoints, with one at the end.", _COMMON, free=True, ge=1)
+    keep_checkpoints: int = setting(2, "Latest checkpoints to keep, beside the best one.", "Logging", free=True, ge=1)
+    tensorboard: bool = setting(False, "Also log to TensorBoard, in `tensorboard/` in the run.", "Logging", free=True)
+    wandb: bool = setting(False, "Also log to Weights & Biases, set up by `WANDB_` variables.", "Logging", free=True)
 
     @classmethod
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         """Lay flags, or a sweep's variant, over the values of a config file."""
+        from dflash_shared.upgrade import upgraded_config  # it imports torch
+
         base = upgraded_config(base)
         if "steps" in changes or "epochs" in changes:  # they say the same thing, so either replaces both
             base = {name: value for name, value in base.items() if name not in ("steps", "epochs")}
@@ -382,20 +400,20 @@ class ReplaySettings(Settings):
     """The settings of a replay. These are also the keys of a sweep's `[eval]` table."""
 
     store: Place | None = setting(None, "The store whose answers are replayed.", "Replay")
-    split: Literal["val", "train", "all"] = setting("val", "Which documents.", "Replay")
-    limit: int | None = setting(None, "Only this many, evenly spread.", "Replay", ge=1)
+    split: Literal["val", "train", "all"] = setting("val", "Which split of the store to replay.", "Replay")
+    limit: int | None = setting(None, "Replay only this many documents, evenly spaced.", "Replay", ge=1)
     tree_budget: Annotated[list[_Budget], BeforeValidator(split_commas)] | None = setting(
         None,
-        "Also replay trees of this many drafted tokens; one budget or several. No engine verifies trees yet.",
+        "Also replay draft trees of this many tokens (one size or several). No engine verifies trees yet.",
         "Replay",
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Replay")
     precision: Precision = setting("auto", _PRECISION, "Replay")
     speculative_tokens: int | None = setting(
-        None, "Draft this many tokens at a time, as an engine can. Default: the whole block.", "Replay", ge=1
+        None, "Tokens to draft at a time, as set in an engine. Default: the full block.", "Replay", ge=1
     )
     costs: Place | None = setting(
-        None, "A file from `bench`. Predicts the speed-up for each number of speculative tokens and load.", "Speed-up"
+        None, "Costs file from `bench`, to predict the speed-up by speculative tokens and concurrency.", "Speed-up"
     )
 
     @property
@@ -407,7 +425,7 @@ class EvalSettings(ReplaySettings):
     """The settings of `eval`."""
 
     store: Place = setting(..., "The store whose answers are replayed.", "Replay")
-    device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
+    device: str = setting("auto", _DEVICE, "Replay")
     draft_cost: float | None = setting(
         None,
         "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.",
@@ -423,7 +441,7 @@ class EvalSettings(ReplaySettings):
 class CompareSettings(ReplaySettings):
     """The settings with which `report` replays several drafters."""
 
-    device: str = setting("auto", "Torch device; auto is the best one present.", "Replay")
+    device: str = setting("auto", _DEVICE, "Replay")
 
 
 class ExportSettings(Settings):
@@ -431,20 +449,22 @@ class ExportSettings(Settings):
 
     out: Place = setting(..., "Folder for the config, the weights and a model card.", "Export")
     format: Literal["dflash", "transformers"] | None = setting(
-        None, "The published layout, or the one for transformers. Default: the engine's, else dflash.", "Export"
+        None, "Weight layout: DFlash's published one, or transformers'. Default: the engine's, else dflash.", "Export"
     )
     engine: Literal["vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash", "transformers"] | None = setting(
-        None, "Refuse unless this engine can serve it.", "Export"
+        None, "Refuse to export unless this engine can serve the drafter.", "Export"
     )
     checkpoint: Annotated[str, BeforeValidator(str)] = setting("last", _CHECKPOINT, "Export")
-    overwrite: bool = setting(False, "Replace an earlier export in that folder.", "Export")
-    describe_data: bool = setting(False, "Name the sources and files that were trained on, without paths.", "Export")
+    overwrite: bool = setting(False, "Replace an earlier export in --out.", "Export")
+    describe_data: bool = setting(False, "List the training sources and file names in the model card.", "Export")
     draft_vocab: int | None = setting(
         None, "Keep only this many tokens of the LM head, the commonest in the training answers.", "Export", ge=2
     )
-    store: Place | None = setting(None, "For --draft-vocab, if the run's --store has moved.", "Export")
+    store: Place | None = setting(
+        None, "Where the run's store is now, if it has moved. --draft-vocab reads it.", "Export"
+    )
     costs: Place | None = setting(
-        None, "A file from `bench` for this drafter, for the card. Default: `costs.json` in --out or the run.", "Export"
+        None, "Costs file from `bench`, for the model card. Default: `costs.json` in --out or the run.", "Export"
     )
 
     @property
@@ -459,36 +479,38 @@ class BenchSettings(Settings):
     """The settings of `bench`."""
 
     store: Place = setting(..., "The store whose held-out prompts are sent. It need only be planned.", "Engine")
-    engine: Literal["llama.cpp", "vllm", "sglang"] = setting(..., "The engine to start, on loopback.", "Engine")
+    engine: Literal["llama.cpp", "vllm", "sglang"] = setting(
+        ..., "The serving engine to start, on localhost.", "Engine"
+    )
     engine_path: Path | None = setting(
-        None, "Its program. Default: `llama-server`, `vllm` or `sglang` on PATH.", "Engine"
+        None, "The engine's executable. Default: `llama-server`, `vllm` or `sglang` on PATH.", "Engine"
     )
     engine_args: str = setting("", "More flags for the engine, quoted as in a shell.", "Engine")
     model: str | None = setting(
-        None, "The target that it loads; for llama.cpp a GGUF file. Default: a local store's.", "Engine", min_length=1
+        None, "Target model for the engine (GGUF for llama.cpp). Default: a local store's.", "Engine", min_length=1
     )
     engine_drafter: str | None = setting(
-        None, "The drafter that it loads; for llama.cpp a GGUF file. Default: DRAFTER.", "Engine", min_length=1
+        None, "Drafter for the engine (GGUF for llama.cpp). Default: DRAFTER.", "Engine", min_length=1
     )
     timeout: float = setting(
         1800.0, "Seconds to wait for the engine's start, or for an answer.", "Engine", gt=0, le=1e6
     )
 
-    concurrency: _Counts = setting([1, 8], "Numbers of requests in flight.", "Measurement")
+    concurrency: _Counts = setting([1, 8], "Numbers of concurrent requests to measure.", "Measurement")
     speculative_tokens: _Counts | None = setting(
-        None, "Numbers of tokens to draft. Default: 1 to 5, 7, 11, 15 and the whole block.", "Measurement"
+        None, "Numbers of tokens to draft. Default: 1 to 5, 7, 11, 15 and the full block.", "Measurement"
     )
-    prompts: int = setting(16, "Prompts at each load, or twice its concurrency if more.", "Measurement", ge=1, le=10**5)
-    max_new_tokens: int = setting(256, "Longest answer; none is longer than the stored one.", "Measurement", ge=2)
-    rounds: int = setting(
-        3, "How often each row is timed. Each time starts the engine anew.", "Measurement", ge=1, le=100
+    prompts: int = setting(16, "Prompts in a measurement; at least twice --concurrency.", "Measurement", ge=1, le=10**5)
+    max_new_tokens: int = setting(
+        256, "Maximum tokens to generate, up to the stored answer's length.", "Measurement", ge=2
     )
+    rounds: int = setting(3, "Repeats of each measurement. Each one restarts the engine.", "Measurement", ge=1, le=100)
     out: Place | None = setting(
         None, "The costs file to write. Default: `costs.json` in a local DRAFTER, or else here.", "Measurement"
     )
 
     block_size: _Counts = setting([2, 4, 8, 16], "Block sizes to time.", "Without DRAFTER")
-    num_draft_layers: _Counts = setting([2, 5], "Depths to time.", "Without DRAFTER")
+    num_draft_layers: _Counts = setting([2, 5], "Numbers of drafter layers to time.", "Without DRAFTER")
     draft_vocab: int | None = setting(
-        None, "Time them as `export --draft-vocab` would make them.", "Without DRAFTER", ge=2
+        None, "Time drafters whose LM head has only this many tokens.", "Without DRAFTER", ge=2
     )

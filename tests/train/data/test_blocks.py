@@ -2,8 +2,7 @@
 
 import torch
 
-from dflash_train.data.anchors import anchor_candidates, sample_anchors
-from dflash_train.data.blocks import make_blocks
+from dflash_train.data.blocks import anchor_candidates, make_blocks, sample_anchors
 from support.helpers import document
 
 DOCUMENTS = [document([0] * 4 + [1] * 14, 1), document([1] * 9 + [0] * 3 + [1] * 8, 2), document([0, 1, 1, 1], 3)]
@@ -15,7 +14,7 @@ def test_labels_stop_at_the_first_unsupervised_token_or_the_documents_end():
     blocks = make_blocks([first, second], [torch.tensor([1, 6]), torch.tensor([0])], 5)
     assert blocks.labelled.int().tolist() == [[0, 1, 1, 0, 0], [0, 1, 0, 0, 0], [0, 1, 1, 0, 0]]
     assert blocks.tokens[blocks.labelled].tolist() == [*first.tokens[[2, 3, 7]], *second.tokens[1:]]
-    assert blocks.teacher_rows.tolist() == [1, 2, 6, 8, 9]
+    assert blocks.teacher_indices.tolist() == [1, 2, 6, 8, 9]
     assert blocks.slot_positions[:, 0].tolist() == [1, 6, 0]
 
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from dflash_train.data.prefetch import prefetch
+from dflash_train.data.batches import prefetch
 
 
 @pytest.mark.parametrize("depth", [0, 1, 3])

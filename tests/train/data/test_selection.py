@@ -1,6 +1,7 @@
 """`--add-store`, `--mix`, `--fraction`, and answers that stand in several documents."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
@@ -11,6 +12,7 @@ import torch
 from dflash_shared import open_store
 from dflash_shared.store.reader import Store
 from dflash_train.data.batches import Batches
+from dflash_train.data.packing import SequenceOrder
 from dflash_train.data.selection import Selection
 from dflash_train.data.states import StateDecoder
 from support.helpers import (
@@ -52,6 +54,7 @@ def documents_seen(store, steps, **changes):
         ({"c": 2}, [1 / 4, 1 / 4, 1 / 2]),
     ],
 )
+@pytest.mark.slow
 def test_a_mix_sets_the_shares_of_supervised_tokens_and_a_source_is_gone_through_evenly(three, mix, shares):
     seen = documents_seen(three, 120, mix=mix)
     tokens = [sum(int(each.loss_mask.sum()) for each in seen if each.source == name) for name in "abc"]
@@ -60,12 +63,13 @@ def test_a_mix_sets_the_shares_of_supervised_tokens_and_a_source_is_gone_through
     assert max(uses) - min(uses) <= 3
 
 
+@pytest.mark.slow
 def test_only_zeros_leave_the_other_sources_as_they_are_and_the_run_says_what_each_gets(three):
     account = train.json("run", store=three.path, out="unused", dry_run=True, epochs=2, mix="c=0", **SMALL_DRAFTER)
     assert set(account["sources"]) == {"a", "b"}
     assert all(source["epochs"] == pytest.approx(2, abs=0.2) for source in account["sources"].values())
     flags = {"store": three.path, "out": "unused", "dry_run": True} | SMALL_DRAFTER
-    assert "the source b gets" in train("run", **flags)
+    assert re.search(r"^b: \d+ documents, [\d.]+ epochs", train("run", **flags), re.MULTILINE)
     assert "choose among a, b, c" in train.refusal("run", mix="d=1", **flags)
     assert "leave no document" in train.refusal("run", mix="a=0,b=0,c=0", **flags)
     for bad in ("a", "a=-1", "a=x", "a=1,a=2", "a=nan"):
@@ -112,7 +116,7 @@ def other(shared, target):
 
 def test_an_added_store_is_decoded_by_its_own_codec_and_its_teacher_is_cut_to_fit(three, other):
     settings = resolved(three, add_store=[other.path], noise_start=0, token_budget=1024)
-    row = Batches(three, settings, selection=Selection([three, other], settings))(1)[0]
+    row = Batches(three, settings, order=SequenceOrder(Selection([three, other], settings), settings))(1)[0]
     assert {each.source for each in row.documents} > {"other"}
     in_three = len(three.documents("train"))
     stored = [three[each.index] if each.index < in_three else other[each.index - in_three] for each in row.documents]
@@ -124,6 +128,7 @@ def test_an_added_store_is_decoded_by_its_own_codec_and_its_teacher_is_cut_to_fi
     )
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_keeps_each_stores_documents_and_says_how_to_take_more(three, other, target, tmp_path):
     added = shutil.copytree(other.path, tmp_path / "added")
     flags = {"store": three.path, "add_store": added, "mix": "other=4", "fraction": 0.5, "out": tmp_path / "r"}
@@ -153,6 +158,7 @@ def test_a_store_that_does_not_suit_is_refused(three, store, data, tmp_path):
     assert f"the store {store.path} holds 0,2,4" in train.refusal("run", add_store=store.path, **flags)
 
 
+@pytest.mark.slow
 def test_a_sweep_varies_the_data_and_scores_each_source(three, other, tmp_path):
     base = SMALL_DRAFTER | {"store": str(three.path), "steps": 2, "eval_every": 0}
     variants = {"half": {"fraction": 0.5}, "more": {"add_store": [str(other.path)], "mix": {"a": 0, "other": 2}}}
@@ -167,6 +173,7 @@ def test_a_sweep_varies_the_data_and_scores_each_source(three, other, tmp_path):
 
 
 @pytest.mark.parametrize("is_appended", [False, True])
+@pytest.mark.slow
 def test_a_source_that_overlaps_another_keeps_its_documents_under_a_mix(target, tmp_path, is_appended):
     rows = token_rows(40)
     files = [write_rows(tmp_path / "all.jsonl", rows), write_rows(tmp_path / "hard.jsonl", rows[:9] + token_rows(1, 7))]
@@ -194,6 +201,7 @@ def test_a_source_at_weight_0_is_not_validated_on(three, tmp_path):
     assert [each["source_name"] for each in validated] == others != []
 
 
+@pytest.mark.slow
 def test_a_fraction_of_many_small_sources_is_that_share_and_few_are_printed(target, tmp_path):
     rows = [row | {"user": f"u{number // 2}"} for number, row in enumerate(token_rows(200))]
     data = write_rows(tmp_path / "d.jsonl", rows)
@@ -209,6 +217,7 @@ def test_a_fraction_of_many_small_sources_is_that_share_and_few_are_printed(targ
     assert train.refusal("run", mix="nobody=1", **flags).endswith("u19, and 80 more, which --json lists")
 
 
+@pytest.mark.slow
 def test_a_row_is_decoded_by_each_parts_own_tables(target, tmp_path):
     flags = {"model": target, "store": tmp_path / "s", "val_fraction": 0}
     low = [row | {"input_ids": [4 + token % 8 for token in row["input_ids"]]} for row in token_rows(60)]

@@ -34,8 +34,8 @@ def test_the_sampled_denominator_is_unbiased_where_an_uncorrected_one_is_not(see
     counts, head, hidden, labels, _ = case(seed)
     masses, generator = head(hidden.detach()).exp(), np.random.default_rng(seed)
     samples = [draw_sample(labels, {}, counts, 100, generator) for _ in range(1500)]
-    corrected = torch.stack([masses[:, each.tokens] @ each.multiplicity for each in samples]).mean(0)
-    uncorrected = torch.stack([masses[:, each.tokens].sum(1) for each in samples]).mean(0)
+    corrected = torch.stack([masses[:, each.vocabulary] @ each.multiplicity for each in samples]).mean(0)
+    uncorrected = torch.stack([masses[:, each.vocabulary].sum(1) for each in samples]).mean(0)
     torch.testing.assert_close(corrected, masses.sum(1), rtol=0.02, atol=0)
     assert (uncorrected < 0.6 * masses.sum(1)).all()
 
@@ -45,14 +45,14 @@ def test_the_sampled_denominator_is_unbiased_where_an_uncorrected_one_is_not(see
 def test_the_loss_and_gradient_on_a_sample_equal_autograds(size, seed):
     counts, head, hidden, labels, teacher = case(seed)
     sample = draw_sample(labels, teacher, counts, size, np.random.default_rng(seed))
-    assert len(sample.tokens.unique()) == size and torch.equal(sample.tokens[sample.labels], labels)
+    assert len(sample.vocabulary.unique()) == size and torch.equal(sample.vocabulary[sample.labels], labels)
     slots = Slots(hidden, sample.labels, sample.teacher, Objective(ce_share=0.25), sample.multiplicity)
-    got = HeadLoss()(slots, head.restricted_to(sample.tokens)).loss
+    got = HeadLoss()(slots, head.restricted_to(sample.vocabulary)).loss
 
-    weights = torch.zeros(VOCAB).index_copy(0, sample.tokens, sample.multiplicity)
+    weights = torch.zeros(VOCAB).index_copy(0, sample.vocabulary, sample.multiplicity)
     masses = head(hidden).double().exp() * weights
     q, expected = masses / masses.sum(1, keepdim=True), []
-    kept = sample.tokens[sample.teacher["teacher_ids"]] == teacher["teacher_ids"]
+    kept = sample.vocabulary[sample.teacher["teacher_ids"]] == teacher["teacher_ids"]
     kept &= sample.multiplicity[sample.teacher["teacher_ids"]] > 0
     assert kept.all() == (size == 150)
     for slot in range(SLOTS):
@@ -66,7 +66,7 @@ def test_the_loss_and_gradient_on_a_sample_equal_autograds(size, seed):
 
 
 @pytest.mark.parametrize("loss", ["ce", "kl"])
-def test_every_rows_sample_has_one_size_and_its_loss_is_near_the_whole_heads(own_answers, loss):
+def test_every_rows_sample_has_one_size_and_its_loss_is_near_the_full_softmaxs(own_answers, loss):
     settings = resolved(own_answers, loss=loss, train_vocab=140)
     sampled, whole = (Batches(own_answers, settings.model_copy(update={"train_vocab": n})) for n in (140, 0))
     trainer, rows = Trainer(own_answers, settings, torch.device("cpu")), [sampled(step)[0] for step in range(1, 21)]

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from dflash_train.drafter.finite import NotFinite
-from dflash_train.formats import checkpoints, choosing
+from dflash_train.optim.optimizers import Optimizer
+from dflash_train.run import checkpoints
 from dflash_train.settings import TrainSettings
 from dflash_train.training import train as training
 from dflash_train.training import validation
-from dflash_train.training.optimizers import Optimizer
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, read_lines, results, train
 from support.processes import forked_children
@@ -35,7 +35,8 @@ def assert_strict_json(run):
 
 @pytest.mark.parametrize("eval_every", [0, 1])
 @pytest.mark.parametrize("steps", [1, 2, 9])
-def test_a_huge_rate_fails_every_time_and_saves_nothing(flags, steps, eval_every, tmp_path):
+@pytest.mark.slow
+def test_a_huge_learning_rate_fails_every_time_and_saves_nothing(flags, steps, eval_every, tmp_path):
     for _ in range(2):
         error = train.refusal("run", steps=steps, lr=1e30, eval_every=eval_every, checkpoint_every=1, **flags)
         assert "diverged by step" in error
@@ -43,6 +44,7 @@ def test_a_huge_rate_fails_every_time_and_saves_nothing(flags, steps, eval_every
     assert_strict_json(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_errors_class_comes_through_several_workers(flags):
     with forked_children("train"), pytest.raises(NotFinite):
         training.train(TrainSettings(steps=2, lr=1e30, workers=2, rows_per_step=2, **flags))
@@ -99,17 +101,19 @@ def test_a_skipped_step_is_saved_and_validated_and_is_not_written_as_nan(flags, 
 
 
 @pytest.mark.parametrize("skipped", [(8,), (8, 9)])
+@pytest.mark.slow
 def test_a_skipped_branch_point_is_kept_and_extends_as_a_run_of_that_length(flags, skipped, tmp_path):
     flags |= {"lr_schedule": "wsd", "warmup": 0, "noise_start": 0, "keep_checkpoints": 1, "log_every": 1}
     with bad_batches(*skipped):
         train("run", **flags | {"out": tmp_path / "short", "steps": 10})
-        assert choosing.branch_point(tmp_path / "short") == 8
+        assert checkpoints.branch_point(tmp_path / "short") == 8
         train("run", **flags | {"out": tmp_path / "longer", "steps": 15, "from_checkpoint": f"{tmp_path}/short:8"})
         train("run", **flags | {"out": tmp_path / "planned", "steps": 15})
     assert results(tmp_path / "longer")[0] == results(tmp_path / "planned")[0][8:]
 
 
 @pytest.mark.parametrize("signal_at", [3, 4])
+@pytest.mark.slow
 def test_a_run_that_is_stopped_at_a_skipped_step_resumes_exactly(flags, signal_at, tmp_path):
     flags |= {"steps": 8, "checkpoint_every": 2, "eval_every": 4}
     with bad_batches(3, 4, signal_at=signal_at):
@@ -123,6 +127,7 @@ def test_a_run_that_is_stopped_at_a_skipped_step_resumes_exactly(flags, signal_a
 
 @pytest.mark.parametrize("eval_every", [0, 1])
 @pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.slow
 def test_the_checkpoints_of_skipped_steps_go_if_the_run_diverges(flags, is_resumed, eval_every, tmp_path):
     flags |= {"steps": 9, "checkpoint_every": 1, "keep_checkpoints": 1, "eval_every": eval_every}
     if is_resumed:

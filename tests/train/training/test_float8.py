@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.training import float8
+from dflash_train.training import parallel
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, resolved, train
 
@@ -66,6 +66,7 @@ def test_a_layer_of_a_size_that_fp8_kernels_do_not_take_stays_in_bfloat16(store)
     }
 
 
+@pytest.mark.slow
 def test_a_run_learns_as_in_float32_and_saves_the_same_layout(own_answers, learned, tmp_path):
     flags = {"store": own_answers.path, "steps": 150, "lr": 1e-2, "loss": "ce", "precision": "float8"}
     train("run", out=tmp_path, **flags, **SMALL_DRAFTER)
@@ -77,7 +78,7 @@ def test_a_run_learns_as_in_float32_and_saves_the_same_layout(own_answers, learn
 
 @pytest.mark.parametrize("dry_run", [{}, {"dry_run": True}])
 def test_without_torchao_nothing_is_written(store, dry_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(float8, "find_spec", lambda _: None)
+    monkeypatch.setattr(parallel, "find_spec", lambda _: None)
     assert "'.[float8]'" in train.refusal("run", store=store.path, out=tmp_path / "r", precision="float8", **dry_run)
     assert not (tmp_path / "r").exists()
 
@@ -87,5 +88,5 @@ def test_a_gpu_from_before_ada_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA A100")
-    with pytest.raises(float8.DFlashError, match="A100 has no FP8 matmuls; use --precision bfloat16"):
-        float8.require_float8(torch.device("cuda"))
+    with pytest.raises(parallel.DFlashError, match="A100 has no FP8 matmuls; use --precision bfloat16"):
+        parallel.require_float8(torch.device("cuda"))

@@ -42,7 +42,7 @@ def status_and_notes(*words, **flags):
 
 
 def kill_after_its_next_checkpoint(run, flags, delay):
-    """Go on with the run in a process, and kill that `delay` seconds after it saves. Return its exit status."""
+    """Resume the run in a process, and kill that `delay` seconds after it saves. Return its exit status."""
 
     def checkpoints():
         return set(run.glob("checkpoints/step-*"))
@@ -55,6 +55,7 @@ def kill_after_its_next_checkpoint(run, flags, delay):
     return process.poll()
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_bit_and_log_no_step_twice(flags, tmp_path):
     flags = flags | {"steps": 48, "checkpoint_every": 2, "log_every": 3, "eval_every": 8, "eval_documents": 2}
     train("run", out=tmp_path / "whole", **flags)
@@ -75,7 +76,8 @@ def test_kills_at_random_moments_change_no_bit_and_log_no_step_twice(flags, tmp_
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_the_present_step_and_the_metrics_go_on_unbroken(flags, whole, number, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_a_signal_saves_the_present_step_and_the_metrics_continue_unbroken(flags, whole, number, tmp_path, monkeypatch):
     taken = []
     step = Trainer.step
 
@@ -106,6 +108,7 @@ def cut_last_byte(file):
 
 @pytest.mark.parametrize("damage", [flip_last_bit, cut_last_byte, os.unlink])
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "record.json"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, damage, tmp_path):
     run = shutil.copytree(whole, tmp_path / "r")
     file = run / "checkpoints/step-0000012" / name
@@ -121,6 +124,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, d
     assert results(run) == results(whole)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_the_pruning_and_can_be_exported(flags, tmp_path, monkeypatch):
     scores = iter([1.1, 1.5, 1.2, 1.3, 1.2, 1.4])
     rest = {"loss": 1.0, "interval": None}
@@ -166,6 +170,7 @@ def test_a_checkpoint_is_only_safetensors_and_json(whole):
             assert load_file(file)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_the_metrics(flags, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -182,5 +187,5 @@ def test_tensorboard_and_wandb_get_the_metrics(flags, tmp_path, monkeypatch):
     (log,) = tmp_path.glob("r/wandb/offline-run-*/*.wandb")
     assert all(repr(line["loss"]).encode() in log.read_bytes() for line in lines)
 
-    monkeypatch.setattr("dflash_train.training.trackers.find_spec", lambda _: None)
+    monkeypatch.setattr("dflash_train.training.metrics.find_spec", lambda _: None)
     assert "dflash-offline[wandb]" in train.refusal("run", out=tmp_path / "other", wandb=True, **flags)

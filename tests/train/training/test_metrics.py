@@ -6,7 +6,7 @@ import pytest
 
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.flops import row_flops
-from dflash_train.training.resolve import drafter_config
+from dflash_train.run.resolve import drafter_config
 from support.helpers import SMALL_DRAFTER, read_lines, resolved, train
 
 
@@ -38,6 +38,7 @@ def test_a_line_describes_the_steps_since_the_line_before(store, tmp_path):
     assert all(0 < line["data_wait_seconds"] < line["seconds"] for line in dense)
 
 
+@pytest.mark.slow
 def test_the_logged_noise_is_zero_whenever_none_is_applied(store, run, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     train("run", config=run / "config.toml", out="~/off", noise_start=0, eval_every=0)
@@ -47,6 +48,7 @@ def test_the_logged_noise_is_zero_whenever_none_is_applied(store, run, tmp_path,
         assert {line["noise"] for line in read_lines(tmp_path / name / "metrics.jsonl")} == {0}
 
 
+@pytest.mark.slow
 def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path, monkeypatch):
     monkeypatch.setattr("dflash_train.training.metrics.peak_flops", lambda device, dtype: 1e9)
     train("run", store=store.path, out=tmp_path, steps=3, device="cpu", eval_every=0, **SMALL_DRAFTER)

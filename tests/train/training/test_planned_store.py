@@ -8,6 +8,7 @@ from support.helpers import SMALL_DRAFTER, branching_rows, extract, token_rows, 
 
 
 @pytest.mark.parametrize("coding", [{"codec": "bf16"}, {"codec": "int4"}, {"codec": "joint"}, {"bits": 2}])
+@pytest.mark.slow
 def test_a_dry_run_is_the_same_before_and_after_extraction(target, coding, tmp_path):
     flags = {"model": target, "store": tmp_path / "s", "data": write_rows(tmp_path / "d.jsonl", branching_rows(30))}
     run = {"store": tmp_path / "s", "out": tmp_path / "r", "dry_run": True, "drafter": "dspark"}
@@ -21,6 +22,7 @@ def test_a_dry_run_is_the_same_before_and_after_extraction(target, coding, tmp_p
     assert before == after
 
 
+@pytest.mark.slow
 def test_a_planned_store_can_be_added_to_or_follow_a_run(store, store_flags, run, tmp_path):
     flags = store_flags | {"data": write_rows(tmp_path / "d.jsonl", token_rows(10, seed=1)), "val_fraction": 0}
     extract("run", store=tmp_path / "s", plan_only=True, **flags)
@@ -30,6 +32,7 @@ def test_a_planned_store_can_be_added_to_or_follow_a_run(store, store_flags, run
         assert train.json("run", store=tmp_path / "s", **{start: run}, **dry)["sources"]["d"]["documents"] == 10
 
 
+@pytest.mark.slow
 def test_a_dry_run_leaves_out_an_unfinished_append_as_the_run_does(store, store_flags, tmp_path):
     growing = shutil.copytree(store.path, tmp_path / "s")
     dry = {"store": growing, "out": tmp_path / "r", "dry_run": True} | SMALL_DRAFTER

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from dflash_train.data.batches import Batches
-from dflash_train.formats import checkpoints
+from dflash_train.run import checkpoints
 from dflash_train.training.saving import Saver
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, read_lines, resolved, train
 
-PATIENCE = 60  # seconds after which a test gives up
+TIMEOUT = 60  # seconds after which a test gives up
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def disk_is_free(monkeypatch):
     write = checkpoints.write_tensors
 
     def held_back(*arguments):
-        assert event.wait(PATIENCE)
+        assert event.wait(TIMEOUT)
         write(*arguments)
 
     monkeypatch.setattr(checkpoints, "write_tensors", held_back)
@@ -66,7 +66,7 @@ def test_a_checkpoint_under_way_outlives_an_error_in_a_later_step(trainer, disk_
         saver.save(1, {})
         threading.Timer(0.1, disk_is_free.set).start()
         raise ZeroDivisionError
-    assert checkpoints.latest_whole(tmp_path, weights_only=False) == 1
+    assert checkpoints.latest_intact(tmp_path, weights_only=False) == 1
 
 
 def fail_to_save(store, run, monkeypatch, **flags):
@@ -82,6 +82,7 @@ def fail_to_save(store, run, monkeypatch, **flags):
     return read_lines(run / "metrics.jsonl")[-1]["step"]
 
 
+@pytest.mark.slow
 def test_a_failed_write_ends_the_run_with_its_cause_before_the_next_checkpoint(store, tmp_path, monkeypatch):
     assert 20 <= fail_to_save(store, tmp_path, monkeypatch, steps=1000, checkpoint_every=20) < 40
 

@@ -42,6 +42,7 @@ def with_and_without(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("added", "layers"), [([], [0, 2, 4]), (["other"], [0, 2, 4]), ([], [0, 4])])
+@pytest.mark.slow
 def test_adamw_leaves_fc_only_the_directions_of_its_training_states(coded, with_and_without, added, layers):
     paths = [coded[name] for name in ("low", *added)]
     drafter, unrestricted = with_and_without(store=paths[0], add_store=list(map(str, paths[1:])) or None, layers=layers)
@@ -60,6 +61,7 @@ def test_adamw_leaves_fc_only_the_directions_of_its_training_states(coded, with_
 @pytest.mark.parametrize(
     "case", ["exact", "remainder", "muon", "control", "init", "added exact store", "parent on exact states"]
 )
+@pytest.mark.slow
 def test_other_runs_keep_their_weights(coded, run, with_and_without, case):
     settings = {
         "exact": {"store": coded["exact"]},
@@ -82,6 +84,7 @@ def test_an_extended_run_equals_one_that_was_planned_at_that_length(coded, tmp_p
     assert torch.equal(api.load_drafter(extended).fc.weight, api.load_drafter(planned).fc.weight)
 
 
+@pytest.mark.slow
 def test_sharded_workers_restrict_as_one_does(coded, tmp_path):
     settings = SMALL_DRAFTER | {"store": coded["low"], "steps": 2, "rows_per_step": 2}
     alone = api.load_drafter(trained(out=tmp_path / "alone", **settings))

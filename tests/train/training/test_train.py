@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
+
 from support.helpers import SMALL_DRAFTER, arguments, extract, make_target, read_lines, results, train
 
 # Runs several commands in one process, which ends with status 9 if anything reaches for the network.
@@ -26,6 +28,7 @@ for words in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_a_drafter_learns_and_does_better_than_the_control(own_answers, tmp_path):
     # A drafter learns token statistics first. Much shorter runs do not beat the control.
     flags = SMALL_DRAFTER | {"store": own_answers.path, "steps": 250, "lr": 1e-2, "loss": "ce", "max_anchors": 96}
@@ -44,6 +47,7 @@ def test_a_drafter_learns_and_does_better_than_the_control(own_answers, tmp_path
     assert "is a control" in train.refusal("export", tmp_path / "control", out=tmp_path / "drafter")
 
 
+@pytest.mark.slow
 def test_training_works_offline_with_no_target_and_no_model_cache(data, tmp_path):
     store = tmp_path / "store"
     extract("run", model=make_target(tmp_path / "model"), data=data, store=store)

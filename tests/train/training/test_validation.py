@@ -11,7 +11,7 @@ import pytest
 from dflash_shared import DFlashError
 from dflash_shared.processes import Children
 from dflash_shared.storage.sealed import sealed, unsealed
-from dflash_train.formats import checkpoints, choosing
+from dflash_train.run import checkpoints
 from dflash_train.runtime.progress import Progress
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
@@ -72,16 +72,18 @@ def scoring(*lengths):
     return mock.patch.object(validation, "summarise", side_effect=summaries)
 
 
+@pytest.mark.slow
 def test_kills_in_validations_lose_no_step_and_change_nothing(flags, whole, tmp_path):
     run = tmp_path / "cut"
     for step in (3, 3, 6, 8):
         kill_in_validation(run, flags, step)
-        assert checkpoints.latest_whole(run, weights_only=False) == step
+        assert checkpoints.latest_intact(run, weights_only=False) == step
     train("run", out=run, **flags)
     assert results(run) == results(whole)
     assert (run / "validation.json").read_bytes() == (whole / "validation.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_validation_changes_no_file_of_its_checkpoint(flags, tmp_path):
     kill_in_validation(tmp_path, flags, 8)
     before = snapshot(checkpoints.folder_of(tmp_path, 8))
@@ -92,6 +94,7 @@ def test_a_validation_changes_no_file_of_its_checkpoint(flags, tmp_path):
 
 
 @pytest.mark.parametrize("step", [3, 8])
+@pytest.mark.slow
 def test_a_released_checkpoint_with_a_pending_validation_is_validated(flags, whole, step, tmp_path):
     run = tmp_path / "cut"
     kill_in_validation(run, flags, step)
@@ -105,6 +108,7 @@ def test_a_released_checkpoint_with_a_pending_validation_is_validated(flags, who
     assert "already finished" in train.notes("run", out=run, **flags)
 
 
+@pytest.mark.slow
 def test_a_resume_gets_past_a_validation_that_kills_the_run_by_turning_it_off(flags, whole, tmp_path):
     run = tmp_path / "cut"
     kill_in_validation(run, flags, 3)
@@ -134,11 +138,12 @@ def test_a_tie_goes_to_the_later_step_whether_or_not_it_was_due_to_be_saved(flag
     with scoring(1.5, 1.5, 1.2):
         train("run", out=tmp_path, **flags)
     assert checkpoints.steps_of(tmp_path) == [4, 6, 8]
-    assert choosing.chosen_step(tmp_path, "best") == 6
+    assert checkpoints.chosen_step(tmp_path, "best") == 6
 
 
 @pytest.mark.parametrize("is_released", [False, True])
 @pytest.mark.parametrize(("documents", "best", "kept"), [(2, 3, [3, 4, 8]), (4, 6, [3, 4, 6, 8])])
+@pytest.mark.slow
 def test_the_best_is_chosen_among_scores_of_the_same_documents(flags, documents, best, kept, is_released, tmp_path):
     with scoring(3.0), before_step(5, power_cut):
         train.refusal("run", out=tmp_path, **flags)
@@ -151,5 +156,5 @@ def test_the_best_is_chosen_among_scores_of_the_same_documents(flags, documents,
     with scoring(1.5, 1.2):
         notes = train.notes("run", out=tmp_path, **flags | {"eval_documents": documents})
     assert ("chosen anew" in notes) == (documents != 2)
-    assert choosing.chosen_step(tmp_path, "best") == best
+    assert checkpoints.chosen_step(tmp_path, "best") == best
     assert checkpoints.steps_of(tmp_path) == kept

@@ -1,4 +1,7 @@
-"""The blocks that start at a row's anchors: their positions, their labels, and what each slot may attend to.
+"""Anchors and blocks: which positions are trained on, their labels, and their attention masks.
+
+An anchor is the position in a document at which a block starts. The drafter is given the anchor's token and learns to
+draft the tokens after it. A packed sequence has room for `--max-anchors` blocks, so each step samples new anchors.
 
 A block of 4 slots, anchored at token `c` of the document `a b c d e f`:
 
@@ -10,15 +13,18 @@ When the drafter is served, the target has just chosen `c` and has not yet run o
 see the state at its anchor.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
+from dflash_train.data.streams import Stream, numpy_generator
 
 
 class AttentionPattern(NamedTuple):
@@ -29,7 +35,7 @@ class AttentionPattern(NamedTuple):
 
 
 class DocumentExtent(NamedTuple):
-    """Where one document lies in its row."""
+    """Where one document lies in its packed sequence."""
 
     tokens: slice
     blocks: slice
@@ -37,7 +43,7 @@ class DocumentExtent(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocks:
-    """The blocks of one row, grouped by document. Token indices count from the start of the row."""
+    """The blocks of one packed sequence, grouped by document. Token indices count from the start of the sequence."""
 
     documents: tuple[DocumentExtent, ...]
     positions: Tensor  # [tokens]: each token's position within its document
@@ -57,7 +63,7 @@ class Blocks:
         return self.positions[self.anchors, None] + self.slots
 
     @property
-    def teacher_rows(self) -> Tensor:
+    def teacher_indices(self) -> Tensor:
         """For each label, the index of the token before it: the target's distribution there predicts the label."""
         label_indices = self.anchors[:, None] + torch.arange(self.tokens.shape[1])
         return label_indices[self.labelled] - 1
@@ -103,6 +109,32 @@ class Blocks:
         return self.mapped(lambda tensor: tensor.to(device))
 
 
+def anchor_candidates(loss_mask: Tensor) -> Tensor:
+    """The positions that can be anchors: the token there and the one after it are both supervised."""
+    return torch.nonzero(loss_mask[:-1] & loss_mask[1:])[:, 0]
+
+
+def sample_anchors(documents: Sequence[Document], max_anchors: int, seed: int, step: int) -> list[Tensor]:
+    """Sample up to `max_anchors` of a sequence's candidates uniformly. Returns each document's anchors, sorted.
+
+    Every candidate draws a random number, and the lowest numbers of the sequence win. A document draws from its
+    own generator, so its numbers do not depend on the documents that it is packed with.
+    """
+    candidates = []
+    draws = []
+    copies: Counter[int] = Counter()  # `--mix` can put a document into a sequence twice
+    for document in documents:
+        positions = anchor_candidates(document.loss_mask)
+        generator = numpy_generator(seed, Stream.ANCHORS, step, document.index)
+        copies[document.index] += 1
+        candidates.append(positions)
+        draws.append(generator.random((copies[document.index], len(positions)))[-1])
+
+    winning_draws = np.sort(np.concatenate(draws))[:max_anchors]
+    threshold = winning_draws[-1]
+    return [positions[torch.from_numpy(draw <= threshold)] for positions, draw in zip(candidates, draws, strict=True)]
+
+
 def make_blocks(
     documents: Sequence[Document], anchors: Sequence[Tensor], block_size: int, from_anchor: bool = False
 ) -> Blocks:
@@ -113,7 +145,7 @@ def make_blocks(
     """
     drafted = block_size if from_anchor else block_size - 1
     extents = []
-    row_anchors = []
+    all_anchors = []
     tokens = []
     labelled = []
     token_start = 0
@@ -122,7 +154,7 @@ def make_blocks(
         own_tokens, own_labelled = _tokens_and_labelled(document, own_anchors, drafted)
         tokens.append(own_tokens)
         labelled.append(own_labelled)
-        row_anchors.append(own_anchors + token_start)
+        all_anchors.append(own_anchors + token_start)
 
         extent = DocumentExtent(
             tokens=slice(token_start, token_start + len(document.tokens)),
@@ -135,7 +167,7 @@ def make_blocks(
     return Blocks(
         documents=tuple(extents),
         positions=torch.cat([torch.arange(len(document.tokens)) for document in documents]),
-        anchors=torch.cat(row_anchors),
+        anchors=torch.cat(all_anchors),
         tokens=torch.cat(tokens),
         labelled=torch.cat(labelled),
         size=block_size,

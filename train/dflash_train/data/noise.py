@@ -4,19 +4,31 @@ The store holds clean states. `StateDecoder.noised` adds the noise on the device
 drafter sees them. So one store serves every noise setting, and evaluation sees no noise at all.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
-from dflash_train.data.curves import cosine_decay, share_of_steps
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.settings import ResolvedSettings
 
 
+def share_of_steps(share: float, steps: int) -> int:
+    """That share of a run as a number of steps. A share above 0 gives at least one."""
+    if not share:
+        return 0
+    return max(1, round(share * steps))
+
+
+def cosine_decay(progress: float) -> float:
+    """Half a cosine wave, from 1 down to 0 as `progress` goes from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
 def noise_level(step: int, settings: ResolvedSettings) -> float:
-    """The schedule: 0 at the first step, up in a line to `noise_start`, then on to `noise_end` at the last step."""
+    """The schedule: 0 at the first step, linear warmup to `noise_start`, then decay to `noise_end` at the last step."""
     if not settings.noise_layers:
         return 0.0
     steps_done = step - 1
@@ -48,9 +60,9 @@ def draw_noise(
     shape: tuple[int, int, int],
     device: torch.device,
 ) -> Tensor | None:
-    """A row's noise at this step, or None if the run has no noise. Padding and the other layers get zeros.
+    """A packed sequence's noise at this step, or None if the run has no noise. Padding and the other layers get zeros.
 
-    shape: `[layers, tokens, width]`. Layers come first so that each draw fills one contiguous piece of memory.
+    shape: `[layers, tokens, hidden]`. Layers come first so that each draw fills one contiguous piece of memory.
     """
     if not settings.noise_start or not settings.noise_layers:
         return None
@@ -72,9 +84,9 @@ def draw_noise(
 
 
 def add_noise(states: Tensor, noise: Tensor | None, unit: Tensor | None) -> Tensor:
-    """Add what `draw_noise` gave to `states: [tokens, layers, width]`, in place.
+    """Add what `draw_noise` gave to `states: [tokens, layers, hidden]`, in place.
 
-    unit: `[layers, width]`, each channel's standard deviation for relative noise. None for absolute noise.
+    unit: `[layers, hidden]`, each channel's standard deviation for relative noise. None for absolute noise.
     """
     if noise is None:
         return states

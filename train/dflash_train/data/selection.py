@@ -1,7 +1,7 @@
-"""The documents that a run trains on. This layer lies between the stores and the batches.
+"""Selecting the documents that a run trains on, from `--store` and each `--add-store`.
 
 1. Join the stores, and link their conversations (see `dflash_shared.store.conversations`).
-2. Leave out every conversation and answer that any of them, or an earlier run of the lineage, holds out.
+2. Leave out every conversation and answer that any of them, or an earlier stage of the drafter's training, holds out.
 3. Apply `--mix` and `--fraction`.
 4. Deduplicate: an answer is trained on once per epoch, or under `--mix` once per pass over each source that has it.
 
@@ -10,9 +10,10 @@ All of that is worked out from the stores' tables, so a document that is not cho
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,37 @@ from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import conversations, layout, lookup
-from dflash_shared.store.reader import Document, Store
+from dflash_shared.store.reader import Document, Store, open_store
 from dflash_shared.store.sources import abridged
 from dflash_train.settings import TrainSettings
+
+
+def open_stores(
+    settings: TrainSettings, ids: Sequence[str] = (), opener: Callable[[Path | str], Store] = open_store
+) -> list[Store]:
+    """Open a run's stores, `--store` first. With an id for each, they are as they were when they had it."""
+    stores = [opener(path) for path in (settings.store, *(settings.add_store or ()))]
+    target = stores[0].manifest.target
+    for number, added in enumerate(stores[1:], start=1):
+        if target.has_weights(added.manifest.target.fingerprint) is False:
+            raise DFlashError(
+                f"--add-store {added.path} holds the states of other weights than {stores[0].path}; "
+                f"extract its data with {target.model}"
+            )
+        if any(added.ids[0] == earlier.ids[0] for earlier in stores[:number]):
+            raise DFlashError(f"--add-store {added.path} is a store that the run has already; give each once")
+    if not ids:
+        return stores
+    return [store.as_of(store_id) for store, store_id in zip(stores, ids, strict=True)]
+
+
+def pinned_to(stores: Sequence[Store], ids: Sequence[str]) -> list[Store]:
+    """Leave out what was appended to each store since it had one of these ids. Other stores are unchanged."""
+    pinned = []
+    for store in stores:
+        had = [store_id for store_id in store.ids if store_id in ids]
+        pinned.append(store.as_of(had[0]) if had else store)
+    return pinned
 
 
 @dataclass(frozen=True)
@@ -57,7 +86,7 @@ class Selection:
     held_out: the keys and the answers' hashes that are never trained on.
     left_out: how many of the stores' training documents belong to such a conversation.
     repeated_answers: how many answers are not learned, because another document has them too.
-    longest: the number of the longest document that a row must have room for.
+    longest, max_length: the number and the length of the longest document that a packed sequence must hold.
     """
 
     def __init__(
@@ -72,7 +101,12 @@ class Selection:
         answers = _answers_of(
             conversations.renumbered([each.answers("train") for each in stores], counts), self._stored
         )
-        weights = _weights(settings.mix or {}, self._names)
+        mix = settings.mix or {}
+        weights = {name: mix.get(name) for name in self._names}
+        for name in mix:
+            if name not in weights:
+                choices = ", ".join(abridged(self._names))
+                raise DFlashError(f"--mix names {name}, which is no source of this run; choose among {choices}")
         self.is_mixed = any(weights.values())
 
         parts = [part for store in stores for part in store.parts]
@@ -85,6 +119,7 @@ class Selection:
 
         is_chosen = np.array([weight != 0 for weight in weights.values()])[self._name_numbers]
         self.longest = int((index["length"] * is_chosen).argmax())  # the same for every fraction
+        self.max_length = int(index["length"][self.longest])
         is_chosen &= ~is_held_out
         if constraints.subset is not None:
             is_chosen &= np.isin(index["hash"], constraints.subset)
@@ -189,15 +224,6 @@ def _answers_of(answers: np.ndarray, documents: np.ndarray) -> np.ndarray:
     gathered = answers[np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())]
     gathered["document"] = np.repeat(np.arange(len(documents)), counts)
     return gathered
-
-
-def _weights(mix: dict[str, float], names: list[str]) -> dict[str, float | None]:
-    weights = {name: mix.get(name) for name in names}
-    for name in mix:
-        if name not in weights:
-            choices = ", ".join(abridged(names))
-            raise DFlashError(f"--mix names {name}, which is no source of this run; choose among {choices}")
-    return weights
 
 
 def _stratified_sample(

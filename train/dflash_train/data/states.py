@@ -1,4 +1,4 @@
-"""The stored states on their way into the drafter: decoded on its device, and noised if it is training.
+"""Decoding the stored hidden states on the drafter's device, and adding noise to them in training.
 
 States travel to the device in their stored form, which is several times smaller than the decoded one.
 """
@@ -42,18 +42,18 @@ class StateDecoder:
             self._decode_and_noise = torch.compile(_decode_and_noise, dynamic=False, fullgraph=True)
 
     def clean(self, document: Document, seed: int = 0, step: int = 0) -> Tensor:
-        """One document's states without noise: `[tokens, layers, width]`. Only a control uses the seed and the step."""
+        """One document's states without noise: `[tokens, layers, hidden]`. Only a control uses `seed` and `step`."""
         if self._is_control:
             return self._random_states(document, seed, step)
         return document.codec.decode([array.to(self._device) for array in document.encoded])
 
     def noised(self, documents: Sequence[Document], step: int, settings: ResolvedSettings, tokens: int) -> Tensor:
-        """A whole row's states with this step's noise, padded to `[tokens, layers, width]`.
+        """A packed sequence's states with this step's noise, padded to `[tokens, layers, hidden]`.
 
         The documents must be on the device already.
         """
-        layers, width = self._mean.shape
-        noise = draw_noise(documents, step, settings, (layers, tokens, width), self._device)
+        layers, hidden_size = self._mean.shape
+        noise = draw_noise(documents, step, settings, (layers, tokens, hidden_size), self._device)
         unit = self._std if settings.noise_scale == "relative" else None
         if self._is_control:
             states = [self._random_states(document, settings.seed, step) for document in documents]
@@ -65,7 +65,7 @@ class StateDecoder:
 
         codec = documents[0].codec
         codec.prepare(self._device)
-        # A codec keeps a document in several arrays. Each is joined over the documents, to decode the row in one call.
+        # A codec keeps a document in several arrays. Each is joined over the documents, to decode them in one call.
         by_array = zip(*(document.encoded for document in documents), strict=True)
         stored = [_join_and_pad(pieces, tokens) for pieces in by_array]
         return self._decode_and_noise(codec, stored, noise, unit)

@@ -2,11 +2,11 @@
 
 The tokens that the loss names (the labels and the teacher's top k) are always in the sample. The others are drawn by
 their frequency, and one that had the chance p of being drawn counts 1/p times in the softmax. So the softmax's
-denominator is an unbiased estimate of the whole head's, and the sample has one size for the compiler.
+denominator is an unbiased estimate of the full softmax's, and the sample has one size for the compiler.
 """
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,18 +19,17 @@ _UNSEEN_COUNT = 0.1  # added to every count: tokens that the store lacks still c
 _NAMED_SHARE = 0.75  # the most of a sample that named tokens may take; the rest must stand for all other tokens
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Some of the head's tokens, and a row's labels and teacher with their ids changed to indices into them."""
+class Sample(NamedTuple):
+    """A sample of the vocabulary, and a sequence's labels and teacher with their ids remapped to indices into it."""
 
-    tokens: Tensor  # [size], in rising order
-    multiplicity: Tensor  # [size]: how many of the head's tokens each stands for
+    vocabulary: Tensor  # [size]: the sampled token ids, sorted
+    multiplicity: Tensor  # [size]: importance weights, or how many tokens each one stands for
     labels: Tensor
     teacher: dict[str, Tensor]
 
 
 def sample_size(settings: ResolvedSettings, vocab_size: int) -> int:
-    """`--train-vocab`, raised if need be to hold the labels of any row. 0 means the whole head."""
+    """`--train-vocab`, raised if need be to hold the labels of any sequence. 0 means the full vocabulary."""
     if not settings.train_vocab:
         return 0
     labels_per_block = settings.block_size if settings.sample_from_anchor else settings.block_size - 1
@@ -44,7 +43,7 @@ def sample_size(settings: ResolvedSettings, vocab_size: int) -> int:
 def draw_sample(
     labels: Tensor, teacher: dict[str, Tensor], counts: Tensor, size: int, generator: np.random.Generator
 ) -> Sample:
-    """Draw exactly `size` tokens, weighted to stand for the whole head.
+    """Draw exactly `size` tokens, with their importance weights.
 
     counts: `[vocabulary]`, how often each token occurs in the store.
     """

@@ -1,32 +1,40 @@
-"""`metrics.jsonl`. Each line describes an interval: the steps since the line before it."""
+"""Logging to `metrics.jsonl`, TensorBoard and Weights & Biases. Each line covers the steps since the line before it.
+
+A checkpoint records whatever is not logged yet, so a resumed run logs the same lines as an uninterrupted one.
+"""
 
 import math
+import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from statistics import fmean
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from dflash_shared.errors import accessing
-from dflash_shared.storage.json_text import from_json, to_json
+from dflash_shared.errors import DFlashError, accessing, reason
+from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import sync, write_atomically
 from dflash_shared.storage.location import Location
+from dflash_train.data.batches import Fetched
 from dflash_train.data.noise import noise_level
-from dflash_train.data.packing import RowOrder
-from dflash_train.data.prefetch import Fetched
-from dflash_train.formats.run_folder import METRICS_FILE
+from dflash_train.data.packing import SequenceOrder, sequences_before
+from dflash_train.optim.schedules import is_log_step, learning_rate
+from dflash_train.run.checkpoints import METRICS_LINE
+from dflash_train.run.folder import METRICS_FILE, read_metrics
+from dflash_train.settings import ResolvedSettings, TrainSettings
+from dflash_train.training.hardware import peak_flops, peak_memory
 from dflash_train.training.opening import Run
-from dflash_train.training.schedules import is_log_step, learning_rate
 from dflash_train.training.step import StepResult, Trainer
-from dflash_train.training.trackers import Track, tracking
-from dflash_train.training.usage import peak_flops, peak_memory
 
 # The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON,
 # in which the loss and the norm of a skipped step become null.
 _StepRecord = dict[str, Any]
+_Tracker = Callable[[int, dict[str, float]], object]  # sends a step and its numbers to TensorBoard or W&B
 # The keys of a line that differ between two runs of the same command.
-TIMINGS = (
+_TIMINGS = (
     "tokens_per_second",
     "slots_per_second",
     "mfu",
@@ -38,35 +46,51 @@ TIMINGS = (
 
 
 class Metrics:
-    """Collects the results of steps, and turns them into lines. Only rank 0, which has `track`, logs them."""
+    """Collects the results of steps, and turns them into lines. Only rank 0 logs them."""
 
-    def __init__(self, trainer: Trainer, order: RowOrder, run: Run, track: Track | None = None) -> None:
-        self._settings = trainer.settings
-        self._device = trainer.device
-        self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
+    def __init__(self, trainer: Trainer, order: SequenceOrder, run: Run, trackers: list[_Tracker]) -> None:
+        self._trainer = trainer
         self._order = order
-        self._file = run.folder / METRICS_FILE
-        self._track = track
-        self._steps: list[_StepRecord] = []
-        self._began = time.perf_counter()
-        if interval := run.record.get("interval"):  # the checkpoint was saved in the middle of one
-            self._steps = interval["steps"]
-            self._began -= interval["seconds"]
+        self._run = run
+        self._trackers = trackers
+        self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
+        self._line_to_validate = run.line_to_validate
+        interval = run.record.get("interval", {"steps": [], "seconds": 0})  # if it was saved between two lines
+        self._steps: list[_StepRecord] = interval["steps"]
+        self._began = time.perf_counter() - interval["seconds"]
 
-    def add(self, result: StepResult, batch: Fetched[Any]) -> None:
+    def record(self, result: StepResult, batch: Fetched[Any]) -> None:
+        """Add a step, and log a line if one is due. That of a validated step waits for `log_validated`."""
         self._steps.append(asdict(result) | {"waited": batch.waited, "ready": batch.ready})
+        if self._run.validates(batch.step):
+            self._line_to_validate = self._end_interval(batch.step)
+        elif is_log_step(batch.step, self._run.settings):
+            self._log(self._end_interval(batch.step))
 
-    def log_if_due(self, step: int) -> None:
-        if is_log_step(step, self._settings):
-            self.log(self.end_interval(step))
+    def log_validated(self, scores: dict[str, Any]) -> None:
+        assert self._line_to_validate
+        self._log(self._line_to_validate | scores)
+        self._line_to_validate = None
 
-    def end_interval(self, step: int) -> dict[str, Any]:
-        """End the interval with this step, and return its line."""
-        settings = self._settings
-        steps = self._steps
-        self._steps = []
-        seconds = self._seconds()
-        progress = self._order.progress(self._order.rows_before(step + 1))
+    def checkpoint_fields(self) -> dict[str, Any]:
+        """Return what is not logged yet, for a checkpoint's record."""
+        if self._line_to_validate:  # without its timings, which would make the checkpoints of equal runs differ
+            return {METRICS_LINE: self._line_to_validate | dict.fromkeys(_TIMINGS)}
+        if self._steps:
+            return {"interval": {"steps": self._steps, "seconds": time.perf_counter() - self._began}}
+        return {}
+
+    def restart_clock_if_logged(self) -> None:
+        """The loop calls this last, so that a step's validation and checkpoint count in no line's throughput."""
+        if not self._steps:
+            self._began = time.perf_counter()
+
+    def _end_interval(self, step: int) -> dict[str, Any]:
+        """Return the line for the steps up to this one."""
+        settings = self._run.settings
+        steps, self._steps = self._steps, []
+        seconds = time.perf_counter() - self._began
+        progress = self._order.progress(sequences_before(step + 1, settings))
 
         finite_steps = [record for record in steps if not _was_skipped(record)]
         correct = _sums_by_slot(steps, "correct")
@@ -74,8 +98,6 @@ class Metrics:
         drafted_slots = zip(correct[1:], labelled[1:], strict=True)  # slot 0 holds the anchor
         tokens = sum(record["tokens"] for record in steps)
         room_for_tokens = len(steps) * settings.rows_per_step * settings.token_budget
-        # Steps from an earlier release's checkpoint have no FLOPs, and count as average ones.
-        flops = len(steps) * fmean(record["flops"] for record in steps if "flops" in record)
 
         return {
             "step": step,
@@ -90,59 +112,28 @@ class Metrics:
             "skipped_steps": len(steps) - len(finite_steps),
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
-            "mfu": flops / seconds / self._peak_flops,
-            "peak_memory_bytes": peak_memory(self._device),
+            "mfu": sum(record["flops"] for record in steps) / seconds / self._peak_flops,
+            "peak_memory_bytes": peak_memory(self._trainer.device),
             "padding_share": 1 - tokens / room_for_tokens,
             "queue_depth": _mean(steps, "ready"),
             "data_wait_seconds": sum(record["waited"] for record in steps),
             "seconds": seconds,
         }
 
-    def log(self, line: dict[str, Any]) -> None:
-        if self._track is None:
+    def _log(self, line: dict[str, Any]) -> None:
+        if not self._trainer.ranks.is_leader:
             return
-        with accessing("write", self._file), self._file.open("a", encoding="utf-8") as lines:
+        file = self._run.folder / METRICS_FILE
+        with accessing("write", file), file.open("a", encoding="utf-8") as lines:
             lines.write(to_json(line) + "\n")
-        sync(self._file)
-        self._track(line)
+        sync(file)
 
-    def restart_clock_if_logged(self) -> None:
-        """Start to time the next interval, if this step ended one.
-
-        The loop calls this last, so that the step's validation and checkpoint count in neither interval's rates.
-        """
-        if not self._steps:
-            self._began = time.perf_counter()
-
-    def checkpoint_fields(self) -> dict[str, Any]:
-        """Return what a checkpoint in mid-interval must record, for a resumed run to log what an unbroken one would."""
-        if not self._steps:
-            return {}
-        return {"interval": {"steps": self._steps, "seconds": self._seconds()}}
-
-    def _seconds(self) -> float:
-        return time.perf_counter() - self._began
-
-
-@contextmanager
-def open_metrics(trainer: Trainer, order: RowOrder, run: Run) -> Iterator[Metrics]:
-    """Yield metrics that resume at the run's checkpoint. Lines of later steps are dropped, to be logged again."""
-    if not trainer.ranks.is_leader:
-        yield Metrics(trainer, order, run)
-        return
-    with tracking(trainer.settings, run.folder, run.steps_logged) as track:
-        kept = [line for line in read_lines(Location(run.folder)) if line["step"] <= run.steps_logged]
-        write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
-        yield Metrics(trainer, order, run, track)
-
-
-def read_lines(run: Location) -> list[dict[str, Any]]:
-    """Return the lines of a run's `metrics.jsonl`, without any that is half written or damaged."""
-    lines = []
-    for text in (run.read(METRICS_FILE) or b"").splitlines():
-        with suppress(ValueError):
-            lines.append(from_json(text))
-    return [line for line in lines if isinstance(line, dict) and isinstance(line.get("step"), int)]
+        # Trackers plot only numbers. So each slot's accuracy gets a name of its own, and lists and nulls are left out.
+        values = line | {f"accuracy/slot_{slot}": value for slot, value in enumerate(line["accuracy_by_slot"], start=1)}
+        step = values.pop("step")
+        scalars = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        for tracker in self._trackers:
+            tracker(step, scalars)
 
 
 def _was_skipped(record: _StepRecord) -> bool:
@@ -158,3 +149,65 @@ def _mean(steps: list[_StepRecord], key: str) -> float | None:
 def _sums_by_slot(steps: list[_StepRecord], key: str) -> list[int]:
     counts_by_step = [record[key] for record in steps]
     return [sum(counts) for counts in zip(*counts_by_step, strict=True)]
+
+
+@contextmanager
+def open_metrics(trainer: Trainer, order: SequenceOrder, run: Run) -> Iterator[Metrics]:
+    """Yield metrics that resume at the run's checkpoint. Lines of later steps are dropped, to be logged again."""
+    trackers = []
+    with ExitStack() as stack:
+        if trainer.ranks.is_leader:
+            if run.settings.tensorboard:
+                trackers.append(stack.enter_context(_tensorboard(run.folder, run.steps_logged)))
+            if run.settings.wandb:
+                trackers.append(stack.enter_context(_wandb(run.settings, run.folder)))
+            kept = [line for line in read_metrics(Location(run.folder)) if line["step"] <= run.steps_logged]
+            write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
+        yield Metrics(trainer, order, run, trackers)
+
+
+def require_trackers(settings: TrainSettings) -> None:
+    """Refuse a tracker whose package is missing, before any work is done."""
+    for name in ("tensorboard", "wandb"):
+        if getattr(settings, name) and find_spec(name) is None:
+            raise DFlashError(f"--{name} needs its package; install it with pip install 'dflash-offline[{name}]'")
+
+
+@contextmanager
+def _tensorboard(run: Path, steps_done: int) -> Iterator[_Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # The steps after the checkpoint are taken again, and `purge_step` hides their earlier points.
+    with SummaryWriter(str(run / "tensorboard"), purge_step=steps_done + 1) as writer:
+
+        def log_scalars(step: int, scalars: dict[str, float]) -> None:
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+
+        yield log_scalars
+
+
+@contextmanager
+def _wandb(settings: ResolvedSettings, run: Path) -> Iterator[_Tracker]:
+    import wandb
+
+    id_file = run / "wandb-id"  # kept so that a resume continues the same W&B run
+    if not id_file.exists():
+        write_atomically(id_file, uuid.uuid4().hex)
+    try:
+        session = wandb.init(
+            id=id_file.read_text(encoding="utf-8").strip(),
+            project=os.environ.get("WANDB_PROJECT", "dflash-offline"),
+            name=run.name,
+            dir=run,
+            config=settings.result_settings(),
+            resume="allow",
+        )
+    except wandb.Error as error:
+        raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
+    with session:
+        yield lambda step, scalars: session.log(scalars, step=step, commit=True)
+
+
+from dflash_train.run.folder import read_metrics as read_lines  # noqa: F401, E402  # SHIM

@@ -1,47 +1,137 @@
-"""Opening `--out` for a new or a resumed run: lock the folder, settle the settings, and find the last saved step.
+"""Opening `--out` for a new or a resumed run. Only rank 0 does this, and the other ranks are sent the `Run`.
 
-Only the leader opens the folder, so the other ranks need not be able to reach it. They are sent the `Run`.
+1. Open its `Origin`: random weights, another drafter (`--init`), or a checkpoint (`--from-checkpoint`).
+2. Resolve the settings, which depend on the origin and on the stores.
+3. Lock the folder, check that it is vacant or holds the same run, and find the checkpoint to resume from.
+4. Once the trainer is built, write the files that describe the run. A refused command thus leaves nothing behind.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from dflash_shared.drafter_files import RUN_FILE, drafter_files
-from dflash_shared.settings import require_same
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import require_same, shown
 from dflash_shared.storage.local import is_remote, sole_writer
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
-from dflash_shared.storage.s3_mirror import for_writing
-from dflash_shared.storage.sealed import unsealed
+from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.reader import Store, manifest_files
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import KEPT_ON_RESUME
-from dflash_train.data.selection import Constraints, Selection
-from dflash_train.data.stores import as_they_were
+from dflash_shared.upgrade import KEPT_ON_RESUME, upgrade_checkpoints
+from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.selection import Constraints, Selection, pinned_to
 from dflash_train.data.vocabulary import sample_size
+from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.documents import Replayed, replayable, spread, with_trained_on
-from dflash_train.formats import checkpoints, choosing
-from dflash_train.formats.history import DOCUMENTS_FILE, DataInfo, write_history
-from dflash_train.formats.run_folder import (
-    VALIDATION_FILE,
-    RunInfo,
-    check_destination,
-    command_to_go_on,
-    read_run,
-    write_config,
-    write_run,
-)
+from dflash_train.formats.fit import adapted_to_store, is_same_target, own_tables, require_same_shape
+from dflash_train.formats.loading import SavedDrafter, load_drafter
+from dflash_train.formats.readings import other_readings
+from dflash_train.run import checkpoints
+from dflash_train.run.continuing import note_changes, resolve_continued, run_and_checkpoint
+from dflash_train.run.folder import Parent, RunInfo, read_metrics, run_at, write_config, write_run
+from dflash_train.run.history import DOCUMENTS_FILE, DataInfo, History, read_history, write_history
+from dflash_train.run.resolve import drafter_config, resolve_run, select
+from dflash_train.run.resume import command_to_continue, require_vacant_or_same_run, step_to_resume
+from dflash_train.run.uploads import Uploader, remove_unfinished_uploads
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.training.continuing import note_changes
-from dflash_train.training.origin import Origin
-from dflash_train.training.resolve import drafter_config
-from dflash_train.training.uploading import Uploader, remove_unfinished_uploads
-from dflash_train.training.warm_start import starting_drafter
+
+
+@dataclass
+class Origin:
+    """What a run starts from. With the defaults, that is random weights."""
+
+    shape: DrafterConfig | None = None
+    history: History = field(default_factory=History)
+    parent: Parent | None = None  # of `--from-checkpoint`
+    has_recorded_draw: bool = False  # see `RunInfo`
+    # The weights, which a run that has a checkpoint of its own does not need.
+    parent_folder: Path | None = None
+    drafter: Drafter | None = None  # of `--init`
+
+    @classmethod
+    def open(cls, asked: TrainSettings, store: Store, held: ExitStack, step: int | None = None) -> "Origin":
+        """held: keeps the local copy of a parent on S3. step: of the parent, if an earlier command has chosen it."""
+        if asked.from_checkpoint:
+            name, checkpoint = run_and_checkpoint(asked.from_checkpoint)
+            folder = held.enter_context(for_reading(name, [RUN_FILE]))
+            return _open_parent(asked, store, name, folder, str(step or checkpoint))
+        if asked.init:
+            saved = starting_drafter(asked, store)
+            return cls(saved.drafter.config, saved.history, drafter=saved.drafter)
+        return cls()
+
+    def resolve(self, asked: TrainSettings, stores: Sequence[Store]) -> tuple[ResolvedSettings, SequenceOrder]:
+        """Check the settings of a run that starts here, fill in the rest, and select its documents."""
+        is_recorded = self.has_recorded_draw and len(self.history.trained)
+        constraints = Constraints(self.history.held_out, self.history.trained if is_recorded else None)
+        if self.parent and self.shape:
+            return resolve_continued(asked, self.parent, self.shape, stores, constraints)
+        return resolve_run(asked, select(stores, asked, constraints), self.shape)
+
+
+def _open_parent(asked: TrainSettings, store: Store, name: str, folder: Path, checkpoint: str) -> Origin:
+    subject = f"--from-checkpoint {name}"
+    info = run_at(folder)
+    if info is None:
+        raise DFlashError(f"{subject} is no run; give the --out of `dflash-train run`, or an export as --init")
+    require_same_shape(info.target.shape, store, subject)
+    if store.manifest.target.has_weights(info.target.fingerprint) is False and not asked.other_target:
+        raise _other_target(subject, store)
+    if info.warning:
+        note(f"warning: {subject}: {info.warning}")
+
+    step = int(checkpoint) if checkpoint.isdecimal() else checkpoints.chosen_step(folder, checkpoint)
+    steps = checkpoints.steps_of(folder)
+    if step not in steps:
+        raise DFlashError(f"{name} has no checkpoint at step {checkpoint}; choose among {shown(steps)}")
+    if damaged := checkpoints.damaged_file(folder, step, weights_only=False):
+        raise DFlashError(f"{damaged} is missing or damaged; give another step, as --from-checkpoint RUN:STEP")
+
+    lines = [line for line in read_metrics(Location(folder)) if line["step"] <= step and "tokens_seen" in line]
+    parent = Parent(
+        step=step,
+        tokens_seen=lines[-1]["tokens_seen"] if lines else 0,
+        store_ids=info.store_ids,
+        settings=info.settings,
+        continuation=info.continuation,
+    )
+    return Origin(info.drafter, read_history(folder, info.stages(step)), parent, info.has_recorded_draw, folder)
+
+
+def starting_drafter(asked: TrainSettings, store: Store) -> SavedDrafter:
+    """Load the drafter of `--init`, and fit it to the store."""
+    assert asked.init
+    name = f"--init {asked.init}"
+    saved = load_drafter(asked.init)
+    drafter = adapted_to_store(saved, store, name)
+    if drafter.config.mask_token_id >= store.manifest.target.vocab_size and asked.mask_token_id is None:
+        raise DFlashError(f"{name} has a mask token that only its own embedding has; give another --mask-token-id")
+    if drafter.config.control:
+        raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
+    tables = own_tables(saved, store) if saved.foreign_keys and not asked.other_target else {}
+    if tables:
+        raise DFlashError(
+            f"{name} has another {' and '.join(tables)} than the store's target, whose own are used in training; "
+            "add --other-target to start from its other weights"
+        )
+    if not asked.other_target and is_same_target(saved, store, tables) is False:
+        raise _other_target(name, store)
+    for reading in other_readings(saved, drafter, store.manifest.target):
+        note(f"warning: {name} is read {reading.ours}; it could also be read {reading.other}")
+    return replace(saved, drafter=drafter)
+
+
+def _other_target(subject: str, store: Store) -> DFlashError:
+    return DFlashError(
+        f"{subject} was trained for other weights than {store.manifest.target.model}, the store's target; "
+        "add --other-target if that is a fine-tune of its own"
+    )
 
 
 @dataclass(frozen=True)
@@ -50,19 +140,21 @@ class Run:
 
     settings: ResolvedSettings
     info: RunInfo
-    folder: Path  # on the leader's machine; for a run on S3, a temporary copy
+    folder: Path  # on rank 0's machine; for a run on S3, a temporary copy
     steps_done: int  # by earlier commands or by its parent; 0 for a new run
-    record: dict[str, Any]  # of the checkpoint at that step; empty for a new run
+    record: dict[str, Any]  # of its own checkpoint at that step, if it has one
+    restored_from: Path | None  # the run that has the checkpoint at that step: this one, or its parent
     is_repeated: bool  # whether an earlier command began it, even one that saved nothing
-    documents_of_best: int | None  # how many the best checkpoint so far was scored on
     constraints: Constraints  # with which each rank makes the same `Selection`
-    validated: list[Replayed]  # the documents of a validation
-    restored_from: Path | None = None  # the run that has the checkpoint at `steps_done`: this one, or its parent
+    val_documents: list[Replayed]  # none if validation is turned off, or the store has nothing held out
+
+    def validates(self, step: int) -> bool:
+        return bool(self.val_documents) and (step == self.settings.steps or step % self.settings.eval_every == 0)
 
     @property
     def line_to_validate(self) -> dict[str, Any] | None:
         """The last step's line of metrics, if its validation was due and its checkpoint has no scores."""
-        return None if choosing.DOCUMENTS in self.record else self.record.get(choosing.METRICS_LINE)
+        return None if checkpoints.DOCUMENTS in self.record else self.record.get(checkpoints.METRICS_LINE)
 
     @property
     def steps_logged(self) -> int:
@@ -75,131 +167,116 @@ class Run:
 
 
 class RunOpener:
-    """Opens a run's folder, and holds its locks until the end of the `with` block.
+    """Every rank has one, but only rank 0 calls `open` and `begin`. `held` keeps the locks and the temporary copies."""
 
-    Every rank has one, but only the leader calls `open` and `begin`.
-    """
-
-    def __init__(self, asked: TrainSettings, ranks: Ranks) -> None:
+    def __init__(self, asked: TrainSettings, ranks: Ranks, held: ExitStack) -> None:
         self._asked = asked
         self._ranks = ranks
-        self._is_remote = is_remote(asked.out)
-        self._locks = ExitStack()
-        self._publish: Callable[[], None] = lambda: None  # uploads the folder, if the run is on S3
+        self._held = held
         self._origin = Origin()
-        self.selection: Selection | None = None  # on the leader, once the run is open
-        self.uploader: Uploader | None = None  # on the leader of a run on S3, once that has begun
+        self.order: SequenceOrder | None = None  # on rank 0, once the run is open
+        self.uploader: Uploader | None = None  # on rank 0 of a run on S3, once that has begun
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._locks.__exit__(*error)
-
-    def open(self, whole_stores: Sequence[Store]) -> Run:
-        """Take the folder, or refuse if it holds anything but a run with the same store and settings."""
+    def open(self, latest_stores: Sequence[Store]) -> Run:
+        """Take the folder, or refuse if it holds anything but a run with the same stores and settings."""
+        asked, stores = self._asked, latest_stores
         with self._transferring():
-            folder, publish = self._locks.enter_context(for_writing(self._asked.out, [RUN_FILE]))
-        self._publish = partial(publish, checkpoints.MODEL)
-        if self._is_remote:
+            folder, self._publish = self._held.enter_context(for_writing(asked.out, [RUN_FILE]))
+        if is_remote(asked.out):
             remove_unfinished_uploads(folder)
-        stores = whole_stores
-        saved = read_run(folder) if (folder / RUN_FILE).is_file() else None
+        saved = run_at(folder)
         if saved:
             # A run keeps its documents and its settings, even if a store has grown or a default has changed.
-            stores = as_they_were(stores, saved.store_ids)  # another store is refused below, in words that name the run
-            self._asked = _completed_from(saved, self._asked)
-        self._origin = self._open_origin(folder, saved, stores[0])
-        settings, info, self.selection = _described_run(self._asked, stores, self._origin)
-        has_other_data = saved and saved.data and info.data and saved.data.documents != info.data.documents
-        if saved and has_other_data and not self._asked.steps:  # its epochs would now be another number of steps
-            self._asked = self._asked.model_copy(update={"steps": saved.settings["steps"], "epochs": None})
-            settings, info, self.selection = _described_run(self._asked, stores, self._origin)
+            stores = pinned_to(stores, saved.store_ids)  # another store is refused below, in words that name the run
+            given = asked.model_dump(exclude_unset=True, exclude_none=True)
+            asked = asked.model_copy(update={key: saved.settings[key] for key in KEPT_ON_RESUME if key not in given})
 
-        check_destination(folder, info, self._asked)  # before the lock, which puts a file into the folder
-        self._locks.enter_context(sole_writer(folder))
-        check_destination(folder, info, self._asked)  # again, now that nobody else can write
-        starts = drafter_files(self._asked.init, self._origin.parent_folder)
-        restrict(folder, [*manifest_files(*(each.path for each in stores)), *starts], is_folder=True)
+        self._origin = origin = self._open_origin(folder, saved, stores[0])
+        settings, self.order = origin.resolve(asked, stores)
+        data = DataInfo.from_selection(self.order.selection)
+        if saved and saved.data and saved.data.documents != data.documents:
+            # Its epochs would now be another number of steps. It keeps its own, at this resume and at later ones.
+            data = saved.data
+            if not asked.steps:
+                asked = asked.model_copy(update={"steps": saved.settings["steps"], "epochs": None})
+                settings, self.order = origin.resolve(asked, stores)
+        selection = self.order.selection
+        note_raised_train_vocab(settings, stores[0])
+        info = _run_info(settings, selection, data, origin)
 
-        steps_done = _step_to_resume(folder)
+        require_vacant_or_same_run(folder, info, asked)  # before the lock, which puts a file into the folder
+        self._held.enter_context(sole_writer(folder))
+        require_vacant_or_same_run(folder, info, asked)  # again, now that nobody else can write
+        starts = drafter_files(asked.init, origin.parent_folder)
+        restrict(folder, [*manifest_files(*(store.path for store in stores)), *starts], is_folder=True)
+
+        steps_done = step_to_resume(folder)
         run = Run(
             settings=settings,
             info=info,
             folder=folder,
             steps_done=steps_done,
             record=checkpoints.record_of(folder, steps_done),
-            is_repeated=saved is not None,
-            documents_of_best=_documents_of_best(folder),
-            constraints=self.selection.constraints,
-            validated=self._validated(stores[0], settings),
             restored_from=folder if steps_done else None,
+            is_repeated=saved is not None,
+            constraints=selection.constraints,
+            val_documents=self._val_documents(stores[0], settings),
         )
-        self._announce(run, whole_stores)
-        if saved and saved.warning and not run.is_finished:
-            note(f"warning: {saved.warning}")
-        if has_other_data and not run.is_finished:
-            note(
-                "warning: an earlier release began this run; from here on, duplicate and held-out answers are left out"
-            )
-        if self.selection.left_out and not steps_done:
-            note(f"{self.selection.left_out:,} documents are left out of training: their conversations are held out")
-        if self._origin.parent and not steps_done:
-            note_changes(self._origin.parent, settings, stores)
-            return replace(run, steps_done=self._origin.parent.step, restored_from=self._origin.parent_folder)
+        self._announce(run, saved, selection, latest_stores)
+        if origin.parent and not steps_done:
+            note_changes(origin.parent, settings, stores)
+            return replace(run, steps_done=origin.parent.step, restored_from=origin.parent_folder)
         return run
 
-    def begin(self, run: Run) -> Run:
-        """Write the files that describe the run. Return it with the folder that training is to write to.
+    def begin(self, run: Run) -> None:
+        """Write the files that describe the run.
 
-        For a run on S3, each stage is uploaded before the next, so that a kill leaves a run that can be resumed.
-        A bucket that refuses the run thus does so before the first step.
+        On S3, each stage is uploaded before the next, so that a kill leaves a run that can be resumed. A bucket that
+        refuses the run thus does so before the first step.
         """
+        assert self.order
+        steps = checkpoints.steps_of(run.folder)
         with self._transferring():
-            if run.is_repeated:
-                _update_released_records(run.folder)
-                self._publish()
+            upgrade_checkpoints(run.folder, [checkpoints.folder_of(run.folder, step) for step in steps])
+            self._publish(checkpoints.MODEL)
             write_run(run.folder, run.info)
-            self._publish()
+            self._publish(checkpoints.MODEL)
             write_config(run.folder, run.settings)
-            if self.selection and not ((run.folder / DOCUMENTS_FILE).exists() and checkpoints.steps_of(run.folder)):
-                write_history(run.folder, self.selection, self._origin.history)
-            self._publish()
-        if not self._is_remote:
-            return run
-        self.uploader = Uploader(run.folder, self._publish)
-        self._locks.callback(self.uploader.close)
-        return replace(run, folder=self.uploader.folder)
+            if not (steps and (run.folder / DOCUMENTS_FILE).exists()):
+                write_history(run.folder, self.order.selection, self._origin.history)
+            self._publish(checkpoints.MODEL)
+        if is_remote(self._asked.out):
+            self.uploader = Uploader(self._publish)
+            self._held.callback(self.uploader.close)
+
+    def take_init_drafter(self, settings: ResolvedSettings, store: Store) -> Drafter | None:
+        """Return the drafter that `--init` names, if any, and keep no reference to it.
+
+        Rank 0 has loaded it already, for its shape. The other ranks load it here.
+        """
+        drafter, self._origin.drafter = self._origin.drafter, None
+        if drafter is None and settings.init:
+            return starting_drafter(settings, store).drafter
+        return drafter
 
     def _transferring(self) -> AbstractContextManager[None]:
-        return self._ranks.progress.transferring() if self._is_remote else nullcontext()
-
-    def take_starting_drafter(self, run: Run, store: Store) -> Drafter | None:
-        """Return the drafter that `--init` names, if any, and keep no hold on its memory.
-
-        The leader has loaded it already, for its shape. The other ranks load it here.
-        """
-        drafter = self._origin.drafter
-        self._origin.drafter = None
-        if drafter is not None:
-            return drafter
-        saved = starting_drafter(run.settings, store)
-        return saved.drafter if saved else None
+        return self._ranks.progress.transferring() if is_remote(self._asked.out) else nullcontext()
 
     def _open_origin(self, folder: Path, saved: RunInfo | None, store: Store) -> Origin:
-        if saved is None:
+        asked = self._asked
+        if saved:
+            require_same(saved.settings, {"from_checkpoint": asked.from_checkpoint}, folder, "--out")
+        if not (saved and checkpoints.steps_of(folder)):
             with self._ranks.progress.transferring():
-                return Origin.open(self._asked, store, self._locks)
-        require_same(saved.settings, {"from_checkpoint": self._asked.from_checkpoint}, folder, "--out")
-        if not checkpoints.steps_of(folder):
-            with self._ranks.progress.transferring():
-                return Origin.open(self._asked, store, self._locks, saved.continuation.step)
-        # A resumed run has its own weights and has recorded the rest, so what it began from may be gone.
-        if not saved.parent:
-            require_same(saved.settings, {"init": self._asked.init}, folder, "--out")
-        return Origin.recorded_in(folder, saved)
+                return Origin.open(asked, store, self._held, saved.continuation.step if saved else None)
 
-    def _validated(self, store: Store, settings: ResolvedSettings) -> list[Replayed]:
+        # A resumed run has its own weights and has recorded the rest, so what it began from may be gone. The hashes
+        # in its folder are its own too, but it has held out none that it trains on.
+        if not saved.parent:
+            require_same(saved.settings, {"init": asked.init}, folder, "--out")
+        return Origin(saved.start, read_history(folder, saved.earlier_stages), saved.parent, saved.has_recorded_draw)
+
+    def _val_documents(self, store: Store, settings: ResolvedSettings) -> list[Replayed]:
         """Return the held-out documents, less those of sources at weight 0 and those that the first weights know."""
         if not settings.eval_every:
             return []
@@ -213,88 +290,52 @@ class RunOpener:
             )
         return spread(unseen, settings.eval_documents)
 
-    def _announce(self, run: Run, stores: Sequence[Store]) -> None:
-        world_size = self._ranks.world_size
+    def _announce(self, run: Run, saved: RunInfo | None, selection: Selection, latest_stores: Sequence[Store]) -> None:
         if run.is_finished:
             note(f"{self._asked.out} is already finished")
         elif run.steps_done:
             note(f"resuming {self._asked.out} after step {run.steps_done}")
-        if run.info.store_ids != [store.manifest.id for store in stores]:
-            command = command_to_go_on(self._asked, "--epochs 1")
-            note(f"it leaves out the documents that were appended later; to go on with those too: {command}")
-        if run.settings.rows_per_step % world_size:
+        if run.info.store_ids != [store.manifest.id for store in latest_stores]:
+            command = command_to_continue(self._asked, "--epochs 1")
+            note(f"it leaves out the documents that were appended later; to train on those too: {command}")
+        if run.is_finished:
+            return
+
+        workers = self._ranks.world_size
+        if run.settings.rows_per_step % workers:
             note(
-                f"warning: some of the {world_size} workers have no row in a round; "
-                "make --rows-per-step a multiple of that"
+                f"warning: some of the {workers} workers will idle in each step; "
+                "make --rows-per-step a multiple of --workers"
             )
+        if saved and saved.warning:
+            note(f"warning: {saved.warning}")
+        if run.info.data and run.info.data.documents != len(selection.chosen):
+            note("warning: an earlier release began this run; duplicate and held-out answers are now left out")
+        if selection.left_out and not run.steps_done:
+            note(f"{selection.left_out:,} documents are left out of training: their conversations are held out")
 
 
-def _step_to_resume(folder: Path) -> int:
-    """Return the step of the latest whole checkpoint, and clear the way for those that will follow it."""
-    steps_done = checkpoints.latest_whole(folder, weights_only=False)
-    for step in checkpoints.steps_of(folder):
-        if step > steps_done:
-            checkpoints.set_aside(folder, step)
-    checkpoints.remove_partial_folders(folder)
-    return steps_done
-
-
-def _documents_of_best(folder: Path) -> int | None:
-    best = choosing.best_step(folder)
-    if best is None:
-        return None
-    return checkpoints.record_of(folder, best).get(choosing.DOCUMENTS) or _documents_last_validated(folder)
-
-
-def _documents_last_validated(folder: Path) -> int | None:
-    with suppress(FileNotFoundError, ValueError, LookupError):
-        return len(unsealed((folder / VALIDATION_FILE).read_bytes())["documents"])
-    return None
-
-
-def _update_released_records(folder: Path) -> None:
-    """Add what earlier releases left out, so that their checkpoints can be checked and compared with later ones."""
-    checkpoints.add_missing_records(folder)
-    for step in checkpoints.steps_of(folder):
-        record = checkpoints.record_of(folder, step)
-        if choosing.SCORE in record and choosing.DOCUMENTS not in record:
-            checkpoints.write_scores(folder, step, {choosing.DOCUMENTS: _documents_last_validated(folder)})
-
-
-def _completed_from(saved: RunInfo, asked: TrainSettings) -> TrainSettings:
-    """A resume keeps the settings whose defaults have changed between releases, unless they are given."""
-    given = asked.model_dump(exclude_unset=True, exclude_none=True)
-    return asked.model_copy(update={name: saved.settings[name] for name in KEPT_ON_RESUME if name not in given})
-
-
-def _described_run(
-    asked: TrainSettings, stores: Sequence[Store], origin: Origin
-) -> tuple[ResolvedSettings, RunInfo, Selection]:
-    """Fill in the defaults, and describe the run as `run.json` will."""
-    store, *added = stores
-    settings, selection = origin.resolve(asked, stores)
-    note_raised_train_vocab(settings, store)
-    manifest = store.manifest
-    info = RunInfo(
-        store_id=manifest.id,
-        target=manifest.target,
-        drafter=drafter_config(settings, manifest.target),
+def _run_info(settings: ResolvedSettings, selection: Selection, data: DataInfo, origin: Origin) -> RunInfo:
+    stores = selection.stores
+    return RunInfo(
+        store_id=stores[0].manifest.id,
+        target=stores[0].manifest.target,
+        drafter=drafter_config(settings, stores[0].manifest.target),
         settings=settings.result_settings(),
         start=origin.shape,
-        data=DataInfo.from_selection(selection),
-        added_store_ids=[each.manifest.id for each in added],
-        store_paths=[str(each.path if is_remote(each.path) else Path(each.path).resolve()) for each in stores],
+        data=data,
+        added_store_ids=[store.manifest.id for store in stores[1:]],
+        store_paths=[str(store.path if is_remote(store.path) else Path(store.path).resolve()) for store in stores],
         parent=origin.parent,
         continuation=settings.continuation,
         earlier_stages=origin.history.stages,
         has_recorded_draw=selection.constraints.subset is not None,
     )
-    return settings, info, selection
 
 
 def note_raised_train_vocab(settings: ResolvedSettings, store: Store) -> None:
-    """Tell the user if the sample of the head has to be larger than `--train-vocab`."""
+    """Tell the user if the sampled softmax has to be larger than `--train-vocab`."""
     vocab_size = store.manifest.target.vocab_size
-    size = sample_size(settings, vocab_size) or vocab_size  # a size of 0 stands for the whole head
+    size = sample_size(settings, vocab_size) or vocab_size  # a size of 0 stands for the full vocabulary
     if 0 < settings.train_vocab < size:
-        note(f"--train-vocab {settings.train_vocab} has too little room for a row's labels, so {size} tokens are used")
+        note(f"--train-vocab {settings.train_vocab} cannot hold a packed sequence's labels, so {size} tokens are used")

@@ -1,16 +1,25 @@
-"""Compilation and data parallelism, applied to the drafter from outside.
+"""`torch.compile`, FSDP2 and float8, applied to the drafter from outside so that the model's code knows none of them.
 
-With several ranks, FSDP2 gives each a slice of the rows of every float32 weight and of the optimiser's
-state. A step gathers the weights in the type of the products, and reduces the gradients in that type. So
-on a GPU half the bytes travel, and every pass over the weights is shared out.
+With several ranks, FSDP2 shards the float32 master weights and the optimiser's state. A step all-gathers the weights
+and reduce-scatters the gradients in the compute dtype, so on a GPU half the bytes travel.
+
+`--precision float8` runs `fc` and each layer's seven projections as FP8 matmuls, through torchao, with tensorwise
+dynamic scaling: e4m3 for weights and activations, and e5m2 for gradients. All else is as in bfloat16, so checkpoints
+do not change. A CPU emulates the rounding, which is slower than bfloat16 but shows the cost in quality.
 """
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from dflash_shared.errors import DFlashError
 from dflash_train.drafter.model import Drafter
 from dflash_train.runtime.ranks import Ranks
+
+_ALIGNMENT = 16  # FP8 kernels take only sizes that are multiples of this
+_FIRST_FP8_CAPABILITY = (8, 9)  # Ada
 
 
 def compile_parts(drafter: Drafter) -> None:
@@ -18,21 +27,15 @@ def compile_parts(drafter: Drafter) -> None:
 
     The layers share their graphs, so a deeper drafter takes no longer to compile.
     """
-    _compile_method(drafter, "context")
-    _compile_method(drafter, "output")
-    for layer in drafter.layers:
-        _compile_method(layer, "project")
-        _compile_method(layer, "finish")
-    for name in drafter.kind.networks:
-        _compile_method(drafter.get_submodule(name), "forward")
-
-
-def _compile_method(module: torch.nn.Module, name: str) -> None:
-    setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
+    methods: list[tuple[nn.Module, str]] = [(drafter, "context"), (drafter, "output")]
+    methods += [(layer, name) for layer in drafter.layers for name in ("project", "finish")]
+    methods += [(drafter.get_submodule(network), "forward") for network in drafter.kind.networks]
+    for module, name in methods:
+        setattr(module, name, torch.compile(getattr(module, name), dynamic=False, fullgraph=True))
 
 
 def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dtype, *, save_memory: bool) -> None:
-    """Split the drafter's weights over the ranks, in place. Its backward pass then averages the gradients over them.
+    """Shard the drafter's weights over the ranks, in place. Its backward pass then averages the gradients over them.
 
     save_memory: free a layer's gathered weights after its forward pass, and gather them again for the backward one.
     """
@@ -51,7 +54,39 @@ def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dty
 def communicate_after_backward(sharded: Any, *, wanted: bool) -> None:
     """Choose whether the next backward pass reduces its gradients and frees the gathered weights.
 
-    If it does not, both stay on this rank for the step's next row, which saves traffic and costs memory.
+    If it does not, both stay on this rank for the step's next sequence, which saves traffic and costs memory.
     """
     sharded.set_requires_gradient_sync(wanted)
     sharded.set_reshard_after_backward(wanted)
+
+
+def require_float8(device: torch.device) -> None:
+    """Refuse a machine that cannot train in float8. A GPU that a dry run only plans for passes."""
+    if find_spec("torchao") is None:
+        raise DFlashError("--precision float8 needs torchao; install it with `pip install '.[float8]'`")
+    is_present = device.type == "cuda" and torch.cuda.is_available()
+    if is_present and torch.cuda.get_device_capability(device) < _FIRST_FP8_CAPABILITY:
+        raise DFlashError(f"{torch.cuda.get_device_name(device)} has no FP8 matmuls; use --precision bfloat16")
+    if device.type not in ("cuda", "cpu"):
+        raise DFlashError(f"{device.type} has no FP8 matmuls; use --precision bfloat16")
+
+
+def convert_to_float8(drafter: Drafter, *, emulate: bool) -> None:
+    """Swap the linear layers in place. Their weights and names stay. Call this before compiling and sharding."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def is_converted(module: nn.Module, name: str) -> bool:
+        is_in_backbone = name == "fc" or (name.startswith("layers.") and name.endswith("_proj"))
+        return is_in_backbone and all(size % _ALIGNMENT == 0 for size in module.get_parameter("weight").shape)
+
+    # A weight's gradient sums over the tokens, whose number need not be aligned.
+    config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)
+    convert_to_float8_training(drafter, module_filter_fn=is_converted, config=config)
+    for name, module in drafter.named_modules():
+        if is_converted(module, name):
+            module.register_forward_pre_hook(_input_in_bfloat16)
+
+
+def _input_in_bfloat16(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """The output gets the input's dtype, and torchao follows only CUDA's autocast."""
+    return inputs[0].bfloat16()

@@ -1,17 +1,17 @@
-"""Writing checkpoints in the background. `resume.py` reads them back, and `formats/checkpoints.py` has the format.
+"""Asynchronous checkpointing, and restoring a trainer from a checkpoint. `run/checkpoints.py` has the format.
 
-A checkpoint is saved in up to three parts:
-1. Training pauses while the ranks gather the weights and the optimiser's state into the leader's host memory.
-2. One thread of the leader checks that copy, writes it and checksums it, while training goes on.
-3. For a run on S3, another thread uploads it (`uploading.py`).
+1. Training pauses while the ranks gather the weights and the optimiser's state into rank 0's host memory.
+2. A thread checks that copy for divergence, writes it and checksums it, while training continues.
+3. For a run on S3, another thread uploads it (`run/uploads.py`).
 
 The price is host memory for one checkpoint: 14 GB for the 27B target's drafter. There is only one such copy, so a
 save first waits for the write before it, though not for its upload.
 
-A skipped step is saved like any other, but its weights may be to blame. So no older checkpoint is removed for it, and
+A skipped step is saved like any other, but its weights may be to blame. So no older checkpoint is pruned for it, and
 it is discarded if the run diverges before another step succeeds.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,20 +25,21 @@ import torch
 from torch import Tensor
 
 from dflash_shared.terminal import note
-from dflash_train.drafter.finite import NotFinite
-from dflash_train.formats import checkpoints, choosing
-from dflash_train.formats.checkpoints import MODEL, OPTIMIZER
+from dflash_train.drafter.finite import NotFinite, is_finite
+from dflash_train.optim.schedules import is_branch_point, is_checkpoint_step
+from dflash_train.run import checkpoints
+from dflash_train.run.checkpoints import MODEL, OPTIMIZER
+from dflash_train.run.uploads import Uploader
 from dflash_train.runtime.ranks import whole
-from dflash_train.training.divergence import require_usable_state
-from dflash_train.training.schedules import is_branch_point
-from dflash_train.training.step import Trainer
-from dflash_train.training.uploading import Uploader
+from dflash_train.training.step import Trainer, diverged
+
+_LARGEST_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # beyond this, the squares in a norm overflow
 
 
 class Saver:
     """Saves a run's checkpoints. Every rank uses one, in a `with` block whose end waits for the last write and upload.
 
-    uploader: only the leader of a run on S3 has one.
+    uploader: only rank 0 of a run on S3 has one.
     """
 
     def __init__(self, trainer: Trainer, run: Path, uploader: Uploader | None = None) -> None:
@@ -46,11 +47,11 @@ class Saver:
         self._ranks = trainer.ranks
         self._run = run
         self._uploader = uploader
-        # These are used by the leader only.
+        # These are used by rank 0 only.
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
         self._pending_writes: deque[Future[None]] = deque()  # the oldest first
-        self._records: choosing.Records = {}
+        self._records: checkpoints.Records = {}
         self._has_failed = False  # later writes build on earlier ones, so none follows one that failed
 
     def __enter__(self) -> Self:
@@ -71,17 +72,27 @@ class Saver:
         with self._ranks.progress.slow("saving a checkpoint"):
             self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
             self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
-        record_fields = deepcopy(record_fields)  # later steps add to the caller's lists
-        if is_branch_point(step, self._trainer.settings):
-            record_fields[choosing.BRANCH_POINT] = True
-        if self._trainer.skipped:
-            record_fields[choosing.SKIPPED] = self._trainer.skipped
-        self.in_background(partial(self._write_checkpoint, step, record_fields))
 
-    def remove_old(self) -> None:
-        """Apply `--keep-checkpoints`. Call this only after the latest checkpoint's validation, which may discard it."""
+        fields = deepcopy(record_fields)  # later steps add to the caller's lists
+        awaits_validation = checkpoints.METRICS_LINE in fields
+        if awaits_validation and not is_checkpoint_step(step, self._trainer.settings):
+            fields[checkpoints.ONLY_TO_VALIDATE] = True
+        if is_branch_point(step, self._trainer.settings):
+            fields[checkpoints.BRANCH_POINT] = True
+        if self._trainer.skipped:
+            fields[checkpoints.SKIPPED] = self._trainer.skipped
+        self.in_background(partial(self._write_checkpoint, step, fields))
+        if not awaits_validation:  # which may yet discard this checkpoint
+            self.prune()
+
+    def prune(self) -> None:
+        """Apply `--keep-checkpoints`."""
+
+        def prune() -> None:
+            self._records = checkpoints.prune(self._run, self._trainer.settings.keep_checkpoints, self._records)
+
         if not self._trainer.skipped:
-            self.in_background(self._remove_old)
+            self.in_background(prune)
 
     @contextmanager
     def discarding_on_divergence(self, step: int) -> Iterator[None]:
@@ -109,7 +120,7 @@ class Saver:
             self._uploader.raise_if_failed()
 
     def _copy_to_host(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
-        """Gather one tensor at a time into the leader's `buffers`, so that no device holds the whole state."""
+        """Gather one tensor at a time into rank 0's `buffers`, so that no device holds the full state."""
         for name, shard in state.items():
             tensor = whole(shard)  # an all-gather if it is sharded, so the other ranks must take part
             if not self._ranks.is_leader:
@@ -133,12 +144,15 @@ class Saver:
             self._has_failed = True
             raise
 
-    def _write_checkpoint(self, step: int, record_fields: dict[str, Any]) -> None:
-        require_usable_state(self._host_copy[MODEL], self._host_copy[OPTIMIZER], step)
-        checkpoints.write(self._run, step, self._host_copy, record_fields)
-
-    def _remove_old(self) -> None:
-        self._records = choosing.remove_old(self._run, self._trainer.settings.keep_checkpoints, self._records)
+    def _write_checkpoint(self, step: int, fields: dict[str, Any]) -> None:
+        """Only here are the weights themselves checked, since on the host copy that stalls no device."""
+        for name, tensor in (self._host_copy[MODEL] | self._host_copy[OPTIMIZER]).items():
+            if not is_finite(tensor):
+                raise diverged(step, f"{name} is not finite")
+        for name, weight in self._host_copy[MODEL].items():
+            if weight.numel() and max(-weight.min(), weight.max()) > _LARGEST_WEIGHT:
+                raise diverged(step, f"the square of {name} is not finite")
+        checkpoints.write(self._run, step, self._host_copy, fields)
 
     def _remove_from(self, first_step: int) -> None:
         for step in checkpoints.steps_of(self._run):
@@ -153,7 +167,8 @@ class Saver:
     def _wait_for_upload(self) -> None:
         if self._uploader:
             with self._ranks.progress.transferring():
-                self._uploader.wait()
+                self._uploader.wait(through_outage=True)
+            self._uploader.raise_if_failed()
 
     def _finish_writes_after_error(self) -> None:
         """Let a checkpoint that is under way finish, since it is still worth having.
@@ -163,9 +178,30 @@ class Saver:
         """
         with self._ranks.progress.slow("saving a checkpoint"):
             for write in self._pending_writes:
-                write_error = write.exception()  # which waits for the write
-                if write_error:
+                if write_error := write.exception():  # which waits for the write
                     note(f"warning: the last write to the run failed too: {write_error}")
         if self._uploader:
             with self._ranks.progress.transferring():
-                self._uploader.wait_unless_s3_is_down()
+                self._uploader.wait(through_outage=False)
+
+
+def restore(trainer: Trainer, run: Path, step: int) -> None:
+    """Load a checkpoint's weights and optimiser state. Every rank must call this, but only rank 0 reads files."""
+    folder = checkpoints.folder_of(run, step)
+    _broadcast(trainer, partial(checkpoints.read_tensors, folder / MODEL), into=trainer.set_weight)
+    _broadcast(trainer, partial(checkpoints.read_optimizer, folder), into=trainer.optimizer.restore)
+    trainer.skipped = trainer.ranks.by_leader(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
+
+
+def _broadcast(trainer: Trainer, read: Callable[[], dict[str, Tensor]], into: Callable[[str, Tensor], None]) -> None:
+    """Read tensors on rank 0, and call `into` on every rank with one at a time, so that no device holds them all."""
+    ranks = trainer.ranks
+    tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
+
+    def load() -> dict[str, tuple[torch.Size, torch.dtype]]:
+        tensors.update(read())
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+    for name, (shape, dtype) in ranks.by_leader(load).items():
+        on_host = tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
+        into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))

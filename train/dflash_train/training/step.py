@@ -1,4 +1,9 @@
-"""The trainer: it holds a drafter and its optimiser, and takes one optimiser step from some rows at a time."""
+"""The training step: `Trainer` holds a drafter and its optimiser, and takes one optimiser step at a time.
+
+1. For each of this rank's packed sequences, run the forward and backward passes. The gradients accumulate.
+2. Sum the loss, its weights and the gradient's squared norm over the ranks. Only here does a step wait for its device.
+3. Normalise, clip and apply the gradients, or skip the step if they are not finite.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,31 +13,106 @@ import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Store
-from dflash_shared.target_head import Embedding
+from dflash_shared.target_head import Embedding, Head
 from dflash_shared.terminal import note
-from dflash_train.data.batches import PackedRow
+from dflash_train.data.batches import PackedSequence
 from dflash_train.data.states import StateDecoder
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.drafter.attention import Attention, padded_flex_attention, plain_attention
+from dflash_train.drafter.finite import NotFinite
+from dflash_train.drafter.interface import BlockOutputs, LossInputs
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.local_start import add_local_attention
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.runtime.precision import compute_dtype
+from dflash_train.loss.slots import Objective, Slots
+from dflash_train.loss.weighting import slot_weights
+from dflash_train.optim.optimizers import Optimizer
+from dflash_train.optim.schedules import learning_rate
+from dflash_train.run.resolve import drafter_config
+from dflash_train.runtime.precision import autocast, compute_dtype
 from dflash_train.runtime.ranks import ALONE, Ranks, local_shard, placed_like, whole
 from dflash_train.settings import ResolvedSettings
-from dflash_train.training.divergence import diverged
-from dflash_train.training.float8 import convert_to_float8
-from dflash_train.training.forward import ForwardPass
-from dflash_train.training.optimizers import Optimizer
-from dflash_train.training.parallel import communicate_after_backward, compile_parts, shard
-from dflash_train.training.resolve import drafter_config
-from dflash_train.training.schedules import learning_rate
-from dflash_train.training.tally import Tally, row_tally, sum_over_ranks
-from dflash_train.training.warm_start import take_weights
+from dflash_train.training.parallel import communicate_after_backward, compile_parts, convert_to_float8, shard
 
-_MOST_SKIPPED = 3  # one after another; that many is divergence, and not one bad batch
-_SMALLEST_FLEX_HEAD = 16  # FlexAttention's kernel does not compile for a smaller head size
+_MAX_SKIPPED = 3  # consecutive steps; that many is divergence, and not one bad batch
+_MIN_FLEX_HEAD_DIM = 16  # FlexAttention's kernel does not compile for a smaller head dimension
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    """Each tensor is `[blocks, 1 + drafted]`, and zero where a slot has no label."""
+
+    loss: Tensor
+    weight: Tensor
+    correct: Tensor
+
+
+@dataclass
+class ForwardPass:
+    """Decodes and noises a packed sequence's states, runs the drafter, and gives each slot's loss and weight.
+
+    The trainer runs it on real tensors, and the cost estimate on fake ones.
+    """
+
+    settings: ResolvedSettings
+    decoder: StateDecoder
+    drafter: Drafter
+    attention: Attention
+    embedding: Embedding
+    head: Head  # the drafter's `own_head`, in the compute dtype and on the drafter's device
+    head_loss: HeadLoss
+    pads: bool  # to one shape, so that nothing is compiled twice
+
+    def __call__(self, step: int, sequence: PackedSequence) -> ForwardResult:
+        sequence = sequence.to(self.head.weight.device)
+        outputs = self._run_drafter(step, sequence)
+        hidden = outputs.hidden.flatten(0, 1).index_select(0, sequence.label_places)  # [labelled slots, hidden]
+        whole_blocks = outputs if self.drafter.kind.reads_whole_blocks else None
+        del outputs  # frees the decoded states before the loss makes its logits
+
+        objective = Objective(
+            tv=self.settings.loss in ("tv", "l1"),
+            tv_scale=2.0 if self.settings.loss == "l1" else 1.0,
+            ce_share=self.settings.ce_share,
+        )
+        inputs = LossInputs(
+            slots=Slots(hidden, sequence.labels, sequence.teacher, objective, sequence.multiplicity),
+            places=sequence.label_places,
+            previous=sequence.blocks.tokens.flatten()[sequence.label_places - 1],
+            head=self.head if sequence.vocabulary is None else self.head.restricted_to(sequence.vocabulary),
+            head_loss=self.head_loss,
+            weigh=partial(self._weights, sequence),
+            settings=self.settings,
+            whole_blocks=whole_blocks,
+        )
+        losses = self.drafter.losses(inputs)
+        return ForwardResult(
+            loss=_by_block(sequence, losses.loss),
+            weight=_by_block(sequence, self._weights(sequence, losses.label_probability)),
+            correct=_by_block(sequence, losses.correct),
+        )
+
+    def _run_drafter(self, step: int, sequence: PackedSequence) -> BlockOutputs:
+        blocks = sequence.blocks
+        if self.pads:
+            blocks = blocks.padded(self.settings.token_budget, self.settings.max_anchors)
+        with autocast(self.head.weight.device, self.head.weight.dtype):
+            # The states reached the device as they were stored. Here they are decoded, and get this step's noise.
+            states = self.decoder.noised(sequence.documents, step, self.settings, len(blocks.positions))
+            hidden = self.drafter(states, blocks, self.embedding, self.attention)
+        return BlockOutputs(hidden, blocks, states, self.embedding)
+
+    def _weights(self, sequence: PackedSequence, label_probability: Tensor) -> Tensor:
+        """Return each labelled slot's weight in the loss, which may depend on the rest of its block."""
+        weights = slot_weights(sequence.blocks.labelled, _by_block(sequence, label_probability), self.settings)
+        return weights.flatten()[sequence.label_places]
+
+
+def _by_block(sequence: PackedSequence, values: Tensor) -> Tensor:
+    """Spread one value for each labelled slot over `[blocks, 1 + drafted]`, with zeros at the other slots."""
+    labelled = sequence.blocks.labelled
+    return values.new_zeros(labelled.numel()).index_copy(0, sequence.label_places, values).view_as(labelled)
 
 
 @dataclass(frozen=True)
@@ -71,40 +151,47 @@ class Trainer:
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.head = self.drafter.own_head(target_head)  # before sharding, since it may read whole weights
+        self.head = self.drafter.own_head(target_head)  # before sharding, since it may read full weights
         if ranks.world_size > 1:
             shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
         self.optimizer = Optimizer(self.drafter, settings, ranks, self.dtype, compiled=compiled)
 
         config = self.drafter.config
-        most_labelled_slots = settings.max_anchors * config.drafted
+        attention: Attention = plain_attention
+        if uses_flex_attention(settings, device):
+            attention = partial(
+                padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors
+            )
         self.forward = ForwardPass(
             settings=settings,
             decoder=StateDecoder(store, config.layers, device, control=config.control, compiled=compiled),
             drafter=self.drafter,
-            attention=_attention(settings, device),
+            attention=attention,
             embedding=self.embedding,
             head=self.head,
-            head_loss=HeadLoss(most_labelled_slots) if compiled else HeadLoss(),
-            pads_rows=compiled,
+            head_loss=HeadLoss(settings.max_anchors * config.drafted) if compiled else HeadLoss(),
+            pads=compiled,
         )
 
-    def step(self, step: int, rows: list[PackedRow]) -> StepResult:
-        """Take one optimiser step. Every rank must call this, each with its own share of the step's rows."""
-        tallies = [self._accumulate_gradients(step, row, is_last=row is rows[-1]) for row in rows]
-        total, squared_norm = sum_over_ranks(tallies, self._own_squared_norm(), self.ranks)
+    def step(self, step: int, sequences: list[PackedSequence]) -> StepResult:
+        """Take one optimiser step. Every rank must call this, each with its own share of the batch."""
+        sums = [self._forward_backward(step, sequence, is_last=sequence is sequences[-1]) for sequence in sequences]
+        own = {name: torch.stack([each[name] for each in sums]).sum(0) for name in sums[0]}
+        gradients = [local_shard(weight.grad) for weight in self.drafter.parameters() if weight.grad is not None]
+        own["squared_norm"] = torch.nn.utils.get_total_norm(gradients).square()
+        total = self._sum_over_ranks(own)
 
-        # The loss is a weighted mean over the whole step. Streak weights depend on the drafter's outputs, so their
-        # sum is known only here, and the gradients have yet to be divided by it.
-        total_weight = total.weight.item()
-        if total_weight == 0:
-            total_weight = math.nan  # there is no mean, so the step is skipped
-        loss = total.weighted_loss.item() / total_weight
+        # The loss is a weighted mean over the batch. Streak weights depend on the drafter's outputs, so their sum is
+        # known only here, and the gradients have yet to be divided by it.
+        total_weight = total["weight"].item() or math.nan  # with no weight there is no mean, so the step is skipped
+        loss = total["weighted_loss"].item() / total_weight
         gradient_scale = self.ranks.world_size / total_weight  # FSDP averaged over the ranks, where we want the sum
-        grad_norm = gradient_scale * math.sqrt(squared_norm)
+        grad_norm = gradient_scale * math.sqrt(total["squared_norm"].item())
 
         if math.isfinite(loss + grad_norm):
-            self.optimizer.step(learning_rate(step, self.settings), gradient_scale * self._clip_factor(grad_norm))
+            if self.settings.clip:
+                gradient_scale *= min(1.0, self.settings.clip / (grad_norm + 1e-6))
+            self.optimizer.step(learning_rate(step, self.settings), gradient_scale)
             self.skipped = 0
         else:
             self._skip(step)
@@ -113,37 +200,41 @@ class Trainer:
         return StepResult(
             loss=loss,
             grad_norm=grad_norm,
-            correct=total.correct.long().tolist(),
-            labelled=total.labelled.long().tolist(),
-            tokens=int(total.tokens),
-            flops=total.flops.item(),
+            correct=total["correct"].long().tolist(),
+            labelled=total["labelled"].long().tolist(),
+            tokens=int(total["tokens"]),
+            flops=total["flops"].item(),
         )
 
-    def _accumulate_gradients(self, step: int, row: PackedRow, *, is_last: bool) -> Tally:
-        """Run one row's forward and backward passes, which add its gradients to the drafter's."""
+    def _forward_backward(self, step: int, sequence: PackedSequence, *, is_last: bool) -> dict[str, Tensor]:
+        """Add one sequence's gradients to the drafter's, and return its sums, which stay on the device."""
         if self.ranks.world_size > 1:
             communicate_after_backward(self.drafter, wanted=is_last or self.settings.fsdp)
-        result = self.forward(step, row)  # decodes and noises the states, then runs the drafter and the loss
+        result = self.forward(step, sequence)
         weighted_loss = (result.loss * result.weight).sum()
-        # A rank without a real row adds zeros, but must still take part in the backward pass's collectives.
-        (weighted_loss * row.is_real).backward()
+        # A filler adds zeros, but must still take part in the backward pass's collectives.
+        (weighted_loss * sequence.is_real).backward()
         self.ranks.progress.made()
-        return row_tally(row, result, weighted_loss)
+        sums = {
+            "weighted_loss": weighted_loss.detach(),
+            "weight": result.weight.sum(),
+            "correct": result.correct.sum(0),
+            "labelled": sequence.blocks.labelled.sum(0).to(weighted_loss.device),
+            "tokens": weighted_loss.new_full((), len(sequence.blocks.positions)),
+            "flops": weighted_loss.new_full((), sequence.flops),
+        }
+        return {name: value * sequence.is_real for name, value in sums.items()}
 
-    def _own_squared_norm(self) -> Tensor:
-        """Return the squared norm of the part of the gradient that this rank holds."""
-        gradients = [local_shard(weight.grad) for weight in self.drafter.parameters() if weight.grad is not None]
-        return torch.nn.utils.get_total_norm(gradients).square()
-
-    def _clip_factor(self, grad_norm: float) -> float:
-        if not self.settings.clip:
-            return 1.0
-        return min(1.0, self.settings.clip / (grad_norm + 1e-6))
+    def _sum_over_ranks(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Sum all these tensors in one all-reduce, and bring them to the host."""
+        joined = torch.cat([tensor.flatten().float() for tensor in own.values()])
+        totals = self.ranks.all_reduce(joined).cpu().split([tensor.numel() for tensor in own.values()])
+        return dict(zip(own, totals, strict=True))
 
     def _skip(self, step: int) -> None:
-        """Leave out a step, in the hope that only its batch was bad. A later step must show that it was."""
+        """Skip a step, in the hope that only its batch was bad. A later step must show that it was."""
         self.skipped += 1
-        if self.skipped == _MOST_SKIPPED or step == self.settings.steps:
+        if self.skipped == _MAX_SKIPPED or step == self.settings.steps:
             raise diverged(step, "the loss or its gradient is not finite")
         if self.ranks.is_leader:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
@@ -153,7 +244,7 @@ class Trainer:
         return {name: whole(weight) for name, weight in self.drafter.state_dict().items()}
 
     def set_weight(self, name: str, value: Tensor) -> None:
-        """Copy this rank's part of a full tensor into the weight of that name."""
+        """Copy this rank's shard of a full tensor into the weight of that name."""
         weight = self.drafter.state_dict()[name]
         weight.copy_(placed_like(value, weight))
 
@@ -163,21 +254,19 @@ class Trainer:
 
 
 def compiles(settings: ResolvedSettings, device: torch.device) -> bool:
-    if settings.compile is None:
-        return device.type == "cuda"
-    return settings.compile
+    return device.type == "cuda" if settings.compile is None else settings.compile
 
 
 def uses_flex_attention(settings: ResolvedSettings, device: torch.device) -> bool:
-    return settings.flex_attention and device.type == "cuda" and settings.head_dim >= _SMALLEST_FLEX_HEAD
+    return settings.flex_attention and device.type == "cuda" and settings.head_dim >= _MIN_FLEX_HEAD_DIM
 
 
-def _attention(settings: ResolvedSettings, device: torch.device) -> Attention:
-    if not uses_flex_attention(settings, device):
-        return plain_attention
-    return partial(padded_flex_attention, token_budget=settings.token_budget, max_anchors=settings.max_anchors)
+def diverged(step: int, sign: str) -> NotFinite:
+    """Return the error for a run that has diverged. sign: a clause that says what showed it."""
+    return NotFinite(f"{sign}, so the run diverged by step {step}; lower --lr, with a new --out")
 
 
+@torch.no_grad()
 def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedding, start: Drafter | None) -> Drafter:
     """Build the drafter on the CPU, so that all devices start from the same weights, within rounding."""
     config = drafter_config(settings, store.manifest.target)
@@ -188,7 +277,12 @@ def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedd
     mean, std = store.mean_and_std(settings.layers)
     drafter.initialise(generator, mean, std)
     if start:
-        take_weights(drafter, start)
+        # The drafter keeps this store's scale of the inputs, and `fc` is divided by that. Rounded to powers of two,
+        # the scale cancels exactly, so no bit of the starting drafter's function changes.
+        drafter.input_scale.log2_().round_().exp2_()
+        weights = start.served_weights()
+        weights["fc.weight"] /= drafter.input_scale.flatten()
+        drafter.load_state_dict(weights, strict=False)  # those that it lacks, such as DSpark's tables, stay random
     elif settings.local_start:
         add_local_attention(drafter, embedding, mean)
     return drafter

@@ -1,10 +1,10 @@
 """Restricting `fc` to the subspace that a `--bits` store keeps.
 
-Up to 1 bit a value, decoded states lie in the span of the stored components and the mean, but an engine serves whole
+Up to 1 bit a value, decoded states lie in the span of the stored components and the mean, but an engine serves exact
 states. Outside that span, `fc` holds its initial weights and what AdamW's per-element updates add, which no loss has
 checked. So an AdamW run ends by zeroing that part, which leaves `fc`'s outputs on decoded states as they were.
 
-Muon gains less from this, and a drafter that has seen whole states loses. docs/study.md has the figures.
+Muon gains less from this, and a drafter that has seen exact states loses. docs/study.md has the figures.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 from dflash_shared.store.codecs import Codec
 from dflash_shared.store.principal import Principal
 from dflash_shared.store.reader import Store
-from dflash_train.formats.run_folder import RunInfo
+from dflash_train.run.folder import RunInfo
 from dflash_train.runtime.ranks import whole
 from dflash_train.training.step import Trainer
 
@@ -34,7 +34,7 @@ def restrict_fc(trainer: Trainer, stores: Sequence[Store], info: RunInfo) -> Non
 
 
 def restricted(weight: Tensor, input_scale: Tensor, codecs: Sequence[Codec]) -> Tensor:
-    """Return `fc`'s weight `[width, channels]` with zeros for the directions that none of the codecs can give.
+    """Return `fc`'s weight `[hidden, channels]` with zeros for the directions that none of the codecs can give.
 
     The projection is orthogonal in the first codec's scaling of the channels, so it drops what that codec drops.
     """

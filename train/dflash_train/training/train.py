@@ -1,43 +1,41 @@
-"""`dflash-train run`, from top to bottom: start the ranks, open the run, build the trainer, and take the steps.
+"""`dflash-train run`, from top to bottom: start the ranks, open the run, build the trainer, and run the training loop.
 
-Every rank runs this same code, and must reach each collective in the same order as the others. The leader, rank 0,
-alone writes files and prints. `resume.py` says what a run that was stopped gets back.
+Every rank runs this same code, and must reach each collective in the same order as the others. Only rank 0 writes
+files and prints. A worker that is restarted begins here again, and resumes like any repeated command.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from dflash_shared.devices import enough_memory
+from dflash_shared.store.planned import open_planned
 from dflash_shared.store.reader import open_store, use_cache
 from dflash_shared.terminal import note, progress
-from dflash_train.data.batches import Batches
-from dflash_train.data.prefetch import prefetch
-from dflash_train.data.selection import Selection
-from dflash_train.data.stores import as_they_were, open_stores
+from dflash_train.data.batches import Batches, prefetch
+from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.selection import Selection, open_stores, pinned_to
 from dflash_train.drafter.flops import row_flops
-from dflash_train.runtime.exchange_errors import exchanging
+from dflash_train.optim.schedules import is_checkpoint_step
+from dflash_train.run.continuing import with_earlier_stores
+from dflash_train.run.resolve import defaults_for
+from dflash_train.run.uploads import Uploader
 from dflash_train.runtime.launch import launch
+from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.settings import TrainSettings
-from dflash_train.training.account import account
-from dflash_train.training.continuing import with_earlier_stores
-from dflash_train.training.float8 import require_float8
-from dflash_train.training.memory import memory_cure, require_memory
-from dflash_train.training.metrics import open_metrics
-from dflash_train.training.opening import Run, RunOpener
-from dflash_train.training.resolve import rows_per_step
-from dflash_train.training.resume import restore_trainer
-from dflash_train.training.saving import Saver
-from dflash_train.training.schedules import is_checkpoint_step
+from dflash_train.settings import ResolvedSettings, TrainSettings
+from dflash_train.training.estimate import Estimate, estimate
+from dflash_train.training.hardware import out_of_memory_fix, require_memory
+from dflash_train.training.metrics import open_metrics, require_trackers
+from dflash_train.training.opening import Origin, Run, RunOpener, note_raised_train_vocab
+from dflash_train.training.parallel import require_float8
+from dflash_train.training.saving import Saver, restore
 from dflash_train.training.step import Trainer
 from dflash_train.training.subspace import restrict_fc
-from dflash_train.training.trackers import require_trackers
-from dflash_train.training.uploading import Uploader
 from dflash_train.training.validation import Validation
 
 
@@ -53,100 +51,109 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool
     """Train to the last step, from the latest checkpoint if there is one. Under torchrun, only rank 0 gets a result.
 
     store_ids: train on each store as it was when it had its id here, without what was appended later.
-    in_child: never train in this process, which a stall would end.
+    in_child: never train in this process, which a timeout would end.
     """
     require_trackers(asked)
 
-    def rows_in_a_step() -> int:
-        return rows_per_step(asked, open_store(asked.store).manifest.target)
+    def rows_per_step() -> int:  # which decides how many workers are started
+        return asked.rows_per_step or defaults_for(open_store(asked.store).manifest.target)["rows_per_step"]
 
-    return launch(asked, rows_in_a_step, partial(_train_on_rank, asked, store_ids), in_child=in_child)
+    return launch(asked, rows_per_step, partial(_train_on_rank, asked, store_ids), in_child=in_child)
 
 
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
     if asked.precision == "float8":
         require_float8(device)
-    with exchanging():
-        asked = ranks.by_leader(partial(with_earlier_stores, asked))
-    stores = open_stores(asked, store_ids)  # only a sweep gives ids; without them these are the whole stores
-    # `exchanging` is inside `enough_memory`, so that NCCL's own lack of memory keeps its message.
-    with enough_memory(memory_cure(asked)), exchanging(), RunOpener(asked, ranks) as opener:
+    asked = ranks.by_leader(partial(with_earlier_stores, asked))
+    stores = open_stores(asked, store_ids)
+    with enough_memory(out_of_memory_fix(asked)), ExitStack() as held:
+        opener = RunOpener(asked, ranks, held)
         run = ranks.by_leader(lambda: opener.open(stores))
         if run.is_finished:
             return Outcome(run.steps_done)
 
-        stores = as_they_were(stores, run.info.store_ids)  # a run keeps the documents it began with
-        selection = opener.selection or Selection(stores, run.settings, run.constraints)
-        store = selection.stores[0]
+        settings = run.settings
+        stores = pinned_to(stores, run.info.store_ids)  # a run keeps the documents that it began with
+        order = opener.order or SequenceOrder(Selection(stores, settings, run.constraints), settings)
+        store = order.selection.stores[0]
         if asked.cache_dir:
-            use_cache(selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: _check_account(asked, selection, run, device, ranks.world_size))
+            use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
+        ranks.by_leader(lambda: _check_estimate(asked, settings, order, device, ranks.world_size))
 
         if run.restored_from:
-            trainer = Trainer(store, run.settings, device, ranks)
-            restore_trainer(trainer, run.restored_from, run.steps_done)
+            trainer = Trainer(store, settings, device, ranks)
+            restore(trainer, run.restored_from, run.steps_done)
         else:
-            trainer = Trainer(store, run.settings, device, ranks, opener.take_starting_drafter(run, store))
+            trainer = Trainer(store, settings, device, ranks, opener.take_init_drafter(settings, store))
 
-        begun = ranks.by_leader(lambda: opener.begin(run))
-        count_flops = partial(row_flops, config=run.info.drafter)
-        batches = Batches(store, run.settings, ranks, device, count_flops, selection)
-        return _take_steps(trainer, batches, begun, opener.uploader)
+        ranks.by_leader(lambda: opener.begin(run))
+        batches = Batches(store, settings, ranks, device, partial(row_flops, config=run.info.drafter), order)
+        return _training_loop(trainer, batches, run, opener.uploader)
 
 
-def _take_steps(trainer: Trainer, all_batches: Batches, run: Run, uploader: Uploader | None) -> Outcome:
-    """The training loop. It ends after the last step, or after the step in which a signal arrives."""
-    stores = all_batches.selection.stores
-    steps = range(run.steps_done + 1, run.settings.steps + 1)
-    batches = prefetch(all_batches, steps, run.settings.prefetch)  # threads read them ahead
+def _training_loop(trainer: Trainer, load: Batches, run: Run, uploader: Uploader | None) -> Outcome:
+    """Train until the last step, or until the end of the step in which a signal arrives."""
+    settings, ranks, stores = run.settings, trainer.ranks, load.order.selection.stores
+    bar = progress("train", settings.steps, "steps", run.steps_done)
     with (
-        open_metrics(trainer, all_batches.order, run) as metrics,
-        _progress_bar(run, trainer.ranks) as advance,
-        stop_requests(trainer.ranks.progress.ask_to_stop) as stop,
-        closing(batches),
+        open_metrics(trainer, load.order, run) as metrics,
+        bar if ranks.is_leader else nullcontext(lambda *_: None) as advance,
+        stop_requests() as stop,
+        closing(prefetch(load, range(run.steps_done + 1, settings.steps + 1), settings.prefetch)) as batches,
         Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
     ):
         validation = Validation(trainer, stores[0], run, saver, metrics)
         if run.line_to_validate:  # the command before ended between a save and its validation
-            validation.run(run.line_to_validate)
+            validation.run(run.steps_done)
         metrics.restart_clock_if_logged()
+
         for batch in batches:
             step = batch.step
             with saver.discarding_on_divergence(step):
                 result = trainer.step(step, batch.value)
-            if step == run.settings.steps:
+            if step == settings.steps:
                 restrict_fc(trainer, stores, run.info)
-            metrics.add(result, batch)
+            metrics.record(result, batch)
             saver.raise_if_failed()
 
-            stop_signal = stop.agreed_by(trainer.ranks)  # every rank must stop at the same step
-            if validation.is_due(step):
-                line = metrics.end_interval(step)
-                saver.save(step, validation.checkpoint_fields(line))
-                if stop_signal:
-                    return Outcome(step, stop_signal)
-                validation.run(line)
-            else:
-                metrics.log_if_due(step)
-                if is_checkpoint_step(step, run.settings) or stop_signal:
-                    saver.save(step, metrics.checkpoint_fields())
-                    saver.remove_old()
-                if stop_signal and step < run.settings.steps:
-                    return Outcome(step, stop_signal)
+            stop_signal = stop.agreed_by(ranks)  # every rank must stop at the same step
+            if is_checkpoint_step(step, settings) or run.validates(step) or stop_signal:
+                saver.save(step, metrics.checkpoint_fields())
+            if stop_signal and (step < settings.steps or run.validates(step)):
+                return Outcome(step, stop_signal)
+            if run.validates(step):
+                validation.run(step)
 
             metrics.restart_clock_if_logged()
-            advance(1, f"loss {result.loss:.3f}  {validation.remark}")
-    return Outcome(run.settings.steps)
+            advance(1, f"loss {result.loss:.3f}  {validation.summary}")
+    return Outcome(settings.steps)
 
 
-def _check_account(asked: TrainSettings, selection: Selection, run: Run, device: torch.device, world_size: int) -> None:
+def _check_estimate(
+    asked: TrainSettings, settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
+) -> None:
     """Print what the run will cost, or refuse it if it cannot fit."""
-    cost = account(selection.stores[0], run.settings, device, world_size, selection)
+    cost = estimate(order.selection.stores[0], settings, device, workers, order)
     require_memory(cost.peak_memory_bytes, asked, device)
     note(str(cost))
 
 
-def _progress_bar(run: Run, ranks: Ranks) -> AbstractContextManager[Callable[..., None]]:
-    if ranks.is_leader:
-        return progress("train", run.settings.steps, "steps", run.steps_done)
-    return nullcontext(lambda *_: None)
+def dry_run(asked: TrainSettings) -> Estimate:
+    """Check the settings as a new run would, and estimate its cost.
+
+    Nothing is written, the stores need only be planned, and `--device cuda` needs no GPU.
+    """
+    require_trackers(asked)
+    asked = with_earlier_stores(asked)
+    stores = open_stores(asked, opener=open_planned)
+    with ExitStack() as held:
+        settings, order = Origin.open(asked, stores[0], held).resolve(asked, stores)
+    workers = worker_count(asked, lambda: settings.rows_per_step)
+    device = planned_device(asked, workers)
+    if asked.precision == "float8":
+        require_float8(device)
+    note_raised_train_vocab(settings, stores[0])
+    return estimate(stores[0], settings, device, workers, order)
+
+
+_check_account = _check_estimate  # SHIM

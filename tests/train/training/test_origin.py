@@ -16,10 +16,10 @@ from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter.dspark import DSpark
 from dflash_train.formats.fit import adapted_to_store
 from dflash_train.formats.loading import load_drafter
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
+from dflash_train.training.opening import starting_drafter
 from dflash_train.training.step import Trainer
-from dflash_train.training.warm_start import starting_drafter
 from support.helpers import SMALL_DRAFTER, extract, make_target, results, train
 from support.mocks import serving
 from support.outside_models import called, layer_config, shaken, speculator
@@ -60,6 +60,7 @@ def export(run, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.slow
 def test_an_export_of_either_format_given_to_init_has_identical_logits(family, store_flags, tmp_path):
     def logits_of(folder):
         return logits(adapted_to_store(load_drafter(folder), store, "it"), store)
@@ -96,6 +97,7 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
 @pytest.mark.parametrize(
     "options", [{}, {"sliding": True}, {"sliding": True, "sliding_window_non_causal": True}, {"draft_vocab_size": 100}]
 )
+@pytest.mark.slow
 def test_a_drafter_saved_by_speculators_gives_its_logits(store, options, tmp_path):
     theirs = speculator("dflash", store, tmp_path / "theirs", **options)
     expected = called(theirs._backbone_forward, next(store.documents("val")), torch.tensor([ANCHOR]))[1][0]
@@ -172,12 +174,14 @@ def test_a_run_with_init_resumes_and_repeats_without_surprises(store, export, tm
         ({"num_attention_heads": "many"}, "no valid num_heads"),
     ],
 )
+@pytest.mark.slow
 def test_a_drafter_that_does_not_fit_is_refused_with_the_difference(store, export, change, words, tmp_path):
     (export / "config.json").write_text(json.dumps(json.loads((export / "config.json").read_text()) | change))
     assert words in train.refusal("run", store=store.path, out=tmp_path / "r", init=export, steps=1)
     assert not (tmp_path / "r").exists()
 
 
+@pytest.mark.slow
 def test_another_shape_is_refused_and_another_target_needs_its_flag(store, store_flags, run, tmp_path):
     flags = {"out": tmp_path / "r", "init": run, "steps": 1}
     assert "has --num-draft-layers 2, not 3" in train.refusal("run", store=store.path, num_draft_layers=3, **flags)
@@ -192,6 +196,7 @@ def test_another_shape_is_refused_and_another_target_needs_its_flag(store, store
     assert load_drafter(tmp_path / "r").drafter.config.layers == [0, 2, 4]
 
 
+@pytest.mark.slow
 def test_a_hub_id_serves_for_like_and_for_eval_and_no_pickle_is_fetched(store, store_flags, export, tmp_path):
     files = {each.name: each.read_bytes() for each in export.iterdir()}
     files["optimizer.pt"] = b"a pickle"

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from dflash_train.data.batches import Batches
+from dflash_train.optim.muon import Muon, assign_owners
+from dflash_train.optim.newton_schulz import orthogonalising_flops
 from dflash_train.runtime.ranks import ALONE
-from dflash_train.training.muon import Muon, assign_owners
-from dflash_train.training.newton_schulz import orthogonalising_flops
 from dflash_train.training.step import Trainer
 from support.helpers import resolved
 

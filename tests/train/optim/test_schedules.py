@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_train.data.noise import noise_level
-from dflash_train.training.schedules import learning_rate
+from dflash_train.optim.schedules import learning_rate
 from support.helpers import resolved
 
 

@@ -1,5 +1,5 @@
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
 
 
 def test_default_sizes_for_a_27b_target_are_the_published_drafters(store, monkeypatch):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dflash_shared import open_store
-from dflash_train.training.schedules import learning_rate
+from dflash_train.optim.schedules import learning_rate
 from support.helpers import (
     SMALL_DRAFTER,
     extract,
@@ -57,6 +57,7 @@ def test_each_schedule(store, schedule, rates):
     assert [learning_rate(step, settings) for step in range(1, 7)] == pytest.approx(rates, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_wsd_run_that_is_extended_equals_one_that_was_planned_so_bit_for_bit(flags, store, tmp_path):
     wsd = flags | {"lr_schedule": "wsd", "noise_schedule": "constant"}
     short = wsd | {"out": tmp_path / "short", "warmup": 0.2, "noise_warmup": 0.2, "keep_checkpoints": 1}
@@ -84,6 +85,7 @@ def test_a_branch_with_no_change_repeats_its_parent_and_resumes_without_it(paren
         assert results(tmp_path / "r") == whole
 
 
+@pytest.mark.slow
 def test_neither_the_noise_nor_the_warm_up_starts_again(parent, store, tmp_path):
     flags = {"out": tmp_path / "r", "from_checkpoint": f"{parent}:5", "store": store.path, "steps": 50} | RECORDS
     train("run", **flags)
@@ -99,6 +101,7 @@ def test_neither_the_noise_nor_the_warm_up_starts_again(parent, store, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_the_rate_falls_over_just_the_new_steps_after_a_decay_or_off_a_constant_phase(parent, flags, store, tmp_path):
     def rates(name, **changes):
         train("run", out=tmp_path / name, store=store.path, lr=0.01, lr_schedule="linear", **RECORDS, **changes)
@@ -110,13 +113,15 @@ def test_the_rate_falls_over_just_the_new_steps_after_a_decay_or_off_a_constant_
     assert rates("decay", from_checkpoint=tmp_path / "stable", steps=9) == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
 
 
+@pytest.mark.slow
 def test_a_mix_is_inherited_as_far_as_the_new_data_has_its_sources(flags, own_answers, tmp_path):
     train("run", out=tmp_path / "mixed", steps=1, mix="data=2", layers="2", **flags)
     notes = train.notes("run", out=tmp_path / "r", from_checkpoint=tmp_path / "mixed", store=own_answers.path, steps=2)
     assert "has no source data" in notes
 
 
-def test_the_commands_that_it_says_to_type_work_and_the_card_has_the_lineage(flags, target, tmp_path):
+@pytest.mark.slow
+def test_the_commands_that_it_says_to_type_work_and_the_card_lists_each_stage(flags, target, tmp_path):
     store = shutil.copytree(flags["store"], tmp_path / "my store")
     first = flags | {"store": store, "out": tmp_path / "my run", "steps": 4}
     train("run", **first)
@@ -157,7 +162,8 @@ def test_the_commands_that_it_says_to_type_work_and_the_card_has_the_lineage(fla
         ({"from_checkpoint": "nowhere"}, "is no run"),
     ],
 )
-def test_what_cannot_go_on_is_refused_and_nothing_is_written(parent, store, change, told, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_what_cannot_continue_is_refused_and_nothing_is_written(parent, store, change, told, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert told in train.refusal("run", **{"out": "r", "from_checkpoint": "parent", "store": store.path} | change)
     assert not (tmp_path / "r").exists()

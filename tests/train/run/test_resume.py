@@ -5,6 +5,7 @@ import tarfile
 import pytest
 
 from dflash_shared import DFlashError
+from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT, SMALL_DRAFTER, read_lines, results, train
@@ -37,6 +38,7 @@ def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_p
     assert sorted(os.listdir(tmp_path / "cut/checkpoints")) == ["step-0000006", "step-0000007"]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_a_setting_whose_default_has_changed_and_no_other(store, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 2}
     train("run", train_vocab=0, muon_ns_steps=5, no_local_start=True, loss="ce", **flags)
@@ -48,6 +50,19 @@ def test_a_resume_keeps_a_setting_whose_default_has_changed_and_no_other(store, 
     assert results(tmp_path) == unbroken
 
 
+def test_a_run_whose_release_selected_other_documents_keeps_its_steps_at_every_resume(store, tmp_path, no_account):
+    flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "checkpoint_every": 1, "eval_every": 0}
+    train("run", steps=2, **flags)
+    run = unsealed((tmp_path / "run.json").read_bytes())
+    run["data"]["documents"] += 1  # as if it had trained on a duplicate, and its --epochs had given 2 steps
+    (tmp_path / "run.json").write_text(sealed(run))
+    for _ in range(2):
+        shutil.rmtree(tmp_path / "checkpoints/step-0000002")
+        assert "an earlier release began this run" in train.notes("run", epochs=3, **flags)
+        assert read_lines(tmp_path / "metrics.jsonl")[-1]["step"] == 2
+
+
+@pytest.mark.slow
 def test_a_released_checkpoint_with_a_sharded_optimizer_resumes(tmp_path, monkeypatch):
     """Release 0.1.0 took 4 steps with `--workers 2 --fsdp --optimizer muon`. The second step's checkpoint is kept."""
     with tarfile.open(ROOT / "tests/formats/1.tar.xz") as archive:  # for its store

@@ -19,11 +19,13 @@ def store_with_faint_rows(folder, data, rows, scale, tokenizer=True):
 
 @pytest.mark.parametrize("scale", [0, 1e-3])
 @pytest.mark.parametrize(("tokenizer", "faint", "expected"), [(True, [260], 3), (False, [261, 262, 263], 260)])
+@pytest.mark.slow
 def test_the_next_unused_token_takes_the_place_of_a_faint_one(data, tokenizer, faint, expected, scale, tmp_path):
     store = store_with_faint_rows(tmp_path, data, faint, scale, tokenizer)
     assert resolved(store).mask_token_id == expected
 
 
+@pytest.mark.slow
 def test_a_run_keeps_a_zero_row_that_it_began_with_and_is_warned(data, tmp_path):
     store = store_with_faint_rows(tmp_path, data, [260], 0)
     flags = {"store": store.path, "out": tmp_path / "r", "steps": 2} | SMALL_DRAFTER

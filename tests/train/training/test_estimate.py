@@ -1,4 +1,4 @@
-"""The account of a run, against real steps."""
+"""The cost estimate of a run, against real steps."""
 
 from functools import partial
 
@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.flops import row_flops
-from dflash_train.training.account import account
-from dflash_train.training.resolve import drafter_config
+from dflash_train.run.resolve import drafter_config
+from dflash_train.training.estimate import estimate
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, WIDTH, arguments, read_lines, resolved, train
 
@@ -41,9 +41,10 @@ def allocators_peak(work):
 
 
 @pytest.mark.parametrize("changes", CASES)
+@pytest.mark.slow
 def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
     settings = resolved(store, prefetch=0, **WIDE, **changes)
-    traced = account(store, settings, CPU, 1)
+    traced = estimate(store, settings, CPU, 1)
     rows = [counted_batches(store, settings).row(1, 0) for _ in range(settings.rows_per_step)]
 
     def two_steps():
@@ -60,20 +61,22 @@ def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
         assert needed == pytest.approx(counter.get_total_flops(), rel=0.03)
 
 
-def test_the_27b_recipe_is_accounted_for_without_a_gpu_or_its_memory(store, monkeypatch):
+@pytest.mark.slow
+def test_the_27b_recipe_is_estimated_without_a_gpu_or_its_memory(store, monkeypatch):
     large = {"width": 5120, "intermediate_size": 17408, "vocab_size": 248320, "tied_head": False}
     monkeypatch.setattr(store.manifest, "target", store.manifest.target.model_copy(update=large))
     monkeypatch.setattr(store, "mean_and_std", lambda layers: (torch.ones(len(layers), 5120),) * 2)
     monkeypatch.setattr(store, "token_counts", lambda: torch.zeros(248320, dtype=torch.long))
     shape = dict.fromkeys(SMALL_DRAFTER) | {"optimizer": "muon", "control": True}  # whose states need no wide store
     gpu = torch.device("cuda")
-    alone = account(store, resolved(store, **shape), gpu, 1)
-    node = account(store, resolved(store, **shape), gpu, 8)
-    lean = account(store, resolved(store, fsdp=True, **shape), gpu, 8)
+    alone = estimate(store, resolved(store, **shape), gpu, 1)
+    node = estimate(store, resolved(store, **shape), gpu, 8)
+    lean = estimate(store, resolved(store, fsdp=True, **shape), gpu, 8)
     assert alone.parameters == 1_730_213_120 - 2 * 5120**2  # the published drafter's, with three anchor layers for five
     assert 80e9 > alone.peak_memory_bytes > node.peak_memory_bytes > lean.peak_memory_bytes > 15e9
 
 
+@pytest.mark.slow
 def test_the_read_rate_follows_the_bytes_that_are_read_and_the_speed_of_the_devices(own_answers, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # so that it plans for H100s
     flags = SMALL_DRAFTER | {

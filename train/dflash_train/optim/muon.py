@@ -1,7 +1,7 @@
 """Muon: an optimiser for matrices, which orthogonalises the momentum before it applies it.
 
-For the 27B target's drafter, orthogonalising every matrix is more work than a row's forward and backward
-passes, and torch's own Muon would have every rank do it all. Here each matrix has one owner:
+For the 27B target's drafter, orthogonalising every matrix is more work than a packed sequence's forward and backward
+passes, and `torch.optim.Muon` would have every rank do it all. Here each matrix has one owner:
 
 1. Every rank updates the momentum of the rows that it holds.
 2. One all-to-all brings each matrix's rows to its owner, which orthogonalises it.
@@ -9,15 +9,16 @@ passes, and torch's own Muon would have every rank do it all. Here each matrix h
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dflash_train.optim.newton_schulz import orthogonalised, orthogonalising_flops
 from dflash_train.runtime.ranks import Ranks, local_shard
-from dflash_train.training.newton_schulz import orthogonalised, orthogonalising_flops
 
 _ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this usual size of AdamW's, so that one learning rate serves both
 
@@ -57,19 +58,20 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        matrices = group["params"]
         updates: Iterable[tuple[Tensor, Tensor]]
-        if self._ranks.world_size == 1:
-            updates = self._updates_alone(group["params"])
+        if self._ranks.world_size == 1:  # a generator, so that only one update is in memory at a time
+            updates = ((matrix, orthogonalised(self._direction(matrix), self._ns_steps)) for matrix in matrices)
         else:
-            updates = self._updates_by_owners(group["params"])
+            updates = self._distributed_updates(matrices)
 
         for matrix, update in updates:
             rows = local_shard(matrix)
             if group["weight_decay"]:
                 rows.mul_(1 - group["lr"] * group["weight_decay"])
             # The root mean square of an orthogonal matrix is 1 / sqrt(its longer side).
-            rate = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape))
-            rows.add_(update, alpha=-rate)
+            lr = group["lr"] * _ADAMW_UPDATE_RMS * math.sqrt(max(matrix.shape))
+            rows.add_(update, alpha=-lr)
 
     def _direction(self, matrix: Any) -> Tensor:
         """Update the momentum of this rank's rows of a matrix, and return the direction to be orthogonalised."""
@@ -79,22 +81,12 @@ class Muon(torch.optim.Optimizer):
         average = local_shard(state["momentum_buffer"])
         return self._nesterov(average, local_shard(matrix.grad), self.grad_scale, self._momentum, self._dtype)
 
-    def _updates_alone(self, matrices: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each matrix with its update, one at a time to save memory."""
-        for matrix in matrices:
-            yield matrix, orthogonalised(self._direction(matrix), self._ns_steps)
-
-    def _updates_by_owners(self, matrices: list[Any]) -> list[tuple[Tensor, Tensor]]:
+    def _distributed_updates(self, matrices: list[Any]) -> Iterable[tuple[Tensor, Tensor]]:
         """Return each matrix with the update of this rank's rows. The nested lists go by rank, and then by matrix."""
         world_size = self._ranks.world_size
         device = matrices[0].device
-
-        matrices_by_owner = []
-        directions_by_owner = []
-        for indices in self._indices_by_owner:
-            owned = [matrices[index] for index in indices]
-            matrices_by_owner.append(owned)
-            directions_by_owner.append([self._direction(matrix) for matrix in owned])
+        matrices_by_owner = [[matrices[index] for index in indices] for indices in self._indices_by_owner]
+        directions_by_owner = [[self._direction(matrix) for matrix in owned] for owned in matrices_by_owner]
 
         # Receive every rank's rows of the matrices that this rank owns.
         own_matrices = matrices_by_owner[self._ranks.rank]
@@ -104,16 +96,12 @@ class Muon(torch.optim.Optimizer):
         updates_by_holder: list[list[Tensor]] = [[] for _ in range(world_size)]
         for shards in zip(*directions_by_holder, strict=True):  # those of one matrix
             update = orthogonalised(torch.cat(shards), self._ns_steps)
-            row_counts = [len(shard) for shard in shards]
-            for rank, rows in enumerate(update.split(row_counts)):
+            for rank, rows in enumerate(update.split([len(shard) for shard in shards])):
                 updates_by_holder[rank].append(rows)
 
         # The updates come back in the shapes in which the directions were sent.
         updates_by_owner = _all_to_all(updates_by_holder, _shapes(directions_by_owner), self._dtype, device)
-        pairs: list[tuple[Tensor, Tensor]] = []
-        for owned, updates in zip(matrices_by_owner, updates_by_owner, strict=True):
-            pairs.extend(zip(owned, updates, strict=True))
-        return pairs
+        return zip(chain(*matrices_by_owner), chain(*updates_by_owner), strict=True)
 
 
 def _nesterov(average: Tensor, gradient: Tensor, grad_scale: Tensor, momentum: float, dtype: torch.dtype) -> Tensor:
@@ -156,40 +144,24 @@ def _all_to_all(
 
     They are packed into one flat buffer each way, so that one collective moves them all.
     """
-    outgoing_shapes = _shapes(outgoing)
-    send_sizes = _sizes(outgoing_shapes)
-    send_buffer = torch.empty(sum(send_sizes), dtype=dtype, device=device)
-    for views, tensors in zip(_views(send_buffer, outgoing_shapes), outgoing, strict=True):
-        for view, tensor in zip(views, tensors, strict=True):
-            view.copy_(tensor)
-
-    receive_sizes = _sizes(incoming_shapes)
-    receive_buffer = torch.empty(sum(receive_sizes), dtype=dtype, device=device)
+    send_buffer, send_sizes, send_views = _flat_buffer(_shapes(outgoing), dtype, device)
+    for view, tensor in zip(chain(*send_views), chain(*outgoing), strict=True):
+        view.copy_(tensor)
+    receive_buffer, receive_sizes, incoming = _flat_buffer(incoming_shapes, dtype, device)
     dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes, send_sizes)
-    return _views(receive_buffer, incoming_shapes)
+    return incoming
 
 
 def _shapes(tensors_by_rank: list[list[Tensor]]) -> list[list[Shape]]:
-    shapes_by_rank: list[list[Shape]] = []
-    for tensors in tensors_by_rank:
-        shapes_by_rank.append([tensor.shape for tensor in tensors])
-    return shapes_by_rank
+    return [[tensor.shape for tensor in tensors] for tensors in tensors_by_rank]
 
 
-def _sizes(shapes_by_rank: list[list[Shape]]) -> list[int]:
-    """Return the number of values that go to, or come from, each rank."""
-    return [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
-
-
-def _views(buffer: Tensor, shapes_by_rank: list[list[Shape]]) -> list[list[Tensor]]:
-    """Cut a flat buffer into consecutive views of these shapes."""
-    views_by_rank = []
-    start = 0
-    for shapes in shapes_by_rank:
-        views = []
-        for shape in shapes:
-            end = start + math.prod(shape)
-            views.append(buffer[start:end].view(shape))
-            start = end
-        views_by_rank.append(views)
-    return views_by_rank
+def _flat_buffer(
+    shapes_by_rank: list[list[Shape]], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[int], list[list[Tensor]]]:
+    """Return an empty flat buffer, the number of its values that belong to each rank, and its views of these shapes."""
+    sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
+    buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
+    pieces = iter(buffer.split([math.prod(shape) for shape in chain(*shapes_by_rank)]))
+    views = [[next(pieces).view(shape) for shape in shapes] for shapes in shapes_by_rank]
+    return buffer, sizes, views

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import os
 import re
 import shutil
 import tarfile
@@ -11,9 +10,7 @@ from unittest import mock
 import pytest
 
 from dflash_shared.errors import AccessError
-from dflash_shared.storage.local import LOCK
-from dflash_train.formats import checkpoints, choosing
-from dflash_train.training import uploading
+from dflash_train.run import checkpoints
 from support.helpers import ROOT, SMALL_DRAFTER, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("no_account")
@@ -40,7 +37,7 @@ def change_a_digit(file, key):
 
 @pytest.mark.parametrize("has_record", [True, False])
 @pytest.mark.parametrize("rank", [1, 2])
-def test_a_released_checkpoint_that_never_had_one_ranks_file_is_not_whole(rank, has_record, tmp_path, monkeypatch):
+def test_a_released_checkpoint_that_never_had_one_ranks_file_is_not_intact(rank, has_record, tmp_path, monkeypatch):
     folder = checkpoints.folder_of(unpack_releases(tmp_path, "1.tar.xz", "fsdp/1.tar.xz"), 2)
     name = f"optimizer/shard-0000{rank}-model-00001-of-00001.safetensors"
     (folder / name).unlink()
@@ -93,30 +90,13 @@ def test_a_save_does_not_read_the_records_of_the_kept_checkpoints_again(store, t
     assert reads.call_count < 4 * 20
 
 
-def test_a_snapshot_for_s3_takes_late_scores_and_removals_and_leaves_the_older_checkpoints(copy, tmp_path):
-    mirror = tmp_path / "mirror"
-    for step in range(5, 25):
-        shutil.copytree(checkpoints.folder_of(copy, 4), checkpoints.folder_of(copy, step))
-    (checkpoints.folder_of(copy, 24) / "scores.json").unlink()
-    uploading._snapshot(copy, mirror)
-
-    checkpoints.write_scores(copy, 24, {"val_documents": 2})
-    checkpoints.remove(copy, 5)
-    checkpoints.set_aside(copy, 6)
-    (copy / "metrics.jsonl").write_text("")
-    with mock.patch.object(os, "link", wraps=os.link) as links:
-        uploading._snapshot(copy, mirror)
-    assert snapshot(mirror) == {name: digest for name, digest in snapshot(copy).items() if name != LOCK}
-    assert links.call_count == 4  # the weights and the optimiser's state of steps 6 and 24
-
-
 def test_a_file_that_cannot_be_read_is_not_taken_for_damaged(copy, monkeypatch):
     def failing_disk(_file):
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(checkpoints, "_checksum", failing_disk)
     with pytest.raises(AccessError, match=r"cannot read .*model.safetensors"):
-        checkpoints.latest_whole(copy, weights_only=False)
+        checkpoints.latest_intact(copy, weights_only=False)
 
 
 def test_a_stale_handle_does_not_end_a_checkpoints_write(copy, monkeypatch):
@@ -132,7 +112,7 @@ def test_a_stale_handle_does_not_end_a_checkpoints_write(copy, monkeypatch):
     monkeypatch.setattr(checkpoints, "save_file", stale_at_first)
     weights = checkpoints.read_tensors(checkpoints.folder_of(copy, 4) / checkpoints.MODEL)
     checkpoints.write(copy, 5, {checkpoints.MODEL: weights}, {})
-    assert checkpoints.latest_whole(copy, weights_only=True) == 5
+    assert checkpoints.latest_intact(copy, weights_only=True) == 5
 
 
 def test_a_released_run_without_records_keeps_its_checkpoints_when_it_is_resumed(tmp_path, monkeypatch):
@@ -141,4 +121,4 @@ def test_a_released_run_without_records_keeps_its_checkpoints_when_it_is_resumed
     monkeypatch.chdir(tmp_path)
     train("run", config="run/config.toml")
     assert [checkpoints.damaged_file(run, step, weights_only=False) for step in (2, 4)] == [None, None]
-    assert choosing.chosen_step(run, "2") == 2
+    assert checkpoints.chosen_step(run, "2") == 2

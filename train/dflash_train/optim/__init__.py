@@ -1,0 +1,1 @@
+"""The optimisers, Muon and AdamW, and the learning rate schedules."""
