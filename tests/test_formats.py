@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dflash_shared import open_store
+from dflash_shared import conversations, open_store
 from dflash_shared.storage.sealed import sealed, unsealed
-from dflash_shared.store import conversations, layout
+from dflash_shared.store import layout
 from dflash_train.evaluation.matching import answer_spans
 from support.conversations import contents
 from support.helpers import (

@@ -7,8 +7,8 @@ import pytest
 
 from dflash_extract.settings import ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
 from dflash_shared.settings import flag
+from dflash_train.run import resolve
 from dflash_train.settings import EvalSettings, TrainSettings
-from dflash_train.training import resolve
 from support.helpers import SMALL_DRAFTER, extract, train
 
 DATA = {"model": "absent", "data": "absent"}

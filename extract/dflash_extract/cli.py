@@ -11,7 +11,7 @@ from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSe
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.sources import abridged, largest_first
 from dflash_shared.terminal import printable
 

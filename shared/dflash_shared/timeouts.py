@@ -11,7 +11,7 @@ import math
 from contextlib import AbstractContextManager
 
 from dflash_shared.processes import WorkerLost, end_now, repeating
-from dflash_shared.storage import outage
+from dflash_shared.storage import retry
 
 SLOW = 6  # loading, compiling, saving and validating may take this many times --stall-seconds
 _TICK_SECONDS = 0.1
@@ -39,7 +39,7 @@ class Watchdog:
         return repeating(_TICK_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        if outage.is_waiting():  # retries of the storage have a limit of their own
+        if retry.is_waiting():  # retries of the storage have a limit of their own
             self.reset()
         self._idle_seconds += _TICK_SECONDS
         if self._idle_seconds > self._seconds:

@@ -18,7 +18,7 @@ import xxhash
 from safetensors import safe_open
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
-from dflash_shared.storage.local import patiently, write_atomically
+from dflash_shared.storage.local import with_nfs_retries, write_atomically
 from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
 from dflash_shared.terminal import note
 
@@ -129,7 +129,7 @@ def upgrade_checkpoints(run: Path, folders: Iterable[Path]) -> None:
 def unrecorded_files(checkpoint: Path) -> Values:
     """If the first release wrote this checkpoint, without a record, return its files with None as their checksums."""
     run_file = checkpoint.parent.parent / RUN_FILE
-    if (checkpoint / "record.json").exists() or is_sealed(patiently("read", run_file, run_file.read_bytes)):
+    if (checkpoint / "record.json").exists() or is_sealed(with_nfs_retries("read", run_file, run_file.read_bytes)):
         return {}
     shards = [f"{_SHARDED}/{file.name}" for file in (checkpoint / _SHARDED).glob("*")]
     return dict.fromkeys(["model.safetensors", *optimizer_files(shards)])

@@ -35,7 +35,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
 from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.report.gather import gather
-from dflash_train.training.tracing import tracing
+from dflash_train.training.estimate import tracing
 from support.helpers import extract
 
 CODECS = ("int8", "int4", "int2")

@@ -31,7 +31,7 @@ from support.helpers import ROOT, VOCAB, WIDTH
 from support.tiny_families import CAUSAL, FAMILIES, LAYERS, MULTIMODAL, tiny_config, tiny_model
 
 FILE = ROOT / "shared/dflash_shared/engine_targets.toml"
-HEADER = "# Written by tests/bench/engine_targets.py. engine_targets.py says what the lists mean.\n"
+HEADER = "# Written by tests/bench/engine_targets.py. engines.py says what the lists mean.\n"
 
 # What no rule below can see: these take other states than a store holds.
 OTHER_STATES = {

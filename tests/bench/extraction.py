@@ -27,8 +27,8 @@ from store import seconds
 
 from dflash_extract.checkpoint import loading
 from dflash_extract.engines.batching import default_batch_tokens, padded_batches
-from dflash_extract.plan.layers import anchor_layers
-from dflash_extract.workers.shards import ShardMaker
+from dflash_extract.plan.request import anchor_layers
+from dflash_extract.write.shards import ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, write_rows

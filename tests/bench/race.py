@@ -25,9 +25,8 @@ from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.documents import replayable
 from dflash_train.evaluation.intervals import contributions, estimate
-from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.optim.schedules import learning_rate
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings

@@ -29,7 +29,7 @@ from bench.synthetic import synthetic_store
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches, prefetch
-from dflash_train.drafter.flops import row_flops
+from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
@@ -100,7 +100,7 @@ def measure(name, path, flags, profile):
         if profile:
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
         config = drafter_config(settings, store.manifest.target)
-        result["flops"] = sum(row_flops(row, config) for step in steps[WARM:] for row in load(step))
+        result["flops"] = sum(sequence_flops(row, config) for step in steps[WARM:] for row in load(step))
     else:
         peer = PEERS[name](store, settings, device, compiled=not mode)
         for step in steps:

@@ -19,9 +19,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
 from dflash_train import api
-from dflash_train.evaluation.documents import replayable
 from dflash_train.evaluation.intervals import contributions, estimate
-from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.replay import replay, replayable
 from dflash_train.evaluation.scores import Scores
 from dflash_train.training.subspace import restricted
 from support import helpers

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from dflash_extract.calibrate.fitting import fit_codec
-from dflash_extract.calibrate.principal_fit import _remainder_shape
-from dflash_extract.store import writer
-from dflash_extract.store.arrays import shard_file, skeleton, table_files
+from dflash_extract.calibrate.fitting import _remainder_shape, fit_codec
+from dflash_extract.write import writer
+from dflash_extract.write.arrays import shard_file, skeleton, table_files
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal, records
@@ -94,7 +93,7 @@ def recipe_store(path, shards=1, length=2048, final_hidden=False, bits=None):
         if final_hidden:
             document = replace(document, final_hidden=torch.zeros(length, 5120, dtype=torch.bfloat16))
         if bits:
-            row = torch.zeros(length, principal.row_bytes(bits, 5, 5120), dtype=torch.uint8)
+            row = torch.zeros(length, principal.token_bytes(bits, 5, 5120), dtype=torch.uint8)
             document = replace(document, encoded=[row], codec=_principal_codec(row.shape[1]))
         return document
 

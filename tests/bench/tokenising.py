@@ -14,9 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.chat.shapes import recognise
-from dflash_extract.inputs.files import read_rows
-from dflash_extract.inputs.rows import InputRow
+from dflash_extract.conversations.columns import parse_record
+from dflash_extract.inputs.files import read_records
+from dflash_extract.inputs.records import Record
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.masks.adapt import adapt_messages
 from dflash_extract.settings import DataSettings
@@ -71,7 +71,7 @@ def compare(masker, conversations, options):
 def long_conversation(texts, turns, settings):
     pairs = zip(cycle(("user", "assistant")), cycle(texts), strict=False)
     messages = [{"role": role, "content": text} for role, text in islice(pairs, turns)]
-    return recognise({"messages": messages}, settings)
+    return parse_record({"messages": messages}, settings)
 
 
 def rows_per_second(pretrained, rows, workers):
@@ -86,8 +86,8 @@ def rows_per_second(pretrained, rows, workers):
 def main():
     settings = DataSettings(model="unused", data=sys.argv[1:])
     with data_files(settings) as files:
-        raw_rows = [row.fields() for row in read_rows(files, settings)]
-    real = [recognise(row, settings) for row in raw_rows]
+        raw_rows = [row.fields() for row in read_records(files, settings)]
+    real = [parse_record(row, settings) for row in raw_rows]
     texts = [message.content for conversation in real for message in conversation.messages if message.content]
     texts.reverse()
     with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +99,7 @@ def main():
                 result[f"{turns} turns"] = compare(masker, conversations, options)
             print(json.dumps(result), flush=True)
 
-        rows = [InputRow("", 1, json.dumps(row)) for row in raw_rows] * 30
+        rows = [Record("", 1, json.dumps(row)) for row in raw_rows] * 30
         rates = {workers: rows_per_second(masker.pretrained, rows, workers) for workers in (1, 2)}
         print(json.dumps({"rows_per_second_by_workers": rates}))
 

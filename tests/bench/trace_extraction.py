@@ -32,10 +32,10 @@ from dflash_extract.engines.batching import make_batches
 from dflash_extract.engines.prefix_cache import Chunk
 from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers import runner
-from dflash_extract.workers import shards
-from dflash_extract.workers.planned_shard import PlannedShard
+from dflash_extract.write import shards
+from dflash_extract.write.shards import PlannedShard
 from dflash_shared.store import codecs, quantiser
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 
 CONFIG = recipe_config()
 TRACED_DEPTH = 8
@@ -150,10 +150,12 @@ class Trace:
 
         yield mock.patch("torch.nn.functional.scaled_dot_product_attention", attention)
         yield mock.patch.object(qwen, "torch_chunk_gated_delta_rule", delta_rule)
-        yield mock.patch.object(Head, "chunk_rows", (1 << 28) // CONFIG.vocab_size)
+        yield mock.patch.object(LMHead, "chunk_tokens", (1 << 28) // CONFIG.vocab_size)
         yield mock.patch.object(quantiser, "_CACHED_VALUES", quantiser._GPU_VALUES)
         yield mock.patch.object(runner, "measure_embedding", lambda model, _: model.get_input_embeddings())
-        yield mock.patch.object(runner, "measure_lm_head", lambda model, *_: Head(model.get_output_embeddings().weight))
+        yield mock.patch.object(
+            runner, "measure_lm_head", lambda model, *_: LMHead(model.get_output_embeddings().weight)
+        )
         if each_shape_apart:  # so that its kernels have sizes
             yield mock.patch("torch._dynamo.maybe_mark_dynamic", lambda *_: None)
             yield torch._dynamo.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)

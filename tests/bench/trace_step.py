@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from bench import roofline
 from bench.synthetic import recipe_store
-from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
+from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
 from dflash_train.run.resolve import drafter_config, resolve
@@ -112,14 +112,14 @@ def gpu_path(fake_mode, store):
     flex_kernel = attention._flex_kernel.__wrapped__(compiled=True)
 
     def embedding_and_head(device, dtype):
-        return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), Head(torch.empty(VOCAB, WIDTH, dtype=dtype))
+        return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), LMHead(torch.empty(VOCAB, WIDTH, dtype=dtype))
 
     with ExitStack() as stack:
         for owner, name, stand_in in (
             (device_mesh, "init_device_mesh", lambda *_: mesh),
             (store, "embedding_and_head", embedding_and_head),
             (store, "mean_and_std", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
-            (Head, "chunk_rows", property(lambda head: GPU_CHUNK_LOGITS // len(head.weight))),
+            (LMHead, "chunk_tokens", property(lambda head: GPU_CHUNK_LOGITS // len(head.weight))),
             (step, "uses_flex_attention", lambda *_: True),
             (attention, "_flex_kernel", lambda compiled: flex_kernel),
             (step, "convert_to_float8", lambda drafter, emulate: parallel.convert_to_float8(drafter, emulate=False)),

@@ -23,8 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_extract.engines.batching import default_batch_tokens
 from dflash_extract.engines.vllm.runner import VllmRunner
-from dflash_extract.workers.planned_shard import read_planned_shard
-from dflash_extract.workers.shards import ShardMaker
+from dflash_extract.write.shards import ShardMaker, read_planned_shard
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, train, write_rows

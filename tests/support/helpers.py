@@ -14,8 +14,8 @@ from dflash_extract.cli import app as extract_app
 from dflash_shared.store.codecs import Exact
 from dflash_shared.store.reader import Document
 from dflash_train.cli import app as train_app
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
 
 ROOT = Path(__file__).parents[2]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

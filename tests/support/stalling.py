@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dflash_shared import DFlashError
-from dflash_shared.storage import outage
+from dflash_shared.storage import retry
 from dflash_train.runtime.launch import launch
 from dflash_train.settings import TrainSettings
 
@@ -29,7 +29,7 @@ def pause(seconds, _ranks):
 
 
 def wait_out_an_outage(seconds, _ranks):
-    with mock.patch.object(outage, "is_waiting", return_value=True):
+    with mock.patch.object(retry, "is_waiting", return_value=True):
         time.sleep(seconds)
 
 

@@ -9,9 +9,9 @@ from importlib.metadata import distribution
 import transformers
 from tokenizers import Tokenizer
 
-from dflash_extract.inputs.rows import InputRow
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.inputs.records import Record
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.tokenise.encoder import Encoder
 from support.helpers import REAL_MODEL
 
@@ -90,7 +90,7 @@ class Masker:
         self.encoder = Encoder(self.pretrained, settings, max_length)
 
     def encode(self, row):
-        return self.encoder.documents(InputRow("chats.jsonl", 7, row))
+        return self.encoder.documents(Record("chats.jsonl", 7, row))
 
     def __call__(self, row):
         """Each document as text, with its supervised spans in brackets."""

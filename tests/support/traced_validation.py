@@ -13,14 +13,13 @@ from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
 from dflash_shared.store.codecs import Exact
 from dflash_shared.store.layout import ANSWER
-from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
+from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import Replayed, replay
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training import account
-from dflash_train.training.resolve import drafter_config, resolve
-from dflash_train.training.tracing import Trace
+from dflash_train.training.estimate import Trace, _prefetched_bytes, _sharded_state_bytes, estimate
 
 WIDTH = 5120
 LAYERS = 5
@@ -92,12 +91,12 @@ def recipe_store(folder, tokens):
 def peak_bytes(store, workers, answer_tokens, **changes):
     """Return one worker's peaks in a training step and in a validation, whose document ends in an answer so long."""
     settings = resolve(TrainSettings(store=store.path, out="unused", **RECIPE | changes), store)
-    step = account.account(store, settings, GPU, workers).peak_memory_bytes
+    step = estimate(store, settings, GPU, workers).peak_memory_bytes
 
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    held_by_trainer = account._sharded_state_bytes(drafter, settings, workers)
-    held_by_trainer += account._prefetched_bytes(Batches(store, settings).row(1, 0), settings, workers)
+    held_by_trainer = _sharded_state_bytes(drafter, settings, workers)
+    held_by_trainer += _prefetched_bytes(Batches(store, settings).row(1, 0), settings, workers)
     return step, held_by_trainer + _replay_bytes(drafter, store, answer_tokens)
 
 
@@ -119,13 +118,13 @@ def _replay_bytes(drafter, store, answer_tokens):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(store, "read", read_exact))
-        stack.enter_context(mock.patch.object(Head, "chunk_rows", GPU_CHUNK_LOGITS // VOCAB))
+        stack.enter_context(mock.patch.object(LMHead, "chunk_tokens", GPU_CHUNK_LOGITS // VOCAB))
         _take_sizes_of_gpu(stack)
         trace = stack.enter_context(WorstCase())
         weights = {name: fake(weight.shape, torch.float32) for name, weight in drafter.state_dict().items()}
         drafter.load_state_dict(weights, assign=True)
         embedding = Embedding(fake((VOCAB, WIDTH), torch.bfloat16))
-        head = drafter.own_head(Head(fake((VOCAB, WIDTH), torch.bfloat16)))
+        head = drafter.own_lm_head(LMHead(fake((VOCAB, WIDTH), torch.bfloat16)))
         replay(drafter, store, [Replayed("train", 0, 0, answers)], embedding, head)
     return trace.peak_bytes
 

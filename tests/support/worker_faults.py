@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from unittest import mock
 
 from dflash_extract.commands import extract
-from dflash_extract.target.forward import Target
-from dflash_extract.workers.claims import ShardQueue
-from dflash_extract.workers.shards import ShardMaker
+from dflash_extract.engines.transformers.runner import TransformersRunner
+from dflash_extract.write.queue import ShardQueue
+from dflash_extract.write.shards import ShardMaker
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def compiles_for(seconds):
     always_true = property(lambda _: True, lambda *_: None)
     with (
         before(ShardMaker, "compute", lambda: time.sleep(next(pauses, 0))),
-        mock.patch.object(Target, "is_compiled", always_true, create=True),
+        mock.patch.object(TransformersRunner, "is_compiled", always_true, create=True),
         mock.patch("torch.compile", lambda function, **_: function),
     ):
         yield

@@ -10,8 +10,8 @@ import torch
 
 from dflash_shared import DFlashError
 from dflash_train import api
-from dflash_train.formats import checkpoints
-from dflash_train.formats.run_folder import read_run
+from dflash_train.run import checkpoints
+from dflash_train.run.folder import read_run
 from support.faults import interrupt_parent, train_on_rank_with_fault
 from support.helpers import SMALL_DRAFTER, results, snapshot, train
 from support.stalling import hang

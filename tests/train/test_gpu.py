@@ -41,7 +41,7 @@ def test_steps_on_a_gpu_match_the_cpus(store, changes):
         assert (got.loss, got.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=0.05)
 
 
-@pytest.mark.parametrize("codec", ["bf16", "int4", "joint", "principal"])
+@pytest.mark.parametrize("codec", ["bf16", "int4", "principal"])
 def test_a_store_from_a_gpu_matches_the_target_and_a_run_is_judged_as_on_the_cpu(store_flags, target, codec, tmp_path):
     store, run = tmp_path / "s", tmp_path / "r"
     flags = {name: value for name, value in store_flags.items() if name != "codec"}

@@ -8,9 +8,8 @@ from specforge.modeling.draft.dspark import DSparkDraftModel
 from transformers import Qwen3Config
 
 from dflash_shared import open_store
-from dflash_train.data.anchors import anchor_candidates
-from dflash_train.data.batches import make_row
-from dflash_train.data.blocks import make_blocks
+from dflash_train.data.batches import make_sequence
+from dflash_train.data.blocks import anchor_candidates, make_blocks
 from dflash_train.training.step import Trainer
 from dflash_train.weights.loading import adapted_to_store, load_drafter
 from dflash_train.weights.published import to_published
@@ -99,7 +98,7 @@ def test_cross_entropy_and_its_gradients_equal_specforges(own_answers, target, s
     fields = zip(*[(each.tokens, each.hidden.flatten(1), each.loss_mask.float()) for each in documents], strict=True)
     expected, _, _ = online(*(torch.nn.utils.rnn.pad_sequence(list(field), batch_first=True) for field in fields))
     result = trainer.forward(
-        1, make_row(documents, [anchor_candidates(each.loss_mask) for each in documents], settings)
+        1, make_sequence(documents, [anchor_candidates(each.loss_mask) for each in documents], settings)
     )
     # Its D-PACE divides by the number of documents, where we always divide by the weights.
     ours = (result.loss * result.weight).sum() / (result.weight.sum() if weighting == "decay" else 3)
@@ -130,7 +129,7 @@ def test_dsparks_published_loss_and_its_gradients_equal_specforges(store, target
     document = next(store.documents("train"))
     inputs = document.tokens, document.hidden.flatten(1), document.loss_mask.float(), document.final_hidden.float()
     expected, _, _ = online(*(tensor[None] for tensor in inputs))
-    result = trainer.forward(1, make_row([document], [anchor_candidates(document.loss_mask)], settings))
+    result = trainer.forward(1, make_sequence([document], [anchor_candidates(document.loss_mask)], settings))
     ours = (result.loss * result.weight).sum() / result.weight.sum()
 
     assert ours.item() == pytest.approx(expected.item(), rel=1e-5)

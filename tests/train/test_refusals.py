@@ -67,7 +67,7 @@ def test_stores_that_lack_what_is_asked(store_flags, run, tmp_path):
     wider = make_target(tmp_path / "wider", hidden_size=64)
     extract("run", **store_flags | {"store": tmp_path / "test", "model": wider, "val_fraction": 1})
     assert "no training documents" in train.refusal("run", store=tmp_path / "test", out=tmp_path / "r")
-    assert "width 32" in train.refusal("eval", run, store=tmp_path / "test")
+    assert "hidden size 32" in train.refusal("eval", run, store=tmp_path / "test")
 
 
 def test_a_rerun_with_other_settings(store, own_answers, run):

@@ -18,7 +18,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_train.formats.run_folder import read_run
+from dflash_train.run.folder import read_run
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
 from support.vllm_server import (
     ENVIRONMENT,

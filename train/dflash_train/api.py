@@ -11,13 +11,13 @@ import numpy as np
 from torch import nn
 
 from dflash_shared.settings import Settings
-from dflash_shared.storage.json_text import from_json, to_json
+from dflash_shared.storage.sealed import from_json, to_json
 from dflash_train.evaluation.evaluate import evaluate as _evaluate
 from dflash_train.export.export import export as _export
-from dflash_train.formats.loading import load_drafter as _load_drafter
 from dflash_train.serving.bench import bench as _bench
 from dflash_train.settings import BenchSettings, EvalSettings, ExportSettings, TrainSettings
 from dflash_train.training.train import train as _train
+from dflash_train.weights.loading import load_drafter as _load_drafter
 
 __all__ = ["bench", "evaluate", "export", "load_drafter", "train"]
 

@@ -11,9 +11,9 @@ import typer
 
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
-from dflash_train.evaluation.readable import readable
+from dflash_train.readable import readable
 from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
@@ -89,8 +89,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure the speed-up in a serving engine, and write its costs to a file."""
+    from dflash_train.readable import readable_bench
     from dflash_train.serving.bench import bench
-    from dflash_train.serving.readable import readable_bench
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary drafters are deleted
     result = bench(drafter, settings)

@@ -13,9 +13,9 @@ from dflash_extract.write import writer
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
-from dflash_shared.store import chunks, codecs, principal, records
+from dflash_shared.store import codecs, principal, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.part import Part
+from dflash_shared.store.part import READ_ERRORS, Part
 from dflash_shared.terminal import note
 
 NEW_CODECS = ("bf16", "int8", "int4", "int2")  # `joint` is only for the stores that have its tables
@@ -40,10 +40,11 @@ class Coding:
             if codec_name not in NEW_CODECS:
                 raise DFlashError(f"--codec {codec_name} cannot be used for a new store; give --bits 1.5 instead")
             return cls(codecs.ID_BY_NAME[codec_name])
-        token_bytes = principal.row_bytes(bits, layers, hidden_size)
-        if token_bytes < principal.SMALLEST_ROW:
+        token_bytes = principal.token_bytes(bits, layers, hidden_size)
+        if token_bytes < principal.MIN_TOKEN_BYTES:
             raise DFlashError(
-                f"--bits {bits:g} leaves a token's {layers * hidden_size} values under {principal.SMALLEST_ROW} bytes; "
+                f"--bits {bits:g} leaves a token's {layers * hidden_size} values "
+                f"under {principal.MIN_TOKEN_BYTES} bytes; "
                 "raise it, or store more --layers"
             )
         return cls(codecs.PRINCIPAL, bits, principal.most_components(layers, hidden_size), token_bytes)
@@ -104,7 +105,7 @@ def surviving_tables(part: Location, manifest: Manifest) -> dict[str, Tensor]:
     """Read the tables of a part that is being repaired. Those of `joint` cannot be fitted again."""
     try:
         return stored_tables(writer.open_damaged(part, manifest, "codec/").codec("train", manifest.layers))
-    except (records.Damage, *chunks.FAILURES):
+    except (records.Damage, *READ_ERRORS):
         raise DFlashError(
             f"{part}/codec is damaged and --codec joint is no longer fitted; "
             "restore that folder from a copy, or extract a new store with --bits 1.5"

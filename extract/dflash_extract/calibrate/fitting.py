@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dflash_extract.calibrate.sample import Statistics
 from dflash_shared.store import codecs
-from dflash_shared.store.principal import BAND_DENSITIES, SMALLEST_ROW, Principal, most_components
+from dflash_shared.store.principal import BAND_DENSITIES, MIN_TOKEN_BYTES, Principal, most_components
 from dflash_shared.store.quantiser import GAIN_BYTES, nearest
 
 _BYTE_VALUES = 256
@@ -79,7 +79,7 @@ def _remainder_shape(channels: int, token_bytes: int) -> tuple[int, int]:
 
     The components are limited in number, so beyond 1 bit a value, finer rounding of them gains almost nothing.
     """
-    component_bytes = max(SMALLEST_ROW, math.ceil(_COMPONENT_BITS * channels / 8))
+    component_bytes = max(MIN_TOKEN_BYTES, math.ceil(_COMPONENT_BITS * channels / 8))
     spare_bytes = token_bytes - component_bytes - GAIN_BYTES
     if 8 * token_bytes <= channels or spare_bytes < 1:
         return 0, 1

@@ -15,11 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_extract.target.runner import Runner
-from dflash_extract.target.states import require_finite
-from dflash_extract.target.trees import SHORTEST_SHARED, OwnRows, make_batches, make_trees, shared_length
+from dflash_extract.engines.batching import MIN_SHARED_TOKENS, OwnTokens, make_batches, make_trees, shared_length
+from dflash_extract.engines.runner import Runner, require_finite
 from dflash_shared.devices import tf32_matmuls
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part
 
@@ -57,18 +56,18 @@ class Sample:
     def _shared(self) -> list[tuple[int, int]]:
         """How many tokens each document has in common with the one before it, and with the one after."""
         lengths = [shared_length(one.tokens, other.tokens) for one, other in pairwise(self.documents)]
-        return list(pairwise([0, *(length if length >= SHORTEST_SHARED else 0 for length in lengths), 0]))
+        return list(pairwise([0, *(length if length >= MIN_SHARED_TOKENS else 0 for length in lengths), 0]))
 
     @cached_property
-    def owned(self) -> list[OwnRows]:
+    def owned(self) -> list[OwnTokens]:
         """The offsets that each document owns, if all the distinct tokens lie end to end."""
-        found: list[OwnRows] = []
+        found: list[OwnTokens] = []
         offsets = np.empty(0, np.int64)
         for document, (with_previous, _) in zip(self.documents, self._shared, strict=True):
             shared = with_previous if self.shares_prefixes else 0
             first_own = found[-1].end if found else 0
             offsets = np.append(offsets[:shared], first_own + np.arange(len(document.tokens) - shared))
-            found.append(OwnRows.from_rows(offsets, shared))
+            found.append(OwnTokens.from_offsets(offsets, shared))
         return found
 
     def owners(self, offsets: np.ndarray) -> np.ndarray:

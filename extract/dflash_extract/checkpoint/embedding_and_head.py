@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import reason
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 
 _PROBE_TOKENS = 256
 # Logits to send through the model's last step. A soft cap leaves the tiny one alone and makes the two huge ones equal.
@@ -51,7 +51,7 @@ def measure_embedding(model: Any, pretrained: PretrainedTarget) -> Embedding:
 
 
 @torch.inference_mode()
-def measure_lm_head(model: Any, device: torch.device, pretrained: PretrainedTarget) -> Head:
+def measure_lm_head(model: Any, device: torch.device, pretrained: PretrainedTarget) -> LMHead:
     """Find the scale and the soft cap by seeing what the model makes of known logits. Its input goes to `device`."""
     module = model.get_output_embeddings()
     if module is None:
@@ -78,10 +78,10 @@ def measure_lm_head(model: Any, device: torch.device, pretrained: PretrainedTarg
     scale = _to_seven_digits(tiny / _TINY_LOGIT)
     cap = huge if huge == huger else None
     bias = None if module.bias is None else _without_padding(module.bias, pretrained)
-    lm_head = Head(_without_padding(module.weight.detach(), pretrained), bias, scale, cap)
+    lm_head = LMHead(_without_padding(module.weight.detach(), pretrained), bias, scale, cap)
 
     # The usual logit shows a curve that is no soft cap, and the model's own logits show tokens that it treats apart.
-    expected = Head(torch.ones(1, 1), None, scale, cap)(torch.tensor([[_USUAL_LOGIT]])).item()
+    expected = LMHead(torch.ones(1, 1), None, scale, cap)(torch.tensor([[_USUAL_LOGIT]])).item()
     is_scale_and_cap = abs(expected - usual) <= 1e-2 * abs(usual)
     if not is_scale_and_cap or not _agree(lm_head(final_states[0][0].to(module.weight.device)), own_logits):
         raise pretrained.unsupported("its logits are not a scaled or capped output of its LM head")

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_shared.engine_targets import architectures_of
+from dflash_shared.engines import architectures_of
 from dflash_shared.store.layout import TargetInfo, config_hash
-from dflash_shared.store.lookup import own_lengths, taught_rows
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.store.lookup import own_lengths, teacher_tokens
+from dflash_shared.target_head import Embedding, LMHead
 
 _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MAX_SPARE_TOKENS = 64
@@ -26,7 +26,7 @@ _LOGIT_BYTES = 2 << 30  # a chunk of the teacher's logits, and their temporaries
 
 
 def target_info(
-    pretrained: PretrainedTarget, stop_ids: list[int], dtype: torch.dtype, embedding: Embedding, lm_head: Head
+    pretrained: PretrainedTarget, stop_ids: list[int], dtype: torch.dtype, embedding: Embedding, lm_head: LMHead
 ) -> TargetInfo:
     """Describe the target, whatever runs it. `dtype` is the precision that it runs in."""
     from_weights = {
@@ -106,7 +106,7 @@ def gpu_needs(
     computed = own_lengths(index) if shares_work else index["length"]
     multiply_adds = _active_weights(pretrained) * int(computed.sum())
     if top_k:  # the LM head runs only for the teacher, and so only on supervised tokens
-        multiply_adds += pretrained.vocab_size * hidden_size * taught_rows(index)
+        multiply_adds += pretrained.vocab_size * hidden_size * teacher_tokens(index)
     flops = 2 * multiply_adds
 
     # A batch holds its states, plus the larger of what a layer and the codec need. These are bytes for one token.

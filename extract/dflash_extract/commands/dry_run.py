@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.calibrate.coding import NEW_CODECS, Coding
+from dflash_extract.checkpoint.info import gpu_needs
+from dflash_extract.engines.batching import default_batch_tokens
+from dflash_extract.engines.transformers.packing import is_packed_family
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.destination import find_destination
 from dflash_extract.plan.plan import make_plan
 from dflash_extract.plan.request import resolve_request
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.batching import default_batch_tokens
-from dflash_extract.target.estimates import gpu_needs
-from dflash_extract.target.packing import is_packed_family
 from dflash_extract.write.sizing import data_bytes, fixed_bytes, free_bytes, readable
 from dflash_shared.store import codecs, principal
 
@@ -39,7 +39,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         shape = (len(request.layers), config.hidden_size)
         others = [Coding.for_new_store(name, None, *shape) for name in NEW_CODECS]
         for bits in _LISTED_BITS:
-            if principal.row_bytes(bits, *shape) >= principal.SMALLEST_ROW:
+            if principal.token_bytes(bits, *shape) >= principal.MIN_TOKEN_BYTES:
                 others.append(Coding.for_new_store(None, bits, *shape))
     sizes = {}
     for coding in (*others, own):

@@ -17,15 +17,14 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.startup import engine_devices, note_other_kernels, open_target, require_same_rounding
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.request import Request, resolve_request
 from dflash_extract.plan.steps import Remaining, prepared
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.store.writer import missing_shards
-from dflash_extract.target.engines import engine_devices, open_target
-from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.resuming import note_other_kernels, require_same_rounding
-from dflash_extract.workers.claims import ShardQueue
+from dflash_extract.write.queue import ShardQueue
+from dflash_extract.write.writer import missing_shards
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.launch import LOOPBACK, ElasticWorkers, join_workers, loopback_store

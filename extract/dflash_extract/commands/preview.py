@@ -8,12 +8,12 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from dflash_extract.chat.tokens import Tokens
-from dflash_extract.inputs.files import read_rows
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.conversations.types import Tokens
+from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.request import announce_serving_engines
 from dflash_extract.settings import PreviewSettings
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.tokenise.counts import counting_records
 from dflash_extract.tokenise.encoder import Encoder
 from dflash_extract.tokenise.pool import encode_and_count
@@ -35,7 +35,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
         pretrained = PretrainedTarget(settings)
         max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
         encoder = Encoder(pretrained, settings, max_length)
-        records = islice(read_rows(files, settings), settings.limit or None)  # --limit 0 reads all
+        records = islice(read_records(files, settings), settings.limit or None)  # --limit 0 reads all
         for encoded in encode_and_count(records, encoder, Encoder.documents, counts):
             for document in encoded.documents:
                 lengths.append(len(document.ids))

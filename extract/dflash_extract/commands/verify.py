@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dflash_extract.checkpoint.info import placeholder_tokens
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner, States, require_finite
+from dflash_extract.engines.runner import EngineOptions as Tuning
+from dflash_extract.engines.startup import engine_devices, require_engine_args
+from dflash_extract.engines.transformers.runner import TransformersRunner
+from dflash_extract.engines.vllm.runner import VllmRunner
 from dflash_extract.settings import ModelSettings, VerifySettings
-from dflash_extract.target.engines import engine_devices, require_engine_args
-from dflash_extract.target.forward import Target, Tuning
-from dflash_extract.target.info import placeholder_tokens
-from dflash_extract.target.pretrained import PretrainedTarget
-from dflash_extract.target.runner import AS_PUBLISHED, Runner
-from dflash_extract.target.states import States, require_finite
-from dflash_extract.target.vllm_engine.arguments import EngineOptions
-from dflash_extract.target.vllm_engine.target import VllmTarget
 from dflash_extract.write.writer import bad_files, bad_shards, intact_record
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
@@ -25,7 +24,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest
 from dflash_shared.store.reader import Document, Store, open_store
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 
 PLACEHOLDERS = "image, video or audio placeholder tokens without their input"
 # What rounding in another precision, or on another device, can account for.
@@ -110,8 +109,8 @@ def _load_target(
     if pretrained.engine == "vllm":
         longest = max(int(store.index(split)["length"][index]) for split, index in sample)
         options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args)
-        return VllmTarget(pretrained, store.layers, devices, options)
-    return Target(pretrained, store.layers, devices, Tuning(pack=False, compile=False))
+        return VllmRunner(pretrained, store.layers, devices, options)
+    return TransformersRunner(pretrained, store.layers, devices, Tuning(pack=False, compile=False))
 
 
 def _content_problems(store: Store, sample: list[tuple[str, int]], target: Runner) -> Iterator[Problem]:
@@ -150,9 +149,9 @@ def _wrong_state_arrays(document: Document, fresh: States, manifest: Manifest, l
     return [layout.hidden_array(layer) for layer in wrong_layers]
 
 
-def _wrong_teacher_arrays(document: Document, fresh: States, head: Head, leeway: int) -> Iterator[str]:
+def _wrong_teacher_arrays(document: Document, fresh: States, head: LMHead, leeway: int) -> Iterator[str]:
     """Name the teacher's arrays that differ from the target's. One chunk of tokens is compared, to bound the logits."""
-    positions = document.loss_mask[1:].nonzero()[: head.chunk_rows, 0]
+    positions = document.loss_mask[1:].nonzero()[: head.chunk_tokens, 0]
     if not len(positions):
         return
     final = fresh.final[positions]

@@ -35,7 +35,7 @@ class OwnTokens:
     after: int | None  # the offset of the token before them
 
     @classmethod
-    def from_rows(cls, offsets: np.ndarray, shared: int) -> "OwnTokens":
+    def from_offsets(cls, offsets: np.ndarray, shared: int) -> "OwnTokens":
         after = int(offsets[shared - 1]) if shared else None
         return cls(int(offsets[shared]), int(offsets[-1]) + 1, shared, after)
 
@@ -96,7 +96,7 @@ def make_trees(documents: Sequence[OwnTokens]) -> list[Tree]:
 def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> Iterator[Batch]:
     """The batches must be run in this order."""
     batch_tokens = min(batch_tokens, target.max_batch_tokens or batch_tokens)
-    if target.takes_pieces:
+    if target.has_prefix_cache:
         return _batches_of_chunks(trees, batch_tokens)
     return _batches_of_documents(trees, target, batch_tokens)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.prefix_cache import PrefixCache
 from dflash_shared.errors import DFlashError
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 
 AS_PUBLISHED = "as published"  # in `kernels`, of quantised weights that ran as they are, which may round activations
 
@@ -54,9 +54,9 @@ class Runner(Protocol):
     device: torch.device  # where the anchor layers' states arrive
     dtype: torch.dtype  # the precision that the target runs in
     embedding: Embedding
-    head: Head
+    head: LMHead
     is_packed: bool  # whether a batch costs the sum of its documents' lengths, with no padding to the longest
-    takes_pieces: bool  # whether `forward` takes a prefix cache
+    has_prefix_cache: bool  # whether `forward` takes a prefix cache
     max_batch_tokens: int | None  # a limit on a batch of several documents, if it has one
     rope_switch: int | None  # a length that padding must not take a document past
     is_compiled: bool  # whether the teacher and the codec should be compiled

@@ -7,12 +7,12 @@ a change gets a note. FP8 activations change the states by more than that, so a 
 import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.placement import worker_devices
 from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner
 from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_extract.engines.vllm.arguments import checked_engine_args, vllm_version
 from dflash_extract.engines.vllm.runner import VllmRunner
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.placement import worker_devices
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.layout import PLANNED, Manifest

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dflash_extract.chat.messages import Message
+from dflash_extract.conversations.types import Message
 from dflash_extract.generate.connection import GREETING, Connection, Reply
 from dflash_extract.generate.conversation import Json, openai_message
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks.special_tokens import TurnEnds
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError

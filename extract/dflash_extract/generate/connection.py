@@ -18,10 +18,10 @@ from typing import Any
 
 import urllib3
 
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 
 # A request that any server can answer.
 GREETING: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

@@ -10,11 +10,11 @@ from typing import Any
 
 import xxhash
 
-from dflash_extract.chat.messages import Message, read_messages
-from dflash_extract.chat.shapes import Conversation
-from dflash_extract.inputs.rows import InputRow
+from dflash_extract.conversations.messages import read_messages
+from dflash_extract.conversations.types import Conversation, Message
+from dflash_extract.inputs.records import Record
 from dflash_extract.settings import GenerateSettings
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 
 Json = dict[str, Any]  # a JSON object
 
@@ -27,7 +27,7 @@ class Prompt:
 
     index: int  # its place in the answer file's order, and the seed of its sampling
     identity: str  # a hash that the answer file gives too, by which a rerun knows that the data is the same
-    record: InputRow
+    record: Record
     source: str  # its name
     conversation: Conversation | None  # without its last answer; None if `ids` are all that is needed
     ids: list[int] = field(default_factory=list)  # of the first turn's prompt, unless a server renders that

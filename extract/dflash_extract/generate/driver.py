@@ -13,20 +13,19 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from dflash_extract.conversations.columns import SOURCE_KEY
 from dflash_extract.generate.conversation import Json, Prompt
 from dflash_extract.generate.local import Local
 from dflash_extract.generate.server import Server
-from dflash_extract.inputs.files import read_rows
-from dflash_extract.inputs.naming import SAVED_NAME
+from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import DataFile, data_files, local_paths
 from dflash_extract.settings import GenerateSettings
 from dflash_extract.tokenise.counts import RecordCounts, counting_records
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.settings import require_same
-from dflash_shared.storage.json_text import to_json
-from dflash_shared.storage.local import LOCK, PARTIAL, sole_writer, sync
-from dflash_shared.storage.permissions import restrict
+from dflash_shared.storage.local import LOCK, PARTIAL, restrict, sole_writer, sync
 from dflash_shared.storage.s3_mirror import for_writing
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note, progress
 
 _RECORD_START = b'{"sampling":'
@@ -45,7 +44,7 @@ def generate(settings: GenerateSettings) -> int:
 
         def prompts(counts: RecordCounts | None) -> Iterator[Prompt]:
             """The data is read twice, and only the first pass is counted."""
-            return backend.prompts(islice(read_rows(files, settings), settings.limit), counts)
+            return backend.prompts(islice(read_records(files, settings), settings.limit), counts)
 
         answered = out.read(backend)
         total = done = 0
@@ -56,7 +55,7 @@ def generate(settings: GenerateSettings) -> int:
                 done += 1
         # Answers may take hours, so report now. Only a server can still add to the unusable records.
         if isinstance(backend, Local) or counts.error():
-            counts.conclude()
+            counts.report_and_raise()
         counts.report_unread()
 
         indices = list(answered)
@@ -65,11 +64,11 @@ def generate(settings: GenerateSettings) -> int:
             with backend.running(), progress("generate", total, "prompts", done) as advance:
                 for finished in backend.answers(waiting, counts, advance):
                     sampling = {"sampling": backend.provenance | backend.sampling}
-                    out.append([sampling | {SAVED_NAME: prompt.source} | record for prompt, record in finished])
+                    out.append([sampling | {SOURCE_KEY: prompt.source} | record for prompt, record in finished])
                     indices += [prompt.index for prompt, _ in finished]
         out.sort(indices)
         if isinstance(backend, Server):
-            counts.conclude()
+            counts.report_and_raise()
         return len(indices)
 
 
@@ -122,7 +121,7 @@ class _AnswerFile:
                     problem = f"{self._path} holds answers from other weights than --model has now"
                     raise DFlashError(f"{problem}; choose another --out")
                 require_same(saved, backend.sampling, self._path, "--out")
-                answered[index] = _Answered(len(self._offsets), identity, record.get(SAVED_NAME))
+                answered[index] = _Answered(len(self._offsets), identity, record.get(SOURCE_KEY))
                 self._offsets.append(self._offsets[-1] + len(line))
         restrict(self._path, self._inputs)  # only now is the file known to be ours
         return answered

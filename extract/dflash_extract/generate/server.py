@@ -18,19 +18,19 @@ from queue import SimpleQueue
 import numpy as np
 import xxhash
 
-from dflash_extract.chat.shapes import Conversation, recognise
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.conversations.columns import parse_record, source_of
+from dflash_extract.conversations.types import Conversation
 from dflash_extract.generate.client import Client
 from dflash_extract.generate.connection import Connection
 from dflash_extract.generate.conversation import Dialogue, Json, Prompt, prompt_hash, template_fields
-from dflash_extract.inputs.naming import source_of
-from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.masks.adapt import with_call_ids
 from dflash_extract.settings import GenerateSettings
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.tokenise.counts import RecordCounts
 from dflash_extract.tokenise.encoder import Encoder
+from dflash_shared.engines import counter_totals
 from dflash_shared.errors import DFlashError
-from dflash_shared.prometheus import counter_totals
 from dflash_shared.terminal import note
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
@@ -57,13 +57,13 @@ class Server:
     def identify(record: Json, position: int) -> tuple[int, str]:
         return int(record["origin"]["index"]), record["origin"]["hash"]
 
-    def prompts(self, records: Iterator[InputRow], counts: RecordCounts | None) -> Iterator[Prompt]:
+    def prompts(self, records: Iterator[Record], counts: RecordCounts | None) -> Iterator[Prompt]:
         for index, record in enumerate(records):
             fault = None
             warnings: set[str] = set()
             try:
                 fields = record.fields()
-                shape = recognise(fields, self._settings, warnings.add)
+                shape = parse_record(fields, self._settings, warnings.add)
                 if not isinstance(shape, Conversation):
                     fix = "give --server messages, or a prompt with --columns prompt=NAME"
                     raise Unusable("not a conversation", fix)

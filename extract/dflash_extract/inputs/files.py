@@ -196,7 +196,3 @@ def _as_written(value: Any, arrow_type: pa.DataType) -> Any:
         if not pa.types.is_primitive(item_type):  # a list of numbers, such as token ids, has nothing to undo
             return [_as_written(item, item_type) for item in value]
     return value
-
-
-read_rows = read_records  # SHIM
-draw_rows = draw_records  # SHIM

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from dflash_extract.chat.messages import Message, Served
-from dflash_extract.chat.tools import Call, Tools
+from dflash_extract.conversations.types import Call, Message, Served, Tools
 from dflash_extract.masks import probes
 from dflash_extract.masks.probes import ANSWER, ANSWER_TEXT, OTHER_TEXT, TAG, USER, after, loose_pattern, words_of
 from dflash_extract.masks.template import Template, Traits

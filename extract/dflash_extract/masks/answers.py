@@ -24,10 +24,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.tokens import Tokens
-from dflash_extract.chat.tools import Tools
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.conversations.types import Message, Tokens, Tools
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks.adapt import Warn
 from dflash_extract.masks.completions import Completions, completions_for
 from dflash_extract.masks.template import Template

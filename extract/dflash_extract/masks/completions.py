@@ -23,9 +23,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.tools import Tools
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.conversations.types import Message, Tools
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks import probes
 from dflash_extract.masks.adapt import REASONING_IS_OFF, Warn
 from dflash_extract.masks.probes import ANSWER, CALL, REASONING_TEXT, RESULT, USER, USER_TEXT, after, shared_start

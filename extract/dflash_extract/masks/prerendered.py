@@ -11,7 +11,6 @@ import re
 from itertools import dropwhile
 from os.path import commonprefix
 
-from dflash_extract.chat.turns import UNANSWERED_END
 from dflash_extract.masks import probes
 from dflash_extract.masks.adapt import Warn
 from dflash_extract.masks.answers import Span
@@ -30,6 +29,7 @@ from dflash_extract.masks.probes import (
     words_of,
 )
 from dflash_extract.masks.template import Template
+from dflash_extract.masks.turns import UNANSWERED_END
 
 # How a turn starts in the commonest templates. It only tells a chat in another model's markup from prose.
 ANY_HEADER = re.compile(

@@ -7,8 +7,7 @@ them is the template's *markup*. A *tag* is a piece of markup such as `<|end|>`,
 import re
 from os.path import commonprefix
 
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.tools import Call
+from dflash_extract.conversations.types import Call, Message
 
 USER_TEXT = "Qzq1Qzq"
 ANSWER_TEXT = "Qzq2Qzq"  # also the name of the function that CALL calls

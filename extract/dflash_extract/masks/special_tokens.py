@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 
-from dflash_extract.chat.messages import Message
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.conversations.types import Message
 from dflash_extract.masks import probes
 from dflash_extract.masks.probes import ANSWER, ANSWER_TEXT, ARGUMENT_TEXT, CALL, REASONING_TEXT, USER, after, between
 from dflash_extract.masks.template import Template
-from dflash_extract.target.pretrained import PretrainedTarget
 
 
 class SpecialTokens:

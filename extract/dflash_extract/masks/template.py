@@ -13,9 +13,8 @@ from typing import Any
 
 import jinja2
 
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.tools import Call, Tools
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.conversations.types import Call, Message, Tools
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks import probes, rendering
 from dflash_extract.masks.probes import ANSWER, ANSWER_TEXT, CALL, OTHER_TEXT, REASONING_TEXT, RESULT, USER, USER_TEXT
 from dflash_shared.errors import reason

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from dflash_extract.chat.adapt import adapt_message
-from dflash_extract.chat.template import Template
 from dflash_extract.conversations.types import Message
+from dflash_extract.masks.adapt import adapt_message
+from dflash_extract.masks.template import Template
 
 UNANSWERED_END = "messages after the last answer left out"
 

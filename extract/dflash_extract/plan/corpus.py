@@ -18,15 +18,15 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.encoder import Encoder
-from dflash_extract.chat.pool import encode_and_tally
-from dflash_extract.chat.reading import Unread
-from dflash_extract.chat.tally import tallying
-from dflash_extract.inputs.files import draw_rows
+from dflash_extract.conversations.fields import Unread
+from dflash_extract.inputs.files import draw_records
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.plan.request import Request
+from dflash_extract.tokenise.counts import counting_records
+from dflash_extract.tokenise.encoder import Encoder
+from dflash_extract.tokenise.pool import encode_and_count
+from dflash_shared.conversations import answers_in, short_hash
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.store.conversations import answers_in, short_hash
 from dflash_shared.store.layout import ANSWER, DOCUMENT, SPLITS, Source
 from dflash_shared.store.part import Part
 from dflash_shared.store.reader import Store
@@ -109,12 +109,12 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
     displaced: Counter[tuple[str, str, str]] = Counter()
     start = 0
     encoder = Encoder(request.pretrained, settings, settings.max_length)
-    with tallying(settings, request.files) as summary:
+    with counting_records(settings, request.files) as summary:
         are_all_named = all(file.entry and file.entry.is_named for file in request.files)
         summary.needs_source_column = "source_column" not in request.inherited or not are_all_named
-        inputs, draws = draw_rows(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)
+        inputs, draws = draw_records(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)
         is_drawn = None if draws is None else draws < settings.sample
-        for number, encoded in enumerate(encode_and_tally(inputs, encoder, Encoder.documents, summary, is_drawn)):
+        for number, encoded in enumerate(encode_and_count(inputs, encoder, Encoder.documents, summary, is_drawn)):
             record = encoded.row
             records_by_file[record.file] += 1
             for warning in encoded.remarks:
@@ -161,8 +161,8 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
             if not settings.source_column:
                 _require_names_for_copies(store, sources, documents["source"], matches)
         with_new = {sources[source].file for source in np.unique(documents["source"][matches == NEW])}
-        summary.forgo_files({source.file for source in sources} - with_new)
-        summary.conclude()
+        summary.mark_unused({source.file for source in sources} - with_new)
+        summary.report_and_raise()
     spool.flush()
 
     digest = hashlib.sha256(json.dumps(source_names).encode())

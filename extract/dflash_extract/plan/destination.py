@@ -14,17 +14,17 @@ from datetime import date
 import numpy as np
 
 from dflash_extract.calibrate.coding import Coding
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.request import PART_SETTINGS, Request, stored_plan, was_made_from
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.write.writer import open_damaged
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_empty
 from dflash_shared.storage.location import Location
-from dflash_shared.store import chunks, layout, records
+from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.part import Part
+from dflash_shared.store.part import READ_ERRORS, Part
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Destination:
         assert self.begun
         indexes = {}
         for split in layout.SPLITS:
-            with suppress(records.Damage, *chunks.FAILURES):
+            with suppress(records.Damage, *READ_ERRORS):
                 indexes[split] = open_damaged(self.location, self.begun, f"{split}/documents/").index(split)
         return indexes
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from dflash_extract.engines.batching import MIN_SHARED_TOKENS, shared_length
 from dflash_extract.plan.corpus import Corpus
-from dflash_extract.target.trees import SHORTEST_SHARED, shared_length
 
 _TOKENS_IN_MEMORY = 1 << 26  # while documents are sorted
 
@@ -53,7 +53,7 @@ class Prefixes:
         places = np.flatnonzero(np.isin(self._order, members))
         order = np.searchsorted(members, self._order[places])
         shared = np.minimum.reduceat(self._shared[: places[-1] + 1], np.append(0, places[:-1] + 1))
-        shared[shared < SHORTEST_SHARED] = 0
+        shared[shared < MIN_SHARED_TOKENS] = 0
         tree_of_each = np.cumsum(shared == 0) - 1
         first_in_files = np.minimum.reduceat(order, np.flatnonzero(shared == 0))  # for each tree
         by_tree = first_in_files[tree_of_each].argsort(kind="stable")
@@ -70,7 +70,7 @@ def _sorted_by_tokens(corpus: Corpus) -> np.ndarray:
         if len(group) == 1 or documents["length"][group].max() <= begin:
             order += group
             continue
-        end = begin + max(SHORTEST_SHARED, min(2 * begin, _TOKENS_IN_MEMORY // len(group)))
+        end = begin + max(MIN_SHARED_TOKENS, min(2 * begin, _TOKENS_IN_MEMORY // len(group)))
         by_tokens: dict[bytes, list[int]] = defaultdict(list)
         for member in group:
             by_tokens[corpus.token_bytes(documents[member], begin, end)].append(member)

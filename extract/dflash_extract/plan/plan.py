@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dflash_extract.checkpoint.info import provisional_target
 from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.corpus import Corpus, Spool, read_corpus
 from dflash_extract.plan.destination import Destination
@@ -17,11 +18,10 @@ from dflash_extract.plan.placement import Prefixes, place
 from dflash_extract.plan.request import Request
 from dflash_extract.plan.splitting import split_members
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS
-from dflash_extract.target.info import provisional_target
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files
+from dflash_shared.conversations import NO_KEYS, Conversations, find_conversations
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import lookup
-from dflash_shared.store.conversations import NO_KEYS, Conversations, find_conversations
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source, SplitInfo
 from dflash_shared.terminal import note
 

@@ -8,12 +8,11 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_extract.inputs.naming import Entry
-from dflash_extract.inputs.sources import DataFile, is_same_data, joint_sha256
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.startup import engine_devices, require_usable_engine
+from dflash_extract.inputs.sources import DataFile, Entry, is_same_data, joint_sha256
 from dflash_extract.plan import earlier_formats
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.engines import engine_devices, require_usable_engine
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.write.writer import intact_record
 from dflash_shared.drafter_files import (
     CONFIG_FILE,
@@ -25,14 +24,14 @@ from dflash_shared.drafter_files import (
     require_storable_layers,
     unless_padded,
 )
-from dflash_shared.engine_targets import RELEASES, Family, architectures_of
+from dflash_shared.engines import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, require_version, shown
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.planned import read_planned
+from dflash_shared.store.records import read_planned
 from dflash_shared.terminal import note
 
 _DEFAULT_LAYER_COUNT = 5

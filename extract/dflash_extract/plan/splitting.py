@@ -6,8 +6,8 @@ import numpy as np
 
 from dflash_extract.plan.corpus import NEW, Corpus
 from dflash_extract.settings import ExtractSettings
+from dflash_shared.conversations import Conversations, joined, shuffle_keys
 from dflash_shared.errors import DFlashError
-from dflash_shared.store.conversations import Conversations, joined, shuffle_keys
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 

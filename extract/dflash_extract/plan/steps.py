@@ -21,26 +21,24 @@ from torch import Tensor
 
 from dflash_extract.calibrate.coding import appended_tables, fit, measure, stored_tables, surviving_tables
 from dflash_extract.calibrate.sample import computed_by, sample_of
+from dflash_extract.checkpoint.info import target_info
+from dflash_extract.engines.batching import default_batch_tokens
+from dflash_extract.engines.runner import Runner
+from dflash_extract.engines.startup import note_other_kernels, open_target, require_same_rounding, require_same_states
 from dflash_extract.inputs.sources import local_paths
 from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.destination import Destination, find_destination, tokenizer_hash
 from dflash_extract.plan.plan import Plan, make_plan, package_versions
 from dflash_extract.plan.request import Request
-from dflash_extract.target.batching import default_batch_tokens
-from dflash_extract.target.engines import open_target
-from dflash_extract.target.info import target_info
-from dflash_extract.target.resuming import note_other_kernels, require_same_rounding, require_same_states
-from dflash_extract.target.runner import Runner
 from dflash_extract.write import sizing, writer
 from dflash_extract.write.arrays import File, manifest_file, skeleton, table_files
 from dflash_shared.errors import AccessError, DFlashError, accessing
 from dflash_shared.storage.lease import store_lock
-from dflash_shared.storage.permissions import make_subfolder, restrict
+from dflash_shared.storage.local import make_subfolder, restrict
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest, Shard
 from dflash_shared.store.part import Part, open_part
-from dflash_shared.store.planned import PLANNED_FILE
-from dflash_shared.store.records import Record
+from dflash_shared.store.records import PLANNED_FILE, Record
 from dflash_shared.terminal import note
 
 # Among the files that the plan's record lists, those of the second step.

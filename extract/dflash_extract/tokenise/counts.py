@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import IO, Any
 
-from dflash_extract.chat.reading import Unread
-from dflash_extract.inputs.naming import NO_NAME
+from dflash_extract.conversations.columns import NO_SOURCE
+from dflash_extract.conversations.fields import Unread
 from dflash_extract.inputs.outputs import is_unusable_list
-from dflash_extract.inputs.rows import InputRow, Unusable
+from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.inputs.sources import DataFile, local_paths
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.permissions import restrict
+from dflash_shared.storage.local import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
@@ -36,7 +36,7 @@ class _Cause:
 
     description: str  # a fault's has the first record's detail, and the fix
     count: int = 0
-    first_records: list[InputRow] = field(default_factory=list)
+    first_records: list[Record] = field(default_factory=list)
 
 
 class RecordCounts:
@@ -61,7 +61,7 @@ class RecordCounts:
         self._has_reported_unread = False
         self._used: Counter[str] = Counter()  # records by file or member of an archive, in the order of reading
 
-    def add(self, record: InputRow, fault: Unusable | None = None, warnings: Iterable[str] = ()) -> None:
+    def add(self, record: Record, fault: Unusable | None = None, warnings: Iterable[str] = ()) -> None:
         """Count a record, with its fault if it has one and otherwise with its warnings.
 
         What was not read is counted in both cases, since the answer that a record lacks may be just there.
@@ -83,14 +83,14 @@ class RecordCounts:
         if fault:
             self.reject(record, fault)
 
-    def reject(self, record: InputRow, fault: Unusable) -> None:
+    def reject(self, record: Record, fault: Unusable) -> None:
         """Count a record as unusable after it has been added."""
         self.unusable += 1
         self._used[record.file] -= 1
         _count(self._faults, fault.cause, fault.explained, record)
         self._list(record, unusable=True, cause=fault.cause, **({"detail": fault.detail} if fault.detail else {}))
 
-    def forgo_files(self, files: Container[str]) -> None:
+    def mark_unused(self, files: Container[str]) -> None:
         """Note that no record of these files is used."""
         self._used.subtract({name: count for name, count in self._used.items() if name in files})
 
@@ -108,7 +108,7 @@ class RecordCounts:
             "empty_sources": self._empty_sources(),
         }
 
-    def conclude(self) -> None:
+    def report_and_raise(self) -> None:
         """Print the report, and raise the `error` if there is one."""
         self.report()
         if error := self.error():
@@ -117,7 +117,7 @@ class RecordCounts:
     def error(self) -> DFlashError | None:
         """Return the error to stop with, if too many records are unusable. It names the commonest fault."""
         usable = self.records - self.unusable
-        if self.needs_source_column and NO_NAME in self._warnings and self._warnings[NO_NAME].count == usable:
+        if self.needs_source_column and NO_SOURCE in self._warnings and self._warnings[NO_SOURCE].count == usable:
             return DFlashError(
                 "no record has text or a number in --source-column; check its spelling, or give --source-column ''"
             )
@@ -172,20 +172,20 @@ class RecordCounts:
             file = file.rpartition("/")[0]
         return file or name
 
-    def _list(self, record: InputRow, **outcome: Any) -> None:
+    def _list(self, record: Record, **outcome: Any) -> None:
         if self._listing:
             with accessing("write", self._listing.name):
                 self._listing.write(json.dumps({"file": record.file, record.unit: record.number} | outcome) + "\n")
 
 
-def _count(causes: dict[str, _Cause], key: str, description: str, record: InputRow) -> None:
+def _count(causes: dict[str, _Cause], key: str, description: str, record: Record) -> None:
     cause = causes.setdefault(key, _Cause(description))
     cause.count += 1
     if len(cause.first_records) < _NAMED_RECORDS:
         cause.first_records.append(replace(record, content=""))
 
 
-def _places(records: list[InputRow]) -> str:
+def _places(records: list[Record]) -> str:
     """List records without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"."""
     places = []
     for _, (first, *others) in groupby(records, key=lambda record: record.file):

@@ -19,14 +19,20 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.chat.messages import Message
-from dflash_extract.chat.reading import unread
-from dflash_extract.chat.shapes import Conversation, Shape, recognise
-from dflash_extract.chat.tokens import Tokens, require_in_vocabulary, whole_numbers
-from dflash_extract.chat.tools import Tools
-from dflash_extract.chat.turns import choose_answers, is_to_learn, remark_on_unanswered_end, take_served_answers
-from dflash_extract.inputs.naming import source_of
-from dflash_extract.inputs.rows import InputRow, Unusable, is_ignored
+from dflash_extract.checkpoint.info import placeholder_tokens
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.conversations.columns import parse_record, source_of
+from dflash_extract.conversations.fields import unread_warning
+from dflash_extract.conversations.types import (
+    Conversation,
+    Example,
+    Message,
+    Tokens,
+    Tools,
+    as_integers,
+    require_in_vocabulary,
+)
+from dflash_extract.inputs.records import Record, Unusable, is_ignored
 from dflash_extract.masks import probes
 from dflash_extract.masks.adapt import Warn, adapt_messages
 from dflash_extract.masks.answers import MarkedText, mark_answers, tokenise
@@ -34,11 +40,10 @@ from dflash_extract.masks.prerendered import ANY_HEADER, ChatMarkup
 from dflash_extract.masks.rendering import TemplateLimitError, variables_used
 from dflash_extract.masks.special_tokens import SpecialTokens, TurnEnds
 from dflash_extract.masks.template import THINK, Template
+from dflash_extract.masks.turns import choose_answers, is_to_learn, take_served_answers, warn_of_unanswered_end
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.info import placeholder_tokens
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 
 # transformers uses these names itself when it renders a template.
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
@@ -50,7 +55,7 @@ _WORDS_CONSIDERED = 50
 class Encoded:
     """What became of one record: its documents, or the fault that makes it unusable."""
 
-    row: InputRow  # without its content, which a worker process need not send back
+    row: Record  # without its content, which a worker process need not send back
     documents: list[Tokens] = field(default_factory=list)
     source: str = ""  # its name
     opening: bytes = b""  # a digest that is the same for all records of one conversation, if this is one
@@ -75,7 +80,7 @@ class Encoder:
         if settings.chat_template:
             self._template_name = f"--chat-template {settings.chat_template}"
 
-    def documents(self, record: InputRow) -> Encoded:
+    def documents(self, record: Record) -> Encoded:
         """Encode a record for training, as documents of at most `max_length` tokens."""
         with self._result_for(record) as result:
             warn = result.remarks.add
@@ -83,7 +88,7 @@ class Encoder:
             result.source = source_of(record, fields, self.settings, warn)
             if isinstance(fields.get("sampling"), dict):  # any value that JSON cannot hold becomes text
                 result.sampling = json.loads(to_json(fields["sampling"], default=str))
-            shape = recognise(fields, self.settings, warn)
+            shape = parse_record(fields, self.settings, warn)
             if isinstance(shape, Tokens):
                 documents = [shape]
             elif isinstance(shape, str):
@@ -94,20 +99,20 @@ class Encoder:
             result.opening = self._opening_digest(shape, result.documents[0].ids)
         return result
 
-    def prompt(self, record: InputRow) -> Encoded:
+    def prompt(self, record: Record) -> Encoded:
         """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
         with self._result_for(record) as result:
             warn = result.remarks.add
             fields = record.fields()
             result.source = source_of(record, fields, self.settings, warn)
-            shape = recognise(fields, self.settings, warn)
+            shape = parse_record(fields, self.settings, warn)
             result.documents = [self.prompt_document(shape, warn)]
             if isinstance(shape, Conversation):
                 result.conversation = shape
         return result
 
     @contextmanager
-    def _result_for(self, record: InputRow) -> Iterator[Encoded]:
+    def _result_for(self, record: Record) -> Iterator[Encoded]:
         result = Encoded(replace(record, content=""))
         try:
             yield result
@@ -118,7 +123,7 @@ class Encoder:
             raise DFlashError(f"{record.place}: {cause}; correct the template, or give another") from None
 
     def _conversation_documents(self, conversation: Conversation, warn: Warn) -> list[Tokens]:
-        remark_on_unanswered_end(conversation.messages, warn)
+        warn_of_unanswered_end(conversation.messages, warn)
         served, messages = take_served_answers(conversation.messages, self.max_length)
         served_documents = self._served_documents(served, replace(conversation, messages=messages), warn)
         if served and not any(is_to_learn(message) for message in messages):
@@ -141,9 +146,9 @@ class Encoder:
         """Make a document of each answer's ids, and merge it with the one before if that is the start of its prompt."""
         documents: list[Tokens] = []
         for turn, answer in answers.items():
-            answer_ids = whole_numbers(answer.served.token_ids, "token_ids")
+            answer_ids = as_integers(answer.served.token_ids, "token_ids")
             if answer.served.prompt_token_ids:
-                prompt_ids = whole_numbers(answer.served.prompt_token_ids, "prompt_token_ids")
+                prompt_ids = as_integers(answer.served.prompt_token_ids, "prompt_token_ids")
             else:
                 prompt_ids = self._prompt_ids(conversation, conversation.messages[:turn], warn)
             require_in_vocabulary(answer_ids, self.pretrained.vocab_size)
@@ -235,7 +240,7 @@ class Encoder:
                 cause = "an image, video or audio placeholder token without its input"
                 raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
 
-    def _opening_digest(self, shape: Shape, ids: np.ndarray) -> bytes:
+    def _opening_digest(self, shape: Example, ids: np.ndarray) -> bytes:
         """Later records of a log may rewrite or mask the earlier answers, but they begin with the same question."""
         if isinstance(shape, Conversation):
             roles = [message.role for message in shape.messages]
@@ -246,7 +251,7 @@ class Encoder:
         question, header, _ = ids.tobytes().partition(self._answer_header)
         return hashlib.sha256(question).digest() if header else b""
 
-    def prompt_document(self, shape: Shape, warn: Warn) -> Tokens:
+    def prompt_document(self, shape: Example, warn: Warn) -> Tokens:
         """Return the tokens that the target is to answer, or raise `Unusable`."""
         if isinstance(shape, Tokens):
             ids = shape.ids[: shape.mask.argmax()] if shape.mask.any() else shape.ids
@@ -275,7 +280,11 @@ class Encoder:
         for name in map(str, conversation.options):
             paths = (name, f"chat_template_kwargs.{name}")
             if name not in variables_used(template.text) and not any(is_ignored(path, self.settings) for path in paths):
-                warn(unread(name, f"template option {name!a:.80} not read, since the template has none of that name"))
+                warn(
+                    unread_warning(
+                        name, f"template option {name!a:.80} not read, since the template has none of that name"
+                    )
+                )
         return template, adapt_messages(messages, conversation.tools, template, warn)
 
     def template(self, options: dict[str, Any], tools: Tools = None) -> Template:

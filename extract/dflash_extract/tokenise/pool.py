@@ -15,16 +15,16 @@ from datetime import date
 
 import numpy as np
 
-from dflash_extract.inputs.rows import InputRow
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.inputs.records import Record
 from dflash_extract.settings import DataSettings
-from dflash_extract.target.pretrained import PretrainedTarget
 from dflash_extract.tokenise.counts import RecordCounts
 from dflash_extract.tokenise.encoder import Encoded, Encoder
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent
 from dflash_shared.terminal import progress
 
-Job = Callable[[Encoder, InputRow], Encoded]  # Encoder.documents or Encoder.prompt
+Job = Callable[[Encoder, Record], Encoded]  # Encoder.documents or Encoder.prompt
 
 _ALONE_SECONDS = 5.0  # about what starting the workers takes
 _CHUNK_RECORDS = 128
@@ -35,7 +35,7 @@ _worker_encoder: Encoder | None = None  # set only in a worker process
 
 
 def encode_and_count(
-    records: Iterable[InputRow], encoder: Encoder, job: Job, counts: RecordCounts, is_counted: np.ndarray | None = None
+    records: Iterable[Record], encoder: Encoder, job: Job, counts: RecordCounts, is_counted: np.ndarray | None = None
 ) -> Iterator[Encoded]:
     """Encode the records under a progress bar, and count their faults and warnings. Stop early if all are unusable.
 
@@ -51,7 +51,7 @@ def encode_and_count(
             yield encoded
 
 
-def encode_in_order(records: Iterable[InputRow], encoder: Encoder, job: Job) -> Iterator[Encoded]:
+def encode_in_order(records: Iterable[Record], encoder: Encoder, job: Job) -> Iterator[Encoded]:
     """Yield `job(encoder, record)` for each record, on as many processes as `--tokenise-workers` asks for."""
     records = iter(records)
     workers = encoder.settings.tokenise_workers or _usable_cores()
@@ -70,7 +70,7 @@ def encode_in_order(records: Iterable[InputRow], encoder: Encoder, job: Job) -> 
     yield from _encode_on_workers(records, encoder, job, workers)
 
 
-def _encode_on_workers(records: Iterator[InputRow], encoder: Encoder, job: Job, workers: int) -> Iterator[Encoded]:
+def _encode_on_workers(records: Iterator[Record], encoder: Encoder, job: Job, workers: int) -> Iterator[Encoded]:
     # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
@@ -92,7 +92,7 @@ def _encode_on_workers(records: Iterator[InputRow], encoder: Encoder, job: Job, 
         pool.shutdown(cancel_futures=True)
 
 
-def _encode_chunk(job: Job, chunk: list[InputRow], settings: DataSettings, today: date, length: int) -> list[Encoded]:
+def _encode_chunk(job: Job, chunk: list[Record], settings: DataSettings, today: date, length: int) -> list[Encoded]:
     """The first chunk builds the encoder, since the pool takes an error in its initializer for the worker's death."""
     global _worker_encoder
     if _worker_encoder is None:
@@ -108,8 +108,8 @@ def _usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _chunks(records: Iterator[InputRow]) -> Iterator[list[InputRow]]:
-    chunk: list[InputRow] = []
+def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
     characters = 0
     for record in records:
         chunk.append(record)

@@ -20,11 +20,10 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.conversations import Conversations
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import layout
-from dflash_shared.store.conversations import Conversations
-from dflash_shared.store.layout import Manifest
-from dflash_shared.store.row_formats import RowFormat, split_arrays
+from dflash_shared.store.layout import Manifest, TokenFormat, split_arrays
 
 CHUNK_TOKENS = 64  # reading a document wastes one chunk on average
 _MAX_FLAT_CHUNK_TOKENS = 4096
@@ -87,8 +86,8 @@ def table_files(name: str, table: np.ndarray) -> Iterator[File]:
         table = structured_to_unstructured(table)
     row_shape = table.shape[1:]
     row_bytes = table.itemsize * math.prod(row_shape)
-    chunk_rows = max(1, min(len(table), _TABLE_CHUNK_BYTES // row_bytes))
-    array, files = _array_in_memory(table.shape, table.dtype, chunks=(chunk_rows, *row_shape), shards=None)
+    chunk_tokens = max(1, min(len(table), _TABLE_CHUNK_BYTES // row_bytes))
+    array, files = _array_in_memory(table.shape, table.dtype, chunks=(chunk_tokens, *row_shape), shards=None)
     array[:] = table
     yield f"{PurePosixPath(name).parent}/{layout.NODE}", _group_metadata({})
     for key in sorted(files):
@@ -109,7 +108,7 @@ def _group_metadata(attributes: dict[str, Any]) -> bytes:
     return to_json({"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=2).encode()
 
 
-def _chunk_tokens(manifest: Manifest, entry: RowFormat) -> int:
+def _chunk_tokens(manifest: Manifest, entry: TokenFormat) -> int:
     if entry.shape:
         return CHUNK_TOKENS
     # Ids and masks are a few bytes a token, and need longer chunks to compress at all. Chunks must divide a shard.

@@ -9,7 +9,6 @@ Three threads overlap, so that the device never waits:
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,18 +16,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_extract.target.batching import default_batch_tokens
-from dflash_extract.target.compiling import compiled
-from dflash_extract.target.runner import Runner
-from dflash_extract.target.states import require_finite
-from dflash_extract.target.teacher import TopKTeacher
-from dflash_extract.target.trees import SHORTEST_CUT, Batch, OwnRows, Tree, make_batches, make_trees
-from dflash_extract.workers.claims import Claim, ClaimLost
+from dflash_extract.engines.batching import (
+    MIN_BATCH_TOKENS,
+    Batch,
+    OwnTokens,
+    Tree,
+    default_batch_tokens,
+    make_batches,
+    make_trees,
+)
+from dflash_extract.engines.compiling import compiled
+from dflash_extract.engines.runner import Runner, require_finite
+from dflash_extract.engines.teacher import TopKTeacher
 from dflash_extract.write.arrays import File, shard_file
 from dflash_extract.write.writer import in_background, write_shard
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import codecs, layout, lookup
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
@@ -66,7 +70,7 @@ def read_planned_shard(part: Part, split: str, shard: int) -> PlannedShard:
         if entry["borrowed"]:  # shared tokens are stored with their parent's mask
             loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))
         has_teacher[offsets[:-1][loss_mask[1:].numpy()]] = True
-        owned.append(OwnRows.from_rows(offsets, int(entry["borrowed"])))
+        owned.append(OwnTokens.from_offsets(offsets, int(entry["borrowed"])))
     names = [part.manifest.name_of(entry) for entry in entries]
     return PlannedShard(arrays["tokens"], has_teacher, make_trees(owned), entries["start"] - first, names)
 
@@ -133,38 +137,25 @@ class ComputedShard(NamedTuple):
 
 
 class ShardMaker:
-    """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch.
+    """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch."""
 
-    Each read and write of the store is within a block of `using_store`.
-    """
-
-    def __init__(
-        self,
-        target: Runner,
-        part: Part,
-        batch_tokens: int | None,
-        advance: Callable[[int], object],
-        using_store: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> None:
+    def __init__(self, target: Runner, part: Part, batch_tokens: int | None, advance: Callable[[int], object]) -> None:
         self._target = target
         self._part = part
         self._batch_tokens = batch_tokens or default_batch_tokens(target.device.type)
         self._advance = advance
-        self._using_store = using_store
         self._teacher = TopKTeacher(target.head, part.manifest.top_k, is_compiled=target.is_compiled)
         self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # by split
 
-    def fill(self, claims: Iterable[Claim]) -> None:
-        """Compute and commit the claimed shards. Each is compressed and written while the next is computed."""
+    def fill(self, shards: Iterable[layout.Shard]) -> None:
+        """Compute and commit these shards. Each is compressed and written while the next is computed."""
         with in_background(1) as submit:
-            for claim in claims:
-                submit(self._write, claim, self.compute(*claim.shard))
+            for shard in shards:
+                submit(self._write, shard, self.compute(*shard))
 
     def compute(self, split: str, shard: int) -> ComputedShard:
         """Queue all of a shard's batches on the device. If memory runs out, try again with smaller batches."""
-        with self._using_store():
-            planned = read_planned_shard(self._part, split, shard)
-            self._part.codec(split, self._part.manifest.layers)  # its tables are read on first use
+        planned = read_planned_shard(self._part, split, shard)
         collector = Collector(len(planned.tokens))
         while not self._queue_batches(planned, split, collector):
             pass
@@ -187,7 +178,7 @@ class ShardMaker:
         """Limit all later batches to half of the one that ran out of memory."""
         lengths = [len(offsets) for offsets in failed.rows]
         failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
-        can_be_cut = self._target.takes_pieces and failed_tokens > SHORTEST_CUT
+        can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS
         has_several_documents = len(lengths) > 1 and failed.lineage is None
         if not can_be_cut and not has_several_documents:
             raise DFlashError(
@@ -234,9 +225,8 @@ class ShardMaker:
         # The codec begins by rounding to bfloat16, but the compiler would skip that step.
         return self._compiled_encoders[split](hidden.bfloat16())
 
-    def _write(self, claim: Claim, computed: ComputedShard) -> None:
-        """Commit a shard, unless it has passed to another worker. That one's bytes may differ, and must stay."""
-        split, shard = claim.shard
+    def _write(self, place: layout.Shard, computed: ComputedShard) -> None:
+        split, shard = place
         manifest = self._part.manifest
         arrays = computed.collector.arrays()
         is_finite = arrays.pop(_IS_FINITE)
@@ -246,6 +236,4 @@ class ShardMaker:
             return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
 
         files = in_threads(compressed, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
-        with suppress(ClaimLost), self._using_store():
-            write_shard(self._part.location, manifest.id, claim.shard, files, require_owner=claim.require)
-            claim.fulfil()
+        write_shard(self._part.location, manifest.id, place, files)

@@ -8,10 +8,9 @@ import numpy as np
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.codecs import EXACT
-from dflash_shared.store.layout import Manifest, Shard
-from dflash_shared.store.lookup import own_lengths, taught_rows
+from dflash_shared.store.layout import Manifest, Shard, split_arrays
+from dflash_shared.store.lookup import own_lengths, teacher_tokens
 from dflash_shared.store.part import Part
-from dflash_shared.store.row_formats import split_arrays
 
 # The factors are the shares that zstd leaves, measured on SmolLM2.
 _BFLOAT16_BYTES = 0.8 * 2
@@ -30,7 +29,7 @@ def data_bytes(manifest: Manifest, indexes: dict[str, np.ndarray]) -> int:
         arrays = split_arrays(manifest, split)
         columns = sum(arrays[name].shape[0] for name in manifest.state_arrays(split, manifest.layers))
         state_bytes = _BFLOAT16_BYTES * columns if manifest.splits[split].codec == EXACT else columns
-        total += own_lengths(index).sum() * (state_bytes + _TOKEN_BYTES) + taught_rows(index) * teacher_bytes
+        total += own_lengths(index).sum() * (state_bytes + _TOKEN_BYTES) + teacher_tokens(index) * teacher_bytes
     return round(total)
 
 

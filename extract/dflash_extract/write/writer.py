@@ -21,12 +21,11 @@ from dflash_extract.write.arrays import File
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import Folder
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
 from dflash_shared.store.layout import NODE, Manifest, Shard, StoredManifest, parse_manifest, part_location
 from dflash_shared.store.part import Part
-from dflash_shared.store.planned import PLANNED_FILE
-from dflash_shared.store.records import COMPLETE, PLAN, Record, Stamps
+from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
 
 _PLAN_WRITES_AT_ONCE = 8
@@ -74,21 +73,10 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     _commit(part, PLAN, parse_manifest(manifest_file, part).id, body)
 
 
-def write_shard(
-    part: Location, part_id: str, shard: Shard, files: Iterable[File], require_owner: Callable[[], None] | None = None
-) -> None:
-    """Write a shard's files, wait until all of them are stored, and commit them. Only then does the shard count.
-
-    If the shard may pass to another worker, `require_owner` must raise from then on. That worker's files and record
-    then stand, however late this one wakes.
-    """
-    name = records.shard_record(*shard)
-    if require_owner is None:
-        _commit(part, name, part_id, {"files": _write_files(part.write, files, _SHARD_WRITES_AT_ONCE)})
-        return
-    write = partial(part.write_fenced, require_owner=require_owner)
-    stamps = _write_files(write, files, _SHARD_WRITES_AT_ONCE)
-    write(records.record_key(name), records.seal({"record": name, "id": part_id, "files": stamps}))
+def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File]) -> None:
+    """Write a shard's files, wait until all of them are stored, and commit them. Only then does the shard count."""
+    stamps = _write_files(part.write, files, _SHARD_WRITES_AT_ONCE)
+    _commit(part, records.shard_record(*shard), part_id, {"files": stamps})
 
 
 def finish(part: Location, manifest: Manifest) -> None:

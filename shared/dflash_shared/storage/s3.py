@@ -104,16 +104,6 @@ class Bucket:
             return self.write(name, content, IfNoneMatch="*")
         return self.write(name, content, IfMatch=version)
 
-    def write_fenced(self, name: str, content: bytes, require_owner: Callable[[], None]) -> None:
-        """Whatever a later owner writes changes the version that was seen before the check, and so fails this write."""
-        version = None  # most objects are new
-        while True:
-            require_owner()
-            if self.write_if(name, content, version):
-                return
-            metadata = self._head(name)
-            version = metadata and metadata["ETag"]
-
     def delete(self, name: str) -> None:
         self._request("write", self.api.delete_object, Key=name, ignore=["NoSuchKey"])  # only GCS minds a missing one
 

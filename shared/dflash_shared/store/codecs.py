@@ -213,6 +213,3 @@ def joint_columns(components: int) -> int:
     if components == 0:
         return 0
     return packed_columns(components, _COMPONENTS_PER_BYTE)
-
-
-stored_row = layer_format  # SHIM

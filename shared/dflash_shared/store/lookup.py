@@ -77,6 +77,3 @@ def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
     for answer in answers:
         mask[answer["begin"] : answer["end"]] = True
     return torch.from_numpy(mask)
-
-
-taught_rows = teacher_tokens  # SHIM

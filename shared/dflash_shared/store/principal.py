@@ -177,7 +177,3 @@ def _encode_band(values: Tensor, codebook: Tensor) -> list[Tensor]:
     rounded = F.embedding(codes.int(), codebook).flatten(1)
     least_squares_gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
     return [codes, *gain_to_bytes(least_squares_gain)]
-
-
-row_bytes = token_bytes  # SHIM
-SMALLEST_ROW = MIN_TOKEN_BYTES  # SHIM

@@ -162,7 +162,7 @@ def test_a_template_prints_the_stores_date_in_a_later_append(target, tmp_path, m
     rows = [chat(f"{n}", "a") for n in range(5)]
     flags = {"model": target, "store": tmp_path / "s", "chat_template": tmp_path / "t.jinja"}
     extract("run", data=write_rows(tmp_path / "d.jsonl", rows[:4]), **flags)
-    monkeypatch.setattr("dflash_extract.target.pretrained.date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
+    monkeypatch.setattr("dflash_extract.checkpoint.pretrained.date", SimpleNamespace(today=lambda: date(2001, 2, 3)))
     assert extract.json("run", data=write_rows(tmp_path / "d.jsonl", rows), append=True, **flags)["documents"] == 5
 
 

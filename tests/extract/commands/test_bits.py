@@ -10,7 +10,7 @@ import torch
 
 from dflash_extract.calibrate.fitting import fit_principal
 from dflash_extract.calibrate.sample import measure_states
-from dflash_extract.target.forward import Target
+from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_shared import open_store
 from dflash_shared.store.reader import Document
 from support.helpers import SMALL_DRAFTER, WIDTH, extract, read_lines, snapshot, token_rows, train, write_rows
@@ -195,7 +195,9 @@ def test_appended_data_gets_its_own_tables_only_if_it_is_of_another_kind(target,
         assert snapshot(tmp_path / "s") == whole
 
     short = write_rows(tmp_path / "short.jsonl", rows_of(range(4, 9), seed=3, prefix=4, own=50))
-    with mock.patch.object(Target, "forward", autospec=True, side_effect=Target.forward) as forward:
+    with mock.patch.object(
+        TransformersRunner, "forward", autospec=True, side_effect=TransformersRunner.forward
+    ) as forward:
         extract("run", data=short, store=tmp_path / "s", append=True, max_length=40, **flags)
     assert max(len(tokens) for call in forward.call_args_list for tokens in call.args[1]) == 40
 

@@ -22,7 +22,7 @@ GOOD = json.dumps(chat("q", "a")).encode() + b"\n"
         (b"[1, 2]\n", "row 1: not a JSON object"),
         (b"\x80\x81\x82", "not UTF-8"),
         (GOOD.replace(b"q", "é".encode()) + GOOD.replace(b"q", b"\xe9"), "line 2: not valid Unicode"),
-        (b'{"words": "hi"}', "line 1: no known columns (the row has 'words')"),
+        (b'{"words": "hi"}', "line 1: no known columns (it has 'words')"),
         (b'{"messages": "hi"}', "not a list of objects"),
         (GOOD.replace(b"assistant", b"bot2"), "an unknown role ('bot2')"),
         (GOOD.replace(b'"a"', b"null"), "has no content"),

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
-from dflash_extract.chat import pool
+from dflash_extract.tokenise import pool
 from dflash_shared import open_store
 from support.helpers import ROOT, TEMPLATE, arguments, chat, extract, read_lines, snapshot, write_rows
 from support.templates import said, user
@@ -30,7 +30,7 @@ def mixed(tmp_path):
 def test_unusable_rows_are_counted_by_cause_and_listed(target, mixed, tmp_path):
     flags = {"model": target, "data": mixed, "store": tmp_path / "s", "unusable_list": tmp_path / "bad.jsonl"}
     notes = CliRunner().invoke(extract.app, arguments("run", **flags)).stderr
-    assert "2 of 30 rows left out: images" in notes and f"{mixed} line 1, 29\n" in notes
+    assert "2 of 30 records left out: images" in notes and f"{mixed} line 1, 29\n" in notes
     listed = [(entry["file"], entry["line"], entry["cause"]) for entry in read_lines(tmp_path / "bad.jsonl")]
     media = "images, audio or video"
     assert listed == [(str(mixed), 1, media), (str(mixed), 29, media), (str(mixed), 30, "not valid JSON")]
@@ -42,7 +42,7 @@ def test_unusable_rows_are_counted_by_cause_and_listed(target, mixed, tmp_path):
 def test_too_many_stop_the_run_before_the_weights_are_needed(weightless, mixed, tmp_path):
     flags = {"model": weightless, "data": mixed, "store": tmp_path / "s"}
     error = extract.refusal("run", max_unusable=0.09, **flags)
-    assert f"{mixed} line 1: images" in error and "3 of 30 rows" in error and not (tmp_path / "s").exists()
+    assert f"{mixed} line 1: images" in error and "3 of 30 records" in error and not (tmp_path / "s").exists()
     before = mixed.read_bytes()
     assert "holds something else" in extract.refusal("run", unusable_list=mixed, **flags)
     assert mixed.read_bytes() == before

@@ -8,7 +8,7 @@ import pytest
 
 from dflash_extract.generate import connection
 from dflash_extract.generate.connection import Connection
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import GenerateSettings
 from dflash_shared import DFlashError
 from support.mocks import serving

@@ -107,7 +107,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(target, tmp_path
     flags = {"data": write_rows(tmp_path / "d.jsonl", [chat("a"), chat("b")]), "chat_template": tmp_path / "t.jinja"}
     for day in (1, 2):
         monkeypatch.setattr(
-            "dflash_extract.target.pretrained.date", SimpleNamespace(today=lambda day=day: date(2026, 3, day))
+            "dflash_extract.checkpoint.pretrained.date", SimpleNamespace(today=lambda day=day: date(2026, 3, day))
         )
         extract("generate", model=target, out=tmp_path / "o.jsonl", max_new_tokens=1, limit=day, **flags)
     tokenizer = transformers.AutoTokenizer.from_pretrained(target)

@@ -9,7 +9,6 @@ import tomli_w
 from dflash_extract.inputs.sources import data_files, is_same_data
 from dflash_extract.settings import DataSettings
 from support.helpers import SMALL_DRAFTER, chat, extract, read_lines, token_rows, train, write_rows
-from support.processes import forked_children
 
 # A user's own files, with the names that ours have.
 OWN_FILES = ["more/config.json", "more/report.csv", "more/run.json", "more/zarr.json", "train.jsonl"]
@@ -27,8 +26,7 @@ def project(tmp_path_factory, store, run, target):
     train("export", run, out=folder / "drafter")
     sweep = folder.parent / "sweep.toml"
     sweep.write_text(tomli_w.dumps({"base": {"store": str(store.path), "steps": 1} | SMALL_DRAFTER, "seeds": [0]}))
-    with forked_children("train"):
-        train("sweep", sweep, out=folder / "sweep")
+    train("sweep", sweep, out=folder / "sweep")
     train("report", folder / "sweep", out=folder / "tables")
     data = write_rows(folder.parent / "bad.jsonl", [chat("q", "a"), {}])
     extract("preview", model=target, data=data, max_unusable=1, unusable_list=folder / "left out.jsonl")

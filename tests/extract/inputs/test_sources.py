@@ -77,8 +77,12 @@ def test_preview_a_dry_run_and_info_count_alike_and_an_append_adds(target, tmp_p
 def test_a_column_names_the_rows_through_generate(target, tmp_path):
     rows = [chat(f"q{n}") | {"meta": {"topic": topic}} for n, topic in enumerate(["maths", " code ", 7, None])]
     flags = {"model": target, "data": write_rows(tmp_path / "p.jsonl", rows), "out": "o.jsonl", "max_new_tokens": 4}
-    assert "no row has text or a number in --source-column" in extract.refusal("generate", source_column="x", **flags)
-    assert "1 of 4 rows: nothing in --source-column" in extract.notes("generate", source_column="meta.topic", **flags)
+    assert "no record has text or a number in --source-column" in extract.refusal(
+        "generate", source_column="x", **flags
+    )
+    assert "1 of 4 records: nothing in --source-column" in extract.notes(
+        "generate", source_column="meta.topic", **flags
+    )
     assert "under the source maths, which is now p" in extract.notes("generate", **flags)
     assert "which is now x" in extract.refusal("generate", **flags | {"data": "x=p.jsonl"})
     assert "not read" not in extract.notes("run", model=target, data="o.jsonl", store="s", val_fraction=0)

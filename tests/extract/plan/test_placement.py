@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
+from dflash_extract.engines import prefix_cache
+from dflash_extract.engines.transformers import delta_net, packing
+from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_extract.plan import placement
-from dflash_extract.target import delta_net, lineage, packing
-from dflash_extract.target.forward import Target
 from dflash_shared import open_store
 from support.forward import EXACT, assert_store_equals_forward_pass, delta_rule_by_token, slow_forgetting_hybrid
 from support.helpers import ROOT, SIZES, branching_rows, extract, load_target, make_target, snapshot, write_rows
@@ -91,14 +92,14 @@ def test_the_target_runs_on_each_stored_token_once_in_batches_of_the_size_asked(
     extract("run", **flags)
     (flags["store"] / "commits/train-000000.json").unlink()
     sizes = []
-    forward = Target.forward
+    forward = TransformersRunner.forward
 
     def counting(target, documents, *rest):
-        if hasattr(target, "takes_pieces") and sum(map(len, documents)) > 8:  # and not one of its checks
+        if hasattr(target, "has_prefix_cache") and sum(map(len, documents)) > 8:  # and not one of its checks
             sizes.append(sum(map(len, documents)))
         return forward(target, documents, *rest)
 
-    monkeypatch.setattr(Target, "forward", counting)
+    monkeypatch.setattr(TransformersRunner, "forward", counting)
     facts = extract.json("run", batch_tokens=64, **flags)
     assert facts["stored_tokens"] - 8 <= sum(sizes) <= facts["stored_tokens"] and max(sizes) == 64
 
@@ -139,8 +140,8 @@ def test_longrope_shares_nothing_where_the_length_changes_the_states(flags, tmp_
 
 
 def test_a_target_that_forgets_its_prefix_is_refused_before_anything_is_written(flags, monkeypatch):
-    monkeypatch.setattr(lineage, "rows_through", lambda *_: torch.zeros(0, dtype=torch.long).numpy())
-    assert "other states in pieces than whole" in extract.refusal("run", **flags)
+    monkeypatch.setattr(prefix_cache, "offsets_through", lambda *_: torch.zeros(0, dtype=torch.long).numpy())
+    assert "other states with a prefix cache than without" in extract.refusal("run", **flags)
     assert not (flags["store"] / "zarr.json").exists()
 
 

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from dflash_extract.chat.shapes import recognise
-from dflash_extract.inputs.rows import InputRow
+from dflash_extract.conversations.columns import parse_record
+from dflash_extract.inputs.records import Record
 from dflash_extract.settings import DataSettings
 from dflash_extract.tokenise.counts import counting_records
 from dflash_shared.errors import AccessError
@@ -73,7 +73,7 @@ def test_what_generate_writes_through_a_server_is_all_read(tmp_path):
     (row,), _ = generate_through(tmp_path, [CONVERSATIONS["tools"]], lambda _request: answer)
     assert "regenerated" in row["messages"][1]
     remarks = set()
-    recognise(row, DataSettings(model="unused", data=["unused"]), remarks.add)
+    parse_record(row, DataSettings(model="unused", data=["unused"]), remarks.add)
     assert not remarks
 
 
@@ -87,4 +87,4 @@ def test_a_list_that_cannot_be_written_is_named(tmp_path, name, cause):
     settings = DataSettings(model="unused", data=["unused"], unusable_list=tmp_path / name)
     refusal = pytest.raises(AccessError, match=rf"cannot write \S+{name} \({cause}")
     with files_limited_to(10), refusal, counting_records(settings) as counts:
-        counts.add(InputRow("a.jsonl", 1, ""), None, ["changed"])
+        counts.add(Record("a.jsonl", 1, ""), None, ["changed"])

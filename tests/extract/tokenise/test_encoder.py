@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from dflash_extract.inputs.rows import Unusable
+from dflash_extract.inputs.records import Unusable
 from dflash_shared import DFlashError
 from support.helpers import REAL_MODEL, TEMPLATE, chat, make_target
 from support.templates import Masker, answers, said, user

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 from dflash_extract.write.arrays import shard_file, skeleton
-from dflash_shared.store.row_formats import split_arrays
+from dflash_shared.store.layout import split_arrays
 
 
 @pytest.mark.parametrize("shard_rows", [64 * 7, 8192])

@@ -1,12 +1,12 @@
 import torch
 
-from dflash_extract.target.forward import Target
+from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_shared import open_store
 from support.helpers import extract
 
 
 def test_running_out_of_memory_halves_the_batch_and_retries(store, store_flags, tmp_path, monkeypatch):
-    forward = Target.forward
+    forward = TransformersRunner.forward
     room = 70  # tokens
     refused = []
 
@@ -16,7 +16,7 @@ def test_running_out_of_memory_halves_the_batch_and_retries(store, store_flags, 
             raise torch.OutOfMemoryError
         return forward(self, documents, *rest)
 
-    monkeypatch.setattr(Target, "forward", small_device)
+    monkeypatch.setattr(TransformersRunner, "forward", small_device)
     extract("run", store=tmp_path / "s", **store_flags)
     assert 1 <= len(refused) <= 2  # the smaller size is kept
     for got, expected in zip(open_store(tmp_path / "s").documents(), store.documents(), strict=True):

@@ -173,6 +173,6 @@ def test_a_write_that_fails_is_an_error_and_resumes(clean, flags, tmp_path):
 
 def test_a_store_that_cannot_fit_is_refused_before_the_weights_load(flags, tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda _: 2000)
-    monkeypatch.setattr("dflash_extract.target.loading.load_model", None)
+    monkeypatch.setattr("dflash_extract.checkpoint.loading.load_model", None)
     assert "its disk has 2.0 kB free" in extract.refusal("run", store=tmp_path / "s", **flags)
     assert not list(tmp_path.iterdir())

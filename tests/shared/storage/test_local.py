@@ -16,7 +16,7 @@ from dflash_shared import DFlashError, open_store
 from dflash_shared.errors import AccessError, accessing
 from dflash_shared.storage.local import sole_writer, write_atomically
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.scratch import ScratchFolder
+from dflash_shared.storage.s3_mirror import ScratchFolder
 from dflash_shared.store.cache import DocumentCache
 from support.full_disk import files_limited_to
 from support.helpers import SMALL_DRAFTER, extract, train
@@ -112,19 +112,6 @@ def test_only_the_first_create_wins(has_links, tmp_path, monkeypatch):
     location = Location(tmp_path)
     assert [location.compare_and_swap("a/b", content) for content in (b"one", b"two", b"one")] == [True, False, True]
     assert [file.name for file in tmp_path.iterdir()] == ["a"]
-
-
-def test_a_writer_that_is_stopped_after_its_check_does_not_overwrite_the_next(tmp_path):
-    location = Location(tmp_path)
-
-    def check_and_be_overtaken():
-        if location.read("a/b"):
-            raise DFlashError("no longer the owner")
-        location.write_fenced("a/b", b"new", lambda: None)
-
-    with pytest.raises(DFlashError, match="no longer"):
-        location.write_fenced("a/b", b"late", check_and_be_overtaken)
-    assert location.read("a/b") == b"new"
 
 
 def test_only_a_dead_process_loses_its_temporary_folder(tmp_path, monkeypatch):

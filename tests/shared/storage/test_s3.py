@@ -21,7 +21,7 @@ import pytest
 import tenacity
 import torch
 
-from dflash_extract.workers import shards
+from dflash_extract.write import shards
 from dflash_shared import DFlashError, open_store
 from dflash_shared.errors import AccessError
 from dflash_shared.storage import lease, retry, s3
@@ -386,7 +386,7 @@ def test_a_file_too_large_for_one_put_goes_in_parts_and_keeps_its_conditions(ser
     bucket = s3.Bucket(BUCKET, before_write=lambda: None)
     stale_version = bucket.read("huge/shard").version
     assert not bucket.write_if("huge/shard", second, None) and store.read("shard") == first
-    store.write_fenced("shard", second, require_owner=lambda: None)
+    assert bucket.write_if("huge/shard", second, stale_version)
     assert not bucket.write_if("huge/shard", third, stale_version) and store.read("shard") == second
     assert not bucket.api.list_multipart_uploads(Bucket=bucket.name, Prefix="huge").get("Uploads")
 
@@ -503,20 +503,3 @@ def test_a_worker_trusts_a_slow_look_at_the_lease_but_not_a_very_slow_one(second
     monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: seconds if requests else 0))
     lease.under_lease(path, "holder").write("file", bytes(1 << 20))
     assert [request.method for request in requests] == looks * ["GET"] + ["PUT"]
-
-
-def test_a_writer_that_is_stopped_after_its_check_does_not_overwrite_the_next():
-    location = Location(f"{BUCKET}/fenced")
-    location.write("file", b"damaged")
-    checks = Counter()
-
-    def check_and_be_overtaken():
-        checks["made"] += 1
-        if location.read("file") == b"new":
-            raise DFlashError("no longer the owner")
-        if checks["made"] == 2:  # by now it knows the file's version
-            location.write_fenced("file", b"new", lambda: None)
-
-    with pytest.raises(DFlashError, match="no longer"):
-        location.write_fenced("file", b"late", check_and_be_overtaken)
-    assert location.read("file") == b"new"

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from dflash_extract.calibrate.principal_fit import fit_principal, leading_components, share_bytes
-from dflash_extract.calibrate.statistics import measure_states
+from dflash_extract.calibrate.fitting import fit_principal, leading_components, share_bytes
+from dflash_extract.calibrate.sample import measure_states
 from dflash_shared.store.principal import BAND_DENSITIES, most_components, token_bytes
 
 LAYERS, WIDTH = 5, 96

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from dflash_extract.store.arrays import manifest_file
+from dflash_extract.write.arrays import manifest_file
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from dflash_shared.store.part import Part

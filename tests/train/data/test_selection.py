@@ -110,7 +110,7 @@ def test_rows_grow_until_they_fill_their_anchors(target, tmp_path):
 @pytest.fixture(scope="module")
 def other(shared, target):
     data = write_rows(shared / "other.jsonl", token_rows(30, seed=9))
-    extract("run", model=target, data=data, store=shared / "other", codec="joint", top_k=12, val_fraction=0)
+    extract("run", model=target, data=data, store=shared / "other", bits=2, top_k=12, val_fraction=0)
     return open_store(shared / "other")
 
 

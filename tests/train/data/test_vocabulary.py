@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from dflash_train.data.batches import Batches
 from dflash_train.data.vocabulary import draw_sample
+from dflash_train.loss.distances import Objective, Slots
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.loss.slots import Objective, Slots
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, resolved, train
 
@@ -21,7 +21,7 @@ def case(seed):
     """Counts that follow Zipf's law with a third of the tokens unseen, a head, its inputs, labels and a teacher."""
     torch.manual_seed(seed)
     counts = (3000 / torch.arange(1, VOCAB + 1)).long() * (torch.arange(VOCAB) < 270)
-    head = Head(torch.randn(VOCAB, 8) / 4, (counts + 0.5).log() / 2, cap=None if seed % 2 else 5.0)
+    head = LMHead(torch.randn(VOCAB, 8) / 4, (counts + 0.5).log() / 2, cap=None if seed % 2 else 5.0)
     p = torch.randn(SLOTS, VOCAB).mul(3).softmax(1)
     top = p.topk(TOP_K)
     logprobs = torch.cat([top.values, 1 - top.values.sum(1, keepdim=True)], 1).log()

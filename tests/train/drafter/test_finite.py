@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_train.drafter.finite import is_finite
-from dflash_train.formats import checkpoints
+from dflash_train.run import checkpoints
 from support.helpers import train
 
 

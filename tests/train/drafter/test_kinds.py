@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dflash_shared.target_head import Head
-from dflash_train.data.batches import Batches, make_row
+from dflash_shared.target_head import LMHead
+from dflash_train.data.batches import Batches, make_sequence
 from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter.model import BlockOutputs
 from dflash_train.evaluation.matching import match_document
+from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import resolve
 from dflash_train.training.step import Trainer
 from dflash_train.weights.loading import load_drafter
 from support.helpers import SMALL_DRAFTER, resolved, train
@@ -43,7 +43,7 @@ def greedy_document(store):
 @each_variant
 @pytest.mark.parametrize("loss", ["kl", "mixed"])
 def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss, tmp_path, monkeypatch):
-    monkeypatch.setattr(Head, "chunk_rows", 9)
+    monkeypatch.setattr(LMHead, "chunk_tokens", 9)
     theirs = speculator(kind, store, tmp_path, **options)
     start = load_drafter(tmp_path).drafter
     own = {"loss": "tv", "ce_share": 0.1} if loss == "mixed" else {}
@@ -53,7 +53,7 @@ def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss
     settings = resolve(asked, store, start.config)
     trainer, document = Trainer(store, settings, CPU, start=start), greedy_document(store)
     anchors = torch.arange(1, len(document.tokens) - 5)
-    row = make_row([document], [anchors], settings)
+    row = make_sequence([document], [anchors], settings)
     result = trainer.forward(1, row)
     ours = (result.loss * result.weight).sum() / len(
         row.label_places
@@ -86,7 +86,7 @@ def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(sto
     ours = load_drafter(tmp_path).drafter
     document = greedy_document(store)
     embedding, head = store.embedding_and_head(CPU, torch.float32)
-    head = ours.own_head(head)
+    head = ours.own_lm_head(head)
     for anchor in range(1, len(document.tokens) - 5, 3):
         blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
         their_logits, their_tokens = zip(*drafted_by(theirs, document, anchor), strict=True)
@@ -106,11 +106,11 @@ def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(sto
         assert matches.chain[anchor] == agreed
 
 
-@pytest.mark.parametrize("chunk_rows", [8, 1000])
+@pytest.mark.parametrize("chunk_tokens", [8, 1000])
 def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_capped_head(
-    store, chunk_rows, monkeypatch
+    store, chunk_tokens, monkeypatch
 ):
-    monkeypatch.setattr(Head, "chunk_rows", chunk_rows)
+    monkeypatch.setattr(LMHead, "chunk_tokens", chunk_tokens)
     settings = resolved(store, drafter="dspark", loss="ce", weighting="streak", noise_start=0, train_vocab=150)
     trainer = Trainer(store, settings, CPU)
     drafter = shaken(trainer.drafter)

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from dflash_shared import open_store
-from dflash_train.data.batches import Batches, make_row
+from dflash_train.data.batches import Batches, make_sequence
 from dflash_train.drafter.lilicorr import sizes_of
 from dflash_train.drafter.model import BlockOutputs
+from dflash_train.optim.optimizers import matrix_names
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.optimizers import matrix_names
-from dflash_train.training.resolve import drafter_config, resolve
 from dflash_train.training.step import Trainer
 from dflash_train.weights.loading import load_drafter
 from dflash_train.weights.published import for_smaller_embedding
@@ -168,7 +168,7 @@ def lattice_of(drafter, row, embedding, head):
 def row_from_first_tokens(store, settings):
     """The second document's first block has no context, though another document's token comes before it."""
     documents = list(store.documents("val"))[:2]
-    return make_row(documents, [torch.tensor([0, 1, 20, 30])] * 2, settings)
+    return make_sequence(documents, [torch.tensor([0, 1, 20, 30])] * 2, settings)
 
 
 @torch.no_grad()

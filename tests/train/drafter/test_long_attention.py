@@ -5,7 +5,7 @@ import torch
 
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
-from dflash_train.training.account import account
+from dflash_train.training.estimate import estimate
 from dflash_train.training.step import Trainer
 from support.helpers import resolved
 
@@ -22,4 +22,4 @@ def test_the_loss_and_the_gradient_are_the_same(store, changes, monkeypatch):
     monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 500)
     in_groups = Trainer(store, settings, CPU).step(2, rows)
     assert (in_groups.loss, in_groups.grad_norm) == pytest.approx((whole.loss, whole.grad_norm), rel=1e-5)
-    assert account(store, settings, CPU, 1).flops_per_step > whole.flops  # it can be traced too
+    assert estimate(store, settings, CPU, 1).flops_per_step > whole.flops  # it can be traced too

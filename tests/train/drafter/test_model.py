@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.anchors import sample_anchors
-from dflash_train.data.blocks import make_blocks
+from dflash_shared.target_head import Embedding, LMHead
+from dflash_train.data.blocks import make_blocks, sample_anchors
 from dflash_train.drafter import attention
 from dflash_train.drafter.attention import padded_flex_attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig
@@ -32,7 +31,7 @@ def drafter(windows):
 def logits(model, documents, anchors, attention=plain_attention):
     states = torch.cat([each.hidden for each in documents])
     hidden = model(states, make_blocks(documents, anchors, 5), Embedding(WEIGHT), attention)
-    return Head(WEIGHT)(hidden)
+    return LMHead(WEIGHT)(hidden)
 
 
 def changed(original, rows):
@@ -110,6 +109,6 @@ def test_flex_attentions_gradients_equal_the_plain_paths(monkeypatch):
     states, gradients = torch.cat([each.hidden for each in DOCUMENTS]), []
     for path in (FLEX, plain_attention):
         hidden = model(states, blocks, Embedding(WEIGHT), path)
-        gradients.append(torch.autograd.grad(Head(WEIGHT)(hidden).logsumexp(-1).sum(), list(model.parameters())))
+        gradients.append(torch.autograd.grad(LMHead(WEIGHT)(hidden).logsumexp(-1).sum(), list(model.parameters())))
     for (name, _), flex, plain in zip(model.named_parameters(), *gradients, strict=True):
         assert (flex - plain).norm() < 1e-4 * plain.norm(), name

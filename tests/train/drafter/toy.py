@@ -27,7 +27,7 @@ class Toy(Drafter):
         to_keys=lambda config: {"dflash_config": {"toy_size": size_of(config)}},
         from_keys=lambda keys, weights: {"extras": {"size": keys["toy_size"]}},
         independent_slots=False,
-        reads_whole_blocks=True,
+        reads_block_outputs=True,
     )
 
     def __init__(self, config):
@@ -41,7 +41,7 @@ class Toy(Drafter):
         nn.init.zeros_(self.up.weight)
 
     def losses(self, inputs):
-        hidden = self.corrected(inputs.whole_blocks).flatten(0, 1)[inputs.places]
+        hidden = self.corrected(inputs.block_outputs).flatten(0, 1)[inputs.places]
         return inputs.head_loss(replace(inputs.slots, hidden=hidden), inputs.head)
 
     def drafting(self, outputs, head):

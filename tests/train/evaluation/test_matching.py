@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.anchors import anchor_candidates
-from dflash_train.data.blocks import make_blocks
+from dflash_shared.target_head import Embedding, LMHead
+from dflash_train.data.blocks import anchor_candidates, make_blocks
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.drafter.kinds import DRAFTERS
@@ -40,7 +39,7 @@ def inputs_of(drafter, mask=MASK, seed=5):
     own = document(mask, seed)
     weight = torch.randn(VOCAB, WIDTH, generator=torch.Generator().manual_seed(seed))
     own = replace(own, tokens=own.tokens % VOCAB)
-    return drafter, own, own.hidden, Embedding(weight), drafter.own_head(Head(weight, scale=0.3))
+    return drafter, own, own.hidden, Embedding(weight), drafter.own_lm_head(LMHead(weight, scale=0.3))
 
 
 def one_block(anchor, drafter, own, states, embedding, head):

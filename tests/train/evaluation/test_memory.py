@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.matching import match_document
-from dflash_train.training.tracing import Trace
+from dflash_train.training.estimate import Trace
 from support.helpers import VOCAB, WIDTH, document
 from support.traced_validation import peak_bytes, recipe_store
 
@@ -28,7 +28,7 @@ def traced_peak(prompt, answer):
     own = document([0] * prompt + [1] * answer)
     # Without its inference mode, in which the trace would not see the tensors inside an attention or a product.
     with torch.no_grad(), Trace() as trace:
-        match_document.__wrapped__(drafter, own, own.hidden, Embedding(weight), Head(weight))
+        match_document.__wrapped__(drafter, own, own.hidden, Embedding(weight), LMHead(weight))
     return trace.peak_bytes
 
 

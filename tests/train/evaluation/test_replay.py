@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train.data.anchors import anchor_candidates
-from dflash_train.data.blocks import make_blocks
+from dflash_train.data.blocks import anchor_candidates, make_blocks
 from dflash_train.evaluation.matching import match_document
 from dflash_train.evaluation.replay import VerifyingPass, counts, walk
 from dflash_train.evaluation.scores import DocumentScore, summarise

@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_train.export.engines import ENGINES, why_engine_refuses
-from dflash_train.formats.run_folder import read_run
+from dflash_train.run.folder import read_run
 
 ALL = {engine for layout in ENGINES.values() for engine in layout}
 PYTHON = {"dflash", "transformers"}

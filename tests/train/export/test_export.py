@@ -14,9 +14,9 @@ from transformers import AutoModel, Qwen3Config
 from dflash_shared import open_store
 from dflash_train.export.card import model_card
 from dflash_train.export.engines import why_engine_refuses
-from dflash_train.formats.run_folder import read_run
+from dflash_train.run.folder import read_run
+from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.resolve import drafter_config, resolve
 from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, make_target, train
 from support.live import assisted_passes
 

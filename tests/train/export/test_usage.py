@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from dflash_train.export.card import model_card
-from dflash_train.formats.run_folder import read_run
+from dflash_train.run.folder import read_run
 from support.cards import code_by_section
 from support.helpers import SMALL_DRAFTER, VOCAB, extract, make_target, train
 from support.tiny_families import tiny_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from dflash_train.loss.distances import Objective, Slots
 from dflash_train.loss.losses import HeadLoss
 
@@ -46,8 +46,8 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(
     teacher_kind, distance, scale, cap, spread, ce_share, monkeypatch
 ):
     torch.manual_seed(0)
-    monkeypatch.setattr(Head, "chunk_rows", 7)
-    head = Head(torch.randn(VOCAB, WIDTH), torch.randn(VOCAB), scale, cap)
+    monkeypatch.setattr(LMHead, "chunk_tokens", 7)
+    head = LMHead(torch.randn(VOCAB, WIDTH), torch.randn(VOCAB), scale, cap)
     hidden = (torch.randn(SLOTS, WIDTH) * spread).requires_grad_()
     final_hidden = torch.randn(SLOTS, WIDTH)
     q = probabilities(head, hidden)
@@ -87,7 +87,7 @@ def test_loss_and_gradient_equal_autograd_on_full_logits(
 def test_logits_exist_a_chunk_at_a_time_and_are_not_kept_for_the_backward_pass(monkeypatch):
     chunk_sizes = []
     saved_shapes = []
-    rounded_logits = Head.rounded_logits
+    rounded_logits = LMHead.rounded_logits
 
     def counted_logits(head, hidden):
         chunk_sizes.append(len(hidden))
@@ -97,11 +97,11 @@ def test_logits_exist_a_chunk_at_a_time_and_are_not_kept_for_the_backward_pass(m
         saved_shapes.append(tensor.shape)
         return tensor
 
-    monkeypatch.setattr(Head, "chunk_rows", 8)
-    monkeypatch.setattr(Head, "rounded_logits", counted_logits)
+    monkeypatch.setattr(LMHead, "chunk_tokens", 8)
+    monkeypatch.setattr(LMHead, "rounded_logits", counted_logits)
     slots = Slots(torch.randn(30, 4, requires_grad=True), torch.zeros(30).long(), {})
     with torch.autograd.graph.saved_tensors_hooks(on_save, lambda tensor: tensor):
-        HeadLoss()(slots, Head(torch.randn(999, 4)))
+        HeadLoss()(slots, LMHead(torch.randn(999, 4)))
     assert sum(chunk_sizes) == 30
     assert max(chunk_sizes) <= 8
     assert saved_shapes == [(30, 4)]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dflash_train.data.anchors import anchor_candidates
-from dflash_train.data.batches import Batches, make_row, teacher_arrays
+from dflash_train.data.batches import Batches, make_sequence, teacher_arrays
+from dflash_train.data.blocks import anchor_candidates
 from dflash_train.training.step import Trainer
 from support.helpers import resolved
 
@@ -25,8 +25,8 @@ def test_a_packed_row_gives_the_losses_of_its_documents_taken_singly(store, chan
     documents = four_documents(store, settings)
     anchors = [anchor_candidates(document.loss_mask)[::2] for document in documents]
     anchors[2] = anchors[2][:0]  # one document gets no block
-    packed = trainer.forward(NOISY_STEP, make_row(documents, anchors, settings))
-    singly = [trainer.forward(NOISY_STEP, make_row([documents[n]], [anchors[n]], settings)) for n in (0, 1, 3)]
+    packed = trainer.forward(NOISY_STEP, make_sequence(documents, anchors, settings))
+    singly = [trainer.forward(NOISY_STEP, make_sequence([documents[n]], [anchors[n]], settings)) for n in (0, 1, 3)]
     torch.testing.assert_close(packed.loss, torch.cat([result.loss for result in singly]))
     torch.testing.assert_close(packed.weight, torch.cat([result.weight for result in singly]))
 
@@ -37,7 +37,7 @@ def test_a_step_is_the_same_however_its_documents_fall_into_rows(store):
     anchors = [anchor_candidates(document.loss_mask) for document in documents]
 
     def step_with_rows(*parts):
-        rows = [make_row(documents[part], anchors[part], settings) for part in parts]
+        rows = [make_sequence(documents[part], anchors[part], settings) for part in parts]
         return Trainer(store, settings, CPU).step(NOISY_STEP, rows)
 
     one = step_with_rows(slice(4))

@@ -11,7 +11,6 @@ from unittest import mock
 
 import pytest
 
-from dflash_shared.processes import Children
 from dflash_shared.storage import lease
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
@@ -19,7 +18,7 @@ from dflash_train.run import checkpoints
 from dflash_train.training.saving import Saver
 from support.faults import train_until_killed_in_validation
 from support.helpers import SMALL_DRAFTER, arguments, results, snapshot, train
-from support.processes import forked_children, training_command
+from support.processes import exit_status, training_command
 from support.s3 import BUCKET, DROP, FaultyProxy, Server
 
 pytestmark = [
@@ -107,10 +106,7 @@ def test_a_kill_during_the_first_uploads_blocks_no_resume(proxy, flags, expected
 def test_a_repeated_command_gets_its_checkpoint_to_s3_before_it_risks_a_validation(proxy, flags, expected):
     out = f"{BUCKET}/validation"
     for _ in range(2):
-        with forked_children("train"), Children() as children:
-            child = children.start(partial(train_until_killed_in_validation, flags | {"out": out}, 5))
-            children.wait()
-        assert child.status == -signal.SIGKILL
+        assert exit_status(partial(train_until_killed_in_validation, flags | {"out": out}, 5)) == -signal.SIGKILL
         Location(out).delete(".lock")  # to spare the next command its wait
     with for_reading(out, ["run.json"]) as folder:
         assert checkpoints.latest_intact(folder, weights_only=False) == 5

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dflash_shared import DFlashError
-from dflash_train.formats import checkpoints
+from dflash_train.run import checkpoints
 from support import stalling
 from support.helpers import SMALL_DRAFTER, arguments, results, train
 from support.processes import BIN, running, training_command, wait_until
@@ -134,5 +134,5 @@ def test_sigterm_to_every_process_of_two_nodes_as_slurm_sends_it_saves_the_step(
             for process in [*node.children(recursive=True), node]:
                 process.terminate()
         assert all(node.wait(PATIENCE) != 0 for node in nodes)  # by which the job's script knows to requeue it
-    step = checkpoints.latest_whole(run, weights_only=False)
+    step = checkpoints.latest_intact(run, weights_only=False)
     assert f"step {step:,} saved" in (tmp_path / "node0.txt").read_text()

@@ -309,7 +309,7 @@ def test_own_code_and_a_merged_model_are_the_users_to_give(
 
 
 def test_an_unlisted_target_is_tried_since_the_engine_may_be_newer(stand_in, servable_run, monkeypatch):
-    monkeypatch.setattr("dflash_shared.engine_targets.Family.is_listed", lambda *_: False)
+    monkeypatch.setattr("dflash_shared.engines.Family.is_listed", lambda *_: False)
     notes = []
     monkeypatch.setattr(bench, "note", notes.append)
     train("bench", servable_run, **stand_in.flags(speculative_tokens=1, out="costs.json"))

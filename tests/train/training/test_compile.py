@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dflash_shared import open_store
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from dflash_train.data.batches import Batches
 from dflash_train.training.step import Trainer
 from support.helpers import extract, resolved
@@ -38,7 +38,7 @@ def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(st
     torch.compiler.reset()
     if kind != "dflash" and DEVICE.type == "cpu":  # the same graphs, without a minute in the C++ compiler
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    monkeypatch.setattr(Head, "chunk_rows", 100)  # several chunks, the last of them not full
+    monkeypatch.setattr(LMHead, "chunk_tokens", 100)  # several chunks, the last of them not full
     varied = {"steps": 200, "max_anchors": 96, "sliding_layers": 1, "sliding_window": 6, "weighting": "streak"}
     if kind in CODINGS:
         extract("convert", store.path, tmp_path / "coded", **CODINGS[kind])

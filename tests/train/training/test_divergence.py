@@ -17,7 +17,6 @@ from dflash_train.training import train as training
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, read_lines, results, train
-from support.processes import forked_children
 
 pytestmark = pytest.mark.usefixtures("no_account")
 
@@ -46,7 +45,7 @@ def test_a_huge_learning_rate_fails_every_time_and_saves_nothing(flags, steps, e
 
 @pytest.mark.slow
 def test_the_errors_class_comes_through_several_workers(flags):
-    with forked_children("train"), pytest.raises(NotFinite):
+    with pytest.raises(NotFinite):
         training.train(TrainSettings(steps=2, lr=1e30, workers=2, rows_per_step=2, **flags))
 
 

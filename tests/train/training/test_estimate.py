@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from dflash_train.data.batches import Batches
-from dflash_train.drafter.flops import row_flops
+from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.run.resolve import drafter_config
 from dflash_train.training.estimate import estimate
 from dflash_train.training.step import Trainer
@@ -27,7 +27,7 @@ CASES = [
 
 def counted_batches(store, settings):
     config = drafter_config(settings, store.manifest.target)
-    return Batches(store, settings, count_flops=partial(row_flops, config=config))
+    return Batches(store, settings, count_flops=partial(sequence_flops, config=config))
 
 
 def allocators_peak(work):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from dflash_train.data.batches import Batches
-from dflash_train.drafter.flops import row_flops
+from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.run.resolve import drafter_config
 from support.helpers import SMALL_DRAFTER, read_lines, resolved, train
 
@@ -56,7 +56,7 @@ def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path
 
     settings = resolved(store)
     config = drafter_config(settings, store.manifest.target)
-    batches = Batches(store, settings, count_flops=partial(row_flops, config=config))
+    batches = Batches(store, settings, count_flops=partial(sequence_flops, config=config))
     flops = sum(batches.row(step, 0).flops for step in (2, 3))
     assert flops > 0
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)

@@ -14,12 +14,11 @@ from specforge.modeling.draft.dflash import DFlashDraftModel
 from dflash_shared import open_store
 from dflash_train.data.blocks import make_blocks
 from dflash_train.drafter.dspark import DSpark
-from dflash_train.formats.fit import adapted_to_store
-from dflash_train.formats.loading import load_drafter
 from dflash_train.run.resolve import resolve
 from dflash_train.settings import TrainSettings
 from dflash_train.training.opening import starting_drafter
 from dflash_train.training.step import Trainer
+from dflash_train.weights.loading import adapted_to_store, load_drafter
 from support.helpers import SMALL_DRAFTER, extract, make_target, results, train
 from support.mocks import serving
 from support.outside_models import called, layer_config, shaken, speculator
@@ -188,7 +187,9 @@ def test_another_shape_is_refused_and_another_target_needs_its_flag(store, store
     store_flags = {name: value for name, value in store_flags.items() if name != "layers"}
     wide = make_target(tmp_path / "wide", hidden_size=48)
     other = make_target(tmp_path / "other", seed=1)
-    assert "width 32 and" in extract.refusal("run", store=tmp_path / "s", like=run, **store_flags | {"model": wide})
+    assert "hidden size 32 and" in extract.refusal(
+        "run", store=tmp_path / "s", like=run, **store_flags | {"model": wide}
+    )
     extract("run", store=tmp_path / "s", like=run, layers=3, **store_flags | {"model": other})
     assert open_store(tmp_path / "s").layers == [0, 2, 3, 4]
     assert "other weights" in train.refusal("run", store=tmp_path / "s", **flags)

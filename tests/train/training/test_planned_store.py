@@ -7,7 +7,7 @@ import pytest
 from support.helpers import SMALL_DRAFTER, branching_rows, extract, token_rows, train, write_rows
 
 
-@pytest.mark.parametrize("coding", [{"codec": "bf16"}, {"codec": "int4"}, {"codec": "joint"}, {"bits": 2}])
+@pytest.mark.parametrize("coding", [{"codec": "bf16"}, {"codec": "int4"}, {"bits": 2}])
 @pytest.mark.slow
 def test_a_dry_run_is_the_same_before_and_after_extraction(target, coding, tmp_path):
     flags = {"model": target, "store": tmp_path / "s", "data": write_rows(tmp_path / "d.jsonl", branching_rows(30))}

@@ -9,15 +9,14 @@ from unittest import mock
 import pytest
 
 from dflash_shared import DFlashError
-from dflash_shared.processes import Children
 from dflash_shared.storage.sealed import sealed, unsealed
+from dflash_shared.timeouts import Watchdog
 from dflash_train.run import checkpoints
-from dflash_train.runtime.progress import Progress
 from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.faults import train_until_killed_in_validation
 from support.helpers import SMALL_DRAFTER, read_lines, results, snapshot, train
-from support.processes import forked_children
+from support.processes import exit_status
 
 pytestmark = pytest.mark.usefixtures("no_account")
 
@@ -35,14 +34,11 @@ def whole(flags, tmp_path, no_account):
 
 
 def kill_in_validation(run, flags, step):
-    with forked_children("train"), Children() as children:
-        child = children.start(partial(train_until_killed_in_validation, flags | {"out": run}, step))
-        children.wait()
-    assert child.status == -signal.SIGKILL
+    assert exit_status(partial(train_until_killed_in_validation, flags | {"out": run}, step)) == -signal.SIGKILL
 
 
 def test_each_validated_document_counts_as_progress(flags, tmp_path):
-    with mock.patch.object(Progress, "made", autospec=True) as made:
+    with mock.patch.object(Watchdog, "reset", autospec=True) as made:
         marks = []
         for documents in (1, 3):
             made.reset_mock()

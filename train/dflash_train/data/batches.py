@@ -169,7 +169,3 @@ def prefetch(load: Callable[[int], T], steps: range, depth: int) -> Generator[Fe
     finally:
         # Reads that are under way are not waited for, since an outage may hold them up. They end with the program.
         loader.shutdown(wait=False, cancel_futures=True)
-
-
-PackedRow = PackedSequence  # SHIM
-make_row = make_sequence  # SHIM

@@ -20,8 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_shared import conversations
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import conversations, layout, lookup
+from dflash_shared.store import layout, lookup
 from dflash_shared.store.reader import Document, Store, open_store
 from dflash_shared.store.sources import abridged
 from dflash_train.settings import TrainSettings

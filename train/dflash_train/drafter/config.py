@@ -110,7 +110,7 @@ class Kind:
     why_shape_is_invalid: Callable[[DrafterConfig], str | None] = lambda config: None
 
     # Training.
-    reads_whole_blocks: bool = False  # its loss needs `LossInputs.whole_blocks`, which takes memory to keep
+    reads_block_outputs: bool = False  # its loss needs `LossInputs.block_outputs`, which takes memory to keep
     # Its own submodules that are called on complete blocks. They are compiled, and Muon trains their matrices.
     networks: tuple[str, ...] = ()
     extra_flops: Callable[[DrafterConfig, SequenceSizes], int] = lambda config, sizes: 0  # beyond DFlash's

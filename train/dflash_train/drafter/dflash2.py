@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash_shared.target_head import Head, top_k
+from dflash_shared.target_head import LMHead, top_k
 from dflash_train.drafter.config import DrafterConfig, Kind
 from dflash_train.drafter.finite import finite_output
 from dflash_train.drafter.layers import ConvolvedLayer, convolution_flops, why_hidden_size_is_invalid
@@ -101,7 +101,7 @@ class DFlash2(Drafter):
         correct = label_is_candidate & (scores.argmax(1) == label_place)
         return replace(base, loss=base.loss + selector_loss, correct=correct)
 
-    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         previous = outputs.previous
 
         def choose(logits: Tensor, blocks: Tensor, slot: int) -> Tensor:

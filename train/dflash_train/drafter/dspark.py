@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, LossInputs
 from dflash_train.loss.losses import SlotLosses
@@ -106,7 +106,7 @@ class DSpark(Drafter):
 
         objective = replace(inputs.slots.objective, overlap=True)
         slots = replace(inputs.slots, hidden=head_input, objective=objective)
-        result = inputs.head_loss(slots, self.own_head(inputs.head), w2_gradient.add_chunk)
+        result = inputs.head_loss(slots, self.own_lm_head(inputs.head), w2_gradient.add_chunk)
         w2_term = w2_gradient.as_loss_term(result.label_probability)
 
         # The confidence head learns the overlap with the teacher, which is the chance that a sampled draft is accepted.
@@ -115,10 +115,10 @@ class DSpark(Drafter):
         confidence_loss = F.binary_cross_entropy_with_logits(confidence, result.overlap, reduction="none")
         return replace(result, loss=result.loss + confidence_loss + w2_term)
 
-    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         return Drafting(self._head_input(outputs.hidden, outputs.previous))
 
-    def own_head(self, lm_head: Head) -> Head:
+    def own_lm_head(self, lm_head: LMHead) -> LMHead:
         """Return `[head | W2]`. Given an LM head that has W2's columns already, it refreshes them in place."""
         hidden_size = self.config.width
         if lm_head.weight.shape[1] == hidden_size:  # this makes a copy, so a run does it once and keeps the result
@@ -130,7 +130,7 @@ class DSpark(Drafter):
         """Return `[hidden | W1[previous]]`."""
         return torch.cat([hidden, self.markov_head.markov_w1(previous)], -1)
 
-    def _w2_rows(self, lm_head: Head) -> Tensor:
+    def _w2_rows(self, lm_head: LMHead) -> Tensor:
         """Return W2 for the tokens that the LM head has rows for, which may be a sample of the vocabulary."""
         table = self.markov_head.markov_w2
         return table.weight if lm_head.tokens is None else table(lm_head.tokens)

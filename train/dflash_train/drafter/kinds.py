@@ -7,7 +7,7 @@ effect, so that `--init` from a plain DFlash loses nothing. The rest of the pack
     kind        A `Kind` record of facts: its published names and config keys, its engines, its extra FLOPs.
     losses      Training: each labelled slot's loss.
     drafting    Replay: how the drafter's outputs become drafted tokens.
-    own_head    Both: the target's LM head with any columns that the kind adds. Only DSpark has some.
+    own_lm_head    Both: the target's LM head with any columns that the kind adds. Only DSpark has some.
 
 Each method defaults to what DFlash does, and `model` describes the records that go in and out. To change the
 layers too, pass a subclass of `Layer` to `Drafter.__init__`, as DFlash2 does with `ConvolvedLayer`. Sizes that no
@@ -17,7 +17,7 @@ LiLiCorr is a large one, with a network of its own that drafts from a `Lattice`.
 
 import pkgutil
 
-from dflash_train.data.batches import PackedRow
+from dflash_train.data.batches import PackedSequence
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.config import DrafterConfig, SequenceSizes
 from dflash_train.drafter.layers import DISTINCT_INPUTS
@@ -27,7 +27,7 @@ from dflash_train.settings import DRAFTER_CLASSES
 DRAFTERS: dict[str, type[Drafter]] = {name: pkgutil.resolve_name(path) for name, path in DRAFTER_CLASSES.items()}
 
 
-def sequence_flops(sequence: PackedRow, config: DrafterConfig) -> float:
+def sequence_flops(sequence: PackedSequence, config: DrafterConfig) -> float:
     """Count the FLOPs of a packed sequence's forward and backward passes, as model FLOPs utilisation (MFU) does.
 
     Padding, decoding and the optimiser are left out. A weight costs 2 FLOPs for each vector that goes through it, and

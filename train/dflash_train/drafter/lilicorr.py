@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationInfo, field_validator
 from torch import Tensor, nn
 
-from dflash_shared.target_head import Head, top_k
+from dflash_shared.target_head import LMHead, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
 from dflash_train.drafter.layers import ConvolvedLayer, Layer, Norm, convolution_flops, why_hidden_size_is_invalid
@@ -301,7 +301,7 @@ class LiLiCorr(Drafter):
         independent_slots=False,
         drafts_lattice=True,
         why_shape_is_invalid=_why_shape_is_invalid,
-        reads_whole_blocks=True,
+        reads_block_outputs=True,
         networks=("lilicorr",),
         extra_flops=_extra_flops,
     )
@@ -315,7 +315,7 @@ class LiLiCorr(Drafter):
         self.lilicorr.initialise(generator)
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
-        outputs = inputs.whole_blocks
+        outputs = inputs.block_outputs
         assert outputs is not None
         lm_head = inputs.head
         k = self.lilicorr.sizes.candidate_topk
@@ -348,7 +348,7 @@ class LiLiCorr(Drafter):
         correct = is_label.any(2) & (scores.argmax(2) == label_place)
         return replace(base, loss=loss, correct=correct.flatten()).at(places)
 
-    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         hidden = outputs.hidden[:, 1:]
         candidates, log_normaliser = _candidates(hidden.flatten(0, 1), lm_head, self.lilicorr.sizes.candidate_topk)
         scores, logprobs = self._scores(outputs, lm_head, candidates, log_normaliser)
@@ -357,7 +357,7 @@ class LiLiCorr(Drafter):
         return Drafting(outputs.hidden, lattice=Lattice(candidates.view_as(logprobs), steps))
 
     def _scores(
-        self, outputs: BlockOutputs, lm_head: Head, candidates: Tensor, log_normaliser: Tensor
+        self, outputs: BlockOutputs, lm_head: LMHead, candidates: Tensor, log_normaliser: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the scores `[blocks, slots, k, k]`, and the drafter's log probabilities `[blocks, slots, k]`.
 
@@ -378,7 +378,7 @@ class LiLiCorr(Drafter):
             return self.lilicorr(tokens, logprobs, hidden, context, has_context), logprobs
 
 
-def _as_served(lm_head: Head) -> Head:
+def _as_served(lm_head: LMHead) -> LMHead:
     """Engines describe the candidates by logits without the scale and the cap that some targets have."""
     if lm_head.scale == 1 and not lm_head.cap:
         return lm_head
@@ -386,14 +386,14 @@ def _as_served(lm_head: Head) -> Head:
 
 
 @torch.no_grad()
-def _candidates(hidden: Tensor, lm_head: Head, k: int, multiplicity: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _candidates(hidden: Tensor, lm_head: LMHead, k: int, multiplicity: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return the k likeliest rows of the LM head `[n, k]`, and the log of the softmax's denominator `[n]`.
 
     hidden: [n, hidden size]. multiplicity: as in `Slots`.
     """
     candidates = []
     log_normalisers = []
-    for chunk in hidden.split(lm_head.chunk_rows):
+    for chunk in hidden.split(lm_head.chunk_tokens):
         logits = _as_served(lm_head)(chunk)
         candidates.append(top_k(logits, k)[1])
         if multiplicity is not None:
@@ -417,7 +417,7 @@ def _all_slots(inputs: LossInputs, outputs: BlockOutputs) -> tuple[Slots, Tensor
     return replace(slots, hidden=hidden, labels=slots.labels[sources], teacher=teacher), places
 
 
-def _regret(slots: Slots, lm_head: Head, candidates: Tensor, label_place: Tensor) -> Tensor:
+def _regret(slots: Slots, lm_head: LMHead, candidates: Tensor, label_place: Tensor) -> Tensor:
     """`[slots, k]`: by how much the teacher's logit for each candidate is below that for the label, or 0."""
     if "final_hidden" in slots.teacher:
         logits = lm_head.at(slots.teacher["final_hidden"], candidates)

@@ -4,7 +4,7 @@ The target's states become one context vector for each token. A block is an anch
 Its slots attend to the context before the anchor and to each other, so one pass drafts every token of the block.
 
 `Drafter` is the model. The records before it are the arguments and results of the three methods that a successor may
-override: `losses`, `drafting` and `own_head`.
+override: `losses`, `drafting` and `own_lm_head`.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.attention import Attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig, Kind
@@ -57,11 +57,11 @@ class LossInputs:
     slots: Slots  # the labelled ones, block after block, with the drafter's outputs at them
     places: Tensor  # [slots]: where each of them is in the flattened `[blocks, 1 + drafted]`
     previous: Tensor  # [slots]: the answer's token before each slot's label
-    head: Head  # from `own_head`, perhaps narrowed to a sample of the vocabulary
+    head: LMHead  # from `own_lm_head`, perhaps narrowed to a sample of the vocabulary
     head_loss: HeadLoss  # computes the run's own loss through a LM head
     weigh: Callable[[Tensor], Tensor]  # from the drafter's probability of each slot's label to that slot's loss weight
     settings: ResolvedSettings  # for any that belong to the kind's own loss
-    whole_blocks: BlockOutputs | None = None  # only if the kind asks; a compiled run pads it with unlabelled blocks
+    block_outputs: BlockOutputs | None = None  # only if the kind asks; a compiled run pads it with unlabelled blocks
 
 
 @dataclass(frozen=True)
@@ -232,11 +232,11 @@ class Drafter(nn.Module):
         """
         return inputs.head_loss(inputs.slots, inputs.head)
 
-    def drafting(self, outputs: BlockOutputs, lm_head: Head) -> Drafting:
+    def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         """Say how these blocks' tokens are drafted. In DFlash each slot takes its likeliest token."""
         return Drafting(outputs.hidden)
 
-    def own_head(self, lm_head: Head) -> Head:
+    def own_lm_head(self, lm_head: LMHead) -> LMHead:
         """Return the LM head that gives this drafter's logits.
 
         The argument is the target's LM head, or an earlier result, which is then brought up to date in place.

@@ -10,7 +10,7 @@ from torch import Tensor
 from dflash_shared.devices import enough_memory, pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note, progress
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import naming_drafter
@@ -136,8 +136,8 @@ def require_draft_length(speculative_tokens: int, drafter: DrafterConfig, name: 
 
 
 def _as_served(
-    embedding: Embedding, lm_head: Head, saved: SavedDrafter, tables: dict[str, Tensor]
-) -> tuple[Embedding, Head]:
+    embedding: Embedding, lm_head: LMHead, saved: SavedDrafter, tables: dict[str, Tensor]
+) -> tuple[Embedding, LMHead]:
     """Give the target's embedding and LM head the drafter's own tables, vocabulary and logit scale."""
     vocabulary = saved.vocabulary
     if EMBEDDING in tables:

@@ -2,7 +2,7 @@
 
 The context's keys and values are computed once. The anchors then go through the drafter a chunk at a time, and only
 a few numbers are kept of each. So memory grows no faster than the document. Every `lm_head` here is the drafter's
-`own_head`.
+`own_lm_head`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_shared.store.reader import Document
-from dflash_shared.target_head import Embedding, Head
-from dflash_train.data.anchors import anchor_candidates
-from dflash_train.data.blocks import Blocks, DocumentExtent, make_blocks
+from dflash_shared.target_head import Embedding, LMHead
+from dflash_train.data.blocks import Blocks, DocumentExtent, anchor_candidates, make_blocks
 from dflash_train.drafter.attention import cached_attention
 from dflash_train.drafter.finite import finite_output
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice
@@ -46,7 +45,7 @@ def match_document(
     document: Document,
     states: Tensor,
     embedding: Embedding,
-    lm_head: Head,
+    lm_head: LMHead,
     budgets: Sequence[int] = (),
     speculative_tokens: int | None = None,
 ) -> Matches:
@@ -106,7 +105,7 @@ def _sample_for_loss(document: Document) -> Tensor:
 
 
 def _drafted_chunks(
-    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, lm_head: Head
+    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, lm_head: LMHead
 ) -> Iterator[BlockOutputs]:
     """Run the drafter on all the anchors, a chunk at a time."""
     device = states.device
@@ -115,7 +114,7 @@ def _drafted_chunks(
 
     chunk_slots = _GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS
     chunk_size = max(1, chunk_slots // all_blocks.size)
-    chunk_size = min(chunk_size, lm_head.chunk_rows)  # the logits of one slot of all its blocks are held at once
+    chunk_size = min(chunk_size, lm_head.chunk_tokens)  # the logits of one slot of all its blocks are held at once
     for first in range(0, len(all_blocks.anchors), chunk_size):
         chunk = slice(first, first + chunk_size)
         anchors, tokens, labelled = all_blocks.anchors[chunk], all_blocks.tokens[chunk], all_blocks.labelled[chunk]
@@ -132,7 +131,7 @@ class _Screen:
     Most wrong slots prefer a common token or one of the document's own, so only those rivals' logits are computed.
     """
 
-    def __init__(self, lm_head: Head, document_tokens: Tensor) -> None:
+    def __init__(self, lm_head: LMHead, document_tokens: Tensor) -> None:
         common = torch.arange(min(_RIVALS, len(lm_head.weight)))
         self._rivals = (
             torch.cat([document_tokens, common]).unique().to(lm_head.weight.device)
@@ -147,7 +146,7 @@ class _Screen:
         return clearly_ahead.sum(1) < candidates
 
 
-def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, screen: _Screen) -> Tensor:
+def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: LMHead, screen: _Screen) -> Tensor:
     """For each block, count the consecutive drafted tokens that match the answer."""
     labels = blocks.tokens
     if drafting.lattice:
@@ -167,7 +166,7 @@ def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, screen: _S
     return matched
 
 
-def _tree_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, budgets: Sequence[int]) -> dict[int, Tensor]:
+def _tree_lengths(drafting: Drafting, blocks: Blocks, lm_head: LMHead, budgets: Sequence[int]) -> dict[int, Tensor]:
     """For each budget and block, find the length of the longest prefix of the answer that is in the draft tree.
 
     In DDTree (arXiv:2604.12989) the target verifies a block's `budget` most probable prefixes at once. Replay need not
@@ -187,11 +186,11 @@ def _tree_lengths(drafting: Drafting, blocks: Blocks, lm_head: Head, budgets: Se
     return {budget: (labelled & (places < budget)).cumprod(1).sum(1) for budget in budgets}
 
 
-def _loss_and_ranks(drafting: Drafting, blocks: Blocks, sampled: Tensor, lm_head: Head) -> tuple[float, Tensor]:
+def _loss_and_ranks(drafting: Drafting, blocks: Blocks, sampled: Tensor, lm_head: LMHead) -> tuple[float, Tensor]:
     """Return `Matches.loss` and `Matches.label_ranks` of the blocks at which `sampled` is true."""
     counts = blocks.labelled & sampled[:, None]
-    input_chunks = drafting.head_input[counts].split(lm_head.chunk_rows)
-    label_chunks = blocks.tokens[counts].split(lm_head.chunk_rows)
+    input_chunks = drafting.head_input[counts].split(lm_head.chunk_tokens)
+    label_chunks = blocks.tokens[counts].split(lm_head.chunk_tokens)
     loss = 0.0
     ranks = []
     for head_input, labels in zip(input_chunks, label_chunks, strict=True):

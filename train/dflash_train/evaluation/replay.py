@@ -15,16 +15,17 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from dflash_shared import conversations
 from dflash_shared.errors import DFlashError
-from dflash_shared.store import conversations, layout, lookup
+from dflash_shared.store import layout, lookup
 from dflash_shared.store.reader import Store
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.finite import is_finite
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.matching import answer_spans, match_document
 from dflash_train.evaluation.scores import TOP_K, DocumentScore
-from dflash_train.formats.history import History
+from dflash_train.run.history import History
 
 _SHORTEST_CONTEXT_GROUP = 256
 Item = TypeVar("Item")
@@ -112,7 +113,7 @@ def replay(
     store: Store,
     documents: Sequence[Replayed],
     embedding: Embedding,
-    lm_head: Head,
+    lm_head: LMHead,
     budgets: Sequence[int] = (),
     advance: Callable[[int], None] = lambda _: None,
     speculative_tokens: int | None = None,
@@ -125,7 +126,7 @@ def replay(
     """
     layers = drafter.config.layers
     decoder = StateDecoder(store, layers, lm_head.weight.device, control=drafter.config.control)
-    lm_head = drafter.own_head(lm_head)
+    lm_head = drafter.own_lm_head(lm_head)
 
     def score(replayed: Replayed) -> DocumentScore:  # a function, so that a document's states are freed before the next
         split, index = replayed.split, replayed.index

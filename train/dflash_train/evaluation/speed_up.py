@@ -25,8 +25,8 @@ from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
-from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig

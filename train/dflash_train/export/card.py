@@ -16,7 +16,7 @@ from typing import Any, cast
 import jinja2
 import tomli_w
 
-from dflash_shared.engine_targets import RELEASES
+from dflash_shared.engines import RELEASES
 from dflash_shared.storage.local import write_atomically
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
@@ -30,9 +30,9 @@ from dflash_train.export.engines import (
     why_engine_refuses,
     with_speculative_tokens,
 )
-from dflash_train.formats.choosing import DOCUMENTS, INTERVAL, SCORE
-from dflash_train.formats.history import Stage
-from dflash_train.formats.run_folder import RunInfo
+from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, SCORE
+from dflash_train.run.folder import RunInfo
+from dflash_train.run.history import Stage
 
 _PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names
 _SPEED_SECTION = re.compile(r"^## Speed\n.*?(?=^## )", re.MULTILINE | re.DOTALL)

@@ -7,7 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
-from dflash_shared.engine_targets import RELEASES, Family
+from dflash_shared.engines import RELEASES, Family
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS

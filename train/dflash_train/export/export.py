@@ -11,11 +11,10 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, published_keys
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.json_text import to_json
-from dflash_shared.storage.local import PARTIAL, is_vacant
+from dflash_shared.storage.local import PARTIAL, is_vacant, restrict
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
@@ -24,9 +23,8 @@ from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, Shape, read_cost
 from dflash_train.export.card import model_card, public_stages, update_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
 from dflash_train.export.vocabulary import choose_tokens, stores_of_run
-from dflash_train.formats.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
-from dflash_train.formats.choosing import SCORE
-from dflash_train.formats.run_folder import RunInfo
+from dflash_train.run.checkpoints import MODEL, SCORE, is_not_optimizer, record_of, write_tensors
+from dflash_train.run.folder import RunInfo
 from dflash_train.settings import ExportSettings
 from dflash_train.weights.loading import load_run
 from dflash_train.weights.published import DESCRIBES_DATA_KEY, LINEAGE_KEY, VERSION_KEY, exported, with_draft_vocab

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.formats.run_folder import RunInfo
-from dflash_train.formats.run_stores import find_store
+from dflash_train.run.folder import RunInfo, find_store
 
 _MOST_DOCUMENTS = 10_000  # that are counted of each source in each store
 _WARNING_SHARE = 0.05  # of one source's answer tokens

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 
 _SMALLEST_TAIL = 1e-30  # an empty tail would have no logarithm
@@ -106,7 +106,7 @@ def top_k_distance(
     return Distance(loss, overlap, log_normaliser + peak, grad_tail), grad_named
 
 
-def exact_distance(logits: Tensor, slots: Slots, lm_head: Head) -> Distance:
+def exact_distance(logits: Tensor, slots: Slots, lm_head: LMHead) -> Distance:
     """Compare over the full vocabulary. logits: [slots, vocabulary], which may be overwritten."""
     final_hidden = slots.teacher["final_hidden"]
     hidden_size = final_hidden.shape[1]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dflash_shared.target_head import Head, top_k
+from dflash_shared.target_head import LMHead, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 from dflash_train.loss.distances import Distance, Slots, exact_distance, top_k_distance
 
@@ -70,7 +70,7 @@ class HeadLoss:
         self._top_k_distance = compiled(top_k_distance)
         self._exact_distance = compiled(exact_distance)
 
-    def __call__(self, slots: Slots, lm_head: Head, watch: Watcher | None = None) -> SlotLosses:
+    def __call__(self, slots: Slots, lm_head: LMHead, watch: Watcher | None = None) -> SlotLosses:
         results = []
         with torch.no_grad():
             for indices in self._chunk_indices(slots.labels, lm_head):
@@ -81,22 +81,22 @@ class HeadLoss:
         grad_hidden, loss, *others = (torch.cat(pieces)[: len(slots.labels)] for pieces in zip(*results, strict=True))
         return SlotLosses(_AttachGradient.apply(slots.hidden, loss, grad_hidden, lm_head.scale), *others)
 
-    def _chunk_indices(self, labels: Tensor, lm_head: Head) -> tuple[Tensor, ...]:
+    def _chunk_indices(self, labels: Tensor, lm_head: LMHead) -> tuple[Tensor, ...]:
         """Return the indices of each chunk's slots."""
         slot_count = len(labels)
         if not self._most_slots:
-            chunk_count = max(1, math.ceil(slot_count / lm_head.chunk_rows))
+            chunk_count = max(1, math.ceil(slot_count / lm_head.chunk_tokens))
             return torch.arange(slot_count, device=labels.device).tensor_split(chunk_count)
 
-        # `chunk_rows` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more slots.
-        largest_chunk = lm_head.chunk_rows * torch.float32.itemsize // lm_head.weight.itemsize
+        # `chunk_tokens` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more slots.
+        largest_chunk = lm_head.chunk_tokens * torch.float32.itemsize // lm_head.weight.itemsize
         most_chunks = math.ceil(self._most_slots / largest_chunk)
         chunk_size = math.ceil(self._most_slots / most_chunks)
         padded_count = math.ceil(slot_count / chunk_size) * chunk_size
         indices = torch.arange(padded_count, device=labels.device)
         return indices.clamp(max=slot_count - 1).split(chunk_size)  # copies of the last slot fill the last chunk
 
-    def _chunk_result(self, chunk: Slots, lm_head: Head, watch: Watcher | None) -> tuple[Tensor, ...]:
+    def _chunk_result(self, chunk: Slots, lm_head: LMHead, watch: Watcher | None) -> tuple[Tensor, ...]:
         """Return the gradient that is kept for the backward pass, and then the fields of `SlotLosses`."""
         if not chunk.teacher:
             chunk = _with_certain_teacher(chunk)
@@ -114,7 +114,7 @@ class HeadLoss:
         _, _, correct, candidates = prediction
         return grad_hidden, loss, label_probability, correct, distance.overlap, candidates, log_normaliser
 
-    def _distance(self, prediction: _Prediction, chunk: Slots, lm_head: Head) -> Distance:
+    def _distance(self, prediction: _Prediction, chunk: Slots, lm_head: LMHead) -> Distance:
         """Compare the prediction with the chunk's teacher, of either kind. This may overwrite the logits."""
         if "final_hidden" in chunk.teacher:
             return self._exact_distance(prediction.logits, chunk, lm_head)
@@ -152,7 +152,7 @@ def _with_certain_teacher(slots: Slots) -> Slots:
     return replace(slots, teacher=teacher, objective=replace(slots.objective, ce_share=0.0))
 
 
-def _predict(slots: Slots, lm_head: Head) -> _Prediction:
+def _predict(slots: Slots, lm_head: LMHead) -> _Prediction:
     labels = slots.labels[:, None]
     logits = lm_head.rounded_logits(slots.hidden)
     if logits.dtype == torch.float32:

@@ -18,12 +18,10 @@ from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
 from dflash_train.evaluation.speed_up import Costs, Shape
-from dflash_train.formats.run_folder import VALIDATION_FILE, RunInfo, run_at
-from dflash_train.formats.run_stores import find_store
+from dflash_train.run.folder import VALIDATION_FILE, RunInfo, find_store, read_metrics, run_at
 from dflash_train.settings import CompareSettings, EvalSettings
 from dflash_train.sweep.file import described
 from dflash_train.sweep.folder import PlannedVariant, read_info, read_record, read_scores
-from dflash_train.training.metrics import read_lines
 from dflash_train.upgrade import upgraded_scores
 
 
@@ -44,7 +42,7 @@ class RunRecord:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of its metrics.jsonl."""
-        return [upgraded_metrics(line) for line in read_lines(Location(self.path))]
+        return [upgraded_metrics(line) for line in read_metrics(Location(self.path))]
 
     @property
     def documents(self) -> list[DocumentScore]:

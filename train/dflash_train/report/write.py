@@ -12,16 +12,16 @@ from typing import Any
 import jinja2
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import aligned, note, printable
 from dflash_train.evaluation.intervals import Estimate
 from dflash_train.evaluation.speed_up import assumptions, read_costs
-from dflash_train.formats.run_folder import run_at
 from dflash_train.report import charts, compare
 from dflash_train.report.compare import Line, Table
 from dflash_train.report.gather import Study, gather, replayed_study
+from dflash_train.run.folder import run_at
 from dflash_train.settings import CompareSettings
 from dflash_train.sweep.folder import read_info
 

@@ -26,9 +26,8 @@ from torch import Tensor
 from dflash_shared import upgrade
 from dflash_shared.drafter_files import RUN_VERSION
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.local import PARTIAL, patiently, sync, write_atomically
+from dflash_shared.storage.local import PARTIAL, make_subfolder, sync, with_nfs_retries, write_atomically
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.permissions import make_subfolder
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.terminal import note
 
@@ -64,7 +63,7 @@ def steps_of(run: Path) -> list[int]:
     """Return the steps that have a checkpoint, sorted."""
     parent = run / FOLDER
     # `glob` would hide an error, and the run would seem to have none.
-    names = patiently("list", parent, lambda: os.listdir(parent) if parent.is_dir() else [])
+    names = with_nfs_retries("list", parent, lambda: os.listdir(parent) if parent.is_dir() else [])
     return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
 
 
@@ -103,11 +102,11 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
         file.chmod(file.parent.stat().st_mode & _READ_WRITE_BITS)
         sync(file)
 
-    patiently("write", file, attempt)
+    with_nfs_retries("write", file, attempt)
 
 
 def _write_record(folder: Path, names: list[str], fields: dict[str, Any]) -> None:
-    checksums = {name: patiently("read", folder / name, partial(_checksum, folder / name)) for name in names}
+    checksums = {name: with_nfs_retries("read", folder / name, partial(_checksum, folder / name)) for name in names}
     write_atomically(folder / RECORD, sealed({"format_version": RUN_VERSION, "files": checksums} | fields))
 
 
@@ -151,7 +150,7 @@ def read_tensors(file: Path, fix: str = "restore it") -> dict[str, Tensor]:
         except (SafetensorError, FileNotFoundError):
             raise DFlashError(f"{file} is missing or damaged; {fix}") from None
 
-    return patiently("read", file, attempt)
+    return with_nfs_retries("read", file, attempt)
 
 
 def read_optimizer(folder: Path) -> dict[str, Tensor]:
@@ -180,7 +179,7 @@ def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
     for name in [MODEL] if weights_only else [MODEL, *upgrade.optimizer_files(checksums)]:
         file = folder / name
         # A file that cannot be read, as after an error of the disk or the network, raises: it may well be intact.
-        if name not in checksums or not patiently("read", file, partial(_is_intact, file, checksums[name])):
+        if name not in checksums or not with_nfs_retries("read", file, partial(_is_intact, file, checksums[name])):
             return file
     return None if weights_only else upgrade.incomplete_sharded_optimizer(folder, checksums)
 

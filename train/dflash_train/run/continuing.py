@@ -11,8 +11,7 @@ from typing import Any
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, shown
-from dflash_shared.store.planned import open_planned
-from dflash_shared.store.reader import Store
+from dflash_shared.store.reader import Store, open_planned
 from dflash_shared.terminal import note
 from dflash_train.data.noise import noise_level, noise_ramp_steps
 from dflash_train.data.packing import SequenceOrder

@@ -17,10 +17,9 @@ from pydantic import BaseModel, Field
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, read_toml, require_version
-from dflash_shared.storage.json_text import from_json
-from dflash_shared.storage.local import is_remote, patiently, write_atomically
+from dflash_shared.storage.local import is_remote, with_nfs_retries, write_atomically
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.sealed import sealed, unsealed
+from dflash_shared.storage.sealed import from_json, sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.upgrade import upgraded_metrics, upgraded_run
@@ -85,7 +84,7 @@ def recorded_settings(run: RunInfo | Parent) -> ResolvedSettings:
 def read_run(run: Path) -> RunInfo:
     """Read the `run.json` of a local run, which must have one."""
     file = run / RUN_FILE
-    return parse_run(patiently("read", file, file.read_bytes), run)
+    return parse_run(with_nfs_retries("read", file, file.read_bytes), run)
 
 
 def run_at(place: Path | str) -> RunInfo | None:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from queue import Queue
 
-from dflash_shared.storage import outage
+from dflash_shared.storage import retry
 from dflash_shared.storage.s3_mirror import Publish
 from dflash_shared.terminal import note
 from dflash_train.run import checkpoints
@@ -50,7 +50,7 @@ class Uploader:
     def wait(self, *, through_outage: bool) -> None:
         """Wait until S3 has every change, or an upload has failed."""
         while self._changes.unfinished_tasks and not self._error:
-            if outage.is_waiting() and not through_outage:
+            if retry.is_waiting() and not through_outage:
                 return
             time.sleep(_POLL_SECONDS)
 

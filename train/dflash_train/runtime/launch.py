@@ -1,14 +1,10 @@
 """Running a function on every rank of a training run: under torchrun, in this process, or in workers of our own.
 
-Ranks of a job connect, test their links, and then do the work. Whatever goes wrong between them surfaces as an
-exception of NCCL or gloo, which is turned here into a message that names the worker or the setting at fault.
+The ranks of a job connect, test their links, and then do the work.
 """
 
 import os
-import re
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import TypeVar
@@ -18,11 +14,11 @@ import torch.distributed as dist
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.launch import ElasticWorkers, join_workers
-from dflash_shared.processes import WorkerLost, launched_rank, require_one_launcher
+from dflash_shared.processes import launched_rank, require_one_launcher
 from dflash_shared.storage.local import is_remote
-from dflash_shared.timeouts import SLOW, stalled
+from dflash_shared.timeouts import SLOW
 from dflash_train.runtime.placement import take_device, worker_count
-from dflash_train.runtime.ranks import Ranks
+from dflash_train.runtime.ranks import CHECK_NETWORK, Ranks, one_line
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
 
@@ -30,10 +26,8 @@ T = TypeVar("T")
 Work = Callable[[Ranks, torch.device], T]
 
 _S3_STALL_SECONDS = 1800.0  # longer than a rank retries a request to S3, while the others wait in a collective
-_ROLL_CALL_SECONDS = 5.0
 PROBE_SECONDS = 50.0
 _PROBE_VALUES = 1 << 18  # that a rank sends in one collective
-_CHECK_NETWORK = "check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name an interface that every worker can reach"
 _CHECK_LINKS = (
     "on PCIe GPUs set NCCL_P2P_DISABLE=1, or turn off ACS and boot with iommu=pt, and between nodes check "
     "NCCL_SOCKET_IFNAME or set NCCL_IB_DISABLE=1 (NCCL_DEBUG=INFO shows the link)"
@@ -79,46 +73,19 @@ def _work_in_process_group(ranks: Ranks, device: torch.device, work: Work[T]) ->
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(seconds=SLOW * ranks.stall_seconds)
     try:
-        store = join_workers(ranks.stall_seconds)
+        store = ranks.kv_store = join_workers(ranks.stall_seconds)
         dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout)
         ranks.cpu_group = dist.new_group(backend="gloo", timeout=timeout)
     except (RuntimeError, ValueError) as error:
-        raise DFlashError(f"the workers could not connect ({_one_line(error)}); {_CHECK_NETWORK}") from None
+        raise DFlashError(f"the workers could not connect ({one_line(error)}); {CHECK_NETWORK}") from None
 
-    try:
+    with ranks.naming_lost_rank():
         _probe_collectives(ranks, device)
         ranks.expect_slow("starting or compiling")
         result = work(ranks, device)
         ranks.on_rank_0(lambda: None)  # no rank leaves while rank 0 still needs it
-    except RuntimeError as error:
-        # gloo raises a plain RuntimeError, which names its source file.
-        if not isinstance(error, dist.DistError) and not re.search("gloo|nccl", str(error), re.IGNORECASE):
-            raise
-        raise _explain_failed_collective(error, ranks, store) from None
     dist.destroy_process_group()  # not after an error, when it could wait for a collective that never ends
     return result if ranks.rank == 0 else None
-
-
-def _explain_failed_collective(error: Exception, ranks: Ranks, store: dist.Store) -> DFlashError:
-    """Find the rank at fault. The others' collectives fail too, so it is the one that does not get here."""
-    ranks.watchdog.reset()
-    keys = [f"failed/{rank}" for rank in range(ranks.world_size)]
-    with suppress(dist.DistError):  # the store itself may have been on the node that is lost
-        store.set(keys[ranks.rank], "")
-        time.sleep(_ROLL_CALL_SECONDS)
-        absent = [store.get(f"name/{rank}").decode() for rank, key in enumerate(keys) if not store.check([key])]
-        if absent and "timed out" in str(error).lower():
-            return stalled(" and ".join(absent), ranks.doing, ranks.stall_seconds)
-        if absent:
-            fix = "look for an error in that worker's output, and repeat the command to resume"
-            return WorkerLost(f"the connection to {' and '.join(absent)} was lost ({_one_line(error)}); {fix}")
-    fix = f"set NCCL_DEBUG=INFO to learn more, and {_CHECK_NETWORK}"
-    return WorkerLost(f"a collective failed ({_one_line(error)}); {fix}")
-
-
-def _one_line(error: Exception) -> str:
-    """Keep all of NCCL's message, since the cause is often in its last line."""
-    return " ".join(str(error).split())
 
 
 def _probe_collectives(ranks: Ranks, device: torch.device) -> None:
@@ -127,7 +94,7 @@ def _probe_collectives(ranks: Ranks, device: torch.device) -> None:
     On GPUs that are joined only by PCIe, NCCL copies directly between them. Where the IOMMU or a switch's ACS gets in
     the way, such a copy never ends or delivers wrong bytes, and NCCL reports nothing.
     """
-    fix = _CHECK_LINKS if device.type == "cuda" else _CHECK_NETWORK
+    fix = _CHECK_LINKS if device.type == "cuda" else CHECK_NETWORK
     seconds = max(PROBE_SECONDS, ranks.stall_seconds / 12)  # longer only if the user asks
     problem = f"the workers' first collectives did not finish in {seconds:g} s"
     ranks.watchdog.set(seconds, DFlashError(f"{problem}; {fix}, or raise --stall-seconds if the network is only slow"))

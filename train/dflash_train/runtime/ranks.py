@@ -5,7 +5,10 @@ for one rank as for many.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,12 +16,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.processes import worker_name
+from dflash_shared.processes import WorkerLost, worker_name
 from dflash_shared.timeouts import SLOW, Watchdog, stalled
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+CHECK_NETWORK = "check that GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME name an interface that every worker can reach"
+_ROLL_CALL_SECONDS = 5.0
 _WATCHDOG_DELAY_SECONDS = 15.0  # so that a rank which only waits for another times out in its collective first
 
 
@@ -31,10 +36,11 @@ class Ranks:
         self.stall_seconds = stall_seconds
         self.doing = "connecting"  # for the message of a timeout
         self.watchdog = Watchdog()
+        self.kv_store: Any = None
         self.cpu_group: Any = None  # a gloo group with a long timeout, in which to wait for another rank's slow work
 
     @property
-    def is_leader(self) -> bool:
+    def is_main(self) -> bool:
         """Rank 0 alone writes the run's files and prints."""
         return self.rank == 0
 
@@ -52,6 +58,33 @@ class Ranks:
             seconds += _WATCHDOG_DELAY_SECONDS
         self.watchdog.set(seconds, stalled(worker_name(self.rank), doing, self.stall_seconds))
 
+    @contextmanager
+    def naming_lost_rank(self) -> Iterator[None]:
+        """If a collective fails in the block, say why. It fails on all sound ranks, so the one at fault is absent."""
+        try:
+            yield
+        except RuntimeError as error:
+            # gloo raises a plain RuntimeError, which names its source file.
+            is_from_backend = isinstance(error, dist.DistError) or re.search("gloo|nccl", str(error), re.IGNORECASE)
+            if not is_from_backend or self.world_size == 1:
+                raise
+            self.watchdog.reset()
+            absent = []
+            with suppress(dist.DistError):  # the store itself may have been on the node that is lost
+                self.kv_store.set(f"failed/{self.rank}", "")
+                time.sleep(_ROLL_CALL_SECONDS)
+                for rank in range(self.world_size):
+                    if not self.kv_store.check([f"failed/{rank}"]):
+                        absent.append(self.kv_store.get(f"name/{rank}").decode())
+            names = " and ".join(absent)
+            if not absent:
+                fix = f"set NCCL_DEBUG=INFO to learn more, and {CHECK_NETWORK}"
+                raise WorkerLost(f"a collective failed ({one_line(error)}); {fix}") from None
+            if "timed out" in str(error).lower():
+                raise stalled(names, self.doing, self.stall_seconds) from None
+            fix = "look for an error in its output, and repeat the command to resume"
+            raise WorkerLost(f"the connection to {names} was lost ({one_line(error)}); {fix}") from None
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum the tensor over the ranks, in place, and return it."""
         if self.world_size > 1:
@@ -68,7 +101,7 @@ class Ranks:
         """Call `work` on rank 0 alone. Every rank then returns its result, or raises its DFlashError."""
         if self.world_size == 1:
             return work()
-        message = [_result_or_error(work) if self.is_leader else None]
+        message = [_result_or_error(work) if self.is_main else None]
         dist.broadcast_object_list(message, src=0, group=self.cpu_group)
         outcome: Any = message[0]
         if isinstance(outcome, DFlashError):
@@ -95,6 +128,11 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def one_line(error: Exception) -> str:
+    """Keep all of NCCL's message, since the cause is often in its last line."""
+    return " ".join(str(error).split())
 
 
 def _result_or_error(work: Callable[[], T]) -> T | DFlashError:

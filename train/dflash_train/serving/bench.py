@@ -17,10 +17,9 @@ import torch
 from dflash_shared.drafter_files import RUN_FILE, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
-from dflash_shared.storage.threads import in_threads
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.layout import TargetInfo
-from dflash_shared.store.planned import open_planned
-from dflash_shared.store.reader import Store
+from dflash_shared.store.reader import Store, open_planned
 from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.evaluation.evaluate import require_draft_length, warn_if_other_target, warn_if_trained_on
@@ -41,7 +40,7 @@ from dflash_train.evaluation.speed_up import (
 from dflash_train.export.card import public_name, update_card
 from dflash_train.export.engines import DraftVocab, why_drafter_is_unfit, why_target_is_unlisted
 from dflash_train.export.export import CARD, export, is_export
-from dflash_train.formats.checkpoints import is_not_optimizer
+from dflash_train.run.checkpoints import is_not_optimizer
 from dflash_train.serving.engines import Engine, Request, find_engine
 from dflash_train.serving.measure import PLAIN, Setup, measure
 from dflash_train.serving.model_files import checked_dtype, default_config, file_type, require_gguf, write_untrained

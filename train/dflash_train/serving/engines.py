@@ -25,9 +25,8 @@ from typing import Any, NamedTuple
 import urllib3
 from packaging.version import Version
 
-from dflash_shared.engine_targets import RELEASES
+from dflash_shared.engines import RELEASES, counter_totals
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.prometheus import counter_totals
 from dflash_shared.storage.local import is_remote
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.export.engines import drafting_flags

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.json_text import to_json
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import INITIAL_STD, Drafter
-from dflash_train.formats.checkpoints import MODEL, write_tensors
+from dflash_train.run.checkpoints import MODEL, write_tensors
+from dflash_train.run.resolve import layer_sizes
 from dflash_train.settings import BenchSettings, TrainSettings
-from dflash_train.training.resolve import layer_sizes
 from dflash_train.weights.published import to_published, with_draft_vocab
 
 # The other tensors have the names that they have in a Qwen3.

@@ -23,18 +23,18 @@ import xxhash
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
-from dflash_train.data.stores import open_stores
+from dflash_train.data.selection import open_stores
 from dflash_train.evaluation.evaluate import replayed_documents, require_draft_length, require_tree_support
 from dflash_train.evaluation.speed_up import read_costs
-from dflash_train.formats.checkpoints import record_of
+from dflash_train.run.checkpoints import record_of
+from dflash_train.run.continuing import with_earlier_stores
+from dflash_train.run.resolve import drafter_config
 from dflash_train.settings import EvalSettings, ReplaySettings, ResolvedSettings
 from dflash_train.sweep.file import SweepFile, Values, Variant, described
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from dflash_train.sweep.job import Job
-from dflash_train.training.continuing import with_earlier_stores
-from dflash_train.training.origin import Origin
-from dflash_train.training.resolve import drafter_config
-from dflash_train.training.trackers import require_trackers
+from dflash_train.training.metrics import require_trackers
+from dflash_train.training.opening import Origin
 from dflash_train.upgrade import earlier_sweep_runs, match_earlier_run, warn_of_earlier_runs
 from dflash_train.weights.loading import require_same_shape
 

@@ -23,15 +23,14 @@ from torch.utils.flop_counter import flop_registry
 
 from dflash_shared.store.reader import Store
 from dflash_shared.store.sources import MOST_SOURCES_SHOWN
-from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, Head
+from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
 from dflash_shared.terminal import printable
 from dflash_train.data.batches import Batches, PackedSequence
 from dflash_train.data.blocks import AttentionPattern, Blocks
 from dflash_train.data.packing import SequenceOrder
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
-from dflash_train.drafter.flops import attention_flops
-from dflash_train.drafter.kinds import DRAFTERS
+from dflash_train.drafter.kinds import DRAFTERS, attention_flops
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.optim.newton_schulz import orthogonalising_flops
@@ -169,8 +168,8 @@ def _trace(
         drafter.load_state_dict(weights | {"input_scale": weights["input_scale"].float()}, assign=True)
         embedding = Embedding(torch.empty(target.vocab_size, target.width, dtype=dtype))
         head_weight = embedding.weight if target.tied_head else torch.empty_like(embedding.weight)
-        head_class = _GpuHead if device.type == "cuda" else Head
-        head = drafter.own_head(head_class(head_weight, None, target.logit_scale, target.logit_cap))
+        head_class = _GpuHead if device.type == "cuda" else LMHead
+        head = drafter.own_lm_head(head_class(head_weight, None, target.logit_scale, target.logit_cap))
         forward = ForwardPass(
             settings, decoder, drafter, attention, embedding, head, HeadLoss(), compiles(settings, device)
         )
@@ -237,11 +236,11 @@ def _count_values(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() for tensor in tensors)
 
 
-class _GpuHead(Head):
+class _GpuHead(LMHead):
     """An LM head that takes chunks of a GPU's size, although its fake weight says that it is on the CPU."""
 
     @property
-    def chunk_rows(self) -> int:
+    def chunk_tokens(self) -> int:
         return max(1, GPU_CHUNK_LOGITS // len(self.weight))
 
 

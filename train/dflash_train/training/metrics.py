@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from dflash_shared.errors import DFlashError, accessing, reason
-from dflash_shared.storage.json_text import to_json
 from dflash_shared.storage.local import sync, write_atomically
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.sealed import to_json
 from dflash_train.data.batches import Fetched
 from dflash_train.data.noise import noise_level
 from dflash_train.data.packing import SequenceOrder, sequences_before
@@ -121,7 +121,7 @@ class Metrics:
         }
 
     def _log(self, line: dict[str, Any]) -> None:
-        if not self._trainer.ranks.is_leader:
+        if not self._trainer.ranks.is_main:
             return
         file = self._run.folder / METRICS_FILE
         with accessing("write", file), file.open("a", encoding="utf-8") as lines:
@@ -156,7 +156,7 @@ def open_metrics(trainer: Trainer, order: SequenceOrder, run: Run) -> Iterator[M
     """Yield metrics that resume at the run's checkpoint. Lines of later steps are dropped, to be logged again."""
     trackers = []
     with ExitStack() as stack:
-        if trainer.ranks.is_leader:
+        if trainer.ranks.is_main:
             if run.settings.tensorboard:
                 trackers.append(stack.enter_context(_tensorboard(run.folder, run.steps_logged)))
             if run.settings.wandb:
@@ -208,6 +208,3 @@ def _wandb(settings: ResolvedSettings, run: Path) -> Iterator[_Tracker]:
         raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
     with session:
         yield lambda step, scalars: session.log(scalars, step=step, commit=True)
-
-
-from dflash_train.run.folder import read_metrics as read_lines  # noqa: F401, E402  # SHIM

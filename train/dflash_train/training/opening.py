@@ -7,7 +7,7 @@
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,8 @@ from typing import Any
 from dflash_shared.drafter_files import RUN_FILE, drafter_files
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same, shown
-from dflash_shared.storage.local import is_remote, sole_writer
+from dflash_shared.storage.local import is_remote, restrict, sole_writer
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store.reader import Store, manifest_files
 from dflash_shared.terminal import note
@@ -27,10 +26,7 @@ from dflash_train.data.selection import Constraints, Selection, pinned_to
 from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.documents import Replayed, replayable, spread, with_trained_on
-from dflash_train.formats.fit import adapted_to_store, is_same_target, own_tables, require_same_shape
-from dflash_train.formats.loading import SavedDrafter, load_drafter
-from dflash_train.formats.readings import other_readings
+from dflash_train.evaluation.replay import Replayed, replayable, spread, with_trained_on
 from dflash_train.run import checkpoints
 from dflash_train.run.continuing import note_changes, resolve_continued, run_and_checkpoint
 from dflash_train.run.folder import Parent, RunInfo, read_metrics, run_at, write_config, write_run
@@ -40,6 +36,15 @@ from dflash_train.run.resume import command_to_continue, require_vacant_or_same_
 from dflash_train.run.uploads import Uploader, remove_unfinished_uploads
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import ResolvedSettings, TrainSettings
+from dflash_train.weights.loading import (
+    SavedDrafter,
+    adapted_to_store,
+    is_same_target,
+    load_drafter,
+    other_readings,
+    own_tables,
+    require_same_shape,
+)
 
 
 @dataclass
@@ -180,8 +185,7 @@ class RunOpener:
     def open(self, latest_stores: Sequence[Store]) -> Run:
         """Take the folder, or refuse if it holds anything but a run with the same stores and settings."""
         asked, stores = self._asked, latest_stores
-        with self._transferring():
-            folder, self._publish = self._held.enter_context(for_writing(asked.out, [RUN_FILE]))
+        folder, self._publish = self._held.enter_context(for_writing(asked.out, [RUN_FILE]))
         if is_remote(asked.out):
             remove_unfinished_uploads(folder)
         saved = run_at(folder)
@@ -236,15 +240,14 @@ class RunOpener:
         """
         assert self.order
         steps = checkpoints.steps_of(run.folder)
-        with self._transferring():
-            upgrade_checkpoints(run.folder, [checkpoints.folder_of(run.folder, step) for step in steps])
-            self._publish(checkpoints.MODEL)
-            write_run(run.folder, run.info)
-            self._publish(checkpoints.MODEL)
-            write_config(run.folder, run.settings)
-            if not (steps and (run.folder / DOCUMENTS_FILE).exists()):
-                write_history(run.folder, self.order.selection, self._origin.history)
-            self._publish(checkpoints.MODEL)
+        upgrade_checkpoints(run.folder, [checkpoints.folder_of(run.folder, step) for step in steps])
+        self._publish(checkpoints.MODEL)
+        write_run(run.folder, run.info)
+        self._publish(checkpoints.MODEL)
+        write_config(run.folder, run.settings)
+        if not (steps and (run.folder / DOCUMENTS_FILE).exists()):
+            write_history(run.folder, self.order.selection, self._origin.history)
+        self._publish(checkpoints.MODEL)
         if is_remote(self._asked.out):
             self.uploader = Uploader(self._publish)
             self._held.callback(self.uploader.close)
@@ -259,16 +262,12 @@ class RunOpener:
             return starting_drafter(settings, store).drafter
         return drafter
 
-    def _transferring(self) -> AbstractContextManager[None]:
-        return self._ranks.progress.transferring() if is_remote(self._asked.out) else nullcontext()
-
     def _open_origin(self, folder: Path, saved: RunInfo | None, store: Store) -> Origin:
         asked = self._asked
         if saved:
             require_same(saved.settings, {"from_checkpoint": asked.from_checkpoint}, folder, "--out")
         if not (saved and checkpoints.steps_of(folder)):
-            with self._ranks.progress.transferring():
-                return Origin.open(asked, store, self._held, saved.continuation.step if saved else None)
+            return Origin.open(asked, store, self._held, saved.continuation.step if saved else None)
 
         # A resumed run has its own weights and has recorded the rest, so what it began from may be gone. The hashes
         # in its folder are its own too, but it has held out none that it trains on.

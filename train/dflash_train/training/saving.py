@@ -30,7 +30,7 @@ from dflash_train.optim.schedules import is_branch_point, is_checkpoint_step
 from dflash_train.run import checkpoints
 from dflash_train.run.checkpoints import MODEL, OPTIMIZER
 from dflash_train.run.uploads import Uploader
-from dflash_train.runtime.ranks import whole
+from dflash_train.runtime.ranks import full_tensor
 from dflash_train.training.step import Trainer, diverged
 
 _LARGEST_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # beyond this, the squares in a norm overflow
@@ -69,9 +69,9 @@ class Saver:
     def save(self, step: int, record_fields: dict[str, Any]) -> None:
         """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
         self.wait()  # the checkpoint before may still be reading the host copy
-        with self._ranks.progress.slow("saving a checkpoint"):
-            self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
-            self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
+        self._ranks.expect_slow("saving a checkpoint")
+        self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
+        self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
 
         fields = deepcopy(record_fields)  # later steps add to the caller's lists
         awaits_validation = checkpoints.METRICS_LINE in fields
@@ -107,10 +107,10 @@ class Saver:
 
     def wait(self, *, for_upload: bool = False) -> None:
         """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
-        with self._ranks.progress.slow("saving a checkpoint"):
-            self._ranks.by_leader(self._wait_for_writes)
+        self._ranks.expect_slow("saving a checkpoint")
+        self._ranks.on_rank_0(self._wait_for_writes)
         if for_upload:
-            self._ranks.by_leader(self._wait_for_upload)
+            self._ranks.on_rank_0(self._wait_for_upload)
 
     def raise_if_failed(self) -> None:
         """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
@@ -122,8 +122,8 @@ class Saver:
     def _copy_to_host(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
         """Gather one tensor at a time into rank 0's `buffers`, so that no device holds the full state."""
         for name, shard in state.items():
-            tensor = whole(shard)  # an all-gather if it is sharded, so the other ranks must take part
-            if not self._ranks.is_leader:
+            tensor = full_tensor(shard)  # an all-gather if it is sharded, so the other ranks must take part
+            if not self._ranks.is_main:
                 continue
             if name not in buffers:  # buffers are used again, because pinning memory is slower than copying to it
                 buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
@@ -131,7 +131,7 @@ class Saver:
 
     def in_background(self, write: Callable[[], None]) -> None:
         """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
-        if self._ranks.is_leader:
+        if self._ranks.is_main:
             self._pending_writes.append(self._writer.submit(self._carry_out, write))
 
     def _carry_out(self, write: Callable[[], None]) -> None:
@@ -166,8 +166,7 @@ class Saver:
 
     def _wait_for_upload(self) -> None:
         if self._uploader:
-            with self._ranks.progress.transferring():
-                self._uploader.wait(through_outage=True)
+            self._uploader.wait(through_outage=True)
             self._uploader.raise_if_failed()
 
     def _finish_writes_after_error(self) -> None:
@@ -176,13 +175,12 @@ class Saver:
         This makes no collective, because another rank may be dead. It raises nothing, because that would hide the
         error that ended the run.
         """
-        with self._ranks.progress.slow("saving a checkpoint"):
-            for write in self._pending_writes:
-                if write_error := write.exception():  # which waits for the write
-                    note(f"warning: the last write to the run failed too: {write_error}")
+        self._ranks.expect_slow("saving a checkpoint")
+        for write in self._pending_writes:
+            if write_error := write.exception():  # which waits for the write
+                note(f"warning: the last write to the run failed too: {write_error}")
         if self._uploader:
-            with self._ranks.progress.transferring():
-                self._uploader.wait(through_outage=False)
+            self._uploader.wait(through_outage=False)
 
 
 def restore(trainer: Trainer, run: Path, step: int) -> None:
@@ -190,7 +188,7 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
     folder = checkpoints.folder_of(run, step)
     _broadcast(trainer, partial(checkpoints.read_tensors, folder / MODEL), into=trainer.set_weight)
     _broadcast(trainer, partial(checkpoints.read_optimizer, folder), into=trainer.optimizer.restore)
-    trainer.skipped = trainer.ranks.by_leader(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
+    trainer.skipped = trainer.ranks.on_rank_0(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
 
 
 def _broadcast(trainer: Trainer, read: Callable[[], dict[str, Tensor]], into: Callable[[str, Tensor], None]) -> None:
@@ -202,6 +200,6 @@ def _broadcast(trainer: Trainer, read: Callable[[], dict[str, Tensor]], into: Ca
         tensors.update(read())
         return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
-    for name, (shape, dtype) in ranks.by_leader(load).items():
-        on_host = tensors.pop(name) if ranks.is_leader else torch.empty(shape, dtype=dtype)
+    for name, (shape, dtype) in ranks.on_rank_0(load).items():
+        on_host = tensors.pop(name) if ranks.is_main else torch.empty(shape, dtype=dtype)
         into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))

@@ -13,25 +13,23 @@ import torch
 from torch import Tensor
 
 from dflash_shared.store.reader import Store
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note
 from dflash_train.data.batches import PackedSequence
 from dflash_train.data.states import StateDecoder
 from dflash_train.data.streams import Stream, torch_generator
 from dflash_train.drafter.attention import Attention, padded_flex_attention, plain_attention
 from dflash_train.drafter.finite import NotFinite
-from dflash_train.drafter.interface import BlockOutputs, LossInputs
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.drafter.local_start import add_local_attention
-from dflash_train.drafter.model import Drafter
+from dflash_train.drafter.model import BlockOutputs, Drafter, LossInputs, add_local_attention
+from dflash_train.loss.distances import Objective, Slots
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.loss.slots import Objective, Slots
 from dflash_train.loss.weighting import slot_weights
 from dflash_train.optim.optimizers import Optimizer
 from dflash_train.optim.schedules import learning_rate
 from dflash_train.run.resolve import drafter_config
 from dflash_train.runtime.precision import autocast, compute_dtype
-from dflash_train.runtime.ranks import ALONE, Ranks, local_shard, placed_like, whole
+from dflash_train.runtime.ranks import ALONE, Ranks, full_tensor, local_shard, placed_like
 from dflash_train.settings import ResolvedSettings
 from dflash_train.training.parallel import communicate_after_backward, compile_parts, convert_to_float8, shard
 
@@ -60,7 +58,7 @@ class ForwardPass:
     drafter: Drafter
     attention: Attention
     embedding: Embedding
-    head: Head  # the drafter's `own_head`, in the compute dtype and on the drafter's device
+    head: LMHead  # the drafter's `own_lm_head`, in the compute dtype and on the drafter's device
     head_loss: HeadLoss
     pads: bool  # to one shape, so that nothing is compiled twice
 
@@ -68,7 +66,7 @@ class ForwardPass:
         sequence = sequence.to(self.head.weight.device)
         outputs = self._run_drafter(step, sequence)
         hidden = outputs.hidden.flatten(0, 1).index_select(0, sequence.label_places)  # [labelled slots, hidden]
-        whole_blocks = outputs if self.drafter.kind.reads_whole_blocks else None
+        block_outputs = outputs if self.drafter.kind.reads_block_outputs else None
         del outputs  # frees the decoded states before the loss makes its logits
 
         objective = Objective(
@@ -84,7 +82,7 @@ class ForwardPass:
             head_loss=self.head_loss,
             weigh=partial(self._weights, sequence),
             settings=self.settings,
-            whole_blocks=whole_blocks,
+            block_outputs=block_outputs,
         )
         losses = self.drafter.losses(inputs)
         return ForwardResult(
@@ -151,7 +149,7 @@ class Trainer:
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.head = self.drafter.own_head(target_head)  # before sharding, since it may read full weights
+        self.head = self.drafter.own_lm_head(target_head)  # before sharding, since it may read full weights
         if ranks.world_size > 1:
             shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
         self.optimizer = Optimizer(self.drafter, settings, ranks, self.dtype, compiled=compiled)
@@ -196,7 +194,7 @@ class Trainer:
         else:
             self._skip(step)
         self.drafter.zero_grad()
-        self.ranks.progress.step_taken()
+        self.ranks.step_done()
         return StepResult(
             loss=loss,
             grad_norm=grad_norm,
@@ -214,7 +212,7 @@ class Trainer:
         weighted_loss = (result.loss * result.weight).sum()
         # A filler adds zeros, but must still take part in the backward pass's collectives.
         (weighted_loss * sequence.is_real).backward()
-        self.ranks.progress.made()
+        self.ranks.watchdog.reset()
         sums = {
             "weighted_loss": weighted_loss.detach(),
             "weight": result.weight.sum(),
@@ -236,12 +234,12 @@ class Trainer:
         self.skipped += 1
         if self.skipped == _MAX_SKIPPED or step == self.settings.steps:
             raise diverged(step, "the loss or its gradient is not finite")
-        if self.ranks.is_leader:
+        if self.ranks.is_main:
             note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
 
     def weights(self) -> dict[str, Tensor]:
         """Gather the full weights on every rank. Every rank must call this."""
-        return {name: whole(weight) for name, weight in self.drafter.state_dict().items()}
+        return {name: full_tensor(weight) for name, weight in self.drafter.state_dict().items()}
 
     def set_weight(self, name: str, value: Tensor) -> None:
         """Copy this rank's shard of a full tensor into the weight of that name."""

@@ -16,7 +16,7 @@ from dflash_shared.store.codecs import Codec
 from dflash_shared.store.principal import Principal
 from dflash_shared.store.reader import Store
 from dflash_train.run.folder import RunInfo
-from dflash_train.runtime.ranks import whole
+from dflash_train.runtime.ranks import full_tensor
 from dflash_train.training.step import Trainer
 
 
@@ -29,7 +29,7 @@ def restrict_fc(trainer: Trainer, stores: Sequence[Store], info: RunInfo) -> Non
     if settings.optimizer != "adamw" or settings.control or saw_other_states:
         return
     codecs = dict.fromkeys(part.codec("train", settings.layers) for store in stores for part in store.parts)
-    weight = restricted(whole(drafter.fc.weight), drafter.input_scale, list(codecs))
+    weight = restricted(full_tensor(drafter.fc.weight), drafter.input_scale, list(codecs))
     trainer.set_weight("fc.weight", weight)
 
 

@@ -12,13 +12,12 @@ from functools import partial
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.store.planned import open_planned
-from dflash_shared.store.reader import open_store, use_cache
+from dflash_shared.store.reader import open_planned, open_store, use_cache
 from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches, prefetch
 from dflash_train.data.packing import SequenceOrder
 from dflash_train.data.selection import Selection, open_stores, pinned_to
-from dflash_train.drafter.flops import row_flops
+from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.optim.schedules import is_checkpoint_step
 from dflash_train.run.continuing import with_earlier_stores
 from dflash_train.run.resolve import defaults_for
@@ -64,11 +63,11 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
     if asked.precision == "float8":
         require_float8(device)
-    asked = ranks.by_leader(partial(with_earlier_stores, asked))
+    asked = ranks.on_rank_0(partial(with_earlier_stores, asked))
     stores = open_stores(asked, store_ids)
     with enough_memory(out_of_memory_fix(asked)), ExitStack() as held:
         opener = RunOpener(asked, ranks, held)
-        run = ranks.by_leader(lambda: opener.open(stores))
+        run = ranks.on_rank_0(lambda: opener.open(stores))
         if run.is_finished:
             return Outcome(run.steps_done)
 
@@ -78,7 +77,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         store = order.selection.stores[0]
         if asked.cache_dir:
             use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.by_leader(lambda: _check_estimate(asked, settings, order, device, ranks.world_size))
+        ranks.on_rank_0(lambda: _check_estimate(asked, settings, order, device, ranks.world_size))
 
         if run.restored_from:
             trainer = Trainer(store, settings, device, ranks)
@@ -86,8 +85,8 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         else:
             trainer = Trainer(store, settings, device, ranks, opener.take_init_drafter(settings, store))
 
-        ranks.by_leader(lambda: opener.begin(run))
-        batches = Batches(store, settings, ranks, device, partial(row_flops, config=run.info.drafter), order)
+        ranks.on_rank_0(lambda: opener.begin(run))
+        batches = Batches(store, settings, ranks, device, partial(sequence_flops, config=run.info.drafter), order)
         return _training_loop(trainer, batches, run, opener.uploader)
 
 
@@ -97,10 +96,11 @@ def _training_loop(trainer: Trainer, load: Batches, run: Run, uploader: Uploader
     bar = progress("train", settings.steps, "steps", run.steps_done)
     with (
         open_metrics(trainer, load.order, run) as metrics,
-        bar if ranks.is_leader else nullcontext(lambda *_: None) as advance,
+        bar if ranks.is_main else nullcontext(lambda *_: None) as advance,
         stop_requests() as stop,
         closing(prefetch(load, range(run.steps_done + 1, settings.steps + 1), settings.prefetch)) as batches,
         Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
+        ranks.naming_lost_rank(),  # innermost, so that rank 0 does not look lost while it finishes its writes
     ):
         validation = Validation(trainer, stores[0], run, saver, metrics)
         if run.line_to_validate:  # the command before ended between a save and its validation
@@ -154,6 +154,3 @@ def dry_run(asked: TrainSettings) -> Estimate:
         require_float8(device)
     note_raised_train_vocab(settings, stores[0])
     return estimate(stores[0], settings, device, workers, order)
-
-
-_check_account = _check_estimate  # SHIM

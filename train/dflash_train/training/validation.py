@@ -37,7 +37,7 @@ class Validation:
         # repeated command waits for the upload, but only until it has seen one validation succeed.
         self._waits_for_upload = run.is_repeated
 
-        if trainer.ranks.is_leader and self._documents:
+        if trainer.ranks.is_main and self._documents:
             best = best_step(run.folder)
             documents_before = record_of(run.folder, best).get(DOCUMENTS) if best else None
             if documents_before not in (None, len(self._documents)):
@@ -65,15 +65,15 @@ class Validation:
         trainer = self._trainer
 
         def advance(_documents: int) -> None:
-            trainer.ranks.progress.made()  # or a long validation would time out
+            trainer.ranks.watchdog.reset()  # or a long validation would time out
 
         try:
-            with trainer.ranks.progress.slow("validating"):
-                drafter = trainer.plain_drafter()  # not sharded, so that each rank can replay at its own pace
-                documents = trainer.ranks.share_out(
-                    self._documents,
-                    lambda share: replay(drafter, self._store, share, trainer.embedding, trainer.head, advance=advance),
-                )
+            trainer.ranks.expect_slow("validating")
+            drafter = trainer.plain_drafter()  # not sharded, so that each rank can replay at its own pace
+            documents = trainer.ranks.share_out(
+                self._documents,
+                lambda share: replay(drafter, self._store, share, trainer.embedding, trainer.head, advance=advance),
+            )
         except NotFinite:
             raise diverged(step, "the validation's outputs are not finite") from None
 

@@ -17,7 +17,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.formats.checkpoints import MODEL, read_tensors
+from dflash_train.run.checkpoints import MODEL, read_tensors
 from dflash_train.settings import Yarn
 from dflash_train.weights.published import TRANSFORMERS_ARCHITECTURE, TRANSFORMERS_NAMES
 

@@ -34,10 +34,9 @@ from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.finite import finite_output, naming_drafter, require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
-from dflash_train.formats.checkpoints import MODEL, folder_of, is_not_optimizer, read_tensors
-from dflash_train.formats.choosing import chosen_step
-from dflash_train.formats.history import History, Stage, read_history
-from dflash_train.formats.run_folder import RunInfo, read_run
+from dflash_train.run.checkpoints import MODEL, chosen_step, folder_of, is_not_optimizer, read_tensors
+from dflash_train.run.folder import RunInfo, read_run
+from dflash_train.run.history import History, Stage, read_history
 from dflash_train.weights.foreign import config_from, read_weights, require_known_architecture
 from dflash_train.weights.published import (
     CONFIG_HASH_KEY,

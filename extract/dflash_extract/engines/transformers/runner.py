@@ -74,7 +74,7 @@ class TransformersRunner:
         if _differ(first[0], second[0], _FLOAT32_TOLERANCE if self.dtype == torch.float32 else _SAME_KERNELS_TOLERANCE):
             raise pretrained.unsupported("its states depend on later tokens")  # since both begin with the same
         self._enable_fast_paths(options, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
-        self.takes_pieces = self.is_packed
+        self.has_prefix_cache = self.is_packed
         if self.is_packed:
             self._require_same_states_when_packed(second)
 

@@ -16,7 +16,7 @@ from dflash_extract.checkpoint.loading import find_decoder_layers, load_model
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.vllm.rank import Prediction
 from dflash_shared.errors import DFlashError
-from dflash_shared.target_head import Embedding, Head
+from dflash_shared.target_head import Embedding, LMHead
 
 _PROBE_TOKENS = 16
 # The relative error of one layer's states against transformers'.
@@ -31,7 +31,7 @@ _FIX = "use another release of vLLM or other --engine-args, or --engine transfor
 class FirstLayer:
     dtype: torch.dtype
     embedding: Embedding  # on the CPU, since it is only stored
-    lm_head: Head
+    lm_head: LMHead
     states: Tensor  # [tokens, hidden], anchor layer 0 for the probe
 
 
@@ -83,7 +83,7 @@ def require_same_layer(states: Tensor, expected: Tensor, *, is_quantised: bool) 
         )
 
 
-def require_same_predictions(lm_head: Head, final: Tensor, predictions: list[Prediction]) -> None:
+def require_same_predictions(lm_head: LMHead, final: Tensor, predictions: list[Prediction]) -> None:
     """final: [documents, hidden], the LM head's input at each one's last token."""
     for logprobs, prediction in zip(lm_head(final).log_softmax(1).cpu(), predictions, strict=True):
         ours = logprobs[prediction.token].item() if prediction.token < len(logprobs) else -torch.inf

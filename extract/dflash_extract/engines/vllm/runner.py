@@ -27,7 +27,7 @@ class VllmRunner:
     """A `Runner` that is tensor-parallel over its devices. Building one starts vLLM and checks it."""
 
     is_packed = True
-    takes_pieces = False
+    has_prefix_cache = False
     rope_switch: int | None = None
 
     def __init__(

@@ -6,7 +6,7 @@ import torch
 from dflash_extract.engines.vllm import checks
 from dflash_extract.engines.vllm.rank import Prediction
 from dflash_shared.errors import DFlashError
-from dflash_shared.target_head import Head
+from dflash_shared.target_head import LMHead
 from support.helpers import VOCAB, load_target
 
 
@@ -32,11 +32,11 @@ def test_only_the_layer_itself_passes_for_layer_0(output, is_quantised):
 def test_only_the_targets_own_head_and_its_input_give_the_engines_tokens(model, output):
     logprobs, tokens = output.logits[0].log_softmax(1).max(1)
     predictions = list(map(Prediction, tokens.tolist(), logprobs.tolist()))
-    head = Head(model.lm_head.weight)
+    head = LMHead(model.lm_head.weight)
     final = output.hidden_states[-1][0]
     checks.require_same_predictions(head, final.bfloat16(), predictions)
 
-    embedding_as_head = Head(model.get_input_embeddings().weight)
+    embedding_as_head = LMHead(model.get_input_embeddings().weight)
     earlier_layer = output.hidden_states[-2][0]
     for wrong in [(embedding_as_head, final), (replace(head, scale=2.0), final), (head, earlier_layer)]:
         with pytest.raises(DFlashError, match="the LM head that would be stored predicts"):

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch.distributed as dist
 
+from dflash_extract.engines.runner import Runner
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.target.runner import Runner
-from dflash_extract.workers.shards import ShardMaker
+from dflash_extract.write.shards import ShardMaker
 from dflash_shared.processes import WorkerLost, worker_name
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part

@@ -1,6 +1,6 @@
 import pytest
 
-from dflash_extract.target.placement import share_out
+from dflash_extract.engines.placement import share_out
 from dflash_shared import DFlashError
 
 

@@ -14,7 +14,7 @@ from support.torchrun import torchrun
 _HELD_BACK = """
 import pathlib, sys, time
 from dflash_extract.cli import app
-from dflash_extract.store import writer
+from dflash_extract.write import writer
 
 def finish(*arguments, finish=writer.finish):
     while not pathlib.Path(sys.argv[1]).exists():

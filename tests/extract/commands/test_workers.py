@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_extract.commands import extract as command
-from dflash_extract.workers.shards import ShardMaker
+from dflash_extract.write.shards import ShardMaker
 from dflash_shared.launch import loopback_store
 from support import worker_faults as faults
 from support.helpers import arguments, extract, make_target, snapshot, write_rows

@@ -1,1 +1,0 @@
-from dflash_extract.engines.compiling import compiled as compiled  # noqa: F401, E402  # SHIM

@@ -1,1 +1,0 @@
-from dflash_extract.checkpoint.pretrained import PretrainedTarget as PretrainedTarget  # noqa: F401, E402  # SHIM

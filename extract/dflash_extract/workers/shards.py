@@ -1,1 +1,0 @@
-from dflash_extract.write.shards import ShardMaker as ShardMaker  # SHIM

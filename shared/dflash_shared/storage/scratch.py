@@ -1,1 +1,0 @@
-from dflash_shared.storage.s3_mirror import ScratchFolder as ScratchFolder  # SHIM

@@ -1,9 +1,0 @@
-from dflash_shared.conversations import Conversations as Conversations  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import NO_KEYS as NO_KEYS  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import answers_in as answers_in  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import find_conversations as find_conversations  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import joined as joined  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import renumbered as renumbered  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import repeats as repeats  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import short_hash as short_hash  # noqa: F401, E402  # SHIM
-from dflash_shared.conversations import shuffle_keys as shuffle_keys  # noqa: F401, E402  # SHIM

@@ -1,1 +1,0 @@
-from dflash_train.data.selection import open_stores as open_stores  # SHIM

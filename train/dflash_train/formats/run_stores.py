@@ -1,1 +1,0 @@
-from dflash_train.run.folder import find_store as find_store  # SHIM

@@ -1,1 +1,0 @@
-from dflash_train.run.continuing import with_earlier_stores as with_earlier_stores  # SHIM

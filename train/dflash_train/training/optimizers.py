@@ -1,1 +1,0 @@
-from dflash_train.optim.optimizers import matrix_names as matrix_names  # SHIM

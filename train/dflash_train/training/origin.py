@@ -1,1 +1,0 @@
-from dflash_train.training.opening import Origin as Origin  # SHIM

@@ -1,1 +1,0 @@
-from dflash_train.training.metrics import require_trackers as require_trackers  # SHIM
