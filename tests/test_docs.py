@@ -25,15 +25,26 @@ from support.helpers import (
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
-GUIDES = ("data", "answers", "targets", "store", "training", "evaluation", "serving")
+GUIDES = ("data", "extraction", "training", "evaluation", "serving")
+
+# A guide's command with one of these words needs an engine, or inputs that the test lacks, so it is only parsed.
+ONLY_PARSED = {"--server", "vllm", "bench", "--costs", "--add-store", "--from-checkpoint"}
+ONLY_PARSED |= {"long.jsonl", "live", "pruned"}
 
 
 def text_of(name):
     return (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
 
 
+def section_of(name, heading):
+    """Return the text under one of a page's headings, as far as the next heading."""
+    return re.search(rf"^#+ {heading}\n(.*?)(?=^#+ |\Z)", text_of(name), re.M | re.S)[1]
+
+
 def commands_in(text):
-    lines = re.findall(r"^(?:vllm-env/bin/)?(dflash-.*)", text.replace("\\\n", ""), re.M)
+    """Return the words of each of our commands in the text's shell blocks, including those that torchrun starts."""
+    shell = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S)).replace("\\\n", "")
+    lines = re.findall(r"^(?:.*torchrun \S+ )?(?:vllm-env/bin/)?(dflash-.*?)(?: &&)?$", shell, re.M)
     assert lines
     return [shlex.split(line, comments=True) for line in lines]
 
@@ -44,14 +55,14 @@ def heading_ids(page):
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def run_commands(text, target):
-    """Run the text's commands in order, in the working folder, with a tiny target and less work."""
+def run_commands(commands, target):
+    """Run the commands in order, in the working folder, with a tiny target and less work."""
     less_work = {
         ("dflash-extract", "generate"): arguments(limit=12),
         ("dflash-train", "run"): arguments(steps=2, **SMALL_DRAFTER),
     }
-    stand_ins = {REAL_MODEL: target, "TARGET": target, "DRAFTER": "drafter"}
-    for program, command, *words in commands_in(text):
+    stand_ins = {REAL_MODEL: target, "TARGET": target, "DRAFTER": "run"}
+    for program, command, *words in commands:
         words = [stand_ins.get(word, word.replace("docs/", f"{ROOT}/docs/")) for word in words]
         PROGRAMS[program](command, *words, *less_work.get((program, command), []))
 
@@ -70,25 +81,31 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(
-        r"^\|.*?\| \[.*?\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"), re.M
-    )
+    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)
     assert sorted(listed) == [page.name for page in DOCS]
 
 
+def test_every_command_parses():
+    manual = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *DOCS])
+    groups = {name: typer.main.get_command(program.app) for name, program in PROGRAMS.items()}
+    for program, command, *words in commands_in(manual):
+        groups[program].commands[command].make_context(command, words)
+
+
+@pytest.mark.slow
 def test_the_quick_start_runs(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    on_a_cpu, _ = text_of("quick-start").split("## A 27B target")
-    run_commands(on_a_cpu, target)
+    run_commands(commands_in(text_of("quick-start")), target)
     assert len(list(open_store("store").documents())) == 12
     assert (tmp_path / "drafter/model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    guides = "".join(text_of(name) for name in GUIDES)
-    run_commands(guides, target)
-    assert len(list(open_store("store").documents())) == 12
+    guides = "".join(text_of(name) for name in GUIDES).replace(section_of("evaluation", "Standard benchmarks"), "")
+    run_commands([words for words in commands_in(guides) if ONLY_PARSED.isdisjoint(words)], target)
+    assert len(list(open_store("store").documents())) > 12  # the answers, and what was appended
     assert (tmp_path / "drafter/model.safetensors").is_file()
     exec(re.search(r"```python\n(.*?)```", text_of("python"), re.S)[1], {})
 
@@ -99,25 +116,20 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
     assert {re.sub("_low|_high", "", key) for key in report_row} <= described
 
 
-def test_the_commands_that_are_too_large_to_run_parse():
-    _, recipe = text_of("quick-start").split("## A 27B target")
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    for program, command, *words in commands_in(recipe + readme + text_of("experiments") + text_of("speed")):
-        typer.main.get_command(PROGRAMS[program].app).commands[command].make_context(command, words)
-
-
+@pytest.mark.slow
 def test_the_recipes_comparison_of_codecs_runs(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "pilot.jsonl", token_rows(30))
-    section = text_of("quick-start").split("#### A smaller store")[1].split("### 4.")[0]
-    before_sweep, sweep = section.replace("--engine vllm --model Qwen/Qwen3.6-27B-FP8", "--model TARGET").split(
-        "dflash-train sweep"
+    section = section_of("recipe", "Try a smaller store")
+    *make_stores, sweep, _report = commands_in(
+        section.replace("--engine vllm --model Qwen/Qwen3.6-27B-FP8", "--model TARGET")
     )
-    run_commands(before_sweep, target)
-    planned = train("sweep", ROOT / sweep.split()[0], out="sweep", dry_run=True)
+    run_commands(make_stores, target)
+    planned = train("sweep", ROOT / sweep[2], out="sweep", dry_run=True)
     assert planned.count("to do") == 15
 
 
+@pytest.mark.slow
 def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = {
@@ -127,10 +139,11 @@ def test_the_benchmark_table_has_a_line_for_each_data_set(target, learned, tmp_p
         "MBPP": {"task_id": 1, "prompt": "Sort a list.", "code": "sorted(x)", "test_list": ["assert f()"]},
         "MT-Bench": {"category": "writing", "prompt": ["A poem.", "Shorter."], "reference": [], "prompt_id": 1},
     }
-    guide = text_of("benchmarks").replace("DRAFTER", str(learned)).replace("--temperature 0", "--max-new-tokens 8")
+    guide = section_of("evaluation", "Standard benchmarks")
+    guide = guide.replace("DRAFTER", str(learned)).replace("--temperature 0", "--max-new-tokens 8")
     for name, row in rows.items():
         guide = re.sub(f"{name}=\\S+", f"{name}={write_rows(tmp_path / f'set-{name}.jsonl', [row])}", guide)
-    run_commands(guide, target)
+    run_commands(commands_in(guide), target)
     assert list(train.json("eval", learned, store="bench-0")["by_source"]) == list(rows)
 
 
