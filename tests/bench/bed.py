@@ -1,10 +1,18 @@
-"""Make the test bed, a setting in which the target's states matter to a drafter. docs/results.md describes it.
+"""Make the test bed, a setting in which the target's states matter to a drafter. docs/results.md uses it.
 
     python tests/bench/bed.py --work FOLDER [--model TARGET] [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
 The stores are train, tune, test and, if it is named, more, which is further training data. Each has two sources, maths
 and code, with the target's own answers and exact states. No prompt is in two of them, and every target gets the same
 prompts. The same command again skips work that is done.
+
+The maths prompts are questions from GSM8K's training split. The code prompts ask for functions of Python's standard
+library, and are made from their docstrings. Answers are greedy and cut at 128 tokens. Choose settings on tune, and
+report on test.
+
+The published figures used the library of Python 3.11.7, and another version draws other prompts. A greedy answer can
+also change at a near-tie, so the stores do not repeat bit for bit. The figures on codecs, the race and
+docs/studies/speed.toml used `--dtype bfloat16`.
 """
 
 import argparse

@@ -9,6 +9,10 @@ stores      the coded copies of the training store that docs/studies/bits.toml r
 gain        the share of the gain kept, from that sweep's folder, FOLDER/bits-study
 scale       calculated for a 27B target: the fit's time and memory on an H100, decoding's FLOPs, and the job's size
 pilot       as error, for the store FOLDER/exact of any target, on its validation documents
+
+Decibels are signal over error, with each channel standardised. A document's first token is so large that it would
+decide the sum, so it is scored apart. The gain kept is (variant - control) / (exact - control), with each drafter
+evaluated on exact states, and paired by seed and document.
 """
 
 import argparse

@@ -1,9 +1,13 @@
-"""Make the stores that the other benchmarks and docs/studies/ read. docs/results.md describes them.
+"""Make the small stores that several benchmarks read. bed.py makes the larger test bed.
 
     python tests/bench/data.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [STORE ...]
 
 The stores are corpus, val, test and code. Each holds the target's own answers, which are also left in
 FOLDER/STORE.jsonl. The same command again skips work that is done.
+
+The first three hold 1,024, 160 and 500 questions from GSM8K's training split, and code holds requests for functions of
+Python's standard library. Answers are greedy and cut at 128 tokens. They can change at a near-tie, so the stores do not
+repeat bit for bit.
 """
 
 import argparse

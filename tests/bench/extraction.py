@@ -1,4 +1,4 @@
-"""Extraction against a bare batched forward pass that computes the same outputs. docs/results.md reports it.
+"""Extraction against a bare batched forward pass that computes the same outputs.
 
     python tests/bench/extraction.py [--small | --corpus CORPUS.jsonl] [--no-compile] [--no-pack]
 

@@ -1,4 +1,4 @@
-"""What the loader spends on one of the 27B recipe's rows. docs/results.md reports it.
+"""What the loader spends on one of the 27B recipe's rows.
 
     python tests/bench/loader.py
 

@@ -1,4 +1,4 @@
-"""Shuffled reads of whole documents from S3, at width 5,120. docs/results.md reports them.
+"""Shuffled reads of whole documents from S3, at hidden size 5,120.
 
     python tests/bench/s3_reads.py s3://BUCKET/PREFIX
 

@@ -1,4 +1,4 @@
-"""A trained drafter in outside engines, against replay. docs/results.md reports it.
+"""A trained drafter in outside engines, against replay.
 
     python tests/bench/serving.py --work FOLDER --run RUN ENGINE ...
 

@@ -5,6 +5,10 @@
 All take the same drafter, documents and number of anchors, each in a process of its own, and all are compiled unless
 `:eager` follows the name. A bare name has that trainer's defaults. With `-equal`, all do the same work: cross-entropy
 over the whole vocabulary, decay weights and AdamW. Ours reads, decodes and noises its rows; the peers get theirs ready.
+
+`large/8` is the published Qwen3.6-27B drafter with its hidden sizes, heads, vocabulary, sampled softmax, window,
+sequence length and anchors divided by 8. Its depth, block size, head size and 8 sequences a step are unchanged. The
+trainers take a step each in turn. Seconds are medians, and a ratio is the median over those pairs of steps.
 """
 
 import argparse

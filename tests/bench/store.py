@@ -1,8 +1,8 @@
-"""The store's benchmarks. docs/results.md reports them.
+"""The store's benchmarks.
 
     python tests/bench/store.py --work FOLDER [--small-disk FOLDER] STAGE ...
 
-reads       shuffled whole documents at width 5,120, beside zarr-python
+reads       shuffled documents at hidden size 5,120, against zarr-python
 scale       peak memory as the data grows, and planning and opening 1.1M documents
 crashes     20 kills, and a full disk if --small-disk names a file system that may be filled
 """

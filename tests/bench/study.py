@@ -1,8 +1,13 @@
-"""Make the main table of docs/study.md from public data: the test bed, the runs, and what each one's step costs.
+"""Make the table of training settings in docs/results.md: the test bed, the runs, and the cost of each one's step.
 
     python tests/bench/study.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [--table-only]
 
 The same command again skips work that is done.
+
+It trains docs/studies/recipe.toml in float32, which takes about six hours of one core. The baseline's learning rate is
+the best of docs/studies/rates.toml. Intervals cover seeds and documents, and differences are paired. Seconds are CPU
+time: the median of 20 steps that the variants take in turn. The estimated speed-up is calculated, by assuming that
+drafting and verifying each take as long as reading their weights.
 """
 
 import argparse

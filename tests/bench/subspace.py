@@ -1,4 +1,4 @@
-"""What it costs that `fc` is served directions which a `--bits` store drops. docs/study.md reports it.
+"""What it costs that `fc` is served directions which a `--bits` store drops.
 
     python tests/bench/subspace.py --work FOLDER
 

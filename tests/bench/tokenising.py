@@ -1,8 +1,9 @@
-"""Tokenising and masking against a bare `apply_chat_template`. docs/results.md reports it.
+"""Tokenising and masking against a bare `apply_chat_template`.
 
     python tests/bench/tokenising.py CHATS ...
 
 CHATS are files of real conversations. Their messages also fill the long conversations.
+Each figure is the time to tokenise and mask, divided by that of the bare call.
 """
 
 import json

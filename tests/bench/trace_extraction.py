@@ -4,6 +4,7 @@
 
 The extraction code runs on fake tensors of Qwen3.6-27B's shapes, and roofline.py prices each kernel. Eight layers
 stand for the 64. Attention and flash-linear-attention are priced by formula. The host is taken to keep up.
+Documents average 1,800 tokens, of which 60% are supervised.
 """
 
 import argparse

@@ -4,6 +4,10 @@
 
 The trainer's own code runs on fake tensors, once for each rank, and `roofline` prices its kernels. It needs the CUDA
 build of torch, but no GPU.
+
+A kernel costs the longer of its arithmetic and its memory traffic at 2.8 TB/s. Matmuls run at 700 TFLOP/s, or 1,300 in
+FP8. FlexAttention is priced by its tiles at 350, because its backward kernel spills registers. Collectives move 350
+GB/s, and FSDP's overlap with compute. Kernel launches are free, and the host is assumed to keep up.
 """
 
 import argparse

@@ -4,6 +4,7 @@
 
 Run it in vLLM's environment. While a store is extracted, a second, plain vLLM prefills each shard's documents too, in
 turn. Then transformers extracts the same store, the two are compared, and the same drafter is trained on each.
+Both engines run in float32, with no shared prefixes, and rates are by CPU time.
 """
 
 import argparse
