@@ -48,7 +48,7 @@ test-lowest:
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --only-binary :all: \
 		--overrides $(LOWEST)/no-torch.txt --output-file $(LOWEST)/lowest.txt pyproject.toml
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)/bin/python --no-deps --requirement $(LOWEST)/lowest.txt --editable .
-	$(LOWEST)/bin/python -m pytest tests/shared tests/extract/store tests/extract/inputs/test_files.py \
+	$(LOWEST)/bin/python -m pytest tests/shared tests/extract/write tests/extract/inputs/test_files.py \
 		tests/extract/commands/test_extract.py
 
 reference: install
