@@ -138,7 +138,7 @@ def test_a_sweeps_progress_leaves_out_the_steps_of_a_continued_checkpoint(run, s
 
 def test_a_run_of_a_sweep_can_start_ranks_of_its_own(store, sweep_file, tmp_path):
     file = sweep_file(store.path, {"device": "cpu", "steps": 2, "rows_per_step": 3, "workers": 2})
-    assert "[base, seed 0] warning: some of the 2 workers have no row" in sweep(file, out=tmp_path / "out")
+    assert "[base, seed 0] warning: some of the 2 workers will idle in each step" in sweep(file, out=tmp_path / "out")
     assert loss_rows(tmp_path / "out")["base"]["value"] > 0
 
 
