@@ -43,7 +43,7 @@ def accepted_row(masker, conversation, options):
     """Adapt a conversation beforehand, since the bare call would refuse some as they are."""
     template = masker.encoder.template(conversation.options, conversation.tools)
     adapted = adapt_messages(conversation.messages, conversation.tools, template, warn=lambda _: None)
-    messages = [message.as_openai() for message in adapted]
+    messages = [message.as_openai("reasoning_content", as_parts=False) for message in adapted]
     return {"messages": messages, "tools": conversation.tools, "chat_template_kwargs": options}
 
 

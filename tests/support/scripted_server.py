@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-from dflash_extract.generate import connection
 from support.helpers import extract, read_lines, write_rows
 from support.mocks import serving
 
@@ -35,6 +34,6 @@ def generate_through(folder, rows, respond, command=extract, listed=None, metric
 
     data = write_rows(folder / "d.jsonl", rows)
     out = folder / "o.jsonl"
-    with serving(route) as url, mock.patch.object(connection, "_FIRST_WAIT", 0.001):
+    with serving(route) as url, mock.patch("dflash_extract.generate.client._FIRST_WAIT", 0.001):
         printed = command("generate", **{"model": "target", "server": url, "data": data, "out": out} | flags)
     return (read_lines(out), requests) if command is extract else printed

@@ -1,7 +1,8 @@
 """`dflash-extract preview` shows the data's documents and loss masks, without loading the target's weights."""
 
 from array import array
-from itertools import groupby, islice
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,6 @@ from dflash_extract.tokenise.pool import encode_and_count
 from dflash_shared.errors import DFlashError
 from dflash_shared.store.sources import SourceCounts, abridged, add_counts, largest_first
 from dflash_shared.terminal import printable
-
-_QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
-_SUPERVISED_STYLE = "black on green"
 
 
 def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | None]:
@@ -43,7 +41,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
                 sizes = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
                 add_counts(sources, encoded.source, **sizes)
                 if len(shown) < settings.show:
-                    shown.append({"place": encoded.row.place, "pieces": _pieces(document, pretrained)})
+                    shown.append({"place": encoded.row.place, "pieces": list(_pieces(document, pretrained))})
     counts.report()
     facts = counts.facts() | {
         "documents": len(lengths),
@@ -65,7 +63,14 @@ def print_preview(facts: dict[str, Any]) -> None:
     coloured = console.is_terminal and not console.no_color and console.color_system is not None
     for document in facts["shown"]:
         console.print(Text(f"--- {printable(document['place'])}", "bold"))
-        console.print(_highlighted(document["pieces"], coloured))
+        text = Text()
+        for piece in document["pieces"]:
+            words = printable(piece["text"])
+            if piece["supervised"]:  # a bare line break would show no colour
+                text.append(words.replace("\n", "↵\n") if coloured else f"⟦{words}⟧", "black on green")
+            else:
+                text.append(words)
+        console.print(text)
     marking = "green" if coloured else "within ⟦ ⟧"
     console.print(Text(f"--- supervised tokens are {marking}", "bold"))
     limited = " (the first; --limit 0 reads all)" if facts["limited"] else ""
@@ -86,34 +91,15 @@ def print_preview(facts: dict[str, Any]) -> None:
             console.print(f"{title:<22}{quantiles}")
 
 
-def _pieces(document: Tokens, pretrained: PretrainedTarget) -> list[dict[str, Any]]:
+def _pieces(document: Tokens, pretrained: PretrainedTarget) -> Iterator[dict[str, Any]]:
     """Split a document wherever its mask changes, and decode each piece."""
     tokenizer = pretrained.optional_tokenizer
-    pieces = []
-    start = 0
-    for supervised, run in groupby(document.mask.tolist()):
-        end = start + len(list(run))
-        ids = document.ids[start:end].tolist()
-        text = str(ids) if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        pieces.append({"text": text, "supervised": supervised, "ids": ids})
-        start = end
-    return pieces
+    changes = np.flatnonzero(np.diff(document.mask)) + 1
+    for ids, mask in zip(np.split(document.ids, changes), np.split(document.mask, changes), strict=True):
+        text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False) if tokenizer else str(ids.tolist())
+        yield {"text": text, "supervised": bool(mask[0]), "ids": ids.tolist()}
 
 
 def _quantiles(values: "array[int]") -> dict[str, int]:
-    if not values:
-        return {}
-    return {label: int(np.quantile(values, share, method="nearest")) for label, share in _QUANTILES.items()}
-
-
-def _highlighted(pieces: list[dict[str, Any]], coloured: bool) -> Text:
-    text = Text()
-    for piece in pieces:
-        words = printable(piece["text"])
-        if not piece["supervised"]:
-            text.append(words)
-        elif coloured:
-            text.append(words.replace("\n", "↵\n"), _SUPERVISED_STYLE)  # a bare line break would show no colour
-        else:
-            text.append(f"⟦{words}⟧", _SUPERVISED_STYLE)
-    return text
+    shares = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1} if values else {}
+    return {label: int(np.quantile(values, share, method="nearest")) for label, share in shares.items()}

@@ -6,16 +6,9 @@
     {"input_ids": [5, 6], "loss_mask": [0, 1]}   Tokens
 
 A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question" are of the kind "prompt".
-
-A prompt or a completion may be text or a list of messages. A table holds such a list as text too, so text is taken for
-messages only if it can be nothing else:
-
-    [{"role": "assistant", "content": "Hello."}]    one message
-    [{"role": "manager", "name": "Ann"}]            an answer that is written in JSON
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -30,17 +23,15 @@ from dflash_extract.conversations.messages import (
     convert_finish_reason,
     convert_messages,
     convert_text,
-    has_content_key,
-    is_plausible_message,
+    message_entries,
     role_of,
 )
 from dflash_extract.conversations.tools import convert_calls, convert_tools
-from dflash_extract.conversations.types import Conversation, Example, Message, Tokens, as_integers
+from dflash_extract.conversations.types import SYSTEM_ROLES, Conversation, Message, Tokens, Warn, as_integers
 from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, structured
 from dflash_extract.settings import DataSettings
 
 Columns = dict[str, Field]  # a record's columns by kind
-Converted = tuple[list[Message], Used]
 
 SOURCE_KEY = "source"  # the column in which `generate` keeps a record's source
 NO_SOURCE = "nothing in --source-column, so the record is named after its --data"
@@ -48,22 +39,18 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
-_MAY_REPEAT = ("system", "prompt", "input", "completion")
-_SYSTEM_ROLES = ("system", "developer")
-_MIN_REPEATED_WORDS = 3  # a shorter prompt, such as "Hello", may well open its own answer
-_IGNORE_INDEX = -100  # the label that transformers' loss ignores
 
 
 def parse_record(
-    values: dict[str, Any], settings: DataSettings, warn: Callable[[str], None] = lambda _text: None
-) -> Example:
+    values: dict[str, Any], settings: DataSettings, warn: Warn = lambda _text: None
+) -> Conversation | Tokens | str:
     """Convert a record as the first form that fits, and `warn` of all in it that was not used."""
     context = Context(settings, warn)
     record = Field(values)
     columns = _columns_by_kind(record, context)
     media = [column for name, column in record.members().items() if folded(name) in _MEDIA_COLUMNS]
 
-    example: Example
+    example: Conversation | Tokens | str
     # Token ids that come without a mask give way to any text.
     if "input_ids" in columns and ("loss_mask" in columns or record.find("labels") or _TEXT_KINDS.isdisjoint(columns)):
         example, used = _convert_tokens(columns, record)
@@ -75,7 +62,12 @@ def parse_record(
         example, used = _convert_conversation(columns, record, context)
         used += media
     else:
-        raise _no_known_columns(record)
+        names = ", ".join(map(repr, values)) or "none"
+        fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
+        for flag in map(columns_flag, record.members().values()):
+            if flag and "messages=" in flag:
+                fix = f"name its messages with {flag}"
+        raise Unusable("no known columns", fix, f"it has {names:.100}")
 
     if settings.source_column:
         used.append(record.at(settings.source_column))
@@ -87,7 +79,7 @@ def parse_record(
     return example
 
 
-def source_of(record: Record, values: dict[str, Any], settings: DataSettings, warn: Callable[[str], None]) -> str:
+def source_of(record: Record, values: dict[str, Any], settings: DataSettings, warn: Warn) -> str:
     """Name a record's source: by `--source-column`, or as the user named its `--data`, or as `generate` did."""
     name = value_of(Field(values).at(settings.source_column)) if settings.source_column else None
     if isinstance(name, str | int | float) and str(name).strip():
@@ -126,15 +118,6 @@ def _columns_by_kind(record: Field, context: Context) -> Columns:
     return columns
 
 
-def _no_known_columns(record: Field) -> Unusable:
-    names = ", ".join(repr(name) for name in record.value) or "none"
-    fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
-    for flag in map(columns_flag, record.members().values()):
-        if flag and "messages=" in flag:
-            fix = f"name its messages with {flag}"
-    return Unusable("no known columns", fix, f"it has {names:.100}")
-
-
 def _convert_tokens(columns: Columns, record: Field) -> tuple[Tokens, Used]:
     ids = as_integers(columns["input_ids"].value, "input_ids")
 
@@ -152,7 +135,7 @@ def _convert_tokens(columns: Columns, record: Field) -> tuple[Tokens, Used]:
             raise Unusable("loss_mask is not 0s and 1s", "use 1 for supervised tokens", f"it holds {wrong[0]}")
     elif mask_column := record.find("labels"):
         labels = per_token(mask_column, "labels")
-        mask = labels != _IGNORE_INDEX
+        mask = labels != -100  # the label that transformers' loss ignores
         if (labels[mask] != ids[mask]).any():
             raise Unusable("labels differ from input_ids", "give them unshifted, with -100 where there is no loss")
     else:
@@ -172,66 +155,56 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
     context.tool_schemas = {str(function.get("name")): function.get("parameters") for function in functions}
 
     opening = columns.get("messages") or columns.get("prompt") or columns["turns"]
-    user_turns = _user_turns(columns)
-    used: Used = []
-    if user_turns:
-        messages = [Message("user", user_turns[0])]
+    used = [opening, columns.get("tools")]
+    # A record may list only what the user says, as MT-Bench does. Text that spells a list may be a prompt, though.
+    turns = opening.value if "prompt" in columns or "messages" in columns else structured(opening.value)
+    are_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns) and not as_objects(turns)
+    follow_ups: list[str] = []
+    if are_texts and turns and "messages" not in columns:
+        messages, follow_ups = [Message("user", turns[0])], turns[1:]
     elif _opens_with_prompt(columns):
-        messages, used = _convert_prompt(columns, context)
+        messages = _convert_prompt(columns, used, context)
     else:
         messages = convert_messages(opening.value, context)
 
-    # With several turns of the user, nobody can say which one an answer belongs to.
-    for kind, add_column in _ADD_COLUMN.items():
-        if kind in columns and (len(user_turns) < 2 or kind == "system"):
-            messages, newly_used = add_column(messages, columns, context)
-            used += newly_used
+    if not follow_ups:  # with several turns of the user, nobody can say which one an answer belongs to
+        if "completion" in columns:
+            messages = _add_completion(messages, columns, used, context)
+        messages = _add_answer_columns(messages, columns, used, context)
+    if "system" in columns:
+        messages = _add_system(messages, columns["system"], used, context)
     # Many datasets repeat a message in a column of its own, and nothing of that is lost.
     texts = [message.content for message in messages]
-    used += [column for kind, column in columns.items() if kind in _MAY_REPEAT and column.value in texts]
+    repeats = [columns.get(kind) for kind in ("system", "prompt", "input", "completion")]
+    used += [column for column in repeats if column and column.value in texts]
 
-    options, option_columns = _template_options(record, context.settings)
+    # The template's options are the flag's, then the record's `enable_thinking`, then its own kwargs. The later wins.
+    options = dict(context.settings.chat_template_kwargs or {})
+    kwargs, thinking = record.find("chat_template_kwargs"), record.find("enable_thinking")
+    if as_boolean(thinking) is not None:
+        options["enable_thinking"] = as_boolean(thinking)
+        used.append(thinking)
+    own_options = structured(value_of(kwargs) or {})
+    if not isinstance(own_options, dict):
+        raise Unusable("chat_template_kwargs is not an object", 'write {"name": value}')
+    options |= {name: value for name, value in own_options.items() if value is not None}  # Arrow adds nulls
+
     has_system = any(message.role == "system" for message in messages)
-    is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and len(user_turns) < 2
-    conversation = Conversation(messages, tools, options, is_pair, follow_ups=tuple(user_turns[1:]))
-    return conversation, [*used, *option_columns, opening, columns.get("tools")]
+    is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and not follow_ups
+    return Conversation(messages, tools, options, is_pair, tuple(follow_ups)), [*used, kwargs]
 
 
 def _opens_with_prompt(columns: Columns) -> bool:
     return "prompt" in columns and columns.get("messages") in (None, columns["prompt"])
 
 
-def _user_turns(columns: Columns) -> list[str]:
-    """Return the texts of a record that lists only what the user says, as MT-Bench does, or else an empty list."""
-    if "messages" in columns:
-        return []
-    # Text that spells a list may be a prompt in its own right, but it cannot be `turns`.
-    turns = columns["prompt"].value if "prompt" in columns else structured(columns["turns"].value)
-    are_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
-    return turns if are_texts and not as_objects(turns) else []
-
-
-def _template_options(record: Field, settings: DataSettings) -> tuple[dict[str, Any], Used]:
-    """Merge the options of the flag, the record's `enable_thinking` and its `chat_template_kwargs`. The later wins."""
-    kwargs, thinking = record.find("chat_template_kwargs"), record.find("enable_thinking")
-    own_options = structured(value_of(kwargs) or {})
-    if not isinstance(own_options, dict):
-        raise Unusable("chat_template_kwargs is not an object", 'write {"name": value}')
-    options = dict(settings.chat_template_kwargs or {})
-    used = [kwargs]
-    if as_boolean(thinking) is not None:
-        options["enable_thinking"] = as_boolean(thinking)
-        used.append(thinking)
-    return options | {name: value for name, value in own_options.items() if value is not None}, used  # Arrow adds nulls
-
-
-def _convert_prompt(columns: Columns, context: Context) -> Converted:
+def _convert_prompt(columns: Columns, used: Used, context: Context) -> list[Message]:
     """Convert the prompt, with Alpaca's history before it and its input after it."""
-    if entries := _message_entries(columns["prompt"].value, context):
+    if entries := message_entries(columns["prompt"].value, context):
         messages = convert_messages(entries, context)
         if "completion" in columns:  # then the answers within the prompt are only context
             messages = [replace(message, supervised=False) for message in messages]
-        return messages, []
+        return messages
 
     text = _column_text(columns["prompt"].value, "prompt", context)
     if "input" in columns:
@@ -240,40 +213,38 @@ def _convert_prompt(columns: Columns, context: Context) -> Converted:
     if as_objects(history):
         messages = convert_messages(history, context)
     elif isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        messages = []
-        for prompt, answer in history:
-            messages += [
-                Message("user", _as_text(prompt, "history")),
-                Message("assistant", _as_text(answer, "history")),
-            ]
+        turns = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True)]
+        messages = [Message(role, _as_text(said, "history")) for role, said in turns]
     else:
         raise Unusable("history is not a list of pairs", "write [[prompt, answer], ...]")
-    return [*messages, Message("user", text)], [columns.get("input"), columns.get("history")]
+    used += [columns.get("input"), columns.get("history")]
+    return [*messages, Message("user", text)]
 
 
-def _add_completion(messages: list[Message], columns: Columns, context: Context) -> Converted:
+def _add_completion(messages: list[Message], columns: Columns, used: Used, context: Context) -> list[Message]:
     # Some logs end their messages with an empty answer, and hold the real one in this column.
     prompt = messages[:-1] if len(messages) > 1 and messages[-1] == Message("assistant", "") else messages
-    value, used = columns["completion"].value, [columns.get("completion")]
+    value = columns["completion"].value
     if not _opens_with_prompt(columns) and not _is_missing_answer(value, prompt[-1], context):
-        return messages, []
+        return messages
+    used.append(columns["completion"])
 
-    if entries := _message_entries(value, context):
+    if entries := message_entries(value, context):
         completion = convert_messages(entries, context)
         if role_of(entries[0], context) in ("assistant", "function_call", "tool"):
-            return prompt + completion, used
+            return prompt + completion
         if joined := _without_repeated_prompt(prompt, completion):
-            return joined, used
+            return joined
         if not isinstance(value, str):
             context.warn("a completion that opens with other messages than the prompt, read after it")
-            return prompt + completion, used
+            return prompt + completion
         context.warn("a completion that spells another conversation in JSON, read as text")
 
     text = _column_text(value, "completion", context)
     question = prompt[-1].content.strip()
-    if text.lstrip().startswith(question) and len(question.split()) >= _MIN_REPEATED_WORDS:
+    if text.lstrip().startswith(question) and len(question.split()) >= 3:  # "Hello" may well open its own answer
         context.warn("a completion that begins with its whole prompt, learned as it is")
-    return [*prompt, Message("assistant", text)], used
+    return [*prompt, Message("assistant", text)]
 
 
 def _is_missing_answer(completion: Any, last: Message, context: Context) -> bool:
@@ -288,8 +259,8 @@ def _is_missing_answer(completion: Any, last: Message, context: Context) -> bool
 
 def _without_repeated_prompt(prompt: list[Message], completion: list[Message]) -> list[Message] | None:
     """Join a prompt and a completion that holds it again, as `chosen` does in preference data. Else return None."""
-    turns = [message for message in prompt if message.role not in _SYSTEM_ROLES]
-    systems = [message for message in prompt if message.role in _SYSTEM_ROLES]
+    turns = [message for message in prompt if message.role not in SYSTEM_ROLES]
+    systems = [message for message in prompt if message.role in SYSTEM_ROLES]
     said = [(message.role, message.content.strip()) for message in completion]
     asked = [(message.role, message.content.strip()) for message in turns]
     for start in range(len(completion)):
@@ -305,45 +276,35 @@ def _without_repeated_prompt(prompt: list[Message], completion: list[Message]) -
     return None
 
 
-def _add_calls(messages: list[Message], columns: Columns, context: Context) -> Converted:
-    """Give the calls to the last answer, or make them one. They are not used if that answer has its own."""
+def _add_answer_columns(messages: list[Message], columns: Columns, used: Used, context: Context) -> list[Message]:
+    """Give the last answer the calls, the reasoning and the finish reason that have columns of their own."""
     *earlier, last = messages
-    if last.calls:
-        return messages, []
-    calls = convert_calls(columns["tool_calls"].value, context)
-    if last.role == "assistant":
-        messages = [*earlier, replace(last, calls=calls)]
-    elif calls:
-        messages = [*messages, Message("assistant", "", calls=calls)]
-    return messages, [columns["tool_calls"]]
-
-
-def _add_reasoning(messages: list[Message], columns: Columns, _context: Context) -> Converted:
-    """The column is not used if it only says whether the answer reasons, or if the answer has other reasoning."""
-    *earlier, last = messages
-    column = columns["reasoning"]
-    is_text = isinstance(column.value, str) and folded(column.value) not in ("on", "off", "true", "false")
-    if last.role != "assistant" or not is_text:
-        return messages, []
-    if not last.reasoning and "</think>" not in last.content:
-        return [*earlier, replace(last, reasoning=column.value)], [column]
-    return messages, [column] if column.value.strip() in last.reasoning + last.content else []
-
-
-def _add_finish_reason(messages: list[Message], columns: Columns, context: Context) -> Converted:
-    *earlier, last = messages
+    if "tool_calls" in columns and not last.calls:
+        calls = convert_calls(columns["tool_calls"].value, context)
+        used.append(columns["tool_calls"])
+        if last.role == "assistant":
+            last = replace(last, calls=calls)
+        elif calls:
+            earlier, last = messages, Message("assistant", "", calls=calls)
     if last.role != "assistant":
-        return messages, []
-    is_cut, used = convert_finish_reason(columns["finish_reason"], context)
-    return [*earlier, replace(last, served=replace(last.served, cut=is_cut or last.served.cut))], used
+        return messages
+
+    # The column is not used if it only says whether the answer reasons, or if the answer has other reasoning.
+    reasoning = value_of(columns.get("reasoning"))
+    if isinstance(reasoning, str) and folded(reasoning) not in ("on", "off", "true", "false"):
+        if not last.reasoning and "</think>" not in last.content:
+            last = replace(last, reasoning=reasoning)
+        if reasoning.strip() in last.reasoning + last.content:
+            used.append(columns["reasoning"])
+    if "finish_reason" in columns and convert_finish_reason(columns["finish_reason"], used, context):
+        last = replace(last, is_truncated=True)
+    return [*earlier, last]
 
 
-def _add_system(messages: list[Message], columns: Columns, context: Context) -> Converted:
+def _add_system(messages: list[Message], column: Field, used: Used, context: Context) -> list[Message]:
     """Put the system prompt first. A system message of the record's own wins, unless the user mapped the column."""
     if messages[0].role == "system" and "system" not in context.mapping:
-        return messages, []
-    column = columns["system"]
-    used: Used = []
+        return messages
     if isinstance(column.value, dict) and not are_typed_parts(column.value):  # a message, or Gemini's systemInstruction
         used.append(column.matching("role", "system"))
         column = column.find("content", "parts") or column
@@ -351,36 +312,11 @@ def _add_system(messages: list[Message], columns: Columns, context: Context) -> 
     # A table holds typed parts as JSON text, which a system prompt, unlike an answer, never is in its own right.
     value = structured(column.value) if are_typed_parts(structured(column.value)) else column.value
     if not _is_text(value) and not (isinstance(value, list) and all(isinstance(line, str) for line in value)):
-        return messages, used
+        return messages
     text = convert_text(value, context)
-    if messages[0].role not in _SYSTEM_ROLES or messages[0].content != text:
-        messages = [Message("system", text), *messages]
-    return messages, [*used, column]
-
-
-_ADD_COLUMN = {  # in this order
-    "completion": _add_completion,
-    "tool_calls": _add_calls,
-    "reasoning": _add_reasoning,
-    "finish_reason": _add_finish_reason,
-    "system": _add_system,
-}
-
-
-def _message_entries(value: Any, context: Context) -> list[dict[str, Any]]:
-    """Return the messages that a prompt or completion holds, or an empty list if it is text or other data."""
-    entries = [value] if isinstance(value, dict) else as_objects(value)
-    if not entries or are_typed_parts(entries):
-        return []
-    if isinstance(value, str) and not all(is_plausible_message(entry, context) for entry in entries):
-        return []
-    if all(role_of(entry, context) for entry in entries):
-        return entries
-    if isinstance(value, list) and any(has_content_key(entry, context) for entry in entries):
-        return entries  # a real list with content is meant as messages, and converting it says what is wrong with it
-    if isinstance(value, str) and all("role" in entry and has_content_key(entry, context) for entry in entries):
-        context.warn("JSON like messages read as text, since a role is unknown; --roles would map it")
-    return []
+    used.append(column)
+    is_there = messages[0].role in SYSTEM_ROLES and messages[0].content == text
+    return messages if is_there else [Message("system", text), *messages]
 
 
 def _is_text(value: Any) -> bool:

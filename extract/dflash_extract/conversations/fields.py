@@ -8,9 +8,10 @@ Each warning gives the flag that would read the field, if there is one.
 """
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
+from dflash_extract.conversations.types import Warn
 from dflash_extract.inputs.records import COLUMN_ALIASES, folded, is_empty, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
@@ -20,10 +21,6 @@ Used = list["Field | None"]  # the fields that a converter used; None stands for
 
 _KIND_BY_ALIAS = {alias: kind for kind, aliases in COLUMN_ALIASES.items() for alias in aliases}
 _UNMAPPABLE = ("enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
-_EMPTY_CELLS = ("", "[]", "{}")  # as a table writes what holds nothing
-_SIDE_COLUMNS = ("tools", "history", "input", "reasoning", "loss_mask")  # unlike a prompt, they displace nothing
-_MAX_NAME_CHARACTERS = 80
-_LEVELS_SEARCHED = 3  # for messages within an unread object
 
 
 class Field:
@@ -101,10 +98,14 @@ def value_of(found: Field | None) -> Any:
     return found.value if found else None
 
 
+def text_of(found: Field | None) -> str | None:
+    return str(found.value) if found else None
+
+
 class Context:
     """What the converters of one record share."""
 
-    def __init__(self, settings: DataSettings, warn: Callable[[str], None] = lambda _text: None) -> None:
+    def __init__(self, settings: DataSettings, warn: Warn = lambda _text: None) -> None:
         self.settings = settings
         self.warn = warn
         self.mapping: dict[Any, str] = settings.columns or {}  # the user's name or path for each kind
@@ -114,7 +115,7 @@ class Context:
     def add_unread(self, parent: Field, used: Used, level: Level) -> None:
         """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""
         for unused in parent.without(used):
-            is_blank = isinstance(unused.value, str) and unused.value.strip() in _EMPTY_CELLS
+            is_blank = isinstance(unused.value, str) and unused.value.strip() in ("", "[]", "{}")  # empty cells
             if not is_blank and not is_ignored(unused.path, self.settings):
                 self.unread.append((unused, level))
 
@@ -135,18 +136,28 @@ def unread_warning(path: str, text: str) -> Unread:
 def warn_of_unread(record: Field, plain_text: Field | None, context: Context) -> None:
     """Warn of each unread field. `plain_text` is the column of a record that was read as plain text."""
     for unused, level in context.unread:
-        kind = _KIND_BY_ALIAS.get(folded(unused.path))
+        name = folded(unused.path)
+        kind = _KIND_BY_ALIAS.get(name)
+        # `--columns` cannot help if the field's name was recognised or mapped already.
+        if level == "part" or name in ("finish_reason", "weight") or name.rpartition(".")[2] in _UNMAPPABLE:
+            can_be_mapped = False
+        elif name in map(folded, context.mapping.values()):
+            can_be_mapped = isinstance(unused.value, dict)  # a path into it may still help
+        elif level == "record":
+            can_be_mapped = name not in ("tools", "history", "input", "reasoning", "loss_mask")  # they displace nothing
+        else:
+            can_be_mapped = not isinstance(unused.value, int | float) or unused.value in (0, 1)
+
         any_kind = _flag("KIND", f"{unused.path}.KEY" if isinstance(unused.value, dict) else unused.path)
         if level == "record" and plain_text and kind == "completion":
             advice = f"; {_flag('prompt', plain_text.path)} would read it"
-        elif not _can_be_mapped(unused, level, context):
+        elif not can_be_mapped:
             advice = ", since it has no place here or its value is not understood"
         elif level == "record":
             advice = f"; {columns_flag(unused) or any_kind} would read it"
         elif isinstance(unused.value, int | float):
-            advice = (
-                f"; {_flag('weight', unused.path)} would read it, with 0 or false for a message that is not learned"
-            )
+            advice = f"; {_flag('weight', unused.path)} would read it"
+            advice += ", with 0 or false for a message that is not learned"
         else:
             advice = f"; {_flag(kind, unused.path) if kind == 'reasoning' else any_kind} would read it"
 
@@ -160,7 +171,7 @@ def warn_of_unread(record: Field, plain_text: Field | None, context: Context) ->
 def columns_flag(column: Field) -> str | None:
     """Return the `--columns` that would read a column, if its name or a name within it says what kind it is."""
     kind = _KIND_BY_ALIAS.get(folded(column.path.rpartition(".")[2]))
-    if messages := _messages_within(column, _LEVELS_SEARCHED):
+    if messages := _messages_within(column, levels=3):
         return _flag("messages", messages.path)
     if not kind or (kind != "tools" and isinstance(structured(column.value), dict)):
         return None
@@ -177,18 +188,6 @@ def _messages_within(parent: Field, levels: int) -> Field | None:
     return None
 
 
-def _can_be_mapped(unused: Field, level: Level, context: Context) -> bool:
-    """Say whether `--columns` could help. It cannot if the field's name was recognised or mapped already."""
-    name = folded(unused.path)
-    if level == "part" or name in ("finish_reason", "weight") or name.rpartition(".")[2] in _UNMAPPABLE:
-        return False
-    if name in map(folded, context.mapping.values()):
-        return isinstance(unused.value, dict)  # a path into it may still help
-    if level == "record":
-        return name not in _SIDE_COLUMNS
-    return not isinstance(unused.value, int | float) or unused.value in (0, 1)
-
-
 def _flag(kind: str, path: str) -> str:
     return "--columns " + shlex.quote(f"{kind}={_shown(path)}")
 
@@ -196,4 +195,4 @@ def _flag(kind: str, path: str) -> str:
 def _shown(path: str) -> str:
     """Shorten a name, and drop any stray byte, which the store's manifest could not hold."""
     name = path.encode(errors="ignore").decode()
-    return name if len(name) <= _MAX_NAME_CHARACTERS else name[:_MAX_NAME_CHARACTERS] + "*"
+    return name if len(name) <= 80 else name[:80] + "*"

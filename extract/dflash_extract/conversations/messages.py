@@ -22,11 +22,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dflash_extract.conversations.fields import Context, Field, Used, value_of
+from dflash_extract.conversations.fields import Context, Field, Used, text_of, value_of
 from dflash_extract.conversations.tools import CALL_ID_KEYS, CALL_TYPES, as_list, convert_call, convert_calls
-from dflash_extract.conversations.types import Call, Message, Served
+from dflash_extract.conversations.types import Call, Message
 from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, structured
-from dflash_extract.settings import DataSettings
 
 MAX_MESSAGES = 10_000
 MEDIA = ("images, audio or video", "only text can be used")  # the cause and the fix of an `Unusable`
@@ -58,7 +57,6 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _RESULT_TYPES = ("tool_result", "function_call_output", "function_response", "functionResponse", "toolResult")
 _ITEM_TYPES = _REASONING_TYPES + CALL_TYPES + _RESULT_TYPES
-_ITEM_KEYS = {"id", "call_id", "tool_use_id", "content", "summary", "thinking"}  # a Responses item has one of them
 _MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video|file)(_url|_embeds)?")
 
 
@@ -70,11 +68,6 @@ class _Content:
     reasoning: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-
-
-def read_messages(value: Any, settings: DataSettings) -> list[Message]:
-    """Convert a list of messages by itself, such as a server's reply, with no warnings."""
-    return convert_messages(value, Context(settings))
 
 
 def convert_messages(value: Any, context: Context) -> list[Message]:
@@ -91,11 +84,25 @@ def convert_messages(value: Any, context: Context) -> list[Message]:
         item = _from_responses_item(entry, context)
         for message in _convert_message(item or entry, context):
             continues_turn = follows_reasoning or (item and entry["type"] in CALL_TYPES)
-            if message.role == "function_call":
-                message = _from_sharegpt_call(message, context)
+            if message.role == "function_call":  # ShareGPT's
+                message = replace(message.split_inline_reasoning(), role="assistant")
+                try:
+                    calls = convert_calls(message.content, context)
+                    message = replace(message, content="", parts=(), calls=message.calls + calls)
+                except Unusable:  # nobody knows how the target would have written it
+                    context.warn("a function_call message left unsupervised, since it is not a call in JSON")
+                    message = replace(message, supervised=False)
                 continues_turn = bool(message.calls)
+
+            # Reasoning and what follows it, or an answer and a call, are one assistant turn.
             if continues_turn and messages and messages[-1].role == message.role == "assistant":
-                message = _one_turn(messages.pop(), message)
+                first = messages.pop().split_inline_reasoning() if message.reasoning else messages.pop()
+                message = replace(
+                    message if message.content else first,
+                    reasoning="\n".join(filter(None, (first.reasoning, message.reasoning))),
+                    calls=first.calls + message.calls,
+                    supervised=first.supervised and message.supervised,
+                )
             messages.append(message)
         follows_reasoning = bool(item) and entry["type"] in _REASONING_TYPES
     return messages
@@ -108,28 +115,6 @@ def _from_responses_item(entry: dict[str, Any], context: Context) -> dict[str, A
     return {"role": "tool" if entry["type"] in _RESULT_TYPES else "assistant", "content": [entry]}
 
 
-def _from_sharegpt_call(message: Message, context: Context) -> Message:
-    message = replace(message.split_inline_reasoning(), role="assistant")
-    try:
-        calls = convert_calls(message.content, context)
-    except Unusable:  # nobody knows how the target would have written it
-        context.warn("a function_call message left unsupervised, since it is not a call in JSON")
-        return replace(message, supervised=False)
-    return replace(message, content="", parts=(), calls=message.calls + calls)
-
-
-def _one_turn(first: Message, second: Message) -> Message:
-    """Join two entries that are one assistant turn: reasoning and what follows it, or an answer and a call."""
-    if second.reasoning:
-        first = first.split_inline_reasoning()
-    return replace(
-        second if second.content else first,
-        reasoning="\n".join(filter(None, (first.reasoning, second.reasoning))),
-        calls=first.calls + second.calls,
-        supervised=first.supervised and second.supervised,
-    )
-
-
 def _convert_message(entry: dict[str, Any], context: Context) -> list[Message]:
     """Return an entry's message, after a message for each tool result among its parts."""
     keys = Field(entry)
@@ -140,21 +125,29 @@ def _convert_message(entry: dict[str, Any], context: Context) -> list[Message]:
     if not role:
         raise Unusable("an unknown role", "map it with --roles NAME=user or NAME=assistant", f"{role_key.value!r:.40}")
 
-    value = content_key.value if content_key else _empty_content(entry, context)
+    value = value_of(content_key)
+    if not content_key:  # content may be there but empty, such as the [] of a tool that found nothing
+        names = (folded(context.mapping.get("content")), *_KEY_ALIASES["content"])
+        value = next((each for key, each in entry.items() if folded(key) in names and each in ("", [], {})), None)
     content = _convert_content(value, context, may_be_data=role in ("tool", "function_call"))
     call_id = keys.find("tool_call_id", "call_id") if role == "tool" else None
-    supervised, used = _is_supervised(keys, context)
+
+    # Any of several keys can turn a message's loss off. A value that is not understood stays unread.
+    weights: Used = [member for key, member in keys.members().items() if folded(key) in _WEIGHT_KEYS]
+    if "weight" in context.mapping:
+        weights.append(keys.at(context.mapping["weight"]))
+    masked = keys.find("masked")
+    used: Used = [key for key in (*weights, masked) if key and as_boolean(key) is not None]
     message = Message(
         role=role,
         content="\n".join(content.texts),  # as vLLM joins parts for a template that takes only text
         parts=tuple(content.texts) if len(content.texts) > 1 else (),
-        name=_text_of(name),
-        call_id=_text_of(call_id),
-        supervised=supervised,
+        name=text_of(name),
+        call_id=text_of(call_id),
+        supervised=not used or (False not in map(as_boolean, weights) and not as_boolean(masked)),
     )
     if role in ("assistant", "function_call"):
-        message, answer_keys = _with_answer_keys(message, content, keys, context)
-        used += answer_keys
+        message = _with_answer_keys(message, content, keys, used, context)
     elif content.reasoning or content.calls:
         raise _not_text(f"reasoning or a call in a {role} message")
     if value is None and not (message.calls or message.reasoning or role in ("system", "tool")):
@@ -170,12 +163,9 @@ def _convert_message(entry: dict[str, Any], context: Context) -> list[Message]:
     return [*results, message] if message.content or not results else results
 
 
-def _with_answer_keys(message: Message, content: _Content, keys: Field, context: Context) -> tuple[Message, Used]:
-    """Add what only an assistant's message can have."""
-    token_ids, prompt_token_ids = keys.find("token_ids"), keys.find("prompt_token_ids")
-    is_cut, used = convert_finish_reason(_key("finish_reason", keys, context), context)
-    served = Served(structured(value_of(token_ids)), structured(value_of(prompt_token_ids)), is_cut)
-
+def _with_answer_keys(message: Message, content: _Content, keys: Field, used: Used, context: Context) -> Message:
+    """Add what only an assistant's message can have, and append its keys to `used`."""
+    is_truncated = convert_finish_reason(_key("finish_reason", keys, context), used, context)
     reasoning = "\n".join(content.reasoning)
     reasoning_key = _key("reasoning", keys, context)
     if reasoning_key and isinstance(reasoning_key.value, str) and reasoning in ("", reasoning_key.value):
@@ -186,40 +176,27 @@ def _with_answer_keys(message: Message, content: _Content, keys: Field, context:
     calls = convert_calls(value_of(calls_key), context)
     calls += tuple(call for call in content.calls if call not in calls)  # some logs hold a call in both places
 
-    regenerated = None
+    for name in ("token_ids", "prompt_token_ids"):
+        if ids := keys.find(name):
+            message = replace(message, **{name: structured(ids.value)})
+            used.append(ids)
     if (own_answer := keys.find("regenerated")) and isinstance(own_answer.value, dict):
-        regenerated = _convert_message(own_answer.value, context)[-1]
+        message = replace(message, regenerated=_convert_message(own_answer.value, context)[-1])
         used.append(own_answer)
-    message = replace(message, reasoning=reasoning, calls=calls, served=served, regenerated=regenerated)
-    return message, [*used, token_ids, prompt_token_ids, calls_key]
+    used.append(calls_key)
+    return replace(message, reasoning=reasoning, calls=calls, is_truncated=is_truncated)
 
 
-def _empty_content(entry: dict[str, Any], context: Context) -> Any:
-    """Return content that is there but empty, such as the [] of a tool that found nothing, or else None."""
-    names = (folded(context.mapping.get("content")), *_KEY_ALIASES["content"])
-    return next((value for key, value in entry.items() if folded(key) in names and value in ("", [], {})), None)
-
-
-def _is_supervised(keys: Field, context: Context) -> tuple[bool, Used]:
-    """Say whether no key of a message turns its loss off. A value that is not understood stays unread."""
-    weights: Used = [member for name, member in keys.members().items() if folded(name) in _WEIGHT_KEYS]
-    if "weight" in context.mapping:
-        weights.append(keys.at(context.mapping["weight"]))
-    masked = keys.find("masked")
-    if not weights and not masked:
-        return True, []
-    supervised = False not in map(as_boolean, weights) and not as_boolean(masked)
-    return supervised, [key for key in (*weights, masked) if as_boolean(key) is not None]
-
-
-def convert_finish_reason(key: Field | None, context: Context) -> tuple[bool, Used]:
-    """Say whether an answer was truncated. A mapped key may be true or false, as one named `truncated` is."""
+def convert_finish_reason(key: Field | None, used: Used, context: Context) -> bool:
+    """Say whether an answer was truncated, and append the key to `used` if its value is understood."""
     if key and isinstance(key.value, dict):
         key = key.find("type")  # as SGLang writes it
     reason = folded(value_of(key))
-    if "finish_reason" in context.mapping and reason in ("true", "false") and as_boolean(key) is not None:
-        return reason == "true", [key]
-    return reason in _CUT_REASONS, [key] if reason in _CUT_REASONS + _ENDED_REASONS else []
+    # A mapped key may be true or false, as one named `truncated` is.
+    is_flag = "finish_reason" in context.mapping and reason in ("true", "false") and as_boolean(key) is not None
+    if is_flag or reason in _CUT_REASONS + _ENDED_REASONS:
+        used.append(key)
+    return reason == "true" if is_flag else reason in _CUT_REASONS
 
 
 def as_boolean(key: Field | None) -> bool | None:
@@ -245,25 +222,21 @@ def _convert_content(value: Any, context: Context, *, may_be_data: bool = False)
     for part in as_list(value):
         if isinstance(part, str):
             content.texts.append(part)
-        else:
-            _add_part(content, part, _part_type(part), context)
+        elif not isinstance(part, dict):
+            raise _not_text("a part of type 'None'")
+        elif part.get("type") is not None:
+            _add_part(content, part, str(part["type"]), context)
+        else:  # its key gives its type, as in {"image_url": ...}
+            first_key = next((str(key) for key, member in part.items() if not is_empty(member)), "None")
+            _add_part(content, part, first_key if part.get("text") is None else "text", context)
     return content
-
-
-def _part_type(part: Any) -> str:
-    if not isinstance(part, dict):
-        return "None"
-    if part.get("type") is not None:
-        return str(part["type"])
-    if part.get("text") is not None:
-        return "text"
-    return next((str(key) for key, value in part.items() if not is_empty(value)), "None")  # as in {"image_url": ...}
 
 
 def _add_part(content: _Content, part: Any, part_type: str, context: Context, *, is_unwrapped: bool = False) -> None:
     """Convert one typed part into `content`. `is_unwrapped` marks the object under a key such as `functionCall`."""
     keys = Field(part)
     used = [keys.matching("type", *_TEXT_TYPES, *_ITEM_TYPES), keys.matching("status", "completed", "success")]
+    may_be_call_text = part_type in CALL_TYPES and not is_unwrapped and not keys.find("name", "function")
     if part_type in _TEXT_TYPES:
         payload, thought = keys.find("text", part_type, "value", "content"), keys.find("thought")  # Gemini's mark
         text = "" if not payload and "" in part.values() else value_of(payload)
@@ -278,7 +251,7 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
         if inner.calls or inner.results:
             raise _not_text("a call or a result within reasoning")
         content.reasoning += inner.texts + inner.reasoning
-    elif part_type in CALL_TYPES and not is_unwrapped and (payload := _calls_as_text(keys)):
+    elif may_be_call_text and (payload := keys.find("value", "content", "text")):  # JSON text, as in LLaMA-Factory
         content.calls += convert_calls(payload.value, context)
     elif part_type in _ITEM_TYPES and not is_unwrapped and isinstance(held := structured(part.get(part_type)), dict):
         payload = keys.find(folded(part_type))
@@ -287,7 +260,7 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
         payload = keys.find("content", "output", "response", "result", "text", "value")
         name, call_id = keys.find("name"), keys.find(*CALL_ID_KEYS)
         text = convert_text(value_of(payload), context, may_be_data=True)
-        content.results.append(Message("tool", text, name=_text_of(name), call_id=_text_of(call_id)))
+        content.results.append(Message("tool", text, name=text_of(name), call_id=text_of(call_id)))
         used += [name, call_id, keys.matching("is_error", False)]  # no template can say that a call failed
     elif part_type in (*CALL_TYPES, "function"):  # the latter is an entry of OpenAI's `tool_calls`
         content.calls.append(convert_call(part, context))
@@ -295,11 +268,6 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
     else:
         raise Unusable(*MEDIA) if _MEDIA_TYPE.fullmatch(part_type) else _not_text(f"a part of type {part_type!r:.40}")
     context.add_unread(keys, [*used, payload], "part")
-
-
-def _calls_as_text(part: Field) -> Field | None:
-    """LLaMA-Factory keeps the payload of every kind of part under `value`, and writes a call there as JSON text."""
-    return None if part.find("name", "function") else part.find("value", "content", "text")
 
 
 def _key(kind: str, keys: Field, context: Context) -> Field | None:
@@ -315,15 +283,39 @@ def _known_role(name: Any, context: Context) -> str | None:
     return _ROLE_BY_ALIAS.get(folded(name))
 
 
-def _text_of(key: Field | None) -> str | None:
-    return str(key.value) if key else None
-
-
 def _not_text(detail: str) -> Unusable:
     return Unusable("content that is not text", "give a string or text parts", detail)
 
 
 # Telling messages from other JSON, which a prompt or a completion may well be.
+
+
+def message_entries(value: Any, context: Context) -> list[dict[str, Any]]:
+    """Return the messages that a prompt or completion holds, or an empty list if it is text or other data.
+
+    A table holds a list of messages as text too, so text is taken for messages only if it can be nothing else:
+
+        [{"role": "assistant", "content": "Hello."}]    one message
+        [{"role": "manager", "name": "Ann"}]            an answer that is written in JSON
+    """
+    entries = [value] if isinstance(value, dict) else as_objects(value)
+    if not entries or are_typed_parts(entries):
+        return []
+    for entry in entries if isinstance(value, str) else ():
+        if _from_responses_item(entry, context):
+            if {"id", "call_id", "tool_use_id", "content", "summary", "thinking"}.isdisjoint(entry):
+                return []  # a real item has one of these
+            continue
+        content = _key("content", Field(entry), context)
+        if content and folded(content.path) != "content" and isinstance(content.value, int | float):
+            return []  # data may well have a `value` of 3
+    if all(role_of(entry, context) for entry in entries):
+        return entries
+    if isinstance(value, list) and any(_has_content_key(entry, context) for entry in entries):
+        return entries  # a real list with content is meant as messages, and converting it says what is wrong with it
+    if isinstance(value, str) and all("role" in entry and _has_content_key(entry, context) for entry in entries):
+        context.warn("JSON like messages read as text, since a role is unknown; --roles would map it")
+    return []
 
 
 def as_objects(value: Any) -> list[dict[str, Any]]:
@@ -336,7 +328,7 @@ def as_objects(value: Any) -> list[dict[str, Any]]:
 
 
 def are_typed_parts(value: Any) -> bool:
-    """This is stricter than `_part_type`, since data may have a key named "type" or "text"."""
+    """This is stricter than `_convert_content`, since data may have a key named "type" or "text"."""
     for part in as_list(value):
         if not isinstance(part, dict):
             return False
@@ -352,19 +344,11 @@ def role_of(entry: dict[str, Any], context: Context) -> str | None:
     if item := _from_responses_item(entry, context):
         return item["role"]
     role = _key("role", Field(entry), context)
-    return _known_role(role.value, context) if role and has_content_key(entry, context) else None
+    return _known_role(role.value, context) if role and _has_content_key(entry, context) else None
 
 
-def has_content_key(entry: dict[str, Any], context: Context) -> bool:
+def _has_content_key(entry: dict[str, Any], context: Context) -> bool:
     """Say whether an object has a key for content, reasoning or calls, even an empty one."""
     names, keys = set(map(folded, entry)), Field(entry)
     kinds = ("content", "reasoning", "tool_calls")
     return any(names.intersection(_KEY_ALIASES[kind]) or _key(kind, keys, context) for kind in kinds)
-
-
-def is_plausible_message(entry: dict[str, Any], context: Context) -> bool:
-    """Say whether an object that has a role also holds what a message would. Data may well have a `value` of 3."""
-    if _from_responses_item(entry, context):
-        return not _ITEM_KEYS.isdisjoint(entry)
-    content = _key("content", Field(entry), context)
-    return not content or folded(content.path) == "content" or not isinstance(content.value, int | float)

@@ -9,15 +9,12 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from dflash_extract.conversations.fields import Context, Field, value_of
-from dflash_extract.conversations.types import Call, Tools
+from dflash_extract.conversations.fields import Context, Field, text_of, value_of
+from dflash_extract.conversations.types import Call, Tools, Warn
 from dflash_extract.inputs.records import Unusable, structured
 
 CALL_TYPES = ("tool_use", "tool_call", "function_call", "functionCall", "toolUse")
 CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "tooluseid", "id")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for "parameters"
-_GROUP_KEYS = ("function_declarations", "functionDeclarations")  # under which Gemini lists several tools
 _MAY_BE_NULL = ("default", "const")  # the keywords of a JSON schema for which null means something
 _HOLD_DATA = (*_MAY_BE_NULL, "enum", "examples")
 
@@ -33,29 +30,28 @@ def convert_tools(value: Any) -> Tools:
         return None
     entries = []
     for entry in map(structured, as_list(listed)):
-        is_group = isinstance(entry, dict) and len(entry) == 1 and next(iter(entry)) in _GROUP_KEYS
-        entries += as_list(*entry.values()) if is_group else [entry]
+        is_group = isinstance(entry, dict) and list(entry) in (["function_declarations"], ["functionDeclarations"])
+        entries += as_list(*entry.values()) if is_group else [entry]  # Gemini lists several tools under one key
     if not all(isinstance(entry, dict) for entry in entries):
         raise Unusable("tools is not a list of objects", "give each tool's JSON schema")
-    return [_convert_tool(entry) for entry in entries]
 
-
-def _convert_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    # A null default stays, unless other nulls show a round trip through Arrow and its type is never null.
-    if _without_nulls(tool, keeps_defaults=True) != tool:
-        tool = _without_nulls(tool, keeps_defaults=False)
-    if "name" in tool:  # a bare function
-        bare = {key: value for key, value in tool.items() if (key, value) != ("type", "function")}
-        tool = {"type": "function", "function": bare}
-    given = structured(tool.get("function"))
-    if not isinstance(given, dict):
-        return tool
-    function = {}
-    for key, value in given.items():
-        if key in _SCHEMA_KEYS and "parameters" not in given:
-            key = "parameters"
-        function[key] = structured(value) if key == "parameters" else value
-    return tool | {"function": function}
+    tools = []
+    for tool in entries:
+        # A null default stays, unless other nulls show a round trip through Arrow and its type is never null.
+        if _without_nulls(tool, keeps_defaults=True) != tool:
+            tool = _without_nulls(tool, keeps_defaults=False)
+        if "name" in tool:  # a bare function
+            bare = {key: value for key, value in tool.items() if (key, value) != ("type", "function")}
+            tool = {"type": "function", "function": bare}
+        if isinstance(given := structured(tool.get("function")), dict):
+            function = {}
+            for key, member in given.items():
+                if key in ("input_schema", "inputSchema") and "parameters" not in given:  # Anthropic's and MCP's names
+                    key = "parameters"
+                function[key] = structured(member) if key == "parameters" else member
+            tool = tool | {"function": function}
+        tools.append(tool)
+    return tools
 
 
 def convert_calls(value: Any, context: Context) -> tuple[Call, ...]:
@@ -69,39 +65,26 @@ def convert_call(entry: Any, context: Context) -> Call:
         raise Unusable("a tool call is not a JSON object", 'write {"name": ..., "arguments": ...}', f"{entry!r:.40}")
     call = Field(entry)
     function = call.find("function") or call
-    name, arguments, call_id = function.find("name"), function.find(*_ARGUMENT_KEYS), call.find(*CALL_ID_KEYS)
+    name, call_id = function.find("name"), call.find(*CALL_ID_KEYS)
+    arguments = function.find("arguments", "parameters", "args", "input")
     if not name or not isinstance(name.value, str):
         raise Unusable("a tool call has no name", 'write {"function": {"name": ..., "arguments": ...}}')
 
-    used = [
-        name,
-        arguments,
-        call_id,
-        call.matching("type", "function", *CALL_TYPES),
-        call.matching("status", "completed"),
-    ]
+    used = [call.matching("type", "function", *CALL_TYPES), call.matching("status", "completed")]
     if isinstance(value_of(call.find("index")), int | float):  # the order of the calls says the same
         used.append(call.find("index"))
-    context.add_unread(call, used, "part")
-    converted = _convert_arguments(arguments.value, context.tool_schemas.get(name.value), context) if arguments else {}
-    return Call(name.value, converted, str(call_id.value) if call_id else None)
+    context.add_unread(call, [name, arguments, call_id, *used], "part")
 
-
-def _convert_arguments(given: Any, schema: Any, context: Context) -> dict[str, Any] | str:
-    """Return the arguments as an object if they are one, and otherwise as text."""
+    given = decoded = arguments.value if arguments else {}
     if isinstance(given, dict):  # Arrow adds nulls to objects, but never to JSON text
-        arguments = _without_undeclared_nulls(given, schema)
-        if _has_doubtful_null(arguments, schema):
-            context.warn("null arguments of a tool call kept, though a round trip through Arrow may have added them")
-        return arguments
-    decoded = given
+        decoded = _without_undeclared_nulls(given, context.tool_schemas.get(name.value), context.warn)
     with suppress(ValueError, RecursionError):
         while isinstance(decoded, str):  # as often as it was encoded
             decoded = json.loads(decoded)
-    if isinstance(decoded, dict):
-        return decoded
-    context.warn("tool call arguments that are not a JSON object")
-    return given if isinstance(given, str) else json.dumps(given, default=str)
+    if not isinstance(decoded, dict):
+        context.warn("tool call arguments that are not a JSON object")
+        decoded = given if isinstance(given, str) else json.dumps(given, default=str)
+    return Call(name.value, decoded, text_of(call_id))
 
 
 def _without_nulls(schema: Any, *, keeps_defaults: bool, is_properties: bool = False) -> Any:
@@ -123,31 +106,18 @@ def _without_nulls(schema: Any, *, keeps_defaults: bool, is_properties: bool = F
     return cleaned
 
 
-def _without_undeclared_nulls(value: Any, schema: Any) -> Any:
-    """Drop the null arguments that the tool's schema does not have at all."""
+def _without_undeclared_nulls(value: Any, schema: Any, warn: Warn) -> Any:
+    """Drop the null arguments that the tool's schema does not have at all. Warn of others that it does not allow."""
     if isinstance(value, list):
-        return [_without_undeclared_nulls(item, _get(schema, "items")) for item in value]
-    properties = _get(schema, "properties")
-    if not isinstance(value, dict) or not isinstance(properties, dict):
-        return value
-    return {
-        name: _without_undeclared_nulls(member, properties.get(name))
-        for name, member in value.items()
-        if member is not None or name in properties
-    }
-
-
-def _has_doubtful_null(value: Any, schema: Any) -> bool:
-    """Say whether an argument is null although the schema, if there is one, does not provide for that."""
-    if isinstance(value, list):
-        return any(_has_doubtful_null(item, _get(schema, "items")) for item in value)
+        return [_without_undeclared_nulls(item, _get(schema, "items"), warn) for item in value]
     if not isinstance(value, dict):
-        return False
-    for name, member in value.items():
-        declared = _get(_get(schema, "properties"), name)
-        if _has_doubtful_null(member, declared) or (member is None and not _allows_null(declared)):
-            return True
-    return False
+        return value
+    properties = _get(schema, "properties")
+    if isinstance(properties, dict):
+        value = {name: member for name, member in value.items() if member is not None or name in properties}
+    if any(member is None and not _allows_null(_get(properties, name)) for name, member in value.items()):
+        warn("null arguments of a tool call kept, though a round trip through Arrow may have added them")
+    return {name: _without_undeclared_nulls(member, _get(properties, name), warn) for name, member in value.items()}
 
 
 def _allows_null(schema: Any) -> bool:

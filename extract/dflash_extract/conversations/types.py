@@ -1,6 +1,7 @@
 """What a record becomes: a `Conversation` of messages, `Tokens` if it is tokenised already, or plain text."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from dflash_extract.inputs.records import Unusable, structured
 
 Tools = list[dict[str, Any]] | None  # each is {"type": "function", "function": {"name": ..., ...}}
+Warn = Callable[[str], None]  # tells the user of a change to a record; records are counted by the warning's text
+
+SYSTEM_ROLES = ("system", "developer")
 
 # Reasoning within the content. The closing tag may have been cut off, or the opening one may have been in the prompt.
 _OPENED_REASONING = re.compile(r"\s*<think>(?P<reasoning>.*?)(?:</think>|\Z)(?P<rest>.*)", re.S)
 _UNOPENED_REASONING = re.compile(r"(?P<reasoning>.*?\n)</think>(?P<rest>.*)", re.S)
-_INT32_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,6 @@ class Call:
     name: str
     arguments: dict[str, Any] | str  # text only if it is not a JSON object
     id: str | None = None
-
-    def as_openai(self) -> dict[str, Any]:
-        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
-        return {"id": self.id, **call} if self.id else call
-
-
-@dataclass(frozen=True)
-class Served:
-    """What a server reported with an answer that it wrote. The ids are checked only where they are used."""
-
-    token_ids: Any = None
-    prompt_token_ids: Any = None
-    cut: bool = False  # the answer was truncated, so it has no stop token
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,9 @@ class Message:
     name: str | None = None
     call_id: str | None = None  # of the call that a tool's result answers
     supervised: bool = True  # False for an answer that is only context
-    served: Served = Served()
+    is_truncated: bool = False  # the answer was cut off, so it has no stop token
+    token_ids: Any = None  # as the server that wrote the answer reported them; checked only where they are used
+    prompt_token_ids: Any = None
     regenerated: "Message | None" = None  # the target's own answer, where the conversation continued from this one
 
     def split_inline_reasoning(self) -> "Message":
@@ -65,15 +57,22 @@ class Message:
                 return self
         return replace(self, content=found["rest"].lstrip("\n"), parts=(), reasoning=found["reasoning"].strip("\n"))
 
-    def as_openai(self, reasoning_key: str | None = "reasoning_content", *, as_parts: bool = False) -> dict[str, Any]:
-        """Return the message as OpenAI's API has it. Empty keys are left out, since templates test for presence."""
+    def as_openai(
+        self, reasoning_key: str | None, *, as_parts: bool, dumps: Callable[[Any], str] | None = None
+    ) -> dict[str, Any]:
+        """Return the message as OpenAI's API has it. Empty keys are left out, since templates test for presence.
+
+        With `dumps`, a call's arguments are JSON text and not an object.
+        """
         message: dict[str, Any] = {"role": self.role, "content": self.content}
         if as_parts:
             message["content"] = [{"type": "text", "text": text} for text in self.parts or (self.content,)]
         if self.reasoning and reasoning_key:
             message[reasoning_key] = self.reasoning
-        if self.calls:
-            message["tool_calls"] = [call.as_openai() for call in self.calls]
+        for call in self.calls:
+            arguments = dumps(call.arguments) if dumps and isinstance(call.arguments, dict) else call.arguments
+            entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+            message.setdefault("tool_calls", []).append({"id": call.id, **entry} if call.id else entry)
         if self.name:
             message["name"] = self.name
         if self.call_id:
@@ -109,22 +108,12 @@ class Tokens:
     mask: np.ndarray  # [tokens] of bool
 
 
-Example = Conversation | Tokens | str
-
-
 def as_integers(value: Any, name: str) -> np.ndarray:
     """Read the column `name` as a flat list of integers. Tables may write them as 1.0, "1" or True."""
     listed = structured(value)
     if isinstance(listed, list) and set(map(type, listed)) <= {int, float, bool, str}:
         with suppress(ValueError, OverflowError):
             numbers = np.array(listed, float)
-            if ((numbers == numbers.round()) & (abs(numbers) < _INT32_LIMIT)).all():
+            if ((numbers == numbers.round()) & (abs(numbers) < 2**31)).all():
                 return numbers.astype(np.int64)
     raise Unusable(f"{name} is not a list of whole numbers", "give one for each token")
-
-
-def require_in_vocabulary(ids: np.ndarray, vocab_size: int) -> None:
-    if ids.min() < 0 or ids.max() >= vocab_size:
-        outside = ids[(ids < 0) | (ids >= vocab_size)]
-        detail = f"{outside[0]} is not from 0 to {vocab_size - 1}"
-        raise Unusable("a token id outside the vocabulary", "use the target's own tokenizer", detail)

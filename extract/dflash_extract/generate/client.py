@@ -4,25 +4,38 @@ Servers differ in the sampling defaults that they apply, the fields that they ig
 Any of these would silently give answers that the target, as it will be served, does not.
 """
 
+import json
 import math
+import os
+import random
+import re
 import threading
+import time
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
+
+import urllib3
 
 from dflash_extract.conversations.types import Message
-from dflash_extract.generate.connection import GREETING, Connection, Reply
 from dflash_extract.generate.conversation import Json, openai_message
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks.special_tokens import TurnEnds
 from dflash_extract.settings import GenerateSettings
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, reason
 from dflash_shared.settings import flag
+from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
 
-_BAD_REQUEST_STATUSES = (400, 422)
+# A request that any server can answer.
+_GREETING: Json = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0  # in seconds
+_CONNECT_SECONDS = 10.0
+_SHORT_REQUEST_SECONDS = 60.0
+_FIRST_CONTACT_SECONDS = 3.0  # a wrong address should not take --retry-seconds to show
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
-_FILLER = " and"  # at least one token in any vocabulary
 _IDS_FIELDS = ("return_token_ids", "logprobs", "top_logprobs")  # the extras that do not change an answer
 
 # By default, servers apply the checkpoint's top-k, top-p and penalties, or their own. These turn them off.
@@ -64,17 +77,134 @@ _OLLAMA = _ServerKind(
 )
 
 
-def _kind_of_server(model: str, owner: str) -> _ServerKind:
-    """Tell the kind of server from the `owned_by` that it lists for a model."""
-    if owner in _BY_OWNER:
-        return _BY_OWNER[owner]
-    if owner == model:
-        return _TGI
-    # Ollama's names are NAMESPACE/MODEL:TAG. The owner is the namespace, which is left unsaid if it is "library".
-    namespaces = ["library", *model.split("/")[:-1]]
-    if ":" in model and owner in namespaces:
-        return _OLLAMA
-    return _UNKNOWN
+@dataclass
+class Reply:
+    """What one try of a request brought."""
+
+    status: int | None  # None if no usable reply came, in which case `text` says why
+    text: str
+    retry_after: float = 0.0  # the seconds that the server asks us to wait
+    body: Any = field(default_factory=dict)  # the text, if it is JSON
+
+    def usage(self, name: str) -> int:
+        """Return the count of `prompt_tokens` or `completion_tokens`, or 0 if the server gives none."""
+        try:
+            return int(self.body["usage"][name])
+        except (ValueError, LookupError, TypeError, OverflowError):
+            return 0
+
+
+class Connection:
+    """Sends requests to one server, and retries while it is busy or restarting. Any number of threads may share it.
+
+    The `openai` client retries by count and not by time, cannot tell a server that is down from a prompt that crashes
+    it, and takes three times the CPU. tenacity would need a callback for each of those rules, longer than our loop.
+    """
+
+    def __init__(self, settings: GenerateSettings) -> None:
+        try:
+            url = urllib3.util.parse_url(settings.server or "")
+        except ValueError:
+            url = urllib3.util.Url()
+        if url.scheme not in ("http", "https") or not url.host or url.auth or url.query:
+            raise DFlashError("--server takes an address such as http://localhost:8000, with any key in OPENAI_API_KEY")
+        # The user may give a bare host, the API's root (which ends in /v1 or the like), or the endpoint's own address.
+        path = (url.path or "").rstrip("/").removesuffix("/chat/completions")
+        self.url = f"{url.scheme}://{url.netloc}{path}" + ("" if re.search("/v[0-9]", path) else "/v1")
+
+        self.generated_tokens = 0  # for all its requests
+        self._settings = settings
+        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise DFlashError("OPENAI_API_KEY holds characters that no key has; set it again")
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        self._pool = urllib3.PoolManager(maxsize=settings.concurrency, headers=headers, retries=False)
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        """Make the requests that are waiting to try again give up."""
+        self._closed.set()
+
+    def request(self, body: Json | None) -> Reply:
+        """Ask for a chat completion, or without a body for the served models, until the server answers or refuses.
+
+        Raise `Unusable` if it keeps failing on this body while it answers others.
+        """
+        seconds = self._settings.retry_seconds if body else _FIRST_CONTACT_SECONDS
+        failing_since = None  # the clock starts at a failure, since an answer may itself take long
+        own_failures = 0
+        backoff = _FIRST_WAIT
+        while True:
+            reply = self._send(body, self._settings.timeout if body else _SHORT_REQUEST_SECONDS)
+            cause = reply.text if reply.status is None else f"status {reply.status}"
+            if reply.status in (408, 425, 429, 503):  # it is there but busy, perhaps still loading its model
+                seconds = self._settings.retry_seconds
+            elif reply.status is not None and (reply.status < 500 or not body):  # a server need not list its models
+                return reply
+            elif body and self._send({"model": body["model"]} | _GREETING, _SHORT_REQUEST_SECONDS).status == 200:
+                own_failures += 1
+                failing_since = None
+                if own_failures == 3:
+                    detail = self.error_message(reply.text or cause)
+                    raise Unusable("the server fails on it", "see its log, or raise --timeout", detail)
+
+            failing_since = failing_since or time.monotonic()
+            seconds_left = failing_since + seconds - time.monotonic()
+            if seconds_left <= 0:
+                raise DFlashError(f"{self.url} does not answer ({cause}); start it and repeat the command")
+            # Half of a wait is random, so that the threads do not all come back at once.
+            self._sleep(min(seconds_left, max(reply.retry_after, random.uniform(backoff / 2, backoff))))
+            backoff = min(2 * backoff, _LONGEST_WAIT)
+
+    def metrics(self) -> str:
+        """Return the server's Prometheus metrics, or no text if it does not give them. No job depends on them."""
+        url = re.sub(r"/v[0-9][^/]*$", "", self.url) + "/metrics"
+        try:
+            response = self._pool.request("GET", url, timeout=_CONNECT_SECONDS, redirect=False)
+        except urllib3.exceptions.HTTPError:
+            return ""
+        return response.data.decode(errors="replace") if response.status == 200 else ""
+
+    def error_message(self, text: str) -> str:
+        """Cut a reply's text down to the server's message, with the key hidden in case it was echoed."""
+        if self._key:
+            text = text.replace(self._key, "***")
+        if message := re.search(r'"(?:message|detail|error)"\s*:\s*"((?:[^"\\]|\\.)*)', text):
+            text = re.sub(r"\\n\s*", " ", message[1])  # it is still JSON text, in which a line break is escaped
+        return reason(ValueError(text or "no text"))
+
+    def _sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise CancelledError
+
+    def _send(self, body: Json | None, read_seconds: float) -> Reply:
+        """Try once. Raise for the replies that no later try could change."""
+        method, url = ("POST", f"{self.url}/chat/completions") if body else ("GET", f"{self.url}/models")
+        payload = to_json(body, default=str).encode() if body else None
+        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=read_seconds)
+        try:
+            response = self._pool.request(method, url, body=payload, timeout=timeout, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            return Reply(None, reason(error.__cause__ or error))
+
+        status = response.status
+        text = response.data.decode(errors="replace")
+        if status in (401, 403):
+            raise DFlashError(f"{self.url} refuses the key (status {status}); set it in OPENAI_API_KEY")
+        if body and (status in (404, 405) or 300 <= status < 400):
+            raise DFlashError(f"{url} gives status {status} ({self.error_message(text)}); check --server")
+        if re.search(r'"finish_reason"\s*:\s*"(abort|error)"', text):
+            return Reply(None, "the answer was aborted")
+        retry_after = response.headers.get("Retry-After", "")
+        reply = Reply(status, text, float(retry_after) if retry_after.isdecimal() else 0.0)
+        with suppress(ValueError, RecursionError):
+            reply.body = json.loads(text)
+        with self._lock:
+            self.generated_tokens += reply.usage("completion_tokens")
+        return reply
 
 
 class Client:
@@ -98,7 +228,12 @@ class Client:
             note(f"{connection.url} calls its only model {names}, which is taken to be {self.model}")
             self.model = names
 
-        self._kind = kind = _kind_of_server(self.model, owners.get(self.model, ""))
+        # The `owned_by` of a listed model tells the server's kind. TGI repeats the model's name. Ollama's names are
+        # NAMESPACE/MODEL:TAG, and the owner is the namespace, which is left unsaid if it is "library".
+        owner = owners.get(self.model, "")
+        is_ollama = ":" in self.model and owner in ["library", *self.model.split("/")[:-1]]
+        by_owner = {self.model: _TGI} | _BY_OWNER
+        self._kind = kind = by_owner.get(owner, _OLLAMA if is_ollama else _UNKNOWN)
         optional = settings.model_dump(include={"top_p", "top_k", "chat_template_kwargs"}, exclude_defaults=True)
         self._asked = {"temperature": settings.temperature} | {name: value for name, value in optional.items() if value}
         for name in kind.ignores:
@@ -121,22 +256,18 @@ class Client:
 
     def answer(self, history: Sequence[Message], fields: Json, seed: int) -> Json:
         """Return the answer as an OpenAI message, with the token ids if the server gives them."""
-        for name in self._kind.ignores:
+        kind = self._kind
+        for name in kind.ignores:
             if name in fields:
-                raise Unusable(f"{self._kind.name} does not pass on its {name}", "use vLLM, SGLang or llama.cpp")
-        messages = [openai_message(message) for message in history]
-        for sent in messages:
-            if "reasoning_content" in sent:
-                sent[self._kind.reasoning_key] = sent.pop("reasoning_content")
-            if not self._kind.takes_parts and isinstance(sent["content"], list):
-                sent["content"] = "\n".join(part["text"] for part in sent["content"])
+                raise Unusable(f"{kind.name} does not pass on its {name}", "use vLLM, SGLang or llama.cpp")
+        messages = [openai_message(each, kind.reasoning_key, takes_parts=kind.takes_parts) for each in history]
         request = fields | {"messages": messages, "max_tokens": self._max_tokens, "seed": seed}
         reply = self._complete(request)
         if reply.status != 200:
             detail = self._connection.error_message(reply.text)
             raise Unusable(f"the server refused it with status {reply.status}", "see the server's log", detail)
         try:
-            message = _cut_at_turn_end(_assistant_message(reply), self._ends)
+            message = _assistant_message(reply, self._ends)
         except _MALFORMED:
             detail = self._connection.error_message(reply.text)
             raise Unusable("the server's reply is not a chat completion", "check --server", detail) from None
@@ -157,14 +288,14 @@ class Client:
         if counted:
             messages = [dict(message) for message in request["messages"]]
             first = next(each for each in messages if each["role"] not in ("system", "developer"))  # those are kept
-            filler = _FILLER * (room + 1)  # one may merge with the text's last token
+            filler = " and" * (room + 1)  # each is at least one token, and one may merge with the text's last
             is_text = isinstance(first["content"], str)
             first["content"] = first["content"] + (filler if is_text else [{"type": "text", "text": filler}])
             longer = self._prompt_tokens(request | {"messages": messages})
             if longer is None or longer >= counted + room:  # a server that refuses a long prompt drops nothing
                 return
             # Some servers leave out of the count what they have cached, and others make it up.
-            if self._prompt_tokens(request) == counted != self._prompt_tokens(GREETING):
+            if self._prompt_tokens(request) == counted != self._prompt_tokens(_GREETING):
                 fix = "raise that (OLLAMA_CONTEXT_LENGTH in Ollama), or lower --max-new-tokens"
                 cause = "the server drops the start of the prompt, since prompt and answer exceed its context length"
                 raise Unusable(cause, fix, f"it read {counted:,} tokens")
@@ -187,7 +318,7 @@ class Client:
         reply = self._send(extras | self._asked | fields)
         if reply.status == 200:
             self._takes_settings = True
-        if reply.status not in _BAD_REQUEST_STATUSES:
+        if reply.status not in (400, 422):
             return reply
         with self._probe_lock:
             self._takes_settings = self._takes_settings or self._probe_settings()
@@ -201,7 +332,7 @@ class Client:
         url = self._connection.url
 
         def refusal_of(fields: Json) -> str:
-            reply = self._send(GREETING | fields)
+            reply = self._send(_GREETING | fields)
             return "" if reply.status == 200 else self._connection.error_message(reply.text)
 
         if not refusal_of(self._extras | self._asked):
@@ -228,7 +359,7 @@ class Client:
         return self._connection.request({"model": self.model} | fields)
 
 
-def _assistant_message(reply: Reply) -> Json:
+def _assistant_message(reply: Reply, ends: TurnEnds | None) -> Json:
     choice = reply.body["choices"][0]
     given = choice["message"]
     # llama.cpp gives ids among log-probabilities, but lists no token that ends inside a character.
@@ -242,19 +373,15 @@ def _assistant_message(reply: Reply) -> Json:
         "token_ids": choice.get("token_ids") or choice.get("response_token_ids") or (is_complete and listed),
         "prompt_token_ids": reply.body.get("prompt_token_ids") or choice.get("prompt_token_ids"),
     }
-    message = {"role": "assistant", "content": given.get("content") or ""}
-    return message | {name: value for name, value in optional.items() if value}
+    content = given.get("content") or ""
 
-
-def _cut_at_turn_end(message: Json, ends: TurnEnds | None) -> Json:
-    """Cut an answer that ran past its turn's end. What the server parsed out of it may be from the invented turns."""
-    if not ends:
-        return message
-    ids = message.get("token_ids", [])
-    length = ends.length_through_tag(ids) or len(ids)
-    if length < len(ids):
-        message = {name: message[name] for name in message if name not in ("reasoning_content", "tool_calls")}
-        return message | {"content": ends.text_of(ids[:length]), "finish_reason": "stop", "token_ids": ids[:length]}
-    if (content := ends.before_tag(message["content"])) != message["content"]:
-        return message | {"content": content, "finish_reason": "stop"}
-    return message
+    if ends:  # cut an answer that ran past its turn's end
+        ids = optional["token_ids"] or []
+        length = ends.length_through_tag(ids) or len(ids)
+        if length < len(ids):  # what the server parsed out of it may be from the invented turns
+            content = ends.text_of(ids[:length])
+            optional.update(reasoning_content=None, tool_calls=None, finish_reason="stop", token_ids=ids[:length])
+        elif ends.before_tag(content) != content:
+            content = ends.before_tag(content)
+            optional["finish_reason"] = "stop"
+    return {"role": "assistant", "content": content} | {name: value for name, value in optional.items() if value}

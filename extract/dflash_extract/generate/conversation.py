@@ -6,11 +6,13 @@ Both back ends use this. A recorded tool result stays valid only if the target m
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import xxhash
 
-from dflash_extract.conversations.messages import read_messages
+from dflash_extract.conversations.fields import Context
+from dflash_extract.conversations.messages import convert_messages
 from dflash_extract.conversations.types import Conversation, Message
 from dflash_extract.inputs.records import Record
 from dflash_extract.settings import GenerateSettings
@@ -64,7 +66,7 @@ class Dialogue:
     def add(self, reply: Json) -> None:
         """Take the target's answer, as an OpenAI message."""
         recorded = self._recorded[self._turn]
-        (answer,) = read_messages([reply], self._settings)
+        (answer,) = convert_messages([reply], Context(self._settings))
         old_calls, new_calls = ([(call.name, call.arguments) for call in each.calls] for each in (recorded, answer))
         has_results = self._turn + 1 < len(self._recorded) and self._recorded[self._turn + 1].role == "tool"
         if has_results and old_calls != new_calls:
@@ -92,14 +94,10 @@ def template_fields(conversation: Conversation) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def openai_message(message: Message) -> Json:
+def openai_message(message: Message, reasoning_key: str = "reasoning_content", *, takes_parts: bool = True) -> Json:
     """Return the message as OpenAI's API takes it, where a call's arguments are JSON text."""
-    sent = message.as_openai(as_parts=bool(message.parts))
-    for call in sent.get("tool_calls", ()):
-        function = call["function"]
-        if not isinstance(function["arguments"], str):
-            function["arguments"] = to_json(function["arguments"], ensure_ascii=False, default=str)
-    return sent
+    dumps = partial(to_json, ensure_ascii=False, default=str)
+    return message.as_openai(reasoning_key, as_parts=takes_parts and bool(message.parts), dumps=dumps)
 
 
 def prompt_hash(conversation: Conversation) -> str:

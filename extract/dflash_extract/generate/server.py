@@ -21,8 +21,7 @@ import xxhash
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.conversations.columns import parse_record, source_of
 from dflash_extract.conversations.types import Conversation
-from dflash_extract.generate.client import Client
-from dflash_extract.generate.connection import Connection
+from dflash_extract.generate.client import Client, Connection
 from dflash_extract.generate.conversation import Dialogue, Json, Prompt, prompt_hash, template_fields
 from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.masks.adapt import with_call_ids
@@ -33,11 +32,9 @@ from dflash_shared.engines import counter_totals
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _SPARE_FILES = 64  # for the data, the answers and the libraries
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
-_ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
-_GENERATED = "vllm:generation_tokens_total"
+_COUNTERS = (_DRAFTS, "vllm:spec_decode_num_accepted_tokens_total", "vllm:generation_tokens_total")
 
 
 class Server:
@@ -63,11 +60,11 @@ class Server:
             warnings: set[str] = set()
             try:
                 fields = record.fields()
-                shape = parse_record(fields, self._settings, warnings.add)
-                if not isinstance(shape, Conversation):
+                example = parse_record(fields, self._settings, warnings.add)
+                if not isinstance(example, Conversation):
                     fix = "give --server messages, or a prompt with --columns prompt=NAME"
                     raise Unusable("not a conversation", fix)
-                conversation = replace(shape, messages=with_call_ids(shape.unanswered().messages))
+                conversation = replace(example, messages=with_call_ids(example.unanswered().messages))
                 source = source_of(record, fields, self._settings, warnings.add)
                 yield Prompt(index, prompt_hash(conversation), record, source, conversation)
             except Unusable as error:
@@ -77,15 +74,44 @@ class Server:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._concurrency = _allowed_concurrency(self._settings.concurrency)
-        with closing(Connection(self._settings)) as connection:
-            self._client = client = Client(connection, self._settings)
+        """Connect for the block, and afterwards print the acceptance length if the server has a drafter."""
+        settings = self._settings
+        # Each request holds a socket open. Raise this process's limit on open files to fit, as far as it may be raised.
+        self._concurrency = asked = settings.concurrency
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = asked + _SPARE_FILES
+        if hard_limit != resource.RLIM_INFINITY and hard_limit < limit:
+            limit = hard_limit
+            self._concurrency = allowed = max(1, limit - _SPARE_FILES)
+            note(f"--concurrency {asked} is lowered to {allowed}, since `ulimit -Hn` allows only {limit} open files")
+        if soft_limit != resource.RLIM_INFINITY and soft_limit < limit:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+
+        with closing(Connection(settings)) as connection:
+            self._client = client = Client(connection, settings)
             if self._served_before not in (None, client.model):
-                problem = f"{self._settings.out} holds answers of {self._served_before}"
+                problem = f"{settings.out} holds answers of {self._served_before}"
                 raise DFlashError(f"{problem}, and the server has {client.model}; serve that")
             self._encoder = self._read_target()
-            with _reporting_acceptance(connection):
-                yield
+            before, began = _read_counters(connection), time.monotonic()
+            yield
+            if _DRAFTS in before:
+                _report_acceptance(connection, before, time.monotonic() - began)
+
+    def _read_target(self) -> Encoder | None:
+        """Read the target's config, tokenizer and template, unless `--model` is only the server's name for it."""
+        model = self._settings.model
+        why = f"--model {model} has no tokenizer that can be read here"
+        if os.path.isdir(os.path.expanduser(model)) or re.fullmatch(r"[\w.-]+/[\w.-]+", model):  # a Hub id
+            try:
+                encoder = Encoder(PretrainedTarget(self._settings), self._settings, max_length=0)
+                if encoder.pretrained.optional_tokenizer:
+                    self._client.stop_at(encoder.turn_ends)
+                    return encoder
+            except DFlashError as error:  # this machine may reach the server alone
+                why = str(error)
+        note(f"answers end only where the server ends them, since {why}")
+        return None
 
     def answers(
         self, prompts: Iterator[Prompt], counts: RecordCounts, advance: Callable[[int], None]
@@ -131,66 +157,27 @@ class Server:
             dialogue.add(self._client.answer(dialogue.history, template_fields(conversation), seed))
         return dialogue.record({"index": prompt.index, "hash": prompt.identity})
 
-    def _read_target(self) -> Encoder | None:
-        """Read the target's config, tokenizer and template, unless `--model` is only the server's name for it."""
-        model = self._settings.model
-        why = f"--model {model} has no tokenizer that can be read here"
-        if os.path.isdir(os.path.expanduser(model)) or _HUB_ID.fullmatch(model):
-            try:
-                encoder = Encoder(PretrainedTarget(self._settings), self._settings, max_length=0)
-                if encoder.pretrained.optional_tokenizer:
-                    self._client.stop_at(encoder.turn_ends)
-                    return encoder
-            except DFlashError as error:  # this machine may reach the server alone
-                why = str(error)
-        note(f"answers end only where the server ends them, since {why}")
-        return None
 
-
-def _allowed_concurrency(asked: int) -> int:
-    """Each request holds a socket open. Raise this process's limit on open files to fit, as far as it may be raised."""
-    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = asked + _SPARE_FILES
-    if hard_limit != resource.RLIM_INFINITY and hard_limit < limit:
-        limit = hard_limit
-        allowed = max(1, limit - _SPARE_FILES)
-        note(f"--concurrency {asked} is lowered to {allowed}, since `ulimit -Hn` allows only {limit} open files")
-        asked = allowed
-    if soft_limit != resource.RLIM_INFINITY and soft_limit < limit:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
-    return asked
-
-
-@contextmanager
-def _reporting_acceptance(connection: Connection) -> Iterator[None]:
-    """Print the acceptance length and the throughput during the block, from a vLLM server's Prometheus counters."""
-    before = _read_counters(connection)
-    began = time.monotonic()
-    yield
-    if _DRAFTS not in before:
-        return
-    seconds = time.monotonic() - began
+def _report_acceptance(connection: Connection, before: Counter[str], seconds: float) -> None:
+    """Print the acceptance length and the throughput since `before`, from a vLLM server's Prometheus counters."""
     after = _read_counters(connection)
-    drafts, accepted, generated = (after[name] - before[name] for name in (_DRAFTS, _ACCEPTED, _GENERATED))
+    drafts, accepted, generated = (after[name] - before[name] for name in _COUNTERS)
     others = generated - connection.generated_tokens
     if min(drafts, accepted, others) < 0:
-        note(
-            "live acceptance is not known: the server's metrics miss some of this job's tokens, "
-            "as they do after a restart or behind a load balancer"
-        )
+        cause = "the server's metrics miss some of this job's tokens"
+        note(f"live acceptance is not known: {cause}, as they do after a restart or behind a load balancer")
     elif not drafts:
         note("live acceptance is not known: the server has a drafter, but drafted nothing")
     else:
         length = 1 + accepted / drafts  # the target adds a token of its own to each draft
-        note(
-            f"live acceptance length {length:.3f} over {drafts:,} drafts, at {generated / seconds:,.1f} tokens a second"
-        )
+        speed = generated / seconds
+        note(f"live acceptance length {length:.3f} over {drafts:,} drafts, at {speed:,.1f} tokens a second")
         if others:
             note(f"warning: these figures count other traffic: {others:,} of {generated:,} tokens were not this job's")
 
 
 def _read_counters(connection: Connection) -> Counter[str]:
     try:
-        return counter_totals(connection.metrics(), (_DRAFTS, _ACCEPTED, _GENERATED))
+        return counter_totals(connection.metrics(), _COUNTERS)
     except (ValueError, LookupError, OverflowError):  # some other page answers at that address
         return Counter()

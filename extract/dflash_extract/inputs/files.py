@@ -1,21 +1,16 @@
 """Streams the records of data files: JSON, CSV, text, Parquet and Arrow, plain or compressed.
 
-A file's first bytes decide how it is read, since names often mislead. Text is UTF-8, unless a byte order mark or
-`--encoding` says otherwise. No legacy encoding is guessed: a record with a byte that does not decode is left out, and
-the report names `--encoding`.
+A file's first bytes decide how it is read, since names often mislead.
 """
 
 import gzip
-import io
 import json
 import lzma
 import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import IO, Any
 
@@ -25,10 +20,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dflash_extract.inputs.json_files import COMMENT_OR_FENCE, json_records
 from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.inputs.sources import DataFile
-from dflash_extract.inputs.tables import table_records
+from dflash_extract.inputs.text import text_records
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.terminal import note
@@ -38,9 +32,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports.zstd import ZstdError
 
-Opener = Callable[[], AbstractContextManager[IO[bytes]]]  # each call opens the file anew, at its first byte
 
-_SAMPLE_SEED = 0
 _BLOCK_BYTES = 1 << 20
 _BATCH_RECORDS = 64  # of Parquet or Arrow: the most that are held as Python objects at once
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4")
@@ -50,15 +42,7 @@ _DECOMPRESSION_ERRORS = (EOFError, RuntimeError, zlib.error, lzma.LZMAError, Zst
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
-_GIT_LFS_POINTER = b"version https://git-lfs"
 _ZIP_MAGIC = b"PK\x03\x04"
-_ZIP_ENCRYPTED_FLAG = 1
-_OFFICE_MEMBERS = {"[Content_Types].xml", "mimetype"}  # of Microsoft's formats and of OpenDocument
-_MEMBER_WITHOUT_DATA = re.compile(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)")
-
-_TEXT_SUFFIX = re.compile(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$")  # perhaps followed by that of a compression
-_LEADING_COMMENTS = re.compile(rf"\A(?:(?:{COMMENT_OR_FENCE.pattern})\s*\n\s*)+")
-_JSON_OPENING = re.compile(r'\{\s*"|\[\s*[\[{\]]')
 
 
 def read_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[Record]:
@@ -76,7 +60,7 @@ def draw_records(
     if count <= settings.sample:
         note(f"--sample {settings.sample} takes all of the {count:,} records")
     # Each record draws a number and the lowest win, so a smaller sample lies within a larger one.
-    places = np.random.default_rng(_SAMPLE_SEED).random(count).argsort().argsort()
+    places = np.random.default_rng(seed=0).random(count).argsort().argsort()
     is_drawn = places < max(settings.sample, at_least)
     return compress(_all_records(files, settings), is_drawn), places[is_drawn]
 
@@ -86,73 +70,42 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
     for file in files:
         source = (file.entry.name, file.entry.is_named) if file.entry else ("", False)
         try:
-            for record in _file_records(file.name, file.open, settings):
-                yield Record(record.file, record.number, record.content, record.unit, *source)
+            with file.open() as opened:
+                for record in _file_records(file.name, opened, settings):
+                    yield Record(record.file, record.number, record.content, record.unit, *source)
         except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
     if record is None:
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each record")
 
 
-def _file_records(name: str, opener: Opener, settings: DataSettings, *, in_archive: bool = False) -> Iterator[Record]:
+def _file_records(name: str, file: IO[bytes], settings: DataSettings, *, in_archive: bool = False) -> Iterator[Record]:
     """Hand one file, or one member of an archive, to the reader for its format."""
-    with opener() as file:
-        start = file.read(_BLOCK_BYTES)
-    extension = filetype.guess_extension(start)
-    if in_archive and (extension in _COMPRESSIONS or start.startswith(_ZIP_MAGIC)):
+    start = file.read(_BLOCK_BYTES)
+    file.seek(0)
+    kind = filetype.guess_extension(start)
+    if in_archive and (kind in _COMPRESSIONS or start.startswith(_ZIP_MAGIC)):
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
-    if extension in _COMPRESSIONS:
-        yield from _file_records(name, partial(_decompressed, opener, extension), settings, in_archive=True)
-        return
-    with opener() as file:
-        if start.startswith(_ZIP_MAGIC):
-            yield from _zip_records(name, zipfile.ZipFile(file), settings)
-        elif start.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
-            yield from _arrow_records(name, file, start)
-        else:
-            yield from _text_records(name, file, start, settings)
 
-
-@contextmanager
-def _decompressed(opener: Opener, extension: str) -> Iterator[IO[bytes]]:
-    # For gzip, fsspec would take the isal package if it is there, whose errors are its own.
-    decompress: Any = gzip.open if extension == "gz" else fsspec.compression.compr[fsspec.utils.compressions[extension]]
-    with opener() as packed, decompress(packed, mode="rb") as file:
-        yield file
-
-
-def _zip_records(name: str, archive: zipfile.ZipFile, settings: DataSettings) -> Iterator[Record]:
-    if _OFFICE_MEMBERS & set(archive.namelist()):
-        raise DFlashError(f"{name} is a workbook or document; save it as CSV")
-    for member in sorted(archive.infolist(), key=lambda member: member.filename):
-        if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
-            raise DFlashError(f"{name} has a password; unpack it")
-        if not member.is_dir() and not _MEMBER_WITHOUT_DATA.search(member.filename):
-            opener = partial(archive.open, member)
-            yield from _file_records(f"{name}/{member.filename}", opener, settings, in_archive=True)
-
-
-def _text_records(name: str, file: IO[bytes], start: bytes, settings: DataSettings) -> Iterator[Record]:
-    """Read a text file as JSON if it looks or is named like JSON, and otherwise as a table or as plain lines."""
-    encoding: str = json.detect_encoding(start)  # UTF-8, -16 or -32
-    if encoding == "utf-8":  # so there is no byte order mark
-        encoding = settings.encoding or encoding
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-
-    opening = start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
-    is_binary = opening[:4096].rstrip("\0").count("\0") > 2  # text may have a stray zero or two, and zeros as padding
-    if is_binary or start.startswith(_GIT_LFS_POINTER):
-        raise DFlashError(f"{name} is not data that can be read; give JSONL, JSON, Parquet, Arrow, CSV or TSV")
-    opening = _LEADING_COMMENTS.sub("", opening)
-    named = _TEXT_SUFFIX.search(name.lower())
-    suffix = named[1] if named else ""
-    try:
-        if _JSON_OPENING.match(opening) or "json" in suffix:
-            yield from json_records(name, text, opening, settings)
-        else:
-            yield from table_records(name, text, settings, may_be_prose=suffix == "txt")
-    except UnicodeError:  # `surrogateescape` cannot stand for a bad byte below 128, which UTF-16 can have
-        raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+    if kind in _COMPRESSIONS:
+        # For gzip, fsspec would take the isal package if it is there, whose errors are its own.
+        decompress: Any = gzip.open if kind == "gz" else fsspec.compression.compr[fsspec.utils.compressions[kind]]
+        with decompress(file, mode="rb") as unpacked:
+            yield from _file_records(name, unpacked, settings, in_archive=True)
+    elif start.startswith(_ZIP_MAGIC):
+        archive = zipfile.ZipFile(file)
+        if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):  # Microsoft's formats, and OpenDocument
+            raise DFlashError(f"{name} is a workbook or document; save it as CSV")
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if member.flag_bits & 1:  # encrypted
+                raise DFlashError(f"{name} has a password; unpack it")
+            if not member.is_dir() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)", member.filename):
+                with archive.open(member) as unpacked:
+                    yield from _file_records(f"{name}/{member.filename}", unpacked, settings, in_archive=True)
+    elif start.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
+        yield from _arrow_records(name, file, start)
+    else:
+        yield from text_records(name, file, start, settings)
 
 
 def _arrow_records(name: str, file: IO[bytes], start: bytes) -> Iterator[Record]:

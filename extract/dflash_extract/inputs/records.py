@@ -9,18 +9,15 @@ import functools
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import IO, Any
+from typing import Any
 
 from dflash_extract.settings import DataSettings
 
 MAX_RECORD_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100  # later code recurses over a record, and must not run out of stack
-_MAX_NAME_CHARACTERS = 200  # a cell of any length may be tested as a name, and the names are cached
-_BREAK_BETWEEN_OBJECTS = re.compile(r"\}\r?\n +\{")  # never within a printed string, where it would be escaped
 
 # For each kind of column that `--columns KIND=NAME` can map, the names that are recognised without it.
 COLUMN_ALIASES = {
@@ -88,28 +85,8 @@ class Record:
             raise Unusable("not valid JSON", "write one JSON object per line", detail) from None
         if not isinstance(fields, dict):
             raise Unusable(*NOT_AN_OBJECT)
-        _check_nesting(fields, MAX_NESTING)
+        _check_nesting(fields)
         return fields
-
-
-def bounded_lines(text: IO[str]) -> Iterator[str | Unusable]:
-    """Yield each line with its line end. One that is too long for a record is skipped without being held in memory."""
-    while line := text.readline(MAX_RECORD_CHARACTERS + 1):
-        if len(line) <= MAX_RECORD_CHARACTERS or line.endswith("\n"):
-            yield line.lstrip("\ufeff")  # concatenated files keep each part's byte order mark
-            continue
-        while line and not line.endswith("\n"):
-            line = text.readline(1 << 20)
-        yield Unusable(*TOO_LONG)
-
-
-def has_bad_bytes(text: str) -> bool:
-    """Files are opened with `surrogateescape`, which turns a byte that it cannot decode into a lone surrogate."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
 
 
 @functools.lru_cache(1024)
@@ -121,15 +98,7 @@ def _folded(name: str) -> str:
 
 def folded(name: object) -> str:
     """Return a column's or role's name in the form in which names are compared, whatever its case and spacing."""
-    return _folded(str(name)[:_MAX_NAME_CHARACTERS])
-
-
-def known_columns(settings: DataSettings) -> set[str]:
-    """Return every column name that means something, folded: the aliases, and those that the flags name."""
-    known = {name for aliases in COLUMN_ALIASES.values() for name in aliases}
-    for path in filter(None, [*(settings.columns or {}).values(), settings.source_column]):
-        known |= {folded(path), folded(path.partition(".")[0])}
-    return known
+    return _folded(str(name)[:200])  # a cell of any length may be tested as a name, and the names are cached
 
 
 def is_ignored(path: str, settings: DataSettings) -> bool:
@@ -152,15 +121,15 @@ def structured(value: Any) -> Any:
     for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             parsed = parse(value.strip())
-            _check_nesting(parsed, MAX_NESTING)
+            _check_nesting(parsed)
             return parsed
     return value
 
 
 def _python_literal(text: str) -> Any:
     """pandas prints a list as numpy does, with a line break between objects and an inner one as `array([...])`."""
-    tree = ast.parse(_BREAK_BETWEEN_OBJECTS.sub("}, {", text), mode="eval")
-    return ast.literal_eval(_ArraysAsLists().visit(tree))
+    text = re.sub(r"\}\r?\n +\{", "}, {", text)  # never within a printed string, where the break would be escaped
+    return ast.literal_eval(_ArraysAsLists().visit(ast.parse(text, mode="eval")))
 
 
 class _ArraysAsLists(ast.NodeTransformer):
@@ -169,7 +138,7 @@ class _ArraysAsLists(ast.NodeTransformer):
         return self.visit(node.args[0]) if is_array else node
 
 
-def _check_nesting(value: Any, levels_left: int) -> None:
+def _check_nesting(value: Any, levels_left: int = MAX_NESTING) -> None:
     if not levels_left:
         raise Unusable(*TOO_DEEP)
     if isinstance(value, list) and value and type(value[0]) is int:

@@ -4,40 +4,40 @@ The `datasets` library is only asked which files make up a split. We read those 
 force one schema on all records. It is imported only where needed, since that is slow.
 """
 
+import functools
 import glob
 import hashlib
 import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO
 
-from dflash_extract.inputs.outputs import Outputs, is_answer_file
 from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.storage.local import is_remote
+from dflash_shared.storage.local import PARTIAL, is_remote
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.sources import stem
 from dflash_shared.terminal import note
 
-_NAMED_ENTRY = re.compile(r"(?P<name>[^=/]+)=(?P<path>.+)")
-_WILDCARDS = re.compile(r"[*?]|\[.*?\]")
-_PART_WITH_WILDCARD = re.compile(r"[^/]*[*?\[]")
 _DATA_NAME = re.compile(r"\.(jsonl?|ndjson|parquet|arrow|feather|csv|tsv)(\.(gz|bz2|xz|zstd?|lz4))?$|\.zip$", re.I)
 _METADATA_NAME = re.compile(r"README|LICEN[SC]E|(dataset_infos?|dataset_dict|state)\.json$")
 # OWNER/NAME@REVISION:CONFIG:SPLIT. A revision may have slashes, as refs/convert/parquet does, but git allows no colon.
 _HUB_ID = re.compile(
     r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^\s:]+))?(?::(?P<config>[^:]*))?(?::(?P<split>[^:]+))?"
 )
-_HUB_OPTIONS = re.compile(r"(?<=\w)[@:](?!//).*")  # what follows OWNER/NAME
-_HUB_ADDRESS = re.compile(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>\w+)/(?P<path>.+)")
-_EMPTY_SHA256 = hashlib.sha256().hexdigest()
-_MAX_QUOTED_CHARACTERS = 400
+# A folder is ours if it has one of these files, with all these keys: a store, a run, a sweep and an export.
+_FOLDER_MARKERS = {
+    "zarr.json": (b'"dflash"', b'"zarr_format"'),
+    "run.json": (b'"format_version"', b'"store_id"', b'"drafter"'),
+    "sweep.json": (b'"format_version"', b'"judged_on"', b'"variants"'),
+    "config.json": (b'"dflash_offline_format_version"',),
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class DataFile:
 
         return xopen(self.place, "rb")
 
-    @cached_property
+    @functools.cached_property
     def sha256(self) -> str:
         """The hash of the content. A pinned address stands for its content, which saves a second download."""
         if isinstance(self.place, str):
@@ -80,7 +80,21 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
     with ExitStack() as copies:
         by_place: dict[Path | str, DataFile] = {}
         for entry in named_entries(settings.data):
-            for file in _entry_files(entry.path, settings, copies):
+            path = entry.path
+            files = _s3_files(path, settings, copies) if is_remote(path) else _local_or_hub_files(path, settings)
+            if not files:
+                raise DFlashError(f"--data {path} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
+            if isinstance(settings, GenerateSettings):
+                # Earlier answers that lie beside the prompts are not more prompts. Alone, they are answered anew.
+                starts = {file.name: _start(file.place, 64) for file in files if isinstance(file.place, Path)}
+                answers = {name for name, start in starts.items() if start.startswith(b'{"sampling":{"model":')}
+                if len(answers) < len(files):
+                    _note_skipped(path, answers, "of answers")
+                    files = [file for file in files if file.name not in answers]
+            if len(files) > 1:
+                note(f"{path}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
+
+            for file in files:
                 place = file.place.resolve() if isinstance(file.place, Path) else file.place
                 first = by_place.setdefault(place, replace(file, entry=entry)).entry
                 if first and first != entry and entry.is_named:
@@ -95,7 +109,7 @@ def local_paths(files: Sequence[DataFile]) -> list[Path]:
 
 def joint_sha256(files: Sequence[DataFile], *, with_empty_files: bool = False) -> str:
     """Return one hash for these files in this order. Empty ones do not count: an `--unusable-list` may leave one."""
-    hashes = [file.sha256 for file in files if with_empty_files or file.sha256 != _EMPTY_SHA256]
+    hashes = [file.sha256 for file in files if with_empty_files or file.sha256 != hashlib.sha256().hexdigest()]
     return hashes[0] if len(hashes) == 1 else hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
@@ -106,7 +120,13 @@ def is_same_data(files: Sequence[DataFile], sha256: str) -> bool:
 
 def named_entries(data: Sequence[str]) -> list[Entry]:
     """Give each `--data` a name that no other has."""
-    parsed = [_name_and_path(text) for text in dict.fromkeys(data)]
+    parsed = []
+    for text in dict.fromkeys(data):
+        # Split NAME=PATH, unless the text is a path as it stands, as `date=2024/part.parquet` may be.
+        name, _, path = text.partition("=")
+        first_folder = text.partition("/")[0]
+        is_path = not path or "/" in name or not name.strip() or os.path.exists(first_folder) or glob.glob(first_folder)
+        parsed.append(("", text) if is_path else (name.strip(), path))
     given = Counter(name for name, _ in parsed if name)
     for repeated, count in given.items():
         if count > 1:
@@ -124,40 +144,15 @@ def named_entries(data: Sequence[str]) -> list[Entry]:
     return entries
 
 
-def _name_and_path(text: str) -> tuple[str | None, str]:
-    """Split `NAME=PATH`, unless the text is a path as it stands, as `date=2024/part.parquet` may be."""
-    named = _NAMED_ENTRY.fullmatch(text)
-    first_folder = text.partition("/")[0]
-    if not named or not named["name"].strip() or os.path.exists(first_folder) or glob.glob(first_folder):
-        return None, text
-    return named["name"].strip(), named["path"]
-
-
 def _name_parts(path: str) -> list[str]:
     """Return a path's folders and its stem, without wildcards. So a glob goes by its last part that has a name."""
     path = os.path.expanduser(path)
-    path = os.path.abspath(path) if os.path.exists(path) else _HUB_OPTIONS.sub("", path)
+    path = os.path.abspath(path) if os.path.exists(path) else re.sub(r"(?<=\w)[@:](?!//).*", "", path)  # OWNER/NAME
     *parents, last = PurePosixPath(path).parts or ["data"]
     names = [*parents, stem(last)]
     if not os.path.exists(path):
-        names = [_WILDCARDS.sub("", name).strip("-_.") for name in names]
+        names = [re.sub(r"[*?]|\[.*?\]", "", name).strip("-_.") for name in names]
     return [name for name in names if name.strip("/")] or ["data"]
-
-
-def _entry_files(entry: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
-    """Return the files that one `--data` names, and tell the user if they are several."""
-    files = _s3_files(entry, settings, copies) if is_remote(entry) else _local_or_hub_files(entry, settings)
-    if not files:
-        raise DFlashError(f"--data {entry} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
-    if isinstance(settings, GenerateSettings):
-        # Earlier answers that lie beside the prompts are not more prompts. On their own, they are answered anew.
-        answers = {file.name for file in files if isinstance(file.place, Path) and is_answer_file(file.place)}
-        if len(answers) < len(files):
-            _note_skipped(entry, answers, "of answers")
-            files = [file for file in files if file.name not in answers]
-    if len(files) > 1:
-        note(f"{entry}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
-    return files
 
 
 def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
@@ -166,12 +161,12 @@ def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataF
     pattern = url.removeprefix(root)
     # Only the pattern's last part limits what is downloaded. All of it is applied to the copies.
     name_pattern = PurePosixPath(pattern.replace("**", "*")).name or "*"
-    outputs = Outputs(root, settings)
+    is_output = _output_finder(root, settings)
 
     def is_wanted(key: str) -> bool:
         path = PurePosixPath(key)
         may_match = any(each.match(name_pattern) for each in (path, *path.parents))  # a glob may match a folder
-        return not key or (may_match and not outputs.has_file(path))  # with no key, `root` is itself an object
+        return not key or (may_match and not is_output(path))  # with no key, `root` is itself an object
 
     copy = str(copies.enter_context(for_reading(root, None, is_wanted)))
     if not pattern and not os.path.exists(copy):  # all that is there is ours
@@ -182,7 +177,7 @@ def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataF
 
 def _before_wildcards(pattern: str) -> str:
     """Return the folders that a pattern starts with, up to the first name that has a wildcard."""
-    wildcard = _PART_WITH_WILDCARD.search(pattern)
+    wildcard = re.search(r"[^/]*[*?\[]", pattern)
     return pattern[: wildcard.start()] if wildcard else pattern
 
 
@@ -195,7 +190,18 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
     if path.exists():
         raise DFlashError(f"--data {entry} is a pipe or device, and data is read twice; save it to a file")
     if glob.has_magic(entry):
-        return _glob_files(entry, str(path), settings)
+        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+        if not matches:
+            raise DFlashError(f"--data {entry} matches no file; check the pattern")
+        root = _before_wildcards(str(path)) or "."
+        paths = _without_outputs([match for match in matches if match.is_file()], root, entry, settings)
+        # If none is named like data, the user must mean these very files.
+        files = [DataFile(str(each), each) for each in _named_like_data(paths, entry, extra_suffix=".txt") or paths]
+        is_output = _output_finder(root, settings)
+        for folder in filter(Path.is_dir, matches):  # ** has looked inside them already
+            if "**" not in entry and not is_output(folder.relative_to(root), is_folder=True):
+                files += _folder_files(folder, settings)
+        return files
 
     hub_id = _HUB_ID.fullmatch(entry)
     # A mistyped path has the form of a Hub id too. Its suffix, or a folder of that name, gives it away.
@@ -203,23 +209,7 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
         raise DFlashError(f"--data {entry} is not a file; give a file, a folder, a glob or a Hub id such as OWNER/NAME")
     config = hub_id["config"] or settings.data_config
     split = hub_id["split"] or settings.data_split
-    return [_dataset_file(address) for address in _split_addresses(hub_id["name"], hub_id["revision"], config, split)]
-
-
-def _glob_files(entry: str, pattern: str, settings: DataSettings) -> list[DataFile]:
-    matches = [Path(match) for match in sorted(glob.glob(pattern, recursive=True))]
-    if not matches:
-        raise DFlashError(f"--data {entry} matches no file; check the pattern")
-    root = _before_wildcards(pattern) or "."
-    paths = _without_outputs([path for path in matches if path.is_file()], root, entry, settings)
-    # If none is named like data, the user must mean these very files.
-    files = [DataFile(str(path), path) for path in _named_like_data(paths, entry, extra_suffix=".txt") or paths]
-    if "**" not in entry:  # which has already looked inside the folders
-        outputs = Outputs(root, settings)
-        for folder in filter(Path.is_dir, matches):
-            if not outputs.has_folder(folder.relative_to(root)):
-                files += _folder_files(folder, settings)
-    return files
+    return _split_files(hub_id["name"], hub_id["revision"], config, split)
 
 
 def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
@@ -237,8 +227,7 @@ def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
     if not settings.data_config and not settings.data_split:
         return [DataFile(str(path), path) for path in _named_like_data(paths, str(folder))]
     if len(paths) == len(visible):
-        addresses = _split_addresses(str(folder.absolute()), None, settings.data_config, settings.data_split)
-        return [_dataset_file(address) for address in addresses]
+        return _split_files(str(folder.absolute()), None, settings.data_config, settings.data_split)
 
     # `datasets` would take a store's `train` folder for a split, so it is shown only links to the user's files.
     with tempfile.TemporaryDirectory() as temporary:
@@ -249,15 +238,15 @@ def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.absolute())
         try:
-            addresses = _split_addresses(str(links), None, settings.data_config, settings.data_split)
+            files = _split_files(str(links), None, settings.data_config, settings.data_split)
         except DFlashError as error:
             raise DFlashError(str(error).replace(str(links), str(folder))) from None
-    return [_dataset_file(address.replace(str(links), str(folder.resolve()))) for address in addresses]
+    return [_dataset_file(str(file.place).replace(str(links), str(folder.resolve()))) for file in files]
 
 
 def _without_outputs(paths: list[Path], root: str, entry: str, settings: DataSettings) -> list[Path]:
-    outputs = Outputs(root, settings)
-    ours = {path for path in paths if outputs.has_file(path.relative_to(root))}
+    is_output = _output_finder(root, settings)
+    ours = {path for path in paths if is_output(path.relative_to(root))}
     _note_skipped(entry, ours, "that dflash-offline wrote")
     return [path for path in paths if path not in ours]
 
@@ -276,8 +265,8 @@ def _note_skipped(entry: str, files: set[Path] | set[str], kind: str) -> None:
         note(f"{entry}: skipping {len(files):,} files {kind}, such as {min(files)}")
 
 
-def _split_addresses(name: str, revision: str | None, config: str | None, split: str | None) -> list[str]:
-    """Return where a split's files are: `hf://` addresses for a Hub id, and paths for a folder laid out like one."""
+def _split_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
+    """Return the files of a split. `name` is a Hub id, or a folder that is laid out like a Hub dataset."""
     import datasets
 
     datasets.config.USE_PARQUET_EXPORT = False  # which would ask another service for sizes that are not used
@@ -285,7 +274,7 @@ def _split_addresses(name: str, revision: str | None, config: str | None, split:
         by_split = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
     if not by_split:
         raise DFlashError(f"--data {name} is cached, but the Hub cannot be reached for its files; check the network")
-    return list(by_split[_chosen_split([str(key) for key in by_split], split, name)])
+    return [_dataset_file(address) for address in by_split[_chosen_split(list(map(str, by_split)), split, name)]]
 
 
 def _chosen_split(present: list[str], asked: str | None, name: str) -> str:
@@ -296,7 +285,7 @@ def _chosen_split(present: list[str], asked: str | None, name: str) -> str:
 
 
 def _dataset_file(address: str) -> DataFile:
-    on_hub = _HUB_ADDRESS.fullmatch(address)
+    on_hub = re.fullmatch(r"hf://datasets/(?P<name>[^@]+)@(?P<commit>\w+)/(?P<path>.+)", address)
     if on_hub:
         return DataFile(f"{on_hub['name']}/{on_hub['path']}", address, on_hub["commit"])
     return DataFile(address, address if "://" in address else Path(address))
@@ -312,5 +301,51 @@ def _datasets_errors(name: str, fix: str) -> Iterator[None]:
         yield
     except Exception as error:  # the Hub client and `datasets` raise kinds of their own
         # More than the first sentence is kept, since the later ones list what the user can choose from.
-        clause = " ".join(str(error).split()).replace(". ", ", ").rstrip(".")[:_MAX_QUOTED_CHARACTERS]
+        clause = " ".join(str(error).split()).replace(". ", ", ").rstrip(".")[:400]
         raise DFlashError(f"--data {name} cannot be opened ({clause or reason(error)}); {fix}") from None
+
+
+def _output_finder(root: str, settings: DataSettings) -> Callable[..., bool]:
+    """Return `is_output(path, is_folder=False)`, which says whether one of our commands wrote a path below `root`.
+
+    What the running command writes is known by its flags, even when it is half written. What other commands wrote is
+    known by its content, since a user's files may have the same names. `root` is a folder or an `s3://` prefix.
+    """
+    places = filter(None, (getattr(settings, flag, None) for flag in ("store", "out", "unusable_list")))
+    being_written = {_canonical(f"{place}{suffix}") for place in places for suffix in ("", PARTIAL)}
+
+    @functools.cache
+    def is_output(path: PurePath, *, is_folder: bool = False) -> bool:
+        address = "/".join([root.rstrip("/"), *path.parts]) or "/"
+        # The parents come first, so that the many folders within a store are never looked into.
+        if (path.parts and is_output(path.parent, is_folder=True)) or _canonical(address) in being_written:
+            return True
+        if is_folder:
+            remote = Location(address) if is_remote(address) else None
+            for name, keys in _FOLDER_MARKERS.items():
+                content = remote.read(name) if remote else _start(Path(address, name), 1 << 20)
+                if content and all(key in content for key in keys):
+                    return True
+        if is_folder or is_remote(address):  # an object on S3 is not opened
+            return False
+        first_line = _start(Path(address), 4096).partition(b"\n")[0]
+        return first_line.startswith(b'"variant","measure",') or is_unusable_list(first_line)  # the former: a report
+
+    return is_output
+
+
+def is_unusable_list(first_line: bytes) -> bool:
+    return first_line.startswith(b'{"file": ') and b'"unusable": ' in first_line
+
+
+def _start(file: Path, size: int) -> bytes:
+    """Return a file's first bytes, or none if it cannot be read. If it is data, its reader will say why."""
+    try:
+        with file.open("rb") as opened:
+            return opened.read(size)
+    except OSError:
+        return b""
+
+
+def _canonical(place: str) -> str:
+    return place.rstrip("/") if is_remote(place) else os.path.realpath(os.path.expanduser(place))

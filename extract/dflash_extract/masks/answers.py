@@ -24,13 +24,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dflash_extract.conversations.types import Message, Tokens, Tools
+from dflash_extract.conversations.types import Message, Tokens, Tools, Warn
 from dflash_extract.inputs.records import Unusable
-from dflash_extract.masks.adapt import Warn
 from dflash_extract.masks.completions import Completions, completions_for
 from dflash_extract.masks.template import Template
 
-_CHARACTERS_PER_TOKEN = 128  # more than any text averages, so what lies beyond need not be tokenised
 _NO_PREFIX = ("", np.zeros(0, np.int64))
 
 Span = tuple[int, int]  # the characters text[start:end]
@@ -87,14 +85,17 @@ def tokenise(texts: Sequence[MarkedText], tokenizer: Any, max_length: int) -> li
     documents = []
     prefix, prefix_ids = _NO_PREFIX  # the start of this text, where the text before it has the same tokens
     for marked, following in zip_longest(texts, texts[1:]):
-        text = marked.text[len(prefix) : max_length * _CHARACTERS_PER_TOKEN]
+        text = marked.text[len(prefix) : max_length * 128]  # no text averages so many characters to a token
         spans = [(start - len(prefix), end - len(prefix)) for start, end in marked.spans]
         try:
             text.encode()  # JSON can hold half of a surrogate pair, which a tokenizer refuses
         except UnicodeError:
             raise Unusable("not valid Unicode", "correct the text, or name its encoding with --encoding") from None
-        if not tokenizer.is_fast:
-            documents.append(_tokenise_without_offsets(text, spans, tokenizer))
+        if not tokenizer.is_fast:  # it gives no offsets, so each span and each gap is tokenised on its own
+            edges = [0, *(edge for span in spans for edge in span), len(text)]
+            pieces = [tokenizer.encode(text[start:end], add_special_tokens=False) for start, end in pairwise(edges)]
+            mask = np.repeat(np.arange(len(pieces)) % 2 == 1, [len(piece) for piece in pieces])
+            documents.append(Tokens(np.array([token for piece in pieces for token in piece], np.int64), mask))
             continue
         encoding = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         ids = np.concatenate([prefix_ids, np.array(encoding.ids, np.int64)])
@@ -125,18 +126,6 @@ def _loss_mask(encoding: Any, text: str, spans: list[Span]) -> np.ndarray:
                 first -= 1
         mask[first:stop] = True
     return mask
-
-
-def _tokenise_without_offsets(text: str, spans: list[Span], tokenizer: Any) -> Tokens:
-    """Tokenise each span and each gap between spans on its own, for a slow tokenizer."""
-    ids: list[int] = []
-    mask: list[bool] = []
-    edges = [0, *(edge for span in spans for edge in span), len(text)]
-    for number, (start, end) in enumerate(pairwise(edges)):
-        piece = tokenizer.encode(text[start:end], add_special_tokens=False)
-        ids += piece
-        mask += [number % 2 == 1] * len(piece)
-    return Tokens(np.array(ids, np.int64), np.array(mask, bool))
 
 
 def _shared_prefix(
@@ -216,8 +205,12 @@ class _AnswerFinder:
                 matches.append((start, before, start + len(wanted)))
             if not matches:
                 return []
+            # A search from the front must find the same places, or else some message quotes an answer with its header.
+            positions = [end for _, _, end in matches[1:]] + [matches[-1][0]]
+            pairs = zip(matches, positions, strict=True)
+            is_unambiguous = all(text.find(text[start:end], position) == start for (start, _, end), position in pairs)
             # Checking the earliest prompt is enough, since whatever rewrites a later turn rewrites that one too.
-            if self._prompt(turns[-len(matches)]) == text[:before] and _is_unambiguous(text, matches):
+            if is_unambiguous and self._prompt(turns[-len(matches)]) == text[:before]:
                 return [(start, end) for _, start, end in matches]
         self._can_search = False
         return []
@@ -232,13 +225,3 @@ class _AnswerFinder:
         if turn not in self._stub_completions:
             self._stub_completions[turn] = self._kind(turn).after_stub(self._messages[turn], self._warn)
         return self._stub_completions[turn]
-
-
-def _is_unambiguous(text: str, matches: list[tuple[int, int, int]]) -> bool:
-    """A search from the front must find the same places, or else some message quotes an answer with its header."""
-    position = matches[-1][0]
-    for start, _, end in reversed(matches):
-        if text.find(text[start:end], position) != start:
-            return False
-        position = end
-    return True

@@ -23,16 +23,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dflash_extract.conversations.types import Message, Tools
+from dflash_extract.conversations.types import Message, Tools, Warn
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks import probes
-from dflash_extract.masks.adapt import REASONING_IS_OFF, Warn
+from dflash_extract.masks.adapt import REASONING_IS_OFF
 from dflash_extract.masks.probes import ANSWER, CALL, REASONING_TEXT, RESULT, USER, USER_TEXT, after, shared_start
 from dflash_extract.masks.template import THINK, Template
 
 # By the role of the message before the answer. One user message stands in for any other role.
 _STUBS = {"tool": (USER, CALL, RESULT), "assistant": (USER, Message("assistant", probes.OTHER_TEXT))}
-_SAMPLE_CHARACTERS = 20  # so much of a text's start must be in a completion for the text to count as written
 
 
 class Completions:
@@ -84,9 +83,11 @@ class Completions:
         text = _continuation(self._stub_prompt, self._render_after_stub(answer))
         if text is None and self._previous_role == "assistant":
             return completions_for(self._template, "user", self._has_calls).after_stub(answer, warn)
-        if text is None:
-            text = self._with_empty_reasoning(answer) or self._assemble(answer)
-        return self._finish(text, answer, warn)
+        may_be_unclosed = not answer.reasoning and self._template.format.has_reasoning
+        if text is None and may_be_unclosed and not self._reasoned_lacks_prompt:  # fallback 2
+            text = _continuation(self._stub_prompt, self._render_after_stub(replace(answer, reasoning=REASONING_TEXT)))
+            text = (text or "").replace(REASONING_TEXT, "", 1) or None
+        return self._finish(self._assemble(answer) if text is None else text, answer, warn)
 
     def _loses_reasoning(self, answer: Message) -> bool:
         """Say whether the answer has reasoning that the target would write, and that the template drops."""
@@ -97,17 +98,21 @@ class Completions:
     def _render_after_stub(self, answer: Message) -> str:
         return _from_question(self._template.render([*self._stub, answer]))
 
-    def _with_empty_reasoning(self, answer: Message) -> str | None:
-        """Fallback 2."""
-        if answer.reasoning or not self._template.format.has_reasoning or self._reasoned_lacks_prompt:
-            return None
-        text = _continuation(self._stub_prompt, self._render_after_stub(replace(answer, reasoning=REASONING_TEXT)))
-        return text and text.replace(REASONING_TEXT, "", 1)
-
     def _assemble(self, answer: Message) -> str:
         """Fallback 3: render the answer without its reasoning, and put that back if the prompt has room for it."""
         answer = answer.split_inline_reasoning()
-        text = self._render_body(replace(answer, reasoning=""))
+        body = replace(answer, reasoning="")
+        text = ""
+        if body.content or body.calls or not body.is_truncated:
+            # The body follows the prompt in a written answer, or else the header that stands in its place.
+            answered = self._render_after_stub(body)
+            text = answered.removeprefix(self._stub_prompt)
+            if not answered.startswith(self._stub_prompt) or not text:
+                _, found, text = self._template.render([USER, body]).partition(USER_TEXT + self._header)
+                if not found:
+                    fix = "make records of token ids with `dflash-extract generate` or pass --chat-template"
+                    raise Unusable("the chat template writes an answer without its generation prompt", fix)
+
         markup = self._markup
         if not markup or not self._can_reason:
             return text
@@ -116,21 +121,6 @@ class Completions:
             return text
         opening = "" if is_open else markup.opening
         return opening + answer.reasoning + markup.closing + markup.without_empty_block(text)
-
-    def _render_body(self, answer: Message) -> str:
-        """Return what follows the prompt in a written answer, or else what follows the header in its place."""
-        if answer.served.cut and not answer.content and not answer.calls:
-            return ""
-        answered = self._render_after_stub(answer)
-        if answered.startswith(self._stub_prompt) and answered != self._stub_prompt:
-            return answered.removeprefix(self._stub_prompt)
-        _, found, text = self._template.render([USER, answer]).partition(USER_TEXT + self._header)
-        if not found:
-            raise Unusable(
-                "the chat template writes an answer without its generation prompt",
-                "make records of token ids with `dflash-extract generate` or pass --chat-template",
-            )
-        return text
 
     @functools.cached_property
     def _header(self) -> str:
@@ -160,19 +150,19 @@ class Completions:
 
     def _finish(self, text: str, answer: Message, warn: Warn) -> str:
         """End a completion where the target would have stopped, and warn of any part of the answer that it lacks."""
-        split = answer.split_inline_reasoning()
-        if split.reasoning.strip()[:_SAMPLE_CHARACTERS] not in text:
+        split = answer.split_inline_reasoning()  # a text counts as written if its start is in the completion
+        if split.reasoning.strip()[:20] not in text:
             if self._template.traits.thinking_is_switched_off:
                 warn(REASONING_IS_OFF)
             elif self._markup and not self._can_reason:
                 warn(f"reasoning left out, since the prompt does not open it after a {self._previous_role} message")
             else:
                 warn("reasoning left out, since the template does not write it")
-        if split.content.strip()[:_SAMPLE_CHARACTERS] not in text:
+        if split.content.strip()[:20] not in text:
             what = "text beside a tool call" if answer.calls else "some of an answer's text"
             warn(f"{what} left out, since the template does not write it")
 
-        if answer.served.cut:
+        if answer.is_truncated:
             return self._without_ending(text, answer)
         return text.removesuffix(self._surplus_ending).removesuffix(self._missing_ending) + self._missing_ending
 

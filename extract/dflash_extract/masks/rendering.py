@@ -50,14 +50,31 @@ class _Timeout(BaseException):
 
 
 def render(text: str, variables: dict[str, Any]) -> str:
-    """Render the template `text` with `variables`, which include the `messages`."""
+    """Render the template `text` with `variables`, which include the `messages`.
+
+    Python runs signal handlers only on the main thread, so only that has a time limit. All commands render there.
+    """
+    global _deadline
     messages = variables["messages"]
     seconds = CPU_SECONDS + CPU_SECONDS_PER_MESSAGE * len(messages)
     memory = MEMORY_BYTES + MEMORY_BYTES_PER_INPUT_CHARACTER * sum(len(str(each["content"])) for each in messages)
     if _mutates_lists(text):
         variables = copy.deepcopy(variables)  # the record's own lists are rendered again later
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    limit = _virtual_memory_bytes() + memory
     try:
-        rendered = _render_within(seconds, memory, text, variables)
+        try:
+            if soft == resource.RLIM_INFINITY or limit < soft:
+                with suppress(ValueError):  # some systems refuse this kind of limit
+                    resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+            if threading.current_thread() is threading.main_thread():
+                _install_timer_handler()
+                _deadline = time.thread_time() + seconds
+                signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
+            rendered = _compile(text).render(variables)
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
     except _Timeout:
         raise TemplateLimitError(f"takes more than its limit of {seconds:.0f} s") from None
     except MemoryError:
@@ -100,28 +117,6 @@ def _compile(text: str) -> jinja2.Template:
     template = environment.from_string(text)
     template.globals = dict(template.globals)  # each render copies them, which is slow for Jinja's ChainMap
     return template
-
-
-def _render_within(seconds: float, extra_bytes: int, text: str, variables: dict[str, Any]) -> str:
-    """Raise `_Timeout` after so much CPU time, and `MemoryError` if the process would grow by more than so much.
-
-    Python runs signal handlers only on the main thread, so only that has a time limit. All commands render there.
-    """
-    global _deadline
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    limit = _virtual_memory_bytes() + extra_bytes
-    try:
-        if soft == resource.RLIM_INFINITY or limit < soft:
-            with suppress(ValueError):  # some systems refuse this kind of limit
-                resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
-        if threading.current_thread() is threading.main_thread():
-            _install_timer_handler()
-            _deadline = time.thread_time() + seconds
-            signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
-        return _compile(text).render(variables)
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 @functools.cache

@@ -44,15 +44,6 @@ class SpecialTokens:
         """Begin the text with one BOS token, if the tokenizer begins plain text with one."""
         return text if text.startswith(self._bos) else self._bos + text
 
-    def with_stop(self, completion: str, prompt: str) -> str:
-        """End a completion with a stop token: its own, or the one that ends the prompt's turns, or else EOS."""
-        if completion.rstrip().endswith(self.stops):
-            return completion.rstrip()
-        for stop in self.stops:
-            if stop in prompt[1:]:  # one at the very start ends no turn: BOS may be a stop token too
-                return completion + stop
-        return completion + (self._pretrained.tokenizer.eos_token or "")
-
     def unlisted_end_tags(self, template: Template) -> list[str]:
         """Return the tags that end an answer or a call under this template, where none of the `stops` does."""
         probe = template.probe

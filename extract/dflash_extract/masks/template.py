@@ -7,8 +7,9 @@ is rendered, and that message's text is searched for in the output. That takes a
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jinja2
@@ -21,11 +22,9 @@ from dflash_shared.errors import reason
 
 # What a template raises when it meets something that it was not written for.
 _REFUSALS = (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RuntimeError, AttributeError)
-_THINKING_ON = {"enable_thinking": True, "thinking": True}
+_as_json = partial(json.dumps, ensure_ascii=False, default=str)
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _REASONING_PARTS = ("thinking", "reasoning", "think")  # the types of a content part that holds reasoning
-_REASONING_CLOSING = re.compile(rf"\s*(?:{probes.TAG.pattern})?\s*")
-_PROMPT_TAIL = 128  # characters: enough for an opening tag and the white space after it
 
 
 class Template:
@@ -62,24 +61,19 @@ class Template:
         dicts = (format or self.format).to_dicts(messages)
         key = json.dumps([dicts, prompt])
         if key not in self._probes:
-            self._probes[key] = self._render_with_any_tools(dicts, prompt)
-        return self._probes[key]
+            for tools in (None, [], [probes.TOOL]):  # a template that is meant for tools may need some
+                with suppress(Unusable):
+                    self._probes[key] = self._render(dicts, tools, prompt)
+                    break
+        return self._probes.setdefault(key, "")
 
     def thinking_is_switched_off(self) -> bool:
         """Say whether the template has one of the usual options for reasoning, and that option is not on."""
         question = self.format.to_dicts([USER])
-        try:
-            return self._render(question, None, True) != self._render(question, None, True, **_THINKING_ON)
-        except Unusable:
-            return False
-
-    def _render_with_any_tools(self, messages: list[dict[str, Any]], prompt: bool) -> str:
-        for tools in (None, [], [probes.TOOL]):  # a template that is meant for tools may need some
-            try:
-                return self._render(messages, tools, prompt)
-            except Unusable:
-                continue
-        return ""
+        with suppress(Unusable):
+            as_it_is = self._render(question, None, True)
+            return as_it_is != self._render(question, None, True, enable_thinking=True, thinking=True)
+        return False
 
     def _render(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool, **options: Any) -> str:
         conversation = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -161,13 +155,14 @@ class MessageFormat:
         dicts = [self._to_dict(message) for message in messages]
         if tools and self.calls_as_code:
             for first in [each for each in dicts if each["role"] in ("system", "user")][:1]:
-                first["functions"] = json.dumps(tools, ensure_ascii=False, default=str)
+                first["functions"] = _as_json(tools)
         return dicts
 
     def _to_dict(self, message: Message) -> dict[str, Any]:
         has_reasoning_part = bool(message.reasoning and self.reasoning_part)
         as_parts = self.takes_parts if message.parts else self.needs_parts
-        result = message.as_openai(self.reasoning_key, as_parts=as_parts or has_reasoning_part)
+        dumps = _as_json if self.arguments_as_text else None
+        result = message.as_openai(self.reasoning_key, as_parts=as_parts or has_reasoning_part, dumps=dumps)
         if self.calls_as_code and message.role == "tool":
             result["role"] = "environment"
         if message.role != "assistant":
@@ -183,10 +178,6 @@ class MessageFormat:
         if self.reasoning_block:
             blocks = {"thoughts": message.reasoning, "response": message.content}
             result["content"] = {"blocks": [{"type": kind, "text": said} for kind, said in blocks.items() if said]}
-        if self.arguments_as_text:
-            for function in (call["function"] for call in result.get("tool_calls", ())):
-                if not isinstance(function["arguments"], str):
-                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         if self.calls_as_code and message.calls:
             result["function_calls"] = "\n".join(_as_code(call) for call in message.calls)
         return result
@@ -196,7 +187,7 @@ def _as_code(call: Call) -> str:
     """Write a call as in `tide(port="Hull", days=2)`."""
     if isinstance(call.arguments, str):
         return f"{call.name}({call.arguments})"
-    pairs = [f"{name}={json.dumps(value, ensure_ascii=False, default=str)}" for name, value in call.arguments.items()]
+    pairs = [f"{name}={_as_json(value)}" for name, value in call.arguments.items()]
     return f"{call.name}({', '.join(pairs)})"
 
 
@@ -254,7 +245,7 @@ class ReasoningMarkup:
 
     def is_open(self, prompt: str) -> bool:
         """Say whether the target starts in the middle of its reasoning after this prompt."""
-        return prompt[-_PROMPT_TAIL:].rstrip().endswith(self.opened_by)
+        return prompt[-128:].rstrip().endswith(self.opened_by)  # enough for a tag and the white space after it
 
     def without_empty_block(self, text: str) -> str:
         """Remove what a template writes at the start of an answer in place of reasoning."""
@@ -296,7 +287,7 @@ def _find_reasoning_markup(template: Template, thinking_is_switched_off: bool) -
         if REASONING_TEXT not in reasoned:
             continue
         lead = probes.between(reasoned, USER_TEXT, REASONING_TEXT)
-        closing = _REASONING_CLOSING.findall(probes.after(reasoned, REASONING_TEXT))[0]
+        closing = re.findall(rf"\s*(?:{probes.TAG.pattern})?\s*", probes.after(reasoned, REASONING_TEXT))[0]
         if lead.startswith(asked):
             opening = lead.removeprefix(asked)
             return ReasoningMarkup(opening, closing, opened_by=opening.strip() or prompt_end)

@@ -14,20 +14,15 @@ from typing import IO, Any
 
 from dflash_extract.conversations.columns import NO_SOURCE
 from dflash_extract.conversations.fields import Unread
-from dflash_extract.inputs.outputs import is_unusable_list
 from dflash_extract.inputs.records import Record, Unusable
-from dflash_extract.inputs.sources import DataFile, local_paths
+from dflash_extract.inputs.sources import DataFile, is_unusable_list, local_paths
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.local import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 
-_NAMED_RECORDS = 10  # the report names this many records of each cause
-_HOPELESS_RECORDS = 1000  # if none of the first so many can be used, the rest are not read
-_MAX_LINE_BYTES = 1 << 16
 _MAX_UNREAD_NAMES = 100  # records whose keys are themselves data would otherwise fill the memory and the screen
-_FURTHER_UNREAD = "further columns or message keys not read, beyond those that are named"
 
 
 @dataclass
@@ -40,20 +35,16 @@ class _Cause:
 
 
 class RecordCounts:
-    """`max_unusable` is the share of records that may be unusable, and `listing` is the `--unusable-list` file.
+    """`files` are those that will be read, in order, as far as `limit` records."""
 
-    `files` are those that will be read, in order, as far as `limit` records.
-    """
-
-    def __init__(
-        self, max_unusable: float, listing: IO[str] | None, files: Sequence[DataFile] = (), limit: int | None = None
-    ) -> None:
+    def __init__(self, settings: DataSettings, files: Sequence[DataFile], limit: int | None) -> None:
         self.records = 0
         self.unusable = 0
         self.needs_source_column = True  # false if `--append` took that flag from the store, and the files are named
-        self._max_unusable = max_unusable
-        self._listing = listing
-        self._files = dict.fromkeys(file.name for file in files)  # ordered, and quick to search
+        self.listing: IO[str] | None = None  # the `--unusable-list` file
+        self._max_unusable = settings.max_unusable
+        # Ordered, and quick to search. A file that a sample misses is not empty, so then none is expected.
+        self._files = {} if settings.sample else dict.fromkeys(file.name for file in files)
         self._limit = limit
         self._faults: dict[str, _Cause] = {}
         self._warnings: dict[str, _Cause] = {}
@@ -72,14 +63,14 @@ class RecordCounts:
         for text in sorted(warnings):
             if not isinstance(text, Unread):
                 if not fault:
-                    _count(self._warnings, text, text, record)
+                    _count(self._warnings, text, record)
                     self._list(record, unusable=False, cause=text)
             elif text in self._unread or len(self._unread) < _MAX_UNREAD_NAMES:
-                _count(self._unread, text, text, record)
+                _count(self._unread, text, record)
             else:
                 has_further_unread = True
         if has_further_unread:
-            _count(self._unread, _FURTHER_UNREAD, _FURTHER_UNREAD, record)
+            _count(self._unread, "further columns or message keys not read, beyond those that are named", record)
         if fault:
             self.reject(record, fault)
 
@@ -87,7 +78,7 @@ class RecordCounts:
         """Count a record as unusable after it has been added."""
         self.unusable += 1
         self._used[record.file] -= 1
-        _count(self._faults, fault.cause, fault.explained, record)
+        _count(self._faults, fault.cause, record, fault.explained)
         self._list(record, unusable=True, cause=fault.cause, **({"detail": fault.detail} if fault.detail else {}))
 
     def mark_unused(self, files: Container[str]) -> None:
@@ -97,7 +88,7 @@ class RecordCounts:
     @property
     def is_hopeless(self) -> bool:
         """Whether so many records have failed, with none that worked, that reading on is a waste."""
-        return self._max_unusable < 1 and self.unusable == self.records >= _HOPELESS_RECORDS
+        return self._max_unusable < 1 and self.unusable == self.records >= 1000
 
     def facts(self) -> dict[str, Any]:
         """Return the counts as they go into a store and into `--json` output."""
@@ -118,9 +109,8 @@ class RecordCounts:
         """Return the error to stop with, if too many records are unusable. It names the commonest fault."""
         usable = self.records - self.unusable
         if self.needs_source_column and NO_SOURCE in self._warnings and self._warnings[NO_SOURCE].count == usable:
-            return DFlashError(
-                "no record has text or a number in --source-column; check its spelling, or give --source-column ''"
-            )
+            fix = "check its spelling, or give --source-column ''"
+            return DFlashError(f"no record has text or a number in --source-column; {fix}")
         if self.unusable == 0 or (usable and self.unusable <= self._max_unusable * self.records):
             return None
         commonest = max(self._faults.values(), key=lambda cause: cause.count)
@@ -133,7 +123,10 @@ class RecordCounts:
         """Print each cause with its count and its first records."""
         for causes, outcome in ((self._faults, " left out"), (self._warnings, "")):
             for cause in causes.values():
-                places = _places(cause.first_records)
+                named = []  # without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"
+                for _, (first, *others) in groupby(cause.first_records, key=lambda record: record.file):
+                    named += [first.place, *(str(record.number) for record in others)]
+                places = ", ".join(named)
                 if cause.count > len(cause.first_records):
                     places += " and more, which --unusable-list FILE lists"
                 note(f"{cause.count:,} of {self.records:,} records{outcome}: {cause.description}\n  {places}")
@@ -173,24 +166,16 @@ class RecordCounts:
         return file or name
 
     def _list(self, record: Record, **outcome: Any) -> None:
-        if self._listing:
-            with accessing("write", self._listing.name):
-                self._listing.write(json.dumps({"file": record.file, record.unit: record.number} | outcome) + "\n")
+        if self.listing:
+            with accessing("write", self.listing.name):
+                self.listing.write(json.dumps({"file": record.file, record.unit: record.number} | outcome) + "\n")
 
 
-def _count(causes: dict[str, _Cause], key: str, description: str, record: Record) -> None:
-    cause = causes.setdefault(key, _Cause(description))
+def _count(causes: dict[str, _Cause], key: str, record: Record, description: str = "") -> None:
+    cause = causes.setdefault(key, _Cause(description or key))
     cause.count += 1
-    if len(cause.first_records) < _NAMED_RECORDS:
+    if len(cause.first_records) < 10:  # the report names so many
         cause.first_records.append(replace(record, content=""))
-
-
-def _places(records: list[Record]) -> str:
-    """List records without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"."""
-    places = []
-    for _, (first, *others) in groupby(records, key=lambda record: record.file):
-        places += [first.place, *(str(record.number) for record in others)]
-    return ", ".join(places)
 
 
 @contextmanager
@@ -198,22 +183,22 @@ def counting_records(
     settings: DataSettings, files: Sequence[DataFile] = (), limit: int | None = None
 ) -> Iterator[RecordCounts]:
     """Yield the counts. `--unusable-list` is published even if the block fails, which is when it is needed most."""
-    expected = () if settings.sample else files  # a file that the sample misses is not empty
+    counts = RecordCounts(settings, files, limit)
     if not settings.unusable_list:
-        yield RecordCounts(settings.max_unusable, None, expected, limit)
+        yield counts
         return
     with for_writing(settings.unusable_list) as (path, publish):
         with accessing("write", path):
             if path.is_file():  # overwrite only an earlier list, in case the flag names the user's data by mistake
                 with path.open("rb") as earlier:
-                    first_line = earlier.readline(_MAX_LINE_BYTES)
+                    first_line = earlier.readline(1 << 16)
                 if first_line and not is_unusable_list(first_line):
                     raise DFlashError(f"--unusable-list {path} holds something else; name a new file")
             restrict(path, local_paths(files))
-            listing = path.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
+            counts.listing = path.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
         try:
-            yield RecordCounts(settings.max_unusable, listing, expected, limit)
+            yield counts
         finally:
             with suppress(OSError):  # it would only repeat a write that has failed
-                listing.close()
+                counts.listing.close()
             publish()

@@ -11,8 +11,7 @@ text                              supervise all of it, or only its answers if it
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -23,32 +22,21 @@ from dflash_extract.checkpoint.info import placeholder_tokens
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.conversations.columns import parse_record, source_of
 from dflash_extract.conversations.fields import unread_warning
-from dflash_extract.conversations.types import (
-    Conversation,
-    Example,
-    Message,
-    Tokens,
-    Tools,
-    as_integers,
-    require_in_vocabulary,
-)
+from dflash_extract.conversations.types import Conversation, Message, Tokens, Tools, Warn, as_integers
 from dflash_extract.inputs.records import Record, Unusable, is_ignored
 from dflash_extract.masks import probes
-from dflash_extract.masks.adapt import Warn, adapt_messages
+from dflash_extract.masks.adapt import adapt_message, adapt_messages
 from dflash_extract.masks.answers import MarkedText, mark_answers, tokenise
-from dflash_extract.masks.prerendered import ANY_HEADER, ChatMarkup
+from dflash_extract.masks.prerendered import ANY_HEADER, UNANSWERED_END, ChatMarkup
 from dflash_extract.masks.rendering import TemplateLimitError, variables_used
 from dflash_extract.masks.special_tokens import SpecialTokens, TurnEnds
 from dflash_extract.masks.template import THINK, Template
-from dflash_extract.masks.turns import choose_answers, is_to_learn, take_served_answers, warn_of_unanswered_end
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 
 # transformers uses these names itself when it renders a template.
 _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
-_MAX_TEMPLATES = 256  # every record may bring options of its own
-_WORDS_CONSIDERED = 50
 
 
 @dataclass
@@ -76,57 +64,68 @@ class Encoder:
         self._special = SpecialTokens(pretrained)
         self._flag_options = settings.chat_template_kwargs or {}
         self._templates: dict[tuple[str, bool], Template] = {}
-        self._template_name = f"the chat template of {settings.model}"
-        if settings.chat_template:
-            self._template_name = f"--chat-template {settings.chat_template}"
+        given = settings.chat_template
+        self._template_name = f"--chat-template {given}" if given else f"the chat template of {settings.model}"
 
-    def documents(self, record: Record) -> Encoded:
+    def documents(self, record: Record, *, as_prompt: bool = False) -> Encoded:
         """Encode a record for training, as documents of at most `max_length` tokens."""
-        with self._result_for(record) as result:
-            warn = result.remarks.add
+        result = Encoded(replace(record, content=""))
+        warn = result.remarks.add
+        try:
             fields = record.fields()
             result.source = source_of(record, fields, self.settings, warn)
+            example = parse_record(fields, self.settings, warn)
+            if as_prompt:
+                result.documents = [self.prompt_document(example, warn)]
+                result.conversation = example if isinstance(example, Conversation) else None
+                return result
+
             if isinstance(fields.get("sampling"), dict):  # any value that JSON cannot hold becomes text
                 result.sampling = json.loads(to_json(fields["sampling"], default=str))
-            shape = parse_record(fields, self.settings, warn)
-            if isinstance(shape, Tokens):
-                documents = [shape]
-            elif isinstance(shape, str):
-                documents = self._text_documents(shape, warn)
+            if isinstance(example, Conversation):
+                documents = self._conversation_documents(example, warn)
             else:
-                documents = self._conversation_documents(shape, warn)
+                documents = self._text_documents(example, warn) if isinstance(example, str) else [example]
             result.documents = self._truncate(documents, warn)
-            result.opening = self._opening_digest(shape, result.documents[0].ids)
-        return result
 
-    def prompt(self, record: Record) -> Encoded:
-        """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
-        with self._result_for(record) as result:
-            warn = result.remarks.add
-            fields = record.fields()
-            result.source = source_of(record, fields, self.settings, warn)
-            shape = parse_record(fields, self.settings, warn)
-            result.documents = [self.prompt_document(shape, warn)]
-            if isinstance(shape, Conversation):
-                result.conversation = shape
-        return result
-
-    @contextmanager
-    def _result_for(self, record: Record) -> Iterator[Encoded]:
-        result = Encoded(replace(record, content=""))
-        try:
-            yield result
+            # Later records of a log may rewrite or mask the earlier answers, but they begin with the same question.
+            if isinstance(example, Conversation):
+                roles = [message.role for message in example.messages]
+                opening = example.messages[: roles.index("user") + 1] if "user" in roles else example.messages
+                result.opening = hashlib.sha256(json.dumps([each.content for each in opening]).encode()).digest()
+            elif self._answer_header:
+                question, header, _ = result.documents[0].ids.tobytes().partition(self._answer_header)
+                result.opening = hashlib.sha256(question).digest() if header else b""
         except Unusable as fault:
             result.fault = fault
         except TemplateLimitError as error:
             cause = f"{self._template_name} {error.excess} on this record"
             raise DFlashError(f"{record.place}: {cause}; correct the template, or give another") from None
+        return result
+
+    def prompt(self, record: Record) -> Encoded:
+        """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
+        return self.documents(record, as_prompt=True)
 
     def _conversation_documents(self, conversation: Conversation, warn: Warn) -> list[Tokens]:
-        warn_of_unanswered_end(conversation.messages, warn)
-        served, messages = take_served_answers(conversation.messages, self.max_length)
+        # A document ends with a supervised answer, so whatever follows the last one is in none.
+        for message in reversed(conversation.messages):
+            if _is_supervised(message) and (_has_content(message.regenerated or message) or message.token_ids):
+                break
+            if _has_content(message):
+                warn(UNANSWERED_END)
+                break
+
+        # Answers with a server's ids come before any adapting, so that nothing which the template lacks costs one.
+        messages = list(conversation.messages)
+        served = {}
+        for turn, message in enumerate(messages[: self._turns_in_reach(messages)]):
+            answer = message.regenerated or message
+            if _is_supervised(message) and answer.token_ids and (turn > 0 or answer.prompt_token_ids):
+                served[turn] = answer
+                messages[turn] = replace(message, supervised=False, regenerated=None)
         served_documents = self._served_documents(served, replace(conversation, messages=messages), warn)
-        if served and not any(is_to_learn(message) for message in messages):
+        if served and not any(map(_is_supervised, messages)):
             return served_documents
         if self._skips_template(conversation):
             return self._tokenise([self._marked_pair(conversation, warn)])
@@ -135,24 +134,45 @@ class Encoder:
         template, messages = self._adapt(conversation, messages, warn)
         if any(self._special.pattern.search(message.content) for message in messages):
             warn("a special token's text in a message, read as that token as an engine would")
-        chosen = choose_answers(messages, template, self.max_length, warn)
-        documents = []
-        for turn, answer in chosen.regenerated.items():
-            documents += self._tokenise(mark_answers([*messages[:turn], answer], [turn], tools, template, warn))
-        documents += self._tokenise(mark_answers(messages, chosen.in_place, tools, template, warn))
-        return documents + served_documents
+        documents, turns = [], []
+        for turn, message in enumerate(messages[: self._turns_in_reach(messages)]):
+            answer = adapt_message(message.regenerated, template, warn) if message.regenerated else message
+            if turn == 0 or answer.role != "assistant" or not answer.supervised or not _has_content(answer):
+                continue
+            if message.regenerated:  # the conversation continued from another answer, so this one is its own document
+                documents += self._tokenise(mark_answers([*messages[:turn], answer], [turn], tools, template, warn))
+            else:
+                turns.append(turn)
+        return documents + self._tokenise(mark_answers(messages, turns, tools, template, warn)) + served_documents
+
+    def _turns_in_reach(self, messages: list[Message]) -> int:
+        """Count the messages through the first answer that lies far beyond `max_length`. No later one is rendered."""
+        if len(messages) > 32:  # with fewer, counting words is not worth its time
+            words = 0  # a word is at least one token, and so is a message's header
+            for turn, message in enumerate(messages):
+                if words > 2 * self.max_length and (message.regenerated or message).role == "assistant":
+                    return turn + 1
+                # Reasoning is not counted, since a template may drop it from earlier turns.
+                words += 1 + len(message.split_inline_reasoning().content.split())
+        return len(messages)
 
     def _served_documents(self, answers: dict[int, Message], conversation: Conversation, warn: Warn) -> list[Tokens]:
         """Make a document of each answer's ids, and merge it with the one before if that is the start of its prompt."""
         documents: list[Tokens] = []
         for turn, answer in answers.items():
-            answer_ids = as_integers(answer.served.token_ids, "token_ids")
-            if answer.served.prompt_token_ids:
-                prompt_ids = as_integers(answer.served.prompt_token_ids, "prompt_token_ids")
+            answer_ids = as_integers(answer.token_ids, "token_ids")
+            if answer.prompt_token_ids:
+                prompt_ids = as_integers(answer.prompt_token_ids, "prompt_token_ids")
             else:
                 prompt_ids = self._prompt_ids(conversation, conversation.messages[:turn], warn)
-            require_in_vocabulary(answer_ids, self.pretrained.vocab_size)
-            _require_same_text(answer_ids, answer.content, self.pretrained.tokenizer)
+            self._require_in_vocabulary(answer_ids)
+
+            # Catch the ids of another tokenizer. One long word is compared, since a server strips markup from content.
+            # Where it has skipped a special token, the words on that token's two sides may have become one.
+            words = re.findall(r"\w+", answer.content)[:50]
+            texts = (self.pretrained.tokenizer.decode(answer_ids, skip_special_tokens=skip) for skip in (False, True))
+            if words and not any(max(words, key=len) in text for text in texts):
+                raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")
             if self.turn_ends.tags:  # the server may have run past the end of the turn
                 answer_ids = answer_ids[: self.turn_ends.length_through_tag(answer_ids.tolist())]
 
@@ -179,14 +199,18 @@ class Encoder:
 
         completion = answer.content
         if answer.reasoning and THINK.is_open(prompt):
-            is_cut_while_reasoning = answer.served.cut and not completion
+            is_cut_while_reasoning = answer.is_truncated and not completion
             completion = answer.reasoning if is_cut_while_reasoning else answer.reasoning + THINK.closing + completion
         elif answer.reasoning:
             warn("reasoning left out, since no template is applied to the pair")
         if answer.calls or pair.tools:
             warn("tools and their calls left out, since no template is applied to the pair")
-        if not answer.served.cut:
-            completion = self._special.with_stop(completion, prompt)
+        if not answer.is_truncated:
+            # The stop token is its own, or the one that ends the prompt's turns, or else EOS. One at the very start
+            # ends no turn, since BOS may be a stop token too.
+            stops, eos = self._special.stops, self.pretrained.tokenizer.eos_token or ""
+            stop = next((stop for stop in stops if stop in prompt[1:]), eos)
+            completion = completion.rstrip() if completion.rstrip().endswith(stops) else completion + stop
         return MarkedText(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
 
     def _text_documents(self, text: str, warn: Warn) -> list[Tokens]:
@@ -227,11 +251,17 @@ class Encoder:
 
     def _check(self, ids: np.ndarray, mask: np.ndarray, warn: Warn) -> Tokens:
         """Check the ids against the target, and narrow them to the int32 that a store holds."""
-        require_in_vocabulary(ids, self.pretrained.vocab_size)
+        self._require_in_vocabulary(ids)
         self.require_no_placeholder(ids)
         if len(ids) > 1 and ids[0] == ids[1] == getattr(self.pretrained.text_config, "bos_token_id", None):
             warn("two BOS tokens at the start, which an engine's prompt would not have")
         return Tokens(ids.astype("<i4"), mask)
+
+    def _require_in_vocabulary(self, ids: np.ndarray) -> None:
+        size = self.pretrained.vocab_size
+        if ids.min() < 0 or ids.max() >= size:
+            detail = f"{ids[(ids < 0) | (ids >= size)][0]} is not from 0 to {size - 1}"
+            raise Unusable("a token id outside the vocabulary", "use the target's own tokenizer", detail)
 
     def require_no_placeholder(self, ids: np.ndarray) -> None:
         """Without its pixels or audio, a placeholder gives hidden states that the target never has in serving."""
@@ -240,24 +270,13 @@ class Encoder:
                 cause = "an image, video or audio placeholder token without its input"
                 raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
 
-    def _opening_digest(self, shape: Example, ids: np.ndarray) -> bytes:
-        """Later records of a log may rewrite or mask the earlier answers, but they begin with the same question."""
-        if isinstance(shape, Conversation):
-            roles = [message.role for message in shape.messages]
-            opening = shape.messages[: roles.index("user") + 1] if "user" in roles else shape.messages
-            return hashlib.sha256(json.dumps([message.content for message in opening]).encode()).digest()
-        if not self._answer_header:
-            return b""
-        question, header, _ = ids.tobytes().partition(self._answer_header)
-        return hashlib.sha256(question).digest() if header else b""
-
-    def prompt_document(self, shape: Example, warn: Warn) -> Tokens:
+    def prompt_document(self, example: Conversation | Tokens | str, warn: Warn) -> Tokens:
         """Return the tokens that the target is to answer, or raise `Unusable`."""
-        if isinstance(shape, Tokens):
-            ids = shape.ids[: shape.mask.argmax()] if shape.mask.any() else shape.ids
-        elif isinstance(shape, Conversation):
-            ids = self._prompt_ids(shape, shape.unanswered().messages, warn)
-        elif (chat := self._marked_chat(shape, warn)) and chat.spans:
+        if isinstance(example, Tokens):
+            ids = example.ids[: example.mask.argmax()] if example.mask.any() else example.ids
+        elif isinstance(example, Conversation):
+            ids = self._prompt_ids(example, example.unanswered().messages, warn)
+        elif (chat := self._marked_chat(example, warn)) and chat.spans:
             ids = self._ids(chat.text[: chat.spans[-1][0]])
         else:
             raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
@@ -280,11 +299,8 @@ class Encoder:
         for name in map(str, conversation.options):
             paths = (name, f"chat_template_kwargs.{name}")
             if name not in variables_used(template.text) and not any(is_ignored(path, self.settings) for path in paths):
-                warn(
-                    unread_warning(
-                        name, f"template option {name!a:.80} not read, since the template has none of that name"
-                    )
-                )
+                text = f"template option {name!a:.80} not read, since the template has none of that name"
+                warn(unread_warning(name, text))
         return template, adapt_messages(messages, conversation.tools, template, warn)
 
     def template(self, options: dict[str, Any], tools: Tools = None) -> Template:
@@ -311,7 +327,7 @@ class Encoder:
                 raise Unusable("the chat template refuses its options", fix, refusal.detail) from None
             cause = f"{self._template_name} cannot render even one message ({refusal.detail})"
             raise DFlashError(f"{cause}; correct it or its options") from None
-        if len(self._templates) == _MAX_TEMPLATES:
+        if len(self._templates) == 256:  # every record may bring options of its own
             self._templates.clear()
         self._templates[key] = template
         return template
@@ -349,10 +365,10 @@ class Encoder:
         return self._tokenise([MarkedText(text, [])])[0].ids
 
 
-def _require_same_text(ids: np.ndarray, content: str, tokenizer: Any) -> None:
-    """Catch the ids of another tokenizer. One long word is compared, since a server strips markup from `content`."""
-    words = re.findall(r"\w+", content)[:_WORDS_CONSIDERED]
-    # Where a server has skipped a special token, the words on its two sides may have become one.
-    decodings = (tokenizer.decode(ids, skip_special_tokens=skips) for skips in (False, True))
-    if words and not any(max(words, key=len) in decoded for decoded in decodings):
-        raise Unusable("token_ids that do not spell the answer", "give the --model that the server ran")
+def _is_supervised(message: Message) -> bool:
+    answer = message.regenerated or message
+    return answer.role == "assistant" and answer.supervised
+
+
+def _has_content(message: Message) -> bool:
+    return bool(message.content.strip() or message.reasoning or message.calls)

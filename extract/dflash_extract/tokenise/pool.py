@@ -27,9 +27,6 @@ from dflash_shared.terminal import progress
 Job = Callable[[Encoder, Record], Encoded]  # Encoder.documents or Encoder.prompt
 
 _ALONE_SECONDS = 5.0  # about what starting the workers takes
-_CHUNK_RECORDS = 128
-_CHUNK_CHARACTERS = 1 << 20
-_CHUNKS_PER_WORKER = 2  # in flight: enough to keep it busy, without reading all the data into memory
 
 _worker_encoder: Encoder | None = None  # set only in a worker process
 
@@ -67,10 +64,7 @@ def encode_in_order(records: Iterable[Record], encoder: Encoder, job: Job) -> It
                 break
         else:
             return
-    yield from _encode_on_workers(records, encoder, job, workers)
 
-
-def _encode_on_workers(records: Iterator[Record], encoder: Encoder, job: Job, workers: int) -> Iterator[Encoded]:
     # A fork of this process would inherit its threads' locks. A fork server imports once for all workers.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
@@ -82,7 +76,7 @@ def _encode_on_workers(records: Iterator[Record], encoder: Encoder, job: Job, wo
     try:
         for chunk in _chunks(records):
             in_flight.append(pool.submit(_encode_chunk, job, chunk, *setup))
-            if len(in_flight) > _CHUNKS_PER_WORKER * workers:
+            if len(in_flight) > 2 * workers:  # enough to keep them busy, without reading all the data into memory
                 yield from in_flight.popleft().result()
         while in_flight:
             yield from in_flight.popleft().result()
@@ -115,7 +109,7 @@ def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
         chunk.append(record)
         if isinstance(record.content, str):
             characters += len(record.content)
-        if len(chunk) == _CHUNK_RECORDS or characters > _CHUNK_CHARACTERS:
+        if len(chunk) == 128 or characters > 1 << 20:
             yield chunk
             chunk = []
             characters = 0

@@ -188,8 +188,8 @@ def test_a_flag_makes_an_answer_context(keys, is_learned):
 )
 def test_a_finish_reason_marks_the_last_answer(keys, is_cut):
     for row in (chat("q", "a", "q", "a") | keys, {"messages": [*chat("q", "a", "q")["messages"], said("a") | keys]}):
-        assert [message.served.cut for message in messages(row)] == [False, False, False, is_cut]
-    assert messages({"prompt": "q", "completion": "a"} | keys)[1].served.cut == is_cut
+        assert [message.is_truncated for message in messages(row)] == [False, False, False, is_cut]
+    assert messages({"prompt": "q", "completion": "a"} | keys)[1].is_truncated == is_cut
 
 
 @pytest.mark.parametrize("row", [{"turns": ["a", "b", "c"]}, {"turns": '["a", "b", "c"]'}, {"prompt": ["a", "b", "c"]}])
@@ -261,4 +261,4 @@ def test_a_call_may_be_a_part_or_a_mapped_column():
 @pytest.mark.parametrize("is_cut", [True, False])
 def test_a_mapped_finish_reason_may_be_true_or_false(is_cut):
     row = chat("q", "a") | {"truncated": is_cut}
-    assert messages(row, columns=["finish_reason=truncated"])[-1].served.cut == is_cut
+    assert messages(row, columns=["finish_reason=truncated"])[-1].is_truncated == is_cut

@@ -19,8 +19,8 @@ from support.templates import CONVERSATIONS, Masker, answers, model_with, said, 
 
 @pytest.fixture(autouse=True)
 def short_first_contact(monkeypatch):
-    """test_connection.py checks the real one."""
-    monkeypatch.setattr("dflash_extract.generate.connection._FIRST_CONTACT_SECONDS", 0.1)
+    """test_client.py checks the real one."""
+    monkeypatch.setattr("dflash_extract.generate.client._FIRST_CONTACT_SECONDS", 0.1)
 
 
 @pytest.fixture

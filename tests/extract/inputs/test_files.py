@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dflash_extract.conversations.columns import parse_record
-from dflash_extract.inputs import json_files, records
+from dflash_extract.inputs import text as text_files
 from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.inputs.sources import data_files
@@ -157,7 +157,7 @@ def test_an_array_is_the_same_wherever_its_blocks_end(tmp_path, monkeypatch):
     values = [-1.5e10, True, None, 'a"]\\é😀', [[], {}], 12345]
     rows = [{"text": "x" * generator.randrange(40), "more": generator.sample(values, 3)} for _ in range(30)]
     for block in range(1, 60):
-        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+        monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", block)
         file = saved(tmp_path, "a.json", json.dumps(rows, indent=generator.choice([None, 1])))
         assert [row.fields() for row in records_of(file)] == rows
 
@@ -171,14 +171,14 @@ def test_a_record_parses_the_same_in_an_array_as_on_a_line(tmp_path):
 def test_a_syntax_error_has_its_line_wherever_the_blocks_end(tmp_path, monkeypatch):
     file = saved(tmp_path, "a.json", json.dumps(ROWS, indent=1).replace('"NA"', "NA"))
     for block in range(1, 60):
-        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+        monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", block)
         with pytest.raises(DFlashError, match="line 11: not valid JSON"):
             records_of(file)
 
 
 def test_an_overlong_record_in_an_array_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", 10)
-    monkeypatch.setattr(json_files, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr(text_files, "MAX_RECORD_CHARACTERS", 100)
     with pytest.raises(DFlashError, match="line 1: longer than"):
         records_of(saved(tmp_path, "a.json", json.dumps([{"text": "b" * 500}])))
 
@@ -221,7 +221,7 @@ def test_data_that_looks_like_a_header_is_data(name, content, last, tmp_path):
 
 
 def test_an_overlong_line_costs_only_its_own_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_RECORD_CHARACTERS", 100)
     rows = records_of(write_rows(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "b" * 500}, {"text": "c"}]))
     assert [isinstance(row.content, Unusable) for row in rows] == [False, True, False] and rows[2].number == 3
 
@@ -315,7 +315,7 @@ def test_conversations_as_datasets_exports_them(suffix, tmp_path):
 def test_keys_beside_the_array_of_rows_are_named_wherever_the_blocks_end(tmp_path, capsys, monkeypatch):
     file = saved(tmp_path, "a.json", json.dumps({"data": ROWS, "persona": "Be brief.", "tags": [], "my note": "[{"}))
     for block in range(10, 60):
-        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+        monkeypatch.setattr(text_files, "_BLOCK_CHARACTERS", block)
         assert pairs_of(file) == PAIRS
         assert "2 keys beside its records not read" in capsys.readouterr().err
     assert pairs_of(file, ignore_columns=["persona"]) == PAIRS

@@ -6,8 +6,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
-from dflash_extract.generate import connection
-from dflash_extract.generate.connection import Connection
+from dflash_extract.generate.client import Connection
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import GenerateSettings
 from dflash_shared import DFlashError
@@ -28,7 +27,7 @@ def waits(monkeypatch):
     class Clock:
         monotonic = staticmethod(lambda: 1000 + sum(seconds))
 
-    monkeypatch.setattr(connection, "time", Clock)
+    monkeypatch.setattr("dflash_extract.generate.client.time", Clock)
     monkeypatch.setattr(Connection, "_sleep", lambda _, wait: seconds.append(wait))
     return seconds
 
