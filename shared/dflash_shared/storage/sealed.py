@@ -43,19 +43,15 @@ def unsealed(content: bytes) -> dict[str, Any]:
     values = from_json(content)
     if not isinstance(values, dict):
         raise ValueError("it is not a JSON object")
-    if not _has_seal(values):
+    if not has_seal(values):
         return values
     if values.pop(_KEY, None) != _seal_of(values):
         raise ValueError("its checksum does not match")
     return values
 
 
-def is_sealed(content: bytes) -> bool:
-    """Say whether an intact file has a checksum, which tells it from one of an earlier release."""
-    return _has_seal(from_json(content))
-
-
-def _has_seal(values: dict[str, Any]) -> bool:
+def has_seal(values: dict[str, Any]) -> bool:
+    """Say whether a file has a checksum, which tells it from one of an earlier release."""
     return _KEY in values or any(isinstance(value, str) and value.startswith(_PREFIX) for value in values.values())
 
 

@@ -32,7 +32,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import codecs, records
 from dflash_shared.store.sources import SourceCounts, stem
-from dflash_shared.store.upgrade import upgraded_manifest
+from dflash_shared.upgrade.stores import upgraded_manifest
 
 FORMAT_VERSION = 3
 NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest

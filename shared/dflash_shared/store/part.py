@@ -27,9 +27,10 @@ from dflash_shared.conversations import KEY, NO_KEYS, Conversations
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
-from dflash_shared.store import codecs, layout, lookup, records, upgrade
+from dflash_shared.store import codecs, layout, lookup, records
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.stores import lacks_table, missing_tables, upgraded_table
 
 # What tensorstore raises for a failed read. The type says nothing of the cause: a bad index can give any of them.
 READ_ERRORS = (ValueError, IndexError, NotImplementedError)
@@ -174,22 +175,21 @@ class Part:
     ) -> np.ndarray:
         """Read one of a split's tables, once. With `columns` it is a structured array. `default` makes it optional."""
         if (split, name) not in self._tables:
-            if upgrade.lacks_table(self.manifest.format_version, name):
+            if lacks_table(self.manifest.format_version, name):
                 table = self._missing_tables[f"{split}/{name}"]
             elif default is not None and f"{split}/{name}/{layout.NODE}" not in self.plan_stamps:
                 return default
             else:
                 table = self.tensor(f"{split}/{name}").numpy()
             if columns is not None:
-                table = upgrade.upgraded_table(table, len(columns.descr)).view(columns)[:, 0]
+                table = upgraded_table(table, len(columns.descr)).view(columns)[:, 0]
             self._tables[split, name] = table
         return self._tables[split, name]
 
     @cached_property
     def _missing_tables(self) -> dict[str, np.ndarray]:
         documents = {split: self.index(split) for split in layout.SPLITS}
-        shards = {split: self.manifest.splits[split].shards for split in layout.SPLITS}
-        return upgrade.missing_tables(documents, shards, self._read_shard, self.manifest.target.stop_token_ids)
+        return missing_tables(documents, self.manifest.shards(), self._read_shard, self.manifest.target.stop_token_ids)
 
     def _read_shard(self, split: str, shard: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield the index, the tokens and the loss mask of each of a shard's documents."""

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from dflash_shared.storage.sealed import from_json, is_sealed, sealed, to_json, unsealed
+from dflash_shared.storage.sealed import from_json, has_seal, sealed, to_json, unsealed
 
 VALUES = {"mask_token_id": 263, "score": 1.25, "name": "é", "files": {"a": [1, None]}}
 
@@ -23,8 +23,8 @@ def test_a_file_may_be_laid_out_anew_and_one_without_a_checksum_passes():
     content = json.dumps(json.loads(sealed(VALUES)), sort_keys=True, indent=8).encode()
     released = json.dumps(VALUES).encode()
     assert unsealed(content) == unsealed(released) == VALUES
-    assert is_sealed(content)
-    assert not is_sealed(released)
+    assert has_seal(from_json(content))
+    assert not has_seal(from_json(released))
 
 
 def test_what_json_changes_is_no_damage():

@@ -1,7 +1,7 @@
-"""Backward compatibility for the runs, configs and sweeps of earlier releases. No other code knows of their formats.
+"""Backward compatibility for the runs, checkpoints, configs, scores and sweeps of earlier releases.
 
 Each `upgraded_` function takes the values of a stored file, and returns them as this release would have written them.
-The others deal with checkpoints that lack a file, or that have a sharded optimiser state.
+The others match a sweep's earlier runs, and read checkpoints that lack a file or have a sharded optimiser state.
 """
 
 import hashlib
@@ -18,8 +18,9 @@ import xxhash
 from safetensors import safe_open
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
+from dflash_shared.settings import shown
 from dflash_shared.storage.local import with_nfs_retries, write_atomically
-from dflash_shared.storage.sealed import is_sealed, sealed, unsealed
+from dflash_shared.storage.sealed import from_json, has_seal, sealed, unsealed
 from dflash_shared.terminal import note
 
 Values = dict[str, Any]
@@ -45,8 +46,6 @@ _ADDED_SETTINGS: Values = {
     "muon_momentum": 0.95,
     "causal_sliding": True,
 }
-# The defaults of format 1 that have changed since: the value then, and the value now.
-CHANGED_DEFAULTS = {"train_vocab": (0, 32_768)}
 # An earlier release had another default for each of these, so the command that began a run may not give its value.
 KEPT_ON_RESUME = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id")
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
@@ -57,13 +56,13 @@ _SHARDED = "optimizer"
 
 def upgraded_run(run: Values) -> Values:
     """run: the content of `run.json`."""
-    upgraded = run | {"settings": upgraded_settings(run["settings"])}
+    upgraded = run | {"settings": _upgraded_settings(run["settings"])}
     if run.get("parent"):
-        upgraded["parent"] = run["parent"] | {"settings": upgraded_settings(run["parent"]["settings"])}
+        upgraded["parent"] = run["parent"] | {"settings": _upgraded_settings(run["parent"]["settings"])}
     if run["format_version"] > 1:
         return upgraded
     upgraded["has_recorded_draw"] = upgraded["settings"]["fraction"] < 1  # it drew documents, and not conversations
-    if was_uncorrected(run["settings"]):
+    if _was_uncorrected(run["settings"]):
         upgraded["warning"] = (
             "the run began with an uncorrected sampled softmax, which is biased; it now trains with the corrected "
             "one, so its training loss steps up once"
@@ -71,13 +70,15 @@ def upgraded_run(run: Values) -> Values:
     return upgraded
 
 
-def upgraded_settings(settings: Values) -> Values:
+def _upgraded_settings(settings: Values) -> Values:
     """settings: those of a run, as `run.json` and `sweep.json` record them."""
     ns_steps = 5 if settings.get("optimizer") == "muon" else 3  # under AdamW, only the default draws no warning
-    return _ADDED_SETTINGS | {"muon_ns_steps": ns_steps} | _without_correction(settings)
+    upgraded = _ADDED_SETTINGS | {"muon_ns_steps": ns_steps} | settings
+    upgraded.pop(_CORRECTION, None)
+    return upgraded
 
 
-def was_uncorrected(settings: Values) -> bool:
+def _was_uncorrected(settings: Values) -> bool:
     """Did a run of format 1 with these settings train on the biased sampled softmax?"""
     return bool(settings.get("train_vocab")) and not settings.get(_CORRECTION)
 
@@ -104,18 +105,58 @@ def upgraded_config(config: Values) -> Values:
     """config: a TOML file for `dflash-train run`, such as a run's own `config.toml`."""
     if config.get(_CORRECTION) is False:
         note(f"warning: {_CORRECTION} = false is ignored, because the sampled softmax is always corrected")
-    return _without_correction(config)
+    return {name: value for name, value in config.items() if name != _CORRECTION}
 
 
-def _without_correction(settings: Values) -> Values:
-    return {name: value for name, value in settings.items() if name != _CORRECTION}
+def upgraded_scores(scores: Values) -> Values:
+    """scores: the content of a run's `validation.json`, or of a file in a sweep's `scores/`."""
+    # Earlier releases scored a drafter whose outputs were NaN. Only a loss of null shows that.
+    if any(document["loss"] is None for document in scores["documents"]):
+        return scores | {"documents": [], "diverged": "the drafter's outputs are not finite; lower --lr"}
+    # They knew no source names, and took each document for a conversation of its own.
+    documents = [{"conversation": -1 - n, "source_name": ""} | each for n, each in enumerate(scores["documents"])]
+    return scores | {"documents": documents}
+
+
+def earlier_sweep_runs(known: dict[str, Values]) -> dict[str, Values]:
+    """Pick the runs that an earlier release planned out of `known` in `sweep.json`. A corrected twin comes first."""
+    earlier = [name for name, run in known.items() if _upgraded_settings(run["settings"]) != run["settings"]]
+    return {name: known[name] for name in sorted(earlier, key=lambda name: _was_uncorrected(known[name]["settings"]))}
+
+
+def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str]) -> tuple[str, Values] | None:
+    """Find the earlier run with the identity `wanted`. Return its name, and its settings that are not today's defaults.
+
+    A setting that is newer than that run, or whose default is, counts only if it is `given` in the sweep file.
+    """
+    today = wanted["settings"]
+    for name, run in earlier.items():
+        settings = _upgraded_settings(run["settings"])
+        newer = settings.keys() - run["settings"].keys()
+        if (settings["train_vocab"], today["train_vocab"]) == (0, 32_768):  # its default in format 1, and today's
+            newer.add("train_vocab")
+        if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:
+            return name, {key: value for key, value in settings.items() if today[key] != value}
+    return None
+
+
+def warn_of_earlier_runs(earlier: dict[str, Values], kept_by_run: dict[str, Values]) -> None:
+    """kept_by_run: what `match_earlier_run` found. Those runs may not be comparable with new ones."""
+    if kept := {key: value for settings in kept_by_run.values() for key, value in settings.items()}:
+        listed = " ".join(f"{key}={shown(value)}" for key, value in kept.items())
+        note(f"warning: runs that an earlier release planned keep {listed}; put that under [base] for new runs too")
+    if any(_was_uncorrected(earlier[name]["settings"]) for name in kept_by_run):
+        note("warning: some runs began with the biased sampled softmax; to compare new runs, sweep into another --out")
 
 
 def upgrade_checkpoints(run: Path, folders: Iterable[Path]) -> None:
     """Before a resume, add the files that these checkpoints lack, so that they verify and compare like later ones."""
     for folder in folders:
         if names := unrecorded_files(folder):
-            checksums = {name: _checksum(folder / name) for name in names if (folder / name).exists()}
+            checksums = {}
+            for name in names:
+                with suppress(FileNotFoundError), (folder / name).open("rb") as file:
+                    checksums[name] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
             write_atomically(folder / "record.json", sealed({"format_version": RUN_VERSION, "files": checksums}))
 
         with suppress(FileNotFoundError, ValueError, LookupError):  # damage is for the run's own checks to report
@@ -128,16 +169,11 @@ def upgrade_checkpoints(run: Path, folders: Iterable[Path]) -> None:
 
 def unrecorded_files(checkpoint: Path) -> Values:
     """If the first release wrote this checkpoint, without a record, return its files with None as their checksums."""
-    run_file = checkpoint.parent.parent / RUN_FILE
-    if (checkpoint / "record.json").exists() or is_sealed(with_nfs_retries("read", run_file, run_file.read_bytes)):
+    run = checkpoint.parent.parent / RUN_FILE
+    if (checkpoint / "record.json").exists() or has_seal(from_json(with_nfs_retries("read", run, run.read_bytes))):
         return {}
     shards = [f"{_SHARDED}/{file.name}" for file in (checkpoint / _SHARDED).glob("*")]
     return dict.fromkeys(["model.safetensors", *optimizer_files(shards)])
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def optimizer_files(names: Iterable[str]) -> list[str]:
