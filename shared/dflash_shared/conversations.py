@@ -151,10 +151,10 @@ def joined(tables: Sequence[Conversations]) -> Conversations:
     return Conversations(lowest[groups], keys)
 
 
-def renumbered(tables: Sequence[np.ndarray], documents: Sequence[int]) -> np.ndarray:
-    """Join tables whose `document` columns each count from 0 to that many documents."""
+def renumbered(tables: Sequence[np.ndarray], counts: Sequence[int], column: str = "document") -> np.ndarray:
+    """Join tables whose `column` counts from 0 in each, up to its count, so that it counts through all of them."""
     table = np.concatenate(tables)
-    table["document"] += np.repeat(np.cumsum([0, *documents[:-1]]), [len(each) for each in tables])
+    table[column] += np.repeat(np.cumsum([0, *counts[:-1]]), [len(each) for each in tables])
     return table
 
 

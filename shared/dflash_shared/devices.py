@@ -12,41 +12,41 @@ from dflash_shared.errors import DFlashError, reason
 # Options of `mallopt`, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_KEPT_BYTES = 1 << 30
 
 
 def pick_device(name: str) -> torch.device:
     """Resolve the value of --device, and check that a tensor can be made there."""
     if name == "auto":
-        name = _best_device_type()
+        available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+        name = next(kind for kind in available if available[kind])
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise DFlashError(f"--device {name} cannot be used ({reason(error)}); try auto or cpu") from None
-    if device.type == "cpu":
-        _keep_freed_memory()
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Keep up to 1 GiB of freed memory for reuse. By default glibc hands each large tensor back to the kernel, and
+        # the next one pays a page fault for every page.
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 1 << 30)
     return device
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    if not isinstance(error, RuntimeError):
-        return False
     # Only CUDA's allocator has an exception of its own. The others are known by their messages.
-    message = str(error)
-    return "out of memory" in message or "allocate memory" in message
+    return isinstance(error, RuntimeError) and ("out of memory" in str(error) or "allocate memory" in str(error))
 
 
 @contextmanager
-def enough_memory(cure: str) -> Iterator[None]:
-    """If the block runs out of memory, raise a `DFlashError` that ends with the advice in `cure`."""
+def enough_memory(fix: str) -> Iterator[None]:
+    """If the block runs out of memory, raise a `DFlashError` that ends with the advice in `fix`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise DFlashError(f"the device ran out of memory; {cure}") from None
+        raise DFlashError(f"the device ran out of memory; {fix}") from None
 
 
 @contextmanager
@@ -58,22 +58,3 @@ def tf32_matmuls() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = was_allowed
-
-
-def _best_device_type() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    if torch.backends.mps.is_available():
-        return "mps"
-    return "cpu"
-
-
-def _keep_freed_memory() -> None:
-    """Make glibc keep freed memory for reuse.
-
-    By default it hands each large tensor back to the kernel, and the next one pays a page fault for every page.
-    """
-    library, _version = platform.libc_ver()
-    if library == "glibc":
-        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, _KEPT_BYTES)

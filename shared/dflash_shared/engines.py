@@ -28,8 +28,6 @@ RELEASES = {
     "dflash": "dflash 0.1.0",
     "transformers": "transformers 5.27",
 }
-# SGLang picks another class for a Mistral 3 target by its name, and only that one gives states.
-_MISTRAL_NAMES_IN_SGLANG = "mistral-small-4|mistral-large-3|leanstral"
 
 
 def architectures_of(config: dict[str, Any]) -> list[str]:
@@ -54,7 +52,8 @@ class Family:
         if engine in ("dflash", "transformers"):  # the auto classes read only this
             name = self.model_type
         elif engine == "sglang" and self.model_type == "mistral3":
-            return key == "targets" and bool(re.search(_MISTRAL_NAMES_IN_SGLANG, self.model.lower()))
+            # SGLang picks another class for a Mistral 3 target by its name, and only that one gives states.
+            return key == "targets" and bool(re.search("mistral-small-4|mistral-large-3|leanstral", self.model.lower()))
         elif inner and (outer in lists.get("wrappers", ()) or (engine == "llama.cpp" and not inner[0].islower())):
             name = inner[0]  # llama.cpp's converter prefers the text model's class, if the config names one
         return name in lists.get(key, ())

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_MAX_REASON_CHARACTERS = 200
 _FIXES = {
     errno.ENOSPC: "make room on its disk",
     errno.EDQUOT: "make room within your quota",
@@ -31,7 +30,7 @@ def reason(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     first_sentence = lines[0].split(". ")[0].rstrip(".")
-    return first_sentence[:_MAX_REASON_CHARACTERS]
+    return first_sentence[:200]
 
 
 @contextmanager
@@ -56,6 +55,4 @@ def error_number(error: Exception) -> int | None:
         return error.errno
     # Libraries that are written in Rust, such as safetensors, give it only as text.
     found = re.search(r"\(os error (\d+)\)", str(error))
-    if found and not isinstance(error, DFlashError):
-        return int(found[1])
-    return None
+    return int(found[1]) if found and not isinstance(error, DFlashError) else None

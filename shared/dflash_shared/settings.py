@@ -9,7 +9,6 @@ import json
 import os
 import tomllib
 from collections.abc import Container, Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -20,30 +19,23 @@ from dflash_shared.errors import DFlashError, reason
 
 CONFIG_VERSION = 1
 LARGEST_INTEGER = 2**63 - 1  # what torch, NumPy and TOML can hold
-_SHOWN_CHANGES = 3  # an error names at most this many changed settings
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a setting has beyond a pydantic field's type, default and help."""
-
-    group: str = ""  # its heading in --help
-    free: bool = False  # it does not affect the result, so it may change when work is resumed
-    repeats: str = ""  # if its flag may be given many times, what --help calls one value
 
 
 def setting(default: Any, text: str, group: str, *, free: bool = False, repeats: str = "", **limits: Any) -> Any:
-    """Declare a setting with the help `text`. It is required if `default` is `...`.
+    """Declare a setting with the help `text`, under the heading `group`. It is required if `default` is `...`.
 
-    `Traits` explains `group`, `free` and `repeats`. `limits` are pydantic's constraints, such as `ge=1`.
+    free: it does not affect the result, so it may change when work is resumed.
+    repeats: if its flag may be given many times, what --help calls one value.
+    limits: pydantic's constraints, such as `ge=1`.
     """
-    extra = asdict(Traits(group, free, repeats))
+    extra: Any = {"group": group, "free": free, "repeats": repeats}
     return Field(default, description=text, json_schema_extra=extra, **limits)
 
 
-def traits(field: FieldInfo) -> Traits:
+def trait(field: FieldInfo, name: str) -> Any:
+    """Return the `group`, `free` or `repeats` that a setting was declared with."""
     extra: Any = field.json_schema_extra or {}
-    return Traits(**extra)
+    return extra.get(name)
 
 
 def flag(name: str) -> str:
@@ -62,9 +54,7 @@ def split_commas(value: Any) -> Any:
 
 def _folder_or_url(value: Any) -> Any:
     # A URL stays text, because a Path would drop one slash of `s3://`.
-    if isinstance(value, str) and "://" not in value:
-        return Path(value)
-    return value
+    return Path(value) if isinstance(value, str) and "://" not in value else value
 
 
 def parsed_json(value: Any) -> Any:
@@ -99,19 +89,13 @@ class Settings(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _expand_home(cls, value: Any) -> Any:
-        # A shell expands `~` in a flag, but not in a TOML file.
-        if isinstance(value, Path):
+    def _normalise(cls, value: Any) -> Any:
+        if isinstance(value, int) and value > LARGEST_INTEGER:
+            raise ValueError(f"it should be less than or equal to {LARGEST_INTEGER}")
+        if isinstance(value, Path):  # a shell expands `~` in a flag, but not in a TOML file
             return Path(os.path.expanduser(value))
         if isinstance(value, list):
             return [Path(os.path.expanduser(each)) if isinstance(each, Path) else each for each in value]
-        return value
-
-    @field_validator("*")
-    @classmethod
-    def _fit_in_64_bits(cls, value: Any) -> Any:
-        if isinstance(value, int) and value > LARGEST_INTEGER:
-            raise ValueError(f"it should be less than or equal to {LARGEST_INTEGER}")
         return value
 
     @classmethod
@@ -124,10 +108,25 @@ class Settings(BaseModel):
     @classmethod
     def checked(cls, values: Mapping[str, Any], file: str | None, given: Container[str] = ()) -> Self:
         """Validate `values`. Those named in `given` came from flags and the rest from `file`, as an error will say."""
+        # A mistyped key is the likely cause of any other complaint, so it goes first.
+        for name in values:
+            if name not in cls.model_fields:
+                close = difflib.get_close_matches(name.replace("-", "_"), cls.model_fields, n=1)
+                fix = f'did you mean "{close[0]}"?' if close else "keys are the flags' names with underscores"
+                where = f"{file}: " if name not in given else ""
+                raise DFlashError(f'{where}"{name}" is not a setting; {fix}')
+
         try:
             settings = cls.model_validate(values)
         except ValidationError as error:
-            raise DFlashError(cls._explain(error, values, file, given)) from None
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if problem["type"] == "missing" and name not in values:
+                raise DFlashError(f"{flag(name)} is required; see --help") from None
+            written = f"{flag(name)} {shown(values[name])!r}" if name in given else f"{file}: {name} = {values[name]!r}"
+            rule = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
+            raise DFlashError(f"{written} is not valid; {rule}") from None
+
         # pydantic would take TOML's `true` for the number 1.
         for name, value in values.items():
             if isinstance(value, bool) and not isinstance(getattr(settings, name), bool):
@@ -142,36 +141,8 @@ class Settings(BaseModel):
 
     def result_settings(self) -> dict[str, Any]:
         """Return the settings that decide the result, as JSON values. A resume must repeat exactly these."""
-        free = {name for name, field in type(self).model_fields.items() if traits(field).free}
+        free = {name for name, field in type(self).model_fields.items() if trait(field, "free")}
         return self.model_dump(mode="json", exclude=free)
-
-    @classmethod
-    def _explain(
-        cls, error: ValidationError, values: Mapping[str, Any], file: str | None, given: Container[str]
-    ) -> str:
-        """Put one of pydantic's complaints into a sentence that names the flag or the key at fault."""
-        problems = error.errors()
-        # A mistyped key is the likely cause of any other complaint, so it goes first.
-        unknown_keys = [str(problem["loc"][0]) for problem in problems if problem["type"] == "extra_forbidden"]
-        if unknown_keys:
-            where = f"{file}: " if unknown_keys[0] not in given else ""
-            return f'{where}"{unknown_keys[0]}" is not a setting; {cls._suggest_key(unknown_keys[0])}'
-
-        problem = problems[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "missing" and name not in values:
-            return f"{flag(name)} is required; see --help"
-        rule = problem["msg"].replace("Input", "it").removeprefix("Value error, ")
-        if name in given:
-            return f"{flag(name)} {shown(values[name])!r} is not valid; {rule}"
-        return f"{file}: {name} = {values[name]!r} is not valid; {rule}"
-
-    @classmethod
-    def _suggest_key(cls, unknown: str) -> str:
-        close = difflib.get_close_matches(unknown.replace("-", "_"), cls.model_fields, n=1)
-        if close:
-            return f'did you mean "{close[0]}"?'
-        return "keys are the flags' names with underscores"
 
 
 def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: object, out_flag: str) -> None:
@@ -182,7 +153,7 @@ def require_same(saved: Mapping[str, Any], wanted: Mapping[str, Any], path: obje
         if saved.get(name) != value
     ]
     if changes:
-        details = " and ".join(changes[:_SHOWN_CHANGES])
+        details = " and ".join(changes[:3])  # more would bury the fix
         raise DFlashError(f"{path} was made with {details}; repeat its settings or choose another {out_flag}")
 
 
@@ -197,8 +168,7 @@ def read_toml(file: str) -> dict[str, Any]:
         raise DFlashError(f"{file} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise DFlashError(f"{file} is not valid TOML ({reason(error)}); correct that line") from None
-    version = values.pop("format_version", CONFIG_VERSION)
-    require_version(version, CONFIG_VERSION, file)
+    require_version(values.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, file)
     return values
 
 

@@ -59,27 +59,18 @@ def progress(
         count += amount
         now = time.monotonic()
         speed = (count - done) / max(now - began, 1e-9)
-        text = f"{_status(count, total, speed, unit)}  {suffix}".rstrip()
+        # Such as `1,200/5,000  340 tokens/s  0:00:11 left`.
+        text = f"{count:,}/{total:,}" if total else f"{count:,}"
+        decimals = 0 if speed >= 100 else 2
+        text += f"  {speed:,.{decimals}f} {unit}/s"
+        if total and speed:
+            text += f"  {timedelta(seconds=round((total - count) / speed))} left"
+        text = f"{text}  {suffix}".rstrip()
         bar.update(task, completed=count, description=text)
-        if on_terminal:
-            return
         is_closing_line = count == total and not quiet
-        if is_closing_line or now - last_logged >= _LOG_INTERVAL:
+        if not on_terminal and (is_closing_line or now - last_logged >= _LOG_INTERVAL):
             last_logged = now
             note(f"{title}: {text}")
 
     with bar if on_terminal else nullcontext():
         yield advance
-
-
-def _status(count: int, total: int | None, speed: float, unit: str) -> str:
-    """Format a line such as `1,200/5,000  340 tokens/s  0:00:11 left`."""
-    text = f"{count:,}"
-    if total:
-        text += f"/{total:,}"
-    decimals = 0 if speed >= 100 else 2
-    text += f"  {speed:,.{decimals}f} {unit}/s"
-    if total and speed:
-        time_left = timedelta(seconds=round((total - count) / speed))
-        text += f"  {time_left} left"
-    return text

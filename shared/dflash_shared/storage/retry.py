@@ -62,13 +62,17 @@ def with_retries(
             raise
 
     def should_stop(state: RetryCallState) -> bool:
+        global _last_fault_at
         error: Any = state.outcome and state.outcome.exception()
         timeout = timeout_for(error)
         waited = state.seconds_since_start or 0.0
         if waited >= timeout or 1 + state.attempt_number >= max_attempts or _is_exiting():
             return True
         if waited >= _QUIET_SECONDS:
-            _warn_once(f"warning: {describe(error)}; trying again for up to {timeout / 60:g} min")
+            with _warning_lock:
+                if time.monotonic() - _last_fault_at > _SECONDS_BETWEEN_OUTAGES:
+                    note(f"warning: {describe(error)}; trying again for up to {timeout / 60:g} min")
+                _last_fault_at = time.monotonic()
         return False
 
     pause = wait_random_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)  # random, so that ranks spread out
@@ -88,11 +92,3 @@ def _is_exiting() -> bool:
     except RuntimeError:
         return True
     return False
-
-
-def _warn_once(warning: str) -> None:
-    global _last_fault_at
-    with _warning_lock:
-        if time.monotonic() - _last_fault_at > _SECONDS_BETWEEN_OUTAGES:
-            note(warning)
-        _last_fault_at = time.monotonic()

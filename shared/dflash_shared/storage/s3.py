@@ -15,7 +15,7 @@ import uuid
 from collections.abc import Callable, Container
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import boto3
@@ -27,8 +27,7 @@ from botocore.config import Config
 from botocore.httpsession import get_cert_path
 
 from dflash_shared.errors import AccessError, accessing, reason
-from dflash_shared.storage.local import VersionedFile
-from dflash_shared.storage.retry import in_threads, with_retries
+from dflash_shared.storage.retry import Result, in_threads, with_retries
 
 OUTAGE_SECONDS = 25 * 60.0  # must be less than the timeout of the ranks that wait for this one
 _FIRST_CONTACT_SECONDS = 1.0  # an endpoint that has never answered is more likely mistyped than down
@@ -38,8 +37,6 @@ ANSWERED = "DFLASH_S3_ANSWERED"
 PART_BYTES = 32 << 20  # a larger file is transferred in parts, several at once
 # S3 takes 5 GiB in one put, and R2 a little less. Up to here one put is used, since more servers honour its conditions.
 MAX_PUT_BYTES = 4 << 30
-_MAX_PARTS = 10_000  # S3's limit
-_PRESIGNED_SECONDS = 3600
 
 _CONFIG = Config(
     retries={"total_max_attempts": 1},
@@ -62,8 +59,6 @@ _NETWORK_ERRORS = (
 _TEMPORARY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", "ConditionalRequestConflict", "404")
 _CONDITION_FAILED = (412, "NoSuchKey")
 
-Result = TypeVar("Result")
-
 _connecting = threading.Lock()
 
 
@@ -84,12 +79,10 @@ class Bucket:
         except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:  # a bad profile or endpoint
             raise _access_error("open", url, error) from None
 
-    def read(self, name: str) -> VersionedFile:
-        # Any other 404 means a wrong bucket or a wrong server.
+    def read(self, name: str) -> tuple[bytes | None, str | None]:
+        """Return an object's content and ETag, or None for both. Any other 404 means a wrong bucket or server."""
         answer = self._request("read", self.api.get_object, Key=name, ignore=["NoSuchKey"])
-        if answer is None:
-            return VersionedFile(None, None)
-        return VersionedFile(answer["Body"], answer["ETag"])
+        return (answer["Body"], answer["ETag"]) if answer else (None, None)
 
     def write(self, name: str, content: bytes, **conditions: Any) -> bool:
         """Write an object, and return True unless one of boto3's `conditions` failed."""
@@ -97,12 +90,6 @@ class Bucket:
             return self._write_in_parts(name, len(content), lambda at, size: content[at : at + size], **conditions)
         ignore = _CONDITION_FAILED if conditions else ()
         return bool(self._request("write", self.api.put_object, content, Key=name, ignore=ignore, **conditions))
-
-    def write_if(self, name: str, content: bytes, version: object) -> bool:
-        """Write an object if it is at `version`, where None means absent. Return whether that was so."""
-        if version is None:
-            return self.write(name, content, IfNoneMatch="*")
-        return self.write(name, content, IfMatch=version)
 
     def delete(self, name: str) -> None:
         self._request("write", self.api.delete_object, Key=name, ignore=["NoSuchKey"])  # only GCS minds a missing one
@@ -120,14 +107,14 @@ class Bucket:
 
     def download(self, name: str, file: Path) -> bool:
         """Copy an object to a file. Return False if it was deleted or replaced meanwhile, which spoils the file."""
-        metadata = self._head(name)
+        metadata = self._request("read", self.api.head_object, Key=name, ignore=[404])
         if metadata is None:
             return False
         size = metadata["ContentLength"]
 
         def copy_part(start: int) -> bool:
             part = {"Range": f"bytes={start}-{min(start + PART_BYTES, size) - 1}", "IfMatch": metadata["ETag"]}
-            answer = self._request("read", self.api.get_object, None, Key=name, ignore=[404, 412], **part)
+            answer = self._request("read", self.api.get_object, Key=name, ignore=[404, 412], **part)
             if answer is None:
                 return False
             with accessing("write", file), file.open("r+b") as copy:
@@ -169,7 +156,7 @@ class Bucket:
         bucket_url, region = self._route
         keys = self._retried("read", name, lambda: self._credentials.get_frozen_credentials())  # it renews a role's
         request = AWSRequest("GET", bucket_url + quote(name))
-        S3SigV4QueryAuth(keys, "s3", region, _PRESIGNED_SECONDS).add_auth(request)
+        S3SigV4QueryAuth(keys, "s3", region, expires=3600).add_auth(request)
         return request.url
 
     def trust_endpoint(self) -> None:
@@ -182,17 +169,15 @@ class Bucket:
         try:
             answer = self.api.head_object(Bucket=self.name, Key=name)
         except exceptions.ClientError as error:
-            if _status(error) not in (403, 404):  # those have reached the bucket, and a read will explain them
+            status, _ = _status_and_code(error)
+            if status not in (403, 404):  # those have reached the bucket, and a read will explain them
                 raise
             answer = error.response
         return answer["Url"].removesuffix(quote(name)), answer["Region"]
 
-    def _head(self, name: str) -> Any:
-        return self._request("read", self.api.head_object, Key=name, ignore=[404])
-
     def _write_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes], **conditions: Any) -> bool:
         request = partial(self._request, "write", Key=name)
-        part_bytes = max(PART_BYTES, math.ceil(size / _MAX_PARTS))
+        part_bytes = max(PART_BYTES, math.ceil(size / 10_000))  # S3 takes no more parts
         marker = {"upload": uuid.uuid4().hex}
         upload_id = request(self.api.create_multipart_upload, Metadata=marker)["UploadId"]
 
@@ -206,7 +191,7 @@ class Bucket:
         if request(complete, ignore=[*_CONDITION_FAILED, "NoSuchUpload"], **conditions):
             return True
         # A retry also fails if an earlier attempt succeeded and only its answer was lost.
-        metadata = self._head(name)
+        metadata = self._request("read", self.api.head_object, Key=name, ignore=[404])
         if metadata and metadata["Metadata"] == marker:
             return True
         if not conditions:
@@ -232,7 +217,7 @@ class Bucket:
             try:
                 answer = operation(Bucket=self.name, **arguments, **body)
             except exceptions.ClientError as error:
-                if _status(error) in ignore or _code(error) in ignore:
+                if any(each in ignore for each in _status_and_code(error)):
                     return None
                 raise
             if "Body" in answer:
@@ -245,19 +230,17 @@ class Bucket:
         endpoint = self.api.meta.endpoint_url
 
         def timeout_for(error: Exception) -> float:
-            status = _status(error)
+            status, code = _status_and_code(error)
             if status in (408, 429) or (status >= 500 and status != 501):  # busy, but not "Not Implemented"
                 self.trust_endpoint()
-            elif not isinstance(error, _NETWORK_ERRORS) and _code(error) not in _TEMPORARY_CODES:
+            elif not isinstance(error, _NETWORK_ERRORS) and code not in _TEMPORARY_CODES:
                 return 0
             return OUTAGE_SECONDS if os.environ.get(ANSWERED) == endpoint else _FIRST_CONTACT_SECONDS
 
-        def describe(error: Exception) -> str:
-            return f"S3 at {endpoint} is failing ({_cause(error)})"
-
-        limit = os.environ.get("AWS_MAX_ATTEMPTS", "")
+        max_attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+        limit = int(max_attempts) if max_attempts.isdecimal() else math.inf
         try:
-            result = with_retries(attempt, timeout_for, describe, int(limit) if limit.isdecimal() else math.inf)
+            result = with_retries(attempt, timeout_for, lambda e: f"S3 at {endpoint} is failing ({_cause(e)})", limit)
         except (exceptions.BotoCoreError, exceptions.ClientError, urllib3.exceptions.HTTPError) as error:
             raise _access_error(verb, f"s3://{self.name}/{name}".rstrip("/"), error) from None
         self.trust_endpoint()
@@ -295,33 +278,24 @@ def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[A
     return api, session.get_credentials(), os.path.expanduser(get_cert_path(ca_bundle or True))
 
 
-def _status(error: Exception) -> int:
-    """Return an error's HTTP status, or 0 if there was no answer."""
-    if isinstance(error, exceptions.ClientError):
-        return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    return 0
-
-
-def _code(error: Exception) -> str:
-    """Return S3's name for an error, such as `NoSuchKey`. boto3 gives the status instead if the answer has none."""
-    if isinstance(error, exceptions.ClientError):
-        return error.response.get("Error", {}).get("Code") or ""
-    return ""
+def _status_and_code(error: Exception) -> tuple[int, str]:
+    """Return the HTTP status, or 0 if there was no answer, and S3's name for the error, such as `NoSuchKey`."""
+    response = error.response if isinstance(error, exceptions.ClientError) else {}
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code") or ""
 
 
 def _cause(error: Exception) -> str:
-    status = _status(error)
-    if not status:
-        return reason(error)
-    return f"HTTP {status} {_code(error).removeprefix(str(status))}".strip()
+    status, code = _status_and_code(error)
+    return f"HTTP {status} {code.removeprefix(str(status))}".strip() if status else reason(error)
 
 
 def _access_error(verb: str, url: str, error: Exception) -> AccessError:
+    status, code = _status_and_code(error)
     fix = "check the bucket and the AWS_ settings"
-    if _code(error) in ("ExpiredToken", "TokenRefreshRequired"):
+    if code in ("ExpiredToken", "TokenRefreshRequired"):
         fix = "renew the credentials in the AWS_ settings"
     elif isinstance(error, exceptions.SSLError):
         fix = "check the AWS_ settings, and name a private authority's certificate in AWS_CA_BUNDLE"
-    elif _status(error) >= 500:
+    elif status >= 500:
         fix = "check the server that the AWS_ settings name"
     return AccessError(f"cannot {verb} {url} ({_cause(error)}); {fix}, then repeat the command")

@@ -15,13 +15,11 @@ import safetensors.torch
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.local import restrict
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.sealed import checksum
 from dflash_shared.terminal import note
 
 _PAGE_BYTES = 1 << 14
-_MIN_PAGES = 8
-_EVICTED_AT_ONCE = 16
 
 
 class DocumentCache:
@@ -34,15 +32,29 @@ class DocumentCache:
         self._lock = threading.Lock()
         self._is_full = False  # of this store's own documents, so that nothing more will be added
         self._has_warned = False
+        max_pages = max(8, max_bytes // _PAGE_BYTES)  # an empty database takes a few
         with accessing("write", self._file):
-            self._db = _open_database(self._file, max_bytes, inputs)
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # it is new, or another rank has just deleted it
+                if self._file.stat().st_size > max_pages * _PAGE_BYTES:
+                    self._file.unlink()  # SQLite cannot lower a limit below the present size
+            restrict(self._file, inputs)  # SQLite gives its journal the same mode
+        try:
+            self._db = sqlite3.connect(self._file, isolation_level=None, check_same_thread=False)
+            # Writes need not be flushed to disk, because each entry is checked when it is read.
+            self._db.executescript(
+                f"PRAGMA page_size={_PAGE_BYTES}; PRAGMA max_page_count={max_pages}; PRAGMA synchronous=OFF;"
+                "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, store TEXT, sum TEXT, content BLOB)"
+            )
+        except sqlite3.Error as error:
+            raise DFlashError(f"{self._file} cannot be used ({error}); delete it or choose another folder") from None
 
     def get(self, key: str, read: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Return the tensors that are cached under `key`. If there are none, call `read` and cache its result."""
         with self._lock, suppress(sqlite3.Error):
             entry = self._db.execute("SELECT sum, content FROM documents WHERE key = ?", (key,)).fetchone()
             saved_checksum, content = entry or (None, None)
-            if isinstance(content, bytes) and saved_checksum == _entry_checksum(key, content):
+            if isinstance(content, bytes) and saved_checksum == checksum(key.encode() + content):
                 return safetensors.torch.load(content)
         tensors = read()
         if self._is_full:
@@ -59,8 +71,9 @@ class DocumentCache:
 
     def _add(self, key: str, content: bytes) -> None:
         """Insert an entry, and evict the oldest documents of other stores until it fits."""
-        entry = (key, self._store_id, _entry_checksum(key, content), content)
-        oldest = f"SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT {_EVICTED_AT_ONCE}"
+        # The checksum covers the key too, so that a damaged index cannot return another document.
+        entry = (key, self._store_id, checksum(key.encode() + content), content)
+        oldest = "SELECT rowid FROM documents WHERE store != ? ORDER BY rowid LIMIT 16"
         while not self._is_full:
             try:
                 self._db.execute("REPLACE INTO documents VALUES (?, ?, ?, ?)", entry)
@@ -70,27 +83,3 @@ class DocumentCache:
                     raise
             evicted = self._db.execute(f"DELETE FROM documents WHERE rowid IN ({oldest})", (self._store_id,))
             self._is_full = evicted.rowcount == 0
-
-
-def _open_database(file: Path, max_bytes: int, inputs: Sequence[object]) -> sqlite3.Connection:
-    max_pages = max(_MIN_PAGES, max_bytes // _PAGE_BYTES)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileNotFoundError):  # it is new, or another rank has just deleted it
-        if file.stat().st_size > max_pages * _PAGE_BYTES:
-            file.unlink()  # SQLite cannot lower a limit below the present size
-    restrict(file, inputs)  # SQLite gives its journal the same mode
-    try:
-        database = sqlite3.connect(file, isolation_level=None, check_same_thread=False)
-        # Writes need not be flushed to disk, because each entry is checked when it is read.
-        database.executescript(
-            f"PRAGMA page_size={_PAGE_BYTES}; PRAGMA max_page_count={max_pages}; PRAGMA synchronous=OFF;"
-            "CREATE TABLE IF NOT EXISTS documents (key TEXT PRIMARY KEY, store TEXT, sum TEXT, content BLOB)"
-        )
-    except sqlite3.Error as error:
-        raise DFlashError(f"{file} cannot be used ({error}); delete it or choose another folder") from None
-    return database
-
-
-def _entry_checksum(key: str, content: bytes) -> str:
-    """It covers the key too, so that a damaged index cannot return another document."""
-    return checksum(key.encode() + content)

@@ -13,8 +13,8 @@ how the lossy codecs avoid that. A codec encodes on the target's device and deco
 form travels. Each token is coded on its own, so any range of tokens can be decoded.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Protocol
 
 import torch
@@ -22,7 +22,7 @@ from torch import Tensor
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import principal
-from dflash_shared.store.quantiser import Quantiser, packed_columns
+from dflash_shared.store.quantiser import Quantiser
 
 # A codec's id is its name and the version of its format.
 EXACT = "bf16/1"
@@ -33,16 +33,14 @@ ID_BY_NAME = {codec_id.split("/")[0]: codec_id for codec_id in VALUES_PER_BYTE}
 LAYER_TABLES = ("mean", "scale", "joint_basis", "layer_place")  # the tables that have an entry for each layer
 
 _QUANTISER_TABLES = ("mean", "scale", "left", "right", "levels")
-_JOINT_TABLES = ("joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
-# There is one joint component of 4 bits for every 30 values, which adds 0.13 bits a value.
-_COMPONENTS_PER_BYTE = 2
-_VALUES_PER_COMPONENT = 30
+_JOINT_TABLES = (*_QUANTISER_TABLES, "joint_basis", *(f"joint_{name}" for name in _QUANTISER_TABLES))
 
 
 class Codec(Protocol):
     """Maps states `[tokens, layers, hidden]` to the store's arrays, and back to float32.
 
-    The arrays are each `[tokens, columns]`, in the order of `Manifest.state_arrays`.
+    The arrays are each `[tokens, columns]`, in the order of `Manifest.state_arrays`. Every codec rounds to bfloat16
+    first, so that converting a `bf16` store gives what extracting it anew would.
     """
 
     tables: Mapping[str, Tensor]  # all that was fitted to the data; the store keeps them under `codec/`
@@ -51,15 +49,14 @@ class Codec(Protocol):
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor: ...
 
-    def prepare(self, device: torch.device) -> None:
+    def prepare(self, device: torch.device) -> object:
         """Move the tables to a device. `decode` does so on first use, but must not while it is being compiled."""
 
 
 class Exact:
     """Stores each layer in bfloat16. Validation always uses it, because a served drafter sees exact states."""
 
-    def __init__(self) -> None:
-        self.tables: Mapping[str, Tensor] = {}
+    tables: Mapping[str, Tensor] = MappingProxyType({})
 
     def encode(self, states: Tensor) -> list[Tensor]:
         return list(states.bfloat16().unbind(1))
@@ -71,22 +68,11 @@ class Exact:
         pass
 
 
-class Rotated:
-    """Stores each layer as one `Quantiser` codes it. The number of levels in its tables makes it int8, int4 or int2."""
-
-    def __init__(self, tables: Mapping[str, Tensor]) -> None:
-        self.tables = tables
-        self._quantiser = Quantiser(tables)
+class Rotated(Quantiser):
+    """Quantises each layer on its own. The number of levels in its tables makes it int8, int4 or int2."""
 
     def encode(self, states: Tensor) -> list[Tensor]:
-        packed = self._quantiser.encode(_as_stored_exactly(states))
-        return list(packed.unbind(1))
-
-    def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        return self._quantiser.decode(torch.stack(list(stored), 1))
-
-    def prepare(self, device: torch.device) -> None:
-        self._quantiser.tables_on(device)
+        return super().encode(states.bfloat16().float())
 
 
 class Joint:
@@ -110,23 +96,27 @@ class Joint:
         self._expansions: dict[torch.device, Tensor] = {}  # the way back: [components, layers * hidden]
 
     def encode(self, states: Tensor) -> list[Tensor]:
-        states = _as_stored_exactly(states)
-        centred = states - self._remainder.tables_on(states.device)["mean"]
-        components = centred.flatten(1) @ self._projection_on(states.device)
-        packed_components = self._components.encode(components[:, None])
+        states = states.bfloat16().float()
+        centred = states - self._remainder.prepare(states.device)["mean"]
+        if states.device not in self._projections:
+            # This is a least-squares fit, because the basis is not orthogonal once `convert` has dropped layers.
+            basis = self.tables["joint_basis"].float().flatten(0, 1)
+            matrix = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
+            matrix /= self.tables["scale"].flatten()[:, None]
+            self._projections[states.device] = matrix.to(states.device)
+        components = centred.flatten(1) @ self._projections[states.device]
+        [packed] = self._components.encode(components[:, None])
         # Subtract exactly what the decoder will add, so that the remainder takes up the components' rounding too.
-        remainder = states - self._explained_by(packed_components).view_as(states)
-        packed_remainder = self._remainder.encode(remainder)
-        return [*packed_remainder.unbind(1), packed_components[:, 0]]
+        remainder = states - self._explained_by(packed).view_as(states)
+        return [*self._remainder.encode(remainder), packed]
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
-        remainder = self._remainder.decode(torch.stack(list(stored[:-1]), 1))
-        packed_components = stored[-1][:, None]
-        return remainder.add_(self._explained_by(packed_components).view_as(remainder))
+        remainder = self._remainder.decode(stored[:-1])
+        return remainder.add_(self._explained_by(stored[-1]).view_as(remainder))
 
     def prepare(self, device: torch.device) -> None:
-        self._remainder.tables_on(device)
-        self._components.tables_on(device)
+        self._remainder.prepare(device)
+        self._components.prepare(device)
         if device not in self._expansions:
             # The basis was fitted to standardised states, so each channel's scale is folded into it.
             basis = self.tables["joint_basis"].float() * self.tables["scale"][..., None]
@@ -135,44 +125,20 @@ class Joint:
     def _explained_by(self, packed_components: Tensor) -> Tensor:
         """Return the components' share of the states, without the mean: `[tokens, layers * hidden]`."""
         self.prepare(packed_components.device)
-        components = self._components.decode(packed_components)[:, 0]
+        components = self._components.decode([packed_components])[:, 0]
         return components @ self._expansions[packed_components.device]
 
-    def _projection_on(self, device: torch.device) -> Tensor:
-        if device not in self._projections:
-            # This is a least-squares fit, because the basis is not orthogonal once `convert` has dropped layers.
-            basis = self.tables["joint_basis"].float().flatten(0, 1)
-            matrix = basis @ torch.linalg.pinv(basis.T @ basis, rtol=1e-3, hermitian=True)
-            matrix /= self.tables["scale"].flatten()[:, None]
-            self._projections[device] = matrix.to(device)
-        return self._projections[device]
 
-
-def _as_stored_exactly(states: Tensor) -> Tensor:
-    """Round to bfloat16 first, so that converting a `bf16` store gives what extracting it anew would."""
-    return states.bfloat16().float()
-
-
-def make_codec(codec_id: str, tables: Mapping[str, Tensor]) -> Codec:
+def load_codec(codec_id: str, read_table: Callable[[str], Tensor]) -> Codec:
+    """Make a codec from the tables that it needs, which `read_table` gives by name."""
+    require_known(codec_id)
     if codec_id == EXACT:
         return Exact()
     if codec_id == JOINT:
-        return Joint(tables)
+        return Joint({name: read_table(name) for name in _JOINT_TABLES})
     if codec_id == PRINCIPAL:
-        return principal.Principal(tables)
-    return Rotated(tables)
-
-
-def table_names(codec_id: str) -> tuple[str, ...]:
-    """Return the names of the tables that `make_codec` needs."""
-    require_known(codec_id)
-    if codec_id == EXACT:
-        return ()
-    if codec_id == JOINT:
-        return _QUANTISER_TABLES + _JOINT_TABLES
-    if codec_id == PRINCIPAL:
-        return principal.TABLES
-    return _QUANTISER_TABLES
+        return principal.Principal({name: read_table(name) for name in principal.TABLES})
+    return Rotated({name: read_table(name) for name in _QUANTISER_TABLES})
 
 
 def name_of(codec_id: str) -> str:
@@ -181,35 +147,10 @@ def name_of(codec_id: str) -> str:
 
 def nominal_bits(codec_id: str) -> float:
     """Return the bits a value of a codec that `--codec` names, without its gains."""
-    bits = 8 / VALUES_PER_BYTE[codec_id]
-    if codec_id == JOINT:
-        bits += 8 / _COMPONENTS_PER_BYTE / _VALUES_PER_COMPONENT
-    return bits
+    joint_bits = 4 / 30 if codec_id == JOINT else 0  # one component of 4 bits for every 30 values
+    return 8 / VALUES_PER_BYTE[codec_id] + joint_bits
 
 
 def require_known(codec_id: str) -> None:
     if codec_id not in (*VALUES_PER_BYTE, PRINCIPAL):
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")
-
-
-def layer_format(codec_id: str, hidden_size: int) -> tuple[int, str]:
-    """Return the number of columns and the Zarr dtype of one token's state in one layer's array."""
-    require_known(codec_id)
-    if codec_id == EXACT:
-        return hidden_size, "uint16"
-    return packed_columns(hidden_size, int(VALUES_PER_BYTE[codec_id])), "uint8"
-
-
-def joint_components(codec_id: str, layers: int, hidden_size: int) -> int:
-    """Choose the number of joint components for a new store. The other codecs have none."""
-    if codec_id != JOINT:
-        return 0
-    # A multiple of 8, so that their rotation splits into two small ones.
-    return 8 * math.ceil(layers * hidden_size / _VALUES_PER_COMPONENT / 8)
-
-
-def joint_columns(components: int) -> int:
-    """Return how many bytes a token's joint components take."""
-    if components == 0:
-        return 0
-    return packed_columns(components, _COMPONENTS_PER_BYTE)

@@ -13,7 +13,7 @@ The root and each `appended/N` are the store's *parts*. A split is cut into *sha
 array has one file for each shard. A document never crosses shards, so the end of a shard may be unused.
 
 Equal prefixes have equal hidden states. So a document may share its first tokens with a *parent* in the same shard,
-and then stores only the rest.
+and then stores only the rest. Its column `borrowed` is the length of that shared prefix, and `lender` is the parent.
 """
 
 import hashlib
@@ -31,6 +31,7 @@ from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import codecs, records
+from dflash_shared.store.quantiser import packed_columns
 from dflash_shared.store.sources import SourceCounts, stem
 from dflash_shared.upgrade.stores import upgraded_manifest
 
@@ -55,8 +56,8 @@ DOCUMENT = np.dtype(
         ("source", "<i8"),  # an index into the manifest's `sources`
         ("line", "<i8"),  # where it stands in that source
         ("hash", "<i8"),  # of its tokens
-        ("borrowed", "<i8"),  # how many of its first tokens it shares with a parent; never all of them
-        ("lender", "<i8"),  # the index of that parent, which stores the last of those tokens
+        ("borrowed", "<i8"),  # the length of its shared prefix, which is less than its own
+        ("lender", "<i8"),  # the index of its parent, which stores the last token of that prefix
         ("opening", "<i8"),  # a hash of its conversation as far as the first user turn; or else of its tokens
     ]
 )
@@ -72,9 +73,8 @@ ANSWER = np.dtype(
 )
 
 # The columns of `train/copies`: documents that an `--append` found in the store already, under another source.
-COPY = np.dtype(
-    [("document", "<i8"), ("source", "<i8")]
-)  # an index into all parts' documents, and into this part's sources
+# They are an index into all parts' documents, and one into this part's sources.
+COPY = np.dtype([("document", "<i8"), ("source", "<i8")])
 
 _IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
@@ -228,12 +228,7 @@ class Manifest(BaseModel):
 
     def teacher_arrays(self) -> tuple[str, ...]:
         """Return the names of the optional arrays, which hold the target's own predictions, that this part has."""
-        names: tuple[str, ...] = ()
-        if self.top_k:
-            names += TEACHER
-        if self.final_hidden:
-            names += FINAL_HIDDEN
-        return names
+        return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
 
 
 class StoredManifest(NamedTuple):
@@ -289,9 +284,7 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
 
 
 def part_location(store: Location, number: int) -> Location:
-    if number == 0:
-        return store
-    return store / f"appended/{number}"
+    return store / f"appended/{number}" if number else store
 
 
 def part_locations(store: Location) -> Iterator[Location]:
@@ -320,7 +313,8 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, TokenFormat]:
     """Return a split's arrays that are indexed by token, by name."""
     hidden_size = manifest.target.width
     codec_id = manifest.splits[split].codec
-    joint_bytes = manifest.principal_bytes or codecs.joint_columns(manifest.joint_components)
+    codecs.require_known(codec_id)
+    joint_bytes = manifest.principal_bytes or packed_columns(manifest.joint_components, values_per_byte=2)
     formats = {
         "tokens": TokenFormat((), "int32"),
         "loss_mask": TokenFormat((), "bool"),
@@ -330,8 +324,10 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, TokenFormat]:
         "final_hidden": TokenFormat((hidden_size,), "uint16"),
     }
     if codec_id != codecs.PRINCIPAL:
-        columns, dtype = codecs.layer_format(codec_id, hidden_size)
-        formats |= {hidden_array(layer): TokenFormat((columns,), dtype) for layer in manifest.layers}
+        state = TokenFormat((hidden_size,), "uint16")
+        if codec_id != codecs.EXACT:
+            state = TokenFormat((packed_columns(hidden_size, int(codecs.VALUES_PER_BYTE[codec_id])),), "uint8")
+        formats |= {hidden_array(layer): state for layer in manifest.layers}
     names = (*PLANNED, *manifest.state_arrays(split, manifest.layers), *manifest.teacher_arrays())
     return {name: formats[name] for name in names}
 

@@ -53,15 +53,15 @@ def members_by_shard(documents: np.ndarray, shards: int, shard_rows: int) -> lis
     return [order[first:end] for first, end in pairwise(edges)]
 
 
-def document_rows(documents: np.ndarray, index: int) -> np.ndarray:
+def token_positions(documents: np.ndarray, index: int) -> np.ndarray:
     """Return the position of each of a document's tokens in the split's arrays, by going from parent to parent."""
     extents = []
-    owner = documents[index]
-    missing = owner["length"]  # tokens from the start whose positions are still to be found
+    document = documents[index]
+    missing = document["length"]  # tokens from the start whose positions are still to be found
     while missing:
-        extents.append(owner["start"] + np.arange(missing - owner["borrowed"]))
-        missing = owner["borrowed"]
-        owner = documents[owner["lender"]]
+        extents.append(document["start"] + np.arange(missing - document["borrowed"]))
+        missing = document["borrowed"]
+        document = documents[document["lender"]]
     return np.concatenate(extents[::-1])
 
 
@@ -77,3 +77,6 @@ def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
     for answer in answers:
         mask[answer["begin"] : answer["end"]] = True
     return torch.from_numpy(mask)
+
+
+document_rows = token_positions  # SHIM

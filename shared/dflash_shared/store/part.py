@@ -14,13 +14,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import tensorstore
 import torch
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from torch import Tensor
 
 from dflash_shared.conversations import KEY, NO_KEYS, Conversations
@@ -36,7 +36,6 @@ from dflash_shared.upgrade.stores import lacks_table, missing_tables, upgraded_t
 READ_ERRORS = (ValueError, IndexError, NotImplementedError)
 
 _RANGE_READ_RETRIES = 4  # before the entire file is fetched
-_SILENCE_SECONDS = 30.0
 _MAX_GAP = 64  # tokens that are read and dropped to save a request; a chunk has as many
 _URL_REUSE_SECONDS = 300.0  # a signature expires with its credentials, and boto3 renews those ten minutes before
 _MAX_OPEN_URLS = 8192
@@ -118,7 +117,7 @@ class Part:
             return self.rows(split, names, int(entry["start"]), int(entry["length"]))
 
         # It shares a prefix, so its tokens lie in several runs. All are requested before any is waited for.
-        positions = lookup.document_rows(self.index(split), index)
+        positions = lookup.token_positions(self.index(split), index)
         runs = np.split(positions, np.flatnonzero(np.diff(positions) > _MAX_GAP) + 1)
         spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
         reads = {name: [self._arrays.start_read(f"{split}/{name}", span) for span in spans] for name in names}
@@ -155,15 +154,15 @@ class Part:
         """Return the split's codec, set up to encode and decode just these layers."""
         if self.tables_owner is not self:
             return self.tables_owner.codec(split, layers)
+
+        def read_table(name: str) -> Tensor:
+            array = f"codec/{name}"
+            return self.by_layer(array, layers) if name in codecs.LAYER_TABLES else self.tensor(array)
+
         key = (split, tuple(layers))
         with _CODECS_LOCK:  # or each reading thread would load its own tables
             if key not in self._codecs:
-                codec_id = self.manifest.splits[split].codec
-                tables = {}
-                for name in codecs.table_names(codec_id):
-                    array = f"codec/{name}"
-                    tables[name] = self.by_layer(array, layers) if name in codecs.LAYER_TABLES else self.tensor(array)
-                self._codecs[key] = codecs.make_codec(codec_id, tables)
+                self._codecs[key] = codecs.load_codec(self.manifest.splits[split].codec, read_table)
         return self._codecs[key]
 
     def file(self, key: str, stamps: records.Stamps | None = None) -> bytes:
@@ -189,19 +188,18 @@ class Part:
     @cached_property
     def _missing_tables(self) -> dict[str, np.ndarray]:
         documents = {split: self.index(split) for split in layout.SPLITS}
-        return missing_tables(documents, self.manifest.shards(), self._read_shard, self.manifest.target.stop_token_ids)
 
-    def _read_shard(self, split: str, shard: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Yield the index, the tokens and the loss mask of each of a shard's documents."""
-        documents = self.index(split)
-        first = shard * self.manifest.shard_rows
-        arrays = self.rows(split, layout.PLANNED, first, self.shard_length(split, shard))
-        for index in self.shard_members(split, shard).tolist():
-            positions = lookup.document_rows(documents, index) - first
-            mask = arrays["loss_mask"].numpy()[positions]
-            if documents["borrowed"][index]:
-                mask = lookup.mask_of(self.answers_of(split, index), len(positions)).numpy()
-            yield index, arrays["tokens"].numpy()[positions], mask
+        def read_shard(split: str, shard: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+            first = shard * self.manifest.shard_rows
+            arrays = self.rows(split, layout.PLANNED, first, self.shard_length(split, shard))
+            for index in self.shard_members(split, shard).tolist():
+                positions = lookup.token_positions(documents[split], index) - first
+                mask = arrays["loss_mask"].numpy()[positions]
+                if documents[split]["borrowed"][index]:  # shared tokens are stored with their parent's mask
+                    mask = lookup.mask_of(self.answers_of(split, index), len(positions)).numpy()
+                yield index, arrays["tokens"].numpy()[positions], mask
+
+        return missing_tables(documents, self.manifest.shards(), read_shard, self.manifest.target.stop_token_ids)
 
 
 class _Arrays:
@@ -235,21 +233,24 @@ class _Arrays:
 
     def start_read(self, array: str, span: slice) -> Callable[[], Tensor]:
         """Start to read a range that lies in one file, and return the function that waits for it."""
-        future = self._request(array, span)
+        return partial(self._finish_read, array, span, self._request(array, span))
 
-        def wait() -> Tensor:
-            try:
-                return layout.from_stored(self._result(future))
-            except READ_ERRORS:
-                retrying = Retrying(
-                    retry=retry_if_exception_type(READ_ERRORS),
-                    before=lambda _: self._wait_for_access(),
-                    stop=stop_after_attempt(_RANGE_READ_RETRIES),
-                    retry_error_callback=lambda _: self._read_entire_file(array, span),
-                )
-            return layout.from_stored(retrying(lambda: self._result(self._request(array, span))))
+    def _finish_read(self, array: str, span: slice, future: Any) -> Tensor:
+        with suppress(*READ_ERRORS):
+            return self._result(future)
+        for _ in range(_RANGE_READ_RETRIES):
+            self._wait_for_access()
+            with suppress(*READ_ERRORS):
+                return self._result(self._request(array, span))
 
-        return wait
+        # Fetch the entire file, which tells damage from a fault of access.
+        key = self._key(array, span)
+        if content := self._location.read(key):
+            with suppress(*READ_ERRORS):
+                values = self._decode(array, span, content)
+                _warn_of_slow_reads(str(self._location))
+                return layout.from_stored(values)
+        raise Damage(self._location, key)
 
     def _request(self, array: str, span: slice) -> Any:
         """Return tensorstore's future of a range. On S3 an array is opened for the one file that a URL is valid for."""
@@ -272,28 +273,16 @@ class _Arrays:
             self._opened[key] = opened
         return opened[span].read()
 
-    def _result(self, future: Any) -> np.ndarray:
+    def _result(self, future: Any) -> Tensor:
         while True:
             try:
-                return future.result(timeout=_SILENCE_SECONDS)
+                return layout.from_stored(future.result(timeout=30))
             except TimeoutError:
                 self._wait_for_access()  # so that an outage is announced, and is not taken for a hang
 
     def _wait_for_access(self) -> None:
         """Return once the store can be reached, or raise the reason why it cannot."""
         self._location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
-
-    def _read_entire_file(self, array: str, span: slice) -> np.ndarray:
-        key = self._key(array, span)
-        content = self._location.read(key)
-        if content is None:
-            raise Damage(self._location, key)
-        try:
-            values = self._decode(array, span, content)
-        except READ_ERRORS:
-            raise Damage(self._location, key) from None
-        _warn_of_slow_reads(str(self._location))
-        return values
 
     def _decode(self, array: str, span: slice, content: bytes) -> np.ndarray:
         """Decode a range from the content of the file that holds it."""

@@ -29,9 +29,6 @@ BAND_DENSITIES = (1, 2, 3, 4, 6, 8)  # components in a byte, for each band
 TABLES = ("mean", "scale", "joint_basis", "band_bytes", "codebooks", "remainder_codebook", "layer_place")
 MIN_TOKEN_BYTES = 1 + GAIN_BYTES
 
-# Decoding is one matmul with the basis. This many components keep it under 3% of a 27B drafter's training step.
-_MOST_COMPONENTS_PER_CHANNEL = 1.75
-
 
 def token_bytes(bits: float, layers: int, hidden_size: int) -> int:
     """Return how many bytes a token takes, the gains included."""
@@ -39,7 +36,8 @@ def token_bytes(bits: float, layers: int, hidden_size: int) -> int:
 
 
 def most_components(layers: int, hidden_size: int) -> int:
-    return min(layers * hidden_size, math.floor(_MOST_COMPONENTS_PER_CHANNEL * hidden_size))
+    """Decoding is one matmul with the basis. This many components keep it under 3% of a 27B drafter's training step."""
+    return min(layers * hidden_size, math.floor(1.75 * hidden_size))
 
 
 class _Band(NamedTuple):
@@ -49,15 +47,28 @@ class _Band(NamedTuple):
     gain: slice  # and those of its gain
 
 
-class _Tables(NamedTuple):
+class _Tables:
     """The tables on one device, as they are used."""
 
-    mean: Tensor  # [layers, hidden]
-    scale: Tensor  # [layers, hidden]
-    basis: Tensor  # [layers * hidden, components that are in a band], in bfloat16
-    bands: list[_Band]  # those that are not empty
-    remainder: _Band | None
-    remainder_channels: Tensor  # [layers * hidden]: where these layers' channels are in the remainder
+    def __init__(self, tables: Mapping[str, Tensor], band_bytes: Sequence[int], device: torch.device) -> None:
+        self.mean = tables["mean"].to(device)
+        self.scale = tables["scale"].to(device)
+
+        # Lay the bands end to end, in the basis and in a token's bytes. An empty band has no gain either.
+        self.bands: list[_Band] = []
+        components, size = 0, 0
+        for count, codebook in zip(band_bytes[:-2], tables["codebooks"].split(BAND_DENSITIES, dim=1), strict=True):
+            if count:
+                self.bands.append(_band_at(components, size, count, codebook.to(device)))
+                components, size = self.bands[-1].components.stop, self.bands[-1].gain.stop
+        self.basis = tables["joint_basis"].flatten(0, 1)[:, :components].contiguous().to(device)  # in bfloat16
+
+        self.remainder: _Band | None = None
+        if remainder_bytes := band_bytes[-2]:
+            self.remainder = _band_at(0, size, remainder_bytes, tables["remainder_codebook"].to(device))
+        hidden_size = self.mean.shape[1]
+        channels = tables["layer_place"][:, None] * hidden_size + torch.arange(hidden_size)
+        self.remainder_channels = channels.flatten().to(device)  # where these layers' channels are in the remainder
 
 
 class Principal:
@@ -75,12 +86,12 @@ class Principal:
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
         self.tables = tables
-        *self._band_bytes, self._remainder_bytes, self._unused_bytes = tables["band_bytes"].tolist()
+        self._band_bytes = tables["band_bytes"].tolist()
+        self._remainder_bytes, self._unused_bytes = self._band_bytes[-2:]
         self._tables_by_device: dict[torch.device, _Tables] = {}
 
     def encode(self, states: Tensor) -> list[Tensor]:
-        tables = self._tables_on(states.device)
-        # Round to bfloat16 first, so that converting a `bf16` store starts from what extracting it anew would.
+        tables = self.prepare(states.device)
         standardised = (states.bfloat16().float() - tables.mean).div_(tables.scale).flatten(1)
         # TF32 holds the bfloat16 basis exactly. It is too coarse for the search of a codebook, so that stays outside.
         with tf32_matmuls():
@@ -98,7 +109,7 @@ class Principal:
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:
         [packed] = stored
-        tables = self._tables_on(packed.device)
+        tables = self.prepare(packed.device)
         standardised = _from_components(packed, tables)
         if tables.remainder:
             standardised += _decode_band(packed, tables.remainder)[:, tables.remainder_channels]
@@ -108,46 +119,14 @@ class Principal:
         """Return columns `[layers * hidden, count]` that span all decoded states. None if there is a remainder."""
         if self._remainder_bytes:
             return None
-        tables = self._tables_on(torch.device("cpu"))
+        tables = self.prepare(torch.device("cpu"))
         return torch.column_stack([tables.scale.view(-1, 1) * tables.basis.float(), tables.mean.flatten()])
 
-    def prepare(self, device: torch.device) -> None:
-        self._tables_on(device)
-
-    def _tables_on(self, device: torch.device) -> _Tables:
+    def prepare(self, device: torch.device) -> _Tables:
+        """Return the tables on a device, where they are copied on first use."""
         if device not in self._tables_by_device:
-            bands = _bands(self._band_bytes, self.tables["codebooks"].to(device))
-            basis = self.tables["joint_basis"].flatten(0, 1)[:, : bands[-1].components.stop]
-            hidden_size = self.tables["mean"].shape[1]
-            channels = self.tables["layer_place"][:, None] * hidden_size + torch.arange(hidden_size)
-            remainder = None
-            if self._remainder_bytes:
-                codebook = self.tables["remainder_codebook"].to(device)
-                remainder = _band_at(0, bands[-1].gain.stop, self._remainder_bytes, codebook)
-            self._tables_by_device[device] = _Tables(
-                mean=self.tables["mean"].to(device),
-                scale=self.tables["scale"].to(device),
-                basis=basis.contiguous().to(device),
-                bands=bands,
-                remainder=remainder,
-                remainder_channels=channels.flatten().to(device),
-            )
+            self._tables_by_device[device] = _Tables(self.tables, self._band_bytes, device)
         return self._tables_by_device[device]
-
-
-def _bands(band_bytes: Sequence[int], codebooks: Tensor) -> list[_Band]:
-    """Lay the bands end to end, in the basis and in a token's bytes. An empty band has no gain either."""
-    bands = []
-    first_component = 0
-    first_byte = 0
-    for count, codebook in zip(band_bytes, codebooks.split(BAND_DENSITIES, dim=1), strict=True):
-        if not count:
-            continue
-        band = _band_at(first_component, first_byte, count, codebook)
-        bands.append(band)
-        first_component = band.components.stop
-        first_byte = band.gain.stop
-    return bands
 
 
 def _band_at(first_component: int, first_byte: int, byte_count: int, codebook: Tensor) -> _Band:

@@ -15,7 +15,7 @@ fitted once, by `dflash_extract.calibrate`, and are kept in the store.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,7 @@ def packed_columns(hidden_size: int, values_per_byte: int) -> int:
 
 
 class Quantiser:
-    """Maps float `[tokens, layers, hidden]` to uint8 `[tokens, layers, columns]`: the packed indices, then the gain.
+    """Maps float `[tokens, layers, hidden]` to each layer's uint8 `[tokens, columns]`: packed indices, then the gain.
 
     Its tables are `mean` and `scale`, both `[layers, hidden]`; `left` and `right`, the two factors of the rotation; and
     `levels`, whose shape chooses between two ways to round:
@@ -53,42 +53,46 @@ class Quantiser:
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:
+        self.tables = tables
         self._hidden_size = tables["mean"].shape[1]
-        self._tables = dict(tables)
+        self._all_tables = dict(tables)
         self._tables_by_device: dict[torch.device, dict[str, Tensor]] = {}
         levels = tables["levels"]
-        self._rounds_each_value = levels.ndim == 1
         # `values_by_byte` is [256, values in a byte] either way, so that decoding is the same single lookup.
-        if self._rounds_each_value:
-            self._tables["index_by_cell"] = _index_by_cell(levels)
-            self._tables["values_by_byte"] = _values_by_byte(levels)
-        else:
-            self._tables["values_by_byte"] = levels
+        self._all_tables["values_by_byte"] = levels
+        if levels.ndim == 1:
+            shifts = torch.arange(0, 8, int(math.log2(len(levels))), dtype=torch.uint8)
+            self._all_tables["values_by_byte"] = levels[(torch.arange(256)[:, None] >> shifts) % len(levels)]
+            # Each cell of the grid gets the index of the level that is nearest to its centre.
+            centres = ((torch.arange(_GRID_CELLS) + 0.5) / _GRID_CELLS * 2 - 1) * _GRID_REACH
+            boundaries = (levels[1:] + levels[:-1]) / 2
+            self._all_tables["index_by_cell"] = torch.bucketize(centres, boundaries).to(torch.uint8)
 
-    def encode(self, vectors: Tensor) -> Tensor:
+    def encode(self, vectors: Tensor) -> list[Tensor]:
         if torch.compiler.is_compiling():
             # Fused code leaves few temporaries, and a loop would be compiled again for each length.
-            return self._encode_piece(vectors)
+            return list(self._encode_piece(vectors).unbind(1))
         values_at_once = _GPU_VALUES if vectors.is_cuda else _CACHED_VALUES
         tokens_at_once = max(values_at_once // math.prod(vectors.shape[1:]), 1)
-        return torch.cat([self._encode_piece(piece) for piece in vectors.split(tokens_at_once)])
+        return list(torch.cat([self._encode_piece(piece) for piece in vectors.split(tokens_at_once)]).unbind(1))
 
-    def decode(self, stored: Tensor) -> Tensor:
+    def decode(self, layers: Sequence[Tensor]) -> Tensor:
         """Return float32 vectors. Autocast rounds only the rotation, before large channels get their size back."""
-        tables = self.tables_on(stored.device)
+        stored = torch.stack(list(layers), 1)
+        tables = self.prepare(stored.device)
         gain = gain_from_bytes(stored[..., -GAIN_BYTES:])
         values = self._look_up(stored[..., :-GAIN_BYTES])
         values = _rotate(values, tables["left"].T, tables["right"].T)  # orthogonal, so the transpose undoes it
         return values.float().mul_(gain).mul_(tables["scale"]).add_(tables["mean"])
 
-    def tables_on(self, device: torch.device) -> dict[str, Tensor]:
+    def prepare(self, device: torch.device) -> dict[str, Tensor]:
         """Return the tables on a device, where they are copied on first use."""
         if device not in self._tables_by_device:
-            self._tables_by_device[device] = {name: table.to(device) for name, table in self._tables.items()}
+            self._tables_by_device[device] = {name: table.to(device) for name, table in self._all_tables.items()}
         return self._tables_by_device[device]
 
     def _encode_piece(self, vectors: Tensor) -> Tensor:
-        tables = self.tables_on(vectors.device)
+        tables = self.prepare(vectors.device)
         values = (vectors - tables["mean"]).div_(tables["scale"])
         values = _rotate(values, tables["left"], tables["right"])
         packed = self._round(values)
@@ -99,21 +103,25 @@ class Quantiser:
 
     def _round(self, values: Tensor) -> Tensor:
         """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
-        tables = self.tables_on(values.device)
+        tables = self.prepare(values.device)
         root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._hidden_size)
         root_mean_square = root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
         values_per_byte = tables["values_by_byte"].shape[1]
         padding = -self._hidden_size % values_per_byte  # fills up each vector's last byte
         groups = F.pad(values / root_mean_square, (0, padding)).view(-1, values_per_byte)
-        if self._rounds_each_value:
-            packed = _pack_nearest_levels(groups, tables["index_by_cell"])
-        else:
-            packed = nearest(groups, tables["values_by_byte"])
-        return packed.view(*values.shape[:-1], -1)
+        if tables["levels"].ndim == 2:
+            return nearest(groups, tables["values_by_byte"]).view(*values.shape[:-1], -1)
+
+        cells = groups.mul_(_GRID_CELLS / 2 / _GRID_REACH).add_(_GRID_CELLS / 2).int().clamp_(0, _GRID_CELLS - 1)
+        indices = tables["index_by_cell"].index_select(0, cells.flatten()).view_as(cells)
+        packed, *later_indices = indices.unbind(1)
+        for position, index in enumerate(later_indices, 1):
+            packed = packed | (index << (position * 8 // values_per_byte))
+        return packed.contiguous().view(*values.shape[:-1], -1)
 
     def _look_up(self, packed: Tensor) -> Tensor:
         """Replace each byte by the values that it stands for, and drop the padding."""
-        values_by_byte = self.tables_on(packed.device)["values_by_byte"]
+        values_by_byte = self.prepare(packed.device)["values_by_byte"]
         return F.embedding(packed.int(), values_by_byte).flatten(-2)[..., : self._hidden_size]
 
 
@@ -132,32 +140,6 @@ def nearest(points: Tensor, codebook: Tensor) -> Tensor:
         best = torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
         best_rows.append(best.byte())
     return torch.cat(best_rows)
-
-
-def _index_by_cell(levels: Tensor) -> Tensor:
-    """Return the index of the level that is nearest to the centre of each cell of the grid."""
-    centres = ((torch.arange(_GRID_CELLS) + 0.5) / _GRID_CELLS * 2 - 1) * _GRID_REACH
-    boundaries = (levels[1:] + levels[:-1]) / 2
-    return torch.bucketize(centres, boundaries).to(torch.uint8)
-
-
-def _values_by_byte(levels: Tensor) -> Tensor:
-    """Return the levels that each possible byte unpacks to: `[256, values in a byte]`."""
-    bits_per_value = int(math.log2(len(levels)))
-    shifts = torch.arange(0, 8, bits_per_value, dtype=torch.uint8)
-    indices = (torch.arange(256)[:, None] >> shifts) % len(levels)
-    return levels[indices]
-
-
-def _pack_nearest_levels(groups: Tensor, index_by_cell: Tensor) -> Tensor:
-    """Round each value and pack each group into one byte. groups: [bytes, values in a byte], which is overwritten."""
-    cells = groups.mul_(_GRID_CELLS / 2 / _GRID_REACH).add_(_GRID_CELLS / 2).int().clamp_(0, _GRID_CELLS - 1)
-    indices = index_by_cell.index_select(0, cells.flatten()).view_as(cells)
-    bits_per_value = 8 // groups.shape[1]
-    packed, *later_indices = indices.unbind(1)
-    for position, index in enumerate(later_indices, 1):
-        packed = packed | (index << (position * bits_per_value))
-    return packed.contiguous()
 
 
 def gain_to_bytes(gain: Tensor) -> tuple[Tensor, Tensor]:

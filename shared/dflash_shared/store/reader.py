@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_shared import conversations
+from dflash_shared.conversations import Conversations, joined, renumbered
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
@@ -26,8 +26,6 @@ from dflash_shared.store.codecs import Codec, Exact
 from dflash_shared.store.part import Part
 from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note
-
-_DOCUMENTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -94,6 +92,7 @@ class Store:
         self.parts = parts
         self.path = parts[0].location.path
         self.manifest = layout.joined(parts[0].location, [part.manifest for part in parts])
+        self._source_counts = [len(part.manifest.sources) for part in parts]
         self._indexes: dict[str, np.ndarray] = {}
         self._cache: DocumentCache | None = None
 
@@ -147,25 +146,25 @@ class Store:
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
 
-        `source` is an index into this store's `manifest.sources`, but `start` and `lender` count within
-        the document's own part.
+        `source` is an index into this store's `manifest.sources`, but the position and the parent count within the
+        document's own part.
         """
         if split not in self._indexes:
-            self._indexes[split] = self._with_store_sources([part.index(split) for part in self.parts])
+            self._indexes[split] = renumbered([part.index(split) for part in self.parts], self._source_counts, "source")
         return self._indexes[split]
 
     def answers(self, split: str) -> np.ndarray:
         """Return the split's answers in all parts, as a structured array of `layout.ANSWER`."""
         counts = [part.manifest.splits[split].documents for part in self.parts]
-        return conversations.renumbered([part.answers(split) for part in self.parts], counts)
+        return renumbered([part.answers(split) for part in self.parts], counts)
 
-    def conversations(self, split: str) -> conversations.Conversations:
+    def conversations(self, split: str) -> Conversations:
         """Return the conversations of the documents of a split, or of `"all"`, in the order of `document_ids`."""
-        return conversations.joined([part.conversations(name) for name in _splits_named(split) for part in self.parts])
+        return joined([part.conversations(name) for name in _splits_named(split) for part in self.parts])
 
     def copies(self) -> np.ndarray:
         """Return the `layout.COPY`s of all parts. `source` is an index into this store's `manifest.sources`."""
-        return self._with_store_sources([part.copies() for part in self.parts])
+        return renumbered([part.copies() for part in self.parts], self._source_counts, "source")
 
     def locate(self, split: str, index: int) -> tuple[Part, int]:
         """Return the part that holds a document, and the document's index within that part."""
@@ -211,7 +210,7 @@ class Store:
     ) -> list[Document]:
         """Read documents in parallel, so that a packed sequence waits for the latency of S3 or NFS only once."""
         read = partial(self.read, split, layers=layers, extras=extras)
-        return list(in_threads(read, indices, _DOCUMENTS_AT_ONCE))
+        return list(in_threads(read, indices, threads=16))
 
     def token_counts(self) -> Tensor:
         """Return how often each token id occurs in all parts: `[vocabulary]`."""
@@ -230,9 +229,9 @@ class Store:
             return self.parts[0].tensor(f"target/{name}").to(device, dtype)
 
         embedding = load("embedding")
-        head = embedding if target.tied_head else load("head")
+        weight = embedding if target.tied_head else load("head")
         bias = load("head_bias") if target.head_bias else None
-        return Embedding(embedding, target.embedding_scale), LMHead(head, bias, target.logit_scale, target.logit_cap)
+        return Embedding(embedding, target.embedding_scale), LMHead(weight, bias, target.logit_scale, target.logit_cap)
 
     def require_layers(self, layers: Sequence[int], asker: str) -> None:
         """Refuse layers that are not stored. `asker` names the flag or the drafter that wants them."""
@@ -242,13 +241,6 @@ class Store:
                 f"{asker} needs layer {shown(missing)} and the store {self.path} holds {shown(self.layers)}; "
                 "choose among those or extract a store that has it"
             )
-
-    def _with_store_sources(self, tables: Sequence[np.ndarray]) -> np.ndarray:
-        """Join a table of each part, and make its `source` column count through all the parts' sources."""
-        table = np.concatenate(tables)
-        earlier_sources = np.cumsum([0, *(len(part.manifest.sources) for part in self.parts[:-1])])
-        table["source"] += np.repeat(earlier_sources, [len(each) for each in tables])
-        return table
 
 
 def _splits_named(split: str) -> tuple[str, ...]:
@@ -330,7 +322,6 @@ class _PlannedPart(Part):
 
 class _UnfittedCodec(Exact):
     def __init__(self, state_shape: tuple[int, int]) -> None:
-        super().__init__()
         self.state_shape = state_shape
 
     def decode(self, stored: Sequence[Tensor]) -> Tensor:

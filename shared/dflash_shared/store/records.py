@@ -29,8 +29,7 @@ COMPLETE = "complete"
 PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
 
-Stamp = list[Any]  # a file's size and checksum; a list, so that it equals one that was read from JSON
-Stamps = dict[str, Stamp]  # by the file's key
+Stamps = dict[str, list[Any]]  # each file's `stamp`, by its key
 Record = dict[str, Any]  # a record's body: its name under "record", its part's "id", and usually "files", its stamps
 
 
@@ -52,8 +51,8 @@ def repeat_command(part: Location) -> str:
     return "repeat the `dflash-extract` command that made the store"
 
 
-def stamp(content: bytes) -> Stamp:
-    """Return what a record says of a file that has this content."""
+def stamp(content: bytes) -> list[Any]:
+    """Return what a record says of a file: its size and checksum. It is a list, to equal one that is read from JSON."""
     return [len(content), checksum(content)]
 
 

@@ -19,7 +19,7 @@ from safetensors import safe_open
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.settings import shown
-from dflash_shared.storage.local import with_nfs_retries, write_atomically
+from dflash_shared.storage.location import with_nfs_retries, write_atomically
 from dflash_shared.storage.sealed import from_json, has_seal, sealed, unsealed
 from dflash_shared.terminal import note
 

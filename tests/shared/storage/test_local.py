@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -14,9 +15,9 @@ import torch
 
 from dflash_shared import DFlashError, open_store
 from dflash_shared.errors import AccessError, accessing
-from dflash_shared.storage.local import sole_writer, write_atomically
-from dflash_shared.storage.location import Location
-from dflash_shared.storage.s3_mirror import ScratchFolder
+from dflash_shared.storage.lease import sole_writer
+from dflash_shared.storage.location import Location, write_atomically
+from dflash_shared.storage.s3_mirror import _Mirror
 from dflash_shared.store.cache import DocumentCache
 from support.full_disk import files_limited_to
 from support.helpers import SMALL_DRAFTER, extract, train
@@ -116,14 +117,17 @@ def test_only_the_first_create_wins(has_links, tmp_path, monkeypatch):
 
 def test_only_a_dead_process_loses_its_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    live = ScratchFolder()
-    kept = ScratchFolder()
-    dead = ScratchFolder()
-    kept.keep()
-    dead._owner.close()  # as the system does at a kill
-    ScratchFolder().delete()
-    assert set(tmp_path.iterdir()) == {live.path, kept.path}
-    live.delete()
+    bucket = mock.Mock(**{"upload.side_effect": AccessError("cannot write")})
+    location = mock.Mock(bucket=bucket, name_of=str)
+    with _Mirror(location) as live:
+        with pytest.raises(AccessError, match="what was not sent"), _Mirror(location) as kept:
+            kept.download([])
+            kept.path.write_text("unsent")
+            kept.publish()
+        _Mirror(location)._owner.close()  # as the system does at a kill
+        with _Mirror(location):
+            pass
+        assert set(tmp_path.iterdir()) == {live.path.parents[1], kept.path.parents[1]}
 
 
 def test_a_lock_keeps_a_second_writer_out_until_it_is_released(tmp_path):

@@ -3,8 +3,8 @@ import stat
 
 import pytest
 
-from dflash_shared.storage.local import restrict
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.permissions import restrict
 
 pytestmark = pytest.mark.usefixtures("usual_umask")
 

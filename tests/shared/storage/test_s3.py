@@ -383,11 +383,11 @@ def test_a_file_too_large_for_one_put_goes_in_parts_and_keeps_its_conditions(ser
 
     proxy.fault_for = limit_puts_and_lose_an_answer
     store.write("shard", first)
-    bucket = s3.Bucket(BUCKET, before_write=lambda: None)
-    stale_version = bucket.read("huge/shard").version
-    assert not bucket.write_if("huge/shard", second, None) and store.read("shard") == first
-    assert bucket.write_if("huge/shard", second, stale_version)
-    assert not bucket.write_if("huge/shard", third, stale_version) and store.read("shard") == second
+    bucket = store.bucket
+    stale_version = store.read_version("shard").version
+    assert not store.compare_and_swap("shard", second) and store.read("shard") == first
+    assert store.compare_and_swap("shard", second, stale_version)
+    assert not store.compare_and_swap("shard", third, stale_version) and store.read("shard") == second
     assert not bucket.api.list_multipart_uploads(Bucket=bucket.name, Prefix="huge").get("Uploads")
 
 

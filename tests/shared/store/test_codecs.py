@@ -7,7 +7,8 @@ import torch
 
 from dflash_extract.calibrate.fitting import fit_codec
 from dflash_shared import open_store
-from dflash_shared.store.codecs import joint_columns, layer_format
+from dflash_shared.store.codecs import VALUES_PER_BYTE
+from dflash_shared.store.quantiser import packed_columns
 from support.helpers import ROOT, SMALL_DRAFTER, extract, read_lines, train
 
 # The least error that a scalar quantiser can have on a Gaussian (Max, 1960), in dB.
@@ -33,7 +34,7 @@ def test_the_error_is_that_of_the_best_quantiser_at_any_width(codec_id, width):
     exact, mean, std = states(width, seed=width)
     codec = fit_codec(codec_id, mean, std)
     stored = codec.encode(exact)
-    columns, _ = layer_format(codec_id, width)
+    columns = packed_columns(width, VALUES_PER_BYTE[codec_id])
     assert [(layer.shape, layer.dtype) for layer in stored] == [((400, columns), torch.uint8)] * 2
     assert decibels(codec.decode(stored) - mean, exact - mean) == pytest.approx(BEST[codec_id], abs=1)
 
@@ -62,7 +63,7 @@ def test_the_joint_codec_encodes_unseen_states_and_survives_odd_ones(joint_store
 @pytest.mark.parametrize("width", [576, 2048, 2880, 4096, 5120])
 def test_the_joint_codec_stays_within_its_bits(width):
     components = 8 * math.ceil(5 * width / 30 / 8)  # as many as releases fitted
-    size = 5 * layer_format("joint/1", width)[0] + joint_columns(components)
+    size = 5 * packed_columns(width, VALUES_PER_BYTE["joint/1"]) + packed_columns(components, 2)
     assert 1.7 < 8 * size / (5 * width) < 1.79
 
 
