@@ -76,8 +76,6 @@ ANSWER = np.dtype(
 # They are an index into all parts' documents, and one into this part's sources.
 COPY = np.dtype([("document", "<i8"), ("source", "<i8")])
 
-_IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
-
 Shard = tuple[str, int]  # a split, and a number within it
 
 
@@ -122,8 +120,9 @@ class TargetInfo(BaseModel):
 
 def relevant_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of a target's `config.json` that may change its states, as JSON holds them."""
+    ignored = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
     values = json.loads(to_json(config))
-    return {key: value for key, value in values.items() if key not in _IGNORED_CONFIG_KEYS and value is not None}
+    return {key: value for key, value in values.items() if key not in ignored and value is not None}
 
 
 def config_hash(config: dict[str, Any]) -> str:
@@ -216,10 +215,8 @@ class Manifest(BaseModel):
         """Return the names of the arrays that must be read to decode these layers."""
         if self.splits[split].codec == codecs.PRINCIPAL:
             return [JOINT_ARRAY]
-        names = [hidden_array(layer) for layer in layers]
-        if self.splits[split].codec == codecs.JOINT:
-            names.append(JOINT_ARRAY)
-        return names
+        joint = [JOINT_ARRAY] if self.splits[split].codec == codecs.JOINT else []
+        return [hidden_array(layer) for layer in layers] + joint
 
     @property
     def covariance_channels(self) -> int:

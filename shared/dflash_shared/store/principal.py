@@ -16,7 +16,6 @@ codebooks are made for. `dflash_extract.calibrate` fits the tables.
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -40,11 +39,14 @@ def most_components(layers: int, hidden_size: int) -> int:
     return min(layers * hidden_size, math.floor(1.75 * hidden_size))
 
 
-class _Band(NamedTuple):
-    codebook: Tensor  # [256, components in a byte]
-    components: slice  # its columns of the basis, or the remainder's channels
-    codes: slice  # its bytes of a token
-    gain: slice  # and those of its gain
+class _Band:
+    """Where a band is: its columns of the basis (or the remainder's channels), and its codes and gain in a token."""
+
+    def __init__(self, first_component: int, first_byte: int, byte_count: int, codebook: Tensor) -> None:
+        self.codebook = codebook.contiguous()  # [256, components in a byte]
+        self.components = slice(first_component, first_component + byte_count * codebook.shape[1])
+        self.codes = slice(first_byte, first_byte + byte_count)
+        self.gain = slice(self.codes.stop, self.codes.stop + GAIN_BYTES)
 
 
 class _Tables:
@@ -59,13 +61,13 @@ class _Tables:
         components, size = 0, 0
         for count, codebook in zip(band_bytes[:-2], tables["codebooks"].split(BAND_DENSITIES, dim=1), strict=True):
             if count:
-                self.bands.append(_band_at(components, size, count, codebook.to(device)))
+                self.bands.append(_Band(components, size, count, codebook.to(device)))
                 components, size = self.bands[-1].components.stop, self.bands[-1].gain.stop
         self.basis = tables["joint_basis"].flatten(0, 1)[:, :components].contiguous().to(device)  # in bfloat16
 
         self.remainder: _Band | None = None
         if remainder_bytes := band_bytes[-2]:
-            self.remainder = _band_at(0, size, remainder_bytes, tables["remainder_codebook"].to(device))
+            self.remainder = _Band(0, size, remainder_bytes, tables["remainder_codebook"].to(device))
         hidden_size = self.mean.shape[1]
         channels = tables["layer_place"][:, None] * hidden_size + torch.arange(hidden_size)
         self.remainder_channels = channels.flatten().to(device)  # where these layers' channels are in the remainder
@@ -127,12 +129,6 @@ class Principal:
         if device not in self._tables_by_device:
             self._tables_by_device[device] = _Tables(self.tables, self._band_bytes, device)
         return self._tables_by_device[device]
-
-
-def _band_at(first_component: int, first_byte: int, byte_count: int, codebook: Tensor) -> _Band:
-    components = slice(first_component, first_component + byte_count * codebook.shape[1])
-    codes = slice(first_byte, first_byte + byte_count)
-    return _Band(codebook.contiguous(), components, codes, gain=slice(codes.stop, codes.stop + GAIN_BYTES))
 
 
 def _from_components(packed: Tensor, tables: _Tables) -> Tensor:

@@ -96,9 +96,8 @@ def upgraded_record(record: Values) -> Values:
 
 def upgraded_metrics(line: Values) -> Values:
     """line: of `metrics.jsonl`. Earlier releases logged an acceptance length even if the drafter's outputs were NaN."""
-    if "val_loss" in line and line["val_loss"] is None:
-        return line | {"val_acceptance_length": None}
-    return line
+    has_diverged = "val_loss" in line and line["val_loss"] is None
+    return line | {"val_acceptance_length": None} if has_diverged else line
 
 
 def upgraded_config(config: Values) -> Values:
