@@ -13,7 +13,7 @@ The root and each `appended/N` are the store's *parts*. A split is cut into *sha
 array has one file for each shard. A document never crosses shards, so the end of a shard may be unused.
 
 Equal prefixes have equal hidden states. So a document may share its first tokens with a *parent* in the same shard,
-and then stores only the rest.
+and then stores only the rest. Its column `borrowed` is the length of that shared prefix, and `lender` is the parent.
 """
 
 import hashlib
@@ -31,8 +31,9 @@ from dflash_shared.settings import require_version
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import codecs, records
+from dflash_shared.store.quantiser import packed_columns
 from dflash_shared.store.sources import SourceCounts, stem
-from dflash_shared.store.upgrade import upgraded_manifest
+from dflash_shared.upgrade.stores import upgraded_manifest
 
 FORMAT_VERSION = 3
 NODE = "zarr.json"  # describes a Zarr group or array; the one at the root of a part holds its manifest
@@ -55,8 +56,8 @@ DOCUMENT = np.dtype(
         ("source", "<i8"),  # an index into the manifest's `sources`
         ("line", "<i8"),  # where it stands in that source
         ("hash", "<i8"),  # of its tokens
-        ("borrowed", "<i8"),  # how many of its first tokens it shares with a parent; never all of them
-        ("lender", "<i8"),  # the index of that parent, which stores the last of those tokens
+        ("borrowed", "<i8"),  # the length of its shared prefix, which is less than its own
+        ("lender", "<i8"),  # the index of its parent, which stores the last token of that prefix
         ("opening", "<i8"),  # a hash of its conversation as far as the first user turn; or else of its tokens
     ]
 )
@@ -72,11 +73,8 @@ ANSWER = np.dtype(
 )
 
 # The columns of `train/copies`: documents that an `--append` found in the store already, under another source.
-COPY = np.dtype(
-    [("document", "<i8"), ("source", "<i8")]
-)  # an index into all parts' documents, and into this part's sources
-
-_IGNORED_CONFIG_KEYS = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+# They are an index into all parts' documents, and one into this part's sources.
+COPY = np.dtype([("document", "<i8"), ("source", "<i8")])
 
 Shard = tuple[str, int]  # a split, and a number within it
 
@@ -122,8 +120,9 @@ class TargetInfo(BaseModel):
 
 def relevant_config(config: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of a target's `config.json` that may change its states, as JSON holds them."""
+    ignored = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
     values = json.loads(to_json(config))
-    return {key: value for key, value in values.items() if key not in _IGNORED_CONFIG_KEYS and value is not None}
+    return {key: value for key, value in values.items() if key not in ignored and value is not None}
 
 
 def config_hash(config: dict[str, Any]) -> str:
@@ -216,10 +215,8 @@ class Manifest(BaseModel):
         """Return the names of the arrays that must be read to decode these layers."""
         if self.splits[split].codec == codecs.PRINCIPAL:
             return [JOINT_ARRAY]
-        names = [hidden_array(layer) for layer in layers]
-        if self.splits[split].codec == codecs.JOINT:
-            names.append(JOINT_ARRAY)
-        return names
+        joint = [JOINT_ARRAY] if self.splits[split].codec == codecs.JOINT else []
+        return [hidden_array(layer) for layer in layers] + joint
 
     @property
     def covariance_channels(self) -> int:
@@ -228,12 +225,7 @@ class Manifest(BaseModel):
 
     def teacher_arrays(self) -> tuple[str, ...]:
         """Return the names of the optional arrays, which hold the target's own predictions, that this part has."""
-        names: tuple[str, ...] = ()
-        if self.top_k:
-            names += TEACHER
-        if self.final_hidden:
-            names += FINAL_HIDDEN
-        return names
+        return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
 
 
 class StoredManifest(NamedTuple):
@@ -289,9 +281,7 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
 
 
 def part_location(store: Location, number: int) -> Location:
-    if number == 0:
-        return store
-    return store / f"appended/{number}"
+    return store / f"appended/{number}" if number else store
 
 
 def part_locations(store: Location) -> Iterator[Location]:
@@ -320,7 +310,8 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, TokenFormat]:
     """Return a split's arrays that are indexed by token, by name."""
     hidden_size = manifest.target.width
     codec_id = manifest.splits[split].codec
-    joint_bytes = manifest.principal_bytes or codecs.joint_columns(manifest.joint_components)
+    codecs.require_known(codec_id)
+    joint_bytes = manifest.principal_bytes or packed_columns(manifest.joint_components, values_per_byte=2)
     formats = {
         "tokens": TokenFormat((), "int32"),
         "loss_mask": TokenFormat((), "bool"),
@@ -330,8 +321,10 @@ def split_arrays(manifest: Manifest, split: str) -> dict[str, TokenFormat]:
         "final_hidden": TokenFormat((hidden_size,), "uint16"),
     }
     if codec_id != codecs.PRINCIPAL:
-        columns, dtype = codecs.layer_format(codec_id, hidden_size)
-        formats |= {hidden_array(layer): TokenFormat((columns,), dtype) for layer in manifest.layers}
+        state = TokenFormat((hidden_size,), "uint16")
+        if codec_id != codecs.EXACT:
+            state = TokenFormat((packed_columns(hidden_size, int(codecs.VALUES_PER_BYTE[codec_id])),), "uint8")
+        formats |= {hidden_array(layer): state for layer in manifest.layers}
     names = (*PLANNED, *manifest.state_arrays(split, manifest.layers), *manifest.teacher_arrays())
     return {name: formats[name] for name in names}
 
