@@ -1,4 +1,4 @@
-"""Make the main table of docs/study.md from public data: the test bed, the runs, and what each one's step costs.
+"""Make the main table of docs/results.md from public data: the test bed, the runs, and what each one's step costs.
 
     python tests/bench/study.py --work FOLDER [--gsm8k HUB_ID_OR_FILE] [--table-only]
 
@@ -21,7 +21,7 @@ from bench.data import GSM8K
 from dflash_shared import DFlashError, open_store
 from dflash_train.data.batches import Batches
 from dflash_train.run.resolve import resolve
-from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import read_sweep
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT, train
 from support.processes import BIN

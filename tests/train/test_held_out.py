@@ -167,13 +167,13 @@ def test_conversations_that_were_trained_on_are_counted_marked_and_not_validated
     assert train.json("eval", tmp_path / "leaky", store=weeks[0])["trained_on"] == 8
 
     rows = train.json("report", tmp_path / "honest", tmp_path / "leaky")["rows"]
-    marks = {("baseline", 0), ("trained on 8 judged documents", 8)}
+    marks = {("baseline", 0), ("trained on 8 evaluated documents", 8)}
     assert {(each["verdict"], each["trained_on"]) for each in rows} == marks
     with (tmp_path / "honest/report.csv").open() as file:
         assert {(each["verdict"], int(each["trained_on"])) for each in csv.DictReader(file)} == marks
-    assert "leaky was trained on 8 of the judged documents" in (tmp_path / "honest/report.html").read_text()
+    assert "leaky was trained on 8 of the evaluated documents" in (tmp_path / "honest/report.html").read_text()
     rows = train.json("report", tmp_path / "leaky", tmp_path / "honest", store=weeks[0])["rows"]
-    assert rows[1]["verdict"] == "the baseline was trained on judged documents"
+    assert rows[1]["verdict"] == "the baseline was trained on evaluated documents"
 
     notes = train.notes("run", store=weeks[0], init=tmp_path / "leaky", out=tmp_path / "next", **QUICK)
     assert "8 of the 8 validation documents are left out" in notes
@@ -256,6 +256,6 @@ def test_an_export_does_not_claim_to_know_what_was_appended_later(weeks, target,
     extract("run", model=target, data=weeks[1].with_suffix(".jsonl"), store=store, append=True, val_fraction=1)
     assert train.json("eval", tmp_path / "run", store=store)["trained_on"] == 5
     assert train.json("eval", tmp_path / "export", store=store)["trained_on"] is None
-    warning = "export was trained on the judged documents is not known"
+    warning = "export was trained on the evaluated documents is not known"
     assert warning in train("report", tmp_path / "run", tmp_path / "export", store=store)
     assert warning in (tmp_path / "run/report.html").read_text()

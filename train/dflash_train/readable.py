@@ -69,61 +69,52 @@ def _length(result: Values) -> str:
 
 def readable_bench(result: Values) -> str:
     """result: that of `bench`."""
-    served = [row for row in result["results"] if row["method"] != "untrained"]
-    untrained = [row for row in result["results"] if row["method"] == "untrained"]
+    speeds = [
+        ["concurrency", "method", "tokens", "tokens/s", "speed-up", "95% interval", "acceptance", "outputs differ"]
+    ]
+    needs = [["concurrency", "depth", "block size", "step cost", "to break even", "to double"]]
+    for row in result["results"]:
+        if row["method"] == "untrained":
+            sizes = (row["concurrency"], row["shape"]["num_draft_layers"], row["speculative_tokens"] + 1)
+            needed = (f"{row[key]:.2f}" if row[key] else "out of reach" for key in ("break_even", "to_double"))
+            needs.append([*map(str, sizes), f"{row['step_cost']:.2f}", *needed])
+        else:
+            drafts = row["method"] != "none"
+            setup = (str(row["concurrency"]), row["method"], str(row["speculative_tokens"] or ""))
+            speed = (f"{row['tokens_per_second']:,.1f}", f"{row['speed_up']:.2f}")
+            interval = "{:.2f} to {:.2f}".format(*row["interval"]) if drafts and row["interval"] else ""
+            differ = f"{row['different_outputs']} of {row['prompts']}" if drafts else ""
+            speeds.append([*setup, *speed, interval, f"{row['acceptance_length']:.2f}", differ])
+    is_untrained = len(needs) > 1
+
     paragraphs = [
         f"{result['model']} in {result['engine']} {result['engine_version']}, greedy, with prompts of about "
         f"{result['prompt_tokens']:,} tokens and answers of {result['answer_tokens']:,}",
-        _speeds(served),
+        aligned(speeds),
     ]
-    if any(row["different_outputs"] for row in served):
+    if any(row["different_outputs"] for row in result["results"] if row["method"] != "untrained"):
         paragraphs.append("An output can differ from the one without a drafter where two tokens nearly tie.")
-    if untrained:
-        paragraphs += ["The acceptance length that a DFlash drafter of each shape needs:", _needs(untrained)]
-    paragraphs += [_advice(best, "Until a drafter is trained, at" if untrained else "At") for best in result["best"]]
+    if is_untrained:
+        paragraphs += ["The acceptance length that a DFlash drafter of each shape needs:", aligned(needs)]
+
+    for best in result["best"]:
+        verdict = "decoding without a drafter is fastest"
+        if best["method"] != "none":
+            verdict = f"{best['method']} with {best['speculative_tokens']} speculative tokens is fastest, "
+            verdict += f"at {best['speed_up']:.2f} times the speed without a drafter"
+            verdict += "" if _is_clear_gain(best) else ", but that gain is within the noise"
+        opening = "Until a drafter is trained, at" if is_untrained else "At"
+        paragraphs.append(f"{opening} concurrency {best['concurrency']}, {verdict}:\n  {best['command']}")
+
     if result["stops_paying_at"] is not None:
         paragraphs.append(f"This drafter does not pay at concurrency {result['stops_paying_at']}.")
-    elif not untrained:
+    elif not is_untrained:
         highest = result["best"][-1]["concurrency"]
-        ours = [row for row in served if row["shape"] and row["concurrency"] == highest]
+        ours = [row for row in result["results"] if row["shape"] and row["concurrency"] == highest]
         gain = "still pays" if any(map(_is_clear_gain, ours)) else "has no clear gain"
         paragraphs.append(f"This drafter {gain} at concurrency {highest}, the highest that was timed.")
     return printable("\n\n".join(paragraphs))
 
 
-def _speeds(results: list[Values]) -> str:
-    rows: list[tuple[str, ...]] = []
-    for row in results:
-        drafts = row["method"] != "none"
-        setup = (str(row["concurrency"]), row["method"], str(row["speculative_tokens"] or ""))
-        speed = (f"{row['tokens_per_second']:,.1f}", f"{row['speed_up']:.2f}")
-        interval = "{:.2f} to {:.2f}".format(*row["interval"]) if drafts and row["interval"] else ""
-        differ = f"{row['different_outputs']} of {row['prompts']}" if drafts else ""
-        rows.append((*setup, *speed, interval, f"{row['acceptance_length']:.2f}", differ))
-    header = ("concurrency", "method", "tokens", "tokens/s", "speed-up", "95% interval", "acceptance", "outputs differ")
-    return aligned([header, *rows])
-
-
-def _needs(results: list[Values]) -> str:
-    rows: list[tuple[str, ...]] = [("concurrency", "depth", "block size", "step cost", "to break even", "to double")]
-    for row in results:
-        sizes = (row["concurrency"], row["shape"]["num_draft_layers"], row["speculative_tokens"] + 1)
-        needs = (f"{row[key]:.2f}" if row[key] else "out of reach" for key in ("break_even", "to_double"))
-        rows.append((*map(str, sizes), f"{row['step_cost']:.2f}", *needs))
-    return aligned(rows)
-
-
 def _is_clear_gain(row: Values) -> bool:
     return bool(row["interval"]) and row["interval"][0] > 1
-
-
-def _advice(best: Values, opening: str) -> str:
-    verdict = "decoding without a drafter is fastest"
-    if best["method"] != "none":
-        verdict = (
-            f"{best['method']} with {best['speculative_tokens']} speculative tokens is fastest, "
-            f"at {best['speed_up']:.2f} times the speed without a drafter"
-        )
-        if not _is_clear_gain(best):
-            verdict += ", but that gain is within the noise"
-    return f"{opening} concurrency {best['concurrency']}, {verdict}:\n  {best['command']}"

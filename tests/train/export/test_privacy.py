@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from dflash_train.export.vocabulary import choose_tokens
+from dflash_train.export.export import choose_tokens
 from dflash_train.run.folder import read_run
 from dflash_train.weights.published import DESCRIBES_DATA_KEY
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows

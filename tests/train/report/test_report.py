@@ -11,8 +11,8 @@ import pytest
 
 from dflash_shared.storage.location import Location
 from dflash_train.evaluation.scores import TOP_K
-from dflash_train.report.charts import charts
 from dflash_train.report.gather import gather
+from dflash_train.report.write import charts
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo
 from support.helpers import SMALL_DRAFTER, read_lines, train, write_rows
 from support.simulation import simulated

@@ -288,7 +288,7 @@ def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_i
 
 
 @pytest.mark.parametrize(
-    ("facts", "refused", "cause", "cure"),
+    ("facts", "refused", "cause", "fix"),
     [
         ({"remote_code": True}, {}, "needs code of its own", {"engine_args": "--trust-remote-code"}),
         ({"base_model": "a/base"}, {}, "is a PEFT adapter", {"model": "merged"}),
@@ -297,15 +297,15 @@ def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_i
 )
 @pytest.mark.slow
 def test_own_code_and_a_merged_model_are_the_users_to_give(
-    stand_in, drafter, store, facts, refused, cause, cure, monkeypatch
+    stand_in, drafter, store, facts, refused, cause, fix, monkeypatch
 ):
     named = open_store(store.path)
     named.manifest.target = named.manifest.target.model_copy(update=facts)
     monkeypatch.setattr(bench, "open_planned", lambda _: named)
     assert cause in train.refusal("bench", drafter, **stand_in.flags(**refused))
     assert not stand_in.entries("pids")
-    train("bench", drafter, **stand_in.flags(speculative_tokens=1, **cure))
-    assert all(set(cure.values()) <= set(words) for words in stand_in.entries("arguments"))
+    train("bench", drafter, **stand_in.flags(speculative_tokens=1, **fix))
+    assert all(set(fix.values()) <= set(words) for words in stand_in.entries("arguments"))
 
 
 def test_an_unlisted_target_is_tried_since_the_engine_may_be_newer(stand_in, servable_run, monkeypatch):

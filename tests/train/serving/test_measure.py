@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from dflash_train.serving.bench import Setup, compared
 from dflash_train.serving.engines import Timing
-from dflash_train.serving.measure import Setup, compared
 from support.costs import shape
 
 

@@ -6,7 +6,7 @@ import torch
 
 from dflash_train.data.batches import Batches
 from dflash_train.run.resolve import resolve
-from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import read_sweep
 
 
 def test_each_named_variant_meets_each_point_of_the_grid(sweep_file):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dflash_train.sweep.file import read_sweep
-from dflash_train.sweep.plan import plan
+from dflash_train.sweep.plan import plan, read_sweep
 from dflash_train.upgrade import match_earlier_run
 from support.helpers import SMALL_DRAFTER, train
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,20 +19,11 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.replay import Replayed, replay, replayable, with_trained_on
 from dflash_train.evaluation.scores import DocumentScore, count_trained_on, summarise
-from dflash_train.evaluation.speed_up import Costs, Shape, assumptions, best_prediction, predictions, read_costs
+from dflash_train.evaluation.speed_up import Costs, Shape, assumptions, predictions, read_costs
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
-from dflash_train.weights.loading import (
-    EMBEDDING,
-    LM_HEAD,
-    Reading,
-    SavedDrafter,
-    adapted_to_store,
-    is_same_target,
-    load_drafter,
-    other_readings,
-    own_tables,
-)
+from dflash_train.weights import loading
+from dflash_train.weights.loading import EMBEDDING, LM_HEAD, Reading, SavedDrafter
 
 _BARRED = -100.0  # added to the logit of a token that must never be drafted
 
@@ -46,8 +38,9 @@ def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
         each["speed_up"] = each["acceptance_length"] / step_cost if step_cost else None
     if costs:
         shape = Shape(**facts["shape"])
-        result["predicted"] = predicted = predictions(scores, costs, shape)
-        result["best"] = [best_prediction(predicted, concurrency) for concurrency in sorted(costs.prefill_share)]
+        predicted = [predictions(scores, costs, shape, concurrency) for concurrency in sorted(costs.prefill_share)]
+        result["predicted"] = list(chain(*predicted))
+        result["best"] = [max(own, key=lambda each: each["speed_up"]) for own in predicted]
         result["assumptions"] = assumptions(costs, [shape], facts["speculative_tokens"])
     return result
 
@@ -65,12 +58,11 @@ def score_drafter(
         costs.require_target(target)
     documents = replayed_documents(store, settings)
     device = pick_device(settings.device)
-    saved = load_drafter(path, settings.checkpoint)
-    drafter = adapted_to_store(saved, store, path)
-    require_tree_support(drafter.config.drafter, settings)
+    saved = loading.load_drafter(path, settings.checkpoint)
+    drafter = loading.adapted_to_store(saved, store, path)
     drafted = settings.speculative_tokens or drafter.config.drafted
-    require_draft_length(drafted, drafter.config, path)
-    tables = own_tables(saved, store)
+    require_can_draft(path, drafter.config, drafted, settings.budgets)
+    tables = loading.own_tables(saved, store)
     same_target = warn_if_other_target(path, saved, store, tables)
     documents = with_trained_on(documents, store, saved.history)
     trained_on = warn_if_trained_on(path, documents)
@@ -86,7 +78,7 @@ def score_drafter(
                 return replay(drafter, store, documents, embedding, lm_head, budgets, advance, drafted, shorter)
 
     # Another trainer's files may be open to several readings. The others are replayed too, for comparison.
-    others = [(reading, tables) for reading in other_readings(saved, drafter, target)]
+    others = [(reading, tables) for reading in loading.other_readings(saved, drafter, target)]
     if tables and drafter.config.mask_token_id < target.vocab_size:
         ours = f"with its own {' and '.join(tables)}, as vLLM serves it"
         others.append((Reading(ours, "with the target's, which it does not equal", drafter), {}))
@@ -97,9 +89,16 @@ def score_drafter(
         readings.append({"scored": reading.ours, "other": reading.other, "acceptance_length": length})
         note(f"warning: {path} is scored {reading.ours}; its acceptance length is {length:.3f} {reading.other}")
 
+    # Whether the target itself generated these answers, and how, decides what their replay means.
+    sources = {int(store.index(each.split)["source"][each.index]) for each in documents}
+    samplings = [store.manifest.sources[source].sampling or {} for source in sources]
+    first, *rest = [sampling.get("temperature") for sampling in samplings]
+    temperature = first if isinstance(first, int | float) and all(other == first for other in rest) else None
+    are_own = all(sampling.get("weights") == target.fingerprint for sampling in samplings)
     facts: dict[str, Any] = {
         "split": settings.split,
-        **_origin_of_answers(store, documents),
+        "answers": ("greedy" if temperature == 0 else "sampled") if are_own else "unknown",
+        "temperature": temperature,
         "trained_on": trained_on,
         "same_target": same_target,
         "readings": readings,
@@ -122,17 +121,13 @@ def replayed_documents(store: Store, settings: ReplaySettings) -> list[Replayed]
     return documents
 
 
-def require_tree_support(kind: str, settings: ReplaySettings) -> None:
-    """Refuse `--tree-budget` for a kind of drafter that cannot draft trees."""
-    if settings.budgets and not DRAFTERS[kind].kind.drafts_trees:
+def require_can_draft(name: str, drafter: DrafterConfig, tokens: int | None, budgets: Sequence[int] = ()) -> None:
+    """Refuse `--tree-budget` or `--speculative-tokens` if the drafter cannot draft that way."""
+    kind, most = drafter.drafter, drafter.drafted
+    if budgets and not DRAFTERS[kind].kind.drafts_trees:
         raise DFlashError(f"DDTree needs independent slots, which {kind} does not have; leave out --tree-budget")
-
-
-def require_draft_length(speculative_tokens: int, drafter: DrafterConfig, name: str) -> None:
-    if speculative_tokens > drafter.drafted:
-        raise DFlashError(
-            f"--speculative-tokens {speculative_tokens} is more than the {drafter.drafted} that {name} drafts; lower it"
-        )
+    if tokens and tokens > most:
+        raise DFlashError(f"--speculative-tokens {tokens} is more than the {most} that {name} drafts; lower it")
 
 
 def _as_served(
@@ -159,7 +154,7 @@ def _as_served(
 
 def warn_if_other_target(name: str, saved: SavedDrafter, store: Store, tables: dict[str, Tensor]) -> bool | None:
     """Say whether the drafter was trained for the store's target, weights and config, or None if nothing tells."""
-    same_target = is_same_target(saved, store, tables)
+    same_target = loading.is_same_target(saved, store, tables)
     if same_target is False:
         unless = "" if saved.target_fingerprint else ", unless it learned an embedding of its own"
         note(f"warning: {name} was trained for other weights than those of the store's target{unless}")
@@ -178,15 +173,3 @@ def warn_if_trained_on(name: str, documents: Sequence[Replayed]) -> int | None:
             "trained on, so its figures are too high for new text"
         )
     return trained_on
-
-
-def _origin_of_answers(store: Store, documents: Sequence[Replayed]) -> dict[str, Any]:
-    """Say whether the target itself generated these answers, and how. That decides what their replay means."""
-    sources = {int(store.index(each.split)["source"][each.index]) for each in documents}
-    samplings = [store.manifest.sources[source].sampling or {} for source in sources]
-    first, *others = [sampling.get("temperature") for sampling in samplings]
-    temperature = first if isinstance(first, int | float) and all(other == first for other in others) else None
-
-    if any(sampling.get("weights") != store.manifest.target.fingerprint for sampling in samplings):
-        return {"answers": "unknown", "temperature": temperature}
-    return {"answers": "greedy" if temperature == 0 else "sampled", "temperature": temperature}

@@ -5,7 +5,7 @@ a few numbers are kept of each. So memory grows no faster than the document. Eve
 `own_lm_head`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,63 +57,28 @@ def match_document(
     config = drafter.config
     anchors = anchor_candidates(document.loss_mask)
     block_size = config.block_size - config.drafted + (speculative_tokens or config.drafted)
-    all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(states.device)
-    is_sampled = _sample_for_loss(document).to(states.device)
-    screen = _Screen(lm_head, document.tokens)
-    chain = torch.zeros(len(document.tokens), dtype=torch.long, device=states.device)
-    trees = {budget: torch.zeros_like(chain) for budget in budgets}
-    loss = 0.0
-    label_ranks = []
-
-    for outputs in _drafted_chunks(drafter, all_blocks, states, embedding, lm_head):
-        blocks = outputs.blocks
-        drafting = drafter.drafting(outputs, lm_head)
-        finite_output(drafting.head_input)
-        if drafting.lattice:
-            finite_output(drafting.lattice.steps)
-        chain[blocks.anchors] = _chain_lengths(drafting, blocks, lm_head, screen)
-        for budget, lengths in _tree_lengths(drafting, blocks, lm_head, budgets).items():
-            trees[budget][blocks.anchors] = lengths
-        sampled = is_sampled[blocks.anchors]
-        own_loss, own_ranks = _loss_and_ranks(drafting, blocks, sampled, lm_head)
-        loss += own_loss
-        label_ranks.append(own_ranks)
-
-    return Matches(
-        chain=chain.tolist(),
-        trees={budget: lengths.tolist() for budget, lengths in trees.items()},
-        loss=loss,
-        label_ranks=torch.cat(label_ranks).cpu().numpy(),
-    )
-
-
-def answer_spans(loss_mask: Tensor) -> list[list[int]]:
-    """Return the start and the stop of each run of supervised tokens."""
-    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
-    return edges.nonzero().view(-1, 2).tolist()
-
-
-def _sample_for_loss(document: Document) -> Tensor:
-    """`[tokens]`: true at the sampled anchors. They depend on each answer alone, so all drafters get the same."""
-    is_sampled = torch.zeros_like(document.loss_mask)
-    for start, stop in answer_spans(document.loss_mask):
-        anchors = stop - 1 - start
-        if anchors:
-            offset = int(document.tokens[:stop].sum()) % min(_LOSS_STRIDE, anchors)
-            is_sampled[start + offset : stop - 1 : _LOSS_STRIDE] = True
-    return is_sampled
-
-
-def _drafted_chunks(
-    drafter: Drafter, all_blocks: Blocks, states: Tensor, embedding: Embedding, lm_head: LMHead
-) -> Iterator[BlockOutputs]:
-    """Run the drafter on all the anchors, a chunk at a time."""
     device = states.device
+    all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(device)
     with autocast(device, embedding.weight.dtype):
         cache = drafter.cache(states)
 
-    chunk_slots = _GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS
-    chunk_size = max(1, chunk_slots // all_blocks.size)
+    # The anchors that are sampled for the loss depend on each answer alone, so all drafters get the same.
+    is_sampled = torch.zeros_like(document.loss_mask)
+    for start, stop in answer_spans(document.loss_mask):
+        if count := stop - 1 - start:
+            offset = int(document.tokens[:stop].sum()) % min(_LOSS_STRIDE, count)
+            is_sampled[start + offset : stop - 1 : _LOSS_STRIDE] = True
+    is_sampled = is_sampled.to(device)
+
+    common_tokens = torch.arange(min(_RIVALS, len(lm_head.weight)))
+    rivals = torch.cat([document.tokens, common_tokens]).unique().to(device)
+    rivals_head = lm_head.restricted_to(rivals)
+
+    chain = torch.zeros(len(document.tokens), dtype=torch.long, device=device)
+    trees = {budget: torch.zeros_like(chain) for budget in budgets}
+    loss = 0.0
+    label_ranks = []
+    chunk_size = max(1, (_GPU_CHUNK_SLOTS if states.is_cuda else _CPU_CHUNK_SLOTS) // all_blocks.size)
     chunk_size = min(chunk_size, lm_head.chunk_tokens)  # the logits of one slot of all its blocks are held at once
     for first in range(0, len(all_blocks.anchors), chunk_size):
         chunk = slice(first, first + chunk_size)
@@ -122,41 +87,44 @@ def _drafted_chunks(
         blocks = replace(all_blocks, documents=(extent,), anchors=anchors, tokens=tokens, labelled=labelled)
         with autocast(device, embedding.weight.dtype):
             hidden = drafter.forward_cached(cache, blocks, embedding, cached_attention)
-        yield BlockOutputs(hidden, blocks, states, embedding)
+        drafting = drafter.drafting(BlockOutputs(hidden, blocks, states, embedding), lm_head)
+        finite_output(drafting.head_input)
+
+        chain[anchors] = _chain_lengths(drafting, blocks, lm_head, rivals, rivals_head)
+        for budget, lengths in _tree_lengths(drafting, blocks, lm_head, budgets).items():
+            trees[budget][anchors] = lengths
+        own_loss, own_ranks = _loss_and_ranks(drafting, blocks, is_sampled[anchors], lm_head)
+        loss += own_loss
+        label_ranks.append(own_ranks)
+
+    tree_lengths = {budget: lengths.tolist() for budget, lengths in trees.items()}
+    return Matches(chain.tolist(), tree_lengths, loss, torch.cat(label_ranks).cpu().numpy())
 
 
-class _Screen:
-    """Rules out labels that cannot be drafted, without the full LM head, which is most of the cost.
+def answer_spans(loss_mask: Tensor) -> list[list[int]]:
+    """Return the start and the stop of each run of supervised tokens."""
+    edges = torch.diff(loss_mask.int(), prepend=torch.zeros(1), append=torch.zeros(1))
+    return edges.nonzero().view(-1, 2).tolist()
 
-    Most wrong slots prefer a common token or one of the document's own, so only those rivals' logits are computed.
+
+def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: LMHead, rivals: Tensor, rivals_head: LMHead) -> Tensor:
+    """For each block, count the consecutive drafted tokens that match the answer.
+
+    The full LM head is most of the cost, so each label is first screened against a few `rivals`: most wrong slots
+    prefer a common token or one of the document's own. The rivals are sorted, and include every label.
     """
-
-    def __init__(self, lm_head: LMHead, document_tokens: Tensor) -> None:
-        common = torch.arange(min(_RIVALS, len(lm_head.weight)))
-        self._rivals = (
-            torch.cat([document_tokens, common]).unique().to(lm_head.weight.device)
-        )  # sorted, with every label
-        self._head = lm_head.restricted_to(self._rivals)
-
-    def passes(self, head_input: Tensor, labels: Tensor, candidates: int) -> Tensor:
-        """Return False for each label that is surely not among its slot's `candidates` likeliest tokens."""
-        logits = self._head(head_input)
-        label_logit = logits.gather(1, torch.searchsorted(self._rivals, labels)[:, None])
-        clearly_ahead = logits > label_logit + _ROUNDING
-        return clearly_ahead.sum(1) < candidates
-
-
-def _chain_lengths(drafting: Drafting, blocks: Blocks, lm_head: LMHead, screen: _Screen) -> Tensor:
-    """For each block, count the consecutive drafted tokens that match the answer."""
     labels = blocks.tokens
     if drafting.lattice:
+        finite_output(drafting.lattice.steps)
         is_match = blocks.labelled[:, 1:] & (drafting.lattice.greedy_path() == labels[:, 1:])
         return is_match.cumprod(1).sum(1)
 
     matched = torch.zeros_like(blocks.anchors)
     alive = torch.arange(len(labels), device=labels.device)  # the blocks that have made no mistake so far
     for slot in range(1, labels.shape[1]):
-        may_match = screen.passes(drafting.head_input[alive, slot], labels[alive, slot], drafting.candidates)
+        rival_logits = rivals_head(drafting.head_input[alive, slot])
+        label_logit = rival_logits.gather(1, torch.searchsorted(rivals, labels[alive, slot])[:, None])
+        may_match = (rival_logits > label_logit + _ROUNDING).sum(1) < drafting.candidates
         alive = alive[blocks.labelled[alive, slot] & may_match]
         if not len(alive):
             break
@@ -214,14 +182,19 @@ def prefix_places(log_probabilities: Iterable[Tensor], labels: Tensor, most: int
     """
     best = torch.zeros(len(labels), 1, device=labels.device)  # the empty prefix has probability 1
     answer = best
-    best_by_depth = []
-    answer_by_depth = []
+    by_depth = []
     for slot, label in zip(log_probabilities, labels.unbind(1), strict=True):
-        best = _best_extensions(best, slot, most + 1)
+        # Extend the best prefixes by one token, best first. The i-th prefix with the j-th token has at least
+        # i * j - 1 better pairs, so most pairs need not be looked at.
+        tokens = slot.topk(min(most + 1, slot.shape[1])).values
+        i = torch.arange(1, best.shape[1] + 1, device=slot.device)
+        j = torch.arange(1, tokens.shape[1] + 1, device=slot.device)
+        prefix_of_pair, token_of_pair = (i[:, None] * j <= most + 1).nonzero().unbind(1)
+        pairs = best[:, prefix_of_pair] + tokens[:, token_of_pair]
+        best = pairs.topk(min(most + 1, pairs.shape[1])).values
         answer = answer + slot.gather(1, label[:, None])
-        best_by_depth.append(best)
-        answer_by_depth.append(answer)
-    return _places(best_by_depth, answer_by_depth)
+        by_depth.append((best, answer))
+    return _places(by_depth)
 
 
 def lattice_places(lattice: Lattice, labels: Tensor, most: int) -> Tensor:
@@ -236,41 +209,23 @@ def lattice_places(lattice: Lattice, labels: Tensor, most: int) -> Tensor:
     best_ends = torch.zeros_like(best, dtype=torch.long)  # the candidate that each of the best prefixes ends in
     answer = best
     answer_end = torch.zeros_like(blocks)
-    best_by_depth = []
-    answer_by_depth = []
+    by_depth = []
     for steps, label_place in zip(lattice.steps.unbind(1), is_label.int().argmax(2).unbind(1), strict=True):
         extensions = (best[:, :, None] + steps[blocks[:, None], best_ends]).flatten(1)
         best, chosen = extensions.topk(min(most + 1, extensions.shape[1]))
         best_ends = chosen % k
         answer = answer + steps[blocks, answer_end, label_place][:, None]
         answer_end = label_place
-        best_by_depth.append(best)
-        answer_by_depth.append(answer)
+        by_depth.append((best, answer))
     is_in_lattice = is_label.any(2).cumprod(1).bool()
-    return torch.where(is_in_lattice, _places(best_by_depth, answer_by_depth), most)
+    return torch.where(is_in_lattice, _places(by_depth), most)
 
 
-def _places(best_by_depth: list[Tensor], answer_by_depth: list[Tensor]) -> Tensor:
-    """Rank the answer's prefixes `[blocks, 1]` among the best `[blocks, n]`, by their log probabilities."""
+def _places(by_depth: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """by_depth: the log probabilities of the best prefixes `[blocks, n]`, and of the answer's prefix `[blocks, 1]`."""
     places = []
-    for depth, answer in enumerate(answer_by_depth):
-        no_longer = torch.cat(best_by_depth[: depth + 1], 1)
+    for depth, (_, answer) in enumerate(by_depth, 1):
+        no_longer = torch.cat([best for best, _ in by_depth[:depth]], 1)
         place = (no_longer >= answer).sum(1) - 1  # the answer's prefix is one of them
-        for longer in best_by_depth[depth + 1 :]:
-            place = place + (longer > answer).sum(1)
-        places.append(place)
+        places.append(place + sum((longer > answer).sum(1) for longer, _ in by_depth[depth:]))
     return torch.stack(places, 1)
-
-
-def _best_extensions(prefixes: Tensor, slot: Tensor, count: int) -> Tensor:
-    """The log probabilities of the `count` best prefixes that are one token longer, best first.
-
-    prefixes: `[blocks, n]`, log probabilities, best first. slot: `[blocks, vocabulary]`, those of the next token.
-    """
-    tokens = slot.topk(min(count, slot.shape[1])).values
-    # The i-th prefix with the j-th token has at least i * j - 1 better pairs, so most pairs need not be looked at.
-    i = torch.arange(1, prefixes.shape[1] + 1, device=slot.device)
-    j = torch.arange(1, tokens.shape[1] + 1, device=slot.device)
-    prefix_of_pair, token_of_pair = (i[:, None] * j <= count).nonzero().unbind(1)
-    pairs = prefixes[:, prefix_of_pair] + tokens[:, token_of_pair]
-    return pairs.topk(min(count, pairs.shape[1])).values

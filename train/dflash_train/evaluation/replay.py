@@ -33,8 +33,6 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Replayed:
-    """A document to replay."""
-
     split: str
     index: int
     conversation: int
@@ -55,9 +53,8 @@ def replayable(store: Store, split: str, limit: int | None = None, without: Coll
     answers = answers[~conversations.repeats(answers, index["supervised"])]
     with_anchor = np.unique(answers["document"][answers["end"] - answers["begin"] > 1]).tolist()
     linked = store.conversations(split).ids.tolist()
-    return [
-        Replayed(ids[n][0], ids[n][1], linked[n], lookup.answers_of(answers, n)) for n in spread(with_anchor, limit)
-    ]
+    chosen = spread(with_anchor, limit)
+    return [Replayed(ids[n][0], ids[n][1], linked[n], lookup.answers_of(answers, n)) for n in chosen]
 
 
 def spread(items: list[Item], limit: int | None) -> list[Item]:
@@ -146,9 +143,7 @@ def replay(
             trained_on=replayed.trained_on,
             loss=matches.loss,
             tree_steps={budget: len(walk(mask, matches.trees[budget])) for budget in budgets},
-            shorter_steps={
-                length: len(walk(mask, match(speculative_tokens=length).chain)) for length in shorter_drafts
-            },
+            shorter_steps={n: len(walk(mask, match(speculative_tokens=n).chain)) for n in shorter_drafts},
             **counts(walk(mask, matches.chain), matches.label_ranks),
         )
 

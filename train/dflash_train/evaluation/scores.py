@@ -1,20 +1,99 @@
-"""Each replayed document's scores, and their summary: acceptance length, loss and accuracy by position.
+"""Each replayed document's scores, and their summary with 95% confidence intervals over seeds and conversations.
 
-Runs and sweeps save these records, so that a report can compare them later without a store.
+Runs and sweeps save the scores, so that a report can compare them later without a store.
+
+An acceptance length is a ratio of sums. It is first rewritten as the mean of one number for each seed and conversation,
+since the documents of a conversation are not independent. A two-way analysis of variance then gives a Student margin
+for the seeds and one for the conversations, and the two add as squares. Satterthwaite's pooled degrees of freedom would
+give narrower intervals, but those cover only 92% when three seeds differ much.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, Field
+from scipy.special import stdtrit
 
-from dflash_train.evaluation.intervals import Estimate, contributions, estimate
-
-SCORES_VERSION = 1
 TOP_K = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value, and the margin of error on each side of it."""
+
+    value: float
+    margin: float | None  # None for a single conversation
+    seeds: int  # with one seed, the margin covers only the choice of conversations
+    floor: float = -math.inf  # the lowest value that is possible
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        if self.margin is None:
+            return None
+        return max(self.floor, self.value - self.margin), self.value + self.margin
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float] | None:
+        """The same interval for the value's logarithm, which keeps a ratio's lower bound above 0."""
+        if self.margin is None:
+            return None
+        factor = math.exp(self.margin / self.value)
+        return self.value / factor, self.value * factor
+
+
+def contributions(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
+    """Return the jackknife's pseudo-values of each seed's ratio of sums. All arrays are `[seeds, conversations]`.
+
+    The mean of a seed's contributions is its ratio, and that mean varies as the ratio does. The delta method would give
+    the same for conversations of one size, but too narrow an interval where a few are much larger than the rest.
+    """
+    totals = denominators.sum(1, keepdims=True)
+    ratios = numerators.sum(1, keepdims=True) / totals
+    count = numerators.shape[1]
+    if count == 1:
+        return ratios
+    influence = (count - 1) * (numerators - ratios * denominators) / (totals - denominators)
+    return ratios + influence - influence.mean(1, keepdims=True)
+
+
+def estimate(values: np.ndarray, floor: float = -math.inf, sizes: np.ndarray | None = None) -> Estimate:
+    """The mean of `values: [seeds, conversations]`, which are contributions or paired differences of them.
+
+    sizes: `[conversations]`, their tokens. The degrees of freedom then follow Kish's effective sample size. Without
+    that, the interval covers only 90% for 8 conversations of log-normal sizes.
+    """
+    seeds, conversations = values.shape
+    mean = float(values.mean())
+    if conversations == 1:
+        return Estimate(mean, None, seeds, floor)
+
+    samples = conversations if sizes is None else max(2, sizes.sum() ** 2 / np.square(sizes).sum())
+    by_conversation = values.mean(0)
+    conversation_variance = by_conversation.var(ddof=1) / conversations
+    conversations_alone = _margin(conversation_variance, samples)
+    if seeds == 1:
+        return Estimate(mean, conversations_alone, seeds, floor)
+
+    by_seed = values.mean(1)
+    seed_variance = by_seed.var(ddof=1) / seeds
+    # Both variances include what neither the seed nor the conversation explains. It must count only once.
+    residuals = values - by_seed[:, None] - by_conversation + mean
+    residual_variance = np.square(residuals).sum() / (seeds - 1) / (conversations - 1) / values.size
+    seed_margin = _margin(seed_variance, seeds)
+    conversation_margin = _margin(conversation_variance - residual_variance, samples)
+    together = math.hypot(seed_margin, conversation_margin)
+    # A few seeds can agree by chance, which must not make the interval narrower than the conversations alone do.
+    return Estimate(mean, max(conversations_alone, together), seeds, floor)
+
+
+def _margin(variance: float, count: float) -> float:
+    """Student's 95% margin for a mean of `count` samples. variance: that of the mean."""
+    return float(stdtrit(count - 1, 0.975)) * math.sqrt(max(variance, 0))
 
 
 class DocumentScore(BaseModel):
@@ -42,9 +121,7 @@ class DocumentScore(BaseModel):
 
 
 class Scores(BaseModel):
-    """A file of scores."""
-
-    format_version: int = SCORES_VERSION
+    format_version: int = 1
     step: int | None = None  # for a validation, the step of the run at which it was made
     documents: list[DocumentScore]
     diverged: str | None = None  # why there are no documents, if the drafter was not finite
@@ -111,7 +188,7 @@ def _acceptance(documents: Sequence[DocumentScore], terms: Sequence[tuple[int, i
         "interval": tokens_per(documents, terms, floor=1.0).bounds,
         "steps": steps,
         "documents": len(documents),
-        "conversations": by_conversation(documents, terms).shape[1],
+        "conversations": len({document.conversation for document in documents}),
     }
 
 

@@ -13,9 +13,8 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
 import torch
@@ -109,10 +108,8 @@ class Costs(BaseModel):
 
     def best(self, concurrency: int, *, ours: bool = False) -> Result:
         """Return the fastest result that can be served, or with `ours` the fastest of the drafter that was given."""
-        results = [
-            result for result in self.results if result.concurrency == concurrency and result.method != UNTRAINED
-        ]
-        return max((result for result in results if result.shape or not ours), key=lambda result: result.speed_up)
+        served = [each for each in self.results if each.concurrency == concurrency and each.method != UNTRAINED]
+        return max((each for each in served if each.shape or not ours), key=lambda each: each.speed_up)
 
     @property
     def setup(self) -> str:
@@ -122,9 +119,7 @@ class Costs(BaseModel):
 
     def require_target(self, target: TargetInfo) -> None:
         if self.target_shape != target.shape:
-            raise DFlashError(
-                f"--costs were measured for {self.model}, not {target.model}; run `bench` for this target"
-            )
+            raise DFlashError(f"--costs are for {self.model}, not {target.model}; run `bench` for this target")
 
 
 def target_weights(target: TargetInfo) -> int:
@@ -139,17 +134,25 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(each.view(torch.uint8).numpy().tobytes() for each in tensors))
 
 
-def file_place(path: Path | str) -> tuple[Location, str]:
+def _place(path: Path | str) -> tuple[Location, str]:
     """Split the path of a file, which may be on S3, into its folder and its name."""
     folder, name = os.path.split(path)
     return Location(folder or "."), name
 
 
+def require_writable(path: Path | str) -> None:
+    folder, name = _place(path)
+    if folder.folder and (Path(path).is_dir() or not os.access(folder.folder, os.W_OK | os.X_OK)):
+        raise DFlashError(f"{path} cannot be written; give a file in an existing folder as --out")
+    earlier = folder.read(name)
+    if earlier and b'"prefill_share"' not in earlier:
+        raise DFlashError(f"{path} exists and is not a costs file; choose another --out")
+
+
 def write_costs(path: Path | str, costs: Costs) -> None:
     """Write the file. One that is there may have taken hours to measure, so it is kept under another name."""
-    folder, name = file_place(path)
-    earlier = folder.read(name)
-    if earlier:
+    folder, name = _place(path)
+    if earlier := folder.read(name):
         kept = f"{name.removesuffix('.json')}-{xxhash.xxh32_hexdigest(earlier)}.json"
         folder.write(kept, earlier)
         note(f"kept the earlier {name} as {kept}")
@@ -158,7 +161,7 @@ def write_costs(path: Path | str, costs: Costs) -> None:
 
 
 def read_costs(path: Path | str) -> Costs:
-    folder, name = file_place(path)
+    folder, name = _place(path)
     content = folder.read(name)
     if content is None:
         raise DFlashError(f"there is no file {path}; give the costs file that `dflash-train bench` wrote")
@@ -198,24 +201,18 @@ def step_cost(costs: Costs, shape: Shape, speculative_tokens: int, concurrency: 
     return float(np.interp(nearest, sizes, by_size) * scale)
 
 
-def needed_acceptance(speed_up: float, cost: float, prefill_share: float) -> float:
-    """Solve the formula for A. It is infinite if prefill alone takes too long."""
-    decoding_share = 1 / speed_up - prefill_share
-    return (1 - prefill_share) * cost / decoding_share if decoding_share > 0 else np.inf
-
-
 def tokens_and_time(speculative_tokens: int, cost: float, share: float, document: DocumentScore) -> tuple[int, float]:
     """Return a document's tokens and its time, in units of a plain token's. `cost` and `share` are c and p."""
     steps = document.steps_by_draft_length[speculative_tokens]
     return document.tokens, share * document.tokens + (1 - share) * cost * steps
 
 
-def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape) -> list[dict[str, Any]]:
-    """Predict for each concurrency and each number of speculative tokens that all the documents were replayed with."""
+def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape, concurrency: int) -> list[dict]:
+    """Predict for each number of speculative tokens that all the documents were replayed with."""
     predicted = []
     tokens = sum(each.tokens for each in documents)
-    lengths = set.intersection(*(set(each.steps_by_draft_length) for each in documents))
-    for (concurrency, share), length in product(sorted(costs.prefill_share.items()), sorted(lengths)):
+    share = costs.prefill_share[concurrency]
+    for length in sorted(set.intersection(*(set(each.steps_by_draft_length) for each in documents))):
         cost = step_cost(costs, shape, length, concurrency)
         speed_up = tokens_per(documents, [tokens_and_time(length, cost, share, each) for each in documents], floor=0.0)
         predicted.append(
@@ -231,10 +228,6 @@ def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape) 
     return predicted
 
 
-def best_prediction(predicted: Sequence[dict[str, Any]], concurrency: int) -> dict[str, Any]:
-    return max((each for each in predicted if each["concurrency"] == concurrency), key=lambda each: each["speed_up"])
-
-
 def assumptions(costs: Costs, shapes: Sequence[Shape], longest_draft: int) -> list[str]:
     """Say what the predictions for these shapes rest on, beyond what was measured."""
     timed = [result for result in costs.results if result.shape]
@@ -243,12 +236,9 @@ def assumptions(costs: Costs, shapes: Sequence[Shape], longest_draft: int) -> li
         f"decoding is greedy, with prompts of about {costs.prompt_tokens:,} tokens and answers of "
         f"{costs.answer_tokens:,}",
     ]
-    untimed = set(range(1, longest_draft + 1)) - {result.speculative_tokens for result in timed}
-    if untimed:
-        found.append(
-            f"the costs of {', '.join(map(str, sorted(untimed)))} speculative tokens, which were not timed, are in "
-            "line with those that were"
-        )
+    if untimed := set(range(1, longest_draft + 1)) - {result.speculative_tokens for result in timed}:
+        listed = ", ".join(map(str, sorted(untimed)))
+        found.append(f"the costs of {listed} speculative tokens, which were not timed, are in line with the others")
     if set(shapes) - {result.shape for result in timed}:
         found.append("a drafter of a shape or kind that was not timed costs what its number of weights suggests")
     return found

@@ -16,24 +16,18 @@ from typing import Any, cast
 import jinja2
 import tomli_w
 
-from dflash_shared.engines import RELEASES
+from dflash_shared.engines import RELEASES, Family
 from dflash_shared.storage.local import write_atomically
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.speed_up import Costs
-from dflash_train.export.engines import (
-    ENGINES,
-    DraftVocab,
-    drafting_flags,
-    family_of,
-    why_engine_refuses,
-    with_speculative_tokens,
-)
+from dflash_train.export.engines import COUNT_FLAGS, ENGINES, DraftVocab, drafting_flags, why_engine_refuses
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, SCORE
 from dflash_train.run.folder import RunInfo
 from dflash_train.run.history import Stage
 
+CARD = "README.md"
 _PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names
 _SPEED_SECTION = re.compile(r"^## Speed\n.*?(?=^## )", re.MULTILINE | re.DOTALL)
 
@@ -90,7 +84,7 @@ def model_card(
         vocab=vocab,
         refusals={engine: why_engine_refuses(engine, drafter, info.target, vocab) for engine in ENGINES[layout]},
         releases=RELEASES,
-        family=family_of(target),
+        family=Family(target.model, target.model_type, target.architectures),
         flags=lambda engine, path: shlex.join(drafting_flags(engine, drafter.drafter, drafter.drafted, path)),
         stages=stages,
         longest_context=max((stage.data.longest_document or 0 for stage in stages if stage.data), default=0),
@@ -103,11 +97,14 @@ def public_name(target: TargetInfo) -> str:
     return target.model if target.revision else f"a local {target.model_type} model"
 
 
-def update_card(card: Path, costs: Costs) -> None:
+def update_card(export: Path, costs: Costs) -> None:
     """Put the measured speed-ups in the card, and the best number of speculative tokens in that engine's command.
 
     Nothing else changes, since the user may have edited the card.
     """
+    card = export / CARD
+    if not card.is_file():
+        return
     best = [costs.best(concurrency, ours=True) for concurrency in sorted(costs.prefill_share)]
     lines = [
         "## Speed\n",
@@ -119,15 +116,14 @@ def update_card(card: Path, costs: Costs) -> None:
     ]
     for result in best:
         interval = "{:.2f} to {:.2f}".format(*result.interval) if result.interval else "None"
-        speed_up = (
-            f"**{result.speed_up:.2f}**" if result.speed_up > 1 else f"{result.speed_up:.2f}, slower than no drafter"
-        )
+        speed_up = ("**{:.2f}**" if result.speed_up > 1 else "{:.2f}, slower than no drafter").format(result.speed_up)
         cells = (result.concurrency, result.speculative_tokens, speed_up, interval, f"{result.tokens_per_second:,.1f}")
         lines.append("| " + " | ".join(map(str, cells)) + " |")
 
     before = card.read_bytes().decode(errors="replace")
     after, has_section = _SPEED_SECTION.subn(lambda _: "\n".join(lines) + "\n\n", before, count=1)
-    after = with_speculative_tokens(after, costs.engine, best[0].speculative_tokens)
+    for flag, more in COUNT_FLAGS.get(costs.engine, {}).items():
+        after = re.sub(rf"{flag} \d+", f"{flag} {best[0].speculative_tokens + more}", after)
     if has_section and after != before:
         write_atomically(card, after)
         note(f"put the speed-up in {card}")
@@ -136,10 +132,8 @@ def update_card(card: Path, costs: Costs) -> None:
 def _code(text: str) -> str:
     """Return the text as inline code on one line."""
     text = " ".join(text.split())
-    if "`" not in text:
-        return f"`{text}`"
     fence = _fence(text, shortest=1)
-    return f"{fence} {text} {fence}"  # the spaces keep a backtick at either end from joining the fence
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"  # the spaces keep its backticks off the fence
 
 
 def _code_block(text: str, language: str) -> str:

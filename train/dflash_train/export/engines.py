@@ -1,10 +1,9 @@
 """Which drafters each inference engine serves as they were trained, and the flags that make it draft.
 
-These facts come from reading the releases that `engine_targets` names. That module knows the targets.
+These facts come from reading the releases that `dflash_shared.engines` names. That module knows the targets.
 """
 
 import json
-import re
 from typing import NamedTuple
 
 from dflash_shared.engines import RELEASES, Family
@@ -19,19 +18,19 @@ ENGINES: dict[str, tuple[str, ...]] = {
     "dflash": ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash"),
     "transformers": ("transformers",),
 }
+# The flags below that give the number of speculative tokens, and what each adds to it.
+COUNT_FLAGS = {
+    "vllm": {'"num_speculative_tokens":': 0},
+    "sglang": {"--speculative-dspark-block-size": 0, "--speculative-num-draft-tokens": 1},
+    "llama.cpp": {"--spec-draft-n-max": 0},
+}
 _NGRAM_LOOKUP = 3  # tokens that must match earlier text; llama.cpp's default of 12 would rarely draft
 
 
 class DraftVocab(NamedTuple):
-    """An export's reduced vocabulary."""
-
     size: int
     # llama.cpp's converter reads one only under DSpark's architecture, though a DFlash then still runs as itself.
     named_as_dspark: bool
-
-
-def family_of(target: TargetInfo) -> Family:
-    return Family(target.model, target.model_type, target.architectures)
 
 
 def why_engine_refuses(
@@ -43,7 +42,7 @@ def why_engine_refuses(
 
 def why_target_is_unlisted(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
     """Engines add targets in every release, so a later one may serve what this refuses."""
-    family = family_of(target)
+    family = Family(target.model, target.model_type, target.architectures)
     only_kind = family.only_kind(engine)
     if family.is_listed(engine) or only_kind == drafter.drafter:
         return None
@@ -122,15 +121,3 @@ def drafting_flags(engine: str, method: str, speculative_tokens: int, path: str 
     if name == "dspark":  # or it takes the config's, and refuses another number of draft tokens
         flags += ["--speculative-dspark-block-size", count]
     return [*flags, "--speculative-num-draft-tokens", str(speculative_tokens + 1)]
-
-
-def with_speculative_tokens(text: str, engine: str, count: int) -> str:
-    """Change that number in the commands of one engine, wherever `text` has them."""
-    numbers = {
-        "vllm": {'"num_speculative_tokens":': count},
-        "sglang": {"--speculative-dspark-block-size": count, "--speculative-num-draft-tokens": count + 1},
-        "llama.cpp": {"--spec-draft-n-max": count},
-    }
-    for flag, number in numbers.get(engine, {}).items():
-        text = re.sub(rf"{flag} \d+", f"{flag} {number}", text)
-    return text

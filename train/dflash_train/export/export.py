@@ -1,11 +1,17 @@
-"""`dflash-train export`: writes a run's checkpoint as config.json, model.safetensors and a model card."""
+"""`dflash-train export`: writes a run's checkpoint as config.json, model.safetensors and a model card.
+
+`--draft-vocab` keeps only the commonest tokens in the LM head. That head is most of a small drafter's work, yet most
+tokens are too rare ever to be drafted correctly. The target's output does not change: the others are never guessed.
+"""
 
 import filecmp
 import shutil
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,23 +19,24 @@ from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, pu
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.local import PARTIAL, is_vacant, restrict
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.storage.sealed import to_json
-from dflash_shared.store.reader import manifest_files
+from dflash_shared.store.reader import Store, manifest_files, open_store
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
-from dflash_train.export.card import model_card, public_stages, update_card
+from dflash_train.export.card import CARD, model_card, public_stages, update_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
-from dflash_train.export.vocabulary import choose_tokens, stores_of_run
 from dflash_train.run.checkpoints import MODEL, SCORE, is_not_optimizer, record_of, write_tensors
-from dflash_train.run.folder import RunInfo
+from dflash_train.run.folder import RunInfo, find_store
 from dflash_train.settings import ExportSettings
 from dflash_train.weights.loading import load_run
-from dflash_train.weights.published import DESCRIBES_DATA_KEY, LINEAGE_KEY, VERSION_KEY, exported, with_draft_vocab
+from dflash_train.weights.published import DESCRIBES_DATA_KEY, STAGES_KEY, VERSION_KEY, add_draft_vocab, exported
 
-CARD = "README.md"
+_MOST_DOCUMENTS = 10_000  # that are counted of each source in each store
+_WARNING_SHARE = 0.05  # of one source's answer tokens
 
 
 def export(run: str, settings: ExportSettings, *, check_engines: bool = True) -> None:
@@ -44,30 +51,49 @@ def export(run: str, settings: ExportSettings, *, check_engines: bool = True) ->
         raise DFlashError(f"{run} is a control, which never saw real states; export a run trained without --control")
     if check_engines:
         _require_servable(run, info, settings, vocab)
-    stores = stores_of_run(run, info, settings.store) if vocab else []
+    stores = []
+    if settings.store:
+        stores = [open_store(settings.store)]
+        if stores[0].manifest.target.fingerprint != info.target.fingerprint:
+            raise DFlashError(f"{stores[0].path} is for other weights than the run's target; give its own as --store")
+    elif vocab:
+        fix = "--draft-vocab needs it, so give it as --store"
+        stores = [find_store(run, info, store_id, fix) for store_id in info.store_ids]
 
     config, weights = exported(drafter, info.target, settings.layout)
     stages = public_stages(info, step, settings.describe_data)
-    config |= {LINEAGE_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
+    config |= {STAGES_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
     if vocab:
         tokens = choose_tokens(vocab.size, stores, info)
         _, lm_head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
-        weights = with_draft_vocab(weights, lm_head.weight[tokens], tokens)
-        config["draft_vocab_size"] = vocab.size
+        add_draft_vocab(config, weights, lm_head.weight[tokens], tokens)
         if vocab.named_as_dspark:
             config["architectures"] = [DRAFTERS["dspark"].kind.architecture]
             config["sample_from_anchor"] = drafter.config.sample_from_anchor
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
 
-    card = model_card(info, stages, record, settings.layout, vocab)
     costs = _own_costs(run, settings, weights_digest(weights))
-    if evidence := _why_no_faster(info, record.get(SCORE), settings.draft_vocab, costs):
-        note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
-    with for_writing(settings.out, [CONFIG_FILE]) as (folder, publish):
-        inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
-        _write(config, weights, card, folder, settings.overwrite, inputs)
+    _warn_if_no_faster(run, info, record.get(SCORE), settings.draft_vocab, costs)
+    card = model_card(info, stages, record, settings.layout, vocab)
+    inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
+    with for_writing(settings.out, [CONFIG_FILE]) as (out, publish):
+        if not is_vacant(out) and not is_export(out):
+            raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
+        staged = out / f"export{PARTIAL}"  # so that a crash leaves no half-written file in `out` itself
+        with accessing("write", out):
+            staged.mkdir(parents=True, exist_ok=True)
+            # Weights can memorise their training text. An export that is replaced stays as private as it was.
+            restrict(staged, [*inputs, *drafter_files(out), out / CARD], is_folder=True)
+            try:
+                Location(staged).write(CONFIG_FILE, (to_json(config, indent=2) + "\n").encode())
+                Location(staged).write(CARD, card.encode(errors="replace"))
+                write_tensors(staged / MODEL, weights, {"format": "pt"})
+                _move_into_place(staged, out, settings.overwrite)
+            finally:
+                shutil.rmtree(staged)
+        restrict(out, inputs, is_folder=True)
         if costs:
-            update_card(folder / CARD, costs)
+            update_card(out, costs)
         publish(MODEL)
 
 
@@ -84,15 +110,16 @@ def _own_costs(run: str, settings: ExportSettings, digest: str) -> Costs | None:
     return None
 
 
-def _why_no_faster(info: RunInfo, acceptance: float | None, draft_vocab: int | None, costs: Costs | None) -> str | None:
-    """Give the evidence, measured or estimated, that plain decoding is as fast."""
-    if costs:
-        fastest = max(result.speed_up for result in costs.results if result.shape)
-        return f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}" if fastest <= 1 else None
-    draft_cost = Shape.of(info.drafter, draft_vocab or info.target.vocab_size).weights / target_weights(info.target)
-    if acceptance and acceptance <= 1 + draft_cost:  # even if verifying a draft cost no more than one token
-        return f"its acceptance length is {acceptance:.2f}, and drafting alone costs about {draft_cost:.2f} steps"
-    return None
+def _warn_if_no_faster(run: str, info: RunInfo, accepted: float | None, vocab: int | None, costs: Costs | None) -> None:
+    """Go by the measured speed, or else by the acceptance length against an estimated cost."""
+    draft_cost = Shape.of(info.drafter, vocab or info.target.vocab_size).weights / target_weights(info.target)
+    if costs and (fastest := max(result.speed_up for result in costs.results if result.shape)) <= 1:
+        evidence = f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}"
+    elif not costs and accepted and accepted <= 1 + draft_cost:  # even if verifying cost no more than one token
+        evidence = f"its acceptance length is {accepted:.2f}, and drafting alone costs about {draft_cost:.2f} steps"
+    else:
+        return
+    note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
 
 
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: DraftVocab | None) -> None:
@@ -100,14 +127,9 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: 
 
     Without that flag, some engine of the format must suit the drafter. It may come to serve the target only later.
     """
-    engines = ENGINES[settings.layout]
-    if settings.engine:
-        if settings.engine not in engines:
-            raise DFlashError(
-                f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one"
-            )
-        engines = (settings.engine,)
-
+    engines = (settings.engine,) if settings.engine else ENGINES[settings.layout]
+    if engines[0] not in ENGINES[settings.layout]:
+        raise DFlashError(f"--engine {settings.engine} does not load --format {settings.layout}; choose the other one")
     refusals = {engine: why_engine_refuses(engine, info.drafter, info.target, vocab) for engine in engines}
     unfit = all(why_drafter_is_unfit(engine, info.drafter, info.target, vocab) for engine in engines)
     if all(refusals.values()) and (unfit or settings.engine):
@@ -119,46 +141,20 @@ def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: 
             note(f"warning: not for {engine}: {why}")
 
 
-def _write(
-    config: dict[str, Any], weights: dict[str, Tensor], card: str, out: Path, overwrite: bool, inputs: Sequence[object]
-) -> None:
-    """Write the files in a folder of their own first, so that a crash leaves no half-written file in `out`."""
-    if not is_vacant(out) and not is_export(out):
-        raise DFlashError(f"{out} exists and is not an exported drafter; choose a new or empty folder as --out")
-    staged = out / f"export{PARTIAL}"
-    with accessing("write", out):
-        staged.mkdir(parents=True, exist_ok=True)
-        # Weights can memorise their training text. An export that is replaced stays as private as it was.
-        restrict(staged, [*inputs, *drafter_files(out), out / CARD], is_folder=True)
-        try:
-            Location(staged).write(CONFIG_FILE, (to_json(config, indent=2) + "\n").encode())
-            Location(staged).write(CARD, card.encode(errors="replace"))
-            write_tensors(staged / MODEL, weights, {"format": "pt"})
-            _move_into_place(staged, out, overwrite)
-        finally:
-            shutil.rmtree(staged)
-    restrict(out, inputs, is_folder=True)
-
-
 def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
-    if overwrite or not (out / MODEL).exists():
-        # The weights are the first to go and the last to come, so that they never lie beside another drafter's config.
+    """If the same drafter is there already, only a missing file is written, as the user may have edited the rest."""
+    replaces = overwrite or not (out / MODEL).exists()
+    if replaces:  # the weights are the first to go and the last to come, so they never lie beside another's config
         (out / MODEL).unlink(missing_ok=True)
-        for name in (CONFIG_FILE, CARD, MODEL):
-            (staged / name).replace(out / name)
-        return
-
-    if not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
+    elif not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
         raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
-    # The card and the config that are there may name data that these leave out.
-    if published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
-        raise DFlashError(
+    elif published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
+        raise DFlashError(  # the card and the config that are there may name data that these leave out
             f"{out} holds this drafter, exported by an earlier release or with another --describe-data; "
             "pass --overwrite to replace its config and card"
         )
-    # This drafter is there already. The user may have edited its config or card, so only a missing one is written.
-    for name in (CONFIG_FILE, CARD):
-        if not (out / name).exists():
+    for name in (CONFIG_FILE, CARD, MODEL):
+        if replaces or not (out / name).exists():
             (staged / name).replace(out / name)
 
 
@@ -166,3 +162,67 @@ def is_export(folder: Path) -> bool:
     """Say whether the folder holds one of our own exports."""
     file = folder / CONFIG_FILE
     return file.is_file() and VERSION_KEY.encode() in file.read_bytes()
+
+
+class _Sampled(NamedTuple):
+    store: Store
+    split: str
+    number: int
+    stride: int  # how many documents it stands for
+
+
+def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
+    """Return the ids, ascending, of the commonest tokens in the training answers, with sources mixed as in the run."""
+    if size >= info.target.vocab_size:
+        raise DFlashError(f"--draft-vocab {size} is not below the target's {info.target.vocab_size:,} tokens; lower it")
+    mix = info.data.shares if info.data else {}
+    training = _sample(stores, "train")
+    training = {name: own for name, own in training.items() if name in mix} or training
+    if not training:
+        raise DFlashError(f"{stores[0].path} has no training answers to choose tokens by; give another --store")
+    frequency = torch.zeros(info.target.vocab_size, dtype=torch.float64)
+    for name, answer, weight in _answers(training):
+        frequency.index_add_(0, answer, frequency.new_full(answer.shape, mix.get(name, 1) * weight))
+    frequency[info.target.stop_token_ids] = torch.inf
+    # Among unseen tokens the lowest ids win, which in most tokenizers are the commonest.
+    tokens = frequency.sort(descending=True, stable=True).indices[:size].sort().values
+
+    # Held-out answers show the true loss, and also that of a source which the run left out.
+    is_dropped = torch.ones_like(frequency).index_fill(0, tokens, 0)
+    lost: dict[str, float] = defaultdict(float)
+    for name, answer, weight in _answers(training | _sample(stores, "val")):
+        lost[name] += weight * float(is_dropped[answer].sum())
+    losers = [name for name, share in lost.items() if share > _WARNING_SHARE]
+    if losers:
+        worst = max(losers, key=lost.__getitem__)
+        others = f", and over {_WARNING_SHARE:.0%} of those of {len(losers) - 1:,} more" if len(losers) > 1 else ""
+        note(
+            f"warning: --draft-vocab {size} cannot draft {lost[worst]:.0%} of the answer tokens of the source {worst}"
+            f"{others}; compare this export with the run in `dflash-train eval`, or raise it"
+        )
+    return tokens
+
+
+def _sample(stores: Sequence[Store], split: str) -> dict[str, list[_Sampled]]:
+    """For each source that has answers in the split, choose evenly spaced documents."""
+    sample: dict[str, list[_Sampled]] = defaultdict(list)
+    for store in stores:
+        index = store.index(split)
+        by_source = defaultdict(list)
+        for number in np.flatnonzero(index["supervised"]).tolist():
+            by_source[store.manifest.sources[index["source"][number]].source_name].append(number)
+        for name, own in by_source.items():
+            stride = -(-len(own) // _MOST_DOCUMENTS)
+            sample[name] += [_Sampled(store, split, number, stride) for number in own[::stride]]
+    return sample
+
+
+def _answers(sample: dict[str, list[_Sampled]]) -> Iterator[tuple[str, Tensor, float]]:
+    """Yield each document's source, its answer tokens, and the share of its source that each token stands for."""
+    documents = [(name, each) for name, own in sample.items() for each in own]
+    totals: Counter[str] = Counter()
+    for name, each in documents:
+        totals[name] += each.stride * int(each.store.index(each.split)["supervised"][each.number])
+    read = in_threads(lambda each: each.store.tokens_and_mask(each.split, each.number), (each for _, each in documents))
+    for (name, each), (tokens, mask) in zip(documents, read, strict=True):
+        yield name, tokens[mask], each.stride / totals[name]

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from operator import itemgetter
 
 import numpy as np
 
 from dflash_shared.store.sources import MOST_SOURCES_SHOWN
-from dflash_train.evaluation.intervals import Estimate, contributions, estimate
-from dflash_train.evaluation.scores import DocumentScore, by_conversation
-from dflash_train.evaluation.speed_up import best_prediction, predictions, tokens_and_time
+from dflash_train.evaluation.scores import DocumentScore, Estimate, by_conversation, contributions, estimate
+from dflash_train.evaluation.speed_up import Costs, predictions, tokens_and_time
 from dflash_train.report.gather import Study, VariantRecord
 
 ACCEPTANCE = "acceptance length"
@@ -55,13 +55,15 @@ def tables(study: Study) -> list[Table]:
         measures = {variant.name: measure for variant in study.variants}
         return _compared(study, measures, floor=0 if measure is _loss else 1, is_chosen=is_chosen)
 
-    found = [*_speed_up_tables(study), Table(ACCEPTANCE, None, lines(_acceptance))]
+    costs = study.costs
+    found = [_speed_up_table(study, costs, concurrency) for concurrency in sorted(costs.prefill_share)] if costs else []
+    found.append(Table(ACCEPTANCE, None, lines(_acceptance)))
     # All runs of a study are scored on the same documents.
     documents = next((run.documents for variant in study.variants for run in variant.runs if run.documents), [])
     if not documents:
         return found
     for budget in documents[0].tree_steps:
-        found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines(partial(_tree_acceptance, budget))))
+        found.append(Table(f"{ACCEPTANCE}, tree of {budget}", None, lines(partial(_acceptance, tree=budget))))
     found.append(Table("loss", None, lines(_loss)))
 
     # Documents are chosen by place: stores with the same documents may have got them from other paths.
@@ -72,33 +74,23 @@ def tables(study: Study) -> list[Table]:
     return found
 
 
-def _speed_up_tables(study: Study) -> list[Table]:
-    """For each concurrency, rank the variants by predicted speed-up, each at its best number of speculative tokens."""
-    costs = study.costs
-    if costs is None:
-        return []
-    predicted = {each.name: predictions(each.documents, costs, each.shape) for each in study.variants if each.shape}
-    found = []
-    for concurrency, share in sorted(costs.prefill_share.items()):
-        tokens = {}
-        measures: dict[str, Measure] = {}
-        for name, own in predicted.items():
-            best = best_prediction(own, concurrency)
-            tokens[name] = best["speculative_tokens"]
-            measures[name] = partial(tokens_and_time, tokens[name], best["step_cost"], share)
-        lines = _compared(study, measures, floor=0)
-        lines = [replace(line, speculative_tokens=tokens.get(line.variant.name)) for line in lines]
-        lines.sort(key=lambda line: -line.value.value if line.value else 0)
-        found.append(Table(f"predicted speed-up at concurrency {concurrency}", None, lines, concurrency=concurrency))
-    return found
+def _speed_up_table(study: Study, costs: Costs, concurrency: int) -> Table:
+    """Rank the variants by predicted speed-up, each at its best number of speculative tokens."""
+    tokens = {}
+    measures: dict[str, Measure] = {}
+    share = costs.prefill_share[concurrency]
+    for variant in study.variants:
+        if variant.shape:
+            best = max(predictions(variant.documents, costs, variant.shape, concurrency), key=itemgetter("speed_up"))
+            tokens[variant.name] = best["speculative_tokens"]
+            measures[variant.name] = partial(tokens_and_time, best["speculative_tokens"], best["step_cost"], share)
+    lines = [replace(line, speculative_tokens=tokens.get(line.variant.name)) for line in _compared(study, measures, 0)]
+    lines.sort(key=lambda line: -line.value.value if line.value else 0)
+    return Table(f"predicted speed-up at concurrency {concurrency}", None, lines, concurrency=concurrency)
 
 
-def _acceptance(document: DocumentScore) -> tuple[float, float]:
-    return document.tokens, document.steps
-
-
-def _tree_acceptance(budget: int, document: DocumentScore) -> tuple[float, float]:
-    return document.tokens, document.tree_steps[budget]
+def _acceptance(document: DocumentScore, tree: int = 0) -> tuple[float, float]:
+    return document.tokens, document.tree_steps[tree] if tree else document.steps
 
 
 def _loss(document: DocumentScore) -> tuple[float, float]:
@@ -136,7 +128,7 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
         if not own:
             return Line(variant, None, None, "failed" if variant.failures else "no result")
         value = estimate(np.stack(list(own.values())), floor, sizes)
-        leak = f"trained on {variant.trained_on:,} judged documents" if variant.trained_on else ""
+        leak = f"trained on {variant.trained_on:,} evaluated documents" if variant.trained_on else ""
         if variant is baseline:
             return Line(variant, value, None, f"baseline, {leak}" if leak else "baseline")
 
@@ -145,23 +137,15 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
         paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
         if not paired:
             return Line(variant, value, None, "no seed in common")
-        if is_loss and _kind_and_slots(variant) != _kind_and_slots(baseline):
+        # Later slots are harder, and some kinds of drafter are told more, so losses compare only where these agree.
+        if is_loss and len({(each.drafter, len(each.documents[0].sampled)) for each in (variant, baseline)}) > 1:
             return Line(variant, value, None, "another block size or kind")
         difference = estimate(np.stack(paired), sizes=sizes)
         if leak or baseline.trained_on:
-            return Line(variant, value, difference, leak or "the baseline was trained on judged documents")
-        return Line(variant, value, difference, _verdict(difference, lower_is_better=is_loss))
+            return Line(variant, value, difference, leak or "the baseline was trained on evaluated documents")
+        if difference.margin is None or abs(difference.value) <= difference.margin:
+            return Line(variant, value, difference, "no clear difference")
+        word = "better" if (difference.value < 0) == is_loss else "worse"
+        return Line(variant, value, difference, f"{word} on one seed" if difference.seeds == 1 else word)
 
     return [line(variant) for variant in study.variants]
-
-
-def _kind_and_slots(variant: VariantRecord) -> tuple[str, int]:
-    """Later slots are harder, and some kinds of drafter are told more, so losses compare only where these agree."""
-    return variant.drafter, len(variant.documents[0].sampled)
-
-
-def _verdict(difference: Estimate, lower_is_better: bool) -> str:
-    if difference.margin is None or abs(difference.value) <= difference.margin:
-        return "no clear difference"
-    word = "better" if (difference.value < 0) == lower_is_better else "worse"
-    return f"{word} on one seed" if difference.seeds == 1 else word

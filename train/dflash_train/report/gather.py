@@ -6,28 +6,26 @@ Saved scores need no store and no lock, so a sweep can be reported while it trai
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import open_store
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import upgraded_metrics
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
 from dflash_train.evaluation.speed_up import Costs, Shape
-from dflash_train.run.folder import VALIDATION_FILE, RunInfo, find_store, read_metrics, run_at
+from dflash_train.run.folder import VALIDATION_FILE, find_store, read_metrics, run_at
 from dflash_train.settings import CompareSettings, EvalSettings
-from dflash_train.sweep.file import described
-from dflash_train.sweep.folder import PlannedVariant, read_info, read_record, read_scores
+from dflash_train.sweep.folder import described, read_info, read_record, read_scores
 from dflash_train.upgrade import upgraded_scores
 
 
 @dataclass
 class RunRecord:
-    """One seed of one variant. The files in its folder are read when they are first needed."""
+    """One seed of one variant. Its metrics.jsonl is read when it is first needed."""
 
     path: str
     seed: int  # results are paired by this
@@ -36,13 +34,8 @@ class RunRecord:
     crash: str = ""  # why its latest attempt ended without scores
 
     @cached_property
-    def info(self) -> RunInfo | None:
-        return run_at(self.path)
-
-    @cached_property
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of its metrics.jsonl."""
-        return [upgraded_metrics(line) for line in read_metrics(Location(self.path))]
+        return read_metrics(Location(self.path))
 
     @property
     def documents(self) -> list[DocumentScore]:
@@ -61,9 +54,7 @@ class RunRecord:
             return f"at step {self.metrics[-1]['step']:,} of {self.steps:,}"
         if self.documents:
             return "finished"
-        if self.metrics:
-            return "trained, and not evaluated"
-        return "not started"
+        return "trained, and not evaluated" if self.metrics else "not started"
 
     @property
     def seconds(self) -> float:
@@ -82,7 +73,7 @@ class VariantRecord:
     @property
     def documents(self) -> list[DocumentScore]:
         """The scores of all its seeds."""
-        return [document for run in self.runs for document in run.documents or ()]
+        return [document for run in self.runs for document in run.documents]
 
     @property
     def trained_on(self) -> int | None:
@@ -101,7 +92,7 @@ class Study:
     """All that a report shows. A single run is a study with one variant and one seed."""
 
     title: str
-    judged_on: str  # in words, the documents that the scores come from
+    evaluated_on: str  # in words, the documents that the scores come from
     baseline: str  # the name of a variant
     variants: list[VariantRecord]
     costs: Costs | None = None
@@ -118,35 +109,33 @@ def gather(place: Location, costs: Costs | None = None) -> Study:
         raise DFlashError(f"there is no folder {place}; give the --out of `dflash-train sweep` or `run`")
     title = place.folder.resolve().name if place.folder else PurePosixPath(str(place)).name  # "." gets a name too
 
-    if sweep := read_info(place):
-        costs = costs or sweep.costs
-        variants = [_variant_in_sweep(place, variant, costs) for variant in sweep.variants]
-        return Study(title, sweep.judged_on, sweep.baseline, variants, costs)
+    sweep = read_info(place)
+    if sweep is None:
+        info = run_at(str(place))
+        if info is None:
+            raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
+        scores = read_record(place, VALIDATION_FILE, Scores, "delete it", upgraded_scores)
+        run = RunRecord(str(place), info.settings["seed"], info.settings["steps"], scores)
+        evaluated_on = f"the validation at step {scores.step:,}" if scores else "no validation"
+        return Study(title, evaluated_on, baseline=title, variants=[VariantRecord(title, "", [run])])
 
-    info = run_at(str(place))
-    if info is None:
-        raise DFlashError(f"there is no sweep or run at {place}; give the --out of `dflash-train sweep` or `run`")
-    scores = read_record(place, VALIDATION_FILE, Scores, "delete it", upgraded_scores)
-    run = RunRecord(str(place), int(str(info.settings["seed"])), int(str(info.settings["steps"])), scores)
-    judged_on = f"the validation at step {scores.step:,}" if scores else "no validation"
-    return Study(title, judged_on, baseline=title, variants=[VariantRecord(title, "", [run])])
-
-
-def _variant_in_sweep(sweep: Location, variant: PlannedVariant, costs: Costs | None) -> VariantRecord:
-    runs = []
-    for run in variant.runs:
-        scores = read_scores(sweep, run)
-        crash = "" if scores else (sweep.read(run.failure) or b"").decode(errors="replace")
-        runs.append(RunRecord(str(sweep / run.folder), run.seed, run.steps, scores, crash))
-
-    shape = None
-    scored = next((run for run in runs if run.documents), None)
-    if costs and scored and scored.info:
-        costs.require_target(scored.info.target)
-        shape = Shape.of(scored.info.drafter, scored.info.target.vocab_size)
-    elif costs and scored:
-        note(f"warning: {scored.path} is gone, so its variant's speed-up cannot be predicted")
-    return VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape)
+    costs = costs or sweep.costs
+    variants = []
+    for variant in sweep.variants:
+        runs = []
+        for planned in variant.runs:
+            scores = read_scores(place, planned)
+            crash = "" if scores else (place.read(planned.failure) or b"").decode(errors="replace")
+            runs.append(RunRecord(str(place / planned.folder), planned.seed, planned.steps, scores, crash))
+        shape = None
+        scored = next((run for run in runs if run.documents), None)
+        if costs and scored and (info := run_at(scored.path)):
+            costs.require_target(info.target)
+            shape = Shape.of(info.drafter, info.target.vocab_size)
+        elif costs and scored:
+            note(f"warning: {scored.path} is gone, so its variant's speed-up cannot be predicted")
+        variants.append(VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape))
+    return Study(title, sweep.judged_on, sweep.baseline, variants, costs)
 
 
 def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs | None) -> Study:
@@ -157,7 +146,13 @@ def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs
         if read_info(Location(name)):
             raise DFlashError(f"{name} is a sweep, which is reported alone, as its [eval] says; give its runs instead")
     runs = {name: run for name in names if (run := run_at(name))}
-    store = str(settings.store or _store_of_first_run(runs))
+    if settings.store:
+        store = str(settings.store)
+    elif runs:
+        name, first = next(iter(runs.items()))
+        store = str(find_store(name, first, first.store_id, "give --store").path)
+    else:
+        raise DFlashError("none of these is a run, which would name its store; give --store")
     store_id = open_store(store).manifest.id  # so that an append meanwhile gives no drafter other documents
 
     variants = []
@@ -176,13 +171,6 @@ def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs
         except NotFinite as error:
             scores, shape, kind = Scores(documents=[], diverged=str(error)), None, ""
         # All get one seed, so that they are paired whatever seeds they were trained with.
-        record = RunRecord(name, seed=0, steps=int(str(run.settings["steps"])) if run else 0, scores=scores)
+        record = RunRecord(name, seed=0, steps=run.settings["steps"] if run else 0, scores=scores)
         variants.append(VariantRecord(name, described(changes), [record], kind, shape))
     return Study(" and ".join(names), f"split {settings.split} of {store}", names[0], variants, costs)
-
-
-def _store_of_first_run(runs: dict[str, RunInfo]) -> Path | str:
-    if not runs:
-        raise DFlashError("none of these is a run, which would name its store; give --store")
-    name, run = next(iter(runs.items()))
-    return find_store(name, run, run.store_id, "give --store").path

@@ -14,7 +14,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -52,8 +52,7 @@ exec "$@" 3<&-
 class EngineSpec:
     """What differs from one engine to the next."""
 
-    program: str
-    before_model: str
+    command: str  # up to the target's name
     version_flag: str
     concurrency_flag: str  # that sets how many requests it runs at once
     # For timing alone. Prompts are sent more than once, so no prefix may be cached.
@@ -66,8 +65,7 @@ class EngineSpec:
 
 _SPECS = {
     "llama.cpp": EngineSpec(
-        program="llama-server",
-        before_model="-m",
+        command="llama-server -m",
         version_flag="--version",
         concurrency_flag="--parallel",
         timing_flags="--metrics --no-cache-prompt --cache-ram 0 --ctx-size {all_tokens}",
@@ -75,8 +73,7 @@ _SPECS = {
         accepted_counter="llamacpp:spec_decode_num_accepted_tokens_total",
     ),
     "vllm": EngineSpec(
-        program="vllm",
-        before_model="serve",
+        command="vllm serve",
         version_flag="--version",
         concurrency_flag="--max-num-seqs",
         timing_flags="--no-enable-prefix-caching --max-model-len {tokens}",
@@ -85,8 +82,7 @@ _SPECS = {
         environment={"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"},
     ),
     "sglang": EngineSpec(
-        program="sglang",
-        before_model="serve --model-path",
+        command="sglang serve --model-path",
         version_flag="version",
         concurrency_flag="--max-running-requests",
         timing_flags="--enable-metrics --disable-radix-cache",
@@ -97,61 +93,174 @@ _SPECS = {
 }
 
 
-@dataclass(frozen=True)
+class EngineFailure(DFlashError):
+    """The engine would not start, or failed a request."""
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_tokens: int
+
+
+class Timing(NamedTuple):
+    """The answers to each prompt. Those to a repeated prompt are joined, since they are not independent samples."""
+
+    texts: list[str]
+    tokens: list[int]
+    seconds: list[float]  # each prompt's share of the time that all took together
+    drafts: float
+    decoded: int  # all tokens but each answer's first, which comes with prefill
+    steps: float  # the passes of the target that those took, summed over the requests
+
+
 class Engine:
-    """An engine that is installed, with the target that it is to load."""
+    """An installed engine, with the target that it is to load. `time` sends requests while it is `serving`."""
 
-    name: str
-    program: str
-    version: str
-    model: list[str]  # the target's name, and perhaps the flag for its revision
-    user_flags: list[str]
+    def __init__(self, settings: BenchSettings, target: TargetInfo, kind: str) -> None:
+        """Check that the engine is there and knows this kind of drafter, without starting a server."""
+        self.name = name = settings.engine
+        self.spec = _SPECS[name]
+        self._timeout = settings.timeout
+        self.model = _model(settings, target)  # the target's name, and perhaps the flag for its revision
+        try:
+            self._user_flags = shlex.split(settings.engine_args)
+        except ValueError as error:
+            raise DFlashError(f"--engine-args cannot be split ({reason(error)}); quote it as in a shell") from None
+        is_trusted = any(word.replace("_", "-") == "--trust-remote-code" for word in self._user_flags)
+        if target.remote_code and name != "llama.cpp" and not is_trusted:
+            raise DFlashError("the target needs code of its own; read it, and add --engine-args=--trust-remote-code")
+        set_by_bench = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
+        for word in self._user_flags:
+            if re.split("[=.]", word)[0].replace("_", "-") in set_by_bench:
+                raise DFlashError(f"--engine-args has {word}, which `bench` sets for each method; leave it out")
 
-    @property
-    def spec(self) -> EngineSpec:
-        return _SPECS[self.name]
+        usual_program, *self._before_model = self.spec.command.split()
+        wanted = settings.engine_path or usual_program
+        is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
+        self._program = program = str(shutil.which(Path(wanted).absolute() if is_file_here else wanted) or "")
+        if not program:
+            raise DFlashError(f"there is no program {wanted}; install {RELEASES[name]}, or give its --engine-path")
+
+        found = _VERSION.search(self._output(self.spec.version_flag))
+        if found is None:
+            raise DFlashError(f"{program} prints no version of {name}; give `{usual_program}` as --engine-path")
+        self.version = found[1] + found[2]
+        if name in _MINIMUM_VERSIONS:  # a build from source with no tags calls itself 0.0 or 0.1
+            is_too_old = Version("0.2") <= Version(found[1]) < Version(_MINIMUM_VERSIONS[name])
+        else:  # llama.cpp's versions are in no order that we could compare
+            is_too_old = f"draft-{kind}" not in self._output("--help")
+        if is_too_old:
+            raise DFlashError(f"{program} is version {self.version}, too old to serve {kind}; install {RELEASES[name]}")
 
     def command(self, concurrency: int, flags: list[str]) -> list[str]:
         """The user's flags come last, so that they win."""
         flags = [self.spec.concurrency_flag, str(concurrency), *flags]
-        return [self.program, *self.spec.before_model.split(), *self.model, *flags, *self.user_flags]
+        return [self._program, *self._before_model, *self.model, *flags, *self._user_flags]
 
+    @contextmanager
+    def serving(self, arguments: list[str], label: str) -> Iterator[None]:
+        """Run the command, and enter the block once it is ready. `label` is for errors, which alone keep its log."""
+        with socket.create_server((_HOST, 0)) as probe:
+            port = probe.getsockname()[1]
+        key = secrets.token_hex()  # in place of any that the user's environment sets
+        environment = self.spec.environment | dict(os.environ) | {"LLAMA_API_KEY": key, "VLLM_API_KEY": key}
+        command = ["sh", "-c", _WATCHED, "sh", *arguments, "--host", _HOST, "--port", str(port)]
+        headers = {"Authorization": f"Bearer {key}"}
+        self._pool = urllib3.HTTPConnectionPool(_HOST, port, maxsize=1024, headers=headers, retries=False)
 
-def find_engine(settings: BenchSettings, target: TargetInfo, kind: str) -> Engine:
-    """Check that the engine is there and knows this kind of drafter, without starting a server."""
-    name = settings.engine
-    model = _model(settings, target)
-    try:
-        user_flags = shlex.split(settings.engine_args)
-    except ValueError as error:
-        raise DFlashError(f"--engine-args cannot be split ({reason(error)}); quote it as in a shell") from None
-    is_trusted = any(word.replace("_", "-") == "--trust-remote-code" for word in user_flags)
-    if target.remote_code and name != "llama.cpp" and not is_trusted:
-        raise DFlashError("the target needs code of its own; read that code, and add --engine-args=--trust-remote-code")
-    set_by_bench = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
-    for word in user_flags:
-        if re.split("[=.]", word)[0].replace("_", "-") in set_by_bench:
-            raise DFlashError(f"--engine-args has {word}, which `bench` sets for each method; leave it out")
+        with tempfile.NamedTemporaryFile(prefix="dflash-bench-", suffix=".log", delete=False) as output:
+            log = Path(output.name)
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            )
+        problem = ""
+        try:
+            deadline = time.monotonic() + self._timeout
+            while not (is_ready := self._is_ready()) and process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.1)
+            if is_ready:
+                yield
+            elif process.poll() is None:
+                problem = f"was not ready {label} after --timeout {self._timeout:g} seconds"
+            else:
+                problem = f"would not start {label} ({_cause_in(log.read_text(errors='replace'))})"
+        except urllib3.exceptions.HTTPError as error:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # the connection of an engine that has crashed closes just before it ends
+            cause = reason(error) if process.poll() is None else _cause_in(log.read_text(errors="replace"))
+            problem = f"failed {label} ({cause})"
+        finally:
+            process.terminate()  # ask first, since an engine that is killed leaves its shared memory behind
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
+            with suppress(ProcessLookupError):  # while the watcher lives, no other group can have this id
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+            if not problem:
+                log.unlink()
+        if problem:
+            raise EngineFailure(f"{self.name} {problem}; its output is in {log}")
 
-    wanted = settings.engine_path or _SPECS[name].program
-    is_file_here = settings.engine_path and settings.engine_path.is_file()  # a Path has dropped any "./"
-    program = shutil.which(Path(wanted).absolute() if is_file_here else wanted)
-    if program is None:
-        raise DFlashError(f"there is no program {wanted}; install {RELEASES[name]}, or give its --engine-path")
-    program = str(program)
+    def time(self, requests: Sequence[Request], concurrency: int) -> Timing:
+        """Keep that many requests in flight until all are answered, as `vllm bench serve` does."""
+        if self.spec.reset_path:
+            self._request("POST", self.spec.reset_path)
+        before = self._counters()
+        threads = ThreadPoolExecutor(concurrency)
+        began = time.perf_counter()
+        try:
+            texts, tokens, latencies = zip(*threads.map(self._complete, requests), strict=True)
+        finally:  # after Ctrl-C the requests in flight end with the engine
+            threads.shutdown(wait=False, cancel_futures=True)
+        share = (time.perf_counter() - began) / sum(latencies)
+        counted = self._counters() - before
 
-    found = _VERSION.search(_output(program, _SPECS[name].version_flag, settings))
-    if found is None:
-        raise DFlashError(f"{program} prints no version of {name}; give `{_SPECS[name].program}` as --engine-path")
-    if name in _MINIMUM_VERSIONS:
-        # A build from source with no tags calls itself 0.0 or 0.1.
-        is_too_old = Version("0.2") <= Version(found[1]) < Version(_MINIMUM_VERSIONS[name])
-    else:  # llama.cpp's versions are in no order that we could compare
-        is_too_old = f"draft-{kind}" not in _output(program, "--help", settings)
-    version = found[1] + found[2]
-    if is_too_old:
-        raise DFlashError(f"{program} is version {version}, too old to serve {kind}; install {RELEASES[name]}")
-    return Engine(name, program, version, model, user_flags)
+        drafts = counted[self.spec.drafts_counter]
+        decoded = steps = sum(tokens) - len(requests)
+        if self.spec.accepted_counter:
+            # Some steps have no draft, and vLLM counts tokens that are accepted past an answer's end.
+            steps = max(drafts, steps - counted[self.spec.accepted_counter])
+        elif drafts:
+            steps = drafts
+
+        copies = defaultdict(list)
+        for number, request in enumerate(requests):
+            copies[tuple(request.prompt)].append(number)
+        joined_texts = ["".join(texts[n] for n in numbers) for numbers in copies.values()]
+        joined_tokens = [sum(tokens[n] for n in numbers) for numbers in copies.values()]
+        seconds = [share * sum(latencies[n] for n in numbers) for numbers in copies.values()]
+        return Timing(joined_texts, joined_tokens, seconds, drafts, decoded, steps)
+
+    def _is_ready(self) -> bool:
+        with suppress(urllib3.exceptions.HTTPError):
+            return self._pool.request("GET", "/health", timeout=30).status == 200
+        return False
+
+    def _complete(self, request: Request) -> tuple[str, int, float]:
+        began = time.perf_counter()
+        reply = self._request("POST", "/v1/completions", json=request._asdict() | {"temperature": 0}).json()
+        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"], time.perf_counter() - began
+
+    def _counters(self) -> Counter[str]:
+        metrics = self._request("GET", "/metrics").data.decode()
+        return counter_totals(metrics, (self.spec.drafts_counter, self.spec.accepted_counter))
+
+    def _request(self, method: str, path: str, **options: Any) -> urllib3.BaseHTTPResponse:
+        response = self._pool.request(method, path, timeout=self._timeout, **options)
+        if response.status != 200:
+            text = " ".join(response.data.decode(errors="replace").split())
+            raise urllib3.exceptions.HTTPError(f"{path} gave status {response.status}, {text}")
+        return response
+
+    def _output(self, argument: str) -> str:
+        try:
+            done = subprocess.run([self._program, argument], input=b"", capture_output=True, timeout=self._timeout)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise DFlashError(f"{self._program} does not run ({reason(error)}); check --engine-path") from None
+        output = (done.stdout + done.stderr).decode(errors="replace")
+        if done.returncode:
+            raise DFlashError(f"`{self._program} {argument}` fails ({_cause_in(output)}); check that installation")
+        return output
 
 
 def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
@@ -170,154 +279,9 @@ def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:
     return [target.model, "--revision", target.revision] if target.revision else [target.model]
 
 
-def _output(program: str, argument: str, settings: BenchSettings) -> str:
-    try:
-        done = subprocess.run(
-            [program, argument],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=settings.timeout,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise DFlashError(f"{program} does not run ({reason(error)}); check --engine-path") from None
-    output = done.stdout + done.stderr
-    if done.returncode:
-        raise DFlashError(f"`{program} {argument}` fails ({_cause_in(output)}); check that installation")
-    return output
-
-
 def _cause_in(log: str) -> str:
     """Pick the line of an engine's output that says why it failed. The first error is the cause of the later ones."""
     lines = [line for line in log.splitlines() if line.strip() and "WARNING" not in line]
     errors = (re.search(r"\b(\w+Error: |Exception: |error\b|GGML_ASSERT).*|(?<=\d E ).*", line) for line in lines)
     line = next((found[0] for found in errors if found), lines[-1] if lines else "it printed nothing")
     return reason(Exception(" ".join(line.split())))
-
-
-class EngineFailure(DFlashError):
-    """The engine would not start, or failed a request."""
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    max_tokens: int
-
-
-@dataclass(frozen=True)
-class Timing:
-    """The answers to some requests, in their order."""
-
-    texts: list[str]
-    tokens: list[int]
-    seconds: list[float]  # each request's share of the time that all took together
-    drafts: float
-    decoded: int  # all tokens but each answer's first, which comes with prefill
-    steps: float  # the passes of the target that those took, summed over the requests
-
-
-class Server:
-    """The client of one running engine."""
-
-    def __init__(self, engine: Engine, port: int, key: str, timeout: float) -> None:
-        self._spec = engine.spec
-        headers = {"Authorization": f"Bearer {key}"}
-        self._pool = urllib3.HTTPConnectionPool(
-            _HOST, port, timeout=timeout, maxsize=1024, headers=headers, retries=False
-        )
-
-    def is_ready(self) -> bool:
-        with suppress(urllib3.exceptions.HTTPError):
-            return self._pool.request("GET", "/health", timeout=30).status == 200
-        return False
-
-    def time(self, requests: Sequence[Request], concurrency: int) -> Timing:
-        """Keep that many requests in flight until all are answered, as `vllm bench serve` does."""
-        if self._spec.reset_path:
-            self._request("POST", self._spec.reset_path)
-        before = self._counters()
-        threads = ThreadPoolExecutor(concurrency)
-        began = time.perf_counter()
-        try:
-            texts, tokens, latencies = zip(*threads.map(self._complete, requests), strict=True)
-        finally:  # after Ctrl-C the requests in flight end with the engine
-            threads.shutdown(wait=False, cancel_futures=True)
-        share = (time.perf_counter() - began) / sum(latencies)
-        counted = self._counters() - before
-
-        drafts = counted[self._spec.drafts_counter]
-        decoded = steps = sum(tokens) - len(requests)
-        if self._spec.accepted_counter:
-            # Some steps have no draft, and vLLM counts tokens that are accepted past an answer's end.
-            steps = max(drafts, steps - counted[self._spec.accepted_counter])
-        elif drafts:
-            steps = drafts
-        return Timing(list(texts), list(tokens), [latency * share for latency in latencies], drafts, decoded, steps)
-
-    def _complete(self, request: Request) -> tuple[str, int, float]:
-        began = time.perf_counter()
-        reply = self._request("POST", "/v1/completions", json=request._asdict() | {"temperature": 0}).json()
-        return reply["choices"][0]["text"], reply["usage"]["completion_tokens"], time.perf_counter() - began
-
-    def _counters(self) -> Counter[str]:
-        metrics = self._request("GET", "/metrics").data.decode()
-        return counter_totals(metrics, (self._spec.drafts_counter, self._spec.accepted_counter))
-
-    def _request(self, method: str, path: str, **options: Any) -> urllib3.BaseHTTPResponse:
-        response = self._pool.request(method, path, **options)
-        if response.status != 200:
-            text = " ".join(response.data.decode(errors="replace").split())
-            raise urllib3.exceptions.HTTPError(f"{path} gave status {response.status}, {text}")
-        return response
-
-
-@contextmanager
-def serving(engine: Engine, arguments: list[str], timeout: float, label: str) -> Iterator[Server]:
-    """Run the engine's command, and yield it once it is ready. `label` is for errors, which alone keep its log."""
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    key = secrets.token_hex()  # in place of any that the user's environment sets
-    environment = engine.spec.environment | dict(os.environ) | {"LLAMA_API_KEY": key, "VLLM_API_KEY": key}
-    command = ["sh", "-c", _WATCHED, "sh", *arguments, "--host", _HOST, "--port", str(port)]
-    server = Server(engine, port, key, timeout)
-
-    with tempfile.NamedTemporaryFile(prefix="dflash-bench-", suffix=".log", delete=False) as output:
-        log = Path(output.name)
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-        )
-    problem = ""
-    try:
-        deadline = time.monotonic() + timeout
-        while not server.is_ready():
-            if process.poll() is not None:
-                problem = f"would not start {label} ({_cause_in(log.read_text(errors='replace'))})"
-            elif time.monotonic() > deadline:
-                problem = f"was not ready {label} after --timeout {timeout:g} seconds"
-            if problem:
-                break
-            time.sleep(0.1)
-        else:
-            yield server
-    except urllib3.exceptions.HTTPError as error:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(1)  # the connection of an engine that has crashed closes just before it ends
-        cause = reason(error) if process.poll() is None else _cause_in(log.read_text(errors="replace"))
-        problem = f"failed {label} ({cause})"
-    finally:
-        _stop(process)
-        if not problem:
-            log.unlink()
-    if problem:
-        raise EngineFailure(f"{engine.name} {problem}; its output is in {log}")
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Ask first, since an engine that is killed leaves its shared memory behind."""
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_STOP_SECONDS)
-    with suppress(ProcessLookupError):  # while the watcher lives, no other group can have this id
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()

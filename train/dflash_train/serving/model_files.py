@@ -3,6 +3,8 @@
 A DFlash drafter with random weights costs an engine what a trained one would, so a shape can be timed before training.
 """
 
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,30 +17,15 @@ from dflash_shared.drafter_files import CONFIG_FILE
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.layout import TargetInfo
-from dflash_shared.store.reader import Store
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import INITIAL_STD, Drafter
+from dflash_train.export.card import public_name
 from dflash_train.run.checkpoints import MODEL, write_tensors
-from dflash_train.run.resolve import layer_sizes
-from dflash_train.settings import BenchSettings, TrainSettings
-from dflash_train.weights.published import to_published, with_draft_vocab
+from dflash_train.settings import BenchSettings
+from dflash_train.weights.published import add_draft_vocab, to_published
 
 # The other tensors have the names that they have in a Qwen3.
 _GGUF_NAMES = {"fc.weight": "fc.weight", "hidden_norm.weight": "enc.output_norm.weight", "d2t": "d2t"}
-
-
-def default_config(store: Store, block_size: int, depth: int) -> DrafterConfig:
-    """Return the shape that `dflash-train run` gives a drafter of that block size and depth."""
-    target = store.manifest.target
-    return DrafterConfig(
-        width=target.width,
-        vocab_size=target.vocab_size,
-        layers=store.layers,
-        block_size=block_size,
-        windows=[None] * depth,
-        mask_token_id=next(iter(target.spare_token_ids), target.vocab_size - 1),
-        **layer_sizes(TrainSettings(store=store.path, out=""), target),
-    )
 
 
 def write_untrained(config: DrafterConfig, target: TargetInfo, settings: BenchSettings, path: Path) -> None:
@@ -51,12 +38,11 @@ def write_untrained(config: DrafterConfig, target: TargetInfo, settings: BenchSe
         return torch.empty(shape, dtype=torch.bfloat16).normal_(std=INITIAL_STD, generator=generator)
 
     with torch.device("meta"):
-        shapes = {name: each.shape for name, each in Drafter(config).named_parameters()}
-    tensors = {name: drawn(*shape) for name, shape in shapes.items()}
+        drafter = Drafter(config)
+    tensors = {name: drawn(*weight.shape) for name, weight in drafter.named_parameters()}
     keys = to_published(config, target)
     if size := settings.draft_vocab:
-        tensors = with_draft_vocab(tensors, drawn(size, config.width), torch.arange(size))
-        keys["draft_vocab_size"] = size
+        add_draft_vocab(keys, tensors, drawn(size, config.width), torch.arange(size))
 
     if settings.engine == "llama.cpp":
         _write_gguf(config, tensors, str(settings.model), path)
@@ -67,13 +53,12 @@ def write_untrained(config: DrafterConfig, target: TargetInfo, settings: BenchSe
 
 
 def require_gguf(file: str | None, flag: str, what: str) -> None:
-    is_gguf = False
     if file and Path(file).is_file():
         with open(file, "rb") as content:
-            is_gguf = content.read(4) == b"GGUF"
-    if not is_gguf:
-        problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
-        raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
+            if content.read(4) == b"GGUF":
+                return
+    problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
+    raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
 
 
 def checked_dtype(file: str, weights: dict[str, Tensor], name: str) -> str:
@@ -91,11 +76,15 @@ def checked_dtype(file: str, weights: dict[str, Tensor], name: str) -> str:
     return tensors["fc.weight"].tensor_type.name
 
 
-def file_type(file: str) -> str | None:
-    """Return how a model is quantised, such as Q4_K_M, if its file says so in a way that the package gguf knows."""
-    with suppress(ValueError, LookupError):
-        return gguf.LlamaFileType(gguf.GGUFReader(file).fields["general.file_type"].contents()).name.partition("_")[2]
-    return None
+def public_model_name(model: str, target: TargetInfo, engine: str) -> str:
+    """Say what the engine loaded without naming a file or folder, and for llama.cpp how it is quantised."""
+    if not os.path.exists(model) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
+        return model  # a Hub id
+    if engine == "llama.cpp":
+        with suppress(ValueError, LookupError):  # the file may not say it in a way that the package gguf knows
+            file_type = gguf.LlamaFileType(gguf.GGUFReader(model).fields["general.file_type"].contents())
+            return f"{public_name(target)} in {file_type.name.partition('_')[2]}"
+    return public_name(target)
 
 
 def _read(file: str) -> gguf.GGUFReader:

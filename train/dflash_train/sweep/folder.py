@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, Field
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import require_version
+from dflash_shared.settings import require_version, shown
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_train.evaluation.scores import Scores
 from dflash_train.evaluation.speed_up import Costs
 from dflash_train.upgrade import upgraded_scores
 
-SWEEP_VERSION = 1
 SWEEP_FILE = "sweep.json"
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -42,8 +41,6 @@ class PlannedRun(BaseModel):
 
 
 class PlannedVariant(BaseModel):
-    """A variant as the report needs it."""
-
     name: str
     changes: str  # from the base, such as "loss=ce lr=0.01"
     drafter: str  # the kind
@@ -53,13 +50,18 @@ class PlannedVariant(BaseModel):
 class SweepInfo(BaseModel):
     """The content of sweep.json. The variants are the latest file's; `stores` and `known` go back to the first."""
 
-    format_version: int = SWEEP_VERSION
+    format_version: int = 1
     baseline: str
     judged_on: str  # the split and the store, in words
     variants: list[PlannedVariant]
     stores: list[str]  # the id of every store that the sweep has used
     known: dict[str, dict[str, Any]]  # every run ever planned here, by name: its store's id and its settings
     costs: Costs | None = Field(default=None, exclude_if=lambda costs: costs is None)  # a copy of those in [eval]
+
+
+def described(changes: dict[str, Any]) -> str:
+    """Write changed settings on one line, as in `PlannedVariant`."""
+    return " ".join(f"{key}={shown(value)}" for key, value in changes.items())
 
 
 def write_record(place: Location, key: str, record: BaseModel, indent: int | None = None) -> None:
@@ -81,11 +83,9 @@ def read_record(place: Location, key: str, kind: type[Record], fix: str, upgrade
 
 
 def read_info(place: Location) -> SweepInfo | None:
-    """Read the folder's sweep.json, or return None if it has none."""
     return read_record(place, SWEEP_FILE, SweepInfo, "restore it, or choose another folder")
 
 
 def read_scores(place: Location, run: PlannedRun) -> Scores | None:
-    """Read a run's scores, or return None if it has none yet."""
     fix = "delete it and repeat the sweep, which scores that run again"
     return read_record(place, run.scores, Scores, fix, upgraded_scores)

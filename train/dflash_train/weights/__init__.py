@@ -1,4 +1,4 @@
 """A drafter's weights and config.json on disk, in the layouts that engines and other trainers use.
 
-`published` writes those layouts, `foreign` reads them, and `loading` turns a run or an export into a `Drafter`.
+`published` writes and reads those layouts, and `loading` turns a run or an export into a `Drafter`.
 """

@@ -13,16 +13,8 @@ import torch.nn.functional as F
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from dflash_shared.drafter_files import (
-    RUN_FILE,
-    TRANSFORMERS_TYPE,
-    VLLM_CAUSAL_KEY,
-    drafter_folder,
-    published_keys,
-    require_shape,
-    require_storable_layers,
-    unless_padded,
-)
+from dflash_shared import drafter_files
+from dflash_shared.drafter_files import RUN_FILE, TRANSFORMERS_TYPE, VLLM_CAUSAL_KEY, drafter_folder, published_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
 from dflash_shared.store.layout import TargetInfo
@@ -37,15 +29,8 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.run.checkpoints import MODEL, chosen_step, folder_of, is_not_optimizer, read_tensors
 from dflash_train.run.folder import RunInfo, read_run
 from dflash_train.run.history import History, Stage, read_history
-from dflash_train.weights.foreign import config_from, read_weights, require_known_architecture
-from dflash_train.weights.published import (
-    CONFIG_HASH_KEY,
-    EXPORT_VERSION,
-    FINGERPRINT_KEY,
-    LINEAGE_KEY,
-    VERSION_KEY,
-    for_smaller_embedding,
-)
+from dflash_train.weights import published
+from dflash_train.weights.published import EXPORT_VERSION, STAGES_KEY, VERSION_KEY, for_smaller_embedding
 
 EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -92,17 +77,13 @@ def load_run(run: Path, checkpoint: str) -> tuple[RunInfo, Drafter, int]:
     if checkpoint == "last" and step != info.settings["steps"]:
         note(f"{run} is unfinished: using step {step} of {info.settings['steps']}")
     file = folder_of(run, step) / MODEL
-    drafter = _build(info.drafter, read_tensors(file), file)
-    return info, drafter, step
+    return info, _build(info.drafter, read_tensors(file), file), step
 
 
 def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
     keys = published_keys(folder)
-    version = keys.get(VERSION_KEY, EXPORT_VERSION)  # another trainer's export has none
-    require_version(version, EXPORT_VERSION, name)
-    require_known_architecture(keys, folder)
-    weights = read_weights(folder)
-    config = config_from(keys, weights, folder)
+    require_version(keys.get(VERSION_KEY, EXPORT_VERSION), EXPORT_VERSION, name)  # another trainer's export has none
+    config, weights = published.read_export(folder, keys)
 
     tables = {table: weights.pop(table) for table in (EMBEDDING, LM_HEAD) if table in weights}
     require_finite(tables, folder / MODEL)
@@ -117,20 +98,20 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
     weights["input_scale"] = torch.ones(len(config.layers), config.width)  # an export has any such scale within `fc`
 
     try:
-        stages = TypeAdapter(list[Stage]).validate_python(keys.get(LINEAGE_KEY, []))
+        stages = TypeAdapter(list[Stage]).validate_python(keys.get(STAGES_KEY, []))
     except ValidationError:
-        raise DFlashError(f"the config of {name} has a damaged {LINEAGE_KEY}; restore or remove it") from None
+        raise DFlashError(f"the config of {name} has a damaged {STAGES_KEY}; restore or remove it") from None
     is_for_transformers = keys.get("model_type") == TRANSFORMERS_TYPE  # which embeds with the target's own module
     return SavedDrafter(
         drafter=_build(config, weights, folder / MODEL),
         vocab_size=config.vocab_size or None,
         num_target_layers=keys.get("num_target_layers"),
-        target_fingerprint=keys.get(FINGERPRINT_KEY),
+        target_fingerprint=keys.get(published.FINGERPRINT_KEY),
         embedding_scale=None if is_for_transformers else keys.get("input_embedding_scale") or 1.0,
         vocabulary=vocabulary,
         tables=tables,
         history=History.without_documents(stages),
-        target_config_hash=keys.get(CONFIG_HASH_KEY, ""),
+        target_config_hash=keys.get(published.CONFIG_HASH_KEY, ""),
         foreign_keys={} if VERSION_KEY in keys else keys,
     )
 
@@ -184,7 +165,7 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
     config = drafter.config
     target = store.manifest.target
     require_target_shape(saved, store, name)
-    require_storable_layers(name, config.layers, target.num_layers)
+    drafter_files.require_storable_layers(name, config.layers, target.num_layers)
     store.require_layers(config.layers, name)
     if config.mask_token_id >= max(target.vocab_size, len(saved.tables.get(EMBEDDING, ()))):
         raise DFlashError(
@@ -195,8 +176,16 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
         if not ((saved.vocabulary >= 0) & (saved.vocabulary < target.vocab_size)).all():
             raise DFlashError(f"the d2t of {name} has tokens that the target lacks; use the drafter's own target")
         note(f"{name} drafts only {len(saved.vocabulary):,} tokens; eval keeps to those, and training uses all")
-    if config.vocab_size != target.vocab_size:
-        drafter = _with_vocab_size(drafter, target.vocab_size)
+
+    if config.vocab_size != target.vocab_size:  # cut its token tables, or pad them with zeros
+        config = config.model_copy(update={"vocab_size": target.vocab_size})
+        with torch.device("meta"):
+            expected = type(drafter)(config).state_dict()
+        weights = drafter.state_dict()
+        for key, weight in weights.items():
+            if weight.shape != expected[key].shape:
+                weights[key] = F.pad(weight, (0, 0, 0, target.vocab_size - len(weight)))
+        drafter = drafter.from_weights(config, weights)
     if saved.embedding_scale is None or saved.embedding_scale == target.embedding_scale:
         return drafter
     return for_smaller_embedding(drafter, saved.embedding_scale / target.embedding_scale)
@@ -205,25 +194,13 @@ def adapted_to_store(saved: SavedDrafter, store: Store, name: str) -> Drafter:
 def require_target_shape(saved: SavedDrafter, store: Store, name: str) -> None:
     """Refuse a drafter for a target of another shape than the store's, padding of the vocabulary aside."""
     target = store.manifest.target
-    vocab_size = unless_padded(saved.vocab_size, target.vocab_size, target.tokenizer_size)
+    vocab_size = drafter_files.unless_padded(saved.vocab_size, target.vocab_size, target.tokenizer_size)
     require_same_shape((saved.drafter.config.width, vocab_size, saved.num_target_layers), store, name)
 
 
 def require_same_shape(shape: tuple[int, int | None, int | None], store: Store, name: str) -> None:
     """shape: the hidden size, vocabulary size and depth of the target that `name` drafts for, as far as known."""
-    require_shape(name, shape, f"the store {store.path}", store.manifest.target.shape)
-
-
-def _with_vocab_size(drafter: Drafter, vocab_size: int) -> Drafter:
-    """Cut the drafter's token tables, or pad them with zeros, to as many rows as the target's have."""
-    config = drafter.config.model_copy(update={"vocab_size": vocab_size})
-    with torch.device("meta"):
-        expected = type(drafter)(config).state_dict()
-    weights = drafter.state_dict()
-    for name, weight in weights.items():
-        if weight.shape != expected[name].shape:
-            weights[name] = F.pad(weight, (0, 0, 0, vocab_size - len(weight)))
-    return drafter.from_weights(config, weights)
+    drafter_files.require_shape(name, shape, f"the store {store.path}", store.manifest.target.shape)
 
 
 def own_tables(saved: SavedDrafter, store: Store) -> dict[str, Tensor]:
@@ -268,7 +245,7 @@ class Reading(NamedTuple):
 def other_readings(saved: SavedDrafter, drafter: Drafter, target: TargetInfo) -> list[Reading]:
     """List where trainers and engines compute different things from the same files of another trainer's drafter.
 
-    `eval` scores one reading, says which, and gives the acceptance length of each other one. Our own exports leave
+    `eval` evaluates one reading, says which, and gives the acceptance length of each other one. Our own exports leave
     nothing open. `drafter` is from `adapted_to_store`, and so takes the embedding with the target's scale.
     """
     keys = saved.foreign_keys

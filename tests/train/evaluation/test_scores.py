@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_1samp
 
-from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.scores import contributions, estimate
 from support.simulation import simulated
 
 
