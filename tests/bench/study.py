@@ -26,7 +26,7 @@ from bench.data import GSM8K
 from dflash_shared import DFlashError, open_store
 from dflash_train.data.batches import Batches
 from dflash_train.run.resolve import resolve
-from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import read_sweep
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT, train
 from support.processes import BIN
