@@ -68,10 +68,7 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
 
     if settings.dry_run:
         facts = dry_run(settings)
-        if as_json:
-            print(to_json(facts))
-        else:
-            _print_table(in_words(facts))
+        print(to_json(facts) if as_json else _table(in_words(facts)))
     elif extract(settings):  # under torchrun, only rank 0 reports
         _print_written(str(settings.store), as_json, plan_only=settings.plan_only)
 
@@ -83,10 +80,7 @@ def info(store: StoreArgument, as_json: AsJson = False) -> None:
     from dflash_extract.commands.info import describe
 
     facts = describe(store)
-    if as_json:
-        print(to_json(facts))
-    else:
-        _print_table(facts)
+    print(to_json(facts) if as_json else _table(facts))
 
 
 @app.command(epilog="Example: dflash-extract verify store")
@@ -150,7 +144,8 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
     print(printable(summary))
 
 
-def _print_table(facts: dict[str, Any]) -> None:
+def _table(facts: dict[str, Any]) -> str:
+    table = []
     for name, value in facts.items():
         if name == "bits" and value is None:  # --codec chose the coding
             continue
@@ -161,9 +156,8 @@ def _print_table(facts: dict[str, Any]) -> None:
             lines = abridged([_readable({source: counts}) for source, counts in largest_first(value).items()])
         if name == "empty_sources":
             lines = [_readable(abridged(value))]
-        print(printable(f"{name:<{_NAME_WIDTH}}{lines[0]}"))
-        for line in lines[1:]:
-            print(printable(" " * _NAME_WIDTH + line))
+        table += [f"{name:<{_NAME_WIDTH}}{lines[0]}", *(" " * _NAME_WIDTH + line for line in lines[1:])]
+    return "\n".join(map(printable, table))
 
 
 def _readable(value: Any) -> str:

@@ -65,10 +65,13 @@ def _usable_temperature(value: float) -> float:
     return value
 
 
-def _require_one_coding(settings: Settings) -> None:
-    given = settings.model_dump(exclude_unset=True, exclude_none=True)
-    if "codec" in given and "bits" in given:
-        raise DFlashError("--bits takes the place of --codec; give only one of them")
+class _OneCoding(Settings):
+    @model_validator(mode="after")
+    def _require_one_coding(self) -> Self:
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        if "codec" in given and "bits" in given:
+            raise DFlashError("--bits takes the place of --codec; give only one of them")
+        return self
 
 
 class ModelSettings(Settings):
@@ -149,7 +152,7 @@ class PreviewSettings(DataSettings):
     max_length: int = setting(8192, _MAX_LENGTH, "Preview", ge=2)
 
 
-class ExtractSettings(TargetSettings):
+class ExtractSettings(TargetSettings, _OneCoding):
     """The settings of `dflash-extract run`."""
 
     store: Place = setting(..., "Folder or `s3://BUCKET/PREFIX` to write the store to.", _COMMON, free=True)
@@ -221,20 +224,11 @@ class ExtractSettings(TargetSettings):
         free=True,
     )
 
-    @model_validator(mode="after")
-    def _with_one_coding(self) -> Self:
-        _require_one_coding(self)
-        return self
-
     def result_settings(self) -> dict[str, Any]:
         settings = super().result_settings()
         if self.bits is not None:
             settings["codec"] = None  # its default plays no part
         return settings
-
-    def recorded_settings(self) -> dict[str, Any]:
-        """The settings for a manifest, whose id is a hash of them."""
-        return {name: value for name, value in self.result_settings().items() if value is not None}
 
 
 class VerifySettings(Settings):
@@ -249,7 +243,7 @@ class VerifySettings(Settings):
     gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Sample", ge=1, le=256)
 
 
-class ConvertSettings(Settings):
+class ConvertSettings(_OneCoding):
     """The settings of `dflash-extract convert`."""
 
     codec: CodecName | None = setting(
@@ -260,11 +254,6 @@ class ConvertSettings(Settings):
     bits: float | None = setting(None, _BITS, "Copy", ge=0.25, le=2)
     layers: IntList | None = setting(None, "Ids of the stored layers to keep. Default: all.", "Copy", min_length=1)
     device: str = setting("auto", _DEVICE, "Copy")
-
-    @model_validator(mode="after")
-    def _with_one_coding(self) -> Self:
-        _require_one_coding(self)
-        return self
 
 
 class GenerateSettings(TargetSettings):

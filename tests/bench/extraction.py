@@ -26,7 +26,8 @@ from recipe_target import BFLOAT16_RATE, SHARD_TOKENS, layer_flops, recipe_confi
 from store import seconds
 
 from dflash_extract.checkpoint import loading
-from dflash_extract.engines.batching import default_batch_tokens, padded_batches
+from dflash_extract.engines.batching import padded_batches
+from dflash_extract.engines.runner import default_batch_tokens
 from dflash_extract.plan.request import anchor_layers
 from dflash_extract.write.shards import ShardMaker
 from dflash_shared import open_store
@@ -97,14 +98,15 @@ def our_seconds(flags):
     fill = ShardMaker.fill
     result = {}
 
-    def timed_fill(maker, claims):
-        claims = list(claims)
-        result["warming_seconds"] = seconds(lambda: warm(maker, claims[0].shard))
-        result["shard_seconds"] = seconds(lambda: fill(maker, claims))
+    def timed_fill(maker, shards):
+        shards = list(shards)
+        result["warming_seconds"] = seconds(lambda: warm(maker, shards[0]))
+        result["shard_seconds"] = seconds(lambda: fill(maker, shards))
 
     def warm(maker, shard):
         with mock.patch.object(maker, "_advance"):
-            maker.compute(*shard).collector.arrays()
+            _, collector = maker.compute(*shard)
+            collector.arrays()
 
     with mock.patch.object(ShardMaker, "fill", timed_fill):
         whole = seconds(lambda: result.update(kernels=extract.json("run", **flags)["kernels"]))

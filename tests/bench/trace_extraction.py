@@ -33,7 +33,6 @@ from dflash_extract.engines.prefix_cache import Chunk
 from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers import runner
 from dflash_extract.write import shards
-from dflash_extract.write.shards import PlannedShard
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import LMHead
 
@@ -195,7 +194,7 @@ def planned_shard(lengths):
     starts = np.cumsum([0, *lengths]).tolist()
     trees = [[Chunk(start, length)] for start, length in zip(starts, lengths, strict=False)]
     is_taught = torch.cat([supervised(length) for length in lengths]).roll(-1)
-    return PlannedShard(torch.zeros(starts[-1], dtype=torch.int32), is_taught, trees, np.array(starts), [])
+    return SimpleNamespace(tokens=torch.zeros(starts[-1], dtype=torch.int32), has_teacher=is_taught, trees=trees)
 
 
 def trace_shards(
@@ -220,10 +219,10 @@ def trace_shards(
         for shard in lengths:
             planned = planned_shard(shard)
             for batch in make_batches(planned.trees, target, BATCH_TOKENS):
-                trace.rows = [len(rows) for rows in batch.rows]
+                trace.rows = [len(offsets) for offsets in batch.offsets]
                 # The collector makes them contiguous. Its copy to the host runs beside the next batch, and is free.
-                for rows in list(maker._batch_arrays(planned, batch, "train")):
-                    rows.values.contiguous()
+                for _, values in maker._batch_arrays(planned, batch, "train").values():
+                    values.contiguous()
     tokens = sum(map(sum, lengths))
     ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE
     parts = {name: seconds * SHARD_TOKENS / tokens for name, seconds in trace.seconds.most_common()}

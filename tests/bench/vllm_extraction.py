@@ -21,9 +21,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.engines.batching import default_batch_tokens
+from dflash_extract.engines.runner import default_batch_tokens
 from dflash_extract.engines.vllm.runner import VllmRunner
-from dflash_extract.write.shards import ShardMaker, read_planned_shard
+from dflash_extract.write.shards import PlannedShard, ShardMaker
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from support.helpers import REAL_MODEL, extract, read_lines, train, write_rows
@@ -72,17 +72,17 @@ def extract_beside_bare_prefill(flags, device):
         rounds[-1][name] += clocks() - began
         return result
 
-    def one_round(maker, claim):
-        planned = read_planned_shard(maker._part, *claim.shard)
+    def one_round(maker, shard):
+        planned = PlannedShard(maker._part, *shard)
         documents = planned.tokens.tensor_split(planned.starts[1:].tolist())
         tokens.append(len(planned.tokens))
         rounds.append(defaultdict(float))
-        ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [claim])]
+        ways = [("bare", prefill, documents), ("whole_shard", fill, maker, [shard])]
         with mock.patch.object(VllmRunner, "forward", lambda *arguments: timed("states_alone", forward, *arguments)):
             for way in ways if len(rounds) % 2 else reversed(ways):
                 timed(*way)
 
-    with mock.patch.object(ShardMaker, "fill", lambda maker, claims: [one_round(maker, each) for each in claims]):
+    with mock.patch.object(ShardMaker, "fill", lambda maker, shards: [one_round(maker, each) for each in shards]):
         facts = extract.json("run", engine="vllm", engine_args=json.dumps(engine_args), **flags)
 
     result = {name: facts[name] for name in ("documents", "tokens", "kernels")}

@@ -5,9 +5,8 @@ from itertools import groupby
 from types import SimpleNamespace
 
 from dflash_extract.inputs.sources import data_files
-from dflash_extract.plan.destination import find_destination
 from dflash_extract.plan.plan import make_plan
-from dflash_extract.plan.request import resolve_request
+from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import ExtractSettings
 from support.helpers import write_rows
 
@@ -17,8 +16,8 @@ def planned(target, folder, rows, **settings):
     data = [str(write_rows(folder / "rows.jsonl", rows))]
     settings = ExtractSettings(model=str(target), data=data, store=folder / "planned", plan_only=True, **settings)
     with data_files(settings) as files:
-        request = resolve_request(settings, files)
-        with make_plan(request, find_destination(request)) as plan:
+        request = Request(settings, files)
+        with make_plan(request, Destination(request)) as plan:
             held = (plan.documents["val"]["line"] - 1).tolist()
             return SimpleNamespace(ids=plan.conversations.ids.tolist(), held=held, conversations=plan.conversations)
 

@@ -48,9 +48,9 @@ CPU_ALL_REDUCE = "/dev/shm/-tp:*-cpushm_*"
 COMMAND = "from dflash_extract.cli import app; app()"
 # Makes vLLM count layers as this package does, which is the mistake that must not reach a store.
 MISCOUNTING = f"""
-from dflash_extract.engines.vllm import arguments
-right = arguments.llm_arguments
-arguments.llm_arguments = lambda pretrained, layers, *rest: right(pretrained, [n - 1 for n in layers], *rest)
+from dflash_extract.engines.vllm import runner
+right = runner.llm_arguments
+runner.llm_arguments = lambda pretrained, layers, *rest: right(pretrained, [n - 1 for n in layers], *rest)
 {COMMAND}
 """
 # The command asks for GPUs to spread a target over. Where there are not two, its ranks share the CPU.
@@ -58,16 +58,16 @@ TWO_RANKS = f"""
 import torch
 from dflash_extract.engines import startup
 if torch.cuda.device_count() < 2:
-    startup.worker_devices = lambda *_, **__: [["cpu", "cpu"]]
+    startup.engine_devices = lambda *_, **__: [["cpu", "cpu"]]
 {COMMAND}
 """
 FIRST_LAYER = """
 import sys, torch
 from dflash_extract.settings import ModelSettings
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.vllm.checks import run_first_layer
+from dflash_extract.engines.vllm.runner import run_first_layer
 pretrained = PretrainedTarget(ModelSettings(model=sys.argv[1]), engine="vllm")
-print(run_first_layer(pretrained, torch.device("cpu"), torch.arange(20, 33)).states.tolist())
+print(run_first_layer(pretrained, torch.device("cpu"), torch.arange(20, 33))[0].tolist())
 """
 
 

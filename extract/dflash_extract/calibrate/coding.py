@@ -1,6 +1,5 @@
 """Decides how a part of a store encodes its hidden states: the codec that the flags name, and that codec's tables."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,7 +19,6 @@ from dflash_shared.terminal import note
 
 NEW_CODECS = ("bf16", "int8", "int4", "int2")  # `joint` is only for the stores that have its tables
 
-_HELD_OUT_ONE_IN = 8
 _LEAST_GAIN_DB = 0.5  # that is worth more tables, which take 460 MB for a 27B target
 
 
@@ -126,21 +124,18 @@ def appended_tables(
     if split.codec != codecs.PRINCIPAL or not split.documents or len(sample.documents) < 2:
         return {}
     if not has_own_tables:
-        held_out, others = sample.hold_out(_HELD_OUT_ONE_IN)
+        held_out, others = sample.hold_out(one_in=8)
         earlier = previous.codec("train", manifest.layers)
-        gain = _gain_db(earlier, fit(manifest, measure(manifest, others, source), device), held_out.measured(source))
+        own = fit(manifest, measure(manifest, others, source), device)
+        errors = []  # each token's, in standardised channels
+        for piece in held_out.measured(source):
+            states = piece[1:].float()
+            decoded = torch.stack([codec.decode(codec.encode(states)) for codec in (earlier, own)])
+            errors.append(((decoded - states) / own.tables["scale"].to(states.device)).flatten(2).norm(dim=2).cpu())
+        del own  # before another set of tables is fitted
+        earlier_error, own_error = torch.cat(errors, dim=1).median(1).values
+        gain = 20 * float((earlier_error / own_error).log10())
         if not gain > _LEAST_GAIN_DB:
             return {}
         note(f"{part} gets codec tables of its own, which decode its data {gain:.1f} dB better")
     return stored_tables(fit(manifest, measure(manifest, sample, source), device))
-
-
-def _gain_db(earlier: codecs.Codec, own: codecs.Codec, pieces: Iterable[Tensor]) -> float:
-    """Compare two codecs' errors on the median token, in standardised channels."""
-    errors = []
-    for piece in pieces:
-        states = piece[1:].float()
-        decoded = torch.stack([codec.decode(codec.encode(states)) for codec in (earlier, own)])
-        errors.append(((decoded - states) / own.tables["scale"].to(states.device)).flatten(2).norm(dim=2).cpu())
-    earlier_error, own_error = torch.cat(errors, dim=1).median(1).values
-    return 20 * float((earlier_error / own_error).log10())

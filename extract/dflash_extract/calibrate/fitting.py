@@ -52,7 +52,15 @@ def fit_principal(statistics: Statistics, token_bytes: int, device: torch.device
     """Fit the codec of `--bits`. The components are found on `device`; statistics and tables are on the CPU."""
     layers, hidden_size = statistics.mean.shape
     scale = channel_scale(statistics.std)
-    covariance = _standardised_covariance(statistics, scale, device)
+    assert statistics.covariance is not None
+    flat_scale = scale.flatten().to(device)
+    covariance = statistics.covariance.to(device, copy=True).div_(flat_scale).div_(flat_scale[:, None])
+
+    # The statistics leave out first tokens, which are huge, but the basis must hold their direction too.
+    # So each is counted here as if it had a usual token's length.
+    first_tokens = ((statistics.first_tokens - statistics.mean) / scale).flatten(1).to(device)
+    first_tokens = F.normalize(first_tokens, dim=1) * math.sqrt(len(covariance))
+    covariance.addmm_(first_tokens.T, first_tokens, alpha=1 / statistics.tokens)
     variances, directions = leading_components(covariance, most_components(layers, hidden_size))
 
     codebooks = [codebook(density) for density in BAND_DENSITIES]
@@ -85,19 +93,6 @@ def _remainder_shape(channels: int, token_bytes: int) -> tuple[int, int]:
         return 0, 1
     density = math.ceil(channels / spare_bytes)
     return math.ceil(channels / density), density
-
-
-def _standardised_covariance(statistics: Statistics, scale: Tensor, device: torch.device) -> Tensor:
-    assert statistics.covariance is not None
-    covariance = statistics.covariance.to(device, copy=True)
-    flat_scale = scale.flatten().to(device)
-    covariance.div_(flat_scale).div_(flat_scale[:, None])
-
-    # The statistics leave out first tokens, which are huge, but the basis must hold their direction too.
-    # So each is counted here as if it had a usual token's length.
-    first_tokens = ((statistics.first_tokens - statistics.mean) / scale).flatten(1).to(device)
-    first_tokens = F.normalize(first_tokens, dim=1) * math.sqrt(len(covariance))
-    return covariance.addmm_(first_tokens.T, first_tokens, alpha=1 / statistics.tokens)
 
 
 def leading_components(covariance: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dflash_extract.engines.batching import MIN_SHARED_TOKENS, OwnTokens, make_batches, make_trees, shared_length
-from dflash_extract.engines.runner import Runner, require_finite
+from dflash_extract.engines.runner import Runner, default_batch_tokens, require_finite
 from dflash_shared.devices import tf32_matmuls
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.layout import Manifest, SplitInfo
@@ -128,16 +128,16 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     return Sample(name, [*kept, drawn[-1]], split.documents // len(drawn), shares_prefixes=split.rows < split.tokens)
 
 
-def computed_by(target: Runner, batch_tokens: int, sample: Sample) -> Iterator[tuple[np.ndarray, Tensor]]:
+def computed_by(target: Runner, asked_tokens: int | None, sample: Sample) -> Iterator[tuple[np.ndarray, Tensor]]:
     """A `StateSource` that runs the target. Trees run one by one, so that the result does not depend on packing."""
+    default = default_batch_tokens(target.device.type)
+    batch_tokens = min(default, asked_tokens or default)
     own_tokens = [document.tokens[own.position :] for document, own in zip(sample.documents, sample.owned, strict=True)]
     tokens = torch.from_numpy(np.concatenate(own_tokens))
     for tree in make_trees(sample.owned):
         for batch in make_batches([tree], target, batch_tokens):
-            states = target.forward([tokens[offsets] for offsets in batch.rows], 1, batch.lineage)
-            if batch.wanted is not None:
-                states = states.only(torch.from_numpy(batch.wanted))
-            offsets = batch.stored_rows.numpy()
+            states = batch.run(target, tokens)
+            offsets = batch.stored_offsets.numpy()
             is_finite = states.is_finite()
             require_finite(is_finite, sample.documents[sample.owners(offsets)[int(is_finite.int().argmin())]].name)
             for first in range(0, len(offsets), batch_tokens):  # an engine may have taken a long document at once

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,6 @@ _UNHASHED_KEYS = {"base_model_name_or_path", "revision", "peft_version", "infere
 _TOKEN_TABLE = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
-_PROBE_TOKENS = 16
 # The relative error that merging may cause in the logits. It rounds each weight once more.
 _FLOAT32_TOLERANCE = 0.002
 _HALF_TOLERANCE = 0.2
@@ -85,8 +85,13 @@ class Adapter:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the base's fingerprint, the adapter's config and all its weights."""
-        if self.base == self.checkpoint:
-            self._require_unmerged_base()
+        # An adapter is often left beside the weights that it was merged into, and would then be applied twice.
+        with suppress(OSError):  # its base's folder has moved
+            named = self._named_base() if self.base == self.checkpoint else self.base
+            if named != self.base and named.fingerprint != self.base.fingerprint:
+                problem = f"lies beside other weights than those of its base {named.name}, which may have it merged in"
+                raise self.error(problem, "give a folder with only the adapter or only the weights")
+
         config = {key: value for key, value in self.config_values.items() if key not in _UNHASHED_KEYS}
         for key in ("target_modules", "exclude_modules", "feedforward_modules"):  # peft saves sets in any order
             if isinstance(config.get(key), list):
@@ -165,7 +170,7 @@ class Adapter:
         if report.missing_keys:
             raise self.error(f"lacks the weight {min(report.missing_keys)}", fix)
 
-        probe = torch.linspace(0, min(old_size, self.vocab_size or old_size) // 2, _PROBE_TOKENS).long()
+        probe = torch.linspace(0, min(old_size, self.vocab_size or old_size) // 2, steps=16).long()
         inputs = {"input_ids": probe[None].to(model.device), "use_cache": False}
         expected = model(**inputs).logits[0].float()
         _untie_adapted_lm_head(model)
@@ -205,19 +210,6 @@ class Adapter:
             return base
         except OSError as error:
             raise OSError(f"{name}: {reason(error)}") from None
-
-    def _require_unmerged_base(self) -> None:
-        """An adapter is often left beside the weights that it was merged into, and would then be applied twice."""
-        try:
-            named = self._named_base()
-            if named == self.checkpoint or named.fingerprint == self.base.fingerprint:
-                return
-        except OSError:  # the folder has moved
-            return
-        raise self.error(
-            f"lies beside other weights than those of its base {named.name}, which may have it merged in",
-            "give a folder with only the adapter or only the weights",
-        )
 
 
 def _rope_of(config: Any) -> dict[str, Any]:

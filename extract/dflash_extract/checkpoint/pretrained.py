@@ -22,9 +22,10 @@ from dflash_extract.checkpoint.adapter import find_adapter
 from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
+from dflash_shared.engines import architectures_of
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.s3_mirror import for_reading
-from dflash_shared.store.layout import Manifest, relevant_config
+from dflash_shared.store.layout import Manifest, TargetInfo, config_hash, relevant_config
 
 # The quantisations that transformers can dequantise, each with its config class there.
 QUANTISATIONS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config", "compressed-tensors": "CompressedTensorsConfig"}
@@ -33,6 +34,11 @@ _ONLY_WITH_VLLM = "compressed-tensors"  # it needs a package that only vLLM's en
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _TEMPLATE_FILE = "chat_template.jinja"
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+# Such as image_token_id, video_token_index and img_context_token_id, but not image_start_token_id.
+_PLACEHOLDER_KEY = re.compile(
+    r"(image|img|video|audio|sound|speech|vision|media)_((context_|placeholder_|patch_|latent_)?token|patch)_(id|index)"
+)
 
 
 class PretrainedTarget:
@@ -77,24 +83,21 @@ class PretrainedTarget:
         )
         self.quant_method: str | None = self.quantisation.get("quant_method")
         self.family: str = self.text_config.model_type
-        self.vocab_size = self._size("unpadded_vocab_size", "vocab_size")  # the tokens that it can predict
+        for key in ("vocab_size", "num_hidden_layers"):
+            if not getattr(self.text_config, key, None):
+                raise self.unsupported(f"its config has no {key}, so it is not one stack of layers over tokens")
+        self.vocab_size: int = getattr(self.text_config, "unpadded_vocab_size", None) or self.text_config.vocab_size
         if self.adapter and (resized := self.adapter.vocab_size) and resized != self.text_config.vocab_size:
             self.vocab_size = text_values["vocab_size"] = resized
-        self.num_layers = self._size("num_hidden_layers")
+        self.num_layers: int = self.text_config.num_hidden_layers
+        size = getattr(self.text_config, "intermediate_size", None)  # some have none, and some one for each layer
+        self.intermediate_size = size if isinstance(size, int) else None
         self.rope: dict[str, Any] = getattr(self.text_config, "rope_parameters", None) or {}
-
-    @property
-    def max_positions(self) -> int | None:
-        """The longest document that the target accepts, or None if it has no limit."""
         positions = getattr(self.text_config, "max_position_embeddings", None)
-        return positions if positions and positions > 0 else None
-
-    @property
-    def rope_switch(self) -> int | None:
-        """The padded length beyond which LongRoPE changes every position's rotation. Other targets have None."""
-        if self.rope.get("rope_type") != "longrope":
-            return None
-        return self.rope.get("original_max_position_embeddings")
+        self.max_positions: int | None = positions if positions and positions > 0 else None  # its context length
+        # Beyond this padded length, LongRoPE changes every position's rotation. Other targets have None.
+        is_longrope = self.rope.get("rope_type") == "longrope"
+        self.rope_switch: int | None = self.rope.get("original_max_position_embeddings") if is_longrope else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -102,15 +105,6 @@ class PretrainedTarget:
         self.require_loadable()
         with self.reading_weights():
             return (self.adapter or self.checkpoint).fingerprint
-
-    @property
-    def remote_code(self) -> bool:
-        """Whether the config, the model or the tokenizer is a class from the repository's own code."""
-        if not self.settings.trust_remote_code:
-            return False
-        modules = [type(part).__module__ for part in (self.config, self.optional_tokenizer)]
-        has_own_model = self.auto_class.__name__ in getattr(self.config, "auto_map", ())
-        return has_own_model or any(module.startswith("transformers_modules") for module in modules)
 
     @cached_property
     def meta_model(self) -> Any:
@@ -171,8 +165,18 @@ class PretrainedTarget:
     @cached_property
     def template(self) -> str | None:
         """The chat template: that of `--chat-template`, else the tokenizer's, else a multimodal processor's."""
-        if self.settings.chat_template:
-            return _read_template(self.settings.chat_template)
+        if file := self.settings.chat_template:
+            try:
+                with for_reading(file) as local:
+                    text = local.read_text(encoding="utf-8-sig")
+            except UnicodeError:
+                raise DFlashError(f"--chat-template {file} is not UTF-8 text; save it as UTF-8") from None
+            # Any text is valid Jinja, so the wrong file would silently stand in for every conversation.
+            is_json = re.match(r'\s*\{\s*"', text)
+            if is_json or "messages" not in text:
+                raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give a .jinja file")
+            return text
+
         tokenizer = self.optional_tokenizer
         if tokenizer is not None and tokenizer.chat_template:
             return tokenizer.get_chat_template()
@@ -208,6 +212,43 @@ class PretrainedTarget:
             named = getattr(place, "eos_token_id", None)
             ids += named if isinstance(named, list) else [named]
         return [token for token in dict.fromkeys(ids) if token is not None and token < self.vocab_size]
+
+    def provisional_info(self, stop_ids: list[int]) -> TargetInfo:
+        """Describe the target for a store's manifest. What only the weights can tell has a placeholder."""
+        config = self.text_config
+        has_experts = any(getattr(config, key, None) for key in _EXPERT_COUNT_KEYS)
+        # A target that mixes sliding and full attention may have a RoPE for each kind of layer.
+        rope = self.rope.get("full_attention") or self.rope
+        modules = [type(part).__module__ for part in (self.config, self.optional_tokenizer)]
+        has_own_model = self.auto_class.__name__ in getattr(self.config, "auto_map", ())
+        has_own_code = has_own_model or any(module.startswith("transformers_modules") for module in modules)
+        return TargetInfo(
+            model=self.name,
+            revision=self.revision,
+            fingerprint="",
+            model_type=self.config.model_type,
+            architectures=architectures_of(self.config_values),
+            dtype=self.dtype,
+            num_layers=self.num_layers,
+            width=config.hidden_size,
+            vocab_size=self.vocab_size,
+            intermediate_size=None if has_experts else self.intermediate_size,
+            max_positions=self.max_positions,
+            rope_theta=rope.get("rope_theta"),
+            bos_token_id=getattr(config, "bos_token_id", None),
+            stop_token_ids=stop_ids,
+            spare_token_ids=self._spare_token_ids(),
+            embedding_scale=1.0,
+            logit_scale=1.0,
+            logit_cap=None,
+            tied_head=bool(getattr(self.config, "tie_word_embeddings", False)),
+            head_bias=False,
+            config_hash=config_hash(self.config_values),
+            remote_code=self.settings.trust_remote_code and has_own_code,
+            base_model=self.base_model,
+            base_revision=self.base_revision,
+            tokenizer_size=len(self.optional_tokenizer or ()) or None,
+        )
 
     def require_loadable(self) -> None:
         """Refuse what the engine would not load as it is meant, before any of the checkpoint's weights are fetched."""
@@ -287,12 +328,17 @@ class PretrainedTarget:
             f"{subject} is quantised with {method}, and only {' and '.join(supported)} can be dequantised; {fix}"
         )
 
-    def _size(self, *keys: str) -> int:
-        """The value of the first of these keys that the text model's config sets."""
-        for key in keys:
-            if size := getattr(self.text_config, key, None):
-                return size
-        raise self.unsupported(f"its config has no {keys[-1]}, so it is not one stack of layers over tokens")
+    def _spare_token_ids(self) -> list[int]:
+        """Ids that ordinary text never yields, in order of preference as a drafter's mask token."""
+        tokenizer = self.optional_tokenizer
+        if tokenizer is None:
+            return []
+        first_unassigned = len(tokenizer)  # an embedding often has more rows than the tokenizer has tokens
+        special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        candidates = [tokenizer.mask_token_id, first_unassigned, *sorted(special, reverse=True)]
+        in_use = {*self.stop_ids, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+        spare = [token for token in candidates if token is not None and token not in in_use]
+        return [token for token in spare if token < self.vocab_size][:64]
 
     def _optional_file(self, name: str) -> Path | None:
         return next(filter(None, (each.optional_file(name) for each in self._checkpoints)), None)
@@ -315,14 +361,14 @@ class PretrainedTarget:
             raise DFlashError(f"--model {self.settings.model} {failure} ({reason(error)}); {fix}") from None
 
 
-def _read_template(file: Path | str) -> str:
-    try:
-        with for_reading(file) as local:
-            text = local.read_text(encoding="utf-8-sig")
-    except UnicodeError:
-        raise DFlashError(f"--chat-template {file} is not UTF-8 text; save it as UTF-8") from None
-    # Any text is valid Jinja, so the wrong file would silently stand in for every conversation.
-    is_json = re.match(r'\s*\{\s*"', text)
-    if is_json or "messages" not in text:
-        raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give a .jinja file")
-    return text
+def placeholder_tokens(pretrained: PretrainedTarget) -> dict[int, str]:
+    """Return the ids whose embeddings a multimodal target replaces by an image's or a sound's, each with its key."""
+    found: dict[int, str] = {}
+    configs: list[dict[str, Any]] = [(pretrained.thinker_config or pretrained.config).to_dict()]
+    while configs:
+        for key, value in configs.pop(0).items():
+            if isinstance(value, dict):
+                configs.append(value)
+            elif isinstance(value, int) and 0 <= value < pretrained.vocab_size and _PLACEHOLDER_KEY.fullmatch(str(key)):
+                found.setdefault(value, key)
+    return found

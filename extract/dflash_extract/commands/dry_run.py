@@ -3,20 +3,22 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from dflash_extract.calibrate.coding import NEW_CODECS, Coding
-from dflash_extract.checkpoint.info import gpu_needs
-from dflash_extract.engines.batching import default_batch_tokens
-from dflash_extract.engines.transformers.packing import is_packed_family
+from dflash_extract.engines.runner import default_batch_tokens
+from dflash_extract.engines.transformers.packing import PACKED_FAMILIES
 from dflash_extract.inputs.sources import data_files
-from dflash_extract.plan.destination import find_destination
 from dflash_extract.plan.plan import make_plan
-from dflash_extract.plan.request import resolve_request
+from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.sizing import data_bytes, fixed_bytes, free_bytes, readable
 from dflash_shared.store import codecs, principal
+from dflash_shared.store.lookup import own_lengths, teacher_tokens
 
 _LISTED_BITS = (1.5, 1.0, 0.6)
+_ASSUMED_TFLOPS = 500  # assumed, not measured; a trace of the 27B recipe gives an H100 nearly 600 at best
+_LOGIT_BYTES = 2 << 30  # a chunk of the teacher's logits, and their temporaries
 
 
 def dry_run(settings: ExtractSettings) -> dict[str, Any]:
@@ -26,17 +28,17 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     elif settings.device.startswith("cuda:"):
         settings = settings.model_copy(update={"device": "cpu"})
     with data_files(settings) as files:
-        request = resolve_request(settings, files)
-        destination = find_destination(request)
+        request = Request(settings, files)
+        destination = Destination(request)
         with make_plan(request, destination) as plan:
             manifest, documents = plan.manifest, plan.documents
-    settings, config, own = request.settings, request.pretrained.text_config, destination.coding
+    own = destination.coding
     index = np.concatenate(list(documents.values()))
     tokens = int(index["length"].sum())
 
     others = []
     if not destination.earlier:  # an appended part has no choice
-        shape = (len(request.layers), config.hidden_size)
+        shape = (len(request.layers), request.pretrained.text_config.hidden_size)
         others = [Coding.for_new_store(name, None, *shape) for name in NEW_CODECS]
         for bits in _LISTED_BITS:
             if principal.token_bytes(bits, *shape) >= principal.MIN_TOKEN_BYTES:
@@ -47,8 +49,6 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         fixed, data = fixed_bytes(coded), data_bytes(coded, documents)
         sizes[coding] = {"bytes": fixed + data, "fixed_bytes": fixed, "bytes_per_token": data / tokens}
 
-    batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")  # the estimates are for a GPU on any machine
-    caches_prefixes = settings.engine == "transformers" and settings.pack and is_packed_family(config)
     return {
         **manifest.rows,
         "documents": len(index),
@@ -59,13 +59,49 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         "serving_engines": request.serving_engines,
         "layers": request.layers,
         "codec": own.name,
-        "bits": settings.bits,
+        "bits": request.settings.bits,
         "shards": len(manifest.shards()),
         "bytes": sizes[own]["bytes"],
         "free_bytes": free_bytes(request.store),
         "codecs": {coding.name: size for coding, size in sizes.items() if not coding.bits or coding == own},
         "by_bits": {f"{coding.bits:g}": size for coding, size in sizes.items() if coding.bits},
-        **gpu_needs(request.pretrained, index, len(request.layers), batch_tokens, settings.top_k, caches_prefixes),
+        **_gpu_needs(request, index),
+    }
+
+
+def _gpu_needs(request: Request, index: np.ndarray) -> dict[str, Any]:
+    """Estimate a GPU's work and memory from the config and the plan, on any machine. index: of `layout.DOCUMENT`."""
+    settings, pretrained = request.settings, request.pretrained
+    config = pretrained.text_config
+    hidden_size = config.hidden_size
+    has_prefix_cache = settings.engine == "transformers" and settings.pack and config.model_type in PACKED_FAMILIES
+
+    # Count the decoder's weights that multiply one token. Only the experts that it is routed to do so.
+    experts_per_token = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    weights = 0
+    for name, weight in pretrained.meta_model.get_decoder().named_parameters():
+        is_embedding = weight.shape[:1] == (config.vocab_size,)
+        is_stack_of_experts = ".experts." in name and weight.ndim == 3
+        if not is_embedding:
+            weights += (weight[:experts_per_token] if experts_per_token and is_stack_of_experts else weight).numel()
+    flops = 2 * weights * int((own_lengths(index) if has_prefix_cache else index["length"]).sum())
+    if settings.top_k:  # the LM head runs only for the teacher, and so only on supervised tokens
+        flops += 2 * pretrained.vocab_size * hidden_size * teacher_tokens(index)
+
+    # A batch holds its states, plus the larger of what a layer and the codec need. These are bytes for one token.
+    channels = len(request.layers) * hidden_size
+    states = 2 * channels * pretrained.value_bytes  # once as they are captured, and once stacked
+    in_a_layer = (3 * (pretrained.intermediate_size or 4 * hidden_size) + 8 * hidden_size) * pretrained.value_bytes
+    in_the_codec = 3 * channels * torch.float32.itemsize
+    batch_tokens = settings.batch_tokens or default_batch_tokens("cuda")
+    largest_batch = batch_tokens if has_prefix_cache else max(batch_tokens, int(index["length"].max()))
+    batch_bytes = largest_batch * (states + max(in_a_layer, in_the_codec)) + _LOGIT_BYTES
+    return {
+        "weight_bytes": pretrained.weight_bytes(),
+        "device_memory_bytes": pretrained.weight_bytes() + batch_bytes,
+        "flops": flops,
+        "assumed_tflops": _ASSUMED_TFLOPS,
+        "gpu_hours": flops / (_ASSUMED_TFLOPS * 1e12) / 3600,
     }
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dflash_extract.engines.prefix_cache import Chunk, PrefixCache, offsets_through
-from dflash_extract.engines.runner import Runner
+from dflash_extract.engines.runner import Runner, States
 
 # A shorter prefix is stored again. Sharing it would save a few tokens, and cost every reader another Zarr chunk of 64.
 MIN_SHARED_TOKENS = 16
@@ -44,18 +44,22 @@ class OwnTokens:
 class Batch:
     """One forward pass."""
 
-    rows: list[np.ndarray]  # the offsets of each document's or chunk's tokens
-    lineage: PrefixCache | None = None
+    offsets: list[np.ndarray]  # of each document's or chunk's tokens
+    cache: PrefixCache | None = None
     wanted: np.ndarray | None = None  # the indices, among all its tokens, of those that are stored; None is all
 
     @property
-    def stored_rows(self) -> Tensor:
-        offsets = np.concatenate(self.rows)
+    def stored_offsets(self) -> Tensor:
+        offsets = np.concatenate(self.offsets)
         return torch.from_numpy(offsets if self.wanted is None else offsets[self.wanted])
 
-
-def default_batch_tokens(device_type: str) -> int:
-    return 16384 if device_type == "cuda" else 2048
+    def run(self, target: Runner, tokens: Tensor, multiple: int = 1) -> States:
+        """Return the states at `stored_offsets`. tokens: the shard's ids, by offset."""
+        states = target.forward([tokens[offsets] for offsets in self.offsets], multiple, self.cache)
+        if self.wanted is None:
+            return states
+        wanted = torch.from_numpy(self.wanted)
+        return States(*(each[wanted.to(each.device, non_blocking=True)] for each in (states.hidden, states.final)))
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -94,15 +98,13 @@ def make_trees(documents: Sequence[OwnTokens]) -> list[Tree]:
 
 
 def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> Iterator[Batch]:
-    """The batches must be run in this order."""
+    """Yield the batches, which must be run in this order."""
     batch_tokens = min(batch_tokens, target.max_batch_tokens or batch_tokens)
-    if target.has_prefix_cache:
-        return _batches_of_chunks(trees, batch_tokens)
-    return _batches_of_documents(trees, target, batch_tokens)
+    if not target.has_prefix_cache:
+        yield from _batches_of_documents(trees, target, batch_tokens)
+        return
 
-
-def _batches_of_chunks(trees: Sequence[Tree], batch_tokens: int) -> Iterator[Batch]:
-    """A tree that fits a batch stays in one. Larger ones are spread over successive batches."""
+    # A tree that fits a batch stays in one. Larger ones are spread over successive batches.
     limit = max(batch_tokens, MIN_BATCH_TOKENS)
     large = [chunk for tree in trees if _size(tree) > limit for chunk in tree]
     small = [tree for tree in trees if _size(tree) <= limit]

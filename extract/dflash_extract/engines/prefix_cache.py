@@ -61,14 +61,19 @@ def sequence_bounds(lengths: Sequence[int], device: torch.device) -> tuple[Tenso
         return bounds, bounds.to(device, non_blocking=True, copy=True)
 
 
-@dataclass(frozen=True)
 class Level:
     """The chunks at one depth of a batch's trees. A recurrent layer can run them in one call."""
 
-    chunks: list[Chunk]
-    tokens: Tensor  # their indices in the packed sequence
-    bounds: tuple[Tensor, Tensor]  # from `sequence_bounds`
-    blocks: Tensor  # [blocks, 2]: a chunk's number, and that of a block within it
+    def __init__(self, chunks: list[Chunk], ends: dict[Chunk, int], device: torch.device) -> None:
+        self.chunks = chunks
+        tokens = torch.cat([torch.arange(ends[chunk] - chunk.length, ends[chunk]) for chunk in chunks])
+        self.tokens = tokens.to(device, non_blocking=True)  # their indices in the packed sequence
+        self.bounds = sequence_bounds([chunk.length for chunk in chunks], device)
+        # flash-linear-attention would work these out again in every layer, and synchronise each time.
+        blocks = []
+        for number, chunk in enumerate(chunks):
+            blocks += [(number, block) for block in range(math.ceil(chunk.length / _FLA_BLOCK))]
+        self.blocks = torch.tensor(blocks).to(device, non_blocking=True)
 
 
 class PrefixCache:
@@ -133,19 +138,9 @@ class PrefixCache:
             for chunk in self.chunks:
                 depths[chunk] = depths.get(chunk.parent, -1) + 1
                 by_depth[depths[chunk]].append(chunk)
-            self._levels[device] = [self._level(chunks, device) for chunks in by_depth.values()]
+            ends = dict(zip(self.chunks, accumulate(chunk.length for chunk in self.chunks), strict=True))
+            self._levels[device] = [Level(chunks, ends, device) for chunks in by_depth.values()]
         return self._levels[device]
-
-    def _level(self, chunks: list[Chunk], device: torch.device) -> Level:
-        ends = dict(zip(self.chunks, accumulate(chunk.length for chunk in self.chunks), strict=True))
-        tokens = torch.cat([torch.arange(ends[chunk] - chunk.length, ends[chunk]) for chunk in chunks])
-        bounds = sequence_bounds([chunk.length for chunk in chunks], device)
-        # flash-linear-attention would work these out again in every layer, and synchronise each time.
-        blocks = []
-        for number, chunk in enumerate(chunks):
-            blocks += [(number, block) for block in range(math.ceil(chunk.length / _FLA_BLOCK))]
-        device_blocks = torch.tensor(blocks).to(device, non_blocking=True)
-        return Level(chunks, tokens.to(device, non_blocking=True), bounds, device_blocks)
 
     def _gather_indices(self, window: int | None, device: torch.device) -> tuple[Tensor, Sequence[Tensor], Tensor]:
         """For `update`: which of the batch's tokens go into `past`, and which of those each chunk reads or are kept."""

@@ -1,24 +1,31 @@
-"""Starting the engine that `--engine` names, and checking it against a store that is resumed or appended to.
+"""Starts the engine that `--engine` names on a worker's devices, and checks it against the store that it extends.
 
 A store may have been begun on another device, or with other kernels. Most kernels differ only in their rounding, and
 a change gets a note. FP8 activations change the states by more than that, so a store never mixes them with others.
 """
 
+import math
+import os
+from collections.abc import Callable
+
 import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.placement import worker_devices
-from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner
+from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner, relative_errors
 from dflash_extract.engines.transformers.runner import TransformersRunner
-from dflash_extract.engines.vllm.arguments import checked_engine_args, vllm_version
-from dflash_extract.engines.vllm.runner import VllmRunner
+from dflash_extract.engines.vllm.runner import VllmRunner, checked_engine_args, vllm_version
 from dflash_extract.settings import ExtractSettings
+from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
+from dflash_shared.processes import launched_rank, require_one_launcher
 from dflash_shared.storage.location import Location
 from dflash_shared.store.layout import PLANNED, Manifest
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
+RUNNERS: dict[str, Callable[..., Runner]] = {"transformers": TransformersRunner, "vllm": VllmRunner}
+# Of a GPU's memory; the rest is for activations. vLLM also needs a KV cache, and shares the first GPU with the worker.
+_WEIGHT_SHARE = {"transformers": 0.8, "vllm": 0.65}
 _PROBE_TOKENS = 64
 # The relative error that rounding can explain. In 16 bits, it reaches 0.1 through 64 layers.
 _FLOAT32_TOLERANCE = 0.02
@@ -27,7 +34,7 @@ _HALF_TOLERANCE = 0.2
 
 def require_usable_engine(settings: ExtractSettings, pretrained: PretrainedTarget) -> None:
     """Refuse what the engine cannot do, before any data is read."""
-    require_engine_args(settings.engine, settings.engine_args)
+    checked_engine_args(settings.engine, settings.engine_args)
     if settings.engine != "vllm":
         return
     if not settings.pack:
@@ -42,18 +49,34 @@ def require_usable_engine(settings: ExtractSettings, pretrained: PretrainedTarge
         vllm_version()
 
 
-def require_engine_args(engine: str, engine_args: dict[str, object] | None) -> None:
-    if engine_args and engine != "vllm":
-        raise DFlashError("--engine-args are for vLLM; add --engine vllm, or leave them out")
-    checked_engine_args(engine_args)
-
-
 def engine_devices(
     pretrained: PretrainedTarget, device: str, workers: int | None, gpus_per_worker: int | None
 ) -> list[list[str]]:
-    """`worker_devices` for this target and its engine."""
-    in_vllm = pretrained.engine == "vllm"
-    return worker_devices(device, pretrained.weight_bytes, workers, gpus_per_worker, in_vllm=in_vllm)
+    """List the devices of this process, and then those of each worker that it starts. Under torchrun it starts none."""
+    require_one_launcher(workers)
+    if device not in ("auto", "cuda") or not torch.cuda.is_available():
+        if gpus_per_worker and gpus_per_worker > 1:
+            raise DFlashError("--gpus-per-worker needs several visible GPUs and --device auto; leave it out")
+        return [[str(pick_device(device))]] * (workers or 1)
+
+    visible = torch.cuda.device_count()
+    if gpus_per_worker is None:
+        room = _WEIGHT_SHARE[pretrained.engine] * torch.cuda.get_device_properties(0).total_memory
+        needed = math.ceil(pretrained.weight_bytes() / room)
+        if pretrained.engine == "vllm":  # a power of two divides the target's attention heads
+            needed = 2 ** math.ceil(math.log2(needed))
+        gpus_per_worker = min(needed, visible)  # a tight fit is worth a try when there are no more GPUs
+
+    _, world_size = launched_rank()
+    first = int(os.environ.get("LOCAL_RANK", 0)) if world_size > 1 else 0
+    count = first + 1 if world_size > 1 else workers or max(1, visible // gpus_per_worker)
+    if count * gpus_per_worker > visible:
+        raise DFlashError(
+            f"{count} workers with {gpus_per_worker} GPUs each need more than the {visible} that are visible; "
+            "use fewer workers or a lower --gpus-per-worker"
+        )
+    names = [f"cuda:{index}" for index in range(visible)]
+    return [names[worker * gpus_per_worker : (worker + 1) * gpus_per_worker] for worker in range(first, count)]
 
 
 def open_target(
@@ -62,8 +85,7 @@ def open_target(
     # vLLM sets memory aside for a full batch, so its batches are kept to the size of a shard.
     batch_tokens = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
     options = EngineOptions(settings.max_length, batch_tokens, settings.compile, settings.engine_args, settings.pack)
-    runner_class = VllmRunner if pretrained.engine == "vllm" else TransformersRunner
-    return runner_class(pretrained, layers, devices, options)
+    return RUNNERS[pretrained.engine](pretrained, layers, devices, options)
 
 
 def require_same_rounding(target: Runner, manifest: Manifest, place: Location) -> None:
@@ -96,14 +118,11 @@ def require_same_states(target: Runner, part: Part, max_length: int) -> None:
     codec = part.codec(split, manifest.layers)
     length = min(_PROBE_TOKENS, max_length)  # vLLM takes no longer document
     fresh = target.forward([tokens[:length]]).hidden.float().cpu()
-
-    def error_of(encoded: list[torch.Tensor]) -> float:
-        return ((codec.decode(encoded) - fresh).norm(dim=-1) / fresh.norm(dim=-1)).median().item()
-
-    error = error_of([arrays[name][:length] for name in names])
+    error = relative_errors(codec.decode([arrays[name][:length] for name in names]), fresh).median().item()
+    codec_error = relative_errors(codec.decode(codec.encode(fresh)), fresh).median().item()
     is_float32 = manifest.target.dtype == "float32" and target.dtype == torch.float32
     is_precise = is_float32 and AS_PUBLISHED not in target.kernels.values()
-    if error > 1.5 * error_of(codec.encode(fresh)) + (_FLOAT32_TOLERANCE if is_precise else _HALF_TOLERANCE):
+    if error > 1.5 * codec_error + (_FLOAT32_TOLERANCE if is_precise else _HALF_TOLERANCE):
         raise DFlashError(
             f"{part.location} holds states that are {error:.0%} away from those of --model, so other weights made it; "
             "extract it anew, or use another --store"

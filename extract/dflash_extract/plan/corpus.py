@@ -7,14 +7,13 @@ come out the same as in one extraction.
 
 import hashlib
 import json
+import sys
 import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from dflash_extract.conversations.fields import Unread
 from dflash_extract.inputs.files import draw_records
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.plan.request import Request
-from dflash_extract.tokenise.counts import counting_records
+from dflash_extract.tokenise.counts import RecordCounts, counting_records
 from dflash_extract.tokenise.encoder import Encoder
 from dflash_extract.tokenise.pool import encode_and_count
 from dflash_shared.conversations import answers_in, short_hash
@@ -34,87 +33,87 @@ from dflash_shared.store.reader import Store
 NEW = -2  # see `_match_stored`
 STORED = -1
 
-# In the spool, a document is its token ids and then its loss mask.
 _ID_BYTES = 4
-_MASK_BYTES = 1
 _MOST_SOURCES = 10_000
 _MOST_DISPLACED = 0.1  # of a file's records, that may have the usual column in place of an inherited one
 _SAMPLE_POOL = 100_000  # records among which a sample is split; in more, the cap would leave it little to validate on
 
 
 class Spool:
-    """A file in `folder` that has no name, so that not even a kill leaves it behind. Its errors name the folder."""
+    """Documents end to end, each as its int32 token ids and then its loss mask. Errors name the folder.
+
+    The file has no name, so that not even a kill leaves it behind.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.length = 0  # in tokens
         with accessing("write the tokens to a temporary file in", folder):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def write(self, content: bytes) -> None:
+    def append(self, ids: np.ndarray, mask: np.ndarray) -> None:
         with accessing("write the tokens to a temporary file in", self._folder):
-            self._file.write(content)
-
-    def flush(self) -> None:
-        with accessing("write the tokens to a temporary file in", self._folder):
+            self._file.write(ids.tobytes() + mask.tobytes())
             self._file.flush()
+        self.length += len(ids)
 
-    def read(self, offset: int, size: int) -> bytes:
-        with accessing("read the tokens from a temporary file in", self._folder):
-            self._file.seek(offset)
-            return self._file.read(size)
+    def tokens(self, document: np.void, begin: int = 0, end: int = sys.maxsize) -> np.ndarray:
+        """Return a document's ids between two positions, as far as it reaches."""
+        count = max(0, min(end, int(document["length"])) - begin)
+        return np.frombuffer(self._read(document, _ID_BYTES * begin, _ID_BYTES * count), "<i4")
+
+    def loss_mask(self, document: np.void) -> np.ndarray:
+        length = int(document["length"])
+        return np.frombuffer(self._read(document, _ID_BYTES * length, length), bool)
 
     def close(self) -> None:
         with suppress(OSError):  # it tries a failed write once more, and nobody needs those bytes now
             self._file.close()
 
+    def _read(self, document: np.void, offset: int, size: int) -> bytes:
+        with accessing("read the tokens from a temporary file in", self._folder):
+            self._file.seek((_ID_BYTES + 1) * int(document["start"]) + offset)
+            return self._file.read(size)
 
-@dataclass(frozen=True)
+
 class Corpus:
-    """Documents end to end, in the order of the files."""
+    """The request's documents in the order of the files, with their tokens in `spool`. `earlier`: the store's parts."""
 
-    spool: Spool
-    index: np.ndarray  # a `layout.DOCUMENT` for each document; `start` counts the tokens before it
-    answers: np.ndarray  # a `layout.ANSWER` for each run of supervised tokens
-    links: np.ndarray  # for each answer, the hashes of its prompt and its exchange
-    records: np.ndarray  # for each document, the number of the record that gave it
-    draws: np.ndarray  # for each document, its record's place in the draw of `--sample`, or else 0
-    matches: np.ndarray  # for each document, what `_match_stored` says
-    sources: list[Source]
-    digest: str  # of all the tokens, masks, openings and sources' names, and of the draws and matches
-    summary: dict[str, Any]  # how many records were read, left out or changed
-    stop_ids: list[int]  # the checkpoint's stop tokens, then the chat template's end of turn if it is not among them
+    def __init__(self, request: Request, spool: Spool, earlier: list[Part]) -> None:
+        self.spool = spool
+        with counting_records(request.settings, request.files) as counts:
+            self._tokenise(request, counts)
+            contents = _content_hashes(self.index, self.answers)
+            source_names = [self.sources[source].source_name for source in self.index["source"].tolist()]
+            self.matches = np.full(len(contents), NEW, "<i8")  # for each document, what `_match_stored` says
+            if earlier:
+                store = Store(earlier)
+                self.matches = _match_stored(store, source_names, contents, self.draws.argsort(kind="stable"))
+                if not request.settings.source_column:
+                    self._require_names_for_copies(store)
+            with_new = {self.sources[source].file for source in np.unique(self.index["source"][self.matches == NEW])}
+            counts.mark_unused({source.file for source in self.sources} - with_new)
+            counts.report_and_raise()
+        self.counts = counts.facts()  # of the records that were read, left out or changed
 
-    def tokens(self, document: np.void) -> np.ndarray:
-        return np.frombuffer(self.token_bytes(document, 0, int(document["length"])), "<i4")
+        hashed = np.stack([contents, self.index["opening"], self.draws, self.matches])
+        self.digest = hashlib.sha256(json.dumps(source_names).encode() + hashed.tobytes()).hexdigest()
 
-    def token_bytes(self, document: np.void, begin: int, end: int) -> bytes:
-        """Return the ids between two positions, as far as the document reaches."""
-        offset = (_ID_BYTES + _MASK_BYTES) * int(document["start"]) + _ID_BYTES * begin
-        return self.spool.read(offset, _ID_BYTES * max(0, min(end, int(document["length"])) - begin))
-
-    def loss_mask(self, document: np.void) -> np.ndarray:
-        length = int(document["length"])
-        offset = (_ID_BYTES + _MASK_BYTES) * int(document["start"]) + _ID_BYTES * length
-        return np.frombuffer(self.spool.read(offset, _MASK_BYTES * length), bool)
-
-
-def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corpus:
-    """Tokenise the request's files into `spool`. `earlier` are the parts that the store has."""
-    settings = request.settings
-    # Flat arrays of int64 take far less memory than lists would for millions of documents.
-    index, answers, links, records = array("q"), array("q"), array("q"), array("q")
-    source_numbers: dict[tuple[str, str, str, str], int] = {}  # by the arguments of `_source`
-    names: set[str] = set()
-    records_by_file: Counter[str] = Counter()
-    displaced: Counter[tuple[str, str, str]] = Counter()
-    start = 0
-    encoder = Encoder(request.pretrained, settings, settings.max_length)
-    with counting_records(settings, request.files) as summary:
+    def _tokenise(self, request: Request, counts: RecordCounts) -> None:
+        settings = request.settings
         are_all_named = all(file.entry and file.entry.is_named for file in request.files)
-        summary.needs_source_column = "source_column" not in request.inherited or not are_all_named
+        counts.needs_source_column = "source_column" not in request.inherited or not are_all_named
+        encoder = Encoder(request.pretrained, settings, settings.max_length)
         inputs, draws = draw_records(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)
         is_drawn = None if draws is None else draws < settings.sample
-        for number, encoded in enumerate(encode_and_count(inputs, encoder, Encoder.documents, summary, is_drawn)):
+
+        # Flat arrays of int64 take far less memory than lists would for millions of documents.
+        index, answers, links, records = array("q"), array("q"), array("q"), array("q")
+        source_numbers: dict[tuple[str, str, str, str], int] = {}  # by the arguments of `_source`
+        names: set[str] = set()
+        records_by_file: Counter[str] = Counter()
+        displaced: Counter[tuple[str, str, str]] = Counter()
+        for number, encoded in enumerate(encode_and_count(inputs, encoder, Encoder.documents, counts, is_drawn)):
             record = encoded.row
             records_by_file[record.file] += 1
             for warning in encoded.remarks:
@@ -126,7 +125,8 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
             origin = (record.file, record.unit, json.dumps(encoded.sampling), encoded.source)
             source = source_numbers.setdefault(origin, len(source_numbers))
             for ids, mask in ((document.ids, document.mask) for document in encoded.documents):
-                spool.write(ids.tobytes() + mask.tobytes())
+                start = self.spool.length
+                self.spool.append(ids, mask)
                 ids_hash = short_hash(hashlib.sha256(ids.tobytes()).digest())
                 opening = short_hash(encoded.opening) if encoded.opening else ids_hash
                 found = list(answers_in(ids, mask, request.pretrained.stop_ids))
@@ -137,7 +137,6 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
                     answers.extend((len(records), *answer))
                     links.extend((prompt, exchange))
                 records.append(number)
-                start += len(ids)
 
             if settings.source_column and (is_drawn is None or is_drawn[number]):
                 names.add(encoded.source)
@@ -146,40 +145,35 @@ def read_corpus(request: Request, spool: Spool, earlier: Sequence[Part]) -> Corp
                         f"--source-column {settings.source_column} has over {_MOST_SOURCES:,} values; "
                         "name a column of categories"
                     )
-        _require_inherited_columns(displaced, records_by_file)
+
+        # A file that has the usual column where the store's `--columns` names another could mean either.
+        for (file, mapping, column), count in displaced.items():
+            if count > _MOST_DISPLACED * records_by_file[file]:
+                raise DFlashError(
+                    f'{file} has "{column}" in {count:,} records that lack the column of the store\'s --columns '
+                    f"{mapping}; give --columns for this data, or --columns '' for the usual names"
+                )
 
         files_by_name = {file.name: file for file in request.files}
-        sources = [_source(*origin, files_by_name) for origin in source_numbers]
-        documents = np.frombuffer(index, DOCUMENT)
-        contents = _content_hashes(documents, np.frombuffer(answers, ANSWER))
-        source_names = [sources[source].source_name for source in documents["source"].tolist()]
-        draws = np.zeros(len(records), "<i8") if draws is None else draws[records]
-        matches = np.full(len(documents), NEW, "<i8")
-        if earlier:
-            store = Store(list(earlier))
-            matches = _match_stored(store, source_names, contents, draws.argsort(kind="stable"))
-            if not settings.source_column:
-                _require_names_for_copies(store, sources, documents["source"], matches)
-        with_new = {sources[source].file for source in np.unique(documents["source"][matches == NEW])}
-        summary.mark_unused({source.file for source in sources} - with_new)
-        summary.report_and_raise()
-    spool.flush()
+        self.sources = [_source(*origin, files_by_name) for origin in source_numbers]
+        self.index = np.frombuffer(index, DOCUMENT)  # `start` is each document's place in the spool
+        self.answers = np.frombuffer(answers, ANSWER)  # one for each run of supervised tokens
+        self.links = np.frombuffer(links, "<i8").reshape(-1, 2)  # the hashes of each answer's prompt and exchange
+        self.records = np.frombuffer(records, "<i8")  # the number of the record that gave each document
+        self.draws = np.zeros(len(records), "<i8") if draws is None else draws[records]  # its place in `--sample`
+        self.stop_ids = encoder.turn_ends.stop_ids  # the checkpoint's, and the chat template's end of turn
 
-    digest = hashlib.sha256(json.dumps(source_names).encode())
-    digest.update(np.stack([contents, documents["opening"], draws, matches]).tobytes())
-    return Corpus(
-        spool=spool,
-        index=documents,
-        answers=np.frombuffer(answers, ANSWER),
-        links=np.frombuffer(links, "<i8").reshape(-1, 2),
-        records=np.frombuffer(records, "<i8"),
-        draws=draws,
-        matches=matches,
-        sources=sources,
-        digest=digest.hexdigest(),
-        summary=summary.facts(),
-        stop_ids=encoder.turn_ends.stop_ids,
-    )
+    def _require_names_for_copies(self, store: Store) -> None:
+        """Refuse to repeat a named source's documents under a file's name, which would get past `--mix NAME=0`."""
+        is_copy = self.matches >= 0
+        pairs = np.stack([self.index["source"][is_copy], store.index("train")["source"][self.matches[is_copy]]], axis=1)
+        for new, old in np.unique(pairs, axis=0).tolist():
+            file, name = self.sources[new].file, store.manifest.sources[old].given_name
+            if name and not self.sources[new].given_name:
+                raise DFlashError(
+                    f"{file} repeats documents of the source {name}; "
+                    f"give it as --data {name}={file}, or with another name"
+                )
 
 
 def _source(path: str, unit: str, sampling_json: str, name: str, files: dict[str, DataFile]) -> Source:
@@ -225,24 +219,3 @@ def _match_stored(store: Store, sources: Sequence[str], contents: np.ndarray, or
             unmatched[key] -= 1
             matches[document] = STORED
     return matches
-
-
-def _require_names_for_copies(store: Store, sources: list[Source], numbers: np.ndarray, matches: np.ndarray) -> None:
-    """Refuse to repeat a named source's documents under a file's name, which would get them past `--mix NAME=0`."""
-    pairs = np.stack([numbers[matches >= 0], store.index("train")["source"][matches[matches >= 0]]], axis=1)
-    for new, old in np.unique(pairs, axis=0).tolist():
-        file, name = sources[new].file, store.manifest.sources[old].given_name
-        if name and not sources[new].given_name:
-            raise DFlashError(
-                f"{file} repeats documents of the source {name}; give it as --data {name}={file}, or with another name"
-            )
-
-
-def _require_inherited_columns(displaced: Counter[tuple[str, str, str]], records_by_file: Counter[str]) -> None:
-    """Refuse a file that has the usual column where the store's `--columns` names another. Either may be meant."""
-    for (file, mapping, column), count in displaced.items():
-        if count > _MOST_DISPLACED * records_by_file[file]:
-            raise DFlashError(
-                f'{file} has "{column}" in {count:,} records that lack the column of the store\'s --columns {mapping}; '
-                "give --columns for this data, or --columns '' for the usual names"
-            )

@@ -1,43 +1,163 @@
-"""Makes a part's plan from the data alone: each document's split and place, the manifest, and the files of tokens."""
+"""Makes a part's plan from the data alone: each document's split and place, the manifest, and the files of tokens.
+
+All documents of one conversation go to the same split, so that no validation answer is trained on.
+"""
 
 import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
-from dflash_extract.checkpoint.info import provisional_target
+from dflash_extract.inputs.sources import joint_sha256
 from dflash_extract.plan import earlier_formats
-from dflash_extract.plan.corpus import Corpus, Spool, read_corpus
-from dflash_extract.plan.destination import Destination
-from dflash_extract.plan.placement import Prefixes, place
-from dflash_extract.plan.request import Request
-from dflash_extract.plan.splitting import split_members
-from dflash_extract.settings import DEFAULT_SHARD_TOKENS
+from dflash_extract.plan.corpus import NEW, Corpus, Spool
+from dflash_extract.plan.prefixes import Prefixes, place
+from dflash_extract.plan.request import Destination, Request
+from dflash_extract.settings import DEFAULT_SHARD_TOKENS, ExtractSettings
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files
-from dflash_shared.conversations import NO_KEYS, Conversations, find_conversations
+from dflash_shared.conversations import NO_KEYS, Conversations, find_conversations, joined, shuffle_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import lookup
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source, SplitInfo
+from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 _MAX_UNFILLED_TOKENS = 1 << 24  # each file of a shard has an index of all its chunks, which is 4 MB for this many
+MAX_VAL_DOCUMENTS = 2000  # their states are stored exactly
+_LARGEST_SHARE = 0.2  # of the documents, that one unusually large conversation may take from training
+_SPLIT_SEED = 0x56414C
 
 
-@dataclass(frozen=True)
 class Plan:
-    """The documents of one part, and their places."""
+    """The documents that the store's earlier parts lack, and their places. Their tokens are in `spool`."""
 
-    manifest: Manifest  # without the id and the other facts that need the target's weights
-    corpus: Corpus
-    conversations: Conversations  # of the corpus
-    members: dict[str, np.ndarray]  # by split: its documents' indices in the corpus
-    documents: dict[str, np.ndarray]  # by split: their `layout.DOCUMENT`s, as the store will have them
-    copies: np.ndarray  # a `layout.COPY` for each document that the store has under another source
+    def __init__(self, request: Request, destination: Destination, spool: Spool) -> None:
+        settings, pretrained = request.settings, request.pretrained
+        earlier, begun = destination.earlier, destination.begun
+        self.corpus = corpus = Corpus(request, spool, earlier)
+
+        # Group the documents into conversations, and give each conversation to one split.
+        prefixes = Prefixes(corpus)
+        continuations = prefixes.continuations()
+        common = np.concatenate([NO_KEYS, *(part.conversations(split).common for part in earlier for split in SPLITS)])
+        self.conversations = find_conversations(
+            corpus.index, corpus.answers, corpus.links, corpus.records, prefixes.parents(), continuations, common
+        )
+        if begun and earlier_formats.is_earlier(begun):
+            indexes = [part.index(split) for part in earlier for split in SPLITS]
+            stored = destination.intact_indexes()
+            members = earlier_formats.stored_split(corpus.index["hash"], stored, indexes, destination.location)
+            copied = np.empty(0, np.int64)
+        else:
+            is_final = continuations == np.arange(len(continuations))
+            members, copied = self._split(is_final, settings, earlier)
+        self.members = members  # by split: its documents' indices in the corpus
+
+        # Number the sources that give the part a document, or a copy of one that another source has stored.
+        new = np.concatenate(list(members.values()))
+        used = list(dict.fromkeys(corpus.index["source"][np.sort(np.append(new, copied))].tolist()))
+        sources = [corpus.sources[number] for number in used]
+        renumbered = np.zeros(len(corpus.sources), np.int64)
+        renumbered[used] = np.arange(len(used))
+        source_of = renumbered[corpus.index["source"]]
+        self.copies = np.stack([corpus.matches[copied], source_of[copied]], axis=1).view(COPY)[:, 0]
+
+        # Fill each split's shards.
+        shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
+        shares_prefixes = settings.share_prefixes and (not begun or earlier_formats.can_share_prefixes(begun))
+        if shares_prefixes and (switch := pretrained.rope_switch) and settings.max_length > switch:
+            note(f"no prefix is shared, since this target's RoPE changes in a document of over {switch:,} tokens")
+            shares_prefixes = False
+        self.documents = {split: corpus.index[own] for split, own in members.items()}  # as the store will have them
+        splits = {}
+        for split, own in members.items():
+            order, shared = np.arange(len(own)), np.zeros(len(own), np.int64)
+            if shares_prefixes and len(own):
+                order, shared = prefixes.sharing_order(own)
+            documents = self.documents[split]
+            documents["source"] = source_of[own]
+            shards = place(documents, order, shared, shard_tokens, shard_rows)
+            splits[split] = SplitInfo(
+                documents=len(documents),
+                tokens=int(documents["length"].sum()),
+                supervised_tokens=int(documents["supervised"].sum()),
+                shards=shards,
+                codec=destination.coding.codec_of(split),
+                stored_tokens=int(lookup.own_lengths(documents).sum()),
+            )
+
+        # Calibration adds the id, and the other facts that need the target's weights.
+        self.manifest = Manifest(
+            previous_id=earlier[-1].manifest.id if earlier else None,
+            target=pretrained.provisional_info(corpus.stop_ids),
+            target_config=pretrained.config_values,
+            layers=request.layers,
+            top_k=settings.top_k,
+            final_hidden=settings.final_hidden,
+            joint_components=destination.coding.joint_components,
+            principal_bytes=destination.coding.principal_bytes,
+            shard_rows=shard_rows,
+            splits=splits,
+            sources=sources,
+            source_counts=lookup.count_by_source(sources, np.concatenate(list(self.documents.values()))),
+            data_sha256=joint_sha256(request.files),
+            rows=corpus.counts,
+            documents_sha256=corpus.digest,
+            chat_template=pretrained.template,
+            template_date=pretrained.template_date,
+            settings={name: value for name, value in settings.result_settings().items() if value is not None},
+            versions=package_versions(),
+        )
+
+    def _split(
+        self, is_final: np.ndarray, settings: ExtractSettings, earlier: list[Part]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Return the indices in the corpus of each split's new documents, and of copies from other sources.
+
+        is_final: [documents], whether no other continues it. Only those count towards a conversation's size.
+        earlier: the parts that the store has. A conversation that they began stays in its split.
+        """
+        corpus, conversations = self.corpus, self.conversations
+        before = [part.conversations(split) for split in ("train", "val") for part in earlier]
+        counts = [sum(part.manifest.splits[split].documents for part in earlier) for split in ("train", "val")]
+        trained, held, ids = np.split(joined([*before, conversations]).ids, np.cumsum(counts))
+        was_trained, was_held = np.isin(ids, trained), np.isin(ids, held)
+
+        is_chosen = np.full(len(ids), settings.val_fraction == 1)
+        if 0 < settings.val_fraction < 1:
+            # The draw is among all of the data, stored or not, as it would be in one extraction.
+            candidates = conversations.ids[is_final]
+            wanted = max(1, round(settings.val_fraction * len(np.unique(candidates))))
+            in_one_extraction = ids[is_final][held_out(candidates, wanted, MAX_VAL_DOCUMENTS)]
+            held_besides = np.isin(held, in_one_extraction, invert=True).sum()
+            chosen = candidates[held_out(candidates, wanted, MAX_VAL_DOCUMENTS - held_besides)]
+            is_chosen = np.isin(ids, ids[np.isin(conversations.ids, chosen)])
+            if not earlier and not len(chosen) and len(candidates) > 1:
+                note("warning: nothing is held out for validation, because all records belong to one conversation")
+        is_held = was_held | (is_chosen & ~was_trained)
+
+        is_drawn = np.full(len(ids), True)
+        if settings.sample:  # each split's first record moves to the front of the draw, so that both get one
+            draws = np.unique(corpus.draws)
+            firsts = [corpus.draws[side].min() for side in (~is_held, is_held) if side.any()]
+            in_order = np.append(firsts, np.setdiff1d(draws, firsts))
+            is_drawn = np.isin(corpus.draws, in_order[: (draws < settings.sample).sum()])
+
+        is_new = is_drawn & (corpus.matches == NEW)
+        is_torn = is_new & was_trained & was_held  # in either split, it would share answers with the other
+        data = ", ".join(settings.data)
+        if is_torn.any():
+            note(f"{data}: documents left out for continuing both a trained and a held-out one: {is_torn.sum():,}")
+        if not (is_new & ~is_torn).any():
+            raise DFlashError(f"the store has every document of {data} already; give a file with new ones")
+        if already_stored := (is_drawn & ~is_new).sum():
+            note(f"{data}: documents left out for being in the store already: {already_stored:,}")
+        members = {"train": np.flatnonzero(is_new & ~is_held), "val": np.flatnonzero(is_new & is_held & ~is_torn)}
+        return members, np.flatnonzero(is_drawn & (corpus.matches >= 0))
 
     def files(self) -> Iterator[File]:
         """Yield the token ids, the loss masks and the tables about them."""
@@ -50,11 +170,11 @@ class Plan:
                 own_masks = []
                 for index in indices:
                     in_corpus = self.corpus.index[self.members[split][index]]
-                    tokens = self.corpus.tokens(in_corpus)
+                    tokens = self.corpus.spool.tokens(in_corpus)
                     np.add.at(token_counts, tokens, 1)
                     shared = documents["borrowed"][index]
                     own_tokens.append(tokens[shared:])
-                    own_masks.append(self.corpus.loss_mask(in_corpus)[shared:])
+                    own_masks.append(self.corpus.spool.loss_mask(in_corpus)[shared:])
                 yield shard_file(self.manifest, split, "tokens", shard, np.concatenate(own_tokens))
                 yield shard_file(self.manifest, split, "loss_mask", shard, np.concatenate(own_masks))
 
@@ -74,88 +194,14 @@ class Plan:
 
 @contextmanager
 def make_plan(request: Request, destination: Destination) -> Iterator[Plan]:
-    """Tokenise the data and place the documents that the earlier parts lack. They can be read within the block."""
-    earlier, begun = destination.earlier, destination.begun
     # The spool goes on the store's disk, because the system's temporary folder is often small or in memory.
     folder = request.store.folder
     with closing(Spool(folder if folder and folder.is_dir() else Path(tempfile.gettempdir()))) as spool:
-        corpus = read_corpus(request, spool, earlier)
-
-        # Group the documents into conversations, and give each conversation to one split.
-        prefixes = Prefixes(corpus)
-        continuations = prefixes.continuations()
-        common = np.concatenate([NO_KEYS, *(part.conversations(split).common for part in earlier for split in SPLITS)])
-        conversations = find_conversations(
-            corpus.index, corpus.answers, corpus.links, corpus.records, prefixes.parents(), continuations, common
-        )
-        if begun and earlier_formats.is_earlier(begun):
-            indexes = [part.index(split) for part in earlier for split in SPLITS]
-            stored = destination.intact_indexes()
-            members = earlier_formats.stored_split(corpus.index["hash"], stored, indexes, destination.location)
-            copied = np.empty(0, np.int64)
-        else:
-            is_final = continuations == np.arange(len(continuations))
-            members, copied = split_members(corpus, conversations, is_final, request.settings, earlier)
-
-        # Number the sources that give the part a document or a copy.
-        new = np.concatenate(list(members.values()))
-        used = list(dict.fromkeys(corpus.index["source"][np.sort(np.append(new, copied))].tolist()))
-        renumbered = np.zeros(len(corpus.sources), np.int64)
-        renumbered[used] = np.arange(len(used))
-        source_of = renumbered[corpus.index["source"]]
-        copies = np.stack([corpus.matches[copied], source_of[copied]], axis=1).view(COPY)[:, 0]
-
-        # Fill each split's shards.
-        shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, request.settings.shard_tokens, begun)
-        shares_prefixes = _shares_prefixes(request, begun)
-        documents = {split: corpus.index[own] for split, own in members.items()}
-        splits = {}
-        for split, own in members.items():
-            order, shared = np.arange(len(own)), np.zeros(len(own), np.int64)
-            if shares_prefixes and len(own):
-                order, shared = prefixes.sharing_order(own)
-            documents[split]["source"] = source_of[own]
-            shards = place(documents[split], order, shared, shard_tokens, shard_rows)
-            splits[split] = _split_info(documents[split], shards, destination.coding.codec_of(split))
-
-        sources = [corpus.sources[number] for number in used]
-        manifest = Manifest(
-            previous_id=earlier[-1].manifest.id if earlier else None,
-            target=provisional_target(request.pretrained, corpus.stop_ids),
-            target_config=request.pretrained.config_values,
-            layers=request.layers,
-            top_k=request.settings.top_k,
-            final_hidden=request.settings.final_hidden,
-            joint_components=destination.coding.joint_components,
-            principal_bytes=destination.coding.principal_bytes,
-            shard_rows=shard_rows,
-            splits=splits,
-            sources=sources,
-            source_counts=lookup.count_by_source(sources, np.concatenate(list(documents.values()))),
-            data_sha256=request.data_sha256,
-            rows=corpus.summary,
-            documents_sha256=corpus.digest,
-            chat_template=request.pretrained.template,
-            template_date=request.pretrained.template_date,
-            settings=request.settings.recorded_settings(),
-            versions=package_versions(),
-        )
-        yield Plan(manifest, corpus, conversations, members, documents, copies)
+        yield Plan(request, destination, spool)
 
 
 def package_versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in ("dflash-offline", "torch", "transformers")}
-
-
-def _split_info(documents: np.ndarray, shards: int, codec_id: str) -> SplitInfo:
-    return SplitInfo(
-        documents=len(documents),
-        tokens=int(documents["length"].sum()),
-        supervised_tokens=int(documents["supervised"].sum()),
-        shards=shards,
-        codec=codec_id,
-        stored_tokens=int(lookup.own_lengths(documents).sum()),
-    )
 
 
 def _shard_size(documents: np.ndarray, sources: list[Source], asked: int, begun: Manifest | None) -> tuple[int, int]:
@@ -173,11 +219,11 @@ def _shard_size(documents: np.ndarray, sources: list[Source], asked: int, begun:
     return tokens, math.ceil(capacity / CHUNK_TOKENS) * CHUNK_TOKENS
 
 
-def _shares_prefixes(request: Request, begun: Manifest | None) -> bool:
-    if not request.settings.share_prefixes or (begun and not earlier_formats.can_share_prefixes(begun)):
-        return False
-    switch = request.pretrained.rope_switch
-    if switch and request.settings.max_length > switch:
-        note(f"no prefix is shared, since this target gives one other states in a document of over {switch:,} tokens")
-        return False
-    return True
+def held_out(conversations: np.ndarray, wanted: int, most_documents: int = MAX_VAL_DOCUMENTS) -> np.ndarray:
+    """Mark the documents of `wanted` conversations, each as likely as any other, or fewer if they are too many."""
+    ids, conversation_of, sizes = np.unique(conversations, return_inverse=True, return_counts=True)
+    order = shuffle_keys(ids, _SPLIT_SEED).argsort()
+    largest = max(min(_LARGEST_SHARE * len(conversations), MAX_VAL_DOCUMENTS), 2 * np.median(sizes))
+    order = order[sizes[order] <= largest][: min(wanted, len(ids) - 1)]  # something must be left to train on
+    documents_before = sizes[order].cumsum() - sizes[order]
+    return np.isin(conversation_of, order[documents_before < most_documents])

@@ -1,19 +1,28 @@
-"""Resolves the flags of `dflash-extract run` once: the target, its anchor layers, and what `--append` inherits.
+"""Resolves the flags of `dflash-extract run` against the target and the store, and refuses those that do not fit.
 
-This loads no weights and writes nothing, so a mistake in the flags is reported at once.
+A `Request` has the target, its anchor layers, and what `--append` inherits. Its `Destination` is the part of the store
+that it writes: a store has one part, and one more for each `--append`. The same data again goes to the part that it
+began, which is how a command resumes. Nothing here loads weights or writes, so a mistake is reported at once.
 """
 
+import hashlib
+import json
 import os
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
 from typing import Any
 
+import numpy as np
+
+from dflash_extract.calibrate.coding import Coding
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.startup import engine_devices, require_usable_engine
-from dflash_extract.inputs.sources import DataFile, Entry, is_same_data, joint_sha256
+from dflash_extract.inputs.sources import DataFile, Entry, is_same_data
 from dflash_extract.plan import earlier_formats
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.write.writer import intact_record
+from dflash_extract.write.writer import intact_record, open_damaged
 from dflash_shared.drafter_files import (
     CONFIG_FILE,
     RUN_FILE,
@@ -26,79 +35,151 @@ from dflash_shared.drafter_files import (
 )
 from dflash_shared.engines import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import flag, require_version, shown
+from dflash_shared.settings import flag, require_same, require_version, shown
+from dflash_shared.storage.lease import is_empty
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.records import read_planned
+from dflash_shared.store.part import READ_ERRORS, Part
 from dflash_shared.terminal import note
 
-_DEFAULT_LAYER_COUNT = 5
 _NAMING_SETTINGS = ("columns", "roles", "source_column")  # which hold for new files too
 # The settings that may differ between the parts of one store, besides `sample`.
-PART_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "max_length", "val_fraction", "share_prefixes")
+_PART_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "max_length", "val_fraction", "share_prefixes")
 
 
-@dataclass(frozen=True)
 class Request:
-    """The settings, and the things that they name."""
+    """The settings, with `layers`, `top_k` and `max_length` fitted to the target, and the things that they name."""
 
-    settings: ExtractSettings  # with `layers`, `top_k` and `max_length` fitted to the target
-    files: list[DataFile]
-    data_sha256: str
-    store: Location
-    pretrained: PretrainedTarget
-    layers: list[int]
-    devices: list[list[str]]  # for each worker, this process first
-    inherited: set[str]  # the settings that `--append` took from the store
-    serving_engines: list[str]
+    def __init__(self, settings: ExtractSettings, files: list[DataFile]) -> None:
+        self.store = Location(settings.store)
+        self.files = files
+        self.data_name = ", ".join(settings.data)
+        self.inherited: dict[str, Any] = {}  # the settings that `--append` took from the store
+        if settings.append:
+            later = [_stored_plan(part)[1] for part in list(layout.part_locations(self.store))[1:]]
+            manifests = [layout.read_manifest(self.store).manifest, *filter(None, later)]
+            self.inherited = _inherited_settings(settings, files, manifests)
+            self.files = _with_inherited_names(files, manifests)
+            settings = settings.model_copy(update=self.inherited)
 
-    @property
-    def data_name(self) -> str:
-        return ", ".join(self.settings.data)
+        self.pretrained = pretrained = PretrainedTarget(settings, settings.dtype, settings.engine)
+        pretrained.require_loadable()
+        pretrained.require_served()
+        if pretrained.base_model:
+            note(f"the target is the adapter {pretrained.name}, merged into {pretrained.base_model}")
+        self.devices: list[list[str]] = []  # for each worker, this process first
+        if not settings.plan_only:  # whose flags may name GPUs that only the later run will have
+            self.devices = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
+
+        asked_layers = settings.layers
+        if settings.like:
+            asked_layers = sorted({*_layers_of_drafter(settings.like, pretrained), *(asked_layers or ())})
+        self.layers = anchor_layers(asked_layers, pretrained.num_layers)
+        top_k = min(settings.top_k, pretrained.vocab_size)
+        max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
+        self.settings = settings.model_copy(update={"layers": self.layers, "top_k": top_k, "max_length": max_length})
+        require_usable_engine(self.settings, pretrained)
+        self.serving_engines = announce_serving_engines(pretrained)
 
 
-def resolve_request(settings: ExtractSettings, files: list[DataFile]) -> Request:
-    store = Location(settings.store)
-    inherited = {}
-    if settings.append:
-        later = [stored_plan(part)[1] for part in list(layout.part_locations(store))[1:]]
-        manifests = [layout.read_manifest(store).manifest, *filter(None, later)]
-        inherited = _inherited_settings(settings, files, manifests)
-        settings = settings.model_copy(update=inherited)
-        files = _with_inherited_names(files, manifests)
-    pretrained = PretrainedTarget(settings, settings.dtype, settings.engine)
-    pretrained.require_loadable()
-    pretrained.require_served()
-    if pretrained.base_model:
-        note(f"the target is the adapter {pretrained.name}, merged into {pretrained.base_model}")
-    devices = []
-    if not settings.plan_only:  # whose flags may name GPUs that only the later run will have
-        devices = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
+class Destination:
+    """A part that is vacant, or that was begun by this very request.
 
-    asked_layers = settings.layers
-    if settings.like:
-        asked_layers = sorted({*_layers_of_drafter(settings.like, pretrained), *(asked_layers or ())})
-    layers = anchor_layers(asked_layers, pretrained.num_layers)
-    fitted = {
-        "layers": layers,
-        "top_k": min(settings.top_k, pretrained.vocab_size),
-        "max_length": min(settings.max_length, pretrained.max_positions or settings.max_length),
-    }
-    settings = settings.model_copy(update=fitted)
-    require_usable_engine(settings, pretrained)
-    return Request(
-        settings=settings,
-        files=files,
-        data_sha256=joint_sha256(files),
-        store=store,
-        pretrained=pretrained,
-        layers=layers,
-        devices=devices,
-        inherited=set(inherited),
-        serving_engines=announce_serving_engines(pretrained),
-    )
+    Finding it sets the date that the chat template prints to the store's, so that equal data gives equal tokens.
+    """
+
+    def __init__(self, request: Request) -> None:
+        settings = request.settings
+        self.earlier: list[Part] = []  # the finished parts before it
+        self.previous: Part | None = None  # the last of those
+        while True:
+            self.location = part = layout.part_location(request.store, len(self.earlier))
+            self.record, manifest = _stored_plan(part)
+            if manifest and manifest.template_date:
+                request.pretrained.today = date.fromisoformat(manifest.template_date)
+            if manifest is None or _was_made_from(settings, request.files, manifest):
+                break
+
+            _require_made_alike(request, manifest, may_differ=(*_PART_SETTINGS, "sample"))
+            if not settings.append:
+                raise DFlashError(
+                    f"{request.store} was made from other data than {request.data_name} holds; "
+                    "repeat its --data, add this with --append, or choose another --store"
+                )
+            if not records.read_record(part, records.COMPLETE):
+                fix = f"finish it with --data {manifest.sources[0].file} before appending"
+                other_fix = ", or delete it and any later part" if self.earlier else ""
+                raise DFlashError(f"{part} is unfinished; {fix}{other_fix}")
+            self.previous = Part(part, self.previous)
+            self.earlier.append(self.previous)
+
+        self.is_vacant = manifest is None and is_empty(part)
+        self.begun: Manifest | None = None  # its manifest, once it has been calibrated
+        if manifest:
+            self._resume(request, manifest)
+        elif not (self.is_vacant or self.earlier or part.read(records.record_key(records.PLAN))):  # even a damaged one
+            raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
+
+        # A store keeps its codec's sizes, which may have been chosen before `convert` dropped layers.
+        self.first = self.earlier[0].manifest if self.earlier else self.begun
+        if self.first:
+            self.coding = Coding.of(self.first)
+        else:
+            hidden_size = request.pretrained.text_config.hidden_size
+            self.coding = Coding.for_new_store(settings.codec, settings.bits, len(request.layers), hidden_size)
+
+    def _resume(self, request: Request, manifest: Manifest) -> None:
+        """Check that the request is the one that began the part, and see how far that got."""
+        given = {file.sha256: file.entry.name for file in request.files[::-1] if file.entry and file.entry.is_named}
+        names = defaultdict(list)
+        for source in manifest.sources:
+            names[source.sha256].append(source.source_name)
+        for sha256, name in given.items():
+            stored = names[sha256]
+            if stored and name not in stored and not request.settings.source_column:
+                raise DFlashError(
+                    f"{request.store} has the source {name} as {stored[0]}; repeat its --data or choose another --store"
+                )
+        _require_made_alike(request, manifest, may_differ=())
+
+        if manifest.id and records.committed(self.location):
+            self.begun = manifest
+        elif earlier_formats.is_earlier(manifest):
+            self.record = None  # no state depends on its plan yet, so it is tokenised again
+        elif self.record and self.record["tokenizer"] != tokenizer_hash(request.pretrained):
+            raise DFlashError(
+                f"{self.location} was planned with another tokenizer or other stop tokens than --model "
+                f"{request.settings.model} has; give {manifest.target.model} as it was, or choose another --store"
+            )
+
+    def intact_indexes(self) -> dict[str, np.ndarray]:
+        """Return the stored index of each split that can still be read."""
+        assert self.begun
+        indexes = {}
+        for split in layout.SPLITS:
+            with suppress(records.Damage, *READ_ERRORS):
+                indexes[split] = open_damaged(self.location, self.begun, f"{split}/documents/").index(split)
+        return indexes
+
+
+def tokenizer_hash(pretrained: PretrainedTarget) -> str:
+    """Identify the vocabulary and the stop tokens. Tokenising depends on these, and not on the weights."""
+    tokenizer = pretrained.optional_tokenizer
+    vocabulary = {} if tokenizer is None else tokenizer.get_vocab()
+    return hashlib.sha256(json.dumps([vocabulary, pretrained.stop_ids], sort_keys=True).encode()).hexdigest()
+
+
+def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[str, ...]) -> None:
+    """Refuse a part that was made with another target, other settings or another chat template."""
+    # Tokenising does not depend on the weights, and the machine that does it need not have them.
+    involves_weights = bool(manifest.id) and not request.settings.plan_only
+    request.pretrained.require_target_of(manifest, request.store, weights=involves_weights)
+    asked = {name: value for name, value in request.settings.result_settings().items() if name not in may_differ}
+    require_same(manifest.settings, asked, request.store, "--store")
+    if manifest.chat_template != request.pretrained.template:
+        raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
 
 
 def announce_serving_engines(pretrained: PretrainedTarget) -> list[str]:
@@ -125,8 +206,7 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
     if asked is None:
         # Five layers, evenly spaced from 1 to L-3, as the published drafters have. A shallow target gets fewer.
         low, high = (1, num_layers - 3) if num_layers >= 4 else (0, last)
-        steps = _DEFAULT_LAYER_COUNT - 1
-        return sorted({round(low + step * (high - low) / steps) for step in range(_DEFAULT_LAYER_COUNT)})
+        return sorted({round(low + step * (high - low) / 4) for step in range(5)})
     has_repeats = len(set(asked)) < len(asked)
     if not asked or has_repeats or not all(0 <= layer <= last for layer in asked):
         raise DFlashError(
@@ -158,14 +238,14 @@ def _layers_of_drafter(drafter: str, pretrained: PretrainedTarget) -> list[int]:
     return layers
 
 
-def stored_plan(part: Location) -> tuple[records.Record | None, Manifest | None]:
+def _stored_plan(part: Location) -> tuple[records.Record | None, Manifest | None]:
     """Return the record of a part's last finished step before the shards, and any copy of its manifest that is left."""
-    record = intact_record(part, records.PLAN) or read_planned(part)
+    record = intact_record(part, records.PLAN) or records.read_planned(part)
     content = record["manifest"].encode() if record else part.read(layout.NODE)
     return record, layout.parse_manifest(content, part) if content else None
 
 
-def was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: Manifest) -> bool:
+def _was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: Manifest) -> bool:
     """Another sample of the same files, or all their records, is new data that can be appended."""
     if settings.append and settings.sample != manifest.settings.get("sample"):
         return False
@@ -183,14 +263,13 @@ def _inherited_settings(settings: ExtractSettings, files: list[DataFile], manife
         not_given.discard("bits")
     last_read = {os.path.abspath(source.file): each for each in manifests for source in each.sources}
     readers = {file.name: last_read[path] for file in files if (path := os.path.abspath(file.name)) in last_read}
-    begun = [each for each in manifests if was_made_from(settings, files, each)]  # by this very command
-    if begun:
+    if begun := [each for each in manifests if _was_made_from(settings, files, each)]:  # by this very command
         readers = {files[0].name: begun[0]}
 
     values = manifests[0].settings | {"encoding": None}
     for manifest in manifests:
         values |= {name: manifest.settings[name] for name in _NAMING_SETTINGS if manifest.settings.get(name)}
-    for name in filter(not_given.__contains__, PART_SETTINGS if readers else ()):
+    for name in filter(not_given.__contains__, _PART_SETTINGS if readers else ()):
         first, *others = readers
         values[name] = readers[first].settings.get(name)
         if other := next((file for file in others if readers[file].settings.get(name) != values[name]), None):
@@ -199,11 +278,9 @@ def _inherited_settings(settings: ExtractSettings, files: list[DataFile], manife
             )
     inherited = {name: value for name, value in values.items() if name in not_given}
 
-    def is_notable(name: str) -> bool:
-        is_about_reading = name in (*_NAMING_SETTINGS, "encoding")
-        return inherited.get(name) not in (None, None if is_about_reading else manifests[0].settings.get(name))
-
-    if notable := [flag(name) for name in PART_SETTINGS if is_notable(name)]:
+    # Tell the user how the files will be read, and what differs from the first part.
+    usual = manifests[0].settings | dict.fromkeys((*_NAMING_SETTINGS, "encoding"))
+    if notable := [flag(name) for name in _PART_SETTINGS if inherited.get(name) not in (None, usual.get(name))]:
         note(f"reading the data with the store's {' and '.join(notable)}")
     return inherited
 
@@ -222,3 +299,6 @@ def _with_inherited_names(files: list[DataFile], manifests: list[Manifest]) -> l
         if name and file.entry and not file.entry.is_named and name != file.entry.name:
             entries[file.entry] = Entry(file.entry.path, name, is_named=True)
     return [replace(file, entry=entries[file.entry]) if file.entry in entries else file for file in files]
+
+
+resolve_request = Request  # SHIM

@@ -26,7 +26,7 @@ from dflash_shared.store import layout
 from dflash_shared.store.layout import Manifest, TokenFormat, split_arrays
 
 CHUNK_TOKENS = 64  # reading a document wastes one chunk on average
-_MAX_FLAT_CHUNK_TOKENS = 4096
+CRC_BYTES = 4
 _TABLE_CHUNK_BYTES = 1 << 25
 _ABSENT = 2**64 - 1  # in a shard's index, the offset and size of a chunk that was not written
 
@@ -51,12 +51,8 @@ def skeleton(manifest: Manifest) -> Iterator[File]:
 def array_metadata(manifest: Manifest, split: str, name: str) -> File:
     """Return the `zarr.json` of an array that has one entry for each stored token."""
     entry = split_arrays(manifest, split)[name]
-    _, files = _array_in_memory(
-        (manifest.splits[split].shards * manifest.shard_rows, *entry.shape),
-        np.dtype(entry.dtype),
-        chunks=(_chunk_tokens(manifest, entry), *entry.shape),
-        shards=(manifest.shard_rows, *entry.shape),
-    )
+    shape = (manifest.splits[split].shards * manifest.shard_rows, *entry.shape)
+    _, files = _array_in_memory(shape, np.dtype(entry.dtype), _chunk_tokens(manifest, entry), manifest.shard_rows)
     return f"{split}/{name}/{layout.NODE}", files[layout.NODE].to_bytes()
 
 
@@ -67,16 +63,18 @@ def shard_file(manifest: Manifest, split: str, name: str, shard: int, values: np
     values = np.ascontiguousarray(values, entry.dtype)
     chunk_tokens = _chunk_tokens(manifest, entry)
     index = np.full((manifest.shard_rows // chunk_tokens, 2), _ABSENT, "<u8")
+    blosc = Blosc(cname="zstd", clevel=1, shuffle=Blosc.SHUFFLE, typesize=values.itemsize)  # as in `_array_in_memory`
     pieces = []
     offset = 0
     for number, first in enumerate(range(0, len(values), chunk_tokens)):
-        chunk = _encode_chunk(values[first : first + chunk_tokens], chunk_tokens)
-        crc = _crc32c(chunk)
-        pieces += [chunk, crc]
-        size = len(chunk) + len(crc)
-        index[number] = [offset, size]
-        offset += size
-    pieces += [index.tobytes(), _crc32c(index.tobytes())]
+        tokens = values[first : first + chunk_tokens]
+        if len(tokens) < chunk_tokens:
+            tokens = np.concatenate([tokens, np.zeros((chunk_tokens - len(tokens), *entry.shape), entry.dtype)])
+        chunk = tokens.tobytes() if values.dtype == np.uint8 else blosc.encode(tokens)
+        pieces += [chunk, crc32c(chunk)]
+        index[number] = [offset, len(chunk) + CRC_BYTES]
+        offset += len(chunk) + CRC_BYTES
+    pieces += [index.tobytes(), crc32c(index.tobytes())]
     return layout.shard_key(f"{split}/{name}", shard, values.ndim), b"".join(pieces)
 
 
@@ -84,10 +82,8 @@ def table_files(name: str, table: np.ndarray) -> Iterator[File]:
     """Yield the files of a table, which is an array that is read all at once, and the `zarr.json` of its group."""
     if table.dtype.names:
         table = structured_to_unstructured(table)
-    row_shape = table.shape[1:]
-    row_bytes = table.itemsize * math.prod(row_shape)
-    chunk_tokens = max(1, min(len(table), _TABLE_CHUNK_BYTES // row_bytes))
-    array, files = _array_in_memory(table.shape, table.dtype, chunks=(chunk_tokens, *row_shape), shards=None)
+    row_bytes = table.itemsize * math.prod(table.shape[1:])
+    array, files = _array_in_memory(table.shape, table.dtype, max(1, min(len(table), _TABLE_CHUNK_BYTES // row_bytes)))
     array[:] = table
     yield f"{PurePosixPath(name).parent}/{layout.NODE}", _group_metadata({})
     for key in sorted(files):
@@ -109,28 +105,16 @@ def _group_metadata(attributes: dict[str, Any]) -> bytes:
 
 
 def _chunk_tokens(manifest: Manifest, entry: TokenFormat) -> int:
-    if entry.shape:
-        return CHUNK_TOKENS
-    # Ids and masks are a few bytes a token, and need longer chunks to compress at all. Chunks must divide a shard.
-    return math.gcd(manifest.shard_rows, _MAX_FLAT_CHUNK_TOKENS)
+    """Ids and masks are a few bytes a token, and need longer chunks to compress at all. Chunks must divide a shard."""
+    return CHUNK_TOKENS if entry.shape else math.gcd(manifest.shard_rows, 4096)
 
 
-def _encode_chunk(values: np.ndarray, chunk_tokens: int) -> bytes:
-    """Pad a chunk with zeros and compress it. This must match the compressors in `_array_in_memory`."""
-    if len(values) < chunk_tokens:
-        padding = np.zeros((chunk_tokens - len(values), *values.shape[1:]), values.dtype)
-        values = np.concatenate([values, padding])
-    if values.dtype == np.uint8:
-        return values.tobytes()
-    return Blosc(cname="zstd", clevel=1, shuffle=Blosc.SHUFFLE, typesize=values.itemsize).encode(values)
-
-
-def _crc32c(content: bytes) -> bytes:
-    return CRC32C.checksum(content).to_bytes(4, "little")
+def crc32c(content: bytes) -> bytes:
+    return CRC32C.checksum(content).to_bytes(CRC_BYTES, "little")
 
 
 def _array_in_memory(
-    shape: tuple[int, ...], dtype: np.dtype, chunks: tuple[int, ...], shards: tuple[int, ...] | None
+    shape: tuple[int, ...], dtype: np.dtype, chunk_length: int, shard_length: int | None = None
 ) -> tuple[zarr.Array, dict[str, Any]]:
     """Create a Zarr array, and return it with the dict that its files are written to."""
     # Readers treat a missing chunk as damage, so a chunk of zeros must be written like any other.
@@ -141,6 +125,8 @@ def _array_in_memory(
     if dtype != np.uint8:
         compressors.append(BloscCodec(cname="zstd", clevel=1, shuffle="shuffle", typesize=dtype.itemsize))
     compressors.append(Crc32cCodec())
+    chunks = (chunk_length, *shape[1:])
+    shards = (shard_length, *shape[1:]) if shard_length else None
     files: dict[str, Any] = {}
     array = zarr.create_array(
         MemoryStore(files), shape=shape, dtype=dtype, chunks=chunks, shards=shards, compressors=compressors

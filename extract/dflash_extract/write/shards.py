@@ -7,80 +7,61 @@ Three threads overlap, so that the device never waits:
 3. A writing thread compresses and commits the previous shard.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_extract.engines.batching import (
-    MIN_BATCH_TOKENS,
-    Batch,
-    OwnTokens,
-    Tree,
-    default_batch_tokens,
-    make_batches,
-    make_trees,
-)
-from dflash_extract.engines.compiling import compiled
-from dflash_extract.engines.runner import Runner, require_finite
-from dflash_extract.engines.teacher import TopKTeacher
-from dflash_extract.write.arrays import File, shard_file
+from dflash_extract.engines.batching import MIN_BATCH_TOKENS, Batch, OwnTokens, make_batches, make_trees
+from dflash_extract.engines.runner import Runner, compiled, default_batch_tokens, require_finite
+from dflash_extract.engines.teacher import top_k_teacher
+from dflash_extract.write.arrays import shard_file
 from dflash_extract.write.writer import in_background, write_shard
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import codecs, layout, lookup
+from dflash_shared.store.layout import to_stored
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 _PADDED_LENGTHS = 64  # a packed sequence is padded to one of this many lengths, and most to the longest
 _IS_FINITE = "is_finite"  # it is collected like an array, so that checking it does not wait for the device
 
+# One batch's share of each of a shard's arrays: offsets `[tokens]`, and the values `[tokens, ...]` that go there.
+BatchArrays = dict[str, tuple[Tensor, Tensor]]
 
-@dataclass(frozen=True)
+
 class PlannedShard:
     """A shard's input, as the store has it. An *offset* is the index of a stored token in its shard."""
 
-    tokens: Tensor  # [tokens]
-    has_teacher: Tensor  # [tokens], whether some document supervises the next token
-    trees: list[Tree]
-    starts: np.ndarray  # each document's first offset of its own, in rising order
-    names: list[str]  # each document's file and line
+    def __init__(self, part: Part, split: str, shard: int) -> None:
+        first = shard * part.manifest.shard_rows
+        index = part.index(split)
+        members = part.shard_members(split, shard)
+        arrays = part.rows(split, layout.PLANNED, first, part.shard_length(split, shard))
+        self.tokens = arrays["tokens"]
+        self.starts = index["start"][members] - first  # each document's first offset of its own, in rising order
+        self._names = [part.manifest.name_of(entry) for entry in index[members]]
+
+        self.has_teacher = torch.zeros_like(arrays["loss_mask"])  # whether some document supervises the next token
+        owned = []
+        for member, shared in zip(members, index["borrowed"][members].tolist(), strict=True):
+            offsets = lookup.document_rows(index, member) - first
+            loss_mask = arrays["loss_mask"][offsets]
+            if shared:  # shared tokens are stored with their parent's mask
+                loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))
+            self.has_teacher[offsets[:-1][loss_mask[1:].numpy()]] = True
+            owned.append(OwnTokens.from_offsets(offsets, shared))
+        self.trees = make_trees(owned)
 
     def name_of(self, offset: int) -> str:
-        return self.names[int(np.searchsorted(self.starts, offset, side="right")) - 1]
-
-
-def read_planned_shard(part: Part, split: str, shard: int) -> PlannedShard:
-    first = shard * part.manifest.shard_rows
-    index = part.index(split)
-    members = part.shard_members(split, shard)
-    entries = index[members]
-    arrays = part.rows(split, layout.PLANNED, first, part.shard_length(split, shard))
-
-    has_teacher = torch.zeros_like(arrays["loss_mask"])
-    owned = []
-    for member, entry in zip(members, entries, strict=True):
-        offsets = lookup.document_rows(index, member) - first
-        loss_mask = arrays["loss_mask"][offsets]
-        if entry["borrowed"]:  # shared tokens are stored with their parent's mask
-            loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))
-        has_teacher[offsets[:-1][loss_mask[1:].numpy()]] = True
-        owned.append(OwnTokens.from_offsets(offsets, int(entry["borrowed"])))
-    names = [part.manifest.name_of(entry) for entry in entries]
-    return PlannedShard(arrays["tokens"], has_teacher, make_trees(owned), entries["start"] - first, names)
-
-
-class BatchOutput(NamedTuple):
-    """One batch's share of one of a shard's arrays."""
-
-    array: str
-    offsets: Tensor  # [tokens], where they go in the array
-    values: Tensor  # [tokens, ...], on any device
+        """Return the file and line of the document that stores this token."""
+        return self._names[int(np.searchsorted(self.starts, offset, side="right")) - 1]
 
 
 class Collector:
@@ -92,10 +73,10 @@ class Collector:
         self._thread = ThreadPoolExecutor(1)
         self._placing: Future[None] | None = None
 
-    def add(self, batch: list[BatchOutput]) -> None:
+    def add(self, batch: BatchArrays) -> None:
         """Take a batch that may still be running. This waits only for the one before, to keep the device busy."""
-        batch = [output._replace(values=output.values.contiguous()) for output in batch]
-        gpus = {output.values.device for output in batch if output.values.is_cuda}
+        batch = {name: (offsets, values.contiguous()) for name, (offsets, values) in batch.items()}
+        gpus = {values.device for _, values in batch.values() if values.is_cuda}
         # The events mark the end of this batch's kernels. A thread sleeps on a blocking event, and does not spin.
         computed = [torch.cuda.current_stream(gpu).record_event(torch.cuda.Event(blocking=True)) for gpu in gpus]
         if self._placing:
@@ -109,10 +90,10 @@ class Collector:
         self._thread.shutdown()
         return self._arrays
 
-    def _place(self, batch: list[BatchOutput], computed: list[torch.cuda.Event]) -> None:
+    def _place(self, batch: BatchArrays, computed: list[torch.cuda.Event]) -> None:
         for event in computed:
             event.synchronize()
-        for name, offsets, values in batch:
+        for name, (offsets, values) in batch.items():
             if name not in self._arrays:
                 self._arrays[name] = torch.zeros(self._length, *values.shape[1:], dtype=values.dtype)
             self._arrays[name].index_copy_(0, offsets, _on_host(values))
@@ -129,13 +110,6 @@ def _on_host(values: Tensor) -> Tensor:
     return copy
 
 
-class ComputedShard(NamedTuple):
-    """A shard whose batches are all queued on the device. Its collector waits for their results."""
-
-    planned: PlannedShard
-    collector: Collector
-
-
 class ShardMaker:
     """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch."""
 
@@ -144,96 +118,90 @@ class ShardMaker:
         self._part = part
         self._batch_tokens = batch_tokens or default_batch_tokens(target.device.type)
         self._advance = advance
-        self._teacher = TopKTeacher(target.head, part.manifest.top_k, is_compiled=target.is_compiled)
-        self._compiled_encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # by split
+        self._teacher: Callable[..., Any] = partial(top_k_teacher, lm_head=target.lm_head, k=part.manifest.top_k)
+        if target.is_compiled:
+            self._teacher = compiled(self._teacher, dynamic_dim=0)
+        self._encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # the compiled ones, by split
 
     def fill(self, shards: Iterable[layout.Shard]) -> None:
         """Compute and commit these shards. Each is compressed and written while the next is computed."""
         with in_background(1) as submit:
             for shard in shards:
-                submit(self._write, shard, self.compute(*shard))
+                submit(self._write, shard, *self.compute(*shard))
 
-    def compute(self, split: str, shard: int) -> ComputedShard:
-        """Queue all of a shard's batches on the device. If memory runs out, try again with smaller batches."""
-        planned = read_planned_shard(self._part, split, shard)
+    def compute(self, split: str, shard: int) -> tuple[PlannedShard, Collector]:
+        """Queue all of a shard's batches on the device. The collector waits for their results."""
+        planned = PlannedShard(self._part, split, shard)
         collector = Collector(len(planned.tokens))
-        while not self._queue_batches(planned, split, collector):
-            pass
-        return ComputedShard(planned, collector)
-
-    def _queue_batches(self, planned: PlannedShard, split: str, collector: Collector) -> bool:
-        """Return False if memory ran out. The shard must then restart, since a batch may need the last one's cache."""
-        for batch in make_batches(planned.trees, self._target, self._batch_tokens):
+        batches = make_batches(planned.trees, self._target, self._batch_tokens)
+        while batch := next(batches, None):
             try:
-                collector.add(list(self._batch_arrays(planned, batch, split)))
+                collector.add(self._batch_arrays(planned, batch, split))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
+                # The shard restarts with smaller batches, since a batch may need the cache of the one before.
                 self._halve_batch_tokens(planned, batch)
-                return False
-            self._advance(len(batch.stored_rows))
-        return True
+                batches = make_batches(planned.trees, self._target, self._batch_tokens)
+            else:
+                self._advance(len(batch.stored_offsets))
+        return planned, collector
 
     def _halve_batch_tokens(self, planned: PlannedShard, failed: Batch) -> None:
         """Limit all later batches to half of the one that ran out of memory."""
-        lengths = [len(offsets) for offsets in failed.rows]
+        lengths = [len(offsets) for offsets in failed.offsets]
         failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
         can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS
-        has_several_documents = len(lengths) > 1 and failed.lineage is None
+        has_several_documents = len(lengths) > 1 and failed.cache is None
         if not can_be_cut and not has_several_documents:
             raise DFlashError(
-                f"{planned.name_of(failed.rows[-1][-1])} alone runs the device out of memory; "
+                f"{planned.name_of(failed.offsets[-1][-1])} alone runs the device out of memory; "
                 "raise --gpus-per-worker, or extract a new store with a lower --max-length"
             ) from None
         self._batch_tokens = failed_tokens // 2
         note(f"out of memory; retrying with --batch-tokens {self._batch_tokens}")
 
     @torch.inference_mode()
-    def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str) -> Iterator[BatchOutput]:
-        """Run one batch, and yield its share of each of the shard's arrays. They are still on the device."""
+    def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str) -> BatchArrays:
+        """Run one batch, and return its share of each of the shard's arrays. They are still on the device."""
         manifest = self._part.manifest
-        multiple = max(1, self._batch_tokens // _PADDED_LENGTHS)
-        states = self._target.forward([planned.tokens[offsets] for offsets in batch.rows], multiple, batch.lineage)
-        if batch.wanted is not None:
-            states = states.only(torch.from_numpy(batch.wanted))
-        offsets = batch.stored_rows
-        yield BatchOutput(_IS_FINITE, offsets, states.is_finite())
-
+        states = batch.run(self._target, planned.tokens, multiple=max(1, self._batch_tokens // _PADDED_LENGTHS))
+        offsets = batch.stored_offsets
+        arrays = {_IS_FINITE: (offsets, states.is_finite())}
         encoded = self._encode(states.hidden, split)
         for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
-            yield BatchOutput(name, offsets, values)
+            arrays[name] = (offsets, values)
 
         # Only tokens that predict a supervised token have a teacher. The rest stay zero, and compress away.
         # They are picked on the host, because picking by a mask on the device would wait for it.
         picked = planned.has_teacher[offsets].nonzero()[:, 0]
         final = states.final[picked.to(states.final.device, non_blocking=True)]
         if manifest.top_k:
-            ids, logprobs = self._teacher(final)
-            yield BatchOutput("teacher_ids", offsets[picked], ids)
-            yield BatchOutput("teacher_logprobs", offsets[picked], logprobs)
+            chunks = final.split(self._target.lm_head.chunk_tokens)  # since all the logits would take gigabytes
+            ids, logprobs = map(torch.cat, zip(*map(self._teacher, chunks), strict=True))
+            arrays["teacher_ids"] = (offsets[picked], ids)
+            arrays["teacher_logprobs"] = (offsets[picked], logprobs)
         if manifest.final_hidden:
-            yield BatchOutput("final_hidden", offsets[picked], final.bfloat16())
+            arrays["final_hidden"] = (offsets[picked], final.bfloat16())
+        return arrays
 
     def _encode(self, hidden: Tensor, split: str) -> list[Tensor]:
         codec = self._part.codec(split, self._part.manifest.layers)
         # The exact codec has nothing to fuse, and a search of codebooks is a loop of matmuls.
         if not self._target.is_compiled or not isinstance(codec, codecs.Rotated):
             return codec.encode(hidden)
-        if split not in self._compiled_encoders:
+        if split not in self._encoders:
             codec.prepare(hidden.device)  # moving its tables within the compiled call would cost a second compilation
-            self._compiled_encoders[split] = compiled(codec.encode, dynamic_dim=0)
+            self._encoders[split] = compiled(codec.encode, dynamic_dim=0)
         # The codec begins by rounding to bfloat16, but the compiler would skip that step.
-        return self._compiled_encoders[split](hidden.bfloat16())
+        return self._encoders[split](hidden.bfloat16())
 
-    def _write(self, place: layout.Shard, computed: ComputedShard) -> None:
+    def _write(self, place: layout.Shard, planned: PlannedShard, collector: Collector) -> None:
         split, shard = place
         manifest = self._part.manifest
-        arrays = computed.collector.arrays()
+        arrays = collector.arrays()
         is_finite = arrays.pop(_IS_FINITE)
-        require_finite(is_finite, computed.planned.name_of(int(is_finite.int().argmin())))
-
-        def compressed(name: str) -> File:
-            return shard_file(manifest, split, name, shard, layout.to_stored(arrays[name]))
-
-        files = in_threads(compressed, list(arrays))  # one thread would compress bfloat16 slower than a GPU makes it
+        require_finite(is_finite, planned.name_of(int(is_finite.int().argmin())))
+        # One thread would compress bfloat16 slower than a GPU makes it.
+        files = in_threads(lambda name: shard_file(manifest, split, name, shard, to_stored(arrays[name])), arrays)
         write_shard(self._part.location, manifest.id, place, files)

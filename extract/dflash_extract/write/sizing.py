@@ -16,7 +16,6 @@ from dflash_shared.store.part import Part
 _BFLOAT16_BYTES = 0.8 * 2
 _TEACHER_ENTRY_BYTES = 0.55 * 6  # an int32 id and a float16 log-probability
 _TOKEN_BYTES = 2
-_UNITS = ("B", "kB", "MB", "GB", "TB")
 
 
 def data_bytes(manifest: Manifest, indexes: dict[str, np.ndarray]) -> int:
@@ -68,6 +67,6 @@ def require_room_for_shards(store: Location, part: Part, shards: Sequence[Shard]
 
 def readable(size: float) -> str:
     """Write a number of bytes in its largest decimal unit, as in `2.0 GB`."""
-    power = min(len(_UNITS) - 1, int(np.log10(max(size, 1))) // 3)
-    decimals = 1 if power else 0
-    return f"{size / 1000**power:,.{decimals}f} {_UNITS[power]}"
+    power = min(4, int(np.log10(max(size, 1))) // 3)
+    unit = ("B", "kB", "MB", "GB", "TB")[power]
+    return f"{size / 1000**power:,.1f} {unit}" if power else f"{size:,.0f} B"

@@ -7,31 +7,26 @@ accepts only the same bytes. The caller holds the store's lock.
 Functions take their `files` as a lazy iterator, since making them may tokenise all the data or load the target.
 """
 
+import shutil
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from numcodecs.checksum32 import CRC32C
-
-from dflash_extract.write.arrays import File
+from dflash_extract.write.arrays import CRC_BYTES, File, crc32c
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import Folder
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
-from dflash_shared.store.layout import NODE, Manifest, Shard, StoredManifest, parse_manifest, part_location
+from dflash_shared.store.layout import NODE, SPLITS, Manifest, Shard, StoredManifest, parse_manifest, part_location
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
-
-_PLAN_WRITES_AT_ONCE = 8
-_SHARD_WRITES_AT_ONCE = 4
-_RECORD_READS_AT_ONCE = 32
-_SHARD_READS_AT_ONCE = 2  # each has several files in memory
 
 
 def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) -> Record:
@@ -40,10 +35,21 @@ def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) ->
     The plan's record will list these files too, so this one is deleted once that exists.
     """
     manifest_file = _write_manifest(part, files)
-    stamps = _write_files(part.write, files, _PLAN_WRITES_AT_ONCE)
+    stamps = _write_files(part, files)
     record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
     part.write(PLANNED_FILE, records.seal(record))
     return record
+
+
+def delete_tokens(part: Location) -> None:
+    """Undo `commit_tokens`."""
+    part.delete(PLANNED_FILE)
+    for name in (*SPLITS, "statistics"):
+        if part.folder:
+            shutil.rmtree(part.folder / name, ignore_errors=True)
+        for key in part.keys(f"{name}/"):
+            part.delete(f"{name}/{key}")
+    part.delete(NODE)
 
 
 def commit_plan(part: Location, files: Iterator[File], previous: Part | None, written: Stamps | None = None) -> None:
@@ -55,16 +61,19 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     manifest_file = _write_manifest(part, files)
     written = written or {}
     # States that are stored already need the codec's tables as they are, and another device would fit others.
-    keeps_tables = surviving_id(part) is not None or bool(part_location(part, 1).read(NODE))
+    keeps_tables = _surviving_id(part) is not None or bool(part_location(part, 1).read(NODE))
 
     def to_write() -> Iterator[File]:
         for key, content in files:
             if keeps_tables and key.startswith("codec/") and not key.endswith(NODE):
-                yield key, _intact_chunk(part, key)
+                content = part.read(key) or b""  # no record lists it any more, so only the CRC at its end can check it
+                if len(content) <= CRC_BYTES or content[-CRC_BYTES:] != crc32c(content[:-CRC_BYTES]):
+                    raise _not_reproduced(part, key)
+                yield key, content
             elif key not in written:
                 yield key, content
 
-    stamps = written | _write_files(part.write, to_write(), _PLAN_WRITES_AT_ONCE) | {NODE: records.stamp(manifest_file)}
+    stamps = written | _write_files(part, to_write()) | {NODE: records.stamp(manifest_file)}
     # The copy of the manifest lets a repair restore it exactly, with the versions that first wrote it.
     body: Record = {"files": stamps, "manifest": manifest_file.decode()}
     if previous and records.CODEC_GROUP not in stamps:
@@ -75,7 +84,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
 
 def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File]) -> None:
     """Write a shard's files, wait until all of them are stored, and commit them. Only then does the shard count."""
-    stamps = _write_files(part.write, files, _SHARD_WRITES_AT_ONCE)
+    stamps = _write_files(part, files, threads=4)
     _commit(part, records.shard_record(*shard), part_id, {"files": stamps})
 
 
@@ -101,32 +110,30 @@ def _write_manifest(part: Location, files: Iterator[File]) -> bytes:
     """Write the first of the files, and return its content. It goes alone, since it marks the folder as a store."""
     version = part.read_version(NODE).version
     _, content = next(files)
-    part_id = parse_manifest(content, part).id
-    if part_id and surviving_id(part) not in (None, part_id):
-        raise not_reproduced(part, records.record_key(PLAN))
-    if not part.compare_and_swap(NODE, content, version):
-        raise _second_writer(part)
+    if part_id := parse_manifest(content, part).id:
+        require_id(part, part_id)
+    _swap(part, NODE, content, version)
     return content
 
 
-def _write_files(write: Callable[[str, bytes], None], files: Iterable[File], threads: int) -> Stamps:
+def _write_files(part: Location, files: Iterable[File], threads: int = 8) -> Stamps:
     stamps = {}
     with in_background(threads) as submit:
         for key, content in files:
             if key not in stamps:  # a group's `zarr.json` comes again with each table in the group
                 stamps[key] = records.stamp(content)
-                submit(write, key, content)
+                submit(part.write, key, content)
     return stamps
 
 
 def _commit(part: Location, name: str, part_id: str, body: Record) -> None:
-    """Write a record, but only if there is none. That catches a second writer even where the lock has failed."""
-    if not part.compare_and_swap(records.record_key(name), records.seal({"record": name, "id": part_id} | body)):
-        raise _second_writer(part)
+    _swap(part, records.record_key(name), records.seal({"record": name, "id": part_id} | body))
 
 
-def _second_writer(part: Location) -> DFlashError:
-    return DFlashError(f"another process is writing {part}; when it has ended, repeat the command")
+def _swap(part: Location, key: str, content: bytes, version: object = None) -> None:
+    """Write a file only if it is absent, or at `version`. That catches a second writer even if the lock has failed."""
+    if not part.compare_and_swap(key, content, version):
+        raise DFlashError(f"another process is writing {part}; when it has ended, repeat the command")
 
 
 @contextmanager
@@ -144,17 +151,13 @@ def in_background(limit: int) -> Iterator[Callable[..., None]]:
             running.popleft().result()
         running.append(pool.submit(work, *arguments))
 
-    interrupted = False
     try:
         yield submit
         for future in running:
             future.result()
-    except KeyboardInterrupt:
-        interrupted = True
-        raise
     finally:
         # Ctrl-C should not have to wait for a write, which may be retried for minutes.
-        pool.shutdown(wait=not interrupted)
+        pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
 
 
 # Finding damage
@@ -183,23 +186,18 @@ def bad_files(part: Location, name: str, part_id: str | None = None, *, contents
 def bad_shards(part: Location, manifest: Manifest, *, contents: bool = True) -> dict[Shard, list[str]]:
     """Return the shards that are damaged or not committed, in order, each with its `bad_files`."""
     names = {shard: records.shard_record(*shard) for shard in manifest.shards()}
+    bad = {shard: [records.record_key(name)] for shard, name in names.items()}
     committed = records.committed(part)  # one listing spares a read for each shard that is not written yet
-
-    def check(name: str) -> list[str]:
-        if name not in committed:
-            return [records.record_key(name)]
-        return bad_files(part, name, manifest.id, contents=contents)
+    to_check = {shard: name for shard, name in names.items() if name in committed}
 
     # Every worker of a resumed job waits for this, and a large store has some 30,000 shards.
-    verdicts = in_threads(check, names.values(), _SHARD_READS_AT_ONCE if contents else _RECORD_READS_AT_ONCE)
-    bad = {}
-    with progress("check", len(committed.intersection(names.values())), "shards", quiet=True) as advance:
-        for (shard, name), files in zip(names.items(), verdicts, strict=True):
-            if files:
-                bad[shard] = files
-            if name in committed:
-                advance(1)
-    return bad
+    threads = 2 if contents else 32  # a shard's files take much memory
+    check = partial(bad_files, part, part_id=manifest.id, contents=contents)
+    with progress("check", len(to_check), "shards", quiet=True) as advance:
+        for shard, files in zip(to_check, in_threads(check, to_check.values(), threads), strict=True):
+            bad[shard] = files
+            advance(1)
+    return {shard: files for shard, files in bad.items() if files}
 
 
 def _changed_files(part: Location, stamps: Stamps) -> list[str]:
@@ -241,15 +239,20 @@ def repair(part: Location, record: Record, keys: Iterable[str], files: Iterator[
         if not remaining:
             note(f"{part}: rewrote {len(damaged):,} damaged files of the plan")
             return
-    raise not_reproduced(part, min(remaining))
+    raise _not_reproduced(part, min(remaining))
 
 
-def surviving_id(part: Location) -> str | None:
+def _surviving_id(part: Location) -> str | None:
     """Return the part's id according to any intact record but the plan's, or None if there is no such record."""
     for name in records.committed(part) - {PLAN}:
         if record := intact_record(part, name):
             return record["id"]
     return None
+
+
+def require_id(part: Location, part_id: str) -> None:
+    if _surviving_id(part) not in (None, part_id):
+        raise _not_reproduced(part, records.record_key(PLAN))
 
 
 def open_damaged(part: Location, manifest: Manifest, folder: str) -> Part:
@@ -260,16 +263,7 @@ def open_damaged(part: Location, manifest: Manifest, folder: str) -> Part:
     return Part(part, stored=StoredManifest(manifest, stamps))
 
 
-def _intact_chunk(part: Location, key: str) -> bytes:
-    """Read a chunk of a table that no record lists any more, and check the CRC at its end."""
-    content = part.read(key) or b""
-    with suppress(RuntimeError, ValueError):
-        if len(CRC32C(location="end").decode(content)):
-            return content
-    raise not_reproduced(part, key)
-
-
-def not_reproduced(part: Location, key: str) -> DFlashError:
+def _not_reproduced(part: Location, key: str) -> DFlashError:
     return DFlashError(
         f"{part}/{key} needs repair and this command does not reproduce it; repeat the command that made the "
         "store, on the same kind of device and with the kernels that `info` shows (--no-pack if it shows none), "

@@ -81,7 +81,7 @@ def in_pieces(sample):
 @pytest.mark.parametrize("shares_prefixes", [True, False])
 @pytest.mark.parametrize("seed", range(5))
 def test_a_sample_of_all_documents_measures_each_distinct_prefix_once(seed, shares_prefixes, monkeypatch):
-    monkeypatch.setattr("dflash_extract.calibrate.sample.SHORTEST_SHARED", 1)
+    monkeypatch.setattr("dflash_extract.calibrate.sample.MIN_SHARED_TOKENS", 1)
     rows = branching_rows(30, seed)
     prefixes = {tuple(row["input_ids"][: end + 1]) for row in rows for end in range(1, len(row["input_ids"]))}
     pieces = list(sample_of_rows(rows, shares_prefixes).measured(in_pieces))

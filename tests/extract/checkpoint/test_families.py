@@ -68,7 +68,7 @@ def test_a_family_equals_its_own_forward_pass(family, tmp_path):
     found = {
         "embedding": target.embedding(torch.cat(DOCUMENTS)),
         "hidden": states.hidden,
-        "logits": target.head(states.final),
+        "logits": target.lm_head(states.final),
     }
     for name, ours in found.items():
         theirs = torch.cat([getattr(each, name) for each in expected])

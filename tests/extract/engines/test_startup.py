@@ -10,13 +10,9 @@ import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines import startup
-from dflash_extract.engines.vllm.arguments import (
-    checked_engine_args,
-    llm_arguments,
-    require_reduced_states,
-    vllm_version,
-)
+from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.vllm.rank import Prediction
+from dflash_extract.engines.vllm.runner import VllmRunner, checked_engine_args, llm_arguments, vllm_version
 from dflash_extract.settings import ModelSettings
 from dflash_shared import open_store
 from dflash_shared.errors import DFlashError
@@ -85,9 +81,9 @@ def test_only_the_number_of_requests_and_the_reader_of_safetensors_can_replace_a
     ours = llm_arguments(pretrained, [0, 3], torch.float32, ranks=1, batch_tokens=64, max_length=64)
     for name in set(ours) - {"max_num_seqs", "load_format"}:
         with pytest.raises(DFlashError, match=f"cannot set {name},"):
-            checked_engine_args({name: ours[name]})
+            checked_engine_args("vllm", {name: ours[name]})
     given = {"--max-num-seqs": 4, "load_format": "fastsafetensors"}
-    assert checked_engine_args(given) == {"max_num_seqs": 4, "load_format": "fastsafetensors"}
+    assert checked_engine_args("vllm", given) == {"max_num_seqs": 4, "load_format": "fastsafetensors"}
 
 
 def test_a_batch_fits_vllms_buffer_though_shared_prefixes_make_it_longer_than_a_shard(
@@ -142,7 +138,27 @@ def test_a_store_keeps_its_engine(flags, store, installed, tmp_path):
     assert snapshot(flags["store"]) == before
 
 
+def test_gpus_are_shared_out_without_overlap(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def share_out(gpus, gpus_per_worker, workers):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        return startup.engine_devices(None, "auto", workers, gpus_per_worker)
+
+    assert share_out(3, 1, None) == [["cuda:0"], ["cuda:1"], ["cuda:2"]]
+    assert share_out(5, 2, None) == [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3"]]
+    assert share_out(8, 1, 1) == [["cuda:0"]]
+    with pytest.raises(DFlashError, match="more than the 2 that are visible"):
+        share_out(2, 1, 3)
+
+    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert share_out(8, 2, None) == [["cuda:2", "cuda:3"]]
+
+
 def test_vllm_gets_a_power_of_two_of_gpus_for_the_weights_as_they_are(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80e9))
@@ -158,8 +174,10 @@ def test_quantised_weights_count_as_they_are_only_in_vllm(tmp_path):
         assert PretrainedTarget(ModelSettings(model=str(tmp_path)), "bfloat16", engine).weight_bytes() == size * weights
 
 
-def test_a_family_whose_states_vllm_takes_before_the_all_reduce_is_refused():
-    pretrained = SimpleNamespace(name="m", family="glm_moe_dsa")
-    require_reduced_states(pretrained, ranks=1)
-    with pytest.raises(DFlashError, match="only one GPU's share"):
-        require_reduced_states(pretrained, ranks=2)
+def test_a_family_whose_states_vllm_takes_before_the_all_reduce_is_refused(installed, target):
+    installed("0.9.0")  # so that a single rank gets as far as the next check
+    pretrained = PretrainedTarget(ModelSettings(model=str(target)))
+    pretrained.family = "glm_moe_dsa"
+    for ranks, error in ((1, "too old"), (2, "only one GPU's share")):
+        with pytest.raises(DFlashError, match=error):
+            VllmRunner(pretrained, [0], ["cpu"] * ranks, EngineOptions())

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dflash_extract.plan import corpus, splitting
-from dflash_extract.plan.splitting import held_out
+from dflash_extract.plan import corpus
+from dflash_extract.plan.plan import held_out
 from dflash_shared import open_store
 from support.conversations import answers_of, contents, planned, random_log
 from support.helpers import chat, extract, growing_log, token_rows, write_rows
@@ -73,7 +73,7 @@ def test_the_split_does_not_depend_on_how_the_conversations_are_written_down(see
 @pytest.mark.parametrize("seed", range(6))
 def test_samples_and_then_an_append_equal_one_extraction(seed, target, tmp_path, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr(splitting, "MAX_VAL_DOCUMENTS", rng.choice([5, 2000]))
+    monkeypatch.setattr("dflash_extract.plan.plan.MAX_VAL_DOCUMENTS", rng.choice([5, 2000]))
     rows = random_log(rng, 40, greeting=seed % 2)
     flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "val_fraction": rng.choice([0.02, 0.3])}
     extract("run", store=tmp_path / "whole", **flags)

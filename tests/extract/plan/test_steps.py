@@ -20,7 +20,7 @@ def flags(store_flags, tmp_path):
 
 
 def no_tokenising():
-    return mock.patch.object(plan, "read_corpus", side_effect=AssertionError("the data was tokenised again"))
+    return mock.patch.object(plan, "Corpus", side_effect=AssertionError("the data was tokenised again"))
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dflash_extract.engines import prefix_cache
 from dflash_extract.engines.transformers import delta_net
 
-_FAMILIES = {
+PACKED_FAMILIES = {
     "gemma3_text", "gemma4_text", "granite", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text",
     "qwen3_5_moe_text",
 }  # fmt: skip
@@ -57,22 +57,19 @@ def pack(
     return inputs
 
 
-def is_packed_family(text_config: Any) -> bool:
-    return text_config.model_type in _FAMILIES
+def enable_packing(model: Any, use_fla: bool) -> bool:
+    """Replace the layers that mix tokens, and say whether that was possible. The model then takes what `pack` returns.
 
-
-def can_pack(model: Any) -> bool:
-    """Whether the model is one of the listed families, in transformers' own code and with its default attention."""
+    It must be one of the listed families, in transformers' own code and with its default attention.
+    """
     config = model.config.get_text_config(decoder=True)
     is_transformers_own = type(model).__module__.startswith("transformers.")
-    return is_transformers_own and is_packed_family(config) and config._attn_implementation == "sdpa"
-
-
-def enable_packing(model: Any, use_fla: bool) -> None:
-    """Replace the layers that mix tokens. Afterwards the model must be called with what `pack` returns."""
+    if not is_transformers_own or config.model_type not in PACKED_FAMILIES or config._attn_implementation != "sdpa":
+        return False
     transformers.AttentionInterface.register(_ATTENTION_NAME, _attention)
-    model.config.get_text_config(decoder=True)._attn_implementation = _ATTENTION_NAME
+    config._attn_implementation = _ATTENTION_NAME
     delta_net.enable_packing(model, use_fla)
+    return True
 
 
 def _attention(

@@ -15,12 +15,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from dflash_extract.checkpoint import loading
-from dflash_extract.checkpoint.embedding_and_head import measure_embedding, measure_lm_head
 from dflash_extract.checkpoint.families import hook_layer
+from dflash_extract.checkpoint.loading import measure_embedding, measure_lm_head
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.compiling import compiled
 from dflash_extract.engines.prefix_cache import Chunk, PrefixCache
-from dflash_extract.engines.runner import EngineOptions, States, engine_record
+from dflash_extract.engines.runner import EngineOptions, Runner, States, compiled
 from dflash_extract.engines.transformers import packing
 from dflash_extract.engines.transformers.delta_net import delta_kernel
 from dflash_shared.devices import pick_device
@@ -38,37 +37,27 @@ _OTHER_KERNELS_TOLERANCE = 0.4
 _GPU_PROBE_LENGTH = 4096  # the compiler tunes its kernels for the first length that it sees
 
 
-class TransformersRunner:
-    """A `Runner`. Building one refuses a model whose states a drafter could not use."""
-
-    max_batch_tokens: int | None = None
+class TransformersRunner(Runner):
+    """Building one refuses a model whose states a drafter could not use."""
 
     def __init__(
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], options: EngineOptions
     ) -> None:
+        super().__init__(pretrained, device_names[0], "transformers", transformers.__version__)
         devices = [pick_device(name) for name in device_names]
-        self.device = devices[0]
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)  # Triton kernels run on the current device
-
-        pretrained.require_served()
         self._pretrained = pretrained
         self._anchor_layers = layers
         self._model = loading.load_model(pretrained, devices)
         self._decoder_layers = loading.find_decoder_layers(self._model, pretrained)
-        self.dtype: torch.dtype = self._model.dtype
+        self.dtype = self._model.dtype
         self.embedding = measure_embedding(self._model, pretrained)
-        self.head = measure_lm_head(self._model, self.device, pretrained)
+        self.lm_head = measure_lm_head(self._model, self.device, pretrained)
         self.rope_switch = pretrained.rope_switch
-        self.kernels = engine_record("transformers", transformers.__version__, pretrained)
-        self.remarks: list[str] = []
         if method := pretrained.quant_method:
             self.kernels[method] = "dequantised"
-            self.remarks.append(f"the target's {method} weights are dequantised; --engine vllm runs them as published")
+            self.warnings.append(f"the target's {method} weights are dequantised; --engine vllm runs them as published")
 
         # The model first runs as transformers wrote it. Those states are the reference for the fast paths.
-        self.is_packed = False
-        self.is_compiled = False
         self._require_one_pass()
         first, second = self.forward([_FIRST_PROBE, _SECOND_PROBE]).final.chunk(2)
         if _differ(first[0], second[0], _FLOAT32_TOLERANCE if self.dtype == torch.float32 else _SAME_KERNELS_TOLERANCE):
@@ -89,7 +78,8 @@ class TransformersRunner:
         # Padding comes after every real token, so no mask is needed. Without one, attention takes its fastest kernel.
         tokens = pad_sequence(list(documents), batch_first=True).long()
         hidden, final = self._run_model({"input_ids": tokens.to(self.device, non_blocking=True)})
-        return States(_without_padding(hidden, documents), _without_padding(final, documents))
+        unpadded = [(number, slice(len(document))) for number, document in enumerate(documents)]
+        return States(torch.cat([hidden[each] for each in unpadded]), torch.cat([final[each] for each in unpadded]))
 
     def _run_model(self, model_inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the anchor layers' outputs `[batch, length, layers, hidden]` and the LM head's input."""
@@ -120,9 +110,8 @@ class TransformersRunner:
         """Switch the model to packed sequences and compile it, as far as it allows, and record the outcome."""
         delta = delta_kernel(self._model, self.device)
         # LongRoPE picks one rotation for all of a sequence, so its documents cannot share one.
-        self.is_packed = options.pack and not self.rope_switch and packing.can_pack(self._model)
-        if self.is_packed:
-            packing.enable_packing(self._model, use_fla=delta is not None and not delta.warning)
+        if options.pack and not self.rope_switch:
+            self.is_packed = packing.enable_packing(self._model, use_fla=delta is not None and not delta.warning)
 
         wants_compiling = on_one_gpu if options.compile is None else options.compile
         self.is_compiled = self.is_packed and wants_compiling
@@ -130,14 +119,14 @@ class TransformersRunner:
             for layer in self._decoder_layers:  # layers of one kind share the code, so depth adds no compilation
                 layer.forward = compiled(layer.forward, dynamic_dim=1)
         elif wants_compiling:
-            self.remarks.append("the target runs in padded batches and is not compiled, since only packed ones are")
+            self.warnings.append("the target runs in padded batches and is not compiled, since only packed ones are")
 
         self.kernels["rows"] = "packed" if self.is_packed else "padded"
         self.kernels["layers"] = "compiled" if self.is_compiled else "eager"
         if delta:
             self.kernels["gated_delta_rule"] = delta.name
             if delta.warning:
-                self.remarks.append(delta.warning)
+                self.warnings.append(delta.warning)
 
     @torch.inference_mode()
     def _require_one_pass(self) -> None:
@@ -182,7 +171,3 @@ class TransformersRunner:
 
 def _differ(states: Tensor, others: Tensor, tolerance: float) -> bool:
     return bool((states.float() - others.float()).norm() > tolerance * states.float().norm())
-
-
-def _without_padding(batch: Tensor, documents: Sequence[Tensor]) -> Tensor:
-    return torch.cat([padded[: len(document)] for padded, document in zip(batch, documents, strict=True)])

@@ -9,7 +9,6 @@ import math
 import multiprocessing.util
 import os
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -20,19 +19,18 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from dflash_extract.engines.vllm.rank import LOG_FIX, Prediction, serve
 from dflash_shared.errors import DFlashError, accessing, reason
+from dflash_shared.launch import LOOPBACK, loopback_store
+from dflash_shared.processes import how_it_ended
 from dflash_shared.terminal import printable
 
-_LOOPBACK = "127.0.0.1"
-_POLL_SECONDS = 0.2
 _STOP_SECONDS = 20.0  # after which a rank that was asked to stop is killed
 # All ranks are on this machine, and none needs the network. The user's own variables override these.
-_DEFAULT_VARIABLES = {"VLLM_HOST_IP": _LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+_DEFAULT_VARIABLES = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
 
 class SharedBuffer:
@@ -69,17 +67,13 @@ class Engine:
 
     def __init__(self, arguments: dict[str, Any], devices: Sequence[torch.device], buffer: SharedBuffer) -> None:
         self._buffer = buffer
-        listener = socket.create_server((_LOOPBACK, 0))  # given only an address, torch would listen on every interface
-        _, port = listener.getsockname()
-        self._store = dist.TCPStore(
-            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self._store = loopback_store()
         self._ranks: list[_Rank] = []
         # Unlike `weakref.finalize`, this runs at exit before multiprocessing waits for its children.
         self.stop = multiprocessing.util.Finalize(self, _stop, [self._ranks], exitpriority=0)
         threads = max(1, torch.get_num_threads() // len(devices))
         for rank in range(len(devices)):
-            with _environment(rank_variables(rank, devices, port)):
+            with _environment(rank_variables(rank, devices, self._store.port)):
                 self._ranks.append(_Rank(arguments, devices[0].type, threads, buffer.open if rank == 0 else None))
         self._replies()
 
@@ -96,7 +90,7 @@ class Engine:
         replies: dict[_Rank, Any] = {}
         while waiting := [rank for rank in self._ranks if rank not in replies]:
             # A rank's own children may keep its connection open, so its exit is polled for.
-            wait([rank.connection for rank in waiting], _POLL_SECONDS)
+            wait([rank.connection for rank in waiting], timeout=0.2)
             for rank in waiting:
                 try:
                     if rank.connection.poll():
@@ -136,15 +130,14 @@ class _Rank:
 
     def crash_error(self) -> DFlashError:
         status = self.process.exitcode or 0
-        ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         if status == -signal.SIGKILL:
             return DFlashError(
-                f"vLLM {ending}, as it is when the machine runs out of memory; "
+                f"vLLM {how_it_ended(status)}, as it is when the machine runs out of memory; "
                 "repeat the command to resume, with fewer --workers or --batch-tokens if memory is short"
             )
         self._log_reader.join(timeout=1)
         last_words = f" after printing `{reason(RuntimeError(self._last_line))}`" if self._last_line else ""
-        return DFlashError(f"vLLM {ending}{last_words}; {LOG_FIX}")
+        return DFlashError(f"vLLM {how_it_ended(status)}{last_words}; {LOG_FIX}")
 
 
 def _stop(ranks: list[_Rank]) -> None:
@@ -165,7 +158,7 @@ def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dic
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(len(devices)),
         "LOCAL_WORLD_SIZE": str(len(devices)),
-        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # the worker hosts the ranks' TCPStore, so no port must be guessed
         "PYTHONSAFEPATH": "1",  # or a file such as signal.py in the working folder would replace Python's own

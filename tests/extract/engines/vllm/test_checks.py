@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dflash_extract.engines.vllm import checks
+from dflash_extract.engines.vllm import runner
 from dflash_extract.engines.vllm.rank import Prediction
 from dflash_shared.errors import DFlashError
 from dflash_shared.target_head import LMHead
@@ -17,16 +17,16 @@ def model(target):
 
 @pytest.fixture(scope="module")
 def output(model):
-    return model(checks.probe_document(VOCAB, 512)[None], output_hidden_states=True)
+    return model(torch.linspace(VOCAB // 8, VOCAB // 2, 16).long()[None], output_hidden_states=True)
 
 
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_only_the_layer_itself_passes_for_layer_0(output, is_quantised):
     embedding, first, second = (states[0] for states in output.hidden_states[:3])
-    checks.require_same_layer(first.bfloat16(), first, is_quantised=is_quantised)
+    runner.require_same_layer(first.bfloat16(), first, is_quantised=is_quantised)
     for wrong in (embedding, second, first.roll(1, 0), first * torch.nan):
         with pytest.raises(DFlashError, match="would not hold the layers asked for"):
-            checks.require_same_layer(wrong.bfloat16(), first, is_quantised=is_quantised)
+            runner.require_same_layer(wrong.bfloat16(), first, is_quantised=is_quantised)
 
 
 def test_only_the_targets_own_head_and_its_input_give_the_engines_tokens(model, output):
@@ -34,10 +34,10 @@ def test_only_the_targets_own_head_and_its_input_give_the_engines_tokens(model, 
     predictions = list(map(Prediction, tokens.tolist(), logprobs.tolist()))
     head = LMHead(model.lm_head.weight)
     final = output.hidden_states[-1][0]
-    checks.require_same_predictions(head, final.bfloat16(), predictions)
+    runner.require_same_predictions(head, final.bfloat16(), predictions)
 
     embedding_as_head = LMHead(model.get_input_embeddings().weight)
     earlier_layer = output.hidden_states[-2][0]
     for wrong in [(embedding_as_head, final), (replace(head, scale=2.0), final), (head, earlier_layer)]:
         with pytest.raises(DFlashError, match="the LM head that would be stored predicts"):
-            checks.require_same_predictions(*wrong, predictions)
+            runner.require_same_predictions(*wrong, predictions)

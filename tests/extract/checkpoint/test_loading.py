@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from dflash_extract.checkpoint.embedding_and_head import measure_embedding, measure_lm_head
+from dflash_extract.checkpoint.loading import measure_embedding, measure_lm_head
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.settings import ModelSettings
 from dflash_shared.errors import DFlashError

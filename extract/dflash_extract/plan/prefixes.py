@@ -23,7 +23,7 @@ class Prefixes:
         self._shared = np.zeros(len(self._order), np.int64)  # with the one before
         previous = np.empty(0, np.int32)
         for position, document in enumerate(corpus.index[self._order]):
-            tokens = corpus.tokens(document)
+            tokens = corpus.spool.tokens(document)
             self._shared[position] = shared_length(tokens, previous)
             previous = tokens
 
@@ -73,7 +73,7 @@ def _sorted_by_tokens(corpus: Corpus) -> np.ndarray:
         end = begin + max(MIN_SHARED_TOKENS, min(2 * begin, _TOKENS_IN_MEMORY // len(group)))
         by_tokens: dict[bytes, list[int]] = defaultdict(list)
         for member in group:
-            by_tokens[corpus.token_bytes(documents[member], begin, end)].append(member)
+            by_tokens[corpus.spool.tokens(documents[member], begin, end).tobytes()].append(member)
         to_sort += [(by_tokens[tokens], end) for tokens in sorted(by_tokens, reverse=True)]
     return np.array(order)
 
