@@ -29,7 +29,7 @@ from bench.roofline import FLOAT32_RATE, TF32_RATE
 from dflash_extract.calibrate import fitting, sample
 from dflash_extract.calibrate.coding import Coding
 from dflash_extract.calibrate.sample import sample_documents
-from dflash_extract.write import sizing
+from dflash_extract.write.arrays import data_bytes
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
@@ -212,7 +212,7 @@ def job_size(coding):
         splits={"train": layout.SplitInfo.model_construct()},
         settings={},
     )
-    size = sizing.data_bytes(coding.applied_to(manifest), {"train": index})
+    size = data_bytes(coding.applied_to(manifest), {"train": index})
     return {"bytes a token": round(size / TOKENS), "TB": round(size / 1e12, 2)}
 
 

@@ -30,8 +30,8 @@ from dflash_extract.calibrate.fitting import fit_codec
 from dflash_extract.checkpoint import loading
 from dflash_extract.engines.batching import make_batches
 from dflash_extract.engines.prefix_cache import Chunk
-from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers import runner
+from dflash_extract.settings import ExtractSettings
 from dflash_extract.write import shards
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import LMHead
@@ -172,8 +172,9 @@ def fake_target(trace, compiled):
     pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
     pretrained.name = pretrained.family = config.model_type
     pretrained.require_served = lambda: None
+    settings = ExtractSettings.model_construct(compile=compiled)
     with mock.patch.object(loading, "load_model", return_value=model.eval()):
-        target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], EngineOptions(compile=compiled))
+        target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], settings)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(trace.enter_layer)

@@ -22,9 +22,6 @@ from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part
 
-_SAMPLE_ONE_IN = 32
-_MIN_DOCUMENTS = 8
-_MAX_DOCUMENTS = 256
 _MAX_COMPUTED_TOKENS = 1 << 22
 _MAX_TOKENS_IN_MEMORY = 1 << 25  # counting every copy of a prefix
 _TOKENS_PER_CHANNEL = 16  # for a covariance
@@ -108,9 +105,9 @@ def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarr
     """Pick the indices of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
     count = split.documents
     mean_stored_tokens = split.rows / count
-    wanted = min(count // _SAMPLE_ONE_IN, _MAX_DOCUMENTS, _MAX_COMPUTED_TOKENS / mean_stored_tokens)
+    wanted = min(count // 32, 256, _MAX_COMPUTED_TOKENS / mean_stored_tokens)
     wanted = max(wanted, _TOKENS_PER_CHANNEL * covariance_channels / mean_stored_tokens)
-    wanted = max(_MIN_DOCUMENTS, min(wanted, _MAX_TOKENS_IN_MEMORY * count / split.tokens))
+    wanted = max(8, min(wanted, _MAX_TOKENS_IN_MEMORY * count / split.tokens))
     return np.linspace(0, count - 1, min(count, math.ceil(wanted))).astype(int)
 
 

@@ -31,9 +31,6 @@ _UNHASHED_KEYS = {"base_model_name_or_path", "revision", "peft_version", "infere
 _TOKEN_TABLE = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head|embed_out)(\.token_adapter)?(\.base_layer)?\.weight$"
 )
-# The relative error that merging may cause in the logits. It rounds each weight once more.
-_FLOAT32_TOLERANCE = 0.002
-_HALF_TOLERANCE = 0.2
 _MERGED_FIX = "give a model whose own weights hold all of the tuning"
 
 
@@ -173,13 +170,19 @@ class Adapter:
         probe = torch.linspace(0, min(old_size, self.vocab_size or old_size) // 2, steps=16).long()
         inputs = {"input_ids": probe[None].to(model.device), "use_cache": False}
         expected = model(**inputs).logits[0].float()
-        _untie_adapted_lm_head(model)
+
+        # Unmerged, an adapter on one of two tied tables leaves the other alone. Merged in place, it would change both.
+        lm_head = model.get_output_embeddings()
+        if not isinstance(lm_head, nn.Linear) or not isinstance(model.get_input_embeddings(), nn.Embedding):
+            for module in lm_head.modules():
+                if isinstance(module, nn.Linear):
+                    module.weight = nn.Parameter(module.weight.clone())
         model = tuned.merge_and_unload()
         tables = (model.get_input_embeddings(), model.get_output_embeddings())
         if any(table.weight[old_size:].isnan().any() for table in tables):
             raise self.error("adds tokens, and holds only one of the embedding and the LM head", "save it with both")
         errors = (model(**inputs).logits[0] - expected).norm(dim=1) / expected.norm(dim=1)
-        if errors.median() > (_FLOAT32_TOLERANCE if model.dtype == torch.float32 else _HALF_TOLERANCE):
+        if errors.median() > (0.002 if model.dtype == torch.float32 else 0.2):  # merging rounds each weight once more
             problem = f"gives logits that differ by {errors.median():.1%} once peft has merged it"
             raise self.error(problem, _MERGED_FIX)
         return model
@@ -215,13 +218,3 @@ class Adapter:
 def _rope_of(config: Any) -> dict[str, Any]:
     rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
     return {key: value for key, value in rope.items() if key != "type"}  # the old name of `rope_type`
-
-
-def _untie_adapted_lm_head(model: Any) -> None:
-    """Unmerged, an adapter on one of two tied tables leaves the other alone. Merged in place, it would change both."""
-    lm_head = model.get_output_embeddings()
-    if isinstance(lm_head, nn.Linear) and isinstance(model.get_input_embeddings(), nn.Embedding):
-        return
-    for module in lm_head.modules():
-        if isinstance(module, nn.Linear):
-            module.weight = nn.Parameter(module.weight.clone())

@@ -34,7 +34,6 @@ _PROBE_TOKENS = 256
 _TINY_LOGIT = 2.0**-12
 _HUGE_LOGITS = (2.0**20, 2.0**21)
 _USUAL_LOGIT = 8.0
-_TOLERANCE = 0.02  # a relative error; each rounding to bfloat16 adds up to 0.004
 
 
 def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], depth: int | None = None) -> Any:
@@ -198,7 +197,9 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
         return True
     ours = ours.float()
     errors = (ours - theirs.to(ours)).norm(dim=1)
-    return bool((errors <= _TOLERANCE * ours.norm(dim=1)).all())
+    return bool(
+        (errors <= 0.02 * ours.norm(dim=1)).all()
+    )  # a relative error; each rounding to bfloat16 adds up to 0.004
 
 
 def _to_seven_digits(value: float) -> float:

@@ -12,11 +12,11 @@ from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.plan import make_plan
 from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.write.sizing import data_bytes, fixed_bytes, free_bytes, readable
+from dflash_extract.write.arrays import data_bytes, fixed_bytes
+from dflash_extract.write.writer import free_bytes, readable
 from dflash_shared.store import codecs, principal
 from dflash_shared.store.lookup import own_lengths, teacher_tokens
 
-_LISTED_BITS = (1.5, 1.0, 0.6)
 _ASSUMED_TFLOPS = 500  # assumed, not measured; a trace of the 27B recipe gives an H100 nearly 600 at best
 _LOGIT_BYTES = 2 << 30  # a chunk of the teacher's logits, and their temporaries
 
@@ -40,7 +40,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     if not destination.earlier:  # an appended part has no choice
         shape = (len(request.layers), request.pretrained.text_config.hidden_size)
         others = [Coding.for_new_store(name, None, *shape) for name in NEW_CODECS]
-        for bits in _LISTED_BITS:
+        for bits in (1.5, 1.0, 0.6):
             if principal.token_bytes(bits, *shape) >= principal.MIN_TOKEN_BYTES:
                 others.append(Coding.for_new_store(None, bits, *shape))
     sizes = {}

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
-from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner, States, relative_errors, require_finite
-from dflash_extract.engines.startup import RUNNERS, engine_devices
+from dflash_extract.engines.runner import AS_PUBLISHED, Runner, relative_errors, require_finite
+from dflash_extract.engines.startup import engine_devices, open_target
 from dflash_extract.engines.vllm.runner import checked_engine_args
-from dflash_extract.settings import ModelSettings, VerifySettings
+from dflash_extract.settings import ExtractSettings, VerifySettings
 from dflash_extract.write.writer import bad_files, bad_shards, intact_record
 from dflash_shared.devices import enough_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, layout, records
-from dflash_shared.store.reader import Document, Store, open_store
-from dflash_shared.target_head import LMHead
+from dflash_shared.store.reader import Store, open_store
 
 PLACEHOLDERS = "image, video or audio placeholder tokens without their input"
 # What rounding in another precision, or on another device, can account for.
@@ -27,8 +26,6 @@ _STATE_TOLERANCE = 0.05  # as a share of a state's length
 _TEACHER_TOLERANCE = 0.3  # in nats
 _FP8_LEEWAY = 4  # times as much, where quantised weights ran as they are, which may round activations
 _CODEC_LEEWAY = 1.5  # stored states may also be off by this many times the codec's error on fresh ones
-_VLLM_BATCH_TOKENS = 2048  # small, so that any engine that could make the store fits
-
 
 Problem = dict[str, Any]  # the bad `files` of one commit `record`, and their `cause`
 
@@ -75,9 +72,21 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     manifest = store.manifest
     engine = settings.engine or manifest.settings["engine"]
     checked_engine_args(engine, settings.engine_args)
-    revision = manifest.target.revision if settings.model == manifest.target.model else None
-    model = ModelSettings(model=str(settings.model), revision=revision, trust_remote_code=settings.trust_remote_code)
-    pretrained = PretrainedTarget(model, manifest.settings["dtype"], engine)
+    ids = store.document_ids("all")
+    sample = [ids[each] for each in np.linspace(0, len(ids) - 1, min(settings.sample, len(ids)), dtype=int)]
+
+    # Running the target untuned makes this a check of the tuned paths that wrote the store.
+    untuned = ExtractSettings.model_construct(
+        model=str(settings.model),
+        revision=manifest.target.revision if settings.model == manifest.target.model else None,
+        trust_remote_code=settings.trust_remote_code,
+        engine_args=settings.engine_args,
+        max_length=max(int(store.index(split)["length"][index]) for split, index in sample),
+        batch_tokens=2048,  # small, so that any vLLM that could make the store fits
+        compile=False,
+        pack=False,
+    )
+    pretrained = PretrainedTarget(untuned, manifest.settings["dtype"], engine)
     pretrained.require_target_of(manifest, store.path)
 
     # Recomputing a document with placeholders would repeat the fault, so the token counts are searched for them.
@@ -90,13 +99,8 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     if problems:
         return problems, 0
 
-    ids = store.document_ids("all")
-    sample = [ids[each] for each in np.linspace(0, len(ids) - 1, min(settings.sample, len(ids)), dtype=int)]
-    longest = max(int(store.index(split)["length"][index]) for split, index in sample)
     devices = engine_devices(pretrained, settings.device, None, settings.gpus_per_worker)[0]
-    # Running the target untuned makes this a check of the tuned paths that wrote the store.
-    options = EngineOptions(longest, _VLLM_BATCH_TOKENS, compile=False, engine_args=settings.engine_args, pack=False)
-    target = RUNNERS[engine](pretrained, store.layers, devices, options)
+    target = open_target(pretrained, store.layers, devices, untuned)
     return [problem for split, index in sample for problem in _recompute(store, split, index, target)], len(sample)
 
 
@@ -118,7 +122,20 @@ def _recompute(store: Store, split: str, index: int, target: Runner) -> Iterator
     if wrong and store.manifest.splits[split].codec == codecs.PRINCIPAL:
         wrong = [layout.JOINT_ARRAY]
 
-    wrong += _wrong_teacher_arrays(document, fresh, target.lm_head, leeway)
+    # The teacher is compared on one chunk of tokens, to bound the logits.
+    positions = document.loss_mask[1:].nonzero()[: target.lm_head.chunk_tokens, 0]
+    final = fresh.final[positions]
+    if len(positions) and document.teacher_ids is not None and document.teacher_logprobs is not None:
+        expected = target.lm_head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[positions].long())
+        stored = document.teacher_logprobs[positions, :-1].float()  # without the tail
+        gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()  # likely tokens count most
+        if not gap <= leeway * _TEACHER_TOLERANCE:
+            wrong += layout.TEACHER
+    if len(positions) and document.final_hidden is not None:
+        error = relative_errors(document.final_hidden[positions], final).mean()
+        if not error <= leeway * _STATE_TOLERANCE:
+            wrong += layout.FINAL_HIDDEN
+
     if wrong:
         shard = int(entry["start"]) // part.manifest.shard_rows
         yield {
@@ -126,21 +143,3 @@ def _recompute(store: Store, split: str, index: int, target: Runner) -> Iterator
             "files": [f"{part.location}/{split}/{layout.shard_key(array, shard, 2)}" for array in wrong],
             "cause": f"not what the target gives for {name}",
         }
-
-
-def _wrong_teacher_arrays(document: Document, fresh: States, lm_head: LMHead, leeway: int) -> Iterator[str]:
-    """Name the teacher's arrays that differ from the target's. One chunk of tokens is compared, to bound the logits."""
-    positions = document.loss_mask[1:].nonzero()[: lm_head.chunk_tokens, 0]
-    if not len(positions):
-        return
-    final = fresh.final[positions]
-    if document.teacher_ids is not None and document.teacher_logprobs is not None:
-        expected = lm_head(final).log_softmax(1).cpu().gather(1, document.teacher_ids[positions].long())
-        stored = document.teacher_logprobs[positions, :-1].float()  # without the tail
-        gap = (stored.softmax(1) * (stored - expected).abs()).sum(1).mean()  # likely tokens count most
-        if not gap <= leeway * _TEACHER_TOLERANCE:
-            yield from layout.TEACHER
-    if document.final_hidden is not None:
-        error = relative_errors(document.final_hidden[positions], final).mean()
-        if not error <= leeway * _STATE_TOLERANCE:
-            yield from layout.FINAL_HIDDEN

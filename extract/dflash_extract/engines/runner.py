@@ -22,17 +22,6 @@ AS_PUBLISHED = "as published"  # in `kernels`, of quantised weights that ran as 
 
 
 @dataclass(frozen=True)
-class EngineOptions:
-    """The values of the flags that have these names. An engine ignores those that are for the other."""
-
-    max_length: int = 8192
-    batch_tokens: int | None = None
-    compile: bool | None = None  # None compiles on a GPU, but in transformers not over several
-    engine_args: dict[str, Any] | None = None
-    pack: bool = True
-
-
-@dataclass(frozen=True)
 class States:
     """The target's outputs for one or more documents, end to end, in its dtype and on its device."""
 

@@ -6,12 +6,11 @@ a change gets a note. FP8 activations change the states by more than that, so a 
 
 import math
 import os
-from collections.abc import Callable
 
 import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.runner import AS_PUBLISHED, EngineOptions, Runner, relative_errors
+from dflash_extract.engines.runner import AS_PUBLISHED, Runner, relative_errors
 from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_extract.engines.vllm.runner import VllmRunner, checked_engine_args, vllm_version
 from dflash_extract.settings import ExtractSettings
@@ -23,13 +22,8 @@ from dflash_shared.store.layout import PLANNED, Manifest
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
-RUNNERS: dict[str, Callable[..., Runner]] = {"transformers": TransformersRunner, "vllm": VllmRunner}
 # Of a GPU's memory; the rest is for activations. vLLM also needs a KV cache, and shares the first GPU with the worker.
 _WEIGHT_SHARE = {"transformers": 0.8, "vllm": 0.65}
-_PROBE_TOKENS = 64
-# The relative error that rounding can explain. In 16 bits, it reaches 0.1 through 64 layers.
-_FLOAT32_TOLERANCE = 0.02
-_HALF_TOLERANCE = 0.2
 
 
 def require_usable_engine(settings: ExtractSettings, pretrained: PretrainedTarget) -> None:
@@ -82,10 +76,8 @@ def engine_devices(
 def open_target(
     pretrained: PretrainedTarget, layers: list[int], devices: list[str], settings: ExtractSettings
 ) -> Runner:
-    # vLLM sets memory aside for a full batch, so its batches are kept to the size of a shard.
-    batch_tokens = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
-    options = EngineOptions(settings.max_length, batch_tokens, settings.compile, settings.engine_args, settings.pack)
-    return RUNNERS[pretrained.engine](pretrained, layers, devices, options)
+    runner_class = VllmRunner if pretrained.engine == "vllm" else TransformersRunner
+    return runner_class(pretrained, layers, devices, settings)
 
 
 def require_same_rounding(target: Runner, manifest: Manifest, place: Location) -> None:
@@ -116,13 +108,14 @@ def require_same_states(target: Runner, part: Part, max_length: int) -> None:
     if target.rope_switch and len(tokens) > target.rope_switch:  # its start alone would be rotated differently
         return
     codec = part.codec(split, manifest.layers)
-    length = min(_PROBE_TOKENS, max_length)  # vLLM takes no longer document
+    length = min(64, max_length)  # vLLM takes no longer document
     fresh = target.forward([tokens[:length]]).hidden.float().cpu()
     error = relative_errors(codec.decode([arrays[name][:length] for name in names]), fresh).median().item()
     codec_error = relative_errors(codec.decode(codec.encode(fresh)), fresh).median().item()
     is_float32 = manifest.target.dtype == "float32" and target.dtype == torch.float32
     is_precise = is_float32 and AS_PUBLISHED not in target.kernels.values()
-    if error > 1.5 * codec_error + (_FLOAT32_TOLERANCE if is_precise else _HALF_TOLERANCE):
+    rounding_error = 0.02 if is_precise else 0.2  # in 16 bits, it reaches 0.1 through 64 layers
+    if error > 1.5 * codec_error + rounding_error:
         raise DFlashError(
             f"{part.location} holds states that are {error:.0%} away from those of --model, so other weights made it; "
             "extract it anew, or use another --store"

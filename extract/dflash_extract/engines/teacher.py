@@ -5,8 +5,6 @@ from torch import Tensor
 
 from dflash_shared.target_head import LMHead, top_k
 
-_LOG_ZERO = -6e4  # finite in float16, so that no reader meets 0 * inf
-
 
 def top_k_teacher(final: Tensor, lm_head: LMHead, k: int) -> tuple[Tensor, Tensor]:
     """final: [tokens, hidden]. Returns ids `[tokens, k]` and logprobs `[tokens, k + 1]`, with the tail last."""
@@ -25,4 +23,4 @@ def top_k_teacher(final: Tensor, lm_head: LMHead, k: int) -> tuple[Tensor, Tenso
         tail_sum = logits.sub_(kth_logit).exp_().scatter_(1, ids, 0.0).sum(1, keepdim=True)
     tail_logit = tail_sum.log() + kth_logit
     logprobs = torch.cat([top_logits, tail_logit], 1).log_softmax(1)
-    return ids.int(), logprobs.clamp(min=_LOG_ZERO).half()
+    return ids.int(), logprobs.clamp(min=-6e4).half()  # which is finite in float16, so that no reader meets 0 * inf

@@ -29,7 +29,6 @@ from dflash_shared.terminal import note
 _MAX_UNFILLED_TOKENS = 1 << 24  # each file of a shard has an index of all its chunks, which is 4 MB for this many
 MAX_VAL_DOCUMENTS = 2000  # their states are stored exactly
 _LARGEST_SHARE = 0.2  # of the documents, that one unusually large conversation may take from training
-_SPLIT_SEED = 0x56414C
 
 
 class Plan:
@@ -222,7 +221,7 @@ def _shard_size(documents: np.ndarray, sources: list[Source], asked: int, begun:
 def held_out(conversations: np.ndarray, wanted: int, most_documents: int = MAX_VAL_DOCUMENTS) -> np.ndarray:
     """Mark the documents of `wanted` conversations, each as likely as any other, or fewer if they are too many."""
     ids, conversation_of, sizes = np.unique(conversations, return_inverse=True, return_counts=True)
-    order = shuffle_keys(ids, _SPLIT_SEED).argsort()
+    order = shuffle_keys(ids, 0x56414C).argsort()
     largest = max(min(_LARGEST_SHARE * len(conversations), MAX_VAL_DOCUMENTS), 2 * np.median(sizes))
     order = order[sizes[order] <= largest][: min(wanted, len(ids) - 1)]  # something must be left to train on
     documents_before = sizes[order].cumsum() - sizes[order]

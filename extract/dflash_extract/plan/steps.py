@@ -26,8 +26,8 @@ from dflash_extract.inputs.sources import local_paths
 from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.plan import Plan, make_plan, package_versions
 from dflash_extract.plan.request import Destination, Request, tokenizer_hash
-from dflash_extract.write import sizing, writer
-from dflash_extract.write.arrays import File, manifest_file, skeleton, table_files
+from dflash_extract.write import writer
+from dflash_extract.write.arrays import File, data_bytes, fixed_bytes, manifest_file, skeleton, table_files
 from dflash_shared.errors import AccessError, DFlashError, accessing
 from dflash_shared.storage.lease import store_lock
 from dflash_shared.storage.local import make_subfolder, restrict
@@ -103,7 +103,7 @@ class Extraction:
         self.part = open_part(self._request.store, self.part_number)
         self.shards = writer.missing_shards(self._location, self.part.manifest, recheck=self._request.settings.recheck)
         if self.shards:
-            sizing.require_room_for_shards(self._request.store, self.part, self.shards)
+            writer.require_room_for_shards(self._request.store, self.part, self.shards)
         else:
             note(f"{self._location} has all its shards already")
 
@@ -132,8 +132,8 @@ class Extraction:
             elif records.committed(self._location):
                 yield from self._surviving_files(plan)
             else:
-                size = sizing.fixed_bytes(plan.manifest) + sizing.data_bytes(plan.manifest, plan.documents)
-                sizing.require_room(self._request.store, size)
+                size = fixed_bytes(plan.manifest) + data_bytes(plan.manifest, plan.documents)
+                writer.require_room(self._request.store, size)
                 yield layout.NODE, manifest_file(plan.manifest)
             yield from plan.files()
 

@@ -23,12 +23,17 @@ from zarr.storage import MemoryStore
 from dflash_shared.conversations import Conversations
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import layout
+from dflash_shared.store.codecs import EXACT
 from dflash_shared.store.layout import Manifest, TokenFormat, split_arrays
+from dflash_shared.store.lookup import own_lengths, teacher_tokens
 
 CHUNK_TOKENS = 64  # reading a document wastes one chunk on average
 CRC_BYTES = 4
 _TABLE_CHUNK_BYTES = 1 << 25
 _ABSENT = 2**64 - 1  # in a shard's index, the offset and size of a chunk that was not written
+# For estimates of size. The factors, here and in `data_bytes`, are the shares that zstd leaves, measured on SmolLM2.
+_BFLOAT16_BYTES = 0.8 * 2
+_TOKEN_BYTES = 2
 
 File = tuple[str, bytes]  # a key within the store, and the content
 
@@ -98,6 +103,29 @@ def index_files(split: str, documents: np.ndarray, answers: np.ndarray, conversa
     yield from table_files(f"{split}/keys", conversations.keys)
     if len(conversations.common):
         yield from table_files(f"{split}/common_keys", conversations.common)
+
+
+def data_bytes(manifest: Manifest, indexes: dict[str, np.ndarray]) -> int:
+    """Estimate the bytes of some documents. `indexes` has their `layout.DOCUMENT`s by split."""
+    teacher_bytes = 0.55 * 6 * manifest.top_k  # an int32 id and a float16 log-probability
+    if manifest.final_hidden:
+        teacher_bytes += _BFLOAT16_BYTES * manifest.target.width
+    total = 0.0
+    for split, index in indexes.items():
+        arrays = split_arrays(manifest, split)
+        columns = sum(arrays[name].shape[0] for name in manifest.state_arrays(split, manifest.layers))
+        state_bytes = _BFLOAT16_BYTES * columns if manifest.splits[split].codec == EXACT else columns
+        total += own_lengths(index).sum() * (state_bytes + _TOKEN_BYTES) + teacher_tokens(index) * teacher_bytes
+    return round(total)
+
+
+def fixed_bytes(manifest: Manifest) -> int:
+    """Estimate the bytes of the embedding, the LM head and the codec's basis. An appended part adds none."""
+    if manifest.previous_id:
+        return 0
+    target = manifest.target
+    vectors = target.vocab_size * (1 if target.tied_head else 2) + len(manifest.layers) * manifest.joint_components
+    return round(_BFLOAT16_BYTES * target.width * vectors)
 
 
 def _group_metadata(attributes: dict[str, Any]) -> bytes:

@@ -10,20 +10,30 @@ Functions take their `files` as a lazy iterator, since making them may tokenise 
 import shutil
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from dflash_extract.write.arrays import CRC_BYTES, File, crc32c
+import numpy as np
+
+from dflash_extract.write.arrays import CRC_BYTES, File, crc32c, data_bytes
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.local import Folder
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
-from dflash_shared.store.layout import NODE, SPLITS, Manifest, Shard, StoredManifest, parse_manifest, part_location
+from dflash_shared.store.layout import (
+    NODE,
+    SPLITS,
+    Manifest,
+    Shard,
+    StoredManifest,
+    parse_manifest,
+    part_location,
+)
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
@@ -158,6 +168,40 @@ def in_background(limit: int) -> Iterator[Callable[..., None]]:
     finally:
         # Ctrl-C should not have to wait for a write, which may be retried for minutes.
         pool.shutdown(wait=not isinstance(sys.exception(), KeyboardInterrupt))
+
+
+# Checking for room
+
+
+def free_bytes(store: Location) -> int | None:
+    """The room on the store's disk, or None for S3."""
+    if store.folder is None:
+        return None
+    folder = store.folder.resolve()
+    while not folder.exists():  # a dry run does not create it
+        folder = folder.parent
+    return shutil.disk_usage(folder).free
+
+
+def require_room(store: Location, needed: int) -> None:
+    free = free_bytes(store)
+    if free is not None and needed > free:
+        raise DFlashError(
+            f"{store} needs about {readable(needed)} and its disk has {readable(free)} free; "
+            "make room, or choose a smaller --codec or --bits, fewer --layers or another place"
+        )
+
+
+def require_room_for_shards(store: Location, part: Part, shards: Sequence[Shard]) -> None:
+    sizes = (data_bytes(part.manifest, {split: part.shard_index(split, shard)}) for split, shard in shards)
+    require_room(store, sum(sizes))
+
+
+def readable(size: float) -> str:
+    """Write a number of bytes in its largest decimal unit, as in `2.0 GB`."""
+    power = min(4, int(np.log10(max(size, 1))) // 3)
+    unit = ("B", "kB", "MB", "GB", "TB")[power]
+    return f"{size / 1000**power:,.1f} {unit}" if power else f"{size:,.0f} B"
 
 
 # Finding damage

@@ -8,9 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers.runner import TransformersRunner
-from dflash_extract.settings import ModelSettings
+from dflash_extract.settings import ExtractSettings, ModelSettings
 from dflash_shared.errors import DFlashError
 from support.forward import own_forward_pass
 from support.tiny_families import FAMILIES, LAYERS, tiny_config, tiny_model
@@ -49,7 +48,7 @@ def offline(monkeypatch):
 
 def load(folder):
     pretrained = PretrainedTarget(ModelSettings(model=str(folder)))
-    return TransformersRunner(pretrained, ANCHORS, ["cpu"], EngineOptions())
+    return TransformersRunner(pretrained, ANCHORS, ["cpu"], ExtractSettings.model_construct())
 
 
 def test_no_family_is_left_out():

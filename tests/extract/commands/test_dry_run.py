@@ -60,3 +60,15 @@ def test_a_large_targets_estimate_is_readable_and_needs_only_its_config(data, tm
     assert re.search(r"^with --bits 0\.6 .* fixed \+ \d\.\d kB a token$", text, re.M)
     assert re.search(r"^device memory +about 2\d\.\d GB for each worker, of which 16\.4 GB are weights$", text, re.M)
     assert re.search(r"^GPU-hours .* at an assumed 500 TFLOP/s$", text, re.M)
+
+
+def test_a_dry_run_counts_without_weights_and_writes_nothing(store, store_flags, target, tmp_path):
+    (tmp_path / "config.json").write_bytes((target / "config.json").read_bytes())
+    flags = store_flags | {"model": tmp_path, "store": tmp_path / "s", "final_hidden": True}
+    plan = extract.json("run", dry_run=True, **flags)
+    facts = extract.json("info", store.path)
+    for name in ("documents", "tokens", "supervised_tokens", "shards", "layers"):
+        assert plan[name] == facts[name], name
+    assert 0.6 < plan["bytes"] / facts["bytes"] < 1.2
+    assert plan["free_bytes"] > 0
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]

@@ -10,10 +10,9 @@ import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines import startup
-from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.vllm.rank import Prediction
 from dflash_extract.engines.vllm.runner import VllmRunner, checked_engine_args, llm_arguments, vllm_version
-from dflash_extract.settings import ModelSettings
+from dflash_extract.settings import ExtractSettings, ModelSettings
 from dflash_shared import open_store
 from dflash_shared.errors import DFlashError
 from support.forward import EXACT, assert_store_equals_forward_pass
@@ -180,4 +179,4 @@ def test_a_family_whose_states_vllm_takes_before_the_all_reduce_is_refused(insta
     pretrained.family = "glm_moe_dsa"
     for ranks, error in ((1, "too old"), (2, "only one GPU's share")):
         with pytest.raises(DFlashError, match=error):
-            VllmRunner(pretrained, [0], ["cpu"] * ranks, EngineOptions())
+            VllmRunner(pretrained, [0], ["cpu"] * ranks, ExtractSettings.model_construct())

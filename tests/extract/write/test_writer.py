@@ -12,7 +12,7 @@ import torch
 from dflash_extract.commands.verify import verify
 from dflash_extract.plan import plan, steps
 from dflash_extract.settings import VerifySettings
-from dflash_extract.write import sizing
+from dflash_extract.write import writer
 from dflash_shared import DFlashError, open_store
 from dflash_shared.store import records
 from support.full_disk import files_limited_to
@@ -172,7 +172,7 @@ def test_a_write_that_fails_is_an_error_and_resumes(clean, flags, tmp_path):
 
 
 def test_a_store_that_cannot_fit_is_refused_before_the_weights_load(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "free_bytes", lambda _: 2000)
+    monkeypatch.setattr(writer, "free_bytes", lambda _: 2000)
     monkeypatch.setattr("dflash_extract.checkpoint.loading.load_model", None)
     assert "its disk has 2.0 kB free" in extract.refusal("run", store=tmp_path / "s", **flags)
     assert not list(tmp_path.iterdir())

@@ -26,7 +26,6 @@ _PACKED_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 _BLACKWELL = (10, 12)  # major compute capabilities
 _BLACKWELL_TRITON = "3.7.1"  # with an older one, flash-linear-attention's kernels can read outside their memory
 _PROBE_BOUNDS = (0, 200, 270, 275)  # three sequences, which end inside their fourth, second and first block of 64
-_TOLERANCE = 0.03  # bfloat16 explains a relative error of under 0.01, and a lost state about 1
 
 
 class DeltaKernel(NamedTuple):
@@ -275,7 +274,7 @@ def require_plain_recurrence(
     pairs = [(output[0], expected_output), (finals, expected_finals), (from_zeros[0], expected_from_zeros)]
     for found, expected in pairs:
         error = ((found - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max().item()
-        if not error < _TOLERANCE:  # NaN too
+        if not error < 0.03:  # or NaN; bfloat16 explains under 0.01, and a lost state gives about 1
             raise DFlashError(
                 f"flash-linear-attention is {error:.0%} off the plain recurrence on {device}; upgrade triton and "
                 "flash-linear-attention, or uninstall the latter to run those layers slowly in torch"

@@ -19,9 +19,10 @@ from dflash_extract.checkpoint.families import hook_layer
 from dflash_extract.checkpoint.loading import measure_embedding, measure_lm_head
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.prefix_cache import Chunk, PrefixCache
-from dflash_extract.engines.runner import EngineOptions, Runner, States, compiled
+from dflash_extract.engines.runner import Runner, States, compiled
 from dflash_extract.engines.transformers import packing
 from dflash_extract.engines.transformers.delta_net import delta_kernel
+from dflash_extract.settings import ExtractSettings
 from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
@@ -34,14 +35,13 @@ _SECOND_PROBE = torch.tensor([5, 9, 10, 11])
 _FLOAT32_TOLERANCE = 0.002
 _SAME_KERNELS_TOLERANCE = 0.05
 _OTHER_KERNELS_TOLERANCE = 0.4
-_GPU_PROBE_LENGTH = 4096  # the compiler tunes its kernels for the first length that it sees
 
 
 class TransformersRunner(Runner):
     """Building one refuses a model whose states a drafter could not use."""
 
     def __init__(
-        self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], options: EngineOptions
+        self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], settings: ExtractSettings
     ) -> None:
         super().__init__(pretrained, device_names[0], "transformers", transformers.__version__)
         devices = [pick_device(name) for name in device_names]
@@ -62,7 +62,7 @@ class TransformersRunner(Runner):
         first, second = self.forward([_FIRST_PROBE, _SECOND_PROBE]).final.chunk(2)
         if _differ(first[0], second[0], _FLOAT32_TOLERANCE if self.dtype == torch.float32 else _SAME_KERNELS_TOLERANCE):
             raise pretrained.unsupported("its states depend on later tokens")  # since both begin with the same
-        self._enable_fast_paths(options, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
+        self._enable_fast_paths(settings, on_one_gpu=len(devices) == 1 and self.device.type == "cuda")
         self.has_prefix_cache = self.is_packed
         if self.is_packed:
             self._require_same_states_when_packed(second)
@@ -106,14 +106,14 @@ class TransformersRunner(Runner):
             raise self._pretrained.unsupported("its layers do not give each token one state of the embedding's size")
         return torch.stack([captured[layer] for layer in self._anchor_layers], dim=2), captured["final"]
 
-    def _enable_fast_paths(self, options: EngineOptions, *, on_one_gpu: bool) -> None:
+    def _enable_fast_paths(self, settings: ExtractSettings, *, on_one_gpu: bool) -> None:
         """Switch the model to packed sequences and compile it, as far as it allows, and record the outcome."""
         delta = delta_kernel(self._model, self.device)
         # LongRoPE picks one rotation for all of a sequence, so its documents cannot share one.
-        if options.pack and not self.rope_switch:
+        if settings.pack and not self.rope_switch:
             self.is_packed = packing.enable_packing(self._model, use_fla=delta is not None and not delta.warning)
 
-        wants_compiling = on_one_gpu if options.compile is None else options.compile
+        wants_compiling = on_one_gpu if settings.compile is None else settings.compile
         self.is_compiled = self.is_packed and wants_compiling
         if self.is_compiled:
             for layer in self._decoder_layers:  # layers of one kind share the code, so depth adds no compilation
@@ -146,7 +146,7 @@ class TransformersRunner(Runner):
 
     def _require_same_states_when_packed(self, second_alone: Tensor) -> None:
         """Catch a release of transformers, or a kernel, that would spoil a store unseen."""
-        multiple = _GPU_PROBE_LENGTH if self.device.type == "cuda" else 1
+        multiple = 4096 if self.device.type == "cuda" else 1  # the compiler tunes for the first length that it sees
         name = self._pretrained.name
 
         # A document's states must not depend on the document before it.

@@ -29,8 +29,6 @@ from dflash_shared.processes import how_it_ended
 from dflash_shared.terminal import printable
 
 _STOP_SECONDS = 20.0  # after which a rank that was asked to stop is killed
-# All ranks are on this machine, and none needs the network. The user's own variables override these.
-_DEFAULT_VARIABLES = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
 
 class SharedBuffer:
@@ -152,7 +150,9 @@ def _stop(ranks: list[_Rank]) -> None:
 
 def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dict[str, str]:
     """The environment of one rank. It replaces what a torchrun around the worker has set."""
-    variables = {name: os.environ.get(name, value) for name, value in _DEFAULT_VARIABLES.items()}
+    # All ranks are on this machine, and none needs the network. The user's own variables override these.
+    defaults = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
     variables |= {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),

@@ -154,7 +154,17 @@ class Recorder:
 
     @torch.inference_mode()
     def _record(self, step: Any, state: Any) -> None:
-        outputs = self._outputs(state, step.total_num_scheduled_tokens)
+        final = state.hidden_states
+        model: Any = getattr(self._model_runner, "model", None)
+        if getattr(model, "needs_norm_in_logits", False):  # Kimi Linear leaves its final norm to the LM head
+            final = model.model.norm(final, None)
+        outputs = [*(state.aux_hidden_states or ()), final]  # each [tokens and padding, hidden]
+        slots, _, size = self._buffer.shape
+        if len(outputs) != slots:
+            raise DFlashError(f"vLLM gave {len(outputs) - 1} layers' states when asked for {slots - 1}; {_RELEASE_FIX}")
+        if any(each.shape[1:] != (size,) or len(each) < step.total_num_scheduled_tokens for each in outputs):
+            raise DFlashError(f"vLLM does not give this target one state of size {size} for each token; {_RELEASE_FIX}")
+
         # The second model runner makes a batch for each step, and the first has one that it updates.
         batch = state.input_batch if hasattr(state, "input_batch") else self._model_runner.input_batch
         continued = step.scheduled_cached_reqs
@@ -180,21 +190,6 @@ class Recorder:
         destination = torch.cat(destinations).to(self._buffer.device, non_blocking=True)
         for layer, states in zip(self._buffer, outputs, strict=True):
             layer.index_copy_(0, destination, states.index_select(0, source).to(layer.dtype))
-
-    def _outputs(self, state: Any, tokens: int) -> list[Tensor]:
-        """The layers' states and the LM head's input, each `[tokens and padding, hidden]`."""
-        final = state.hidden_states
-        model: Any = getattr(self._model_runner, "model", None)
-        if getattr(model, "needs_norm_in_logits", False):  # Kimi Linear leaves its final norm to the LM head
-            final = model.model.norm(final, None)
-        outputs = [*(state.aux_hidden_states or ()), final]
-
-        count, _, size = self._buffer.shape
-        if len(outputs) != count:
-            raise DFlashError(f"vLLM gave {len(outputs) - 1} layers' states when asked for {count - 1}; {_RELEASE_FIX}")
-        if any(states.shape[1:] != (size,) or len(states) < tokens for states in outputs):
-            raise DFlashError(f"vLLM does not give this target one state of size {size} for each token; {_RELEASE_FIX}")
-        return outputs
 
 
 def synchronize(tensor: Tensor) -> None:

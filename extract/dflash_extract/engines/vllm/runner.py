@@ -22,7 +22,6 @@ from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.prefix_cache import PrefixCache
 from dflash_extract.engines.runner import (
     AS_PUBLISHED,
-    EngineOptions,
     Runner,
     States,
     default_batch_tokens,
@@ -31,6 +30,7 @@ from dflash_extract.engines.runner import (
 )
 from dflash_extract.engines.vllm.engine import Engine, SharedBuffer
 from dflash_extract.engines.vllm.rank import Prediction, synchronize
+from dflash_extract.settings import ExtractSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note
@@ -39,16 +39,9 @@ from dflash_shared.terminal import note
 # some copies of a batch's states.
 _RESERVED_BYTES = 6 << 30
 _RESERVED_BATCHES = 6
-_MAX_MEMORY_UTILIZATION = 0.9
-_PROBE_TOKENS = 16
-# The relative error of one layer's states against transformers'.
-_FLOAT32_TOLERANCE = 0.01
-_HALF_TOLERANCE = 0.05
-_QUANTISED_TOLERANCE = 0.15  # vLLM rounds the activations too, and transformers does not
 _LOGPROB_TOLERANCE = 0.3  # in nats; bfloat16 rounds a logit of 40 by up to 0.125
 _FIX = "use another release of vLLM or other --engine-args, or --engine transformers"
 
-_OLDEST_VERSION = (0, 32)
 _LOAD_FORMATS = ("safetensors", "fastsafetensors", "instanttensor")  # these read the files that are fingerprinted
 # Why each argument is refused. `*` stands for any text.
 _REFUSED = {
@@ -86,7 +79,7 @@ class VllmRunner(Runner):
     is_packed = True
 
     def __init__(
-        self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], options: EngineOptions
+        self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], settings: ExtractSettings
     ) -> None:
         # For these families, vLLM 0.36 takes a layer's output before the all-reduce that completes it.
         if len(device_names) > 1 and pretrained.family in ("deepseek_v32", "glm_moe_dsa"):
@@ -98,26 +91,33 @@ class VllmRunner(Runner):
         if pretrained.quant_method:
             self.kernels[pretrained.quant_method] = AS_PUBLISHED
         devices = [self.device, *map(torch.device, device_names[1:])]  # this process stays off the other GPUs
-        self.is_compiled = self.device.type == "cuda" if options.compile is None else options.compile
+        self.is_compiled = self.device.type == "cuda" if settings.compile is None else settings.compile
 
         # The vocabulary's ends hold special tokens, and ids that were never trained.
-        probe_length = min(_PROBE_TOKENS, options.max_length)
+        probe_length = min(16, settings.max_length)
         probe = torch.linspace(pretrained.vocab_size // 8, pretrained.vocab_size // 2, probe_length).long()
         expected, self.dtype, self.embedding, self.lm_head = run_first_layer(pretrained, self.device, probe)
 
         recorded = sorted({0, *layers})  # layer 0 is the one that can be checked
         self._anchor_indices = [recorded.index(layer) for layer in layers]
-        self.max_batch_tokens = batch_tokens = options.batch_tokens or default_batch_tokens(self.device.type)
-        capacity = max(batch_tokens, options.max_length, len(probe) ** 2)  # a longer document is a batch of its own
+        # vLLM sets memory aside for a full batch, so the size that is asked for is kept to that of a shard.
+        asked = settings.batch_tokens and min(settings.batch_tokens, settings.shard_tokens)
+        self.max_batch_tokens = batch_tokens = asked or default_batch_tokens(self.device.type)
+        capacity = max(batch_tokens, settings.max_length, len(probe) ** 2)  # a longer document is a batch of its own
         hidden_size = self.embedding.weight.shape[1]
         self._buffer = SharedBuffer((len(recorded) + 1, capacity, hidden_size), self.dtype, self.device)
 
-        named = llm_arguments(pretrained, recorded, self.dtype, len(devices), batch_tokens, options.max_length)
-        named["enforce_eager"] = options.compile is False
+        named = llm_arguments(pretrained, recorded, self.dtype, len(devices), batch_tokens, settings.max_length)
+        named["enforce_eager"] = settings.compile is False
         if self.device.type == "cuda":
-            named["gpu_memory_utilization"] = self._memory_utilization(batch_tokens)
+            gc.collect()
+            torch.cuda.empty_cache()  # of the first layer's weights
+            free, total = torch.cuda.mem_get_info(self.device)
+            for_vllm = free - _RESERVED_BYTES - _RESERVED_BATCHES * self._buffer.tensor[:, :batch_tokens].nbytes
+            # On a small GPU the reserve would leave nothing. The worker makes do with smaller batches there.
+            named["gpu_memory_utilization"] = min(0.9, max(for_vllm, free / 2) / total)
         note(f"starting vLLM {self.kernels['engine_version']} on {', '.join(device_names)}")
-        named |= checked_engine_args("vllm", options.engine_args)
+        named |= checked_engine_args("vllm", settings.engine_args)
         self._engine = Engine(named, devices, self._buffer)
         self._check(probe, expected, is_quantised=bool(pretrained.quantisation))
 
@@ -140,14 +140,6 @@ class VllmRunner(Runner):
         require_same_layer(outputs[0, last_tokens], expected, is_quantised=is_quantised)
         require_same_predictions(self.lm_head, outputs[-1, last_tokens], predictions)
 
-    def _memory_utilization(self, batch_tokens: int) -> float:
-        gc.collect()
-        torch.cuda.empty_cache()  # of the first layer's weights
-        free, total = torch.cuda.mem_get_info(self.device)
-        for_vllm = free - _RESERVED_BYTES - _RESERVED_BATCHES * self._buffer.tensor[:, :batch_tokens].nbytes
-        # On a small GPU the reserve would leave nothing. The worker makes do with smaller batches there.
-        return min(_MAX_MEMORY_UTILIZATION, max(for_vllm, free / 2) / total)
-
 
 def vllm_version() -> str:
     """Return the installed version without importing vLLM, or refuse if there is none that will do."""
@@ -161,10 +153,8 @@ def vllm_version() -> str:
         raise DFlashError(
             "--engine vllm needs vLLM, which this Python lacks; install dflash-offline into vLLM's environment"
         ) from None
-    release = tuple(int(number) for number in re.findall(r"\d+", found))
-    if release < _OLDEST_VERSION:
-        oldest = ".".join(map(str, _OLDEST_VERSION))
-        raise DFlashError(f"vLLM {found} is too old for --engine vllm; upgrade it to {oldest} or later")
+    if [int(number) for number in re.findall(r"\d+", found)] < [0, 32]:
+        raise DFlashError(f"vLLM {found} is too old for --engine vllm; upgrade it to 0.32 or later")
     return found
 
 
@@ -251,9 +241,9 @@ def run_first_layer(
 
 def require_same_layer(states: Tensor, expected: Tensor, *, is_quantised: bool) -> None:
     """Both are `[tokens, hidden]`. vLLM numbers all layers by one rule, so the first stands for them all."""
-    tolerance = _FLOAT32_TOLERANCE if states.dtype == torch.float32 else _HALF_TOLERANCE
+    tolerance = 0.01 if states.dtype == torch.float32 else 0.05
     if is_quantised:
-        tolerance = _QUANTISED_TOLERANCE
+        tolerance = 0.15  # vLLM rounds the activations too, and transformers does not
     error = relative_errors(states, expected).median().item()  # rounding may send a few tokens to other experts
     if not error <= tolerance:
         raise DFlashError(

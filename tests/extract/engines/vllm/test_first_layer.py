@@ -3,10 +3,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
-from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers.runner import TransformersRunner
 from dflash_extract.engines.vllm.runner import run_first_layer
-from dflash_extract.settings import ModelSettings
+from dflash_extract.settings import ExtractSettings, ModelSettings
 from support.forward import CPU, own_forward_pass
 from support.fp8_models import make_fp8_target
 from support.helpers import load_target, make_target
@@ -29,7 +28,9 @@ def test_one_layer_gives_what_the_full_model_does(family, tmp_path):
     torch.testing.assert_close(states, own.hidden[:, 0])
     torch.testing.assert_close(embedding(PROBE), own.embedding)
 
-    full = TransformersRunner(PretrainedTarget(ModelSettings(model=str(tmp_path))), [0], ["cpu"], EngineOptions())
+    full = TransformersRunner(
+        PretrainedTarget(ModelSettings(model=str(tmp_path))), [0], ["cpu"], ExtractSettings.model_construct()
+    )
     torch.testing.assert_close(lm_head(full.forward([PROBE]).final), own.logits, rtol=1e-4, atol=1e-4)
 
 
