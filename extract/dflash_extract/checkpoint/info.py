@@ -1,1 +1,1 @@
-from dflash_extract.checkpoint.pretrained import placeholder_tokens as placeholder_tokens  # noqa: F401, E402  # SHIM
+from dflash_extract.checkpoint.pretrained import placeholder_tokens as placeholder_tokens  # SHIM

@@ -229,7 +229,7 @@ def test_both_may_be_on_the_hub_and_the_bases_revision_is_taken(tuned, target, f
     assert found.template == TEMPLATE
     assert_loads_as("us/both", tuned)
     plain = PretrainedTarget(ModelSettings(model=str(target), trust_remote_code=True))
-    assert (plain.base_model, plain.base_revision, plain.remote_code) == (None, None, False)
+    assert (plain.base_model, plain.base_revision, plain.provisional_info([]).remote_code) == (None, None, False)
 
 
 @pytest.mark.parametrize("auto_class", ["AutoModelForCausalLM", "AutoModelForImageTextToText"])

@@ -202,5 +202,6 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(flags, tmp_path, monkeyp
     assert "pass --trust-remote-code" in extract.refusal("run", **flags) and not mark.exists()
     extract("run", trust_remote_code=True, **flags)
     assert mark.exists()
-    assert PretrainedTarget(ModelSettings(model=str(folder), trust_remote_code=True)).remote_code
+    pretrained = PretrainedTarget(ModelSettings(model=str(folder), trust_remote_code=True))
+    assert pretrained.provisional_info([]).remote_code
     assert_store_equals_forward_pass(open_store(flags["store"]), model)

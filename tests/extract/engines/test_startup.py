@@ -151,7 +151,7 @@ def test_gpus_are_shared_out_without_overlap(monkeypatch):
     with pytest.raises(DFlashError, match="more than the 2 that are visible"):
         share_out(2, 1, 3)
 
-    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}.items():
+    for name, value in {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
     assert share_out(8, 2, None) == [["cuda:2", "cuda:3"]]
 
