@@ -31,10 +31,9 @@ from dflash_extract.calibrate.fitting import fit_codec
 from dflash_extract.checkpoint import loading
 from dflash_extract.engines.batching import make_batches
 from dflash_extract.engines.prefix_cache import Chunk
-from dflash_extract.engines.runner import EngineOptions
 from dflash_extract.engines.transformers import runner
+from dflash_extract.settings import ExtractSettings
 from dflash_extract.write import shards
-from dflash_extract.write.shards import PlannedShard
 from dflash_shared.store import codecs, quantiser
 from dflash_shared.target_head import LMHead
 
@@ -174,8 +173,9 @@ def fake_target(trace, compiled):
     pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
     pretrained.name = pretrained.family = config.model_type
     pretrained.require_served = lambda: None
+    settings = ExtractSettings.model_construct(compile=compiled)
     with mock.patch.object(loading, "load_model", return_value=model.eval()):
-        target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], EngineOptions(compile=compiled))
+        target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], settings)
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: trace.shapes.append(inputs[0].shape))
     for layer in model.model.layers:
         layer.register_forward_pre_hook(trace.enter_layer)
@@ -196,7 +196,7 @@ def planned_shard(lengths):
     starts = np.cumsum([0, *lengths]).tolist()
     trees = [[Chunk(start, length)] for start, length in zip(starts, lengths, strict=False)]
     is_taught = torch.cat([supervised(length) for length in lengths]).roll(-1)
-    return PlannedShard(torch.zeros(starts[-1], dtype=torch.int32), is_taught, trees, np.array(starts), [])
+    return SimpleNamespace(tokens=torch.zeros(starts[-1], dtype=torch.int32), has_teacher=is_taught, trees=trees)
 
 
 def trace_shards(
@@ -221,10 +221,10 @@ def trace_shards(
         for shard in lengths:
             planned = planned_shard(shard)
             for batch in make_batches(planned.trees, target, BATCH_TOKENS):
-                trace.rows = [len(rows) for rows in batch.rows]
+                trace.rows = [len(offsets) for offsets in batch.offsets]
                 # The collector makes them contiguous. Its copy to the host runs beside the next batch, and is free.
-                for rows in list(maker._batch_arrays(planned, batch, "train")):
-                    rows.values.contiguous()
+                for _, values in maker._batch_arrays(planned, batch, "train").values():
+                    values.contiguous()
     tokens = sum(map(sum, lengths))
     ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE
     parts = {name: seconds * SHARD_TOKENS / tokens for name, seconds in trace.seconds.most_common()}
