@@ -45,7 +45,7 @@ def main():
         (row,) = batches(1)
 
         def read(step):
-            batches.selection.read_many(batches.order.documents(step), settings.layers, teacher_arrays(settings))
+            batches.order.selection.read_many(batches.order.documents(step), settings.layers, teacher_arrays(settings))
 
         figures = {
             "read": cpu_ms(read),

@@ -27,8 +27,8 @@ from dflash_train.data.batches import Batches
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay, replayable
-from dflash_train.optim.schedules import learning_rate
 from dflash_train.run.resolve import drafter_config, resolve
+from dflash_train.schedules import learning_rate
 from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
 from support.helpers import ROOT
@@ -71,7 +71,7 @@ def train_ours(store, **changes):
     rows = Batches(store, settings)
     steps = (lambda step=step: trainer.step(step, rows(step)) for step in range(1, settings.steps + 1))
     seconds = median_step_seconds(steps)
-    return trainer.plain_drafter(), None, seconds * settings.steps
+    return type(trainer.drafter).from_weights(trainer.drafter.config, trainer.weights()), None, seconds * settings.steps
 
 
 def train_peer(kind, store, **changes):

@@ -33,7 +33,7 @@ from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.runtime.precision import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
-from dflash_train.training.hardware import measured_flops, peak_memory
+from dflash_train.training.estimate import measured_flops, peak_memory
 from dflash_train.training.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -104,7 +104,7 @@ def measure(name, path, flags, profile):
     else:
         peer = PEERS[name](store, settings, device, compiled=not mode)
         for step in steps:
-            inputs = [peer.inputs(row.to(device)) for row in load(step)]
+            inputs = [peer.inputs(row.mapped(lambda tensor: tensor.to(device))) for row in load(step)]
             began = now()
             peer.step(inputs, 1e-5)
             yield now() - began

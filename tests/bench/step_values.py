@@ -31,7 +31,7 @@ LARGEST_ERROR = {"bfloat16": 0.1, "float8": 0.5}
 def loss_and_gradients(store, flags):
     settings = resolve(TrainSettings(store=store.path, out="unused", steps=100, local_start=False, **flags), store)
     trainer = Trainer(store, settings, pick_device(DEVICE.type))
-    result = trainer.forward(50, Batches(store, settings).row(50, 0))
+    result = trainer.forward(50, Batches(store, settings).sequence(50, 0))
     loss = (result.loss * result.weight).sum() / result.weight.sum()
     loss.backward()
     return loss.item(), {name: each.grad.cpu() for name, each in trainer.drafter.named_parameters() if each.ndim == 2}

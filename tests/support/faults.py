@@ -7,8 +7,7 @@ from unittest import mock
 
 from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
-from dflash_train.training.train import _train_on_rank, train
-from dflash_train.training.validation import Validation
+from dflash_train.training.train import Validation, _train_on_rank, train
 
 
 def train_until_killed_in_validation(flags, step):
@@ -20,7 +19,7 @@ def train_until_killed_in_validation(flags, step):
             os.kill(os.getpid(), signal.SIGKILL)
         return real_score(validation, at)
 
-    with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train._check_estimate"):
+    with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train.check_estimate"):
         train(TrainSettings(**flags))
 
 
@@ -33,7 +32,7 @@ def train_on_rank_with_fault(step, fault, *arguments):
             fault(trainer.ranks)
         return real_step(trainer, at, rows)
 
-    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train._check_estimate"):
+    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train.check_estimate"):
         return _train_on_rank(*arguments)
 
 

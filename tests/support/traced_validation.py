@@ -19,7 +19,7 @@ from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import Replayed, replay
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
-from dflash_train.training.estimate import Trace, _prefetched_bytes, _sharded_state_bytes, estimate
+from dflash_train.training.estimate import Trace, bytes_between_steps, estimate
 
 WIDTH = 5120
 LAYERS = 5
@@ -95,8 +95,7 @@ def peak_bytes(store, workers, answer_tokens, **changes):
 
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
-    held_by_trainer = _sharded_state_bytes(drafter, settings, workers)
-    held_by_trainer += _prefetched_bytes(Batches(store, settings).row(1, 0), settings, workers)
+    held_by_trainer = bytes_between_steps(drafter, Batches(store, settings).sequence(1, 0), settings, workers)
     return step, held_by_trainer + _replay_bytes(drafter, store, answer_tokens)
 
 

@@ -121,7 +121,7 @@ def test_dsparks_published_loss_and_its_gradients_equal_specforges(store, target
     theirs = DSparkDraftModel(config)
     theirs.load_state_dict(trainer.drafter.served_weights())
     model = load_target(target)
-    model.lm_head.weight.data = trainer.head.weight[:, :-8].clone()  # as rounded in the store
+    model.lm_head.weight.data = trainer.lm_head.weight[:, :-8].clone()  # as rounded in the store
     model.model.embed_tokens.weight.data = trainer.embedding.weight
     options = {"block_size": 4, "attention_backend": "sdpa", "loss_decay_gamma": 4}
     online = OnlineDSparkModel(theirs, model.lm_head, model.model.embed_tokens, settings.mask_token_id, **options)

@@ -13,7 +13,7 @@ from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settin
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
-from dflash_train.readable import readable
+from dflash_train.readable import readable, readable_bench
 from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
@@ -89,7 +89,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure the speed-up in a serving engine, and write its costs to a file."""
-    from dflash_train.readable import readable_bench
     from dflash_train.serving.bench import bench
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary drafters are deleted

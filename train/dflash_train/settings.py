@@ -421,11 +421,16 @@ class ReplaySettings(Settings):
         return sorted(set(self.tree_budget or ()))
 
 
-class EvalSettings(ReplaySettings):
+class CompareSettings(ReplaySettings):
+    """The settings with which `report` replays several drafters."""
+
+    device: str = setting("auto", _DEVICE, "Replay")
+
+
+class EvalSettings(CompareSettings):
     """The settings of `eval`."""
 
     store: Place = setting(..., "The store whose answers are replayed.", "Replay")
-    device: str = setting("auto", _DEVICE, "Replay")
     draft_cost: float | None = setting(
         None,
         "Time to draft a block, in plain decoding steps. Gives an estimate of the speed-up.",
@@ -436,12 +441,6 @@ class EvalSettings(ReplaySettings):
     verify_cost: float = setting(
         1.0, "Time to verify a block or a tree, in plain decoding steps.", "Speed-up", gt=0, le=1e6
     )
-
-
-class CompareSettings(ReplaySettings):
-    """The settings with which `report` replays several drafters."""
-
-    device: str = setting("auto", _DEVICE, "Replay")
 
 
 class ExportSettings(Settings):
@@ -470,9 +469,7 @@ class ExportSettings(Settings):
     @property
     def layout(self) -> str:
         """The format to write, which follows from the engine unless it was given."""
-        if self.format:
-            return self.format
-        return "transformers" if self.engine == "transformers" else "dflash"
+        return self.format or ("transformers" if self.engine == "transformers" else "dflash")
 
 
 class BenchSettings(Settings):

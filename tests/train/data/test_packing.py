@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dflash_shared.store.layout import DOCUMENT
-from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.batches import SequenceOrder
 from dflash_train.settings import TrainSettings
 
 

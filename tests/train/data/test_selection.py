@@ -11,8 +11,7 @@ import torch
 
 from dflash_shared import open_store
 from dflash_shared.store.reader import Store
-from dflash_train.data.batches import Batches
-from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.batches import Batches, SequenceOrder
 from dflash_train.data.selection import Selection
 from dflash_train.data.states import StateDecoder
 from support.helpers import (

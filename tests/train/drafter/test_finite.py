@@ -7,6 +7,8 @@ import tomli_w
 import torch
 from safetensors.torch import load_file, save_file
 
+from dflash_shared.drafter_files import RUN_VERSION
+from dflash_shared.storage.sealed import sealed
 from dflash_train.drafter.finite import is_finite
 from dflash_train.run import checkpoints
 from support.helpers import train
@@ -41,7 +43,8 @@ def test_each_command_refuses_it_and_writes_nothing(changes, expected, is_run, r
     for file in drafter.rglob("model.safetensors"):
         spoil(file, changes)
         if is_run:  # so that no checksum tells
-            checkpoints._write_record(file.parent, [each.name for each in file.parent.glob("*.safetensors")], {})
+            checksums = {each.name: checkpoints._checksum(each) for each in file.parent.glob("*.safetensors")}
+            file.with_name(checkpoints.RECORD).write_text(sealed({"format_version": RUN_VERSION, "files": checksums}))
     out = tmp_path / "out"
     (tmp_path / "sweep.toml").write_text(tomli_w.dumps({"base": {"store": str(store.path), "init": str(drafter)}}))
 

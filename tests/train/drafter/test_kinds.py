@@ -114,7 +114,7 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
     settings = resolved(store, drafter="dspark", loss="ce", weighting="streak", noise_start=0, train_vocab=150)
     trainer = Trainer(store, settings, CPU)
     drafter = shaken(trainer.drafter)
-    trainer.forward.head = replace(trainer.head, scale=0.5, cap=3.0)
+    trainer.forward.lm_head = replace(trainer.lm_head, scale=0.5, cap=3.0)
     (row,) = Batches(store, settings)(1)
     labelled = row.blocks.labelled
     result = trainer.forward(1, row)
@@ -143,7 +143,7 @@ def test_a_strict_selector_learns_only_where_the_label_is_a_candidate(store):
         losses[strict] = trainer.forward(1, row).loss[row.blocks.labelled]
 
     hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)
-    logits = trainer.head(hidden[row.blocks.labelled])
+    logits = trainer.lm_head(hidden[row.blocks.labelled])
     is_candidate = (logits.topk(16).indices == row.labels[:, None]).any(1)
     without_selector = F.cross_entropy(logits, row.labels, reduction="none")
     assert 0 < is_candidate.sum() < len(is_candidate)

@@ -69,11 +69,11 @@ def plain_lattices(trainer, row):
     """Yield each block's logits, candidates and scores. The candidates are rows of the row's head."""
     drafter, blocks = trainer.drafter, row.blocks
     states = torch.cat([each.hidden for each in row.documents])
-    vocabulary = torch.arange(len(trainer.head.weight)) if row.vocabulary is None else row.vocabulary
+    vocabulary = torch.arange(len(trainer.lm_head.weight)) if row.vocabulary is None else row.vocabulary
     multiplicity = torch.ones(len(vocabulary)) if row.multiplicity is None else row.multiplicity
     contexts = drafter.context(states)
     for anchor, hidden in zip(blocks.anchors, drafter(states, blocks, trainer.embedding)[:, 1:], strict=True):
-        logits = hidden @ trainer.head.weight[vocabulary].T  # with no scale or cap, as engines have it
+        logits = hidden @ trainer.lm_head.weight[vocabulary].T  # with no scale or cap, as engines have it
         top, candidates = logits.topk(K)
         logprobs = top - (logits + multiplicity.log()).logsumexp(1, keepdim=True)
         total = logprobs.logsumexp(1, keepdim=True)
@@ -86,11 +86,11 @@ def plain_lattices(trainer, row):
 def teachers_logits(trainer, row, number):
     """For one labelled slot, over the row's head. A token outside the top k gets the last of the top k's."""
     if "final_hidden" in row.teacher:
-        return trainer.forward.head(row.teacher["final_hidden"][number][None])[0]
+        return trainer.forward.lm_head(row.teacher["final_hidden"][number][None])[0]
     ids = row.teacher["teacher_ids"][number].long()
     logprobs = row.teacher["teacher_logprobs"][number, :-1].float()
     is_kept = logprobs > -1000
-    logits = torch.full((len(trainer.head.weight),), logprobs[is_kept].min())
+    logits = torch.full((len(trainer.lm_head.weight),), logprobs[is_kept].min())
     return logits.index_copy(0, ids[is_kept], logprobs[is_kept])
 
 
@@ -138,7 +138,7 @@ def half_trained(store, start, **changes):
 def test_the_loss_and_its_gradients_equal_the_references(own_answers, learned, changes, head_changes, monkeypatch):
     is_exact = changes.pop("teacher", None)
     trainer = half_trained(own_answers, learned, **changes)
-    trainer.forward.head = replace(trainer.head, **head_changes)
+    trainer.forward.lm_head = replace(trainer.lm_head, **head_changes)
     (row,) = Batches(own_answers, trainer.settings)(1)
     if is_exact:  # this store has no final states, so random ones stand in
         row = replace(row, teacher={"final_hidden": torch.randn(len(row.labels), WIDTH)})
@@ -175,7 +175,7 @@ def row_from_first_tokens(store, settings):
 def test_drafted_tokens_equal_the_references(own_answers, learned):
     trainer = half_trained(own_answers, learned)
     row = row_from_first_tokens(own_answers, trainer.settings)
-    lattice = lattice_of(trainer.drafter, row, trainer.embedding, trainer.head)
+    lattice = lattice_of(trainer.drafter, row, trainer.embedding, trainer.lm_head)
     paths = []
     for block, (logits, candidates, scores) in enumerate(plain_lattices(trainer, row)):
         before = 0
@@ -194,8 +194,8 @@ def test_drafted_tokens_equal_the_references(own_answers, learned):
 def test_an_export_for_an_embedding_without_its_scale_drafts_the_same(own_answers, learned):
     trainer = half_trained(own_answers, learned)
     row = row_from_first_tokens(own_answers, trainer.settings)
-    trained = lattice_of(trainer.drafter, row, replace(trainer.embedding, scale=8.0), trainer.head)
-    served = lattice_of(for_smaller_embedding(trainer.drafter, 8.0), row, trainer.embedding, trainer.head)
+    trained = lattice_of(trainer.drafter, row, replace(trainer.embedding, scale=8.0), trainer.lm_head)
+    served = lattice_of(for_smaller_embedding(trainer.drafter, 8.0), row, trainer.embedding, trainer.lm_head)
     torch.testing.assert_close(served.steps, trained.steps, atol=1e-3, rtol=0)
 
 
@@ -204,7 +204,7 @@ def test_an_export_for_an_embedding_without_its_scale_drafts_the_same(own_answer
 def test_a_new_reranker_takes_each_slots_likeliest_token(store, rank):
     trainer = Trainer(store, resolved(store, drafter="lilicorr", rank=rank), CPU)
     (row,) = Batches(store, trainer.settings)(1)
-    lattice = lattice_of(trainer.drafter, row, trainer.embedding, trainer.head)
+    lattice = lattice_of(trainer.drafter, row, trainer.embedding, trainer.lm_head)
     assert (lattice.steps[..., :1] > lattice.steps[..., 1:]).all()
 
 

@@ -42,7 +42,7 @@ class Toy(Drafter):
 
     def losses(self, inputs):
         hidden = self.corrected(inputs.block_outputs).flatten(0, 1)[inputs.places]
-        return inputs.head_loss(replace(inputs.slots, hidden=hidden), inputs.head)
+        return inputs.head_loss(replace(inputs.slots, hidden=hidden), inputs.lm_head)
 
     def drafting(self, outputs, head):
         return Drafting(self.corrected(outputs))

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from dflash_train.loss.weighting import decay_weights, streak_weights, tree_pass_probability
+from dflash_train.loss.losses import decay_weights, streak_weights, tree_pass_probability
 
 
 def test_weights_follow_their_formulas():

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from dflash_train.data.batches import Batches
-from dflash_train.optim.muon import Muon, assign_owners
-from dflash_train.optim.newton_schulz import orthogonalising_flops
+from dflash_train.optim.muon import Muon, assign_owners, orthogonalising_flops
 from dflash_train.runtime.ranks import ALONE
+from dflash_train.settings import TrainSettings
 from dflash_train.training.step import Trainer
 from support.helpers import resolved
 
@@ -13,7 +13,8 @@ from support.helpers import resolved
 def test_muon_is_torchs_within_its_rounding(shape, momentum):
     ours = torch.nn.Parameter(torch.ones(shape))
     theirs = torch.nn.Parameter(torch.ones(shape))
-    our_muon = Muon([ours], 0.1, ALONE, torch.float32, momentum=momentum, ns_steps=5)
+    settings = TrainSettings(store="s", out="o", weight_decay=0.1, muon_momentum=momentum, muon_ns_steps=5)
+    our_muon = Muon([ours], settings, ALONE, torch.float32)
     our_muon.param_groups[0]["lr"] = 0.1
     their_muon = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, momentum=momentum, adjust_lr_fn="match_rms_adamw")
     for seed in range(3):

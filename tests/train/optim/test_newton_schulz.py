@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from dflash_train.optim.newton_schulz import orthogonalised, orthogonalising_flops
+from dflash_train.optim.muon import orthogonalised, orthogonalising_flops
 
 
 def five_plain_rounds(x):

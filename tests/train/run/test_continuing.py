@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dflash_shared import open_store
-from dflash_train.optim.schedules import learning_rate
+from dflash_train.schedules import learning_rate
 from support.helpers import (
     SMALL_DRAFTER,
     extract,

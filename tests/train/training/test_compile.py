@@ -12,7 +12,6 @@ from support.helpers import extract, resolved
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCE = 0.05 if DEVICE.type == "cuda" else 1e-4  # bfloat16, and float32
-CODINGS = {"dflash": {"codec": "joint"}, "dspark": {"bits": 2}}  # so that their decoders are compiled too
 
 
 def most_varied_steps(batches):
@@ -34,14 +33,19 @@ def most_varied_steps(batches):
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2", "lilicorr"])
 @pytest.mark.slow
-def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(store, kind, tmp_path, monkeypatch):
+def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(
+    store, joint_store, kind, tmp_path, monkeypatch
+):
     torch.compiler.reset()
     if kind != "dflash" and DEVICE.type == "cpu":  # the same graphs, without a minute in the C++ compiler
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     monkeypatch.setattr(LMHead, "chunk_tokens", 100)  # several chunks, the last of them not full
     varied = {"steps": 200, "max_anchors": 96, "sliding_layers": 1, "sliding_window": 6, "weighting": "streak"}
-    if kind in CODINGS:
-        extract("convert", store.path, tmp_path / "coded", **CODINGS[kind])
+    # Two of the kinds read lossy stores, so that those codecs' decoders are compiled too.
+    if kind == "dflash":
+        store = joint_store
+    if kind == "dspark":
+        extract("convert", store.path, tmp_path / "coded", bits=2)
         store = open_store(tmp_path / "coded")
     if kind != "dflash":
         varied |= {"optimizer": "muon", "max_anchors": 56, "train_vocab": 230}

@@ -14,7 +14,6 @@ from dflash_train.optim.optimizers import Optimizer
 from dflash_train.run import checkpoints
 from dflash_train.settings import TrainSettings
 from dflash_train.training import train as training
-from dflash_train.training import validation
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, read_lines, results, train
 
@@ -69,7 +68,7 @@ def test_a_checkpoint_whose_validation_is_not_finite_is_taken_back(flags, tmp_pa
     def replay(*_, **__):
         raise NotFinite("outputs")
 
-    monkeypatch.setattr(validation, "replay", replay)
+    monkeypatch.setattr(training, "replay", replay)
     assert "diverged by step 2" in train.refusal("run", steps=2, checkpoint_every=1, keep_checkpoints=1, **flags)
     assert checkpoints.steps_of(tmp_path) == [1]
 
@@ -105,7 +104,7 @@ def test_a_skipped_branch_point_is_kept_and_extends_as_a_run_of_that_length(flag
     flags |= {"lr_schedule": "wsd", "warmup": 0, "noise_start": 0, "keep_checkpoints": 1, "log_every": 1}
     with bad_batches(*skipped):
         train("run", **flags | {"out": tmp_path / "short", "steps": 10})
-        assert checkpoints.branch_point(tmp_path / "short") == 8
+        assert checkpoints.BRANCH_POINT in checkpoints.record_of(tmp_path / "short", 8)
         train("run", **flags | {"out": tmp_path / "longer", "steps": 15, "from_checkpoint": f"{tmp_path}/short:8"})
         train("run", **flags | {"out": tmp_path / "planned", "steps": 15})
     assert results(tmp_path / "longer")[0] == results(tmp_path / "planned")[0][8:]

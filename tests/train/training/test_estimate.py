@@ -45,7 +45,7 @@ def allocators_peak(work):
 def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
     settings = resolved(store, prefetch=0, **WIDE, **changes)
     traced = estimate(store, settings, CPU, 1)
-    rows = [counted_batches(store, settings).row(1, 0) for _ in range(settings.rows_per_step)]
+    rows = [counted_batches(store, settings).sequence(1, 0) for _ in range(settings.rows_per_step)]
 
     def two_steps():
         trainer = Trainer(store, settings, CPU)

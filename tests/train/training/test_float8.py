@@ -46,7 +46,7 @@ def test_fc_and_the_projections_are_in_float8_and_the_gradient_stays_near_bfloat
     for precision in ("bfloat16", "float8"):
         settings = resolved(store, drafter=kind, precision=precision)
         trainer = Trainer(store, settings, CPU)
-        result = trainer.forward(1, Batches(store, settings).row(1, 0))
+        result = trainer.forward(1, Batches(store, settings).sequence(1, 0))
         (result.loss * result.weight).sum().backward()
         gradients[precision] = trainer.drafter.fc.weight.grad
     names = converted(trainer.drafter)

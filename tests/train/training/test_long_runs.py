@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from dflash_train.data.batches import Batches
-from dflash_train.training import validation
+from dflash_train.training import train as training
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, results, snapshot, train
 from support.processes import training_command
@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, whole, name, d
 def test_the_best_checkpoint_outlives_the_pruning_and_can_be_exported(flags, tmp_path, monkeypatch):
     scores = iter([1.1, 1.5, 1.2, 1.3, 1.2, 1.4])
     rest = {"loss": 1.0, "interval": None}
-    monkeypatch.setattr(validation, "summarise", lambda _: {"acceptance_length": next(scores)} | rest)
+    monkeypatch.setattr(training, "summarise", lambda _: {"acceptance_length": next(scores)} | rest)
     train("run", out=tmp_path / "r", eval_every=2, **flags | {"checkpoint_every": 5})
     assert sorted(os.listdir(tmp_path / "r/checkpoints")) == [f"step-{n:07}" for n in (4, 10, 12)]
     exported = {}

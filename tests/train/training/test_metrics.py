@@ -57,6 +57,6 @@ def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path
     settings = resolved(store)
     config = drafter_config(settings, store.manifest.target)
     batches = Batches(store, settings, count_flops=partial(sequence_flops, config=config))
-    flops = sum(batches.row(step, 0).flops for step in (2, 3))
+    flops = sum(batches.sequence(step, 0).flops for step in (2, 3))
     assert flops > 0
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)

@@ -12,7 +12,7 @@ from dflash_shared import DFlashError
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.timeouts import Watchdog
 from dflash_train.run import checkpoints
-from dflash_train.training import validation
+from dflash_train.training import train as training
 from dflash_train.training.step import Trainer
 from support.faults import train_until_killed_in_validation
 from support.helpers import SMALL_DRAFTER, read_lines, results, snapshot, train
@@ -65,7 +65,7 @@ def power_cut():
 
 def scoring(*lengths):
     summaries = [{"acceptance_length": length, "loss": 1.0, "interval": None} for length in lengths]
-    return mock.patch.object(validation, "summarise", side_effect=summaries)
+    return mock.patch.object(training, "summarise", side_effect=summaries)
 
 
 @pytest.mark.slow

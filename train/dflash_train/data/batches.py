@@ -1,35 +1,137 @@
-"""The data loader: read a step's packed sequences from the store, sample their anchors, and build their blocks.
+"""The data loader: pack documents into sequences, read a step's from the store, and build their blocks.
 
-A batch depends only on the settings and the step, and not on the number of ranks. The states stay encoded here, and
-`states.py` decodes them on the device.
+Each epoch shuffles the documents and packs them first-fit into sequences of at most `--token-budget` tokens.
+`--rows-per-step` of them make a batch. That depends only on the settings and the step, so every rank, and every resume,
+works out the same batches for itself. The states stay encoded here, and `states.py` decodes them on the device.
 
 Background threads prefetch the next steps. Threads suffice, because reading, decompressing and pinning release the
 GIL, and a forked reader could deadlock.
 """
 
 import math
+import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from functools import lru_cache
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dflash_shared.store.layout import FINAL_HIDDEN, TEACHER
 from dflash_shared.store.reader import Document, Store
 from dflash_train.data.blocks import Blocks, make_blocks, sample_anchors
-from dflash_train.data.packing import SequenceOrder, sequences_before
 from dflash_train.data.selection import Selection
 from dflash_train.data.streams import Stream, numpy_generator
 from dflash_train.data.vocabulary import draw_sample, sample_size
 from dflash_train.runtime.ranks import ALONE, Ranks
 from dflash_train.settings import ResolvedSettings
 
+_OPEN_SEQUENCES = 16  # more would pack a little tighter, and mix the shuffle a little less
 T = TypeVar("T")
-_MAX_PREFETCH_THREADS = 4
+
+
+def pack(documents: list[int], lengths: list[int], token_budget: int, max_documents: int) -> list[list[int]]:
+    """Put each document in the first open sequence that has room for it, or else in a new one."""
+    sequences: list[list[int]] = []
+    room: dict[int, int] = {}  # tokens left in each sequence that is still open
+    for document, length in zip(documents, lengths, strict=True):
+        for number in room:
+            if length <= room[number]:
+                break
+        else:
+            if len(room) == _OPEN_SEQUENCES:
+                fullest = min(room, key=room.__getitem__)
+                del room[fullest]
+            number = len(sequences)
+            sequences.append([])
+            room[number] = token_budget
+        sequences[number].append(document)
+        room[number] -= length
+        if len(sequences[number]) == max_documents:
+            del room[number]
+    return sequences
+
+
+def sequences_before(step: int, settings: ResolvedSettings) -> int:
+    """How many sequences the steps before this one have taken from the present data."""
+    return (step - 1 - settings.continuation.rows_after_step) * settings.rows_per_step
+
+
+class SequenceOrder:
+    """The endless series of packed sequences, epoch after epoch. An epoch is packed on first use. Thread-safe."""
+
+    def __init__(self, selection: Selection, settings: ResolvedSettings) -> None:
+        self.selection = selection
+        self._lengths = selection.index["length"].astype(np.int64)
+        self._settings = settings
+        self._epoch = lru_cache(maxsize=2)(self._pack_epoch)  # the loader is ahead of the training loop
+        self._lock = threading.Lock()
+        # The sequences and the tokens before each epoch, as far as epochs have been packed.
+        self._sequences_before = [0]
+        self._tokens_before = [0]
+
+    def sequences_in(self, epochs: int) -> int:
+        """How many sequences the first `epochs` epochs have. Each shuffle packs into a slightly different number."""
+        with self._lock:
+            while len(self._sequences_before) <= epochs:
+                self._count_next_epoch()
+        return self._sequences_before[epochs]
+
+    def documents(self, number: int) -> list[int]:
+        """The indices of the documents in a sequence. Sequences count from 0 through all epochs."""
+        epoch, place = self._locate(number)
+        sequences, _ = self._epoch(epoch)
+        return sequences[place]
+
+    def progress(self, sequences: int) -> tuple[float, int]:
+        """The epochs and the tokens in that many sequences, at least one. A part of an epoch counts by its tokens."""
+        epoch, place = self._locate(sequences - 1)
+        _, cumulative_tokens = self._epoch(epoch)
+        in_epoch = int(cumulative_tokens[place])
+        return epoch + in_epoch / int(cumulative_tokens[-1]), self._tokens_before[epoch] + in_epoch
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        """Return a sequence's epoch, and its place in that."""
+        with self._lock:
+            while number >= self._sequences_before[-1]:
+                self._count_next_epoch()
+        epoch = bisect_right(self._sequences_before, number) - 1
+        return epoch, number - self._sequences_before[epoch]
+
+    def _count_next_epoch(self) -> None:
+        sequences, cumulative_tokens = self._epoch(len(self._sequences_before) - 1)
+        self._sequences_before.append(self._sequences_before[-1] + len(sequences))
+        self._tokens_before.append(self._tokens_before[-1] + int(cumulative_tokens[-1]))
+
+    def _pack_epoch(self, epoch: int) -> tuple[list[list[int]], np.ndarray]:
+        """Return each sequence's documents, and the epoch's tokens up to the end of each."""
+        settings = self._settings
+        documents = self._mixture(epoch) if self.selection.is_mixed else self.selection.chosen
+        shuffled = numpy_generator(settings.seed, Stream.ORDER, epoch).permutation(documents)
+        lengths = self._lengths[shuffled].tolist()
+        sequences = pack(shuffled.tolist(), lengths, settings.token_budget, settings.max_batch_size)
+        last_of_each = np.cumsum([len(sequence) for sequence in sequences]) - 1
+        return sequences, self._lengths[list(chain.from_iterable(sequences))].cumsum()[last_of_each]
+
+    def _mixture(self, epoch: int) -> np.ndarray:
+        """Under `--mix`, each source is an endless series of shuffled passes, and an epoch takes a stretch of that."""
+        pieces = []
+        for number, source in enumerate(self.selection.sources):
+            begin, end = epoch * source.passes, (epoch + 1) * source.passes
+            for passes_done in range(math.floor(begin), math.ceil(end)):
+                generator = numpy_generator(self._settings.seed, Stream.MIX, number, passes_done)
+                shuffled = generator.permutation(source.documents)
+                supervised = self.selection.index["supervised"][shuffled]
+                points = passes_done + (supervised.cumsum() - supervised) / source.supervised_tokens
+                pieces.append(shuffled[(begin <= points) & (points < end)])
+        return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
@@ -49,19 +151,14 @@ class PackedSequence:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedSequence":
         """A copy with `change` applied to every tensor that the device needs."""
+        tensors: dict[str, Any] = {name: change(each) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(
             self,
             documents=[replace(document, encoded=list(map(change, document.encoded))) for document in self.documents],
             blocks=self.blocks.mapped(change),
             teacher={name: change(array) for name, array in self.teacher.items()},
-            label_places=change(self.label_places),
-            labels=change(self.labels),
-            vocabulary=None if self.vocabulary is None else change(self.vocabulary),
-            multiplicity=None if self.multiplicity is None else change(self.multiplicity),
+            **tensors,
         )
-
-    def to(self, device: torch.device) -> "PackedSequence":
-        return self.mapped(lambda tensor: tensor.to(device))
 
 
 def teacher_arrays(settings: ResolvedSettings) -> tuple[str, ...]:
@@ -110,10 +207,24 @@ class Batches:
         # Sequences are dealt out round-robin. Every rank gets as many, since each one takes part in collectives.
         world_size = self._ranks.world_size
         per_rank = math.ceil(self._settings.rows_per_step / world_size)
-        sequences = [self.row(step, place) for place in range(self._ranks.rank, per_rank * world_size, world_size)]
-        return _copy_to_gpu(sequences, self._copy_stream) if self._copy_stream else sequences
+        sequences = [self.sequence(step, place) for place in range(self._ranks.rank, per_rank * world_size, world_size)]
+        stream = self._copy_stream
+        if stream is None:
+            return sequences
 
-    def row(self, step: int, place: int) -> PackedSequence:
+        # Copy from pinned memory on a separate CUDA stream, so that the copies overlap the step before.
+        def copy(tensor: Tensor) -> Tensor:
+            on_gpu = tensor.pin_memory().to(stream.device, non_blocking=True)
+            # The step runs on the default stream. The allocator must not reuse this memory until that is done with it.
+            on_gpu.record_stream(torch.cuda.default_stream(stream.device))
+            return on_gpu
+
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            sequences = [sequence.mapped(copy) for sequence in sequences]
+        stream.synchronize()
+        return sequences
+
+    def sequence(self, step: int, place: int) -> PackedSequence:
         """One of a step's sequences, on the host. A place beyond `--rows-per-step` gives the last one as a filler."""
         settings = self._settings
         last_place = settings.rows_per_step - 1
@@ -129,21 +240,6 @@ class Batches:
         return replace(sequence, is_real=place <= last_place, flops=self._count_flops(sequence))
 
 
-def _copy_to_gpu(sequences: list[PackedSequence], stream: torch.cuda.Stream) -> list[PackedSequence]:
-    """Copy from pinned memory on a separate CUDA stream, so that the copies overlap the step before."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        on_gpu = tensor.pin_memory().to(stream.device, non_blocking=True)
-        # The step runs on the default stream. The allocator must not reuse this memory until that has finished with it.
-        on_gpu.record_stream(torch.cuda.default_stream(stream.device))
-        return on_gpu
-
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        sequences = [sequence.mapped(copy) for sequence in sequences]
-    stream.synchronize()
-    return sequences
-
-
 @dataclass(frozen=True)
 class Fetched(Generic[T]):
     """What was loaded for a step, and whether loading kept up with training."""
@@ -157,7 +253,7 @@ class Fetched(Generic[T]):
 def prefetch(load: Callable[[int], T], steps: range, depth: int) -> Generator[Fetched[T]]:
     """Yield `load(step)` in order, with at most `depth` more loaded or loading. An error is raised at its own step."""
     queue: deque[Future[T]] = deque()
-    loader = ThreadPoolExecutor(min(max(1, depth), _MAX_PREFETCH_THREADS), thread_name_prefix="prefetch")
+    loader = ThreadPoolExecutor(min(max(1, depth), 4), thread_name_prefix="prefetch")
     try:
         for number, step in enumerate(steps):
             ready = sum(future.done() for future in queue)

@@ -16,7 +16,7 @@ see the state at its anchor.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,9 +79,7 @@ class Blocks:
         """`[slots, slots]`: whether the first slot attends to the second, within one block."""
         distance_back = self.slots[:, None] - self.slots
         is_near = distance_back.abs() < (pattern.window or self.size)
-        if pattern.causal:
-            return is_near & (distance_back >= 0)
-        return is_near
+        return is_near & (distance_back >= 0) if pattern.causal else is_near
 
     def padded(self, tokens: int, blocks: int) -> "Blocks":
         """Pad to that many tokens and blocks, so that compiled code sees one shape. The padding has no labels."""
@@ -97,13 +95,8 @@ class Blocks:
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Blocks":
         """A copy with `change` applied to every tensor."""
-        return replace(
-            self,
-            positions=change(self.positions),
-            anchors=change(self.anchors),
-            tokens=change(self.tokens),
-            labelled=change(self.labelled),
-        )
+        tensors: dict[str, Any] = {name: change(each) for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **tensors)
 
     def to(self, device: torch.device) -> "Blocks":
         return self.mapped(lambda tensor: tensor.to(device))
@@ -144,25 +137,23 @@ def make_blocks(
     from_anchor: the anchor's own slot drafts a token too, so a block has one more label.
     """
     drafted = block_size if from_anchor else block_size - 1
-    extents = []
-    all_anchors = []
-    tokens = []
-    labelled = []
-    token_start = 0
-    block_start = 0
+    extents, all_anchors, tokens, labelled = [], [], [], []
+    token_start = block_start = 0
     for document, own_anchors in zip(documents, anchors, strict=True):
-        own_tokens, own_labelled = _tokens_and_labelled(document, own_anchors, drafted)
-        tokens.append(own_tokens)
-        labelled.append(own_labelled)
+        positions = own_anchors[:, None] + torch.arange(1 + drafted)
+        is_inside = positions < len(document.tokens)
+        positions = positions * is_inside  # a block that runs past the end reads token 0 there, with no loss
+        tokens.append(document.tokens[positions])
         all_anchors.append(own_anchors + token_start)
 
-        extent = DocumentExtent(
-            tokens=slice(token_start, token_start + len(document.tokens)),
-            blocks=slice(block_start, block_start + len(own_anchors)),
-        )
-        extents.append(extent)
-        token_start = extent.tokens.stop
-        block_start = extent.blocks.stop
+        # Labels stop at the first unsupervised token. What follows it answers a prompt that the block cannot see.
+        has_label = (document.loss_mask[positions] & is_inside).cumprod(1).bool()
+        has_label[:, 0] = False  # the anchor's token is given, not drafted
+        labelled.append(has_label)
+
+        token_end, block_end = token_start + len(document.tokens), block_start + len(own_anchors)
+        extents.append(DocumentExtent(tokens=slice(token_start, token_end), blocks=slice(block_start, block_end)))
+        token_start, block_start = token_end, block_end
 
     return Blocks(
         documents=tuple(extents),
@@ -172,16 +163,3 @@ def make_blocks(
         labelled=torch.cat(labelled),
         size=block_size,
     )
-
-
-def _tokens_and_labelled(document: Document, anchors: Tensor, drafted: int) -> tuple[Tensor, Tensor]:
-    """`Blocks.tokens` and `Blocks.labelled` for one document."""
-    positions = anchors[:, None] + torch.arange(1 + drafted)
-    is_inside = positions < len(document.tokens)
-    positions = positions * is_inside  # a block that runs past the end reads token 0 there, with no loss
-
-    # Labels stop for good at the first unsupervised token. What follows it answers a prompt that the block cannot see.
-    is_supervised = document.loss_mask[positions] & is_inside
-    labelled = is_supervised.cumprod(1).bool()
-    labelled[:, 0] = False  # the anchor's token is given, not drafted
-    return document.tokens[positions], labelled

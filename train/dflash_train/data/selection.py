@@ -42,9 +42,7 @@ def open_stores(
             )
         if any(added.ids[0] == earlier.ids[0] for earlier in stores[:number]):
             raise DFlashError(f"--add-store {added.path} is a store that the run has already; give each once")
-    if not ids:
-        return stores
-    return [store.as_of(store_id) for store, store_id in zip(stores, ids, strict=True)]
+    return [store.as_of(store_id) for store, store_id in zip(stores, ids, strict=True)] if ids else stores
 
 
 def pinned_to(stores: Sequence[Store], ids: Sequence[str]) -> list[Store]:
@@ -99,9 +97,14 @@ class Selection:
         self._first_numbers = [0, *accumulate(counts)]
         self._names, self._name_numbers, self._stored = _sources(stores, with_copies=bool(settings.mix))
         index = np.concatenate([store.index("train") for store in stores])[self._stored]
-        answers = _answers_of(
-            conversations.renumbered([each.answers("train") for each in stores], counts), self._stored
-        )
+        answers = conversations.renumbered([store.answers("train") for store in stores], counts)
+
+        # Each document gets the answers of its stored copy, under its own number.
+        first, end = (np.searchsorted(answers["document"], self._stored, side) for side in ("left", "right"))
+        sizes = end - first
+        answers = answers[np.repeat(end - sizes.cumsum(), sizes) + np.arange(sizes.sum())]
+        answers["document"] = np.repeat(np.arange(len(sizes)), sizes)
+
         mix = settings.mix or {}
         weights = {name: mix.get(name) for name in self._names}
         for name in mix:
@@ -138,8 +141,13 @@ class Selection:
         self.index = lookup.without_answers(index, self._masked)
 
         self.chosen = np.flatnonzero(is_chosen & (self.index["anchors"] > 0))  # without an anchor it teaches nothing
+        if not len(self.chosen) and (settings.mix or settings.fraction < 1):
+            raise DFlashError("--mix and --fraction leave no document with two supervised tokens in a row; raise them")
         if not len(self.chosen):
-            raise DFlashError(_why_empty(settings, self.left_out))
+            raise DFlashError(
+                f"nothing is left to train on: the stores, or the run that this one starts from, hold out every answer "
+                f"({self.left_out:,} documents by their conversation); add other data"
+            )
         self.sources = self._shares(weights)
         self._linked = linked
         self._learned_answers = answers["hash"][~is_masked]
@@ -147,13 +155,6 @@ class Selection:
     def trained_hashes(self) -> np.ndarray:
         """Return the keys of the chosen documents and the hashes of their answers."""
         return np.append(self._linked.keys_of(self._stored[self.chosen]), self._learned_answers)
-
-    @property
-    def anchors_per_token(self) -> float:
-        """How many of the tokens that the run reads could be an anchor."""
-        anchors = sum(source.passes * self.index["anchors"][source.documents].sum() for source in self.sources)
-        tokens = sum(source.passes * self.index["length"][source.documents].sum() for source in self.sources)
-        return float(anchors / tokens)
 
     def read_many(self, numbers: Sequence[int], layers: Sequence[int], extras: Sequence[str]) -> list[Document]:
         """Read documents in parallel. Each has its number as `index`, and only what it is to learn in its mask."""
@@ -178,7 +179,14 @@ class Selection:
         is_masked = lookup.mask_of(lookup.answers_of(self._masked, number), len(document.tokens))
         source = self._names[self._name_numbers[number]]
         document = replace(document, index=number, source=source, loss_mask=document.loss_mask & ~is_masked)
-        return _with_top_k(document, min(each.manifest.top_k for each in self.stores))
+
+        # Cut the teacher down to that of the store with the smallest. What is cut off joins the tail.
+        top_k = min(store.manifest.top_k for store in self.stores)
+        ids, logprobs = document.teacher_ids, document.teacher_logprobs
+        if ids is None or logprobs is None or ids.shape[1] == top_k:
+            return document
+        tail = logprobs[:, top_k:].float().logsumexp(1, keepdim=True).to(logprobs.dtype)
+        return replace(document, teacher_ids=ids[:, :top_k], teacher_logprobs=torch.cat([logprobs[:, :top_k], tail], 1))
 
     def _shares(self, weights: dict[str, float | None]) -> list[SourceShare]:
         """An epoch has as many supervised tokens as all the chosen documents, however they are mixed."""
@@ -218,15 +226,6 @@ def _sources(stores: Sequence[Store], with_copies: bool) -> tuple[list[str], np.
     return list(numbers), name_numbers, stored
 
 
-def _answers_of(answers: np.ndarray, documents: np.ndarray) -> np.ndarray:
-    """Return the `layout.ANSWER`s of each of these documents in turn, numbered by its place among them."""
-    first, end = (np.searchsorted(answers["document"], documents, side) for side in ("left", "right"))
-    counts = end - first
-    gathered = answers[np.repeat(end - counts.cumsum(), counts) + np.arange(counts.sum())]
-    gathered["document"] = np.repeat(np.arange(len(documents)), counts)
-    return gathered
-
-
 def _stratified_sample(
     ids: np.ndarray, sources: np.ndarray, is_weighted: np.ndarray, fraction: float, seed: int
 ) -> np.ndarray:
@@ -251,22 +250,3 @@ def _stratified_sample(
     lowest = np.full(len(is_weighted), len(distinct))
     np.minimum.at(lowest, sources, ranks)
     return (ranks < max(1, round(fraction * len(distinct)))) | np.isin(ranks, lowest[is_weighted])
-
-
-def _why_empty(settings: TrainSettings, left_out: int) -> str:
-    if settings.mix or settings.fraction < 1:
-        return "--mix and --fraction leave no document with two supervised tokens in a row; raise them"
-    return (
-        f"nothing is left to train on: the stores, or the run that this one starts from, hold out every answer "
-        f"({left_out:,} documents by their conversation); add other data"
-    )
-
-
-def _with_top_k(document: Document, top_k: int) -> Document:
-    """Cut the teacher down to that of the store with the smallest. What is cut off joins the tail."""
-    if document.teacher_ids is None or document.teacher_logprobs is None or document.teacher_ids.shape[1] == top_k:
-        return document
-    logprobs = document.teacher_logprobs
-    tail = logprobs[:, top_k:].float().logsumexp(1, keepdim=True).to(logprobs.dtype)
-    logprobs = torch.cat([logprobs[:, :top_k], tail], dim=1)
-    return replace(document, teacher_ids=document.teacher_ids[:, :top_k], teacher_logprobs=logprobs)

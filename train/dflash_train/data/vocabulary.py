@@ -35,9 +35,7 @@ def sample_size(settings: ResolvedSettings, vocab_size: int) -> int:
     labels_per_block = settings.block_size if settings.sample_from_anchor else settings.block_size - 1
     most_labels = min(settings.max_anchors * labels_per_block, settings.token_budget)
     size = max(settings.train_vocab, math.ceil(most_labels / _NAMED_SHARE) + 1)
-    if size >= vocab_size:
-        return 0
-    return size
+    return size if size < vocab_size else 0
 
 
 def draw_sample(
@@ -47,7 +45,15 @@ def draw_sample(
 
     counts: `[vocabulary]`, how often each token occurs in the store.
     """
-    named = _named_tokens(labels, teacher, len(counts), room=int(_NAMED_SHARE * size))
+    # Name all the labels, and as many of the teacher's tokens as there is room for, the likeliest first.
+    mass = torch.zeros(len(counts))
+    if teacher:
+        # The clamp keeps a token named even if its probability rounds to 0.
+        probabilities = teacher["teacher_logprobs"][:, :-1].float().exp().clamp(min=1e-30)
+        mass.index_add_(0, teacher["teacher_ids"].flatten().long(), probabilities.flatten())
+    mass[labels] = torch.inf
+    named = mass.topk(min(int(_NAMED_SHARE * size), int(mass.count_nonzero())), sorted=False).indices
+
     frequency = (counts + _UNSEEN_COUNT).index_fill(0, named, torch.inf)  # so a named token is certain
     # The highest n of these priorities are a sample of n tokens by frequency, without replacement.
     priority = frequency / torch.from_numpy(generator.exponential(size=len(frequency)))
@@ -62,35 +68,13 @@ def draw_sample(
     places = torch.full((len(counts),), int(spare_place))  # of the named tokens, by their ids
     places[named] = torch.searchsorted(tokens, named)
     if teacher:
-        teacher = _teacher_within(teacher, places, spare_place)
+        # The teacher's last column is the probability of all tokens outside its top k. A top token that found no room
+        # among the named ones gives its probability to that column, and points to the spare place.
+        ids = places[teacher["teacher_ids"].long()]  # [labels, k]
+        top, tail = teacher["teacher_logprobs"].float().split([ids.shape[1], 1], dim=1)
+        is_kept = ids != spare_place
+        kept = top.masked_fill(~is_kept, IMPOSSIBLE_LOGIT)
+        left_out = top.masked_fill(is_kept, IMPOSSIBLE_LOGIT)
+        tail = torch.cat([left_out, tail], 1).logsumexp(1, keepdim=True)
+        teacher = {"teacher_ids": ids, "teacher_logprobs": torch.cat([kept, tail], 1)}
     return Sample(tokens, multiplicity, places[labels], teacher)
-
-
-def _named_tokens(labels: Tensor, teacher: dict[str, Tensor], vocab_size: int, room: int) -> Tensor:
-    """All the labels, and as many of the teacher's tokens as there is room for, the likeliest first."""
-    mass = torch.zeros(vocab_size)
-    if teacher:
-        # The clamp keeps a token named even if its probability rounds to 0.
-        probabilities = teacher["teacher_logprobs"][:, :-1].float().exp().clamp(min=1e-30)
-        mass.index_add_(0, teacher["teacher_ids"].flatten().long(), probabilities.flatten())
-    mass[labels] = torch.inf
-    count = min(room, int(mass.count_nonzero()))
-    return mass.topk(count, sorted=False).indices
-
-
-def _teacher_within(teacher: dict[str, Tensor], places: Tensor, spare_place: Tensor) -> dict[str, Tensor]:
-    """The teacher, restated for the sample.
-
-    Its last column is the probability of all tokens outside its top k. A top token that found no room among the named
-    ones gives its probability to that column, and points to the spare place.
-    """
-    ids = places[teacher["teacher_ids"].long()]  # [labels, k]
-    logprobs = teacher["teacher_logprobs"].float()  # [labels, k + 1]
-    top = logprobs[:, :-1]
-    tail = logprobs[:, -1:]
-
-    is_kept = ids != spare_place
-    kept = top.masked_fill(~is_kept, IMPOSSIBLE_LOGIT)
-    left_out = top.masked_fill(is_kept, IMPOSSIBLE_LOGIT)
-    tail = torch.cat([left_out, tail], 1).logsumexp(1, keepdim=True)
-    return {"teacher_ids": ids, "teacher_logprobs": torch.cat([kept, tail], 1)}

@@ -44,13 +44,9 @@ def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
     """Attend a document at a time, so that a block costs only its own document's tokens."""
     sees_slot = blocks.sees_slot(pattern)
     first = blocks.first_context(pattern.window)
-    attend_by_document: list[_AttendToContext] = []
-    token_counts = []
-    block_counts = []
-    for tokens, own_blocks in blocks.documents:
-        attend_by_document.append(_for_document(tokens, first[own_blocks], blocks.anchors[own_blocks]))
-        token_counts.append(tokens.stop - tokens.start)
-        block_counts.append(own_blocks.stop - own_blocks.start)
+    attend_by_document = [_for_document(tokens, first[own], blocks.anchors[own]) for tokens, own in blocks.documents]
+    token_counts = [tokens.stop - tokens.start for tokens, _ in blocks.documents]
+    block_counts = [own.stop - own.start for _, own in blocks.documents]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, context_key: Tensor, context_value: Tensor) -> Tensor:
         # h kv heads, n blocks, g query heads for each kv head, q and k slots, t tokens, d head size
@@ -66,12 +62,8 @@ def plain_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
             _split(context_value.transpose(0, 1), token_counts, dim=1),
             strict=True,
         )
-        from_context = []
-        block_weights = []
-        for attend_to_context, document in zip(attend_by_document, documents, strict=True):
-            attended, weights = attend_to_context(*document)
-            from_context.append(attended)
-            block_weights.append(weights)
+        results = [to_context(*document) for to_context, document in zip(attend_by_document, documents, strict=True)]
+        from_context, block_weights = zip(*results, strict=True)
 
         spare_blocks = len(query) - sum(block_counts)  # those that pad the sequence, and belong to no document
         padding = (0, 0, 0, 0, 0, 0, 0, spare_blocks)
@@ -88,11 +80,9 @@ def _for_document(tokens: slice, first: Tensor, anchors: Tensor) -> _AttendToCon
     if length <= _LONG_DOCUMENT or not len(anchors):
         return functools.partial(_attend_to_context, mask=_context_mask(tokens, first, anchors))
 
-    def some_blocks(
-        own: slice, query: Tensor, block_scores: Tensor, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def some_blocks(own: slice, query: Tensor, scores: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         mask = _context_mask(tokens, first[own], anchors[own])
-        attended, block_weights = _attend_to_context(query[:, own], block_scores[:, own], key, value, mask)
+        attended, block_weights = _attend_to_context(query[:, own], scores[:, own], key, value, mask)
         return attended, block_weights.clone()  # as a view, it would keep all the weights
 
     def all_blocks(query: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
@@ -160,9 +150,7 @@ def padded_flex_attention(blocks: Blocks, pattern: AttentionPattern, *, token_bu
 
 def _padded(x: Tensor, length: int) -> Tensor:
     """Pad `[positions, heads, head size]` with zeros, up to that many positions."""
-    if len(x) >= length:
-        return x
-    return F.pad(x, (0, 0, 0, 0, 0, length - len(x)))
+    return F.pad(x, (0, 0, 0, 0, 0, length - len(x))) if len(x) < length else x
 
 
 def _block_mask(blocks: Blocks, pattern: AttentionPattern, padded_tokens: int, padded_slots: int) -> BlockMask:
@@ -186,33 +174,21 @@ def _block_mask(blocks: Blocks, pattern: AttentionPattern, padded_tokens: int, p
         in_block = (k >= block_first[q]) & (k < block_stop[q])
         return in_context | in_block
 
-    first = torch.stack([context_first, block_first])
-    stop = torch.stack([context_stop, block_stop])
-    partial_counts, partial, full_counts, full = _seen_tiles(first, stop, keys=padded_tokens + padded_slots)
-    return BlockMask.from_kv_blocks(partial_counts, partial, full_counts, full, BLOCK_SIZE=_TILE, mask_mod=visible)
-
-
-def _seen_tiles(first: Tensor, stop: Tensor, keys: int) -> list[Tensor]:
-    """List the partial and the full tiles of keys for each tile of queries, as `BlockMask.from_kv_blocks` takes them.
-
-    first, stop: [runs, queries], each run's first key and the key after its last. Working from these bounds avoids a
-    dense mask of queries by keys.
-    """
-    tile_first = torch.arange(0, keys, _TILE, device=first.device)
+    # List the partial and the full tiles of keys for each tile of queries. Working from the runs' bounds avoids a dense
+    # mask. Compared with the key tiles, the bounds give [runs, query tiles, queries in a tile, key tiles].
+    first = torch.stack([context_first, block_first]).view(2, -1, _TILE, 1)
+    stop = torch.stack([context_stop, block_stop]).view(2, -1, _TILE, 1)
+    tile_first = torch.arange(0, padded_tokens + padded_slots, _TILE, device=first.device)
     tile_stop = tile_first + _TILE
-    # Compared with the key tiles, these give [runs, query tiles, queries in a tile, key tiles].
-    first = first.view(len(first), -1, _TILE, 1)
-    stop = stop.view(len(stop), -1, _TILE, 1)
     sees_some = (first.maximum(tile_first) < stop.minimum(tile_stop)).any(0).any(1)
     sees_all = ((first <= tile_first) & (stop >= tile_stop)).any(0).all(1)
 
-    counts_and_indices = []
-    for chosen in (sees_some & ~sees_all, sees_all):
+    def counts_and_indices(chosen: Tensor) -> tuple[Tensor, Tensor]:
         flags = chosen[None, None].int()  # [1, 1, query tiles, key tiles]
-        counts = flags.sum(-1, dtype=torch.int32)
-        chosen_first = flags.argsort(dim=-1, descending=True, stable=True).int()
-        counts_and_indices += [counts, chosen_first]
-    return counts_and_indices
+        return flags.sum(-1, dtype=torch.int32), flags.argsort(dim=-1, descending=True, stable=True).int()
+
+    partial, full = counts_and_indices(sees_some & ~sees_all), counts_and_indices(sees_all)
+    return BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=_TILE, mask_mod=visible)
 
 
 @functools.cache
@@ -242,11 +218,17 @@ def cached_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
             seen = slice(first_seen_from(first_anchor), last_anchor)
             seen_by_all = slice(min(first_seen_from(last_anchor + blocks.size - 1), first_anchor), first_anchor)
 
-            keys = torch.cat([context_key[seen], key[own].flatten(0, 1)])
-            values = torch.cat([context_value[seen], value[own].flatten(0, 1)])
             # The mask is made again in each layer, because those of all groups together would be large.
             mask = _group_mask(seen, seen_by_all, first[own], blocks.anchors[own], sees_slot, query.dtype)
-            results.append(_fused_attention(query[own].flatten(0, 1), keys, values, mask))
+
+            # CUDA's kernel for masks has no `enable_gqa`. So the kv heads are the batch, each repeated without a copy.
+            queries = query[own].flatten(0, 1).unflatten(1, (key.shape[2], -1)).permute(1, 2, 0, 3)
+            repeated = (-1, queries.shape[1], -1, -1)
+            keys = torch.cat([context_key[seen], key[own].flatten(0, 1)]).transpose(0, 1)[:, None]
+            values = torch.cat([context_value[seen], value[own].flatten(0, 1)]).transpose(0, 1)[:, None]
+            with sdpa_kernel(_KERNELS):
+                result = F.scaled_dot_product_attention(queries, keys.expand(repeated), values.expand(repeated), mask)
+            results.append(result.permute(2, 0, 1, 3).flatten(1, 2))
         return torch.cat(results).view(query.shape)
 
     return attend
@@ -275,15 +257,3 @@ def _group_mask(
         additive(sees_block.flatten(2)),
     ]
     return torch.cat(parts, 2).flatten(0, 1)
-
-
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """query: [queries, heads, head size]. key, value: [keys, kv heads, head size]. The result has the query's shape."""
-    # CUDA's kernel for masks has no `enable_gqa`. So the kv heads are the batch, and each is repeated without a copy.
-    by_kv_head = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-    repeats = by_kv_head.shape[1]
-    key = key.transpose(0, 1)[:, None].expand(-1, repeats, -1, -1)
-    value = value.transpose(0, 1)[:, None].expand(-1, repeats, -1, -1)
-    with sdpa_kernel(_KERNELS):
-        result = F.scaled_dot_product_attention(by_kv_head, key, value, attn_mask=mask)
-    return result.permute(2, 0, 1, 3).flatten(1, 2)

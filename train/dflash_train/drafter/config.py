@@ -53,6 +53,10 @@ class DrafterConfig(BaseModel):
         return self.block_size if self.sample_from_anchor else self.block_size - 1
 
     @property
+    def has_convolutions(self) -> bool:
+        return self.convolutions or self.drafter == "dflash2"
+
+    @property
     def q_size(self) -> int:
         return self.num_heads * self.head_dim
 
@@ -67,17 +71,6 @@ class DrafterConfig(BaseModel):
         if self.is_causal is None:
             return [AttentionPattern(window, causal=window is not None) for window in self.windows]
         return [AttentionPattern(window, causal=self.is_causal) for window in self.windows]
-
-
-@dataclass(frozen=True)
-class SequenceSizes:
-    """The counts that a packed sequence's FLOPs depend on."""
-
-    tokens: int
-    blocks: int
-    slots: int  # in all blocks together
-    labelled: int  # slots that have a loss
-    vocab_size: int  # the size of the vocabulary, or of its sample under `--train-vocab`
 
 
 @dataclass(frozen=True)
@@ -106,14 +99,13 @@ class Kind:
     sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
     independent_slots: bool = True  # no slot depends on the token drafted before it
     drafts_lattice: bool = False  # its `Drafting` has a `lattice`
-    # Ends the sentence "KIND ...", such as "needs an even hidden size", or gives None for a shape that it can have.
-    why_shape_is_invalid: Callable[[DrafterConfig], str | None] = lambda config: None
 
     # Training.
     reads_block_outputs: bool = False  # its loss needs `LossInputs.block_outputs`, which takes memory to keep
     # Its own submodules that are called on complete blocks. They are compiled, and Muon trains their matrices.
     networks: tuple[str, ...] = ()
-    extra_flops: Callable[[DrafterConfig, SequenceSizes], int] = lambda config, sizes: 0  # beyond DFlash's
+    # Its FLOPs beyond DFlash's, from a sequence's blocks, its labelled slots, and the rows of the LM head in use.
+    extra_flops: Callable[[DrafterConfig, int, int, int], int] = lambda config, blocks, labelled, vocab_size: 0
 
     @property
     def drafts_trees(self) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dflash_shared.target_head import LMHead, top_k
 from dflash_train.drafter.config import DrafterConfig, Kind
 from dflash_train.drafter.finite import finite_output
-from dflash_train.drafter.layers import ConvolvedLayer, convolution_flops, why_hidden_size_is_invalid
+from dflash_train.drafter.layers import ConvolvedLayer
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, LossInputs
 from dflash_train.loss.losses import SlotLosses
 
@@ -21,8 +21,7 @@ _SIZES = ("conv_kernel_size", "conv_group_size", "selector_top_k")  # our config
 
 
 def _to_keys(config: DrafterConfig) -> dict[str, Any]:
-    sizes = {name: getattr(config, name) for name in _SIZES}
-    return {"dflash_config": sizes | {"selector_rank": config.rank}}
+    return {"dflash_config": {name: getattr(config, name) for name in _SIZES} | {"selector_rank": config.rank}}
 
 
 def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
@@ -63,8 +62,6 @@ class DFlash2(Drafter):
         uses_rank=True,
         sample_from_anchor=False,
         independent_slots=False,
-        why_shape_is_invalid=why_hidden_size_is_invalid,
-        extra_flops=convolution_flops,
     )
 
     def __init__(self, config: DrafterConfig) -> None:
@@ -83,7 +80,7 @@ class DFlash2(Drafter):
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
         slots = inputs.slots
-        lm_head = inputs.head
+        lm_head = inputs.lm_head
         objective = replace(slots.objective, candidates=min(self.config.selector_top_k, len(lm_head.weight)))
         base = inputs.head_loss(replace(slots, objective=objective), lm_head)
 

@@ -18,11 +18,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_shared.target_head import LMHead
-from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
+from dflash_train.drafter.config import DrafterConfig, Kind
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, LossInputs
 from dflash_train.loss.losses import SlotLosses
 
 W2 = "markov_head.markov_w2.weight"
+_TABLES = ("markov_w1", "markov_w2")
 
 
 def _to_keys(config: DrafterConfig) -> dict[str, Any]:
@@ -54,19 +55,6 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     return {"rank": rank, "block_size": block_size}
 
 
-def _extra_flops(config: DrafterConfig, sizes: SequenceSizes) -> int:
-    return 6 * config.rank * sizes.vocab_size * sizes.labelled  # W2's matmul and its two gradients
-
-
-class MarkovHead(nn.Module):
-    """W1, with a row for the token before a slot, and W2, with a row for the token that the slot drafts."""
-
-    def __init__(self, vocab_size: int, rank: int) -> None:
-        super().__init__()
-        self.markov_w1 = nn.Embedding(vocab_size, rank)
-        self.markov_w2 = nn.Embedding(vocab_size, rank)
-
-
 class DSpark(Drafter):
     """A drafter with a Markov head, and a confidence head that only engines use."""
 
@@ -81,12 +69,14 @@ class DSpark(Drafter):
         uses_rank=True,
         sample_from_anchor=True,
         independent_slots=False,
-        extra_flops=_extra_flops,
+        # W2's matmul and its two gradients.
+        extra_flops=lambda config, blocks, labelled, vocab_size: 6 * config.rank * vocab_size * labelled,
     )
 
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__(config)
-        self.markov_head = MarkovHead(config.vocab_size, config.rank)
+        # W1 has a row for the token before a slot, and W2 one for the token that the slot drafts.
+        self.markov_head: Any = nn.ModuleDict({name: nn.Embedding(config.vocab_size, config.rank) for name in _TABLES})
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(config.width + config.rank, 1)})
 
     def initialise(self, generator: torch.Generator, mean: Tensor, std: Tensor) -> None:
@@ -100,13 +90,13 @@ class DSpark(Drafter):
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
         head_input = self._head_input(inputs.slots.hidden, inputs.previous)
-        w2 = self._w2_rows(inputs.head)
-        w2_input = head_input[:, self.config.width :].detach() * inputs.head.scale
+        w2 = self._w2_rows(inputs.lm_head)
+        w2_input = head_input[:, self.config.width :].detach() * inputs.lm_head.scale
         w2_gradient = _W2Gradient(w2, w2_input, inputs.weigh)
 
         objective = replace(inputs.slots.objective, overlap=True)
         slots = replace(inputs.slots, hidden=head_input, objective=objective)
-        result = inputs.head_loss(slots, self.own_lm_head(inputs.head), w2_gradient.add_chunk)
+        result = inputs.head_loss(slots, self.own_lm_head(inputs.lm_head), w2_gradient.add_chunk)
         w2_term = w2_gradient.as_loss_term(result.label_probability)
 
         # The confidence head learns the overlap with the teacher, which is the chance that a sampled draft is accepted.

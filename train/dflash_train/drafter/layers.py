@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash_train.drafter.attention import Attend
-from dflash_train.drafter.config import DrafterConfig, SequenceSizes
-from dflash_train.settings import Yarn
+from dflash_train.drafter.config import DrafterConfig
 
 # The first layer's input is the anchor's token and then the mask token over and over: two distinct vectors a block.
 DISTINCT_INPUTS = 2
@@ -34,16 +33,15 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
-class Rotations(NamedTuple):
-    by_slot: Rotation  # for the blocks' queries and keys
-    by_token: Rotation  # for the context's keys
-
-
 class ContextKeys(NamedTuple):
     """One layer's keys and values of the context. Both are `[tokens, kv heads, head size]`."""
 
     key: Tensor
     value: Tensor
+
+
+# What a layer attends to: the context `[tokens, hidden size]` with its rotation, or else its keys from a KV cache.
+Context = tuple[Tensor, Rotation] | ContextKeys
 
 
 def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
@@ -53,36 +51,23 @@ def rotation(positions: Tensor, config: DrafterConfig) -> Rotation:
     if yarn is None:
         angles = positions[..., None, None] * frequencies
         return Rotation(angles.cos(), angles.sin())
-    angles = positions[..., None, None] * _yarn_frequencies(frequencies, yarn, config.rope_theta)
-    return Rotation(yarn.sharpening * angles.cos(), yarn.sharpening * angles.sin())
 
-
-def _yarn_frequencies(frequencies: Tensor, yarn: Yarn, theta: float) -> Tensor:
-    """YaRN divides the slow frequencies by its factor, keeps the fast ones, and blends those in between."""
-    pairs = len(frequencies)
-
-    def pair_that_turns(times: float) -> float:  # within the original context
-        return pairs * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times)) / math.log(theta)
-
-    low, high = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    # YaRN divides the slow frequencies by its factor, keeps the fast ones, and blends those in between. `low` and
+    # `high` are the pairs of channels that turn `beta_fast` and `beta_slow` times within the original context.
+    pairs, context = len(frequencies), yarn.original_max_position_embeddings
+    low = pairs * math.log(context / (2 * math.pi * yarn.beta_fast)) / math.log(config.rope_theta)
+    high = pairs * math.log(context / (2 * math.pi * yarn.beta_slow)) / math.log(config.rope_theta)
     last_kept = max(math.floor(low) if yarn.truncate else low, 0)
     first_divided = min(math.ceil(high) if yarn.truncate else high, 2 * pairs - 1)
     blend = (torch.arange(pairs, device=frequencies.device) - last_kept) / (first_divided - last_kept or 0.001)
-    return torch.lerp(frequencies, frequencies / yarn.factor, blend.clamp(0, 1))
+    angles = positions[..., None, None] * torch.lerp(frequencies, frequencies / yarn.factor, blend.clamp(0, 1))
+    return Rotation(yarn.sharpening * angles.cos(), yarn.sharpening * angles.sin())
 
 
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     """x: [..., heads, head size]. Channel i pairs with channel i + head size / 2."""
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * by.cos - high * by.sin, high * by.cos + low * by.sin], dim=-1)
-
-
-def _repeat_last_slot(x: Tensor, slots: int) -> Tensor:
-    """Fill `[blocks, some slots, heads, head size]` up to `slots` with copies of its last slot."""
-    missing = slots - x.shape[1]
-    if not missing:
-        return x
-    return torch.cat([x, x[:, -1:].expand(-1, missing, -1, -1)], 1)
 
 
 class SelfAttention(nn.Module):
@@ -100,12 +85,12 @@ class SelfAttention(nn.Module):
 
     def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Compute the queries, keys and values. If `x` has fewer slots than a block, its last stands for the rest."""
-        query = self.q_norm(self._split_heads(self.q_proj(x)))
+        query = self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim)))
         key, value = self._keys_and_values(x)
-        block_size = by_slot.cos.shape[1]
-        query = _repeat_last_slot(query, block_size)
-        key = _repeat_last_slot(key, block_size)
-        value = _repeat_last_slot(value, block_size)
+        if missing := by_slot.cos.shape[1] - x.shape[1]:
+            query = torch.cat([query, query[:, -1:].expand(-1, missing, -1, -1)], 1)
+            key = torch.cat([key, key[:, -1:].expand(-1, missing, -1, -1)], 1)
+            value = torch.cat([value, value[:, -1:].expand(-1, missing, -1, -1)], 1)
         query = rotate(query, by_slot)
         key = rotate(key, by_slot)
         dtype = value.dtype  # the norms gave float32, and the attention kernel needs all in one type
@@ -116,12 +101,9 @@ class SelfAttention(nn.Module):
         return ContextKeys(rotate(key, by_token).to(value.dtype), value)
 
     def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        key = self.k_norm(self._split_heads(self.k_proj(x)))
-        value = self._split_heads(self.v_proj(x))
+        key = self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim)))
+        value = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
         return key, value
-
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim))
 
 
 class MLP(nn.Module):
@@ -149,25 +131,17 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(config.width, config.norm_eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, context: Tensor, rotations: Rotations, attend: Attend, is_first: bool) -> Tensor:
-        """x: [blocks, slots, hidden size]. context: [tokens, hidden size]."""
-        attended = attend(*self.project(self._distinct_slots(x, is_first), context, rotations))
+    def forward(self, x: Tensor, context: Context, by_slot: Rotation, attend: Attend, is_first: bool) -> Tensor:
+        """x: [blocks, slots, hidden size]."""
+        # In the first layer, the later slots would all give the same projections.
+        distinct = x[:, : DISTINCT_INPUTS + self.looks_back].contiguous() if is_first else x
+        attended = attend(*self.project(distinct, context, by_slot))
         return self.finish(x, attended.flatten(-2).contiguous())
 
-    def forward_cached(self, x: Tensor, keys: ContextKeys, by_slot: Rotation, attend: Attend, is_first: bool) -> Tensor:
-        """Like `forward`, with the context's keys and values given."""
-        attended = attend(*self.project_slots(self._distinct_slots(x, is_first), by_slot), *keys)
-        return self.finish(x, attended.flatten(-2))
-
-    def _distinct_slots(self, x: Tensor, is_first: bool) -> Tensor:
-        if is_first:  # the later slots would all give the same projections
-            return x[:, : DISTINCT_INPUTS + self.looks_back].contiguous()
-        return x
-
-    def project(self, x: Tensor, context: Tensor, rotations: Rotations) -> tuple[Tensor, ...]:
+    def project(self, x: Tensor, context: Context, by_slot: Rotation) -> tuple[Tensor, ...]:
         """Do all that comes before the attention kernel, and return the arguments of `Attend`."""
-        of_slots = self.project_slots(x, rotations.by_slot)
-        of_context = self.self_attn.project_context(context, rotations.by_token)
+        of_slots = self.project_slots(x, by_slot)
+        of_context = context if isinstance(context, ContextKeys) else self.self_attn.project_context(*context)
         return *of_slots, *of_context
 
     def project_slots(self, x: Tensor, by_slot: Rotation) -> tuple[Tensor, Tensor, Tensor]:
@@ -235,21 +209,3 @@ class ConvolvedLayer(Layer):
         normed = self.post_attention_layernorm(x)
         from_mlp = self.mlp(self.mlp_conv(_BEFORE, normed, normed))
         return x + self.mlp_conv(_AFTER, from_mlp, normed)
-
-
-def why_hidden_size_is_invalid(config: DrafterConfig) -> str | None:
-    if config.width % config.conv_group_size:
-        return f"needs a hidden size that is a multiple of {config.conv_group_size}, not {config.width}"
-    return None
-
-
-def convolution_flops(config: DrafterConfig, sizes: SequenceSizes) -> int:
-    """Count what the convolutions add to a packed sequence's FLOPs, by the rules of `kinds.sequence_flops`."""
-    kernel_outputs = 4 * config.conv_kernel_size * config.width // config.conv_group_size  # of a layer's four
-    kernels = len(config.windows) * sizes.slots * kernel_outputs
-
-    # A slot depends on those before it, so the first layer has more distinct slots to project.
-    distinct = min(config.block_size, DISTINCT_INPUTS + config.conv_kernel_size - 1)
-    more_slots = sizes.blocks * (distinct - min(config.block_size, DISTINCT_INPUTS))
-    projections = more_slots * (config.q_size + 2 * config.kv_size)
-    return 6 * config.width * (kernels + projections)

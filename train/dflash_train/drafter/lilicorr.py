@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from dflash_shared.target_head import LMHead, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
-from dflash_train.drafter.config import DrafterConfig, Kind, SequenceSizes
-from dflash_train.drafter.layers import ConvolvedLayer, Layer, Norm, convolution_flops, why_hidden_size_is_invalid
+from dflash_train.drafter.config import DrafterConfig, Kind
+from dflash_train.drafter.layers import ConvolvedLayer, Layer, Norm
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice, LossInputs
 from dflash_train.loss.distances import Slots
 from dflash_train.loss.losses import SlotLosses
@@ -109,17 +109,11 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     return fields
 
 
-def _why_shape_is_invalid(config: DrafterConfig) -> str | None:
-    if config.convolutions and (why := why_hidden_size_is_invalid(config)):
-        return f"with --convolutions {why}"
-    return None
-
-
-def _extra_flops(config: DrafterConfig, counts: SequenceSizes) -> int:
+def _extra_flops(config: DrafterConfig, blocks: int, labelled: int, vocab_size: int) -> int:
     """Count by the rules of `kinds.sequence_flops`."""
     sizes = sizes_of(config)
     inner = sizes.hidden_size
-    slots = counts.blocks * config.drafted
+    slots = blocks * config.drafted
     lattice = config.drafted * sizes.candidate_topk
 
     # First the matmuls that need both gradients, in multiplications.
@@ -127,16 +121,14 @@ def _extra_flops(config: DrafterConfig, counts: SequenceSizes) -> int:
     vectors = 3 * inner**2 + (2 * inner + sizes.candidate_topk) * sizes.factor_dim
     by_candidate = (_FEATURES + inner) * inner + sizes.num_layers * layer + vectors
     by_block = (config.width + sizes.factor_dim) * inner
-    both = counts.blocks * (lattice * by_candidate + by_block) + slots * config.width * inner
+    both = blocks * (lattice * by_candidate + by_block) + slots * config.width * inner
 
     # Then those with one frozen side: the embedding, the LM head and the states.
     token_proj = 0 if inner == config.width else inner
-    one = counts.blocks * lattice * config.width * (token_proj + 1)
-    one += (slots - counts.labelled) * counts.vocab_size * config.width
-    one += counts.blocks * len(config.layers) * config.width**2
-
-    convolutions = convolution_flops(config, counts) if config.convolutions else 0
-    return 6 * both + 4 * one + convolutions
+    one = blocks * lattice * config.width * (token_proj + 1)
+    one += (slots - labelled) * vocab_size * config.width
+    one += blocks * len(config.layers) * config.width**2
+    return 6 * both + 4 * one
 
 
 class PlainMLP(nn.Module):
@@ -300,7 +292,6 @@ class LiLiCorr(Drafter):
         weights_fix_block_size=True,
         independent_slots=False,
         drafts_lattice=True,
-        why_shape_is_invalid=_why_shape_is_invalid,
         reads_block_outputs=True,
         networks=("lilicorr",),
         extra_flops=_extra_flops,
@@ -317,11 +308,17 @@ class LiLiCorr(Drafter):
     def losses(self, inputs: LossInputs) -> SlotLosses:
         outputs = inputs.block_outputs
         assert outputs is not None
-        lm_head = inputs.head
+        lm_head = inputs.lm_head
         k = self.lilicorr.sizes.candidate_topk
         labelled = outputs.blocks.labelled[:, 1:]  # [blocks, slots]
-        # The reranker reads complete blocks, so the slots beyond an answer's end go through the LM head too.
-        slots, places = _all_slots(inputs, outputs)
+
+        # The reranker reads complete blocks, so the slots beyond an answer's end go through the LM head too. Those
+        # copy the first slot's label and teacher, and their loss is never used.
+        hidden = outputs.hidden[:, 1:].flatten(0, 1)
+        places = inputs.places - inputs.places // outputs.hidden.shape[1] - 1  # each block lost its anchor's column
+        sources = places.new_zeros(len(hidden)).index_copy(0, places, torch.arange(len(places), device=places.device))
+        teacher = {name: array[sources] for name, array in inputs.slots.teacher.items()}
+        slots = replace(inputs.slots, hidden=hidden, labels=inputs.slots.labels[sources], teacher=teacher)
         base = inputs.head_loss(replace(slots, objective=replace(slots.objective, candidates=k)), lm_head)
 
         candidates = base.candidates  # [blocks * slots, k], as rows of the LM head
@@ -364,7 +361,8 @@ class LiLiCorr(Drafter):
         candidates: [blocks * slots, k], as rows of the LM head. log_normaliser: [blocks * slots], of the full softmax.
         """
         hidden = outputs.hidden[:, 1:]
-        logits = _as_served(lm_head).at(hidden.flatten(0, 1), candidates)
+        # Engines describe the candidates by logits without the scale and the cap that some targets have.
+        logits = replace(lm_head, scale=1.0, cap=None).at(hidden.flatten(0, 1), candidates)
         # The candidates' joint probability gets no gradient, which would take one more matmul with the full LM head.
         log_share = (logits.detach().logsumexp(1) - log_normaliser).clamp(max=0)
         logprobs = (logits.log_softmax(1) + log_share[:, None]).unflatten(0, hidden.shape[:2])
@@ -378,13 +376,6 @@ class LiLiCorr(Drafter):
             return self.lilicorr(tokens, logprobs, hidden, context, has_context), logprobs
 
 
-def _as_served(lm_head: LMHead) -> LMHead:
-    """Engines describe the candidates by logits without the scale and the cap that some targets have."""
-    if lm_head.scale == 1 and not lm_head.cap:
-        return lm_head
-    return replace(lm_head, scale=1.0, cap=None)
-
-
 @torch.no_grad()
 def _candidates(hidden: Tensor, lm_head: LMHead, k: int, multiplicity: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return the k likeliest rows of the LM head `[n, k]`, and the log of the softmax's denominator `[n]`.
@@ -394,27 +385,12 @@ def _candidates(hidden: Tensor, lm_head: LMHead, k: int, multiplicity: Tensor | 
     candidates = []
     log_normalisers = []
     for chunk in hidden.split(lm_head.chunk_tokens):
-        logits = _as_served(lm_head)(chunk)
+        logits = replace(lm_head, scale=1.0, cap=None)(chunk)  # as engines have them
         candidates.append(top_k(logits, k)[1])
         if multiplicity is not None:
             logits += multiplicity.log()
         log_normalisers.append(logits.logsumexp(1))
     return torch.cat(candidates), torch.cat(log_normalisers)
-
-
-def _all_slots(inputs: LossInputs, outputs: BlockOutputs) -> tuple[Slots, Tensor]:
-    """Return every drafting slot of the blocks, and the places of the labelled ones among them.
-
-    A slot that has no label copies the first slot's label and teacher. Its loss is never used.
-    """
-    hidden = outputs.hidden[:, 1:].flatten(0, 1)
-    block_numbers = inputs.places // outputs.hidden.shape[1]
-    places = inputs.places - block_numbers - 1  # each block has lost its anchor's column
-    numbers = torch.arange(len(places), device=places.device)
-    sources = places.new_zeros(len(hidden)).index_copy(0, places, numbers)
-    slots = inputs.slots
-    teacher = {name: array[sources] for name, array in slots.teacher.items()}
-    return replace(slots, hidden=hidden, labels=slots.labels[sources], teacher=teacher), places
 
 
 def _regret(slots: Slots, lm_head: LMHead, candidates: Tensor, label_place: Tensor) -> Tensor:

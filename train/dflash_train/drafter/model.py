@@ -8,7 +8,7 @@ override: `losses`, `drafting` and `own_lm_head`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self, cast
 
@@ -20,7 +20,7 @@ from dflash_shared.target_head import Embedding, LMHead
 from dflash_train.data.blocks import Blocks
 from dflash_train.drafter.attention import Attention, plain_attention
 from dflash_train.drafter.config import DrafterConfig, Kind
-from dflash_train.drafter.layers import ContextKeys, Convolutions, Layer, Norm, Rotations, rotate, rotation
+from dflash_train.drafter.layers import Context, ContextKeys, Convolutions, Layer, Norm, rotate, rotation
 from dflash_train.loss.distances import Slots
 from dflash_train.loss.losses import HeadLoss, SlotLosses
 from dflash_train.settings import ResolvedSettings
@@ -57,8 +57,8 @@ class LossInputs:
     slots: Slots  # the labelled ones, block after block, with the drafter's outputs at them
     places: Tensor  # [slots]: where each of them is in the flattened `[blocks, 1 + drafted]`
     previous: Tensor  # [slots]: the answer's token before each slot's label
-    head: LMHead  # from `own_lm_head`, perhaps narrowed to a sample of the vocabulary
-    head_loss: HeadLoss  # computes the run's own loss through a LM head
+    lm_head: LMHead  # from `own_lm_head`, perhaps narrowed to a sample of the vocabulary
+    head_loss: HeadLoss  # computes the run's own loss through an LM head
     weigh: Callable[[Tensor], Tensor]  # from the drafter's probability of each slot's label to that slot's loss weight
     settings: ResolvedSettings  # for any that belong to the kind's own loss
     block_outputs: BlockOutputs | None = None  # only if the kind asks; a compiled run pads it with unlabelled blocks
@@ -91,9 +91,7 @@ class Drafting:
     but it must not look at its own label or at later ones.
     """
 
-    head_input: (
-        Tensor  # [blocks, 1 + drafted, the LM head's inputs], from which the LM head computes each slot's logits
-    )
+    head_input: Tensor  # [blocks, 1 + drafted, the LM head's inputs], from which it computes each slot's logits
     # Takes one slot's logits `[n, vocabulary]` in n of the blocks, the numbers of those blocks and that of the slot.
     # Returns the n drafted tokens.
     choose: Callable[[Tensor, Tensor, int], Tensor] = lambda logits, blocks, slot: logits.argmax(1)
@@ -117,7 +115,7 @@ class Drafter(nn.Module):
         self.config = config
         self.fc = nn.Linear(len(config.layers) * config.width, config.width, bias=False)
         self.hidden_norm = Norm(config.width, config.norm_eps)
-        self.layers = nn.ModuleList(layer_class(config) for _ in config.windows)
+        self.layers = cast(list[Layer], nn.ModuleList(layer_class(config) for _ in config.windows))
         self.norm = Norm(config.width, config.norm_eps)
         # Deep layers and a few channels are many times larger than the rest, and would drown them out.
         self.register_buffer("input_scale", torch.ones(len(config.layers), config.width))
@@ -144,8 +142,7 @@ class Drafter(nn.Module):
                     nn.init.zeros_(module.bias)
             elif isinstance(module, Norm):
                 nn.init.ones_(module.weight)
-        for module in self.modules():
-            if isinstance(module, Convolutions):
+            elif isinstance(module, Convolutions):
                 module.set_to_identity()
         # A channel's size is its root mean square, since `fc` has no bias that could take a mean away.
         size = torch.hypot(mean, std)
@@ -163,19 +160,8 @@ class Drafter(nn.Module):
         self, states: Tensor, blocks: Blocks, embedding: Embedding, attention: Attention = plain_attention
     ) -> Tensor:
         """states: [tokens, layers, hidden size]. Returns `[blocks, 1 + drafted, hidden size]`, like `blocks.tokens`."""
-        config = self.config
-        context = self.context(states)
-        x = self._embedded(blocks, embedding, context.dtype)
-        rotations = Rotations(
-            by_slot=rotation(blocks.slot_positions, config),
-            by_token=rotation(blocks.positions, config),
-        )
-        # Layers with the same pattern share one attention mask.
-        attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
-        for layer, pattern in zip(self.layers, config.attention_patterns, strict=True):
-            is_first = layer is self.layers[0]
-            x = layer(x, context, rotations, attend[pattern], is_first)
-        return self.output(x)
+        context = self.context(states), rotation(blocks.positions, self.config)
+        return self.forward_cached([context] * len(self.layers), blocks, embedding, attention)
 
     def cache(self, states: Tensor) -> list[ContextKeys]:
         """Compute each layer's keys and values of one document, as an engine's KV cache holds them."""
@@ -185,32 +171,23 @@ class Drafter(nn.Module):
             tokens = slice(first, first + _TOKENS_AT_ONCE)
             context = self.context(states[tokens])
             by_token = rotation(positions[tokens], self.config)
-            for layer, pieces in zip(self.typed_layers, pieces_by_layer, strict=True):
+            for layer, pieces in zip(self.layers, pieces_by_layer, strict=True):
                 pieces.append(layer.self_attn.project_context(context, by_token))
         return [ContextKeys(*map(torch.cat, zip(*pieces, strict=True))) for pieces in pieces_by_layer]
 
     def forward_cached(
-        self, cache: list[ContextKeys], blocks: Blocks, embedding: Embedding, attention: Attention
+        self, contexts: Sequence[Context], blocks: Blocks, embedding: Embedding, attention: Attention
     ) -> Tensor:
-        """Like `forward`, for blocks of the one document whose `cache` is given."""
+        """Like `forward`, with each layer's context given, such as the `cache` of the blocks' one document."""
         config = self.config
-        x = self._embedded(blocks, embedding, cache[0].value.dtype)
+        input_tokens = blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, config.mask_token_id)
+        x = embedding(input_tokens).to(contexts[0][0].dtype)  # the compute dtype, as in an engine's residual stream
         by_slot = rotation(blocks.slot_positions, config)
+        # Layers with the same pattern share one attention mask.
         attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
-        for layer, keys, pattern in zip(self.typed_layers, cache, config.attention_patterns, strict=True):
-            is_first = layer is self.layers[0]
-            x = layer.forward_cached(x, keys, by_slot, attend[pattern], is_first)
+        for layer, context, pattern in zip(self.layers, contexts, config.attention_patterns, strict=True):
+            x = layer(x, context, by_slot, attend[pattern], layer is self.layers[0])
         return self.output(x)
-
-    @property
-    def typed_layers(self) -> list[Layer]:
-        """The layers with their type, which a `ModuleList` does not keep."""
-        return cast(list[Layer], list(self.layers))
-
-    def _embedded(self, blocks: Blocks, embedding: Embedding, dtype: torch.dtype) -> Tensor:
-        """Start the residual stream. It has the compute dtype, as it has in an engine."""
-        input_tokens = blocks.tokens[:, : blocks.size].masked_fill(blocks.slots > 0, self.config.mask_token_id)
-        return embedding(input_tokens).to(dtype)
 
     def context(self, states: Tensor) -> Tensor:
         """Mix each token's states from the anchor layers into one vector: `[tokens, hidden size]`."""
@@ -230,7 +207,7 @@ class Drafter(nn.Module):
 
         No shape may depend on a tensor's values, as with a boolean index: cost estimates trace this on fake tensors.
         """
-        return inputs.head_loss(inputs.slots, inputs.head)
+        return inputs.head_loss(inputs.slots, inputs.lm_head)
 
     def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         """Say how these blocks' tokens are drafted. In DFlash each slot takes its likeliest token."""
@@ -282,6 +259,6 @@ def add_local_attention(drafter: Drafter, embedding: Embedding, mean: Tensor) ->
     distances = torch.linspace(1, config.block_size + 1, config.num_heads).round()
     queries = rotate(key, rotation(-distances, config))
     keys = key.repeat(config.num_kv_heads)
-    for layer in drafter.typed_layers:
+    for layer in drafter.layers:
         layer.self_attn.q_proj.weight += _PATTERN_STD * torch.outer(queries.flatten(), direction)
         layer.self_attn.k_proj.weight += _PATTERN_STD * torch.outer(keys, direction)

@@ -135,36 +135,24 @@ def _compare(log_q: Tensor, log_p: Tensor, objective: Objective) -> tuple[Tensor
     q = log_q.exp() if objective.ce_share else None  # before log_q is overwritten
 
     if objective.tv:
-        loss, gradient = _total_variation(log_q, log_p, objective.tv_scale)
-    else:
-        loss, gradient = _kl_divergence(log_q, log_p)
+        probabilities = log_q.exp_()
+        shortfall = log_p.exp_().sub_(probabilities)  # p - q
+        loss = shortfall.abs().sum(1) * (objective.tv_scale / 2)
+        grad_q = shortfall.sign_().mul_(-objective.tv_scale / 2)
+        mean_grad_q = (grad_q * probabilities).sum(1, keepdim=True)
+        gradient = probabilities.mul_(grad_q.sub_(mean_grad_q))  # back through the softmax
+    else:  # KL divergence
+        p = log_p.exp()
+        loss = log_p.sub_(log_q).mul_(p).sum(1)
+        gradient = log_q.exp_().sub_(p)
     if q is not None:
         gradient.lerp_(q, objective.ce_share)
     return loss, overlap, gradient
 
 
-def _kl_divergence(log_q: Tensor, log_p: Tensor) -> tuple[Tensor, Tensor]:
-    p = log_p.exp()
-    loss = log_p.sub_(log_q).mul_(p).sum(1)
-    gradient = log_q.exp_().sub_(p)
-    return loss, gradient
-
-
-def _total_variation(log_q: Tensor, log_p: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    q = log_q.exp_()
-    shortfall = log_p.exp_().sub_(q)  # p - q
-    loss = shortfall.abs().sum(1) * (scale / 2)
-    grad_q = shortfall.sign_().mul_(-scale / 2)
-    mean_grad_q = (grad_q * q).sum(1, keepdim=True)
-    gradient = q.mul_(grad_q.sub_(mean_grad_q))  # back through the softmax
-    return loss, gradient
-
-
 def _cap_slope(capped_logits: Tensor, cap: float | None) -> Tensor | None:
     """Some targets limit a logit x to cap * tanh(x / cap). Return the derivative of that, or None without a cap."""
-    if not cap:
-        return None
-    return 1 - (capped_logits / cap).square()
+    return 1 - (capped_logits / cap).square() if cap else None
 
 
 def _finish_gradient(gradient: Tensor, ids: Tensor, cap_slope: Tensor | None, slots: Slots) -> Tensor:

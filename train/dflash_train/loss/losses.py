@@ -1,4 +1,4 @@
-"""Each slot's loss through the target's frozen LM head, without ever holding all the logits.
+"""Each slot's loss through the target's frozen LM head, without ever holding all the logits, and its weight.
 
 The logits of 8,192 slots over a vocabulary of 248,320 tokens are 4 GB in bfloat16. So the slots go through the LM head
 a chunk at a time.
@@ -15,14 +15,15 @@ slot's weight. The weights can therefore be chosen afterwards, from the drafter'
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dflash_shared.target_head import LMHead, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
-from dflash_train.loss.distances import Distance, Slots, exact_distance, top_k_distance
+from dflash_train.loss.distances import Slots, exact_distance, top_k_distance
+from dflash_train.settings import ResolvedSettings
 
 # A function that is shown each chunk's label probabilities [slots] and its logits' gradient [slots, vocabulary].
 # A drafter that trains columns of the LM head needs these, and autograd never sees them.
@@ -43,15 +44,6 @@ class SlotLosses:
     def at(self, places: Tensor) -> "SlotLosses":
         """Keep the results of only these slots."""
         return SlotLosses(*(getattr(self, each.name).index_select(0, places) for each in fields(self)))
-
-
-class _Prediction(NamedTuple):
-    """The drafter's logits for a chunk, and what follows from their ranking."""
-
-    logits: Tensor  # [slots, vocabulary], in the LM head's dtype
-    peak: Tensor  # [slots, 1], the highest of them
-    correct: Tensor
-    candidates: Tensor
 
 
 class HeadLoss:
@@ -99,10 +91,23 @@ class HeadLoss:
     def _chunk_result(self, chunk: Slots, lm_head: LMHead, watch: Watcher | None) -> tuple[Tensor, ...]:
         """Return the gradient that is kept for the backward pass, and then the fields of `SlotLosses`."""
         if not chunk.teacher:
-            chunk = _with_certain_teacher(chunk)
-        prediction = self._predict(chunk, lm_head)
-        label_logit = prediction.logits.gather(1, chunk.labels[:, None])  # first, since the logits get overwritten
-        distance = self._distance(prediction, chunk, lm_head)
+            # Cross-entropy is the KL divergence from a top-1 teacher that is certain of the label, so it needs no
+            # kernel. Of its two logits, the label's is 0 and the tail's impossible. arange avoids a copy from the host.
+            logprobs = torch.arange(2, device=chunk.labels.device) * IMPOSSIBLE_LOGIT
+            teacher = {"teacher_ids": chunk.labels[:, None], "teacher_logprobs": logprobs.expand(len(chunk.labels), 2)}
+            chunk = replace(chunk, teacher=teacher, objective=replace(chunk.objective, ce_share=0.0))
+        logits, peak, correct, candidates = self._predict(chunk, lm_head)
+        label_logit = logits.gather(1, chunk.labels[:, None])  # first, since the logits get overwritten
+
+        if "final_hidden" in chunk.teacher:
+            distance = self._exact_distance(logits, chunk, lm_head)
+        else:
+            # The scatters stay outside the compiled kernel. Inside it, each would force a float32 copy of the logits.
+            named_ids = chunk.teacher["teacher_ids"].long()
+            named_logits = logits.gather(1, named_ids)
+            tail_logits = logits.scatter_(1, named_ids, IMPOSSIBLE_LOGIT)
+            distance, grad_named = self._top_k_distance(named_logits, tail_logits, peak, chunk, lm_head.cap)
+            distance.grad_logits.scatter_(1, named_ids, grad_named)
 
         label_logprob = (label_logit - distance.log_normaliser)[:, 0]
         loss = distance.loss.lerp(-label_logprob, chunk.objective.ce_share)  # mixes in the cross-entropy
@@ -111,21 +116,7 @@ class HeadLoss:
             watch(label_probability, distance.grad_logits)
         grad_hidden = distance.grad_logits @ lm_head.weight  # still to be multiplied by the LM head's scale
         log_normaliser = distance.log_normaliser[:, 0]
-        _, _, correct, candidates = prediction
         return grad_hidden, loss, label_probability, correct, distance.overlap, candidates, log_normaliser
-
-    def _distance(self, prediction: _Prediction, chunk: Slots, lm_head: LMHead) -> Distance:
-        """Compare the prediction with the chunk's teacher, of either kind. This may overwrite the logits."""
-        if "final_hidden" in chunk.teacher:
-            return self._exact_distance(prediction.logits, chunk, lm_head)
-
-        # The two scatters stay outside the compiled kernel. Inside it, each would force a float32 copy of the logits.
-        named_ids = chunk.teacher["teacher_ids"].long()
-        named_logits = prediction.logits.gather(1, named_ids)
-        tail_logits = prediction.logits.scatter_(1, named_ids, IMPOSSIBLE_LOGIT)
-        distance, grad_named = self._top_k_distance(named_logits, tail_logits, prediction.peak, chunk, lm_head.cap)
-        distance.grad_logits.scatter_(1, named_ids, grad_named)
-        return distance
 
 
 class _AttachGradient(torch.autograd.Function):
@@ -144,15 +135,8 @@ class _AttachGradient(torch.autograd.Function):
         return grad_hidden * (ctx.scale * grad_loss[:, None]), None, None, None
 
 
-def _with_certain_teacher(slots: Slots) -> Slots:
-    """Cross-entropy is the KL divergence from a top-1 teacher that is certain of the label, so it needs no kernel."""
-    # These two logits give everything to the label and nothing to the tail. arange avoids a copy from the host.
-    logprobs = torch.arange(2, device=slots.labels.device) * IMPOSSIBLE_LOGIT
-    teacher = {"teacher_ids": slots.labels[:, None], "teacher_logprobs": logprobs.expand(len(slots.labels), 2)}
-    return replace(slots, teacher=teacher, objective=replace(slots.objective, ce_share=0.0))
-
-
-def _predict(slots: Slots, lm_head: LMHead) -> _Prediction:
+def _predict(slots: Slots, lm_head: LMHead) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the logits `[slots, vocabulary]`, the highest `[slots, 1]`, and `correct` and `candidates`."""
     labels = slots.labels[:, None]
     logits = lm_head.rounded_logits(slots.hidden)
     if logits.dtype == torch.float32:
@@ -164,8 +148,55 @@ def _predict(slots: Slots, lm_head: LMHead) -> _Prediction:
         peak = logits.gather(1, best)
         correct = best == labels
 
-    if slots.objective.candidates:
-        _, candidates = top_k(logits, slots.objective.candidates)
-    else:
-        candidates = labels[:, :0]  # [slots, 0]
-    return _Prediction(logits, peak.float(), correct[:, 0], candidates)
+    candidates = top_k(logits, slots.objective.candidates)[1] if slots.objective.candidates else labels[:, :0]
+    return logits, peak.float(), correct[:, 0], candidates
+
+
+def slot_weights(labelled: Tensor, label_probability: Tensor, settings: ResolvedSettings) -> Tensor:
+    """Weigh the slots by `--weighting`. A block is accepted only up to its first wrong token, so early ones count more.
+
+    All tensors are `[blocks, 1 + drafted]`. label_probability: the drafter's. A slot without a label weighs nothing.
+    """
+    if settings.weighting == "decay":
+        return decay_weights(labelled, settings.gamma)
+    if settings.weighting == "tree":
+        pass_probability = tree_pass_probability(labelled, label_probability, settings.tree_budget)
+        return streak_weights(labelled, pass_probability, settings.streak_alpha)
+    return streak_weights(labelled, label_probability, settings.streak_alpha)
+
+
+def decay_weights(labelled: Tensor, gamma: float) -> Tensor:
+    """Give slot k the fixed weight exp(-(k - 1) / gamma)."""
+    slot_numbers = torch.arange(labelled.shape[1], device=labelled.device)
+    distance_from_first = (slot_numbers - 1).clamp(min=0)
+    return torch.exp(-distance_from_first / gamma) * labelled
+
+
+def streak_weights(labelled: Tensor, pass_probability: Tensor, alpha: float) -> Tensor:
+    """Weigh each slot by the part of the expected acceptance length that depends on it, as D-PACE does.
+
+    A slot is accepted if it and all slots before it pass. The expected length is the sum of those chances, and a
+    slot is a factor in its own term and in every later one.
+    """
+    # Smoothing towards 1 keeps the late slots learning while the early ones are still mostly wrong.
+    smoothed = torch.where(labelled, (1 - alpha) * pass_probability + alpha, 1.0)
+    accept_probability = smoothed.cumprod(1) * labelled
+    sum_from_here_on = accept_probability.flip(1).cumsum(1).flip(1)
+    return sum_from_here_on * labelled
+
+
+def tree_pass_probability(labelled: Tensor, label_probability: Tensor, budget: int) -> Tensor:
+    """Return the chance that a draft tree holds a slot's label, given that it holds the labels before.
+
+    The tree is modelled as `budget` draws from the drafter. It then holds a prefix of probability P with the chance
+    1 - (1 - P)^budget.
+    """
+    log_prefix = torch.where(labelled, label_probability.clamp(min=1e-30).log(), 0.0).cumsum(1)
+
+    # P can be too small for a float. So the chance is written as P times a gain over one draw, and P stays a log.
+    prefix = log_prefix.exp().clamp(1e-20, 1)  # below that, the gain is `budget` to the last bit
+    gain = -torch.expm1(budget * torch.log1p(-prefix)) / prefix
+    log_held = log_prefix + gain.log()
+
+    # A conditional chance is the ratio of a prefix's chance to that of the prefix one shorter.
+    return log_held.diff(prepend=torch.zeros_like(log_held[:, :1])).exp()

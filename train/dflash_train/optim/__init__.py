@@ -1,1 +1,1 @@
-"""The optimisers, Muon and AdamW, and the learning rate schedules."""
+"""The optimisers: Muon and AdamW."""

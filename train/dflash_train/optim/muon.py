@@ -6,54 +6,61 @@ passes, and `torch.optim.Muon` would have every rank do it all. Here each matrix
 1. Every rank updates the momentum of the rows that it holds.
 2. One all-to-all brings each matrix's rows to its owner, which orthogonalises it.
 3. A second one sends the rows back, and every rank updates its own.
+
+To orthogonalise is to bring all singular values near 1, by Newton-Schulz steps. One step is x ← P x, where
+P = a + b G + c G² and G is the Gram matrix x xᵀ. The next step's G is P G P, which can be had without x. So a group of
+steps needs only small square matrices, and x is multiplied once, by the product of their P. In bfloat16, groups of
+more than three would add rounding error.
+
+Standard Muon takes five steps with one set of coefficients. Three steps cost half as much, and do nearly as well if
+each has its own minimax coefficients (Amsel et al., "The Polar Express", arXiv:2505.16932). Ours take every singular
+value from 0.005 to 1.02 into [0.47, 1.53].
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dflash_train.optim.newton_schulz import orthogonalised, orthogonalising_flops
 from dflash_train.runtime.ranks import Ranks, local_shard
+from dflash_train.settings import TrainSettings
 
 _ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this usual size of AdamW's, so that one learning rate serves both
 
 Shape = tuple[int, ...]
+Coefficients = tuple[float, float, float]
+
+_STANDARD = (3.4445, -4.7750, 2.0315)
+_GROUPS_BY_STEPS: dict[int, list[list[Coefficients]]] = {
+    3: [[(7.3851, -20.1775, 14.2126), (4.0756, -3.3914, 0.7276), (3.2360, -2.4302, 0.5047)]],
+    5: [[_STANDARD] * 3, [_STANDARD] * 2],
+}
 
 
 class Muon(torch.optim.Optimizer):
     """With several ranks, the matrices must be sharded by rows, as FSDP shards them.
 
     dtype: that in which the directions are sent and orthogonalised.
-    ns_steps: Newton-Schulz steps, 3 or 5.
     """
 
     grad_scale = torch.ones(())  # the gradients are divided by this; torch's fused optimisers use the same name
 
     def __init__(
-        self,
-        matrices: list[Any],
-        weight_decay: float,
-        ranks: Ranks,
-        dtype: torch.dtype,
-        *,
-        momentum: float,
-        ns_steps: int,
-        compiled: bool = False,
+        self, matrices: list[Any], settings: TrainSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool = False
     ) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+        super().__init__(matrices, {"lr": 0.0, "weight_decay": settings.weight_decay})
         self._ranks = ranks
         self._dtype = dtype
-        self._momentum = momentum
-        self._ns_steps = ns_steps
+        self._momentum = settings.muon_momentum
+        self._ns_steps = settings.muon_ns_steps
         self._nesterov = _nesterov
         if compiled:  # once for each shape, of which LiLiCorr has more than dynamo's usual limit
             self._nesterov = torch._dynamo.config.patch(recompile_limit=64)(torch.compile(_nesterov, dynamic=False))
-        self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size, ns_steps)
+        self._indices_by_owner = assign_owners([matrix.shape for matrix in matrices], ranks.world_size, self._ns_steps)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -83,14 +90,14 @@ class Muon(torch.optim.Optimizer):
 
     def _distributed_updates(self, matrices: list[Any]) -> Iterable[tuple[Tensor, Tensor]]:
         """Return each matrix with the update of this rank's rows. The nested lists go by rank, and then by matrix."""
-        world_size = self._ranks.world_size
+        own_rank, world_size = self._ranks.rank, self._ranks.world_size
         device = matrices[0].device
         matrices_by_owner = [[matrices[index] for index in indices] for indices in self._indices_by_owner]
         directions_by_owner = [[self._direction(matrix) for matrix in owned] for owned in matrices_by_owner]
 
         # Receive every rank's rows of the matrices that this rank owns.
-        own_matrices = matrices_by_owner[self._ranks.rank]
-        shapes_by_holder = [_shard_shapes(own_matrices, rank, world_size) for rank in range(world_size)]
+        owned = matrices_by_owner[own_rank]
+        shapes_by_holder = [[_shard_shape(each, rank, world_size) for each in owned] for rank in range(world_size)]
         directions_by_holder = _all_to_all(directions_by_owner, shapes_by_holder, self._dtype, device)
 
         updates_by_holder: list[list[Tensor]] = [[] for _ in range(world_size)]
@@ -100,7 +107,8 @@ class Muon(torch.optim.Optimizer):
                 updates_by_holder[rank].append(rows)
 
         # The updates come back in the shapes in which the directions were sent.
-        updates_by_owner = _all_to_all(updates_by_holder, _shapes(directions_by_owner), self._dtype, device)
+        shapes_by_owner = [[_shard_shape(each, own_rank, world_size) for each in owned] for owned in matrices_by_owner]
+        updates_by_owner = _all_to_all(updates_by_holder, shapes_by_owner, self._dtype, device)
         return zip(chain(*matrices_by_owner), chain(*updates_by_owner), strict=True)
 
 
@@ -126,15 +134,11 @@ def assign_owners(shapes: Sequence[Shape], world_size: int, ns_steps: int) -> li
     return indices_by_owner
 
 
-def _shard_shapes(matrices: list[Any], rank: int, world_size: int) -> list[Shape]:
-    """Return the shape of a rank's shard of each matrix. FSDP gives all ranks equally many rows, until they run out."""
-    shapes: list[Shape] = []
-    for matrix in matrices:
-        rows, columns = matrix.shape
-        rows_per_rank = math.ceil(rows / world_size)
-        rows_left = max(0, rows - rank * rows_per_rank)
-        shapes.append((min(rows_per_rank, rows_left), columns))
-    return shapes
+def _shard_shape(matrix: Tensor, rank: int, world_size: int) -> Shape:
+    """FSDP gives all ranks equally many rows, until they run out."""
+    rows, columns = matrix.shape
+    rows_per_rank = math.ceil(rows / world_size)
+    return min(rows_per_rank, max(0, rows - rank * rows_per_rank)), columns
 
 
 def _all_to_all(
@@ -144,24 +148,78 @@ def _all_to_all(
 
     They are packed into one flat buffer each way, so that one collective moves them all.
     """
-    send_buffer, send_sizes, send_views = _flat_buffer(_shapes(outgoing), dtype, device)
+
+    def flat_buffer(shapes_by_rank: list[list[Shape]]) -> tuple[Tensor, list[int], list[list[Tensor]]]:
+        """Return an empty buffer, the number of its values that belong to each rank, and its views of these shapes."""
+        sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
+        buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
+        pieces = iter(buffer.split([math.prod(shape) for shape in chain(*shapes_by_rank)]))
+        return buffer, sizes, [[next(pieces).view(shape) for shape in shapes] for shapes in shapes_by_rank]
+
+    send_buffer, send_sizes, send_views = flat_buffer([[tensor.shape for tensor in each] for each in outgoing])
     for view, tensor in zip(chain(*send_views), chain(*outgoing), strict=True):
         view.copy_(tensor)
-    receive_buffer, receive_sizes, incoming = _flat_buffer(incoming_shapes, dtype, device)
+    receive_buffer, receive_sizes, incoming = flat_buffer(incoming_shapes)
     dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes, send_sizes)
     return incoming
 
 
-def _shapes(tensors_by_rank: list[list[Tensor]]) -> list[list[Shape]]:
-    return [[tensor.shape for tensor in tensors] for tensors in tensors_by_rank]
+def orthogonalised(x: Tensor, steps: int) -> Tensor:
+    rows, columns = x.shape
+    if rows > columns:  # the transpose has the smaller Gram matrix
+        return orthogonalised(x.T, steps).T
+
+    first_group, *later_groups = _GROUPS_BY_STEPS[steps]
+    gram = _symmetric_matmul(x, x.T)
+    # Both bound G's eigenvalues. Standard Muon takes the trace; three steps need the tighter bound.
+    bound = (gram.diagonal().sum() if steps == 5 else gram.norm()).clamp(min=1e-14)
+    x = _group_factor(gram.div_(bound), first_group).div_(bound.sqrt()) @ x
+    for group in later_groups:
+        x = _group_factor(_symmetric_matmul(x, x.T), group) @ x
+    return x
 
 
-def _flat_buffer(
-    shapes_by_rank: list[list[Shape]], dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-    """Return an empty flat buffer, the number of its values that belong to each rank, and its views of these shapes."""
-    sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
-    buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
-    pieces = iter(buffer.split([math.prod(shape) for shape in chain(*shapes_by_rank)]))
-    views = [[next(pieces).view(shape) for shape in shapes] for shapes in shapes_by_rank]
-    return buffer, sizes, views
+def orthogonalising_flops(shape: tuple[int, ...], steps: int) -> float:
+    """Return the FLOPs of `orthogonalised` for a matrix of this shape."""
+    short, long = sorted(shape)
+    full = 2.0  # FLOPs for each multiplication
+    symmetric = 1 + 1 / _strips(short)
+    with_x = (symmetric + full) * long * short**2  # the Gram matrix at a group's start, and x's update at its end
+    first_step = symmetric * short**3
+    later_step = (full + 3 * symmetric) * short**3
+    return sum(with_x + first_step + (len(group) - 1) * later_step for group in _GROUPS_BY_STEPS[steps])
+
+
+def _group_factor(gram: Tensor, group: Sequence[Coefficients]) -> Tensor:
+    """Return the product of the P of a group's steps."""
+    # Rounding can give G negative eigenvalues, which the steps would blow up. This shift is larger than they are.
+    gram.diagonal().mul_(1 + 2 * torch.finfo(gram.dtype).eps)
+    factor = product = _polynomial(gram, *group[0])
+    for coefficients in group[1:]:
+        # P G is symmetric too, but mirroring it would bring negative eigenvalues back.
+        gram = _symmetric_matmul(factor @ gram, factor)
+        factor = _polynomial(gram, *coefficients)
+        product = _symmetric_matmul(factor, product)
+    return product
+
+
+def _polynomial(gram: Tensor, a: float, b: float, c: float) -> Tensor:
+    result = _symmetric_matmul(gram, gram).mul_(c).add_(gram, alpha=b)
+    result.diagonal().add_(a)
+    return result
+
+
+def _strips(size: int) -> int:
+    """Thinner strips would be slow matmuls, and more than four would save little."""
+    return min(4, max(1, size // 160))
+
+
+def _symmetric_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return left @ right, which must be symmetric. Only strips of its upper triangle are computed."""
+    size = len(left)
+    product = left.new_empty(size, size)
+    strips = _strips(size)
+    for start, stop in pairwise(size * strip // strips for strip in range(strips + 1)):
+        torch.mm(left[start:stop], right[:, start:], out=product[start:stop, start:])
+        product[stop:, start:stop] = product[start:stop, stop:].T
+    return product

@@ -35,24 +35,13 @@ class Optimizer:
         self._optimizers: list[Any] = []
         adamw_groups: list[dict[str, Any]] = [{"params": others, "weight_decay": 0.0}]
         if settings.optimizer == "muon":
-            muon = Muon(
-                matrices,
-                settings.weight_decay,
-                ranks,
-                dtype,
-                momentum=settings.muon_momentum,
-                ns_steps=settings.muon_ns_steps,
-                compiled=compiled,
-            )
-            self._optimizers.append(muon)
+            self._optimizers.append(Muon(matrices, settings, ranks, dtype, compiled=compiled))
         else:
             adamw_groups.append({"params": matrices, "weight_decay": settings.weight_decay})
         self._optimizers.append(torch.optim.AdamW(adamw_groups, betas=settings.betas, fused=True))
 
-        self._optimizer_of: dict[Tensor, torch.optim.Optimizer] = {}  # by parameter
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                self._optimizer_of.update(dict.fromkeys(group["params"], optimizer))
+        # The state is kept by parameter, and no parameter has two optimisers, so they can share one table.
+        self._state = self._optimizers[0].state = self._optimizers[-1].state
 
     def step(self, lr: float, gradient_scale: float) -> None:
         """Step at this learning rate, as if the gradients had been multiplied by `gradient_scale`.
@@ -70,12 +59,11 @@ class Optimizer:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all the state that a checkpoint needs, under keys such as `fc.weight/exp_avg`."""
-        tensors = {}
-        for name, parameter in self._parameters.items():
-            state = self._optimizer_of[parameter].state.get(parameter, {})  # there is none before the first step
-            for state_name, tensor in state.items():
-                tensors[f"{name}/{state_name}"] = tensor
-        return tensors
+        return {
+            f"{name}/{state_name}": tensor
+            for name, parameter in self._parameters.items()
+            for state_name, tensor in self._state.get(parameter, {}).items()  # there is none before the first step
+        }
 
     def restore(self, key: str, value: Tensor) -> None:
         """Put back one entry of `tensors`. The value is the full tensor, and this rank keeps its shard."""
@@ -83,4 +71,4 @@ class Optimizer:
         parameter = self._parameters[name]
         if value.ndim:  # AdamW's count of steps is a scalar, which is not sharded
             value = placed_like(value, parameter)
-        self._optimizer_of[parameter].state[parameter][state_name] = value
+        self._state[parameter][state_name] = value

@@ -51,8 +51,6 @@ SKIPPED = "skipped_in_a_row"  # how many consecutive steps up to this one were s
 Records = dict[int, dict[str, Any]]  # by step, sorted
 
 _NAME = re.compile(r"step-(\d+)")  # a folder that is unfinished or set aside has a suffix
-_CHECKSUM_BLOCK_BYTES = 4 * 1024 * 1024
-_READ_WRITE_BITS = 0o666
 
 
 def folder_of(run: Path, step: int) -> Path:
@@ -82,9 +80,12 @@ def write(run: Path, step: int, files: Mapping[str, Mapping[str, Tensor]], recor
     try:
         with accessing("write", folder):
             make_subfolder(unfinished)
+            checksums = {}
             for name, tensors in files.items():
                 write_tensors(unfinished / name, tensors)
-            _write_record(unfinished, list(files), record_fields)
+                checksums[name] = with_nfs_retries("read", unfinished / name, partial(_checksum, unfinished / name))
+            record = {"format_version": RUN_VERSION, "files": checksums} | record_fields
+            write_atomically(unfinished / RECORD, sealed(record))
             sync(unfinished)
             unfinished.rename(folder)
             sync(folder.parent)  # the new name must be safe from a power cut before an old checkpoint is deleted
@@ -99,15 +100,10 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     def attempt() -> None:
         save_file(on_host, file, metadata or {"format_version": str(RUN_VERSION)})
         # safetensors makes the file private, but a server must read it. So it gets the permissions of its folder.
-        file.chmod(file.parent.stat().st_mode & _READ_WRITE_BITS)
+        file.chmod(file.parent.stat().st_mode & 0o666)
         sync(file)
 
     with_nfs_retries("write", file, attempt)
-
-
-def _write_record(folder: Path, names: list[str], fields: dict[str, Any]) -> None:
-    checksums = {name: with_nfs_retries("read", folder / name, partial(_checksum, folder / name)) for name in names}
-    write_atomically(folder / RECORD, sealed({"format_version": RUN_VERSION, "files": checksums} | fields))
 
 
 def write_scores(run: Path, step: int, scores: dict[str, Any]) -> None:
@@ -206,7 +202,7 @@ def _is_intact(file: Path, expected_checksum: str | None) -> bool:
 def _checksum(file: Path) -> str:
     digest = xxhash.xxh3_64()
     with file.open("rb") as content:
-        while block := content.read(_CHECKSUM_BLOCK_BYTES):
+        while block := content.read(4 * 1024 * 1024):
             digest.update(block)
     return digest.hexdigest()
 
@@ -256,10 +252,6 @@ def chosen_step(run: Path, checkpoint: str) -> int:
     return choices[checkpoint]
 
 
-def branch_point(run: Path) -> int | None:
-    return next((step for step in steps_of(run) if BRANCH_POINT in record_of(run, step)), None)
-
-
 def best_step(run: Path) -> int | None:
     """Return the best of the checkpoints that were scored on the documents of the latest validation, if any was."""
     best_steps = _best_steps({step: record_of(run, step) for step in steps_of(run)})
@@ -282,24 +274,22 @@ def _best_steps(records: Records) -> list[int]:
     return [step for _score, step in best_by_documents.values()]
 
 
-def prune(run: Path, keep: int, known: Records) -> Records:
+def prune(run: Path, keep: int, records: Records) -> None:
     """Remove all checkpoints but the latest `keep` regular ones, the very latest, the best, and the branch point.
 
-    known: what the call before returned. Records never change, so each is read only once.
+    records: a cache that this fills for its next call. Records never change, so each is read only once.
     """
-    records: Records = {}
-    for step in steps_of(run):
-        if step in known:
-            records[step] = known[step]
-        elif file := _damaged_record(run, step):  # it may be the best, so it must not be deleted
+    steps = steps_of(run)
+    for step in sorted(set(steps) - set(records)):
+        if file := _damaged_record(run, step):  # it may be the best, so it must not be deleted
             note(f"warning: {file} is missing or damaged; setting its checkpoint aside")
             set_aside(run, step)
         else:
             records[step] = record_of(run, step)
 
-    regular = [step for step, record in records.items() if ONLY_TO_VALIDATE not in record]
-    kept = {*regular[-keep:], *list(records)[-1:], *_best_steps(records)}
-    for step, record in records.items():
+    present = {step: records[step] for step in steps if step in records}
+    regular = [step for step, record in present.items() if ONLY_TO_VALIDATE not in record]
+    kept = {*regular[-keep:], *list(present)[-1:], *_best_steps(present)}
+    for step, record in present.items():
         if step not in kept and BRANCH_POINT not in record:
             remove(run, step)
-    return records

@@ -7,26 +7,23 @@ Where that would leave the learning rate near 0, as after a finished decay, its 
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, shown
 from dflash_shared.store.reader import Store, open_planned
 from dflash_shared.terminal import note
-from dflash_train.data.noise import noise_level, noise_ramp_steps
-from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import Constraints
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.optim.schedules import learning_rate, warmup_steps
 from dflash_train.run.folder import Parent, find_store, recorded_settings, run_at
 from dflash_train.run.resolve import resolve_run, select
+from dflash_train.schedules import learning_rate, noise_level, noise_ramp_steps, warmup_steps
 from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, TrainSettings
 
 _FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve_run` checks
 _DECIDING_THE_SELECTION = ("seed", "mix", "fraction")
 _DECIDING_THE_ORDER = (*_DECIDING_THE_SELECTION, "token_budget", "max_batch_size", "rows_per_step")
 _NOISE = ("noise_start", "noise_end", "noise_schedule")
-_NOTABLE_RISE = 2  # of the learning rate, from one step to the next
 
 
 def run_and_checkpoint(text: str) -> tuple[str, str]:
@@ -69,12 +66,26 @@ def resolve_continued(
     given = asked.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     if given.pop("local_start", before.local_start) != before.local_start:
         note("warning: --local-start has no effect with --from-checkpoint, which gives the first weights")
-    inherited = _inherited(parent, given)
-    excluded_sources = []
-    if "mix" not in given:
-        mix = dict.fromkeys(parent.continuation.excluded_sources, 0.0) | (before.mix or {})
-        inherited["mix"] = _mix_of_present_sources(mix, stores) if mix else before.mix
-        excluded_sources = [name for name, weight in mix.items() if not weight]
+    changed = {name for name, value in given.items() if parent.settings.get(name) != value}
+    if "init" in changed:
+        raise DFlashError("--init and --from-checkpoint both give the first weights; leave one of them out")
+    for name in changed.intersection(_FIXED):
+        raise DFlashError(
+            f"--from-checkpoint {asked.from_checkpoint} has {flag(name)} {shown(parent.settings[name])}, "
+            f"not {shown(given[name])}; leave that out, or take only its weights with --init"
+        )
+
+    # Inherit the parent's settings, less those that follow from one that is changed.
+    dropped = {derived for source, derived in DERIVED.items() if source in changed}
+    if "epochs" in given:
+        dropped.add("steps")
+    inherited = {name: value for name, value in parent.settings.items() if name not in dropped}
+    mix = {} if "mix" in given else dict.fromkeys(parent.continuation.excluded_sources, 0.0) | (before.mix or {})
+    if mix:
+        sources = {source.source_name for store in stores for source in store.manifest.sources}
+        if absent := [name for name in mix if name not in sources]:
+            note(f"the new data has no source {', '.join(absent)}, so that run's --mix applies without it")
+        inherited["mix"] = {name: weight for name, weight in mix.items() if name in sources} or None
     merged = TrainSettings.model_validate(inherited | given | {"init": None})
 
     has_same_stores = [store.manifest.id for store in stores] == parent.store_ids
@@ -92,70 +103,39 @@ def resolve_continued(
             f"--from-checkpoint {asked.from_checkpoint} is at step {parent.step}, and the count continues from there; "
             "give more --steps than that, or further --epochs"
         )
-    continuation = _continuation(parent, before, settings, has_same_stores)
-    warmups = _warmups_of_same_length(before, settings, continuation)
-    continuation.derived_ramps = list(warmups)
-    continuation.excluded_sources = excluded_sources
-    return settings.model_copy(update=warmups | {"continuation": continuation}), order
+    settings = _with_continuation(settings, parent, before, has_same_stores)
+    settings.continuation.excluded_sources = [name for name, weight in mix.items() if not weight]
+    return settings, order
 
 
-def _inherited(parent: Parent, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the parent's settings, less those that follow from one that is changed. Refuse what must not change."""
-    changed = {name for name, value in given.items() if parent.settings.get(name) != value}
-    if "init" in changed:
-        raise DFlashError("--init and --from-checkpoint both give the first weights; leave one of them out")
-    for name in changed.intersection(_FIXED):
-        raise DFlashError(
-            f"--from-checkpoint {given['from_checkpoint']} has {flag(name)} {shown(parent.settings[name])}, "
-            f"not {shown(given[name])}; leave that out, or take only its weights with --init"
-        )
-    dropped = {derived for source, derived in DERIVED.items() if source in changed}
-    if "epochs" in given:
-        dropped.add("steps")
-    return {name: value for name, value in parent.settings.items() if name not in dropped}
-
-
-def _mix_of_present_sources(mix: dict[str, float], stores: Sequence[Store]) -> dict[str, float] | None:
-    names = {source.source_name for store in stores for source in store.manifest.sources}
-    if absent := [name for name in mix if name not in names]:
-        note(f"the new data has no source {', '.join(absent)}, so that run's --mix applies without it")
-    return {name: weight for name, weight in mix.items() if name in names} or None
-
-
-def _continuation(
-    parent: Parent, before: ResolvedSettings, settings: ResolvedSettings, has_same_stores: bool
-) -> Continuation:
+def _with_continuation(
+    settings: ResolvedSettings, parent: Parent, before: ResolvedSettings, has_same_stores: bool
+) -> ResolvedSettings:
     """Decide which of the data order, the learning rate schedule and the noise continue, and which start again."""
     continuation = Continuation(step=parent.step, rows_after_step=parent.step, tokens_before=parent.tokens_seen)
     if has_same_stores and _are_equal(before, settings, _DECIDING_THE_ORDER):
         continuation.rows_after_step = parent.continuation.rows_after_step
         continuation.tokens_before = parent.continuation.tokens_before
 
+    has_decayed = parent.step == before.steps and before.lr_schedule != "constant"
     begins_to_decay = settings.lr_schedule in ("cosine", "linear") and settings.lr_schedule != before.lr_schedule
-    restarts = begins_to_decay or _has_decayed(parent.step, before)
+    restarts = has_decayed or begins_to_decay
     continuation.rate_after_step = parent.step if restarts else parent.continuation.rate_after_step
 
     is_falling = parent.step > noise_ramp_steps(before) and before.noise_end <= before.noise_start
     if is_falling and _are_equal(before, settings, _NOISE) and before.noise_schedule != "constant":
         continuation.highest_noise = noise_level(parent.step, before)
-    return continuation
 
-
-def _warmups_of_same_length(
-    before: ResolvedSettings, settings: ResolvedSettings, continuation: Continuation
-) -> dict[str, Any]:
-    """A warmup is a share of the steps, so in a longer run the same share would start it again."""
+    # A warmup is a share of the steps, so in a longer run the same share would start it again.
     shares = {}
     if settings.steps != before.steps:
         shares["noise_warmup"] = noise_ramp_steps(before) / settings.steps
         shares["warmup"] = warmup_steps(before) / (settings.steps - continuation.rate_after_step)
-    if continuation.rate_after_step == continuation.step:  # only a learning rate that has decayed warms up again
-        shares["warmup"] = before.warmup if _has_decayed(continuation.step, before) else 0.0
-    return {name: min(1.0, share) for name, share in shares.items() if _are_equal(before, settings, [name])}
-
-
-def _has_decayed(step: int, settings: ResolvedSettings) -> bool:
-    return step == settings.steps and settings.lr_schedule != "constant"
+    if continuation.rate_after_step == parent.step:  # only a learning rate that has decayed warms up again
+        shares["warmup"] = before.warmup if has_decayed else 0.0
+    warmups = {name: min(1.0, share) for name, share in shares.items() if _are_equal(before, settings, [name])}
+    continuation.derived_ramps = list(warmups)
+    return settings.model_copy(update=warmups | {"continuation": continuation})
 
 
 def _are_equal(before: TrainSettings, after: TrainSettings, names: Sequence[str]) -> bool:
@@ -172,5 +152,5 @@ def note_changes(parent: Parent, settings: ResolvedSettings, stores: Sequence[St
         return
     last_lr = learning_rate(parent.step, recorded_settings(parent))
     next_lr = learning_rate(parent.step + 1, settings)
-    if next_lr > _NOTABLE_RISE * last_lr:
+    if next_lr > 2 * last_lr:
         note(f"warning: the learning rate jumps from {last_lr:.2g} to {next_lr:.2g}; a lower --lr makes that less")

@@ -1,35 +1,90 @@
-"""The files that describe a run, and the one parser of each. `checkpoints.py` and `history.py` have the others.
+"""The files that describe a run, and the one parser of each. `checkpoints.py` has the others.
 
-run.json         what is trained on which stores; a resume is checked against it
-config.toml      the settings with their defaults filled in, so that `--config` can repeat the run
-metrics.jsonl    a line for each logged step
-validation.json  the latest validation, document by document
+    run.json         what is trained on which stores; a resume is checked against it
+    config.toml      the settings with their defaults filled in, so that `--config` can repeat the run
+    metrics.jsonl    a line for each logged step
+    validation.json  the latest validation, document by document
+    documents.bin    hashes of the conversations and answers that it trained on, and held_out.bin of those held out
+
+The hashes cover earlier runs too, through `--init` and `--from-checkpoint`. With them, `eval` and later runs keep
+training data out of validation, and validation data out of training.
 """
 
 import json
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import tomli_w
 from pydantic import BaseModel, Field
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, read_toml, require_version
-from dflash_shared.storage.local import is_remote, with_nfs_retries, write_atomically
+from dflash_shared.storage.local import is_remote, write_atomically
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.sealed import from_json, sealed, unsealed
+from dflash_shared.storage.sealed import from_json, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store, open_store
+from dflash_shared.store.records import checksum
+from dflash_shared.terminal import note
 from dflash_shared.upgrade import upgraded_metrics, upgraded_run
+from dflash_train.data.selection import Selection
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.run.history import DataInfo, Stage
 from dflash_train.settings import Continuation, ResolvedSettings
 
+# Both files have a line with a checksum, and then int64s.
+DOCUMENTS_FILE = "documents.bin"  # `unhashed_stages`, and then `trained`
+HELD_OUT_FILE = "held_out.bin"
 METRICS_FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.json"
 SETTINGS_FILE = "config.toml"
+
+
+class DataInfo(BaseModel):
+    """What the model card says about the training data. The run keeps it, so that an export needs no store."""
+
+    files: list[str]
+    documents: int
+    tokens: int
+    codec: str
+    own_answers: bool  # whether the target itself generated all the answers
+    longest_document: int | None = None
+    shares: dict[str, float] = {}  # of the supervised tokens, by source
+
+    @classmethod
+    def from_selection(cls, selection: Selection) -> "DataInfo":
+        manifests = [store.manifest for store in selection.stores]
+        shares = {source.name: source.share for source in selection.sources}
+        sources = [source for manifest in manifests for source in manifest.sources if source.source_name in shares]
+        # The fingerprints of the models, and None where that is not known.
+        answered_by = {(source.sampling or {}).get("weights") for source in sources}
+        codecs = []
+        for manifest in manifests:
+            codec_id, bits = manifest.splits["train"].codec, manifest.settings.get("bits")
+            codecs.append(f"{codec_id} at {bits:g} bits a value" if bits else codec_id)
+        lengths = selection.index["length"][selection.chosen]
+        return cls(
+            files=list(dict.fromkeys(PurePosixPath(source.file).name for source in sources)),  # each once, in order
+            documents=len(lengths),
+            tokens=int(lengths.sum()),
+            codec=" and ".join(dict.fromkeys(codecs)),
+            own_answers=answered_by == {manifests[0].target.fingerprint},
+            longest_document=int(lengths.max()),
+            shares=shares,
+        )
+
+
+class Stage(BaseModel):
+    """One of the runs that trained a drafter."""
+
+    init: str | None  # its `--init`
+    after_step: int  # of the stage before, if it continued a checkpoint of that; otherwise 0
+    last_step: int
+    store_ids: list[str]
+    data: DataInfo | None
 
 
 class Parent(BaseModel):
@@ -81,32 +136,28 @@ def recorded_settings(run: RunInfo | Parent) -> ResolvedSettings:
     return ResolvedSettings.model_validate(run.settings | {"store": "", "out": "", "continuation": run.continuation})
 
 
-def read_run(run: Path) -> RunInfo:
-    """Read the `run.json` of a local run, which must have one."""
-    file = run / RUN_FILE
-    return parse_run(with_nfs_retries("read", file, file.read_bytes), run)
-
-
 def run_at(place: Path | str) -> RunInfo | None:
     """Read the `run.json` in a folder or on S3, if there is one."""
     content = Location(place).read(RUN_FILE)
-    return None if content is None else parse_run(content, place)
-
-
-def parse_run(content: bytes, run: Path | str) -> RunInfo:
+    if content is None:
+        return None
     try:
         # The version comes first, since a later release may compute its checksum in another way.
-        require_version(json.loads(content)["format_version"], RUN_VERSION, run)
+        require_version(json.loads(content)["format_version"], RUN_VERSION, place)
         return RunInfo.model_validate(upgraded_run(unsealed(content)))
     except (ValueError, LookupError, TypeError):
         raise DFlashError(
-            f"{run}/{RUN_FILE} is damaged or does not describe a run; restore it, "
+            f"{place}/{RUN_FILE} is damaged or does not describe a run; restore it, "
             "or copy the one that the run's command writes to a new --out"
         ) from None
 
 
-def write_run(run: Path, info: RunInfo) -> None:
-    write_atomically(run / RUN_FILE, sealed(info.model_dump(mode="json"), indent=2))
+def read_run(run: Path) -> RunInfo:
+    """Like `run_at`, for a folder that must be a run."""
+    info = run_at(run)
+    if info is None:
+        raise DFlashError(f"{run} has no {RUN_FILE}; give the --out of `dflash-train run`")
+    return info
 
 
 def write_config(run: Path, settings: ResolvedSettings) -> None:
@@ -154,3 +205,46 @@ def find_store(run: str | Path, info: RunInfo, store_id: str, fix: str) -> Store
                 return store
     where = f"at {paths[0]}" if paths else f"with the id {store_id}"
     raise DFlashError(f"{run} was trained on a store {where}, which cannot be opened or has been replaced; {fix}")
+
+
+@dataclass(frozen=True)
+class History:
+    """All that a drafter's files say of its training. Another trainer's say nothing."""
+
+    stages: list[Stage] = field(default_factory=list)  # the earliest first
+    # The keys of conversations, and the hashes of answers or documents, sorted.
+    trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    unhashed_stages: int = 0  # how many of the first stages have none among those, as an export has none
+    held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # by any of the stages
+
+    @classmethod
+    def without_documents(cls, stages: list[Stage]) -> "History":
+        return cls(stages, unhashed_stages=len(stages))
+
+    def has_trained_on(self, hashes: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.trained, hashes, "left") < np.searchsorted(self.trained, hashes, "right")
+
+
+def read_history(run: Path, stages: list[Stage]) -> History:
+    trained = _read_hashes(run, DOCUMENTS_FILE, "its documents are known only by their store")
+    held_out = _read_hashes(run, HELD_OUT_FILE, "what it held out is known only from the stores")
+    return History(stages, trained[1:], int(trained[0]) if len(trained) else len(stages), held_out)
+
+
+def write_history(run: Path, selection: Selection, earlier: History) -> None:
+    """Record what this run and the stages before it train on and hold out. The last file marks both as written."""
+    trained = np.sort(np.append(selection.trained_hashes(), earlier.trained))  # `np.unique` is far slower
+    trained = np.append(earlier.unhashed_stages, trained[np.diff(trained, prepend=-1) != 0])
+    for name, hashes in (HELD_OUT_FILE, selection.held_out), (DOCUMENTS_FILE, trained):
+        content = hashes.astype("<i8").tobytes()
+        Location(run).write(name, checksum(content).encode() + b"\n" + content)
+
+
+def _read_hashes(run: Path, name: str, consequence: str) -> np.ndarray:
+    content = Location(run).read(name)
+    expected, _, payload = (content or b"").partition(b"\n")
+    if checksum(payload).encode() == expected:
+        return np.frombuffer(payload, "<i8")
+    if content is not None:
+        note(f"warning: {run / name} is damaged, so {consequence}")
+    return np.empty(0, np.int64)

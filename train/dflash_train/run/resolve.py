@@ -16,7 +16,7 @@ from dflash_shared.settings import flag, shown
 from dflash_shared.store.layout import NODE, TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import UNCONSTRAINED, Constraints, Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
@@ -31,13 +31,9 @@ from dflash_train.settings import (
 )
 
 _MOST_COUNTED_DOCUMENTS = 500_000_000  # every epoch is packed to count its steps, and this many take minutes
-_HEADROOM = 1.25  # packed sequences differ in their supervised tokens, and are not quite full
 _MAX_DEFAULT_BUDGET = 65_536  # a 27B target's states and their noise then take 13 GB
 _MAX_HEADS = 32
 _GPUS_IN_NODE = 8
-_HEADS_PER_KV_HEAD = 4
-_TYPICAL_TOKENS = 5  # the commonest, whose embeddings were surely trained
-_ALMOST_ZERO = 0.05  # as a share of their median norm
 # Settings that come from the drafter that a run starts from. Its weights fix the first group.
 _FIXED = {"layers", "num_heads", "num_kv_heads", "head_dim", "intermediate_size", "rope_theta", "sample_from_anchor"}
 _CHANGEABLE = ("block_size", "mask_token_id", "rope_scaling")
@@ -82,13 +78,24 @@ def resolve_run(
     if start:
         asked = _with_shape_of(start, asked)
 
-    values = _defaults(asked, selection) | asked.model_dump(exclude_none=True)
-    values["layers"] = sorted(set(asked.layers or store.layers))
+    defaults = _defaults(asked, selection)
+    values = defaults | asked.model_dump(exclude_none=True)
+    layers = values["layers"] = sorted(set(asked.layers or store.layers))
     for each in selection.stores:
-        each.require_layers(values["layers"], "--layers")
-    values |= _noise_settings(asked, values["layers"])
+        each.require_layers(layers, "--layers")
+
+    noise_layers = layers[:-1] if asked.noise_layers is None else sorted(set(asked.noise_layers))
+    if not set(noise_layers) <= set(layers):
+        raise DFlashError(
+            f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
+        )
+    if asked.noise_layers is None and asked.noise_start and not noise_layers:
+        note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
+    values["noise_layers"] = noise_layers
+    if asked.noise_end is None or not asked.noise_start:
+        values["noise_end"] = asked.noise_start / 5
+
     values |= layer_sizes(asked, store.manifest.target)
-    values.setdefault("gamma", _default_gamma(values["block_size"]))
     values["mask_token_id"] = _mask_token(asked, selection.token_counts(), store)
     values |= _settings_of_kind(asked, values["rank"])
     if asked.init and asked.local_start:
@@ -101,7 +108,7 @@ def resolve_run(
     # Epochs become steps last, since the number of sequences in one depends on the other settings.
     settings = ResolvedSettings.model_validate(values | {"steps": asked.steps or 1, "epochs": None})
     _require_consistent(settings, selection)
-    _warn_of_unused_settings(settings)
+    _warn_of_unused_settings(settings, defaults)
     order = SequenceOrder(selection, settings)
     if asked.steps:
         return settings, order
@@ -155,9 +162,6 @@ def _with_shape_of(start: DrafterConfig, asked: TrainSettings) -> TrainSettings:
     return asked.model_copy(update=fixed | unchanged)
 
 
-# Defaults
-
-
 def defaults_for(target: TargetInfo) -> dict[str, Any]:
     return dict(SMALL_DEFAULTS if target.width < SMALL_HIDDEN_SIZE else LARGE_DEFAULTS)
 
@@ -172,32 +176,19 @@ def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
         defaults["lr"] = ADAMW_LR
     if asked.teacher == "exact" or defaults["train_vocab"] >= target.vocab_size:
         defaults["train_vocab"] = 0  # the full vocabulary
+    # The line through the published (8, 4) and (16, 7).
+    defaults["gamma"] = 1 + 0.375 * (asked.block_size or defaults["block_size"])
 
     # A packed sequence must hold the longest document, and should hold enough supervised tokens for all its anchors.
     usual = defaults["token_budget"]
     budget = max(usual, selection.max_length)
-    needed = (asked.max_anchors or defaults["max_anchors"]) / selection.anchors_per_token
+    anchors = sum(source.passes * selection.index["anchors"][source.documents].sum() for source in selection.sources)
+    tokens = sum(source.passes * selection.index["length"][source.documents].sum() for source in selection.sources)
+    needed = (asked.max_anchors or defaults["max_anchors"]) / float(anchors / tokens)
     if needed > budget:
-        with_headroom = usual * math.ceil(_HEADROOM * needed / usual)
+        with_headroom = usual * math.ceil(1.25 * needed / usual)  # sequences differ, and are not quite full
         budget = max(budget, min(with_headroom, _MAX_DEFAULT_BUDGET))
     return defaults | {"token_budget": budget}
-
-
-def _default_gamma(block_size: int) -> float:
-    return 1 + 0.375 * block_size  # the line through the published (8, 4) and (16, 7)
-
-
-def _noise_settings(asked: TrainSettings, layers: list[int]) -> dict[str, Any]:
-    noise_layers = layers[:-1] if asked.noise_layers is None else sorted(set(asked.noise_layers))
-    if not set(noise_layers) <= set(layers):
-        raise DFlashError(
-            f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
-        )
-    if asked.noise_layers is None and asked.noise_start and not noise_layers:
-        note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
-
-    noise_end = asked.noise_start / 5 if asked.noise_end is None else asked.noise_end
-    return {"noise_layers": noise_layers, "noise_end": noise_end if asked.noise_start else 0.0}
 
 
 def layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:
@@ -207,7 +198,7 @@ def layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:
     if asked.num_kv_heads:
         kv_heads = asked.num_kv_heads
     elif asked.num_heads or target.width < SMALL_HIDDEN_SIZE:
-        fewest = math.ceil(heads / _HEADS_PER_KV_HEAD)
+        fewest = math.ceil(heads / 4)
         kv_heads = min(count for count in range(fewest, heads + 1) if heads % count == 0)
     else:  # a large target is served with tensor parallelism, which splits both kinds of head over the GPUs
         if heads >= _GPUS_IN_NODE:
@@ -260,12 +251,12 @@ def _mask_token(asked: TrainSettings, counts: Tensor, store: Store) -> int:
 
     part = store.parts[0]
     if f"target/embedding/{NODE}" in part.plan_stamps:  # a store that is only planned has none
-        # A large embedding takes gigabytes, so all of it is read only if the first choice fails.
-        wanted = [token, *counts.argsort(descending=True, stable=True)[:_TYPICAL_TOKENS].tolist()]
-        norms = (
-            torch.cat([part.rows("target", ["embedding"], each, 1)["embedding"] for each in wanted]).float().norm(dim=1)
-        )
-        least_norm = _ALMOST_ZERO * norms[1:].median()
+        # Compare with the commonest tokens, whose embeddings were surely trained. A large embedding takes gigabytes,
+        # so all of it is read only if the first choice fails.
+        wanted = [token, *counts.argsort(descending=True, stable=True)[:5].tolist()]
+        embeddings = torch.cat([part.rows("target", ["embedding"], each, 1)["embedding"] for each in wanted])
+        norms = embeddings.float().norm(dim=1)
+        least_norm = 0.05 * norms[1:].median()
         if norms[0] <= least_norm and asked.mask_token_id is None:
             is_usable = part.tensor("target/embedding").norm(dim=1)[candidates] > least_norm
             token = int(candidates[is_usable.byte().argmax()])
@@ -277,9 +268,6 @@ def _mask_token(asked: TrainSettings, counts: Tensor, store: Store) -> int:
     if counts[token]:
         note(f"warning: the mask token {token} also occurs in the data, {int(counts[token]):,} times")
     return token
-
-
-# Checks
 
 
 def _require_consistent(settings: ResolvedSettings, selection: Selection) -> None:
@@ -295,14 +283,15 @@ def _require_consistent(settings: ResolvedSettings, selection: Selection) -> Non
     if settings.rope_scaling and settings.rope_theta <= 1:
         raise DFlashError("--rope-scaling needs a --rope-theta above 1; raise that")
     config = drafter_config(settings, selection.stores[0].manifest.target)
-    if why := DRAFTERS[settings.drafter].kind.why_shape_is_invalid(config):
-        raise DFlashError(f"{settings.drafter} {why}; choose another --drafter")
+    if config.has_convolutions and config.width % config.conv_group_size:
+        raise DFlashError(
+            f"{settings.drafter}{' with --convolutions' if config.convolutions else ''} needs a hidden size that is a "
+            f"multiple of {config.conv_group_size}, not {config.width}; choose another --drafter"
+        )
 
 
-def _warn_of_unused_settings(settings: ResolvedSettings) -> None:
+def _warn_of_unused_settings(settings: ResolvedSettings, defaults: dict[str, Any]) -> None:
     """Warn of each setting that differs from its default although this run does not read it."""
-    defaults = {name: field.default for name, field in TrainSettings.model_fields.items()}
-    defaults["gamma"] = _default_gamma(settings.block_size)
     requirements = [  # the settings, what they need, and whether this run has that
         (["sliding_window", "causal_sliding"], "--sliding-layers", settings.sliding_layers > 0),
         (["streak_alpha"], "--weighting streak or tree", settings.weighting != "decay"),
@@ -315,5 +304,5 @@ def _warn_of_unused_settings(settings: ResolvedSettings) -> None:
     ]
     for names, needed, is_met in requirements:
         for name in names:
-            if not is_met and getattr(settings, name) != defaults[name]:
+            if not is_met and getattr(settings, name) != defaults.get(name, TrainSettings.model_fields[name].default):
                 note(f"warning: {flag(name)} has no effect without {needed}")

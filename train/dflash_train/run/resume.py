@@ -20,6 +20,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.local import PARTIAL, is_remote, is_vacant
 from dflash_train.run import checkpoints
+from dflash_train.run.checkpoints import BRANCH_POINT, record_of, steps_of
 from dflash_train.run.folder import RunInfo, run_at
 from dflash_train.settings import TrainSettings
 
@@ -48,7 +49,8 @@ def require_vacant_or_same_run(run: Path, wanted: RunInfo, asked: TrainSettings)
     if asked.epochs:
         length = f"{run} has {saved_steps} steps and --epochs {asked.epochs} gives {wanted_steps}"
     if wanted_steps > saved_steps:
-        command = command_to_continue(asked, f"--steps {wanted_steps}", checkpoints.branch_point(run))
+        branch_points = (step for step in steps_of(run) if BRANCH_POINT in record_of(run, step))
+        command = command_to_continue(asked, f"--steps {wanted_steps}", next(branch_points, None))
         raise DFlashError(f"{length}; extend it in a new run: {command}")
     if wanted_steps < saved_steps:
         raise DFlashError(f"{length}; repeat its length or choose another --out")
@@ -70,7 +72,7 @@ def command_to_continue(asked: TrainSettings, length: str, step: int | None = No
 def step_to_resume(run: Path) -> int:
     """Return the step of the latest intact checkpoint, or 0. Clear away later ones, and what a crash left."""
     steps_done = checkpoints.latest_intact(run, weights_only=False)
-    for step in checkpoints.steps_of(run):
+    for step in steps_of(run):
         if step > steps_done:
             checkpoints.set_aside(run, step)
     for folder in run.glob(f"{checkpoints.FOLDER}/*{PARTIAL}"):

@@ -3,16 +3,23 @@
 The trainer's own forward and backward passes are traced on the first packed sequence with fake tensors, which have
 the real shapes but no values. The trace is not compiled, and a compiled step keeps fewer intermediate tensors. What
 FSDP and the optimiser hold is not traced, but calculated from the numbers of weights.
+
+At the end is what a device can do: its peak FLOP/s, of which MFU is a share, and its memory.
 """
 
+import functools
 import math
+import resource
+import sys
+import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from heapq import nlargest
 from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,29 +28,43 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from dflash_shared.errors import DFlashError
+from dflash_shared.settings import flag
 from dflash_shared.store.reader import Store
 from dflash_shared.store.sources import MOST_SOURCES_SHOWN
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
-from dflash_shared.terminal import printable
-from dflash_train.data.batches import Batches, PackedSequence
+from dflash_shared.terminal import note, printable
+from dflash_train.data.batches import Batches, PackedSequence, SequenceOrder
 from dflash_train.data.blocks import AttentionPattern, Blocks
-from dflash_train.data.packing import SequenceOrder
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
 from dflash_train.drafter.kinds import DRAFTERS, attention_flops
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
-from dflash_train.optim.newton_schulz import orthogonalising_flops
+from dflash_train.optim.muon import orthogonalising_flops
 from dflash_train.optim.optimizers import matrix_names
 from dflash_train.run.resolve import drafter_config
 from dflash_train.runtime.precision import compute_dtype
-from dflash_train.settings import ResolvedSettings
-from dflash_train.training.hardware import planned_flops
+from dflash_train.settings import LARGE_DEFAULTS, ResolvedSettings, TrainSettings
 from dflash_train.training.step import ForwardPass, compiles, uses_flex_attention
 
-_CPU = torch.device("cpu")
-_LAYERS_GATHERED_BY_FSDP = 2  # at a time, under --fsdp
-_SI_PREFIXES = ("", "k", "M", "G", "T", "P")
+# Dense bfloat16 TFLOP/s, from the makers' data sheets. The first key found in a GPU's name counts, so order matters.
+_DATA_SHEET_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+# What a 27B target's drafter has. A flag that is set above this is the likely cause of a lack of memory.
+_USUAL_SIZES = {
+    name: LARGE_DEFAULTS[name]
+    for name in ("block_size", "max_anchors", "token_budget", "rows_per_step", "num_draft_layers", "rank")
+} | {"intermediate_size": 17_408, "num_heads": 32, "head_dim": 128, "prefetch": 4}
 
 
 @dataclass(frozen=True)
@@ -96,22 +117,22 @@ def estimate(
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
     batches = Batches(store, settings, order=order)
-    sequence = batches.row(settings.continuation.rows_after_step + 1, 0)
+    sequence = batches.sequence(settings.continuation.rows_after_step + 1, 0)
     sequences_per_epoch = batches.order.sequences_in(1)
-    tokens_per_epoch = batches.order.progress(sequences_per_epoch).tokens
+    _, tokens_per_epoch = batches.order.progress(sequences_per_epoch)
     sequences_in_run = (settings.steps - settings.continuation.step) * settings.rows_per_step
 
     sequence_flops, traced_bytes = _trace(drafter, sequence, store, settings, device, workers)
     matrices = _muon_matrices(drafter, settings)
     muon_flops = sum(orthogonalising_flops(matrix.shape, settings.muon_ns_steps) for matrix in matrices)
     flops_per_step = settings.rows_per_step * sequence_flops + muon_flops
-    peak_bytes = (
-        traced_bytes
-        + _sharded_state_bytes(drafter, settings, workers)
-        + _prefetched_bytes(sequence, settings, workers)
-        - _bytes_saved_by_fsdp(drafter, settings, device, workers)
-    )
-    step_seconds = flops_per_step / (workers * planned_flops(device, settings.precision))
+
+    # Storage must keep up with a well-tuned step. Its MFU is as tests/bench/trace_step.py calculates it for 27B.
+    is_absent = device.type == "cuda" and not torch.cuda.is_available()
+    dtype = compute_dtype(device, settings.precision)
+    peak = _DATA_SHEET_TFLOPS["H100"] * 1e12 if is_absent else peak_flops(device, dtype)
+    mfu = 0.7 if settings.precision == "float8" and device.type == "cuda" else 0.55  # of the bfloat16 peak
+    step_seconds = flops_per_step / (workers * (peak * mfu))
     tokens_per_step = tokens_per_epoch / sequences_per_epoch * settings.rows_per_step
     read_bytes = tokens_per_step * _stored_bytes(sequence) / len(sequence.blocks.positions)
 
@@ -124,13 +145,13 @@ def estimate(
             "epochs": sequences_in_run / sequences_per_epoch * source.passes,
         }
     return Estimate(
-        parameters=_count_values(drafter.parameters()),
+        parameters=sum(weight.numel() for weight in drafter.parameters()),
         steps=settings.steps,
         steps_per_epoch=math.ceil(sequences_per_epoch / settings.rows_per_step),
         tokens_per_epoch=tokens_per_epoch,
         tokens=tokens_per_epoch * sequences_in_run // sequences_per_epoch,
         flops_per_step=round(flops_per_step),
-        peak_memory_bytes=peak_bytes,
+        peak_memory_bytes=traced_bytes + bytes_between_steps(drafter, sequence, settings, workers),
         read_bytes_per_step=round(read_bytes),
         read_bytes_per_second=round(read_bytes / step_seconds),
         device=device.type,
@@ -138,6 +159,21 @@ def estimate(
         sources=sources,
         repeated_answers=batches.order.selection.repeated_answers,
     )
+
+
+def check_estimate(
+    asked: TrainSettings, settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
+) -> None:
+    """Print the cost, or refuse a run that cannot fit. On a CPU the system would kill the process without a word."""
+    cost = estimate(order.selection.stores[0], settings, device, workers, order)
+    is_gpu = device.type == "cuda"
+    total_bytes = torch.cuda.get_device_properties(device).total_memory if is_gpu else psutil.virtual_memory().total
+    if cost.peak_memory_bytes > 2 * total_bytes:  # with a margin, since the estimate is of an uncompiled step
+        raise DFlashError(
+            f"a step needs about {cost.peak_memory_bytes / 1e9:,.0f} GB and {device} has {total_bytes / 1e9:,.0f}; "
+            f"{out_of_memory_fix(asked)}"
+        )
+    note(str(cost))
 
 
 def _trace(
@@ -157,11 +193,12 @@ def _trace(
     dtype = compute_dtype(device, settings.precision)
     # Several workers compute with copies of the float32 weights, which they gather in the compute dtype.
     weight_dtype = dtype if workers > 1 else torch.float32
+    accumulates = settings.rows_per_step > workers  # a worker adds up the gradients of several sequences
     uses_flex = uses_flex_attention(settings, device)
     attention = _flex_attention_stand_in if uses_flex else plain_attention
-    decoder = StateDecoder(store, config.layers, _CPU, control=config.control)
+    decoder = StateDecoder(store, config.layers, torch.device("cpu"), control=config.control)
     for document in sequence.documents:
-        document.codec.prepare(_CPU)  # before the trace, or the codec would keep fake tables for later use
+        document.codec.prepare(torch.device("cpu"))  # before the trace, or the codec would keep fake tables
 
     with tracing() as trace:
         weights = {name: torch.empty(meta.shape, dtype=weight_dtype) for name, meta in drafter.state_dict().items()}
@@ -169,71 +206,45 @@ def _trace(
         embedding = Embedding(torch.empty(target.vocab_size, target.width, dtype=dtype))
         head_weight = embedding.weight if target.tied_head else torch.empty_like(embedding.weight)
         head_class = _GpuHead if device.type == "cuda" else LMHead
-        head = drafter.own_lm_head(head_class(head_weight, None, target.logit_scale, target.logit_cap))
+        lm_head = drafter.own_lm_head(head_class(head_weight, None, target.logit_scale, target.logit_cap))
         forward = ForwardPass(
-            settings, decoder, drafter, attention, embedding, head, HeadLoss(), compiles(settings, device)
+            settings, decoder, drafter, attention, embedding, lm_head, HeadLoss(), compiles(settings, device)
         )
-        if _accumulates(settings, workers):  # the peak is in a later sequence, when the gradients exist already
+        if accumulates:  # the peak is in a later sequence, when the gradients exist already
             for parameter in drafter.parameters():
                 parameter.grad = torch.empty_like(parameter)
         result = forward(1, sequence)
         (result.loss * result.weight).sum().backward()
 
+    peak_bytes = trace.peak_bytes
+    if workers > 1 and settings.fsdp:
+        # The trace holds all layers' weights, and their gradients if it accumulates. `--fsdp` holds two layers' only.
+        layer_bytes = sum(weight.nbytes for weight in drafter.layers[0].parameters()) * (2 if accumulates else 1)
+        peak_bytes -= max(0, len(drafter.layers) - 2) * layer_bytes
     untraced_flops = attention_flops(sequence.blocks, config) if uses_flex else 0
-    return trace.flops + untraced_flops, trace.peak_bytes
+    return trace.flops + untraced_flops, peak_bytes
 
 
-def _sharded_state_bytes(drafter: Drafter, settings: ResolvedSettings, workers: int) -> int:
-    """Return a worker's share of the float32 state, which the trace does not see."""
-    parameters = _count_values(drafter.parameters())
-    under_muon = _count_values(_muon_matrices(drafter, settings))
-    under_adamw = parameters - under_muon
-    values = under_muon + 2 * under_adamw  # Muon keeps one moment, and AdamW two
+def bytes_between_steps(drafter: Drafter, sequence: PackedSequence, settings: ResolvedSettings, workers: int) -> int:
+    """Return what the trace does not see: a worker's share of the float32 state, and its prefetched batches."""
+    parameters = sum(weight.numel() for weight in drafter.parameters())
+    under_muon = sum(matrix.numel() for matrix in _muon_matrices(drafter, settings))
+    values = 2 * parameters - under_muon  # AdamW keeps two moments, and Muon one
     if workers > 1:
         values += 2 * parameters  # the weights themselves, and their reduced gradients
-    return torch.float32.itemsize * values // workers
-
-
-def _prefetched_bytes(sequence: PackedSequence, settings: ResolvedSettings, workers: int) -> int:
-    """Return the bytes of stored states that a worker holds, for this step and for those that are read ahead."""
-    per_worker = math.ceil(settings.rows_per_step / workers)
-    return _stored_bytes(sequence) * per_worker * (settings.prefetch + 1)
+    sequences = math.ceil(settings.rows_per_step / workers) * (settings.prefetch + 1)
+    return torch.float32.itemsize * values // workers + sequences * _stored_bytes(sequence)
 
 
 def _stored_bytes(sequence: PackedSequence) -> int:
     """Return the bytes of a sequence's states and teacher, before any compression."""
-    total = 0
-    for document in sequence.documents:
-        arrays = [*document.encoded, *(getattr(document, name) for name in sequence.teacher)]
-        total += sum(array.nbytes for array in arrays)
-    return total
-
-
-def _bytes_saved_by_fsdp(drafter: Drafter, settings: ResolvedSettings, device: torch.device, workers: int) -> int:
-    """The trace holds the weights of all layers at once. Return how much of that `--fsdp` does not hold."""
-    if workers == 1 or not settings.fsdp:
-        return 0
-    absent_layers = max(0, len(drafter.layers) - _LAYERS_GATHERED_BY_FSDP)
-    layer_bytes = _count_values(drafter.layers[0].parameters()) * compute_dtype(device, settings.precision).itemsize
-    saved = absent_layers * layer_bytes
-    if _accumulates(settings, workers):
-        saved *= 2  # nor do those layers' full gradients wait for the next sequence
-    return saved
-
-
-def _accumulates(settings: ResolvedSettings, workers: int) -> bool:
-    """Say whether a worker adds up the gradients of several sequences in a step."""
-    return settings.rows_per_step > workers
+    states = [array for document in sequence.documents for array in document.encoded]
+    teacher = [getattr(document, name) for document in sequence.documents for name in sequence.teacher]
+    return sum(array.nbytes for array in states + teacher)
 
 
 def _muon_matrices(drafter: Drafter, settings: ResolvedSettings) -> list[Tensor]:
-    if settings.optimizer != "muon":
-        return []
-    return [drafter.get_parameter(name) for name in matrix_names(drafter)]
-
-
-def _count_values(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() for tensor in tensors)
+    return [drafter.get_parameter(name) for name in matrix_names(drafter)] if settings.optimizer == "muon" else []
 
 
 class _GpuHead(LMHead):
@@ -259,8 +270,9 @@ def _flex_attention_stand_in(blocks: Blocks, pattern: AttentionPattern) -> Atten
 
 
 def _with_si_prefix(amount: float, unit: str) -> str:
-    power_of_1000 = min(int(math.log10(amount)) // 3, len(_SI_PREFIXES) - 1)
-    return f"{amount / 1000**power_of_1000:,.1f} {_SI_PREFIXES[power_of_1000]}{unit}"
+    prefixes = ("", "k", "M", "G", "T", "P")
+    power = min(int(math.log10(amount)) // 3, len(prefixes) - 1)
+    return f"{amount / 1000**power:,.1f} {prefixes[power]}{unit}"
 
 
 class Trace(TorchDispatchMode):
@@ -280,18 +292,15 @@ class Trace(TorchDispatchMode):
         if flop_formula:
             self.flops += flop_formula(*args, **kwargs, out_val=result)
         for output in tree_leaves(result):
-            if isinstance(output, Tensor) and not operator.is_view:
-                self._count_until_freed(output)
+            if not isinstance(output, Tensor) or operator.is_view:
+                continue
+            storage = output.untyped_storage()
+            if id(storage) not in self._live_storages:  # an in-place operator returns memory that is counted already
+                self._live_storages.add(id(storage))
+                self._live_bytes += storage.nbytes()
+                self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+                weakref.finalize(storage, self._on_freed, id(storage), storage.nbytes())
         return result
-
-    def _count_until_freed(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if id(storage) in self._live_storages:  # an in-place operator returns memory that is counted already
-            return
-        self._live_storages.add(id(storage))
-        self._live_bytes += storage.nbytes()
-        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
-        weakref.finalize(storage, self._on_freed, id(storage), storage.nbytes())
 
     def _on_freed(self, storage_id: int, size: int) -> None:
         self._live_storages.discard(storage_id)
@@ -303,3 +312,44 @@ def tracing() -> Iterator[Trace]:
     """Within this block, new tensors take no memory and operators compute nothing. Real tensors may be inputs."""
     with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
         yield trace
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes in use since the process began: by tensors on a GPU, or else by the entire process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024  # macOS reports bytes, and Linux KiB
+    return bytes_per_unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the device's peak FLOP/s: from its data sheet if we have that, or else as measured now."""
+    if device.type == "cuda" and dtype == torch.bfloat16:
+        gpu_name = torch.cuda.get_device_name(device)
+        for model, tflops in _DATA_SHEET_TFLOPS.items():
+            if model in gpu_name:
+                return tflops * 1e12
+    return measured_flops(device, dtype)
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Return the FLOP/s of a large matmul on this device."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.rand(size, size, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(3):  # the fastest counts, since the first may include a warmup
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
+        seconds.append(time.perf_counter() - began)
+    return 2 * size**3 / min(seconds)
+
+
+def out_of_memory_fix(asked: TrainSettings) -> str:
+    """Return advice for a lack of memory. It names the flags that were given unusually large values, if any were."""
+    excess = {name: (getattr(asked, name) or 0) / usual for name, usual in _USUAL_SIZES.items()}
+    largest_first = sorted(excess, key=excess.__getitem__, reverse=True)
+    suspects = [f"{flag(name)} {getattr(asked, name)}" for name in largest_first if excess[name] > 1]
+    if suspects:
+        return f"lower {' or '.join(suspects)}, or add --fsdp"
+    return "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"

@@ -3,29 +3,27 @@
 A checkpoint records whatever is not logged yet, so a resumed run logs the same lines as an uninterrupted one.
 """
 
-import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from dflash_shared.errors import DFlashError, accessing, reason
 from dflash_shared.storage.local import sync, write_atomically
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
-from dflash_train.data.batches import Fetched
-from dflash_train.data.noise import noise_level
-from dflash_train.data.packing import SequenceOrder, sequences_before
-from dflash_train.optim.schedules import is_log_step, learning_rate
+from dflash_train.data.batches import Fetched, SequenceOrder, sequences_before
 from dflash_train.run.checkpoints import METRICS_LINE
 from dflash_train.run.folder import METRICS_FILE, read_metrics
-from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.training.hardware import peak_flops, peak_memory
+from dflash_train.schedules import is_checkpoint_step, learning_rate, noise_level
+from dflash_train.settings import TrainSettings
+from dflash_train.training.estimate import peak_flops, peak_memory
 from dflash_train.training.opening import Run
 from dflash_train.training.step import StepResult, Trainer
 
@@ -48,11 +46,17 @@ _TIMINGS = (
 class Metrics:
     """Collects the results of steps, and turns them into lines. Only rank 0 logs them."""
 
-    def __init__(self, trainer: Trainer, order: SequenceOrder, run: Run, trackers: list[_Tracker]) -> None:
+    def __init__(self, trainer: Trainer, order: SequenceOrder, run: Run, held: ExitStack) -> None:
+        """Resume at the run's checkpoint. held: keeps TensorBoard and W&B open."""
         self._trainer = trainer
         self._order = order
         self._run = run
-        self._trackers = trackers
+        self._trackers: list[_Tracker] = []
+        if trainer.ranks.is_main:
+            self._trackers = _open_trackers(run, held)
+            # The lines of later steps are dropped, to be logged again.
+            kept = [line for line in read_metrics(Location(run.folder)) if line["step"] <= run.steps_logged]
+            write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
         self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
         self._line_to_validate = run.line_to_validate
         interval = run.record.get("interval", {"steps": [], "seconds": 0})  # if it was saved between two lines
@@ -61,10 +65,11 @@ class Metrics:
 
     def record(self, result: StepResult, batch: Fetched[Any]) -> None:
         """Add a step, and log a line if one is due. That of a validated step waits for `log_validated`."""
+        settings = self._run.settings
         self._steps.append(asdict(result) | {"waited": batch.waited, "ready": batch.ready})
         if self._run.validates(batch.step):
             self._line_to_validate = self._end_interval(batch.step)
-        elif is_log_step(batch.step, self._run.settings):
+        elif batch.step == 1 or batch.step % settings.log_every == 0 or is_checkpoint_step(batch.step, settings):
             self._log(self._end_interval(batch.step))
 
     def log_validated(self, scores: dict[str, Any]) -> None:
@@ -90,33 +95,34 @@ class Metrics:
         settings = self._run.settings
         steps, self._steps = self._steps, []
         seconds = time.perf_counter() - self._began
-        progress = self._order.progress(sequences_before(step + 1, settings))
+        epochs, tokens_seen = self._order.progress(sequences_before(step + 1, settings))
 
-        finite_steps = [record for record in steps if not _was_skipped(record)]
-        correct = _sums_by_slot(steps, "correct")
-        labelled = _sums_by_slot(steps, "labelled")
+        # A step that was skipped has a loss or a norm that is not finite, or None, which NumPy reads as NaN.
+        taken = [each for each in steps if np.isfinite(np.array([each["loss"], each["grad_norm"]], float)).all()]
+        correct = np.sum([each["correct"] for each in steps], axis=0).tolist()  # by slot
+        labelled = np.sum([each["labelled"] for each in steps], axis=0).tolist()
         drafted_slots = zip(correct[1:], labelled[1:], strict=True)  # slot 0 holds the anchor
-        tokens = sum(record["tokens"] for record in steps)
+        tokens = sum(each["tokens"] for each in steps)
         room_for_tokens = len(steps) * settings.rows_per_step * settings.token_budget
 
         return {
             "step": step,
-            "epoch": progress.epochs,
-            "tokens_seen": settings.continuation.tokens_before + progress.tokens,
-            "loss": _mean(finite_steps, "loss"),
+            "epoch": epochs,
+            "tokens_seen": settings.continuation.tokens_before + tokens_seen,
+            "loss": _mean(taken, "loss"),
             "accuracy": sum(correct) / sum(labelled),
             "accuracy_by_slot": [hits / labels if labels else None for hits, labels in drafted_slots],
             "noise": noise_level(step, settings),
             "lr": learning_rate(step, settings),
-            "grad_norm": _mean(finite_steps, "grad_norm"),
-            "skipped_steps": len(steps) - len(finite_steps),
+            "grad_norm": _mean(taken, "grad_norm"),
+            "skipped_steps": len(steps) - len(taken),
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
-            "mfu": sum(record["flops"] for record in steps) / seconds / self._peak_flops,
+            "mfu": sum(each["flops"] for each in steps) / seconds / self._peak_flops,
             "peak_memory_bytes": peak_memory(self._trainer.device),
             "padding_share": 1 - tokens / room_for_tokens,
             "queue_depth": _mean(steps, "ready"),
-            "data_wait_seconds": sum(record["waited"] for record in steps),
+            "data_wait_seconds": sum(each["waited"] for each in steps),
             "seconds": seconds,
         }
 
@@ -136,34 +142,8 @@ class Metrics:
             tracker(step, scalars)
 
 
-def _was_skipped(record: _StepRecord) -> bool:
-    return not all(record[key] is not None and math.isfinite(record[key]) for key in ("loss", "grad_norm"))
-
-
 def _mean(steps: list[_StepRecord], key: str) -> float | None:
-    if not steps:
-        return None
-    return sum(record[key] for record in steps) / len(steps)
-
-
-def _sums_by_slot(steps: list[_StepRecord], key: str) -> list[int]:
-    counts_by_step = [record[key] for record in steps]
-    return [sum(counts) for counts in zip(*counts_by_step, strict=True)]
-
-
-@contextmanager
-def open_metrics(trainer: Trainer, order: SequenceOrder, run: Run) -> Iterator[Metrics]:
-    """Yield metrics that resume at the run's checkpoint. Lines of later steps are dropped, to be logged again."""
-    trackers = []
-    with ExitStack() as stack:
-        if trainer.ranks.is_main:
-            if run.settings.tensorboard:
-                trackers.append(stack.enter_context(_tensorboard(run.folder, run.steps_logged)))
-            if run.settings.wandb:
-                trackers.append(stack.enter_context(_wandb(run.settings, run.folder)))
-            kept = [line for line in read_metrics(Location(run.folder)) if line["step"] <= run.steps_logged]
-            write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
-        yield Metrics(trainer, order, run, trackers)
+    return sum(each[key] for each in steps) / len(steps) if steps else None
 
 
 def require_trackers(settings: TrainSettings) -> None:
@@ -173,38 +153,38 @@ def require_trackers(settings: TrainSettings) -> None:
             raise DFlashError(f"--{name} needs its package; install it with pip install 'dflash-offline[{name}]'")
 
 
-@contextmanager
-def _tensorboard(run: Path, steps_done: int) -> Iterator[_Tracker]:
-    from torch.utils.tensorboard import SummaryWriter
+def _open_trackers(run: Run, held: ExitStack) -> list[_Tracker]:
+    trackers: list[_Tracker] = []
+    if run.settings.tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
 
-    # The steps after the checkpoint are taken again, and `purge_step` hides their earlier points.
-    with SummaryWriter(str(run / "tensorboard"), purge_step=steps_done + 1) as writer:
+        # The steps after the checkpoint are taken again, and `purge_step` hides their earlier points.
+        writer = held.enter_context(SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.steps_logged + 1))
 
         def log_scalars(step: int, scalars: dict[str, float]) -> None:
             for name, value in scalars.items():
                 writer.add_scalar(name, value, step)
             writer.flush()
 
-        yield log_scalars
+        trackers.append(log_scalars)
 
+    if run.settings.wandb:
+        import wandb
 
-@contextmanager
-def _wandb(settings: ResolvedSettings, run: Path) -> Iterator[_Tracker]:
-    import wandb
-
-    id_file = run / "wandb-id"  # kept so that a resume continues the same W&B run
-    if not id_file.exists():
-        write_atomically(id_file, uuid.uuid4().hex)
-    try:
-        session = wandb.init(
-            id=id_file.read_text(encoding="utf-8").strip(),
-            project=os.environ.get("WANDB_PROJECT", "dflash-offline"),
-            name=run.name,
-            dir=run,
-            config=settings.result_settings(),
-            resume="allow",
-        )
-    except wandb.Error as error:
-        raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
-    with session:
-        yield lambda step, scalars: session.log(scalars, step=step, commit=True)
+        id_file = run.folder / "wandb-id"  # kept so that a resume continues the same W&B run
+        if not id_file.exists():
+            write_atomically(id_file, uuid.uuid4().hex)
+        try:
+            session = wandb.init(
+                id=id_file.read_text(encoding="utf-8").strip(),
+                project=os.environ.get("WANDB_PROJECT", "dflash-offline"),
+                name=run.folder.name,
+                dir=run.folder,
+                config=run.settings.result_settings(),
+                resume="allow",
+            )
+        except wandb.Error as error:
+            raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
+        held.enter_context(session)
+        trackers.append(lambda step, scalars: session.log(scalars, step=step, commit=True))
+    return trackers

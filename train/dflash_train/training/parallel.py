@@ -9,10 +9,9 @@ do not change. A CPU emulates the rounding, which is slower than bfloat16 but sh
 """
 
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dflash_shared.errors import DFlashError
 from dflash_train.drafter.model import Drafter
@@ -51,15 +50,6 @@ def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dty
     fully_shard(drafter, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
 
 
-def communicate_after_backward(sharded: Any, *, wanted: bool) -> None:
-    """Choose whether the next backward pass reduces its gradients and frees the gathered weights.
-
-    If it does not, both stay on this rank for the step's next sequence, which saves traffic and costs memory.
-    """
-    sharded.set_requires_gradient_sync(wanted)
-    sharded.set_reshard_after_backward(wanted)
-
-
 def require_float8(device: torch.device) -> None:
     """Refuse a machine that cannot train in float8. A GPU that a dry run only plans for passes."""
     if find_spec("torchao") is None:
@@ -84,9 +74,5 @@ def convert_to_float8(drafter: Drafter, *, emulate: bool) -> None:
     convert_to_float8_training(drafter, module_filter_fn=is_converted, config=config)
     for name, module in drafter.named_modules():
         if is_converted(module, name):
-            module.register_forward_pre_hook(_input_in_bfloat16)
-
-
-def _input_in_bfloat16(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    """The output gets the input's dtype, and torchao follows only CUDA's autocast."""
-    return inputs[0].bfloat16()
+            # The output gets the input's dtype, and torchao follows only CUDA's autocast.
+            module.register_forward_pre_hook(lambda _module, inputs: inputs[0].bfloat16())

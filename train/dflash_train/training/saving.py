@@ -1,150 +1,105 @@
 """Asynchronous checkpointing, and restoring a trainer from a checkpoint. `run/checkpoints.py` has the format.
 
-1. Training pauses while the ranks gather the weights and the optimiser's state into rank 0's host memory.
+1. Training pauses while the ranks gather the weights and the optimiser's state into rank 0's host memory: 14 GB for
+   the 27B target's drafter. There is only one such copy, so a save first waits for the write before it.
 2. A thread checks that copy for divergence, writes it and checksums it, while training continues.
-3. For a run on S3, another thread uploads it (`run/uploads.py`).
+3. For a run on S3, another thread uploads what is new in the folder. So training never waits for S3, and after an
+   outage only the checkpoints that are still kept are sent. Pruning cannot free the files of an upload that is under
+   way, so at worst the disk holds the kept checkpoints twice.
 
-The price is host memory for one checkpoint: 14 GB for the 27B target's drafter. There is only one such copy, so a
-save first waits for the write before it, though not for its upload.
+A checkpoint's weights are its commit marker on S3: the last of its files to be uploaded, and the first to be deleted.
+A folder without them is no checkpoint, and older ones are deleted only after newer ones are complete.
 
 A skipped step is saved like any other, but its weights may be to blame. So no older checkpoint is pruned for it, and
 it is discarded if the run diverges before another step succeeds.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from queue import Queue
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from dflash_shared.storage import retry
+from dflash_shared.storage.s3_mirror import Publish
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import NotFinite, is_finite
-from dflash_train.optim.schedules import is_branch_point, is_checkpoint_step
 from dflash_train.run import checkpoints
-from dflash_train.run.checkpoints import MODEL, OPTIMIZER
-from dflash_train.run.uploads import Uploader
+from dflash_train.run.checkpoints import MODEL, OPTIMIZER, read_optimizer, read_tensors
 from dflash_train.runtime.ranks import full_tensor
+from dflash_train.schedules import is_branch_point, is_checkpoint_step
 from dflash_train.training.step import Trainer, diverged
 
 _LARGEST_WEIGHT = math.sqrt(torch.finfo(torch.float32).max)  # beyond this, the squares in a norm overflow
 
 
 class Saver:
-    """Saves a run's checkpoints. Every rank uses one, in a `with` block whose end waits for the last write and upload.
+    """Saves checkpoints. Every rank uses one, in a `with` block whose end waits for the last write and upload."""
 
-    uploader: only rank 0 of a run on S3 has one.
-    """
-
-    def __init__(self, trainer: Trainer, run: Path, uploader: Uploader | None = None) -> None:
+    def __init__(self, trainer: Trainer, run: Path, publish: Publish = lambda *_: None) -> None:
         self._trainer = trainer
         self._ranks = trainer.ranks
         self._run = run
-        self._uploader = uploader
         # These are used by rank 0 only.
+        self._writer = _BackgroundWriter(publish)
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
-        self._pending_writes: deque[Future[None]] = deque()  # the oldest first
         self._records: checkpoints.Records = {}
-        self._has_failed = False  # later writes build on earlier ones, so none follows one that failed
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        try:
+        with closing(self._writer) as writer:
             if error is None:
                 self.wait(for_upload=True)
             elif isinstance(error, Exception):  # which a second Ctrl-C is not: that must end the run at once
-                self._finish_writes_after_error()
-        finally:
-            self._writer.shutdown(wait=False, cancel_futures=True)
+                # A checkpoint that is under way is still worth having. This makes no collective, since another rank
+                # may be dead, and raises nothing, since that would hide the error that ended the run.
+                self._ranks.expect_slow("saving a checkpoint")
+                writer.wait_for_disk()
+                if writer.write_error not in (None, error):
+                    note(f"warning: the last write to the run failed too: {writer.write_error}")
+                writer.wait_for_upload(through_outage=False)
 
     def save(self, step: int, record_fields: dict[str, Any]) -> None:
         """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
+        trainer = self._trainer
         self.wait()  # the checkpoint before may still be reading the host copy
         self._ranks.expect_slow("saving a checkpoint")
-        self._copy_to_host(self._trainer.drafter.state_dict(), self._host_copy[MODEL])
-        self._copy_to_host(self._trainer.optimizer.tensors(), self._host_copy[OPTIMIZER])
+
+        # Gather one tensor at a time, so that no device holds the full state.
+        for file, state in (MODEL, trainer.drafter.state_dict()), (OPTIMIZER, trainer.optimizer.tensors()):
+            buffers = self._host_copy[file]
+            for name, shard in state.items():
+                tensor = full_tensor(shard)  # an all-gather if it is sharded, so the other ranks must take part
+                if not self._ranks.is_main:
+                    continue
+                if name not in buffers:  # buffers are used again, because pinning memory is slower than copying to it
+                    buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                buffers[name].copy_(tensor)
 
         fields = deepcopy(record_fields)  # later steps add to the caller's lists
         awaits_validation = checkpoints.METRICS_LINE in fields
-        if awaits_validation and not is_checkpoint_step(step, self._trainer.settings):
+        if awaits_validation and not is_checkpoint_step(step, trainer.settings):
             fields[checkpoints.ONLY_TO_VALIDATE] = True
-        if is_branch_point(step, self._trainer.settings):
+        if is_branch_point(step, trainer.settings):
             fields[checkpoints.BRANCH_POINT] = True
-        if self._trainer.skipped:
-            fields[checkpoints.SKIPPED] = self._trainer.skipped
-        self.in_background(partial(self._write_checkpoint, step, fields))
+        if trainer.skipped:
+            fields[checkpoints.SKIPPED] = trainer.skipped
+        self.in_background(partial(self._check_and_write, step, fields))
         if not awaits_validation:  # which may yet discard this checkpoint
             self.prune()
 
-    def prune(self) -> None:
-        """Apply `--keep-checkpoints`."""
-
-        def prune() -> None:
-            self._records = checkpoints.prune(self._run, self._trainer.settings.keep_checkpoints, self._records)
-
-        if not self._trainer.skipped:
-            self.in_background(prune)
-
-    @contextmanager
-    def discarding_on_divergence(self, step: int) -> Iterator[None]:
-        """If the block finds on all ranks that the weights have diverged, delete the checkpoints that hold them."""
-        try:
-            yield
-        except NotFinite:
-            first_skipped = step + 1 - self._trainer.skipped
-            self.in_background(partial(self._remove_from, min(step, first_skipped)))
-            self.wait(for_upload=True)
-            raise
-
-    def wait(self, *, for_upload: bool = False) -> None:
-        """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
-        self._ranks.expect_slow("saving a checkpoint")
-        self._ranks.on_rank_0(self._wait_for_writes)
-        if for_upload:
-            self._ranks.on_rank_0(self._wait_for_upload)
-
-    def raise_if_failed(self) -> None:
-        """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
-        while self._pending_writes and self._pending_writes[0].done():
-            self._pending_writes.popleft().result()
-        if self._uploader:
-            self._uploader.raise_if_failed()
-
-    def _copy_to_host(self, state: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> None:
-        """Gather one tensor at a time into rank 0's `buffers`, so that no device holds the full state."""
-        for name, shard in state.items():
-            tensor = full_tensor(shard)  # an all-gather if it is sharded, so the other ranks must take part
-            if not self._ranks.is_main:
-                continue
-            if name not in buffers:  # buffers are used again, because pinning memory is slower than copying to it
-                buffers[name] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-            buffers[name].copy_(tensor)
-
-    def in_background(self, write: Callable[[], None]) -> None:
-        """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
-        if self._ranks.is_main:
-            self._pending_writes.append(self._writer.submit(self._carry_out, write))
-
-    def _carry_out(self, write: Callable[[], None]) -> None:
-        if self._has_failed:
-            return
-        try:
-            with self._uploader.changing() if self._uploader else nullcontext():
-                write()
-        except Exception:
-            self._has_failed = True
-            raise
-
-    def _write_checkpoint(self, step: int, fields: dict[str, Any]) -> None:
+    def _check_and_write(self, step: int, fields: dict[str, Any]) -> None:
         """Only here are the weights themselves checked, since on the host copy that stalls no device."""
         for name, tensor in (self._host_copy[MODEL] | self._host_copy[OPTIMIZER]).items():
             if not is_finite(tensor):
@@ -154,52 +109,129 @@ class Saver:
                 raise diverged(step, f"the square of {name} is not finite")
         checkpoints.write(self._run, step, self._host_copy, fields)
 
-    def _remove_from(self, first_step: int) -> None:
-        for step in checkpoints.steps_of(self._run):
-            if step >= first_step:
-                checkpoints.remove(self._run, step)
+    def prune(self) -> None:
+        """Apply `--keep-checkpoints`."""
+        if not self._trainer.skipped:
+            keep = self._trainer.settings.keep_checkpoints
+            self.in_background(partial(checkpoints.prune, self._run, keep, self._records))
 
-    def _wait_for_writes(self) -> None:
-        """Wait until nothing is pending, or raise the error of the first write that failed."""
-        while self._pending_writes:
-            self._pending_writes.popleft().result()
+    @contextmanager
+    def discarding_on_divergence(self, step: int) -> Iterator[None]:
+        """If the block finds on all ranks that the weights have diverged, delete the checkpoints that hold them."""
+        try:
+            yield
+        except NotFinite:
+            first_skipped = step + 1 - self._trainer.skipped
 
-    def _wait_for_upload(self) -> None:
-        if self._uploader:
-            self._uploader.wait(through_outage=True)
-            self._uploader.raise_if_failed()
+            def discard() -> None:
+                for saved in checkpoints.steps_of(self._run):
+                    if saved >= min(step, first_skipped):
+                        checkpoints.remove(self._run, saved)
 
-    def _finish_writes_after_error(self) -> None:
-        """Let a checkpoint that is under way finish, since it is still worth having.
+            self.in_background(discard)
+            self.wait(for_upload=True)
+            raise
 
-        This makes no collective, because another rank may be dead. It raises nothing, because that would hide the
-        error that ended the run.
-        """
+    def in_background(self, write: Callable[[], None]) -> None:
+        """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
+        if self._ranks.is_main:
+            self._writer.submit(write)
+
+    def wait(self, *, for_upload: bool = False) -> None:
+        """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
+
+        def wait() -> None:
+            self._writer.wait_for_disk()
+            if self._writer.write_error:
+                raise self._writer.write_error
+            if for_upload:
+                self._writer.wait_for_upload(through_outage=True)
+                self.raise_if_failed()
+
         self._ranks.expect_slow("saving a checkpoint")
-        for write in self._pending_writes:
-            if write_error := write.exception():  # which waits for the write
-                note(f"warning: the last write to the run failed too: {write_error}")
-        if self._uploader:
-            self._uploader.wait(through_outage=False)
+        self._ranks.on_rank_0(wait)
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
+        if error := self._writer.write_error or self._writer.upload_error:
+            raise error
 
 
 def restore(trainer: Trainer, run: Path, step: int) -> None:
-    """Load a checkpoint's weights and optimiser state. Every rank must call this, but only rank 0 reads files."""
-    folder = checkpoints.folder_of(run, step)
-    _broadcast(trainer, partial(checkpoints.read_tensors, folder / MODEL), into=trainer.set_weight)
-    _broadcast(trainer, partial(checkpoints.read_optimizer, folder), into=trainer.optimizer.restore)
-    trainer.skipped = trainer.ranks.on_rank_0(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
-
-
-def _broadcast(trainer: Trainer, read: Callable[[], dict[str, Tensor]], into: Callable[[str, Tensor], None]) -> None:
-    """Read tensors on rank 0, and call `into` on every rank with one at a time, so that no device holds them all."""
+    """Load a checkpoint. Rank 0 reads it and broadcasts one tensor at a time, so that no device holds them all."""
     ranks = trainer.ranks
+    folder = checkpoints.folder_of(run, step)
     tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
 
-    def load() -> dict[str, tuple[torch.Size, torch.dtype]]:
-        tensors.update(read())
+    def read(file: str) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        tensors.update(read_tensors(folder / MODEL) if file == MODEL else read_optimizer(folder))
         return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
-    for name, (shape, dtype) in ranks.on_rank_0(load).items():
-        on_host = tensors.pop(name) if ranks.is_main else torch.empty(shape, dtype=dtype)
-        into(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))
+    for file, load in (MODEL, trainer.set_weight), (OPTIMIZER, trainer.optimizer.restore):
+        for name, (shape, dtype) in ranks.on_rank_0(partial(read, file)).items():
+            on_host = tensors.pop(name) if ranks.is_main else torch.empty(shape, dtype=dtype)
+            load(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))
+    trainer.skipped = ranks.on_rank_0(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
+
+
+class _BackgroundWriter:
+    """The two threads, which write in order and then upload. publish: uploads the folder. Locally it does nothing."""
+
+    def __init__(self, publish: Publish) -> None:
+        self.write_error: BaseException | None = None
+        self.upload_error: BaseException | None = None
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
+        self._folder_lock = threading.Lock()  # an upload never takes its snapshot in the middle of a write
+        self._changes: Queue[None] = Queue()  # that are still to be uploaded
+        self._is_closed = False
+        # An executor's thread would keep the process alive until an outage is over.
+        threading.Thread(target=self._upload_until_closed, args=[publish], name="uploader", daemon=True).start()
+
+    def submit(self, write: Callable[[], None]) -> None:
+        """Queue a change to the folder. Later writes build on earlier ones, so none follows one that failed."""
+
+        def run() -> None:
+            if self.write_error:
+                return
+            try:
+                with self._folder_lock:
+                    write()
+                self._changes.put(None)
+            except BaseException as error:
+                self.write_error = error
+
+        self._executor.submit(run)
+
+    def wait_for_disk(self) -> None:
+        self._executor.submit(lambda: None).result()
+
+    def wait_for_upload(self, *, through_outage: bool) -> None:
+        """Wait until S3 has all that is on the disk, or an upload has failed."""
+        while self._changes.unfinished_tasks and not self.upload_error:
+            if retry.is_waiting() and not through_outage:
+                return
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        """Begin no more writes or uploads. Those that are under way are not waited for."""
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._is_closed = True
+        self._changes.put(None)
+
+    def _upload_until_closed(self, publish: Publish) -> None:
+        @contextmanager
+        def taking_snapshot() -> Iterator[None]:
+            with self._folder_lock:
+                yield
+            if self._is_closed:  # the folder is being deleted, and S3 must not be made to match half of it
+                raise CancelledError
+
+        try:
+            while True:
+                self._changes.get()
+                if self._is_closed:
+                    return
+                publish(MODEL, taking_snapshot())
+                self._changes.task_done()
+        except BaseException as error:
+            self.upload_error = error

@@ -8,6 +8,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +24,14 @@ from dflash_train.drafter.finite import NotFinite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import BlockOutputs, Drafter, LossInputs, add_local_attention
 from dflash_train.loss.distances import Objective, Slots
-from dflash_train.loss.losses import HeadLoss
-from dflash_train.loss.weighting import slot_weights
+from dflash_train.loss.losses import HeadLoss, slot_weights
 from dflash_train.optim.optimizers import Optimizer
-from dflash_train.optim.schedules import learning_rate
 from dflash_train.run.resolve import drafter_config
 from dflash_train.runtime.precision import autocast, compute_dtype
 from dflash_train.runtime.ranks import ALONE, Ranks, full_tensor, local_shard, placed_like
+from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings
-from dflash_train.training.parallel import communicate_after_backward, compile_parts, convert_to_float8, shard
+from dflash_train.training.parallel import compile_parts, convert_to_float8, shard
 
 _MAX_SKIPPED = 3  # consecutive steps; that many is divergence, and not one bad batch
 _MIN_FLEX_HEAD_DIM = 16  # FlexAttention's kernel does not compile for a smaller head dimension
@@ -58,59 +58,45 @@ class ForwardPass:
     drafter: Drafter
     attention: Attention
     embedding: Embedding
-    head: LMHead  # the drafter's `own_lm_head`, in the compute dtype and on the drafter's device
+    lm_head: LMHead  # the drafter's `own_lm_head`, in the compute dtype and on the drafter's device
     head_loss: HeadLoss
     pads: bool  # to one shape, so that nothing is compiled twice
 
     def __call__(self, step: int, sequence: PackedSequence) -> ForwardResult:
-        sequence = sequence.to(self.head.weight.device)
-        outputs = self._run_drafter(step, sequence)
-        hidden = outputs.hidden.flatten(0, 1).index_select(0, sequence.label_places)  # [labelled slots, hidden]
-        block_outputs = outputs if self.drafter.kind.reads_block_outputs else None
-        del outputs  # frees the decoded states before the loss makes its logits
+        settings, drafter, device = self.settings, self.drafter, self.lm_head.weight.device
+        sequence = sequence.mapped(lambda tensor: tensor.to(device))
+        labelled, places = sequence.blocks.labelled, sequence.label_places
+        blocks = sequence.blocks.padded(settings.token_budget, settings.max_anchors) if self.pads else sequence.blocks
 
-        objective = Objective(
-            tv=self.settings.loss in ("tv", "l1"),
-            tv_scale=2.0 if self.settings.loss == "l1" else 1.0,
-            ce_share=self.settings.ce_share,
-        )
+        with autocast(device, self.lm_head.weight.dtype):
+            # The states reached the device as they were stored. Here they are decoded, and get this step's noise.
+            states = self.decoder.noised(sequence.documents, step, settings, len(blocks.positions))
+            hidden = drafter(states, blocks, self.embedding, self.attention)
+        outputs = BlockOutputs(hidden, blocks, states, self.embedding) if drafter.kind.reads_block_outputs else None
+        hidden = hidden.flatten(0, 1).index_select(0, places)  # [labelled slots, hidden size]
+        del states  # frees them before the loss makes its logits
+
+        def by_block(values: Tensor) -> Tensor:
+            """Spread one value for each labelled slot over `[blocks, 1 + drafted]`, with zeros at the other slots."""
+            return values.new_zeros(labelled.numel()).index_copy(0, places, values).view_as(labelled)
+
+        def weigh(label_probability: Tensor) -> Tensor:
+            return slot_weights(labelled, by_block(label_probability), settings).flatten()[places]
+
+        tv_scale = 2.0 if settings.loss == "l1" else 1.0
+        objective = Objective(tv=settings.loss in ("tv", "l1"), tv_scale=tv_scale, ce_share=settings.ce_share)
         inputs = LossInputs(
             slots=Slots(hidden, sequence.labels, sequence.teacher, objective, sequence.multiplicity),
-            places=sequence.label_places,
-            previous=sequence.blocks.tokens.flatten()[sequence.label_places - 1],
-            head=self.head if sequence.vocabulary is None else self.head.restricted_to(sequence.vocabulary),
+            places=places,
+            previous=sequence.blocks.tokens.flatten()[places - 1],
+            lm_head=self.lm_head if sequence.vocabulary is None else self.lm_head.restricted_to(sequence.vocabulary),
             head_loss=self.head_loss,
-            weigh=partial(self._weights, sequence),
-            settings=self.settings,
-            block_outputs=block_outputs,
+            weigh=weigh,
+            settings=settings,
+            block_outputs=outputs,
         )
-        losses = self.drafter.losses(inputs)
-        return ForwardResult(
-            loss=_by_block(sequence, losses.loss),
-            weight=_by_block(sequence, self._weights(sequence, losses.label_probability)),
-            correct=_by_block(sequence, losses.correct),
-        )
-
-    def _run_drafter(self, step: int, sequence: PackedSequence) -> BlockOutputs:
-        blocks = sequence.blocks
-        if self.pads:
-            blocks = blocks.padded(self.settings.token_budget, self.settings.max_anchors)
-        with autocast(self.head.weight.device, self.head.weight.dtype):
-            # The states reached the device as they were stored. Here they are decoded, and get this step's noise.
-            states = self.decoder.noised(sequence.documents, step, self.settings, len(blocks.positions))
-            hidden = self.drafter(states, blocks, self.embedding, self.attention)
-        return BlockOutputs(hidden, blocks, states, self.embedding)
-
-    def _weights(self, sequence: PackedSequence, label_probability: Tensor) -> Tensor:
-        """Return each labelled slot's weight in the loss, which may depend on the rest of its block."""
-        weights = slot_weights(sequence.blocks.labelled, _by_block(sequence, label_probability), self.settings)
-        return weights.flatten()[sequence.label_places]
-
-
-def _by_block(sequence: PackedSequence, values: Tensor) -> Tensor:
-    """Spread one value for each labelled slot over `[blocks, 1 + drafted]`, with zeros at the other slots."""
-    labelled = sequence.blocks.labelled
-    return values.new_zeros(labelled.numel()).index_copy(0, sequence.label_places, values).view_as(labelled)
+        losses = drafter.losses(inputs)
+        return ForwardResult(by_block(losses.loss), by_block(weigh(losses.label_probability)), by_block(losses.correct))
 
 
 @dataclass(frozen=True)
@@ -149,7 +135,7 @@ class Trainer:
         compiled = compiles(settings, device)
         if compiled:
             compile_parts(self.drafter)
-        self.head = self.drafter.own_lm_head(target_head)  # before sharding, since it may read full weights
+        self.lm_head = self.drafter.own_lm_head(target_head)  # before sharding, since it may read full weights
         if ranks.world_size > 1:
             shard(self.drafter, ranks, device, self.dtype, save_memory=settings.fsdp)
         self.optimizer = Optimizer(self.drafter, settings, ranks, self.dtype, compiled=compiled)
@@ -166,7 +152,7 @@ class Trainer:
             drafter=self.drafter,
             attention=attention,
             embedding=self.embedding,
-            head=self.head,
+            lm_head=self.lm_head,
             head_loss=HeadLoss(settings.max_anchors * config.drafted) if compiled else HeadLoss(),
             pads=compiled,
         )
@@ -177,7 +163,11 @@ class Trainer:
         own = {name: torch.stack([each[name] for each in sums]).sum(0) for name in sums[0]}
         gradients = [local_shard(weight.grad) for weight in self.drafter.parameters() if weight.grad is not None]
         own["squared_norm"] = torch.nn.utils.get_total_norm(gradients).square()
-        total = self._sum_over_ranks(own)
+
+        # One all-reduce sums all of these over the ranks.
+        joined = torch.cat([tensor.flatten().float() for tensor in own.values()])
+        totals = self.ranks.all_reduce(joined).cpu().split([tensor.numel() for tensor in own.values()])
+        total = dict(zip(own, totals, strict=True))
 
         # The loss is a weighted mean over the batch. Streak weights depend on the drafter's outputs, so their sum is
         # known only here, and the gradients have yet to be divided by it.
@@ -191,8 +181,12 @@ class Trainer:
                 gradient_scale *= min(1.0, self.settings.clip / (grad_norm + 1e-6))
             self.optimizer.step(learning_rate(step, self.settings), gradient_scale)
             self.skipped = 0
-        else:
-            self._skip(step)
+        else:  # skip it, in the hope that only its batch was bad; a later step must show that it was
+            self.skipped += 1
+            if self.skipped == _MAX_SKIPPED or step == self.settings.steps:
+                raise diverged(step, "the loss or its gradient is not finite")
+            if self.ranks.is_main:
+                note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
         self.drafter.zero_grad()
         self.ranks.step_done()
         return StepResult(
@@ -207,7 +201,10 @@ class Trainer:
     def _forward_backward(self, step: int, sequence: PackedSequence, *, is_last: bool) -> dict[str, Tensor]:
         """Add one sequence's gradients to the drafter's, and return its sums, which stay on the device."""
         if self.ranks.world_size > 1:
-            communicate_after_backward(self.drafter, wanted=is_last or self.settings.fsdp)
+            # Gradients and gathered weights stay on this rank until its last sequence, unless --fsdp saves memory.
+            sharded: Any = self.drafter
+            sharded.set_requires_gradient_sync(is_last or self.settings.fsdp)
+            sharded.set_reshard_after_backward(is_last or self.settings.fsdp)
         result = self.forward(step, sequence)
         weighted_loss = (result.loss * result.weight).sum()
         # A filler adds zeros, but must still take part in the backward pass's collectives.
@@ -223,20 +220,6 @@ class Trainer:
         }
         return {name: value * sequence.is_real for name, value in sums.items()}
 
-    def _sum_over_ranks(self, own: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Sum all these tensors in one all-reduce, and bring them to the host."""
-        joined = torch.cat([tensor.flatten().float() for tensor in own.values()])
-        totals = self.ranks.all_reduce(joined).cpu().split([tensor.numel() for tensor in own.values()])
-        return dict(zip(own, totals, strict=True))
-
-    def _skip(self, step: int) -> None:
-        """Skip a step, in the hope that only its batch was bad. A later step must show that it was."""
-        self.skipped += 1
-        if self.skipped == _MAX_SKIPPED or step == self.settings.steps:
-            raise diverged(step, "the loss or its gradient is not finite")
-        if self.ranks.is_main:
-            note(f"warning: step {step} is skipped, because its loss or gradient is not finite")
-
     def weights(self) -> dict[str, Tensor]:
         """Gather the full weights on every rank. Every rank must call this."""
         return {name: full_tensor(weight) for name, weight in self.drafter.state_dict().items()}
@@ -245,10 +228,6 @@ class Trainer:
         """Copy this rank's shard of a full tensor into the weight of that name."""
         weight = self.drafter.state_dict()[name]
         weight.copy_(placed_like(value, weight))
-
-    def plain_drafter(self) -> Drafter:
-        """Build a drafter with the present weights that is neither sharded nor compiled. Every rank must call this."""
-        return DRAFTERS[self.settings.drafter].from_weights(self.drafter.config, self.weights())
 
 
 def compiles(settings: ResolvedSettings, device: torch.device) -> bool:

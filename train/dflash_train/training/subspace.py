@@ -4,7 +4,7 @@ Up to 1 bit a value, decoded states lie in the span of the stored components and
 states. Outside that span, `fc` holds its initial weights and what AdamW's per-element updates add, which no loss has
 checked. So an AdamW run ends by zeroing that part, which leaves `fc`'s outputs on decoded states as they were.
 
-Muon gains less from this, and a drafter that has seen exact states loses. docs/study.md has the figures.
+Muon gains less from this, and a drafter that has seen exact states loses. tests/bench/subspace.py measures both.
 """
 
 from collections.abc import Sequence

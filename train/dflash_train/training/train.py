@@ -2,40 +2,48 @@
 
 Every rank runs this same code, and must reach each collective in the same order as the others. Only rank 0 writes
 files and prints. A worker that is restarted begins here again, and resumes like any repeated command.
+
+A step is saved before it is validated, and its scores then go to a file of their own beside the checkpoint. So a resume
+that finds none runs the validation first, and ends up with the same results as an unbroken run.
 """
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.store.reader import open_planned, open_store, use_cache
+from dflash_shared.storage.local import write_atomically
+from dflash_shared.storage.s3_mirror import Publish
+from dflash_shared.storage.sealed import sealed
+from dflash_shared.store.reader import Store, open_planned, open_store, use_cache
 from dflash_shared.terminal import note, progress
-from dflash_train.data.batches import Batches, prefetch
-from dflash_train.data.packing import SequenceOrder
+from dflash_train.data.batches import Batches, SequenceOrder, prefetch
 from dflash_train.data.selection import Selection, open_stores, pinned_to
-from dflash_train.drafter.kinds import sequence_flops
-from dflash_train.optim.schedules import is_checkpoint_step
+from dflash_train.drafter.finite import NotFinite
+from dflash_train.drafter.kinds import DRAFTERS, sequence_flops
+from dflash_train.evaluation.replay import replay
+from dflash_train.evaluation.scores import Scores, summarise
+from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, LOSS, SCORE, best_step, record_of, write_scores
 from dflash_train.run.continuing import with_earlier_stores
+from dflash_train.run.folder import VALIDATION_FILE
 from dflash_train.run.resolve import defaults_for
-from dflash_train.run.uploads import Uploader
 from dflash_train.runtime.launch import launch
 from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.training.estimate import Estimate, estimate
-from dflash_train.training.hardware import out_of_memory_fix, require_memory
-from dflash_train.training.metrics import open_metrics, require_trackers
-from dflash_train.training.opening import Origin, Run, RunOpener, note_raised_train_vocab
+from dflash_train.schedules import is_checkpoint_step
+from dflash_train.settings import TrainSettings
+from dflash_train.training.estimate import Estimate, check_estimate, estimate, out_of_memory_fix
+from dflash_train.training.metrics import Metrics, require_trackers
+from dflash_train.training.opening import Origin, Run, RunOpener, note_raised_train_vocab, starting_drafter
 from dflash_train.training.parallel import require_float8
 from dflash_train.training.saving import Saver, restore
-from dflash_train.training.step import Trainer
+from dflash_train.training.step import Trainer, diverged
 from dflash_train.training.subspace import restrict_fc
-from dflash_train.training.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -66,8 +74,8 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
     asked = ranks.on_rank_0(partial(with_earlier_stores, asked))
     stores = open_stores(asked, store_ids)
     with enough_memory(out_of_memory_fix(asked)), ExitStack() as held:
-        opener = RunOpener(asked, ranks, held)
-        run = ranks.on_rank_0(lambda: opener.open(stores))
+        opener = RunOpener(held)
+        run = ranks.on_rank_0(lambda: opener.open(asked, stores, ranks.world_size))
         if run.is_finished:
             return Outcome(run.steps_done)
 
@@ -77,29 +85,31 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         store = order.selection.stores[0]
         if asked.cache_dir:
             use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.on_rank_0(lambda: _check_estimate(asked, settings, order, device, ranks.world_size))
+        ranks.on_rank_0(lambda: check_estimate(asked, settings, order, device, ranks.world_size))
 
+        # Rank 0 has loaded the drafter of `--init` already, for its shape. The other ranks load it here.
+        start = opener.origin.drafter
+        if settings.init and not (start or run.restored_from):
+            start = starting_drafter(settings, store).drafter
+        trainer = Trainer(store, settings, device, ranks, start)
+        start = opener.origin.drafter = None  # frees its weights
         if run.restored_from:
-            trainer = Trainer(store, settings, device, ranks)
             restore(trainer, run.restored_from, run.steps_done)
-        else:
-            trainer = Trainer(store, settings, device, ranks, opener.take_init_drafter(settings, store))
 
         ranks.on_rank_0(lambda: opener.begin(run))
         batches = Batches(store, settings, ranks, device, partial(sequence_flops, config=run.info.drafter), order)
-        return _training_loop(trainer, batches, run, opener.uploader)
+        return _training_loop(trainer, batches, run, Metrics(trainer, order, run, held), opener.publish)
 
 
-def _training_loop(trainer: Trainer, load: Batches, run: Run, uploader: Uploader | None) -> Outcome:
+def _training_loop(trainer: Trainer, load: Batches, run: Run, metrics: Metrics, publish: Publish) -> Outcome:
     """Train until the last step, or until the end of the step in which a signal arrives."""
     settings, ranks, stores = run.settings, trainer.ranks, load.order.selection.stores
     bar = progress("train", settings.steps, "steps", run.steps_done)
     with (
-        open_metrics(trainer, load.order, run) as metrics,
         bar if ranks.is_main else nullcontext(lambda *_: None) as advance,
         stop_requests() as stop,
         closing(prefetch(load, range(run.steps_done + 1, settings.steps + 1), settings.prefetch)) as batches,
-        Saver(trainer, run.folder, uploader) as saver,  # leaving it waits for the last write and upload
+        Saver(trainer, run.folder, publish) as saver,  # leaving it waits for the last write and upload
         ranks.naming_lost_rank(),  # innermost, so that rank 0 does not look lost while it finishes its writes
     ):
         validation = Validation(trainer, stores[0], run, saver, metrics)
@@ -129,13 +139,67 @@ def _training_loop(trainer: Trainer, load: Batches, run: Run, uploader: Uploader
     return Outcome(settings.steps)
 
 
-def _check_estimate(
-    asked: TrainSettings, settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
-) -> None:
-    """Print what the run will cost, or refuse it if it cannot fit."""
-    cost = estimate(order.selection.stores[0], settings, device, workers, order)
-    require_memory(cost.peak_memory_bytes, asked, device)
-    note(str(cost))
+class Validation:
+    """The acceptance length on held-out documents. Every rank makes one, calls `run` alike, and replays a share."""
+
+    def __init__(self, trainer: Trainer, store: Store, run: Run, saver: Saver, metrics: Metrics) -> None:
+        self._trainer = trainer
+        self._store = store
+        self._folder = run.folder
+        self._documents = run.val_documents
+        self._saver = saver
+        self._metrics = metrics
+        self.summary = ""  # the latest result, for the progress bar
+        # The command before may have died in a validation, before S3 had the checkpoint that would show it. So a
+        # repeated command waits for the upload, but only until it has seen one validation succeed.
+        self._waits_for_upload = run.is_repeated
+
+        if trainer.ranks.is_main and self._documents:
+            best = best_step(run.folder)
+            documents_before = record_of(run.folder, best).get(DOCUMENTS) if best else None
+            if documents_before not in (None, len(self._documents)):
+                note(
+                    f"validation now has {len(self._documents)} documents and had {documents_before}, so the best "
+                    "checkpoint is chosen anew; the best so far is kept too"
+                )
+            if run.line_to_validate:
+                note(f"validating step {run.steps_done} first; if that crashes, lower --eval-documents")
+
+    def run(self, step: int) -> None:
+        """Score the weights that were just saved, log the step's line with the scores, and write those."""
+        scores: dict[str, Any] = {DOCUMENTS: len(self._documents)}
+        if self._documents:  # a resume may have turned validation off
+            self._saver.wait(for_upload=self._waits_for_upload)
+            with self._saver.discarding_on_divergence(step):
+                scores |= self._score(step)
+            self._waits_for_upload = False
+        # The line comes first, since a resume logs it again only if the scores are absent.
+        self._metrics.log_validated({key: scores[key] for key in (SCORE, LOSS) if key in scores})
+        self._saver.in_background(partial(write_scores, self._folder, step, scores))
+        self._saver.prune()
+
+    def _score(self, step: int) -> dict[str, Any]:
+        trainer = self._trainer
+
+        def advance(_documents: int) -> None:
+            trainer.ranks.watchdog.reset()  # or a long validation would time out
+
+        try:
+            trainer.ranks.expect_slow("validating")
+            # A copy that is neither sharded nor compiled, so that each rank can replay at its own pace.
+            drafter = DRAFTERS[trainer.settings.drafter].from_weights(trainer.drafter.config, trainer.weights())
+            documents = trainer.ranks.share_out(
+                self._documents,
+                lambda share: replay(drafter, self._store, share, trainer.embedding, trainer.lm_head, advance=advance),
+            )
+        except NotFinite:
+            raise diverged(step, "the validation's outputs are not finite") from None
+
+        text = sealed(Scores(step=step, documents=documents).model_dump(mode="json"))
+        self._saver.in_background(partial(write_atomically, self._folder / VALIDATION_FILE, text))
+        summary = summarise(documents)
+        self.summary = f"acceptance {summary['acceptance_length']:.2f}"
+        return {SCORE: summary["acceptance_length"], LOSS: summary["loss"], INTERVAL: summary["interval"]}
 
 
 def dry_run(asked: TrainSettings) -> Estimate:

@@ -1,7 +1,40 @@
-"""Schedules: a step's learning rate, and whether it is logged and checkpointed. Steps count from 1."""
+"""A run's schedules: each step's learning rate and noise level, and whether it is checkpointed. Steps count from 1."""
 
-from dflash_train.data.noise import cosine_decay, share_of_steps
+import math
+
 from dflash_train.settings import ResolvedSettings
+
+
+def share_of_steps(share: float, steps: int) -> int:
+    """That share of a run as a number of steps. A share above 0 gives at least one."""
+    return max(1, round(share * steps)) if share else 0
+
+
+def cosine_decay(progress: float) -> float:
+    """Half a cosine wave, from 1 down to 0 as `progress` goes from 0 to 1."""
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def noise_level(step: int, settings: ResolvedSettings) -> float:
+    """0 at the first step, linear warmup to `noise_start`, then decay to `noise_end` at the last step."""
+    if not settings.noise_layers:
+        return 0.0
+    steps_done = step - 1
+    steps_before_last = settings.steps - 1
+    ramp_steps = noise_ramp_steps(settings)
+    if steps_done < ramp_steps:
+        return settings.noise_start * steps_done / ramp_steps
+
+    progress = (steps_done - ramp_steps) / max(steps_before_last - ramp_steps, 1)
+    schedules = {"cosine": cosine_decay(progress), "linear": 1 - progress, "constant": 1.0}
+    share_of_start = schedules[settings.noise_schedule]
+    level = settings.noise_start * share_of_start + settings.noise_end * (1 - share_of_start)
+    highest = settings.continuation.highest_noise
+    return level if highest is None else min(level, highest)
+
+
+def noise_ramp_steps(settings: ResolvedSettings) -> int:
+    return min(share_of_steps(settings.noise_warmup, settings.steps), settings.steps - 1)
 
 
 def learning_rate(step: int, settings: ResolvedSettings) -> float:
@@ -43,7 +76,3 @@ def is_branch_point(step: int, settings: ResolvedSettings) -> bool:
 
 def is_checkpoint_step(step: int, settings: ResolvedSettings) -> bool:
     return step == settings.steps or step % settings.checkpoint_every == 0 or is_branch_point(step, settings)
-
-
-def is_log_step(step: int, settings: ResolvedSettings) -> bool:
-    return step == 1 or step % settings.log_every == 0 or is_checkpoint_step(step, settings)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from dflash_train.data.noise import noise_level
-from dflash_train.optim.schedules import learning_rate
+from dflash_train.schedules import learning_rate, noise_level
 from support.helpers import resolved
 
 

@@ -70,17 +70,26 @@ def test_noise_is_a_function_of_seed_step_document_and_layer(store):
 
 
 @pytest.mark.parametrize("codec", ["int8", "int4", "joint"])
-def test_a_row_decodes_to_its_documents_states_and_autocast_rounds_less_than_the_codec(store, codec, tmp_path):
-    extract("convert", store.path, tmp_path / "s", codec=codec)
-    coded = open_store(tmp_path / "s")
-    settings = resolved(coded, noise_start=0)
-    (row,), (exact_row,) = (Batches(each, settings)(1) for each in (coded, store))
-    singly, exact = (torch.cat([each.hidden for each in own.documents]) for own in (row, exact_row))
-    at_once = decoder(coded, settings).noised(row.documents, 1, settings, 300)
-    assert at_once.shape == (300, 3, 32) and at_once.isfinite().all()
+def test_a_sequence_decodes_to_its_documents_states_and_autocast_rounds_less_than_the_codec(
+    store, joint_store, codec, tmp_path
+):
+    if codec == "joint":  # only its validation states are exact, so those are encoded here
+        coded = joint_store
+        joint = coded.parts[0].codec("train", coded.layers)
+        exact_documents = [coded.read("val", 0)] * 2
+        documents = [replace(each, codec=joint, encoded=joint.encode(each.hidden)) for each in exact_documents]
+        settings = resolved(coded, noise_start=0)
+    else:
+        extract("convert", store.path, tmp_path / "s", codec=codec)
+        coded = open_store(tmp_path / "s")
+        settings = resolved(coded, noise_start=0)
+        documents, exact_documents = (Batches(each, settings).sequence(1, 0).documents for each in (coded, store))
+    singly, exact = (torch.cat([each.hidden for each in own]) for own in (documents, exact_documents))
+    at_once = decoder(coded, settings).noised(documents, 1, settings, 300)
+    assert at_once.shape == (300, len(coded.layers), 32) and at_once.isfinite().all()
     torch.testing.assert_close(at_once[: len(singly)], singly)
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = decoder(coded, settings).noised(row.documents, 1, settings, len(singly))
+        rounded = decoder(coded, settings).noised(documents, 1, settings, len(singly))
     assert rounded.dtype == torch.float32
     assert 0 < (rounded - singly).norm() < (1 if codec == "int8" else 0.1) * (singly - exact).norm()
 
@@ -96,7 +105,7 @@ def test_a_run_feeds_the_drafter_the_logged_noise_and_evaluation_none(store, tmp
 
     def spy(drafter, states):
         is_loadings_trial = len(states) == 2
-        if not isinstance(states, FakeTensor) and not is_loadings_trial:  # the account's trace has fake tensors
+        if not isinstance(states, FakeTensor) and not is_loadings_trial:  # the cost estimate's trace has fake tensors
             fed.append((torch.is_grad_enabled(), states))
         return context(drafter, states)
 
