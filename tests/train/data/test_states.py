@@ -76,7 +76,7 @@ def test_a_sequence_decodes_to_its_documents_states_and_autocast_rounds_less_tha
     if codec == "joint":  # only its validation states are exact, so those are encoded here
         coded = joint_store
         joint = coded.parts[0].codec("train", coded.layers)
-        exact_documents = [coded.read("val", 0)] * 2
+        exact_documents = [coded.read("val", 0, coded.layers)] * 2
         documents = [replace(each, codec=joint, encoded=joint.encode(each.hidden)) for each in exact_documents]
         settings = resolved(coded, noise_start=0)
     else:
