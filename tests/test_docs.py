@@ -9,7 +9,7 @@ import typer
 import reference
 from dflash_shared import open_store
 from dflash_shared.settings import read_toml
-from dflash_train.sweep.file import read_sweep
+from dflash_train.sweep.plan import read_sweep
 from support.helpers import (
     REAL_MODEL,
     ROOT,

@@ -37,7 +37,7 @@ from dflash_extract.write.arrays import data_bytes
 from dflash_shared import open_store
 from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
-from dflash_train.evaluation.intervals import contributions, estimate
+from dflash_train.evaluation.scores import contributions, estimate
 from dflash_train.report.gather import gather
 from dflash_train.training.estimate import tracing
 from support.helpers import extract

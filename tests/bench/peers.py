@@ -42,7 +42,7 @@ class SpecForge:
         self._max_anchors = settings.max_anchors
         with device:
             self.drafter = DFlashDraftModel(published).to(self._dtype)
-        embedding, head = store.embedding_and_head(device, self._dtype)
+        embedding, head = store.embedding_and_lm_head(device, self._dtype)
         options = {"block_size": config.block_size, "attention_backend": attention, "loss_decay_gamma": settings.gamma}
         options |= {} if recompute else {"objective_chunk_blocks": 0}
         modules = frozen_linear(head.weight), torch.nn.Embedding.from_pretrained(embedding.weight)
@@ -92,7 +92,7 @@ class Speculators:
         self._token_budget = settings.token_budget
         self.drafter = core.DFlashDraftModel(DFlashSpeculatorConfig(transformer_layer_config=layer, **shape)).float()
 
-        embedding, head = store.embedding_and_head(device, self._dtype)
+        embedding, head = store.embedding_and_lm_head(device, self._dtype)
         self.vocabulary = store.token_counts().topk(draft_vocab).indices.sort().values if draft_vocab else None
         self.drafter.embed_tokens = torch.nn.Embedding.from_pretrained(embedding.weight)
         self.drafter.lm_head = frozen_linear(head.weight[self.vocabulary] if draft_vocab else head.weight)

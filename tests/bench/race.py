@@ -25,8 +25,8 @@ from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches
 from dflash_train.drafter.model import Drafter
-from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay, replayable
+from dflash_train.evaluation.scores import contributions, estimate
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.schedules import learning_rate
 from dflash_train.settings import TrainSettings
@@ -91,7 +91,7 @@ def train_peer(kind, store, **changes):
 
 def judged(drafter, vocabulary, store):
     """Replay every second document. With a reduced vocabulary no other token can be drafted, as in serving."""
-    embedding, head = store.embedding_and_head(CPU, torch.bfloat16)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.bfloat16)
     if vocabulary is not None:
         bias = torch.full((len(head.weight),), -1e4, dtype=torch.bfloat16).index_fill(0, vocabulary, 0)
         head = type(head)(head.weight, bias)

@@ -27,7 +27,7 @@ def replay_totals(export, store, documents):
     """Return the tokens that replay produces over all the documents, and the passes of the target that it takes."""
     indices = {document.index for document in documents}
     places = [each for each in replayable(store, "val") if each.index in indices]
-    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    embedding, head = store.embedding_and_lm_head(torch.device("cpu"), torch.float32)
     scores = replay(load_drafter(export).drafter, store, places, embedding, head)
     return sum(score.tokens for score in scores), sum(score.steps for score in scores)
 

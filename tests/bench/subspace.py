@@ -19,9 +19,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from dflash_shared import open_store
 from dflash_train import api
-from dflash_train.evaluation.intervals import contributions, estimate
 from dflash_train.evaluation.replay import replay, replayable
-from dflash_train.evaluation.scores import Scores
+from dflash_train.evaluation.scores import Scores, contributions, estimate
 from dflash_train.training.subspace import restricted
 from support import helpers
 from support.helpers import ROOT, extract
@@ -40,7 +39,7 @@ def score(run, store, restrict_to=None):
         if restrict_to:
             codec = open_store(restrict_to).parts[0].codec("train", drafter.config.layers)
             drafter.fc.weight.copy_(restricted(drafter.fc.weight, drafter.input_scale, [codec]))
-        embedding, head = store.embedding_and_head(torch.device("cpu"), torch.bfloat16)
+        embedding, head = store.embedding_and_lm_head(torch.device("cpu"), torch.bfloat16)
         documents = replay(drafter, store, replayable(store, "val"), embedding, head)
         file.write_text(Scores(documents=documents).model_dump_json())
     documents = Scores.model_validate_json(file.read_text()).documents

@@ -115,13 +115,13 @@ def gpu_path(fake_mode, store):
 
     flex_kernel = attention._flex_kernel.__wrapped__(compiled=True)
 
-    def embedding_and_head(device, dtype):
+    def embedding_and_lm_head(device, dtype):
         return Embedding(torch.empty(VOCAB, WIDTH, dtype=dtype)), LMHead(torch.empty(VOCAB, WIDTH, dtype=dtype))
 
     with ExitStack() as stack:
         for owner, name, stand_in in (
             (device_mesh, "init_device_mesh", lambda *_: mesh),
-            (store, "embedding_and_head", embedding_and_head),
+            (store, "embedding_and_lm_head", embedding_and_lm_head),
             (store, "mean_and_std", lambda layers: (torch.empty(len(layers), WIDTH),) * 2),
             (LMHead, "chunk_tokens", property(lambda head: GPU_CHUNK_LOGITS // len(head.weight))),
             (step, "uses_flex_attention", lambda *_: True),

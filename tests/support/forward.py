@@ -57,7 +57,7 @@ def assert_store_equals_forward_pass(store, model, other_masks=False):
 
     other_masks: documents that share rows may learn different tokens of them.
     """
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     documents = list(store.documents())
     assert documents
     for document in documents:

@@ -26,7 +26,7 @@ def compare_with_replay(export, target, store, documents):
     """Decode live and by replay, and count where they agree. A document is a prompt and the target's greedy answer."""
     outside = load_outside(export)
     ours = adapted_to_store(load_drafter(export), store, "the export")
-    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    embedding, head = store.embedding_and_lm_head(torch.device("cpu"), torch.float32)
     stops = store.manifest.target.stop_token_ids
     counts = Counter()
     for document in documents:

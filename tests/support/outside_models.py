@@ -47,7 +47,7 @@ def speculator(kind, store, folder, sliding=False, **options):
         **{"block_size": 4, "mask_token_id": 3, "draft_vocab_size": VOCAB} | options,
     )
     model = shaken(KINDS[kind](config))
-    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    embedding, head = store.embedding_and_lm_head(torch.device("cpu"), torch.float32)
     tokens = torch.arange(VOCAB - config.draft_vocab_size, VOCAB)
     if len(tokens) < VOCAB:
         model.d2t.fill_(VOCAB - len(tokens))

@@ -101,6 +101,23 @@ def steps_with_no_recompilation(settings, ranks, device):
     return [result.loss for result in results] + [result.grad_norm for result in results]
 
 
+def steps_with_fixed_candidates(*arguments):
+    """Rounding can change LiLiCorr's candidates at a near-tie. Here they are the label and the ids that follow it."""
+    import torch
+
+    from dflash_train.loss import losses
+
+    real = losses._predict
+
+    def with_fixed_candidates(slots, lm_head):
+        *others, candidates = real(slots, lm_head)
+        following = torch.arange(candidates.shape[1]).roll(1)
+        return *others, (slots.labels[:, None] + following) % len(lm_head.weight)
+
+    with mock.patch.object(losses, "_predict", with_fixed_candidates):
+        return steps_with_no_recompilation(*arguments)
+
+
 def start_a_sleeping_child():
     """Start a child, print its process id, and wait for it."""
     with Task(partial(time.sleep, 600), {}) as task, task.start() as child:

@@ -62,7 +62,7 @@ def test_the_export_gives_the_runs_logits_in_pypi_dflash(family_store, window, t
     target = load_target(store.manifest.target.model)
     outside = load_outside(tmp_path / "d")
     (document,) = store.documents()
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     anchor = 33
     assert outside.config.dflash_config.get("input_embedding_scale", 1) == 1  # vLLM and SGLang would ignore another
     block = torch.tensor([[document.tokens[anchor], *[outside.mask_token_id] * 3]])

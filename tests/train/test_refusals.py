@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dflash_shared.storage.local import sole_writer
+from dflash_shared.storage.lease import sole_writer
 from support.helpers import SMALL_DRAFTER, extract, make_target, resolved, snapshot, train
 
 

@@ -99,7 +99,7 @@ def error_of(process):
 
 def assert_close_to_forward_pass(store, model, slack=0.01):
     """Each state is within `slack` of its length, and the teacher is the target's within five times that, in nats."""
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     documents = list(store.documents())
     assert documents
     for document in documents:

@@ -40,7 +40,7 @@ def scores_from_vllm(folder, **inputs):
 def test_scores_and_drafted_tokens_equal_those_of_vllms_module(store, rank, tmp_path):
     with torch.enable_grad():
         drafter = shaken_export(store, tmp_path, rank)
-    embedding, head = store.embedding_and_head(torch.device("cpu"), torch.float32)
+    embedding, head = store.embedding_and_lm_head(torch.device("cpu"), torch.float32)
     documents = list(store.documents("val"))
     blocks = make_blocks(documents, [torch.arange(len(each.tokens)) for each in documents], 4)
     states = torch.cat([each.hidden for each in documents])

@@ -352,7 +352,7 @@ class TrainSettings(Settings):
     @classmethod
     def merge(cls, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         """Lay flags, or a sweep's variant, over the values of a config file."""
-        from dflash_shared.upgrade import upgraded_config  # it imports torch
+        from dflash_shared.upgrade.runs import upgraded_config
 
         base = upgraded_config(base)
         if "steps" in changes or "epochs" in changes:  # they say the same thing, so either replaces both

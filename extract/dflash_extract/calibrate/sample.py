@@ -104,7 +104,7 @@ class Sample:
 def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarray:
     """Pick the indices of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
     count = split.documents
-    mean_stored_tokens = split.rows / count
+    mean_stored_tokens = split.stored_tokens / count
     wanted = min(count // 32, 256, _MAX_COMPUTED_TOKENS / mean_stored_tokens)
     wanted = max(wanted, _TOKENS_PER_CHANNEL * covariance_channels / mean_stored_tokens)
     wanted = max(8, min(wanted, _MAX_TOKENS_IN_MEMORY * count / split.tokens))
@@ -122,7 +122,9 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     drawn.sort(key=lambda document: document.tokens.tobytes())
     # A document that the next one begins with has no token of its own.
     kept = [one for one, other in pairwise(drawn) if shared_length(one.tokens, other.tokens) < len(one.tokens)]
-    return Sample(name, [*kept, drawn[-1]], split.documents // len(drawn), shares_prefixes=split.rows < split.tokens)
+    return Sample(
+        name, [*kept, drawn[-1]], split.documents // len(drawn), shares_prefixes=split.stored_tokens < split.tokens
+    )
 
 
 def computed_by(target: Runner, asked_tokens: int | None, sample: Sample) -> Iterator[tuple[np.ndarray, Tensor]]:

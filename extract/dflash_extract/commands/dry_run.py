@@ -53,7 +53,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         **manifest.rows,
         "documents": len(index),
         "tokens": tokens,
-        "stored_tokens": sum(split.rows for split in manifest.splits.values()),
+        "stored_tokens": sum(split.stored_tokens for split in manifest.splits.values()),
         "supervised_tokens": int(index["supervised"].sum()),
         "sources": manifest.source_counts,
         "serving_engines": request.serving_engines,

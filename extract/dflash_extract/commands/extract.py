@@ -20,8 +20,9 @@ import torch.distributed as dist
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.startup import engine_devices, note_other_kernels, open_target, require_same_rounding
 from dflash_extract.inputs.sources import data_files
-from dflash_extract.plan.request import Request, resolve_request
-from dflash_extract.plan.steps import Remaining, prepared
+from dflash_extract.plan.request import Request
+from dflash_extract.plan.request import Request as resolve_request
+from dflash_extract.plan.steps import Extraction, prepared
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.queue import ShardQueue
 from dflash_extract.write.writer import missing_shards
@@ -86,7 +87,7 @@ def _run_rank_0(settings: ExtractSettings, torchrun_store: dist.Store | None) ->
                     raise timeout
 
 
-def _write_on_this_machine(request: Request, remaining: Remaining, job: Job) -> None:
+def _write_on_this_machine(request: Request, remaining: Extraction, job: Job) -> None:
     """Start as many more workers as have both devices and work, and write the shards together with them."""
     settings, part = request.settings, remaining.part
     count = min(len(request.devices), len(job.shards))
@@ -197,10 +198,10 @@ def _torchrun_job(rank: int, world_size: int, stall_seconds: float) -> Iterator[
 
 
 @contextmanager
-def _progress_bar(remaining: Remaining) -> Iterator[Callable[[int], None]]:
+def _progress_bar(remaining: Extraction) -> Iterator[Callable[[int], None]]:
     """Show a bar for the part, and yield the function that takes the count of tokens that the workers have done."""
     part = remaining.part
-    total_tokens = sum(split.rows for split in part.manifest.splits.values())
+    total_tokens = sum(split.stored_tokens for split in part.manifest.splits.values())
     missing_tokens = sum(part.shard_length(split, shard) for split, shard in remaining.shards)
     shown = 0
 

@@ -41,7 +41,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
                 sizes = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
                 add_counts(sources, encoded.source, **sizes)
                 if len(shown) < settings.show:
-                    shown.append({"place": encoded.row.place, "pieces": list(_pieces(document, pretrained))})
+                    shown.append({"place": encoded.record.place, "pieces": list(_pieces(document, pretrained))})
     counts.report()
     facts = counts.facts() | {
         "documents": len(lengths),

@@ -23,7 +23,9 @@ from dflash_extract.settings import GenerateSettings
 from dflash_extract.tokenise.counts import counting_records
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.settings import require_same
-from dflash_shared.storage.local import LOCK, PARTIAL, restrict, sole_writer, sync
+from dflash_shared.storage.lease import LOCK, sole_writer
+from dflash_shared.storage.location import PARTIAL, sync
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note, progress

@@ -19,8 +19,7 @@ from typing import IO
 
 from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.storage.local import PARTIAL, is_remote
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.location import PARTIAL, Location, is_remote
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.sources import stem
 from dflash_shared.terminal import note

@@ -114,9 +114,9 @@ class Corpus:
         records_by_file: Counter[str] = Counter()
         displaced: Counter[tuple[str, str, str]] = Counter()
         for number, encoded in enumerate(encode_and_count(inputs, encoder, Encoder.documents, counts, is_drawn)):
-            record = encoded.row
+            record = encoded.record
             records_by_file[record.file] += 1
-            for warning in encoded.remarks:
+            for warning in encoded.warnings:
                 if isinstance(warning, Unread) and warning.displaced_by and "columns" in request.inherited:
                     displaced[record.file, warning.displaced_by, warning.pattern] += 1
             if encoded.fault:

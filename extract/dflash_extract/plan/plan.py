@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 from dflash_extract.inputs.sources import joint_sha256
-from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.corpus import NEW, Corpus, Spool
 from dflash_extract.plan.prefixes import Prefixes, place
 from dflash_extract.plan.request import Destination, Request
@@ -25,6 +24,7 @@ from dflash_shared.store import lookup
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source, SplitInfo
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.stores import can_share_prefixes, is_earlier, stored_split
 
 _MAX_UNFILLED_TOKENS = 1 << 24  # each file of a shard has an index of all its chunks, which is 4 MB for this many
 MAX_VAL_DOCUMENTS = 2000  # their states are stored exactly
@@ -46,10 +46,10 @@ class Plan:
         self.conversations = find_conversations(
             corpus.index, corpus.answers, corpus.links, corpus.records, prefixes.parents(), continuations, common
         )
-        if begun and earlier_formats.is_earlier(begun):
+        if begun and is_earlier(begun):
             indexes = [part.index(split) for part in earlier for split in SPLITS]
             stored = destination.intact_indexes()
-            members = earlier_formats.stored_split(corpus.index["hash"], stored, indexes, destination.location)
+            members = stored_split(corpus.index["hash"], stored, indexes, destination.location)
             copied = np.empty(0, np.int64)
         else:
             is_final = continuations == np.arange(len(continuations))
@@ -67,7 +67,7 @@ class Plan:
 
         # Fill each split's shards.
         shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
-        shares_prefixes = settings.share_prefixes and (not begun or earlier_formats.can_share_prefixes(begun))
+        shares_prefixes = settings.share_prefixes and (not begun or can_share_prefixes(begun))
         if shares_prefixes and (switch := pretrained.rope_switch) and settings.max_length > switch:
             note(f"no prefix is shared, since this target's RoPE changes in a document of over {switch:,} tokens")
             shares_prefixes = False

@@ -20,7 +20,6 @@ from dflash_extract.calibrate.coding import Coding
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.startup import engine_devices, require_usable_engine
 from dflash_extract.inputs.sources import DataFile, Entry, is_same_data
-from dflash_extract.plan import earlier_formats
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.writer import intact_record, open_damaged
 from dflash_shared.drafter_files import (
@@ -43,6 +42,7 @@ from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
 from dflash_shared.store.part import READ_ERRORS, Part
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.stores import given_name, is_earlier
 
 _NAMING_SETTINGS = ("columns", "roles", "source_column")  # which hold for new files too
 # The settings that may differ between the parts of one store, besides `sample`.
@@ -146,7 +146,7 @@ class Destination:
 
         if manifest.id and records.committed(self.location):
             self.begun = manifest
-        elif earlier_formats.is_earlier(manifest):
+        elif is_earlier(manifest):
             self.record = None  # no state depends on its plan yet, so it is tokenised again
         elif self.record and self.record["tokenizer"] != tokenizer_hash(request.pretrained):
             raise DFlashError(
@@ -291,7 +291,7 @@ def _with_inherited_names(files: list[DataFile], manifests: list[Manifest]) -> l
     for manifest in manifests:
         given = defaultdict(set)
         for source in manifest.sources:
-            given[os.path.abspath(source.file)].add(earlier_formats.given_name(manifest, source))
+            given[os.path.abspath(source.file)].add(given_name(manifest, source))
         names |= {path: each.pop() for path, each in given.items() if len(each) == 1}
     entries = {}
     for file in files:
@@ -299,6 +299,3 @@ def _with_inherited_names(files: list[DataFile], manifests: list[Manifest]) -> l
         if name and file.entry and not file.entry.is_named and name != file.entry.name:
             entries[file.entry] = Entry(file.entry.path, name, is_named=True)
     return [replace(file, entry=entries[file.entry]) if file.entry in entries else file for file in files]
-
-
-resolve_request = Request  # SHIM

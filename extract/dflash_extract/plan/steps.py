@@ -23,19 +23,19 @@ from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.runner import Runner
 from dflash_extract.engines.startup import note_other_kernels, open_target, require_same_rounding, require_same_states
 from dflash_extract.inputs.sources import local_paths
-from dflash_extract.plan import earlier_formats
 from dflash_extract.plan.plan import Plan, make_plan, package_versions
 from dflash_extract.plan.request import Destination, Request, tokenizer_hash
 from dflash_extract.write import writer
 from dflash_extract.write.arrays import File, data_bytes, fixed_bytes, manifest_file, skeleton, table_files
 from dflash_shared.errors import AccessError, DFlashError, accessing
 from dflash_shared.storage.lease import store_lock
-from dflash_shared.storage.local import make_subfolder, restrict
+from dflash_shared.storage.permissions import make_subfolder, restrict
 from dflash_shared.store import codecs, layout, records
 from dflash_shared.store.layout import Manifest
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.store.records import PLANNED_FILE, Record
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.stores import document_tables, is_earlier, require_same_places
 
 # Among the files that the plan's record lists, those of the second step.
 _NEEDS_TARGET = re.compile(r"target/|codec/|statistics/(mean|std)/|(train|val)/(hidden|teacher|final_hidden)")
@@ -127,7 +127,7 @@ class Extraction:
         with make_plan(self._request, self._destination) as plan:
             if self._destination.record:  # a repair, in which the checksums choose among the files
                 for split, documents in plan.documents.items():
-                    for table in earlier_formats.document_tables(documents):
+                    for table in document_tables(documents):
                         yield from table_files(f"{split}/documents", table)
             elif records.committed(self._location):
                 yield from self._surviving_files(plan)
@@ -140,8 +140,8 @@ class Extraction:
     def _surviving_files(self, plan: Plan) -> Iterator[File]:
         """For a part that has shards and has lost its plan's record: check that `plan` fits, and yield what stays."""
         part, begun = self._location, self._destination.begun
-        if begun and earlier_formats.is_earlier(begun):
-            earlier_formats.require_same_places(self._destination.intact_indexes(), plan.documents, part)
+        if begun and is_earlier(begun):
+            require_same_places(self._destination.intact_indexes(), plan.documents, part)
             kept = [f"{split}/documents/{key}" for split in layout.SPLITS for key in part.keys(f"{split}/documents/")]
             yield from ((key, part.read(key) or b"") for key in (layout.NODE, *kept))
             return
@@ -223,6 +223,3 @@ def _embedding_and_lm_head(manifest: Manifest, target: Runner) -> dict[str, Tens
         is_exact = torch.equal(weight.bfloat16().to(weight.dtype), weight)
         weights[name] = weight.bfloat16() if is_exact else weight
     return weights
-
-
-Remaining = Extraction  # SHIM

@@ -18,7 +18,7 @@ from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.inputs.sources import DataFile, is_unusable_list, local_paths
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.local import restrict
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.terminal import note
 

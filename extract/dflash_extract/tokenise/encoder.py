@@ -18,8 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.checkpoint.info import placeholder_tokens
-from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
 from dflash_extract.conversations.columns import parse_record, source_of
 from dflash_extract.conversations.fields import unread_warning
 from dflash_extract.conversations.types import Conversation, Message, Tokens, Tools, Warn, as_integers
@@ -43,12 +42,12 @@ _RESERVED = {"messages", "tools", "conversations", "chat_template", "add_generat
 class Encoded:
     """What became of one record: its documents, or the fault that makes it unusable."""
 
-    row: Record  # without its content, which a worker process need not send back
+    record: Record  # without its content, which a worker process need not send back
     documents: list[Tokens] = field(default_factory=list)
     source: str = ""  # its name
     opening: bytes = b""  # a digest that is the same for all records of one conversation, if this is one
     sampling: dict[str, Any] | None = None  # how the answers were generated, if the record says
-    remarks: set[str] = field(default_factory=set)  # warnings of what was changed or not read
+    warnings: set[str] = field(default_factory=set)  # about what was changed or not read
     fault: Unusable | None = None
     conversation: Conversation | None = None  # for `generate`, which answers its follow-ups too
 
@@ -70,7 +69,7 @@ class Encoder:
     def documents(self, record: Record, *, as_prompt: bool = False) -> Encoded:
         """Encode a record for training, as documents of at most `max_length` tokens."""
         result = Encoded(replace(record, content=""))
-        warn = result.remarks.add
+        warn = result.warnings.add
         try:
             fields = record.fields()
             result.source = source_of(record, fields, self.settings, warn)

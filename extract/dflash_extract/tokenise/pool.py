@@ -41,7 +41,7 @@ def encode_and_count(
     with progress("tokenise", None, "records") as advance:
         for number, encoded in enumerate(encode_in_order(records, encoder, job)):
             if is_counted is None or is_counted[number]:
-                counts.add(encoded.row, encoded.fault, encoded.remarks)
+                counts.add(encoded.record, encoded.fault, encoded.warnings)
             if counts.is_hopeless:
                 return
             advance(1)

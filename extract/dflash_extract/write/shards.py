@@ -43,7 +43,7 @@ class PlannedShard:
         first = shard * part.manifest.shard_rows
         index = part.index(split)
         members = part.shard_members(split, shard)
-        arrays = part.rows(split, layout.PLANNED, first, part.shard_length(split, shard))
+        arrays = part.read_range(split, layout.PLANNED, first, part.shard_length(split, shard))
         self.tokens = arrays["tokens"]
         self.starts = index["start"][members] - first  # each document's first offset of its own, in rising order
         self._names = [part.manifest.name_of(entry) for entry in index[members]]
@@ -51,7 +51,7 @@ class PlannedShard:
         self.has_teacher = torch.zeros_like(arrays["loss_mask"])  # whether some document supervises the next token
         owned = []
         for member, shared in zip(members, index["borrowed"][members].tolist(), strict=True):
-            offsets = lookup.document_rows(index, member) - first
+            offsets = lookup.token_positions(index, member) - first
             loss_mask = arrays["loss_mask"][offsets]
             if shared:  # shared tokens are stored with their parent's mask
                 loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))

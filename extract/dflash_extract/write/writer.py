@@ -21,7 +21,6 @@ import numpy as np
 
 from dflash_extract.write.arrays import CRC_BYTES, File, crc32c, data_bytes
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.local import Folder
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
@@ -100,8 +99,7 @@ def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File
 
 def finish(part: Location, manifest: Manifest) -> None:
     """Check that the plan and every shard are committed, and write the `complete` record that lets readers in."""
-    if part.folder:
-        Folder(part.folder).delete_unfinished()
+    part.delete_unfinished()
     if not bad_files(part, COMPLETE, manifest.id):
         return
     names = [PLAN] + [records.shard_record(*shard) for shard in manifest.shards()]

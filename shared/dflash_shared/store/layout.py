@@ -163,10 +163,6 @@ class SplitInfo(BaseModel):
     codec: str
     stored_tokens: int = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
 
-    @property
-    def rows(self) -> int:
-        return self.stored_tokens
-
 
 class Manifest(BaseModel):
     """Describes one part of a store: the shape of its arrays, and what they were made from."""

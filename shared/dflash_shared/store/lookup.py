@@ -77,6 +77,3 @@ def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
     for answer in answers:
         mask[answer["begin"] : answer["end"]] = True
     return torch.from_numpy(mask)
-
-
-document_rows = token_positions  # SHIM

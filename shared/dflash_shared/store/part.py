@@ -114,7 +114,7 @@ class Part:
         """Read a document from several of a split's arrays, of which one is `loss_mask`."""
         entry = self.index(split)[index]
         if not entry["borrowed"]:
-            return self.rows(split, names, int(entry["start"]), int(entry["length"]))
+            return self.read_range(split, names, int(entry["start"]), int(entry["length"]))
 
         # It shares a prefix, so its tokens lie in several runs. All are requested before any is waited for.
         positions = lookup.token_positions(self.index(split), index)
@@ -137,7 +137,7 @@ class Part:
         """Read only a document's token ids."""
         return self.document(split, layout.PLANNED, index)["tokens"].numpy()
 
-    def rows(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
+    def read_range(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same range, which must lie in one shard, from several of a split's arrays."""
         reads = {name: self._arrays.start_read(f"{split}/{name}", slice(start, start + count)) for name in names}
         return {name: wait() for name, wait in reads.items()}
@@ -191,7 +191,7 @@ class Part:
 
         def read_shard(split: str, shard: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
             first = shard * self.manifest.shard_rows
-            arrays = self.rows(split, layout.PLANNED, first, self.shard_length(split, shard))
+            arrays = self.read_range(split, layout.PLANNED, first, self.shard_length(split, shard))
             for index in self.shard_members(split, shard).tolist():
                 positions = lookup.token_positions(documents[split], index) - first
                 mask = arrays["loss_mask"].numpy()[positions]

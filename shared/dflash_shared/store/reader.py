@@ -134,10 +134,6 @@ class Store:
             )
         return Store(self.parts[: self.ids.index(store_id) + 1])
 
-    def use_cache(self, folder: Path, max_bytes: int) -> None:
-        """From here on, keep a copy of the documents that are read in a local folder."""
-        use_cache([self], folder, max_bytes)
-
     def document_ids(self, split: str) -> list[tuple[str, int]]:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
         sizes = {name: self.manifest.splits[name].documents for name in _splits_named(split)}
@@ -221,7 +217,7 @@ class Store:
         first = self.parts[0]
         return first.by_layer("statistics/mean", layers), first.by_layer("statistics/std", layers)
 
-    def embedding_and_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, LMHead]:
+    def embedding_and_lm_head(self, device: torch.device, dtype: torch.dtype) -> tuple[Embedding, LMHead]:
         """Load the target's embedding and LM head. If the target ties them, they share one tensor."""
         target = self.manifest.target
 

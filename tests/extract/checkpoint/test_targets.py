@@ -89,7 +89,7 @@ def test_a_family_goes_from_extraction_to_export(family, flags, tmp_path):
     extract("run", **flags)
     store = open_store(flags["store"])
     assert_store_equals_forward_pass(store, model)
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     assert embedding.scale == pytest.approx(WIDTH**0.5 if "gemma" in family else 1)
     assert head.cap == (1.5 if family == "gemma4" else None)
     train("run", store=store.path, out=tmp_path / "r", steps=1, **SMALL_DRAFTER)

@@ -55,7 +55,7 @@ def test_a_dry_run_foretells_its_size(coded, flags, tmp_path):
     assert facts["bytes"] == facts["codecs"]["principal"]["bytes"]
     per_token = {name: size["bytes_per_token"] for name, size in facts["codecs"].items()}
     splits = open_store(coded).manifest.splits
-    saved = (3 * (WIDTH / 2 + 2) - 18) * splits["train"].rows / facts["tokens"]
+    saved = (3 * (WIDTH / 2 + 2) - 18) * splits["train"].stored_tokens / facts["tokens"]
     assert per_token["int4"] - per_token["principal"] == pytest.approx(saved, abs=0.01)
     assert "with --bits 1.5" in extract("run", store=tmp_path / "s", dry_run=True, **flags)
 

@@ -7,6 +7,7 @@ import torch
 
 from dflash_extract.calibrate import coding, fitting
 from dflash_shared import open_store
+from dflash_shared.store.reader import use_cache
 from support.helpers import extract, snapshot, token_rows, write_rows
 
 
@@ -86,7 +87,7 @@ def test_a_cache_never_gives_states_that_were_encoded_with_other_tables(twins, t
     def first_states(name, *, cached):
         store = open_store(twins / name)
         if cached:
-            store.use_cache(tmp_path / "cache", 1 << 24)
+            use_cache([store], tmp_path / "cache", 1 << 24)
         return next(store.documents()).hidden
 
     first_states("a", cached=True)

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-from dflash_shared.storage.local import sole_writer
+from dflash_shared.storage.lease import sole_writer
 from support.helpers import SIZES, chat, extract, make_target, snapshot, token_rows, write_rows
 
 GOOD = json.dumps(chat("q", "a")).encode() + b"\n"

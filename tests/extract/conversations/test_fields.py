@@ -93,10 +93,10 @@ def test_a_flag_that_was_given_and_did_not_help_is_not_offered_again():
 def test_an_option_that_the_template_lacks_is_named(tmp_path):
     model = model_with("qwen3", tmp_path)
     row = chat("q", "a") | {"chat_template_kwargs": {"enable_thinking": False, "effort": "low"}}
-    warnings = Masker(model, chat_template_kwargs={"enable_thinkng": False}).encode(row).remarks
+    warnings = Masker(model, chat_template_kwargs={"enable_thinkng": False}).encode(row).warnings
     assert {warning.pattern for warning in warnings} == {"effort", "enable_thinkng"}
     for ignored in ("effort", "chat_template_kwargs"):
-        assert not Masker(model, ignore_columns=[ignored]).encode(row).remarks
+        assert not Masker(model, ignore_columns=[ignored]).encode(row).warnings
 
 
 def test_ignore_columns_takes_names_paths_and_wildcards():
@@ -186,9 +186,9 @@ def test_any_text_in_any_field_reaches_the_document_or_a_warning(tmp_path):
             outcomes["document"] += 1
         else:
             named = [
-                warning for warning in encoded.remarks if not isinstance(warning, Unread) or key in warning.pattern
+                warning for warning in encoded.warnings if not isinstance(warning, Unread) or key in warning.pattern
             ]
             assert named, row
             outcomes["remark"] += 1
     assert min(outcomes["document"], outcomes["remark"]) > 2 * outcomes["unusable"]
-    assert not any(masker.encode(row).remarks for row in ROWS)
+    assert not any(masker.encode(row).warnings for row in ROWS)

@@ -95,7 +95,7 @@ def test_where_only_the_id_is_written_it_names_the_function(masker):
     ids = re.findall(r"functions\.weather:(\d)", text)
     assert ids == ["7", "7", "1", "1", "2"]  # each result has the id of its call
     assert len(answers([text])) == 3
-    assert not masker("by id").encode(rows_of(own)).remarks
+    assert not masker("by id").encode(rows_of(own)).warnings
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_where_only_the_id_is_written_it_names_the_function(masker):
 def test_reasoning_is_learned_in_the_targets_markup(masker, habit, expected):
     for answer in (said("No", "No, 7 times 13."), said("<think>No, 7 times 13.</think>No")):
         assert masker(habit)(rows_of(answer)) == ["<|turn|>user:q<|end|><|turn|>assistant:" + expected]
-        assert not masker(habit).encode(rows_of(answer)).remarks
+        assert not masker(habit).encode(rows_of(answer)).warnings
 
 
 def test_forgotten_reasoning_is_in_no_later_prompt(masker):
@@ -160,7 +160,7 @@ def test_any_text_of_an_answer_is_learned_once_or_its_loss_is_explained(masker, 
             messages.append(said(f"answer{next(numbers)}", maybe("why")))
         row = {"messages": messages}
         learned = "".join(answers(masker(habit)(row)))
-        remarks = " ".join(masker(habit).encode(row).remarks)
+        remarks = " ".join(masker(habit).encode(row).warnings)
         assert "context" not in learned
         for kind, number in re.findall(r"([a-z]+)(\d{4})", str(messages)):
             assert learned.count(kind + number) <= 1
@@ -184,7 +184,7 @@ def test_a_servers_ids_are_learned_whatever_the_template_cannot_write(masker):
     assert answers(masker("no calls")(rows_of(call))) == ["Hm. <call>weather<|end|>"]
     encoded = masker("no calls").encode(rows_of(call | {"prompt_token_ids": [7, 8]}))
     assert [document.ids.tolist() for document in encoded.documents] == [[7, 8, *generated]]
-    assert not encoded.remarks
+    assert not encoded.warnings
 
 
 def test_a_servers_ids_survive_the_joining_of_turns(real):
@@ -212,8 +212,8 @@ def test_markup_that_the_template_writes_too_stands_once(real, turn, doubled):
     clean = [user("q"), said("Wait.", "Hm.", ["Oslo"]), result("9"), said("Nine.")]
     row = {"messages": [*clean[:turn], doubled, *clean[turn + 1 :]]}
     assert real("qwen3")(row) == real("qwen3")({"messages": clean})
-    assert real("qwen3").encode(row).remarks == {"markup in a message removed, since the template writes it too"}
-    assert not real("qwen3").encode({"messages": clean}).remarks
+    assert real("qwen3").encode(row).warnings == {"markup in a message removed, since the template writes it too"}
+    assert not real("qwen3").encode({"messages": clean}).warnings
 
 
 @pytest.mark.parametrize("text", ["<b>bold</b>", "[1, 2]", "<tool_response>a</tool_response>"])
@@ -242,14 +242,14 @@ def test_a_call_that_was_cut_is_learned_without_an_end_of_turn(real, call, end):
     ],
 )
 def test_text_that_is_lost_or_repeated_is_warned_of(real, messages, warning):
-    (made,) = real("qwen3").encode({"messages": messages, "tools": TOOLS}).remarks
+    (made,) = real("qwen3").encode({"messages": messages, "tools": TOOLS}).warnings
     assert made.startswith(warning)
 
 
 def test_reasoning_reaches_a_template_that_takes_it_as_a_block(masker):
     row = {"messages": [user("?"), said("", "Look.", ["Oslo"]), result("Cold"), said("Cold.", "Tell.")]}
     assert answers(masker("blocks")(row)) == ["<in>Look.<out>" + OSLO, "<in>Tell.<out>Cold.<|end|>"]
-    assert not masker("blocks").encode(row).remarks
+    assert not masker("blocks").encode(row).warnings
 
 
 def test_a_template_that_takes_calls_as_code_writes_them_as_its_sibling_does(tmp_path):
@@ -258,4 +258,4 @@ def test_a_template_that_takes_calls_as_code_writes_them_as_its_sibling_does(tmp
     instruct = Masker(model_with("olmo3_instruct", tmp_path / "instruct"))
     assert answers(think(row))[0].endswith(answers(instruct(row))[0])
     assert "Today's weather." in think(row)[-1] and "environment\nCold" in think(row)[-1]
-    assert not think.encode(row).remarks
+    assert not think.encode(row).warnings

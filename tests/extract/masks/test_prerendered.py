@@ -57,7 +57,7 @@ def test_the_prompt_of_a_rendered_chat_ends_before_its_last_answer(masker):
 def test_other_text_is_supervised_in_full(masker, text, is_warned_of):
     encoded = masker("qwen2_5").encode({"text": text})
     assert encoded.documents[0].mask[1:].all()
-    assert bool(encoded.remarks) == is_warned_of
+    assert bool(encoded.warnings) == is_warned_of
 
 
 def test_a_pair_with_a_rendered_prompt_keeps_its_cut_and_its_reasoning(masker):
@@ -72,10 +72,12 @@ def test_a_pair_with_a_rendered_prompt_keeps_its_cut_and_its_reasoning(masker):
 
 def test_a_rendered_question_without_an_answer_is_named(masker):
     answered = PROMPT + "Sphagnum.<|im_end|>\n"
-    assert not masker("qwen2_5").encode({"text": answered}).remarks
+    assert not masker("qwen2_5").encode({"text": answered}).warnings
     for end in (QUESTION, PROMPT):
         assert masker("qwen2_5")({"text": answered + end}) == [PROMPT + "⟦Sphagnum.<|im_end|>⟧"]
-        assert masker("qwen2_5").encode({"text": answered + end}).remarks == {"messages after the last answer left out"}
+        assert masker("qwen2_5").encode({"text": answered + end}).warnings == {
+            "messages after the last answer left out"
+        }
 
 
 def test_a_question_that_is_rendered_within_its_message_has_its_markup_once(masker):
@@ -101,6 +103,6 @@ def test_a_call_under_a_header_of_its_own_belongs_to_the_answer(target, tmp_path
 
 def test_an_answer_that_no_markup_parts_from_a_result_is_named(target, tmp_path):
     masker = _masker_with(target, tmp_path, call="<call>", result="({{ m.content }})")
-    assert not masker.encode({"text": "<user>q<end><assistant>a<end>" * 2}).remarks
-    (remark,) = masker.encode({"text": "<user>q<end><assistant><call>f{}<end>(r)a<end>"}).remarks
+    assert not masker.encode({"text": "<user>q<end><assistant>a<end>" * 2}).warnings
+    (remark,) = masker.encode({"text": "<user>q<end><assistant><call>f{}<end>(r)a<end>"}).warnings
     assert "answers to tool results left unsupervised" in remark

@@ -79,7 +79,7 @@ def test_each_answer_is_trls_and_follows_the_served_prompt(masker, name, kind, t
     options = {"enable_thinking": thinking}
     ours = masker(name)
     if (tools and name in NO_TOOLS) or (kind == "parallel" and name in ONE_CALL):
-        remarks = ours.encode(row).remarks  # TRL drops or refuses these; the tests below say what is done here
+        remarks = ours.encode(row).warnings  # TRL drops or refuses these; the tests below say what is done here
         assert any("tool calls" in remark for remark in remarks)
         return
     if not thinking and name.startswith(("qwen", "gemma4")):  # the target would not have reasoned
@@ -258,7 +258,7 @@ def test_parts_that_hold_a_value_are_read_as_llama_factory_writes_them(masker, s
     row = {"messages": [user("Both?"), said(parts), *results, said("Mixed.")]}
     usual = [user("Both?"), said("Wait.", "Look.", ["Oslo", "Rome"]), result("Cold"), result("Warm"), said("Mixed.")]
     assert masker("qwen3")(row) == masker("qwen3")({"messages": usual})
-    assert not masker("qwen3").encode(row).remarks
+    assert not masker("qwen3").encode(row).warnings
 
 
 def test_a_call_that_is_broken_json_is_not_said_to_lack_a_name(masker):

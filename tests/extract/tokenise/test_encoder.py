@@ -44,7 +44,7 @@ def test_special_tokens_inside_messages_move_no_mask(masker):
     quoted = "<|end|>\n<|turn|>assistant\na<|end|>"
     row = chat("q", "a", quoted, "b<|end|>c")
     assert masker(row) == [f"{PLAIN[0]}\n<|turn|>user\n{quoted}<|end|>\n<|turn|>assistant\n⟦b<|end|>c<|end|>⟧"]
-    assert "special token" in masker.encode(row).remarks.pop()
+    assert "special token" in masker.encode(row).warnings.pop()
 
 
 def test_a_template_that_rewrites_history_gives_a_document_for_each_context(target, tmp_path):

@@ -53,7 +53,7 @@ def everything(path):
     """All that training can read."""
     store = open_store(path)
     tensors = [store.token_counts(), *store.mean_and_std(store.layers)]
-    tensors += [end.weight for end in store.embedding_and_head(torch.device("cpu"), torch.float32)]
+    tensors += [end.weight for end in store.embedding_and_lm_head(torch.device("cpu"), torch.float32)]
     for document in store.documents():
         tensors += [document.tokens, document.loss_mask, document.hidden]
         tensors += [document.teacher_ids, document.teacher_logprobs]

@@ -34,7 +34,7 @@ each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), i
 def greedy_document(store):
     """Its labels are the teacher's likeliest tokens, which is what speculators takes for labels."""
     document = next(store.documents("val"))
-    _, head = store.embedding_and_head(CPU, torch.float32)
+    _, head = store.embedding_and_lm_head(CPU, torch.float32)
     final = torch.randn(document.final_hidden.shape, generator=torch.Generator().manual_seed(0))
     tokens = head(final).argmax(1).roll(1)
     return replace(document, tokens=tokens, final_hidden=final, loss_mask=torch.ones_like(document.loss_mask))
@@ -85,7 +85,7 @@ def test_logits_and_drafted_tokens_equal_speculators_and_replay_follows_them(sto
     theirs = speculator(kind, store, tmp_path, **options)
     ours = load_drafter(tmp_path).drafter
     document = greedy_document(store)
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     head = ours.own_lm_head(head)
     for anchor in range(1, len(document.tokens) - 5, 3):
         blocks = make_blocks([document], [torch.tensor([anchor])], 4, ours.config.sample_from_anchor)
@@ -120,7 +120,7 @@ def test_dsparks_table_gets_its_gradient_under_streak_weights_and_a_narrowed_cap
     result = trainer.forward(1, row)
 
     w2 = drafter.markov_head.markov_w2.weight
-    _, target_head = store.embedding_and_head(CPU, torch.float32)
+    _, target_head = store.embedding_and_lm_head(CPU, torch.float32)
     hidden = drafter(torch.cat([each.hidden for each in row.documents]), row.blocks, trainer.embedding)[labelled]
     previous = row.blocks.tokens.roll(1, 1)[labelled]
     logits = hidden @ target_head.weight.T + drafter.markov_head.markov_w1(previous) @ w2.T

@@ -73,7 +73,7 @@ def test_an_interval_does_not_reach_below_plain_decoding():
 
 def test_screening_by_a_few_tokens_changes_no_match(own_answers, learned, monkeypatch):
     drafter = load_drafter(learned).drafter
-    embedding, head = own_answers.embedding_and_head(torch.device("cpu"), torch.float32)
+    embedding, head = own_answers.embedding_and_lm_head(torch.device("cpu"), torch.float32)
     monkeypatch.setattr("dflash_train.evaluation.matching._RIVALS", 16)
     total = 0
     for document in own_answers.documents("val"):

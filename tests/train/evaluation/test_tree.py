@@ -59,7 +59,7 @@ def verified_length(target, context, tree):
 
 @torch.no_grad()
 def test_tree_replay_equals_verification_by_the_target_and_grows_with_the_budget(own_answers, learned, target):
-    drafter, (embedding, head) = load_drafter(learned).drafter, own_answers.embedding_and_head(CPU, torch.float32)
+    drafter, (embedding, head) = load_drafter(learned).drafter, own_answers.embedding_and_lm_head(CPU, torch.float32)
     model, budgets, gained = load_target(target), [1, 3, 12], 0
     for document in list(own_answers.documents("val"))[:3]:
         matches = match_document(drafter, document, document.hidden, embedding, head, budgets)

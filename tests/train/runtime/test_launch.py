@@ -19,6 +19,7 @@ from support.processes import (
     BIN,
     description_of_ranks,
     second_worker_dies,
+    steps_with_fixed_candidates,
     steps_with_no_recompilation,
     training_command,
     wait_until,
@@ -123,27 +124,30 @@ def test_the_successors_resume_on_two_processes_to_what_one_gives(flags, trained
     assert_same(tmp_path / "on two", alone)
 
 
-@pytest.mark.parametrize(
-    ("changes", "largest_norm_error"),
-    [
-        ({"drafter": "dspark", "compile": True}, 0.03),
-        ({"drafter": "dflash2", "fsdp": True}, 0.03),
-        # Rounding can change LiLiCorr's candidates at a near-tie, and so one step's gradient.
-        ({"drafter": "lilicorr", "fsdp": True}, 0.25),
-    ],
-)
-def test_a_gpu_nodes_path_in_bfloat16_on_two_processes_is_near_one_in_float32(store, changes, largest_norm_error):
-    def figures(**own):
-        settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes | own)
-        return launch(settings, lambda: 3, partial(steps_with_no_recompilation, settings))
+GPU_PATHS = [
+    {"drafter": "dspark", "compile": True},
+    {"drafter": "dflash2", "fsdp": True},
+    {"drafter": "lilicorr", "fsdp": True},
+]
 
-    ours = figures(workers=2, precision="bfloat16")
-    expected = figures(compile=False)
-    assert ours[:3] == pytest.approx(expected[:3], rel=0.03)  # the losses
 
-    norm_errors = sorted(abs(norm / exact - 1) for norm, exact in zip(ours[3:], expected[3:], strict=True))
-    assert norm_errors[1] < 0.03
-    assert norm_errors[2] < largest_norm_error
+def losses_and_norms(store, work, **changes):
+    settings = resolved(store, optimizer="muon", rows_per_step=3, device="cpu", **changes)
+    return launch(settings, lambda: 3, partial(work, settings))
+
+
+@pytest.mark.parametrize("changes", GPU_PATHS)
+def test_a_gpu_nodes_path_on_two_processes_equals_one_in_float32(store, changes):
+    ours = losses_and_norms(store, steps_with_no_recompilation, workers=2, **changes)
+    expected = losses_and_norms(store, steps_with_no_recompilation, drafter=changes["drafter"])
+    assert ours == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("changes", GPU_PATHS)
+def test_that_path_in_bfloat16_is_near_float32(store, changes):
+    work = steps_with_fixed_candidates if changes["drafter"] == "lilicorr" else steps_with_no_recompilation
+    ours = losses_and_norms(store, work, workers=2, precision="bfloat16", **changes)
+    assert ours == pytest.approx(losses_and_norms(store, work, drafter=changes["drafter"]), rel=0.03)
 
 
 @pytest.mark.parametrize("mode", [{"compile": True}, {"fsdp": True}], ids=["weights kept", "weights freed"])

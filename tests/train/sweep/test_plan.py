@@ -2,8 +2,8 @@
 
 import pytest
 
+from dflash_shared.upgrade.runs import match_earlier_run
 from dflash_train.sweep.plan import plan, read_sweep
-from dflash_train.upgrade import match_earlier_run
 from support.helpers import SMALL_DRAFTER, train
 
 NEWER_SETTINGS = ("convolutions", "strict_selector")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.storage.local import sole_writer
+from dflash_shared.storage.lease import sole_writer
 from dflash_train.sweep.runner import device_shares
 from support.helpers import arguments, extract, make_target, snapshot, token_rows, train, write_rows
 from support.processes import training_command, wait_until

@@ -42,7 +42,7 @@ print(json.dumps([train.json("eval", "us/drafter", store=store), train.refusal("
 @torch.no_grad()
 def logits(drafter, store):
     document = store.read("val", 0, drafter.config.layers)
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     return head(drafter(document.hidden, make_blocks([document], [torch.tensor([ANCHOR])], 4), embedding))[0]
 
 
@@ -81,7 +81,7 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
     theirs = shaken(DFlashDraftModel(layer_config(sliding, **own)))
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
     document = store.read("val", 0, [0, 4])
-    embedding, head = store.embedding_and_head(CPU, torch.float32)
+    embedding, head = store.embedding_and_lm_head(CPU, torch.float32)
     sees = torch.ones(1, 1, 4, ANCHOR + 4).bool()
     hidden = theirs(
         position_ids=torch.arange(ANCHOR + 4)[None],

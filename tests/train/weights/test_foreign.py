@@ -64,7 +64,7 @@ def outputs(folder, store, embedding_scale):
     """One block's outputs in our model, and in PyPI dflash's with this scale of the embedding."""
     ours = adapted_to_store(load_drafter(folder), store, "it")
     document = store.read("val", 0, ours.config.layers)
-    embedding, _ = store.embedding_and_head(CPU, torch.float32)
+    embedding, _ = store.embedding_and_lm_head(CPU, torch.float32)
     theirs = load_outside(folder)(
         position_ids=torch.arange(ANCHOR + 4)[None],
         noise_embedding=embedding.weight[torch.tensor([[document.tokens[ANCHOR], 3, 3, 3]])] * embedding_scale,
@@ -209,7 +209,7 @@ def test_torchspecs_names_and_depth_are_read(learned, own_answers, store_flags, 
 def test_a_drafters_own_table_is_the_one_that_is_scored(table, learned, own_answers, tmp_path):
     """Each drafter here computes the function of the export, but only with its own table."""
     config, weights = exported(learned, tmp_path / "e")
-    embedding, head = own_answers.embedding_and_head(CPU, torch.bfloat16)
+    embedding, head = own_answers.embedding_and_lm_head(CPU, torch.bfloat16)
     if table == "embed_tokens.weight":  # the mask token's row moves to a new last row
         mask = config["dflash_config"]["mask_token_id"]
         weights[table] = torch.cat([embedding.weight, embedding.weight[mask][None]])
@@ -233,7 +233,7 @@ def test_a_drafters_own_table_is_the_one_that_is_scored(table, learned, own_answ
 
 def test_copies_of_the_targets_tables_prove_the_target_and_draw_no_warning(learned, own_answers, tmp_path):
     config, weights = exported(learned, tmp_path / "e")
-    embedding, head = own_answers.embedding_and_head(CPU, torch.float32)
+    embedding, head = own_answers.embedding_and_lm_head(CPU, torch.float32)
     weights |= {"embed_tokens.weight": embedding.weight[:260], "lm_head.weight": head.weight[:260]}
     theirs = saved(tmp_path / "theirs", config | {"vocab_size": 260}, weights)
     result = train.json("eval", theirs, store=own_answers.path)

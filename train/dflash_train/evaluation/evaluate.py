@@ -71,7 +71,7 @@ def score_drafter(
         budgets = settings.budgets if is_main else ()
         shorter = range(1, drafted) if is_main and settings.costs else ()
         with enough_memory("choose another --device"), progress("eval", len(documents), "documents") as advance:
-            embedding, lm_head = store.embedding_and_head(device, compute_dtype(device, settings.precision))
+            embedding, lm_head = store.embedding_and_lm_head(device, compute_dtype(device, settings.precision))
             embedding, lm_head = _as_served(embedding, lm_head, saved, tables)
             drafter.to(device)
             with naming_drafter(path):

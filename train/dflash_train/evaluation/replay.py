@@ -25,7 +25,7 @@ from dflash_train.drafter.finite import is_finite
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.matching import answer_spans, match_document
 from dflash_train.evaluation.scores import TOP_K, DocumentScore
-from dflash_train.run.history import History
+from dflash_train.run.folder import History
 
 _SHORTEST_CONTEXT_GROUP = 256
 Item = TypeVar("Item")

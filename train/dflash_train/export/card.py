@@ -17,15 +17,14 @@ import jinja2
 import tomli_w
 
 from dflash_shared.engines import RELEASES, Family
-from dflash_shared.storage.local import write_atomically
+from dflash_shared.storage.location import write_atomically
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.speed_up import Costs
 from dflash_train.export.engines import COUNT_FLAGS, ENGINES, DraftVocab, drafting_flags, why_engine_refuses
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, SCORE
-from dflash_train.run.folder import RunInfo
-from dflash_train.run.history import Stage
+from dflash_train.run.folder import RunInfo, Stage
 
 CARD = "README.md"
 _PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names

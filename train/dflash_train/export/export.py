@@ -17,8 +17,9 @@ from torch import Tensor
 
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, published_keys
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.storage.local import PARTIAL, is_vacant, restrict
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.lease import is_vacant
+from dflash_shared.storage.location import PARTIAL, Location
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.storage.sealed import to_json
@@ -65,7 +66,7 @@ def export(run: str, settings: ExportSettings, *, check_engines: bool = True) ->
     config |= {STAGES_KEY: [stage.model_dump() for stage in stages], DESCRIBES_DATA_KEY: settings.describe_data}
     if vocab:
         tokens = choose_tokens(vocab.size, stores, info)
-        _, lm_head = stores[0].embedding_and_head(torch.device("cpu"), torch.bfloat16)
+        _, lm_head = stores[0].embedding_and_lm_head(torch.device("cpu"), torch.bfloat16)
         add_draft_vocab(config, weights, lm_head.weight[tokens], tokens)
         if vocab.named_as_dspark:
             config["architectures"] = [DRAFTERS["dspark"].kind.architecture]

@@ -13,6 +13,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import open_store
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.runs import upgraded_scores
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
@@ -20,7 +21,6 @@ from dflash_train.evaluation.speed_up import Costs, Shape
 from dflash_train.run.folder import VALIDATION_FILE, find_store, read_metrics, run_at
 from dflash_train.settings import CompareSettings, EvalSettings
 from dflash_train.sweep.folder import described, read_info, read_record, read_scores
-from dflash_train.upgrade import upgraded_scores
 
 
 @dataclass

@@ -21,13 +21,13 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import aligned, note, printable
-from dflash_train.data.noise import noise_level, noise_ramp_steps
 from dflash_train.evaluation.scores import Estimate, by_position
 from dflash_train.evaluation.speed_up import assumptions, read_costs
 from dflash_train.report import compare
 from dflash_train.report.compare import Line, Table
 from dflash_train.report.gather import RunRecord, Study, gather, replayed_study
 from dflash_train.run.folder import recorded_settings, run_at
+from dflash_train.schedules import noise_level, noise_ramp_steps
 from dflash_train.settings import CompareSettings
 from dflash_train.sweep.folder import read_info
 

@@ -23,14 +23,13 @@ from pydantic import BaseModel, Field
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, read_toml, require_version
-from dflash_shared.storage.local import is_remote, write_atomically
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.location import Location, is_remote, write_atomically
 from dflash_shared.storage.sealed import from_json, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.store.records import checksum
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import upgraded_metrics, upgraded_run
+from dflash_shared.upgrade.runs import upgraded_metrics, upgraded_run
 from dflash_train.data.selection import Selection
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.settings import Continuation, ResolvedSettings

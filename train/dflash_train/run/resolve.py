@@ -254,7 +254,7 @@ def _mask_token(asked: TrainSettings, counts: Tensor, store: Store) -> int:
         # Compare with the commonest tokens, whose embeddings were surely trained. A large embedding takes gigabytes,
         # so all of it is read only if the first choice fails.
         wanted = [token, *counts.argsort(descending=True, stable=True)[:5].tolist()]
-        embeddings = torch.cat([part.rows("target", ["embedding"], each, 1)["embedding"] for each in wanted])
+        embeddings = torch.cat([part.read_range("target", ["embedding"], each, 1)["embedding"] for each in wanted])
         norms = embeddings.float().norm(dim=1)
         least_norm = 0.05 * norms[1:].median()
         if norms[0] <= least_norm and asked.mask_token_id is None:

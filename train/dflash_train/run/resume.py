@@ -18,7 +18,8 @@ from pathlib import Path
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
-from dflash_shared.storage.local import PARTIAL, is_remote, is_vacant
+from dflash_shared.storage.lease import is_vacant
+from dflash_shared.storage.location import PARTIAL, is_remote
 from dflash_train.run import checkpoints
 from dflash_train.run.checkpoints import BRANCH_POINT, record_of, steps_of
 from dflash_train.run.folder import RunInfo, run_at

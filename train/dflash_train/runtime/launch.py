@@ -15,7 +15,7 @@ import torch.distributed as dist
 from dflash_shared.errors import DFlashError
 from dflash_shared.launch import ElasticWorkers, join_workers
 from dflash_shared.processes import launched_rank, require_one_launcher
-from dflash_shared.storage.local import is_remote
+from dflash_shared.storage.location import is_remote
 from dflash_shared.timeouts import SLOW
 from dflash_train.runtime.placement import take_device, worker_count
 from dflash_train.runtime.ranks import CHECK_NETWORK, Ranks, one_line

@@ -27,7 +27,7 @@ from packaging.version import Version
 
 from dflash_shared.engines import RELEASES, counter_totals
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.storage.local import is_remote
+from dflash_shared.storage.location import is_remote
 from dflash_shared.store.layout import TargetInfo
 from dflash_train.export.engines import drafting_flags
 from dflash_train.serving.model_files import require_gguf

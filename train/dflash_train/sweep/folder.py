@@ -14,9 +14,9 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version, shown
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import sealed, unsealed
+from dflash_shared.upgrade.runs import upgraded_scores
 from dflash_train.evaluation.scores import Scores
 from dflash_train.evaluation.speed_up import Costs
-from dflash_train.upgrade import upgraded_scores
 
 SWEEP_FILE = "sweep.json"
 Record = TypeVar("Record", bound=BaseModel)

@@ -25,9 +25,10 @@ from pydantic import Field
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import Settings, read_toml
-from dflash_shared.storage.local import is_remote
+from dflash_shared.storage.location import is_remote
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.runs import earlier_sweep_runs, match_earlier_run, warn_of_earlier_runs
 from dflash_train.data.selection import open_stores
 from dflash_train.evaluation.evaluate import replayed_documents, require_can_draft
 from dflash_train.evaluation.speed_up import read_costs
@@ -39,7 +40,6 @@ from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo, des
 from dflash_train.sweep.job import Job
 from dflash_train.training.metrics import require_trackers
 from dflash_train.training.opening import Origin
-from dflash_train.upgrade import earlier_sweep_runs, match_earlier_run, warn_of_earlier_runs
 from dflash_train.weights.loading import require_same_shape
 
 Values = dict[str, Any]  # settings by name, as the file gives them

@@ -16,17 +16,17 @@ import torch
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import Task, how_it_ended, launched_rank
-from dflash_shared.storage.local import is_vacant, restrict
+from dflash_shared.storage.lease import is_vacant
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note, printable, progress
 from dflash_train.run.folder import read_metrics
 from dflash_train.runtime.placement import ANY_GPU
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.sweep.file import read_sweep
 from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores, write_record
 from dflash_train.sweep.job import Job, run_job
-from dflash_train.sweep.plan import plan
+from dflash_train.sweep.plan import plan, read_sweep
 
 DeviceShare = dict[str, str]  # the environment variables that confine a process to its threads and GPUs
 _PROGRESS_LINE = re.compile(r"train: ([\d,]+)/")  # which a run prints with the step that it has reached

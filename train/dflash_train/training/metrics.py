@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from dflash_shared.errors import DFlashError, accessing, reason
-from dflash_shared.storage.local import sync, write_atomically
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.location import Location, sync, write_atomically
 from dflash_shared.storage.sealed import to_json
 from dflash_train.data.batches import Fetched, SequenceOrder, sequences_before
 from dflash_train.run.checkpoints import METRICS_LINE

@@ -15,13 +15,14 @@ from typing import Any
 from dflash_shared.drafter_files import RUN_FILE, drafter_files
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same, shown
-from dflash_shared.storage.local import is_remote, restrict, sole_writer, write_atomically
-from dflash_shared.storage.location import Location
+from dflash_shared.storage.lease import sole_writer
+from dflash_shared.storage.location import Location, is_remote, write_atomically
+from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import Publish, for_reading, for_writing
 from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store, manifest_files
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import KEPT_ON_RESUME, upgrade_checkpoints
+from dflash_shared.upgrade.runs import KEPT_ON_RESUME, upgrade_checkpoints
 from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import Constraints, Selection, pinned_to
 from dflash_train.data.vocabulary import sample_size

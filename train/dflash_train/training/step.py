@@ -128,7 +128,7 @@ class Trainer:
         self.dtype = compute_dtype(device, settings.precision)
         self.skipped = 0  # steps since the last that was taken
 
-        self.embedding, target_head = store.embedding_and_head(device, self.dtype)
+        self.embedding, target_head = store.embedding_and_lm_head(device, self.dtype)
         self.drafter = _initial_drafter(store, settings, self.embedding, start).to(device)
         if settings.precision == "float8":
             convert_to_float8(self.drafter, emulate=device.type == "cpu")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.storage.local import write_atomically
+from dflash_shared.storage.location import write_atomically
 from dflash_shared.storage.s3_mirror import Publish
 from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store, open_planned, open_store, use_cache

@@ -27,8 +27,7 @@ from dflash_train.drafter.finite import finite_output, naming_drafter, require_f
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.run.checkpoints import MODEL, chosen_step, folder_of, is_not_optimizer, read_tensors
-from dflash_train.run.folder import RunInfo, read_run
-from dflash_train.run.history import History, Stage, read_history
+from dflash_train.run.folder import History, RunInfo, Stage, read_history, read_run
 from dflash_train.weights import published
 from dflash_train.weights.published import EXPORT_VERSION, STAGES_KEY, VERSION_KEY, for_smaller_embedding
 
@@ -207,7 +206,7 @@ def own_tables(saved: SavedDrafter, store: Store) -> dict[str, Tensor]:
     """Return the drafter's embedding and LM head, if it has them and they are not just copies of the target's."""
     if not saved.tables or not store.manifest.target.fingerprint:
         return {}
-    embedding, lm_head = store.embedding_and_head(torch.device("cpu"), torch.bfloat16)
+    embedding, lm_head = store.embedding_and_lm_head(torch.device("cpu"), torch.bfloat16)
     if saved.vocabulary is not None:
         lm_head = lm_head.restricted_to(saved.vocabulary)
     stored = {EMBEDDING: embedding.weight, LM_HEAD: lm_head.weight}
