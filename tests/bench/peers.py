@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Qwen3Config
 
 from dflash_train.run.resolve import drafter_config
-from dflash_train.runtime.precision import autocast, compute_dtype
+from dflash_train.runtime.devices import autocast, compute_dtype
 from dflash_train.weights.published import to_published
 
 

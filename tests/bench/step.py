@@ -35,7 +35,7 @@ from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches, prefetch
 from dflash_train.drafter.kinds import sequence_flops
 from dflash_train.run.resolve import drafter_config, resolve
-from dflash_train.runtime.precision import compute_dtype
+from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
 from dflash_train.training.estimate import measured_flops, peak_memory
 from dflash_train.training.step import Trainer

@@ -7,7 +7,7 @@ from support.helpers import ROOT
 
 
 @pytest.fixture
-def no_account(monkeypatch):
+def no_estimate(monkeypatch):
     """Skip the cost estimate that a run prints at its start. Its trace outlasts a short run, and changes no result."""
     monkeypatch.setattr("dflash_train.training.train.check_estimate", lambda *_: None)
 

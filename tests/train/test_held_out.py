@@ -16,7 +16,7 @@ from dflash_train.data.selection import Selection
 from dflash_train.settings import TrainSettings
 from support.helpers import SMALL_DRAFTER, extract, read_lines, results, token_rows, train, write_rows
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 QUICK = SMALL_DRAFTER | {"steps": 2}
 PROMPT = 4  # tokens; the first prompt names the conversation
 BYTES = sorted(ByteLevel.alphabet())

@@ -17,7 +17,7 @@ from support.helpers import SMALL_DRAFTER, chat, extract, load_target, make_targ
 from support.live import compare_with_replay, load_outside
 from support.outside_models import assert_same_gradients, shaken
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 CPU = torch.device("cpu")
 SLIDING = {"sliding_layers": 1, "sliding_window": 6}

@@ -30,7 +30,7 @@ def train(*, config: Name | None = None, **settings: Any) -> Path | str:
     checked = _checked(TrainSettings, settings, config)
     outcome = _train(checked, in_child=True)
     if outcome and outcome.signal:
-        raise KeyboardInterrupt(f"stopped, with step {outcome.step:,} saved; the same call again continues")
+        raise KeyboardInterrupt(f"stopped, with step {outcome.step:,} saved; repeat the call to resume")
     return checked.out
 
 

@@ -27,7 +27,7 @@ from support.helpers import (
     write_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from dflash_train.weights.loading import load_drafter
 from support.helpers import SMALL_DRAFTER, resolved, train
 from support.outside_models import assert_same_gradients, called, shaken, speculator
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 CPU = torch.device("cpu")
 VARIANTS = {

@@ -22,7 +22,7 @@ from dflash_train.weights.published import for_smaller_embedding
 from support.helpers import SMALL_DRAFTER, WIDTH, resolved, results, train
 from support.outside_models import shaken
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 CPU = torch.device("cpu")
 K = 8

@@ -11,7 +11,7 @@ from dflash_train.api import load_drafter
 from dflash_train.drafter.layers import rotation
 from support.helpers import SMALL_DRAFTER, train
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.mark.parametrize(

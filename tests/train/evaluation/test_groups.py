@@ -6,7 +6,7 @@ import pytest
 from dflash_train.evaluation import replay
 from support.helpers import SMALL_DRAFTER, extract, read_lines, train, write_rows
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture(scope="module")

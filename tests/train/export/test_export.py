@@ -20,7 +20,7 @@ from dflash_train.settings import TrainSettings
 from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, make_target, train
 from support.live import assisted_passes
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 # Both engines pass over a missing weight in silence, and SGLang over an unknown one too.
 LAYER = ["input_layernorm", "post_attention_layernorm", "self_attn.q_norm", "self_attn.k_norm"]

@@ -15,7 +15,7 @@ from dflash_train.run.folder import read_run
 from dflash_train.weights.published import DESCRIBES_DATA_KEY
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 SERVABLE = SMALL_DRAFTER | {"head_dim": 32, "steps": 1}
 
 

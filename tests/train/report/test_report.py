@@ -117,7 +117,7 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_noise_chart_shows_the_schedule_whatever_is_logged(store, tmp_path, no_account):
+def test_the_noise_chart_shows_the_schedule_whatever_is_logged(store, tmp_path, no_estimate):
     def noise_chart(run):
         (chart,) = [chart for chart in charts(gather(Location(run)), []) if chart.title.startswith("Noise")]
         return chart

@@ -13,7 +13,7 @@ from dflash_shared.errors import AccessError
 from dflash_train.run import checkpoints
 from support.helpers import ROOT, SMALL_DRAFTER, snapshot, train
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture

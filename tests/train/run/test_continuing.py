@@ -19,7 +19,7 @@ from support.helpers import (
     write_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 RECORDS = {"log_every": 1, "checkpoint_every": 5, "keep_checkpoints": 9, "eval_every": 0}
 
 

@@ -12,7 +12,7 @@ from support.helpers import ROOT, SMALL_DRAFTER, read_lines, results, train
 
 
 @pytest.mark.parametrize(("optimizer", "kind"), [("adamw", "dflash"), *(("muon", kind) for kind in DRAFTERS)])
-def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_path, monkeypatch, no_account):
+def test_the_same_command_resumes_to_the_same_bits(store, optimizer, kind, tmp_path, monkeypatch, no_estimate):
     flags = SMALL_DRAFTER | {"store": store.path, "device": "cpu", "drafter": kind, "optimizer": optimizer}
     flags |= {"steps": 7, "checkpoint_every": 3, "log_every": 2, "eval_documents": 2}
     train("run", out=tmp_path / "whole", **flags)
@@ -50,7 +50,7 @@ def test_a_resume_keeps_a_setting_whose_default_has_changed_and_no_other(store, 
     assert results(tmp_path) == unbroken
 
 
-def test_a_run_whose_release_selected_other_documents_keeps_its_steps_at_every_resume(store, tmp_path, no_account):
+def test_a_run_whose_release_selected_other_documents_keeps_its_steps_at_every_resume(store, tmp_path, no_estimate):
     flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "checkpoint_every": 1, "eval_every": 0}
     train("run", steps=2, **flags)
     run = unsealed((tmp_path / "run.json").read_bytes())

@@ -17,7 +17,7 @@ from dflash_train.training import train as training
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, read_lines, results, train
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture

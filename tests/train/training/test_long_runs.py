@@ -20,7 +20,7 @@ from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, arguments, read_lines, resolved, results, snapshot, train
 from support.processes import training_command
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture(scope="module")

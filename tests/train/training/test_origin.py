@@ -23,7 +23,7 @@ from support.helpers import SMALL_DRAFTER, extract, make_target, results, train
 from support.mocks import serving
 from support.outside_models import called, layer_config, shaken, speculator
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 CPU = torch.device("cpu")
 ANCHOR = 9

@@ -7,7 +7,7 @@ from dflash_train.settings import TrainSettings
 from dflash_train.training.train import train
 from support.helpers import SMALL_DRAFTER, extract, token_rows, write_rows
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 def trained(**settings):

@@ -24,7 +24,7 @@ from support.s3 import BUCKET, DROP, FaultyProxy, Server
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's `weed`"),
-    pytest.mark.usefixtures("no_account"),
+    pytest.mark.usefixtures("no_estimate"),
 ]
 TIMEOUT = 120  # seconds after which a test gives up
 

@@ -18,7 +18,7 @@ from support.faults import train_until_killed_in_validation
 from support.helpers import SMALL_DRAFTER, read_lines, results, snapshot, train
 from support.processes import exit_status
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def flags(store):
 
 
 @pytest.fixture
-def whole(flags, tmp_path, no_account):
+def whole(flags, tmp_path, no_estimate):
     train("run", out=tmp_path / "whole", **flags)
     return tmp_path / "whole"
 

@@ -19,7 +19,7 @@ from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, m
 from support.live import compare_with_replay, load_outside
 from support.outside_models import layer_config, shaken, speculator
 
-pytestmark = pytest.mark.usefixtures("no_account")
+pytestmark = pytest.mark.usefixtures("no_estimate")
 
 CPU = torch.device("cpu")
 ANCHOR = 9

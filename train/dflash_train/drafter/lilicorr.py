@@ -24,7 +24,7 @@ from dflash_train.drafter.layers import ConvolvedLayer, Layer, Norm
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice, LossInputs
 from dflash_train.loss.distances import Slots
 from dflash_train.loss.losses import SlotLosses
-from dflash_train.runtime.precision import autocast
+from dflash_train.runtime.devices import autocast
 
 _RERANKER_WEIGHT = 0.25  # of its cross-entropy and of its penalty, beside the drafter's own loss; as published
 _FEATURES = 5  # numbers that describe a candidate's standing in its slot

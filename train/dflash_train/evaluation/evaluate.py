@@ -20,7 +20,7 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.replay import Replayed, replay, replayable, with_trained_on
 from dflash_train.evaluation.scores import DocumentScore, count_trained_on, summarise
 from dflash_train.evaluation.speed_up import Costs, Shape, assumptions, predictions, read_costs
-from dflash_train.runtime.precision import compute_dtype
+from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import EvalSettings, ReplaySettings
 from dflash_train.weights import loading
 from dflash_train.weights.loading import EMBEDDING, LM_HEAD, Reading, SavedDrafter

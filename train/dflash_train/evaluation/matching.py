@@ -19,7 +19,7 @@ from dflash_train.data.blocks import Blocks, DocumentExtent, anchor_candidates, 
 from dflash_train.drafter.attention import cached_attention
 from dflash_train.drafter.finite import finite_output
 from dflash_train.drafter.model import BlockOutputs, Drafter, Drafting, Lattice
-from dflash_train.runtime.precision import autocast
+from dflash_train.runtime.devices import autocast
 
 # Slots in a chunk. A GPU needs about 256 blocks to keep busy on one slot's logits.
 _GPU_CHUNK_SLOTS = 4096

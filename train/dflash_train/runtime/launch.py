@@ -17,7 +17,7 @@ from dflash_shared.launch import ElasticWorkers, join_workers
 from dflash_shared.processes import launched_rank, require_one_launcher
 from dflash_shared.storage.location import is_remote
 from dflash_shared.timeouts import SLOW
-from dflash_train.runtime.placement import take_device, worker_count
+from dflash_train.runtime.devices import take_device, worker_count
 from dflash_train.runtime.ranks import CHECK_NETWORK, Ranks, one_line
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings

@@ -157,10 +157,10 @@ def local_shard(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def placed_like(tensor: Tensor, model: Any) -> Tensor:
-    """Shard `tensor` as the tensor `model` is sharded. Nothing is sent, so every rank must pass the same values."""
-    if not is_sharded(model):
+def placed_like(tensor: Tensor, other: Any) -> Tensor:
+    """Shard `tensor` in the same way as `other`. Nothing is sent, so every rank must pass the same values."""
+    if not is_sharded(other):
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(tensor, other.device_mesh, other.placements, src_data_rank=None)

@@ -44,7 +44,7 @@ from dflash_train.loss.losses import HeadLoss
 from dflash_train.optim.muon import orthogonalising_flops
 from dflash_train.optim.optimizers import matrix_names
 from dflash_train.run.resolve import drafter_config
-from dflash_train.runtime.precision import compute_dtype
+from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, ResolvedSettings, TrainSettings
 from dflash_train.training.step import ForwardPass, compiles, uses_flex_attention
 

@@ -27,7 +27,7 @@ from dflash_train.loss.distances import Objective, Slots
 from dflash_train.loss.losses import HeadLoss, slot_weights
 from dflash_train.optim.optimizers import Optimizer
 from dflash_train.run.resolve import drafter_config
-from dflash_train.runtime.precision import autocast, compute_dtype
+from dflash_train.runtime.devices import autocast, compute_dtype
 from dflash_train.runtime.ranks import ALONE, Ranks, full_tensor, local_shard, placed_like
 from dflash_train.schedules import learning_rate
 from dflash_train.settings import ResolvedSettings

@@ -31,8 +31,8 @@ from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, LOSS, SCORE, best_
 from dflash_train.run.continuing import with_earlier_stores
 from dflash_train.run.folder import VALIDATION_FILE
 from dflash_train.run.resolve import defaults_for
+from dflash_train.runtime.devices import planned_device, worker_count
 from dflash_train.runtime.launch import launch
-from dflash_train.runtime.placement import planned_device, worker_count
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.schedules import is_checkpoint_step

@@ -1,4 +1,4 @@
-"""How many ranks a run has on this machine, and which device each of them takes."""
+"""How many ranks a run has on this machine, the device that each of them takes, and the dtype of its matmuls."""
 
 import math
 import re
@@ -24,10 +24,10 @@ def worker_count(settings: TrainSettings, rows_per_step: Callable[[], int]) -> i
     if settings.fsdp:
         return gpus  # every further GPU lowers the memory that each one needs
 
-    # A step lasts as many rounds as its busiest rank has rows. Take the fewest ranks that need no extra round.
+    # A step lasts as many microbatches as its busiest rank has. Take the fewest ranks that need no extra one.
     rows = rows_per_step()
-    rounds = math.ceil(rows / gpus)
-    workers = math.ceil(rows / rounds)
+    microbatches = math.ceil(rows / gpus)
+    workers = math.ceil(rows / microbatches)
     if workers < gpus:
         note(f"using {workers} of {gpus} GPUs; a --rows-per-step that is a multiple of {gpus} uses all")
     return workers
@@ -67,3 +67,26 @@ def _require_room_for_several(settings: TrainSettings, device: torch.device) -> 
     has_a_gpu_each = device.type == "cuda" and settings.device in ANY_GPU
     if device.type != "cpu" and not has_a_gpu_each:
         raise DFlashError(f"several processes cannot share --device {settings.device}; use cpu, or cuda for a GPU each")
+
+
+def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
+    """Return the dtype that --precision means on this device. With float8, it is that of all other matmuls.
+
+    The default is bfloat16 on a GPU and float32 elsewhere. Weights are always float32.
+    """
+    if precision == "float8":
+        return torch.bfloat16
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type != "cuda":
+        return torch.float32
+    if not torch.cuda.is_available():  # a dry run that plans for a GPU elsewhere
+        return torch.bfloat16
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """Return a context in which matmuls run in `dtype`. For float32 it turns autocast off."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
