@@ -5,7 +5,8 @@
     diff before.txt after.txt
 
 It makes a store with each codec, then trains, evaluates and exports each kind of drafter with one seed.
-It calls the two commands and nothing else of ours, so it runs on any release. FOLDER must be new.
+It calls the two commands and nothing else of ours, so it runs on any release. A run records its store's path, so give
+the same FOLDER both times, and delete it in between.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def main():
 
     torch.set_num_threads(1)  # their number changes rounding
     options.work.mkdir(parents=True)
-    os.chdir(options.work)  # a run records its store's path, which must not depend on the folder
+    os.chdir(options.work)
     write_everything(options.model, str(data), str(more))
 
     for file in sorted(each for each in Path().rglob("*") if each.is_file()):
