@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import IntList, JsonObject, Place, Settings, setting
+from dflash_shared.settings import DEFAULT_STALL_SECONDS, IntList, JsonObject, Place, Settings, setting
 
 CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
 EngineName = Literal["transformers", "vllm"]
@@ -206,7 +206,12 @@ class ExtractSettings(TargetSettings, _OneCoding):
     )
     gpus_per_worker: int | None = setting(None, _GPUS_PER_WORKER, "Compute", free=True, ge=1, le=256)
     stall_seconds: float = setting(
-        600.0, "Restart the workers if none finishes a batch for this many seconds.", "Compute", free=True, gt=0, le=1e6
+        DEFAULT_STALL_SECONDS,
+        "Timeout for one batch, after which a worker is ended. With S3 the default is 1800.",
+        "Compute",
+        free=True,
+        gt=0,
+        le=1e6,
     )
     batch_tokens: int | None = setting(
         None,

@@ -47,6 +47,7 @@ class Task:
     def __init__(self, work: Callable[[], Any], environment: Mapping[str, str]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="dflash-"))
         (self._folder / "work").write_bytes(pickle.dumps(work))
+        self._modified = 0
         variables = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
         assignments = [f"{name}={value}" for name, value in variables.items()]
         # Without -P, a file such as random.py in the working folder would be imported in place of Python's own.
@@ -79,6 +80,11 @@ class Task:
             file.unlink()
         return errors
 
+    def has_run_lately(self) -> bool:
+        """Say whether any child has run Python code since the last call, which one that is frozen has not."""
+        before, self._modified = self._modified, self._folder.stat().st_mtime_ns
+        return self._modified != before
+
     def terminate(self) -> None:
         """Send SIGTERM to the children, and SIGCONT, without which a suspended one would not act on it."""
         for child in self._children():
@@ -103,7 +109,7 @@ def run_task(folder: str, parent_pid: int) -> None:
     """Call a `Task`'s function and report to the parent. This is all that a child process runs."""
     global _task_folder
     _task_folder = Path(folder)
-    end_without(parent_pid)
+    exit_when_orphaned(parent_pid)
     try:
         work = pickle.loads((_task_folder / "work").read_bytes())
         result = work()
@@ -145,11 +151,14 @@ def _kill(processes: list[psutil.Process]) -> None:
                 process.kill()
 
 
-def end_without(parent_pid: int) -> None:
+def exit_when_orphaned(parent_pid: int) -> None:
     """End this process when its parent does, even by SIGKILL. An orphan would hold on to its GPU and its locks."""
 
     def watch() -> None:
         while os.getppid() == parent_pid:
+            if _task_folder:
+                with suppress(OSError):
+                    os.utime(_task_folder)  # for `has_run_lately`
             time.sleep(_POLL_SECONDS)
         if _task_folder:
             shutil.rmtree(_task_folder, ignore_errors=True)

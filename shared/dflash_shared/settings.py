@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from dflash_shared.errors import DFlashError, reason
 
+DEFAULT_STALL_SECONDS = 600.0
 CONFIG_VERSION = 1
 LARGEST_INTEGER = 2**63 - 1  # what torch, NumPy and TOML can hold
 

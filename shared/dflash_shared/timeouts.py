@@ -4,16 +4,21 @@ Both stages resume exactly, so a hang needs no more than a timeout and a restart
 
 1. A worker that waits for another gives up after torch's timeout: that of a collective, or of the key-value store.
 2. A worker that hangs with nobody waiting for it is ended by its own `Watchdog`.
-3. torch's elastic agent sees the failure, ends the other workers, and starts them all again (`launch.py`).
+3. torch's elastic agent sees the failure, ends the other workers, and starts them all again (`elastic.py`).
 """
 
 import math
+import os
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 from dflash_shared.processes import WorkerLost, end_now, repeating
+from dflash_shared.settings import DEFAULT_STALL_SECONDS
 from dflash_shared.storage import retry
+from dflash_shared.storage.location import is_remote
 
 SLOW = 6  # loading, compiling, saving and validating may take this many times --stall-seconds
+_S3_STALL_SECONDS = 1800.0
 _TICK_SECONDS = 0.1
 
 
@@ -44,6 +49,12 @@ class Watchdog:
         self._idle_seconds += _TICK_SECONDS
         if self._idle_seconds > self._seconds:
             end_now(self._error)
+
+
+def allowing_for_s3(stall_seconds: float, paths: Iterable[str | os.PathLike[str]]) -> float:
+    """Raise the default timeout if a path is on S3, so that the other workers outwait one worker's retries."""
+    is_default = stall_seconds == DEFAULT_STALL_SECONDS
+    return _S3_STALL_SECONDS if is_default and any(map(is_remote, paths)) else stall_seconds
 
 
 def stalled(names: str, doing: str, stall_seconds: float) -> WorkerLost:

@@ -10,11 +10,13 @@ from functools import partial
 import psutil
 import pytest
 
+from dflash_shared.elastic import MAX_RESTARTS, ElasticWorkers
 from dflash_shared.errors import DFlashError
-from dflash_shared.launch import MAX_RESTARTS, ElasticWorkers
 from dflash_shared.processes import Task, end_now, how_it_ended, launched_rank, require_one_launcher
 from dflash_shared.settings import require_version
-from support.processes import fail_in_the_first_attempts, start_a_sleeping_child
+from dflash_shared.storage.s3 import OUTAGE_SECONDS
+from dflash_shared.timeouts import allowing_for_s3
+from support.processes import die_at_sigterm, fail_in_the_first_attempts, return_and_never_exit, start_a_sleeping_child
 
 SLEEP = partial(time.sleep, 600)
 DIE = partial(signal.raise_signal, signal.SIGKILL)
@@ -95,7 +97,7 @@ def test_a_child_ends_when_its_parent_is_killed():
 def test_workers_are_restarted_together_and_the_one_that_died_is_named(capfd):
     handlers = [signal.getsignal(number) for number in signal.Signals]
     with ElasticWorkers(partial(fail_in_the_first_attempts, 2, DIE), count=2, threads=1) as workers:
-        assert workers.result() == "attempt 2"
+        assert workers.result(600) == "attempt 2"
     warnings = capfd.readouterr().err.splitlines()
     assert len(warnings) == 2
     assert all(line.startswith("warning: worker 1 (process") and "SIGKILL; restarting" in line for line in warnings)
@@ -112,8 +114,42 @@ def test_workers_are_restarted_together_and_the_one_that_died_is_named(capfd):
 def test_restarts_are_limited_and_a_users_error_gets_none(fault, restarts, told):
     with ElasticWorkers(partial(fail_in_the_first_attempts, 99, fault), count=2, threads=1) as workers:
         with pytest.raises(DFlashError, match=told):
-            workers.result()
+            workers.result(600)
         assert workers.restarts == restarts
+
+
+def test_a_stop_that_comes_before_the_workers_have_started_reaches_them():
+    workers = ElasticWorkers(SLEEP, count=2, threads=1)
+    workers.ask_to_stop()
+    with workers, pytest.raises(KeyboardInterrupt):
+        workers.result(600)
+
+
+def test_a_crash_after_a_stop_is_no_clean_interrupt(tmp_path):
+    with ElasticWorkers(partial(die_at_sigterm, tmp_path / "ready"), count=1, threads=1) as workers:
+        while not (tmp_path / "ready").exists():
+            time.sleep(0.01)
+        workers.ask_to_stop()
+        with pytest.raises(DFlashError, match="killed by SIGKILL"):
+            workers.result(600)
+
+
+@pytest.mark.slow
+def test_a_lone_frozen_worker_is_named_and_one_that_hangs_at_exit_has_succeeded(monkeypatch):
+    monkeypatch.setattr("dflash_shared.elastic.GRACE_SECONDS", 3)
+    frozen = ElasticWorkers(partial(signal.raise_signal, signal.SIGSTOP), count=1, threads=1)
+    with frozen, pytest.raises(DFlashError, match=r"^worker 0 \(process \d+ .* made no progress"):
+        frozen.result(1)
+    with ElasticWorkers(return_and_never_exit, count=1, threads=1) as workers:
+        assert workers.result(600) == "done"
+
+
+@pytest.mark.parametrize(
+    ("given", "paths", "expected"), [(600, ["a", "s3://b/c"], 1800), (600, ["a"], 600), (15, ["s3://b/c"], 15)]
+)
+def test_the_default_timeout_outlasts_the_retries_of_s3(given, paths, expected):
+    assert allowing_for_s3(given, paths) == expected
+    assert allowing_for_s3(600, ["s3://b/c"]) > OUTAGE_SECONDS
 
 
 def test_the_agent_listens_only_on_loopback_and_no_worker_outlives_it():

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -132,6 +133,17 @@ def fail_in_the_first_attempts(count, fault):
     if attempt < count:
         time.sleep(600)
     return f"attempt {attempt}" if os.environ["RANK"] == "0" else None
+
+
+def die_at_sigterm(ready):
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGKILL))
+    ready.touch()
+    time.sleep(600)
+
+
+def return_and_never_exit():
+    threading.Thread(target=time.sleep, args=[600]).start()
+    return "done"
 
 
 def thread_count():

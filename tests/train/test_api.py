@@ -37,7 +37,7 @@ def test_each_function_equals_its_command(run, store, tmp_path):
 
 
 def test_a_stall_raises_in_the_caller_after_its_restarts_and_the_same_call_resumes(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("dflash_shared.launch.MAX_RESTARTS", 1)
+    monkeypatch.setattr("dflash_shared.elastic.MAX_RESTARTS", 1)
     settings = SMALL_DRAFTER | {"store": store.path, "out": tmp_path, "steps": 4, "checkpoint_every": 1}
     with before_third_step(hang), pytest.raises(DFlashError, match=r"^worker 0 .* made no progress"):
         api.train(stall_seconds=3, **settings)

@@ -42,7 +42,7 @@ def learning_rate(step: int, settings: ResolvedSettings) -> float:
 
     It is 0 one step before the run and, unless constant, one step after it, so that no step of the run is wasted.
     """
-    begin = settings.continuation.rate_after_step
+    begin = settings.continuation.rate_after_step  # where this schedule starts: 0, unless the run continues another
     if step <= begin + warmup_steps(settings):
         return settings.lr * (step - begin) / warmup_steps(settings)
     last_stable_step = _last_stable_step(settings)

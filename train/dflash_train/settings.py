@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from dflash_shared.settings import IntList, Place, Settings, flag, parsed_json, setting, split_commas
+from dflash_shared.settings import (
+    DEFAULT_STALL_SECONDS,
+    IntList,
+    Place,
+    Settings,
+    flag,
+    parsed_json,
+    setting,
+    split_commas,
+)
 from dflash_shared.terminal import note
 
 # Every kind of drafter, by its name in `--drafter`. `drafter/kinds.py` imports these classes, and says how to add one.
@@ -188,8 +197,9 @@ class TrainSettings(Settings):
         free=True,
     )
     stall_seconds: float = setting(
-        600.0,
-        "Timeout for a training step. A worker that exceeds it is restarted from the last checkpoint.",
+        DEFAULT_STALL_SECONDS,
+        "Timeout for a hung worker. Several workers then restart from the last checkpoint; a single one exits. "
+        "With S3 the default is 1800.",
         "Devices",
         free=True,
         gt=0,
@@ -258,7 +268,7 @@ class TrainSettings(Settings):
     )
     rope_scaling: Yarn | None = setting(None, f"YaRN RoPE scaling, in JSON: `{_YARN_EXAMPLE}`.", "Drafter")
     mask_token_id: int | None = setting(
-        None, "Token id that fills a block's draft positions. Default: one that the store never uses.", "Drafter", ge=0
+        None, "Token id that fills a block's draft positions. Default: an unused or rare one.", "Drafter", ge=0
     )
     rank: int | None = setting(
         None,

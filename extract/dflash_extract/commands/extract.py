@@ -27,8 +27,8 @@ from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.queue import ShardQueue
 from dflash_extract.write.writer import missing_shards
 from dflash_shared.devices import enough_memory
+from dflash_shared.elastic import LOOPBACK, ElasticWorkers, join_workers, loopback_store
 from dflash_shared.errors import DFlashError
-from dflash_shared.launch import LOOPBACK, ElasticWorkers, join_workers, loopback_store
 from dflash_shared.processes import WorkerLost, end_now, launched_rank, repeating
 from dflash_shared.storage.lease import holder_of, under_lease
 from dflash_shared.store.layout import Shard

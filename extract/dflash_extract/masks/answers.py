@@ -162,7 +162,8 @@ class _AnswerFinder:
     """Renders the answers of one conversation, with two shortcuts.
 
     Rendering every answer's prompt takes time quadratic in the turns. So the last answer's text is searched for the
-    earlier ones, and a completion comes from a stub where that has proved to give the same. Any doubt ends a shortcut.
+    earlier ones, and an answer is rendered after a short dummy history (the *stub*) where that has proved to give
+    the same text. Any doubt ends a shortcut.
     """
 
     def __init__(self, messages: Sequence[Message], tools: Tools, template: Template, warn: Warn) -> None:

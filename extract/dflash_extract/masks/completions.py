@@ -50,7 +50,7 @@ class Completions:
         self.generation_prompt = self._stub_prompt.removeprefix(history)
 
         similar = CALL if has_calls else ANSWER
-        self._surplus_ending, self._missing_ending = _find_ending(template, similar)
+        self._suffix_to_strip, self._suffix_to_append = _find_ending(template, similar)
         self._closing = _closing(template, similar)
 
         def answered(**fields: Any) -> str:
@@ -164,12 +164,12 @@ class Completions:
 
         if answer.is_truncated:
             return self._without_ending(text, answer)
-        return text.removesuffix(self._surplus_ending).removesuffix(self._missing_ending) + self._missing_ending
+        return text.removesuffix(self._suffix_to_strip).removesuffix(self._suffix_to_append) + self._suffix_to_append
 
     def _without_ending(self, text: str, answer: Message) -> str:
         """End a truncated answer at its own last words, since the target never closed it."""
         if answer.calls:  # it stopped within its last call's arguments, or else just after its calls
-            text = text.removesuffix(self._surplus_ending)
+            text = text.removesuffix(self._suffix_to_strip)
             arguments = answer.calls[-1].arguments
             if isinstance(arguments, str) and arguments in text:
                 return _through(text, arguments)

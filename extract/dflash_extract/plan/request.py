@@ -115,7 +115,7 @@ class Destination:
             self.previous = Part(part, self.previous)
             self.earlier.append(self.previous)
 
-        self.is_vacant = manifest is None and is_empty(part)
+        self.is_vacant = manifest is None and is_empty(part)  # nothing was there before this command
         self.begun: Manifest | None = None  # its manifest, once it has been calibrated
         if manifest:
             self._resume(request, manifest)
@@ -123,6 +123,7 @@ class Destination:
             raise DFlashError(f"{part} exists and is not a store; choose a new or empty folder as --store")
 
         # A store keeps its codec's sizes, which may have been chosen before `convert` dropped layers.
+        # `first` is the manifest of the store's first part.
         self.first = self.earlier[0].manifest if self.earlier else self.begun
         if self.first:
             self.coding = Coding.of(self.first)

@@ -4,6 +4,8 @@
 2. **Calibrate** runs the target on a sample. It writes the statistics, the codec's tables, the embedding and LM head.
 3. **Shards** runs the target on everything. It writes the hidden states and the teacher, and commits each shard.
 
+A step's *commit record* lists its files and their checksums. The first two steps' files together are the *plan*.
+
 `--plan-only` stops after the first. Later steps read the tokens from the store, so a worker needs none of the user's
 files. A step that is committed only checks its files and restores the damaged ones, so starting, resuming and repairing
 are the same calls.
@@ -81,7 +83,7 @@ class Extraction:
         self.part_number = len(destination.earlier)
 
     def tokenise(self) -> Record:
-        """The first step. Return the record that lists its files."""
+        """The first step. Return the commit record that lists its files."""
         record = self._destination.record
         if record is None:
             return writer.commit_tokens(self._location, self._token_files(), tokenizer_hash(self._request.pretrained))
@@ -130,14 +132,14 @@ class Extraction:
                     for table in document_tables(documents):
                         yield from table_files(f"{split}/documents", table)
             elif records.committed(self._location):
-                yield from self._surviving_files(plan)
+                yield from self._files_after_lost_plan(plan)
             else:
                 size = fixed_bytes(plan.manifest) + data_bytes(plan.manifest, plan.documents)
                 writer.require_room(self._request.store, size)
                 yield layout.NODE, manifest_file(plan.manifest)
             yield from plan.files()
 
-    def _surviving_files(self, plan: Plan) -> Iterator[File]:
+    def _files_after_lost_plan(self, plan: Plan) -> Iterator[File]:
         """For a part that has shards and has lost its plan's record: check that `plan` fits, and yield what stays."""
         part, begun = self._location, self._destination.begun
         if begun and is_earlier(begun):

@@ -1,11 +1,10 @@
 """Turns one record into documents: token ids with a loss mask.
 
-the record holds                  its documents
-token ids and a mask              are those, as `generate` writes them. This is the recommended path.
-messages with a server's ids      use those ids, since text often tokenises differently from how it was generated.
-messages                          are adapted to the chat template, rendered and masked (`masks.answers`).
-a prompt and a completion         are the same, or else are joined if there is no template to apply.
-text                              supervise all of it, or only its answers if it is a chat (`masks.prerendered`).
+- Token ids and a mask, as `generate` writes them, are used as they are. This is the recommended path.
+- Messages with a server's token ids use those, since text often tokenises differently from how it was generated.
+- Other messages are adapted to the chat template, rendered and masked (`masks.answers`).
+- A prompt and a completion are treated as messages, or are joined if there is no template to apply.
+- Plain text is supervised in full, unless it is a rendered chat (`masks.prerendered`).
 """
 
 import hashlib
@@ -45,7 +44,7 @@ class Encoded:
     record: Record  # without its content, which a worker process need not send back
     documents: list[Tokens] = field(default_factory=list)
     source: str = ""  # its name
-    opening: bytes = b""  # a digest that is the same for all records of one conversation, if this is one
+    opening: bytes = b""  # a hash of the conversation's first messages, which all its records share
     sampling: dict[str, Any] | None = None  # how the answers were generated, if the record says
     warnings: set[str] = field(default_factory=set)  # about what was changed or not read
     fault: Unusable | None = None
@@ -117,8 +116,8 @@ class Encoder:
 
         # Answers with a server's ids come before any adapting, so that nothing which the template lacks costs one.
         messages = list(conversation.messages)
-        served = {}
-        for turn, message in enumerate(messages[: self._turns_in_reach(messages)]):
+        served = {}  # by turn, the answers that a server has tokenised
+        for turn, message in enumerate(messages[: self._turns_within_max_length(messages)]):
             answer = message.regenerated or message
             if _is_supervised(message) and answer.token_ids and (turn > 0 or answer.prompt_token_ids):
                 served[turn] = answer
@@ -134,7 +133,7 @@ class Encoder:
         if any(self._special.pattern.search(message.content) for message in messages):
             warn("a special token's text in a message, read as that token as an engine would")
         documents, turns = [], []
-        for turn, message in enumerate(messages[: self._turns_in_reach(messages)]):
+        for turn, message in enumerate(messages[: self._turns_within_max_length(messages)]):
             answer = adapt_message(message.regenerated, template, warn) if message.regenerated else message
             if turn == 0 or answer.role != "assistant" or not answer.supervised or not _has_content(answer):
                 continue
@@ -144,7 +143,7 @@ class Encoder:
                 turns.append(turn)
         return documents + self._tokenise(mark_answers(messages, turns, tools, template, warn)) + served_documents
 
-    def _turns_in_reach(self, messages: list[Message]) -> int:
+    def _turns_within_max_length(self, messages: list[Message]) -> int:
         """Count the messages through the first answer that lies far beyond `max_length`. No later one is rendered."""
         if len(messages) > 32:  # with fewer, counting words is not worth its time
             words = 0  # a word is at least one token, and so is a message's header

@@ -14,7 +14,7 @@ from dflash_extract.write.shards import ShardMaker
 from dflash_shared.processes import WorkerLost, worker_name
 from dflash_shared.store.layout import Shard
 from dflash_shared.store.part import Part
-from dflash_shared.timeouts import SLOW, Watchdog, stalled
+from dflash_shared.timeouts import SLOW, Watchdog, allowing_for_s3, stalled
 
 _POLL_SECONDS = 0.1
 
@@ -26,8 +26,8 @@ class ShardQueue:
         self._kv_store = kv_store
         self._shards = shards
         self._batch_tokens = settings.batch_tokens
-        self._stall_seconds = settings.stall_seconds
-        self._longest_batch_seconds = settings.stall_seconds
+        self._stall_seconds = allowing_for_s3(settings.stall_seconds, [settings.store])
+        self._longest_batch_seconds = self._stall_seconds
 
     def write_shards(self, rank: int, target: Runner, part: Part, show: Callable[[int], None] = lambda _: None) -> None:
         """Write shards until none is left to take. `show` gets the count of all workers' tokens after each batch."""

@@ -57,7 +57,7 @@ class PlannedShard:
                 loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))
             self.has_teacher[offsets[:-1][loss_mask[1:].numpy()]] = True
             owned.append(OwnTokens.from_offsets(offsets, shared))
-        self.trees = make_trees(owned)
+        self.trees = make_trees(owned)  # prefix trees, in which a shared prefix is computed once
 
     def name_of(self, offset: int) -> str:
         """Return the file and line of the document that stores this token."""

@@ -29,7 +29,7 @@ COMPLETE = "complete"
 PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
 
-Stamps = dict[str, list[Any]]  # each file's `stamp`, by its key
+Stamps = dict[str, list[Any]]  # each file's size and checksum, by its key
 Record = dict[str, Any]  # a record's body: its name under "record", its part's "id", and usually "files", its stamps
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from dflash_extract.commands import extract as command
 from dflash_extract.write.shards import ShardMaker
-from dflash_shared.launch import loopback_store
+from dflash_shared.elastic import loopback_store
 from support import worker_faults as faults
 from support.helpers import arguments, extract, make_target, snapshot, write_rows
 from support.processes import extraction_command, wait_until

@@ -56,7 +56,7 @@ def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss
     row = make_sequence([document], [anchors], settings)
     result = trainer.forward(1, row)
     ours = (result.loss * result.weight).sum() / len(
-        row.label_places
+        row.label_indices
     )  # it divides by the slots, and we by their weights
     expected = called(theirs, document, anchors, '{"ce": 0.1, "tv": 0.9}' if own else "kl_div", gamma=2.5)[1]
     assert ours.item() == pytest.approx(expected.item(), rel=1e-4)

@@ -179,6 +179,6 @@ def test_one_workers_error_stops_the_run_with_its_cause(flags, store, tmp_path):
 
 
 def test_the_worker_that_died_is_blamed_and_not_the_one_that_noticed(monkeypatch):
-    monkeypatch.setattr("dflash_shared.launch.MAX_RESTARTS", 0)
+    monkeypatch.setattr("dflash_shared.elastic.MAX_RESTARTS", 0)
     with pytest.raises(DFlashError, match=r"^(the connection to )?worker 1 \(.*\) was (lost|killed by SIGKILL)"):
         launch(TWO_WORKERS, lambda: 2, second_worker_dies)

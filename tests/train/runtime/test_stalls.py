@@ -53,10 +53,17 @@ def test_a_stuck_process_that_trains_alone_ends_itself(tmp_path):
 
 
 def test_nccls_message_is_kept_and_no_worker_is_blamed_for_an_error_that_all_have(monkeypatch):
-    monkeypatch.setattr("dflash_shared.launch.MAX_RESTARTS", 0)
+    monkeypatch.setattr("dflash_shared.elastic.MAX_RESTARTS", 0)
     with pytest.raises(DFlashError, match=r"^a collective failed .*NCCL_SOCKET_IFNAME") as raised:
         launch_steps("all", partial(stalling.nccl_fails, NO_INTERFACE), workers=2)
     assert NO_INTERFACE.replace("\n", " ") in str(raised.value)
+
+
+def test_nccls_lack_of_memory_blames_no_worker_and_causes_no_restart(capfd):
+    text = "NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"
+    with pytest.raises(DFlashError, match=r"^the device ran out of memory"):
+        launch_steps(1, partial(stalling.nccl_fails, text), workers=2)
+    assert "restarting" not in capfd.readouterr().err
 
 
 def test_a_wrong_interface_is_named_and_causes_no_restart(monkeypatch, capfd):

@@ -21,7 +21,7 @@ def most_varied_steps(batches):
         (row,) = batches(step)
         tokens[len(row.blocks.positions)] = step
         blocks[len(row.blocks.anchors)] = step
-        slots[len(row.label_places)] = step
+        slots[len(row.label_indices)] = step
     steps = {2, 3, 60}
     for step_by_size in (tokens, blocks, slots):
         sizes = sorted(step_by_size)

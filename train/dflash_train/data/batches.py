@@ -86,19 +86,19 @@ class SequenceOrder:
 
     def documents(self, number: int) -> list[int]:
         """The indices of the documents in a sequence. Sequences count from 0 through all epochs."""
-        epoch, place = self._locate(number)
+        epoch, position = self._locate(number)
         sequences, _ = self._epoch(epoch)
-        return sequences[place]
+        return sequences[position]
 
     def progress(self, sequences: int) -> tuple[float, int]:
         """The epochs and the tokens in that many sequences, at least one. A part of an epoch counts by its tokens."""
-        epoch, place = self._locate(sequences - 1)
+        epoch, position = self._locate(sequences - 1)
         _, cumulative_tokens = self._epoch(epoch)
-        in_epoch = int(cumulative_tokens[place])
+        in_epoch = int(cumulative_tokens[position])
         return epoch + in_epoch / int(cumulative_tokens[-1]), self._tokens_before[epoch] + in_epoch
 
     def _locate(self, number: int) -> tuple[int, int]:
-        """Return a sequence's epoch, and its place in that."""
+        """Return a sequence's epoch, and its position in that."""
         with self._lock:
             while number >= self._sequences_before[-1]:
                 self._count_next_epoch()
@@ -141,12 +141,12 @@ class PackedSequence:
     documents: list[Document]
     blocks: Blocks
     teacher: dict[str, Tensor]  # the stored arrays that the loss needs, each `[labels, ...]`
-    label_places: Tensor  # [labels]: where each label stands in the flattened `blocks.tokens`
+    label_indices: Tensor  # [labels]: where each label stands in the flattened `blocks.tokens`
     labels: Tensor  # [labels]
     # With `--train-vocab`: the sampled token ids. The labels and the teacher's ids are then indices into it.
     vocabulary: Tensor | None = None
     multiplicity: Tensor | None = None  # each sampled token's importance weight
-    is_real: bool = True  # false for a filler, which adds no gradient and only takes part in the collectives
+    is_real: bool = True  # false for a dummy, which adds no gradient and only takes part in the collectives
     flops: float = 0.0  # of its forward and backward passes
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedSequence":
@@ -175,8 +175,8 @@ def make_sequence(documents: list[Document], anchors: list[Tensor], settings: Re
     for name in teacher_arrays(settings):
         by_token = torch.cat([getattr(document, name) for document in documents])
         teacher[name] = by_token[blocks.teacher_indices]
-    label_places = blocks.labelled.flatten().nonzero()[:, 0]
-    return PackedSequence(documents, blocks, teacher, label_places, labels=blocks.tokens[blocks.labelled])
+    label_indices = blocks.labelled.flatten().nonzero()[:, 0]
+    return PackedSequence(documents, blocks, teacher, label_indices, labels=blocks.tokens[blocks.labelled])
 
 
 class Batches:
@@ -207,7 +207,9 @@ class Batches:
         # Sequences are dealt out round-robin. Every rank gets as many, since each one takes part in collectives.
         world_size = self._ranks.world_size
         per_rank = math.ceil(self._settings.rows_per_step / world_size)
-        sequences = [self.sequence(step, place) for place in range(self._ranks.rank, per_rank * world_size, world_size)]
+        sequences = [
+            self.sequence(step, position) for position in range(self._ranks.rank, per_rank * world_size, world_size)
+        ]
         stream = self._copy_stream
         if stream is None:
             return sequences
@@ -224,20 +226,20 @@ class Batches:
         stream.synchronize()
         return sequences
 
-    def sequence(self, step: int, place: int) -> PackedSequence:
-        """One of a step's sequences, on the host. A place beyond `--rows-per-step` gives the last one as a filler."""
+    def sequence(self, step: int, position: int) -> PackedSequence:
+        """One of a step's sequences, on the host. A position beyond `--rows-per-step` gives the last one as a dummy."""
         settings = self._settings
-        last_place = settings.rows_per_step - 1
-        indices = self.order.documents(sequences_before(step, settings) + min(place, last_place))
+        last_position = settings.rows_per_step - 1
+        indices = self.order.documents(sequences_before(step, settings) + min(position, last_position))
         documents = self.order.selection.read_many(indices, settings.layers, teacher_arrays(settings))
         anchors = sample_anchors(documents, settings.max_anchors, settings.seed, step)
         sequence = make_sequence(documents, anchors, settings)
 
         if self._sample_size:
-            generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, place)
+            generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, position)
             sample = draw_sample(sequence.labels, sequence.teacher, self._token_counts, self._sample_size, generator)
             sequence = replace(sequence, **sample._asdict())
-        return replace(sequence, is_real=place <= last_place, flops=self._count_flops(sequence))
+        return replace(sequence, is_real=position <= last_position, flops=self._count_flops(sequence))
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from dflash_shared.devices import enough_memory
+from dflash_shared.elastic import ElasticWorkers, join_workers
 from dflash_shared.errors import DFlashError
-from dflash_shared.launch import ElasticWorkers, join_workers
 from dflash_shared.processes import launched_rank, require_one_launcher
-from dflash_shared.storage.location import is_remote
-from dflash_shared.timeouts import SLOW
+from dflash_shared.timeouts import SLOW, allowing_for_s3
 from dflash_train.runtime.devices import take_device, worker_count
 from dflash_train.runtime.ranks import CHECK_NETWORK, Ranks, one_line
 from dflash_train.runtime.signals import stop_requests
@@ -25,7 +25,6 @@ from dflash_train.settings import TrainSettings
 T = TypeVar("T")
 Work = Callable[[Ranks, torch.device], T]
 
-_S3_STALL_SECONDS = 1800.0  # longer than a rank retries a request to S3, while the others wait in a collective
 PROBE_SECONDS = 50.0
 _PROBE_VALUES = 1 << 18  # that a rank sends in one collective
 _CHECK_LINKS = (
@@ -51,17 +50,14 @@ def launch(
     threads = max(1, torch.get_num_threads() // count)
     workers = ElasticWorkers(partial(_run_rank, settings, work), count, threads)
     with workers, stop_requests(workers.ask_to_stop):
-        return workers.result()
+        return workers.result(settings.stall_seconds)
 
 
 def _run_rank(settings: TrainSettings, work: Work[T]) -> T | None:
     rank, world_size = launched_rank()
     device = take_device(settings, int(os.environ.get("LOCAL_RANK", 0)) if world_size > 1 else 0)
-    stall_seconds = settings.stall_seconds
     paths = (settings.store, settings.out, *(settings.add_store or ()))
-    if "stall_seconds" not in settings.model_fields_set and any(is_remote(path) for path in paths):
-        stall_seconds = _S3_STALL_SECONDS
-    ranks = Ranks(rank, world_size, stall_seconds)
+    ranks = Ranks(rank, world_size, allowing_for_s3(settings.stall_seconds, paths))
     with ranks.watchdog.running():
         if world_size > 1:
             return _work_in_process_group(ranks, device, work)
@@ -79,7 +75,7 @@ def _work_in_process_group(ranks: Ranks, device: torch.device, work: Work[T]) ->
     except (RuntimeError, ValueError) as error:
         raise DFlashError(f"the workers could not connect ({one_line(error)}); {CHECK_NETWORK}") from None
 
-    with ranks.naming_lost_rank():
+    with enough_memory("free the GPUs of other programs"), ranks.naming_lost_rank():
         _probe_collectives(ranks, device)
         ranks.expect_slow("starting or compiling")
         result = work(ranks, device)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
+from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import WorkerLost, worker_name
 from dflash_shared.timeouts import SLOW, Watchdog, stalled
@@ -60,13 +61,13 @@ class Ranks:
 
     @contextmanager
     def naming_lost_rank(self) -> Iterator[None]:
-        """If a collective fails in the block, say why. It fails on all sound ranks, so the one at fault is absent."""
+        """If a collective fails in the block, say why. It fails on all healthy ranks, so the one at fault is absent."""
         try:
             yield
         except RuntimeError as error:
             # gloo raises a plain RuntimeError, which names its source file.
             is_from_backend = isinstance(error, dist.DistError) or re.search("gloo|nccl", str(error), re.IGNORECASE)
-            if not is_from_backend or self.world_size == 1:
+            if not is_from_backend or self.world_size == 1 or is_out_of_memory(error):
                 raise
             self.watchdog.reset()
             absent = []

@@ -65,7 +65,7 @@ class ForwardPass:
     def __call__(self, step: int, sequence: PackedSequence) -> ForwardResult:
         settings, drafter, device = self.settings, self.drafter, self.lm_head.weight.device
         sequence = sequence.mapped(lambda tensor: tensor.to(device))
-        labelled, places = sequence.blocks.labelled, sequence.label_places
+        labelled, places = sequence.blocks.labelled, sequence.label_indices
         blocks = sequence.blocks.padded(settings.token_budget, settings.max_anchors) if self.pads else sequence.blocks
 
         with autocast(device, self.lm_head.weight.dtype):
@@ -207,7 +207,7 @@ class Trainer:
             sharded.set_reshard_after_backward(is_last or self.settings.fsdp)
         result = self.forward(step, sequence)
         weighted_loss = (result.loss * result.weight).sum()
-        # A filler adds zeros, but must still take part in the backward pass's collectives.
+        # A dummy adds zeros, but must still take part in the backward pass's collectives.
         (weighted_loss * sequence.is_real).backward()
         self.ranks.watchdog.reset()
         sums = {

@@ -113,7 +113,7 @@ def _training_loop(trainer: Trainer, load: Batches, run: Run, metrics: Metrics, 
         ranks.naming_lost_rank(),  # innermost, so that rank 0 does not look lost while it finishes its writes
     ):
         validation = Validation(trainer, stores[0], run, saver, metrics)
-        if run.line_to_validate:  # the command before ended between a save and its validation
+        if run.line_to_validate:  # the last attempt ended between a checkpoint and its validation
             validation.run(run.steps_done)
         metrics.restart_clock_if_logged()
 
@@ -121,7 +121,7 @@ def _training_loop(trainer: Trainer, load: Batches, run: Run, metrics: Metrics, 
             step = batch.step
             with saver.discarding_on_divergence(step):
                 result = trainer.step(step, batch.value)
-            if step == settings.steps:
+            if step == settings.steps:  # zero `fc` in the directions that a low-bit codec dropped
                 restrict_fc(trainer, stores, run.info)
             metrics.record(result, batch)
             saver.raise_if_failed()

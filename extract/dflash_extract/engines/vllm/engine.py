@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from dflash_extract.engines.vllm.rank import LOG_FIX, Prediction, serve
+from dflash_shared.elastic import LOOPBACK, loopback_store
 from dflash_shared.errors import DFlashError, accessing, reason
-from dflash_shared.launch import LOOPBACK, loopback_store
 from dflash_shared.processes import how_it_ended
 from dflash_shared.terminal import printable
 

@@ -5,11 +5,12 @@ The agent is either torchrun's or the one that `ElasticWorkers` runs in this pro
 
 import logging
 import os
+import signal
 import socket
 import time
 import uuid
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from datetime import timedelta
 from typing import Any, Self
 
@@ -20,11 +21,12 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from dflash_shared.processes import Task, WorkerLost, end_without, how_it_ended, launched_rank, worker_name
+from dflash_shared.processes import Task, WorkerLost, exit_when_orphaned, how_it_ended, launched_rank, worker_name
 from dflash_shared.terminal import note
 from dflash_shared.timeouts import stalled
 
 MAX_RESTARTS = 3
+GRACE_SECONDS = 30
 LOOPBACK = "127.0.0.1"
 _START_SECONDS = 300.0  # for all workers to start, since imports from a network disk can take minutes
 _POLL_SECONDS = 0.05
@@ -47,6 +49,7 @@ class ElasticWorkers(LocalElasticAgent):
         self._first_rank = first_rank  # by which messages name the first process
         self.restarts = 0
         self._is_stopping = False
+        self._has_sent_sigterm = False
         self._is_closed = False
         program, *arguments = self._task.command
         spec = WorkerSpec(
@@ -70,8 +73,17 @@ class ElasticWorkers(LocalElasticAgent):
         self._thread.shutdown()
         self._task.__exit__()
 
-    def result(self) -> Any:
+    def result(self, stall_seconds: float) -> Any:
         """Wait for the workers, and return what one of them has returned. Raise the error that ended them."""
+        idle_seconds = 0
+        while not wait([self._finished], timeout=1).done:
+            has_returned = self._task.result() is not None
+            idle_seconds = 0 if self._task.has_run_lately() and not has_returned else idle_seconds + 1
+            if has_returned and idle_seconds > GRACE_SECONDS:  # a worker only hangs as it exits
+                return self._task.result()
+            if idle_seconds > stall_seconds + GRACE_SECONDS:  # all are frozen, and their watchdogs with them
+                names = [worker_name(each.global_rank, each.id) for each in self.get_worker_group().workers]
+                raise stalled(" and ".join(names), "running", stall_seconds)
         self._finished.result()
         return self._task.result()
 
@@ -82,10 +94,12 @@ class ElasticWorkers(LocalElasticAgent):
     def ask_to_stop(self) -> None:
         """Send SIGTERM to the workers, and restart them no more. A signal handler may call this."""
         self._is_stopping = True
-        self._task.terminate()
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         """Look at the workers, as the agent does in a loop. Raising ends the job, and a failed result restarts it."""
+        if self._is_stopping and not self._has_sent_sigterm:  # only here are the workers known to have started
+            self._has_sent_sigterm = True
+            self._task.terminate()
         # The agent gives the others 30 s to end after a failure. They have nothing to save, so they are killed first.
         errors = self._task.take_errors()
         if errors or self._is_closed:
@@ -102,12 +116,12 @@ class ElasticWorkers(LocalElasticAgent):
         for error in errors + self._task.take_errors():
             if not isinstance(error, WorkerLost):
                 raise error
+        rank, failure = next(iter(result.failures.items()))
         if errors and isinstance(errors[0], WorkerLost):
             cause = errors[0]
-        elif self._is_stopping:  # SIGTERM kills a worker only before its first step, when there is nothing to save
-            raise KeyboardInterrupt
+        elif self._is_stopping and failure.exitcode == -signal.SIGTERM:
+            raise KeyboardInterrupt  # SIGTERM kills a worker only before its first step, with nothing to save
         else:
-            rank, failure = next(iter(result.failures.items()))
             name = worker_name(self._first_rank + rank, failure.pid)
             fix = "see any message above, check the machine's memory, and repeat the command to resume"
             cause = WorkerLost(f"{name} {how_it_ended(failure.exitcode)}; {fix}")
@@ -141,13 +155,13 @@ def join_workers(stall_seconds: float) -> dist.Store:
     random prefix for the keys, and tells it to each worker under a key that this worker has picked at random.
     """
     if dist.is_torchelastic_launched():
-        end_without(os.getppid())
+        exit_when_orphaned(os.getppid())
     rank, world_size = launched_rank()
     seconds = max(_START_SECONDS, stall_seconds)
     agent_store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
-    own_word = uuid.uuid4().hex
-    agent_store.set(f"dflash/arrived/{rank}", own_word)
-    prefix = own_word if rank == 0 else agent_store.get(f"dflash/prefix/{own_word}").decode()
+    nonce = uuid.uuid4().hex
+    agent_store.set(f"dflash/arrived/{rank}", nonce)
+    prefix = nonce if rank == 0 else agent_store.get(f"dflash/prefix/{nonce}").decode()
     store = dist.PrefixStore(prefix, agent_store)
     store.set(f"name/{rank}", worker_name(rank))
 
@@ -157,7 +171,7 @@ def join_workers(stall_seconds: float) -> dist.Store:
             raise stalled(f"worker {absent[0]}", "starting", stall_seconds)
         for other in absent:
             if rank == 0 and agent_store.check([f"dflash/arrived/{other}"]):
-                word = agent_store.get(f"dflash/arrived/{other}").decode()
-                agent_store.set(f"dflash/prefix/{word}", prefix)
+                their_nonce = agent_store.get(f"dflash/arrived/{other}").decode()
+                agent_store.set(f"dflash/prefix/{their_nonce}", prefix)
         time.sleep(_POLL_SECONDS)
     return store
