@@ -56,8 +56,8 @@ def delete_tokens(part: Location) -> None:
     for name in (*SPLITS, "statistics"):
         if part.folder:
             shutil.rmtree(part.folder / name, ignore_errors=True)
-        for key in part.keys(f"{name}/"):
-            part.delete(f"{name}/{key}")
+        keys = [f"{name}/{key}" for key in part.keys(f"{name}/")]
+        list(in_threads(part.delete, keys, threads=32))  # on S3 there are two objects for each shard
     part.delete(NODE)
 
 

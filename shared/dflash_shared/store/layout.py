@@ -242,7 +242,10 @@ def read_manifest(part: Location) -> StoredManifest:
 def why_unfinished(part: Location, manifest: Manifest) -> tuple[str, str]:
     """Return what is wrong with a part that has no `complete` record, and the advice that finishes it."""
     if not manifest.id:
-        return f"{part} is only planned", "repeat its `dflash-extract run` without --plan-only"
+        return (
+            f"{part} is only planned (tokenised)",
+            "repeat its `dflash-extract run`, without --plan-only if it had it",
+        )
     return f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})", records.repeat_command(part)
 
 
