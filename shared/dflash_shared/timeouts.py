@@ -29,9 +29,11 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self.set(math.inf, None)
+        self._seconds = math.inf
+        self._error: Exception | None = None
+        self._idle_seconds = 0.0
 
-    def set(self, seconds: float, error: Exception | None) -> None:
+    def set(self, seconds: float, error: Exception) -> None:
         """From now on, end with this error after `seconds` without a `reset`."""
         self.reset()
         self._seconds = seconds
