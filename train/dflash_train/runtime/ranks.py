@@ -79,7 +79,7 @@ class Ranks:
                         absent.append(self.kv_store.get(f"name/{rank}").decode())
             names = " and ".join(absent)
             if not absent:
-                fix = f"set NCCL_DEBUG=INFO to learn more, and {CHECK_NETWORK}"
+                fix = f"raise --stall-seconds if a worker was only slow, or set NCCL_DEBUG=INFO and {CHECK_NETWORK}"
                 raise WorkerLost(f"a collective failed ({one_line(error)}); {fix}") from None
             if "timed out" in str(error).lower():
                 raise stalled(names, self.doing, self.stall_seconds) from None
