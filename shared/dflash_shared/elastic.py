@@ -42,7 +42,7 @@ class ElasticWorkers(LocalElasticAgent):
     """
 
     def __init__(self, work: Callable[[], Any], count: int, threads: int, first_rank: int = 0) -> None:
-        environment = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+        environment = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "MKL_DYNAMIC": "FALSE"}
         if "lo" in [name for _, name in socket.if_nameindex()]:
             environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         self._task = Task(work, environment)

@@ -1,4 +1,4 @@
-"""Extraction and then FSDP training on two "nodes" and S3, under seeded random faults.
+"""Extraction and then FSDP training on two "nodes" and S3, under seeded random faults. docs/results.md reports it.
 
     python tests/bench/soak.py --work FOLDER [--faults 30] [--seed 0]
 

@@ -139,7 +139,7 @@ def test_compiled_layers_teacher_and_codec_serve_every_shape_and_match_the_targe
     store = open_store(flags["store"])
     model = load_target(flags["model"])
     exact = SimpleNamespace(
-        embedding_and_head=store.embedding_and_head, layers=store.layers, documents=lambda: store.documents("val")
+        embedding_and_lm_head=store.embedding_and_lm_head, layers=store.layers, documents=lambda: store.documents("val")
     )
     assert_store_equals_forward_pass(exact, model, other_masks=True)
     assert state_error(store, model) < 0.01  # the training split, in int8
