@@ -22,10 +22,11 @@ from dflash_extract.checkpoint.adapter import find_adapter
 from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
-from dflash_shared.engines import architectures_of
+from dflash_shared.engines import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.s3_mirror import for_reading
 from dflash_shared.store.layout import Manifest, TargetInfo, config_hash, relevant_config
+from dflash_shared.terminal import note
 
 # The quantisations that transformers can dequantise, each with its config class there.
 QUANTISATIONS = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config", "compressed-tensors": "CompressedTensorsConfig"}
@@ -372,3 +373,19 @@ def placeholder_tokens(pretrained: PretrainedTarget) -> dict[int, str]:
             elif isinstance(value, int) and 0 <= value < pretrained.vocab_size and _PLACEHOLDER_KEY.fullmatch(str(key)):
                 found.setdefault(value, key)
     return found
+
+
+def announce_serving_engines(pretrained: PretrainedTarget) -> list[str]:
+    """Tell the user which engines can serve a drafter for this target, from its config alone, and return them."""
+    family = Family(pretrained.name, pretrained.config.model_type, architectures_of(pretrained.config_values))
+    able = [
+        RELEASES[engine] + (f" (only --drafter {kind})" if (kind := family.only_kind(engine)) else "")
+        for engine in family.engines
+    ]
+    others = [release for engine, release in RELEASES.items() if engine not in family.engines]
+    if not able:
+        note(f"warning: no engine is known to serve a drafter for this target; checked {', '.join(others)}")
+    else:
+        rest = f"; not known to: {', '.join(others)}" if others else ""
+        note(f"engines that serve a drafter for this target: {', '.join(able)}{rest}")
+    return family.engines

@@ -9,11 +9,10 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.checkpoint.pretrained import PretrainedTarget, announce_serving_engines
 from dflash_extract.conversations.types import Tokens
 from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
-from dflash_extract.plan.request import announce_serving_engines
 from dflash_extract.settings import PreviewSettings
 from dflash_extract.tokenise.counts import counting_records
 from dflash_extract.tokenise.encoder import Encoder

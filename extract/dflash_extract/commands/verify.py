@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
 from dflash_extract.engines.runner import AS_PUBLISHED, Runner, relative_errors, require_finite
-from dflash_extract.engines.startup import engine_devices, open_target
-from dflash_extract.engines.vllm.runner import checked_engine_args
 from dflash_extract.settings import ExtractSettings, VerifySettings
 from dflash_extract.write.writer import bad_files, bad_shards, intact_record
 from dflash_shared.devices import enough_memory
@@ -69,6 +66,11 @@ def _file_problems(part: Location) -> Iterator[Problem]:
 
 def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Problem], int]:
     """Compare the store with `--model`. Return the problems, and how many documents were recomputed."""
+    # These import transformers, which takes longer than checking a small store's files.
+    from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
+    from dflash_extract.engines.startup import engine_devices, open_target
+    from dflash_extract.engines.vllm.runner import checked_engine_args
+
     manifest = store.manifest
     engine = settings.engine or manifest.settings["engine"]
     checked_engine_args(engine, settings.engine_args)

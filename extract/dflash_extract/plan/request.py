@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from dflash_extract.calibrate.coding import Coding
-from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.checkpoint.pretrained import PretrainedTarget, announce_serving_engines
 from dflash_extract.engines.startup import engine_devices, require_usable_engine
 from dflash_extract.inputs.sources import DataFile, Entry, is_same_data
 from dflash_extract.settings import ExtractSettings
@@ -32,7 +32,6 @@ from dflash_shared.drafter_files import (
     require_storable_layers,
     unless_padded,
 )
-from dflash_shared.engines import RELEASES, Family, architectures_of
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, require_same, require_version, shown
 from dflash_shared.storage.lease import is_empty
@@ -181,22 +180,6 @@ def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[
     require_same(manifest.settings, asked, request.store, "--store")
     if manifest.chat_template != request.pretrained.template:
         raise DFlashError(f"{request.store} was made with another chat template; repeat it or choose another --store")
-
-
-def announce_serving_engines(pretrained: PretrainedTarget) -> list[str]:
-    """Tell the user which engines can serve a drafter for this target, from its config alone, and return them."""
-    family = Family(pretrained.name, pretrained.config.model_type, architectures_of(pretrained.config_values))
-    able = [
-        RELEASES[engine] + (f" (only --drafter {kind})" if (kind := family.only_kind(engine)) else "")
-        for engine in family.engines
-    ]
-    others = [release for engine, release in RELEASES.items() if engine not in family.engines]
-    if not able:
-        note(f"warning: no engine is known to serve a drafter for this target; checked {', '.join(others)}")
-    else:
-        rest = f"; not known to: {', '.join(others)}" if others else ""
-        note(f"engines that serve a drafter for this target: {', '.join(able)}{rest}")
-    return family.engines
 
 
 def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
