@@ -6,17 +6,19 @@ Only that forward pass differs by engine. Batching, the teacher and the codec ar
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.prefix_cache import PrefixCache
 from dflash_shared.devices import is_out_of_memory, pick_device
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.target_head import Embedding, LMHead
+
+if TYPE_CHECKING:  # `verify` without --model should not wait for transformers
+    from dflash_extract.checkpoint.pretrained import PretrainedTarget
 
 AS_PUBLISHED = "as published"  # in `kernels`, of quantised weights that ran as they are, which may round activations
 
@@ -47,7 +49,7 @@ class Runner(ABC):
     max_batch_tokens: int | None = None  # a limit on a batch of several documents
     rope_switch: int | None = None  # a length that padding must not take a document past
 
-    def __init__(self, pretrained: PretrainedTarget, device_name: str, engine: str, version: str) -> None:
+    def __init__(self, pretrained: "PretrainedTarget", device_name: str, engine: str, version: str) -> None:
         pretrained.require_served()
         self.device = pick_device(device_name)  # where the anchor layers' states arrive
         if self.device.type == "cuda":

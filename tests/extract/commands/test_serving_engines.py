@@ -10,7 +10,7 @@ ALL = ["vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash", "transformers"]
 @pytest.fixture
 def said(monkeypatch):
     notes = []
-    monkeypatch.setattr("dflash_extract.plan.request.note", notes.append)
+    monkeypatch.setattr("dflash_extract.checkpoint.pretrained.note", notes.append)
     return notes
 
 
