@@ -22,8 +22,6 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 KEY = np.dtype([("document", "<i8"), ("key", "<i8")])  # the columns of a store's `{split}/keys`
 NO_KEY = 0
@@ -202,5 +200,7 @@ def _components(documents: int, holders: np.ndarray, keys: np.ndarray) -> np.nda
     """Number the groups of documents that keys link, from 0 up."""
     distinct, key_numbers = np.unique(keys, return_inverse=True)
     nodes = documents + len(distinct)
+    from scipy.sparse import coo_array, csgraph  # slow to import, and every reader of a store imports this module
+
     links = coo_array((np.ones(len(keys), bool), (holders, documents + key_numbers)), shape=(nodes, nodes))
-    return connected_components(links, directed=False)[1][:documents]
+    return csgraph.connected_components(links, directed=False)[1][:documents]

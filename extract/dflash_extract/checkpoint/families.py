@@ -14,6 +14,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from transformers.integrations import hub_kernels
 
 from dflash_shared.terminal import note
 
@@ -118,7 +119,6 @@ def without_hub_kernels() -> Iterator[None]:
     Such a kernel is code that the user did not ask to run. transformers has two more ways to fetch one: `use_kernels`,
     which `load_model` turns off, and a config that names it, which `drop_named_kernels` resets.
     """
-    from transformers.integrations import hub_kernels  # slow to import, and `preview` loads no model
 
     def refuse(name: str, **_: Any) -> None:
         raise ImportError(f"it needs the kernel {name}, and none is fetched from the Hub")
