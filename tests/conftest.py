@@ -1,11 +1,12 @@
 import gc
 import os
+import tarfile
 
 import pytest
 import torch
 
 from dflash_shared import open_store
-from support.helpers import SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
+from support.helpers import ROOT, SMALL_DRAFTER, chat, extract, make_target, token_rows, train, write_rows
 
 # The tensors are tiny, so threads only contend. Their number also changes rounding, so child processes get the same.
 torch.set_num_threads(1)
@@ -66,6 +67,15 @@ def learned(shared, own_answers):
     """A run whose drafts are often accepted."""
     train("run", store=own_answers.path, out=shared / "learned", steps=150, lr=1e-2, loss="ce", **SMALL_DRAFTER)
     return shared / "learned"
+
+
+@pytest.fixture(scope="session")
+def joint_store(tmp_path_factory):
+    """The joint codec is no longer fitted, so this is a store that a release wrote."""
+    folder = tmp_path_factory.mktemp("joint")
+    with tarfile.open(ROOT / "tests/formats/joint/2.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return open_store(folder / "joint")
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from dflash_shared.settings import DEFAULT_STALL_SECONDS
 from dflash_shared.storage import retry
 from dflash_shared.storage.location import is_remote
 
-SLOW = 6  # loading, compiling, saving and validating may take this many times --stall-seconds
+SLOW = 6  # starting, compiling, saving and validating may take this many times --stall-seconds
 _S3_STALL_SECONDS = 1800.0
 _TICK_SECONDS = 0.1
 

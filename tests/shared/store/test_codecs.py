@@ -1,6 +1,5 @@
 import math
 import re
-import tarfile
 
 import pytest
 import torch
@@ -42,15 +41,6 @@ def test_the_error_is_that_of_the_best_quantiser_at_any_width(codec_id, width):
 def test_the_levels_are_the_published_ones():
     levels = fit_codec("int2/1", torch.zeros(1, 8), torch.ones(1, 8)).tables["levels"]
     assert levels.tolist() == pytest.approx([-1.510, -0.4528, 0.4528, 1.510], abs=1e-3)
-
-
-@pytest.fixture(scope="module")
-def joint_store(tmp_path_factory):
-    """The joint codec is no longer fitted, so this is a store that a release wrote."""
-    folder = tmp_path_factory.mktemp("joint")
-    with tarfile.open(ROOT / "tests/formats/joint/2.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return open_store(folder / "joint")
 
 
 def test_the_joint_codec_encodes_unseen_states_and_survives_odd_ones(joint_store):
