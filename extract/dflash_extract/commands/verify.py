@@ -29,6 +29,7 @@ Problem = dict[str, Any]  # the bad `files` of one commit `record`, and their `c
 
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
     """Return the facts that `--json` prints. The sample is recomputed only if every file is intact."""
+    records.require_no_removal(Location(path))
     problems = [problem for part in layout.part_locations(Location(path)) for problem in _file_problems(part)]
     recomputed = 0
     if not problems:
@@ -57,7 +58,7 @@ def _file_problems(part: Location) -> Iterator[Problem]:
             raise DFlashError(f"{problem}; before verifying, {advice}")
         for (split, shard), keys in bad_shards(part, manifest).items():
             bad_by_record[records.shard_record(split, shard)] = keys
-        bad_by_record[records.COMPLETE] = bad_files(part, records.COMPLETE, manifest.id)
+        bad_by_record[records.COMPLETE] = bad_files(part, records.COMPLETE, [manifest.id])
 
     for record, keys in bad_by_record.items():
         if keys:

@@ -100,18 +100,18 @@ def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File
 def finish(part: Location, manifest: Manifest) -> None:
     """Check that the plan and every shard are committed, and write the `complete` record that lets readers in."""
     part.delete_unfinished()
-    if not bad_files(part, COMPLETE, manifest.id):
+    if not bad_files(part, COMPLETE, [manifest.id]):
         return
     names = [PLAN] + [records.shard_record(*shard) for shard in manifest.shards()]
     bytes_by_folder: Counter[str] = Counter()  # for `info`, such as {"train/hidden": ...}
     for name, record in zip(names, in_threads(partial(intact_record, part), names), strict=True):
-        if record is None or record["id"] != manifest.id:
+        if record is None or record["id"] not in manifest.ids:
             raise records.Damage(part, records.record_key(name))
         for key, (size, _checksum) in record["files"].items():
             folder = "/".join(key.split("/")[:2])
             bytes_by_folder[folder] += size
-    part.delete(records.record_key(COMPLETE))  # a damaged one would block the commit
-    _commit(part, COMPLETE, manifest.id, {"bytes": bytes_by_folder})
+    outdated = part.read_version(records.record_key(COMPLETE)).version  # a damaged one, or that from before a removal
+    _commit(part, COMPLETE, manifest.id, {"bytes": bytes_by_folder}, outdated)
 
 
 def _write_manifest(part: Location, files: Iterator[File]) -> bytes:
@@ -134,8 +134,8 @@ def _write_files(part: Location, files: Iterable[File], threads: int = 8) -> Sta
     return stamps
 
 
-def _commit(part: Location, name: str, part_id: str, body: Record) -> None:
-    _swap(part, records.record_key(name), records.seal({"record": name, "id": part_id} | body))
+def _commit(part: Location, name: str, part_id: str, body: Record, version: object = None) -> None:
+    _swap(part, records.record_key(name), records.seal({"record": name, "id": part_id} | body), version)
 
 
 def _swap(part: Location, key: str, content: bytes, version: object = None) -> None:
@@ -213,14 +213,14 @@ def intact_record(part: Location, name: str) -> Record | None:
         return None
 
 
-def bad_files(part: Location, name: str, part_id: str | None = None, *, contents: bool = True) -> list[str]:
+def bad_files(part: Location, name: str, part_ids: Sequence[str] = (), *, contents: bool = True) -> list[str]:
     """Return the keys of the files that the record `name` lists and that are missing or differ from it.
 
-    If the record itself is missing, damaged or from another part than `part_id`, the result is its own key. With
+    If the record itself is missing, damaged or has another id than the `part_ids`, the result is its own key. With
     `contents=False` only the record is checked, and none of its files is read.
     """
     record = intact_record(part, name)
-    if record is None or (part_id is not None and record["id"] != part_id):
+    if record is None or (part_ids and record["id"] not in part_ids):
         return [records.record_key(name)]
     return _changed_files(part, record.get("files", {})) if contents else []  # the `complete` record lists none
 
@@ -234,7 +234,7 @@ def bad_shards(part: Location, manifest: Manifest, *, contents: bool = True) -> 
 
     # Every worker of a resumed job waits for this, and a large store has some 30,000 shards.
     threads = 2 if contents else 32  # a shard's files take much memory
-    check = partial(bad_files, part, part_id=manifest.id, contents=contents)
+    check = partial(bad_files, part, part_ids=manifest.ids, contents=contents)
     with progress("check", len(to_check), "shards", quiet=True) as advance:
         for shard, files in zip(to_check, in_threads(check, to_check.values(), threads), strict=True):
             bad[shard] = files

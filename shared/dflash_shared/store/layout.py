@@ -8,6 +8,7 @@ A store is a Zarr v3 group:
     target/              the target's embedding and LM head
     commits/             the records that say which files count as written (see `records`)
     appended/N/          data that was added later, with its own manifest, splits and records
+    removal/             only while `remove` runs: the files that are to replace those of the same name
 
 The root and each `appended/N` are the store's *parts*. A split is cut into *shards* of `shard_rows` tokens, and each
 array has one file for each shard. A document never crosses shards, so the end of a shard may be unused.
@@ -162,6 +163,10 @@ class SplitInfo(BaseModel):
     shards: int
     codec: str
     stored_tokens: int = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
+    removed_shards: list[int] = []  # the numbers below `shards` that `remove` has left without files
+
+    def shard_numbers(self) -> list[int]:
+        return sorted(set(range(self.shards)).difference(self.removed_shards))
 
 
 class Manifest(BaseModel):
@@ -170,6 +175,7 @@ class Manifest(BaseModel):
     format_version: int = FORMAT_VERSION
     id: str = ""  # set by `identified`
     previous_id: str | None = None  # of the part that this one was appended to
+    former_ids: list[str] = []  # those that it had before each `remove`, which its older shards' records still bear
     target: TargetInfo
     target_config: dict[str, Any] = {}
     layers: list[int]  # the anchor layers; id i is the output of zero-based layer i
@@ -200,8 +206,12 @@ class Manifest(BaseModel):
         facts = [self.documents_sha256, names, target, self.settings, self.previous_id]
         return self.model_copy(update={"id": _json_hash(facts)})
 
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return *self.former_ids, self.id
+
     def shards(self) -> list[Shard]:
-        return [(split, number) for split in SPLITS for number in range(self.splits[split].shards)]
+        return [(split, number) for split in SPLITS for number in self.splits[split].shard_numbers()]
 
     def name_of(self, document: np.void) -> str:
         """Name a document as a user would look for it, such as `chats.jsonl line 812`."""
@@ -272,8 +282,9 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     splits = {}
     for split, first in manifests[0].splits.items():
         infos = [manifest.splits[split] for manifest in manifests]
-        counts = ("documents", "tokens", "supervised_tokens", "stored_tokens", "shards")
-        splits[split] = first.model_copy(update={name: sum(getattr(info, name) for info in infos) for name in counts})
+        names = ("documents", "tokens", "supervised_tokens", "stored_tokens")
+        counts = {name: sum(getattr(info, name) for info in infos) for name in names}
+        splits[split] = SplitInfo(codec=first.codec, shards=sum(len(info.shard_numbers()) for info in infos), **counts)
     sources = [source for manifest in manifests for source in manifest.sources]
     latest = manifests[-1].model_dump(include={"id", "format_version"})
     return manifests[0].model_copy(update=latest | {"splits": splits, "sources": sources})
@@ -290,12 +301,24 @@ def part_locations(store: Location) -> Iterator[Location]:
         part = part_location(store, number)
         return any(part.read(key) for key in (NODE, records.record_key(records.PLAN)))
 
-    yield store
+    is_edited = records.has_unfinished_removal(store)
+    yield StagedPart(store, 0) if is_edited else store
     for number in count(1):
         # Look one part ahead, so that a part that was deleted is reported, and does not hide the rest.
         if not begun(number) and not begun(number + 1):
             return
-        yield part_location(store, number)
+        yield StagedPart(store, number) if is_edited else part_location(store, number)
+
+
+class StagedPart(Location):
+    """A part as a removal leaves it, even before all of the files in `removal/` have been moved into place."""
+
+    def __init__(self, store: Location, number: int) -> None:
+        super().__init__(part_location(store, number).path, store.before_write)
+        self.staged = part_location(store / records.REMOVAL, number)
+
+    def read(self, key: str) -> bytes | None:
+        return self.staged.read(key) or super().read(key)
 
 
 class TokenFormat(NamedTuple):

@@ -116,9 +116,15 @@ class Part:
         if not entry["borrowed"]:
             return self.read_range(split, names, int(entry["start"]), int(entry["length"]))
 
-        # It shares a prefix, so its tokens lie in several runs. All are requested before any is waited for.
-        positions = lookup.token_positions(self.index(split), index)
-        runs = np.split(positions, np.flatnonzero(np.diff(positions) > _MAX_GAP) + 1)
+        tensors = self.read_positions(split, names, lookup.token_positions(self.index(split), index))
+        # Shared tokens are stored with their parent's mask, and the two may train on different answers.
+        tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
+        return tensors
+
+    def read_positions(self, split: str, names: Sequence[str], positions: np.ndarray) -> dict[str, Tensor]:
+        """Read the tokens at rising positions. They lie in runs, which are all requested before any is awaited."""
+        is_next_shard = np.diff(positions // self.manifest.shard_rows) > 0
+        runs = np.split(positions, np.flatnonzero(is_next_shard | (np.diff(positions) > _MAX_GAP)) + 1)
         spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
         reads = {name: [self._arrays.start_read(f"{split}/{name}", span) for span in spans] for name in names}
         tensors = {}
@@ -129,8 +135,6 @@ class Part:
                 has_gaps = len(piece) > len(run)
                 pieces.append(piece[torch.from_numpy(run - run[0])] if has_gaps else piece)
             tensors[name] = torch.cat(pieces)
-        # Shared tokens are stored with their parent's mask, and the two may train on different answers.
-        tensors["loss_mask"] = lookup.mask_of(self.answers_of(split, index), int(entry["length"]))
         return tensors
 
     def tokens(self, split: str, index: int) -> np.ndarray:

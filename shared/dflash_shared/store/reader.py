@@ -128,11 +128,19 @@ class Store:
         """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
         if not store_id:
             return self
+        self.require_unedited_since(store_id)
         if store_id not in self.ids:
             raise DFlashError(
                 f"{self.path} has never had the id {store_id}; give the store that had it, with all its appended parts"
             )
         return Store(self.parts[: self.ids.index(store_id) + 1])
+
+    def require_unedited_since(self, store_id: str) -> None:
+        if any(store_id in part.manifest.former_ids for part in self.parts):
+            raise DFlashError(
+                f"documents have been removed from {self.path} since this run began, and its drafter may have learned "
+                "them; train a new one in another --out"
+            )
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
@@ -260,12 +268,14 @@ def manifest_files(*stores: str | Path) -> list[Location]:
 def open_store(path: str | os.PathLike[str]) -> Store:
     """Open a finished store, in a folder or at `s3://`. Raises `DFlashError` if that is not possible."""
     locations = list(layout.part_locations(Location(path)))
+    if isinstance(locations[0], layout.StagedPart):
+        note(f"warning: {path} still has the files of removed documents; repeat its `dflash-extract remove`")
     parts: list[Part] = []
     for location in locations:
         complete = records.read_record(location, records.COMPLETE)
         if complete is not None:
             part = Part(location, parts[-1] if parts else None)
-            if complete["id"] != part.manifest.id:
+            if complete["id"] not in part.manifest.ids:
                 raise records.Damage(location, records.record_key(records.COMPLETE))
             parts.append(part)
             continue

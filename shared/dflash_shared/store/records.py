@@ -26,6 +26,7 @@ from dflash_shared.storage.sealed import checksum
 
 PLAN = "plan"
 COMPLETE = "complete"
+REMOVAL = "removal"  # the record that commits a removal, and the folder of its files
 PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
 
@@ -112,6 +113,16 @@ def read_record(location: Location, name: str) -> Record | None:
 def read_planned(part: Location) -> Record | None:
     """Return the body of the part's `planned.json`, or None if it has none or a damaged one."""
     return unseal(part.read(PLANNED_FILE) or b"")
+
+
+def has_unfinished_removal(store: Location) -> bool:
+    """Say whether a removal has been committed, and has not yet moved its files into place and deleted the old ones."""
+    return store.read(record_key(REMOVAL)) is not None
+
+
+def require_no_removal(store: Location) -> None:
+    if has_unfinished_removal(store):
+        raise DFlashError(f"{store} has an unfinished removal; repeat its `dflash-extract remove` first")
 
 
 def committed(location: Location) -> set[str]:
