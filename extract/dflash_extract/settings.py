@@ -177,7 +177,7 @@ class ExtractSettings(TargetSettings, _OneCoding):
     )
     shard_tokens: int = setting(
         DEFAULT_SHARD_TOKENS,
-        "Maximum tokens per shard, the unit of resuming. The default grows to fit a longer sequence.",
+        "Maximum tokens per shard, the unit of resuming. The default grows for a longer sequence or a large store.",
         "Store",
         ge=2,
         le=10**9,

@@ -13,6 +13,7 @@ from dflash_extract.plan.plan import make_plan
 from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.arrays import data_bytes, fixed_bytes
+from dflash_extract.write.placement import shard_file_count
 from dflash_extract.write.writer import free_bytes, readable
 from dflash_shared.store import codecs, principal
 from dflash_shared.store.lookup import own_lengths, teacher_tokens
@@ -61,6 +62,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         "codec": own.name,
         "bits": request.settings.bits,
         "shards": len(manifest.shards()),
+        "shard_files": shard_file_count(manifest),
         "bytes": sizes[own]["bytes"],
         "free_bytes": free_bytes(request.store),
         "codecs": {coding.name: size for coding, size in sizes.items() if not coding.bits or coding == own},

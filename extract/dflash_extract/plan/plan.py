@@ -14,14 +14,15 @@ import numpy as np
 
 from dflash_extract.inputs.sources import joint_sha256
 from dflash_extract.plan.corpus import NEW, Corpus, Spool
-from dflash_extract.plan.prefixes import Prefixes, place
+from dflash_extract.plan.prefixes import Prefixes
 from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS, ExtractSettings
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files
+from dflash_extract.write.placement import MAX_GROWN_TOKENS, fits_the_hub, place
 from dflash_shared.conversations import NO_KEYS, Conversations, find_conversations, joined, shuffle_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import lookup
-from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source, SplitInfo
+from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 from dflash_shared.upgrade.stores import can_share_prefixes, is_earlier, stored_split
@@ -65,29 +66,19 @@ class Plan:
         source_of = renumbered[corpus.index["source"]]
         self.copies = np.stack([corpus.matches[copied], source_of[copied]], axis=1).view(COPY)[:, 0]
 
-        # Fill each split's shards.
-        shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
+        # Order each split's documents so that neighbours share their prefixes.
         shares_prefixes = settings.share_prefixes and (not begun or can_share_prefixes(begun))
         if shares_prefixes and (switch := pretrained.rope_switch) and settings.max_length > switch:
             note(f"no prefix is shared, since this target's RoPE changes in a document of over {switch:,} tokens")
             shares_prefixes = False
         self.documents = {split: corpus.index[own] for split, own in members.items()}  # as the store will have them
-        splits = {}
+        orders = {}
         for split, own in members.items():
-            order, shared = np.arange(len(own)), np.zeros(len(own), np.int64)
+            self.documents[split]["source"] = source_of[own]
+            orders[split] = np.arange(len(own)), np.zeros(len(own), np.int64)
             if shares_prefixes and len(own):
-                order, shared = prefixes.sharing_order(own)
-            documents = self.documents[split]
-            documents["source"] = source_of[own]
-            shards = place(documents, order, shared, shard_tokens, shard_rows)
-            splits[split] = SplitInfo(
-                documents=len(documents),
-                tokens=int(documents["length"].sum()),
-                supervised_tokens=int(documents["supervised"].sum()),
-                shards=shards,
-                codec=destination.coding.codec_of(split),
-                stored_tokens=int(lookup.own_lengths(documents).sum()),
-            )
+                orders[split] = prefixes.sharing_order(own)
+        shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
 
         # Calibration adds the id, and the other facts that need the target's weights.
         self.manifest = Manifest(
@@ -100,7 +91,7 @@ class Plan:
             joint_components=destination.coding.joint_components,
             principal_bytes=destination.coding.principal_bytes,
             shard_rows=shard_rows,
-            splits=splits,
+            splits={},
             sources=sources,
             source_counts=lookup.count_by_source(sources, np.concatenate(list(self.documents.values()))),
             data_sha256=joint_sha256(request.files),
@@ -111,6 +102,16 @@ class Plan:
             settings={name: value for name, value in settings.result_settings().items() if value is not None},
             versions=package_versions(),
         )
+
+        # Fill the shards, and start again with larger ones as long as the default gives too many files.
+        while True:
+            for split, documents in self.documents.items():
+                shards = place(documents, *orders[split], shard_tokens, self.manifest.shard_rows)
+                self.manifest.splits[split] = lookup.split_info(documents, shards, destination.coding.codec_of(split))
+            is_fixed = begun or settings.shard_tokens != DEFAULT_SHARD_TOKENS or shard_tokens >= MAX_GROWN_TOKENS
+            if is_fixed or fits_the_hub([*(part.manifest for part in earlier), self.manifest]):
+                break
+            shard_tokens = self.manifest.shard_rows = 2 * self.manifest.shard_rows
 
     def _split(
         self, is_final: np.ndarray, settings: ExtractSettings, earlier: list[Part]
@@ -213,7 +214,8 @@ def _shard_size(documents: np.ndarray, sources: list[Source], asked: int, begun:
         )
     tokens = max(asked, int(longest["length"]))
     if begun:
-        return tokens, begun.shard_rows
+        has_grown = asked == DEFAULT_SHARD_TOKENS and begun.shard_rows >= 2 * tokens
+        return begun.shard_rows if has_grown else tokens, begun.shard_rows
     capacity = min(tokens, int(documents["length"].sum())) if tokens > _MAX_UNFILLED_TOKENS else tokens
     return tokens, math.ceil(capacity / CHUNK_TOKENS) * CHUNK_TOKENS
 

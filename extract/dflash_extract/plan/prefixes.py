@@ -1,4 +1,4 @@
-"""Places documents in shards so that a prefix that they share is computed and stored once, as in a prefix cache.
+"""Finds the prefixes that documents share, so that each is computed and stored once, as in a prefix cache.
 
 Sorted by their tokens, each document shares more with the one before it than with any earlier one. So one number for
 each document describes all the sharing.
@@ -76,30 +76,3 @@ def _sorted_by_tokens(corpus: Corpus) -> np.ndarray:
             by_tokens[corpus.spool.tokens(documents[member], begin, end).tobytes()].append(member)
         to_sort += [(by_tokens[tokens], end) for tokens in sorted(by_tokens, reverse=True)]
     return np.array(order)
-
-
-def place(documents: np.ndarray, order: np.ndarray, shared: np.ndarray, shard_tokens: int, shard_rows: int) -> int:
-    """Fill shards with the documents in this order, and return how many shards that takes.
-
-    shared: for each in that order, how many first tokens it has in common with the one before.
-    This sets each document's `start`, its shared tokens (the column `borrowed`) and its parent (`lender`).
-    """
-    owners: list[int] = []  # the documents that store the tokens of the one before, from its start to its end
-    shard = 0
-    used = 0
-    for index, common in zip(order.tolist(), shared.tolist(), strict=True):
-        document = documents[index]
-        length = int(document["length"])
-        common = min(common, length - 1)  # even a copy stores one token of its own, which says what shard it is in
-        if used + length - common > shard_tokens:
-            shard += 1
-            used = 0
-            common = 0  # a shard is read and repaired without any other
-        while owners and documents["borrowed"][owners[-1]] >= common:
-            owners.pop()
-        document["start"] = shard * shard_rows + used
-        document["borrowed"] = common
-        document["lender"] = owners[-1] if common else 0
-        owners.append(index)
-        used += length - common
-    return shard + 1 if len(order) else 0

@@ -7,7 +7,9 @@ A shard's file holds many *chunks*, each compressed and checksummed on its own. 
 reader fetches only the chunks that its document touches.
 """
 
+import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
@@ -35,6 +37,17 @@ _ABSENT = 2**64 - 1  # in a shard's index, the offset and size of a chunk that w
 _BFLOAT16_BYTES = 0.8 * 2
 _TOKEN_BYTES = 2
 
+# The names of the arrays' dimensions, which xarray needs. Any other is named after its array, as in `keys_1`.
+_DIMENSIONS = {
+    "tokens|loss_mask|teacher_ids|teacher_logprobs|joint": ["token"],
+    r"\d+": ["token", "column"],
+    "final_hidden": ["token", "channel"],
+    "documents|conversations": ["document"],
+    "answers": ["answer"],
+    "embedding|head|head_bias|token_counts": ["vocabulary", "channel"],
+    "mean|std|scale|joint_basis|layer_place": ["layer", "channel"],
+}
+
 File = tuple[str, bytes]  # a key within the store, and the content
 
 
@@ -58,7 +71,17 @@ def array_metadata(manifest: Manifest, split: str, name: str) -> File:
     entry = split_arrays(manifest, split)[name]
     shape = (manifest.splits[split].shards * manifest.shard_rows, *entry.shape)
     _, files = _array_in_memory(shape, np.dtype(entry.dtype), _chunk_tokens(manifest, entry), manifest.shard_rows)
-    return f"{split}/{name}/{layout.NODE}", files[layout.NODE].to_bytes()
+    return with_dimension_names(f"{split}/{name}/{layout.NODE}", files[layout.NODE].to_bytes())
+
+
+def with_dimension_names(key: str, content: bytes) -> File:
+    """Name the dimensions in an array's `zarr.json`. Any other file stays as it is."""
+    if not key.endswith(layout.NODE) or "shape" not in (metadata := json.loads(content)):
+        return key, content
+    array = PurePosixPath(key).parent.name
+    known = next((names for pattern, names in _DIMENSIONS.items() if re.fullmatch(pattern, array)), [])
+    names = [known[axis] if axis < len(known) else f"{array}_{axis}" for axis in range(len(metadata["shape"]))]
+    return key, json.dumps(metadata | {"dimension_names": names}, indent=2).encode()
 
 
 def shard_file(manifest: Manifest, split: str, name: str, shard: int, values: np.ndarray) -> File:
@@ -92,7 +115,8 @@ def table_files(name: str, table: np.ndarray) -> Iterator[File]:
     array[:] = table
     yield f"{PurePosixPath(name).parent}/{layout.NODE}", _group_metadata({})
     for key in sorted(files):
-        yield f"{name}/{key}", files.pop(key).to_bytes()  # popped to free it, since an embedding takes gigabytes
+        # A file is popped to free it, since an embedding takes gigabytes.
+        yield with_dimension_names(f"{name}/{key}", files.pop(key).to_bytes())
 
 
 def index_files(split: str, documents: np.ndarray, answers: np.ndarray, conversations: Conversations) -> Iterator[File]:

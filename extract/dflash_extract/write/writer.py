@@ -36,6 +36,7 @@ from dflash_shared.store.layout import (
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
+from dflash_shared.upgrade.stores import without_dimension_names
 
 
 def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) -> Record:
@@ -275,6 +276,8 @@ def repair(part: Location, record: Record, keys: Iterable[str], files: Iterator[
     remaining = set(damaged)
     # The record's own copy of the manifest comes first, since a later release may describe the same data otherwise.
     for key, content in chain([(NODE, record["manifest"].encode())], files):
+        if key in remaining and records.stamp(content) != record["files"][key]:
+            content = without_dimension_names(key, content)
         if key in remaining and records.stamp(content) == record["files"][key]:
             part.write(key, content)
             remaining.remove(key)

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from dflash_shared.store.layout import Source
+from dflash_shared.store.layout import Source, SplitInfo
 from dflash_shared.store.sources import SourceCounts, add_counts
 
 
@@ -25,6 +25,18 @@ def count_by_source(sources: Sequence[Source], documents: np.ndarray) -> SourceC
     for source, number, tokens, supervised in zip(sources, numbers, sums("length"), sums("supervised"), strict=True):
         add_counts(totals, source.source_name, documents=number, tokens=tokens, supervised_tokens=supervised)
     return totals
+
+
+def split_info(documents: np.ndarray, shards: int, codec: str, removed_shards: Sequence[int] = ()) -> SplitInfo:
+    return SplitInfo(
+        documents=len(documents),
+        tokens=int(documents["length"].sum()),
+        supervised_tokens=int(documents["supervised"].sum()),
+        stored_tokens=int(own_lengths(documents).sum()),
+        shards=shards,
+        removed_shards=list(removed_shards),
+        codec=codec,
+    )
 
 
 def own_lengths(documents: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ repaired, it must be written again byte for byte. Other rules chose its document
 choice from the part's own `documents` tables, its *indexes*.
 """
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -133,6 +134,14 @@ def document_tables(documents: np.ndarray) -> list[np.ndarray]:
     without_openings = documents.copy()  # in format 2, only conversations of messages had an opening
     without_openings["opening"] = documents["hash"]
     return [without_openings, structured_to_unstructured(documents)[:, :7]]  # format 1 has seven columns
+
+
+def without_dimension_names(key: str, content: bytes) -> bytes:
+    """Return a file as earlier formats have it, in which no array's `zarr.json` names its dimensions."""
+    if not key.endswith("zarr.json"):
+        return content
+    metadata = {name: value for name, value in json.loads(content).items() if name != "dimension_names"}
+    return json.dumps(metadata, indent=2).encode()
 
 
 def _beyond_repair(part: object) -> DFlashError:

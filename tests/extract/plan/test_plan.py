@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dflash_extract.plan.prefixes import place
+from dflash_extract.write.placement import place
 from dflash_shared import open_store
 from dflash_shared.store import layout
 from support.helpers import extract, make_target, write_rows
