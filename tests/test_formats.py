@@ -16,6 +16,7 @@ from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.store import layout
 from dflash_train.evaluation.matching import answer_spans
 from support.conversations import contents
+from support.edits import read_back
 from support.helpers import (
     ROOT,
     SMALL_DRAFTER,
@@ -125,6 +126,20 @@ def test_the_store_is_converted_and_names_its_sources(expected, coding):
     assert new.conversations("all").ids.tolist() == old.conversations("all").ids.tolist()
     assert after["sources"] == before["sources"]
     assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]
+
+
+def test_a_source_is_removed_from_the_store(expected):
+    before = read_back("store")
+    name = before[0][1]
+    extract("remove", "store", source=name, yes=True)
+    assert read_back("store") == [document for document in before if document[1] != name] != []
+    assert extract.json("verify", "store")["ok"]
+    assert "documents have been removed" in train.refusal("run", config="run/config.toml")
+
+
+def test_the_store_gives_its_tokens_to_a_new_one(expected, tmp_path):
+    extract("run", model=make_target(tmp_path / "tuned", seed=1), data="store", store="new", device="cpu")
+    assert [each[:3] for each in read_back("new")] == [each[:3] for each in read_back("store")]
 
 
 def test_the_run_is_continued_in_a_new_one(expected):

@@ -3,11 +3,20 @@
 A command imports that function only when it runs, so that `--help` does not wait for torch.
 """
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 
-from dflash_extract.settings import ConvertSettings, ExtractSettings, GenerateSettings, PreviewSettings, VerifySettings
+from dflash_extract.settings import (
+    ConvertSettings,
+    ExtractSettings,
+    GenerateSettings,
+    InfoSettings,
+    PreviewSettings,
+    RemoveSettings,
+    VerifySettings,
+)
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
@@ -75,11 +84,18 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
 
 @app.command(epilog="Example: dflash-extract info store")
 @plain_errors
-def info(store: StoreArgument, as_json: AsJson = False) -> None:
+@with_settings(InfoSettings)
+def info(store: StoreArgument, settings: InfoSettings, as_json: AsJson = False) -> None:
     """Show a store's model, layers, codec, token counts and size. It may be unfinished."""
     from dflash_extract.commands.info import describe
 
     facts = describe(store)
+    if settings.card:
+        from dflash_extract.commands.card import write_card
+
+        write_card(store, facts, settings.describe_data)
+    elif settings.describe_data:
+        raise DFlashError("--describe-data has no effect alone; give --card as well")
     print(to_json(facts) if as_json else _table(facts))
 
 
@@ -118,11 +134,31 @@ def convert(
     settings: ConvertSettings,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a store with fewer bits or fewer layers, without running the model. Repeat the command to resume."""
+    """Copy, cut down or merge stores, without running the model. Repeat the command to resume."""
     from dflash_extract.commands.convert import convert
 
     convert(store, copy, settings)
     _print_written(copy, as_json)
+
+
+@app.command(epilog="Example: dflash-extract remove store --source acme")
+@plain_errors
+@with_settings(RemoveSettings)
+def remove(store: StoreArgument, settings: RemoveSettings, as_json: AsJson = False) -> None:
+    """Delete conversations from a store for good, by source or by content. Repeat the command to resume."""
+    if not settings.source and not settings.data:
+        raise DFlashError("nothing is named to remove; give --source NAME or --data FILE")
+
+    from dflash_extract.commands.remove import remove
+
+    def confirm() -> None:
+        with suppress(typer.Abort):  # there is no input
+            if settings.yes or typer.confirm("Remove them?", err=True):
+                return
+        raise DFlashError("nothing was removed; answer y, or give --yes")
+
+    facts = remove(store, settings, confirm)
+    print(to_json(facts) if as_json else f"removed {facts['documents']:,} documents from {store}")
 
 
 def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> None:

@@ -89,7 +89,7 @@ class DataSettings(ModelSettings):
 
     data: list[str] = setting(
         ...,
-        "Dataset to read: a file, folder, glob, saved dataset, Hub id or `s3://` address. NAME labels it as a source.",
+        "Dataset to read: a file, folder, glob, saved dataset, store, Hub id or `s3://` address. NAME is its source.",
         _COMMON,
         free=True,
         repeats="[NAME=]PATH",
@@ -258,7 +258,27 @@ class ConvertSettings(_OneCoding):
     )
     bits: float | None = setting(None, _BITS, "Copy", ge=0.25, le=2)
     layers: IntList | None = setting(None, "Ids of the stored layers to keep. Default: all.", "Copy", min_length=1)
+    source: list[str] | None = setting(None, "Keep only this source's documents.", "Copy", repeats="NAME")
+    sample: int | None = setting(None, "Keep a reproducible random sample of N documents.", "Copy", ge=1)
+    add_store: list[Place] | None = setting(None, "Also copy this store of the same target.", "Copy", repeats="STORE")
+    anonymise: bool = setting(False, "Leave out all file names, local paths and source names, to publish it.", "Copy")
     device: str = setting("auto", _DEVICE, "Copy")
+
+
+class RemoveSettings(DataSettings):
+    """The settings of `dflash-extract remove`. Those about reading --data default to the store's."""
+
+    model: str = setting("", "Model whose tokenizer reads --data. Default: the store's target.", "Target")
+    data: list[str] = setting([], "Remove the conversations in this dataset.", _COMMON, repeats="PATH")
+    source: list[str] | None = setting(None, "Remove this source's documents.", _COMMON, repeats="NAME")
+    yes: bool = setting(False, "Do not ask for confirmation.", _COMMON)
+
+
+class InfoSettings(Settings):
+    """The settings of `dflash-extract info`."""
+
+    card: bool = setting(False, "Write a dataset card for the Hub to the store's README.md.", "Card")
+    describe_data: bool = setting(False, "Let the card, and the store, name sources, files and local paths.", "Card")
 
 
 class GenerateSettings(TargetSettings):

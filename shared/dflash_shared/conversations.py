@@ -17,6 +17,7 @@ store and in a run's history. A greeting that many chats begin with would make t
 leads to too many different final prompts is *common*, and links nothing. It stays so in all later parts of its store.
 """
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,11 @@ def short_hash(digest: bytes) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
+def document_hash(tokens: np.ndarray) -> int:
+    """tokens: int32."""
+    return short_hash(hashlib.sha256(tokens.tobytes()).digest())
+
+
 def answers_in(tokens: np.ndarray, mask: np.ndarray, stops: Sequence[int]) -> Iterator[tuple[int, int, int, int, int]]:
     """Yield the begin, the end and the hash of each answer, and the hashes of its prompt and of its exchange.
 
@@ -79,14 +85,18 @@ def answers_in(tokens: np.ndarray, mask: np.ndarray, stops: Sequence[int]) -> It
         yield begin, end, short_hash(answer), short_hash(prompt), short_hash(exchange)
 
 
+def answer_keys(answers: np.ndarray) -> np.ndarray:
+    # Runs keep answers' hashes and keys in one list, where a common answer must not be taken for a key.
+    return answers["hash"] ^ 1
+
+
 def candidate_keys(
     documents: np.ndarray, answers: np.ndarray, links: np.ndarray, parents: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the documents' indices and their keys, common or not. The prompts' come first, then the exchanges'."""
     every = np.arange(len(documents))
     holders = np.concatenate([answers["document"]] * 3 + [every] * 3)
-    # Runs keep answers' hashes and keys in one list, where a common answer must not be taken for a key.
-    keys = [*links.T, answers["hash"] ^ 1, documents["opening"], documents["hash"], documents["hash"][parents]]
+    keys = [*links.T, answer_keys(answers), documents["opening"], documents["hash"], documents["hash"][parents]]
     return holders, np.concatenate(keys)
 
 
@@ -154,6 +164,13 @@ def renumbered(tables: Sequence[np.ndarray], counts: Sequence[int], column: str 
     table = np.concatenate(tables)
     table[column] += np.repeat(np.cumsum([0, *counts[:-1]]), [len(each) for each in tables])
     return table
+
+
+def entries_of(table: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """Return a table's entries about these documents, numbered by their place among them. The indices rise."""
+    entries = table[np.isin(table["document"], documents)]
+    entries["document"] = np.searchsorted(documents, entries["document"])
+    return entries
 
 
 def shuffle_keys(ids: np.ndarray, seed: int) -> np.ndarray:

@@ -4,6 +4,7 @@ Nothing here loads the weights into a model, so a command can refuse bad input i
 `--dry-run` work without the weights. Files other than the config are read when they are first needed.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -55,6 +56,7 @@ class PretrainedTarget:
         self.dtype = dtype
         self.engine = engine
         self.today = date.today()  # for chat templates that print the date
+        self._vocabulary_hashes: dict[int, str] = {}
 
         with self._explaining_failure("is not a model that can be loaded", "give a causal LM's Hub id or folder"):
             given = Checkpoint.find(settings.model, settings.revision)
@@ -249,7 +251,25 @@ class PretrainedTarget:
             base_model=self.base_model,
             base_revision=self.base_revision,
             tokenizer_size=len(self.optional_tokenizer or ()) or None,
+            vocabulary_hash=self.vocabulary_hash(len(self.optional_tokenizer or ())),
         )
+
+    def vocabulary_hash(self, size: int) -> str:
+        """Identify the tokens with the first `size` ids. A target without a tokenizer has no hash."""
+        if size and size not in self._vocabulary_hashes and self.optional_tokenizer:
+            tokens = sorted((index, token) for token, index in self.tokenizer.get_vocab().items() if index < size)
+            self._vocabulary_hashes[size] = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]
+        return self._vocabulary_hashes.get(size, "")
+
+    def require_vocabulary_of(self, other: TargetInfo, store: object) -> None:
+        """Refuse a store whose token ids mean other text here. Tokens that this target has added do no harm."""
+        own_hash = other.vocabulary_hash and self.vocabulary_hash(other.tokenizer_size or 0)
+        is_same = own_hash == other.vocabulary_hash if own_hash else self.vocab_size == other.vocab_size
+        if not is_same:
+            raise DFlashError(
+                f"{store} holds token ids of another vocabulary than that of --model {self.settings.model}; "
+                f"give a model with the tokenizer of {other.model}, or extract from the original files"
+            )
 
     def require_loadable(self) -> None:
         """Refuse what the engine would not load as it is meant, before any of the checkpoint's weights are fetched."""
@@ -275,7 +295,7 @@ class PretrainedTarget:
         changed = sorted(key for key in {*recorded, *current} if recorded.get(key) != current.get(key))
         if weights and manifest.target.fingerprint != self.fingerprint:
             difference = "other weights"
-        elif changed:
+        elif changed and manifest.target.config_hash != config_hash(self.config_values):  # paths may be left out
             difference = f"another {changed[0]} in its config"
         else:
             return

@@ -1,4 +1,4 @@
-"""Streams the records of data files: JSON, CSV, text, Parquet and Arrow, plain or compressed.
+"""Streams the records of data files: JSON, CSV, text, Parquet and Arrow, plain or compressed, and stores.
 
 A file's first bytes decide how it is read, since names often mislead.
 """
@@ -11,7 +11,7 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import IO, Any
 
 import filetype
@@ -20,11 +20,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dflash_extract.inputs.records import Record, Unusable
+from dflash_extract.inputs.records import Record, Stored, Unusable
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.text import text_records
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.storage.retry import in_threads
+from dflash_shared.store.reader import open_all_parts
 from dflash_shared.terminal import note
 
 if sys.version_info >= (3, 14):
@@ -56,11 +58,11 @@ def draw_records(
     """Return `read_records`, and with `--sample` each record's place in the draw. `at_least` enlarges the sample."""
     if not settings.sample:
         return _all_records(files, settings), None
-    count = sum(1 for _ in _all_records(files, settings))
-    if count <= settings.sample:
-        note(f"--sample {settings.sample} takes all of the {count:,} records")
+    total = sum(1 for _ in _all_records(files, settings))
+    if total <= settings.sample:
+        note(f"--sample {settings.sample} takes all of the {total:,} records")
     # Each record draws a number and the lowest win, so a smaller sample lies within a larger one.
-    places = np.random.default_rng(seed=0).random(count).argsort().argsort()
+    places = np.random.default_rng(seed=0).random(total).argsort().argsort()
     is_drawn = places < max(settings.sample, at_least)
     return compress(_all_records(files, settings), is_drawn), places[is_drawn]
 
@@ -69,6 +71,10 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
     record = None
     for file in files:
         source = (file.entry.name, file.entry.is_named) if file.entry else ("", False)
+        if file.manifests:
+            for record in _store_records(file):
+                yield record
+            continue
         try:
             with file.open() as opened:
                 for record in _file_records(file.name, opened, settings):
@@ -77,6 +83,22 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
     if record is None:
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each record")
+
+
+def _store_records(file: DataFile) -> Iterator[Record]:
+    """Yield a store's documents as token ids. One that it holds for several sources comes once for each."""
+    store = open_all_parts(file.name)
+    documents = [(*place, store.index(place[0])["source"][place[1]]) for place in store.document_ids("all")]
+    documents += [("train", index, source) for index, source in store.copies().tolist()]
+    given_name = file.entry.name if file.entry and file.entry.is_named else None
+    for first in range(0, len(documents), _BATCH_RECORDS):
+        some = documents[first : first + _BATCH_RECORDS]
+        read = in_threads(lambda each: store.tokens_and_mask(*each[:2]), some)
+        for number, (split, index, source_number), (tokens, mask) in zip(count(first + 1), some, read):
+            source = store.manifest.sources[source_number]
+            stored = Stored(split, int(store.index(split)["opening"][index]), source.sampling, store.manifest.target)
+            content = {"input_ids": tokens.tolist(), "loss_mask": mask.tolist()}
+            yield Record(file.name, number, content, "document", given_name or source.source_name, True, stored)
 
 
 def _file_records(name: str, file: IO[bytes], settings: DataSettings, *, in_archive: bool = False) -> Iterator[Record]:

@@ -12,9 +12,10 @@ import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from dflash_extract.settings import DataSettings
+from dflash_shared.store.layout import TargetInfo
 
 MAX_RECORD_CHARACTERS = 1 << 26  # 64 Mi: a dozen times the longest context that any target has
 MAX_NESTING = 100  # later code recurses over a record, and must not run out of stack
@@ -57,6 +58,15 @@ class Unusable(Exception):
         self.explained = f"{cause} ({detail}); {fix}" if detail else f"{cause}; {fix}"
 
 
+class Stored(NamedTuple):
+    """What a store knows of a document besides its tokens and its mask."""
+
+    split: str
+    opening: int
+    sampling: dict[str, Any] | None
+    target: TargetInfo
+
+
 @dataclass(frozen=True)
 class Record:
     """One record as a reader found it, with its place in the file for messages."""
@@ -67,6 +77,7 @@ class Record:
     unit: str = "line"  # or "row", in a file without lines
     source: str = ""  # the name of its `--data`
     is_source_named: bool = False  # by the user
+    stored: Stored | None = None  # if `--data` is a store
 
     @property
     def place(self) -> str:

@@ -1,4 +1,4 @@
-"""Turns each `--data` into a named source and its files: a path, glob, folder, saved dataset, Hub id or `s3://` URL.
+"""Turns each `--data` into a named source and its files: a path, glob, folder, dataset, store, Hub id or URL.
 
 The `datasets` library is only asked which files make up a split. We read those ourselves, because its loaders would
 force one schema on all records. It is imported only where needed, since that is slow.
@@ -21,6 +21,9 @@ from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.location import PARTIAL, Location, is_remote
 from dflash_shared.storage.s3_mirror import for_reading
+from dflash_shared.store import layout
+from dflash_shared.store.layout import Manifest
+from dflash_shared.store.reader import manifest_files
 from dflash_shared.store.sources import stem
 from dflash_shared.terminal import note
 
@@ -50,12 +53,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class DataFile:
-    """One file of the user's data, on this machine or on the Hub."""
+    """One file of the user's data, on this machine or on the Hub. A store counts as one file."""
 
     name: str  # as the user knows it
     place: Path | str  # a local path, or a Hub address that is pinned to a commit
     commit: str | None = None  # that commit
     entry: Entry | None = None  # the `--data` that gave it
+    manifests: tuple[Manifest, ...] = ()  # if it is a store, those of its parts
 
     def open(self) -> IO[bytes]:
         if isinstance(self.place, Path):
@@ -67,6 +71,8 @@ class DataFile:
     @functools.cached_property
     def sha256(self) -> str:
         """The hash of the content. A pinned address stands for its content, which saves a second download."""
+        if self.manifests:
+            return hashlib.sha256(self.manifests[-1].id.encode()).hexdigest()
         if isinstance(self.place, str):
             return hashlib.sha256(self.place.encode()).hexdigest()
         with self.place.open("rb") as file:
@@ -80,7 +86,8 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
         by_place: dict[Path | str, DataFile] = {}
         for entry in named_entries(settings.data):
             path = entry.path
-            files = _s3_files(path, settings, copies) if is_remote(path) else _local_or_hub_files(path, settings)
+            if not (files := _store_as_file(path)):
+                files = _s3_files(path, settings, copies) if is_remote(path) else _local_or_hub_files(path, settings)
             if not files:
                 raise DFlashError(f"--data {path} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
             if isinstance(settings, GenerateSettings):
@@ -101,9 +108,10 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
         yield list(by_place.values())
 
 
-def local_paths(files: Sequence[DataFile]) -> list[Path]:
+def local_paths(files: Sequence[DataFile]) -> list[Path | Location]:
     """Return the paths whose permissions an output must respect. A copy from S3 lies in a private folder."""
-    return [file.place for file in files if isinstance(file.place, Path)]
+    stores = manifest_files(*(file.name for file in files if file.manifests))
+    return [*stores, *(file.place for file in files if isinstance(file.place, Path))]
 
 
 def joint_sha256(files: Sequence[DataFile], *, with_empty_files: bool = False) -> str:
@@ -152,6 +160,17 @@ def _name_parts(path: str) -> list[str]:
     if not os.path.exists(path):
         names = [re.sub(r"[*?]|\[.*?\]", "", name).strip("-_.") for name in names]
     return [name for name in names if name.strip("/")] or ["data"]
+
+
+def _store_as_file(path: str) -> list[DataFile]:
+    """Return the store at `path`, if that is one."""
+    if not (os.path.isdir(os.path.expanduser(path)) or (is_remote(path) and not _DATA_NAME.search(path))):
+        return []
+    store = Location(path)
+    if not all(key in (store.read(layout.NODE) or b"") for key in _FOLDER_MARKERS[layout.NODE]):
+        return []
+    manifests = tuple(layout.read_manifest(part).manifest for part in layout.part_locations(store))
+    return [DataFile(str(store), store.path, manifests=manifests)]
 
 
 def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:

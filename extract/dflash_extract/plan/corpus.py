@@ -24,7 +24,7 @@ from dflash_extract.plan.request import Request
 from dflash_extract.tokenise.counts import RecordCounts, counting_records
 from dflash_extract.tokenise.encoder import Encoder
 from dflash_extract.tokenise.pool import encode_and_count
-from dflash_shared.conversations import answers_in, short_hash
+from dflash_shared.conversations import answers_in, document_hash, short_hash
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.store.layout import ANSWER, DOCUMENT, SPLITS, Source
 from dflash_shared.store.part import Part
@@ -32,6 +32,7 @@ from dflash_shared.store.reader import Store
 
 NEW = -2  # see `_match_stored`
 STORED = -1
+UNSPLIT = -1  # the side of a document that comes from no store
 
 _ID_BYTES = 4
 _MOST_SOURCES = 10_000
@@ -96,7 +97,8 @@ class Corpus:
             counts.report_and_raise()
         self.counts = counts.facts()  # of the records that were read, left out or changed
 
-        hashed = np.stack([contents, self.index["opening"], self.draws, self.matches])
+        sides = self.sides[self.sides != UNSPLIT]
+        hashed = np.concatenate([contents, self.index["opening"], self.draws, self.matches, sides])
         self.digest = hashlib.sha256(json.dumps(source_names).encode() + hashed.tobytes()).hexdigest()
 
     def _tokenise(self, request: Request, counts: RecordCounts) -> None:
@@ -108,7 +110,7 @@ class Corpus:
         is_drawn = None if draws is None else draws < settings.sample
 
         # Flat arrays of int64 take far less memory than lists would for millions of documents.
-        index, answers, links, records = array("q"), array("q"), array("q"), array("q")
+        index, answers, links, records, sides = (array("q") for _ in range(5))
         source_numbers: dict[tuple[str, str, str, str], int] = {}  # by the arguments of `_source`
         names: set[str] = set()
         records_by_file: Counter[str] = Counter()
@@ -127,8 +129,10 @@ class Corpus:
             for ids, mask in ((document.ids, document.mask) for document in encoded.documents):
                 start = self.spool.length
                 self.spool.append(ids, mask)
-                ids_hash = short_hash(hashlib.sha256(ids.tobytes()).digest())
+                ids_hash = document_hash(ids)
                 opening = short_hash(encoded.opening) if encoded.opening else ids_hash
+                opening = (record.stored and record.stored.opening) or opening
+                sides.append(SPLITS.index(record.stored.split) if record.stored else UNSPLIT)
                 found = list(answers_in(ids, mask, request.pretrained.stop_ids))
                 supervised = int(np.count_nonzero(mask))
                 anchors = supervised - len(found)  # an anchor and its next token are supervised
@@ -160,6 +164,7 @@ class Corpus:
         self.answers = np.frombuffer(answers, ANSWER)  # one for each run of supervised tokens
         self.links = np.frombuffer(links, "<i8").reshape(-1, 2)  # the hashes of each answer's prompt and exchange
         self.records = np.frombuffer(records, "<i8")  # the number of the record that gave each document
+        self.sides = np.frombuffer(sides, "<i8")  # the index in `SPLITS` of the split that each has in its store
         self.draws = np.zeros(len(records), "<i8") if draws is None else draws[records]  # its place in `--sample`
         self.stop_ids = encoder.turn_ends.stop_ids  # the checkpoint's, and the chat template's end of turn
 

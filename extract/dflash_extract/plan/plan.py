@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from dflash_extract.inputs.sources import joint_sha256
-from dflash_extract.plan.corpus import NEW, Corpus, Spool
+from dflash_extract.plan.corpus import NEW, UNSPLIT, Corpus, Spool
 from dflash_extract.plan.prefixes import Prefixes
 from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS, ExtractSettings
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files
-from dflash_extract.write.placement import MAX_GROWN_TOKENS, fits_the_hub, place
-from dflash_shared.conversations import NO_KEYS, Conversations, find_conversations, joined, shuffle_keys
+from dflash_extract.write.placement import MAX_GROWN_TOKENS, fits_the_hub, grouped_by_source, place
+from dflash_shared.conversations import NO_KEYS, Conversations, entries_of, find_conversations, joined, shuffle_keys
 from dflash_shared.errors import DFlashError
 from dflash_shared.store import lookup
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source
@@ -78,6 +78,8 @@ class Plan:
             orders[split] = np.arange(len(own)), np.zeros(len(own), np.int64)
             if shares_prefixes and len(own):
                 orders[split] = prefixes.sharing_order(own)
+            if not (begun and is_earlier(begun)):
+                orders[split] = grouped_by_source(self.documents[split], *orders[split])
         shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
 
         # Calibration adds the id, and the other facts that need the target's weights.
@@ -136,6 +138,10 @@ class Plan:
             held_besides = np.isin(held, in_one_extraction, invert=True).sum()
             chosen = candidates[held_out(candidates, wanted, MAX_VAL_DOCUMENTS - held_besides)]
             is_chosen = np.isin(ids, ids[np.isin(conversations.ids, chosen)])
+
+            # A store's documents keep their split, and take the rest of their conversations with them.
+            is_trained, is_held = (np.isin(ids, ids[corpus.sides == side]) for side in range(len(SPLITS)))
+            is_chosen = np.where(corpus.sides == UNSPLIT, is_held | (is_chosen & ~is_trained), corpus.sides == 1)
             if not earlier and not len(chosen) and len(candidates) > 1:
                 note("warning: nothing is held out for validation, because all records belong to one conversation")
         is_held = was_held | (is_chosen & ~was_trained)
@@ -179,17 +185,12 @@ class Plan:
                 yield shard_file(self.manifest, split, "loss_mask", shard, np.concatenate(own_masks))
 
             ids, keys, common = self.conversations
-            conversations = Conversations(ids[self.members[split]], self._of_split(split, keys), common)
-            yield from index_files(split, documents, self._of_split(split, self.corpus.answers), conversations)
+            own = self.members[split]
+            conversations = Conversations(ids[own], entries_of(keys, own), common)
+            yield from index_files(split, documents, entries_of(self.corpus.answers, own), conversations)
         yield from table_files("statistics/token_counts", token_counts)
         if len(self.copies):
             yield from table_files("train/copies", self.copies)
-
-    def _of_split(self, split: str, table: np.ndarray) -> np.ndarray:
-        """Return the split's entries of a table about the corpus's documents, numbered as the store will have them."""
-        entries = table[np.isin(table["document"], self.members[split])]
-        entries["document"] = np.searchsorted(self.members[split], entries["document"])
-        return entries
 
 
 @contextmanager

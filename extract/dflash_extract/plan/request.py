@@ -5,8 +5,6 @@ that it writes: a store has one part, and one more for each `--append`. The same
 began, which is how a command resumes. Nothing here loads weights or writes, so a mistake is reported at once.
 """
 
-import hashlib
-import json
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -59,7 +57,7 @@ class Request:
         if settings.append:
             later = [_stored_plan(part)[1] for part in list(layout.part_locations(self.store))[1:]]
             manifests = [layout.read_manifest(self.store).manifest, *filter(None, later)]
-            self.inherited = _inherited_settings(settings, files, manifests)
+            self.inherited = inherited_settings(settings, files, manifests)
             self.files = _with_inherited_names(files, manifests)
             settings = settings.model_copy(update=self.inherited)
 
@@ -77,7 +75,14 @@ class Request:
             asked_layers = sorted({*_layers_of_drafter(settings.like, pretrained), *(asked_layers or ())})
         self.layers = anchor_layers(asked_layers, pretrained.num_layers)
         top_k = min(settings.top_k, pretrained.vocab_size)
-        max_length = min(settings.max_length, pretrained.max_positions or settings.max_length)
+        max_length = settings.max_length
+        for file in files:
+            for manifest in file.manifests:
+                if "max_length" not in settings.model_fields_set:  # a store's documents are not cut again by default
+                    max_length = max(max_length, manifest.settings["max_length"])
+            if {manifest.chat_template for manifest in file.manifests} - {pretrained.template}:
+                note(f"warning: {file.name} was made with another chat template, and its tokens are used as they are")
+        max_length = min(max_length, pretrained.max_positions or max_length)
         self.settings = settings.model_copy(update={"layers": self.layers, "top_k": top_k, "max_length": max_length})
         require_usable_engine(self.settings, pretrained)
         self.serving_engines = announce_serving_engines(pretrained)
@@ -91,6 +96,7 @@ class Destination:
 
     def __init__(self, request: Request) -> None:
         settings = request.settings
+        records.require_no_removal(request.store)
         self.earlier: list[Part] = []  # the finished parts before it
         self.previous: Part | None = None  # the last of those
         while True:
@@ -98,7 +104,9 @@ class Destination:
             self.record, manifest = _stored_plan(part)
             if manifest and manifest.template_date:
                 request.pretrained.today = date.fromisoformat(manifest.template_date)
-            if manifest is None or _was_made_from(settings, request.files, manifest):
+            # A part's shards are computed from its own tokens, so it can stand in for data that is gone.
+            is_own_data = [file.name for file in request.files] == [str(part)]
+            if manifest is None or is_own_data or _was_made_from(settings, request.files, manifest):
                 break
 
             _require_made_alike(request, manifest, may_differ=(*_PART_SETTINGS, "sample"))
@@ -108,7 +116,7 @@ class Destination:
                     "repeat its --data, add this with --append, or choose another --store"
                 )
             if not records.read_record(part, records.COMPLETE):
-                fix = f"finish it with --data {manifest.sources[0].file} before appending"
+                fix = f"finish it with --data {manifest.sources[0].file if manifest.sources else part} before appending"
                 other_fix = ", or delete it and any later part" if self.earlier else ""
                 raise DFlashError(f"{part} is unfinished; {fix}{other_fix}")
             self.previous = Part(part, self.previous)
@@ -166,9 +174,7 @@ class Destination:
 
 def tokenizer_hash(pretrained: PretrainedTarget) -> str:
     """Identify the vocabulary and the stop tokens. Tokenising depends on these, and not on the weights."""
-    tokenizer = pretrained.optional_tokenizer
-    vocabulary = {} if tokenizer is None else tokenizer.get_vocab()
-    return hashlib.sha256(json.dumps([vocabulary, pretrained.stop_ids], sort_keys=True).encode()).hexdigest()
+    return f"{pretrained.vocabulary_hash(len(pretrained.optional_tokenizer or ()))} {pretrained.stop_ids}"
 
 
 def _require_made_alike(request: Request, manifest: Manifest, may_differ: tuple[str, ...]) -> None:
@@ -236,7 +242,7 @@ def _was_made_from(settings: ExtractSettings, files: list[DataFile], manifest: M
     return is_same_data(files, manifest.data_sha256 or manifest.sources[0].sha256)
 
 
-def _inherited_settings(settings: ExtractSettings, files: list[DataFile], manifests: list[Manifest]) -> dict[str, Any]:
+def inherited_settings(settings: ExtractSettings, files: list[DataFile], manifests: list[Manifest]) -> dict[str, Any]:
     """Return the store's value of each setting that is not given.
 
     A file that the store knows is read as it last was. Any other gets the first part's settings, with the latest names

@@ -108,6 +108,8 @@ class Extraction:
             writer.require_room_for_shards(self._request.store, self.part, self.shards)
         else:
             note(f"{self._location} has all its shards already")
+        if self.part.manifest.former_ids:
+            note(f"what was removed from {self._request.store} stays out; to have it again, extract a new store")
 
     def load_target(self) -> Runner:
         """Load the target once, check it against what the store holds so far, and tell the user how it runs."""
@@ -120,8 +122,8 @@ class Extraction:
                 require_same_rounding(self._target, destination.first, request.store)
             if destination.begun:
                 note_other_kernels(self._target, destination.begun, self._location)
-            elif destination.earlier:
-                require_same_states(self._target, destination.earlier[0], request.settings.max_length)
+            elif filled := next((part for part in destination.earlier if part.manifest.shards()), None):
+                require_same_states(self._target, filled, request.settings.max_length)
         return self._target
 
     def _token_files(self) -> Iterator[File]:

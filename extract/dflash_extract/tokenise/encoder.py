@@ -69,6 +69,8 @@ class Encoder:
         """Encode a record for training, as documents of at most `max_length` tokens."""
         result = Encoded(replace(record, content=""))
         warn = result.warnings.add
+        if record.stored:
+            self.pretrained.require_vocabulary_of(record.stored.target, record.file)
         try:
             fields = record.fields()
             result.source = source_of(record, fields, self.settings, warn)
@@ -78,7 +80,9 @@ class Encoder:
                 result.conversation = example if isinstance(example, Conversation) else None
                 return result
 
-            if isinstance(fields.get("sampling"), dict):  # any value that JSON cannot hold becomes text
+            if record.stored:
+                result.sampling = record.stored.sampling
+            elif isinstance(fields.get("sampling"), dict):  # any value that JSON cannot hold becomes text
                 result.sampling = json.loads(to_json(fields["sampling"], default=str))
             if isinstance(example, Conversation):
                 documents = self._conversation_documents(example, warn)

@@ -13,6 +13,7 @@ from dflash_shared.store.layout import SPLITS, Manifest, split_arrays
 MAX_GROWN_TOKENS = 1 << 19  # a shard of a 27B target then takes an H100 about 45 seconds
 _MOST_FILES = 95_000  # the rest is left for the tables
 _MOST_SHARDS = 9_990  # in one part, whose `commits/` has a record for each
+_GROUPING_COST = 0.02  # the share of a split's stored tokens that keeping its sources apart may add
 
 
 def shard_file_count(manifest: Manifest) -> int:
@@ -22,6 +23,21 @@ def shard_file_count(manifest: Manifest) -> int:
 
 def fits_the_hub(parts: Sequence[Manifest]) -> bool:
     return sum(map(shard_file_count, parts)) <= _MOST_FILES and all(len(p.shards()) <= _MOST_SHARDS for p in parts)
+
+
+def grouped_by_source(documents: np.ndarray, order: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Put each source's documents together, so that removing one rewrites few shards, unless too much sharing is lost.
+
+    Takes and returns the `order` and the `shared` of `place`.
+    """
+    sources = documents["source"][order]
+    places = sources.argsort(kind="stable")
+    grouped = np.zeros_like(shared)
+    for_pairs = np.stack([places[:-1], places[1:]], axis=1).ravel() + 1
+    # Two documents have as many tokens in common as the least of the neighbours between them have.
+    grouped[1:] = np.minimum.reduceat(np.append(shared, 0), for_pairs)[::2] * (np.diff(sources[places]) == 0)
+    is_cheap = shared.sum() - grouped.sum() <= _GROUPING_COST * (documents["length"].sum() - shared.sum())
+    return (order[places], grouped) if is_cheap else (order, shared)
 
 
 def place(documents: np.ndarray, order: np.ndarray, shared: np.ndarray, shard_tokens: int, shard_rows: int) -> int:

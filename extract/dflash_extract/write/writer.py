@@ -7,12 +7,13 @@ accepts only the same bytes. The caller holds the store's lock.
 Functions take their `files` as a lazy iterator, since making them may tokenise all the data or load the target.
 """
 
+import os
 import shutil
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -45,7 +46,7 @@ def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) ->
     The plan's record will list these files too, so this one is deleted once that exists.
     """
     manifest_file = _write_manifest(part, files)
-    stamps = _write_files(part, files)
+    stamps = write_files(part, files)
     record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
     part.write(PLANNED_FILE, records.seal(record))
     return record
@@ -55,11 +56,17 @@ def delete_tokens(part: Location) -> None:
     """Undo `commit_tokens`."""
     part.delete(PLANNED_FILE)
     for name in (*SPLITS, "statistics"):
-        if part.folder:
-            shutil.rmtree(part.folder / name, ignore_errors=True)
-        keys = [f"{name}/{key}" for key in part.keys(f"{name}/")]
-        list(in_threads(part.delete, keys, threads=32))  # on S3 there are two objects for each shard
+        delete_below(part, name)
     part.delete(NODE)
+
+
+def delete_below(part: Location, folder: str, keep: Container[str] = ()) -> None:
+    """Delete the files below a folder whose keys are not in `keep`, and the folders that are then empty."""
+    keys = (f"{folder}/{key}" for key in part.keys(f"{folder}/", unfinished=True))
+    list(in_threads(part.delete, (key for key in keys if key not in keep), threads=32))
+    for path, _, _ in os.walk(part.folder / folder, topdown=False) if part.folder else ():
+        with suppress(OSError):
+            os.rmdir(path)
 
 
 def commit_plan(part: Location, files: Iterator[File], previous: Part | None, written: Stamps | None = None) -> None:
@@ -83,7 +90,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
             elif key not in written:
                 yield key, content
 
-    stamps = written | _write_files(part, to_write()) | {NODE: records.stamp(manifest_file)}
+    stamps = written | write_files(part, to_write()) | {NODE: records.stamp(manifest_file)}
     # The copy of the manifest lets a repair restore it exactly, with the versions that first wrote it.
     body: Record = {"files": stamps, "manifest": manifest_file.decode()}
     if previous and records.CODEC_GROUP not in stamps:
@@ -94,7 +101,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
 
 def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File]) -> None:
     """Write a shard's files, wait until all of them are stored, and commit them. Only then does the shard count."""
-    stamps = _write_files(part, files, threads=4)
+    stamps = write_files(part, files, threads=4)
     _commit(part, records.shard_record(*shard), part_id, {"files": stamps})
 
 
@@ -125,7 +132,7 @@ def _write_manifest(part: Location, files: Iterator[File]) -> bytes:
     return content
 
 
-def _write_files(part: Location, files: Iterable[File], threads: int = 8) -> Stamps:
+def write_files(part: Location, files: Iterable[File], threads: int = 8) -> Stamps:
     stamps = {}
     with in_background(threads) as submit:
         for key, content in files:

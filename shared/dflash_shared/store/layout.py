@@ -108,6 +108,7 @@ class TargetInfo(BaseModel):
     base_model: str | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
     base_revision: str | None = None
     tokenizer_size: int | None = None  # the rest of the vocabulary is padding
+    vocabulary_hash: str = ""  # of the tokenizer's tokens, in the order of their ids; may be unknown
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -283,7 +284,7 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     for split, first in manifests[0].splits.items():
         infos = [manifest.splits[split] for manifest in manifests]
         names = ("documents", "tokens", "supervised_tokens", "stored_tokens")
-        counts = {name: sum(getattr(info, name) for info in infos) for name in names}
+        counts: dict[str, Any] = {name: sum(getattr(info, name) for info in infos) for name in names}
         splits[split] = SplitInfo(codec=first.codec, shards=sum(len(info.shard_numbers()) for info in infos), **counts)
     sources = [source for manifest in manifests for source in manifest.sources]
     latest = manifests[-1].model_dump(include={"id", "format_version"})

@@ -89,3 +89,11 @@ def mask_of(answers: np.ndarray, length: int) -> torch.Tensor:
     for answer in answers:
         mask[answer["begin"] : answer["end"]] = True
     return torch.from_numpy(mask)
+
+
+def cut_teacher(ids: torch.Tensor, logprobs: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keep the teacher's likeliest `top_k` tokens. The probability of the others joins the tail."""
+    if ids.shape[1] == top_k:
+        return ids, logprobs
+    tail = logprobs[:, top_k:].float().logsumexp(1, keepdim=True).to(logprobs.dtype)
+    return ids[:, :top_k], torch.cat([logprobs[:, :top_k], tail], 1)

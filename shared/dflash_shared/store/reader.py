@@ -135,11 +135,15 @@ class Store:
             )
         return Store(self.parts[: self.ids.index(store_id) + 1])
 
-    def require_unedited_since(self, store_id: str) -> None:
-        if any(store_id in part.manifest.former_ids for part in self.parts):
+    def is_edited_since(self, *store_ids: str) -> bool:
+        """Say whether `remove` has taken documents that the store had under one of these ids."""
+        return any(store_id in part.manifest.former_ids for part in self.parts for store_id in store_ids)
+
+    def require_unedited_since(self, *store_ids: str) -> None:
+        if self.is_edited_since(*store_ids):
             raise DFlashError(
-                f"documents have been removed from {self.path} since this run began, and its drafter may have learned "
-                "them; train a new one in another --out"
+                f"documents have been removed from {self.path} since this work began, and a drafter may have learned "
+                "them; start again in another --out"
             )
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
@@ -190,7 +194,7 @@ class Store:
             arrays = fetch()
         else:
             # Two extractions can have the same id and yet other tables, so the key has both.
-            key = f"{part.manifest.id} {part.tables_id} {split} {entry['start']} {' '.join(names)}"
+            key = f"{part.manifest.id} {part.tables_id} {split}/{index_in_part} {' '.join(names)}"
             arrays = self._cache.get(key, fetch)
         return Document(
             split=split,
@@ -286,6 +290,17 @@ def open_store(path: str | os.PathLike[str]) -> Store:
             raise DFlashError(f"{problem}; to finish it, {advice}")
         note(f"warning: {problem}, and is left out; unless it is still being written, {advice}")
     return Store(parts)
+
+
+def open_all_parts(path: str) -> Store:
+    """Open a store to edit or copy it. Training passes over an append that is under way, but they must not."""
+    store = open_store(path)
+    root = store.parts[0].location
+    records.require_no_removal(root)
+    if unfinished := list(layout.part_locations(root))[len(store.parts) :]:
+        problem, advice = layout.why_unfinished(unfinished[0], layout.read_manifest(unfinished[0]).manifest)
+        raise DFlashError(f"{problem}; first {advice}")
+    return store
 
 
 def open_planned(path: str | os.PathLike[str]) -> Store:

@@ -49,6 +49,7 @@ def pinned_to(stores: Sequence[Store], ids: Sequence[str]) -> list[Store]:
     """Leave out what was appended to each store since it had one of these ids. Other stores are unchanged."""
     pinned = []
     for store in stores:
+        store.require_unedited_since(*ids)
         had = [store_id for store_id in store.ids if store_id in ids]
         pinned.append(store.as_of(had[0]) if had else store)
     return pinned
@@ -180,13 +181,11 @@ class Selection:
         source = self._names[self._name_numbers[number]]
         document = replace(document, index=number, source=source, loss_mask=document.loss_mask & ~is_masked)
 
-        # Cut the teacher down to that of the store with the smallest. What is cut off joins the tail.
-        top_k = min(store.manifest.top_k for store in self.stores)
-        ids, logprobs = document.teacher_ids, document.teacher_logprobs
-        if ids is None or logprobs is None or ids.shape[1] == top_k:
+        if document.teacher_ids is None or document.teacher_logprobs is None:
             return document
-        tail = logprobs[:, top_k:].float().logsumexp(1, keepdim=True).to(logprobs.dtype)
-        return replace(document, teacher_ids=ids[:, :top_k], teacher_logprobs=torch.cat([logprobs[:, :top_k], tail], 1))
+        top_k = min(store.manifest.top_k for store in self.stores)
+        ids, logprobs = lookup.cut_teacher(document.teacher_ids, document.teacher_logprobs, top_k)
+        return replace(document, teacher_ids=ids, teacher_logprobs=logprobs)
 
     def _shares(self, weights: dict[str, float | None]) -> list[SourceShare]:
         """An epoch has as many supervised tokens as all the chosen documents, however they are mixed."""

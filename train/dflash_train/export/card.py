@@ -1,21 +1,17 @@
 """An export's model card, whose text is in `card.jinja`, and the list of runs that its weights went through.
 
-Both are made to be published. They hold no local path, and name sources and files only with `--describe-data`. Text
-from the user appears only as code, so that the Hub renders none of it as markup.
+Both are made to be published. They hold no local path, and name sources and files only with `--describe-data`.
 """
 
-import json
 import re
 import shlex
 from collections import defaultdict
-from importlib.metadata import version
-from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
-import jinja2
 import tomli_w
 
+from dflash_shared.cards import CARD, code, render_card
 from dflash_shared.engines import RELEASES, Family
 from dflash_shared.storage.location import write_atomically
 from dflash_shared.store.layout import TargetInfo
@@ -26,7 +22,6 @@ from dflash_train.export.engines import COUNT_FLAGS, ENGINES, DraftVocab, drafti
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, SCORE
 from dflash_train.run.folder import RunInfo, Stage
 
-CARD = "README.md"
 _PRIVATE_SETTINGS = ("init", "from_checkpoint", "mix")  # their values are paths or source names
 _SPEED_SECTION = re.compile(r"^## Speed\n.*?(?=^## )", re.MULTILINE | re.DOTALL)
 
@@ -67,16 +62,12 @@ def model_card(
     settings = {name: value for name, value in info.settings.items() if value is not None}  # TOML has no null
     left_out = [f"# {name} was set, and is not shown\n" for name in _PRIVATE_SETTINGS if settings.pop(name, None)]
 
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"code": _code, "code_block": _code_block, "commas": "{:,}".format}
-    environment.filters |= {"quote": shlex.quote, "repr": repr, "json": json.dumps}
-    template = environment.from_string(files(__package__).joinpath("card.jinja").read_text(encoding="utf-8"))
-    return template.render(
+    return render_card(
+        __package__,
         info=info,
         kind=DRAFTERS[drafter.drafter].kind,
         target=target,
         public_name=public_name(info.target),
-        version=version("dflash-offline"),
         acceptance=record.get(SCORE),
         interval=record.get(INTERVAL),
         documents=record.get(DOCUMENTS),
@@ -107,7 +98,7 @@ def update_card(export: Path, costs: Costs) -> None:
     best = [costs.best(concurrency, ours=True) for concurrency in sorted(costs.prefill_share)]
     lines = [
         "## Speed\n",
-        f"Measured by `dflash-train bench` for {_code(costs.setup)}. Decoding was greedy, on held-out prompts of "
+        f"Measured by `dflash-train bench` for {code(costs.setup)}. Decoding was greedy, on held-out prompts of "
         f"about {costs.prompt_tokens:,} tokens with answers of {costs.answer_tokens:,}. That engine's command below "
         "has the first row's number of speculative tokens.\n",
         "| Concurrency | Best number of speculative tokens | Speed-up | 95% interval | Tokens a second |",
@@ -126,21 +117,3 @@ def update_card(export: Path, costs: Costs) -> None:
     if has_section and after != before:
         write_atomically(card, after)
         note(f"put the speed-up in {card}")
-
-
-def _code(text: str) -> str:
-    """Return the text as inline code on one line."""
-    text = " ".join(text.split())
-    fence = _fence(text, shortest=1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"  # the spaces keep its backticks off the fence
-
-
-def _code_block(text: str, language: str) -> str:
-    fence = _fence(text, shortest=3)
-    return f"{fence}{language}\n{text.strip()}\n{fence}\n"
-
-
-def _fence(text: str, shortest: int) -> str:
-    """Return more backticks than the text has in a row, so that nothing in it can end the code early."""
-    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
-    return "`" * max(shortest, longest_run + 1)

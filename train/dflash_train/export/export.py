@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_shared.cards import CARD
 from dflash_shared.drafter_files import CONFIG_FILE, RUN_FILE, drafter_files, published_keys
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.storage.lease import is_vacant
@@ -28,7 +29,7 @@ from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
-from dflash_train.export.card import CARD, model_card, public_stages, update_card
+from dflash_train.export.card import model_card, public_stages, update_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
 from dflash_train.run.checkpoints import MODEL, SCORE, is_not_optimizer, record_of, write_tensors
 from dflash_train.run.folder import RunInfo, find_store

@@ -145,7 +145,9 @@ def _are_equal(before: TrainSettings, after: TrainSettings, names: Sequence[str]
 def note_changes(parent: Parent, settings: ResolvedSettings, stores: Sequence[Store]) -> None:
     """Tell the user of what they may not expect at the first step."""
     note(f"continuing from step {parent.step:,} of {settings.from_checkpoint}")
-    if not any(parent.store_ids[0] in store.ids for store in stores):
+    if any(store.is_edited_since(*parent.store_ids) for store in stores):
+        note("warning: that run may have learned documents that have been removed since, and this one will know them")
+    elif not any(parent.store_ids[0] in store.ids for store in stores):
         note(f"{settings.store} takes the place of that run's --store; to train on both, give that as --add-store")
     if settings.continuation.rate_after_step == parent.step:
         note(f"the learning rate's schedule begins again, with a peak of --lr {settings.lr:g}")

@@ -237,6 +237,7 @@ class _Planner:
         if str(path) in self._stores:
             return self._stores[str(path)]
         latest = open_store(path)
+        latest.require_unedited_since(*self._info.stores)
         store = latest
         for store_id in self._info.stores:
             if store_id in store.ids:  # the others are those of the sweep's other stores

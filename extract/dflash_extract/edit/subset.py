@@ -1,0 +1,147 @@
+"""Works out what is left of one part of a store under a `Choice`: its tables, its manifest, and its shards.
+
+A shard that loses no document stays as it is. The documents that are left in the others move into new shards, with
+the same order and the same shared prefixes. A prefix whose parent is gone passes to the first document that needs it.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from dflash_extract.edit.choice import Choice
+from dflash_extract.write.arrays import File, index_files, shard_file, table_files
+from dflash_extract.write.placement import place
+from dflash_shared.conversations import Conversations, entries_of
+from dflash_shared.storage.retry import in_threads
+from dflash_shared.store import layout, lookup
+from dflash_shared.store.layout import SPLITS, Manifest, Shard
+
+
+class Subset:
+    """The part with this number, as it will be.
+
+    in_place: shards keep their numbers and new ones follow the last, so that no old file has to be overwritten.
+    least_rows: a part with smaller shards is repacked into shards of this size.
+    first_document: how many training documents of other stores will come before this store's.
+
+    manifest: it lacks its new id. intact: the old number of each shard that stays as it is. repacked: the new shards.
+    """
+
+    def __init__(
+        self, choice: Choice, number: int, *, in_place: bool = False, least_rows: int = 0, first_document: int = 0
+    ) -> None:
+        store = self.store = choice.store
+        old = self.old = store.parts[number]
+        first_source = sum(len(part.manifest.sources) for part in store.parts[:number])
+
+        # Take this part's share of the choice.
+        self._kept: dict[str, np.ndarray] = {}  # by split, the old index of each document
+        self.documents: dict[str, np.ndarray] = {}
+        for split, first in (("train", 0), ("val", store.manifest.splits["train"].documents)):
+            first += sum(part.manifest.splits[split].documents for part in store.parts[:number])
+            kept = self._kept[split] = np.flatnonzero(choice.is_kept[first : first + len(old.index(split))])
+            documents = self.documents[split] = old.index(split)[kept]
+            sources = choice.sources[first + kept]
+            documents["line"][sources != first_source + documents["source"]] = 0  # a copy's line is not recorded
+            documents["source"] = sources
+        copies = choice.copies()
+        copies = copies[np.isin(copies["source"], first_source + np.arange(len(old.manifest.sources)))]
+        copies["document"] = first_document + choice.is_kept.cumsum()[copies["document"]] - 1
+        self._copies = copies
+
+        # Number the sources that are left.
+        tables = [*self.documents.values(), copies]
+        used = np.unique(np.concatenate([table["source"] for table in tables]))
+        for table in tables:
+            table["source"] = np.searchsorted(used, table["source"])
+        left = [store.manifest.sources[source] for source in used]
+
+        self.intact: dict[Shard, int] = {}
+        self.repacked: list[Shard] = []
+        shard_rows = max(old.manifest.shard_rows, least_rows)
+        splits = {split: self._place(split, shard_rows, in_place) for split in SPLITS}
+        self.manifest: Manifest = old.manifest.model_copy(
+            update={"format_version": layout.FORMAT_VERSION, "splits": splits, "shard_rows": shard_rows}
+        )
+        self._members = {
+            split: lookup.members_by_shard(self.documents[split], splits[split].shards, shard_rows) for split in SPLITS
+        }
+
+        sizes = [*(len(old.index(split)) for split in SPLITS), len(old.copies())]
+        self.is_changed = list(map(len, tables)) != sizes or left != old.manifest.sources
+        if self.is_changed:
+            content = b"".join(table.tobytes() for table in (*self._kept.values(), used, copies))
+            self.manifest.documents_sha256 = hashlib.sha256(old.manifest.id.encode() + content).hexdigest()
+            self.manifest.sources = left
+            self.manifest.source_counts = lookup.count_by_source(left, np.concatenate(tables[:2]))
+            self.manifest.rows = {}  # it counts records that are gone, and may name their files
+
+    def _place(self, split: str, shard_rows: int, in_place: bool) -> layout.SplitInfo:
+        """Set the positions and the parents of the split's documents."""
+        old, kept, documents = self.old.index(split), self._kept[split], self.documents[split]
+        before = self.old.manifest.splits[split]
+        shard_of = old["start"] // self.old.manifest.shard_rows
+        touched = np.unique(np.delete(shard_of, kept) if shard_rows == self.old.manifest.shard_rows else shard_of)
+        intact = np.setdiff1d(shard_of, touched)
+        self.intact |= {(split, each if in_place else new): each for new, each in enumerate(intact.tolist())}
+        documents["lender"] = np.searchsorted(kept, documents["lender"])
+        if not in_place:
+            documents["start"] += (np.searchsorted(intact, shard_of[kept]) - shard_of[kept]) * shard_rows
+
+        # Two documents have as many tokens in common as the least of the neighbours between them have.
+        order = np.flatnonzero(np.isin(shard_of, touched))
+        order = order[old["start"][order].argsort()]
+        places = np.flatnonzero(np.isin(order, kept))
+        first = end = before.shards if in_place else len(intact)
+        if len(places):
+            shared = np.minimum.reduceat(old["borrowed"][order[: places[-1] + 1]], np.append(0, places[:-1] + 1))
+            moved = np.searchsorted(kept, order[places])
+            end += place(documents, moved, shared, shard_rows, shard_rows)
+            documents["start"][moved] += first * shard_rows
+        self.repacked += [(split, shard) for shard in range(first, end)]
+        removed = sorted([*before.removed_shards, *touched.tolist()]) if in_place else []
+        return lookup.split_info(documents, end, before.codec, removed)
+
+    def repacked_documents(self, split: str) -> np.ndarray:
+        shards = [shard for each, shard in self.repacked if each == split]
+        return self.documents[split][np.isin(self.documents[split]["start"] // self.manifest.shard_rows, shards)]
+
+    def positions(self, split: str, shard: int) -> np.ndarray:
+        """Return the old position of each token of a new shard. They rise."""
+        members = self._members[split][shard]
+        pairs = zip(self._kept[split][members], self.documents[split]["borrowed"][members], strict=True)
+        return np.concatenate([lookup.token_positions(self.old.index(split), old)[shared:] for old, shared in pairs])
+
+    def token_files(self) -> Iterator[File]:
+        """Yield the tokens and the loss masks of the repacked shards."""
+        for split, shard in self.repacked:
+            tokens = self.old.read_positions(split, ["tokens"], self.positions(split, shard))["tokens"]
+            yield shard_file(self.manifest, split, "tokens", shard, tokens.numpy())
+            masks = []  # each is its document's own, since the parent whose mask was stored may be gone
+            for member in self._members[split][shard]:
+                document, answers = self.documents[split][member], self.old.answers_of(split, self._kept[split][member])
+                masks.append(lookup.mask_of(answers, document["length"]).numpy()[document["borrowed"] :])
+            yield shard_file(self.manifest, split, "loss_mask", shard, np.concatenate(masks))
+
+    def table_files(self) -> Iterator[File]:
+        """Yield the tables about the documents."""
+        for split, kept in self._kept.items():
+            ids, keys, common = self.old.conversations(split)
+            conversations = Conversations(ids[kept], entries_of(keys, kept), common)
+            answers = entries_of(self.old.answers(split), kept)
+            yield from index_files(split, self.documents[split], answers, conversations)
+        if len(self._copies):
+            yield from table_files("train/copies", self._copies)
+
+        # Read the tokens of the documents that stay or of those that go, whichever are fewer.
+        counts = self.old.tensor("statistics/token_counts").numpy()
+        is_mostly_kept = 2 * sum(map(len, self._kept.values())) > sum(len(self.old.index(split)) for split in SPLITS)
+        counted = np.zeros_like(counts)
+        for split, kept in self._kept.items():
+            numbers = np.setdiff1d(np.arange(len(self.old.index(split))), kept) if is_mostly_kept else kept
+            for some in np.array_split(numbers, len(numbers) // 256 + 1):
+                for tokens in in_threads(partial(self.old.tokens, split), some):
+                    np.add.at(counted, tokens, 1)
+        yield from table_files("statistics/token_counts", counts - counted if is_mostly_kept else counted)
