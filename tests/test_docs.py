@@ -25,7 +25,7 @@ from support.helpers import (
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
-GUIDES = ("data", "extraction", "training", "evaluation", "serving")
+GUIDES = ("data", "extraction", "training", "evaluation", "serving", "sharing")
 
 # A guide's command with one of these words needs an engine, or inputs that the test lacks, so it is only parsed.
 ONLY_PARSED = {"--server", "vllm", "bench", "--costs", "--add-store", "--from-checkpoint"}

@@ -19,7 +19,7 @@ from dflash_extract.settings import (
 )
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import shown
+from dflash_shared.settings import flag, shown
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.sources import abridged, largest_first
 from dflash_shared.terminal import printable
@@ -148,6 +148,8 @@ def remove(store: StoreArgument, settings: RemoveSettings, as_json: AsJson = Fal
     """Delete conversations from a store for good, by source or by content. Repeat the command to resume."""
     if not settings.source and not settings.data:
         raise DFlashError("nothing is named to remove; give --source NAME or --data FILE")
+    if not settings.data and (unused := settings.model_fields_set - {"source", "yes"}):
+        raise DFlashError(f"{flag(min(unused))} is about reading --data, and has no effect on --source; leave it out")
 
     from dflash_extract.commands.remove import remove
 

@@ -268,10 +268,10 @@ class ConvertSettings(_OneCoding):
 class RemoveSettings(DataSettings):
     """The settings of `dflash-extract remove`. Those about reading --data default to the store's."""
 
-    model: str = setting("", "Model whose tokenizer reads --data. Default: the store's target.", "Target")
-    data: list[str] = setting([], "Remove the conversations in this dataset.", _COMMON, repeats="PATH")
+    data: list[str] = setting(None, "Remove the conversations in this dataset.", _COMMON, repeats="PATH")
     source: list[str] | None = setting(None, "Remove this source's documents.", _COMMON, repeats="NAME")
     yes: bool = setting(False, "Do not ask for confirmation.", _COMMON)
+    model: str = setting(None, "Model whose tokenizer reads --data. Default: the store's target.", "Target")
 
 
 class InfoSettings(Settings):

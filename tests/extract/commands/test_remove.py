@@ -122,6 +122,7 @@ def test_mistakes_are_refused_and_change_nothing(copy, tmp_path):
     before = snapshot(copy)
     assert "give --source NAME or --data" in extract.refusal("remove", copy, yes=True)
     assert "--source acme is not in the store; choose" in extract.refusal("remove", copy, source="acme", yes=True)
+    assert "--sample is about reading --data" in extract.refusal("remove", copy, source="b", sample=2, yes=True)
     everything = ["--source", "acme-corp", "--source", "b", "--source", "c"]
     assert "every document" in extract.refusal("remove", copy, *everything, yes=True)
     other = write_rows(tmp_path / "other.jsonl", with_owners(token_rows(3, seed=9), ["x"]))

@@ -103,6 +103,18 @@ def test_a_remote_store_is_the_local_one_for_every_command(remote, store, run, t
     assert contents(f"{BUCKET}/small") == contents(tmp_path / "small")
 
 
+def test_a_remote_store_is_edited_as_a_local_one_is(remote, store, target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", token_rows(40)[:3])
+    for copy in (f"{BUCKET}/edited", tmp_path / "edited"):
+        extract("convert", remote, copy)
+        assert extract.json("remove", copy, data=data, yes=True)["documents"] == 3
+        extract("info", copy, card=True, describe_data=True)
+    there, here = Location(f"{BUCKET}/edited"), Location(tmp_path / "edited")
+    keys = {*there.keys(), *here.keys()} - {lease.LOCK}
+    assert {key: there.read(key) for key in keys} == {key: here.read(key) for key in keys}
+    assert extract.json("preview", model=target, data=there)["documents"] == 37
+
+
 def test_configs_runs_and_exports_can_be_remote_too(store, tmp_path):
     Location(BUCKET).write("c.toml", b"steps = 4\ncheckpoint_every = 1")
     flags = {"config": f"{BUCKET}/c.toml", "store": store.path, "out": f"{BUCKET}/run"} | SMALL_DRAFTER
