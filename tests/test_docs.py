@@ -25,7 +25,7 @@ from support.helpers import (
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 PROGRAMS = {"dflash-extract": extract, "dflash-train": train}
-GUIDES = ("data", "extraction", "training", "evaluation", "serving", "sharing")
+GUIDES = ("data", "extraction", "training", "evaluation", "serving")
 
 # A guide's command with one of these words needs an engine, or inputs that the test lacks, so it is only parsed.
 ONLY_PARSED = {"--server", "vllm", "bench", "--costs", "--add-store", "--from-checkpoint"}
@@ -114,6 +114,10 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
     assert set(train.json("eval", "drafter", store="store")) <= described
     report_row = train.json("report", "sweep")["rows"][0]
     assert {re.sub("_low|_high", "", key) for key in report_row} <= described
+
+    run_commands([words for words in commands_in(text_of("sharing")) if ONLY_PARSED.isdisjoint(words)], target)
+    assert [len(open_store(name)) for name in ("subset", "store", "public")] == [10, 12, 12]
+    assert (tmp_path / "public/README.md").is_file()
 
 
 @pytest.mark.slow

@@ -175,7 +175,8 @@ def files(_work):
     def manifest_for(codec, final_hidden, shard_rows):
         infos = {}
         for split, own in splits.items():
-            shards = placement.place(own, np.arange(len(own)), np.zeros(len(own), int), shard_rows, shard_rows)
+            most = shard_rows if split == "train" else max(DEFAULT_SHARD_TOKENS, shard_rows // 4)
+            shards = placement.place(own, np.arange(len(own)), np.zeros(len(own), int), most, shard_rows)
             infos[split] = lookup.split_info(own, shards, codec if split == "train" else codecs.EXACT)
         target = layout.TargetInfo.model_construct(width=5120)
         shape = {"layers": list(range(5)), "top_k": 32, "final_hidden": final_hidden, "shard_rows": shard_rows}

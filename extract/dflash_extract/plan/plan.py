@@ -106,14 +106,18 @@ class Plan:
         )
 
         # Fill the shards, and start again with larger ones as long as the default gives too many files.
+        is_default = settings.shard_tokens == DEFAULT_SHARD_TOKENS
+        is_chosen = "shard_tokens" in settings.model_fields_set.difference(request.inherited)
         while True:
+            grown = self.manifest.shard_rows if is_default and self.manifest.shard_rows >= 2 * shard_tokens else 0
             for split, documents in self.documents.items():
-                shards = place(documents, *orders[split], shard_tokens, self.manifest.shard_rows)
+                most = max(shard_tokens, grown if split == "train" else grown // 4)  # exact states take more memory
+                shards = place(documents, *orders[split], most, self.manifest.shard_rows)
                 self.manifest.splits[split] = lookup.split_info(documents, shards, destination.coding.codec_of(split))
-            is_fixed = begun or settings.shard_tokens != DEFAULT_SHARD_TOKENS or shard_tokens >= MAX_GROWN_TOKENS
-            if is_fixed or fits_the_hub([*(part.manifest for part in earlier), self.manifest]):
+            can_grow = is_default and not is_chosen and not begun and self.manifest.shard_rows < MAX_GROWN_TOKENS
+            if not can_grow or fits_the_hub([*(part.manifest for part in earlier), self.manifest]):
                 break
-            shard_tokens = self.manifest.shard_rows = 2 * self.manifest.shard_rows
+            self.manifest.shard_rows *= 2
 
     def _split(
         self, is_final: np.ndarray, settings: ExtractSettings, earlier: list[Part]
@@ -215,8 +219,7 @@ def _shard_size(documents: np.ndarray, sources: list[Source], asked: int, begun:
         )
     tokens = max(asked, int(longest["length"]))
     if begun:
-        has_grown = asked == DEFAULT_SHARD_TOKENS and begun.shard_rows >= 2 * tokens
-        return begun.shard_rows if has_grown else tokens, begun.shard_rows
+        return tokens, begun.shard_rows
     capacity = min(tokens, int(documents["length"].sum())) if tokens > _MAX_UNFILLED_TOKENS else tokens
     return tokens, math.ceil(capacity / CHUNK_TOKENS) * CHUNK_TOKENS
 

@@ -2,27 +2,29 @@ import numpy as np
 import pytest
 import xarray
 
-from dflash_extract.plan import plan
 from dflash_extract.write import placement
 from dflash_shared import open_store
 from support.helpers import extract, snapshot, token_rows, write_rows
 
 
-@pytest.mark.parametrize("limit", [{"_MOST_FILES": 45}, {"_MOST_SHARDS": 4}], ids=str)
-def test_default_shards_grow_until_the_files_are_few_enough(target, data, limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "DEFAULT_SHARD_TOKENS", 128)
-    flags = {"model": target, "data": data, "store": tmp_path / "s", "shard_tokens": 128}
-    assert extract.json("run", dry_run=True, **flags)["shards"] > 10
-    for name, value in limit.items():
-        monkeypatch.setattr(placement, name, value)
-    assert extract.json("run", dry_run=True, **flags | {"shard_tokens": 127})["shards"] > 10  # one that was chosen
-    assert extract.json("run", dry_run=True, **flags)["shard_files"] == 32
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [("_MOST_FILES", 39), ("_MOST_SHARDS", 4)], ids=str)
+def test_default_shards_grow_until_the_files_are_few_enough(target, limit, tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    rows = [{"input_ids": rng.integers(4, 260, 500).tolist(), "loss_mask": [0] * 498 + [1, 1]} for _ in range(600)]
+    flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "store": tmp_path / "s"}
+    flags["val_fraction"] = 0.25  # 225,000 tokens for training, and 75,000 for validation
+    assert extract.json("run", dry_run=True, **flags)["shards"] == 4 + 2
+    monkeypatch.setattr(placement, *limit)
+    assert extract.json("run", dry_run=True, shard_tokens=65536, **flags)["shards"] == 4 + 2
+    assert extract.json("run", dry_run=True, **flags)["shard_files"] == (2 + 2) * 8
 
     facts = extract.json("run", **flags)
     whole = snapshot(tmp_path / "s")
-    assert open_store(tmp_path / "s").manifest.shard_rows == 512
-    assert (facts["shards"], facts["files"]) == (4, len(set(whole) - {".lock"}))
-    (tmp_path / "s/train/tokens/c/1").unlink()
+    assert open_store(tmp_path / "s").manifest.shard_rows == 131_072
+    assert (facts["shards"], facts["files"]) == (2 + 2, len(set(whole) - {".lock"}))
+    for split in ("train", "val"):
+        (tmp_path / f"s/{split}/tokens/c/1").unlink()
     extract("run", **flags)
     assert snapshot(tmp_path / "s") == whole
 
