@@ -13,6 +13,7 @@ step 1 has committed, or finishes step 4.
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -157,7 +158,8 @@ def _apply(root: Location) -> None:
     for number, _ in enumerate(layout.part_locations(root)):
         part = layout.part_location(root, number)
         manifest, stamps = layout.read_manifest(part)
-        writer.finish(part, manifest)
+        with suppress(records.Damage):  # a repair has to wait for this removal, which must not wait for the repair
+            writer.finish(part, manifest)
         listed = {*(stamps or ()), records.record_key(records.REMOVAL)}
         listed |= {records.record_key(name) for name in (records.PLAN, records.COMPLETE)}
         for split, shard in manifest.shards():

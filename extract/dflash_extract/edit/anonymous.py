@@ -36,7 +36,6 @@ def anonymous(manifest: Manifest, names: Mapping[str, str]) -> Manifest:
     changes = {
         "sources": sources,
         "source_counts": counts,
-        "data_sha256": manifest.documents_sha256,
         "rows": {},
         "target": target,
         "target_config": _without_paths(manifest.target_config),

@@ -276,6 +276,16 @@ def test_a_repair_never_brings_them_back_and_needs_none_of_the_files(original, c
         assert extract.json("verify", copy, model=flags["model"])["ok"]
 
 
+def test_damage_elsewhere_does_not_hold_a_removal_up(store, store_flags, tmp_path):
+    edited = shutil.copytree(store.path, tmp_path / "edited")
+    (edited / "commits/val-000000.json").unlink()
+    row = token_rows(40)[store.index("train")["line"][0] - 1]
+    extract("remove", edited, data=write_rows(tmp_path / "one.jsonl", [row]), yes=True)
+    assert not found_in_files(edited, [np.array(row["input_ids"], "<i4").tobytes()])
+    extract("run", store=edited, final_hidden=True, **store_flags)
+    assert extract.json("verify", edited)["ok"] and len(open_store(edited)) == 39
+
+
 def test_what_is_staged_for_a_private_part_is_private(copy, usual_umask, tmp_path):
     whole = shutil.copytree(copy, tmp_path / "whole")
     for path in (copy / "appended/1", *(copy / "appended/1").rglob("*")):

@@ -130,6 +130,9 @@ def test_the_copy_to_publish_names_nothing_and_still_works(stores, target, tmp_p
     renamed = {"acme": "source-1", "globex": "source-2", "initech": "source-3"}
     assert read_back(tmp_path / "public") == [(a, renamed[b], *rest) for a, b, *rest in read_back(tmp_path / "s")]
     assert extract.json("verify", tmp_path / "public", model=model)["ok"]
+    extract("remove", tmp_path / "public", source="source-2", yes=True)
+    (tmp_path / "public/README.md").unlink()
+    assert extract.json("info", tmp_path / "public", card=True)["documents"] == 20
 
 
 def test_the_card_warns_first_and_names_the_data_only_if_asked(target, data, tmp_path):
