@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import xarray
 from safetensors.torch import load_file
 
 from dflash_shared import conversations, open_store
@@ -128,12 +129,14 @@ def test_the_store_is_converted_and_names_its_sources(expected, coding):
     assert sum(source["tokens"] for source in after["sources"].values()) == before["tokens"]
 
 
+@pytest.mark.filterwarnings("ignore:Object at")  # of `commits/`
 def test_a_source_is_removed_from_the_store(expected):
     before = read_back("store")
     name = before[0][1]
     extract("remove", "store", source=name, yes=True)
     assert read_back("store") == [document for document in before if document[1] != name] != []
     assert extract.json("verify", "store")["ok"]
+    assert xarray.open_datatree("store", engine="zarr", consolidated=False)["target/embedding"].dims[0] == "vocabulary"
     assert "documents have been removed" in train.refusal("run", config="run/config.toml")
 
 

@@ -24,7 +24,7 @@ from dflash_extract.edit.copying import write_shards
 from dflash_extract.edit.subset import Subset
 from dflash_extract.settings import RemoveSettings
 from dflash_extract.write import writer
-from dflash_extract.write.arrays import data_bytes, skeleton
+from dflash_extract.write.arrays import data_bytes, skeleton, with_dimension_names
 from dflash_extract.write.writer import readable
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.lease import store_lock
@@ -41,7 +41,8 @@ _FIXED = re.compile(r"target/|codec/|statistics/(mean|std)/")  # the files of a 
 _WHAT_REMAINS = """\
 These still reflect the removed documents:
 - The channel statistics and the codec's tables, which are averages over a sample that may have had them.
-- Copies elsewhere: a --cache-dir, the Hub's cache and history, backups, a bucket's old versions, and a dataset card.
+- Hashes of openings that they shared with other documents.
+- Stores made from this one, a --cache-dir, the Hub's cache and history, backups, a bucket's versions, a dataset card.
 - Drafters that were trained on them. Their runs will not resume.
 - Your data files. An --append of a changed file that has them would add them again."""
 
@@ -54,7 +55,9 @@ def remove(path: str, settings: RemoveSettings, confirm: Callable[[], None]) -> 
         raise DFlashError(f"{link} is a link, whose target would keep the data; put the file itself in its place")
 
     with store_lock(root):
-        if is_resumed := records.has_unfinished_removal(root):
+        record = records.seal({"record": records.REMOVAL, "source": settings.source, "data": settings.data})
+        is_resumed = root.read(records.record_key(records.REMOVAL)) == record  # then nothing may be left to remove
+        if records.has_unfinished_removal(root):
             note("finishing the removal that was interrupted")
             _apply(root)
         store = open_all_parts(path)
@@ -73,7 +76,7 @@ def remove(path: str, settings: RemoveSettings, confirm: Callable[[], None]) -> 
             _announce(choice, facts)
             confirm()
             _stage(root, subsets)
-            root.write(records.record_key(records.REMOVAL), records.seal({"record": records.REMOVAL}))
+            root.write(records.record_key(records.REMOVAL), record)
             _apply(root)
         elif not is_resumed:
             raise DFlashError(f"{path} has no conversation of --data, so nothing was removed; check the file")
@@ -105,7 +108,7 @@ def _announce(choice: Choice, facts: dict[str, int]) -> None:
         f"with {facts['tokens']:,} tokens\nthat deletes {facts['shards_deleted']:,} shards, and first writes their "
         f"other documents to {facts['shards_written']:,} new ones, of about {size}"
     )
-    if shared := np.count_nonzero(choice.is_kept & (choice.sources != index["source"])):
+    if shared := choice.is_kept[store.copies()["document"]].sum() - len(choice.copies()):
         note(f"{shared:,} more of its documents stay, because other sources have them too")
     linked = store.conversations("all").ids
     if len(related := index[choice.is_kept & np.isin(linked, linked[is_removed])]):
@@ -132,11 +135,14 @@ def _stage(root: Location, subsets: list[Subset]) -> None:
         subset.manifest = manifest = subset.manifest.model_copy(update=changes).identified()
         intact = {layout.shard_key(f"{split}/{name}", shard, 1) for split, shard in subset.intact for name in PLANNED}
         stamps = {key: stamp for key, stamp in subset.old.plan_stamps.items() if key in intact or _FIXED.match(key)}
+        nodes = [key for key in stamps if key.endswith(layout.NODE)]  # which lack dimension names in an earlier format
+        named = (with_dimension_names(key, subset.old.file(key)) for key in nodes)
+        stamps = {key: stamp for key, stamp in stamps.items() if key not in nodes}
         writer.require_room(root, data_bytes(manifest, {split: subset.repacked_documents(split) for split in SPLITS}))
         stamps |= writer.write_files(location, subset.token_files())
         staged = layout.StagedPart(root, number)
         restrict(staged.staged, [location / layout.NODE], is_folder=True)
-        writer.commit_plan(staged.staged, chain(skeleton(manifest), subset.table_files()), previous, written=stamps)
+        writer.commit_plan(staged.staged, chain(skeleton(manifest), named, subset.table_files()), previous, stamps)
 
         previous = Part(staged, previous)
         missing = []

@@ -14,7 +14,7 @@ ANONYMOUS_NAME = re.compile(r"source-\d+")
 _LOCAL_TARGET = "TARGET"
 _PUBLIC_SAMPLING = ("weights", "temperature")  # by which `eval` knows the target's own greedy answers
 _NAMING_SETTINGS = ("source_column", "columns", "roles")
-_PATH = re.compile(r"[/~]|\.+/|[A-Za-z]:\\|\w+://")
+_PATH = re.compile(r"[/\\]|\.(jsonl?|parquet|csv|txt|safetensors|pt|bin)$")
 
 
 def anonymous(manifest: Manifest, names: Mapping[str, str]) -> Manifest:
@@ -55,4 +55,4 @@ def _without_paths(value: Any) -> Any:
         return {key: _without_paths(inner) for key, inner in value.items() if not key.endswith(("_path", "_dir"))}
     if isinstance(value, list):
         return [_without_paths(inner) for inner in value]
-    return "" if isinstance(value, str) and _PATH.match(value) else value
+    return "" if isinstance(value, str) and _PATH.search(value) else value

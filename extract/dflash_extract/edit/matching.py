@@ -41,14 +41,17 @@ def matching_documents(store: Store, asked: RemoveSettings) -> np.ndarray:
         longer_marks[longer["document"][np.isin(longer["hash"], last["hash"])]] = True
 
     if missing := len(np.setdiff1d(record_numbers, record_numbers[is_found])):
-        note(f"warning: {missing:,} of the {len(np.unique(record_numbers)):,} records of --data are not in the store")
+        note(
+            f"warning: {missing:,} of the {len(np.unique(record_numbers)):,} records of --data are not in the store "
+            "with these answers; if `generate` answered their prompts, give their lines of its answer file"
+        )
     return is_match
 
 
 def _tokenised(store: Store, asked: RemoveSettings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the hash of each document of the data, their `ANSWER`s, and the number of each one's record."""
     target = store.manifest.target
-    given = asked.model_dump(exclude_unset=True, exclude={"source", "yes"})
+    given = asked.model_dump(exclude_unset=True, exclude={"source", "yes"}) | {"source_column": None}
     own_target = {"model": target.model, "revision": target.revision}
     settings = ExtractSettings(**(given if asked.model else own_target | given), store=store.path, append=True)
     manifests = [part.manifest for part in store.parts]
@@ -58,14 +61,18 @@ def _tokenised(store: Store, asked: RemoveSettings) -> tuple[np.ndarray, np.ndar
         settings = settings.model_copy(update=inherited_settings(settings, files, manifests))
         pretrained = PretrainedTarget(settings)
         pretrained.require_vocabulary_of(target, store.path)
-        if pretrained.template not in (manifest.chat_template for manifest in manifests):
-            raise DFlashError(f"{store.path} was made with another chat template; give it as --chat-template")
 
         # Parts may have been tokenised in different ways, and the data may be in any of them.
-        ways = [(m.settings["max_length"], m.settings.get("chat_template_kwargs"), m.template_date) for m in manifests]
-        for max_length, options, day in (way for place, way in enumerate(ways) if way not in ways[:place]):
-            pretrained.today = date.fromisoformat(day) if day else pretrained.today
-            encoder = Encoder(pretrained, settings.model_copy(update={"chat_template_kwargs": options}), max_length)
+        ways = {way.model_dump_json(): way for manifest in manifests for way in manifest.renderings()}.values()
+        usable = [way for way in ways if way.chat_template == pretrained.template]
+        if not usable:
+            raise DFlashError(f"{store.path} was made with another chat template; give it as --chat-template")
+        if len(usable) < len(ways):
+            note(f"warning: some of {store.path} was made with another chat template; repeat this with --chat-template")
+        for way in usable:
+            pretrained.today = date.fromisoformat(way.template_date) if way.template_date else pretrained.today
+            options = asked.chat_template_kwargs or way.options
+            encoder = Encoder(pretrained, settings.model_copy(update={"chat_template_kwargs": options}), way.max_length)
             with counting_records(settings, files) as counts:
                 records = encode_and_count(read_records(files, settings), encoder, Encoder.documents, counts)
                 for number, document in ((n, each) for n, record in enumerate(records) for each in record.documents):

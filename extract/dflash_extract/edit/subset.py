@@ -98,7 +98,9 @@ class Subset:
         if len(places):
             shared = np.minimum.reduceat(old["borrowed"][order[: places[-1] + 1]], np.append(0, places[:-1] + 1))
             moved = np.searchsorted(kept, order[places])
-            end += place(documents, moved, shared, shard_rows, shard_rows)
+            fullest = int((old["start"] % self.old.manifest.shard_rows + lookup.own_lengths(old)).max())
+            most = shard_rows if split == "train" else max(fullest, shard_rows // 4)  # exact states take more memory
+            end += place(documents, moved, shared, most, shard_rows)
             documents["start"][moved] += first * shard_rows
         self.repacked += [(split, shard) for shard in range(first, end)]
         removed = sorted([*before.removed_shards, *touched.tolist()]) if in_place else []

@@ -103,7 +103,7 @@ class Corpus:
 
     def _tokenise(self, request: Request, counts: RecordCounts) -> None:
         settings = request.settings
-        are_all_named = all(file.entry and file.entry.is_named for file in request.files)
+        are_all_named = all(file.manifests or (file.entry and file.entry.is_named) for file in request.files)
         counts.needs_source_column = "source_column" not in request.inherited or not are_all_named
         encoder = Encoder(request.pretrained, settings, settings.max_length)
         inputs, draws = draw_records(request.files, settings, _SAMPLE_POOL if 0 < settings.val_fraction < 1 else 0)

@@ -101,6 +101,7 @@ class Plan:
             documents_sha256=corpus.digest,
             chat_template=pretrained.template,
             template_date=pretrained.template_date,
+            earlier_renderings=[way for file in request.files for part in file.manifests for way in part.renderings()],
             settings={name: value for name, value in settings.result_settings().items() if value is not None},
             versions=package_versions(),
         )

@@ -170,6 +170,15 @@ class SplitInfo(BaseModel):
         return sorted(set(range(self.shards)).difference(self.removed_shards))
 
 
+class Rendering(BaseModel):
+    """All that decides which tokens a conversation gets, besides the tokenizer."""
+
+    chat_template: str | None
+    template_date: str | None
+    options: dict[str, Any] | None  # `--chat-template-kwargs`
+    max_length: int
+
+
 class Manifest(BaseModel):
     """Describes one part of a store: the shape of its arrays, and what they were made from."""
 
@@ -193,6 +202,7 @@ class Manifest(BaseModel):
     documents_sha256: str  # of the tokens, masks, openings and sources' names
     chat_template: str | None
     template_date: str | None = None  # the day that the template printed, if it prints one
+    earlier_renderings: list[Rendering] = []  # of the stores that were its `--data`
     settings: dict[str, Any]
     versions: dict[str, str]
     kernels: dict[str, str] = {}  # what computed the states
@@ -210,6 +220,12 @@ class Manifest(BaseModel):
     @property
     def ids(self) -> tuple[str, ...]:
         return *self.former_ids, self.id
+
+    def renderings(self) -> list[Rendering]:
+        """Return each way in which its documents may have been tokenised."""
+        own = self.model_dump(include={"chat_template", "template_date"})
+        own |= {"options": self.settings.get("chat_template_kwargs"), "max_length": self.settings["max_length"]}
+        return [Rendering(**own), *self.earlier_renderings]
 
     def shards(self) -> list[Shard]:
         return [(split, number) for split in SPLITS for number in self.splits[split].shard_numbers()]

@@ -160,6 +160,16 @@ def test_data_is_found_in_a_part_that_was_cut_at_another_length(target, tmp_path
     assert extract.json("remove", tmp_path / "s", data=file, yes=True)["documents"] == 2
 
 
+def test_data_is_found_in_a_store_that_was_made_from_another(target, tmp_path):
+    rows = with_owners([growing_log(5, seed)[-1] for seed in range(4)], "ab")
+    data = write_rows(tmp_path / "log.jsonl", rows)
+    extract("run", model=target, data=data, store=tmp_path / "cut", max_length=45, source_column="owner")
+    extract("run", model=target, data=tmp_path / "cut", store=tmp_path / "again")
+    request = write_rows(tmp_path / "request.jsonl", growing_log(5, 2)[-1:])
+    for store in ("again", "cut"):
+        assert extract.json("remove", tmp_path / store, data=request, yes=True)["documents"] == 1
+
+
 def test_a_document_that_another_source_has_too_passes_to_that_source(target, tmp_path):
     rows = token_rows(12)
     for number, (name, own) in enumerate({"a": rows[:8], "b": rows[5:10], "c": rows[6:]}.items()):
@@ -174,7 +184,7 @@ def test_a_document_that_another_source_has_too_passes_to_that_source(target, tm
 
     assert "3 more of its documents stay" in extract.notes("remove", tmp_path / "s", source="a", yes=True)
     assert holdings() == [("b", row) for row in range(5, 10)] + [("c", row) for row in range(6, 12)]
-    extract("remove", tmp_path / "s", source="c", yes=True)
+    assert "4 more of its documents stay" in extract.notes("remove", tmp_path / "s", source="c", yes=True)
     assert holdings() == [("b", row) for row in range(5, 10)]
     assert not found_in_files(tmp_path / "s", [b"a.jsonl", b"c.jsonl"])
 
@@ -235,6 +245,7 @@ def test_an_unfinished_removal_is_announced_and_blocks_other_writers(original, c
     refusals += [extract.refusal("info", copy, card=True), extract.refusal("run", store=copy, append=True, **flags)]
     assert all("unfinished removal" in refusal for refusal in refusals)
     assert "still has the files of removed" in train.notes("run", store=copy, out=tmp_path / "run", dry_run=True)
+    assert "--source bb is not in the store" in extract.refusal("remove", copy, source="bb", yes=True)
 
 
 def test_a_run_resumes_only_if_it_used_none_of_the_parts_that_changed(target, tmp_path):

@@ -45,6 +45,14 @@ def test_a_subset_has_those_sources_with_their_codes_and_their_split(stores, tmp
     assert "choose among acme" in extract.refusal("convert", stores / "first", tmp_path / "d", source="acne")
 
 
+def test_an_earlier_copy_with_more_parts_is_not_taken_for_this_one(target, tmp_path):
+    for number, name in enumerate("ab"):
+        data = write_rows(tmp_path / f"{name}.jsonl", token_rows(6, number))
+        extract("run", *["--append"] * number, model=target, data=data, store=tmp_path / "s")
+    extract("convert", tmp_path / "s", tmp_path / "c")
+    assert "something other" in extract.refusal("convert", tmp_path / "s", tmp_path / "c", source="a")
+
+
 def test_a_sample_has_both_splits_and_lies_within_a_larger_one(stores, tmp_path):
     larger = read_back(stores / "first")
     for count in (100, 25, 2):
@@ -116,6 +124,7 @@ def test_a_merge_keeps_the_documents_that_two_sources_share(stores, target, tmp_
 
 def test_the_copy_to_publish_names_nothing_and_still_works(stores, target, tmp_path):
     config = json.loads((target / "config.json").read_text()) | {"vision": {"tower": str(tmp_path / "tower")}}
+    config["calibration"] = ["checkpoints/acme-clip", "secret.jsonl"]
     model = shutil.copytree(target, tmp_path / "our-finetune")
     (model / "config.json").write_text(json.dumps(config))
     rows = [row | {"budget": "high"} for row in read_lines(stores / "secret-0.jsonl")]

@@ -203,7 +203,9 @@ def find_store(run: str | Path, info: RunInfo, store_id: str, fix: str) -> Store
             if store_id in store.ids:
                 return store
     where = f"at {paths[0]}" if paths else f"with the id {store_id}"
-    raise DFlashError(f"{run} was trained on a store {where}, which cannot be opened or has been replaced; {fix}")
+    raise DFlashError(
+        f"{run} was trained on a store {where}, which cannot be opened or has been replaced or edited; {fix}"
+    )
 
 
 @dataclass(frozen=True)
