@@ -49,6 +49,13 @@ def accessing(verb: str, path: object) -> Iterator[None]:
         raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {fix}, then repeat the command") from None
 
 
+def require_fits(what: object, size: int) -> None:
+    """Refuse to load what would take over a quarter of the machine's memory, or JSON that may once it is parsed."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > (1 << 27 if str(what).endswith(".json") else memory // 4):
+        raise AccessError(f"{what} is too large to load ({size / 1e6:,.0f} MB); check it, or use a larger machine")
+
+
 def error_number(error: Exception) -> int | None:
     """Return the system's `errno` that is behind an error, if there is one."""
     if isinstance(error, OSError):

@@ -186,5 +186,6 @@ def _write(path, manifest, tables, shard_arrays, linked):
 
     for record, files in files_by_record.items():
         body = {"record": record, "id": manifest.id, "files": files}
+        body |= {"manifest": planned_files[0][1].decode()} if record == records.PLAN else {}
         file_at(records.record_key(record)).write_bytes(records.seal(body))
     writer.finish(Location(path), manifest)

@@ -152,7 +152,7 @@ class Continuation(BaseModel):
 class TrainSettings(Settings):
     """The settings of `run`. None stands for a default that depends on the store; `run/resolve.py` fills it in."""
 
-    store: Place = setting(..., "The store to train from: a folder or `s3://BUCKET/PREFIX`.", _COMMON, free=True)
+    store: Place = setting(..., "The store to train from: a folder, or an `s3://` or `hf://` URL.", _COMMON, free=True)
     out: Place = setting(..., "Folder or `s3://` URL for the config, metrics and checkpoints.", _COMMON, free=True)
     steps: int | None = setting(None, "Number of optimiser steps. Give this or --epochs.", _COMMON, ge=1)
     epochs: int | None = setting(
@@ -228,8 +228,8 @@ class TrainSettings(Settings):
     prefetch: int = setting(
         4, "Batches to load ahead in the background; 0 turns that off.", "Batches", free=True, ge=0, le=1024
     )
-    cache_dir: Path | None = setting(None, "Folder in which to cache a remote store.", "Batches", free=True)
-    cache_gb: float = setting(100.0, "Maximum size of --cache-dir, in GB.", "Batches", free=True, gt=0, le=1e4)
+    cache_dir: Path | None = setting(None, "Cache of a remote store; HF_HOME for hf://.", "Batches", free=True)
+    cache_gb: float = setting(100.0, "Maximum size of that cache, in GB.", "Batches", free=True, gt=0, le=1e4)
 
     drafter: DrafterKind = setting("dflash", "Drafter architecture: DFlash or one of its successors.", _COMMON)
     layers: IntList | None = setting(

@@ -17,9 +17,9 @@ from dflash_shared.errors import accessing
 def restrict(output: object, inputs: Iterable[object], *, is_folder: bool = False) -> None:
     """Close a file or folder to those who cannot read all the inputs, and create it if that is needed to do so.
 
-    Each place is given as anything whose `str` is its path. An output on S3 has no mode, and is left alone.
+    Each place is given as anything whose `str` is its path. A remote output has no mode, and is left alone.
     """
-    if str(output).startswith("s3://"):
+    if str(output).startswith(("s3://", "hf://")):
         return
     with accessing("restrict access to", output):
         path = _resolved(output)
@@ -51,7 +51,7 @@ def allowed_mode(output: Path, inputs: Iterable[object]) -> int:
     group = output.stat().st_gid if nearest == output else _group_in(nearest.stat())  # which it has, or will get
     mode = 0o777
     for each in inputs:
-        if str(each).startswith("s3://"):  # this machine's other users need not have the credentials
+        if str(each).startswith(("s3://", "hf://")):  # this machine's other users need not have the credentials
             return 0o700
         path = _resolved(each)
         if not path.exists():

@@ -15,6 +15,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_ran
 
 from dflash_shared.terminal import note
 
+OUTAGE_SECONDS = 25 * 60.0  # must be less than the timeout of the ranks that wait for this one
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 4.0  # less than a lease's renewal period, so that its holder is back before it expires
 _QUIET_SECONDS = 2.0  # a shorter wait is not worth a warning
@@ -23,7 +24,7 @@ _SECONDS_BETWEEN_OUTAGES = 60.0  # faults that follow each other more closely sh
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_retrying: set[Retrying] = set()  # one for each call that is waiting
+waiting: set[object] = set()  # one for each call that is waiting, here or in another library
 _warning_lock = threading.Lock()
 _last_fault_at = -math.inf
 
@@ -40,7 +41,7 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: i
 
 def is_waiting() -> bool:
     """Say whether any thread of this process is waiting out a fault, so that a lack of progress is not a hang."""
-    return bool(_retrying)
+    return bool(waiting)
 
 
 def with_retries(
@@ -77,11 +78,11 @@ def with_retries(
 
     pause = wait_random_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)  # random, so that ranks spread out
     retrying = Retrying(retry=retry_if_exception_type(Exception), wait=pause, stop=should_stop, reraise=True)
-    _retrying.add(retrying)
+    waiting.add(retrying)
     try:
         return retrying(attempt)
     finally:
-        _retrying.remove(retrying)
+        waiting.remove(retrying)
 
 
 def _is_exiting() -> bool:

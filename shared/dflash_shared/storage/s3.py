@@ -20,16 +20,15 @@ from urllib.parse import quote
 
 import boto3
 import urllib3.exceptions
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.auth import S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
 
-from dflash_shared.errors import AccessError, accessing, reason
-from dflash_shared.storage.retry import Result, in_threads, with_retries
+from dflash_shared.errors import AccessError, accessing, reason, require_fits
+from dflash_shared.storage.retry import OUTAGE_SECONDS, Result, in_threads, with_retries
 
-OUTAGE_SECONDS = 25 * 60.0  # must be less than the timeout of the ranks that wait for this one
 _FIRST_CONTACT_SECONDS = 1.0  # an endpoint that has never answered is more likely mistyped than down
 # This variable holds the endpoint once it has answered, so that a child process that starts in an outage knows that.
 ANSWERED = "DFLASH_S3_ANSWERED"
@@ -154,6 +153,8 @@ class Bucket:
         if self._route is None:
             self._route = self._retried("read", name, partial(self._find_route, name))
         bucket_url, region = self._route
+        if self._credentials is None:
+            return bucket_url + quote(name)
         keys = self._retried("read", name, lambda: self._credentials.get_frozen_credentials())  # it renews a role's
         request = AWSRequest("GET", bucket_url + quote(name))
         S3SigV4QueryAuth(keys, "s3", region, expires=3600).add_auth(request)
@@ -221,6 +222,7 @@ class Bucket:
                     return None
                 raise
             if "Body" in answer:
+                require_fits(f"s3://{self.name}/{arguments['Key']}", answer.get("ContentLength", 0))
                 answer["Body"] = answer["Body"].read()  # here, so that a truncated download is retried too
             return answer
 
@@ -271,11 +273,12 @@ def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[A
         parsed["Region"] = context.get("signing", {}).get("region") or context["client_region"]
 
     session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
-    api = session.client("s3", config=_CONFIG)
+    credentials = session.get_credentials()
+    api = session.client("s3", config=_CONFIG if credentials else _CONFIG.merge(Config(signature_version=UNSIGNED)))
     api.meta.events.register("after-call.s3.HeadObject", add_route)
     profile = session._session.get_scoped_config()
     ca_bundle = os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-    return api, session.get_credentials(), os.path.expanduser(get_cert_path(ca_bundle or True))
+    return api, credentials, os.path.expanduser(get_cert_path(ca_bundle or True))
 
 
 def _status_and_code(error: Exception) -> tuple[int, str]:

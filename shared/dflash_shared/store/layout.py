@@ -21,11 +21,11 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FiniteFloat
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
@@ -33,6 +33,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store import codecs, records
 from dflash_shared.store.quantiser import packed_columns
+from dflash_shared.store.records import Count, require
 from dflash_shared.store.sources import SourceCounts, stem
 from dflash_shared.upgrade.stores import upgraded_manifest
 
@@ -78,35 +79,37 @@ ANSWER = np.dtype(
 COPY = np.dtype([("document", "<i8"), ("source", "<i8")])
 
 Shard = tuple[str, int]  # a split, and a number within it
+Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]  # it reaches commands, cards and the terminal
+MAX_SHARDS = 1 << 20
 
 
 class TargetInfo(BaseModel):
     """What a drafter needs to know of its target, and what identifies the target."""
 
-    model: str
-    revision: str | None
-    fingerprint: str
-    model_type: str
+    model: Name
+    revision: Name | None
+    fingerprint: Name
+    model_type: Name
     architectures: list[str] = []  # see `engines.architectures_of`; may be unknown
     dtype: str
-    num_layers: int
-    width: int  # the hidden size
-    vocab_size: int
-    intermediate_size: int | None
-    max_positions: int | None
-    rope_theta: float | None
+    num_layers: int = Field(ge=1, le=1 << 10)
+    width: int = Field(ge=1, le=1 << 15)  # the hidden size
+    vocab_size: int = Field(ge=1, le=1 << 22)
+    intermediate_size: Count | None
+    max_positions: Count | None
+    rope_theta: Annotated[FiniteFloat, Field(ge=0)] | None
     bos_token_id: int | None
     stop_token_ids: list[int]
-    spare_token_ids: list[int]
-    embedding_scale: float
-    logit_scale: float
-    logit_cap: float | None
+    spare_token_ids: list[Count]
+    embedding_scale: FiniteFloat
+    logit_scale: FiniteFloat
+    logit_cap: FiniteFloat | None
     tied_head: bool
     head_bias: bool
     config_hash: str = ""  # see `config_hash`; may be unknown
     remote_code: bool = False  # it was loaded with code from its own repository
-    base_model: str | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
-    base_revision: str | None = None
+    base_model: Name | None = None  # set if `model` is a PEFT adapter: the Hub id or folder that it was merged into
+    base_revision: Name | None = None
     tokenizer_size: int | None = None  # the rest of the vocabulary is padding
     vocabulary_hash: str = ""  # of the tokenizer's tokens, in the order of their ids; may be unknown
 
@@ -158,12 +161,12 @@ class Source(BaseModel):
 class SplitInfo(BaseModel):
     """The size of a split, and the id of the codec of its states."""
 
-    documents: int
-    tokens: int
-    supervised_tokens: int
-    shards: int
+    documents: Count
+    tokens: Count
+    supervised_tokens: Count
+    shards: int = Field(ge=0, le=MAX_SHARDS)
     codec: str
-    stored_tokens: int = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
+    stored_tokens: Count = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
     removed_shards: list[int] = []  # the numbers below `shards` that `remove` has left without files
 
     def shard_numbers(self) -> list[int]:
@@ -179,12 +182,12 @@ class Manifest(BaseModel):
     former_ids: list[str] = []  # those that it had before each `remove`, which its older shards' records still bear
     target: TargetInfo
     target_config: dict[str, Any] = {}
-    layers: list[int]  # the anchor layers; id i is the output of zero-based layer i
-    top_k: int  # how many of the target's likeliest next tokens the teacher keeps
+    layers: list[Count]  # the anchor layers; id i is the output of zero-based layer i
+    top_k: Count  # how many of the target's likeliest next tokens the teacher keeps
     final_hidden: bool  # whether the LM head's input is stored
-    joint_components: int = 0  # the columns of the codec's basis, if it has one
-    principal_bytes: int = 0  # a token's states, with `--bits`
-    shard_rows: int  # the tokens that a shard has room for
+    joint_components: Count = 0  # the columns of the codec's basis, if it has one
+    principal_bytes: Count = 0  # a token's states, with `--bits`
+    shard_rows: int = Field(ge=1, le=1 << 30, multiple_of=64)  # the tokens that a shard has room for
     splits: dict[str, SplitInfo]
     sources: list[Source]
     source_counts: SourceCounts = {}  # optional, since it follows from `documents`
@@ -235,6 +238,15 @@ class Manifest(BaseModel):
         return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
 
 
+def _checked(manifest: Manifest) -> Manifest:
+    target, layers = manifest.target, manifest.layers
+    require(set(manifest.splits) == set(SPLITS), len(set(layers)) == len(layers), max(layers) < target.num_layers)
+    require(manifest.top_k <= target.vocab_size, max(target.spare_token_ids, default=0) < target.vocab_size)
+    require(max(manifest.joint_components, manifest.principal_bytes) <= len(layers) * target.width)
+    require((target.intermediate_size or 0) <= max(1 << 15, 16 * target.width))  # it becomes the drafter's
+    return manifest
+
+
 class StoredManifest(NamedTuple):
     manifest: Manifest
     plan_stamps: records.Stamps | None  # the files that the plan's record lists; None until it is committed
@@ -265,8 +277,8 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
     try:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
-        return Manifest.model_validate(upgraded_manifest(attributes, config_hash))
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return _checked(Manifest.model_validate(upgraded_manifest(attributes, config_hash)))
+    except records.MALFORMED:
         raise DFlashError(
             f"{part}/{NODE} is not a store's manifest; give a folder that `dflash-extract run` wrote"
         ) from None
@@ -275,7 +287,8 @@ def parse_manifest(content: bytes, part: Location) -> Manifest:
 def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     """Merge the manifests of a store's parts into one that describes them all. Its id is that of the last part."""
     for number, (before, after) in enumerate(pairwise(manifests), 1):
-        if after.previous_id != before.id:
+        formats = [(each.target.shape, [split_arrays(each, split) for split in SPLITS]) for each in (before, after)]
+        if after.previous_id != before.id or formats[0] != formats[1]:
             raise DFlashError(
                 f"{part_location(store, number)} was appended to other data than now comes before it; "
                 "delete it and any later part, and append their data again"
@@ -284,8 +297,9 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     for split, first in manifests[0].splits.items():
         infos = [manifest.splits[split] for manifest in manifests]
         names = ("documents", "tokens", "supervised_tokens", "stored_tokens")
-        counts: dict[str, Any] = {name: sum(getattr(info, name) for info in infos) for name in names}
-        splits[split] = SplitInfo(codec=first.codec, shards=sum(len(info.shard_numbers()) for info in infos), **counts)
+        counts = {name: sum(getattr(info, name) for info in infos) for name in names}
+        counts["shards"] = sum(len(info.shard_numbers()) for info in infos)
+        splits[split] = first.model_copy(update=counts | {"removed_shards": []})
     sources = [source for manifest in manifests for source in manifest.sources]
     latest = manifests[-1].model_dump(include={"id", "format_version"})
     return manifests[0].model_copy(update=latest | {"splits": splits, "sources": sources})

@@ -2,7 +2,7 @@
 
 tensorstore does the reading, because it releases the GIL, which training needs meanwhile. It fetches only the chunks
 that a read touches, checks their CRCs, and treats a missing one as an error, where Zarr's default is to return zeros.
-On S3 it is given presigned URLs, so that one client decides the credentials and the endpoint.
+On S3 it is given presigned URLs, so that one client decides the credentials and the endpoint. See `hub` for the Hub.
 
 A read can fail because of damage or because the storage cannot be reached, and the two need opposite advice. So a file
 is called damaged only after `Location`, which waits out or reports any fault of access, has found it absent or has
@@ -10,11 +10,11 @@ delivered bad content.
 """
 
 import json
+import math
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -24,10 +24,10 @@ import torch
 from torch import Tensor
 
 from dflash_shared.conversations import KEY, NO_KEYS, Conversations
-from dflash_shared.errors import DFlashError
+from dflash_shared.errors import DFlashError, require_fits
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
-from dflash_shared.store import codecs, layout, lookup, records
+from dflash_shared.store import checks, codecs, layout, lookup, records
 from dflash_shared.store.records import Damage
 from dflash_shared.terminal import note
 from dflash_shared.upgrade.stores import lacks_table, missing_tables, upgraded_table
@@ -37,7 +37,6 @@ READ_ERRORS = (ValueError, IndexError, NotImplementedError)
 
 _RANGE_READ_RETRIES = 4  # before the entire file is fetched
 _MAX_GAP = 64  # tokens that are read and dropped to save a request; a chunk has as many
-_URL_REUSE_SECONDS = 300.0  # a signature expires with its credentials, and boto3 renews those ten minutes before
 _MAX_OPEN_URLS = 8192
 _TENSORSTORE_CONTEXT = {
     "file_io_concurrency": {"limit": max(64, os.cpu_count() or 1)},  # on NFS a request mostly waits
@@ -73,7 +72,7 @@ class Part:
                 raise DFlashError(
                     f"{location} was encoded with other tables than the store has now; delete and append it again"
                 )
-        self._arrays = _Arrays(location, plan_stamps)
+        self._arrays = _Arrays(location, self.manifest, plan_stamps)
         self._tables: dict[tuple[str, str], np.ndarray] = {}
         self._members: dict[str, list[np.ndarray]] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
@@ -113,6 +112,8 @@ class Part:
     def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
         """Read a document from several of a split's arrays, of which one is `loss_mask`."""
         entry = self.index(split)[index]
+        values = sum(math.prod(self._arrays.metadata(f"{split}/{name}")["shape"][1:]) for name in names)
+        require_fits(f"{split} document {index} of {self.location}", 4 * int(entry["length"]) * values)
         if not entry["borrowed"]:
             return self.read_range(split, names, int(entry["start"]), int(entry["length"]))
 
@@ -179,13 +180,16 @@ class Part:
         """Read one of a split's tables, once. With `columns` it is a structured array. `default` makes it optional."""
         if (split, name) not in self._tables:
             if lacks_table(self.manifest.format_version, name):
-                table = self._missing_tables[f"{split}/{name}"]
+                with _as_damage(self.location, f"{split}/documents"):
+                    table = self._missing_tables[f"{split}/{name}"]
             elif default is not None and f"{split}/{name}/{layout.NODE}" not in self.plan_stamps:
                 return default
             else:
                 table = self.tensor(f"{split}/{name}").numpy()
             if columns is not None:
                 table = upgraded_table(table, len(columns.descr)).view(columns)[:, 0]
+            with _as_damage(self.location, f"{split}/{name}"):
+                checks.check_table(self.manifest, split, name, table, self.index)
             self._tables[split, name] = table
         return self._tables[split, name]
 
@@ -206,24 +210,33 @@ class Part:
         return missing_tables(documents, self.manifest.shards(), read_shard, self.manifest.target.stop_token_ids)
 
 
+@contextmanager
+def _as_damage(location: Location, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (*records.MALFORMED, RuntimeError):
+        raise Damage(location, key) from None
+
+
 class _Arrays:
     """The Zarr arrays of a part, by name."""
 
-    def __init__(self, location: Location, plan_stamps: records.Stamps) -> None:
+    def __init__(self, location: Location, manifest: layout.Manifest, plan_stamps: records.Stamps) -> None:
         self._location = location
+        self._manifest = manifest
         self._plan_stamps = plan_stamps
         self._context = tensorstore.Context(_TENSORSTORE_CONTEXT)
         self._metadata_by_array: dict[str, dict[str, Any]] = {}
         self._opened: dict[str, Any] = {}  # opening takes the GIL, so each is kept
-        self._urls_expire_at = 0.0
-        if location.folder is None:
-            # tensorstore takes these from nowhere else. Without the last two, it waits for a silent server forever.
+        if str(location).startswith("s3://"):
             os.environ["TENSORSTORE_CA_BUNDLE"] = location.bucket.ca_bundle
-            os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
-            os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
+        # tensorstore takes all three from nowhere else. Without these two, it waits for a silent server forever.
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
 
     def read_all(self, array: str) -> Tensor:
-        metadata = self._metadata(array)
+        metadata = self.metadata(array)
+        require_fits(f"{self._location}/{array}", 2 * math.prod(metadata["shape"]))
         values = np.empty(metadata["shape"], metadata["data_type"])
         file_length = self._file_length(array)
 
@@ -232,7 +245,9 @@ class _Arrays:
             content = records.read_checked(self._location, self._key(array, span), self._plan_stamps)
             values[span] = self._decode(array, span, content)
 
-        list(in_threads(fill_from, range(0, len(values), file_length)))
+        with _as_damage(self._location, array):
+            list(in_threads(fill_from, range(0, len(values), file_length)))
+            records.require(values.dtype != np.int64 or values >= 0)  # these are counts, indices or 63-bit hashes
         return layout.from_stored(values)
 
     def start_read(self, array: str, span: slice) -> Callable[[], Tensor]:
@@ -243,6 +258,7 @@ class _Arrays:
         with suppress(*READ_ERRORS):
             return self._result(future)
         for _ in range(_RANGE_READ_RETRIES):
+            self._opened.pop(self._key(array, span), None)  # its URL may have expired
             self._wait_for_access()
             with suppress(*READ_ERRORS):
                 return self._result(self._request(array, span))
@@ -251,38 +267,39 @@ class _Arrays:
         key = self._key(array, span)
         if content := self._location.read(key):
             with suppress(*READ_ERRORS):
-                values = self._decode(array, span, content)
+                values = self._checked(self._decode(array, span, content))
                 _warn_of_slow_reads(str(self._location))
-                return layout.from_stored(values)
+                return values
         raise Damage(self._location, key)
 
     def _request(self, array: str, span: slice) -> Any:
-        """Return tensorstore's future of a range. On S3 an array is opened for the one file that a URL is valid for."""
+        """Return tensorstore's future of a range. A remote array is opened for the one file that a URL leads to."""
         if self._location.folder:
             if array not in self._opened:
                 files = {"driver": "file", "path": f"{self._location.folder.resolve() / array}/"}
                 self._opened[array] = self._open(array, files, self._context)
             return self._opened[array][span].read()
 
-        if time.time() > self._urls_expire_at or len(self._opened) >= _MAX_OPEN_URLS:
+        if len(self._opened) >= _MAX_OPEN_URLS:
             self._opened = {}
-            self._urls_expire_at = time.time() + _URL_REUSE_SECONDS
         key = self._key(array, span)
-        opened = self._opened.get(key)
-        if opened is None:
-            # tensorstore puts the file's own name between the array's URL and the signature.
-            url, _, signature = self._location.bucket.presigned_url(self._location.name_of(key)).partition("?")
-            array_url = url.removesuffix(key.removeprefix(f"{array}/"))
-            opened = self._open(array, {"driver": "http", "base_url": f"{array_url}?{signature}"}, self._context)
-            self._opened[key] = opened
+        if (opened := self._opened.get(key)) is None:
+            if (url := self._location.url_of(key)) is None:
+                raise Damage(self._location, key)
+            one_file = {"driver": "kvstack", "layers": [{"exact": key.removeprefix(f"{array}/"), "base": url}]}
+            opened = self._opened[key] = self._open(array, one_file, self._context)
         return opened[span].read()
 
     def _result(self, future: Any) -> Tensor:
         while True:
             try:
-                return layout.from_stored(future.result(timeout=30))
+                return self._checked(future.result(timeout=30))
             except TimeoutError:
                 self._wait_for_access()  # so that an outage is announced, and is not taken for a hang
+
+    def _checked(self, values: np.ndarray) -> Tensor:
+        records.require(values.dtype != np.int32 or values.view(np.uint32) < self._manifest.target.vocab_size)  # ids
+        return layout.from_stored(values)
 
     def _wait_for_access(self) -> None:
         """Return once the store can be reached, or raise the reason why it cannot."""
@@ -294,23 +311,26 @@ class _Arrays:
         opened.kvstore.write(self._key(array, span).removeprefix(f"{array}/"), content).result()
         return opened[span].read().result()
 
-    def _open(self, array: str, files: dict[str, str], context: Any) -> Any:
+    def _open(self, array: str, files: dict[str, Any], context: Any) -> Any:
         # The metadata is handed over, because tensorstore could not check its file against the plan's record.
-        metadata = self._metadata(array)
+        metadata = self.metadata(array)
         spec = {"driver": "zarr3", "kvstore": files, "metadata": metadata, "fill_missing_data_reads": False}
-        return tensorstore.open(spec, context=context, open=True, read=True, assume_metadata=True).result()
+        with _as_damage(self._location, f"{array}/{layout.NODE}"):
+            return tensorstore.open(spec, context=context, open=True, read=True, assume_metadata=True).result()
 
-    def _metadata(self, array: str) -> dict[str, Any]:
+    def metadata(self, array: str) -> dict[str, Any]:
         if array not in self._metadata_by_array:
             content = records.read_checked(self._location, f"{array}/{layout.NODE}", self._plan_stamps)
-            self._metadata_by_array[array] = json.loads(content)
+            with _as_damage(self._location, f"{array}/{layout.NODE}"):
+                checks.check_array(array, metadata := json.loads(content), self._manifest, self._plan_stamps)
+            self._metadata_by_array[array] = metadata
         return self._metadata_by_array[array]
 
     def _key(self, array: str, span: slice) -> str:
-        return layout.shard_key(array, span.start // self._file_length(array), len(self._metadata(array)["shape"]))
+        return layout.shard_key(array, span.start // self._file_length(array), len(self.metadata(array)["shape"]))
 
     def _file_length(self, array: str) -> int:
-        return self._metadata(array)["chunk_grid"]["configuration"]["chunk_shape"][0]
+        return self.metadata(array)["chunk_grid"]["configuration"]["chunk_shape"][0]
 
 
 @cache  # so that it is said once

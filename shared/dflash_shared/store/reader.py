@@ -5,9 +5,11 @@ whatever its size. Each chunk is then checked when it is read, so damage stops a
 """
 
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import overload
 
@@ -95,6 +97,7 @@ class Store:
         self._source_counts = [len(part.manifest.sources) for part in parts]
         self._indexes: dict[str, np.ndarray] = {}
         self._cache: DocumentCache | None = None
+        use_cache([self])
 
     @property
     def layers(self) -> list[int]:
@@ -148,8 +151,7 @@ class Store:
 
     def document_ids(self, split: str) -> list[tuple[str, int]]:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
-        sizes = {name: self.manifest.splits[name].documents for name in _splits_named(split)}
-        return [(name, index) for name, size in sizes.items() for index in range(size)]
+        return [(name, index) for name in _splits_named(split) for index in range(len(self.index(name)))]
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
@@ -172,7 +174,8 @@ class Store:
 
     def copies(self) -> np.ndarray:
         """Return the `layout.COPY`s of all parts. `source` is an index into this store's `manifest.sources`."""
-        return renumbered([part.copies() for part in self.parts], self._source_counts, "source")
+        copies = renumbered([part.copies() for part in self.parts], self._source_counts, "source")
+        return copies[copies["document"] < self.manifest.splits["train"].documents]
 
     def locate(self, split: str, index: int) -> tuple[Part, int]:
         """Return the part that holds a document, and the document's index within that part."""
@@ -190,12 +193,9 @@ class Store:
         names = (*layout.PLANNED, *state_names, *extras)
         entry = part.index(split)[index_in_part]
         fetch = partial(part.document, split, names, index_in_part)
-        if self._cache is None:
-            arrays = fetch()
-        else:
-            # Two extractions can have the same id and yet other tables, so the key has both.
-            key = f"{part.manifest.id} {part.tables_id} {split}/{index_in_part} {' '.join(names)}"
-            arrays = self._cache.get(key, fetch)
+        # Two extractions can have the same id and yet other tables. A stranger's can claim both, but not the path.
+        key = f"{self.path} {part.manifest.id} {part.tables_id} {split}/{index_in_part} {' '.join(names)}"
+        arrays = self._cache.get(key, fetch) if self._cache else fetch()
         return Document(
             split=split,
             index=index,
@@ -257,21 +257,29 @@ def _splits_named(split: str) -> tuple[str, ...]:
     return layout.SPLITS if split == "all" else (split,)
 
 
-def use_cache(stores: Sequence[Store], folder: Path, max_bytes: int) -> None:
+def use_cache(stores: Sequence[Store], folder: Path | None = None, max_bytes: int = 10**11) -> None:
     """Give stores that are read together one cache, in which none evicts another's documents."""
-    cache = DocumentCache(folder, max_bytes, stores[0].parts[0].manifest.id, manifest_files(*(s.path for s in stores)))
+    if folder is None:  # then only those on the Hub get one, which leaves half of the disk's room free
+        if not (stores := [store for store in stores if str(store.path).startswith("hf://")]):
+            return
+        folder = import_module("dflash_shared.storage.hub").client.cached_assets_path("dflash-offline", str(max_bytes))
+        size = sum(file.stat().st_size for file in folder.glob("*.sqlite"))
+        max_bytes = min(max_bytes, max(size, (size + shutil.disk_usage(folder).free) // 2))
+    owner = f"{stores[0].path} {stores[0].parts[0].manifest.id}"
+    manifests = [part.location / layout.NODE for store in stores for part in store.parts]
+    cache = DocumentCache(folder, max_bytes, owner, manifests)
     for store in stores:
         store._cache = cache
 
 
 def manifest_files(*stores: str | Path) -> list[Location]:
     """Return each part's manifest. Those who can read them all can read the stores."""
-    return [part / layout.NODE for path in set(stores) for part in layout.part_locations(Location(path))]
+    return [part / layout.NODE for path in set(stores) for part in layout.part_locations(Location.of_store(path))]
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Open a finished store, in a folder or at `s3://`. Raises `DFlashError` if that is not possible."""
-    locations = list(layout.part_locations(Location(path)))
+    """Open a finished store, in a folder, at `s3://` or at `hf://`. Raises `DFlashError` if that is not possible."""
+    locations = list(layout.part_locations(Location.of_store(path)))
     if isinstance(locations[0], layout.StagedPart):
         note(f"warning: {path} still has the files of removed documents; repeat its `dflash-extract remove`")
     parts: list[Part] = []
@@ -308,9 +316,9 @@ def open_planned(path: str | os.PathLike[str]) -> Store:
 
     Its tokens and sizes are real, but its hidden states may read as zeros. Never train or evaluate on it.
     """
-    location = Location(path)
+    location = Location.of_store(path)
     if records.read_record(location, records.COMPLETE):
-        return open_store(path)
+        return open_store(location.path)
     stored = layout.read_manifest(location)
     if stored.plan_stamps is None:
         planned = records.read_planned(location)

@@ -18,7 +18,10 @@ has been written.
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, Field
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
@@ -29,9 +32,23 @@ COMPLETE = "complete"
 REMOVAL = "removal"  # the record that commits a removal, and the folder of its files
 PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)  # from odd JSON
 
 Stamps = dict[str, list[Any]]  # each file's size and checksum, by its key
 Record = dict[str, Any]  # a record's body: its name under "record", its part's "id", and usually "files", its stamps
+Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
+
+
+class _Body(BaseModel):
+    """The types in a record. No folder in a key starts with a dot, so none leads out of the store."""
+
+    id: str = ""
+    manifest: str = ""
+    files: dict[Annotated[str, Field(pattern=r"^(\w[\w.]*/)*\w[\w.]*$", max_length=200)], tuple[Count, str]] = {}
+    bytes: dict[str, Count] = {}
+
+
+_REQUIRED = {PLAN: {"id", "files", "manifest"}, COMPLETE: {"id", "bytes"}, None: {"files", "manifest"}}
 
 
 class Damage(DFlashError):
@@ -43,6 +60,12 @@ class Damage(DFlashError):
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker pickles its errors, and this constructor cannot be called again with just the message.
         return DFlashError, self.args
+
+
+def require(*conditions: Any) -> None:
+    """Raise one of `MALFORMED` unless each condition, or each element of one, is true."""
+    if not all(map(np.all, conditions)):
+        raise ValueError
 
 
 def repeat_command(part: Location) -> str:
@@ -92,8 +115,9 @@ def unseal(content: bytes) -> Record | None:
     """Undo `seal`, or return None if the content is damaged."""
     try:
         body = json.loads(content)["body"]
-        is_intact = isinstance(body, dict) and seal(body) == content  # sealing the body again checks every byte
-    except (ValueError, LookupError, TypeError):
+        has_fields = _Body.model_validate(body).model_fields_set >= _REQUIRED.get(body.get("record"), {"id", "files"})
+        is_intact = has_fields and seal(body) == content  # sealing the body again checks every byte
+    except MALFORMED:
         return None
     return body if is_intact else None
 

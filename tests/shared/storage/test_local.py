@@ -44,9 +44,9 @@ def test_an_io_error_is_not_damage(store, tmp_path):
 
 def test_a_stale_handle_is_opened_again(tmp_path, monkeypatch):
     (tmp_path / "file").write_bytes(b"intact")
-    read_bytes = Path.read_bytes
+    opener = Path.open
     failures = iter([failing(errno.ESTALE)] * 2)
-    monkeypatch.setattr(Path, "read_bytes", lambda path: next(failures, read_bytes)(path))
+    monkeypatch.setattr(Path, "open", lambda *arguments: next(failures, opener)(*arguments))
     assert Location(tmp_path).read("file") == b"intact" and next(failures, None) is None
 
 

@@ -314,15 +314,19 @@ def test_documents_are_read_in_place_from_a_bucket_in_another_region(proxy, remo
     assert {"range" in request.headers for request in shard_reads} == {True}
 
 
-def test_a_presigned_url_is_used_again_but_not_for_long(remote, monkeypatch):
+def test_a_presigned_url_is_used_again_until_it_expires(proxy, remote, store, capsys):
     opened = open_store(remote)
+    urls = set()
+    proxy.fault_for = lambda request: urls.add(request.path)
     opened.read("train", 0, [2])
     with mock.patch.object(s3.Bucket, "presigned_url", autospec=True, side_effect=s3.Bucket.presigned_url) as signing:
         opened.read("train", 0, [2])
         assert signing.call_count == 0
-        monkeypatch.setattr(part, "time", SimpleNamespace(time=lambda: time.time() + 600))
-        opened.read("train", 0, [2])
+        time.sleep(1)  # a signature holds the second in which it was made
+        proxy.fault_for = lambda request: (400, "ExpiredToken") if request.path in urls else None
+        assert torch.equal(opened.read("train", 0, [2]).hidden, first_states(store.path))
         assert signing.call_count == 3  # the tokens, the mask and the layer
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_a_wrong_bucket_profile_or_server_is_refused_quickly(proxy, monkeypatch):

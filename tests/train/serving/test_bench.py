@@ -290,7 +290,8 @@ def test_a_store_never_gives_the_engine_a_flag_and_a_remote_one_no_model(stand_i
 @pytest.mark.parametrize(
     ("facts", "refused", "cause", "fix"),
     [
-        ({"remote_code": True}, {}, "needs code of its own", {"engine_args": "--trust-remote-code"}),
+        ({"remote_code": True}, {}, "needs code of its own", {"engine_args": "--trust-remote-code", "model": "a/b"}),
+        ({}, {"engine_args": "--trust-remote-code"}, "does not choose whose code runs", {"model": "a/b"}),
         ({"base_model": "a/base"}, {}, "is a PEFT adapter", {"model": "merged"}),
         ({"base_model": "a/base"}, {"model": "a/base"}, "is a PEFT adapter", {"model": "merged"}),
     ],

@@ -59,7 +59,7 @@ class DataInfo(BaseModel):
         shares = {source.name: source.share for source in selection.sources}
         sources = [source for manifest in manifests for source in manifest.sources if source.source_name in shares]
         # The fingerprints of the models, and None where that is not known.
-        answered_by = {(source.sampling or {}).get("weights") for source in sources}
+        answered_by = {str((source.sampling or {}).get("weights")) for source in sources}
         codecs = []
         for manifest in manifests:
             codec_id, bits = manifest.splits["train"].codec, manifest.settings.get("bits")

@@ -129,6 +129,8 @@ class Engine:
         is_trusted = any(word.replace("_", "-") == "--trust-remote-code" for word in self._user_flags)
         if target.remote_code and name != "llama.cpp" and not is_trusted:
             raise DFlashError("the target needs code of its own; read it, and add --engine-args=--trust-remote-code")
+        if not settings.model and any(word.startswith("--trust") for word in self._user_flags):
+            raise DFlashError(f"a store does not choose whose code runs; give --model, which it calls {target.model}")
         set_by_bench = {word for word in drafting_flags(name, kind, 1, "path") if word.startswith("-")}
         for word in self._user_flags:
             if re.split("[=.]", word)[0].replace("_", "-") in set_by_bench:

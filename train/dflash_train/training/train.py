@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.storage.location import write_atomically
+from dflash_shared.storage.location import Location, write_atomically
 from dflash_shared.storage.s3_mirror import Publish
 from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store, open_planned, open_store, use_cache
@@ -71,7 +71,7 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool
 def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks, device: torch.device) -> Outcome:
     if asked.precision == "float8":
         require_float8(device)
-    asked = ranks.on_rank_0(partial(with_earlier_stores, asked))
+    asked = ranks.on_rank_0(lambda: _at_present_commits(with_earlier_stores(asked)))
     stores = open_stores(asked, store_ids)
     with enough_memory(out_of_memory_fix(asked)), ExitStack() as held:
         opener = RunOpener(held)
@@ -83,8 +83,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         stores = pinned_to(stores, run.info.store_ids)  # a run keeps the documents that it began with
         order = opener.order or SequenceOrder(Selection(stores, settings, run.constraints), settings)
         store = order.selection.stores[0]
-        if asked.cache_dir:
-            use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
+        use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
         ranks.on_rank_0(lambda: check_estimate(asked, settings, order, device, ranks.world_size))
 
         # Rank 0 has loaded the drafter of `--init` already, for its shape. The other ranks load it here.
@@ -99,6 +98,12 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         ranks.on_rank_0(lambda: opener.begin(run))
         batches = Batches(store, settings, ranks, device, partial(sequence_flops, config=run.info.drafter), order)
         return _training_loop(trainer, batches, run, Metrics(trainer, order, run, held), opener.publish)
+
+
+def _at_present_commits(asked: TrainSettings) -> TrainSettings:
+    """Name the commit of each store on the Hub, so that all ranks and the run's files have the same."""
+    store, *added = (Location.of_store(path).path for path in (asked.store, *(asked.add_store or ())))
+    return asked.model_copy(update={"store": store} | ({"add_store": added} if added else {}))
 
 
 def _training_loop(trainer: Trainer, load: Batches, run: Run, metrics: Metrics, publish: Publish) -> Outcome:
