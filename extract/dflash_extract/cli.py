@@ -30,7 +30,7 @@ app = new_app(
     "Run a target model once, and store its hidden states for training DFlash drafters.",
     "dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store",
 )
-StoreArgument = Annotated[str, typer.Argument(help="The store of hidden states: a folder or `s3://BUCKET/PREFIX`.")]
+StoreArgument = Annotated[str, typer.Argument(help="The store: a folder, `s3://` or, to read it, `hf://` URL.")]
 
 
 @app.command(epilog="Example: dflash-extract generate --model Qwen/Qwen3-8B --data prompts.jsonl --out answers.jsonl")
@@ -115,7 +115,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
     else:
         for problem in result["problems"]:
             for file in problem["files"]:
-                print(f"{problem['record']}: {file} is {problem['cause']}")
+                print(printable(f"{problem['record']}: {file} is {problem['cause']}"))
     if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
         raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which skips such records")
     if not result["ok"]:

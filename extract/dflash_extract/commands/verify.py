@@ -29,11 +29,11 @@ Problem = dict[str, Any]  # the bad `files` of one commit `record`, and their `c
 
 def verify(path: str, settings: VerifySettings) -> dict[str, Any]:
     """Return the facts that `--json` prints. The sample is recomputed only if every file is intact."""
-    records.require_no_removal(Location(path))
-    problems = [problem for part in layout.part_locations(Location(path)) for problem in _file_problems(part)]
+    records.require_no_removal(location := Location.of_store(path))
+    problems = [problem for part in layout.part_locations(location) for problem in _file_problems(part)]
     recomputed = 0
     if not problems:
-        store = open_store(path)  # this checks that the parts belong together
+        store = open_store(location.path)  # this checks that the parts belong together
         if settings.model:
             with enough_memory("free the device or choose another --device"):
                 problems, recomputed = _target_problems(store, settings)
@@ -79,9 +79,11 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     sample = [ids[each] for each in np.linspace(0, len(ids) - 1, min(settings.sample, len(ids)), dtype=int)]
 
     # Running the target untuned makes this a check of the tuned paths that wrote the store.
+    # Anybody can add a revision to a model on the Hub, so a store must not choose the one whose code runs.
+    has_revision = settings.model == manifest.target.model and not settings.trust_remote_code
     untuned = ExtractSettings.model_construct(
         model=str(settings.model),
-        revision=manifest.target.revision if settings.model == manifest.target.model else None,
+        revision=manifest.target.revision if has_revision else None,
         trust_remote_code=settings.trust_remote_code,
         engine_args=settings.engine_args,
         max_length=max(int(store.index(split)["length"][index]) for split, index in sample),

@@ -166,7 +166,7 @@ def _store_as_file(path: str) -> list[DataFile]:
     """Return the store at `path`, if that is one."""
     if not (os.path.isdir(os.path.expanduser(path)) or (is_remote(path) and not _DATA_NAME.search(path))):
         return []
-    store = Location(path)
+    store = Location.of_store(path)
     if not all(key in (store.read(layout.NODE) or b"") for key in _FOLDER_MARKERS[layout.NODE]):
         return []
     manifests = tuple(layout.read_manifest(part).manifest for part in layout.part_locations(store))
