@@ -237,7 +237,8 @@ def bad_shards(part: Location, manifest: Manifest, *, contents: bool = True) -> 
     """Return the shards that are damaged or not committed, in order, each with its `bad_files`."""
     names = {shard: records.shard_record(*shard) for shard in manifest.shards()}
     bad = {shard: [records.record_key(name)] for shard, name in names.items()}
-    committed = records.committed(part)  # one listing spares a read for each shard that is not written yet
+    # One listing spares a read for each shard that is not written yet. A public bucket may not allow it.
+    committed = set(names.values()) if intact_record(part, COMPLETE) else records.committed(part)
     to_check = {shard: name for shard, name in names.items() if name in committed}
 
     # Every worker of a resumed job waits for this, and a large store has some 30,000 shards.

@@ -59,6 +59,7 @@ _TEMPORARY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", 
 _CONDITION_FAILED = (412, "NoSuchKey")
 
 _connecting = threading.Lock()
+_access: dict[object, tuple[bool, bool]] = {}  # by settings and bucket: whether it is read unsigned, and can be listed
 
 
 class Bucket:
@@ -72,15 +73,27 @@ class Bucket:
         self._before_write = before_write
         self._route: tuple[str, str] | None = None
         settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._key = settings, self.name
+        is_unsigned, self._is_listed = _access.get(self._key, (False, True))
         try:
             with _connecting:
-                self.api, self._credentials, self.ca_bundle = _connect(os.getpid(), settings)
+                self.api, self._credentials, self.ca_bundle = _connect(os.getpid(), settings, is_unsigned)
         except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:  # a bad profile or endpoint
             raise _access_error("open", url, error) from None
 
+    def find_access(self, name: str) -> None:
+        """Tell later `Bucket`s how this object can be read. A public one may refuse another provider's credentials."""
+        for is_unsigned in (False, True):
+            api = _connect(os.getpid(), self._key[0], is_unsigned)[0]
+            if self._request("read", api.get_object, Key=name, ignore=[400, 401, 403, "NoSuchKey"]):
+                listing = self._request("list", api.list_objects_v2, Prefix=name, ignore=[401, 403])
+                _access[self._key] = is_unsigned, listing is not None
+                return
+
     def read(self, name: str) -> tuple[bytes | None, str | None]:
         """Return an object's content and ETag, or None for both. Any other 404 means a wrong bucket or server."""
-        answer = self._request("read", self.api.get_object, Key=name, ignore=["NoSuchKey"])
+        missing = ["NoSuchKey"] if self._is_listed else ["NoSuchKey", "AccessDenied"]  # S3 hides it from such readers
+        answer = self._request("read", self.api.get_object, Key=name, ignore=missing)
         return (answer["Body"], answer["ETag"]) if answer else (None, None)
 
     def write(self, name: str, content: bytes, **conditions: Any) -> bool:
@@ -262,10 +275,10 @@ class _GuardedBody(io.BytesIO):
 
 
 @cache
-def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[Any, Any, str]:
+def _connect(_process_id: int, _settings: frozenset[tuple[str, str]], is_unsigned: bool) -> tuple[Any, Any, str]:
     """Return a boto3 client that threads may share, its credentials, and the file of the certificates that it trusts.
 
-    The arguments only key the cache. A forked process must not share its parent's connections.
+    The first two arguments only key the cache. A forked process must not share its parent's connections.
     """
 
     def add_route(http_response: Any, parsed: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
@@ -273,7 +286,7 @@ def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[A
         parsed["Region"] = context.get("signing", {}).get("region") or context["client_region"]
 
     session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
-    credentials = session.get_credentials()
+    credentials = None if is_unsigned else session.get_credentials()
     api = session.client("s3", config=_CONFIG if credentials else _CONFIG.merge(Config(signature_version=UNSIGNED)))
     api.meta.events.register("after-call.s3.HeadObject", add_route)
     profile = session._session.get_scoped_config()

@@ -62,3 +62,15 @@ def test_it_needs_no_credentials(bucket, store):
 def test_a_private_bucket_is_not_taken_for_an_empty_one(bucket):
     bucket.is_public = False
     assert "AccessDenied" in extract.refusal("info", URL)
+
+
+def test_it_need_not_allow_listing(bucket, store):
+    bucket.is_listed = False
+    assert_is_read(store)
+
+
+def test_credentials_that_it_does_not_know_are_left_out(bucket, store, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    assert_is_read(store)
+    assert bucket.signed
