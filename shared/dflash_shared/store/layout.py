@@ -25,7 +25,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, JsonValue
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_version
@@ -238,8 +238,24 @@ class Manifest(BaseModel):
         return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
 
 
+class _FreeForm(BaseModel, extra="allow", strict=True):
+    """The types of what readers take from the manifest's free-form tables, at any depth. JSON's depth is limited."""
+
+    __pydantic_extra__: dict[str, JsonValue]
+    text_config: "_FreeForm | None" = None
+    llm_config: "_FreeForm | None" = None
+    architectures: list[str] | None = None
+    bits: Annotated[float, Field(gt=0, le=16)] | None = None
+    rounded_before: list[str] = []
+    unusable: dict[str, Count] = {}
+    remarks: dict[str, Count] = {}
+    empty_sources: list[str] = []
+
+
 def _checked(manifest: Manifest) -> Manifest:
     target, layers = manifest.target, manifest.layers
+    for table in (manifest.settings, manifest.rows, manifest.target_config, *(s.sampling for s in manifest.sources)):
+        _FreeForm.model_validate(table or {})
     require(set(manifest.splits) == set(SPLITS), len(set(layers)) == len(layers), max(layers) < target.num_layers)
     require(manifest.top_k <= target.vocab_size, max(target.spare_token_ids, default=0) < target.vocab_size)
     require(max(manifest.joint_components, manifest.principal_bytes) <= len(layers) * target.width)
@@ -299,6 +315,8 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
         names = ("documents", "tokens", "supervised_tokens", "stored_tokens")
         counts = {name: sum(getattr(info, name) for info in infos) for name in names}
         counts["shards"] = sum(len(info.shard_numbers()) for info in infos)
+        if counts["shards"] > MAX_SHARDS:
+            raise DFlashError(f"{store} has over {MAX_SHARDS:,} shards; extract it with a larger --shard-tokens")
         splits[split] = first.model_copy(update=counts | {"removed_shards": []})
     sources = [source for manifest in manifests for source in manifest.sources]
     latest = manifests[-1].model_dump(include={"id", "format_version"})

@@ -167,7 +167,13 @@ class Part:
         key = (split, tuple(layers))
         with _CODECS_LOCK:  # or each reading thread would load its own tables
             if key not in self._codecs:
-                self._codecs[key] = codecs.load_codec(self.manifest.splits[split].codec, read_table)
+                load = partial(codecs.load_codec, self.manifest.splits[split].codec, cache(read_table))
+                # Tables that fit together decode a token. Autocast spares this trial a float32 copy of the basis.
+                formats = map(layout.split_arrays(self.manifest, split).get, self.manifest.state_arrays(split, layers))
+                token = [layout.from_stored(np.zeros((1, *each.shape), each.dtype)) for each in formats if each]
+                with _as_damage(self.location, "codec"), torch.autocast("cpu"):
+                    load().decode(token).view(len(layers), self.manifest.target.width)
+                self._codecs[key] = load()
         return self._codecs[key]
 
     def file(self, key: str, stamps: records.Stamps | None = None) -> bytes:
@@ -256,12 +262,12 @@ class _Arrays:
 
     def _finish_read(self, array: str, span: slice, future: Any) -> Tensor:
         with suppress(*READ_ERRORS):
-            return self._result(future)
+            return self._result(array, span, future)
         for _ in range(_RANGE_READ_RETRIES):
             self._opened.pop(self._key(array, span), None)  # its URL may have expired
             self._wait_for_access()
             with suppress(*READ_ERRORS):
-                return self._result(self._request(array, span))
+                return self._result(array, span, self._request(array, span))
 
         # Fetch the entire file, which tells damage from a fault of access.
         key = self._key(array, span)
@@ -290,12 +296,14 @@ class _Arrays:
             opened = self._opened[key] = self._open(array, one_file, self._context)
         return opened[span].read()
 
-    def _result(self, future: Any) -> Tensor:
+    def _result(self, array: str, span: slice, future: Any) -> Tensor:
         while True:
             try:
                 return self._checked(future.result(timeout=30))
             except TimeoutError:
                 self._wait_for_access()  # so that an outage is announced, and is not taken for a hang
+                if self._location.folder and not (self._location.folder / self._key(array, span)).is_file():
+                    raise Damage(self._location, self._key(array, span)) from None  # opening a pipe never ends
 
     def _checked(self, values: np.ndarray) -> Tensor:
         records.require(values.dtype != np.int32 or values.view(np.uint32) < self._manifest.target.vocab_size)  # ids

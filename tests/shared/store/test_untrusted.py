@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from dflash_shared import DFlashError, open_store
 from dflash_shared.storage.lease import sole_writer
 from support import forgery
 from support.forgery import edit_array, edit_json, edit_record, forge, read_everything, restamp, survives
-from support.helpers import extract
+from support.helpers import ROOT, extract
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +55,13 @@ def test_a_forged_store_is_read_or_refused(originals, tmp_path, seed):
     survives(lambda: verify(path, VerifySettings()))
 
 
+@pytest.mark.slow
+def test_every_command_takes_or_refuses_forged_stores_under_a_memory_limit(tmp_path):
+    command = [sys.executable, ROOT / "tests/bench/fuzz.py", tmp_path, "--first", "30", "--count", "60"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("key", ["target/../../secret", "../secret", "{folder}/secret"])
 def test_a_record_cannot_name_a_file_outside(copy, tmp_path, key):
     (tmp_path / "secret").write_bytes(b"secret")
@@ -84,6 +93,15 @@ def test_a_file_without_an_end_is_not_read(copy, key, kind):
         (copy / key).touch()
         os.truncate(copy / key, 1 << 42)
     assert f"{key} is {'too large' if kind == 'huge' else 'missing'}" in refusal(copy)
+
+
+@pytest.mark.slow
+def test_a_shard_that_is_a_pipe_ends_the_command(copy, tmp_path):
+    (copy / "train/tokens/c/0").unlink()
+    os.mkfifo(copy / "train/tokens/c/0")
+    program = f"import dflash_shared; list(dflash_shared.open_store('{copy}').documents())"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert "train/tokens/c/0 is missing or damaged" in done.stderr
 
 
 def test_links_among_the_records_are_not_walked(copy):
@@ -122,7 +140,7 @@ def test_a_token_outside_the_vocabulary_is_refused(copy, array, token):
     assert f"{array}/c/" in refusal(copy)
 
 
-@pytest.mark.parametrize(("table", "shape"), [("levels", (256, 4096)), ("scale", (2, 1))])
+@pytest.mark.parametrize(("table", "shape"), [("left", (3, 3)), ("levels", (256, 4096)), ("scale", (2, 1))])
 def test_a_codec_table_of_another_shape_is_refused(copy, table, shape):
     edit_array(copy, f"codec/{table}", lambda values: np.resize(values, shape))
     assert f"{copy}/codec" in refusal(copy)
