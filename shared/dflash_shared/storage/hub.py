@@ -53,6 +53,10 @@ class HubLocation(Location):
             copy = self._download(key, scratch if _SHARD.match(key) else None)
             return Location(copy.parent).read(copy.name) if copy else None
 
+    def keys(self, prefix: str = "", *, unfinished: bool = False) -> list[str]:
+        entries = self._call(lambda *path, **at: list(client.HfApi().list_repo_tree(*path, **at)), prefix)
+        return [Path(entry.path).name for entry in entries or ()]
+
     def _download(self, key: str, cache: str | None = None) -> Path | None:
         quietly = partial(client.hf_hub_download, cache_dir=cache, tqdm_class=partial(utils.tqdm, disable=True))
         return (copy := self._call(quietly, key)) and Path(copy)

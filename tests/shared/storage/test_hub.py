@@ -105,6 +105,14 @@ def test_nothing_but_a_store_is_read_there_and_nothing_is_written(hub, store, st
     assert not hub.requests and not os.listdir()
 
 
+def test_an_unfinished_upload_is_described_and_named(hub, store):
+    del hub.revisions["main"]["commits/complete.json"], hub.revisions["main"]["commits/val-000000.json"]
+    facts = extract.json("info", URL)
+    assert (facts["complete"], facts["committed_shards"]) == (False, facts["shards"] - 1)
+    with pytest.raises(DFlashError, match="is unfinished"):
+        open_store(URL)
+
+
 @pytest.mark.slow
 def test_a_rate_limit_is_waited_out_and_is_not_taken_for_a_hang(hub):
     hub.limit = 0
