@@ -20,16 +20,15 @@ from urllib.parse import quote
 
 import boto3
 import urllib3.exceptions
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.auth import S3SigV4QueryAuth
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
 from botocore.httpsession import get_cert_path
 
-from dflash_shared.errors import AccessError, accessing, reason
-from dflash_shared.storage.retry import Result, in_threads, with_retries
+from dflash_shared.errors import AccessError, accessing, reason, require_fits
+from dflash_shared.storage.retry import OUTAGE_SECONDS, Result, in_threads, with_retries
 
-OUTAGE_SECONDS = 25 * 60.0  # must be less than the timeout of the ranks that wait for this one
 _FIRST_CONTACT_SECONDS = 1.0  # an endpoint that has never answered is more likely mistyped than down
 # This variable holds the endpoint once it has answered, so that a child process that starts in an outage knows that.
 ANSWERED = "DFLASH_S3_ANSWERED"
@@ -60,6 +59,7 @@ _TEMPORARY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", 
 _CONDITION_FAILED = (412, "NoSuchKey")
 
 _connecting = threading.Lock()
+_access: dict[object, tuple[bool, bool]] = {}  # by settings and bucket: whether it is read unsigned, and can be listed
 
 
 class Bucket:
@@ -73,15 +73,27 @@ class Bucket:
         self._before_write = before_write
         self._route: tuple[str, str] | None = None
         settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._key = settings, self.name
+        is_unsigned, self._is_listed = _access.get(self._key, (False, True))
         try:
             with _connecting:
-                self.api, self._credentials, self.ca_bundle = _connect(os.getpid(), settings)
+                self.api, self._credentials, self.ca_bundle = _connect(os.getpid(), settings, is_unsigned)
         except (exceptions.BotoCoreError, exceptions.ClientError, ValueError) as error:  # a bad profile or endpoint
             raise _access_error("open", url, error) from None
 
+    def find_access(self, name: str) -> None:
+        """Tell later `Bucket`s how this object can be read. A public one may refuse another provider's credentials."""
+        for is_unsigned in (False, True):
+            api = _connect(os.getpid(), self._key[0], is_unsigned)[0]
+            if self._request("read", api.get_object, Key=name, ignore=[400, 401, 403, "NoSuchKey"]):
+                listing = self._request("list", api.list_objects_v2, Prefix=name, ignore=[401, 403])
+                _access[self._key] = is_unsigned, listing is not None
+                return
+
     def read(self, name: str) -> tuple[bytes | None, str | None]:
         """Return an object's content and ETag, or None for both. Any other 404 means a wrong bucket or server."""
-        answer = self._request("read", self.api.get_object, Key=name, ignore=["NoSuchKey"])
+        missing = ["NoSuchKey"] if self._is_listed else ["NoSuchKey", "AccessDenied"]  # S3 hides it from such readers
+        answer = self._request("read", self.api.get_object, Key=name, ignore=missing)
         return (answer["Body"], answer["ETag"]) if answer else (None, None)
 
     def write(self, name: str, content: bytes, **conditions: Any) -> bool:
@@ -154,6 +166,8 @@ class Bucket:
         if self._route is None:
             self._route = self._retried("read", name, partial(self._find_route, name))
         bucket_url, region = self._route
+        if self._credentials is None:
+            return bucket_url + quote(name)
         keys = self._retried("read", name, lambda: self._credentials.get_frozen_credentials())  # it renews a role's
         request = AWSRequest("GET", bucket_url + quote(name))
         S3SigV4QueryAuth(keys, "s3", region, expires=3600).add_auth(request)
@@ -221,6 +235,7 @@ class Bucket:
                     return None
                 raise
             if "Body" in answer:
+                require_fits(f"s3://{self.name}/{arguments['Key']}", answer.get("ContentLength", 0))
                 answer["Body"] = answer["Body"].read()  # here, so that a truncated download is retried too
             return answer
 
@@ -260,10 +275,10 @@ class _GuardedBody(io.BytesIO):
 
 
 @cache
-def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[Any, Any, str]:
+def _connect(_process_id: int, _settings: frozenset[tuple[str, str]], is_unsigned: bool) -> tuple[Any, Any, str]:
     """Return a boto3 client that threads may share, its credentials, and the file of the certificates that it trusts.
 
-    The arguments only key the cache. A forked process must not share its parent's connections.
+    The first two arguments only key the cache. A forked process must not share its parent's connections.
     """
 
     def add_route(http_response: Any, parsed: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
@@ -271,11 +286,12 @@ def _connect(_process_id: int, _settings: frozenset[tuple[str, str]]) -> tuple[A
         parsed["Region"] = context.get("signing", {}).get("region") or context["client_region"]
 
     session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
-    api = session.client("s3", config=_CONFIG)
+    credentials = None if is_unsigned else session.get_credentials()
+    api = session.client("s3", config=_CONFIG if credentials else _CONFIG.merge(Config(signature_version=UNSIGNED)))
     api.meta.events.register("after-call.s3.HeadObject", add_route)
     profile = session._session.get_scoped_config()
     ca_bundle = os.environ.get("AWS_CA_BUNDLE") or profile.get("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-    return api, session.get_credentials(), os.path.expanduser(get_cert_path(ca_bundle or True))
+    return api, credentials, os.path.expanduser(get_cert_path(ca_bundle or True))
 
 
 def _status_and_code(error: Exception) -> tuple[int, str]:
