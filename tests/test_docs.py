@@ -29,7 +29,7 @@ GUIDES = ("data", "extraction", "training", "evaluation", "serving")
 
 # A guide's command with one of these words needs an engine, or inputs that the test lacks, so it is only parsed.
 ONLY_PARSED = {"--server", "vllm", "bench", "--costs", "--add-store", "--from-checkpoint"}
-ONLY_PARSED |= {"long.jsonl", "live", "pruned"}
+ONLY_PARSED |= {"long.jsonl", "live", "pruned", "hf://datasets/OWNER/NAME"}
 
 
 def text_of(name):

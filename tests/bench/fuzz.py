@@ -15,8 +15,9 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from dflash_shared import open_store
 from support.forgery import forge, originals, read_everything, survives
-from support.helpers import SMALL_DRAFTER, arguments, extract, train
+from support.helpers import SMALL_DRAFTER, arguments, extract, make_target, train, write_rows
 
 MEMORY_BYTES = 6 << 30
 HANG_SECONDS = 60
@@ -29,7 +30,7 @@ def succeeds(program, *words, **flags):
     return not result.exit_code
 
 
-def commands(store, out, drafter):
+def commands(store, out, drafter, target=None, data=None):
     flags = SMALL_DRAFTER | {"steps": 1, "head_dim": 32}
     return {
         "read": lambda: survives(lambda: read_everything(store)),
@@ -41,6 +42,9 @@ def commands(store, out, drafter):
         "run": lambda: succeeds(train, "run", store=store, out=out / "run", **flags),
         "eval": lambda: succeeds(train, "eval", drafter, store=store, split="all"),
         "export": lambda: succeeds(train, "export", out / "run", out=out / "drafter", draft_vocab=64),
+        "as-data": lambda: succeeds(extract, "run", model=target, data=store, store=out / "again", plan_only=True),
+        "card": lambda: succeeds(extract, "info", store, card=True, describe_data=True),
+        "remove": lambda: succeeds(extract, "remove", store, data=data, model=target, yes=True),
     }
 
 
@@ -56,13 +60,19 @@ def main():
     for number, store in enumerate(stores):
         assert commands(store, options.folder / f"drafters/{number}", None)["run"]()
 
+    target = make_target(options.folder / "target", hidden_size=16)  # that of the stores
+    first = open_store(stores[0])[0]
+    row = {"input_ids": first.tokens.tolist(), "loss_mask": first.loss_mask.tolist()}
+    data = write_rows(options.folder / "first.jsonl", [row])
+
     outcomes = Counter()
     case = options.folder / "case"
     for seed in range(options.first, options.first + options.count):
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         number = seed % len(stores)
         change = forge(stores[number], case / "store", seed)
-        for name, work in commands(case / "store", case / "out", options.folder / f"drafters/{number}/run").items():
+        drafter = options.folder / f"drafters/{number}/run"
+        for name, work in commands(case / "store", case / "out", drafter, target, data).items():
             if options.only and name not in options.only.split(","):
                 continue
             try:
@@ -71,7 +81,7 @@ def main():
                 outcomes["failed"] += 1
                 print(f"{change}\n{name}: {traceback.format_exc(-2)[-500:]!a}\n", flush=True)
         written = {path.name for path in (*case.iterdir(), *case.glob("out/*"))}
-        assert written <= {"store", "out", "copy", "small", "subset", "run", "drafter"}, change
+        assert written <= {"store", "out", "copy", "small", "subset", "run", "drafter", "again"}, change
         shutil.rmtree(case)
         if seed % 100 == 99:
             print(f"up to seed {seed}: {dict(outcomes)}", flush=True)

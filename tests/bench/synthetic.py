@@ -51,7 +51,7 @@ def synthetic_store(
         sources=[{"file": "synthetic", "sha256": "", "sampling": None}],
         documents_sha256="",
         chat_template=None,
-        settings={"codec": codec},
+        settings={"codec": codec, "dtype": "auto", "shard_tokens": rows, "max_length": length},
         versions={},
     ).identified()
 

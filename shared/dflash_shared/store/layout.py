@@ -20,6 +20,7 @@ and then stores only the rest. Its column `borrowed` is the length of that share
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from datetime import date
 from itertools import count, pairwise
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -179,7 +180,7 @@ class Rendering(BaseModel):
     chat_template: str | None
     template_date: str | None
     options: dict[str, Any] | None  # `--chat-template-kwargs`
-    max_length: int
+    max_length: Count
 
 
 class Manifest(BaseModel):
@@ -272,6 +273,9 @@ def _checked(manifest: Manifest) -> Manifest:
     target, layers = manifest.target, manifest.layers
     for table in (manifest.settings, manifest.rows, manifest.target_config, *(s.sampling for s in manifest.sources)):
         _FreeForm.model_validate(table or {})
+    for name, kind in {"dtype": str, "engine": str, "shard_tokens": int}.items():
+        require(isinstance(manifest.settings[name], kind))
+    require(*(date.fromisoformat(way.template_date) for way in manifest.renderings() if way.template_date))
     require(set(manifest.splits) == set(SPLITS), len(set(layers)) == len(layers), max(layers) < target.num_layers)
     require(manifest.top_k <= target.vocab_size, max(target.spare_token_ids, default=0) < target.vocab_size)
     require(max(manifest.joint_components, manifest.principal_bytes) <= len(layers) * target.width)
