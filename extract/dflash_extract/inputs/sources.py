@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from dflash_extract.settings import DataSettings, GenerateSettings
 from dflash_shared.errors import DFlashError, reason
@@ -232,9 +232,7 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
 
 def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
     if (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file():
-        import datasets
-
-        with _datasets_errors(str(folder), "give a folder that `save_to_disk` wrote"):
+        with _using_datasets(str(folder), "give a folder that `save_to_disk` wrote") as datasets:
             saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         if isinstance(saved, datasets.DatasetDict):
             saved = saved[_chosen_split(list(saved), settings.data_split, str(folder))]
@@ -285,10 +283,8 @@ def _note_skipped(entry: str, files: set[Path] | set[str], kind: str) -> None:
 
 def _split_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:
     """Return the files of a split. `name` is a Hub id, or a folder that is laid out like a Hub dataset."""
-    import datasets
-
-    datasets.config.USE_PARQUET_EXPORT = False  # which would ask another service for sizes that are not used
-    with _datasets_errors(name, "check the id, --data-config and your login"):
+    with _using_datasets(name, "check the id, --data-config and your login") as datasets:
+        datasets.config.USE_PARQUET_EXPORT = False  # which would ask another service for sizes that are not used
         by_split = datasets.load_dataset_builder(name, config, revision=revision).config.data_files
     if not by_split:
         raise DFlashError(f"--data {name} is cached, but the Hub cannot be reached for its files; check the network")
@@ -310,13 +306,13 @@ def _dataset_file(address: str) -> DataFile:
 
 
 @contextmanager
-def _datasets_errors(name: str, fix: str) -> Iterator[None]:
-    """Keep `datasets` quiet, and turn whatever it raises into one sentence of ours."""
+def _using_datasets(name: str, fix: str) -> Iterator[Any]:
+    """Give the `datasets` module, keep it quiet, and turn whatever it raises into one sentence of ours."""
     import datasets
 
     datasets.disable_progress_bars()
     try:
-        yield
+        yield datasets
     except Exception as error:  # the Hub client and `datasets` raise kinds of their own
         # More than the first sentence is kept, since the later ones list what the user can choose from.
         clause = " ".join(str(error).split()).replace(". ", ", ").rstrip(".")[:400]
