@@ -6,29 +6,31 @@ with the worker, and vLLM's output, settings and crashes stay out of the process
 
 import inspect
 import math
-import multiprocessing.util
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.connection import wait
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from dflash_extract.engines.vllm.rank import LOG_FIX, Prediction, serve
+from dflash_extract.engines.vllm.rank import LOG_FIX, Prediction
 from dflash_shared.elastic import LOOPBACK, loopback_store
 from dflash_shared.errors import DFlashError, accessing, reason
 from dflash_shared.processes import how_it_ended
 from dflash_shared.terminal import printable
 
-_STOP_SECONDS = 20.0  # after which a rank that was asked to stop is killed
+_RANK_PROGRAM = "import sys; from dflash_extract.engines.vllm.rank import serve; serve(*map(int, sys.argv[1:]))"
 
 
 class SharedBuffer:
@@ -48,10 +50,8 @@ class SharedBuffer:
             return
         with accessing("write", "the temporary folder, TMPDIR"):
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it closes with this object)
-            # Writing it out finds a full disk now. A write through the mapping would crash vLLM.
-            for _ in range(shape[0]):
-                self._file.write(bytes(math.prod(shape[1:]) * dtype.itemsize))
-            self._file.flush()
+            # Allocating it finds a full disk now. A write through the mapping would crash vLLM.
+            os.posix_fallocate(self._file.fileno(), 0, math.prod(shape) * dtype.itemsize)
         self.open = partial(_map_file, f"/proc/{os.getpid()}/fd/{self._file.fileno()}", shape, dtype)
         self.tensor = self.open()
 
@@ -66,21 +66,18 @@ class Engine:
     def __init__(self, arguments: dict[str, Any], devices: Sequence[torch.device], buffer: SharedBuffer) -> None:
         self._buffer = buffer
         self._store = loopback_store()
-        self._ranks: list[_Rank] = []
-        # Unlike `weakref.finalize`, this runs at exit before multiprocessing waits for its children.
-        self.stop = multiprocessing.util.Finalize(self, _stop, [self._ranks], exitpriority=0)
+        self._ranks = [_Rank(rank_variables(rank, devices, self._store.port)) for rank in range(len(devices))]
+        self.stop = weakref.finalize(self, _stop, self._ranks)
         threads = max(1, torch.get_num_threads() // len(devices))
-        for rank in range(len(devices)):
-            with _environment(rank_variables(rank, devices, self._store.port)):
-                self._ranks.append(_Rank(arguments, devices[0].type, threads, buffer.open if rank == 0 else None))
+        for number, rank in enumerate(self._ranks):
+            rank.send(arguments, devices[0].type, threads, buffer.open if number == 0 else None)
         self._replies()
 
     def prefill(self, documents: Sequence[Tensor], *, predict: bool) -> tuple[Tensor, list[Prediction]]:
         """Return the states `[layers + 1, tokens, hidden]`, which hold until the next call, and any predictions."""
         prompts = [tokens.tolist() for tokens in documents]
         for rank in self._ranks:
-            with suppress(ConnectionError):  # the rank has died, and `_replies` will say how
-                rank.connection.send((prompts, predict))
+            rank.send(prompts, predict)
         return self._buffer.tensor[:, : sum(map(len, prompts))], self._replies()[0]
 
     def _replies(self) -> list[Any]:
@@ -94,9 +91,9 @@ class Engine:
                     if rank.connection.poll():
                         replies[rank] = rank.connection.recv()
                 except (EOFError, ConnectionError):
-                    rank.process.join(_STOP_SECONDS)  # freeing a GPU keeps it alive a while longer
+                    rank.process.wait()  # freeing a GPU keeps it alive a while longer
             # The others may have failed only because one has crashed, so a crash comes first.
-            errors = [rank.crash_error() for rank in self._ranks if not rank.process.is_alive()]
+            errors = [rank.crash_error() for rank in self._ranks if rank.process.poll() is not None]
             errors += [reply for reply in replies.values() if isinstance(reply, DFlashError)]
             if errors:
                 self.stop()
@@ -105,29 +102,38 @@ class Engine:
 
 
 class _Rank:
-    """A process that runs `serve` with these arguments, and a thread that reads what it prints."""
+    """A new interpreter that runs `rank.serve` with these environment variables, and a thread that reads its output."""
 
-    def __init__(self, *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")  # a fork would inherit a CUDA context that it could not use
-        self.connection, their_connection = context.Pipe()
-        log, their_log = context.Pipe(duplex=False)
-        self.process = context.Process(target=serve, args=(their_connection, their_log, *arguments))
-        with their_connection, their_log:
-            self.process.start()
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                # Without -P, a file such as signal.py in the working folder would replace Python's own.
+                [sys.executable, "-P", "-c", _RANK_PROGRAM, str(theirs.fileno()), str(os.getpid())],
+                env=os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[theirs.fileno()],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
         self._last_line = ""
-        self._log_reader = threading.Thread(target=self._read_log, args=[log], daemon=True)
+        self._log_reader = threading.Thread(target=self._read_log, args=[self.process.stdout], daemon=True)
         self._log_reader.start()
 
-    def _read_log(self, log: Connection) -> None:
+    def send(self, *message: Any) -> None:
+        with suppress(ConnectionError):  # the rank has died, and `Engine._replies` will say how
+            self.connection.send(message)
+
+    def _read_log(self, log: IO[str]) -> None:
         """vLLM logs hundreds of lines, so they are shown only to a user who has asked for them."""
-        with log, open(log.fileno(), errors="replace", closefd=False) as lines:
-            for line in lines:
+        with log:
+            for line in log:
                 self._last_line = line.rstrip()
                 if "VLLM_LOGGING_LEVEL" in os.environ:
                     print(printable(self._last_line), file=sys.stderr, flush=True)
 
     def crash_error(self) -> DFlashError:
-        status = self.process.exitcode or 0
+        status = self.process.returncode
         if status == -signal.SIGKILL:
             return DFlashError(
                 f"vLLM {how_it_ended(status)}, as it is when the machine runs out of memory; "
@@ -140,12 +146,8 @@ class _Rank:
 
 def _stop(ranks: list[_Rank]) -> None:
     for rank in ranks:
-        rank.process.terminate()
-    for rank in ranks:
-        rank.process.join(_STOP_SECONDS / len(ranks))
-    for rank in ranks:
-        rank.process.kill()
-        rank.process.join()
+        rank.process.kill()  # it has nothing to save
+        rank.process.wait()
 
 
 def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dict[str, str]:
@@ -161,7 +163,6 @@ def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dic
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # the worker hosts the ranks' TCPStore, so no port must be guessed
-        "PYTHONSAFEPATH": "1",  # or a file such as signal.py in the working folder would replace Python's own
         "VLLM_RPC_BASE_PATH": "@dflash",  # sockets in Linux's abstract namespace, which leave no file after a crash
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # the token after the longest document is sampled, but never run
@@ -171,16 +172,3 @@ def rank_variables(rank: int, devices: Sequence[torch.device], port: int) -> dic
         names = [visible.split(",")[device.index].strip() if visible else str(device.index) for device in devices]
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
     return variables
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """A process that starts within this block inherits the variables, and so has them before it imports anything."""
-    replaced = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - replaced:
-            del os.environ[name]
-        os.environ.update(replaced)

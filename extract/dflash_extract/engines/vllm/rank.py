@@ -6,12 +6,10 @@ Every rank gets every batch and has a scheduler of its own. They stay in step be
 import dataclasses
 import difflib
 import inspect
-import os
+import signal
 import threading
 import traceback
-from collections.abc import Callable
 from itertools import accumulate
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -21,7 +19,7 @@ from torch import Tensor
 
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
-from dflash_shared.processes import end_with_parent
+from dflash_shared.processes import exit_when_orphaned
 
 LOG_FIX = "set VLLM_LOGGING_LEVEL=INFO to see its log, and repeat the command to resume"
 _RELEASE_FIX = "use another release of vLLM, or --engine transformers"
@@ -36,22 +34,13 @@ class Prediction(NamedTuple):
     logprob: float
 
 
-def serve(
-    worker: Connection,
-    log: Connection,
-    arguments: dict[str, Any],
-    device_type: str,
-    threads: int,
-    open_buffer: Callable[[], Tensor] | None,
-) -> None:
+def serve(descriptor: int, worker_pid: int) -> None:
     """Start vLLM, reply when it is ready, and then reply to each batch. After a failure, the reply is the error."""
-    end_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is left to the worker
+    exit_when_orphaned(worker_pid)
+    worker = Connection(descriptor)
+    arguments, device_type, threads, open_buffer = worker.recv()
     torch.set_num_threads(threads)
-    for stdout_or_stderr in (1, 2):
-        os.dup2(log.fileno(), stdout_or_stderr)
-    # Python's resource tracker deletes vLLM's shared memory when a rank ends, and warns of a leak. Forget the
-    # worker's tracker, so that this rank starts its own, which prints to the log.
-    resource_tracker._resource_tracker._fd = None  # type: ignore[attr-defined]
     try:
         llm = _start_llm(arguments, device_type)
         recorder = None

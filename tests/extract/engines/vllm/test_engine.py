@@ -1,9 +1,9 @@
 """The engine's processes, with a stand-in for the `vllm` package. tests/vllm has the real one."""
 
-import multiprocessing
 import os
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -48,9 +48,9 @@ def start(tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text(STAND_IN)
     monkeypatch.syspath_prepend(tmp_path)
     buffer = SharedBuffer((2, 8, 4), torch.float32, CPU)
-    before = set(multiprocessing.active_children())
+    before = set(psutil.Process().children())
     yield lambda ranks, **arguments: Engine(arguments, [CPU] * ranks, buffer)
-    assert set(multiprocessing.active_children()) <= before
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.slow
