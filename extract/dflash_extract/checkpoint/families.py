@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import transformers
 from torch import Tensor, nn
@@ -123,14 +124,8 @@ def without_hub_kernels() -> Iterator[None]:
     def refuse(name: str, **_: Any) -> None:
         raise ImportError(f"it needs the kernel {name}, and none is fetched from the Hub")
 
-    fetch = getattr(hub_kernels, "get_kernel_hub", None)  # absent without the `kernels` package
-    hub_kernels.get_kernel_hub = refuse
     # Importing GPT-Neo's module asks the `kernels` package itself for flash attention, to see whether it is there.
-    package: Any = sys.modules.get("kernels") or SimpleNamespace(get_kernel=None)
-    package_fetch = package.get_kernel
-    package.get_kernel = refuse
-    try:
+    package = sys.modules.get("kernels") or SimpleNamespace(get_kernel=None)
+    # Without that package, transformers has no `get_kernel_hub`.
+    with patch.object(hub_kernels, "get_kernel_hub", refuse, create=True), patch.object(package, "get_kernel", refuse):
         yield
-    finally:
-        hub_kernels.get_kernel_hub = fetch
-        package.get_kernel = package_fetch
