@@ -52,7 +52,7 @@ class Checkpoint:
                     return cls(model, Path(file).parent.name)  # the Hub's cache names a snapshot after its commit
             except OSError as failure:
                 if is_failed_request(failure):
-                    raise HubFailure(model, name, failure) from None
+                    raise HubFailure.of(model, name, failure) from None
                 if name == CONFIG_NAME:
                     error = failure
         raise error
@@ -117,10 +117,7 @@ class Checkpoint:
         if self.revision is None or huggingface_hub.is_offline_mode():  # offline, vLLM too sees only the cache
             paths = os.listdir(self.file(CONFIG_NAME).parent)
         else:
-            try:
-                paths = huggingface_hub.list_repo_files(self.name, revision=self.revision)
-            except Exception as error:
-                raise HubFailure(self.name, "the list of files", error) from None
+            paths = huggingface_hub.list_repo_files(self.name, revision=self.revision)
         found = {path for path in paths if path.endswith(".safetensors") and "/" not in path}
         if strays := found - self.weight_files:
             raise DFlashError(
@@ -166,7 +163,7 @@ class Checkpoint:
         except Exception as error:  # the Hub's client raises its own kinds, and those of its HTTP library
             if any(map(_is_not_found, _with_causes(error))):
                 return None
-            raise HubFailure(self.name, name, error) from None
+            raise HubFailure.of(self.name, name, error) from None
 
 
 def short_hash(parts: Iterable[bytes]) -> str:
@@ -185,16 +182,13 @@ def _sample_bytes(tensor: torch.Tensor) -> bytes:
 class HubFailure(DFlashError):
     """The Hub did not say whether it has a file, or did not deliver it."""
 
-    def __init__(self, model: str, what: str, error: BaseException) -> None:
+    @classmethod
+    def of(cls, model: str, what: str, error: BaseException) -> Self:
         cause = next(filter(_is_http_error, _with_causes(error)), error)
-        super().__init__(
+        return cls(
             f"the Hub did not give {what} of {model} ({reason(cause)}); "
             "check the connection and HF_TOKEN and repeat, or set HF_HUB_OFFLINE=1 if all its files are cached"
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A process pool takes an error that it cannot unpickle for a worker's death."""
-        return DFlashError, (str(self),)
 
 
 def is_failed_request(error: BaseException) -> bool:

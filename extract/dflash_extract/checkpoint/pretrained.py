@@ -372,7 +372,7 @@ class PretrainedTarget:
             if is_out_of_memory(error) or isinstance(error, DFlashError):
                 raise
             if is_failed_request(error):
-                raise HubFailure(self.settings.model, "a file", error) from None
+                raise HubFailure.of(self.settings.model, "a file", error) from None
             if "trust_remote_code" in str(error):
                 failure = "needs code of its own"
                 fix = "read that code, and pass --trust-remote-code to run it"
