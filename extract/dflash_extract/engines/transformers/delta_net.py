@@ -213,23 +213,15 @@ def _run_in_torch(
     """transformers' version needs a query head and a key head for each value head, and takes one chunk at a time."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    query, key, value, log_decay, write_strength = inputs
+    query, key, value, *gates = inputs
     repeats = value.shape[2] // key.shape[2]
-    query = query.repeat_interleave(repeats, dim=2)
-    key = key.repeat_interleave(repeats, dim=2)
+    inputs = (query.repeat_interleave(repeats, dim=2), key.repeat_interleave(repeats, dim=2), value, *gates)
     output = _empty_output(query, key, value)
     finals = []
     for number, (start, end) in enumerate(pairwise(bounds[0].tolist())):
-        span = slice(start, end)
-        output[:, span], final = torch_chunk_gated_delta_rule(
-            query[:, span],
-            key[:, span],
-            value[:, span],
-            g=log_decay[:, span],
-            beta=write_strength[:, span],
-            initial_state=None if initial is None else initial[number, None],
-            output_final_state=True,
-        )
+        chunk = [each[:, start:end] for each in inputs]
+        state = None if initial is None else initial[number, None]
+        output[:, start:end], final = torch_chunk_gated_delta_rule(*chunk, initial_state=state, output_final_state=True)
         finals += final.unbind()
     return output, finals
 
