@@ -11,6 +11,7 @@ import random
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -24,6 +25,7 @@ from dflash_extract.generate.conversation import Json, openai_message
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks.special_tokens import TurnEnds
 from dflash_extract.settings import GenerateSettings
+from dflash_shared.engines import counter_totals
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.settings import flag
 from dflash_shared.storage.sealed import to_json
@@ -159,14 +161,14 @@ class Connection:
             self._sleep(min(seconds_left, max(reply.retry_after, random.uniform(backoff / 2, backoff))))
             backoff = min(2 * backoff, _LONGEST_WAIT)
 
-    def metrics(self) -> str:
-        """Return the server's Prometheus metrics, or no text if it does not give them. No job depends on them."""
+    def counters(self, names: Sequence[str]) -> Counter[str]:
+        """Return the server's Prometheus counters, or none if it does not give them. No job depends on them."""
         url = re.sub(r"/v[0-9][^/]*$", "", self.url) + "/metrics"
-        try:
+        with suppress(urllib3.exceptions.HTTPError, ValueError, LookupError, OverflowError):  # it may be any page
             response = self._pool.request("GET", url, timeout=_CONNECT_SECONDS, redirect=False)
-        except urllib3.exceptions.HTTPError:
-            return ""
-        return response.data.decode(errors="replace") if response.status == 200 else ""
+            if response.status == 200:
+                return counter_totals(response.data.decode(errors="replace"), names)
+        return Counter()
 
     def error_message(self, text: str) -> str:
         """Cut a reply's text down to the server's message, with the key hidden in case it was echoed."""

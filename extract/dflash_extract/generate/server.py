@@ -28,7 +28,6 @@ from dflash_extract.masks.adapt import with_call_ids
 from dflash_extract.settings import GenerateSettings
 from dflash_extract.tokenise.counts import RecordCounts
 from dflash_extract.tokenise.encoder import Encoder
-from dflash_shared.engines import counter_totals
 from dflash_shared.errors import DFlashError
 from dflash_shared.terminal import note
 
@@ -77,15 +76,13 @@ class Server:
         """Connect for the block, and afterwards print the acceptance length if the server has a drafter."""
         settings = self._settings
         # Each request holds a socket open. Raise this process's limit on open files to fit, as far as it may be raised.
-        self._concurrency = asked = settings.concurrency
         soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        limit = asked + _SPARE_FILES
-        if hard_limit != resource.RLIM_INFINITY and hard_limit < limit:
-            limit = hard_limit
-            self._concurrency = allowed = max(1, limit - _SPARE_FILES)
-            note(f"--concurrency {asked} is lowered to {allowed}, since `ulimit -Hn` allows only {limit} open files")
-        if soft_limit != resource.RLIM_INFINITY and soft_limit < limit:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
+        limit = min(settings.concurrency + _SPARE_FILES, hard_limit)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, limit), hard_limit))
+        self._concurrency = allowed = max(1, limit - _SPARE_FILES)
+        if allowed < settings.concurrency:
+            why = f"`ulimit -Hn` allows only {limit} open files"
+            note(f"--concurrency {settings.concurrency} is lowered to {allowed}, since {why}")
 
         with closing(Connection(settings)) as connection:
             self._client = client = Client(connection, settings)
@@ -93,7 +90,7 @@ class Server:
                 problem = f"{settings.out} holds answers of {self._served_before}"
                 raise DFlashError(f"{problem}, and the server has {client.model}; serve that")
             self._encoder = self._read_target()
-            before, began = _read_counters(connection), time.monotonic()
+            before, began = connection.counters(_COUNTERS), time.monotonic()
             yield
             if _DRAFTS in before:
                 _report_acceptance(connection, before, time.monotonic() - began)
@@ -160,7 +157,7 @@ class Server:
 
 def _report_acceptance(connection: Connection, before: Counter[str], seconds: float) -> None:
     """Print the acceptance length and the throughput since `before`, from a vLLM server's Prometheus counters."""
-    after = _read_counters(connection)
+    after = connection.counters(_COUNTERS)
     drafts, accepted, generated = (after[name] - before[name] for name in _COUNTERS)
     others = generated - connection.generated_tokens
     if min(drafts, accepted, others) < 0:
@@ -174,10 +171,3 @@ def _report_acceptance(connection: Connection, before: Counter[str], seconds: fl
         note(f"live acceptance length {length:.3f} over {drafts:,} drafts, at {speed:,.1f} tokens a second")
         if others:
             note(f"warning: these figures count other traffic: {others:,} of {generated:,} tokens were not this job's")
-
-
-def _read_counters(connection: Connection) -> Counter[str]:
-    try:
-        return counter_totals(connection.metrics(), _COUNTERS)
-    except (ValueError, LookupError, OverflowError):  # some other page answers at that address
-        return Counter()
