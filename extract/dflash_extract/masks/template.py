@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -36,10 +36,7 @@ class Template:
         self._variables = {"documents": None} | variables
         self._probes: dict[str, str] = {}
         self.format = _find_format(self)
-
-    @cached_property
-    def traits(self) -> "Traits":
-        return Traits(self)
+        self.traits = Traits(self)
 
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, followed by the generation prompt if `prompt`. Raise `Unusable` on a refusal."""
