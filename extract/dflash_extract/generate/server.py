@@ -78,7 +78,8 @@ class Server:
         # Each request holds a socket open. Raise this process's limit on open files to fit, as far as it may be raised.
         soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         limit = min(settings.concurrency + _SPARE_FILES, hard_limit)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, limit), hard_limit))
+        if soft_limit < limit:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
         self._concurrency = allowed = max(1, limit - _SPARE_FILES)
         if allowed < settings.concurrency:
             why = f"`ulimit -Hn` allows only {limit} open files"
