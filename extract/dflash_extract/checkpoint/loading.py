@@ -197,9 +197,7 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
         return True
     ours = ours.float()
     errors = (ours - theirs.to(ours)).norm(dim=1)
-    return bool(
-        (errors <= 0.02 * ours.norm(dim=1)).all()
-    )  # a relative error; each rounding to bfloat16 adds up to 0.004
+    return bool((errors <= 0.02 * ours.norm(dim=1)).all())  # each rounding to bfloat16 adds up to 0.004
 
 
 def _to_seven_digits(value: float) -> float:
