@@ -119,6 +119,15 @@ def is_ignored(path: str, settings: DataSettings) -> bool:
     return any(name == each or fnmatchcase(name, each) or fnmatchcase(name, f"{each}.*") for each in patterns)
 
 
+def has_bad_bytes(text: str) -> bool:
+    """Look for a lone surrogate, which JSON can spell and which `surrogateescape` makes of an undecodable byte."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 def is_empty(value: Any) -> bool:
     if value:
         return value != value  # pandas writes a missing value as NaN

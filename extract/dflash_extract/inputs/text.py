@@ -23,6 +23,7 @@ from dflash_extract.inputs.records import (
     Record,
     Unusable,
     folded,
+    has_bad_bytes,
     is_empty,
     is_ignored,
 )
@@ -74,15 +75,6 @@ def _bounded_lines(text: IO[str]) -> Iterator[str | Unusable]:
         yield Unusable(*TOO_LONG)
 
 
-def _has_bad_bytes(text: str) -> bool:
-    """Files are opened with `surrogateescape`, which turns a byte that it cannot decode into a lone surrogate."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
-
-
 def _known_columns(settings: DataSettings) -> set[str]:
     """Return every column name that means something, folded: the aliases, and those that the flags name."""
     known = {name for aliases in COLUMN_ALIASES.values() for name in aliases}
@@ -119,7 +111,7 @@ def _json_records(name: str, text: IO[str], opening: str, settings: DataSettings
             continue
         content = line.strip("\0\x1a \t\n").removesuffix(",")  # \x1a ends a file from DOS
         if content and not _COMMENT_OR_FENCE.fullmatch(content):
-            yield Record(name, number, Unusable(*BAD_BYTES) if _has_bad_bytes(content) else content)
+            yield Record(name, number, Unusable(*BAD_BYTES) if has_bad_bytes(content) else content)
 
 
 def _streamed_records(name: str, text: IO[str], settings: DataSettings, *, is_wrapped: bool) -> Iterator[Record]:
@@ -158,7 +150,7 @@ def _streamed_records(name: str, text: IO[str], settings: DataSettings, *, is_wr
                 return
 
             # In Shift JIS and GBK, a character's second byte can be a backslash.
-            fix = BAD_BYTES[1] if _has_bad_bytes(rest) else "correct it"
+            fix = BAD_BYTES[1] if has_bad_bytes(rest) else "correct it"
             fault = Unusable("not valid JSON", fix, getattr(error, "msg", "") if rest else "the array is never closed")
             if isinstance(error, RecursionError) or is_too_long:
                 fault = Unusable(*(TOO_DEEP if isinstance(error, RecursionError) else TOO_LONG))
@@ -166,7 +158,7 @@ def _streamed_records(name: str, text: IO[str], settings: DataSettings, *, is_wr
             raise DFlashError(f"{name} line {line}: {fault.explained}") from None
 
         number += 1
-        if _has_bad_bytes(buffer[start:position]):
+        if has_bad_bytes(buffer[start:position]):
             value = Unusable(*BAD_BYTES)
         elif not isinstance(value, dict):
             value = Unusable(*NOT_AN_OBJECT)
@@ -233,12 +225,10 @@ def _table_records(name: str, text: IO[str], settings: DataSettings, *, may_be_p
     elif may_be_prose or not filled_lines:
         for number, line in enumerate(chain(first_lines, lines), 1):
             if line.strip():
-                yield Record(
-                    name, number, Unusable(*BAD_BYTES) if _has_bad_bytes(line) else {"text": line.rstrip("\n")}
-                )
+                yield Record(name, number, Unusable(*BAD_BYTES) if has_bad_bytes(line) else {"text": line.rstrip("\n")})
     else:
         fix = "add a header such as prompt,completion, or map yours with --columns prompt=NAME,completion=NAME"
-        if _has_bad_bytes("".join(first_lines)):
+        if has_bad_bytes("".join(first_lines)):
             fix += f"; {BAD_BYTES[1]}"
         raise DFlashError(f"{name} has no header with a known column (it begins {filled_lines[0][:80]!r}); {fix}")
 
@@ -281,7 +271,7 @@ def _records_below(name: str, header: _Header, lines: Iterator[str]) -> Iterator
     """Yield the records of `lines`, of which the first is the header."""
     rows = _split_into_cells(name, header, lines)
     number, columns = next(rows)
-    if _has_bad_bytes("".join(columns)):
+    if has_bad_bytes("".join(columns)):
         note(f"warning: {name} line {number}: the header is {Unusable(*BAD_BYTES).explained}")
     folded_columns = [folded(column) for column in columns]
     named_columns = [folded(column) for column in columns if column.strip()]
@@ -293,7 +283,7 @@ def _records_below(name: str, header: _Header, lines: Iterator[str]) -> Iterator
     repeated_headers = []  # their lines; concatenated files have one each
     for number, cells in rows:
         content = "".join(cells).strip()
-        if _has_bad_bytes(content):
+        if has_bad_bytes(content):
             yield Record(name, number, Unusable(*BAD_BYTES))
         elif "".join(cells[len(columns) :]).strip():
             fault = Unusable("more cells than the header has", "quote text that holds the separator")

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dflash_extract.conversations.types import Message, Tokens, Tools, Warn
-from dflash_extract.inputs.records import Unusable
+from dflash_extract.inputs.records import Unusable, has_bad_bytes
 from dflash_extract.masks.completions import Completions, completions_for
 from dflash_extract.masks.template import Template
 
@@ -87,10 +87,8 @@ def tokenise(texts: Sequence[MarkedText], tokenizer: Any, max_length: int) -> li
     for marked, following in zip_longest(texts, texts[1:]):
         text = marked.text[len(prefix) : max_length * 128]  # no text averages so many characters to a token
         spans = [(start - len(prefix), end - len(prefix)) for start, end in marked.spans]
-        try:
-            text.encode()  # JSON can hold half of a surrogate pair, which a tokenizer refuses
-        except UnicodeError:
-            raise Unusable("not valid Unicode", "correct the text, or name its encoding with --encoding") from None
+        if has_bad_bytes(text):  # a tokenizer refuses half of a surrogate pair
+            raise Unusable("not valid Unicode", "correct the text, or name its encoding with --encoding")
         if not tokenizer.is_fast:  # it gives no offsets, so each span and each gap is tokenised on its own
             edges = [0, *(edge for span in spans for edge in span), len(text)]
             pieces = [tokenizer.encode(text[start:end], add_special_tokens=False) for start, end in pairwise(edges)]
