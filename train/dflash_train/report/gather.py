@@ -18,9 +18,9 @@ from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
 from dflash_train.evaluation.speed_up import Costs, Shape
-from dflash_train.run.folder import VALIDATION_FILE, find_store, read_metrics, run_at
+from dflash_train.run.folder import VALIDATION_FILE, find_store, read_metrics, read_record, run_at
 from dflash_train.settings import CompareSettings, EvalSettings
-from dflash_train.sweep.folder import described, read_info, read_record, read_scores
+from dflash_train.sweep.folder import described, read_info, read_scores
 
 
 @dataclass

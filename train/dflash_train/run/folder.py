@@ -11,10 +11,11 @@ training data out of validation, and validation data out of training.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tomli_w
@@ -24,7 +25,7 @@ from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, read_toml, require_version
 from dflash_shared.storage.location import Location, is_remote, write_atomically
-from dflash_shared.storage.sealed import from_json, unsealed
+from dflash_shared.storage.sealed import from_json, sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.store.records import checksum
@@ -40,6 +41,7 @@ HELD_OUT_FILE = "held_out.bin"
 METRICS_FILE = "metrics.jsonl"
 VALIDATION_FILE = "validation.json"
 SETTINGS_FILE = "config.toml"
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class DataInfo(BaseModel):
@@ -135,27 +137,35 @@ def recorded_settings(run: RunInfo | Parent) -> ResolvedSettings:
     return ResolvedSettings.model_validate(run.settings | {"store": "", "out": "", "continuation": run.continuation})
 
 
-def run_at(place: Path | str) -> RunInfo | None:
-    """Read the `run.json` in a folder or on S3, if there is one."""
-    content = Location(place).read(RUN_FILE)
+def write_record(place: Location, key: str, record: BaseModel, indent: int | None = None) -> None:
+    place.write(key, sealed(record.model_dump(mode="json"), indent).encode())
+
+
+def read_record(place: Location, key: str, kind: type[Record], fix: str, upgrade: Callable = dict) -> Record | None:
+    """Read a JSON file as `kind`, or return None if it is missing. `fix` ends the error if it is damaged."""
+    content = place.read(key)
     if content is None:
         return None
     try:
+        supported_version = kind.model_fields["format_version"].default
         # The version comes first, since a later release may compute its checksum in another way.
-        require_version(json.loads(content)["format_version"], RUN_VERSION, place)
-        return RunInfo.model_validate(upgraded_run(unsealed(content)))
+        require_version(json.loads(content)["format_version"], supported_version, f"{place}/{key}")
+        return kind.model_validate(upgrade(unsealed(content)))
     except (ValueError, LookupError, TypeError):
-        raise DFlashError(
-            f"{place}/{RUN_FILE} is damaged or does not describe a run; restore it, "
-            "or copy the one that the run's command writes to a new --out"
-        ) from None
+        raise DFlashError(f"{place}/{key} is damaged; {fix}") from None
+
+
+def run_at(place: Path | str) -> RunInfo | None:
+    """Read the `run.json` in a folder or on S3, if there is one."""
+    fix = "restore it, or copy the one that the run's command writes to a new --out"
+    return read_record(Location(place), RUN_FILE, RunInfo, fix, upgraded_run)
 
 
 def read_run(run: Path) -> RunInfo:
     """Like `run_at`, for a folder that must be a run."""
     info = run_at(run)
     if info is None:
-        raise DFlashError(f"{run} has no {RUN_FILE}; give the --out of `dflash-train run`")
+        raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
     return info
 
 
@@ -215,10 +225,6 @@ class History:
     trained: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     unhashed_stages: int = 0  # how many of the first stages have none among those, as an export has none
     held_out: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # by any of the stages
-
-    @classmethod
-    def without_documents(cls, stages: list[Stage]) -> "History":
-        return cls(stages, unhashed_stages=len(stages))
 
     def has_trained_on(self, hashes: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.trained, hashes, "left") < np.searchsorted(self.trained, hashes, "right")

@@ -4,22 +4,18 @@ Every file is replaced atomically, never edited, so that the jobs of a Slurm arr
 carry a checksum.
 """
 
-import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, Field
 
-from dflash_shared.errors import DFlashError
-from dflash_shared.settings import require_version, shown
+from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.upgrade.runs import upgraded_scores
 from dflash_train.evaluation.scores import Scores
 from dflash_train.evaluation.speed_up import Costs
+from dflash_train.run.folder import read_record
 
 SWEEP_FILE = "sweep.json"
-Record = TypeVar("Record", bound=BaseModel)
 
 
 class PlannedRun(BaseModel):
@@ -62,24 +58,6 @@ class SweepInfo(BaseModel):
 def described(changes: dict[str, Any]) -> str:
     """Write changed settings on one line, as in `PlannedVariant`."""
     return " ".join(f"{key}={shown(value)}" for key, value in changes.items())
-
-
-def write_record(place: Location, key: str, record: BaseModel, indent: int | None = None) -> None:
-    place.write(key, sealed(record.model_dump(mode="json"), indent).encode())
-
-
-def read_record(place: Location, key: str, kind: type[Record], fix: str, upgrade: Callable = dict) -> Record | None:
-    """Read a JSON file as `kind`, or return None if it is missing. `fix` ends the error if it is damaged."""
-    content = place.read(key)
-    if content is None:
-        return None
-    try:
-        supported_version = kind.model_fields["format_version"].default
-        # The version comes first, since a later release may compute its checksum in another way.
-        require_version(json.loads(content)["format_version"], supported_version, f"{place}/{key}")
-        return kind.model_validate(upgrade(unsealed(content)))
-    except (ValueError, LookupError, TypeError):
-        raise DFlashError(f"{place}/{key} is damaged; {fix}") from None
 
 
 def read_info(place: Location) -> SweepInfo | None:

@@ -7,8 +7,9 @@ from dflash_shared.storage.location import Location
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import Scores
+from dflash_train.run.folder import write_record
 from dflash_train.settings import EvalSettings, TrainSettings
-from dflash_train.sweep.folder import PlannedRun, write_record
+from dflash_train.sweep.folder import PlannedRun
 from dflash_train.training.train import train
 
 

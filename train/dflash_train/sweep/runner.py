@@ -21,10 +21,10 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note, printable, progress
-from dflash_train.run.folder import read_metrics
+from dflash_train.run.folder import read_metrics, write_record
 from dflash_train.runtime.devices import ANY_GPU
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores, write_record
+from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores
 from dflash_train.sweep.job import Job, run_job
 from dflash_train.sweep.plan import plan, read_sweep
 

@@ -16,9 +16,8 @@ from typing import Any
 import torch
 
 from dflash_shared.devices import enough_memory
-from dflash_shared.storage.location import write_atomically
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import Publish
-from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store, open_planned, open_store, use_cache
 from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches, SequenceOrder, prefetch
@@ -29,7 +28,7 @@ from dflash_train.evaluation.replay import replay
 from dflash_train.evaluation.scores import Scores, summarise
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, LOSS, SCORE, best_step, record_of, write_scores
 from dflash_train.run.continuing import with_earlier_stores
-from dflash_train.run.folder import VALIDATION_FILE
+from dflash_train.run.folder import VALIDATION_FILE, write_record
 from dflash_train.run.resolve import defaults_for
 from dflash_train.runtime.devices import planned_device, worker_count
 from dflash_train.runtime.launch import launch
@@ -195,8 +194,8 @@ class Validation:
         except NotFinite:
             raise diverged(step, "the validation's outputs are not finite") from None
 
-        text = sealed(Scores(step=step, documents=documents).model_dump(mode="json"))
-        self._saver.in_background(partial(write_atomically, self._folder / VALIDATION_FILE, text))
+        scores = Scores(step=step, documents=documents)
+        self._saver.in_background(partial(write_record, Location(self._folder), VALIDATION_FILE, scores))
         summary = summarise(documents)
         self.summary = f"acceptance {summary['acceptance_length']:.2f}"
         return {SCORE: summary["acceptance_length"], LOSS: summary["loss"], INTERVAL: summary["interval"]}

@@ -69,8 +69,6 @@ def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
 
 def load_run(run: Path, checkpoint: str) -> tuple[RunInfo, Drafter, int]:
     """Return a run's description, its drafter at that checkpoint, and the checkpoint's step."""
-    if not (run / RUN_FILE).is_file():
-        raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
     info = read_run(run)
     step = chosen_step(run, checkpoint)
     if checkpoint == "last" and step != info.settings["steps"]:
@@ -109,7 +107,7 @@ def _load_export(folder: Path, name: str | Path) -> SavedDrafter:
         embedding_scale=None if is_for_transformers else keys.get("input_embedding_scale") or 1.0,
         vocabulary=vocabulary,
         tables=tables,
-        history=History.without_documents(stages),
+        history=History(stages, unhashed_stages=len(stages)),
         target_config_hash=keys.get(published.CONFIG_HASH_KEY, ""),
         foreign_keys={} if VERSION_KEY in keys else keys,
     )
