@@ -29,7 +29,7 @@ from dflash_shared.storage.location import is_remote
 from dflash_shared.store.reader import Store, open_store
 from dflash_shared.terminal import note
 from dflash_shared.upgrade.runs import earlier_sweep_runs, match_earlier_run, warn_of_earlier_runs
-from dflash_train.data.selection import open_stores
+from dflash_train.data.selection import open_stores, pinned_to
 from dflash_train.evaluation.evaluate import replayed_documents, require_can_draft
 from dflash_train.evaluation.speed_up import read_costs
 from dflash_train.run.checkpoints import record_of
@@ -37,7 +37,6 @@ from dflash_train.run.continuing import with_earlier_stores
 from dflash_train.run.resolve import drafter_config
 from dflash_train.settings import EvalSettings, ReplaySettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo, described
-from dflash_train.sweep.job import Job
 from dflash_train.training.metrics import require_trackers
 from dflash_train.training.opening import Origin
 from dflash_train.weights.loading import require_same_shape
@@ -78,6 +77,20 @@ class SweepFile:
     variants: list[Variant]
     baseline: str  # the name of the variant that the others are compared with
     replay: ReplaySettings  # the [eval] table
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a process needs to know to carry out one run."""
+
+    label: str  # its name in messages
+    run: PlannedRun
+    steps_before: int  # those of the checkpoint that it continues
+    train: TrainSettings
+    evaluation: EvalSettings
+    # A store may be appended to before the job starts. Its id stands for the documents that it had when planned.
+    train_store_ids: list[str]
+    evaluation_store_id: str
 
 
 def read_sweep(path: str) -> SweepFile:
@@ -237,11 +250,7 @@ class _Planner:
         if str(path) in self._stores:
             return self._stores[str(path)]
         latest = open_store(path)
-        latest.require_unedited_since(*self._info.stores)
-        store = latest
-        for store_id in self._info.stores:
-            if store_id in store.ids:  # the others are those of the sweep's other stores
-                store = store.as_of(store_id)
+        [store] = pinned_to([latest], self._info.stores)
         if len(store.parts) < len(latest.parts):
             note(f"{path} has grown; this sweep keeps its documents, and one with a new --out would use all")
         for other in self._stores.values():

@@ -6,6 +6,7 @@ A run has a process of its own so that its crash or its lack of memory spares th
 import os
 import re
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -21,12 +22,16 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import note, printable, progress
+from dflash_train.drafter.finite import NotFinite
+from dflash_train.evaluation.evaluate import score_drafter
+from dflash_train.evaluation.scores import Scores
 from dflash_train.run.folder import read_metrics, write_record
 from dflash_train.runtime.devices import ANY_GPU
 from dflash_train.runtime.signals import stop_requests
-from dflash_train.sweep.folder import SWEEP_FILE, SweepInfo, read_info, read_scores
-from dflash_train.sweep.job import Job, run_job
-from dflash_train.sweep.plan import plan, read_sweep
+from dflash_train.settings import TrainSettings
+from dflash_train.sweep.folder import SWEEP_FILE, read_info, read_scores
+from dflash_train.sweep.plan import Job, plan, read_sweep
+from dflash_train.training.train import train
 
 DeviceShare = dict[str, str]  # the environment variables that confine a process to its threads and GPUs
 _PROGRESS_LINE = re.compile(r"train: ([\d,]+)/")  # which a run prints with the step that it has reached
@@ -39,11 +44,18 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
         raise DFlashError("a sweep starts its own processes; leave out torchrun, and give each node an --index")
     file = read_sweep(path)
     place = Location(out)
-    info, jobs = plan(file, str(place), _earlier_sweep(place))
+    is_empty = is_vacant(place.folder) if place.folder else not place.keys()
+    earlier = read_info(place)
+    if earlier is None and not is_empty:
+        raise DFlashError(f"{place} exists and is not a sweep; choose a new or empty folder as --out")
+    info, jobs = plan(file, str(place), earlier)
     if index is not None and index >= len(jobs):
         raise DFlashError(f"--index {index} is beyond the sweep's {len(jobs)} runs; give 0 to {len(jobs) - 1}")
     if dry_run:
-        _print_jobs(jobs, place)
+        for number, job in enumerate(jobs):
+            scores = read_scores(place, job.run)
+            state = "to do" if scores is None else "failed" if scores.diverged else "done"
+            print(printable(f"{number:>4}  {state:<5}  {job.label}"))
         return 0
 
     stores = [path for job in jobs for path in (job.train.store, *(job.train.add_store or ()), job.evaluation.store)]
@@ -56,32 +68,10 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
     if stop_signal:
         return stop_signal
 
-    failed = [job.label for job in to_do if job.label in causes]
-    if failed:
-        first = failed[0]
-        raise DFlashError(f"{len(failed)} of {len(chosen)} runs failed; the first is {first}: {causes[first]}")
+    if failed := [job.label for job in to_do if job.label in causes]:
+        raise DFlashError(f"{len(failed)} of {len(chosen)} runs failed; the first is {failed[0]}: {causes[failed[0]]}")
     print(f"{place} holds the results; compare them with `dflash-train report`")
     return 0
-
-
-def _earlier_sweep(place: Location) -> SweepInfo | None:
-    """Return the plan that an earlier command left in the folder, or None if the folder is new or empty."""
-    is_empty = is_vacant(place.folder) if place.folder else not place.keys()
-    if is_empty:
-        return None
-    info = read_info(place)
-    if info is None:
-        raise DFlashError(f"{place} exists and is not a sweep; choose a new or empty folder as --out")
-    return info
-
-
-def _print_jobs(jobs: list[Job], place: Location) -> None:
-    for number, job in enumerate(jobs):
-        scores = read_scores(place, job.run)
-        state = "to do"
-        if scores:
-            state = "failed" if scores.diverged else "done"
-        print(printable(f"{number:>4}  {state:<5}  {job.label}"))
 
 
 def _jobs_to_do(jobs: list[Job], place: Location) -> list[Job]:
@@ -102,7 +92,9 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[di
     waiting = deque(jobs)
     running: dict[str, Task] = {}
     causes: dict[str, str] = {}
-    reached = {job.label: _last_logged_step(job, place) for job in jobs}
+    reached = {}  # each job's last logged step
+    for job in jobs:
+        reached[job.label] = max([job.steps_before, *(line["step"] for line in read_metrics(place / job.run.folder))])
     total = sum(job.run.steps - job.steps_before for job in jobs)
     done = sum(reached[job.label] - job.steps_before for job in jobs)
     lock = threading.RLock()
@@ -150,8 +142,21 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[di
     return causes, stop.signal
 
 
-def _last_logged_step(job: Job, place: Location) -> int:
-    return max([job.steps_before, *(line["step"] for line in read_metrics(place / job.run.folder))])
+def run_job(job: Job, sweep_folder: str) -> None:
+    """Train, evaluate, and write the scores. This is all that a run's process does."""
+    place = Location(sweep_folder)
+    # The plan set `out` as text, with no validation. Validating makes it a Path if it is local.
+    settings = TrainSettings.model_validate(job.train.model_dump(mode="json", exclude_unset=True))
+    try:
+        outcome = train(settings, job.train_store_ids)
+        if outcome and outcome.signal:
+            sys.exit(128 + outcome.signal)
+        documents, _ = score_drafter(str(settings.out), job.evaluation, job.evaluation_store_id)
+    except NotFinite as error:
+        # The same settings would diverge again. So this is the run's result, and the sweep does not try it twice.
+        write_record(place, job.run.scores, Scores(documents=[], diverged=str(error)))
+        raise
+    write_record(place, job.run.scores, Scores(documents=documents))
 
 
 def _relay_output(job: Job, task: Task, process: subprocess.Popen[str], reach: Callable[[Job, int], None]) -> str:
@@ -177,8 +182,8 @@ def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads
     With fewer runs than GPUs a share has several. With `at_once` above their number, shares have one in common.
     """
     if not at_once:
-        most_needed = max(_gpus_needed(job, len(gpus)) for job in jobs)
-        at_once = max(1, len(gpus) // most_needed)
+        most_needed = max(job.train.workers or (len(gpus) if job.train.fsdp else 1) for job in jobs)
+        at_once = max(1, len(gpus) // most_needed) if gpus else 1
     count = min(at_once, len(jobs))
     threads_per_share = max(1, threads // count)
     gpus_per_share = max(1, len(gpus) // count)
@@ -193,20 +198,10 @@ def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads
     return shares
 
 
-def _gpus_needed(job: Job, available: int) -> int:
-    if job.train.workers:
-        return job.train.workers
-    if job.train.fsdp:
-        return max(1, available)
-    return 1
-
-
 def _usable_gpus(jobs: list[Job]) -> list[str]:
     """Return the GPUs to share out, as CUDA_VISIBLE_DEVICES names them. If a job names its device, there are none."""
     if any(job.train.device not in ANY_GPU for job in jobs):
         return []
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible:
-        return visible.split(",")[:count]
-    return [str(number) for number in range(count)]
+    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
