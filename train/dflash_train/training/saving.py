@@ -18,8 +18,8 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -50,7 +50,9 @@ class Saver:
         self._ranks = trainer.ranks
         self._run = run
         # These are used by rank 0 only.
-        self._writer = _BackgroundWriter(publish)
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
+        self._last_write = self._writer.submit(lambda: None)  # fails with the error of any write before it too
+        self._uploader = _Uploader(publish)
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
         self._records: checkpoints.Records = {}
 
@@ -58,17 +60,19 @@ class Saver:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        with closing(self._writer) as writer:
+        try:
             if error is None:
                 self.wait(for_upload=True)
             elif isinstance(error, Exception):  # which a second Ctrl-C is not: that must end the run at once
                 # A checkpoint that is under way is still worth having. This makes no collective, since another rank
                 # may be dead, and raises nothing, since that would hide the error that ended the run.
                 self._ranks.expect_slow("saving a checkpoint")
-                writer.wait_for_disk()
-                if writer.write_error not in (None, error):
-                    note(f"warning: the last write to the run failed too: {writer.write_error}")
-                writer.wait_for_upload(through_outage=False)
+                if (write_error := self._last_write.exception()) not in (None, error):
+                    note(f"warning: the last write to the run failed too: {write_error}")
+                self._uploader.wait(through_outage=False)
+        finally:  # begin no more writes or uploads, and do not wait for those that are under way
+            self._writer.shutdown(wait=False, cancel_futures=True)
+            self._uploader.close()
 
     def save(self, step: int, record_fields: dict[str, Any]) -> None:
         """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
@@ -134,18 +138,23 @@ class Saver:
 
     def in_background(self, write: Callable[[], None]) -> None:
         """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
+
+        def after(previous: Future[None]) -> None:
+            previous.result()  # later writes build on earlier ones, so none follows one that failed
+            with self._uploader.folder_lock:
+                write()
+            self._uploader.changes.put(None)
+
         if self._ranks.is_main:
-            self._writer.submit(write)
+            self._last_write = self._writer.submit(after, self._last_write)
 
     def wait(self, *, for_upload: bool = False) -> None:
         """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
 
         def wait() -> None:
-            self._writer.wait_for_disk()
-            if self._writer.write_error:
-                raise self._writer.write_error
+            self._last_write.result()
             if for_upload:
-                self._writer.wait_for_upload(through_outage=True)
+                self._uploader.wait(through_outage=True)
                 self.raise_if_failed()
 
         self._ranks.expect_slow("saving a checkpoint")
@@ -153,8 +162,10 @@ class Saver:
 
     def raise_if_failed(self) -> None:
         """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
-        if error := self._writer.write_error or self._writer.upload_error:
-            raise error
+        if self._last_write.done():
+            self._last_write.result()
+        if self._uploader.error:
+            raise self._uploader.error
 
 
 def restore(trainer: Trainer, run: Path, step: int) -> None:
@@ -174,64 +185,40 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
     trainer.skipped = ranks.on_rank_0(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
 
 
-class _BackgroundWriter:
-    """The two threads, which write in order and then upload. publish: uploads the folder. Locally it does nothing."""
+class _Uploader:
+    """The thread that uploads the folder after each change. publish: does one upload. Locally it does nothing."""
 
     def __init__(self, publish: Publish) -> None:
-        self.write_error: BaseException | None = None
-        self.upload_error: BaseException | None = None
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
-        self._folder_lock = threading.Lock()  # an upload never takes its snapshot in the middle of a write
-        self._changes: Queue[None] = Queue()  # that are still to be uploaded
+        self.error: BaseException | None = None
+        self.folder_lock = threading.Lock()  # an upload never takes its snapshot in the middle of a write
+        self.changes: Queue[None] = Queue()  # that are still to be uploaded
         self._is_closed = False
         # An executor's thread would keep the process alive until an outage is over.
         threading.Thread(target=self._upload_until_closed, args=[publish], name="uploader", daemon=True).start()
 
-    def submit(self, write: Callable[[], None]) -> None:
-        """Queue a change to the folder. Later writes build on earlier ones, so none follows one that failed."""
-
-        def run() -> None:
-            if self.write_error:
-                return
-            try:
-                with self._folder_lock:
-                    write()
-                self._changes.put(None)
-            except BaseException as error:
-                self.write_error = error
-
-        self._executor.submit(run)
-
-    def wait_for_disk(self) -> None:
-        self._executor.submit(lambda: None).result()
-
-    def wait_for_upload(self, *, through_outage: bool) -> None:
+    def wait(self, *, through_outage: bool) -> None:
         """Wait until S3 has all that is on the disk, or an upload has failed."""
-        while self._changes.unfinished_tasks and not self.upload_error:
-            if retry.is_waiting() and not through_outage:
-                return
+        while self.changes.unfinished_tasks and not self.error and (through_outage or not retry.is_waiting()):
             time.sleep(0.01)
 
     def close(self) -> None:
-        """Begin no more writes or uploads. Those that are under way are not waited for."""
-        self._executor.shutdown(wait=False, cancel_futures=True)
         self._is_closed = True
-        self._changes.put(None)
+        self.changes.put(None)
 
     def _upload_until_closed(self, publish: Publish) -> None:
         @contextmanager
         def taking_snapshot() -> Iterator[None]:
-            with self._folder_lock:
+            with self.folder_lock:
                 yield
             if self._is_closed:  # the folder is being deleted, and S3 must not be made to match half of it
                 raise CancelledError
 
         try:
             while True:
-                self._changes.get()
+                self.changes.get()
                 if self._is_closed:
                     return
                 publish(MODEL, taking_snapshot())
-                self._changes.task_done()
+                self.changes.task_done()
         except BaseException as error:
-            self.upload_error = error
+            self.error = error
