@@ -30,16 +30,6 @@ from dflash_train.training.step import StepResult, Trainer
 # in which the loss and the norm of a skipped step become null.
 _StepRecord = dict[str, Any]
 _Tracker = Callable[[int, dict[str, float]], object]  # sends a step and its numbers to TensorBoard or W&B
-# The keys of a line that differ between two runs of the same command.
-_TIMINGS = (
-    "tokens_per_second",
-    "slots_per_second",
-    "mfu",
-    "peak_memory_bytes",
-    "queue_depth",
-    "data_wait_seconds",
-    "seconds",
-)
 
 
 class Metrics:
@@ -58,6 +48,7 @@ class Metrics:
             write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
         self._peak_flops = trainer.ranks.world_size * peak_flops(trainer.device, trainer.dtype)
         self._line_to_validate = run.line_to_validate
+        self._timings: dict[str, Any] = {}  # the part of the latest line that differs between runs of one command
         interval = run.record.get("interval", {"steps": [], "seconds": 0})  # if it was saved between two lines
         self._steps: list[_StepRecord] = interval["steps"]
         self._began = time.perf_counter() - interval["seconds"]
@@ -79,7 +70,7 @@ class Metrics:
     def checkpoint_fields(self) -> dict[str, Any]:
         """Return what is not logged yet, for a checkpoint's record."""
         if self._line_to_validate:  # without its timings, which would make the checkpoints of equal runs differ
-            return {METRICS_LINE: self._line_to_validate | dict.fromkeys(_TIMINGS)}
+            return {METRICS_LINE: self._line_to_validate | dict.fromkeys(self._timings)}
         if self._steps:
             return {"interval": {"steps": self._steps, "seconds": time.perf_counter() - self._began}}
         return {}
@@ -104,6 +95,15 @@ class Metrics:
         tokens = sum(each["tokens"] for each in steps)
         room_for_tokens = len(steps) * settings.rows_per_step * settings.token_budget
 
+        self._timings = {
+            "tokens_per_second": tokens / seconds,
+            "slots_per_second": sum(labelled) / seconds,
+            "mfu": sum(each["flops"] for each in steps) / seconds / self._peak_flops,
+            "peak_memory_bytes": peak_memory(self._trainer.device),
+            "queue_depth": _mean(steps, "ready"),
+            "data_wait_seconds": sum(each["waited"] for each in steps),
+            "seconds": seconds,
+        }
         return {
             "step": step,
             "epoch": epochs,
@@ -115,14 +115,8 @@ class Metrics:
             "lr": learning_rate(step, settings),
             "grad_norm": _mean(taken, "grad_norm"),
             "skipped_steps": len(steps) - len(taken),
-            "tokens_per_second": tokens / seconds,
-            "slots_per_second": sum(labelled) / seconds,
-            "mfu": sum(each["flops"] for each in steps) / seconds / self._peak_flops,
-            "peak_memory_bytes": peak_memory(self._trainer.device),
             "padding_share": 1 - tokens / room_for_tokens,
-            "queue_depth": _mean(steps, "ready"),
-            "data_wait_seconds": sum(each["waited"] for each in steps),
-            "seconds": seconds,
+            **self._timings,
         }
 
     def _log(self, line: dict[str, Any]) -> None:
