@@ -35,6 +35,7 @@ from bench.synthetic import recipe_store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
 from dflash_train.data.batches import Batches
 from dflash_train.drafter import attention
+from dflash_train.readable import readable_estimate
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.settings import TrainSettings
@@ -239,7 +240,7 @@ def main():
     changes = dict(each.split("=") for each in options.set)
     if options.account:
         with recipe(changes) as (store, settings):
-            return print(estimate(store, settings, torch.device("cuda"), options.gpus))
+            return print(readable_estimate(estimate(store, settings, torch.device("cuda"), options.gpus)))
     ranks = trace(changes, options.gpus)
     print(json.dumps(report(ranks, 1e9 * options.link), indent=1))
     kinds = Counter()

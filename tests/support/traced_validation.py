@@ -91,7 +91,7 @@ def recipe_store(folder, tokens):
 def peak_bytes(store, workers, answer_tokens, **changes):
     """Return one worker's peaks in a training step and in a validation, whose document ends in an answer so long."""
     settings = resolve(TrainSettings(store=store.path, out="unused", **RECIPE | changes), store)
-    step = estimate(store, settings, GPU, workers).peak_memory_bytes
+    step = estimate(store, settings, GPU, workers)["peak_memory_bytes"]
 
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))

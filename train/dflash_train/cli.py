@@ -4,7 +4,6 @@ A command imports that function only when it is called, so that `--help` does no
 """
 
 import signal
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -13,7 +12,7 @@ from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settin
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
-from dflash_train.readable import readable, readable_bench
+from dflash_train.readable import readable, readable_bench, readable_estimate
 from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
@@ -37,7 +36,7 @@ def run(
 
     if dry_run:
         estimate = train.dry_run(settings)
-        print(to_json(asdict(estimate)) if as_json else estimate)
+        print(to_json(estimate) if as_json else readable_estimate(estimate))
         return
     outcome = train.train(settings)
     if outcome is None:  # under torchrun, only rank 0 reports

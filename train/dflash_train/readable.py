@@ -1,9 +1,9 @@
-"""The results of `eval` and `bench` as text for the terminal, made from the objects that `--json` prints."""
+"""The results of `run --dry-run`, `eval` and `bench` as text, made from the objects that `--json` prints."""
 
-from heapq import nlargest
+import math
 from typing import Any
 
-from dflash_shared.store.sources import MOST_SOURCES_SHOWN
+from dflash_shared.store.sources import abridged
 from dflash_shared.terminal import aligned, printable
 
 _MEANING_BY_ANSWERS = {
@@ -15,18 +15,43 @@ _MEANING_BY_ANSWERS = {
 Values = dict[str, Any]
 
 
+def readable_estimate(cost: Values) -> str:
+    """cost: the estimate of a run."""
+    where = cost["device"] if cost["workers"] == 1 else f"each of {cost['workers']} workers ({cost['device']})"
+    lines = [
+        f"the drafter has {cost['parameters']:,} parameters",
+        f"an epoch is {cost['steps_per_epoch']:,} steps and {cost['tokens_per_epoch']:,} tokens; "
+        f"the run is {cost['steps']:,} steps and about {cost['tokens']:,} tokens",
+        f"a step is about {_with_si_prefix(cost['flops_per_step'], 'FLOP')}, "
+        f"with up to {_with_si_prefix(cost['peak_memory_bytes'], 'B')} of tensors on {where}",
+        f"a step reads about {_with_si_prefix(cost['read_bytes_per_step'], 'B')} of the store, "
+        f"so storage should deliver {_with_si_prefix(cost['read_bytes_per_second'], 'B/s')}",
+    ]
+    source_line = "{}: {documents:,} documents, {epochs:,.2f} epochs, {share:.1%} of the supervised tokens"
+    lines += abridged([source_line.format(name, **source) for name, source in _largest_first(cost["sources"], "share")])
+    if cost["repeated_answers"]:
+        lines.append(f"{cost['repeated_answers']:,} answers are duplicates, and each is trained on once per epoch")
+    return printable("\n".join(lines))
+
+
+def _with_si_prefix(amount: float, unit: str) -> str:
+    prefixes = ("", "k", "M", "G", "T", "P")
+    power = min(int(math.log10(amount)) // 3, len(prefixes) - 1)
+    return f"{amount / 1000**power:,.1f} {prefixes[power]}{unit}"
+
+
+def _largest_first(sources: dict[str, Values], size: str) -> list[tuple[str, Values]]:
+    return sorted(sources.items(), key=lambda source: -source[1][size])
+
+
 def readable(result: Values) -> str:
     """result: that of `eval`."""
     lines = [f"acceptance length {_length(result)}; {_size(result)}, {result['steps']:,} steps"]
     for tree in result["trees"]:
         lines.append(f"with a tree of {tree['budget']}: {_length(tree)}; no engine verifies trees yet")
 
-    sources = result["by_source"]
-    if len(sources) > 1:
-        largest = set(nlargest(MOST_SOURCES_SHOWN, sources, lambda name: sources[name]["steps"]))
-        lines += [f"  {name}: {_length(group)}; {_size(group)}" for name, group in sources.items() if name in largest]
-        if len(sources) > len(largest):
-            lines.append(f"  {len(sources) - len(largest):,} smaller sources are listed by --json")
+    if len(sources := _largest_first(result["by_source"], "steps")) > 1:
+        lines += [f"  {line}" for line in abridged([f"{name}: {_length(own)}; {_size(own)}" for name, own in sources])]
     if len(contexts := result["by_context_length"]) > 1:
         lines += [f"  context up to {group['up_to']:,}: {_length(group)}; {_size(group)}" for group in contexts]
 

@@ -51,12 +51,12 @@ def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
         trainer = Trainer(store, settings, CPU)
         return [trainer.step(step, rows) for step in (1, 2)]
 
-    assert traced.peak_memory_bytes == pytest.approx(allocators_peak(two_steps).item(), rel=0.1)
+    assert traced["peak_memory_bytes"] == pytest.approx(allocators_peak(two_steps).item(), rel=0.1)
     trainer = Trainer(store, settings, CPU)
-    assert traced.parameters == sum(parameter.numel() for parameter in trainer.drafter.parameters())
+    assert traced["parameters"] == sum(parameter.numel() for parameter in trainer.drafter.parameters())
     with FlopCounterMode(display=False) as counter:
         needed = trainer.step(1, rows).flops
-    assert traced.flops_per_step == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert traced["flops_per_step"] == pytest.approx(counter.get_total_flops(), rel=0.01)
     if settings.optimizer == "adamw":  # MFU counts what is needed, and plain attention also computes masked scores
         assert needed == pytest.approx(counter.get_total_flops(), rel=0.03)
 
@@ -72,8 +72,10 @@ def test_the_27b_recipe_is_estimated_without_a_gpu_or_its_memory(store, monkeypa
     alone = estimate(store, resolved(store, **shape), gpu, 1)
     node = estimate(store, resolved(store, **shape), gpu, 8)
     lean = estimate(store, resolved(store, fsdp=True, **shape), gpu, 8)
-    assert alone.parameters == 1_730_213_120 - 2 * 5120**2  # the published drafter's, with three anchor layers for five
-    assert 80e9 > alone.peak_memory_bytes > node.peak_memory_bytes > lean.peak_memory_bytes > 15e9
+    assert (
+        alone["parameters"] == 1_730_213_120 - 2 * 5120**2
+    )  # the published drafter's, with three anchor layers for five
+    assert 80e9 > alone["peak_memory_bytes"] > node["peak_memory_bytes"] > lean["peak_memory_bytes"] > 15e9
 
 
 @pytest.mark.slow

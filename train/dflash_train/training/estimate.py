@@ -15,8 +15,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from heapq import nlargest
 from typing import Any
 
 import psutil
@@ -31,9 +29,8 @@ from torch.utils.flop_counter import flop_registry
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag
 from dflash_shared.store.reader import Store
-from dflash_shared.store.sources import MOST_SOURCES_SHOWN
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
-from dflash_shared.terminal import note, printable
+from dflash_shared.terminal import note
 from dflash_train.data.batches import Batches, PackedSequence, SequenceOrder
 from dflash_train.data.blocks import AttentionPattern, Blocks
 from dflash_train.data.states import StateDecoder
@@ -43,6 +40,7 @@ from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.optim.muon import orthogonalising_flops
 from dflash_train.optim.optimizers import matrix_names
+from dflash_train.readable import readable_estimate
 from dflash_train.run.resolve import drafter_config
 from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, ResolvedSettings, TrainSettings
@@ -67,53 +65,10 @@ _USUAL_SIZES = {
 } | {"intermediate_size": 17_408, "num_heads": 32, "head_dim": 128, "prefetch": 4}
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """The cost of a run. The fields are the keys of `dflash-train run --dry-run --json`."""
-
-    parameters: int
-    steps: int
-    steps_per_epoch: int
-    tokens_per_epoch: int
-    tokens: int  # in the entire run, if all epochs have as many sequences as the first
-    flops_per_step: int  # of all workers together, the optimiser's included
-    peak_memory_bytes: int  # of one worker's tensors
-    read_bytes_per_step: int  # of all workers together
-    read_bytes_per_second: int  # that storage must deliver, so that no step waits
-    device: str
-    workers: int
-    sources: dict[str, dict[str, float]]  # each has `documents`, `supervised_tokens`, `share` and `epochs`
-    repeated_answers: int  # duplicates, which are not trained on again
-
-    def __str__(self) -> str:
-        where = self.device if self.workers == 1 else f"each of {self.workers} workers ({self.device})"
-        lines = [
-            f"the drafter has {self.parameters:,} parameters\n"
-            f"an epoch is {self.steps_per_epoch:,} steps and {self.tokens_per_epoch:,} tokens; "
-            f"the run is {self.steps:,} steps and about {self.tokens:,} tokens\n"
-            f"a step is about {_with_si_prefix(self.flops_per_step, 'FLOP')}, "
-            f"with up to {_with_si_prefix(self.peak_memory_bytes, 'B')} of tensors on {where}\n"
-            f"a step reads about {_with_si_prefix(self.read_bytes_per_step, 'B')} of the store, "
-            f"so storage should deliver {_with_si_prefix(self.read_bytes_per_second, 'B/s')}"
-        ]
-        largest = set(nlargest(MOST_SOURCES_SHOWN, self.sources, lambda name: self.sources[name]["share"]))
-        for name, source in self.sources.items():
-            if name in largest:
-                lines.append(
-                    f"{printable(name)}: {source['documents']:,} documents, {source['epochs']:,.2f} epochs, "
-                    f"{source['share']:.1%} of the supervised tokens"
-                )
-        if len(self.sources) > len(largest):
-            lines.append(f"{len(self.sources) - len(largest):,} smaller sources are listed by --dry-run --json")
-        if self.repeated_answers:
-            lines.append(f"{self.repeated_answers:,} answers are duplicates, and each is trained on once per epoch")
-        return "\n".join(lines)
-
-
 def estimate(
     store: Store, settings: ResolvedSettings, device: torch.device, workers: int, order: SequenceOrder | None = None
-) -> Estimate:
-    """Work out the cost of a run on that many workers. The device need not be present."""
+) -> dict[str, Any]:
+    """Return a run's cost on that many workers, as `run --dry-run --json` prints it. The device need not be present."""
     with torch.device("meta"):
         drafter = DRAFTERS[settings.drafter](drafter_config(settings, store.manifest.target))
     batches = Batches(store, settings, order=order)
@@ -144,21 +99,21 @@ def estimate(
             "share": source.share,
             "epochs": sequences_in_run / sequences_per_epoch * source.passes,
         }
-    return Estimate(
-        parameters=sum(weight.numel() for weight in drafter.parameters()),
-        steps=settings.steps,
-        steps_per_epoch=math.ceil(sequences_per_epoch / settings.rows_per_step),
-        tokens_per_epoch=tokens_per_epoch,
-        tokens=tokens_per_epoch * sequences_in_run // sequences_per_epoch,
-        flops_per_step=round(flops_per_step),
-        peak_memory_bytes=traced_bytes + bytes_between_steps(drafter, sequence, settings, workers),
-        read_bytes_per_step=round(read_bytes),
-        read_bytes_per_second=round(read_bytes / step_seconds),
-        device=device.type,
-        workers=workers,
-        sources=sources,
-        repeated_answers=batches.order.selection.repeated_answers,
-    )
+    return {
+        "parameters": sum(weight.numel() for weight in drafter.parameters()),
+        "steps": settings.steps,
+        "steps_per_epoch": math.ceil(sequences_per_epoch / settings.rows_per_step),
+        "tokens_per_epoch": tokens_per_epoch,
+        "tokens": tokens_per_epoch * sequences_in_run // sequences_per_epoch,  # if all epochs pack as the first does
+        "flops_per_step": round(flops_per_step),  # of all workers together, the optimiser's included
+        "peak_memory_bytes": traced_bytes + bytes_between_steps(drafter, sequence, settings, workers),  # of one worker
+        "read_bytes_per_step": round(read_bytes),  # of all workers together
+        "read_bytes_per_second": round(read_bytes / step_seconds),  # that storage must deliver, so that no step waits
+        "device": device.type,
+        "workers": workers,
+        "sources": sources,
+        "repeated_answers": batches.order.selection.repeated_answers,  # duplicates, which are not trained on again
+    }
 
 
 def check_estimate(
@@ -168,12 +123,12 @@ def check_estimate(
     cost = estimate(order.selection.stores[0], settings, device, workers, order)
     is_gpu = device.type == "cuda"
     total_bytes = torch.cuda.get_device_properties(device).total_memory if is_gpu else psutil.virtual_memory().total
-    if cost.peak_memory_bytes > 2 * total_bytes:  # with a margin, since the estimate is of an uncompiled step
+    if cost["peak_memory_bytes"] > 2 * total_bytes:  # with a margin, since the estimate is of an uncompiled step
         raise DFlashError(
-            f"a step needs about {cost.peak_memory_bytes / 1e9:,.0f} GB and {device} has {total_bytes / 1e9:,.0f}; "
+            f"a step needs about {cost['peak_memory_bytes'] / 1e9:,.0f} GB and {device} has {total_bytes / 1e9:,.0f}; "
             f"{out_of_memory_fix(asked)}"
         )
-    note(str(cost))
+    note(readable_estimate(cost))
 
 
 def _trace(
@@ -267,12 +222,6 @@ def _flex_attention_stand_in(blocks: Blocks, pattern: AttentionPattern) -> Atten
         return result.squeeze(0).transpose(0, 1).reshape(query.shape)
 
     return attend
-
-
-def _with_si_prefix(amount: float, unit: str) -> str:
-    prefixes = ("", "k", "M", "G", "T", "P")
-    power = min(int(math.log10(amount)) // 3, len(prefixes) - 1)
-    return f"{amount / 1000**power:,.1f} {prefixes[power]}{unit}"
 
 
 class Trace(TorchDispatchMode):

@@ -36,7 +36,7 @@ from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.schedules import is_checkpoint_step
 from dflash_train.settings import TrainSettings
-from dflash_train.training.estimate import Estimate, check_estimate, estimate, out_of_memory_fix
+from dflash_train.training.estimate import check_estimate, estimate, out_of_memory_fix
 from dflash_train.training.metrics import Metrics, require_trackers
 from dflash_train.training.opening import Origin, Run, RunOpener, note_raised_train_vocab, starting_drafter
 from dflash_train.training.parallel import require_float8
@@ -201,7 +201,7 @@ class Validation:
         return {SCORE: summary["acceptance_length"], LOSS: summary["loss"], INTERVAL: summary["interval"]}
 
 
-def dry_run(asked: TrainSettings) -> Estimate:
+def dry_run(asked: TrainSettings) -> dict[str, Any]:
     """Check the settings as a new run would, and estimate its cost.
 
     Nothing is written, the stores need only be planned, and `--device cuda` needs no GPU.
