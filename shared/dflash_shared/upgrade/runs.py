@@ -5,9 +5,7 @@ The others match a sweep's earlier runs, and read checkpoints that lack a file o
 """
 
 import hashlib
-import math
-import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +13,7 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors import safe_open
+from safetensors.torch import load_file
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.settings import shown
@@ -197,23 +195,13 @@ def incomplete_sharded_optimizer(checkpoint: Path, names: Iterable[str]) -> Path
 
 def _sizes(file: Path) -> dict[str, int]:
     """Return the number of values in each tensor of a file. Scalars are left out, since they are not sharded."""
-    with safe_open(file, "pt") as tensors:
-        names = tensors.keys()
-        shapes = {name: tensors.get_slice(name).get_shape() for name in names}
-    return {name: math.prod(shape) for name, shape in shapes.items() if shape}
+    return {name: tensor.numel() for name, tensor in load_file(file).items() if tensor.ndim}
 
 
-def read_sharded_optimizer(checkpoint: Path) -> dict[str, torch.Tensor] | None:
+def read_sharded_optimizer(checkpoint: Path) -> dict[str, torch.Tensor]:
     """Join the ranks' shards into full tensors, if the checkpoint has shards."""
-    if not (checkpoint / _SHARDED).is_dir():
-        return None
-    import torch.distributed.checkpoint as dcp  # slow to import
-
-    reader = dcp.HuggingFaceStorageReader(str(checkpoint / _SHARDED))  # it takes safetensors, and never a pickle
-    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
-    with warnings.catch_warnings():
-        # torch warns that it is loading in one process, which is what we ask for.
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        dcp.load(state, storage_reader=reader, no_dist=True)
-    return state
+    shards = defaultdict(list)
+    for file in sorted((checkpoint / _SHARDED).glob("*.safetensors")):  # by rank, and so in the order of their rows
+        for name, tensor in load_file(file).items():
+            shards[name].append(tensor)
+    return {name: torch.cat(own) if own[0].ndim else own[0] for name, own in shards.items()}
