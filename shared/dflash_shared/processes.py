@@ -18,6 +18,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -151,11 +152,13 @@ def _kill(processes: list[psutil.Process]) -> None:
                 process.kill()
 
 
+@cache  # a worker may ask again, and one watcher is enough
 def exit_when_orphaned(parent_pid: int) -> None:
     """End this process when its parent does, even by SIGKILL. An orphan would hold on to its GPU and its locks."""
+    owner = multiprocessing.parent_process()  # under a fork server, this is not the parent that the system knows
 
     def watch() -> None:
-        while os.getppid() == parent_pid:
+        while owner.is_alive() if owner else os.getppid() == parent_pid:
             if _task_folder:
                 with suppress(OSError):
                     os.utime(_task_folder)  # for `has_run_lately`
@@ -170,14 +173,7 @@ def exit_when_orphaned(parent_pid: int) -> None:
 def end_with_parent() -> None:
     """Make a `multiprocessing` worker end with its parent, and leave Ctrl-C to that."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    exit_when_orphaned(os.getppid())
 
 
 def how_it_ended(exit_status: int) -> str:
