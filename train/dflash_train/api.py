@@ -5,12 +5,11 @@ Settings are the flags' names with underscores, as in a config file. A fault rai
 
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from dflash_shared.settings import Settings
 from dflash_shared.storage.sealed import from_json, to_json
 from dflash_train.evaluation.evaluate import evaluate as _evaluate
 from dflash_train.export.export import export as _export
@@ -22,12 +21,11 @@ from dflash_train.weights.loading import load_drafter as _load_drafter
 __all__ = ["bench", "evaluate", "export", "load_drafter", "train"]
 
 Name = str | os.PathLike[str]
-Kind = TypeVar("Kind", bound=Settings)
 
 
 def train(*, config: Name | None = None, **settings: Any) -> Path | str:
     """Train or resume as `dflash-train run` does, and return `out`. A stop saves, and raises KeyboardInterrupt."""
-    checked = _checked(TrainSettings, settings, config)
+    checked = TrainSettings.load(_plain(settings), _plain(config))
     outcome = _train(checked, in_child=True)
     if outcome and outcome.signal:
         raise KeyboardInterrupt(f"stopped, with step {outcome.step:,} saved; repeat the call to resume")
@@ -36,17 +34,17 @@ def train(*, config: Name | None = None, **settings: Any) -> Path | str:
 
 def evaluate(drafter: Name, **settings: Any) -> dict[str, Any]:
     """Return the object that `dflash-train eval --json` prints."""
-    return from_json(to_json(_evaluate(os.fspath(drafter), _checked(EvalSettings, settings))))
+    return from_json(to_json(_evaluate(os.fspath(drafter), EvalSettings.load(_plain(settings)))))
 
 
 def bench(drafter: Name | None = None, **settings: Any) -> dict[str, Any]:
     """Write the costs file as `dflash-train bench` does, and return the object that its `--json` prints."""
-    return from_json(to_json(_bench(os.fspath(drafter) if drafter else None, _checked(BenchSettings, settings))))
+    return from_json(to_json(_bench(os.fspath(drafter) if drafter else None, BenchSettings.load(_plain(settings)))))
 
 
 def export(run: Name, **settings: Any) -> Path | str:
     """Write a drafter as `dflash-train export` does, and return `out`."""
-    checked = _checked(ExportSettings, settings)
+    checked = ExportSettings.load(_plain(settings))
     _export(os.fspath(run), checked)
     return checked.out
 
@@ -54,10 +52,6 @@ def export(run: Name, **settings: Any) -> Path | str:
 def load_drafter(drafter: Name, checkpoint: str | int = "last") -> nn.Module:
     """Return the drafter of a run, an export or a Hub id, in float32 on the CPU."""
     return _load_drafter(os.fspath(drafter), str(checkpoint)).drafter
-
-
-def _checked(kind: type[Kind], settings: dict[str, Any], config: Name | None = None) -> Kind:
-    return kind.load(_plain(settings), _plain(config))
 
 
 def _plain(value: Any) -> Any:

@@ -26,7 +26,7 @@ class Toy(Drafter):
         marker_key="toy_size",
         to_keys=lambda config: {"dflash_config": {"toy_size": size_of(config)}},
         from_keys=lambda keys, weights: {"extras": {"size": keys["toy_size"]}},
-        independent_slots=False,
+        drafts_trees=False,
         reads_block_outputs=True,
     )
 

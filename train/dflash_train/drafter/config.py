@@ -97,7 +97,9 @@ class Kind:
     optional_convolutions: bool = False  # `--convolutions` is allowed
     weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
     sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
-    independent_slots: bool = True  # no slot depends on the token drafted before it
+    # Whether one pass gives the probability of every prefix, as `eval --tree-budget` needs. It does not if a slot
+    # depends on the token drafted before it, unless the kind drafts a lattice.
+    drafts_trees: bool = True
     drafts_lattice: bool = False  # its `Drafting` has a `lattice`
 
     # Training.
@@ -106,8 +108,3 @@ class Kind:
     networks: tuple[str, ...] = ()
     # Its FLOPs beyond DFlash's, from a sequence's blocks, its labelled slots, and the rows of the LM head in use.
     extra_flops: Callable[[DrafterConfig, int, int, int], int] = lambda config, blocks, labelled, vocab_size: 0
-
-    @property
-    def drafts_trees(self) -> bool:
-        """Whether one pass gives the probability of every prefix, as `eval --tree-budget` needs."""
-        return self.independent_slots or self.drafts_lattice

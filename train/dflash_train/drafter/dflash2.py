@@ -61,7 +61,7 @@ class DFlash2(Drafter):
         from_keys=_from_keys,
         uses_rank=True,
         sample_from_anchor=False,
-        independent_slots=False,
+        drafts_trees=False,
     )
 
     def __init__(self, config: DrafterConfig) -> None:

@@ -68,7 +68,7 @@ class DSpark(Drafter):
         from_keys=_from_keys,
         uses_rank=True,
         sample_from_anchor=True,
-        independent_slots=False,
+        drafts_trees=False,
         # W2's matmul and its two gradients.
         extra_flops=lambda config, blocks, labelled, vocab_size: 6 * config.rank * vocab_size * labelled,
     )

@@ -290,7 +290,6 @@ class LiLiCorr(Drafter):
         large_defaults={"rank": 1024},
         optional_convolutions=True,
         weights_fix_block_size=True,
-        independent_slots=False,
         drafts_lattice=True,
         reads_block_outputs=True,
         networks=("lilicorr",),
