@@ -79,6 +79,11 @@ _Counts = Annotated[
 _Budget = Annotated[int, Field(ge=1, le=4096)]
 
 
+def defaults_for(hidden_size: int, optimizer: str = "muon") -> dict[str, Any]:
+    by_size = SMALL_DEFAULTS if hidden_size < SMALL_HIDDEN_SIZE else LARGE_DEFAULTS
+    return by_size | ({"lr": ADAMW_LR} if optimizer == "adamw" else {})
+
+
 def _by_size(name: str) -> str:
     """Return the help's sentence on a default that depends on the target's hidden size."""
     return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below hidden size {SMALL_HIDDEN_SIZE:,}."

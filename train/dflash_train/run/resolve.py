@@ -18,17 +18,10 @@ from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
 from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import UNCONSTRAINED, Constraints, Selection
+from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.settings import (
-    ADAMW_LR,
-    DEFAULT_EPOCHS,
-    LARGE_DEFAULTS,
-    SMALL_DEFAULTS,
-    SMALL_HIDDEN_SIZE,
-    ResolvedSettings,
-    TrainSettings,
-)
+from dflash_train.settings import DEFAULT_EPOCHS, SMALL_HIDDEN_SIZE, ResolvedSettings, TrainSettings, defaults_for
 
 _MOST_COUNTED_DOCUMENTS = 500_000_000  # every epoch is packed to count its steps, and this many take minutes
 _MAX_DEFAULT_BUDGET = 65_536  # a 27B target's states and their noise then take 13 GB
@@ -162,18 +155,12 @@ def _with_shape_of(start: DrafterConfig, asked: TrainSettings) -> TrainSettings:
     return asked.model_copy(update=fixed | unchanged)
 
 
-def defaults_for(target: TargetInfo) -> dict[str, Any]:
-    return dict(SMALL_DEFAULTS if target.width < SMALL_HIDDEN_SIZE else LARGE_DEFAULTS)
-
-
 def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
     """Return the defaults for the target's size, adjusted to the data and to the settings that were given."""
     target = selection.stores[0].manifest.target
-    defaults = defaults_for(target)
+    defaults = defaults_for(target.width, asked.optimizer)
     if target.width >= SMALL_HIDDEN_SIZE:
         defaults |= DRAFTERS[asked.drafter].kind.large_defaults
-    if asked.optimizer == "adamw":
-        defaults["lr"] = ADAMW_LR
     if asked.teacher == "exact" or defaults["train_vocab"] >= target.vocab_size:
         defaults["train_vocab"] = 0  # the full vocabulary
     # The line through the published (8, 4) and (16, 7).
@@ -283,6 +270,9 @@ def _require_consistent(settings: ResolvedSettings, selection: Selection) -> Non
     if settings.rope_scaling and settings.rope_theta <= 1:
         raise DFlashError("--rope-scaling needs a --rope-theta above 1; raise that")
     config = drafter_config(settings, selection.stores[0].manifest.target)
+    size = sample_size(settings, config.vocab_size) or config.vocab_size  # a size of 0 stands for the full vocabulary
+    if 0 < settings.train_vocab < size:
+        note(f"--train-vocab {settings.train_vocab} cannot hold a packed sequence's labels, so {size} tokens are used")
     if config.has_convolutions and config.width % config.conv_group_size:
         raise DFlashError(
             f"{settings.drafter}{' with --convolutions' if config.convolutions else ''} needs a hidden size that is a "

@@ -25,7 +25,6 @@ from dflash_shared.terminal import note
 from dflash_shared.upgrade.runs import KEPT_ON_RESUME, upgrade_checkpoints
 from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import Constraints, Selection, pinned_to
-from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.replay import Replayed, replayable, spread, with_trained_on
@@ -46,15 +45,7 @@ from dflash_train.run.folder import (
 from dflash_train.run.resolve import drafter_config, resolve_run, select
 from dflash_train.run.resume import command_to_continue, require_vacant_or_same_run, step_to_resume
 from dflash_train.settings import ResolvedSettings, TrainSettings
-from dflash_train.weights.loading import (
-    SavedDrafter,
-    adapted_to_store,
-    is_same_target,
-    load_drafter,
-    other_readings,
-    own_tables,
-    require_same_shape,
-)
+from dflash_train.weights import loading
 
 
 @dataclass
@@ -82,7 +73,7 @@ class Origin:
         info = run_at(folder)
         if info is None:
             raise DFlashError(f"{subject} is no run; give the --out of `dflash-train run`, or an export as --init")
-        require_same_shape(info.target.shape, store, subject)
+        loading.require_same_shape(info.target.shape, store, subject)
         if store.manifest.target.has_weights(info.target.fingerprint) is False and not asked.other_target:
             raise _other_target(subject, store)
         if info.warning:
@@ -114,25 +105,25 @@ class Origin:
         return resolve_run(asked, select(stores, asked, constraints), self.shape)
 
 
-def starting_drafter(asked: TrainSettings, store: Store) -> SavedDrafter:
+def starting_drafter(asked: TrainSettings, store: Store) -> loading.SavedDrafter:
     """Load the drafter of `--init`, and fit it to the store."""
     assert asked.init
     name = f"--init {asked.init}"
-    saved = load_drafter(asked.init)
-    drafter = adapted_to_store(saved, store, name)
+    saved = loading.load_drafter(asked.init)
+    drafter = loading.adapted_to_store(saved, store, name)
     if drafter.config.mask_token_id >= store.manifest.target.vocab_size and asked.mask_token_id is None:
         raise DFlashError(f"{name} has a mask token that only its own embedding has; give another --mask-token-id")
     if drafter.config.control:
         raise DFlashError(f"{name} is a control, which never saw real states; give a run trained without --control")
-    tables = own_tables(saved, store) if saved.foreign_keys and not asked.other_target else {}
+    tables = loading.own_tables(saved, store) if saved.foreign_keys and not asked.other_target else {}
     if tables:
         raise DFlashError(
             f"{name} has another {' and '.join(tables)} than the store's target, whose own are used in training; "
             "add --other-target to start from its other weights"
         )
-    if not asked.other_target and is_same_target(saved, store, tables) is False:
+    if not asked.other_target and loading.is_same_target(saved, store, tables) is False:
         raise _other_target(name, store)
-    for reading in other_readings(saved, drafter, store.manifest.target):
+    for reading in loading.other_readings(saved, drafter, store.manifest.target):
         note(f"warning: {name} is read {reading.ours}; it could also be read {reading.other}")
     return replace(saved, drafter=drafter)
 
@@ -221,7 +212,6 @@ class RunOpener:
                 asked = asked.model_copy(update={"steps": saved.settings["steps"], "epochs": None})
                 settings, order = origin.resolve(asked, stores)
         self.origin, self.order = origin, order
-        note_raised_train_vocab(settings, stores[0])
         info = RunInfo(
             store_id=stores[0].manifest.id,
             target=stores[0].manifest.target,
@@ -314,11 +304,3 @@ def _announce(run: Run, saved: RunInfo | None, selection: Selection, latest: Seq
         note("warning: an earlier release began this run; duplicate and held-out answers are now left out")
     if selection.left_out and not run.steps_done:
         note(f"{selection.left_out:,} documents are left out of training: their conversations are held out")
-
-
-def note_raised_train_vocab(settings: ResolvedSettings, store: Store) -> None:
-    """Tell the user if the sampled softmax has to be larger than `--train-vocab`."""
-    vocab_size = store.manifest.target.vocab_size
-    size = sample_size(settings, vocab_size) or vocab_size  # a size of 0 stands for the full vocabulary
-    if 0 < settings.train_vocab < size:
-        note(f"--train-vocab {settings.train_vocab} cannot hold a packed sequence's labels, so {size} tokens are used")

@@ -29,16 +29,15 @@ from dflash_train.evaluation.scores import Scores, summarise
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, LOSS, SCORE, best_step, record_of, write_scores
 from dflash_train.run.continuing import with_earlier_stores
 from dflash_train.run.folder import VALIDATION_FILE, write_record
-from dflash_train.run.resolve import defaults_for
 from dflash_train.runtime.devices import planned_device, worker_count
 from dflash_train.runtime.launch import launch
 from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.schedules import is_checkpoint_step
-from dflash_train.settings import TrainSettings
+from dflash_train.settings import TrainSettings, defaults_for
 from dflash_train.training.estimate import check_estimate, estimate, out_of_memory_fix
 from dflash_train.training.metrics import Metrics, require_trackers
-from dflash_train.training.opening import Origin, Run, RunOpener, note_raised_train_vocab, starting_drafter
+from dflash_train.training.opening import Origin, Run, RunOpener, starting_drafter
 from dflash_train.training.parallel import require_float8
 from dflash_train.training.saving import Saver, restore
 from dflash_train.training.step import Trainer, diverged
@@ -62,7 +61,7 @@ def train(asked: TrainSettings, store_ids: Sequence[str] = (), *, in_child: bool
     require_trackers(asked)
 
     def rows_per_step() -> int:  # which decides how many workers are started
-        return asked.rows_per_step or defaults_for(open_store(asked.store).manifest.target)["rows_per_step"]
+        return asked.rows_per_step or defaults_for(open_store(asked.store).manifest.target.width)["rows_per_step"]
 
     return launch(asked, rows_per_step, partial(_train_on_rank, asked, store_ids), in_child=in_child)
 
@@ -215,5 +214,4 @@ def dry_run(asked: TrainSettings) -> dict[str, Any]:
     device = planned_device(asked, workers)
     if asked.precision == "float8":
         require_float8(device)
-    note_raised_train_vocab(settings, stores[0])
     return estimate(stores[0], settings, device, workers, order)
