@@ -80,11 +80,8 @@ def compute_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
         return getattr(torch, precision)
     if device.type != "cuda":
         return torch.float32
-    if not torch.cuda.is_available():  # a dry run that plans for a GPU elsewhere
-        return torch.bfloat16
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float32
+    is_absent = not torch.cuda.is_available()  # a dry run may plan for a GPU elsewhere
+    return torch.bfloat16 if is_absent or torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
