@@ -115,6 +115,10 @@ def test_the_guides_commands_run_in_order_and_their_keys_are_described(target, t
     report_row = train.json("report", "sweep")["rows"][0]
     assert {re.sub("_low|_high", "", key) for key in report_row} <= described
 
+    run_commands([words for words in commands_in(text_of("sharing")) if ONLY_PARSED.isdisjoint(words)], target)
+    assert [len(open_store(name)) for name in ("subset", "store", "public")] == [10, 12, 12]
+    assert (tmp_path / "public/README.md").is_file()
+
 
 @pytest.mark.slow
 def test_the_recipes_comparison_of_codecs_runs(target, tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from dflash_extract.settings import (
 )
 from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import shown
+from dflash_shared.settings import flag, shown
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.sources import abridged, largest_first
 from dflash_shared.terminal import printable
@@ -30,7 +30,7 @@ app = new_app(
     "Run a target model once, and store its hidden states for training DFlash drafters.",
     "dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store",
 )
-StoreArgument = Annotated[str, typer.Argument(help="The store of hidden states: a folder or `s3://BUCKET/PREFIX`.")]
+StoreArgument = Annotated[str, typer.Argument(help="The store: a folder, `s3://` or, to read it, `hf://` URL.")]
 
 
 @app.command(epilog="Example: dflash-extract generate --model Qwen/Qwen3-8B --data prompts.jsonl --out answers.jsonl")
@@ -115,7 +115,7 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
     else:
         for problem in result["problems"]:
             for file in problem["files"]:
-                print(f"{problem['record']}: {file} is {problem['cause']}")
+                print(printable(f"{problem['record']}: {file} is {problem['cause']}"))
     if any(problem["cause"].startswith(PLACEHOLDERS) for problem in result["problems"]):
         raise DFlashError(f"{store} holds {PLACEHOLDERS}; extract its data to a new store, which skips such records")
     if not result["ok"]:
@@ -148,6 +148,8 @@ def remove(store: StoreArgument, settings: RemoveSettings, as_json: AsJson = Fal
     """Delete conversations from a store for good, by source or by content. Repeat the command to resume."""
     if not settings.source and not settings.data:
         raise DFlashError("nothing is named to remove; give --source NAME or --data FILE")
+    if not settings.data and (unused := settings.model_fields_set - {"source", "yes"}):
+        raise DFlashError(f"{flag(min(unused))} is about reading --data, and has no effect on --source; leave it out")
 
     from dflash_extract.commands.remove import remove
 

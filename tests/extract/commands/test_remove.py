@@ -122,6 +122,7 @@ def test_mistakes_are_refused_and_change_nothing(copy, tmp_path):
     before = snapshot(copy)
     assert "give --source NAME or --data" in extract.refusal("remove", copy, yes=True)
     assert "--source acme is not in the store; choose" in extract.refusal("remove", copy, source="acme", yes=True)
+    assert "--sample is about reading --data" in extract.refusal("remove", copy, source="b", sample=2, yes=True)
     everything = ["--source", "acme-corp", "--source", "b", "--source", "c"]
     assert "every document" in extract.refusal("remove", copy, *everything, yes=True)
     other = write_rows(tmp_path / "other.jsonl", with_owners(token_rows(3, seed=9), ["x"]))
@@ -273,6 +274,16 @@ def test_a_repair_never_brings_them_back_and_needs_none_of_the_files(original, c
         assert "stays out" in extract.notes("run", *["--append"] * number, store=copy, **flags | {"data": data})
         assert [document[:3] for document in read_back(copy)] == expected
         assert extract.json("verify", copy, model=flags["model"])["ok"]
+
+
+def test_damage_elsewhere_does_not_hold_a_removal_up(store, store_flags, tmp_path):
+    edited = shutil.copytree(store.path, tmp_path / "edited")
+    (edited / "commits/val-000000.json").unlink()
+    row = token_rows(40)[store.index("train")["line"][0] - 1]
+    extract("remove", edited, data=write_rows(tmp_path / "one.jsonl", [row]), yes=True)
+    assert not found_in_files(edited, [np.array(row["input_ids"], "<i4").tobytes()])
+    extract("run", store=edited, final_hidden=True, **store_flags)
+    assert extract.json("verify", edited)["ok"] and len(open_store(edited)) == 39
 
 
 def test_what_is_staged_for_a_private_part_is_private(copy, usual_umask, tmp_path):

@@ -103,6 +103,18 @@ def test_a_remote_store_is_the_local_one_for_every_command(remote, store, run, t
     assert contents(f"{BUCKET}/small") == contents(tmp_path / "small")
 
 
+def test_a_remote_store_is_edited_as_a_local_one_is(remote, store, target, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", token_rows(40)[:3])
+    for copy in (f"{BUCKET}/edited", tmp_path / "edited"):
+        extract("convert", remote, copy)
+        assert extract.json("remove", copy, data=data, yes=True)["documents"] == 3
+        extract("info", copy, card=True, describe_data=True)
+    there, here = Location(f"{BUCKET}/edited"), Location(tmp_path / "edited")
+    keys = {*there.keys(), *here.keys()} - {lease.LOCK}
+    assert {key: there.read(key) for key in keys} == {key: here.read(key) for key in keys}
+    assert extract.json("preview", model=target, data=there)["documents"] == 37
+
+
 def test_configs_runs_and_exports_can_be_remote_too(store, tmp_path):
     Location(BUCKET).write("c.toml", b"steps = 4\ncheckpoint_every = 1")
     flags = {"config": f"{BUCKET}/c.toml", "store": store.path, "out": f"{BUCKET}/run"} | SMALL_DRAFTER
@@ -302,15 +314,19 @@ def test_documents_are_read_in_place_from_a_bucket_in_another_region(proxy, remo
     assert {"range" in request.headers for request in shard_reads} == {True}
 
 
-def test_a_presigned_url_is_used_again_but_not_for_long(remote, monkeypatch):
+def test_a_presigned_url_is_used_again_until_it_expires(proxy, remote, store, capsys):
     opened = open_store(remote)
+    urls = set()
+    proxy.fault_for = lambda request: urls.add(request.path)
     opened.read("train", 0, [2])
     with mock.patch.object(s3.Bucket, "presigned_url", autospec=True, side_effect=s3.Bucket.presigned_url) as signing:
         opened.read("train", 0, [2])
         assert signing.call_count == 0
-        monkeypatch.setattr(part, "time", SimpleNamespace(time=lambda: time.time() + 600))
-        opened.read("train", 0, [2])
+        time.sleep(1)  # a signature holds the second in which it was made
+        proxy.fault_for = lambda request: (400, "ExpiredToken") if request.path in urls else None
+        assert torch.equal(opened.read("train", 0, [2]).hidden, first_states(store.path))
         assert signing.call_count == 3  # the tokens, the mask and the layer
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_a_wrong_bucket_profile_or_server_is_refused_quickly(proxy, monkeypatch):
