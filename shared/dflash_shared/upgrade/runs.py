@@ -5,7 +5,9 @@ The others match a sweep's earlier runs, and read checkpoints that lack a file o
 """
 
 import hashlib
-from collections import Counter, defaultdict
+import math
+import warnings
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any
 
 import torch
 import xxhash
-from safetensors.torch import load_file
+from safetensors import safe_open
 
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.settings import shown
@@ -195,13 +197,23 @@ def incomplete_sharded_optimizer(checkpoint: Path, names: Iterable[str]) -> Path
 
 def _sizes(file: Path) -> dict[str, int]:
     """Return the number of values in each tensor of a file. Scalars are left out, since they are not sharded."""
-    return {name: tensor.numel() for name, tensor in load_file(file).items() if tensor.ndim}
+    with safe_open(file, "pt") as tensors:
+        names = tensors.keys()
+        shapes = {name: tensors.get_slice(name).get_shape() for name in names}
+    return {name: math.prod(shape) for name, shape in shapes.items() if shape}
 
 
-def read_sharded_optimizer(checkpoint: Path) -> dict[str, torch.Tensor]:
+def read_sharded_optimizer(checkpoint: Path) -> dict[str, torch.Tensor] | None:
     """Join the ranks' shards into full tensors, if the checkpoint has shards."""
-    shards = defaultdict(list)
-    for file in sorted((checkpoint / _SHARDED).glob("*.safetensors")):  # by rank, and so in the order of their rows
-        for name, tensor in load_file(file).items():
-            shards[name].append(tensor)
-    return {name: torch.cat(own) if own[0].ndim else own[0] for name, own in shards.items()}
+    if not (checkpoint / _SHARDED).is_dir():
+        return None
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    reader = dcp.HuggingFaceStorageReader(str(checkpoint / _SHARDED))  # it takes safetensors, and never a pickle
+    entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    state = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
+    with warnings.catch_warnings():
+        # torch warns that it is loading in one process, which is what we ask for.
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        dcp.load(state, storage_reader=reader, no_dist=True)
+    return state

@@ -29,7 +29,13 @@ from dflash_shared.storage.location import PARTIAL, Location, sync, with_nfs_ret
 from dflash_shared.storage.permissions import make_subfolder
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.terminal import note
-from dflash_shared.upgrade import runs as upgrade
+from dflash_shared.upgrade.runs import (
+    incomplete_sharded_optimizer,
+    optimizer_files,
+    read_sharded_optimizer,
+    unrecorded_files,
+    upgraded_record,
+)
 
 FOLDER = "checkpoints"
 MODEL = "model.safetensors"
@@ -150,13 +156,13 @@ def read_tensors(file: Path, fix: str = "restore it") -> dict[str, Tensor]:
 
 
 def read_optimizer(folder: Path) -> dict[str, Tensor]:
-    return upgrade.read_sharded_optimizer(folder) or read_tensors(folder / OPTIMIZER)
+    return read_sharded_optimizer(folder) or read_tensors(folder / OPTIMIZER)
 
 
 def record_of(run: Path, step: int) -> dict[str, Any]:
     """Return a checkpoint's record together with its scores. A missing or damaged file adds nothing."""
     folder = folder_of(run, step)
-    return upgrade.upgraded_record(_read_sealed(folder / RECORD) | _read_sealed(folder / SCORES))
+    return upgraded_record(_read_sealed(folder / RECORD) | _read_sealed(folder / SCORES))
 
 
 def _read_sealed(file: Path) -> dict[str, Any]:
@@ -171,13 +177,13 @@ def damaged_file(run: Path, step: int, *, weights_only: bool) -> Path | None:
     if damaged := _damaged_record(run, step):
         return damaged
     folder = folder_of(run, step)
-    checksums = _read_sealed(folder / RECORD).get("files") or upgrade.unrecorded_files(folder)
-    for name in [MODEL] if weights_only else [MODEL, *upgrade.optimizer_files(checksums)]:
+    checksums = _read_sealed(folder / RECORD).get("files") or unrecorded_files(folder)
+    for name in [MODEL] if weights_only else [MODEL, *optimizer_files(checksums)]:
         file = folder / name
         # A file that cannot be read, as after an error of the disk or the network, raises: it may well be intact.
         if name not in checksums or not with_nfs_retries("read", file, partial(_is_intact, file, checksums[name])):
             return file
-    return None if weights_only else upgrade.incomplete_sharded_optimizer(folder, checksums)
+    return None if weights_only else incomplete_sharded_optimizer(folder, checksums)
 
 
 def _damaged_record(run: Path, step: int) -> Path | None:
@@ -185,7 +191,7 @@ def _damaged_record(run: Path, step: int) -> Path | None:
     folder = folder_of(run, step)
     if (folder / SCORES).exists() and not _read_sealed(folder / SCORES):
         return folder / SCORES
-    if isinstance(_read_sealed(folder / RECORD).get("files"), dict) or upgrade.unrecorded_files(folder):
+    if isinstance(_read_sealed(folder / RECORD).get("files"), dict) or unrecorded_files(folder):
         return None
     return folder / RECORD
 
