@@ -13,6 +13,7 @@ from dflash_extract.write import writer
 from dflash_extract.write.arrays import File, shard_file
 from dflash_extract.write.shards import PlannedShard
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import codecs, layout, lookup, records
 from dflash_shared.store.layout import Manifest, Shard
 from dflash_shared.store.part import Part
@@ -54,12 +55,14 @@ def _shard_files(subset: Subset, new: Part, split: str, shard: int, device: torc
             ids, logprobs = (teacher[name] for name in layout.TEACHER)
             teacher |= zip(layout.TEACHER, lookup.cut_teacher(ids, logprobs, manifest.top_k), strict=True)
         is_unused = ~PlannedShard(new, split, shard).has_teacher  # as in a prefix that only a removed parent supervised
-        for name, values in teacher.items():
+        for values in teacher.values():
             values[is_unused] = 0
-            yield shard_file(manifest, split, name, shard, layout.to_stored(values))
-        for name in () if is_recoded else states:
-            values = old.read_positions(split, [name], positions)[name]
-            yield shard_file(manifest, split, name, shard, layout.to_stored(values))
+
+        def repacked(name: str) -> File:
+            values = teacher[name] if name in teacher else old.read_positions(split, [name], positions)[name]
+            return shard_file(manifest, split, name, shard, layout.to_stored(values))
+
+        yield from in_threads(repacked, [*teacher, *(() if is_recoded else states)])
     if not is_recoded:
         return
 
