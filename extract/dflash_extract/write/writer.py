@@ -37,7 +37,7 @@ from dflash_shared.store.layout import (
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
-from dflash_shared.upgrade.stores import without_dimension_names
+from dflash_shared.upgrade.stores import in_format_of
 
 
 def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) -> Record:
@@ -76,12 +76,13 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     previous: the part before this one. written: files that are in place already, and need only be listed.
     """
     manifest_file = _write_manifest(part, files)
+    manifest = parse_manifest(manifest_file, part)
     written = written or {}
     # States that are stored already need the codec's tables as they are, and another device would fit others.
     keeps_tables = _surviving_id(part) is not None or bool(part_location(part, 1).read(NODE))
 
     def to_write() -> Iterator[File]:
-        for key, content in files:
+        for key, content in in_format_of(manifest, files):
             if keeps_tables and key.startswith("codec/") and not key.endswith(NODE):
                 content = part.read(key) or b""  # no record lists it any more, so only the CRC at its end can check it
                 if len(content) <= CRC_BYTES or content[-CRC_BYTES:] != crc32c(content[:-CRC_BYTES]):
@@ -96,7 +97,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     if previous and records.CODEC_GROUP not in stamps:
         body["tables"] = previous.tables_id
     part.delete(records.record_key(PLAN))  # a damaged one would block the commit
-    _commit(part, PLAN, parse_manifest(manifest_file, part).id, body)
+    _commit(part, PLAN, manifest.id, body)
 
 
 def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File]) -> None:
@@ -283,9 +284,8 @@ def repair(part: Location, record: Record, keys: Iterable[str], files: Iterator[
         return
     remaining = set(damaged)
     # The record's own copy of the manifest comes first, since a later release may describe the same data otherwise.
-    for key, content in chain([(NODE, record["manifest"].encode())], files):
-        if key in remaining and records.stamp(content) != record["files"][key]:
-            content = without_dimension_names(key, content)
+    manifest_file = record["manifest"].encode()
+    for key, content in chain([(NODE, manifest_file)], in_format_of(parse_manifest(manifest_file, part), files)):
         if key in remaining and records.stamp(content) == record["files"][key]:
             part.write(key, content)
             remaining.remove(key)

@@ -6,7 +6,7 @@ choice from the part's own `documents` tables, its *indexes*.
 """
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,12 +136,13 @@ def document_tables(documents: np.ndarray) -> list[np.ndarray]:
     return [without_openings, structured_to_unstructured(documents)[:, :7]]  # format 1 has seven columns
 
 
-def without_dimension_names(key: str, content: bytes) -> bytes:
-    """Return a file as earlier formats have it, in which no array's `zarr.json` names its dimensions."""
-    if not key.endswith("zarr.json"):
-        return content
-    metadata = {name: value for name, value in json.loads(content).items() if name != "dimension_names"}
-    return json.dumps(metadata, indent=2).encode()
+def in_format_of(manifest: Manifest, files: Iterable[tuple[str, bytes]]) -> Iterator[tuple[str, bytes]]:
+    """Yield a part's files as its format has them. In an earlier one, no array's `zarr.json` names its dimensions."""
+    for key, content in files:
+        if is_earlier(manifest) and key.endswith("/zarr.json"):
+            metadata = {name: value for name, value in json.loads(content).items() if name != "dimension_names"}
+            content = json.dumps(metadata, indent=2).encode()
+        yield key, content
 
 
 def _beyond_repair(part: object) -> DFlashError:
