@@ -46,7 +46,7 @@ def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) ->
     The plan's record will list these files too, so this one is deleted once that exists.
     """
     manifest_file = _write_manifest(part, files)
-    stamps = write_files(part, files)
+    stamps = write_files(part, in_format_of(parse_manifest(manifest_file, part), files))
     record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
     part.write(PLANNED_FILE, records.seal(record))
     return record

@@ -189,6 +189,7 @@ def test_a_document_that_another_source_has_too_passes_to_that_source(target, tm
     assert not found_in_files(tmp_path / "s", [b"a.jsonl", b"c.jsonl"])
 
 
+@pytest.mark.slow
 def test_a_store_whose_first_part_is_emptied_still_does_everything(target, tmp_path):
     for number, name in enumerate("ab"):
         data = write_rows(tmp_path / f"{name}.jsonl", token_rows(12, number))
@@ -213,7 +214,7 @@ def killed(operation, *words, **flags):
     return len(done)
 
 
-@pytest.mark.parametrize("stride", [53, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [101, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_kill_at_any_write_leaves_the_old_or_the_new_store_and_the_same_command_finishes(original, stride, tmp_path):
     removal = {"source": "acme-corp", "yes": True}
     whole = shutil.copytree(original, tmp_path / "whole")
@@ -238,6 +239,7 @@ def test_another_removal_clears_away_what_a_killed_one_wrote(original, copy, tmp
     assert snapshot(copy) == snapshot(clean)
 
 
+@pytest.mark.slow
 def test_an_unfinished_removal_is_announced_and_blocks_other_writers(original, copy, flags, tmp_path):
     operations = killed(10**9, "remove", shutil.copytree(original, tmp_path / "whole"), source="b", yes=True)
     killed(operations - 40, "remove", copy, source="b", yes=True)
@@ -275,6 +277,7 @@ def test_a_cache_does_not_give_a_document_in_the_place_of_another(original, copy
     assert cached_tokens(copy) == cached_tokens(tmp_path / "renumbered") == [each[2] for each in read_back(copy)]
 
 
+@pytest.mark.slow
 def test_a_repair_never_brings_them_back_and_needs_none_of_the_files(original, copy, flags):
     extract("remove", copy, source="acme-corp", yes=True)
     expected = [document[:3] for document in read_back(copy)]

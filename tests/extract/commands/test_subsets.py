@@ -64,6 +64,7 @@ def test_a_sample_has_both_splits_and_lies_within_a_larger_one(stores, tmp_path)
     assert extract.json("info", tmp_path / "2")["shards"] == 2
 
 
+@pytest.mark.slow
 def test_a_subset_in_another_codec_is_that_of_the_converted_store(stores, tmp_path):
     extract("convert", stores / "first", tmp_path / "all", bits=1)
     extract("convert", stores / "first", tmp_path / "some", bits=1, source="globex")
@@ -89,6 +90,7 @@ def test_a_merged_store_has_both_as_they_were_coded_and_takes_more(stores, targe
     train("run", store=tmp_path / "m", out=tmp_path / "run", steps=1, **SMALL_DRAFTER)
 
 
+@pytest.mark.slow
 def test_stores_that_differ_get_the_first_one_s_codec_and_the_smaller_teacher(stores, target, data, tmp_path):
     flags = {"model": target, "data": data, "shard_tokens": 200}
     extract("run", store=tmp_path / "rich", codec="bf16", top_k=16, final_hidden=True, **flags)

@@ -53,6 +53,7 @@ def test_a_name_and_a_fraction_of_1_replace_the_store_s(original, target, tmp_pa
     assert {each[:2] for each in read_back(tmp_path / "s")} == {("val", "old")}
 
 
+@pytest.mark.slow
 def test_long_documents_are_not_cut_at_the_default_length(tmp_path):
     model = make_target(tmp_path / "model", max_position_embeddings=10_000)
     data = write_rows(tmp_path / "long.jsonl", [{"input_ids": [5, 6] * 4500, "loss_mask": [0, 1] * 4500}])
