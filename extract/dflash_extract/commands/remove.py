@@ -24,7 +24,7 @@ from dflash_extract.edit.copying import write_shards
 from dflash_extract.edit.subset import Subset
 from dflash_extract.settings import RemoveSettings
 from dflash_extract.write import writer
-from dflash_extract.write.arrays import data_bytes, skeleton, with_dimension_names
+from dflash_extract.write.arrays import skeleton, with_dimension_names
 from dflash_extract.write.writer import readable
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.lease import store_lock
@@ -88,11 +88,10 @@ def _facts(choice: Choice, subsets: list[Subset]) -> dict[str, int]:
     lengths = np.concatenate([choice.store.index(split)["length"] for split in SPLITS])
     facts = Counter(documents=int((~choice.is_kept).sum()), tokens=int(lengths[~choice.is_kept].sum()))
     for subset in subsets:
-        moved = {split: subset.repacked_documents(split) for split in SPLITS}
         facts.update(
             shards_deleted=len(subset.old.manifest.shards()) - len(subset.intact),
             shards_written=len(subset.repacked),
-            estimated_bytes_written=data_bytes(subset.manifest, moved),
+            estimated_bytes_written=subset.repacked_bytes(),
         )
     return dict(facts)
 
@@ -138,7 +137,7 @@ def _stage(root: Location, subsets: list[Subset]) -> None:
         nodes = [key for key in stamps if key.endswith(layout.NODE)]  # which lack dimension names in an earlier format
         named = (with_dimension_names(key, subset.old.file(key)) for key in nodes)
         stamps = {key: stamp for key, stamp in stamps.items() if key not in nodes}
-        writer.require_room(root, data_bytes(manifest, {split: subset.repacked_documents(split) for split in SPLITS}))
+        writer.require_room(root, subset.repacked_bytes())
         stamps |= writer.write_files(location, subset.token_files())
         staged = layout.StagedPart(root, number)
         restrict(staged.staged, [location / layout.NODE], is_folder=True)

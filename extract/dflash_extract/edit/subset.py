@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from dflash_extract.edit.choice import Choice
-from dflash_extract.write.arrays import File, index_files, shard_file, table_files
-from dflash_extract.write.placement import place
+from dflash_extract.write.arrays import File, data_bytes, index_files, shard_file, table_files
+from dflash_extract.write.placement import place, shared_among
 from dflash_shared.conversations import Conversations, entries_of
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import layout, lookup
@@ -90,13 +90,13 @@ class Subset:
         if not in_place:
             documents["start"] += (np.searchsorted(intact, shard_of[kept]) - shard_of[kept]) * shard_rows
 
-        # Two documents have as many tokens in common as the least of the neighbours between them have.
+        # Repack what the other shards keep, in the order in which it is stored.
         order = np.flatnonzero(np.isin(shard_of, touched))
         order = order[old["start"][order].argsort()]
         places = np.flatnonzero(np.isin(order, kept))
         first = end = before.shards if in_place else len(intact)
         if len(places):
-            shared = np.minimum.reduceat(old["borrowed"][order[: places[-1] + 1]], np.append(0, places[:-1] + 1))
+            shared = shared_among(old["borrowed"][order], places)
             moved = np.searchsorted(kept, order[places])
             fullest = int((old["start"] % self.old.manifest.shard_rows + lookup.own_lengths(old)).max())
             most = shard_rows if split == "train" else max(fullest, shard_rows // 4)  # exact states take more memory
@@ -106,9 +106,10 @@ class Subset:
         removed = sorted([*before.removed_shards, *touched.tolist()]) if in_place else []
         return lookup.split_info(documents, end, before.codec, removed)
 
-    def repacked_documents(self, split: str) -> np.ndarray:
-        shards = [shard for each, shard in self.repacked if each == split]
-        return self.documents[split][np.isin(self.documents[split]["start"] // self.manifest.shard_rows, shards)]
+    def repacked_bytes(self) -> int:
+        """Estimate the size of the new shards."""
+        shards = ({split: self.documents[split][self._members[split][shard]]} for split, shard in self.repacked)
+        return sum(data_bytes(self.manifest, documents) for documents in shards)
 
     def positions(self, split: str, shard: int) -> np.ndarray:
         """Return the old position of each token of a new shard. They rise."""

@@ -167,7 +167,8 @@ def _store_as_file(path: str) -> list[DataFile]:
     if not (os.path.isdir(os.path.expanduser(path)) or (is_remote(path) and not _DATA_NAME.search(path))):
         return []
     store = Location.of_store(path)
-    if not all(key in (store.read(layout.NODE) or b"") for key in _FOLDER_MARKERS[layout.NODE]):
+    content = store.read(layout.NODE) or b""
+    if not all(key in content for key in _FOLDER_MARKERS[layout.NODE]):
         return []
     manifests = tuple(layout.read_manifest(part).manifest for part in layout.part_locations(store))
     return [DataFile(str(store), store.path, manifests=manifests)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from dflash_extract.engines.batching import MIN_SHARED_TOKENS, shared_length
 from dflash_extract.plan.corpus import Corpus
+from dflash_extract.write.placement import shared_among
 
 _TOKENS_IN_MEMORY = 1 << 26  # while documents are sorted
 
@@ -52,7 +53,7 @@ class Prefixes:
         """
         places = np.flatnonzero(np.isin(self._order, members))
         order = np.searchsorted(members, self._order[places])
-        shared = np.minimum.reduceat(self._shared[: places[-1] + 1], np.append(0, places[:-1] + 1))
+        shared = shared_among(self._shared, places)
         shared[shared < MIN_SHARED_TOKENS] = 0
         tree_of_each = np.cumsum(shared == 0) - 1
         first_in_files = np.minimum.reduceat(order, np.flatnonzero(shared == 0))  # for each tree

@@ -25,6 +25,17 @@ def fits_the_hub(parts: Sequence[Manifest]) -> bool:
     return sum(map(shard_file_count, parts)) <= _MOST_FILES and all(len(p.shards()) <= _MOST_SHARDS for p in parts)
 
 
+def shared_among(shared: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return how many tokens each document at `places` shares with the one before it there, wherever the places rise.
+
+    shared: the same for all the documents, in their order. Two have in common the least of what lies between them.
+    """
+    among = np.zeros(len(places), np.int64)
+    bounds = np.stack([places[:-1], places[1:]], axis=1).ravel() + 1
+    among[1:] = np.minimum.reduceat(np.append(shared, 0), bounds)[::2]
+    return among
+
+
 def grouped_by_source(documents: np.ndarray, order: np.ndarray, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Put each source's documents together, so that removing one rewrites few shards, unless too much sharing is lost.
 
@@ -32,10 +43,7 @@ def grouped_by_source(documents: np.ndarray, order: np.ndarray, shared: np.ndarr
     """
     sources = documents["source"][order]
     places = sources.argsort(kind="stable")
-    grouped = np.zeros_like(shared)
-    for_pairs = np.stack([places[:-1], places[1:]], axis=1).ravel() + 1
-    # Two documents have as many tokens in common as the least of the neighbours between them have.
-    grouped[1:] = np.minimum.reduceat(np.append(shared, 0), for_pairs)[::2] * (np.diff(sources[places]) == 0)
+    grouped = shared_among(shared, places) * (np.diff(sources[places], prepend=-1) == 0)
     is_cheap = shared.sum() - grouped.sum() <= _GROUPING_COST * (documents["length"].sum() - shared.sum())
     return (order[places], grouped) if is_cheap else (order, shared)
 
