@@ -185,7 +185,7 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
 def _table(facts: dict[str, Any]) -> str:
     table = []
     for name, value in facts.items():
-        if name == "bits" and value is None:  # --codec chose the coding
+        if name in ("bits", "images", "image_tokens") and not value:  # --codec chose the coding, or all is text
             continue
         lines = [_readable(value)]
         if name == "remarks" and value:

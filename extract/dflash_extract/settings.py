@@ -15,7 +15,7 @@ CodecName = Literal["bf16", "int8", "int4", "int2", "joint"]
 EngineName = Literal["transformers", "vllm"]
 Column = Literal[
     "messages", "tools", "system", "history", "prompt", "input", "completion", "reasoning", "text", "input_ids",
-    "loss_mask", "role", "content", "turns", "finish_reason", "weight", "tool_calls",
+    "loss_mask", "role", "content", "turns", "finish_reason", "weight", "tool_calls", "images",
 ]  # fmt: skip
 Role = Literal["system", "developer", "user", "assistant", "tool", "function_call"]
 DEFAULT_SHARD_TOKENS = 65536
@@ -24,6 +24,8 @@ _COMMON = "Common options"  # the first panel of --help, since it has each comma
 _BITS = "Compress hidden states by PCA to this many bits per value, from 0.25. Use it in place of --codec."
 _DEVICE = "Torch device, such as cpu or cuda:1; auto picks the best one present."
 _ENGINE_ARGS = 'Extra arguments for `vllm.LLM`, in JSON: `{"enable_expert_parallel": true}`.'
+_FETCH_IMAGES = "Download images that are given by URL, from public addresses only."
+_IMAGE_ROOT = "Folder that image paths start from, and must stay in. Default: that of the data file."
 _GPUS_PER_WORKER = "Number of GPUs to shard each copy of the model over. Default: as few as hold it."
 _LOWEST_TEMPERATURE = 1e-30  # logits that are divided by less can overflow
 _MAX_LENGTH = "Truncate sequences to this many tokens, or to the model's context length."
@@ -82,6 +84,9 @@ class ModelSettings(Settings):
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
     chat_template: Place | None = setting(None, "Jinja file to use as the chat template.", "Target", free=True)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Target", free=True)
+    processor_kwargs: JsonObject | None = setting(
+        None, 'Image processor arguments, in JSON: `{"size": {"longest_edge": 1024}}`.', "Images"
+    )
 
 
 class DataSettings(ModelSettings):
@@ -120,6 +125,8 @@ class DataSettings(ModelSettings):
     chat_template_kwargs: JsonObject | None = setting(
         None, 'Chat template arguments, in JSON: `{"enable_thinking": false}`.', "Data"
     )
+    image_root: Place | None = setting(None, _IMAGE_ROOT, "Images", free=True)
+    fetch_images: bool = setting(False, _FETCH_IMAGES, "Images", free=True)
     max_unusable: float = setting(0.1, "Fail if over this share of records is skipped.", "Data", free=True, ge=0, le=1)
     unusable_list: Place | None = setting(
         None, "Write every record that is skipped or changed to this JSONL file, with the cause.", "Data", free=True
@@ -241,6 +248,9 @@ class VerifySettings(Settings):
 
     model: str | None = setting(None, "Also compare a sample's hidden states with this model's.", "Sample")
     sample: int = setting(16, "Number of sequences that --model recomputes.", "Sample", ge=1)
+    data: list[str] | None = setting(None, "Data with the images. Default: the store's.", "Sample", repeats="PATH")
+    image_root: Place | None = setting(None, "Folder that image paths start from. Default: the store's.", "Sample")
+    fetch_images: bool = setting(False, _FETCH_IMAGES, "Sample")
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Sample")
     device: str = setting("auto", _DEVICE, "Sample")
     engine: EngineName | None = setting(None, "Library that runs --model. Default: the store's.", "Sample")
@@ -309,4 +319,4 @@ class GenerateSettings(TargetSettings):
     def sampling(self) -> dict[str, Any]:
         """The settings that decide what the answers are, which are recorded beside them."""
         names = {"max_new_tokens", "temperature", "top_p", "top_k", "seed", "chat_template_kwargs"}
-        return self.model_dump(include=names)
+        return self.model_dump(include=names | ({"processor_kwargs"} if self.processor_kwargs else set()))

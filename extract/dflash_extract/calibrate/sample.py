@@ -17,7 +17,10 @@ from torch import Tensor
 
 from dflash_extract.engines.batching import MIN_SHARED_TOKENS, OwnTokens, make_batches, make_trees, shared_length
 from dflash_extract.engines.runner import Runner, default_batch_tokens, require_finite
+from dflash_extract.images.keys import stored_tokens
+from dflash_extract.images.pending import read_pending
 from dflash_shared.devices import tf32_matmuls
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.layout import Manifest, SplitInfo
 from dflash_shared.store.part import Part
@@ -117,7 +120,7 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     split = manifest.splits[name]
     index = part.index(name)
     numbers = sample_documents(split, manifest.covariance_channels).tolist()
-    all_tokens = in_threads(partial(part.tokens, name), numbers)
+    all_tokens = in_threads(partial(stored_tokens, part, name), numbers)
     drawn = [Sampled(n, manifest.name_of(index[n]), tokens) for n, tokens in zip(numbers, all_tokens, strict=True)]
     drawn.sort(key=lambda document: document.tokens.tobytes())
     # A document that the next one begins with has no token of its own.
@@ -127,15 +130,17 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     )
 
 
-def computed_by(target: Runner, asked_tokens: int | None, sample: Sample) -> Iterator[tuple[np.ndarray, Tensor]]:
+def computed_by(
+    target: Runner, asked_tokens: int | None, part: Location, sample: Sample
+) -> Iterator[tuple[np.ndarray, Tensor]]:
     """A `StateSource` that runs the target. Trees run one by one, so that the result does not depend on packing."""
     default = default_batch_tokens(target.device.type)
     batch_tokens = min(default, asked_tokens or default)
     own_tokens = [document.tokens[own.position :] for document, own in zip(sample.documents, sample.owned, strict=True)]
     tokens = torch.from_numpy(np.concatenate(own_tokens))
     for tree in make_trees(sample.owned):
-        for batch in make_batches([tree], target, batch_tokens):
-            states = batch.run(target, tokens)
+        for batch in make_batches([tree], target, batch_tokens, tokens):
+            states = batch.with_images(target, tokens, partial(read_pending, part)).run(target, tokens)
             offsets = batch.stored_offsets.numpy()
             is_finite = states.is_finite()
             require_finite(is_finite, sample.documents[sample.owners(offsets)[int(is_finite.int().argmin())]].name)

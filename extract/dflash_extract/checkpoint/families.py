@@ -23,6 +23,8 @@ from dflash_shared.terminal import note
 MEAN_OF_STREAMS = ("deepseek_v4", "glm5_next_text")
 # or the mix of them that the next layer's attention reads.
 NEXT_ATTENTION_INPUT = ("qwen4_exp_text", "qwen4_moe_text", "qwen4_text")
+# DeepStack adds the vision tower's features between the first layers. A drafter is given the sum.
+DEEPSTACK = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
 
 _NO_ENGINE = "neither vLLM 0.36 nor SGLang 1.0 gives a DFlash drafter its states"
 _SEVERAL_STREAMS = f"its layers pass on several residual streams, and {_NO_ENGINE}"
@@ -50,6 +52,8 @@ _BUILT_IN_KERNELS = {
 
 def hook_layer(layers: nn.ModuleList, layer: int, family: str, receive: Callable[[Tensor], None]) -> RemovableHandle:
     """Register a forward hook that passes on an anchor layer's hidden states, `[batch, length, hidden]`."""
+    if family in DEEPSTACK and layer + 1 < len(layers):
+        return layers[layer + 1].register_forward_pre_hook(lambda _, inputs: receive(inputs[0]))
     module = layers[layer]
     if family in NEXT_ATTENTION_INPUT:
         module = layers[layer + 1].get_submodule("attn_hyper_connection")  # an anchor layer is never the last

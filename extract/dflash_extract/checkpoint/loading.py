@@ -73,7 +73,8 @@ def load_model(pretrained: PretrainedTarget, devices: Sequence[torch.device], de
     if pretrained.adapter:
         with pretrained.reading_weights(), warnings.catch_warnings(action="ignore"):  # peft's, which the merge checks
             model = pretrained.adapter.merged_into(model)
-    return text_model_of(model, pretrained.auto_class).eval().requires_grad_(False)
+    model = model if pretrained.has_vision_tower else text_model_of(model, pretrained.auto_class)
+    return model.eval().requires_grad_(False)
 
 
 def find_decoder_layers(model: Any, pretrained: PretrainedTarget) -> nn.ModuleList:

@@ -21,6 +21,7 @@ import transformers
 from dflash_extract.checkpoint import families
 from dflash_extract.checkpoint.adapter import find_adapter
 from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request
+from dflash_extract.images.processor import Processor
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.engines import RELEASES, Family, architectures_of
@@ -69,7 +70,8 @@ class PretrainedTarget:
             auto_class = families.auto_class_for(self.config, settings.trust_remote_code, with_towers=with_towers)
         if auto_class is None:
             raise DFlashError(f"--model {settings.model} is a {self.config.model_type} model; give a causal LM")
-        self.auto_class = auto_class
+        self.auto_class: Any = auto_class
+        self.has_vision_tower = False
         self._checkpoints = (given, base)
         self.name = given.name
         self.revision = given.revision
@@ -164,6 +166,23 @@ class PretrainedTarget:
             raise
         except DFlashError:
             return None
+
+    @cached_property
+    def image_token_id(self) -> int | None:
+        """The placeholder of an image, if the target takes images."""
+        return getattr(self.thinker_config or self.config, "image_token_id", None)
+
+    @cached_property
+    def processor(self) -> Processor:
+        assert self.image_token_id is not None
+        with self._explaining_failure("has no image processor that can be loaded", "install 'dflash-offline[images]'"):
+            kwargs = self.settings.processor_kwargs or {}
+            return Processor(self.checkpoint.name, self.source_options, self.image_token_id, kwargs)
+
+    def load_with_vision_tower(self) -> None:
+        """Have the model built with its vision tower, which text alone does not need."""
+        self.has_vision_tower = True
+        self.auto_class = families.auto_class_for(self.config, self.settings.trust_remote_code, with_towers=True)
 
     @cached_property
     def template(self) -> str | None:

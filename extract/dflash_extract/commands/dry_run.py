@@ -56,6 +56,8 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         "tokens": tokens,
         "stored_tokens": sum(split.stored_tokens for split in manifest.splits.values()),
         "supervised_tokens": int(index["supervised"].sum()),
+        "images": sum(split.images for split in manifest.splits.values()),
+        "image_tokens": sum(split.image_tokens for split in manifest.splits.values()),
         "sources": manifest.source_counts,
         "serving_engines": request.serving_engines,
         "layers": request.layers,

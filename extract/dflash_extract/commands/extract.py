@@ -21,7 +21,6 @@ from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.startup import engine_devices, note_other_kernels, open_target, require_same_rounding
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.plan.request import Request
-from dflash_extract.plan.request import Request as resolve_request
 from dflash_extract.plan.steps import Extraction, prepared
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.queue import ShardQueue
@@ -71,7 +70,7 @@ def extract(settings: ExtractSettings) -> bool:
 
 def _run_rank_0(settings: ExtractSettings, torchrun_store: dist.Store | None) -> None:
     with data_files(settings) as files:
-        request = resolve_request(settings, files)
+        request = Request(settings, files)
         with prepared(request) as remaining:
             if remaining is None or not remaining.shards:
                 return
@@ -146,6 +145,8 @@ def _run_other_rank(
     settings = settings.model_copy(update={"revision": job.revision, **sizes})
     pretrained = PretrainedTarget(settings, manifest.settings["dtype"], manifest.settings["engine"])
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name
+    if manifest.has_images:
+        pretrained.load_with_vision_tower()
     if devices is None:
         [devices] = engine_devices(pretrained, settings.device, settings.workers, settings.gpus_per_worker)
     target = open_target(pretrained, manifest.layers, devices, settings)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget, announce_serving_engines
 from dflash_extract.conversations.types import Tokens
+from dflash_extract.images import keys
 from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
 from dflash_extract.settings import PreviewSettings
@@ -26,6 +27,7 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
     """Return the facts that `--json` prints, and the error that `run` would stop with on these records, if any."""
     lengths = array("q")
     supervised_lengths = array("q")
+    images = image_tokens = 0
     sources: SourceCounts = {}
     shown: list[dict[str, Any]] = []
     with data_files(settings) as files, counting_records(settings, files, settings.limit) as counts:
@@ -37,6 +39,8 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
             for document in encoded.documents:
                 lengths.append(len(document.ids))
                 supervised_lengths.append(int(document.mask.sum()))
+                images += len(document.images)
+                image_tokens += sum(end - begin for begin, end, _ in keys.images_in(document.ids))
                 sizes = {"documents": 1, "tokens": lengths[-1], "supervised_tokens": supervised_lengths[-1]}
                 add_counts(sources, encoded.source, **sizes)
                 if len(shown) < settings.show:
@@ -46,6 +50,8 @@ def preview(settings: PreviewSettings) -> tuple[dict[str, Any], DFlashError | No
         "documents": len(lengths),
         "tokens": sum(lengths),
         "supervised_tokens": sum(supervised_lengths),
+        "images": images,
+        "image_tokens": image_tokens,
         "sources": sources,
         "length": _quantiles(lengths),
         "supervised_length": _quantiles(supervised_lengths),
@@ -78,6 +84,7 @@ def print_preview(facts: dict[str, Any]) -> None:
     console.print(
         f"{facts['rows']:,} records{limited}, {unusable:,} unusable; {facts['documents']:,} documents; "
         f"{facts['tokens']:,} tokens, {facts['supervised_tokens']:,} supervised ({share:.0%})"
+        + (f", {facts['image_tokens']:,} in {facts['images']:,} images" if facts["images"] else "")
     )
     amounts = "{}: {documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised"
     for line in abridged([amounts.format(name, **counts) for name, counts in largest_first(facts["sources"]).items()]):
@@ -91,12 +98,15 @@ def print_preview(facts: dict[str, Any]) -> None:
 
 
 def _pieces(document: Tokens, pretrained: PretrainedTarget) -> Iterator[dict[str, Any]]:
-    """Split a document wherever its mask changes, and decode each piece."""
+    """Split a document around its images and wherever its mask changes, and decode each piece."""
     tokenizer = pretrained.optional_tokenizer
+    spans = {begin: end for begin, end, _ in keys.images_in(document.ids)}
     changes = np.flatnonzero(np.diff(document.mask)) + 1
-    for ids, mask in zip(np.split(document.ids, changes), np.split(document.mask, changes), strict=True):
-        text = tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False) if tokenizer else str(ids.tolist())
-        yield {"text": text, "supervised": bool(mask[0]), "ids": ids.tolist()}
+    for begin, end in pairwise(sorted({0, *changes, *spans, *spans.values(), len(document.ids)})):
+        ids = keys.plain(document.ids[begin:end], pretrained.image_token_id or 0).tolist()
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if tokenizer else str(ids)
+        text = f"[image of {len(ids):,} tokens]" if begin in spans else text
+        yield {"text": text, "supervised": bool(document.mask[begin]), "ids": ids}
 
 
 def _quantiles(values: "array[int]") -> dict[str, int]:

@@ -4,11 +4,15 @@ Checksums find files that changed after they were written. Only running the targ
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+import torch
 
+from dflash_extract.engines.batching import Batch
 from dflash_extract.engines.runner import AS_PUBLISHED, Runner, relative_errors, require_finite
+from dflash_extract.images.keys import stored_tokens
 from dflash_extract.settings import ExtractSettings, VerifySettings
 from dflash_extract.write.writer import bad_files, bad_shards, intact_record
 from dflash_shared.devices import enough_memory
@@ -71,6 +75,7 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
     from dflash_extract.engines.startup import engine_devices, open_target
     from dflash_extract.engines.vllm.runner import checked_engine_args
+    from dflash_extract.plan.stored_images import find_images
 
     manifest = store.manifest
     engine = settings.engine or manifest.settings["engine"]
@@ -98,24 +103,38 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     problems: list[Problem] = []
     for part in store.parts:
         counts = part.tensor("statistics/token_counts")
-        if held := [f"{key} {token}" for token, key in placeholder_tokens(pretrained).items() if counts[token]]:
+        tokens = placeholder_tokens(pretrained)
+        with_input = pretrained.image_token_id if part.manifest.has_images else None
+        if held := [f"{key} {token}" for token, key in tokens.items() if counts[token] and token != with_input]:
             cause = f"{PLACEHOLDERS} ({', '.join(held)})"
             problems.append({"record": records.PLAN, "files": [str(part.location)], "cause": cause})
     if problems:
         return problems, 0
 
+    # Each part may have settings of its own for the processor, and vLLM takes those when it starts.
     devices = engine_devices(pretrained, settings.device, None, settings.gpus_per_worker)[0]
-    target = open_target(pretrained, store.layers, devices, untuned)
-    return [problem for split, index in sample for problem in _recompute(store, split, index, target)], len(sample)
+    recomputed = 0
+    for kwargs, group in groupby(sample, lambda each: store.locate(*each)[0].manifest.settings.get("processor_kwargs")):
+        untuned = untuned.model_copy(update={"processor_kwargs": kwargs})
+        pretrained = PretrainedTarget(untuned, manifest.settings["dtype"], engine)
+        if manifest.has_images:
+            pretrained.load_with_vision_tower()
+        found, images = find_images(store, list(group), pretrained, settings)
+        target = open_target(pretrained, store.layers, devices, untuned)
+        problems += [problem for split, index in found for problem in _recompute(store, split, index, target, images)]
+        recomputed += len(found)
+        del target  # before the next is loaded
+    return problems, recomputed
 
 
-def _recompute(store: Store, split: str, index: int, target: Runner) -> Iterator[Problem]:
+def _recompute(store: Store, split: str, index: int, target: Runner, images: dict[int, bytes]) -> Iterator[Problem]:
     """Report a document's arrays that are further from the target's output than the codec and rounding explain."""
-    part, _ = store.locate(split, index)
+    part, index_in_part = store.locate(split, index)
     entry = store.index(split)[index]
     name = store.manifest.name_of(entry)
     document = store.read(split, index, store.layers, store.manifest.teacher_arrays())
-    fresh = target.forward([document.tokens])
+    tokens = torch.from_numpy(stored_tokens(part, split, index_in_part))
+    fresh = Batch([np.arange(len(tokens))]).with_images(target, tokens, images.__getitem__).run(target, tokens)
     require_finite(fresh.is_finite(), name)
     leeway = _FP8_LEEWAY if AS_PUBLISHED in (*part.manifest.kernels.values(), *target.kernels.values()) else 1
 

@@ -9,6 +9,8 @@ A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question
 """
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +18,8 @@ import numpy as np
 
 from dflash_extract.conversations.fields import Context, Field, Used, columns_flag, value_of, warn_of_unread
 from dflash_extract.conversations.messages import (
-    MEDIA,
+    IMAGE_MARK,
+    MEDIA_FIX,
     are_typed_parts,
     as_boolean,
     as_objects,
@@ -26,8 +29,19 @@ from dflash_extract.conversations.messages import (
     message_entries,
     role_of,
 )
-from dflash_extract.conversations.tools import convert_calls, convert_tools
-from dflash_extract.conversations.types import SYSTEM_ROLES, Conversation, Message, Tokens, Warn, as_integers
+from dflash_extract.conversations.tools import as_list, convert_calls, convert_tools
+from dflash_extract.conversations.types import (
+    SYSTEM_ROLES,
+    Conversation,
+    Message,
+    ReadImage,
+    Tokens,
+    Warn,
+    as_integers,
+    images_of,
+    inline_image,
+)
+from dflash_extract.images.files import reference_in
 from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, structured
 from dflash_extract.settings import DataSettings
 
@@ -38,29 +52,44 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
 
 
 def parse_record(
-    values: dict[str, Any], settings: DataSettings, warn: Warn = lambda _text: None
+    values: dict[str, Any],
+    settings: DataSettings,
+    warn: Warn = lambda _text: None,
+    read_image: ReadImage | None = None,
+    placeholder: int | None = None,
 ) -> Conversation | Tokens | str:
-    """Convert a record as the first form that fits, and `warn` of all in it that was not used."""
+    """Convert a record as the first form that fits, and `warn` of all in it that was not used.
+
+    placeholder: the target's image token. Token ids that lack it have no use for a column of images.
+    """
     context = Context(settings, warn)
+    context.read_image = read_image or context.read_image
     record = Field(values)
     columns = _columns_by_kind(record, context)
     media = [column for name, column in record.members().items() if folded(name) in _MEDIA_COLUMNS]
+    images = [reference_in(each) for each in as_list(structured(value_of(columns.get("images"))) or [])]
 
     example: Conversation | Tokens | str
     # Token ids that come without a mask give way to any text.
     if "input_ids" in columns and ("loss_mask" in columns or record.find("labels") or _TEXT_KINDS.isdisjoint(columns)):
         example, used = _convert_tokens(columns, record)
-    elif media and any(structured(column.value) for column in media):
-        raise Unusable(*MEDIA)
+        if images and placeholder is not None and placeholder in example.ids:
+            example = replace(example, images=list(map(context.read_image, images)))
+            used.append(columns["images"])
+    elif filled := [column.path for column in media if structured(column.value)]:
+        raise Unusable(f"a column of {folded(filled[0])[:5]}", MEDIA_FIX)
     elif "text" in columns and "messages" not in columns and not {"prompt", "completion"} <= set(columns):
+        if images:
+            raise Unusable("images beside plain text", "give messages, or a prompt and a completion")
         example, used = _as_text(columns["text"].value, "text"), [columns["text"], *media]
     elif not _TEXT_KINDS.isdisjoint(columns):
         example, used = _convert_conversation(columns, record, context)
-        used += media
+        example = _with_images(example, images, context) if images else example
+        used += [*media, columns.get("images")]
     else:
         names = ", ".join(map(repr, values)) or "none"
         fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
@@ -191,7 +220,30 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
 
     has_system = any(message.role == "system" for message in messages)
     is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and not follow_ups
+    is_pair = is_pair and not images_of(messages)  # only a template says where an image goes
     return Conversation(messages, tools, options, is_pair, tuple(follow_ups)), [*used, kwargs]
+
+
+def _with_images(conversation: Conversation, references: list[Any], context: Context) -> Conversation:
+    """Put a column's images in the place of their marks. Without marks, they open the user's first message."""
+    messages = list(conversation.messages)
+    marks = sum(message.content.count(IMAGE_MARK) for message in messages)
+    if not marks and not images_of(messages):
+        turn = next((turn for turn, message in enumerate(messages) if message.role == "user"), 0)
+        first, opening = messages[turn], IMAGE_MARK * len(references)
+        messages[turn] = replace(first, content=opening + first.content, parts=first.parts and (opening, *first.parts))
+    elif marks != len(references):
+        detail = f"{marks} for {len(references)}"
+        raise Unusable(f"not one {IMAGE_MARK} for each image", "mark each one's place, or none", detail)
+
+    def filled(text: str, images: Iterator[str]) -> str:
+        return re.sub(IMAGE_MARK, lambda _: next(images), text)
+
+    images = (inline_image(context.read_image(reference)) for reference in references)
+    for turn, message in enumerate(messages):
+        parts = tuple(filled(part, images) for part in message.parts)
+        messages[turn] = replace(message, content="\n".join(parts) or filled(message.content, images), parts=parts)
+    return replace(conversation, messages=messages, is_pair=False)
 
 
 def _opens_with_prompt(columns: Columns) -> bool:

@@ -9,9 +9,11 @@ Each warning gives the flag that would read the field, if there is one.
 
 import shlex
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
-from dflash_extract.conversations.types import Warn
+from dflash_extract.conversations.types import ReadImage, Warn
+from dflash_extract.images.files import read_image
 from dflash_extract.inputs.records import COLUMN_ALIASES, folded, is_empty, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
@@ -111,6 +113,7 @@ class Context:
         self.mapping: dict[Any, str] = settings.columns or {}  # the user's name or path for each kind
         self.tool_schemas: dict[str, Any] = {}  # the parameters of the record's tools, by name
         self.unread: list[tuple[Field, Level]] = []
+        self.read_image: ReadImage = partial(read_image, settings, None)
 
     def add_unread(self, parent: Field, used: Used, level: Level) -> None:
         """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""

@@ -24,11 +24,13 @@ from typing import Any
 
 from dflash_extract.conversations.fields import Context, Field, Used, text_of, value_of
 from dflash_extract.conversations.tools import CALL_ID_KEYS, CALL_TYPES, as_list, convert_call, convert_calls
-from dflash_extract.conversations.types import Call, Message
+from dflash_extract.conversations.types import Call, Message, inline_image
+from dflash_extract.images.files import reference_in
 from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, structured
 
 MAX_MESSAGES = 10_000
-MEDIA = ("images, audio or video", "only text can be used")  # the cause and the fix of an `Unusable`
+IMAGE_MARK = "<image>"  # the place of the next image in the record's column of images
+MEDIA_FIX = "only text and images can be used"
 
 _ROLE_ALIASES = {
     "system": ("system",),
@@ -265,8 +267,14 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
     elif part_type in (*CALL_TYPES, "function"):  # the latter is an entry of OpenAI's `tool_calls`
         content.calls.append(convert_call(part, context))
         return
+    elif not (media := _MEDIA_TYPE.fullmatch(part_type)):
+        raise _not_text(f"a part of type {part_type!r:.40}")
+    elif media[2] == "image" and media[3] != "_embeds":
+        reference = reference_in(part)
+        content.texts.append(inline_image(context.read_image(reference)) if reference else IMAGE_MARK)
+        return
     else:
-        raise Unusable(*MEDIA) if _MEDIA_TYPE.fullmatch(part_type) else _not_text(f"a part of type {part_type!r:.40}")
+        raise Unusable(part_type.removeprefix("input_").removesuffix("_url") + " in a message", MEDIA_FIX)
     context.add_unread(keys, [*used, payload], "part")
 
 

@@ -1,7 +1,7 @@
 """What a record becomes: a `Conversation` of messages, `Tokens` if it is tokenised already, or plain text."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +13,11 @@ from dflash_extract.inputs.records import Unusable, structured
 Tools = list[dict[str, Any]] | None  # each is {"type": "function", "function": {"name": ..., ...}}
 Warn = Callable[[str], None]  # tells the user of a change to a record; records are counted by the warning's text
 
+ReadImage = Callable[[Any], str]  # turns bytes, a path or a URL into a data URL
+
 SYSTEM_ROLES = ("system", "developer")
+# Within a message's text, an image is its data URL between two noncharacters. So it moves wherever that text does.
+INLINE_IMAGE = re.compile("\ufdd0(data:[^\ufdd0\ufdd1]*)\ufdd1")
 
 # Reasoning within the content. The closing tag may have been cut off, or the opening one may have been in the prompt.
 _OPENED_REASONING = re.compile(r"\s*<think>(?P<reasoning>.*?)(?:</think>|\Z)(?P<rest>.*)", re.S)
@@ -46,6 +50,10 @@ class Message:
     prompt_token_ids: Any = None
     regenerated: "Message | None" = None  # the target's own answer, where the conversation continued from this one
 
+    @property
+    def images(self) -> list[str]:
+        return INLINE_IMAGE.findall(self.content)
+
     def split_inline_reasoning(self) -> "Message":
         """Return the message with any reasoning in `<think>` tags moved from the content to its own field."""
         if self.reasoning or "think>" not in self.content:
@@ -65,7 +73,14 @@ class Message:
         With `dumps`, a call's arguments are JSON text and not an object.
         """
         message: dict[str, Any] = {"role": self.role, "content": self.content}
-        if as_parts:
+        if self.images:
+            pieces = [pair for part in self.parts or (self.content,) for pair in enumerate(INLINE_IMAGE.split(part))]
+            message["content"] = [
+                {"type": "image_url", "image_url": {"url": piece}} if number % 2 else {"type": "text", "text": piece}
+                for number, piece in pieces
+                if piece
+            ]
+        elif as_parts:
             message["content"] = [{"type": "text", "text": text} for text in self.parts or (self.content,)]
         if self.reasoning and reasoning_key:
             message[reasoning_key] = self.reasoning
@@ -102,10 +117,19 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Tokens:
-    """A document: its token ids, and its loss mask."""
+    """A document: its token ids, which the encoder keys by its images (`images.keys`), and its loss mask."""
 
     ids: np.ndarray  # [tokens]
     mask: np.ndarray  # [tokens] of bool
+    images: Sequence[str] = ()  # as data URLs, in order
+
+
+def inline_image(url: str) -> str:
+    return f"\ufdd0{url}\ufdd1"
+
+
+def images_of(messages: Sequence[Message]) -> list[str]:
+    return [url for message in messages for url in message.images]
 
 
 def as_integers(value: Any, name: str) -> np.ndarray:

@@ -70,6 +70,9 @@ def _tokenised(store: Store, asked: RemoveSettings) -> tuple[np.ndarray, np.ndar
         if len(usable) < len(ways):
             note(f"warning: some of {store.path} was made with another chat template; repeat this with --chat-template")
         for way in usable:
+            kwargs = asked.processor_kwargs or way.processor_kwargs
+            settings = settings.model_copy(update={"processor_kwargs": kwargs})
+            pretrained = PretrainedTarget(settings)
             pretrained.today = date.fromisoformat(way.template_date) if way.template_date else pretrained.today
             options = asked.chat_template_kwargs or way.options
             encoder = Encoder(pretrained, settings.model_copy(update={"chat_template_kwargs": options}), way.max_length)

@@ -104,7 +104,7 @@ class Subset:
             documents["start"][moved] += first * shard_rows
         self.repacked += [(split, shard) for shard in range(first, end)]
         removed = sorted([*before.removed_shards, *touched.tolist()]) if in_place else []
-        return lookup.split_info(documents, end, before.codec, removed)
+        return lookup.split_info(documents, entries_of(self.old.images(split), kept), end, before.codec, removed)
 
     def repacked_bytes(self) -> int:
         """Estimate the size of the new shards."""
@@ -133,8 +133,8 @@ class Subset:
         for split, kept in self._kept.items():
             ids, keys, common = self.old.conversations(split)
             conversations = Conversations(ids[kept], entries_of(keys, kept), common)
-            answers = entries_of(self.old.answers(split), kept)
-            yield from index_files(split, self.documents[split], answers, conversations)
+            answers, images = entries_of(self.old.answers(split), kept), entries_of(self.old.images(split), kept)
+            yield from index_files(split, self.documents[split], answers, images, conversations)
         if len(self._copies):
             yield from table_files("train/copies", self._copies)
 

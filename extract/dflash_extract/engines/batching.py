@@ -2,13 +2,15 @@
 
 Documents that share a prefix form a *tree*, which is cut into chunks at each fork. A runner with a prefix cache
 computes every token once. Any other gets complete documents, and the states that an earlier one has given are dropped.
+A tree that has images is run as complete documents too.
 The longest documents come first, so that a lack of memory shows at once.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, compress, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from torch import Tensor
 
 from dflash_extract.engines.prefix_cache import Chunk, PrefixCache, offsets_through
 from dflash_extract.engines.runner import Runner, States
+from dflash_extract.images.files import decode
+from dflash_extract.images.keys import images_in, splits_a_key
 
 # A shorter prefix is stored again. Sharing it would save a few tokens, and cost every reader another Zarr chunk of 64.
 MIN_SHARED_TOKENS = 16
@@ -47,15 +51,22 @@ class Batch:
     offsets: list[np.ndarray]  # of each document's or chunk's tokens
     cache: PrefixCache | None = None
     wanted: np.ndarray | None = None  # the indices, among all its tokens, of those that are stored; None is all
+    images: Any = None  # see `with_images`
 
     @property
     def stored_offsets(self) -> Tensor:
         offsets = np.concatenate(self.offsets)
         return torch.from_numpy(offsets if self.wanted is None else offsets[self.wanted])
 
+    def with_images(self, target: Runner, tokens: Tensor, read: Callable[[int], bytes], multiple: int = 1) -> "Batch":
+        """Return the batch with its images, if it has any, decoded and processed. `read` finds one by its hash."""
+        documents = [tokens[offsets] for offsets in self.offsets]
+        images = [decode(read(value)) for document in documents for _, _, value in images_in(document.numpy())]
+        return replace(self, images=target.prepare_images(documents, multiple, images)) if images else self
+
     def run(self, target: Runner, tokens: Tensor, multiple: int = 1) -> States:
-        """Return the states at `stored_offsets`. tokens: the shard's ids, by offset."""
-        states = target.forward([tokens[offsets] for offsets in self.offsets], multiple, self.cache)
+        """Return the states at `stored_offsets`. tokens: the shard's keyed tokens, by offset."""
+        states = target.forward([tokens[offsets] for offsets in self.offsets], multiple, self.cache, self.images)
         if self.wanted is None:
             return states
         wanted = torch.from_numpy(self.wanted)
@@ -66,7 +77,8 @@ def shared_length(one: np.ndarray, other: np.ndarray) -> int:
     """The length of two documents' common prefix."""
     both = min(len(one), len(other))
     differences = np.flatnonzero(np.not_equal(one[:both], other[:both]))
-    return int(differences[0]) if len(differences) else both
+    length = int(differences[0]) if len(differences) else both
+    return length - splits_a_key(one, length)
 
 
 def make_trees(documents: Sequence[OwnTokens]) -> list[Tree]:
@@ -97,12 +109,20 @@ def make_trees(documents: Sequence[OwnTokens]) -> list[Tree]:
     return trees
 
 
-def make_batches(trees: Sequence[Tree], target: Runner, batch_tokens: int) -> Iterator[Batch]:
-    """Yield the batches, which must be run in this order."""
+def make_batches(
+    trees: Sequence[Tree], target: Runner, batch_tokens: int, tokens: Tensor | None = None
+) -> Iterator[Batch]:
+    """Yield the batches, which must be run in this order. tokens: by offset, if they may be keyed."""
     batch_tokens = min(batch_tokens, target.max_batch_tokens or batch_tokens)
     if not target.has_prefix_cache:
         yield from _batches_of_documents(trees, target, batch_tokens)
         return
+
+    # A chunk may begin within an image, and mRoPE's positions depend on all the images before it.
+    if tokens is not None and (is_keyed := tokens.numpy() < 0).any():
+        has_images = [any(is_keyed[chunk.offsets].any() for chunk in tree) for tree in trees]
+        yield from _batches_of_documents(list(compress(trees, has_images)), target, batch_tokens)
+        trees = list(compress(trees, np.logical_not(has_images)))
 
     # A tree that fits a batch stays in one. Larger ones are spread over successive batches.
     limit = max(batch_tokens, MIN_BATCH_TOKENS)

@@ -59,12 +59,19 @@ class Runner(ABC):
         self.warnings: list[str] = []
 
     @abstractmethod
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None) -> States:
+    def forward(
+        self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None, images: Any = None
+    ) -> States:
         """Compute the states of documents, each `[tokens]`, as if each ran alone.
 
         A packed sequence may be padded to a multiple of `multiple` tokens. The result holds no padding.
         With a `cache`, the documents are its chunks, and each continues its parent.
+        Documents that have images are keyed and complete, and `images` is what `prepare_images` made for them.
         """
+
+    @abstractmethod
+    def prepare_images(self, documents: Sequence[Tensor], multiple: int, images: Sequence[Any]) -> Any:
+        """Do the host's work on these documents' decoded images. A thread calls it while an earlier batch runs."""
 
 
 def require_finite(is_finite: Tensor, document_name: str) -> None:

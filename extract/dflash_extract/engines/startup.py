@@ -18,6 +18,7 @@ from dflash_shared.devices import pick_device
 from dflash_shared.errors import DFlashError
 from dflash_shared.processes import launched_rank, require_one_launcher
 from dflash_shared.storage.location import Location
+from dflash_shared.store import lookup
 from dflash_shared.store.layout import PLANNED, Manifest
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
@@ -103,12 +104,16 @@ def require_same_states(target: Runner, part: Part, max_length: int) -> None:
     manifest = part.manifest
     split = "val" if manifest.splits["val"].documents else "train"  # the first has exact states
     names = manifest.state_arrays(split, manifest.layers)
-    arrays = part.document(split, [*PLANNED, *names], int(part.index(split)["length"].argmin()))
+    shortest = int(part.index(split)["length"].argmin())
+    arrays = part.document(split, [*PLANNED, *names], shortest)
     tokens = arrays["tokens"].long()
     if target.rope_switch and len(tokens) > target.rope_switch:  # its start alone would be rotated differently
         return
     codec = part.codec(split, manifest.layers)
-    length = min(64, max_length)  # vLLM takes no longer document
+    first_image = lookup.answers_of(part.images(split), shortest)["begin"].min(initial=64)
+    length = min(int(first_image), max_length)  # vLLM takes no longer document
+    if not length:
+        return
     fresh = target.forward([tokens[:length]]).hidden.float().cpu()
     error = relative_errors(codec.decode([arrays[name][:length] for name in names]), fresh).median().item()
     codec_error = relative_errors(codec.decode(codec.encode(fresh)), fresh).median().item()

@@ -5,7 +5,7 @@ Both back ends use this. A recorded tool result stays valid only if the target m
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import xxhash
 
 from dflash_extract.conversations.fields import Context
 from dflash_extract.conversations.messages import convert_messages
-from dflash_extract.conversations.types import Conversation, Message
+from dflash_extract.conversations.types import Conversation, Message, Tokens
 from dflash_extract.inputs.records import Record
 from dflash_extract.settings import GenerateSettings
 from dflash_shared.storage.sealed import to_json
@@ -32,7 +32,7 @@ class Prompt:
     record: Record
     source: str  # its name
     conversation: Conversation | None  # without its last answer; None if `ids` are all that is needed
-    ids: list[int] = field(default_factory=list)  # of the first turn's prompt, unless a server renders that
+    first: Tokens | None = None  # the first turn's prompt, unless a server renders that
 
 
 class Dialogue:

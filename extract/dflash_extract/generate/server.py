@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 
@@ -20,9 +21,10 @@ import xxhash
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.conversations.columns import parse_record, source_of
-from dflash_extract.conversations.types import Conversation
+from dflash_extract.conversations.types import INLINE_IMAGE, Conversation, images_of
 from dflash_extract.generate.client import Client, Connection
 from dflash_extract.generate.conversation import Dialogue, Json, Prompt, prompt_hash, template_fields
+from dflash_extract.images.files import bytes_of, decode, read_image
 from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.masks.adapt import with_call_ids
 from dflash_extract.settings import GenerateSettings
@@ -58,8 +60,8 @@ class Server:
             fault = None
             warnings: set[str] = set()
             try:
-                fields = record.fields()
-                example = parse_record(fields, self._settings, warnings.add)
+                fields, read = record.fields(), partial(read_image, self._settings, record.folder)
+                example = parse_record(fields, self._settings, warnings.add, read)
                 if not isinstance(example, Conversation):
                     fix = "give --server messages, or a prompt with --columns prompt=NAME"
                     raise Unusable("not a conversation", fix)
@@ -147,12 +149,18 @@ class Server:
         assert conversation
         if self._encoder and self._encoder.placeholders:
             text = " ".join([*(message.content for message in conversation.messages), *conversation.follow_ups])
+            text = INLINE_IMAGE.sub("", text)
             self._encoder.require_no_placeholder(np.array(self._encoder.pretrained.tokenizer.encode(text)))
+        fields = template_fields(conversation)
+        for url in images_of(conversation.messages):
+            decode(bytes_of(url))  # a server would not say what is wrong with it, or would try its best
+            if self._settings.processor_kwargs:
+                fields["mm_processor_kwargs"] = self._settings.processor_kwargs
         dialogue = Dialogue(conversation, self._settings)
         for turn in dialogue.turns():
             # Each turn has a seed of its own, whatever the order of the requests. It fits a signed 32-bit integer.
             seed = xxhash.xxh32_intdigest(f"{self._settings.seed} {prompt.index} {turn}".encode()) >> 1
-            dialogue.add(self._client.answer(dialogue.history, template_fields(conversation), seed))
+            dialogue.add(self._client.answer(dialogue.history, fields, seed))
         return dialogue.record({"index": prompt.index, "hash": prompt.identity})
 
 

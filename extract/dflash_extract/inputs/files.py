@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import compress, count
+from pathlib import Path
 from typing import IO, Any
 
 import filetype
@@ -25,6 +26,7 @@ from dflash_extract.inputs.sources import DataFile
 from dflash_extract.inputs.text import text_records
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
+from dflash_shared.storage.location import is_remote
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.reader import open_all_parts
 from dflash_shared.terminal import note
@@ -75,10 +77,11 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
             for record in _store_records(file):
                 yield record
             continue
+        folder = file.place.parent if isinstance(file.place, Path) and not is_remote(file.name) else None
         try:
             with file.open() as opened:
                 for record in _file_records(file.name, opened, settings):
-                    yield Record(record.file, record.number, record.content, record.unit, *source)
+                    yield Record(record.file, record.number, record.content, record.unit, *source, folder=folder)
         except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
     if record is None:

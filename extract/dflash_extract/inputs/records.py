@@ -12,6 +12,7 @@ import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dflash_extract.settings import DataSettings
@@ -36,6 +37,7 @@ COLUMN_ALIASES = {
     "tool_calls": (),  # a column of that name is as often a count, or the calls that a test expects
     "text": ("text",),
     "turns": ("turns",),
+    "images": ("images", "image"),
 }
 
 # Faults that several readers find, as the cause and the fix of an `Unusable`.
@@ -78,6 +80,7 @@ class Record:
     source: str = ""  # the name of its `--data`
     is_source_named: bool = False  # by the user
     stored: Stored | None = None  # if `--data` is a store
+    folder: Path | None = None  # of its file, if that is on this machine
 
     @property
     def place(self) -> str:

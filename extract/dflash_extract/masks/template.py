@@ -6,7 +6,7 @@ is rendered, and that message's text is searched for in the output. That takes a
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any
 
 import jinja2
 
-from dflash_extract.conversations.types import Call, Message, Tools
+from dflash_extract.conversations.types import Call, Message, Tools, images_of
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.masks import probes, rendering
 from dflash_extract.masks.probes import ANSWER, ANSWER_TEXT, CALL, OTHER_TEXT, REASONING_TEXT, RESULT, USER, USER_TEXT
@@ -35,12 +35,16 @@ class Template:
         self.stops = tuple(stops)
         self._variables = {"documents": None} | variables
         self._probes: dict[str, str] = {}
+        self.expand_images: Callable[[str, list[str]], str] = lambda rendered, _urls: rendered
         self.format = _find_format(self)
         self.traits = Traits(self)
 
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, followed by the generation prompt if `prompt`. Raise `Unusable` on a refusal."""
-        dicts = self.format.to_dicts(messages, tools)
+        rendered = self._render_with_tools(self.format.to_dicts(messages, tools), tools, prompt)
+        return self.expand_images(rendered, urls) if (urls := images_of(messages)) else rendered
+
+    def _render_with_tools(self, dicts: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
         try:
             return self._render(dicts, tools, prompt)
         except Unusable:
@@ -160,6 +164,8 @@ class MessageFormat:
         as_parts = self.takes_parts if message.parts else self.needs_parts
         dumps = _as_json if self.arguments_as_text else None
         result = message.as_openai(self.reasoning_key, as_parts=as_parts or has_reasoning_part, dumps=dumps)
+        if message.images:  # this is how transformers and vLLM show a template an image
+            result["content"] = [part if "text" in part else {"type": "image"} for part in result["content"]]
         if self.calls_as_code and message.role == "tool":
             result["role"] = "environment"
         if message.role != "assistant":
@@ -167,7 +173,7 @@ class MessageFormat:
 
         if has_reasoning_part:
             part = {"type": self.reasoning_part, self.reasoning_part: message.reasoning, "text": message.reasoning}
-            result["content"] = [part, *(said for said in result["content"] if said["text"])]
+            result["content"] = [part, *(said for said in result["content"] if said.get("text"))]
         elif message.calls and not message.content and self.null_beside_calls:
             result["content"] = None
         if self.needs_reasoning_key and self.reasoning_key:

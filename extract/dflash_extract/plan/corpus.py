@@ -7,6 +7,7 @@ come out the same as in one extraction.
 
 import hashlib
 import json
+import os
 import sys
 import tempfile
 from array import array
@@ -18,6 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from dflash_extract.conversations.fields import Unread
+from dflash_extract.images.files import bytes_of
+from dflash_extract.images.keys import images_in
 from dflash_extract.inputs.files import draw_records
 from dflash_extract.inputs.sources import DataFile
 from dflash_extract.plan.request import Request
@@ -26,7 +29,7 @@ from dflash_extract.tokenise.encoder import Encoder
 from dflash_extract.tokenise.pool import encode_and_count
 from dflash_shared.conversations import answers_in, document_hash, short_hash
 from dflash_shared.errors import DFlashError, accessing
-from dflash_shared.store.layout import ANSWER, DOCUMENT, SPLITS, Source
+from dflash_shared.store.layout import ANSWER, DOCUMENT, IMAGE, SPLITS, Source
 from dflash_shared.store.part import Part
 from dflash_shared.store.reader import Store
 
@@ -41,39 +44,42 @@ _SAMPLE_POOL = 100_000  # records among which a sample is split; in more, the ca
 
 
 class Spool:
-    """Documents end to end, each as its int32 token ids and then its loss mask. Errors name the folder.
+    """Documents end to end, each as its int32 keyed tokens and then its loss mask, and images between them.
 
-    The file has no name, so that not even a kill leaves it behind.
+    The file has no name, so that not even a kill leaves it behind. Errors name its folder.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.length = 0  # in tokens
+        self.length = 0  # in bytes
+        self.images: dict[int, tuple[int, int]] = {}  # by hash, where each starts and its size
         with accessing("write the tokens to a temporary file in", folder):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def append(self, ids: np.ndarray, mask: np.ndarray) -> None:
+    def append(self, content: bytes) -> int:
+        """Return where it starts."""
         with accessing("write the tokens to a temporary file in", self._folder):
-            self._file.write(ids.tobytes() + mask.tobytes())
+            self._file.write(content)
             self._file.flush()
-        self.length += len(ids)
+        self.length += len(content)
+        return self.length - len(content)
 
     def tokens(self, document: np.void, begin: int = 0, end: int = sys.maxsize) -> np.ndarray:
-        """Return a document's ids between two positions, as far as it reaches."""
+        """Return a document's tokens between two positions, as far as it reaches."""
         count = max(0, min(end, int(document["length"])) - begin)
-        return np.frombuffer(self._read(document, _ID_BYTES * begin, _ID_BYTES * count), "<i4")
+        return np.frombuffer(self.read(document["start"] + _ID_BYTES * begin, _ID_BYTES * count), "<i4")
 
     def loss_mask(self, document: np.void) -> np.ndarray:
         length = int(document["length"])
-        return np.frombuffer(self._read(document, _ID_BYTES * length, length), bool)
+        return np.frombuffer(self.read(document["start"] + _ID_BYTES * length, length), bool)
 
     def close(self) -> None:
         with suppress(OSError):  # it tries a failed write once more, and nobody needs those bytes now
             self._file.close()
 
-    def _read(self, document: np.void, offset: int, size: int) -> bytes:
+    def read(self, start: int, size: int) -> bytes:
         with accessing("read the tokens from a temporary file in", self._folder):
-            self._file.seek((_ID_BYTES + 1) * int(document["start"]) + offset)
+            self._file.seek(start)
             return self._file.read(size)
 
 
@@ -110,7 +116,7 @@ class Corpus:
         is_drawn = None if draws is None else draws < settings.sample
 
         # Flat arrays of int64 take far less memory than lists would for millions of documents.
-        index, answers, links, records, sides = (array("q") for _ in range(5))
+        index, answers, images, links, records, sides = (array("q") for _ in range(6))
         source_numbers: dict[tuple[str, str, str, str], int] = {}  # by the arguments of `_source`
         names: set[str] = set()
         records_by_file: Counter[str] = Counter()
@@ -126,9 +132,13 @@ class Corpus:
 
             origin = (record.file, record.unit, json.dumps(encoded.sampling), encoded.source)
             source = source_numbers.setdefault(origin, len(source_numbers))
-            for ids, mask in ((document.ids, document.mask) for document in encoded.documents):
-                start = self.spool.length
-                self.spool.append(ids, mask)
+            for document in encoded.documents:
+                ids, mask = document.ids, document.mask
+                start = self.spool.append(ids.tobytes() + mask.tobytes())
+                for url, (begin, end, value) in zip(document.images, images_in(ids), strict=False):
+                    images.extend((len(records), begin, end, value))
+                    if value not in self.spool.images:
+                        self.spool.images[value] = self.spool.append(content := bytes_of(url)), len(content)
                 ids_hash = document_hash(ids)
                 opening = short_hash(encoded.opening) if encoded.opening else ids_hash
                 opening = (record.stored and record.stored.opening) or opening
@@ -160,8 +170,11 @@ class Corpus:
 
         files_by_name = {file.name: file for file in request.files}
         self.sources = [_source(*origin, files_by_name) for origin in source_numbers]
+        for each in self.sources:
+            each.image_root = os.path.abspath(settings.image_root) if settings.image_root else None
         self.index = np.frombuffer(index, DOCUMENT)  # `start` is each document's place in the spool
         self.answers = np.frombuffer(answers, ANSWER)  # one for each run of supervised tokens
+        self.images = np.frombuffer(images, IMAGE)
         self.links = np.frombuffer(links, "<i8").reshape(-1, 2)  # the hashes of each answer's prompt and exchange
         self.records = np.frombuffer(records, "<i8")  # the number of the record that gave each document
         self.sides = np.frombuffer(sides, "<i8")  # the index in `SPLITS` of the split that each has in its store

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dflash_extract.images import pending
+from dflash_extract.images.keys import plain
 from dflash_extract.inputs.sources import joint_sha256
 from dflash_extract.plan.corpus import NEW, UNSPLIT, Corpus, Spool
 from dflash_extract.plan.prefixes import Prefixes
@@ -19,8 +21,10 @@ from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS, ExtractSettings
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files
 from dflash_extract.write.placement import MAX_GROWN_TOKENS, fits_the_hub, grouped_by_source, place
+from dflash_extract.write.writer import in_background
 from dflash_shared.conversations import NO_KEYS, Conversations, entries_of, find_conversations, joined, shuffle_keys
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.location import Location
 from dflash_shared.store import lookup
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source
 from dflash_shared.store.part import Part
@@ -72,6 +76,8 @@ class Plan:
             note(f"no prefix is shared, since this target's RoPE changes in a document of over {switch:,} tokens")
             shares_prefixes = False
         self.documents = {split: corpus.index[own] for split, own in members.items()}  # as the store will have them
+        self._images = {split: entries_of(corpus.images, own) for split, own in members.items()}
+        self._placeholder = pretrained.image_token_id or 0
         orders = {}
         for split, own in members.items():
             self.documents[split]["source"] = source_of[own]
@@ -114,7 +120,8 @@ class Plan:
             for split, documents in self.documents.items():
                 most = max(shard_tokens, grown if split == "train" else grown // 4)  # exact states take more memory
                 shards = place(documents, *orders[split], most, self.manifest.shard_rows)
-                self.manifest.splits[split] = lookup.split_info(documents, shards, destination.coding.codec_of(split))
+                codec = destination.coding.codec_of(split)
+                self.manifest.splits[split] = lookup.split_info(documents, self._images[split], shards, codec)
             can_grow = is_default and not is_chosen and not begun and self.manifest.shard_rows < MAX_GROWN_TOKENS
             if not can_grow or fits_the_hub([*(part.manifest for part in earlier), self.manifest]):
                 break
@@ -181,7 +188,7 @@ class Plan:
                 own_masks = []
                 for index in indices:
                     in_corpus = self.corpus.index[self.members[split][index]]
-                    tokens = self.corpus.spool.tokens(in_corpus)
+                    tokens = plain(self.corpus.spool.tokens(in_corpus), self._placeholder)
                     np.add.at(token_counts, tokens, 1)
                     shared = documents["borrowed"][index]
                     own_tokens.append(tokens[shared:])
@@ -192,10 +199,19 @@ class Plan:
             ids, keys, common = self.conversations
             own = self.members[split]
             conversations = Conversations(ids[own], entries_of(keys, own), common)
-            yield from index_files(split, documents, entries_of(self.corpus.answers, own), conversations)
+            yield from index_files(
+                split, documents, entries_of(self.corpus.answers, own), self._images[split], conversations
+            )
         yield from table_files("statistics/token_counts", token_counts)
         if len(self.copies):
             yield from table_files("train/copies", self.copies)
+
+    def copy_images(self, part: Location) -> None:
+        """Put the documents' images where the workers will look for them."""
+        spool = self.corpus.spool
+        with in_background(8) as submit:
+            for value in np.unique(np.concatenate([table["hash"] for table in self._images.values()])).tolist():
+                submit(part.write, pending.key_of(value), spool.read(*spool.images[value]))
 
 
 @contextmanager

@@ -24,6 +24,7 @@ from dflash_extract.calibrate.sample import computed_by, sample_of
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.runner import Runner
 from dflash_extract.engines.startup import note_other_kernels, open_target, require_same_rounding, require_same_states
+from dflash_extract.images import pending
 from dflash_extract.inputs.sources import local_paths
 from dflash_extract.plan.plan import Plan, make_plan, package_versions
 from dflash_extract.plan.request import Destination, Request, tokenizer_hash
@@ -64,6 +65,7 @@ def prepared(request: Request) -> Iterator["Extraction | None"]:
             else:
                 extraction.calibrate(extraction.tokenise())
                 yield extraction
+                writer.delete_below(destination.location, pending.FOLDER)
                 writer.finish(destination.location, extraction.part.manifest)
         finally:
             if folder and destination.earlier:
@@ -94,6 +96,8 @@ class Extraction:
 
     def calibrate(self, record: Record) -> None:
         """The second step. It commits the plan, and sets `part` and the `shards` that the third step is to write."""
+        manifest = layout.parse_manifest(record["manifest"].encode(), self._location)
+        self._tokenised = Part(self._location, stored=layout.StoredManifest(manifest, record["files"]))
         files = self._target_files(record)
         if record.get("record") != records.PLAN:
             writer.commit_plan(self._location, files, self._destination.previous, written=record["files"])
@@ -106,6 +110,7 @@ class Extraction:
         self.shards = writer.missing_shards(self._location, self.part.manifest, recheck=self._request.settings.recheck)
         if self.shards:
             writer.require_room_for_shards(self._request.store, self.part, self.shards)
+            self._prepare_for_images()
         else:
             note(f"{self._location} has all its shards already")
         if self.part.manifest.former_ids:
@@ -126,6 +131,18 @@ class Extraction:
                 require_same_states(self._target, filled, request.settings.max_length)
         return self._target
 
+    def _prepare_for_images(self) -> None:
+        """Ask for the vision tower, and copy the images from the data again if any is gone, as in a repair."""
+        if not self._tokenised.manifest.has_images:
+            return
+        self._request.pretrained.load_with_vision_tower()
+        if pending.lacks_any(self._tokenised):
+            with make_plan(self._request, self._destination) as plan:
+                plan.copy_images(self._location)
+            if pending.lacks_any(self._tokenised):
+                problem = f"{self._request.data_name} no longer has all the images that {self._location} needs"
+                raise DFlashError(f"{problem}; restore them, or check --image-root and --fetch-images")
+
     def _token_files(self) -> Iterator[File]:
         """Yield the first step's files, the manifest first, once the data and the disk have passed every check."""
         with make_plan(self._request, self._destination) as plan:
@@ -140,6 +157,8 @@ class Extraction:
                 writer.require_room(self._request.store, size)
                 yield layout.NODE, manifest_file(plan.manifest)
             yield from plan.files()
+            if not self._destination.record:
+                plan.copy_images(self._location)
 
     def _files_after_lost_plan(self, plan: Plan) -> Iterator[File]:
         """For a part that has shards and has lost its plan's record: check that `plan` fits, and yield what stays."""
@@ -160,16 +179,16 @@ class Extraction:
         """Yield the second step's files, the manifest first, once the target has passed every check."""
         part, previous = self._location, self._destination.previous
         content = record["manifest"].encode()
-        manifest = layout.parse_manifest(content, part)
-        tokenised = Part(part, stored=layout.StoredManifest(manifest, record["files"]))
+        manifest = self._tokenised.manifest
         try:
+            self._prepare_for_images()
             target = self.load_target()
             if not manifest.id:  # else it is a repair, which must keep the versions and kernels that it records
                 manifest = _with_weights(manifest, self._request.pretrained, target)
                 content = manifest_file(manifest)
 
-            sample = sample_of(tokenised, manifest)
-            source = partial(computed_by, target, self._request.settings.batch_tokens)
+            sample = sample_of(self._tokenised, manifest)
+            source = partial(computed_by, target, self._request.settings.batch_tokens, part)
             if previous:
                 tables = appended_tables(manifest, sample, source, previous, part, target.device)
             else:
@@ -183,6 +202,7 @@ class Extraction:
         except Exception as error:
             # If the target is refused, the fix may be another setting, which this command's tokens would rule out.
             if self._destination.is_vacant and not isinstance(error, AccessError):
+                writer.delete_below(part, pending.FOLDER)
                 writer.delete_tokens(part)
             raise
         yield layout.NODE, content

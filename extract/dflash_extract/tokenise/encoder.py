@@ -10,9 +10,10 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,18 @@ import numpy as np
 from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
 from dflash_extract.conversations.columns import parse_record, source_of
 from dflash_extract.conversations.fields import unread_warning
-from dflash_extract.conversations.types import Conversation, Message, Tokens, Tools, Warn, as_integers
+from dflash_extract.conversations.types import (
+    INLINE_IMAGE,
+    Conversation,
+    Message,
+    Tokens,
+    Tools,
+    Warn,
+    as_integers,
+    images_of,
+)
+from dflash_extract.images import keys
+from dflash_extract.images.files import read_image
 from dflash_extract.inputs.records import Record, Unusable, is_ignored
 from dflash_extract.masks import probes
 from dflash_extract.masks.adapt import adapt_message, adapt_messages
@@ -74,7 +86,10 @@ class Encoder:
         try:
             fields = record.fields()
             result.source = source_of(record, fields, self.settings, warn)
-            example = parse_record(fields, self.settings, warn)
+            read = partial(self._read_image, record)
+            example = parse_record(fields, self.settings, warn, read, self.pretrained.image_token_id)
+            if isinstance(example, Tokens):
+                example = self._with_images(example, example.images)
             if as_prompt:
                 result.documents = [self.prompt_document(example, warn)]
                 result.conversation = example if isinstance(example, Conversation) else None
@@ -109,6 +124,22 @@ class Encoder:
         """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
         return self.documents(record, as_prompt=True)
 
+    def _read_image(self, record: Record, reference: Any) -> str:
+        if self.pretrained.image_token_id is None:
+            raise Unusable("images, which the target does not take", "give a vision-language --model")
+        return read_image(self.settings, record.folder, reference)
+
+    def _with_images(self, document: Tokens, urls: Sequence[str]) -> Tokens:
+        """Key a document whose images are the first few of these, and leave their tokens unsupervised."""
+        if not urls:
+            return document
+        if document.ids.min() < 0:
+            self._require_in_vocabulary(document.ids)
+        ids, mask = self.pretrained.processor.keyed(document.ids, urls), document.mask.copy()
+        for begin, end, _ in keys.images_in(ids):
+            mask[begin:end] = False
+        return Tokens(ids, mask, urls)
+
     def _conversation_documents(self, conversation: Conversation, warn: Warn) -> list[Tokens]:
         # A document ends with a supervised answer, so whatever follows the last one is in none.
         for message in reversed(conversation.messages):
@@ -134,7 +165,7 @@ class Encoder:
 
         tools = conversation.tools
         template, messages = self._adapt(conversation, messages, warn)
-        if any(self._special.pattern.search(message.content) for message in messages):
+        if any(self._special.pattern.search(INLINE_IMAGE.sub("", message.content)) for message in messages):
             warn("a special token's text in a message, read as that token as an engine would")
         documents, turns = [], []
         for turn, message in enumerate(messages[: self._turns_within_max_length(messages)]):
@@ -145,7 +176,9 @@ class Encoder:
                 documents += self._tokenise(mark_answers([*messages[:turn], answer], [turn], tools, template, warn))
             else:
                 turns.append(turn)
-        return documents + self._tokenise(mark_answers(messages, turns, tools, template, warn)) + served_documents
+        documents += self._tokenise(mark_answers(messages, turns, tools, template, warn))
+        urls = images_of(messages)
+        return [self._with_images(document, urls) for document in documents] + served_documents
 
     def _turns_within_max_length(self, messages: list[Message]) -> int:
         """Count the messages through the first answer that lies far beyond `max_length`. No later one is rendered."""
@@ -162,11 +195,11 @@ class Encoder:
         """Make a document of each answer's ids, and merge it with the one before if that is the start of its prompt."""
         documents: list[Tokens] = []
         for turn, answer in answers.items():
-            answer_ids = as_integers(answer.token_ids, "token_ids")
+            answer_ids, history = as_integers(answer.token_ids, "token_ids"), conversation.messages[:turn]
             if answer.prompt_token_ids:
-                prompt_ids = as_integers(answer.prompt_token_ids, "prompt_token_ids")
+                prompt = self._prompt(as_integers(answer.prompt_token_ids, "prompt_token_ids"), history)
             else:
-                prompt_ids = self._prompt_ids(conversation, conversation.messages[:turn], warn)
+                prompt = self._rendered_prompt(conversation, history, warn)
             self._require_in_vocabulary(answer_ids)
 
             # Catch the ids of another tokenizer. One long word is compared, since a server strips markup from content.
@@ -178,12 +211,12 @@ class Encoder:
             if self.turn_ends.tags:  # the server may have run past the end of the turn
                 answer_ids = answer_ids[: self.turn_ends.length_through_tag(answer_ids.tolist())]
 
-            ids = np.concatenate([prompt_ids, answer_ids])
-            mask = np.arange(len(ids)) >= len(prompt_ids)
-            if documents and np.array_equal(documents[-1].ids, prompt_ids[: len(documents[-1].ids)]):
+            ids = np.concatenate([prompt.ids, answer_ids])
+            mask = np.arange(len(ids)) >= len(prompt.ids)
+            if documents and np.array_equal(documents[-1].ids, prompt.ids[: len(documents[-1].ids)]):
                 earlier = documents.pop()
                 mask[: len(earlier.mask)] = earlier.mask
-            documents.append(Tokens(ids, mask))
+            documents.append(Tokens(ids, mask, prompt.images))
         return documents
 
     def _skips_template(self, conversation: Conversation) -> bool:
@@ -236,8 +269,11 @@ class Encoder:
     def _truncate(self, documents: list[Tokens], warn: Warn) -> list[Tokens]:
         """Truncate the documents at `max_length`, and drop those that are left with no supervised token."""
         length = self.max_length
-        supervised = [document for document in documents if document.mask[:length].any()]
-        kept = [self._check(document.ids[:length], document.mask[:length], warn) for document in supervised]
+        kept = []
+        for document in documents:
+            if len(supervised := np.flatnonzero(document.mask[:length])):
+                # With images it ends at a supervised token, and so never within an image or the tokens that frame it.
+                kept.append(self._checked(document, supervised[-1] + 1 if document.images else length, warn))
         is_too_long = any(len(document.ids) > length for document in documents)
         limit, fix = f"--max-length {length}", "raise --max-length"
         if length == self.pretrained.max_positions:
@@ -251,13 +287,15 @@ class Encoder:
             warn(f"cut at {limit}")
         return kept
 
-    def _check(self, ids: np.ndarray, mask: np.ndarray, warn: Warn) -> Tokens:
-        """Check the ids against the target, and narrow them to the int32 that a store holds."""
-        self._require_in_vocabulary(ids)
+    def _checked(self, document: Tokens, length: int, warn: Warn) -> Tokens:
+        """Check the first ids against the target, and narrow them to the int32 that a store holds."""
+        ids = document.ids[:length]
+        self._require_in_vocabulary(keys.plain(ids, 0) if document.images else ids)
         self.require_no_placeholder(ids)
         if len(ids) > 1 and ids[0] == ids[1] == getattr(self.pretrained.text_config, "bos_token_id", None):
             warn("two BOS tokens at the start, which an engine's prompt would not have")
-        return Tokens(ids.astype("<i4"), mask)
+        image_count = len(list(keys.images_in(ids))) if document.images else 0
+        return Tokens(ids.astype("<i4"), document.mask[:length], document.images[:image_count])
 
     def _require_in_vocabulary(self, ids: np.ndarray) -> None:
         size = self.pretrained.vocab_size
@@ -270,30 +308,35 @@ class Encoder:
         for token, key in self.placeholders.items():
             if token in ids:
                 cause = "an image, video or audio placeholder token without its input"
-                raise Unusable(cause, "only text can be used", f"{token} is the target's {key}")
+                fix = "give each image with the --processor-kwargs that made its tokens, and no video or audio"
+                raise Unusable(cause, fix, f"{token} is the target's {key}")
 
     def prompt_document(self, example: Conversation | Tokens | str, warn: Warn) -> Tokens:
         """Return the tokens that the target is to answer, or raise `Unusable`."""
         if isinstance(example, Tokens):
-            ids = example.ids[: example.mask.argmax()] if example.mask.any() else example.ids
+            prompt = example
         elif isinstance(example, Conversation):
-            ids = self._prompt_ids(example, example.unanswered().messages, warn)
+            prompt = self._rendered_prompt(example, example.unanswered().messages, warn)
         elif (chat := self._marked_chat(example, warn)) and chat.spans:
-            ids = self._ids(chat.text[: chat.spans[-1][0]])
+            prompt = self._prompt(self._ids(chat.text[: chat.spans[-1][0]]))
         else:
             raise Unusable("plain text, which has no prompt", "to answer it, pass --columns prompt=text")
-        if len(ids) == 0:
+        length = int(prompt.mask.argmax()) if prompt.mask.any() else len(prompt.ids)
+        if length == 0:
             raise Unusable("the prompt is empty", "give it unsupervised tokens to answer")
-        if len(ids) >= self.max_length:
+        if length >= self.max_length:
             raise Unusable(f"the prompt fills the target's {self.max_length:,} positions", "shorten it")
-        return self._check(ids, np.zeros(len(ids), bool), warn)
+        return self._checked(prompt, length, warn)
 
-    def _prompt_ids(self, conversation: Conversation, history: list[Message], warn: Warn) -> np.ndarray:
+    def _rendered_prompt(self, conversation: Conversation, history: list[Message], warn: Warn) -> Tokens:
         """Render the prompt that asks for an answer to `history`, which is the start of the conversation."""
         if self._skips_template(conversation):
-            return self._ids(self._special.with_bos(history[0].content))
+            return self._prompt(self._ids(self._special.with_bos(history[0].content)))
         template, messages = self._adapt(conversation, history, warn)
-        return self._ids(template.render(messages, conversation.tools, prompt=True))
+        return self._prompt(self._ids(template.render(messages, conversation.tools, prompt=True)), messages)
+
+    def _prompt(self, ids: np.ndarray, messages: Sequence[Message] = ()) -> Tokens:
+        return self._with_images(Tokens(ids, np.zeros(len(ids), bool)), images_of(messages))
 
     def _adapt(self, conversation: Conversation, messages: list[Message], warn: Warn) -> tuple[Template, list[Message]]:
         """Return the conversation's template, and these of its messages in a form that the template can express."""
@@ -320,6 +363,7 @@ class Encoder:
             raise Unusable("a template option with a reserved name", "remove it", min(reserved))
 
         template = Template(pretrained.template_for(tools), variables, self._special.stops)
+        template.expand_images = lambda rendered, urls: pretrained.processor.expanded(rendered, urls)
         try:
             if not template.probe(probes.USER, prompt=True):
                 template.render([probes.USER], prompt=True)  # for the reason

@@ -107,8 +107,9 @@ def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
     characters = 0
     for record in records:
         chunk.append(record)
-        if isinstance(record.content, str):
-            characters += len(record.content)
+        text = record.content if isinstance(record.content, str) else ""
+        has_images = '"image' in text or (isinstance(record.content, dict) and {"image", "images"} & {*record.content})
+        characters += len(text) + (1 << 16 if has_images else 0)  # the result holds its images
         if len(chunk) == 128 or characters > 1 << 20:
             yield chunk
             chunk = []

@@ -44,6 +44,7 @@ _DIMENSIONS = {
     "final_hidden": ["token", "channel"],
     "documents|conversations": ["document"],
     "answers": ["answer"],
+    "images": ["image"],
     "embedding|head|head_bias|token_counts": ["vocabulary", "channel"],
     "mean|std|scale|joint_basis|layer_place": ["layer", "channel"],
 }
@@ -119,12 +120,16 @@ def table_files(name: str, table: np.ndarray) -> Iterator[File]:
         yield with_dimension_names(f"{name}/{key}", files.pop(key).to_bytes())
 
 
-def index_files(split: str, documents: np.ndarray, answers: np.ndarray, conversations: Conversations) -> Iterator[File]:
-    """Yield the tables that list a split's documents, answers and conversations."""
+def index_files(
+    split: str, documents: np.ndarray, answers: np.ndarray, images: np.ndarray, conversations: Conversations
+) -> Iterator[File]:
+    """Yield the tables that list a split's documents, answers, images and conversations."""
     yield from table_files(f"{split}/documents", documents)
     yield from table_files(f"{split}/answers", answers)
     yield from table_files(f"{split}/conversations", conversations.ids.astype("<i8"))
     yield from table_files(f"{split}/keys", conversations.keys)
+    if len(images):
+        yield from table_files(f"{split}/images", images)
     if len(conversations.common):
         yield from table_files(f"{split}/common_keys", conversations.common)
 

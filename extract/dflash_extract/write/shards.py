@@ -5,11 +5,15 @@ Three threads overlap, so that the device never waits:
 1. The calling thread queues each batch's forward pass, codec and teacher on the device.
 2. A `Collector` copies the previous batch's results into the shard's arrays on the host.
 3. A writing thread compresses and commits the previous shard.
+
+If there are images, further threads decode and process those of the next batches.
 """
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +23,8 @@ from torch import Tensor
 from dflash_extract.engines.batching import MIN_BATCH_TOKENS, Batch, OwnTokens, make_batches, make_trees
 from dflash_extract.engines.runner import Runner, compiled, default_batch_tokens, require_finite
 from dflash_extract.engines.teacher import top_k_teacher
+from dflash_extract.images.keys import stored_tokens
+from dflash_extract.images.pending import read_pending
 from dflash_extract.write.arrays import shard_file
 from dflash_extract.write.writer import in_background, write_shard
 from dflash_shared.devices import is_out_of_memory
@@ -30,6 +36,7 @@ from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 _PADDED_LENGTHS = 64  # a packed sequence is padded to one of this many lengths, and most to the longest
+_LOADED_AHEAD = 2  # batches whose images are decoded and processed while another runs
 _IS_FINITE = "is_finite"  # it is collected like an array, so that checking it does not wait for the device
 
 # One batch's share of each of a shard's arrays: offsets `[tokens]`, and the values `[tokens, ...]` that go there.
@@ -44,7 +51,7 @@ class PlannedShard:
         index = part.index(split)
         members = part.shard_members(split, shard)
         arrays = part.read_range(split, layout.PLANNED, first, part.shard_length(split, shard))
-        self.tokens = arrays["tokens"]
+        self.tokens = arrays["tokens"].clone()  # keyed below
         self.starts = index["start"][members] - first  # each document's first offset of its own, in rising order
         self._names = [part.manifest.name_of(entry) for entry in index[members]]
 
@@ -56,6 +63,9 @@ class PlannedShard:
             if shared:  # shared tokens are stored with their parent's mask
                 loss_mask = lookup.mask_of(part.answers_of(split, member), len(offsets))
             self.has_teacher[offsets[:-1][loss_mask[1:].numpy()]] = True
+            if part.manifest.has_images:
+                ids = arrays["tokens"][offsets].numpy()
+                self.tokens[offsets] = torch.from_numpy(stored_tokens(part, split, member, ids))
             owned.append(OwnTokens.from_offsets(offsets, shared))
         self.trees = make_trees(owned)  # prefix trees, in which a shared prefix is computed once
 
@@ -110,6 +120,23 @@ def _on_host(values: Tensor) -> Tensor:
     return copy
 
 
+_Begun = tuple[PlannedShard, Iterator[Batch], int]  # a shard, its batches, and the multiple that they are padded to
+
+
+def _ahead(items: Iterator[Any], count: int) -> Iterator[Any]:
+    """Yield the items, but take each `count` places before it is needed. The first few are taken at once."""
+    taken = deque(islice(items, count))
+
+    def yielding() -> Iterator[Any]:
+        for item in items:
+            taken.append(item)
+            yield taken.popleft()
+        while taken:
+            yield taken.popleft()
+
+    return yielding()
+
+
 class ShardMaker:
     """Makes shards with one copy of the target, and calls `advance` with the number of tokens after each batch."""
 
@@ -122,27 +149,41 @@ class ShardMaker:
         if target.is_compiled:
             self._teacher = compiled(self._teacher, dynamic_dim=0)
         self._encoders: dict[str, Callable[[Tensor], list[Tensor]]] = {}  # the compiled ones, by split
+        self._loaders = ThreadPoolExecutor(_LOADED_AHEAD)
 
     def fill(self, shards: Iterable[layout.Shard]) -> None:
         """Compute and commit these shards. Each is compressed and written while the next is computed."""
+        begun = ((shard, self._begin(*shard)) for shard in shards)
         with in_background(1) as submit:
-            for shard in shards:
-                submit(self._write, shard, *self.compute(*shard))
+            # The next shard is taken early, so that its first images are ready when this one ends.
+            for (split, shard), work in _ahead(begun, 1 if self._part.manifest.has_images else 0):
+                submit(self._write, (split, shard), *self.compute(split, shard, work))
 
-    def compute(self, split: str, shard: int) -> tuple[PlannedShard, Collector]:
-        """Queue all of a shard's batches on the device. The collector waits for their results."""
+    def _begin(self, split: str, shard: int) -> _Begun:
         planned = PlannedShard(self._part, split, shard)
+        batches = make_batches(planned.trees, self._target, self._batch_tokens, planned.tokens)
+        multiple = max(1, self._batch_tokens // _PADDED_LENGTHS)
+        if not self._part.manifest.has_images:
+            return planned, batches, multiple
+        read = partial(read_pending, self._part.location)
+        loads = (
+            self._loaders.submit(each.with_images, self._target, planned.tokens, read, multiple) for each in batches
+        )
+        return planned, (load.result() for load in _ahead(loads, _LOADED_AHEAD)), multiple
+
+    def compute(self, split: str, shard: int, begun: _Begun | None = None) -> tuple[PlannedShard, Collector]:
+        """Queue all of a shard's batches on the device. The collector waits for their results."""
+        planned, batches, multiple = begun or self._begin(split, shard)
         collector = Collector(len(planned.tokens))
-        batches = make_batches(planned.trees, self._target, self._batch_tokens)
         while batch := next(batches, None):
             try:
-                collector.add(self._batch_arrays(planned, batch, split))
+                collector.add(self._batch_arrays(planned, batch, split, multiple))
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 # The shard restarts with smaller batches, since a batch may need the cache of the one before.
                 self._halve_batch_tokens(planned, batch)
-                batches = make_batches(planned.trees, self._target, self._batch_tokens)
+                _, batches, multiple = self._begin(split, shard)
             else:
                 self._advance(len(batch.stored_offsets))
         return planned, collector
@@ -151,7 +192,7 @@ class ShardMaker:
         """Limit all later batches to half of the one that ran out of memory."""
         lengths = [len(offsets) for offsets in failed.offsets]
         failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
-        can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS
+        can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS and not failed.images
         has_several_documents = len(lengths) > 1 and failed.cache is None
         if not can_be_cut and not has_several_documents:
             raise DFlashError(
@@ -162,10 +203,10 @@ class ShardMaker:
         note(f"out of memory; retrying with --batch-tokens {self._batch_tokens}")
 
     @torch.inference_mode()
-    def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str) -> BatchArrays:
+    def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str, multiple: int) -> BatchArrays:
         """Run one batch, and return its share of each of the shard's arrays. They are still on the device."""
         manifest = self._part.manifest
-        states = batch.run(self._target, planned.tokens, multiple=max(1, self._batch_tokens // _PADDED_LENGTHS))
+        states = batch.run(self._target, planned.tokens, multiple)
         offsets = batch.stored_offsets
         arrays = {_IS_FINITE: (offsets, states.is_finite())}
         encoded = self._encode(states.hidden, split)

@@ -32,7 +32,7 @@ def check_array(name: str, node: dict[str, Any], manifest: layout.Manifest, stam
     rules: dict[str, list[Any]] = {  # for a table's name and type, the sizes that each dimension may have
         "documents int64": [documents, [7, 10]],
         "conversations int64": [documents],
-        "answers int64": [many, [4]],
+        "(answers|images) int64": [many, [4]],
         "(keys|copies) int64": [many, [2]],
         "(common_keys|band_bytes|layer_place) int64": [many],
         "token_counts int64": [vocabulary],
@@ -55,10 +55,10 @@ def check_table(manifest: layout.Manifest, split: str, name: str, table: np.ndar
     """Its numbers, which are not negative, must stay within what they point into. index_of: `Part.index`."""
     require(name not in ("documents", "copies") or table["source"] < len(manifest.sources))
     require(name != "keys" or table["document"] < manifest.splits[split].documents)
-    if name == "answers":
+    if name in ("answers", "images"):
         lengths, owners = index_of(split)["length"], table["document"]
         require(table["begin"] < table["end"], table["end"] <= lengths[owners])
-        require(np.diff(owners) >= 0, np.bincount(owners, minlength=len(lengths)) > 0)
+        require(np.diff(owners) >= 0, name == "images" or np.bincount(owners, minlength=len(lengths)) > 0)
     if name == "documents":
         rows, own = manifest.shard_rows, lookup.own_lengths(table)
         shard, offset = divmod(table["start"], rows)

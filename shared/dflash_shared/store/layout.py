@@ -8,6 +8,7 @@ A store is a Zarr v3 group:
     target/              the target's embedding and LM head
     commits/             the records that say which files count as written (see `records`)
     appended/N/          data that was added later, with its own manifest, splits and records
+    pending_images/      only until the shards are written: the images that the target is to see
     removal/             only while `remove` runs: the files that are to replace those of the same name
 
 The root and each `appended/N` are the store's *parts*. A split is cut into *shards* of `shard_rows` tokens, and each
@@ -74,6 +75,10 @@ ANSWER = np.dtype(
         ("hash", "<i8"),  # of `begin` and all the document's tokens before `end`
     ]
 )
+
+# `{split}/images` has the same columns, for each image's first placeholder token, the position after its last, and the
+# hash of its file. A split without images lacks that table.
+IMAGE = ANSWER
 
 # The columns of `train/copies`: documents that an `--append` found in the store already, under another source.
 # They are an index into all parts' documents, and one into this part's sources.
@@ -149,6 +154,7 @@ class Source(BaseModel):
     commit: str | None = None  # of the Hub dataset that the file belongs to
     name: str | None = None  # see `source_name`
     given_name: str | None = None  # the NAME of its `--data NAME=PATH`
+    image_root: str | None = None  # the `--image-root` that it was read with
 
     @property
     def source_name(self) -> str:
@@ -168,6 +174,8 @@ class SplitInfo(BaseModel):
     shards: int = Field(ge=0, le=MAX_SHARDS)
     codec: str
     stored_tokens: Count = Field(default_factory=lambda split: split["tokens"])  # a shared prefix counts once
+    images: Count = 0  # one that several documents hold counts in each
+    image_tokens: Count = 0
     removed_shards: list[int] = []  # the numbers below `shards` that `remove` has left without files
 
     def shard_numbers(self) -> list[int]:
@@ -181,6 +189,7 @@ class Rendering(BaseModel):
     template_date: str | None
     options: dict[str, Any] | None  # `--chat-template-kwargs`
     max_length: Count
+    processor_kwargs: dict[str, Any] | None = None
 
 
 class Manifest(BaseModel):
@@ -229,7 +238,11 @@ class Manifest(BaseModel):
         """Return each way in which its documents may have been tokenised."""
         own = self.model_dump(include={"chat_template", "template_date"})
         own |= {"options": self.settings.get("chat_template_kwargs"), "max_length": self.settings["max_length"]}
-        return [Rendering(**own), *self.earlier_renderings]
+        return [Rendering(**own, processor_kwargs=self.settings.get("processor_kwargs")), *self.earlier_renderings]
+
+    @property
+    def has_images(self) -> bool:
+        return any(split.images for split in self.splits.values())
 
     def shards(self) -> list[Shard]:
         return [(split, number) for split in SPLITS for number in self.splits[split].shard_numbers()]
@@ -332,7 +345,7 @@ def joined(store: Location, manifests: Sequence[Manifest]) -> Manifest:
     splits = {}
     for split, first in manifests[0].splits.items():
         infos = [manifest.splits[split] for manifest in manifests]
-        names = ("documents", "tokens", "supervised_tokens", "stored_tokens")
+        names = ("documents", "tokens", "supervised_tokens", "stored_tokens", "images", "image_tokens")
         counts = {name: sum(getattr(info, name) for info in infos) for name in names}
         counts["shards"] = sum(len(info.shard_numbers()) for info in infos)
         if counts["shards"] > MAX_SHARDS:

@@ -27,12 +27,16 @@ def count_by_source(sources: Sequence[Source], documents: np.ndarray) -> SourceC
     return totals
 
 
-def split_info(documents: np.ndarray, shards: int, codec: str, removed_shards: Sequence[int] = ()) -> SplitInfo:
+def split_info(
+    documents: np.ndarray, images: np.ndarray, shards: int, codec: str, removed_shards: Sequence[int] = ()
+) -> SplitInfo:
     return SplitInfo(
         documents=len(documents),
         tokens=int(documents["length"].sum()),
         supervised_tokens=int(documents["supervised"].sum()),
         stored_tokens=int(own_lengths(documents).sum()),
+        images=len(images),
+        image_tokens=int((images["end"] - images["begin"]).sum()),
         shards=shards,
         removed_shards=list(removed_shards),
         codec=codec,
@@ -78,7 +82,7 @@ def token_positions(documents: np.ndarray, index: int) -> np.ndarray:
 
 
 def answers_of(answers: np.ndarray, index: int) -> np.ndarray:
-    """Return those of the `ANSWER`s that belong to one document."""
+    """Return those of the `ANSWER`s, or `IMAGE`s, that belong to one document."""
     documents = answers["document"]  # NumPy's own search would copy this column first
     return answers[bisect_left(documents, index) : bisect_right(documents, index)]
 

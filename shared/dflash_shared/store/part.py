@@ -88,6 +88,9 @@ class Part:
     def answers_of(self, split: str, index: int) -> np.ndarray:
         return lookup.answers_of(self.answers(split), index)
 
+    def images(self, split: str) -> np.ndarray:
+        return self._table(split, "images", layout.IMAGE, default=np.empty(0, layout.IMAGE))
+
     def conversations(self, split: str) -> Conversations:
         common = self._table(split, "common_keys", default=NO_KEYS)
         return Conversations(self._table(split, "conversations"), self._table(split, "keys", KEY), common)

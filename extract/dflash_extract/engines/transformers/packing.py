@@ -21,8 +21,10 @@ from dflash_extract.engines.transformers import delta_net
 
 PACKED_FAMILIES = {
     "gemma3_text", "gemma4_text", "granite", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text",
-    "qwen3_5_moe_text",
+    "qwen3_5_moe_text", "qwen3_vl_text", "qwen3_vl_moe_text",
 }  # fmt: skip
+# Those whose image tokens are causal too. Gemma's see all of their image, which packed attention would not let them.
+PACKED_WITH_IMAGES = {"idefics3", "llava", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"}
 _ATTENTION_NAME = "dflash_packed"
 # cuDNN's attention is left out, because it builds a new plan for every length that it meets.
 _ANY_LENGTH_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

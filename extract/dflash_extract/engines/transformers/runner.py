@@ -8,6 +8,7 @@ document is padded on the right.
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -68,18 +69,32 @@ class TransformersRunner(Runner):
             self._require_same_states_when_packed(second)
 
     @torch.inference_mode()
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None) -> States:
+    def forward(
+        self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None, images: Any = None
+    ) -> States:
+        image_inputs = {name: values.to(self.device, non_blocking=True) for name, values in (images or {}).items()}
         if self.is_packed:
             first_positions = [chunk.position for chunk in cache.chunks] if cache else []
+            inputs = packing.pack(documents, multiple, first_positions, self.device)
             with cache.active() if cache else nullcontext():
-                hidden, final = self._run_model(packing.pack(documents, multiple, first_positions, self.device))
+                hidden, final = self._run_model(inputs | image_inputs)
             count = sum(map(len, documents))
             return States(hidden[0, :count], final[0, :count])
         # Padding comes after every real token, so no mask is needed. Without one, attention takes its fastest kernel.
         tokens = pad_sequence(list(documents), batch_first=True).long()
-        hidden, final = self._run_model({"input_ids": tokens.to(self.device, non_blocking=True)})
+        hidden, final = self._run_model({"input_ids": tokens.to(self.device, non_blocking=True)} | image_inputs)
         unpadded = [(number, slice(len(document))) for number, document in enumerate(documents)]
         return States(torch.cat([hidden[each] for each in unpadded]), torch.cat([final[each] for each in unpadded]))
+
+    def prepare_images(self, documents: Sequence[Tensor], multiple: int, images: Sequence[Any]) -> dict[str, Tensor]:
+        """Return the model's arguments for the images, and the plain ids and any positions that go with them."""
+        packed = packing.pack(documents, multiple, [], torch.device("cpu")) if self.is_packed else {}
+        tokens = packed["input_ids"] if packed else pad_sequence(list(documents), batch_first=True).long()
+        inputs = self._pretrained.processor.model_inputs(self._model, tokens, images)
+        if packed and "position_ids" in inputs:  # they ran on through all the documents, and now restart with each
+            starts = packed["host_bounds"][packed["document_numbers"][0]]
+            inputs["position_ids"] = inputs["position_ids"] - inputs["position_ids"][..., starts]
+        return {name: values.pin_memory() if self.device.type == "cuda" else values for name, values in inputs.items()}
 
     def _run_model(self, model_inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the anchor layers' outputs `[batch, length, layers, hidden]` and the LM head's input."""
@@ -110,7 +125,9 @@ class TransformersRunner(Runner):
         """Switch the model to packed sequences and compile it, as far as it allows, and record the outcome."""
         delta = delta_kernel(self._model, self.device)
         # LongRoPE picks one rotation for all of a sequence, so its documents cannot share one.
-        if settings.pack and not self.rope_switch:
+        pretrained = self._pretrained
+        packs_images = not pretrained.has_vision_tower or pretrained.config.model_type in packing.PACKED_WITH_IMAGES
+        if settings.pack and not self.rope_switch and packs_images:
             self.is_packed = packing.enable_packing(self._model, use_fla=delta is not None and not delta.warning)
 
         wants_compiling = on_one_gpu if settings.compile is None else settings.compile

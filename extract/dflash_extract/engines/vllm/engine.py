@@ -73,12 +73,18 @@ class Engine:
             rank.send(arguments, devices[0].type, threads, buffer.open if number == 0 else None)
         self._replies()
 
-    def prefill(self, documents: Sequence[Tensor], *, predict: bool) -> tuple[Tensor, list[Prediction]]:
-        """Return the states `[layers + 1, tokens, hidden]`, which hold until the next call, and any predictions."""
-        prompts = [tokens.tolist() for tokens in documents]
+    def prefill(
+        self, documents: Sequence[Tensor], prompts: list[dict[str, Any]] | None = None, *, predict: bool
+    ) -> tuple[Tensor, list[Prediction]]:
+        """Return the states `[layers + 1, tokens, hidden]`, which hold until the next call, and any predictions.
+
+        prompts: the documents as vLLM takes them, if they have images.
+        """
+        prompts = prompts or [{"prompt_token_ids": tokens.tolist()} for tokens in documents]
+        lengths = list(map(len, documents))
         for rank in self._ranks:
-            rank.send(prompts, predict)
-        return self._buffer.tensor[:, : sum(map(len, prompts))], self._replies()[0]
+            rank.send(prompts, lengths, predict)
+        return self._buffer.tensor[:, : sum(lengths)], self._replies()[0]
 
     def _replies(self) -> list[Any]:
         """Wait for one reply from each rank. If one fails, all are stopped, since the others would wait for it."""

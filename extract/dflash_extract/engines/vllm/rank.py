@@ -74,14 +74,19 @@ def _start_llm(arguments: dict[str, Any], device_type: str) -> Any:
     return vllm.LLM(**arguments)
 
 
-def _prefill(llm: Any, recorder: "Recorder | None", prompts: list[list[int]], predict: bool) -> list[Prediction]:
+def _prefill(
+    llm: Any, recorder: "Recorder | None", prompts: list[dict[str, Any]], lengths: list[int], predict: bool
+) -> list[Prediction]:
     from vllm import SamplingParams
 
     sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False, logprobs=0 if predict else None)
-    requests = llm.enqueue([{"prompt_token_ids": tokens} for tokens in prompts], sampling, use_tqdm=False)
+    requests = llm.enqueue(prompts, sampling, use_tqdm=False)
     if recorder:
-        recorder.expect(requests, list(map(len, prompts)))
-    answers = [reply.outputs[0] for reply in llm.wait_for_completion(use_tqdm=False)]
+        recorder.expect(requests, lengths)
+    replies = llm.wait_for_completion(use_tqdm=False)
+    if [len(reply.prompt_token_ids) for reply in replies] != lengths:
+        raise DFlashError(f"vLLM gives an image other tokens than the target's processor does; {_RELEASE_FIX}")
+    answers = [reply.outputs[0] for reply in replies]
     if recorder:
         recorder.finish()
     if not predict:

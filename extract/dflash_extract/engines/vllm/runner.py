@@ -30,6 +30,7 @@ from dflash_extract.engines.runner import (
 )
 from dflash_extract.engines.vllm.engine import Engine, SharedBuffer
 from dflash_extract.engines.vllm.rank import Prediction, synchronize
+from dflash_extract.images.keys import images_in
 from dflash_extract.settings import ExtractSettings
 from dflash_shared.errors import DFlashError
 from dflash_shared.target_head import Embedding, LMHead
@@ -48,6 +49,7 @@ _REFUSED = {
     "--model sets it": ("model", "model_weights", "hf_config_path"),
     "--revision sets it": ("revision", "code_revision"),
     "--trust-remote-code sets it": ("trust_remote_code",),
+    "--processor-kwargs sets it": ("mm_processor_kwargs",),
     "--dtype sets it": ("dtype",),
     "--max-length sets it": ("max_model_len",),
     "--batch-tokens sets it": ("max_num_batched_tokens",),
@@ -88,6 +90,7 @@ class VllmRunner(Runner):
                 "use --engine transformers"
             )
         super().__init__(pretrained, device_names[0], "vllm", vllm_version())
+        self._pretrained = pretrained
         if pretrained.quant_method:
             self.kernels[pretrained.quant_method] = AS_PUBLISHED
         devices = [self.device, *map(torch.device, device_names[1:])]  # this process stays off the other GPUs
@@ -122,13 +125,25 @@ class VllmRunner(Runner):
         self._check(probe, expected, is_quantised=bool(pretrained.quantisation))
 
     @torch.inference_mode()
-    def forward(self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None) -> States:
+    def forward(
+        self, documents: Sequence[Tensor], multiple: int = 1, cache: PrefixCache | None = None, images: Any = None
+    ) -> States:
         assert cache is None
-        outputs, _ = self._engine.prefill(documents, predict=False)
+        outputs, _ = self._engine.prefill(documents, images, predict=False)
         hidden = torch.stack([outputs[index] for index in self._anchor_indices], dim=1)
         states = States(hidden, outputs[-1].clone())
         synchronize(outputs)  # the copies must be made before vLLM writes the next batch
         return states
+
+    def prepare_images(self, documents: Sequence[Tensor], multiple: int, images: Sequence[Any]) -> list[dict[str, Any]]:
+        """Return each document as a prompt of vLLM's, which runs the processor itself."""
+        waiting = iter(images)
+        prompts: list[dict[str, Any]] = []
+        for tokens in documents:
+            own = [next(waiting) for _ in images_in(tokens.numpy())]
+            ids = self._pretrained.processor.collapsed(tokens.numpy(), own)
+            prompts.append({"prompt_token_ids": ids} | ({"multi_modal_data": {"image": own}} if own else {}))
+        return prompts
 
     @torch.inference_mode()
     def _check(self, probe: Tensor, expected: Tensor, *, is_quantised: bool) -> None:
@@ -181,6 +196,11 @@ def llm_arguments(
 ) -> dict[str, Any]:
     """Return the arguments of `vllm.LLM` under which it computes these layers' states for every token."""
     layer_ids = [layer + 1 for layer in layers]  # vLLM counts from the embedding
+    with_images = {
+        "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        "mm_processor_kwargs": pretrained.settings.processor_kwargs,
+        "mm_processor_cache_gb": 0,
+    }
     return {
         "model": pretrained.checkpoint.name,
         **pretrained.source_options,
@@ -197,8 +217,7 @@ def llm_arguments(
         "enable_chunked_prefill": True,
         "enable_prefix_caching": False,
         "async_scheduling": False,
-        "skip_tokenizer_init": True,
-        "language_model_only": True,
+        **(with_images if pretrained.has_vision_tower else {"skip_tokenizer_init": True, "language_model_only": True}),
         "generation_config": "vllm",
         # This method drafts nothing. It makes the target return the states that a served drafter would be given.
         "speculative_config": {
