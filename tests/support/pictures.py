@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from support.helpers import FAMILIES, SIZES, WIDTH
 
 COLOURS = ["red", "green", "blue", "orange", "purple", "black", "brown", "pink"]
-_WORDS = "open closed sale exit coffee garden station library market river north south fresh bread today quiet".split()
+WORDS = "open closed sale exit coffee garden station library market river north south fresh bread today quiet".split()
 _SPECIAL = ["<|bos|>", "<|turn|>", "<|end|>", "<|spare|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 _SPECIAL += ["<|video_pad|>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -36,14 +36,14 @@ def picture(seed, size=(512, 384)):
             draw.regular_polygon(circle, rng.choice([3, 4, 6, 60]), fill=rng.choice(COLOURS))
     elif seed % 3 == 1:
         font = ImageFont.load_default(22)
-        draw.text((180, 8), " ".join(rng.sample(_WORDS, 2)).title(), "black", font)
-        for number, word in enumerate(rng.sample(_WORDS, rng.randint(2, 4))):
+        draw.text((180, 8), " ".join(rng.sample(WORDS, 2)).title(), "black", font)
+        for number, word in enumerate(rng.sample(WORDS, rng.randint(2, 4))):
             value, left = rng.randint(10, 99), 40 + 115 * number
             draw.rectangle((left, 340 - 2.7 * value, left + 80, 340), fill=rng.choice(COLOURS))
             draw.text((left + 25, 314 - 2.7 * value), str(value), "black", font)
             draw.text((left, 346), word, "black", font)
     else:
-        lines = [" ".join(rng.sample(_WORDS, 2)) for _ in range(rng.randint(1, 3))]
+        lines = [" ".join(rng.sample(WORDS, 2)) for _ in range(rng.randint(1, 3))]
         draw.multiline_text((30, 60), "\n".join(lines), rng.choice(COLOURS), ImageFont.load_default(56))
     return image.resize(size)
 
@@ -134,7 +134,9 @@ class Reference:
     def inputs(self, messages, prompt=False):
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": prompt}
         listed = [
-            each | {"content": [{"type": "text", "text": each["content"]}]} if isinstance(each["content"], str) else each
+            each | {"content": [{"type": "text", "text": each["content"]}]}
+            if isinstance(each["content"], str)
+            else each
             for each in json.loads(json.dumps(messages))
         ]
         return self.processor.apply_chat_template(listed, processor_kwargs={"images_kwargs": self.kwargs}, **options)

@@ -30,9 +30,7 @@ class Processor:
         self._by_size: dict[tuple[int, int], np.ndarray] = {}
         # A video processor would need torchvision, so a stand-in takes its place.
         with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-            self._own = transformers.AutoProcessor.from_pretrained(
-                model, video_processor={}, **source_options
-            )
+            self._own = transformers.AutoProcessor.from_pretrained(model, video_processor={}, **source_options)
         self._mark: str = self._own.image_token
 
     def expanded(self, rendered: str, urls: Sequence[str]) -> str:
