@@ -17,7 +17,7 @@ from dflash_extract.settings import (
     RemoveSettings,
     VerifySettings,
 )
-from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.cli_builder import AsJson, new_app, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, shown
 from dflash_shared.storage.sealed import to_json
@@ -34,7 +34,6 @@ StoreArgument = Annotated[str, typer.Argument(help="The store: a folder, `s3://`
 
 
 @app.command(epilog="Example: dflash-extract generate --model Qwen/Qwen3-8B --data prompts.jsonl --out answers.jsonl")
-@plain_errors
 @with_settings(GenerateSettings)
 def generate(settings: GenerateSettings) -> None:
     """Generate the target model's answers to prompts, with their token ids. Repeat the command to resume."""
@@ -49,7 +48,6 @@ def generate(settings: GenerateSettings) -> None:
 
 
 @app.command(epilog="Example: dflash-extract preview --model Qwen/Qwen3-8B --data answers.jsonl")
-@plain_errors
 @with_settings(PreviewSettings)
 def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
     """Show tokenised conversations with their loss masks, and a summary of lengths. No weights are loaded."""
@@ -68,7 +66,6 @@ def preview(settings: PreviewSettings, as_json: AsJson = False) -> None:
 
 
 @app.command(epilog="Example: dflash-extract run --model Qwen/Qwen3-8B --data answers.jsonl --store store")
-@plain_errors
 @with_settings(ExtractSettings)
 def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     """Write the target model's hidden states for a dataset to a store. Repeat the command to resume or repair."""
@@ -83,7 +80,6 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
 
 
 @app.command(epilog="Example: dflash-extract info store")
-@plain_errors
 @with_settings(InfoSettings)
 def info(store: StoreArgument, settings: InfoSettings, as_json: AsJson = False) -> None:
     """Show a store's model, layers, codec, token counts and size. It may be unfinished."""
@@ -100,7 +96,6 @@ def info(store: StoreArgument, settings: InfoSettings, as_json: AsJson = False) 
 
 
 @app.command(epilog="Example: dflash-extract verify store")
-@plain_errors
 @with_settings(VerifySettings)
 def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = False) -> None:
     """Check every file of a store against its checksum, and list the damaged ones."""
@@ -126,7 +121,6 @@ def verify(store: StoreArgument, settings: VerifySettings, as_json: AsJson = Fal
 
 
 @app.command(epilog="Example: dflash-extract convert store small --bits 1")
-@plain_errors
 @with_settings(ConvertSettings)
 def convert(
     store: StoreArgument,
@@ -142,7 +136,6 @@ def convert(
 
 
 @app.command(epilog="Example: dflash-extract remove store --source acme")
-@plain_errors
 @with_settings(RemoveSettings)
 def remove(store: StoreArgument, settings: RemoveSettings, as_json: AsJson = False) -> None:
     """Delete conversations from a store for good, by source or by content. Repeat the command to resume."""

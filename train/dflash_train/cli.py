@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dflash_shared.cli_builder import AsJson, new_app, plain_errors, with_settings
+from dflash_shared.cli_builder import AsJson, new_app, with_settings
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
@@ -22,7 +22,6 @@ app = new_app("Train DFlash drafters from a store, without the target.", "dflash
 
 
 @app.command(epilog="Example: dflash-train run --store store --out run")
-@plain_errors
 @with_settings(TrainSettings, config_file=True)
 def run(
     settings: TrainSettings,
@@ -48,7 +47,6 @@ def run(
 
 
 @app.command("eval", epilog="Example: dflash-train eval run --store store --tree-budget 16,64")
-@plain_errors
 @with_settings(EvalSettings)
 def evaluate(
     drafter: Annotated[str, typer.Argument(help="A run, a drafter's folder or a Hub id.")],
@@ -63,7 +61,6 @@ def evaluate(
 
 
 @app.command(epilog="Example: dflash-train export run --out drafter")
-@plain_errors
 @with_settings(ExportSettings)
 def export(
     run: Annotated[str, typer.Argument(help="The run to export: the --out of `dflash-train run`.")],
@@ -77,7 +74,6 @@ def export(
 
 
 @app.command(epilog="Example: dflash-train bench drafter --store store --engine vllm")
-@plain_errors
 @with_settings(BenchSettings)
 def bench(
     settings: BenchSettings,
@@ -96,7 +92,6 @@ def bench(
 
 
 @app.command(epilog="Example: dflash-train sweep sweep.toml --out sweep")
-@plain_errors
 def sweep(
     file: Annotated[str, typer.Argument(help="TOML file with the seeds, a base, and a grid or named variants.")],
     out: Annotated[str, typer.Option(metavar="PATH", help="Folder for the runs and their results.")],
@@ -118,7 +113,6 @@ def sweep(
 
 
 @app.command(epilog="Example: dflash-train report sweep")
-@plain_errors
 @with_settings(CompareSettings)
 def report(
     folders: Annotated[
