@@ -4,7 +4,7 @@
     messages = record.at("body.messages")
     record.without([messages])    # the fields "id" and "body.model"
 
-Each warning gives the flag that would read the field, if there is one.
+Each warning gives the `--columns` that is most likely to read the field.
 """
 
 import shlex
@@ -22,16 +22,14 @@ Level = Literal["record", "message", "part"]  # a part is any object within a me
 Used = list["Field | None"]  # the fields that a converter used; None stands for one that was absent
 
 _KIND_BY_ALIAS = {alias: kind for kind, aliases in COLUMN_ALIASES.items() for alias in aliases}
-_UNMAPPABLE = ("enable_thinking", "chat_template_kwargs", "labels", "attention_mask")
 
 
 class Field:
     """A record, or a value within one."""
 
-    def __init__(self, value: Any, keys: Keys = (), copies: tuple[Keys, ...] = ()) -> None:
+    def __init__(self, value: Any, keys: Keys = ()) -> None:
         self.value = value
         self.keys = keys
-        self.copies = copies  # siblings with the same value under another alias, which are used along with it
         self._members: dict[str, Field] | None = None
         self._by_folded_name: dict[str, Field] = {}
 
@@ -56,16 +54,10 @@ class Field:
         """Return the member under the first of these folded names that is present."""
         if self._members is None:
             self.members()
-        first = None
         for alias in aliases:
-            if alias not in self._by_folded_name:
-                continue
-            member = self._by_folded_name[alias]
-            if first is None:
-                first = member
-            elif member.value == first.value:
-                first = Field(first.value, first.keys, (*first.copies, member.keys))
-        return first
+            if alias in self._by_folded_name:
+                return self._by_folded_name[alias]
+        return None
 
     def matching(self, name: str, *values: Any) -> "Field | None":
         """Return a member if it has one of the values that say nothing new, such as a status of "completed"."""
@@ -85,10 +77,14 @@ class Field:
         return None
 
     def without(self, used: Used) -> Iterator["Field"]:
-        """Yield the members that are not among `used`. Of one that is used in part, yield the rest."""
-        used_keys = {keys for each in used if each for keys in (each.keys, *each.copies)}
+        """Yield the members that are not among `used`. Of one that is used in part, yield the rest.
+
+        A copy counts as used too, since logs often give one text under two names. Equal numbers may mean other things.
+        """
+        used_keys = {each.keys for each in used if each}
+        used_values = [each.value for each in used if each and not isinstance(each.value, int | float)]
         for member in self.members().values():
-            if member.keys in used_keys:
+            if member.keys in used_keys or member.value in used_values:
                 continue
             if any(keys[: len(member.keys)] == member.keys for keys in used_keys):
                 yield from member.without(used)
@@ -139,30 +135,15 @@ def unread_warning(path: str, text: str) -> Unread:
 def warn_of_unread(record: Field, plain_text: Field | None, context: Context) -> None:
     """Warn of each unread field. `plain_text` is the column of a record that was read as plain text."""
     for unused, level in context.unread:
-        name = folded(unused.path)
-        kind = _KIND_BY_ALIAS.get(name)
-        # `--columns` cannot help if the field's name was recognised or mapped already.
-        if level == "part" or name in ("finish_reason", "weight") or name.rpartition(".")[2] in _UNMAPPABLE:
-            can_be_mapped = False
-        elif name in map(folded, context.mapping.values()):
-            can_be_mapped = isinstance(unused.value, dict)  # a path into it may still help
+        kind = _KIND_BY_ALIAS.get(folded(unused.path))
+        flag = _flag("KIND", f"{unused.path}.KEY" if isinstance(unused.value, dict) else unused.path)
+        if plain_text and kind == "completion":
+            flag = _flag("prompt", plain_text.path)
         elif level == "record":
-            can_be_mapped = name not in ("tools", "history", "input", "reasoning", "loss_mask")  # they displace nothing
-        else:
-            can_be_mapped = not isinstance(unused.value, int | float) or unused.value in (0, 1)
-
-        any_kind = _flag("KIND", f"{unused.path}.KEY" if isinstance(unused.value, dict) else unused.path)
-        if level == "record" and plain_text and kind == "completion":
-            advice = f"; {_flag('prompt', plain_text.path)} would read it"
-        elif not can_be_mapped:
+            flag = columns_flag(unused) or flag
+        advice = f"; {flag} would read it if its value fits"
+        if level == "part" or (unused.path in context.mapping.values() and not isinstance(unused.value, dict)):
             advice = ", since it has no place here or its value is not understood"
-        elif level == "record":
-            advice = f"; {columns_flag(unused) or any_kind} would read it"
-        elif isinstance(unused.value, int | float):
-            advice = f"; {_flag('weight', unused.path)} would read it"
-            advice += ", with 0 or false for a message that is not learned"
-        else:
-            advice = f"; {_flag(kind, unused.path) if kind == 'reasoning' else any_kind} would read it"
 
         noun = "column" if level == "record" else "message key"
         warning = unread_warning(unused.path, f'{noun} "{_shown(unused.path)}" not read{advice}')
@@ -171,24 +152,13 @@ def warn_of_unread(record: Field, plain_text: Field | None, context: Context) ->
         context.warn(warning)
 
 
-def columns_flag(column: Field) -> str | None:
-    """Return the `--columns` that would read a column, if its name or a name within it says what kind it is."""
-    kind = _KIND_BY_ALIAS.get(folded(column.path.rpartition(".")[2]))
-    if messages := _messages_within(column, levels=3):
-        return _flag("messages", messages.path)
-    if not kind or (kind != "tools" and isinstance(structured(column.value), dict)):
-        return None
-    return _flag(kind, column.path)
-
-
-def _messages_within(parent: Field, levels: int) -> Field | None:
-    if not levels or not isinstance(structured(parent.value), dict):
-        return None
-    for name, member in parent.members().items():
-        found = member if folded(name) in COLUMN_ALIASES["messages"] else _messages_within(member, levels - 1)
-        if found:
-            return found
-    return None
+def columns_flag(column: Field, levels: int = 3) -> str | None:
+    """Return the `--columns` that would read a column, if its name says what kind it is or messages lie within it."""
+    kind = _KIND_BY_ALIAS.get(folded(column.keys[-1].rpartition(".")[2]))
+    if not isinstance(structured(column.value), dict) or kind == "tools":
+        return _flag(kind, column.path) if kind else None
+    flags = (columns_flag(member, levels - 1) for member in column.members().values()) if levels else ()
+    return next((flag for flag in flags if flag and "messages=" in flag), None)
 
 
 def _flag(kind: str, path: str) -> str:

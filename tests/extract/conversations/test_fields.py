@@ -54,6 +54,7 @@ def texts(row, **flags):
         ({"messages": [user([{"type": "text", "text": "q", "cite": "c"}]), said("a")]}, {"cite"}),
         ({"input": "q", "output": [{"type": "reasoning", "summary": [{"text": "s"}]}, said("a")]}, {"summary"}),
         ({"prompt": "q", "completion": "a", "origin": {"place": "web"}}, {"origin"}),
+        ({"messages": [user("q"), said("a", "r") | {"reasoning": "r", "weight": 1, "rank": 1}]}, {"rank"}),
         (chat("q", "a") | {"sampling": {"note": "n"}}, {"sampling"}),
         (chat("q", "a") | {"history": "[]", "meta": "{}", "note": " ", "input": "q"}, set()),
     ],
@@ -79,10 +80,9 @@ def test_the_flag_that_a_warning_gives_reads_the_column(row, flags, gained):
     assert gained in texts(row, columns=[*flags, flag])
 
 
-def test_no_flag_is_offered_where_none_would_help():
-    row = {"messages": [user("q"), said("a") | {"loss_weight": 0.5}], "input": "x", "finish_reason": "melted"}
-    warnings = read(row)[1]
-    assert len(warnings) == 3 and not any("--columns" in warning for warning in warnings)
+def test_no_flag_is_offered_for_a_key_within_a_part():
+    (warning,) = read({"messages": [user([{"type": "text", "text": "q", "cite": "c"}]), said("a")]})[1]
+    assert "--columns" not in warning
 
 
 def test_a_flag_that_was_given_and_did_not_help_is_not_offered_again():
