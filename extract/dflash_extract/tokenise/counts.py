@@ -4,6 +4,7 @@ It also names the columns that were not read and the files that gave nothing, an
 """
 
 import json
+import re
 import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -43,8 +44,8 @@ class RecordCounts:
         self.needs_source_column = True  # false if `--append` took that flag from the store, and the files are named
         self.listing: IO[str] | None = None  # the `--unusable-list` file
         self._max_unusable = settings.max_unusable
-        # Ordered, and quick to search. A file that a sample misses is not empty, so then none is expected.
-        self._files = {} if settings.sample else dict.fromkeys(file.name for file in files)
+        # A file that a sample misses is not empty, so then none is expected.
+        self._files = [] if settings.sample else [file.name for file in files]
         self._limit = limit
         self._faults: dict[str, _Cause] = {}
         self._warnings: dict[str, _Cause] = {}
@@ -132,8 +133,7 @@ class RecordCounts:
                 note(f"{cause.count:,} of {self.records:,} records{outcome}: {cause.description}\n  {places}")
         self.report_unread()
         for name in self._empty_sources():
-            why = "none of its records is used" if name in self._used else "it has no records"
-            note(f"warning: nothing comes from {name}, since {why}")
+            note(f"warning: nothing comes from {name}, since it has no record that is used")
 
     def report_unread(self) -> None:
         """Print a line for each unread column, and then the one flag that silences them all. This is done only once."""
@@ -143,27 +143,18 @@ class RecordCounts:
         for text, cause in self._unread.items():
             note(f"{cause.count:,} of {self.records:,} records, first {cause.first_records[0].place}: {text}")
         if any("KIND=" in text for text in self._unread):
-            note("  KIND is what it holds, such as system, prompt, completion or reasoning, or a message's content")
+            note("  KIND is what it holds, such as system, prompt, completion, reasoning or a message's weight")
         patterns = dict.fromkeys(text.pattern for text in self._unread if isinstance(text, Unread))
         if patterns:
             note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
 
     def _empty_sources(self) -> list[str]:
         """Return the files, and the members of archives, that were read to their end and gave nothing."""
-        with_records = list(self._used)
-        begun = {self._file_of(name) for name in with_records}
-        files = list(self._files)
-        if with_records and (self.records == self._limit or self.is_hopeless):  # reading stopped within the last one
-            last = self._file_of(with_records.pop())
-            files = files[: files.index(last)] if last in files else []
-        return [name for name in files if name not in begun] + [name for name in with_records if not self._used[name]]
-
-    def _file_of(self, name: str) -> str:
-        """Return the archive of a member, which is named ARCHIVE/MEMBER, or else the name itself."""
-        file = name
-        while file and file not in self._files:
-            file = file.rpartition("/")[0]
-        return file or name
+        if self.records == self._limit or self.is_hopeless:  # reading stopped within the last one
+            return [name for name in list(self._used)[:-1] if not self._used[name]]
+        # A member is named ARCHIVE/MEMBER, so an archive that has records is named up to one of the slashes.
+        begun = {name[: end.start()] for name in self._used for end in re.finditer("/|$", name)}
+        return [name for name in self._files if name not in begun] + [name for name, n in self._used.items() if not n]
 
     def _list(self, record: Record, **outcome: Any) -> None:
         if self.listing:
