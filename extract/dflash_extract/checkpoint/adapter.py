@@ -20,6 +20,7 @@ from torch import nn
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, CONFIG_NAME
 
 from dflash_extract.checkpoint.files import Checkpoint, short_hash
+from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError, reason
 
 _MERGEABLE_TYPES = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS")
@@ -143,23 +144,17 @@ class Adapter:
             for table in (model.get_input_embeddings(), model.get_output_embeddings()):
                 table.weight[old_size:] = torch.nan  # so that a row shows if the adapter does not fill it
 
-        fix = "give it the base that it was trained on, and all its weights"
+        fix = "give it the base that it was trained on, and its config and weights as peft saved them"
         try:
             config = peft.PeftConfig.from_peft_type(**self.config_values | {"inference_mode": True})
             tuned = peft.PeftModel(model, config)
             folder = str(self._weights_file.parent)
             report = tuned.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="ignore")
-        except KeyError as error:  # of `modules_to_save`
-            raise self.error(f"lacks the weight {error.args[0]}", fix) from None
-        except RuntimeError as error:
-            if misfit := re.search(r"size mismatch for (\S+):", str(error)):
-                raise self.error(f"has a {misfit[1]} whose shape does not fit its base", fix) from None
-            raise
-        except TypeError as error:
-            problem = f"has a value of the wrong type in its {ADAPTER_CONFIG_NAME} ({reason(error)})"
-            raise self.error(problem, "restore the file that peft saved") from None
-        except ValueError as error:
-            raise self.error(f"does not fit its base ({reason(error)})", fix) from None
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            misfit = re.search(r"size mismatch for \S+(?=:)", str(error))
+            raise self.error(f"does not fit its base ({misfit[0] if misfit else reason(error)})", fix) from None
         # Of a resized table in `modules_to_save`, peft saves a second copy that it never reads.
         copies = {name.replace(".weight", ".modules_to_save.weight") for name in self._shapes}
         if unused := set(report.unexpected_keys) - copies:

@@ -283,8 +283,8 @@ def test_experts_are_adapted(folder, tmp_path):
         ({"target_modules": ["v_proj"]}, r"has .*up_proj\.lora_A.*no place"),
         ({"target_modules": ["v_proj", "up_proj", "k_proj"]}, r"lacks the weight .*k_proj\.lora_A"),
         ({"target_modules": ["query"]}, "does not fit its base"),
-        ({"modules_to_save": ["lm_head"]}, "lacks the weight .*lm_head"),
-        ({"r": 8}, "lora_A.* whose shape does not fit"),
+        ({"modules_to_save": ["lm_head"]}, "does not fit its base .*lm_head"),
+        ({"r": 8}, "does not fit its base .size mismatch for .*lora_A"),
     ],
 )
 def test_an_adapter_that_would_not_be_the_trained_one_is_refused(changes, error, tuned, folder):
@@ -295,7 +295,7 @@ def test_an_adapter_that_would_not_be_the_trained_one_is_refused(changes, error,
 
 def test_a_config_that_was_edited_badly_is_named(tuned, folder):
     change_config(folder, r="4")
-    with pytest.raises(DFlashError, match=r"wrong type in its adapter_config\.json"):
+    with pytest.raises(DFlashError, match="its config and weights as peft saved them"):
         load_model(described(folder), [CPU])
     (folder / "adapter_config.json").write_text('{\n"r": 4,\n}')
     with pytest.raises(DFlashError, match=r"adapter_config\.json is not JSON at line 3"):
