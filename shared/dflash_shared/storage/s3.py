@@ -34,8 +34,7 @@ _FIRST_CONTACT_SECONDS = 1.0  # an endpoint that has never answered is more like
 ANSWERED = "DFLASH_S3_ANSWERED"
 
 PART_BYTES = 32 << 20  # a larger file is transferred in parts, several at once
-# S3 takes 5 GiB in one put, and R2 a little less. Up to here one put is used, since more servers honour its conditions.
-MAX_PUT_BYTES = 4 << 30
+MAX_PUT_BYTES = 4 << 30  # S3 takes 5 GiB in one put, and R2 a little less
 
 _CONFIG = Config(
     retries={"total_max_attempts": 1},
@@ -56,7 +55,6 @@ _NETWORK_ERRORS = (
 # A request gets these if it was delayed, as by a suspended process, or if it raced another for the same object.
 # S3's own 404 says what is missing, so a bare one was truncated, or comes from a gateway whose server is down.
 _TEMPORARY_CODES = ("RequestTimeout", "RequestTimeTooSkewed", "IncompleteBody", "ConditionalRequestConflict", "404")
-_CONDITION_FAILED = (412, "NoSuchKey")
 
 _connecting = threading.Lock()
 _access: dict[object, tuple[bool, bool]] = {}  # by settings and bucket: whether it is read unsigned, and can be listed
@@ -97,10 +95,11 @@ class Bucket:
         return (answer["Body"], answer["ETag"]) if answer else (None, None)
 
     def write(self, name: str, content: bytes, **conditions: Any) -> bool:
-        """Write an object, and return True unless one of boto3's `conditions` failed."""
-        if len(content) > MAX_PUT_BYTES:
-            return self._write_in_parts(name, len(content), lambda at, size: content[at : at + size], **conditions)
-        ignore = _CONDITION_FAILED if conditions else ()
+        """Write an object, and return True unless one of boto3's `conditions` failed. Only small ones have those."""
+        if len(content) > MAX_PUT_BYTES and not conditions:
+            self._write_in_parts(name, len(content), lambda at, size: content[at : at + size])
+            return True
+        ignore = (412, "NoSuchKey") if conditions else ()
         return bool(self._request("write", self.api.put_object, content, Key=name, ignore=ignore, **conditions))
 
     def delete(self, name: str) -> None:
@@ -189,7 +188,7 @@ class Bucket:
             answer = error.response
         return answer["Url"].removesuffix(quote(name)), answer["Region"]
 
-    def _write_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes], **conditions: Any) -> bool:
+    def _write_in_parts(self, name: str, size: int, read_part: Callable[[int, int], bytes]) -> None:
         request = partial(self._request, "write", Key=name)
         part_bytes = max(PART_BYTES, math.ceil(size / 10_000))  # S3 takes no more parts
         marker = {"upload": uuid.uuid4().hex}
@@ -202,16 +201,11 @@ class Bucket:
 
         parts = list(in_threads(send_part, range(1, math.ceil(size / part_bytes) + 1)))
         complete = partial(self.api.complete_multipart_upload, UploadId=upload_id, MultipartUpload={"Parts": parts})
-        if request(complete, ignore=[*_CONDITION_FAILED, "NoSuchUpload"], **conditions):
-            return True
-        # A retry also fails if an earlier attempt succeeded and only its answer was lost.
-        metadata = self._request("read", self.api.head_object, Key=name, ignore=[404])
-        if metadata and metadata["Metadata"] == marker:
-            return True
-        if not conditions:
-            raise AccessError(f"cannot write s3://{self.name}/{name} (its upload was aborted); repeat the command")
-        request(self.api.abort_multipart_upload, UploadId=upload_id)
-        return False
+        if not request(complete, ignore=["NoSuchKey", "NoSuchUpload"]):
+            # A retry also fails if an earlier attempt succeeded and only its answer was lost.
+            metadata = self._request("read", self.api.head_object, Key=name, ignore=[404])
+            if not metadata or metadata["Metadata"] != marker:
+                raise AccessError(f"cannot write s3://{self.name}/{name} (its upload was aborted); repeat the command")
 
     def _request(
         self,
@@ -306,12 +300,7 @@ def _cause(error: Exception) -> str:
 
 
 def _access_error(verb: str, url: str, error: Exception) -> AccessError:
-    status, code = _status_and_code(error)
-    fix = "check the bucket and the AWS_ settings"
-    if code in ("ExpiredToken", "TokenRefreshRequired"):
-        fix = "renew the credentials in the AWS_ settings"
-    elif isinstance(error, exceptions.SSLError):
+    fix = "check the bucket, and the server and credentials in the AWS_ settings"
+    if isinstance(error, exceptions.SSLError):
         fix = "check the AWS_ settings, and name a private authority's certificate in AWS_CA_BUNDLE"
-    elif status >= 500:
-        fix = "check the server that the AWS_ settings name"
     return AccessError(f"cannot {verb} {url} ({_cause(error)}); {fix}, then repeat the command")
