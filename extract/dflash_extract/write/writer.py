@@ -18,10 +18,11 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
+from rich import filesize
 
 from dflash_extract.write.arrays import CRC_BYTES, File, crc32c, data_bytes
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.lease import another_writer
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
@@ -150,7 +151,7 @@ def _commit(part: Location, name: str, part_id: str, body: Record, version: obje
 def _swap(part: Location, key: str, content: bytes, version: object = None) -> None:
     """Write a file only if it is absent, or at `version`. That catches a second writer even if the lock has failed."""
     if not part.compare_and_swap(key, content, version):
-        raise DFlashError(f"another process is writing {part}; when it has ended, repeat the command")
+        raise another_writer(part)
 
 
 @contextmanager
@@ -206,9 +207,7 @@ def require_room_for_shards(store: Location, part: Part, shards: Sequence[Shard]
 
 def readable(size: float) -> str:
     """Write a number of bytes in its largest decimal unit, as in `2.0 GB`."""
-    power = min(4, int(np.log10(max(size, 1))) // 3)
-    unit = ("B", "kB", "MB", "GB", "TB")[power]
-    return f"{size / 1000**power:,.1f} {unit}" if power else f"{size:,.0f} B"
+    return filesize.decimal(round(size))
 
 
 # Finding damage
