@@ -11,10 +11,12 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from dflash_shared import open_store
 from support.helpers import FAMILIES, SIZES, WIDTH
 
 COLOURS = ["red", "green", "blue", "orange", "purple", "black", "brown", "pink"]
-WORDS = "open closed sale exit coffee garden station library market river north south fresh bread today quiet".split()
+WORDS = ["open", "closed", "sale", "exit", "coffee", "garden", "station", "library", "market", "river", "north"]
+WORDS += ["south", "fresh", "bread", "today", "quiet"]
 _SPECIAL = ["<|bos|>", "<|turn|>", "<|end|>", "<|spare|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 _SPECIAL += ["<|video_pad|>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -151,3 +153,18 @@ class Reference:
         for hook in hooks:
             hook.remove()
         return torch.stack(found, 1), logits
+
+
+def assert_own_states(store, reference, rows, tolerance=0.004):
+    """Each document has the tokens and the states of its row. The tolerance is bfloat16's, in every token and layer."""
+    store = open_store(store)
+    assert len(store.index("train")) == len(rows)
+    for document, each in zip(store.documents(), rows, strict=True):
+        inputs = reference.inputs(each["messages"])
+        states, logits = reference.states(inputs, store.layers)
+        length = len(document.tokens)
+        assert document.tokens.tolist() == inputs["input_ids"][0, :length].tolist()
+        assert ((document.hidden - states[:length]).norm(dim=-1) / states[:length].norm(dim=-1)).max() < tolerance
+        taught = document.loss_mask[1:]
+        assert document.teacher_ids[:-1][taught, 0].tolist() == logits[: length - 1][taught].argmax(1).tolist()
+        assert not document.loss_mask[document.tokens == reference.model.config.image_token_id].any()

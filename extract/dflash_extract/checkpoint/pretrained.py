@@ -22,6 +22,7 @@ from dflash_extract.checkpoint import families
 from dflash_extract.checkpoint.adapter import find_adapter
 from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request
 from dflash_extract.images.processor import Processor
+from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import ModelSettings
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.engines import RELEASES, Family, architectures_of
@@ -174,8 +175,9 @@ class PretrainedTarget:
 
     @cached_property
     def processor(self) -> Processor:
-        assert self.image_token_id is not None
-        with self._explaining_failure("has no image processor that can be loaded", "install 'dflash-offline[images]'"):
+        if self.image_token_id is None:
+            raise Unusable("images, which the target does not take", "give a vision-language --model")
+        with self._explaining_failure("has no image processor that can be loaded", "add its files"):
             kwargs = self.settings.processor_kwargs or {}
             return Processor(self.checkpoint.name, self.source_options, self.image_token_id, kwargs)
 

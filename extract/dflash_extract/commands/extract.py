@@ -141,7 +141,7 @@ def _run_other_rank(
     manifest = part.manifest
 
     # Under torchrun, these are still the flags as they were typed, which rank 0 has completed.
-    sizes = {name: manifest.settings[name] for name in ("max_length", "shard_tokens")}
+    sizes = {name: manifest.settings.get(name) for name in ("max_length", "shard_tokens", "processor_kwargs")}
     settings = settings.model_copy(update={"revision": job.revision, **sizes})
     pretrained = PretrainedTarget(settings, manifest.settings["dtype"], manifest.settings["engine"])
     pretrained.require_target_of(manifest, part.location)  # another node may have other files under the same name

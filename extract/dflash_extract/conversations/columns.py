@@ -10,7 +10,6 @@ A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,6 @@ import numpy as np
 
 from dflash_extract.conversations.fields import Context, Field, Used, columns_flag, value_of, warn_of_unread
 from dflash_extract.conversations.messages import (
-    IMAGE_MARK,
     MEDIA_FIX,
     are_typed_parts,
     as_boolean,
@@ -52,6 +50,7 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
+_IMAGE_MARK = "<image>"
 _MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
 
 
@@ -71,25 +70,24 @@ def parse_record(
     record = Field(values)
     columns = _columns_by_kind(record, context)
     media = [column for name, column in record.members().items() if folded(name) in _MEDIA_COLUMNS]
-    images = [reference_in(each) for each in as_list(structured(value_of(columns.get("images"))) or [])]
+    context.images = _images_in(columns)
 
     example: Conversation | Tokens | str
     # Token ids that come without a mask give way to any text.
     if "input_ids" in columns and ("loss_mask" in columns or record.find("labels") or _TEXT_KINDS.isdisjoint(columns)):
         example, used = _convert_tokens(columns, record)
-        if images and placeholder is not None and placeholder in example.ids:
-            example = replace(example, images=list(map(context.read_image, images)))
+        if context.images and placeholder in example.ids:
+            example = replace(example, images=list(map(context.read_image, context.images)))
             used.append(columns["images"])
     elif filled := [column.path for column in media if structured(column.value)]:
         raise Unusable(f"a column of {folded(filled[0])[:5]}", MEDIA_FIX)
     elif "text" in columns and "messages" not in columns and not {"prompt", "completion"} <= set(columns):
-        if images:
+        if context.images:
             raise Unusable("images beside plain text", "give messages, or a prompt and a completion")
         example, used = _as_text(columns["text"].value, "text"), [columns["text"], *media]
     elif not _TEXT_KINDS.isdisjoint(columns):
         example, used = _convert_conversation(columns, record, context)
-        example = _with_images(example, images, context) if images else example
-        used += [*media, columns.get("images")]
+        used += media
     else:
         names = ", ".join(map(repr, values)) or "none"
         fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
@@ -206,6 +204,8 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
     texts = [message.content for message in messages]
     repeats = [columns.get(kind) for kind in ("system", "prompt", "input", "completion")]
     used += [column for column in repeats if column and column.value in texts]
+    if _images_in(columns):
+        messages = _with_images(messages, columns, used, context)
 
     # The template's options are the flag's, then the record's `enable_thinking`, then its own kwargs. The later wins.
     options = dict(context.settings.chat_template_kwargs or {})
@@ -224,26 +224,30 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
     return Conversation(messages, tools, options, is_pair, tuple(follow_ups)), [*used, kwargs]
 
 
-def _with_images(conversation: Conversation, references: list[Any], context: Context) -> Conversation:
-    """Put a column's images in the place of their marks. Without marks, they open the user's first message."""
-    messages = list(conversation.messages)
-    marks = sum(message.content.count(IMAGE_MARK) for message in messages)
+def _with_images(messages: list[Message], columns: Columns, used: Used, context: Context) -> list[Message]:
+    """Put the column's images at their marks. Without marks or image parts, they open the user's first message."""
+    marks = sum(message.content.count(_IMAGE_MARK) for message in messages)
+    if not marks and images_of(messages) and len(context.images) == len(_images_in(columns)):
+        return messages  # each part has brought its own
+    used.append(columns["images"])
     if not marks and not images_of(messages):
         turn = next((turn for turn, message in enumerate(messages) if message.role == "user"), 0)
-        first, opening = messages[turn], IMAGE_MARK * len(references)
+        first, opening = messages[turn], _IMAGE_MARK * len(context.images)
         messages[turn] = replace(first, content=opening + first.content, parts=first.parts and (opening, *first.parts))
-    elif marks != len(references):
-        detail = f"{marks} for {len(references)}"
-        raise Unusable(f"not one {IMAGE_MARK} for each image", "mark each one's place, or none", detail)
+    elif marks != len(context.images):
+        raise Unusable(f"not one {_IMAGE_MARK} or image part for each image", "mark each one's place, or none")
 
-    def filled(text: str, images: Iterator[str]) -> str:
-        return re.sub(IMAGE_MARK, lambda _: next(images), text)
+    def filled(text: str) -> str:
+        return re.sub(_IMAGE_MARK, lambda _: inline_image(context.read_image(context.images.pop(0))), text)
 
-    images = (inline_image(context.read_image(reference)) for reference in references)
-    for turn, message in enumerate(messages):
-        parts = tuple(filled(part, images) for part in message.parts)
-        messages[turn] = replace(message, content="\n".join(parts) or filled(message.content, images), parts=parts)
-    return replace(conversation, messages=messages, is_pair=False)
+    for turn, message in enumerate(messages if context.images else ()):
+        parts = tuple(map(filled, message.parts))
+        messages[turn] = replace(message, content="\n".join(parts) or filled(message.content), parts=parts)
+    return messages
+
+
+def _images_in(columns: Columns) -> list[Any]:
+    return list(filter(None, map(reference_in, as_list(structured(value_of(columns.get("images")))))))
 
 
 def _opens_with_prompt(columns: Columns) -> bool:

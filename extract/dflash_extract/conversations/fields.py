@@ -110,6 +110,7 @@ class Context:
         self.tool_schemas: dict[str, Any] = {}  # the parameters of the record's tools, by name
         self.unread: list[tuple[Field, Level]] = []
         self.read_image: ReadImage = partial(read_image, settings, None)
+        self.images: list[Any] = []  # those of the record's column that have no place yet
 
     def add_unread(self, parent: Field, used: Used, level: Level) -> None:
         """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""

@@ -29,7 +29,6 @@ from dflash_extract.images.files import reference_in
 from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, structured
 
 MAX_MESSAGES = 10_000
-IMAGE_MARK = "<image>"  # the place of the next image in the record's column of images
 MEDIA_FIX = "only text and images can be used"
 
 _ROLE_ALIASES = {
@@ -270,8 +269,9 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
     elif not (media := _MEDIA_TYPE.fullmatch(part_type)):
         raise _not_text(f"a part of type {part_type!r:.40}")
     elif media[2] == "image" and media[3] != "_embeds":
-        reference = reference_in(part)
-        content.texts.append(inline_image(context.read_image(reference)) if reference else IMAGE_MARK)
+        if not reference_in(part) and not context.images:
+            raise Unusable("an image part without its image", "give it a path or a URL, or add a column of images")
+        content.texts.append(inline_image(context.read_image(reference_in(part) or context.images.pop(0))))
         return
     else:
         raise Unusable(part_type.removeprefix("input_").removesuffix("_url") + " in a message", MEDIA_FIX)

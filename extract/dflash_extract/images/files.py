@@ -10,6 +10,7 @@ import ipaddress
 import os
 import socket
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urljoin
@@ -66,15 +67,22 @@ def data_url(content: bytes) -> str:
 
 
 def bytes_of(url: str) -> bytes:
-    return base64.b64decode(url.partition(",")[2])
+    try:
+        return base64.b64decode(url.partition(",")[2])
+    except ValueError:
+        raise Unusable("an image that is not valid base64", "encode it again") from None
+
+
+def require_pillow() -> None:
+    if not find_spec("PIL"):
+        raise DFlashError("the data has images; install 'dflash-offline[images]' to read them")
 
 
 def decode(content: bytes) -> Any:
     """Return an RGB image of Pillow's, as vLLM makes it: upright by its EXIF, and white where it is transparent."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise DFlashError("the data has images; install 'dflash-offline[images]' to read them") from None
+    require_pillow()
+    from PIL import Image, ImageOps
+
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)  # this reads only the header
         if image.width * image.height > MAX_PIXELS:

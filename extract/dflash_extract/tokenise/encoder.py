@@ -125,8 +125,7 @@ class Encoder:
         return self.documents(record, as_prompt=True)
 
     def _read_image(self, record: Record, reference: Any) -> str:
-        if self.pretrained.image_token_id is None:
-            raise Unusable("images, which the target does not take", "give a vision-language --model")
+        _ = self.pretrained.processor  # a target without one is the first thing to know of
         return read_image(self.settings, record.folder, reference)
 
     def _with_images(self, document: Tokens, urls: Sequence[str]) -> Tokens:

@@ -168,6 +168,11 @@ class Store:
         counts = [part.manifest.splits[split].documents for part in self.parts]
         return renumbered([part.answers(split) for part in self.parts], counts)
 
+    def with_images(self, split: str) -> np.ndarray:
+        """Return the indices of the split's documents that have an image."""
+        counts = [part.manifest.splits[split].documents for part in self.parts]
+        return np.unique(renumbered([part.images(split) for part in self.parts], counts)["document"])
+
     def conversations(self, split: str) -> Conversations:
         """Return the conversations of the documents of a split, or of `"all"`, in the order of `document_ids`."""
         return joined([part.conversations(name) for name in _splits_named(split) for part in self.parts])

@@ -11,7 +11,7 @@ from dflash_shared import open_store
 from support.helpers import ROOT, TEMPLATE, arguments, chat, extract, read_lines, snapshot, write_rows
 from support.templates import said, user
 
-IMAGE = {"messages": [user([{"type": "image"}]), said("A cat.")]}
+IMAGE = {"messages": [user([{"type": "image", "url": "cat.png"}]), said("A cat.")]}
 EXAMPLES = ROOT / "docs/examples"
 
 
@@ -32,7 +32,7 @@ def test_unusable_rows_are_counted_by_cause_and_listed(target, mixed, tmp_path):
     notes = CliRunner().invoke(extract.app, arguments("run", **flags)).stderr
     assert "2 of 30 records left out: images" in notes and f"{mixed} line 1, 29\n" in notes
     listed = [(entry["file"], entry["line"], entry["cause"]) for entry in read_lines(tmp_path / "bad.jsonl")]
-    media = "images, audio or video"
+    media = "images, which the target does not take"
     assert listed == [(str(mixed), 1, media), (str(mixed), 29, media), (str(mixed), 30, "not valid JSON")]
     facts = extract.json("info", tmp_path / "s")
     assert facts["documents"] == 27

@@ -94,7 +94,7 @@ def test_a_batch_fits_vllms_buffer_though_shared_prefixes_make_it_longer_than_a_
         def __init__(self, arguments, devices, buffer):
             self.buffer = buffer.open()
 
-        def prefill(self, documents, predict):
+        def prefill(self, documents, prompts=None, *, predict):
             passes = [model(each[None].long(), output_hidden_states=True) for each in documents]
             for plane, layer in enumerate((1, 3, 5, -1)):
                 states = torch.cat([each.hidden_states[layer][0] for each in passes])

@@ -1,13 +1,15 @@
 """Stores and answers of conversations with images, against each target's own forward pass."""
 
-import functools
+import json
 
 import pytest
 import torch
 
+from dflash_extract.write.shards import ShardMaker
 from dflash_shared.store.reader import open_store
 from support.helpers import extract, read_lines, write_rows
-from support.pictures import Reference, make_vision_target, picture, row
+from support.pictures import Reference, assert_own_states, encoded, picture, row
+from support.scripted_server import generate_through, reply
 
 FAMILIES = ["qwen3_5", "qwen3_vl", "idefics3", "gemma3"]
 A, B, C = picture(0, (48, 32)), picture(1, (48, 32)), picture(2, (24, 56))
@@ -24,26 +26,6 @@ ROWS = [
     row("Only text, of another tree again.", "No."),
 ]
 EXACT = {"codec": "bf16", "layers": "0,1,3", "val_fraction": 0}
-
-
-@pytest.fixture(scope="module")
-def vision_target(tmp_path_factory):
-    return functools.cache(lambda family: make_vision_target(tmp_path_factory.mktemp(family), family))
-
-
-def assert_own_states(store, reference, rows):
-    store = open_store(store)
-    assert len(store.index("train")) == len(rows)
-    for document in store.documents():
-        inputs = reference.inputs(rows[store.index("train")["line"][document.index] - 1]["messages"])
-        states, logits = reference.states(inputs, store.layers)
-        length = len(document.tokens)
-        assert document.tokens.tolist() == inputs["input_ids"][0, :length].tolist()
-        errors = (document.hidden - states[:length]).norm(dim=-1) / states[:length].norm(dim=-1)
-        assert errors.max() < 0.004  # bfloat16's rounding, in every token and layer
-        taught = document.loss_mask[1:]
-        assert document.teacher_ids[:-1][taught, 0].tolist() == logits[: length - 1][taught].argmax(1).tolist()
-        assert not document.loss_mask[document.tokens == reference.model.config.image_token_id].any()
 
 
 @pytest.mark.parametrize("rows", ["packed", "padded"])
@@ -73,3 +55,105 @@ def test_answers_are_those_of_the_targets_own_generate(family, vision_target, tm
     written = out.read_bytes()
     extract("generate", **flags)
     assert out.read_bytes() == written
+
+
+@pytest.mark.slow
+def test_compiled_layers_and_several_workers_give_the_same_states(vision_target, tmp_path):
+    model, data = vision_target("qwen3_vl"), write_rows(tmp_path / "data.jsonl", ROWS)
+    extract("run", model=model, data=data, store=tmp_path / "compiled", compile=True, **EXACT)
+    extract("run", model=model, data=data, store=tmp_path / "two", workers=2, shard_tokens=256, **EXACT)
+    for name in ("compiled", "two"):
+        assert_own_states(tmp_path / name, Reference(model), ROWS)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_and_a_single_document_is_named(vision_target, tmp_path, monkeypatch):
+    model, data = vision_target("qwen3_5"), write_rows(tmp_path / "data.jsonl", ROWS)
+    run_batch = ShardMaker._batch_arrays
+
+    def limited(self, planned, batch, *arguments):
+        if batch.images and sum(map(len, batch.offsets)) > limit:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run_batch(self, planned, batch, *arguments)
+
+    monkeypatch.setattr(ShardMaker, "_batch_arrays", limited)
+    limit = 100
+    assert "line 7 alone runs the device out of memory" in extract.refusal(
+        "run", model=model, data=data, store=tmp_path / "s", **EXACT
+    )
+    limit = 300
+    assert "retrying with --batch-tokens" in extract.notes("run", model=model, data=data, store=tmp_path / "s", **EXACT)
+    assert_own_states(tmp_path / "s", Reference(model), ROWS)
+
+
+def test_processor_settings_are_used_recorded_and_inherited(vision_target, tmp_path):
+    model, store, small = (
+        vision_target("qwen3_vl"),
+        tmp_path / "s",
+        {"size": {"shortest_edge": 64, "longest_edge": 400}},
+    )
+    flags = {"model": model, "data": write_rows(tmp_path / "a.jsonl", ROWS[:2]), "store": store} | EXACT
+    by_default = extract.json("run", dry_run=True, **flags)
+    planned = extract.json("run", dry_run=True, processor_kwargs=json.dumps(small), **flags)
+    assert (by_default["images"], by_default["image_tokens"], planned["image_tokens"]) == (2, 2 * 6 * 4, 2 * 3 * 2)
+    assert "nonsense" in extract.refusal("run", processor_kwargs='{"nonsense": 1}', **flags)
+
+    extract("run", processor_kwargs=json.dumps(small), **flags)
+    assert "--processor-kwargs" in extract.refusal("run", **flags)
+    extract("run", model=model, data=write_rows(tmp_path / "b.jsonl", ROWS[2:]), store=store, append=True)
+    assert [part.manifest.settings["processor_kwargs"] for part in open_store(store).parts] == [small, small]
+    assert_own_states(store, Reference(model, **small), ROWS)
+    assert extract.json("verify", store, model=model)["documents_recomputed"] == len(ROWS)
+
+
+def test_images_can_be_appended_to_text(vision_target, tmp_path):
+    model, store = vision_target("qwen3_5"), tmp_path / "s"
+    extract("run", model=model, data=write_rows(tmp_path / "a.jsonl", ROWS[7:]), store=store, **EXACT)
+    extract("run", model=model, data=write_rows(tmp_path / "b.jsonl", ROWS[:7]), store=store, append=True)
+    assert_own_states(store, Reference(model), ROWS[7:] + ROWS[:7])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
+def test_generated_answers_are_extracted_with_their_images(family, vision_target, tmp_path):
+    model, out = vision_target(family), tmp_path / "elsewhere" / "answers.jsonl"
+    A.save(tmp_path / "a.png")
+    prompts = [{"prompt": "What?", "image": "a.png"}, {"turns": ["<image>What?", "And?"], "images": ["a.png"]}]
+    flags = {"model": model, "data": write_rows(tmp_path / "data.jsonl", prompts), "out": out, "max_new_tokens": 6}
+    extract("generate", **flags)
+    extract("run", model=model, data=out, store=tmp_path / "s", **EXACT)
+
+    reference, store = Reference(model), open_store(tmp_path / "s")
+    pixels = reference.inputs(row([A, "What?"])["messages"], prompt=True)
+    assert len(store.answers("train")) == 3
+    for document in store.documents():
+        inputs = pixels | {"input_ids": document.tokens[None], "attention_mask": None}
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == reference.model.config.image_token_id).long()
+        states, logits = reference.states(inputs, store.layers)
+        torch.testing.assert_close(document.hidden, states, rtol=0.01, atol=0.001)
+        assert torch.equal(document.tokens[1:][document.loss_mask[1:]], logits[:-1][document.loss_mask[1:]].argmax(1))
+
+    B.save(tmp_path / "a.png")
+    assert "answers another prompt" in extract.refusal("generate", **flags)
+    other_size = json.dumps(
+        {"size": {"longest_edge": 16} if family == "idefics3" else {"shortest_edge": 64, "longest_edge": 400}}
+    )
+    assert "--processor-kwargs" in extract.refusal("preview", model=model, data=out, processor_kwargs=other_size)
+
+
+def test_a_server_gets_the_images_as_they_are_and_its_tokens_are_stored(vision_target, tmp_path):
+    model, reference = vision_target("qwen3_vl"), Reference(vision_target("qwen3_vl"))
+    A.save(tmp_path / "a.png")
+    (tmp_path / "broken.png").write_bytes(encoded(A)[:100])
+
+    def respond(request):
+        ids = reference.inputs(request["messages"], prompt=True)["input_ids"][0].tolist()
+        answer = [*reference.processor.tokenizer.encode("Shapes."), 2]
+        return reply({"content": "Shapes."}, {"prompt_token_ids": ids}, token_ids=answer)
+
+    rows = [{"prompt": "What is it?", "image": name} for name in ("a.png", "broken.png")]
+    _, [request] = generate_through(
+        tmp_path, rows, respond, model=model, max_unusable=1, processor_kwargs='{"do_resize": true}'
+    )
+    assert request["messages"] == ROWS[0]["messages"][:1] and request["mm_processor_kwargs"] == {"do_resize": True}
+    extract("run", model=model, data=tmp_path / "o.jsonl", store=tmp_path / "s", **EXACT)
+    assert_own_states(tmp_path / "s", reference, ROWS[:1])

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import numpy as np
 import pytest
 
 from dflash_extract.plan.corpus import Spool
@@ -14,7 +13,7 @@ from support.full_disk import files_limited_to
 def test_a_write_that_fails_names_the_folder(tmp_path, size):
     refusal = pytest.raises(AccessError, match=f"{tmp_path.name} .File too large")
     with files_limited_to(10), refusal, closing(Spool(tmp_path)) as spool:
-        spool.append(np.zeros(size, "<i4"), np.zeros(size, bool))
+        spool.append(bytes(5 * size))
 
 
 def test_a_folder_that_cannot_hold_the_file_is_named(tmp_path):

@@ -27,7 +27,7 @@ from dflash_shared.terminal import note, progress
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.evaluation import speed_up
 from dflash_train.evaluation.evaluate import require_can_draft, warn_if_other_target, warn_if_trained_on
-from dflash_train.evaluation.replay import Replayed, replayable, with_trained_on
+from dflash_train.evaluation.replay import Replayed, replayable, spread, with_trained_on
 from dflash_train.evaluation.scores import contributions, estimate
 from dflash_train.evaluation.speed_up import COSTS_FILE, MTP, NGRAM, NO_DRAFTER, UNTRAINED, Costs, Result, Shape
 from dflash_train.export.card import update_card
@@ -142,12 +142,16 @@ def _workloads(
         start = max(start, 1)  # a prompt cannot be empty
         return Request(tokens[:start].tolist(), min(stop - start, settings.max_new_tokens))
 
+    def text_only(split: str, count: int) -> list[Replayed]:  # a store has no pixels to send
+        with_images = set(store.with_images(split).tolist())
+        return spread([each for each in replayable(store, split) if each.index not in with_images], count)
+
     workloads = {}
     for concurrency in settings.concurrency:
         count = max(settings.prompts, 2 * concurrency)
-        documents = replayable(store, "val", count) or (replayable(store, "train", count) if may_use_train else [])
+        documents = text_only("val", count) or (text_only("train", count) if may_use_train else [])
         if not documents:
-            raise DFlashError(f"the store {store.path} has no held-out answer; give one extracted with --val-fraction")
+            raise DFlashError(f"the store {store.path} has no held-out answer to text; give one with a --val-fraction")
         # Too few documents are sent again, to keep up the concurrency.
         workloads[concurrency] = list(islice(cycle(in_threads(request, documents)), count))
     return workloads, documents

@@ -94,7 +94,7 @@ class TransformersRunner(Runner):
         if packed and "position_ids" in inputs:  # they ran on through all the documents, and now restart with each
             starts = packed["host_bounds"][packed["document_numbers"][0]]
             inputs["position_ids"] = inputs["position_ids"] - inputs["position_ids"][..., starts]
-        return {name: values.pin_memory() if self.device.type == "cuda" else values for name, values in inputs.items()}
+        return inputs
 
     def _run_model(self, model_inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the anchor layers' outputs `[batch, length, layers, hidden]` and the LM head's input."""
