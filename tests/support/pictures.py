@@ -12,11 +12,13 @@ from PIL import Image, ImageDraw, ImageFont
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dflash_shared import open_store
-from support.helpers import FAMILIES, SIZES, WIDTH
+from support.helpers import FAMILIES, SIZES
 
 COLOURS = ["red", "green", "blue", "orange", "purple", "black", "brown", "pink"]
 WORDS = ["open", "closed", "sale", "exit", "coffee", "garden", "station", "library", "market", "river", "north"]
 WORDS += ["south", "fresh", "bread", "today", "quiet"]
+VLLM_SIZES = {"qwen3_vl": {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.03}}  # for its kernels
+VLLM_SIZES["qwen3_5"] = VLLM_SIZES["qwen3_vl"] | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _SPECIAL = ["<|bos|>", "<|turn|>", "<|end|>", "<|spare|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 _SPECIAL += ["<|video_pad|>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 _SPECIAL += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
@@ -77,21 +79,27 @@ def make_vision_target(folder, family, **text_changes):
     text = SIZES | {"vocab_size": 280, "max_position_embeddings": 2048}
     vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4, "initializer_range": 0.1}
     named = {}
+    folder.mkdir(exist_ok=True)
     if family.startswith("qwen"):
         mark = "<|vision_start|><|image_pad|><|vision_end|>"
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
-        vision |= {"depth": 3, "num_heads": 2, "out_hidden_size": WIDTH, "num_position_embeddings": 64}
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True}
+        vision |= {"depth": 3, "num_heads": 2, "num_position_embeddings": 64}
         if family == "qwen3_5":
             text = FAMILIES["qwen3_5_text"] | {"vocab_size": 280, "max_position_embeddings": 2048}
             rope["partial_rotary_factor"] = 0.25
         else:
             vision["deepstack_visual_indexes"] = [0, 1]
-        text |= {"rope_parameters": rope}
+        text |= {"rope_parameters": rope} | text_changes
+        third = int(text["head_dim"] * rope.get("partial_rotary_factor", 1)) // 8
+        rope["mrope_section"] = [2 * third, third, third]
+        vision |= {"hidden_size": text["hidden_size"], "out_hidden_size": text["hidden_size"]}
         config = {f"{name}_token_id": ids[f"<|{name}|>"] for name in ("vision_start", "vision_end")}
         config |= {f"{name}_token_id": ids[f"<|{name}_pad|>"] for name in ("image", "video")}
         pixels = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessorFast"}
         pixels |= {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4096}}
+        pixels |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}  # without these, vLLM does not rescale
         processor = None
+        (folder / "video_preprocessor_config.json").write_text(json.dumps({"patch_size": 4, "size": pixels["size"]}))
     else:
         vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
         config = {"image_token_id": ids["<image>"]}
@@ -155,16 +163,22 @@ class Reference:
         return torch.stack(found, 1), logits
 
 
-def assert_own_states(store, reference, rows, tolerance=0.004):
+def assert_own_states(store, reference, rows, tolerance=0.004, summary=torch.max):
     """Each document has the tokens and the states of its row. The tolerance is bfloat16's, in every token and layer."""
     store = open_store(store)
     assert len(store.index("train")) == len(rows)
+    worst = 0.0
     for document, each in zip(store.documents(), rows, strict=True):
         inputs = reference.inputs(each["messages"])
         states, logits = reference.states(inputs, store.layers)
         length = len(document.tokens)
         assert document.tokens.tolist() == inputs["input_ids"][0, :length].tolist()
-        assert ((document.hidden - states[:length]).norm(dim=-1) / states[:length].norm(dim=-1)).max() < tolerance
+        worst = max(worst, summary((document.hidden - states[:length]).norm(dim=-1) / states[:length].norm(dim=-1)))
+        assert worst < tolerance
         taught = document.loss_mask[1:]
-        assert document.teacher_ids[:-1][taught, 0].tolist() == logits[: length - 1][taught].argmax(1).tolist()
+        likeliest = logits[: length - 1][taught].log_softmax(1).amax(1)
+        torch.testing.assert_close(
+            document.teacher_logprobs[:-1][taught, 0].float(), likeliest, rtol=0, atol=2 * tolerance
+        )
         assert not document.loss_mask[document.tokens == reference.model.config.image_token_id].any()
+    return worst

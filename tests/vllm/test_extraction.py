@@ -35,6 +35,7 @@ from support.helpers import (
     train,
     write_rows,
 )
+from support.pictures import VLLM_SIZES, Reference, assert_own_states, make_vision_target, picture, row
 from support.vllm_server import ENVIRONMENT, NEEDS_VLLM, ON_CPU, PYTHON, VERSION, interpreted_triton
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.slow]
@@ -209,6 +210,20 @@ def test_gated_deltanet_carries_its_state_across_steps_and_not_across_documents(
     half = FLAGS | {"dtype": "bfloat16"}  # its CPU kernels take nothing else
     facts_of("run", model=tmp_path / "m", data=data, store=tmp_path / "s", **half)
     assert state_error(open_store(tmp_path / "s"), model) < 0.02
+
+
+@pytest.mark.parametrize(("family", "dtype", "slack"), [("qwen3_vl", "float32", 0.005), ("qwen3_5", "bfloat16", 0.03)])
+def test_images_give_the_targets_own_states(family, dtype, slack, tmp_path):
+    """vLLM runs the processor itself, so its environment needs torchvision."""
+    one, other, tall = picture(0, (48, 32)), picture(1, (48, 32)), picture(2, (32, 56))
+    rows = [row([one, "What is it?"], "Shapes."), row([other, "What is it?"], "Shapes."), row("Only text.", "Yes.")]
+    rows.append(row([one, tall, "Compare", other], "They differ.", ["Now?", tall], "Still."))
+    model = make_vision_target(tmp_path / "m", family, **VLLM_SIZES[family])
+    flags = FLAGS | {"model": model, "dtype": dtype, "layers": "0,1,3", "val_fraction": 0, "max_length": 512}
+    facts_of("run", data=write_rows(tmp_path / "d.jsonl", rows), store=tmp_path / "s", **flags)
+    summary = torch.max if dtype == "float32" else torch.mean  # in bfloat16 a token of text alone may be 10% off
+    error = assert_own_states(tmp_path / "s", Reference(model), rows, slack, summary)
+    print(f"{family}: the worst document's {summary.__name__} error is {error:.2%}")
 
 
 @pytest.mark.skipif(ON_CPU, reason="vLLM's FP8 kernels need a GPU")

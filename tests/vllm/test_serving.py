@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from dflash_train.run.folder import read_run
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
+from support.pictures import VLLM_SIZES, make_vision_target, picture, row
 from support.vllm_server import (
     ENVIRONMENT,
     FLAGS,
@@ -286,6 +287,25 @@ def test_a_gated_deltanet_target_is_served_too(tmp_path):
         greedy = server.compare("greedy", export, prompts(10 if ON_CPU else 50, seed=1))
     assert_greedy(greedy.answers, server.target, ROUNDING_IN_16_BITS)
     assert_agrees(greedy)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_drafter_is_served_with_images(family, tmp_path):
+    model = make_vision_target(tmp_path / "target", family, **VLLM_SIZES[family])
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"] *= 8
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    rows = [row([picture(seed, (48, 32 + 8 * (seed % 3))), f"What is in {seed}?"]) for seed in range(178)]
+    data = write_rows(tmp_path / "prompts.jsonl", rows[:128])
+    extract("generate", model=model, data=data, out=tmp_path / "answers.jsonl", max_new_tokens=NEW_TOKENS, device="cpu")
+    extract("run", model=model, data=tmp_path / "answers.jsonl", store=tmp_path / "store", **STORE)
+    export = trained_export(tmp_path / "store", tmp_path, "dflash", "full")
+    is_hybrid = family == "qwen3_5"
+    cpu_flags = ["--dtype", "bfloat16"] if is_hybrid else []
+    with serving_by_the_card(export, tmp_path, *cpu_flags, interpreted=ON_CPU and is_hybrid) as server:
+        assert_agrees(
+            server.compare(f"{family} with images", export, rows[128 : 138 if ON_CPU and is_hybrid else None])
+        )
 
 
 @pytest.mark.skipif(not BEST_SCORES, reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")
