@@ -33,11 +33,10 @@ from bench.synthetic import synthetic_store
 from dflash_shared import open_store
 from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches, prefetch
-from dflash_train.drafter.kinds import sequence_flops
-from dflash_train.run.resolve import drafter_config, resolve
+from dflash_train.run.resolve import resolve
 from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
-from dflash_train.training.estimate import measured_flops, peak_memory
+from dflash_train.training.estimate import estimate, measured_flops, peak_memory
 from dflash_train.training.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -103,8 +102,8 @@ def measure(name, path, flags, profile):
         queue.close()
         if profile:
             result["profile"] = profile_of(lambda: trainer.step(99, load(99)))
-        config = drafter_config(settings, store.manifest.target)
-        result["flops"] = sum(sequence_flops(row, config) for step in steps[WARM:] for row in load(step))
+        blocks = sum(len(row.blocks.anchors) for step in steps[WARM:] for row in load(step))
+        result["flops"] = blocks * estimate(store, settings, device, 1)["flops_per_block"]
     else:
         peer = PEERS[name](store, settings, device, compiled=not mode)
         for step in steps:

@@ -10,6 +10,10 @@ from dflash_train.training.step import Trainer
 from dflash_train.training.train import Validation, _train_on_rank, train
 
 
+def _without_estimate():
+    return mock.patch("dflash_train.training.train.check_estimate", return_value={"flops_per_block": 0})
+
+
 def train_until_killed_in_validation(flags, step):
     """Die as when the system runs out of memory, in the validation of that step."""
     real_score = Validation._score
@@ -19,7 +23,7 @@ def train_until_killed_in_validation(flags, step):
             os.kill(os.getpid(), signal.SIGKILL)
         return real_score(validation, at)
 
-    with mock.patch.object(Validation, "_score", score), mock.patch("dflash_train.training.train.check_estimate"):
+    with mock.patch.object(Validation, "_score", score), _without_estimate():
         train(TrainSettings(**flags))
 
 
@@ -32,7 +36,7 @@ def train_on_rank_with_fault(step, fault, *arguments):
             fault(trainer.ranks)
         return real_step(trainer, at, rows)
 
-    with mock.patch.object(Trainer, "step", faulty_step), mock.patch("dflash_train.training.train.check_estimate"):
+    with mock.patch.object(Trainer, "step", faulty_step), _without_estimate():
         return _train_on_rank(*arguments)
 
 

@@ -18,8 +18,9 @@ def test_the_loss_and_the_gradient_are_the_same(store, changes, monkeypatch):
     settings = resolved(store, **changes)
     rows = Batches(store, settings)(2)
     whole = Trainer(store, settings, CPU).step(2, rows)
+    flops = estimate(store, settings, CPU, 1)["flops_per_step"]
     monkeypatch.setattr(attention, "_LONG_DOCUMENT", 20)
     monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 500)
     in_groups = Trainer(store, settings, CPU).step(2, rows)
     assert (in_groups.loss, in_groups.grad_norm) == pytest.approx((whole.loss, whole.grad_norm), rel=1e-5)
-    assert estimate(store, settings, CPU, 1)["flops_per_step"] > whole.flops  # it can be traced too
+    assert estimate(store, settings, CPU, 1)["flops_per_step"] > flops  # the trace sees the scores computed again

@@ -1,15 +1,11 @@
 """The cost estimate of a run, against real steps."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from dflash_train.data.batches import Batches
-from dflash_train.drafter.kinds import sequence_flops
-from dflash_train.run.resolve import drafter_config
 from dflash_train.training.estimate import estimate
 from dflash_train.training.step import Trainer
 from support.helpers import SMALL_DRAFTER, WIDTH, arguments, read_lines, resolved, train
@@ -23,11 +19,6 @@ CASES = [
     {"drafter": "dflash2", "train_vocab": 150},
     {"drafter": "lilicorr", "convolutions": True},
 ]
-
-
-def counted_batches(store, settings):
-    config = drafter_config(settings, store.manifest.target)
-    return Batches(store, settings, count_flops=partial(sequence_flops, config=config))
 
 
 def allocators_peak(work):
@@ -45,7 +36,7 @@ def allocators_peak(work):
 def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
     settings = resolved(store, prefetch=0, **WIDE, **changes)
     traced = estimate(store, settings, CPU, 1)
-    rows = [counted_batches(store, settings).sequence(1, 0) for _ in range(settings.rows_per_step)]
+    rows = [Batches(store, settings).sequence(1, 0) for _ in range(settings.rows_per_step)]
 
     def two_steps():
         trainer = Trainer(store, settings, CPU)
@@ -55,10 +46,10 @@ def test_traced_flops_and_memory_are_those_of_a_real_step(store, changes):
     trainer = Trainer(store, settings, CPU)
     assert traced["parameters"] == sum(parameter.numel() for parameter in trainer.drafter.parameters())
     with FlopCounterMode(display=False) as counter:
-        needed = trainer.step(1, rows).flops
+        blocks = trainer.step(1, rows).labelled[1]
     assert traced["flops_per_step"] == pytest.approx(counter.get_total_flops(), rel=0.01)
-    if settings.optimizer == "adamw":  # MFU counts what is needed, and plain attention also computes masked scores
-        assert needed == pytest.approx(counter.get_total_flops(), rel=0.03)
+    if settings.optimizer == "adamw":  # MFU leaves out Muon's matmuls
+        assert blocks * traced["flops_per_block"] == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
 @pytest.mark.slow

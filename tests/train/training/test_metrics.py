@@ -1,12 +1,10 @@
 """The lines of `metrics.jsonl`, against the rows that the steps took."""
 
-from functools import partial
-
 import pytest
+import torch
 
 from dflash_train.data.batches import Batches
-from dflash_train.drafter.kinds import sequence_flops
-from dflash_train.run.resolve import drafter_config
+from dflash_train.training.estimate import estimate
 from support.helpers import SMALL_DRAFTER, read_lines, resolved, train
 
 
@@ -55,8 +53,7 @@ def test_mfu_is_the_needed_flops_over_the_time_and_the_peak_rate(store, tmp_path
     line = read_lines(tmp_path / "metrics.jsonl")[-1]
 
     settings = resolved(store)
-    config = drafter_config(settings, store.manifest.target)
-    batches = Batches(store, settings, count_flops=partial(sequence_flops, config=config))
-    flops = sum(batches.sequence(step, 0).flops for step in (2, 3))
+    blocks = sum(len(Batches(store, settings).sequence(step, 0).blocks.anchors) for step in (2, 3))
+    flops = blocks * estimate(store, settings, torch.device("cpu"), 1)["flops_per_block"]
     assert flops > 0
     assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e9)

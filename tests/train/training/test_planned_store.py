@@ -17,7 +17,8 @@ def test_a_dry_run_is_the_same_before_and_after_extraction(target, coding, tmp_p
     assert "only planned" in train.refusal("run", store=tmp_path / "s", out=tmp_path / "r")
     extract("run", **flags, **coding)
     after = train.json("run", **run)
-    for key in ("flops_per_step", "peak_memory_bytes", "read_bytes_per_second"):  # decoding needs the fitted tables
+    # Decoding needs the fitted tables.
+    for key in ("flops_per_step", "flops_per_block", "peak_memory_bytes", "read_bytes_per_second"):
         assert before.pop(key) == pytest.approx(after.pop(key), rel=0 if coding.get("codec") == "bf16" else 0.1)
     assert before == after
 

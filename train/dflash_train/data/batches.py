@@ -147,7 +147,6 @@ class PackedSequence:
     vocabulary: Tensor | None = None
     multiplicity: Tensor | None = None  # each sampled token's importance weight
     is_real: bool = True  # false for a dummy, which adds no gradient and only takes part in the collectives
-    flops: float = 0.0  # of its forward and backward passes
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "PackedSequence":
         """A copy with `change` applied to every tensor that the device needs."""
@@ -180,11 +179,7 @@ def make_sequence(documents: list[Document], anchors: list[Tensor], settings: Re
 
 
 class Batches:
-    """Call it with a step to get this rank's share of that step's packed sequences.
-
-    count_flops: gives each sequence its `flops` while it is still on the host, where counting stalls no GPU.
-    order: by default, that of the store alone.
-    """
+    """Call it with a step to get this rank's packed sequences for that step. `order` defaults to the store's own."""
 
     def __init__(
         self,
@@ -192,13 +187,11 @@ class Batches:
         settings: ResolvedSettings,
         ranks: Ranks = ALONE,
         device: torch.device | None = None,
-        count_flops: Callable[[PackedSequence], float] = lambda _: 0.0,
         order: SequenceOrder | None = None,
     ) -> None:
         self.order = order or SequenceOrder(Selection([store], settings), settings)
         self._settings = settings
         self._ranks = ranks
-        self._count_flops = count_flops
         self._sample_size = sample_size(settings, store.manifest.target.vocab_size)
         self._token_counts = self.order.selection.token_counts() if self._sample_size else torch.empty(0)
         self._copy_stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
@@ -239,7 +232,7 @@ class Batches:
             generator = numpy_generator(settings.seed, Stream.VOCABULARY, step, position)
             sample = draw_sample(sequence.labels, sequence.teacher, self._token_counts, self._sample_size, generator)
             sequence = replace(sequence, **sample._asdict())
-        return replace(sequence, is_real=position <= last_position, flops=self._count_flops(sequence))
+        return replace(sequence, is_real=position <= last_position)
 
 
 @dataclass(frozen=True)

@@ -57,15 +57,6 @@ class DrafterConfig(BaseModel):
         return self.convolutions or self.drafter == "dflash2"
 
     @property
-    def q_size(self) -> int:
-        return self.num_heads * self.head_dim
-
-    @property
-    def kv_size(self) -> int:
-        """The size of a token's keys, which is also that of its values."""
-        return self.num_kv_heads * self.head_dim
-
-    @property
     def attention_patterns(self) -> list[AttentionPattern]:
         """What each of the drafter's layers attends to."""
         if self.is_causal is None:
@@ -106,5 +97,3 @@ class Kind:
     reads_block_outputs: bool = False  # its loss needs `LossInputs.block_outputs`, which takes memory to keep
     # Its own submodules that are called on complete blocks. They are compiled, and Muon trains their matrices.
     networks: tuple[str, ...] = ()
-    # Its FLOPs beyond DFlash's, from a sequence's blocks, its labelled slots, and the rows of the LM head in use.
-    extra_flops: Callable[[DrafterConfig, int, int, int], int] = lambda config, blocks, labelled, vocab_size: 0

@@ -69,8 +69,6 @@ class DSpark(Drafter):
         uses_rank=True,
         sample_from_anchor=True,
         drafts_trees=False,
-        # W2's matmul and its two gradients.
-        extra_flops=lambda config, blocks, labelled, vocab_size: 6 * config.rank * vocab_size * labelled,
     )
 
     def __init__(self, config: DrafterConfig) -> None:

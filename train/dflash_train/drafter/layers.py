@@ -76,10 +76,11 @@ class SelfAttention(nn.Module):
     def __init__(self, config: DrafterConfig) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(config.width, config.q_size, bias=config.attention_bias)
-        self.k_proj = nn.Linear(config.width, config.kv_size, bias=config.attention_bias)
-        self.v_proj = nn.Linear(config.width, config.kv_size, bias=config.attention_bias)
-        self.o_proj = nn.Linear(config.q_size, config.width, bias=config.attention_bias)
+        q_size, kv_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.q_proj = nn.Linear(config.width, q_size, bias=config.attention_bias)
+        self.k_proj = nn.Linear(config.width, kv_size, bias=config.attention_bias)
+        self.v_proj = nn.Linear(config.width, kv_size, bias=config.attention_bias)
+        self.o_proj = nn.Linear(q_size, config.width, bias=config.attention_bias)
         self.q_norm = Norm(config.head_dim, config.norm_eps)
         self.k_norm = Norm(config.head_dim, config.norm_eps)
 

@@ -109,28 +109,6 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     return fields
 
 
-def _extra_flops(config: DrafterConfig, blocks: int, labelled: int, vocab_size: int) -> int:
-    """Count by the rules of `kinds.sequence_flops`."""
-    sizes = sizes_of(config)
-    inner = sizes.hidden_size
-    slots = blocks * config.drafted
-    lattice = config.drafted * sizes.candidate_topk
-
-    # First the matmuls that need both gradients, in multiplications.
-    layer = 4 * inner**2 + 2 * inner * sizes.mlp_size + 2 * lattice * inner
-    vectors = 3 * inner**2 + (2 * inner + sizes.candidate_topk) * sizes.factor_dim
-    by_candidate = (_FEATURES + inner) * inner + sizes.num_layers * layer + vectors
-    by_block = (config.width + sizes.factor_dim) * inner
-    both = blocks * (lattice * by_candidate + by_block) + slots * config.width * inner
-
-    # Then those with one frozen side: the embedding, the LM head and the states.
-    token_proj = 0 if inner == config.width else inner
-    one = blocks * lattice * config.width * (token_proj + 1)
-    one += (slots - labelled) * vocab_size * config.width
-    one += blocks * len(config.layers) * config.width**2
-    return 6 * both + 4 * one
-
-
 class PlainMLP(nn.Module):
     """A feed-forward network with biases and no gate."""
 
@@ -293,7 +271,6 @@ class LiLiCorr(Drafter):
         drafts_lattice=True,
         reads_block_outputs=True,
         networks=("lilicorr",),
-        extra_flops=_extra_flops,
     )
 
     def __init__(self, config: DrafterConfig) -> None:

@@ -35,7 +35,8 @@ from dflash_train.data.batches import Batches, PackedSequence, SequenceOrder
 from dflash_train.data.blocks import AttentionPattern, Blocks
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
-from dflash_train.drafter.kinds import DRAFTERS, attention_flops
+from dflash_train.drafter.config import DrafterConfig
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
 from dflash_train.optim.muon import orthogonalising_flops
@@ -80,6 +81,7 @@ def estimate(
     sequence_flops, traced_bytes = _trace(drafter, sequence, store, settings, device, workers)
     matrices = _muon_matrices(drafter, settings)
     muon_flops = sum(orthogonalising_flops(matrix.shape, settings.muon_ns_steps) for matrix in matrices)
+    traced_blocks = settings.max_anchors if compiles(settings, device) else len(sequence.blocks.anchors)
     flops_per_step = settings.rows_per_step * sequence_flops + muon_flops
 
     # Storage must keep up with a well-tuned step. Its MFU is as tests/bench/trace_step.py calculates it for 27B.
@@ -106,6 +108,7 @@ def estimate(
         "tokens_per_epoch": tokens_per_epoch,
         "tokens": tokens_per_epoch * sequences_in_run // sequences_per_epoch,  # if all epochs pack as the first does
         "flops_per_step": round(flops_per_step),  # of all workers together, the optimiser's included
+        "flops_per_block": round(sequence_flops / traced_blocks),  # without the optimiser's, as MFU counts them
         "peak_memory_bytes": traced_bytes + bytes_between_steps(drafter, sequence, settings, workers),  # of one worker
         "read_bytes_per_step": round(read_bytes),  # of all workers together
         "read_bytes_per_second": round(read_bytes / step_seconds),  # that storage must deliver, so that no step waits
@@ -118,8 +121,8 @@ def estimate(
 
 def check_estimate(
     asked: TrainSettings, settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
-) -> None:
-    """Print the cost, or refuse a run that cannot fit. On a CPU the system would kill the process without a word."""
+) -> dict[str, Any]:
+    """Print and return the cost, or refuse a run that cannot fit. On a CPU it would be killed without a word."""
     cost = estimate(order.selection.stores[0], settings, device, workers, order)
     is_gpu = device.type == "cuda"
     total_bytes = torch.cuda.get_device_properties(device).total_memory if is_gpu else psutil.virtual_memory().total
@@ -129,6 +132,7 @@ def check_estimate(
             f"{out_of_memory_fix(asked)}"
         )
     note(readable_estimate(cost))
+    return cost
 
 
 def _trace(
@@ -176,7 +180,7 @@ def _trace(
         # The trace holds all layers' weights, and their gradients if it accumulates. `--fsdp` holds two layers' only.
         layer_bytes = sum(weight.nbytes for weight in drafter.layers[0].parameters()) * (2 if accumulates else 1)
         peak_bytes -= max(0, len(drafter.layers) - 2) * layer_bytes
-    untraced_flops = attention_flops(sequence.blocks, config) if uses_flex else 0
+    untraced_flops = _attention_flops(sequence.blocks, config) if uses_flex else 0
     return trace.flops + untraced_flops, peak_bytes
 
 
@@ -222,6 +226,16 @@ def _flex_attention_stand_in(blocks: Blocks, pattern: AttentionPattern) -> Atten
         return result.squeeze(0).transpose(0, 1).reshape(query.shape)
 
     return attend
+
+
+def _attention_flops(blocks: Blocks, config: DrafterConfig) -> float:
+    """Count the FLOPs of all layers' attention, for the pairs of a query and a key that it sees."""
+    pairs = 0
+    for pattern in config.attention_patterns:
+        context_lengths = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
+        pairs += int(context_lengths.sum())
+        pairs += len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
+    return 12 * pairs * config.num_heads * config.head_dim  # the scores' and the values' matmul, with both gradients
 
 
 class Trace(TorchDispatchMode):

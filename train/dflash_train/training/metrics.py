@@ -35,11 +35,12 @@ _Tracker = Callable[[int, dict[str, float]], object]  # sends a step and its num
 class Metrics:
     """Collects the results of steps, and turns them into lines. Only rank 0 logs them."""
 
-    def __init__(self, trainer: Trainer, order: SequenceOrder, run: Run, held: ExitStack) -> None:
-        """Resume at the run's checkpoint. held: keeps TensorBoard and W&B open."""
+    def __init__(self, trainer: Trainer, order: SequenceOrder, run: Run, block_flops: int, held: ExitStack) -> None:
+        """Resume at the run's checkpoint. block_flops: from the cost estimate. held: keeps TensorBoard and W&B open."""
         self._trainer = trainer
         self._order = order
         self._run = run
+        self._block_flops = block_flops
         self._trackers: list[_Tracker] = []
         if trainer.ranks.is_main:
             self._trackers = _open_trackers(run, held)
@@ -98,7 +99,7 @@ class Metrics:
         self._timings = {
             "tokens_per_second": tokens / seconds,
             "slots_per_second": sum(labelled) / seconds,
-            "mfu": sum(each["flops"] for each in steps) / seconds / self._peak_flops,
+            "mfu": labelled[1] * self._block_flops / seconds / self._peak_flops,  # every block has a label in slot 1
             "peak_memory_bytes": peak_memory(self._trainer.device),
             "queue_depth": _mean(steps, "ready"),
             "data_wait_seconds": sum(each["waited"] for each in steps),

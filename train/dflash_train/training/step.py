@@ -108,7 +108,6 @@ class StepResult:
     correct: list[int]  # by slot
     labelled: list[int]  # by slot
     tokens: int
-    flops: float  # that the forward and backward passes needed
 
 
 class Trainer:
@@ -195,7 +194,6 @@ class Trainer:
             correct=total["correct"].long().tolist(),
             labelled=total["labelled"].long().tolist(),
             tokens=int(total["tokens"]),
-            flops=total["flops"].item(),
         )
 
     def _forward_backward(self, step: int, sequence: PackedSequence, *, is_last: bool) -> dict[str, Tensor]:
@@ -216,7 +214,6 @@ class Trainer:
             "correct": result.correct.sum(0),
             "labelled": sequence.blocks.labelled.sum(0).to(weighted_loss.device),
             "tokens": weighted_loss.new_full((), len(sequence.blocks.positions)),
-            "flops": weighted_loss.new_full((), sequence.flops),
         }
         return {name: value * sequence.is_real for name, value in sums.items()}
 

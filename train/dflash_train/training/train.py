@@ -23,7 +23,7 @@ from dflash_shared.terminal import note, progress
 from dflash_train.data.batches import Batches, SequenceOrder, prefetch
 from dflash_train.data.selection import Selection, open_stores, pinned_to
 from dflash_train.drafter.finite import NotFinite
-from dflash_train.drafter.kinds import DRAFTERS, sequence_flops
+from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.replay import replay
 from dflash_train.evaluation.scores import Scores, summarise
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, LOSS, SCORE, best_step, record_of, write_scores
@@ -82,7 +82,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         order = opener.order or SequenceOrder(Selection(stores, settings, run.constraints), settings)
         store = order.selection.stores[0]
         use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
-        ranks.on_rank_0(lambda: check_estimate(asked, settings, order, device, ranks.world_size))
+        cost = ranks.on_rank_0(lambda: check_estimate(asked, settings, order, device, ranks.world_size))
 
         # Rank 0 has loaded the drafter of `--init` already, for its shape. The other ranks load it here.
         start = opener.origin.drafter
@@ -94,8 +94,8 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
             restore(trainer, run.restored_from, run.steps_done)
 
         ranks.on_rank_0(lambda: opener.begin(run))
-        batches = Batches(store, settings, ranks, device, partial(sequence_flops, config=run.info.drafter), order)
-        return _training_loop(trainer, batches, run, Metrics(trainer, order, run, held), opener.publish)
+        metrics = Metrics(trainer, order, run, cost["flops_per_block"], held)
+        return _training_loop(trainer, Batches(store, settings, ranks, device, order), run, metrics, opener.publish)
 
 
 def _at_present_commits(asked: TrainSettings) -> TrainSettings:
