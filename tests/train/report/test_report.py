@@ -117,23 +117,18 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_noise_chart_shows_the_schedule_whatever_is_logged(store, tmp_path, no_estimate):
+def test_the_noise_chart_shows_the_logged_levels(store, tmp_path, no_estimate):
     def noise_chart(run):
         (chart,) = [chart for chart in charts(gather(Location(run)), []) if chart.title.startswith("Noise")]
         return chart
 
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 20, "noise_start": 0.5, "noise_warmup": 0.2, "eval_every": 0}
-    train("run", out=tmp_path / "sparse", log_every=100, **flags)
     train("run", out=tmp_path / "dense", log_every=1, **flags)
-    chart = noise_chart(tmp_path / "sparse")
-    assert chart == noise_chart(tmp_path / "dense")
+    chart = noise_chart(tmp_path / "dense")
     (bottom, lowest), (top, highest) = chart.y_ticks[0], chart.y_ticks[-1]
     assert (lowest, highest) == ("0", "0.5")
     drawn = [0.5 * (bottom - y) / (bottom - top) for _, y in chart.curves[0]]
     assert drawn == pytest.approx([line["noise"] for line in read_lines(tmp_path / "dense/metrics.jsonl")], abs=1e-3)
-
-    train("run", out=tmp_path / "more", store=store.path, from_checkpoint=tmp_path / "sparse", steps=25, eval_every=0)
-    assert len(noise_chart(tmp_path / "more").curves[0]) == 5
 
 
 def diverge_as_released(sweep, name):

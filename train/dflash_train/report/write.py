@@ -26,8 +26,7 @@ from dflash_train.evaluation.speed_up import assumptions, read_costs
 from dflash_train.report import compare
 from dflash_train.report.compare import Line, Table
 from dflash_train.report.gather import RunRecord, Study, gather, replayed_study
-from dflash_train.run.folder import recorded_settings, run_at
-from dflash_train.schedules import noise_level, noise_ramp_steps
+from dflash_train.run.folder import run_at
 from dflash_train.settings import CompareSettings
 from dflash_train.sweep.folder import read_info
 
@@ -38,6 +37,7 @@ _TITLE_BY_METRIC = {
     "val_acceptance_length": "Validation acceptance length",
     "val_loss": "Validation loss",
     "loss": "Training loss, each by its own definition",
+    "noise": "Noise level, each in its own scale",
 }
 
 Points = list[tuple[float, float]]
@@ -174,7 +174,6 @@ def charts(study: Study, tables: list[Table]) -> list[Chart]:
         runs = [run for run in variant.runs if len(study.variants) == 1 or not (run.scores and run.scores.diverged)]
         for metric, title in _TITLE_BY_METRIC.items():
             curves[title, "step"].append(_metric_curve(runs, metric))
-        curves["Noise level, each in its own scale", "step"].append(_noise_curve(runs))
 
         shares = by_position(variant.documents) if variant.documents else []
         positions: Points = [(position, share) for position, share in enumerate(shares, 1) if share is not None]
@@ -196,18 +195,6 @@ def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
     size = max(1, math.ceil(len(steps) / _MOST_POINTS))
     groups = [steps[first : first + size] for first in range(0, len(steps), size)]
     return [(fmean(group), fmean(fmean(values_by_step[step]) for step in group)) for group in groups]
-
-
-def _noise_curve(runs: list[RunRecord]) -> Points:
-    """The full schedule of the first run that has begun. Logged steps alone could miss the ramp and its peak."""
-    info = next((found for run in runs if run.metrics and (found := run_at(run.path))), None)
-    if info is None:
-        return []
-    settings = recorded_settings(info)
-    first = settings.continuation.step + 1
-    peak = max(first, noise_ramp_steps(settings) + 1)
-    evenly_spread = range(first, settings.steps, max(1, (settings.steps - first) // _MOST_POINTS))
-    return [(step, noise_level(step, settings)) for step in sorted({*evenly_spread, peak, settings.steps})]
 
 
 def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
