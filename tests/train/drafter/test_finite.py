@@ -32,7 +32,7 @@ OVERFLOWING = {"layers.0.input_layernorm.weight": 1e30, "layers.0.self_attn.v_pr
 FAULTS = [
     ({"fc.weight": torch.nan}, "not finite in fc.weight"),
     ({"norm.weight": -torch.inf}, "not finite in norm.weight"),
-    (OVERFLOWING, "the outputs of"),
+    (OVERFLOWING, "not finite in its outputs"),
 ]
 
 
@@ -63,7 +63,7 @@ def test_eval_refuses_an_overflow_that_loading_did_not_meet(exported, store, tmp
     monkeypatch.setattr("dflash_train.weights.loading._trial_output", lambda drafter: torch.zeros(1))
     drafter = shutil.copytree(exported, tmp_path / "drafter")
     spoil(drafter / "model.safetensors", OVERFLOWING)
-    assert f"the outputs of {drafter} are not finite" in train.refusal("eval", drafter, store=store.path)
+    assert "the drafter's outputs are not finite; use an earlier" in train.refusal("eval", drafter, store=store.path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -3,8 +3,7 @@
 Every comparison with NaN is false. So no token ranks above a label, and such a drafter would score as perfect.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -28,17 +27,8 @@ def require_finite(weights: Mapping[str, Tensor], owner: object) -> None:
 def finite_output(output: Tensor) -> Tensor:
     """Return something that a drafter computed, or refuse it. Finite weights can be so large that it overflows."""
     if not is_finite(output):
-        raise NotFinite("the drafter's outputs are not finite")
+        raise NotFinite(f"the drafter's outputs are not finite; {RETRAIN}")
     return output
-
-
-@contextmanager
-def naming_drafter(name: object) -> Iterator[None]:
-    """Add the drafter's name and the fix to the error of `finite_output`."""
-    try:
-        yield
-    except NotFinite:
-        raise NotFinite(f"the outputs of {name} are not finite; {RETRAIN}") from None
 
 
 def is_finite(tensor: Tensor) -> bool:

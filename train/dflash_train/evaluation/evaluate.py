@@ -14,7 +14,6 @@ from dflash_shared.store.reader import Store, open_store
 from dflash_shared.target_head import Embedding, LMHead
 from dflash_shared.terminal import note, progress
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.finite import naming_drafter
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.evaluation.replay import Replayed, replay, replayable, with_trained_on
@@ -74,8 +73,7 @@ def score_drafter(
             embedding, lm_head = store.embedding_and_lm_head(device, compute_dtype(device, settings.precision))
             embedding, lm_head = _as_served(embedding, lm_head, saved, tables)
             drafter.to(device)
-            with naming_drafter(path):
-                return replay(drafter, store, documents, embedding, lm_head, budgets, advance, drafted, shorter)
+            return replay(drafter, store, documents, embedding, lm_head, budgets, advance, drafted, shorter)
 
     # Another trainer's files may be open to several readings. The others are replayed too, for comparison.
     others = [(reading, tables) for reading in loading.other_readings(saved, drafter, target)]

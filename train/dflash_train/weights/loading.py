@@ -23,7 +23,7 @@ from dflash_shared.target_head import Embedding
 from dflash_shared.terminal import note
 from dflash_train.data.blocks import Blocks, DocumentExtent
 from dflash_train.drafter.config import DrafterConfig
-from dflash_train.drafter.finite import finite_output, naming_drafter, require_finite
+from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.run.checkpoints import MODEL, chosen_step, folder_of, is_not_optimizer, read_tensors
@@ -131,8 +131,7 @@ def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Dra
             )
     drafter = drafter_class.from_weights(config, {name: weight.float() for name, weight in weights.items()})
     require_finite(drafter.state_dict(), file)
-    with naming_drafter(file):
-        finite_output(_trial_output(drafter))
+    require_finite({"its outputs": _trial_output(drafter)}, file)
     return drafter
 
 
