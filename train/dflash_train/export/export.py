@@ -5,11 +5,12 @@ tokens are too rare ever to be drafted correctly. The target's output does not c
 """
 
 import filecmp
+import math
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,8 +38,9 @@ from dflash_train.settings import ExportSettings
 from dflash_train.weights.loading import load_run
 from dflash_train.weights.published import DESCRIBES_DATA_KEY, STAGES_KEY, VERSION_KEY, add_draft_vocab, exported
 
-_MOST_DOCUMENTS = 10_000  # that are counted of each source in each store
+_MOST_DOCUMENTS = 10_000  # that are counted of each source
 _WARNING_SHARE = 0.05  # of one source's answer tokens
+_Sample = dict[str, list[tuple[Store, str, int]]]  # by source, each document's store, split and number
 
 
 def export(run: str, settings: ExportSettings, *, check_engines: bool = True) -> None:
@@ -166,13 +168,6 @@ def is_export(folder: Path) -> bool:
     return file.is_file() and VERSION_KEY.encode() in file.read_bytes()
 
 
-class _Sampled(NamedTuple):
-    store: Store
-    split: str
-    number: int
-    stride: int  # how many documents it stands for
-
-
 def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
     """Return the ids, ascending, of the commonest tokens in the training answers, with sources mixed as in the run."""
     if size >= info.target.vocab_size:
@@ -205,26 +200,20 @@ def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
     return tokens
 
 
-def _sample(stores: Sequence[Store], split: str) -> dict[str, list[_Sampled]]:
+def _sample(stores: Sequence[Store], split: str) -> _Sample:
     """For each source that has answers in the split, choose evenly spaced documents."""
-    sample: dict[str, list[_Sampled]] = defaultdict(list)
+    by_source: _Sample = defaultdict(list)
     for store in stores:
         index = store.index(split)
-        by_source = defaultdict(list)
         for number in np.flatnonzero(index["supervised"]).tolist():
-            by_source[store.manifest.sources[index["source"][number]].source_name].append(number)
-        for name, own in by_source.items():
-            stride = -(-len(own) // _MOST_DOCUMENTS)
-            sample[name] += [_Sampled(store, split, number, stride) for number in own[::stride]]
-    return sample
+            by_source[store.manifest.sources[index["source"][number]].source_name].append((store, split, number))
+    return {name: own[:: math.ceil(len(own) / _MOST_DOCUMENTS)] for name, own in by_source.items()}
 
 
-def _answers(sample: dict[str, list[_Sampled]]) -> Iterator[tuple[str, Tensor, float]]:
+def _answers(sample: _Sample) -> Iterator[tuple[str, Tensor, float]]:
     """Yield each document's source, its answer tokens, and the share of its source that each token stands for."""
-    documents = [(name, each) for name, own in sample.items() for each in own]
-    totals: Counter[str] = Counter()
-    for name, each in documents:
-        totals[name] += each.stride * int(each.store.index(each.split)["supervised"][each.number])
-    read = in_threads(lambda each: each.store.tokens_and_mask(each.split, each.number), (each for _, each in documents))
-    for (name, each), (tokens, mask) in zip(documents, read, strict=True):
-        yield name, tokens[mask], each.stride / totals[name]
+    read = in_threads(lambda each: each[0].tokens_and_mask(*each[1:]), chain(*sample.values()))
+    for name, own in sample.items():
+        total = sum(int(store.index(split)["supervised"][number]) for store, split, number in own)
+        for tokens, mask in islice(read, len(own)):
+            yield name, tokens[mask], 1 / total
