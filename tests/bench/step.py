@@ -35,7 +35,7 @@ from dflash_shared.devices import pick_device
 from dflash_train.data.batches import Batches, prefetch
 from dflash_train.run.resolve import resolve
 from dflash_train.runtime.devices import compute_dtype
-from dflash_train.settings import LARGE_DEFAULTS, TrainSettings
+from dflash_train.settings import SMALL_HIDDEN_SIZE, TrainSettings, defaults_for
 from dflash_train.training.estimate import estimate, measured_flops, peak_memory
 from dflash_train.training.step import Trainer
 
@@ -46,7 +46,7 @@ WARM, TIMED = 2, 6
 def qwen_27b(divisor):
     """The published drafter for Qwen3.6-27B, with all sizes but depth, block and head size divided."""
     sizes = {"intermediate_size": 17408, "num_heads": 32, "num_kv_heads": 8, "sliding_window": 2048}
-    sizes |= {name: LARGE_DEFAULTS[name] for name in ("token_budget", "max_anchors", "train_vocab")}
+    sizes |= {name: defaults_for(SMALL_HIDDEN_SIZE)[name] for name in ("token_budget", "max_anchors", "train_vocab")}
     fixed = {"num_draft_layers": 5, "sliding_layers": 4, "block_size": 16, "head_dim": 128, "rows_per_step": 8}
     store = {"width": 5120 // divisor, "vocab": 248320 // divisor, "length": 2048 // divisor}
     return store, fixed | {name: size // divisor for name, size in sizes.items()}

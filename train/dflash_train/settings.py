@@ -37,26 +37,16 @@ else:
 DEFAULT_EPOCHS = 6
 ADAMW_LR = 6e-4
 SMALL_HIDDEN_SIZE = 1024  # a target with a smaller hidden size gets the small defaults
-# The large defaults have the published sizes, for a node of 8 GPUs. The small ones suit a CPU.
-LARGE_DEFAULTS = {
-    "num_draft_layers": 5,
-    "block_size": 16,
-    "token_budget": 8192,
-    "max_anchors": 512,
-    "rows_per_step": 8,
-    "rank": 256,
-    "lr": 1e-3,
-    "train_vocab": 32_768,
-}
-SMALL_DEFAULTS = {
-    "num_draft_layers": 2,
-    "block_size": 8,
-    "token_budget": 1024,
-    "max_anchors": 160,
-    "rows_per_step": 1,
-    "rank": 64,
-    "lr": 3e-3,
-    "train_vocab": 4096,
+# The large default and the small one. The first is the published size, for a node of 8 GPUs. The second suits a CPU.
+_DEFAULTS_BY_SIZE: dict[str, tuple[Any, Any]] = {
+    "num_draft_layers": (5, 2),
+    "block_size": (16, 8),
+    "token_budget": (8192, 1024),
+    "max_anchors": (512, 160),
+    "rows_per_step": (8, 1),
+    "rank": (256, 64),
+    "lr": (1e-3, 3e-3),
+    "train_vocab": (32_768, 4096),
 }
 # Each key's setting decides the default of the setting that is its value.
 DERIVED = {"optimizer": "lr", "block_size": "gamma", "noise_start": "noise_end"}
@@ -80,13 +70,15 @@ _Budget = Annotated[int, Field(ge=1, le=4096)]
 
 
 def defaults_for(hidden_size: int, optimizer: str = "muon") -> dict[str, Any]:
-    by_size = SMALL_DEFAULTS if hidden_size < SMALL_HIDDEN_SIZE else LARGE_DEFAULTS
+    is_small = hidden_size < SMALL_HIDDEN_SIZE
+    by_size = {name: small if is_small else large for name, (large, small) in _DEFAULTS_BY_SIZE.items()}
     return by_size | ({"lr": ADAMW_LR} if optimizer == "adamw" else {})
 
 
 def _by_size(name: str) -> str:
     """Return the help's sentence on a default that depends on the target's hidden size."""
-    return f"Default: {LARGE_DEFAULTS[name]}, or {SMALL_DEFAULTS[name]} below hidden size {SMALL_HIDDEN_SIZE:,}."
+    large, small = _DEFAULTS_BY_SIZE[name]
+    return f"Default: {large}, or {small} below hidden size {SMALL_HIDDEN_SIZE:,}."
 
 
 def _weights_by_name(given: Any) -> Any:
@@ -278,7 +270,7 @@ class TrainSettings(Settings):
     rank: int | None = setting(
         None,
         f"Rank of the token tables of dspark and dflash2, or hidden size of lilicorr's reranker. {_by_size('rank')} "
-        f"For lilicorr, 1,024 in place of {LARGE_DEFAULTS['rank']}.",
+        f"For lilicorr, 1,024 in place of {_DEFAULTS_BY_SIZE['rank'][0]}.",
         "Drafter",
         ge=0,
         le=65_536,

@@ -84,7 +84,7 @@ class Kind:
 
     # The settings that apply.
     uses_rank: bool = False  # `--rank` sizes some of its weights
-    large_defaults: dict[str, Any] = field(default_factory=dict)  # its own, in place of `settings.LARGE_DEFAULTS`
+    large_defaults: dict[str, Any] = field(default_factory=dict)  # its own, in place of the usual large defaults
     optional_convolutions: bool = False  # `--convolutions` is allowed
     weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
     sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
