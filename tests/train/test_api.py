@@ -11,7 +11,7 @@ import torch
 from dflash_shared import DFlashError
 from dflash_train import api
 from dflash_train.run import checkpoints
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 from support.faults import interrupt_parent, train_on_rank_with_fault
 from support.helpers import SMALL_DRAFTER, results, snapshot, train
 from support.stalling import hang
@@ -59,7 +59,7 @@ def test_numpy_values_are_settings_and_the_random_state_stays(store, tmp_path):
     api.train(store=store.path, out=tmp_path / "r", muon_ns_steps=np.int64(3), **values, **SMALL_DRAFTER)
     api.evaluate(tmp_path / "r", store=store.path, tree_budget=np.int64(4))
     api.load_drafter(api.export(tmp_path / "r", out=tmp_path / "e"))
-    saved = read_run(tmp_path / "r").settings
+    saved = run_at(tmp_path / "r").settings
     assert [saved[name] for name in values] == [2, [0, 2], [0], 0.5]
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
 from support.pictures import VLLM_SIZES, make_vision_target, picture, row
 from support.vllm_server import (
@@ -125,7 +125,7 @@ def serving_by_the_card(export, folder, *cpu_flags, interpreted=False, run=None)
     command = command.replace("DRAFTER", str(export))
     program, action, target, *flags = shlex.split(command.replace("\\\n", ""))
     if target == "TARGET":  # a folder, which only the run names
-        target = read_run(run or folder / "run").target.model
+        target = run_at(run or folder / "run").target.model
     assert (program, action) == ("vllm", "serve")
     if ON_CPU:
         flags += cpu_flags

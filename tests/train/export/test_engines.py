@@ -3,7 +3,7 @@
 import pytest
 
 from dflash_train.export.engines import ENGINES, why_engine_refuses
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 
 ALL = {engine for layout in ENGINES.values() for engine in layout}
 PYTHON = {"dflash", "transformers"}
@@ -12,7 +12,7 @@ PYTHON = {"dflash", "transformers"}
 @pytest.fixture
 def refusals(run):
     """Returns each refusing engine's reason, for a drafter of a kind and a target with some changes."""
-    info = read_run(run)
+    info = run_at(run)
 
     def of(kind="dflash", shape=None, **changes):
         drafter = info.drafter.model_copy(update={"drafter": kind, "head_dim": 64, "width": 512, "rank": 8})

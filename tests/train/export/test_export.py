@@ -14,7 +14,7 @@ from transformers import AutoModel, Qwen3Config
 from dflash_shared import open_store
 from dflash_train.export.card import model_card
 from dflash_train.export.engines import why_engine_refuses
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 from dflash_train.run.resolve import drafter_config, resolve
 from dflash_train.settings import TrainSettings
 from support.helpers import SMALL_DRAFTER, VOCAB, WIDTH, extract, load_target, make_target, train
@@ -163,7 +163,7 @@ def test_the_cards_python_runs(learned, own_answers, target, layout, tmp_path):
 
 def test_names_stay_text_in_the_card_and_its_commands(run):
     name = "a/b'; `x` $(y) <img src=z>\n```\n# w"
-    info = read_run(run)
+    info = run_at(run)
     info.target.model = name
     info.target.revision = "abc"
     info.data.files = [name]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dflash_train.export.export import choose_tokens
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 from dflash_train.weights.published import DESCRIBES_DATA_KEY
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
 
@@ -89,7 +89,7 @@ def test_a_draft_vocabulary_for_ten_thousand_sources_is_quick_and_warns_once(run
         index=lambda split: index,
         tokens_and_mask=lambda split, number: (torch.tensor([10 + number]), torch.tensor([True])),
     )
-    info = read_run(run)
+    info = run_at(run)
     info.target.vocab_size = vocab_size
     began = time.process_time()
     assert len(choose_tokens(101, [store], info)) == 101

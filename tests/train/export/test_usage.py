@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from dflash_train.export.card import model_card
-from dflash_train.run.folder import read_run
+from dflash_train.run.folder import run_at
 from support.cards import code_by_section
 from support.helpers import SMALL_DRAFTER, VOCAB, extract, make_target, train
 from support.tiny_families import tiny_model
@@ -21,7 +21,7 @@ PACKAGE = "The dflash package"
 
 
 def card_with(run, layout="dflash", **changes):
-    info = read_run(run)
+    info = run_at(run)
     info.drafter.head_dim = 64  # which vLLM can serve
     info.target = info.target.model_copy(update=changes)
     return model_card(info, info.stages(4), {}, layout)

@@ -98,9 +98,6 @@ class Blocks:
         tensors: dict[str, Any] = {name: change(each) for name, each in vars(self).items() if isinstance(each, Tensor)}
         return replace(self, **tensors)
 
-    def to(self, device: torch.device) -> "Blocks":
-        return self.mapped(lambda tensor: tensor.to(device))
-
 
 def anchor_candidates(loss_mask: Tensor) -> Tensor:
     """The positions that can be anchors: the token there and the one after it are both supervised."""

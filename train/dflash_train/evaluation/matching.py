@@ -58,7 +58,8 @@ def match_document(
     anchors = anchor_candidates(document.loss_mask)
     block_size = config.block_size - config.drafted + (speculative_tokens or config.drafted)
     device = states.device
-    all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor).to(device)
+    all_blocks = make_blocks([document], [anchors], block_size, config.sample_from_anchor)
+    all_blocks = all_blocks.mapped(lambda tensor: tensor.to(device))
     with autocast(device, embedding.weight.dtype):
         cache = drafter.cache(states)
 

@@ -161,14 +161,6 @@ def run_at(place: Path | str) -> RunInfo | None:
     return read_record(Location(place), RUN_FILE, RunInfo, fix, upgraded_run)
 
 
-def read_run(run: Path) -> RunInfo:
-    """Like `run_at`, for a folder that must be a run."""
-    info = run_at(run)
-    if info is None:
-        raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
-    return info
-
-
 def write_config(run: Path, settings: ResolvedSettings) -> None:
     # Settings that this run has no use for are left out. They then get their defaults if the file is used again with
     # another --drafter.

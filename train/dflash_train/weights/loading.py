@@ -27,7 +27,7 @@ from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.run.checkpoints import MODEL, chosen_step, folder_of, is_not_optimizer, read_tensors
-from dflash_train.run.folder import History, RunInfo, Stage, read_history, read_run
+from dflash_train.run.folder import History, RunInfo, Stage, read_history, run_at
 from dflash_train.weights import published
 from dflash_train.weights.published import EXPORT_VERSION, STAGES_KEY, VERSION_KEY, for_smaller_embedding
 
@@ -69,7 +69,9 @@ def load_drafter(name: str | Path, checkpoint: str = "last") -> SavedDrafter:
 
 def load_run(run: Path, checkpoint: str) -> tuple[RunInfo, Drafter, int]:
     """Return a run's description, its drafter at that checkpoint, and the checkpoint's step."""
-    info = read_run(run)
+    info = run_at(run)
+    if info is None:
+        raise DFlashError(f"there is no run at {run}; give the --out of `dflash-train run`")
     step = chosen_step(run, checkpoint)
     if checkpoint == "last" and step != info.settings["steps"]:
         note(f"{run} is unfinished: using step {step} of {info.settings['steps']}")
