@@ -124,16 +124,16 @@ def test_a_sweep_keeps_its_documents_when_the_store_grows(target, sweep_file, tm
     assert [row["difference"] for row in loss_rows(tmp_path / "out").values()] == [None, 0]
 
 
-def test_a_sweep_shows_the_steps_of_all_its_runs_and_the_time_left(store, sweep_file, tmp_path, monkeypatch):
+def test_a_sweep_shows_its_finished_runs_and_the_time_left(store, sweep_file, tmp_path, monkeypatch):
     monkeypatch.setattr("dflash_shared.terminal._LOG_INTERVAL", 0)
     notes = sweep(sweep_file(store.path, variants={"short": {"steps": 2}, "long": {}}), out=tmp_path / "out")
-    assert re.search(r"^sweep: 2/8 .* steps/s  0:\d\d:\d\d left  1 running, 1 waiting$", notes, re.MULTILINE)
-    assert re.search(r"^sweep: 8/8 .* 0:00:00 left", notes, re.MULTILINE)
+    assert re.search(r"^sweep: 1/2 .* runs/s  0:\d\d:\d\d left  0 running, 1 waiting$", notes, re.MULTILINE)
+    assert re.search(r"^sweep: 2/2 .* 0:00:00 left", notes, re.MULTILINE)
 
 
-def test_a_sweeps_progress_leaves_out_the_steps_of_a_continued_checkpoint(run, store, sweep_file, tmp_path):
+def test_a_sweep_continues_a_checkpoint(run, store, sweep_file, tmp_path):
     notes = sweep(sweep_file(store.path, {"from_checkpoint": str(run), "steps": 7}), out=tmp_path / "out")
-    assert re.search(r"^sweep: 3/3 ", notes, re.MULTILINE)
+    assert "[base, seed 0] continuing from step 4" in notes and "[base, seed 0] train: 7/7" in notes
 
 
 def test_a_run_of_a_sweep_can_start_ranks_of_its_own(store, sweep_file, tmp_path):

@@ -85,7 +85,6 @@ class Job:
 
     label: str  # its name in messages
     run: PlannedRun
-    steps_before: int  # those of the checkpoint that it continues
     train: TrainSettings
     evaluation: EvalSettings
     # A store may be appended to before the job starts. Its id stands for the documents that it had when planned.
@@ -227,7 +226,6 @@ class _Planner:
             job = Job(
                 label=f"{variant.name}, seed {seed}",
                 run=run,
-                steps_before=resolved.continuation.step,
                 train=asked.model_copy(update=self.kept_settings.get(name, {}) | {"out": f"{self._out}/{run.folder}"}),
                 evaluation=evaluation,
                 train_store_ids=store_ids,

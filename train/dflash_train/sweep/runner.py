@@ -4,7 +4,6 @@ A run has a process of its own so that its crash or its lack of memory spares th
 """
 
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -25,7 +24,7 @@ from dflash_shared.terminal import note, printable, progress
 from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import Scores
-from dflash_train.run.folder import read_metrics, write_record
+from dflash_train.run.folder import write_record
 from dflash_train.runtime.devices import ANY_GPU
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.settings import TrainSettings
@@ -34,7 +33,6 @@ from dflash_train.sweep.plan import Job, plan, read_sweep
 from dflash_train.training.train import train
 
 DeviceShare = dict[str, str]  # the environment variables that confine a process to its threads and GPUs
-_PROGRESS_LINE = re.compile(r"train: ([\d,]+)/")  # which a run prints with the step that it has reached
 
 
 def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: bool) -> int:
@@ -62,7 +60,13 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
     restrict(place, manifest_files(*stores), is_folder=True)
     write_record(place, SWEEP_FILE, info, indent=1)
     chosen = jobs if index is None else [jobs[index]]
-    to_do = _jobs_to_do(chosen, place)
+    to_do = []
+    for job in chosen:
+        scores = read_scores(place, job.run)
+        if scores is None:
+            to_do.append(job)
+        elif scores.diverged:
+            note(f"warning: {job.label} failed, and is not tried again with the same settings: {scores.diverged}")
     note(f"{len(to_do)} of {len(chosen)} runs to do")
     causes, stop_signal = _run_jobs(to_do, at_once, place) if to_do else ({}, 0)
     if stop_signal:
@@ -74,36 +78,13 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
     return 0
 
 
-def _jobs_to_do(jobs: list[Job], place: Location) -> list[Job]:
-    """Return the jobs that have no result yet. Divergence is a result, and gets a warning."""
-    to_do = []
-    for job in jobs:
-        scores = read_scores(place, job.run)
-        if scores is None:
-            to_do.append(job)
-        elif scores.diverged:
-            note(f"warning: {job.label} failed, and is not tried again with the same settings: {scores.diverged}")
-    return to_do
-
-
 def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[dict[str, str], int]:
     """Give each share of the devices one job after another. Return each failure's cause by label, and any signal."""
     shares = device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads())
     waiting = deque(jobs)
     running: dict[str, Task] = {}
     causes: dict[str, str] = {}
-    reached = {}  # each job's last logged step
-    for job in jobs:
-        reached[job.label] = max([job.steps_before, *(line["step"] for line in read_metrics(place / job.run.folder))])
-    total = sum(job.run.steps - job.steps_before for job in jobs)
-    done = sum(reached[job.label] - job.steps_before for job in jobs)
     lock = threading.RLock()
-
-    def reach(job: Job, step: int) -> None:
-        with lock:
-            if step > reached[job.label]:  # a resumed run repeats the steps since its checkpoint
-                advance(step - reached[job.label], f"{len(running)} running, {len(waiting)} waiting")
-                reached[job.label] = step
 
     def work_through_jobs(share: DeviceShare) -> None:
         while True:
@@ -116,12 +97,15 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[di
                 task = running[job.label] = Task(partial(run_job, job, str(place)), share | {"TTY_COMPATIBLE": "0"})
                 process = task.start()
             with task, process:
-                cause = _relay_output(job, task, process, reach)
+                cause = _relay_output(job, task, process)
             del running[job.label]
-            if cause and not stop.signal:
+            if stop.signal:
+                return
+            if cause:
                 causes[job.label] = cause
                 place.write(job.run.failure, cause.encode())
-                reach(job, job.run.steps)  # its other steps will take no time
+            with lock:
+                advance(1, f"{len(running)} running, {len(waiting)} waiting")
 
     def signal_running(send: Callable[[Task], None]) -> None:
         with lock:
@@ -130,7 +114,7 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[di
                 send(task)
 
     with (
-        progress("sweep", total, "steps", done) as advance,
+        progress("sweep", len(jobs), "runs") as advance,
         stop_requests(partial(signal_running, Task.terminate)) as stop,
         ThreadPoolExecutor(len(shares)) as threads,
     ):
@@ -159,14 +143,12 @@ def run_job(job: Job, sweep_folder: str) -> None:
     write_record(place, job.run.scores, Scores(documents=documents))
 
 
-def _relay_output(job: Job, task: Task, process: subprocess.Popen[str], reach: Callable[[Job, int], None]) -> str:
+def _relay_output(job: Job, task: Task, process: subprocess.Popen[str]) -> str:
     """Print a job's output under its label until it ends. Return the cause of its failure, or "" if it succeeded."""
     assert process.stdout
     line = ""
     for line in map(str.rstrip, process.stdout):
         note(f"[{job.label}] {line}")
-        if found := _PROGRESS_LINE.match(line):
-            reach(job, int(found[1].replace(",", "")))
     status = process.wait()
     for error in task.take_errors():
         note(f"[{job.label}] failed: {error}")
