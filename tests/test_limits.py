@@ -48,9 +48,11 @@ def test_a_large_store_allows_fewer_epochs(store, tmp_path, monkeypatch):
     assert "--epochs 11 is more than the 10 " in train.refusal("run", epochs=11, **flags)
 
 
-def test_a_run_that_the_machine_cannot_hold_is_refused_by_the_flags_that_made_it_large(store, tmp_path, monkeypatch):
+def test_a_run_that_the_machine_cannot_hold_is_refused_with_the_flags_that_make_it_smaller(
+    store, tmp_path, monkeypatch
+):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
     flags = SMALL_DRAFTER | {"block_size": 64, "head_dim": 256}
     error = train.refusal("run", store=store.path, out=tmp_path / "r", steps=1, **flags)
-    assert "; lower --block-size 64 or --head-dim 256," in error
+    assert "a step needs about" in error and "--block-size, or with a smaller drafter" in error
     assert not (tmp_path / "r/run.json").exists()

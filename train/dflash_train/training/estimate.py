@@ -11,7 +11,7 @@ import functools
 import math
 import resource
 import sys
-import time
+import timeit
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from dflash_shared.errors import DFlashError
-from dflash_shared.settings import flag
 from dflash_shared.store.reader import Store
 from dflash_shared.target_head import GPU_CHUNK_LOGITS, Embedding, LMHead
 from dflash_shared.terminal import note
@@ -44,7 +43,7 @@ from dflash_train.optim.optimizers import matrix_names
 from dflash_train.readable import readable_estimate
 from dflash_train.run.resolve import drafter_config
 from dflash_train.runtime.devices import compute_dtype
-from dflash_train.settings import LARGE_DEFAULTS, ResolvedSettings, TrainSettings
+from dflash_train.settings import ResolvedSettings
 from dflash_train.training.step import ForwardPass, compiles, uses_flex_attention
 
 # Dense bfloat16 TFLOP/s, from the makers' data sheets. The first key found in a GPU's name counts, so order matters.
@@ -59,11 +58,10 @@ _DATA_SHEET_TFLOPS = {
     "A100": 312,
     "L40S": 362,
 }
-# What a 27B target's drafter has. A flag that is set above this is the likely cause of a lack of memory.
-_USUAL_SIZES = {
-    name: LARGE_DEFAULTS[name]
-    for name in ("block_size", "max_anchors", "token_budget", "rows_per_step", "num_draft_layers", "rank")
-} | {"intermediate_size": 17_408, "num_heads": 32, "head_dim": 128, "prefetch": 4}
+MEMORY_FIX = (
+    "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors, --token-budget or --block-size, or with "
+    "a smaller drafter"
+)
 
 
 def estimate(
@@ -120,16 +118,16 @@ def estimate(
 
 
 def check_estimate(
-    asked: TrainSettings, settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
+    settings: ResolvedSettings, order: SequenceOrder, device: torch.device, workers: int
 ) -> dict[str, Any]:
-    """Print and return the cost, or refuse a run that cannot fit. On a CPU it would be killed without a word."""
+    """Print and return the cost, or refuse a run that cannot fit, which on a CPU would be killed without a word."""
     cost = estimate(order.selection.stores[0], settings, device, workers, order)
     is_gpu = device.type == "cuda"
     total_bytes = torch.cuda.get_device_properties(device).total_memory if is_gpu else psutil.virtual_memory().total
     if cost["peak_memory_bytes"] > 2 * total_bytes:  # with a margin, since the estimate is of an uncompiled step
         raise DFlashError(
             f"a step needs about {cost['peak_memory_bytes'] / 1e9:,.0f} GB and {device} has {total_bytes / 1e9:,.0f}; "
-            f"{out_of_memory_fix(asked)}"
+            f"{MEMORY_FIX}"
         )
     note(readable_estimate(cost))
     return cost
@@ -300,19 +298,6 @@ def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the FLOP/s of a large matmul on this device."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.rand(size, size, device=device, dtype=dtype)
-    seconds = []
-    for _ in range(3):  # the fastest counts, since the first may include a warmup
-        began = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # reading a value waits for the device
-        seconds.append(time.perf_counter() - began)
+    # Reading a value waits for the device. The fastest time counts, since the first may include a warmup.
+    seconds = timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=3)
     return 2 * size**3 / min(seconds)
-
-
-def out_of_memory_fix(asked: TrainSettings) -> str:
-    """Return advice for a lack of memory. It names the flags that were given unusually large values, if any were."""
-    excess = {name: (getattr(asked, name) or 0) / usual for name, usual in _USUAL_SIZES.items()}
-    largest_first = sorted(excess, key=excess.__getitem__, reverse=True)
-    suspects = [f"{flag(name)} {getattr(asked, name)}" for name in largest_first if excess[name] > 1]
-    if suspects:
-        return f"lower {' or '.join(suspects)}, or add --fsdp"
-    return "lower --prefetch, add --fsdp, or start anew with a lower --max-anchors"

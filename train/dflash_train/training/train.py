@@ -35,7 +35,7 @@ from dflash_train.runtime.ranks import Ranks
 from dflash_train.runtime.signals import stop_requests
 from dflash_train.schedules import is_checkpoint_step
 from dflash_train.settings import TrainSettings, defaults_for
-from dflash_train.training.estimate import check_estimate, estimate, out_of_memory_fix
+from dflash_train.training.estimate import MEMORY_FIX, check_estimate, estimate
 from dflash_train.training.metrics import Metrics, require_trackers
 from dflash_train.training.opening import Origin, Run, RunOpener, starting_drafter
 from dflash_train.training.parallel import require_float8
@@ -71,7 +71,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         require_float8(device)
     asked = ranks.on_rank_0(lambda: _at_present_commits(with_earlier_stores(asked)))
     stores = open_stores(asked, store_ids)
-    with enough_memory(out_of_memory_fix(asked)), ExitStack() as held:
+    with enough_memory(MEMORY_FIX), ExitStack() as held:
         opener = RunOpener(held)
         run = ranks.on_rank_0(lambda: opener.open(asked, stores, ranks.world_size))
         if run.is_finished:
@@ -82,7 +82,7 @@ def _train_on_rank(asked: TrainSettings, store_ids: Sequence[str], ranks: Ranks,
         order = opener.order or SequenceOrder(Selection(stores, settings, run.constraints), settings)
         store = order.selection.stores[0]
         use_cache(order.selection.stores, asked.cache_dir, int(asked.cache_gb * 1e9))
-        cost = ranks.on_rank_0(lambda: check_estimate(asked, settings, order, device, ranks.world_size))
+        cost = ranks.on_rank_0(lambda: check_estimate(settings, order, device, ranks.world_size))
 
         # Rank 0 has loaded the drafter of `--init` already, for its shape. The other ranks load it here.
         start = opener.origin.drafter
