@@ -138,7 +138,7 @@ def test_a_resume_is_exact_keeps_each_stores_documents_and_says_how_to_take_more
     shutil.rmtree(tmp_path / "r/checkpoints/step-0000008")
     train("run", config=tmp_path / "r/config.toml")
     assert results(tmp_path / "r") == whole
-    assert f"--add-store {added} --from-checkpoint {tmp_path}/r --out" in train.notes("run", **flags)
+    assert f"--from-checkpoint {tmp_path}/r --epochs 1" in train.notes("run", **flags)
     assert "--fraction 0.5 (now 0.6)" in train.refusal("run", **flags | {"fraction": 0.6})
 
 

@@ -1,6 +1,5 @@
 """`--from-checkpoint` and the schedules of the learning rate."""
 
-import shlex
 import shutil
 
 import pytest
@@ -121,18 +120,24 @@ def test_a_mix_is_inherited_as_far_as_the_new_data_has_its_sources(flags, own_an
 
 
 @pytest.mark.slow
-def test_the_commands_that_it_says_to_type_work_and_the_card_lists_each_stage(flags, target, tmp_path):
+def test_the_flags_that_it_says_to_give_work_and_the_card_lists_each_stage(flags, target, tmp_path):
     store = shutil.copytree(flags["store"], tmp_path / "my store")
     first = flags | {"store": store, "out": tmp_path / "my run", "steps": 4}
     train("run", **first)
+
+    def follow(advice):
+        start, length, count = advice.partition("--from-checkpoint ")[2].rsplit(maxsplit=2)
+        more = {"store": store, "out": tmp_path / "my run-more", "log_every": 1}
+        return train.notes("run", length, count, from_checkpoint=start, **more)
+
     advice = train.refusal("run", **first | {"steps": 12})
-    assert "schedule begins again" in train.notes(*shlex.split(advice.partition("dflash-train ")[2]))
+    assert "schedule begins again" in follow(advice)
     assert column(tmp_path / "my run-more", "step")[-1] == 12
 
     shutil.rmtree(tmp_path / "my run-more")
     extract("run", model=target, data=write_rows(tmp_path / "week2.jsonl", token_rows(30, 4)), store=store, append=True)
     advice = train.notes("run", **first).splitlines()[-1]
-    train(*shlex.split(advice.partition("dflash-train ")[2]), log_every=1)
+    follow(advice)
     lines = read_lines(tmp_path / "my run-more/metrics.jsonl")
     assert lines[0]["step"] == 5 and lines[-1]["epoch"] == 1
     new_tokens = open_store(store).manifest.splits["train"].tokens

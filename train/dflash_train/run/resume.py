@@ -12,14 +12,13 @@ data loader state. That holds only for the same settings and documents. So a res
 decides the result has changed, and it leaves out what was appended to the store.
 """
 
-import shlex
 import shutil
 from pathlib import Path
 
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import require_same
 from dflash_shared.storage.lease import is_vacant
-from dflash_shared.storage.location import PARTIAL, is_remote
+from dflash_shared.storage.location import PARTIAL
 from dflash_train.run import checkpoints
 from dflash_train.run.checkpoints import BRANCH_POINT, record_of, steps_of
 from dflash_train.run.folder import RunInfo, run_at
@@ -37,8 +36,8 @@ def require_vacant_or_same_run(run: Path, wanted: RunInfo, asked: TrainSettings)
         raise DFlashError(f"{run} was trained from another store; repeat its --store or choose another --out")
     if saved.added_store_ids != wanted.added_store_ids:
         raise DFlashError(
-            f"{run} was trained with other added stores; repeat each --add-store in order, or continue in a new run: "
-            + command_to_continue(asked, "--epochs 1")
+            f"{run} was trained with other added stores; repeat each --add-store in order, or continue it in a new "
+            f"--out with --from-checkpoint {asked.out} --epochs 1"
         )
 
     # Under --epochs the steps follow from other settings. They are compared last, so that the error names the cause.
@@ -46,28 +45,14 @@ def require_vacant_or_same_run(run: Path, wanted: RunInfo, asked: TrainSettings)
     others = {name: value for name, value in wanted.settings.items() if name not in by_steps}
     require_same(saved.settings, others, run, "--out")
     saved_steps, wanted_steps = saved.settings["steps"], wanted.settings["steps"]
-    length = f"{run} was made with --steps {saved_steps} (now {wanted_steps})"
-    if asked.epochs:
-        length = f"{run} has {saved_steps} steps and --epochs {asked.epochs} gives {wanted_steps}"
-    if wanted_steps > saved_steps:
-        branch_points = (step for step in steps_of(run) if BRANCH_POINT in record_of(run, step))
-        command = command_to_continue(asked, f"--steps {wanted_steps}", next(branch_points, None))
-        raise DFlashError(f"{length}; extend it in a new run: {command}")
-    if wanted_steps < saved_steps:
-        raise DFlashError(f"{length}; repeat its length or choose another --out")
+    if wanted_steps != saved_steps:
+        branch_point = next((f":{step}" for step in steps_of(run) if BRANCH_POINT in record_of(run, step)), "")
+        fix = f"extend it in a new --out with --from-checkpoint {asked.out}{branch_point} --steps {wanted_steps}"
+        if wanted_steps < saved_steps:
+            fix = "repeat its length or choose another --out"
+        cause = f" by --epochs {asked.epochs}" if asked.epochs else ""
+        raise DFlashError(f"{run} was made with --steps {saved_steps} (now {wanted_steps}{cause}); {fix}")
     require_same(saved.settings, wanted.settings, run, "--out")
-
-
-def command_to_continue(asked: TrainSettings, length: str, step: int | None = None) -> str:
-    """Return the command that continues the run at `--out` in a new folder. `length` is the flag for its steps."""
-    out = str(asked.out).rstrip("/")
-    if not is_remote(out) and Path(out).name in ("", ".."):
-        out = str(Path(out).resolve())
-    words = ["dflash-train", "run", "--store", str(asked.store)]
-    for path in asked.add_store or ():
-        words += ["--add-store", str(path)]
-    words += ["--from-checkpoint", f"{out}:{step}" if step else out, "--out", f"{out}-more"]
-    return f"{shlex.join(words)} {length}"
 
 
 def step_to_resume(run: Path) -> int:

@@ -43,7 +43,7 @@ from dflash_train.run.folder import (
     write_history,
 )
 from dflash_train.run.resolve import drafter_config, resolve_run, select
-from dflash_train.run.resume import command_to_continue, require_vacant_or_same_run, step_to_resume
+from dflash_train.run.resume import require_vacant_or_same_run, step_to_resume
 from dflash_train.settings import ResolvedSettings, TrainSettings
 from dflash_train.weights import loading
 
@@ -290,8 +290,8 @@ def _announce(run: Run, saved: RunInfo | None, selection: Selection, latest: Seq
     elif run.steps_done:
         note(f"resuming {run.settings.out} after step {run.steps_done}")
     if run.info.store_ids != [store.manifest.id for store in latest]:
-        command = command_to_continue(run.settings, "--epochs 1")
-        note(f"it leaves out the documents that were appended later; to train on those too: {command}")
+        fix = f"continue it in a new --out with --from-checkpoint {run.settings.out} --epochs 1"
+        note(f"it leaves out the documents that were appended later; to train on those too, {fix}")
     if run.is_finished:
         return
 
