@@ -294,6 +294,7 @@ def test_a_drafter_is_served_with_images(family, tmp_path):
     model = make_vision_target(tmp_path / "target", family, **VLLM_SIZES[family])
     weights = load_file(model / "model.safetensors")
     weights["lm_head.weight"] *= 8
+    weights["lm_head.weight"][4:8] = 0  # a trained target never writes the tokens of an image or a video
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     rows = [row([picture(seed, (48, 32 + 8 * (seed % 3))), f"What is in {seed}?"]) for seed in range(178)]
     data = write_rows(tmp_path / "prompts.jsonl", rows[:128])
