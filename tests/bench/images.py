@@ -35,7 +35,7 @@ ONE_TILE = {"size": {"longest_edge": 512}}  # 64 tokens. By default a picture ta
 FLAGS = {"model": MODEL, "processor_kwargs": json.dumps(ONE_TILE)}
 QUESTIONS = ["Describe this image in detail.", "What can you see here? Explain.", "Write a detailed description."]
 CODINGS = {"int8": {"codec": "int8"}, "int4": {"codec": "int4"}, "int2": {"codec": "int2"}}
-CODINGS |= {f"{bits} bits": {"bits": bits} for bits in (1.5, 0.6)}
+CODINGS |= {f"{bits}-bits": {"bits": bits} for bits in (1.5, 0.6)}
 
 
 def data(folder):
@@ -108,9 +108,19 @@ def codecs(folder):
     print(
         "norms by layer: image", hidden[is_image].norm(dim=-1).mean(0), "text", hidden[~is_image].norm(dim=-1).mean(0)
     )
-    for fitted_to in ("pictures", "text"):
+    # Both kinds of row, with pictures in one of 31.
+    rare = read_lines(folder / "text-answers.jsonl") + read_lines(folder / "pictures-answers.jsonl")[:20]
+    extract(
+        "run",
+        data=write_rows(folder / "rare.jsonl", rare),
+        store=folder / "rare",
+        codec="bf16",
+        dtype="bfloat16",
+        **FLAGS,
+    )
+    for fitted_to in ("pictures", "rare", "text"):
         for name, flags in CODINGS.items():
-            shutil.rmtree(copy := folder / "copy", ignore_errors=True)
+            shutil.rmtree(copy := folder / f"{fitted_to}-{name}", ignore_errors=True)
             extract("convert", folder / fitted_to, copy, **flags)
             codec = (store := open_store(copy)).parts[0].codec("train", store.layers)
             found = errors(codec.decode(codec.encode(hidden)), hidden)

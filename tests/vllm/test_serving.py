@@ -301,12 +301,10 @@ def test_a_drafter_is_served_with_images(family, tmp_path):
     extract("generate", model=model, data=data, out=tmp_path / "answers.jsonl", max_new_tokens=NEW_TOKENS, device="cpu")
     extract("run", model=model, data=tmp_path / "answers.jsonl", store=tmp_path / "store", **STORE)
     export = trained_export(tmp_path / "store", tmp_path, "dflash", "full")
-    is_hybrid = family == "qwen3_5"
-    cpu_flags = ["--dtype", "bfloat16"] if is_hybrid else []
-    with serving_by_the_card(export, tmp_path, *cpu_flags, interpreted=ON_CPU and is_hybrid) as server:
-        assert_agrees(
-            server.compare(f"{family} with images", export, rows[128 : 138 if ON_CPU and is_hybrid else None])
-        )
+    # Triton's interpreter has no bfloat16. The first model runner would give the drafter mRoPE's positions.
+    cpu_flags = ["--dtype", "bfloat16", "-cc", '{"custom_ops": ["none"]}'] if family == "qwen3_5" else []
+    with serving_by_the_card(export, tmp_path, *cpu_flags, interpreted=ON_CPU) as server:
+        assert_agrees(server.compare(f"{family} with images", export, rows[128 : 138 if ON_CPU else None]))
 
 
 @pytest.mark.skipif(not BEST_SCORES, reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")

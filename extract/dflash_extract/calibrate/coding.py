@@ -133,7 +133,8 @@ def appended_tables(
             decoded = torch.stack([codec.decode(codec.encode(states)) for codec in (earlier, own)])
             errors.append(((decoded - states) / own.tables["scale"].to(states.device)).flatten(2).norm(dim=2).cpu())
         del own  # before another set of tables is fitted
-        earlier_error, own_error = torch.cat(errors, dim=1).median(1).values
+        share = 0.9 if manifest.has_images else 0.5  # images are a fifth of the tokens, which a median would miss
+        earlier_error, own_error = torch.cat(errors, dim=1).quantile(share, dim=1, interpolation="lower")
         gain = 20 * float((earlier_error / own_error).log10())
         if not gain > _LEAST_GAIN_DB:
             return {}

@@ -2,6 +2,9 @@
 
 The sample stands for the tokens that the store holds. So its documents count at their full length, and a prefix that
 they share weighs as little among them as its one copy does in the store.
+
+Images are the exception. Their states lie elsewhere, and in SmolVLM's first layers are four times as long. Tables that
+are fitted to one kind alone code the other badly, so the sample has some images however rare, and mostly text.
 """
 
 import math
@@ -30,6 +33,7 @@ _MAX_TOKENS_IN_MEMORY = 1 << 25  # counting every copy of a prefix
 _TOKENS_PER_CHANNEL = 16  # for a covariance
 _DECODED_AT_ONCE = 2048  # tokens
 _ADDED_AT_ONCE = 1024  # tokens, to a covariance
+_TEXT_PER_IMAGE_TOKEN = 4  # at least, among the tokens that count
 _SINK_RATIO = 10.0  # a state this many times longer than its document's median is an attention sink
 
 # Yields each of a sample's distinct tokens once, in pieces: their offsets, and states `[tokens, layers, hidden size]`.
@@ -70,6 +74,12 @@ class Sample:
             found.append(OwnTokens.from_offsets(offsets, shared))
         return found
 
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        """The keyed tokens, by offset."""
+        pairs = zip(self.documents, self.owned, strict=True)
+        return np.concatenate([document.tokens[own.position :] for document, own in pairs])
+
     def owners(self, offsets: np.ndarray) -> np.ndarray:
         """Return the index of the document that owns each offset."""
         return np.searchsorted([own.start for own in self.owned], offsets, side="right") - 1
@@ -82,7 +92,10 @@ class Sample:
             positions = own.position + np.arange(own.end - own.start)
             first = max(with_previous, document.unmeasured, min(1, positions[-1]))  # token 0 counts only if it is alone
             marks.append((positions >= first) & ((positions >= with_next) | (positions % self.stride == 0)))
-        return np.concatenate(marks)
+        is_measured = np.concatenate(marks)
+        images = np.random.default_rng(0).permutation(np.flatnonzero(is_measured & (self.tokens < 0)))
+        is_measured[images[math.ceil((is_measured.sum() - len(images)) / _TEXT_PER_IMAGE_TOKEN) :]] = False
+        return is_measured
 
     def hold_out(self, one_in: int) -> tuple["Sample", "Sample"]:
         """Return every n-th document, of which only the tokens count that no other has, and the other documents."""
@@ -92,13 +105,13 @@ class Sample:
         return replace(self, documents=held), replace(self, documents=others)
 
     def measured(self, source: StateSource) -> Iterator[Tensor]:
-        """Yield the states that count, in pieces of one document. Each begins with the state of its first token."""
+        """Yield the states that count, in pieces of one document's text or images, after its first token's."""
         roots = {own.start for own in self.owned if not own.position}
         first_state = torch.empty(0)
         for offsets, states in source(self):
             if offsets[0] in roots:
                 first_state = states[:1].clone()
-            owners = self.owners(offsets)
+            owners = 2 * self.owners(offsets) + (self.tokens[offsets] < 0)  # beside text, images could pass for sinks
             counts = self.is_measured[offsets]
             for owner in np.unique(owners[counts]):
                 yield torch.cat([first_state, states[torch.from_numpy(counts & (owners == owner))]])
@@ -108,8 +121,9 @@ def sample_documents(split: SplitInfo, covariance_channels: int = 0) -> np.ndarr
     """Pick the indices of a sample, spread evenly over the split's documents. A covariance needs a larger one."""
     count = split.documents
     mean_stored_tokens = split.stored_tokens / count
+    text_share = 1 - split.image_tokens / split.tokens
     wanted = min(count // 32, 256, _MAX_COMPUTED_TOKENS / mean_stored_tokens)
-    wanted = max(wanted, _TOKENS_PER_CHANNEL * covariance_channels / mean_stored_tokens)
+    wanted = max(wanted, _TOKENS_PER_CHANNEL * covariance_channels / (text_share * mean_stored_tokens))
     wanted = max(8, min(wanted, _MAX_TOKENS_IN_MEMORY * count / split.tokens))
     return np.linspace(0, count - 1, min(count, math.ceil(wanted))).astype(int)
 
@@ -120,6 +134,8 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     split = manifest.splits[name]
     index = part.index(name)
     numbers = sample_documents(split, manifest.covariance_channels).tolist()
+    with_images = np.unique(part.images(name)["document"]).tolist()
+    numbers += sorted(set(with_images[:: 1 + len(with_images) // (8 + len(numbers) // 8)]) - set(numbers))
     all_tokens = in_threads(partial(stored_tokens, part, name), numbers)
     drawn = [Sampled(n, manifest.name_of(index[n]), tokens) for n, tokens in zip(numbers, all_tokens, strict=True)]
     drawn.sort(key=lambda document: document.tokens.tobytes())
@@ -136,8 +152,7 @@ def computed_by(
     """A `StateSource` that runs the target. Trees run one by one, so that the result does not depend on packing."""
     default = default_batch_tokens(target.device.type)
     batch_tokens = min(default, asked_tokens or default)
-    own_tokens = [document.tokens[own.position :] for document, own in zip(sample.documents, sample.owned, strict=True)]
-    tokens = torch.from_numpy(np.concatenate(own_tokens))
+    tokens = torch.from_numpy(sample.tokens)
     for tree in make_trees(sample.owned):
         for batch in make_batches([tree], target, batch_tokens, tokens):
             states = batch.with_images(target, tokens, partial(read_pending, part)).run(target, tokens)

@@ -87,8 +87,6 @@ def upgraded_record(record: Values) -> Values:
     """record: the content of a checkpoint's `record.json` and `scores.json`."""
     if "pending_validation" in record:
         record["metrics_line"] = record["pending_validation"]["line"]
-    for step in record.get("interval", {}).get("steps", []):
-        step.setdefault("flops", 0.0)
     if record.get("val_loss") is None:  # a diverged drafter got a perfect score, and only its NaN loss shows that
         record.pop("val_acceptance_length", None)
     return record
