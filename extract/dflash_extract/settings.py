@@ -84,9 +84,7 @@ class ModelSettings(Settings):
     revision: str | None = setting(None, "Branch, tag or commit of a Hub model.", "Target", free=True)
     chat_template: Place | None = setting(None, "Jinja file to use as the chat template.", "Target", free=True)
     trust_remote_code: bool = setting(False, _REMOTE_CODE, "Target", free=True)
-    processor_kwargs: JsonObject | None = setting(
-        None, 'Image processor arguments, in JSON: `{"size": {"longest_edge": 1024}}`.', "Images"
-    )
+    processor_kwargs: JsonObject | None = setting(None, "Image processor arguments, in JSON, such as `size`.", "Images")
 
 
 class DataSettings(ModelSettings):

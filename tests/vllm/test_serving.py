@@ -20,7 +20,8 @@ from safetensors.torch import load_file, save_file
 
 from dflash_train.run.folder import run_at
 from support.helpers import ROOT, chat, extract, load_target, make_target, read_lines, train, write_rows
-from support.pictures import VLLM_SIZES, make_vision_target, picture, row
+from support.pictures import VLLM_SIZES, make_vision_target, picture
+from support.pictures import row as conversation
 from support.vllm_server import (
     ENVIRONMENT,
     FLAGS,
@@ -296,7 +297,7 @@ def test_a_drafter_is_served_with_images(family, tmp_path):
     weights["lm_head.weight"] *= 8
     weights["lm_head.weight"][4:8] = 0  # a trained target never writes the tokens of an image or a video
     save_file(weights, model / "model.safetensors", {"format": "pt"})
-    rows = [row([picture(seed, (48, 32 + 8 * (seed % 3))), f"What is in {seed}?"]) for seed in range(178)]
+    rows = [conversation([picture(seed, (48, 32 + 8 * (seed % 3))), f"What is in {seed}?"]) for seed in range(178)]
     data = write_rows(tmp_path / "prompts.jsonl", rows[:128])
     extract("generate", model=model, data=data, out=tmp_path / "answers.jsonl", max_new_tokens=NEW_TOKENS, device="cpu")
     extract("run", model=model, data=tmp_path / "answers.jsonl", store=tmp_path / "store", **STORE)

@@ -177,14 +177,17 @@ class PretrainedTarget:
     def processor(self) -> Processor:
         if self.image_token_id is None:
             raise Unusable("images, which the target does not take", "give a vision-language --model")
-        with self._explaining_failure("has no image processor that can be loaded", "add its files"):
+        with self._explaining_failure("has no image processor that can be loaded", "add what it lacks"):
             kwargs = self.settings.processor_kwargs or {}
             return Processor(self.checkpoint.name, self.source_options, self.image_token_id, kwargs)
 
     def load_with_vision_tower(self) -> None:
         """Have the model built with its vision tower, which text alone does not need."""
-        self.has_vision_tower = True
-        self.auto_class = families.auto_class_for(self.config, self.settings.trust_remote_code, with_towers=True)
+        wrapper = families.auto_class_for(self.config, self.settings.trust_remote_code, with_towers=True)
+        if self.adapter and wrapper is not self.auto_class:
+            problem = "was trained without its base's vision tower, so its weights have other names"
+            raise self.adapter.error(problem, "leave out the images, or give a checkpoint that it is merged into")
+        self.auto_class, self.has_vision_tower = wrapper, True
 
     @cached_property
     def template(self) -> str | None:

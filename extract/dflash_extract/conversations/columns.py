@@ -9,13 +9,13 @@ A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question
 """
 
 import json
-import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dflash_extract.conversations.fields import Context, Field, Used, columns_flag, value_of, warn_of_unread
+from dflash_extract.conversations.marks import with_images
 from dflash_extract.conversations.messages import (
     MEDIA_FIX,
     are_typed_parts,
@@ -36,11 +36,9 @@ from dflash_extract.conversations.types import (
     Tokens,
     Warn,
     as_integers,
-    images_of,
-    inline_image,
 )
 from dflash_extract.images.files import reference_in
-from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, structured
+from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
 Columns = dict[str, Field]  # a record's columns by kind
@@ -50,7 +48,6 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
-_IMAGE_MARK = "<image>"
 _MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
 
 
@@ -70,14 +67,16 @@ def parse_record(
     record = Field(values)
     columns = _columns_by_kind(record, context)
     media = [column for name, column in record.members().items() if folded(name) in _MEDIA_COLUMNS]
-    context.images = _images_in(columns)
+    has_images = "images" in columns and not is_ignored(columns["images"].path, settings)
+    images = as_list(structured(columns["images"].value) or []) if has_images else []
+    context.images = dict(enumerate(map(reference_in, images)))
 
     example: Conversation | Tokens | str
     # Token ids that come without a mask give way to any text.
     if "input_ids" in columns and ("loss_mask" in columns or record.find("labels") or _TEXT_KINDS.isdisjoint(columns)):
         example, used = _convert_tokens(columns, record)
         if context.images and placeholder in example.ids:
-            example = replace(example, images=list(map(context.read_image, context.images)))
+            example = replace(example, images=[context.image() for _ in images])
             used.append(columns["images"])
     elif filled := [column.path for column in media if structured(column.value)]:
         raise Unusable(f"a column of {folded(filled[0])[:5]}", MEDIA_FIX)
@@ -87,7 +86,12 @@ def parse_record(
         example, used = _as_text(columns["text"].value, "text"), [columns["text"], *media]
     elif not _TEXT_KINDS.isdisjoint(columns):
         example, used = _convert_conversation(columns, record, context)
-        used += media
+        # A column of images that is there but empty has lost those that the messages mark.
+        has_column = bool(images) or ("images" not in columns and not {"image", "images"}.isdisjoint(values))
+        example = with_images(example, context, has_column)
+        if 0 < len(context.images) < len(images):
+            raise Unusable("an image without its mark", "give one <image> or image part for each, or none")
+        used += media if context.images else [*media, columns.get("images")]
     else:
         names = ", ".join(map(repr, values)) or "none"
         fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
@@ -204,8 +208,6 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
     texts = [message.content for message in messages]
     repeats = [columns.get(kind) for kind in ("system", "prompt", "input", "completion")]
     used += [column for column in repeats if column and column.value in texts]
-    if _images_in(columns):
-        messages = _with_images(messages, columns, used, context)
 
     # The template's options are the flag's, then the record's `enable_thinking`, then its own kwargs. The later wins.
     options = dict(context.settings.chat_template_kwargs or {})
@@ -220,34 +222,7 @@ def _convert_conversation(columns: Columns, record: Field, context: Context) -> 
 
     has_system = any(message.role == "system" for message in messages)
     is_pair = _opens_with_prompt(columns) and not has_system and len(messages) <= 2 and not follow_ups
-    is_pair = is_pair and not images_of(messages)  # only a template says where an image goes
     return Conversation(messages, tools, options, is_pair, tuple(follow_ups)), [*used, kwargs]
-
-
-def _with_images(messages: list[Message], columns: Columns, used: Used, context: Context) -> list[Message]:
-    """Put the column's images at their marks. Without marks or image parts, they open the user's first message."""
-    marks = sum(message.content.count(_IMAGE_MARK) for message in messages)
-    if not marks and images_of(messages) and len(context.images) == len(_images_in(columns)):
-        return messages  # each part has brought its own
-    used.append(columns["images"])
-    if not marks and not images_of(messages):
-        turn = next((turn for turn, message in enumerate(messages) if message.role == "user"), 0)
-        first, opening = messages[turn], _IMAGE_MARK * len(context.images)
-        messages[turn] = replace(first, content=opening + first.content, parts=first.parts and (opening, *first.parts))
-    elif marks != len(context.images):
-        raise Unusable(f"not one {_IMAGE_MARK} or image part for each image", "mark each one's place, or none")
-
-    def filled(text: str) -> str:
-        return re.sub(_IMAGE_MARK, lambda _: inline_image(context.read_image(context.images.pop(0))), text)
-
-    for turn, message in enumerate(messages if context.images else ()):
-        parts = tuple(map(filled, message.parts))
-        messages[turn] = replace(message, content="\n".join(parts) or filled(message.content), parts=parts)
-    return messages
-
-
-def _images_in(columns: Columns) -> list[Any]:
-    return list(filter(None, map(reference_in, as_list(structured(value_of(columns.get("images")))))))
 
 
 def _opens_with_prompt(columns: Columns) -> bool:

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any, Literal
 
 from dflash_extract.conversations.types import ReadImage, Warn
-from dflash_extract.images.files import read_image
-from dflash_extract.inputs.records import COLUMN_ALIASES, folded, is_empty, is_ignored, structured
+from dflash_extract.images.files import MAX_BYTES, read_image
+from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, is_ignored, structured
 from dflash_extract.settings import DataSettings
 
 Keys = tuple[str, ...]  # those that lead to a field
@@ -110,7 +110,19 @@ class Context:
         self.tool_schemas: dict[str, Any] = {}  # the parameters of the record's tools, by name
         self.unread: list[tuple[Field, Level]] = []
         self.read_image: ReadImage = partial(read_image, settings, None)
-        self.images: list[Any] = []  # those of the record's column that have no place yet
+        self.images: dict[int, Any] = {}  # those of the record's column that have no place yet, by their index
+        self._image_characters = 0
+
+    def image(self, reference: Any = None, index: Any = None) -> str:
+        """Read an image as a data URL: this one, or else that of the column with this index, or else the next."""
+        index = index if isinstance(index, int) else min(self.images, default=None)
+        if not reference and index not in self.images:
+            raise Unusable("the mark of an image without the image", "give one image for each <image> or image part")
+        url = self.read_image(reference or self.images.pop(index))
+        self._image_characters += len(url)
+        if self._image_characters > 1.4 * MAX_BYTES:  # base64 adds a third
+            raise Unusable(f"images of over {MAX_BYTES >> 20} MiB together", "scale them down")
+        return url
 
     def add_unread(self, parent: Field, used: Used, level: Level) -> None:
         """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""

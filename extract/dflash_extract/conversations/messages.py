@@ -25,7 +25,7 @@ from typing import Any
 from dflash_extract.conversations.fields import Context, Field, Used, text_of, value_of
 from dflash_extract.conversations.tools import CALL_ID_KEYS, CALL_TYPES, as_list, convert_call, convert_calls
 from dflash_extract.conversations.types import Call, Message, inline_image
-from dflash_extract.images.files import reference_in
+from dflash_extract.images.files import IMAGE_KEYS, reference_in
 from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_empty, structured
 
 MAX_MESSAGES = 10_000
@@ -269,10 +269,9 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
     elif not (media := _MEDIA_TYPE.fullmatch(part_type)):
         raise _not_text(f"a part of type {part_type!r:.40}")
     elif media[2] == "image" and media[3] != "_embeds":
-        if not reference_in(part) and not context.images:
-            raise Unusable("an image part without its image", "give it a path or a URL, or add a column of images")
-        content.texts.append(inline_image(context.read_image(reference_in(part) or context.images.pop(0))))
-        return
+        payload = keys.find(*IMAGE_KEYS)
+        content.texts.append(inline_image(context.image(reference_in(part), part.get("index"))))
+        used += [keys.find("type"), keys.find("index"), keys.matching("detail", "auto")]
     else:
         raise Unusable(part_type.removeprefix("input_").removesuffix("_url") + " in a message", MEDIA_FIX)
     context.add_unread(keys, [*used, payload], "part")

@@ -16,8 +16,8 @@ Warn = Callable[[str], None]  # tells the user of a change to a record; records 
 ReadImage = Callable[[Any], str]  # turns bytes, a path or a URL into a data URL
 
 SYSTEM_ROLES = ("system", "developer")
-# Within a message's text, an image is its data URL between two noncharacters. So it moves wherever that text does.
-INLINE_IMAGE = re.compile("\ufdd0(data:[^\ufdd0\ufdd1]*)\ufdd1")
+# Within a message's text, an image is its data URL between two of these. So it moves wherever that text does.
+_AROUND_IMAGE = "\ufdd0image\ufdd0"
 
 # Reasoning within the content. The closing tag may have been cut off, or the opening one may have been in the prompt.
 _OPENED_REASONING = re.compile(r"\s*<think>(?P<reasoning>.*?)(?:</think>|\Z)(?P<rest>.*)", re.S)
@@ -52,7 +52,12 @@ class Message:
 
     @property
     def images(self) -> list[str]:
-        return INLINE_IMAGE.findall(self.content)
+        return [f"data:{rest}" for rest in self.content.split(_AROUND_IMAGE)[1::2]]
+
+    @property
+    def text(self) -> str:
+        """The content without its images."""
+        return "".join(self.content.split(_AROUND_IMAGE)[::2])
 
     def split_inline_reasoning(self) -> "Message":
         """Return the message with any reasoning in `<think>` tags moved from the content to its own field."""
@@ -74,11 +79,11 @@ class Message:
         """
         message: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.images:
-            pieces = [pair for part in self.parts or (self.content,) for pair in enumerate(INLINE_IMAGE.split(part))]
+            pieces = [pair for part in self.parts or (self.content,) for pair in enumerate(part.split(_AROUND_IMAGE))]
             message["content"] = [
-                {"type": "image_url", "image_url": {"url": piece}} if number % 2 else {"type": "text", "text": piece}
-                for number, piece in pieces
-                if piece
+                {"type": "image_url", "image_url": {"url": f"data:{text}"}} if n % 2 else {"type": "text", "text": text}
+                for n, text in pieces
+                if text
             ]
         elif as_parts:
             message["content"] = [{"type": "text", "text": text} for text in self.parts or (self.content,)]
@@ -125,7 +130,7 @@ class Tokens:
 
 
 def inline_image(url: str) -> str:
-    return f"\ufdd0{url}\ufdd1"
+    return _AROUND_IMAGE + url.removeprefix("data:") + _AROUND_IMAGE  # so no text can pass for another kind of URL
 
 
 def images_of(messages: Sequence[Message]) -> list[str]:

@@ -52,6 +52,8 @@ def _tokenised(store: Store, asked: RemoveSettings) -> tuple[np.ndarray, np.ndar
     """Return the hash of each document of the data, their `ANSWER`s, and the number of each one's record."""
     target = store.manifest.target
     given = asked.model_dump(exclude_unset=True, exclude={"source", "yes"}) | {"source_column": None}
+    roots = [source.image_root for source in store.manifest.sources if source.image_root]
+    given = {"image_root": roots[-1]} | given if roots else given
     own_target = {"model": target.model, "revision": target.revision}
     settings = ExtractSettings(**(given if asked.model else own_target | given), store=store.path, append=True)
     manifests = [part.manifest for part in store.parts]

@@ -43,7 +43,7 @@ class Dialogue:
         self._settings = settings
         self._first_turn = first_turn
         self._turn = first_turn  # the one that awaits its answer
-        self._recorded = [*_before_last_answer(conversation), _OPEN_ANSWER]
+        self._recorded = [*before_last_answer(conversation), _OPEN_ANSWER]
         self._call_ids: dict[str | None, str | None] = {}  # the new id by the recorded one, which results still carry
         self.history: list[Message] = []  # what the target is shown
         self.written: list[Json] = []  # the same turns, as the file gets them
@@ -101,7 +101,7 @@ def openai_message(message: Message, reasoning_key: str = "reasoning_content", *
 
 
 def prompt_hash(conversation: Conversation) -> str:
-    messages = [openai_message(message) for message in _before_last_answer(conversation)]
+    messages = [openai_message(message) for message in before_last_answer(conversation)]
     return digest([messages, conversation.tools, conversation.options])
 
 
@@ -109,7 +109,7 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, default=str).encode())
 
 
-def _before_last_answer(conversation: Conversation) -> list[Message]:
+def before_last_answer(conversation: Conversation) -> list[Message]:
     messages = list(conversation.messages)
     for follow_up in conversation.follow_ups:
         messages += [_OPEN_ANSWER, Message("user", follow_up)]

@@ -21,9 +21,16 @@ import xxhash
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.conversations.columns import parse_record, source_of
-from dflash_extract.conversations.types import INLINE_IMAGE, Conversation, images_of
+from dflash_extract.conversations.types import Conversation, images_of
 from dflash_extract.generate.client import Client, Connection
-from dflash_extract.generate.conversation import Dialogue, Json, Prompt, prompt_hash, template_fields
+from dflash_extract.generate.conversation import (
+    Dialogue,
+    Json,
+    Prompt,
+    before_last_answer,
+    prompt_hash,
+    template_fields,
+)
 from dflash_extract.images.files import bytes_of, decode, read_image
 from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.masks.adapt import with_call_ids
@@ -147,12 +154,12 @@ class Server:
     def _answer(self, prompt: Prompt) -> Json:
         conversation = prompt.conversation
         assert conversation
+        messages = before_last_answer(conversation)
         if self._encoder and self._encoder.placeholders:
-            text = " ".join([*(message.content for message in conversation.messages), *conversation.follow_ups])
-            text = INLINE_IMAGE.sub("", text)
+            text = " ".join(message.text for message in messages)
             self._encoder.require_no_placeholder(np.array(self._encoder.pretrained.tokenizer.encode(text)))
         fields = template_fields(conversation)
-        for url in images_of(conversation.messages):
+        for url in images_of(messages):
             decode(bytes_of(url))  # a server would not say what is wrong with it, or would try its best
             if self._settings.processor_kwargs:
                 fields["mm_processor_kwargs"] = self._settings.processor_kwargs

@@ -22,19 +22,19 @@ from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import DataSettings
 from dflash_shared.errors import DFlashError, reason
 
-MAX_BYTES = 1 << 25  # as a data URL, it must still fit a record of an answer file
+MAX_BYTES = 1 << 25  # of a record's images, which as data URLs must still fit a record of an answer file
 MAX_PIXELS = 1 << 26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow would hand some others to Ghostscript
 _FETCH_SECONDS = 30.0
 _MAX_REDIRECTS = 5
 # Where the APIs and `datasets` put an image, in order of preference. Anthropic's base64 is under `source.data`.
-_KEYS = ("bytes", "image_url", "image", "url", "path", "source", "data", "base64")
+IMAGE_KEYS = ("bytes", "image_url", "image", "url", "path", "source", "data", "base64")
 
 
 def reference_in(value: Any) -> Any:
     """Return the bytes, path or URL within a part or a cell, or None for a part that only marks an image's place."""
     while isinstance(value, dict):
-        key = next((key for key in _KEYS if value.get(key)), None)
+        key = next((key for key in IMAGE_KEYS if value.get(key)), None)
         value = f"data:;base64,{value[key]}" if key in ("data", "base64") else value.get(key)
     return value
 

@@ -22,7 +22,6 @@ from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_t
 from dflash_extract.conversations.columns import parse_record, source_of
 from dflash_extract.conversations.fields import unread_warning
 from dflash_extract.conversations.types import (
-    INLINE_IMAGE,
     Conversation,
     Message,
     Tokens,
@@ -103,6 +102,8 @@ class Encoder:
                 documents = self._conversation_documents(example, warn)
             else:
                 documents = self._text_documents(example, warn) if isinstance(example, str) else [example]
+            if result.sampling and "model" in result.sampling and any(each.images for each in documents):
+                self._require_same_processor(result.sampling.get("processor_kwargs"))
             result.documents = self._truncate(documents, warn)
 
             # Later records of a log may rewrite or mask the earlier answers, but they begin with the same question.
@@ -127,6 +128,11 @@ class Encoder:
     def _read_image(self, record: Record, reference: Any) -> str:
         _ = self.pretrained.processor  # a target without one is the first thing to know of
         return read_image(self.settings, record.folder, reference)
+
+    def _require_same_processor(self, kwargs: Any) -> None:
+        if (kwargs or None) != (self.settings.processor_kwargs or None):
+            cause = "answers to images under other --processor-kwargs"
+            raise Unusable(cause, "repeat those of `generate`", f"it had {to_json(kwargs or {}):.100}")
 
     def _with_images(self, document: Tokens, urls: Sequence[str]) -> Tokens:
         """Key a document whose images are the first few of these, and leave their tokens unsupervised."""
@@ -164,7 +170,7 @@ class Encoder:
 
         tools = conversation.tools
         template, messages = self._adapt(conversation, messages, warn)
-        if any(self._special.pattern.search(INLINE_IMAGE.sub("", message.content)) for message in messages):
+        if any(self._special.pattern.search(message.text) for message in messages):
             warn("a special token's text in a message, read as that token as an engine would")
         documents, turns = [], []
         for turn, message in enumerate(messages[: self._turns_within_max_length(messages)]):

@@ -17,6 +17,7 @@ import pytest
 from PIL import Image
 
 from dflash_extract.conversations.columns import parse_record
+from dflash_extract.conversations.types import inline_image
 from dflash_extract.images import files
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import DataSettings
@@ -57,7 +58,7 @@ def test_every_form_gives_the_same_document(vision_target, tmp_path, monkeypatch
             {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": BASE64}}, text, second
         ),
         asking({"type": "image", "text": None}, text, {"type": "image"}, images=["a.png", "b c.png"]),
-        asking({"type": "image"}, text, second, image="a.png"),
+        asking({"type": "image", "index": 1}, text, {"type": "image", "index": 0}, images=["b c.png", "a.png"]),
         {"conversations": turns, "images": ["a.png", "b c.png"]},
         {"prompt": "<image>and<image>", "completion": "Art.", "Images": json.dumps(["a.png", "b c.png"])},
     ]
@@ -80,9 +81,14 @@ def test_every_form_gives_the_same_document(vision_target, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        (asking({"type": "image"}), "an image part without its image"),
-        (chat("<image><image>", "a") | {"images": [encoded(A)]}, "not one <image> or image part for each image"),
-        (asking({"type": "image"}, images=[encoded(A)] * 2), "not one <image> or image part for each image"),
+        (asking({"type": "image"}), "the mark of an image without the image"),
+        (chat("<image><image>", "a") | {"images": [encoded(A)]}, "without the image"),
+        (chat("<image>", "a") | {"images": []}, "without the image"),
+        (chat("q", "a") | {"images": [None, encoded(A)]}, "not a path, a URL or bytes"),
+        (chat("q", "a") | {"images": [{"src": "a.png"}]}, "not a path, a URL or bytes"),
+        (chat("q", "a") | {"images": [bytes(files.MAX_BYTES // 2)] * 3}, "over 32 MiB together"),
+        (row("q", ["<think>", A, "</think>Art."]), "an image in an answer"),
+        (asking({"type": "image"}, images=[encoded(A)] * 2), "an image without its mark"),
         (asking({"type": "video_url", "video_url": {"url": "a.mp4"}}), "video in a message; only text and images"),
         (asking({"type": "input_audio", "input_audio": {"data": "AA"}}), "audio in a message"),
         (chat("<video>", "a") | {"videos": ["a.mp4"]}, "a column of video"),
@@ -94,6 +100,25 @@ def test_every_form_gives_the_same_document(vision_target, tmp_path, monkeypatch
 )
 def test_what_cannot_be_used_is_named(record, words):
     assert words in refusal(record, SETTINGS, call=parse_record)
+
+
+def test_marks_count_in_every_turn_but_the_answers():
+    url = files.data_url(encoded(A))
+    later = parse_record({"turns": ["Hello", "<image>What?"], "images": [encoded(A)]}, SETTINGS)
+    assert (later.messages[0].content, later.follow_ups) == ("Hello", (inline_image(url) + "What?",))
+    question, answer = parse_record(chat("q", "Use <image>.") | {"image": encoded(A)}, SETTINGS).messages
+    assert (question.images, question.text, answer.content) == ([url], "q", "Use <image>.")
+    assert parse_record(chat("<image>", "a"), SETTINGS).messages[0].content == "<image>"
+
+
+def test_what_is_not_read_of_an_image_is_reported_or_ignored():
+    warnings = []
+    parse_record(
+        asking({"type": "image", "base64": BASE64, "max_pixels": 9}, image="other.png"), SETTINGS, warnings.append
+    )
+    assert sorted(each.pattern for each in warnings) == ["image", "max_pixels"]
+    ignoring = SETTINGS.model_copy(update={"ignore_columns": ["image"]})
+    assert parse_record(chat("q", "a") | {"image": "python:3.11"}, ignoring).messages[0].content == "q"
 
 
 def test_a_path_stays_under_the_root_whatever_its_links(tmp_path):
@@ -208,7 +233,7 @@ def test_a_damaged_file_decodes_or_is_unusable():
 
 def test_a_bad_image_costs_only_its_row(vision_target, tmp_path):
     rows = [row([A, "q"], "a"), row([picture(0, (2000, 4)), "q"], "a"), row([A, "<|image_pad|>"], "a")]
-    rows += [chat("q", "a") | {"image": "gone.png"}, chat("\ufdd0data:,AAAA\ufdd1", "a")]
+    rows += [chat("q", "a") | {"image": "gone.png"}, chat(inline_image("data:,AAAA"), "a")]
     facts = extract.json(
         "preview", model=vision_target("qwen3_5"), data=write_rows(tmp_path / "d.jsonl", rows), max_unusable=1
     )

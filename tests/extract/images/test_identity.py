@@ -74,7 +74,7 @@ def test_rows_that_differ_only_in_their_picture_are_no_duplicates(extracted, tmp
 
 
 def test_no_length_cuts_through_an_image_or_supervises_one(vision_target, tmp_path):
-    data = write_rows(tmp_path / "d.jsonl", [row("Hi", "Ho", ["See", A, B], ["Like", C, "it"])])
+    data = write_rows(tmp_path / "d.jsonl", [row("Hi", "Ho", ["See", A, B], "Yes", ["And", C], "No")])
     flags = {"model": vision_target("idefics3"), "data": data}
     pieces = extract.json("preview", **flags)["shown"][0]["pieces"]
     images = [piece for piece in pieces if piece["text"].startswith("[image of")]
@@ -136,9 +136,10 @@ def test_verify_finds_the_states_of_another_picture_and_data_that_has_moved(mode
     extracted("good", rows, image_root=tmp_path / "pictures")
     with monkeypatch.context() as faulty:
         faulty.setattr("dflash_extract.engines.batching.decode", lambda _: B)
-        extracted("bad", rows, image_root=tmp_path / "pictures")
+        extracted("bad", [*rows, row("Text?", "Yes.")], image_root=tmp_path / "pictures")
     assert "not what the target gives" in extract.problems(tmp_path / "bad", model=model)[0]["cause"]
 
+    assert extract.json("remove", tmp_path / "bad", data=tmp_path / "good.jsonl", yes=True)["documents"] == 1
     shutil.move(tmp_path / "good.jsonl", tmp_path / "moved.jsonl")
     assert extract.json("verify", tmp_path / "good", model=model)["documents_recomputed"] == 0
     assert (

@@ -2,12 +2,13 @@
 
 import json
 
+import peft
 import pytest
 import torch
 
 from dflash_extract.write.shards import ShardMaker
 from dflash_shared.store.reader import open_store
-from support.helpers import extract, read_lines, write_rows
+from support.helpers import extract, load_target, read_lines, write_rows
 from support.pictures import Reference, assert_own_states, encoded, picture, row
 from support.scripted_server import generate_through, reply
 
@@ -137,7 +138,29 @@ def test_generated_answers_are_extracted_with_their_images(family, vision_target
     other_size = json.dumps(
         {"size": {"longest_edge": 16} if family == "idefics3" else {"shortest_edge": 64, "longest_edge": 400}}
     )
-    assert "--processor-kwargs" in extract.refusal("preview", model=model, data=out, processor_kwargs=other_size)
+    for other in (other_size, '{"do_normalize": false}'):
+        assert "--processor-kwargs" in extract.refusal("preview", model=model, data=out, processor_kwargs=other)
+
+
+def test_an_image_in_a_later_turn_alone_is_seen(vision_target, tmp_path):
+    model, out = vision_target("qwen3_5"), tmp_path / "answers.jsonl"
+    A.save(tmp_path / "a.png")
+    data = write_rows(tmp_path / "data.jsonl", [{"turns": ["Hello", "<image>What?"], "images": ["a.png"]}])
+    extract("generate", model=model, data=data, out=out, max_new_tokens=6)
+    *history, answer = read_lines(out)[0]["messages"]
+    reference = Reference(model)
+    inputs = reference.inputs(history, prompt=True)
+    expected = reference.model.generate(**inputs, max_new_tokens=6, do_sample=False, eos_token_id=2)
+    assert 6 in expected and answer["prompt_token_ids"] + answer["token_ids"] == expected[0].tolist()
+
+
+def test_an_adapter_for_the_text_model_alone_is_refused_with_that_cause(vision_target, tmp_path):
+    text_model = load_target(vision_target("qwen3_5"))
+    peft.get_peft_model(
+        text_model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    ).save_pretrained(tmp_path / "lora")
+    flags = {"model": tmp_path / "lora", "data": write_rows(tmp_path / "d.jsonl", ROWS[:1]), "store": tmp_path / "s"}
+    assert "trained without its base's vision tower" in extract.refusal("run", **flags)
 
 
 def test_a_server_gets_the_images_as_they_are_and_its_tokens_are_stored(vision_target, tmp_path):
@@ -155,5 +178,12 @@ def test_a_server_gets_the_images_as_they_are_and_its_tokens_are_stored(vision_t
         tmp_path, rows, respond, model=model, max_unusable=1, processor_kwargs='{"do_resize": true}'
     )
     assert request["messages"] == ROWS[0]["messages"][:1] and request["mm_processor_kwargs"] == {"do_resize": True}
-    extract("run", model=model, data=tmp_path / "o.jsonl", store=tmp_path / "s", **EXACT)
+    extract(
+        "run",
+        model=model,
+        processor_kwargs='{"do_resize": true}',
+        data=tmp_path / "o.jsonl",
+        store=tmp_path / "s",
+        **EXACT,
+    )
     assert_own_states(tmp_path / "s", reference, ROWS[:1])
