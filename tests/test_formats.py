@@ -30,6 +30,7 @@ from support.helpers import (
     train,
     write_rows,
 )
+from support.pictures import make_vision_target
 
 ARCHIVES = sorted((ROOT / "tests/formats").glob("*.tar.xz"))
 assert ARCHIVES, "with no archives, the tests below would be skipped"
@@ -57,6 +58,14 @@ def test_a_store_with_bits_reads_the_same(tmp_path, monkeypatch):
     expected = unpacked(ROOT / "tests/formats/bits/2.tar.xz", tmp_path)
     assert extract.json("info", "store")["bits"] == 2
     require_same_documents(expected)
+
+
+def test_an_edited_store_with_images_reads_the_same_and_knows_its_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    require_same_documents(unpacked(ROOT / "tests/formats/images/3.tar.xz", tmp_path))
+    model = make_vision_target(tmp_path / "tiny", "qwen3_vl")
+    assert extract.json("verify", "store", model=model, data="rows.jsonl")["documents_recomputed"] == 3
+    assert extract.json("remove", "store", data="rows.jsonl", model=model, yes=True)["documents"] == 2
 
 
 def require_same_documents(expected):

@@ -73,7 +73,7 @@ def row(*turns):
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": content(t)} for n, t in enumerate(turns)]}
 
 
-def make_vision_target(folder, family, **text_changes):
+def make_vision_target(folder, family, noise=0.05, **text_changes):
     """A family of `qwen3_5`, `qwen3_vl`, `idefics3` and `gemma3`, laid out as its checkpoints are."""
     ids = {token: index for index, token in enumerate(_SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()))}
     text = SIZES | {"vocab_size": 280, "max_position_embeddings": 2048}
@@ -118,7 +118,7 @@ def make_vision_target(folder, family, **text_changes):
     config = transformers.AutoConfig.for_model(family, text_config=text | text_changes, vision_config=vision, **config)
     model = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
     for weight in model.parameters():  # some begin as zeros, which would hide the picture
-        weight.add_(0.05 * torch.randn(weight.shape))
+        weight.add_(noise * torch.randn(weight.shape))
     model.save_pretrained(folder)
 
     core = Tokenizer(models.BPE(ids, []))

@@ -57,6 +57,16 @@ class Empty({base}):
 
 Empty.__abstractmethods__ = frozenset()
 """
+# The interpreter has no bfloat16, so this plugin gives Qwen's vision tower vLLM's other code for its positions.
+_NATIVE_VISION = """
+import importlib.util
+
+def patch():
+    if importlib.util.find_spec("torchvision"):
+        from vllm.model_executor.models import qwen3_vl
+
+        qwen3_vl.triton_pos_embed_interpolate = qwen3_vl.pos_embed_interpolate_native
+"""
 
 
 def interpreted_triton(folder):
@@ -66,6 +76,9 @@ def interpreted_triton(folder):
         "empty_backend/driver.py": _EMPTY_BACKEND.format(module="driver", base="DriverBase"),
         "empty_backend-1.dist-info/METADATA": "Name: empty-backend\nVersion: 1\n",
         "empty_backend-1.dist-info/entry_points.txt": "[triton.backends]\ncpu = empty_backend\n",
+        "native_vision.py": _NATIVE_VISION,
+        "native_vision-1.dist-info/METADATA": "Name: native-vision\nVersion: 1\n",
+        "native_vision-1.dist-info/entry_points.txt": "[vllm.general_plugins]\nnative = native_vision:patch\n",
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -292,7 +292,8 @@ def test_a_gated_deltanet_target_is_served_too(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
 def test_a_drafter_is_served_with_images(family, tmp_path):
-    model = make_vision_target(tmp_path / "target", family, **VLLM_SIZES[family])
+    # With the usual noise in its weights, its answers are too erratic for a drafter to learn.
+    model = make_vision_target(tmp_path / "target", family, noise=0.01, **VLLM_SIZES[family])
     weights = load_file(model / "model.safetensors")
     weights["lm_head.weight"] *= 8
     weights["lm_head.weight"][4:8] = 0  # a trained target never writes the tokens of an image or a video
@@ -302,8 +303,8 @@ def test_a_drafter_is_served_with_images(family, tmp_path):
     extract("generate", model=model, data=data, out=tmp_path / "answers.jsonl", max_new_tokens=NEW_TOKENS, device="cpu")
     extract("run", model=model, data=tmp_path / "answers.jsonl", store=tmp_path / "store", **STORE)
     export = trained_export(tmp_path / "store", tmp_path, "dflash", "full")
-    # Triton's interpreter has no bfloat16. The first model runner would give the drafter mRoPE's positions.
-    cpu_flags = ["--dtype", "bfloat16", "-cc", '{"custom_ops": ["none"]}'] if family == "qwen3_5" else []
+    # The first model runner would give the drafter mRoPE's positions.
+    cpu_flags = ["--dtype", "bfloat16"] if family == "qwen3_5" else []
     with serving_by_the_card(export, tmp_path, *cpu_flags, interpreted=ON_CPU) as server:
         assert_agrees(server.compare(f"{family} with images", export, rows[128 : 138 if ON_CPU else None]))
 

@@ -188,6 +188,7 @@ class PretrainedTarget:
             problem = "was trained without its base's vision tower, so its weights have other names"
             raise self.adapter.error(problem, "leave out the images, or give a checkpoint that it is merged into")
         self.auto_class, self.has_vision_tower = wrapper, True
+        vars(self).pop("meta_model", None)  # its modules now have other names
 
     @cached_property
     def template(self) -> str | None:

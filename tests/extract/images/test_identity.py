@@ -10,6 +10,8 @@ import pytest
 from dflash_extract.engines.batching import shared_length
 from dflash_extract.images import keys
 from dflash_shared import open_store
+from dflash_train.serving.bench import _workloads
+from dflash_train.settings import BenchSettings
 from support.helpers import SMALL_DRAFTER, extract, snapshot, train, write_rows
 from support.pictures import Reference, assert_own_states, encoded, picture, row
 
@@ -162,6 +164,14 @@ def test_edits_keep_each_documents_images(model, extracted, tmp_path):
     assert "placeholder token without its input" in extract.refusal(
         "run", model=model, data=tmp_path / "s", store=tmp_path / "again"
     )
+
+
+def test_bench_sends_no_prompt_whose_pixels_it_lacks(extracted, tmp_path):
+    rows = [row([each, "What?"], "Art.") for each in PICTURES[:5]] + [row(f"Text {n}?", "Yes.") for n in range(2)]
+    extracted("s", rows, val_fraction=1)
+    settings = BenchSettings(store=tmp_path / "s", engine="vllm", concurrency=[1], prompts=2)
+    _, documents = _workloads(open_store(tmp_path / "s"), settings, may_use_train=False)
+    assert [each.index for each in documents] == [5, 6]
 
 
 @pytest.mark.slow

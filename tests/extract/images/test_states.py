@@ -6,6 +6,9 @@ import peft
 import pytest
 import torch
 
+from dflash_extract.checkpoint.pretrained import PretrainedTarget
+from dflash_extract.engines.vllm.runner import run_first_layer
+from dflash_extract.settings import ModelSettings
 from dflash_extract.write.shards import ShardMaker
 from dflash_shared.store.reader import open_store
 from support.helpers import extract, load_target, read_lines, write_rows
@@ -187,3 +190,13 @@ def test_a_server_gets_the_images_as_they_are_and_its_tokens_are_stored(vision_t
         **EXACT,
     )
     assert_own_states(tmp_path / "s", reference, ROWS[:1])
+
+
+def test_vllms_reference_layer_is_found_after_the_model_was_sized_without_its_tower(vision_target):
+    pretrained = PretrainedTarget(ModelSettings(model=str(vision_target("qwen3_5"))), engine="vllm")
+    text_bytes = pretrained.weight_bytes()
+    pretrained.load_with_vision_tower()
+    probe = torch.arange(20, 30)
+    expected, _ = Reference(vision_target("qwen3_5")).states({"input_ids": probe[None]}, [0])
+    torch.testing.assert_close(run_first_layer(pretrained, torch.device("cpu"), probe)[0], expected[:, 0])
+    assert pretrained.weight_bytes() > text_bytes

@@ -29,6 +29,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.s3_mirror import for_reading, for_writing
 from dflash_shared.store import part
 from support.helpers import SMALL_DRAFTER, extract, token_rows, train, write_rows
+from support.pictures import Reference, assert_own_states, make_vision_target, picture, row
 from support.s3 import BUCKET, CUT_ANSWER, DROP, LOSE_ANSWER, SLOW_DOWN, FaultyProxy, Server
 
 pytestmark = [
@@ -101,6 +102,19 @@ def test_a_remote_store_is_the_local_one_for_every_command(remote, store, run, t
     extract("convert", remote, f"{BUCKET}/small", codec="int4")
     extract("convert", store.path, tmp_path / "small", codec="int4")
     assert contents(f"{BUCKET}/small") == contents(tmp_path / "small")
+
+
+def test_images_pass_through_a_remote_store_and_leave_no_pixels(remote, tmp_path):
+    model, rows = (
+        make_vision_target(tmp_path / "m", "qwen3_5"),
+        [row([picture(n, (48, 32)), "What?"], "Art.") for n in range(3)],
+    )
+    flags = {"model": model, "data": write_rows(tmp_path / "d.jsonl", rows), "codec": "bf16", "val_fraction": 0}
+    extract("run", store=f"{BUCKET}/images", plan_only=True, **flags)
+    assert len(Location(f"{BUCKET}/images").keys("pending_images/")) == 3
+    extract("run", store=f"{BUCKET}/images", **flags)
+    assert not Location(f"{BUCKET}/images").keys("pending_images/")
+    assert_own_states(f"{BUCKET}/images", Reference(model), rows)
 
 
 def test_a_remote_store_is_edited_as_a_local_one_is(remote, store, target, tmp_path):
