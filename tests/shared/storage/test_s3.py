@@ -232,11 +232,11 @@ def test_a_run_outlives_a_restart_of_the_server(server, store, store_flags, monk
     compute = shards.ShardMaker.compute
     restart = threading.Timer(1, server.start_gateway)
 
-    def outage(self, split, shard):
+    def outage(self, split, shard, work):
         if (split, shard) == ("train", 2):
             server.stop_gateway()
             restart.start()
-        return compute(self, split, shard)
+        return compute(self, split, shard, work)
 
     monkeypatch.setattr(shards.ShardMaker, "compute", outage)
     try:
