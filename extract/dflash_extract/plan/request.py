@@ -43,8 +43,8 @@ from dflash_shared.upgrade.stores import given_name, is_earlier
 
 _NAMING_SETTINGS = ("columns", "roles", "source_column")  # which hold for new files too
 # The settings that may differ between the parts of one store, besides `sample`.
-_READING_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "processor_kwargs")
-_PART_SETTINGS = (*_READING_SETTINGS, "max_length", "val_fraction", "share_prefixes")
+READING_SETTINGS = (*_NAMING_SETTINGS, "encoding", "chat_template_kwargs", "processor_kwargs")
+_PART_SETTINGS = (*READING_SETTINGS, "max_length", "val_fraction", "share_prefixes")
 
 
 class Request:

@@ -8,14 +8,13 @@ from dflash_extract.images.files import bytes_of
 from dflash_extract.images.keys import image_hash
 from dflash_extract.inputs.files import read_records
 from dflash_extract.inputs.sources import data_files
+from dflash_extract.plan.request import READING_SETTINGS
 from dflash_extract.settings import DataSettings, VerifySettings
 from dflash_extract.tokenise.encoder import Encoder
 from dflash_shared.store import lookup
 from dflash_shared.store.part import Part
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-
-_READING_SETTINGS = ("columns", "roles", "encoding", "chat_template_kwargs")
 
 
 def find_images(
@@ -36,7 +35,7 @@ def find_images(
         # A store may be a stranger's, so only the user can name data on another machine.
         if not (data := asked.data or ([source.file] if os.path.isfile(source.file) else [])):
             continue
-        values = {name: part.manifest.settings.get(name) for name in _READING_SETTINGS}
+        values = {name: part.manifest.settings.get(name) for name in READING_SETTINGS}
         values |= {"image_root": asked.image_root or source.image_root, "fetch_images": asked.fetch_images}
         settings = DataSettings.model_validate(values | {"model": pretrained.name, "data": data})
         encoder = Encoder(pretrained, settings, part.manifest.settings["max_length"])

@@ -109,6 +109,14 @@ def test_processor_settings_are_used_recorded_and_inherited(vision_target, tmp_p
     assert extract.json("verify", store, model=model)["documents_recomputed"] == len(ROWS)
 
 
+def test_verify_finds_the_images_of_answers_that_were_generated_with_processor_settings(vision_target, tmp_path):
+    model, answers, store = vision_target("qwen3_vl"), tmp_path / "answers.jsonl", tmp_path / "s"
+    flags = {"model": model, "processor_kwargs": '{"size": {"shortest_edge": 64, "longest_edge": 400}}'}
+    extract("generate", data=write_rows(tmp_path / "a.jsonl", ROWS[:2]), out=answers, max_new_tokens=3, **flags)
+    extract("run", data=answers, store=store, **flags | EXACT)
+    assert extract.json("verify", store, model=model)["documents_recomputed"] == 2
+
+
 def test_images_can_be_appended_to_text(vision_target, tmp_path):
     model, store = vision_target("qwen3_5"), tmp_path / "s"
     extract("run", model=model, data=write_rows(tmp_path / "a.jsonl", ROWS[7:]), store=store, **EXACT)
