@@ -28,6 +28,7 @@ DRAFTER_CLASSES = {
     "dspark": "dflash_train.drafter.dspark:DSpark",
     "dflash2": "dflash_train.drafter.dflash2:DFlash2",
     "lilicorr": "dflash_train.drafter.lilicorr:LiLiCorr",
+    "dspine": "dflash_train.drafter.dspine:DSpine",
 }
 if TYPE_CHECKING:  # a type checker cannot read a Literal out of a table
     DrafterKind = str
@@ -269,8 +270,8 @@ class TrainSettings(Settings):
     )
     rank: int | None = setting(
         None,
-        f"Rank of the token tables of dspark and dflash2, or hidden size of lilicorr's reranker. {_by_size('rank')} "
-        f"For lilicorr, 1,024 in place of {_DEFAULTS_BY_SIZE['rank'][0]}.",
+        "Size of a successor's addition: the rank of dspark's and dflash2's token tables, lilicorr's hidden size, or "
+        f"dspine's message size. {_by_size('rank')} The large default is 1,024 for lilicorr and 512 for dspine.",
         "Drafter",
         ge=0,
         le=65_536,
@@ -278,7 +279,7 @@ class TrainSettings(Settings):
     convolutions: bool = setting(False, "Give lilicorr's layers the convolutions that dflash2 always has.", "Drafter")
     sample_from_anchor: bool | None = setting(
         None,
-        "Also draft a token at a block's first position. Default: on for dspark only. Not for lilicorr.",
+        "Also draft a token at a block's first position. Default: on for dspark only. Not for lilicorr or dspine.",
         "Drafter",
     )
     local_start: bool | None = setting(

@@ -88,6 +88,7 @@ class Kind:
     optional_convolutions: bool = False  # `--convolutions` is allowed
     weights_fix_block_size: bool = False  # so `--init` from this kind cannot change `--block-size`
     sample_from_anchor: bool | None = None  # the default of that setting, or None if no engine serves the kind so
+    is_causal: bool | None = None  # `DrafterConfig.is_causal`, unless the drafter starts from another's weights
     # Whether one pass gives the probability of every prefix, as `eval --tree-budget` needs. It does not if a slot
     # depends on the token drafted before it, unless the kind drafts a lattice.
     drafts_trees: bool = True

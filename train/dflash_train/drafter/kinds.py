@@ -10,9 +10,9 @@ effect, so that `--init` from a plain DFlash loses nothing. The rest of the pack
     own_lm_head Both: the target's LM head with any columns that the kind adds. Only DSpark has some.
 
 Each method defaults to what DFlash does, and `model` describes the records that go in and out. To change the
-layers too, pass a subclass of `Layer` to `Drafter.__init__`, as DFlash2 does with `ConvolvedLayer`. Sizes that no
-other kind has go in `DrafterConfig.extras`. tests/train/drafter/toy.py is a small, complete example.
-LiLiCorr is a large one, with a network of its own that drafts from a `Lattice`.
+layers too, pass a subclass of `Layer` to `Drafter.__init__`, as DFlash2 does, or override `through_layers`, as DSpine
+does. Sizes that no other kind has go in `DrafterConfig.extras`. tests/train/drafter/toy.py is a small, complete
+example. LiLiCorr is a large one, with a network of its own that drafts from a `Lattice`.
 """
 
 import pkgutil

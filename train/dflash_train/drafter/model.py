@@ -3,13 +3,13 @@
 The target's states become one context vector for each token. A block is an anchor's token followed by mask tokens.
 Its slots attend to the context before the anchor and to each other, so one pass drafts every token of the block.
 
-`Drafter` is the model. The records before it are the arguments and results of the three methods that a successor may
-override: `losses`, `drafting` and `own_lm_head`.
+`Drafter` is the model. The records before it are the arguments and results of the methods that a successor overrides.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Self, cast
 
 import torch
@@ -185,9 +185,11 @@ class Drafter(nn.Module):
         by_slot = rotation(blocks.slot_positions, config)
         # Layers with the same pattern share one attention mask.
         attend = {pattern: attention(blocks, pattern) for pattern in set(config.attention_patterns)}
-        for layer, context, pattern in zip(self.layers, contexts, config.attention_patterns, strict=True):
-            x = layer(x, context, by_slot, attend[pattern], layer is self.layers[0])
-        return self.output(x)
+        layers = [
+            partial(layer, context=context, by_slot=by_slot, attend=attend[pattern], is_first=layer is self.layers[0])
+            for layer, context, pattern in zip(self.layers, contexts, config.attention_patterns, strict=True)
+        ]
+        return self.through_layers(x, layers, blocks)
 
     def context(self, states: Tensor) -> Tensor:
         """Mix each token's states from the anchor layers into one vector: `[tokens, hidden size]`."""
@@ -200,7 +202,16 @@ class Drafter(nn.Module):
             return F.pad(normed, (0, 0, 1, 0))
         return normed
 
-    # A successor may override the three methods below.
+    # A successor may override the methods below.
+
+    def initialise_from(self, lm_head: LMHead) -> None:
+        """After `initialise`, set any weights that derive from the target's LM head, which may be on another device."""
+
+    def through_layers(self, x: Tensor, layers: Sequence[Callable[[Tensor], Tensor]], blocks: Blocks) -> Tensor:
+        """Turn the slots' embeddings into the outputs that `losses` and `drafting` get. It must not read the labels."""
+        for layer in layers:
+            x = layer(x)
+        return self.output(x)
 
     def losses(self, inputs: LossInputs) -> SlotLosses:
         """Compute each labelled slot's loss, which the trainer then weights and sums.

@@ -121,6 +121,7 @@ def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterCon
         "width": target.width,
         "vocab_size": target.vocab_size,
         "windows": [settings.sliding_window] * settings.sliding_layers + [None] * full_layers,
+        "is_causal": DRAFTERS[settings.drafter].kind.is_causal,
     }
     if settings.sliding_layers and not settings.causal_sliding:
         fields["is_causal"] = False

@@ -41,6 +41,8 @@ def shard(drafter: Drafter, ranks: Ranks, device: torch.device, dtype: torch.dty
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    for weight in drafter.state_dict().values():  # a PCA on another kind of GPU may have found other axes
+        torch.distributed.broadcast(weight, 0)
     mesh = init_device_mesh(device.type, (ranks.world_size,))
     # The states and the rotations stay in float32.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype, cast_forward_inputs=False)

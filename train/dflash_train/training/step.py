@@ -128,7 +128,7 @@ class Trainer:
         self.skipped = 0  # steps since the last that was taken
 
         self.embedding, target_head = store.embedding_and_lm_head(device, self.dtype)
-        self.drafter = _initial_drafter(store, settings, self.embedding, start).to(device)
+        self.drafter = _initial_drafter(store, settings, self.embedding, target_head, start).to(device)
         if settings.precision == "float8":
             convert_to_float8(self.drafter, emulate=device.type == "cpu")
         compiled = compiles(settings, device)
@@ -241,7 +241,9 @@ def diverged(step: int, sign: str) -> NotFinite:
 
 
 @torch.no_grad()
-def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedding, start: Drafter | None) -> Drafter:
+def _initial_drafter(
+    store: Store, settings: ResolvedSettings, embedding: Embedding, lm_head: LMHead, start: Drafter | None
+) -> Drafter:
     """Build the drafter on the CPU, so that all devices start from the same weights, within rounding."""
     config = drafter_config(settings, store.manifest.target)
     with torch.device("meta"):  # torch's own initial values would be drawn for nothing
@@ -250,6 +252,7 @@ def _initial_drafter(store: Store, settings: ResolvedSettings, embedding: Embedd
     generator = torch_generator(torch.device("cpu"), settings.seed, Stream.WEIGHTS)
     mean, std = store.mean_and_std(settings.layers)
     drafter.initialise(generator, mean, std)
+    drafter.initialise_from(lm_head)
     if start:
         # The drafter keeps this store's scale of the inputs, and `fc` is divided by that. Rounded to powers of two,
         # the scale cancels exactly, so no bit of the starting drafter's function changes.

@@ -58,6 +58,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "rope_type": ("default", "yarn"),
     **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_aux_hidden_state", "lilicorr_enabled"], (True,)),
     **dict.fromkeys(["mlp_bias", "use_gemma_norm", "attention_sink_bias", "add_swa_attention_sink_bias"], (False,)),
+    "known_anchor_injection": (True,),
     **dict.fromkeys(["fc_norm", "pure_draft_prefix_len"], (False,)),
     **dict.fromkeys(["partial_rotary_factor", "attention_value_scale", "logit_scale"], (1,)),
     # The engines do not read these keys of YaRN alike.
