@@ -5,11 +5,8 @@ A file's first bytes decide how it is read, since names often mislead.
 
 import gzip
 import json
-import lzma
 import re
-import sys
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from pathlib import Path
@@ -31,17 +28,9 @@ from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.reader import open_all_parts
 from dflash_shared.terminal import note
 
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
-
-
 _BLOCK_BYTES = 1 << 20
 _BATCH_RECORDS = 64  # of Parquet or Arrow: the most that are held as Python objects at once
 _COMPRESSIONS = ("gz", "bz2", "xz", "zst", "lz4")
-# What the readers raise for a damaged file. RuntimeError is lz4's, and zipfile's for a method that it lacks.
-_DECOMPRESSION_ERRORS = (EOFError, RuntimeError, zlib.error, lzma.LZMAError, ZstdError, zipfile.BadZipFile)
 
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1"
@@ -82,7 +71,9 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
             with file.open() as opened:
                 for record in _file_records(file.name, opened, settings):
                     yield Record(record.file, record.number, record.content, record.unit, *source, folder=folder)
-        except (OSError, pa.ArrowException, *_DECOMPRESSION_ERRORS) as error:
+        except DFlashError:
+            raise
+        except Exception as error:  # each reader and decompressor raises kinds of its own for a damaged file
             raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
     if record is None:
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each record")
@@ -113,7 +104,7 @@ def _file_records(name: str, file: IO[bytes], settings: DataSettings, *, in_arch
         raise DFlashError(f"{name} is an archive within an archive; unpack it")
 
     if kind in _COMPRESSIONS:
-        # For gzip, fsspec would take the isal package if it is there, whose errors are its own.
+        # For gzip, fsspec would take the isal package if it is there, with which nothing here is tested.
         decompress: Any = gzip.open if kind == "gz" else fsspec.compression.compr[fsspec.utils.compressions[kind]]
         with decompress(file, mode="rb") as unpacked:
             yield from _file_records(name, unpacked, settings, in_archive=True)
@@ -128,12 +119,13 @@ def _file_records(name: str, file: IO[bytes], settings: DataSettings, *, in_arch
                 with archive.open(member) as unpacked:
                     yield from _file_records(f"{name}/{member.filename}", unpacked, settings, in_archive=True)
     elif start.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
-        yield from _arrow_records(name, file, start)
+        for number, content in enumerate(_arrow_rows(file, start), 1):
+            yield Record(name, number, content, "row")
     else:
         yield from text_records(name, file, start, settings)
 
 
-def _arrow_records(name: str, file: IO[bytes], start: bytes) -> Iterator[Record]:
+def _arrow_rows(file: IO[bytes], start: bytes) -> Iterator[dict[str, Any] | Unusable]:
     if start.startswith(_PARQUET_MAGIC):
         batches = pq.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(_BATCH_RECORDS, use_threads=False)
     elif start.startswith(_ARROW_FILE_MAGIC):
@@ -141,12 +133,9 @@ def _arrow_records(name: str, file: IO[bytes], start: bytes) -> Iterator[Record]
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pa.ipc.open_stream(file)
-    number = 0
     for batch in batches:
         for offset in range(0, len(batch), _BATCH_RECORDS):  # an Arrow file's batches are as large as its writer chose
-            for content in _to_python(batch.slice(offset, _BATCH_RECORDS)):
-                number += 1
-                yield Record(name, number, content, "row")
+            yield from _to_python(batch.slice(offset, _BATCH_RECORDS))
 
 
 def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | Unusable]:

@@ -86,8 +86,7 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
         by_place: dict[Path | str, DataFile] = {}
         for entry in named_entries(settings.data):
             path = entry.path
-            if not (files := _store_as_file(path)):
-                files = _s3_files(path, settings, copies) if is_remote(path) else _local_or_hub_files(path, settings)
+            files = _files_at(path, settings, copies)
             if not files:
                 raise DFlashError(f"--data {path} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
             if isinstance(settings, GenerateSettings):
@@ -162,22 +161,20 @@ def _name_parts(path: str) -> list[str]:
     return [name for name in names if name.strip("/")] or ["data"]
 
 
-def _store_as_file(path: str) -> list[DataFile]:
-    """Return the store at `path`, if that is one."""
-    if not (os.path.isdir(os.path.expanduser(path)) or (is_remote(path) and not _DATA_NAME.search(path))):
-        return []
-    store = Location.of_store(path)
-    content = store.read(layout.NODE) or b""
-    if not all(key in content for key in _FOLDER_MARKERS[layout.NODE]):
-        return []
-    manifests = tuple(layout.read_manifest(part).manifest for part in layout.part_locations(store))
-    return [DataFile(str(store), store.path, manifests=manifests)]
+def _files_at(address: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
+    """Return the files of one `--data`. Those on S3 are copied into folders that `copies` will delete."""
+    if os.path.isdir(os.path.expanduser(address)) or (is_remote(address) and not _DATA_NAME.search(address)):
+        store = Location.of_store(address)
+        content = store.read(layout.NODE) or b""
+        if all(key in content for key in _FOLDER_MARKERS[layout.NODE]):
+            manifests = tuple(layout.read_manifest(part).manifest for part in layout.part_locations(store))
+            return [DataFile(str(store), store.path, manifests=manifests)]
+    if not is_remote(address):
+        return _local_or_hub_files(address, settings)
 
-
-def _s3_files(url: str, settings: DataSettings, copies: ExitStack) -> list[DataFile]:
-    """Copy an object, a prefix or what a glob may match to this machine, and choose among the copies as usual."""
-    root = _before_wildcards(url)
-    pattern = url.removeprefix(root)
+    # Copy an object, a prefix or what a glob may match to this machine, and choose among the copies as usual.
+    root = _before_wildcards(address)
+    pattern = address.removeprefix(root)
     # Only the pattern's last part limits what is downloaded. All of it is applied to the copies.
     name_pattern = PurePosixPath(pattern.replace("**", "*")).name or "*"
     is_output = _output_finder(root, settings)
@@ -343,13 +340,14 @@ def _output_finder(root: str, settings: DataSettings) -> Callable[..., bool]:
                     return True
         if is_folder or is_remote(address):  # an object on S3 is not opened
             return False
-        first_line = _start(Path(address), 4096).partition(b"\n")[0]
-        return first_line.startswith(b'"variant","measure",') or is_unusable_list(first_line)  # the former: a report
+        is_report = _start(Path(address), 64).startswith(b'"variant","measure",')
+        return is_report or is_unusable_list(Path(address))
 
     return is_output
 
 
-def is_unusable_list(first_line: bytes) -> bool:
+def is_unusable_list(file: Path) -> bool:
+    first_line = _start(file, 4096).partition(b"\n")[0]
     return first_line.startswith(b'{"file": ') and b'"unusable": ' in first_line
 
 

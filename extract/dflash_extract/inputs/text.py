@@ -280,7 +280,6 @@ def _records_below(name: str, header: _Header, lines: Iterator[str]) -> Iterator
     # A column without a name goes by its place, so that it can be mapped, and is reported if it is not.
     keys = [column if column.strip() else f"column_{place}" for place, column in enumerate(columns, 1)]
 
-    repeated_headers = []  # their lines; concatenated files have one each
     for number, cells in rows:
         content = "".join(cells).strip()
         if has_bad_bytes(content):
@@ -288,15 +287,8 @@ def _records_below(name: str, header: _Header, lines: Iterator[str]) -> Iterator
         elif "".join(cells[len(columns) :]).strip():
             fault = Unusable("more cells than the header has", "quote text that holds the separator")
             yield Record(name, number, fault)
-        elif [folded(cell) for cell in cells] == folded_columns:
-            repeated_headers.append(number)
-        elif content not in ("", "```"):
+        elif content not in ("", "```") and list(map(folded, cells)) != folded_columns:  # joined files repeat a header
             yield Record(name, number, {key: cell for key, cell in zip(keys, cells, strict=False) if cell})
-    if repeated_headers:
-        note(
-            f"warning: {name}: {len(repeated_headers):,} records, first line {repeated_headers[0]}, repeat the header "
-            "and are not read; if they are data, rename a column and map it with --columns"
-        )
 
 
 def _split_into_cells(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:

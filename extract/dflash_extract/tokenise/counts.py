@@ -180,11 +180,9 @@ def counting_records(
         return
     with for_writing(settings.unusable_list) as (path, publish):
         with accessing("write", path):
-            if path.is_file():  # overwrite only an earlier list, in case the flag names the user's data by mistake
-                with path.open("rb") as earlier:
-                    first_line = earlier.readline(1 << 16)
-                if first_line and not is_unusable_list(first_line):
-                    raise DFlashError(f"--unusable-list {path} holds something else; name a new file")
+            # Overwrite only an earlier list, in case the flag names the user's data by mistake.
+            if path.is_file() and path.stat().st_size and not is_unusable_list(path):
+                raise DFlashError(f"--unusable-list {path} holds something else; name a new file")
             restrict(path, local_paths(files))
             counts.listing = path.open("w", encoding="utf-8", buffering=1)  # by lines, so that only a write can fail
         try:

@@ -329,6 +329,5 @@ def test_a_wrapper_with_nothing_else_to_read_draws_no_warning(tmp_path, capsys):
     assert not capsys.readouterr().err
 
 
-def test_rows_that_repeat_the_header_are_named(tmp_path, capsys):
+def test_rows_that_repeat_the_header_are_not_records(tmp_path):
     assert pairs_of(saved(tmp_path, "a.csv", table() * 3)) == PAIRS * 3
-    assert "2 records, first line 6, repeat the header" in capsys.readouterr().err
