@@ -9,13 +9,13 @@ A column's *kind* is a key of `COLUMN_ALIASES`: both "instruction" and "question
 """
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dflash_extract.conversations.fields import Context, Field, Used, columns_flag, value_of, warn_of_unread
-from dflash_extract.conversations.marks import with_images
+from dflash_extract.conversations.fields import Context, Field, Used, value_of, warn_of_unread
 from dflash_extract.conversations.messages import (
     MEDIA_FIX,
     are_typed_parts,
@@ -36,6 +36,8 @@ from dflash_extract.conversations.types import (
     Tokens,
     Warn,
     as_integers,
+    images_of,
+    inline_image,
 )
 from dflash_extract.images.files import reference_in
 from dflash_extract.inputs.records import COLUMN_ALIASES, Record, Unusable, folded, is_ignored, structured
@@ -49,6 +51,7 @@ NO_SOURCE = "nothing in --source-column, so the record is named after its --data
 _TEXT_KINDS = {"messages", "prompt", "text", "turns"}
 _MAIN_KINDS = {"input_ids", *_TEXT_KINDS}  # those that decide what a record is
 _MEDIA_COLUMNS = ("audio", "audios", "video", "videos")
+_MARK = "<image>"
 
 
 def parse_record(
@@ -88,16 +91,13 @@ def parse_record(
         example, used = _convert_conversation(columns, record, context)
         # A column of images that is there but empty has lost those that the messages mark.
         has_column = bool(images) or ("images" not in columns and not {"image", "images"}.isdisjoint(values))
-        example = with_images(example, context, has_column)
+        example = _with_images(example, context, has_column)
         if 0 < len(context.images) < len(images):
             raise Unusable("an image without its mark", "give one <image> or image part for each, or none")
         used += media if context.images else [*media, columns.get("images")]
     else:
         names = ", ".join(map(repr, values)) or "none"
-        fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns"
-        for flag in map(columns_flag, record.members().values()):
-            if flag and "messages=" in flag:
-                fix = f"name its messages with {flag}"
+        fix = "give it messages, a prompt and a completion, text, or input_ids, or map them with --columns KIND=PATH"
         raise Unusable("no known columns", fix, f"it has {names:.100}")
 
     if settings.source_column:
@@ -348,6 +348,32 @@ def _add_system(messages: list[Message], column: Field, used: Used, context: Con
     used.append(column)
     is_there = messages[0].role in SYSTEM_ROLES and messages[0].content == text
     return messages if is_there else [Message("system", text), *messages]
+
+
+def _with_images(conversation: Conversation, context: Context, has_column: bool) -> Conversation:
+    """Put the images of a record's column into its messages, where `<image>` marks their places.
+
+    Without marks or image parts, the images open the user's first message. Without a column, a mark is text.
+    """
+    count = len(conversation.messages)
+    turns = [*conversation.messages, *(Message("user", text) for text in conversation.follow_ups)]
+    marked = [n for n, turn in enumerate(turns) if has_column and turn.role != "assistant" and _MARK in turn.content]
+    if context.images and not marked and not images_of(turns):
+        marked = [next((n for n, turn in enumerate(turns) if turn.role == "user"), 0)]
+        first, marks = turns[marked[0]], _MARK * len(context.images)
+        turns[marked[0]] = replace(first, content=marks + first.content, parts=first.parts and (marks, *first.parts))
+    for number in marked:
+        turn = turns[number]
+        parts = [re.sub(_MARK, lambda _: inline_image(context.image()), text) for text in turn.parts or [turn.content]]
+        turns[number] = replace(turn, content="\n".join(parts), parts=turn.parts and tuple(parts))
+
+    answers = [turn.regenerated or turn for turn in turns if turn.role == "assistant"]
+    if images_of(answers + [Message("assistant", answer.reasoning) for answer in answers if answer.reasoning]):
+        raise Unusable("an image in an answer", "give images only in the other turns")
+    if not images_of(turns):
+        return conversation
+    follow_ups = tuple(turn.content for turn in turns[count:])
+    return replace(conversation, messages=turns[:count], follow_ups=follow_ups, is_pair=False)  # it needs the template
 
 
 def _is_text(value: Any) -> bool:

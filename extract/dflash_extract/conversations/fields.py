@@ -4,7 +4,7 @@
     messages = record.at("body.messages")
     record.without([messages])    # the fields "id" and "body.model"
 
-Each warning gives the `--columns` that is most likely to read the field.
+Each warning gives the `--columns` that may read the field.
 """
 
 import shlex
@@ -148,34 +148,22 @@ def unread_warning(path: str, text: str) -> Unread:
 def warn_of_unread(record: Field, plain_text: Field | None, context: Context) -> None:
     """Warn of each unread field. `plain_text` is the column of a record that was read as plain text."""
     for unused, level in context.unread:
-        kind = _KIND_BY_ALIAS.get(folded(unused.path))
-        flag = _flag("KIND", f"{unused.path}.KEY" if isinstance(unused.value, dict) else unused.path)
+        name = _shown(unused.path)
+        kind = _KIND_BY_ALIAS.get(folded(unused.path.rpartition(".")[2])) if level == "record" else None
+        mapping = f"{kind or 'KIND'}={name}"
         if plain_text and kind == "completion":
-            flag = _flag("prompt", plain_text.path)
-        elif level == "record":
-            flag = columns_flag(unused) or flag
-        advice = f"; {flag} would read it if its value fits"
+            mapping = f"prompt={_shown(plain_text.path)}"
+        elif isinstance(structured(unused.value), dict) and kind != "tools":
+            mapping = f"KIND={name}.KEY"
+        advice = f"; --columns {shlex.quote(mapping)} would read it if its value fits"
         if level == "part" or (unused.path in context.mapping.values() and not isinstance(unused.value, dict)):
             advice = ", since it has no place here or its value is not understood"
 
         noun = "column" if level == "record" else "message key"
-        warning = unread_warning(unused.path, f'{noun} "{_shown(unused.path)}" not read{advice}')
-        if level == "record" and kind in context.mapping and not record.at(context.mapping[kind]):
+        warning = unread_warning(unused.path, f'{noun} "{name}" not read{advice}')
+        if folded(unused.path) in _KIND_BY_ALIAS and kind in context.mapping and not record.at(context.mapping[kind]):
             warning.displaced_by = f"{kind}={context.mapping[kind]}"
         context.warn(warning)
-
-
-def columns_flag(column: Field, levels: int = 3) -> str | None:
-    """Return the `--columns` that would read a column, if its name says what kind it is or messages lie within it."""
-    kind = _KIND_BY_ALIAS.get(folded(column.keys[-1].rpartition(".")[2]))
-    if not isinstance(structured(column.value), dict) or kind == "tools":
-        return _flag(kind, column.path) if kind else None
-    flags = (columns_flag(member, levels - 1) for member in column.members().values()) if levels else ()
-    return next((flag for flag in flags if flag and "messages=" in flag), None)
-
-
-def _flag(kind: str, path: str) -> str:
-    return "--columns " + shlex.quote(f"{kind}={_shown(path)}")
 
 
 def _shown(path: str) -> str:

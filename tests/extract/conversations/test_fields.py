@@ -67,7 +67,6 @@ def test_what_is_not_read_is_named(row, names):
     ("row", "flags", "gained"),
     [
         (chat("q", "a") | {"answer": "b"}, [], "b"),
-        (chat("q", "a") | {"request log": {"body": chat("deep", "a")}}, [], "deep"),
         ({"body": chat("q", "a") | {"system": "s"}}, ["messages=body.messages"], "s"),
         ({"messages": [{"role": "system", "content": "s"}, user("q")], "instructions": "first"}, [], "first"),
         ({"text": "q", "completion": "a"}, [], "a"),
@@ -78,6 +77,13 @@ def test_the_flag_that_a_warning_gives_reads_the_column(row, flags, gained):
     (flag,) = shlex.split(re.search("--columns (.*) would read it", warning)[1])
     assert gained not in texts(row, columns=flags)
     assert gained in texts(row, columns=[*flags, flag])
+
+
+def test_the_warning_of_a_nested_column_shows_how_to_reach_into_it():
+    row = chat("q", "a") | {"request log": chat("deep", "a")}
+    (warning,) = read(row)[1]
+    assert "--columns 'KIND=request log.KEY'" in warning
+    assert "deep" in texts(row, columns=["messages=request log.messages"])
 
 
 def test_no_flag_is_offered_for_a_key_within_a_part():

@@ -246,8 +246,8 @@ def test_nulls_that_mean_something_stay():
     assert conversation.messages[1].calls[0].arguments == {"city": None} and "Arrow" in warning
 
 
-def test_a_row_with_nested_messages_is_told_their_path():
-    with pytest.raises(Unusable, match=r"--columns messages=body\.messages"):
+def test_a_row_with_nested_messages_is_told_to_map_their_path():
+    with pytest.raises(Unusable, match="--columns KIND=PATH"):
         read({"custom_id": "a", "body": chat("q")})
 
 
