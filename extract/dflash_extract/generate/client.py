@@ -38,7 +38,6 @@ _CONNECT_SECONDS = 10.0
 _SHORT_REQUEST_SECONDS = 60.0
 _FIRST_CONTACT_SECONDS = 3.0  # a wrong address should not take --retry-seconds to show
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another shape raises
-_IDS_FIELDS = ("return_token_ids", "logprobs", "top_logprobs")  # the extras that do not change an answer
 
 # By default, servers apply the checkpoint's top-k, top-p and penalties, or their own. These turn them off.
 _NO_FILTERS = {"top_p": 1.0, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "repeat_penalty": 1}
@@ -158,7 +157,8 @@ class Connection:
             if seconds_left <= 0:
                 raise DFlashError(f"{self.url} does not answer ({cause}); start it and repeat the command")
             # Half of a wait is random, so that the threads do not all come back at once.
-            self._sleep(min(seconds_left, max(reply.retry_after, random.uniform(backoff / 2, backoff))))
+            if self._closed.wait(min(seconds_left, max(reply.retry_after, random.uniform(backoff / 2, backoff)))):
+                raise CancelledError
             backoff = min(2 * backoff, _LONGEST_WAIT)
 
     def counters(self, names: Sequence[str]) -> Counter[str]:
@@ -177,10 +177,6 @@ class Connection:
         if message := re.search(r'"(?:message|detail|error)"\s*:\s*"((?:[^"\\]|\\.)*)', text):
             text = re.sub(r"\\n\s*", " ", message[1])  # it is still JSON text, in which a line break is escaped
         return reason(ValueError(text or "no text"))
-
-    def _sleep(self, seconds: float) -> None:
-        if self._closed.wait(seconds):
-            raise CancelledError
 
     def _send(self, body: Json | None, read_seconds: float) -> Reply:
         """Try once. Raise for the replies that no later try could change."""
@@ -216,7 +212,7 @@ class Client:
     job. The *extras* ask for token ids and stops, and turn off the server's own sampling defaults.
     """
 
-    def __init__(self, connection: Connection, settings: GenerateSettings) -> None:
+    def __init__(self, connection: Connection, settings: GenerateSettings, ends: TurnEnds | None) -> None:
         self._connection = connection
         self._max_tokens = settings.max_new_tokens
         self.model = settings.model
@@ -244,17 +240,13 @@ class Client:
         if kind.sampling_warning and settings.temperature:
             note(f"warning: {kind.name} {kind.sampling_warning}")
         self._extras = {name: value for name, value in kind.extras.items() if name not in self._asked}
+        self._ends = ends if ends and ends.tags else None  # the tags that the server would not stop at by itself
+        if self._ends:  # some servers ignore one field, and some both
+            self._extras |= {"stop": self._ends.tags, "stop_token_ids": self._ends.tag_ids}
         self.refused_extras: list[str] = []
-        self._ends: TurnEnds | None = None
         self._takes_settings = False  # whether the server has answered a request that had them all
         self._has_warned_of_counts = False
         self._probe_lock = threading.Lock()
-
-    def stop_at(self, ends: TurnEnds) -> None:
-        """Have answers end at tags that the server would not stop at. Some servers ignore one field, and some both."""
-        if ends.tags:
-            self._ends = ends
-            self._extras |= {"stop": ends.tags, "stop_token_ids": ends.tag_ids}
 
     def answer(self, history: Sequence[Message], fields: Json, seed: int) -> Json:
         """Return the answer as an OpenAI message, with the token ids if the server gives them."""
@@ -349,10 +341,9 @@ class Client:
         if refusal_of(kept | self._asked):
             return False
 
-        if switches := ", ".join(f"{name} {self._extras[name]}" for name in refused if name not in _IDS_FIELDS):
-            note(f"warning: {url} refuses {switches}, so any default that it has for them shapes the answers")
-        if set(refused) & set(_IDS_FIELDS):
-            note(f"warning: {url} refuses the request for token ids, so its answers will be tokenised from their text")
+        if refused:
+            effect = "its own defaults decide how it samples and whether it gives token ids"
+            note(f"warning: {url} refuses {', '.join(refused)}, so {effect}")
         self.refused_extras = refused
         self._extras = kept
         return True

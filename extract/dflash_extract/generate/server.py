@@ -34,6 +34,7 @@ from dflash_extract.generate.conversation import (
 from dflash_extract.images.files import bytes_of, decode, read_image
 from dflash_extract.inputs.records import Record, Unusable
 from dflash_extract.masks.adapt import with_call_ids
+from dflash_extract.masks.special_tokens import TurnEnds
 from dflash_extract.settings import GenerateSettings
 from dflash_extract.tokenise.counts import RecordCounts
 from dflash_extract.tokenise.encoder import Encoder
@@ -95,17 +96,17 @@ class Server:
             note(f"--concurrency {settings.concurrency} is lowered to {allowed}, since {why}")
 
         with closing(Connection(settings)) as connection:
-            self._client = client = Client(connection, settings)
+            self._encoder, ends = self._read_target()
+            self._client = client = Client(connection, settings, ends)
             if self._served_before not in (None, client.model):
                 problem = f"{settings.out} holds answers of {self._served_before}"
                 raise DFlashError(f"{problem}, and the server has {client.model}; serve that")
-            self._encoder = self._read_target()
             before, began = connection.counters(_COUNTERS), time.monotonic()
             yield
             if _DRAFTS in before:
                 _report_acceptance(connection, before, time.monotonic() - began)
 
-    def _read_target(self) -> Encoder | None:
+    def _read_target(self) -> tuple[Encoder | None, TurnEnds | None]:
         """Read the target's config, tokenizer and template, unless `--model` is only the server's name for it."""
         model = self._settings.model
         why = f"--model {model} has no tokenizer that can be read here"
@@ -113,12 +114,11 @@ class Server:
             try:
                 encoder = Encoder(PretrainedTarget(self._settings), self._settings, max_length=0)
                 if encoder.pretrained.optional_tokenizer:
-                    self._client.stop_at(encoder.turn_ends)
-                    return encoder
+                    return encoder, encoder.turn_ends
             except DFlashError as error:  # this machine may reach the server alone
                 why = str(error)
         note(f"answers end only where the server ends them, since {why}")
-        return None
+        return None, None
 
     def answers(
         self, prompts: Iterator[Prompt], counts: RecordCounts, advance: Callable[[int], None]
@@ -176,14 +176,11 @@ def _report_acceptance(connection: Connection, before: Counter[str], seconds: fl
     after = connection.counters(_COUNTERS)
     drafts, accepted, generated = (after[name] - before[name] for name in _COUNTERS)
     others = generated - connection.generated_tokens
-    if min(drafts, accepted, others) < 0:
-        cause = "the server's metrics miss some of this job's tokens"
+    if not drafts or min(drafts, accepted, others) < 0:
+        cause = "the server drafted nothing, or its metrics miss some of this job's tokens"
         note(f"live acceptance is not known: {cause}, as they do after a restart or behind a load balancer")
-    elif not drafts:
-        note("live acceptance is not known: the server has a drafter, but drafted nothing")
-    else:
-        length = 1 + accepted / drafts  # the target adds a token of its own to each draft
-        speed = generated / seconds
-        note(f"live acceptance length {length:.3f} over {drafts:,} drafts, at {speed:,.1f} tokens a second")
-        if others:
-            note(f"warning: these figures count other traffic: {others:,} of {generated:,} tokens were not this job's")
+        return
+    length = 1 + accepted / drafts  # the target adds a token of its own to each draft
+    note(f"live acceptance length {length:.3f} over {drafts:,} drafts, at {generated / seconds:,.1f} tokens a second")
+    if others:
+        note(f"warning: these figures count other traffic: {others:,} of {generated:,} tokens were not this job's")

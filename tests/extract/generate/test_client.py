@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,7 +29,9 @@ def waits(monkeypatch):
         monotonic = staticmethod(lambda: 1000 + sum(seconds))
 
     monkeypatch.setattr("dflash_extract.generate.client.time", Clock)
-    monkeypatch.setattr(Connection, "_sleep", lambda _, wait: seconds.append(wait))
+    never_set = SimpleNamespace(wait=seconds.append)
+    threads = SimpleNamespace(Event=lambda: never_set, Lock=threading.Lock)
+    monkeypatch.setattr("dflash_extract.generate.client.threading", threads)
     return seconds
 
 

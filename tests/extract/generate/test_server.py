@@ -64,7 +64,7 @@ def test_only_what_a_server_always_refuses_is_left_out_and_it_is_named(generate,
     assert all(EXTRAS - set(request) == unknown for request in answered)
     assert all(set(row["sampling"]["refused_fields"]) == unknown for row in rows)
     warnings = " ".join(line for line in notes.splitlines() if line.startswith("warning"))
-    assert {name for name in EXTRAS if name.replace("return_token_ids", "token ids") in warnings} == unknown
+    assert {name for name in EXTRAS if name in warnings} == unknown
 
 
 @pytest.mark.parametrize(
