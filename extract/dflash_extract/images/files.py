@@ -59,10 +59,6 @@ def read_image(settings: DataSettings, folder: Path | None, reference: Any) -> s
         raise Unusable("an image that cannot be read", "correct it or --image-root", detail) from None
     if len(content) > MAX_BYTES:
         raise Unusable(f"an image of over {MAX_BYTES >> 20} MiB", "scale it down", f"{reference[:100]!a}")
-    return data_url(content)
-
-
-def data_url(content: bytes) -> str:
     return f"data:{filetype.guess_mime(content) or 'image/png'};base64,{base64.b64encode(content).decode()}"
 
 

@@ -119,8 +119,12 @@ class Completions:
         is_open = markup.is_open(self._stub_prompt)
         if not answer.reasoning and not is_open:
             return text
+        # Remove the empty block that a template may write in place of reasoning.
+        rest = text.lstrip().removeprefix(markup.opening.strip() or markup.opened_by).lstrip()
+        if markup.closing.strip() and rest.startswith(markup.closing.strip()):
+            text = rest.removeprefix(markup.closing.strip()).lstrip("\n")
         opening = "" if is_open else markup.opening
-        return opening + answer.reasoning + markup.closing + markup.without_empty_block(text)
+        return opening + answer.reasoning + markup.closing + text
 
     @functools.cached_property
     def _header(self) -> str:
@@ -152,12 +156,8 @@ class Completions:
         """End a completion where the target would have stopped, and warn of any part of the answer that it lacks."""
         split = answer.split_inline_reasoning()  # a text counts as written if its start is in the completion
         if split.reasoning.strip()[:20] not in text:
-            if self._template.traits.thinking_is_switched_off:
-                warn(REASONING_IS_OFF)
-            elif self._markup and not self._can_reason:
-                warn(f"reasoning left out, since the prompt does not open it after a {self._previous_role} message")
-            else:
-                warn("reasoning left out, since the template does not write it")
+            is_off = self._template.traits.thinking_is_switched_off
+            warn(REASONING_IS_OFF if is_off else "reasoning left out, since the template does not write it")
         if split.content.strip()[:20] not in text:
             what = "text beside a tool call" if answer.calls else "some of an answer's text"
             warn(f"{what} left out, since the template does not write it")

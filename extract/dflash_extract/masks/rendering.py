@@ -11,7 +11,6 @@ import functools
 import os
 import resource
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -19,7 +18,6 @@ from typing import Any
 
 import jinja2
 import psutil
-from jinja2.sandbox import MAX_RANGE
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from dflash_shared.errors import DFlashError
@@ -34,7 +32,7 @@ OUTPUT_CHARACTERS_PER_INPUT_CHARACTER = 16
 
 _LIST_METHODS = ("append", "pop")  # transformers refuses them, but templates written for llama.cpp use them
 
-_deadline = 0.0  # of the current render, on the main thread's CPU clock
+_process = functools.cache(psutil.Process)  # by pid, since a forked child is another
 
 
 class TemplateLimitError(DFlashError):
@@ -54,22 +52,26 @@ def render(text: str, variables: dict[str, Any]) -> str:
 
     Python runs signal handlers only on the main thread, so only that has a time limit. All commands render there.
     """
-    global _deadline
     messages = variables["messages"]
     seconds = CPU_SECONDS + CPU_SECONDS_PER_MESSAGE * len(messages)
     memory = MEMORY_BYTES + MEMORY_BYTES_PER_INPUT_CHARACTER * sum(len(str(each["content"])) for each in messages)
     if _mutates_lists(text):
         variables = copy.deepcopy(variables)  # the record's own lists are rendered again later
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    limit = _virtual_memory_bytes() + memory
+    limit = _process(os.getpid()).memory_info().vms + memory
+    deadline = time.thread_time() + seconds
+
+    def check_deadline(*_: Any) -> None:
+        if time.thread_time() > deadline:  # the timer also counts the time of other threads
+            raise _Timeout
+
     try:
         try:
             if soft == resource.RLIM_INFINITY or limit < soft:
                 with suppress(ValueError):  # some systems refuse this kind of limit
                     resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
             if threading.current_thread() is threading.main_thread():
-                _install_timer_handler()
-                _deadline = time.thread_time() + seconds
+                signal.signal(signal.SIGVTALRM, check_deadline)
                 signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
             rendered = _compile(text).render(variables)
         finally:
@@ -81,10 +83,6 @@ def render(text: str, variables: dict[str, Any]) -> str:
         raise TemplateLimitError(f"builds more than its limit of {memory >> 20:,} MiB") from None
     except RecursionError:
         raise TemplateLimitError("calls itself without end") from None
-    except OverflowError as error:
-        if "Range too big" in str(error):  # the one limit that Jinja has itself
-            raise TemplateLimitError(f"loops over more than its limit of {MAX_RANGE:,} numbers") from None
-        raise
 
     if len(rendered) > OUTPUT_CHARACTERS:
         characters = OUTPUT_CHARACTERS + OUTPUT_CHARACTERS_PER_INPUT_CHARACTER * len(repr(variables))
@@ -117,25 +115,3 @@ def _compile(text: str) -> jinja2.Template:
     template = environment.from_string(text)
     template.globals = dict(template.globals)  # each render copies them, which is slow for Jinja's ChainMap
     return template
-
-
-@functools.cache
-def _install_timer_handler() -> None:
-    def check_deadline(*_: Any) -> None:
-        if time.thread_time() > _deadline:  # the timer also counts the time of other threads
-            raise _Timeout
-
-    signal.signal(signal.SIGVTALRM, check_deadline)
-
-
-def _virtual_memory_bytes() -> int:
-    if sys.platform != "linux":
-        return psutil.Process().memory_info().vms
-    # psutil opens this file each time, which takes about as long as a short render.
-    return int(os.pread(_open_statm(os.getpid()), 64, 0).split()[0]) * resource.getpagesize()
-
-
-@functools.cache
-def _open_statm(pid: int) -> int:
-    """Cached by `pid`, since a forked child must open its own."""
-    return os.open("/proc/self/statm", os.O_RDONLY)

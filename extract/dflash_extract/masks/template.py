@@ -41,21 +41,18 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, followed by the generation prompt if `prompt`. Raise `Unusable` on a refusal."""
-        rendered = self._render_with_tools(self.format.to_dicts(messages, tools), tools, prompt)
-        return self.expand_images(rendered, urls) if (urls := images_of(messages)) else rendered
-
-    def _render_with_tools(self, dicts: list[dict[str, Any]], tools: Tools, prompt: bool) -> str:
+        dicts = self.format.to_dicts(messages, tools)
         try:
-            return self._render(dicts, tools, prompt)
+            rendered = self._render(dicts, tools, prompt)
         except Unusable:
-            if not tools:  # a template that is meant for tools may need a list of them
-                return self._render(dicts, [], prompt)
-            # OpenAI's API lets a tool go without a description, and some templates do not.
-            functions = [tool["function"] for tool in tools if isinstance(tool.get("function"), dict)]
-            if all("description" in function for function in functions):
+            # A template that is meant for tools may need a list, even an empty one. Some also need each tool's
+            # description, which OpenAI's API lets it go without.
+            functions = [tool["function"] for tool in tools or () if isinstance(tool.get("function"), dict)]
+            if tools and all("description" in function for function in functions):
                 raise
             described = [{"type": "function", "function": {"description": ""} | function} for function in functions]
-            return self._render(dicts, described, prompt)
+            rendered = self._render(dicts, described, prompt)
+        return self.expand_images(rendered, urls) if (urls := images_of(messages)) else rendered
 
     def probe(self, *messages: Message, prompt: bool = False, format: "MessageFormat | None" = None) -> str:
         """Render a probe, or return "" if the template refuses it. The result is cached."""
@@ -249,13 +246,6 @@ class ReasoningMarkup:
     def is_open(self, prompt: str) -> bool:
         """Say whether the target starts in the middle of its reasoning after this prompt."""
         return prompt[-128:].rstrip().endswith(self.opened_by)  # enough for a tag and the white space after it
-
-    def without_empty_block(self, text: str) -> str:
-        """Remove what a template writes at the start of an answer in place of reasoning."""
-        rest = text.lstrip().removeprefix(self.opening.strip() or self.opened_by).lstrip()
-        if self.closing.strip() and rest.startswith(self.closing.strip()):
-            return rest.removeprefix(self.closing.strip()).lstrip("\n")
-        return text
 
 
 _OFF = ReasoningMarkup("", "", "")  # the generation prompt has closed the reasoning already

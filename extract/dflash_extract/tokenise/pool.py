@@ -51,7 +51,8 @@ def encode_and_count(
 def encode_in_order(records: Iterable[Record], encoder: Encoder, job: Job) -> Iterator[Encoded]:
     """Yield `job(encoder, record)` for each record, on as many processes as `--tokenise-workers` asks for."""
     records = iter(records)
-    workers = encoder.settings.tokenise_workers or _usable_cores()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = encoder.settings.tokenise_workers or cores or 1
     if workers == 1 or not encoder.settings.tokenise_workers:
         seconds = 0.0
         for number, record in enumerate(records):
@@ -94,12 +95,6 @@ def _encode_chunk(job: Job, chunk: list[Record], settings: DataSettings, today: 
         pretrained.today = today
         _worker_encoder = Encoder(pretrained, settings, length)
     return [job(_worker_encoder, record) for record in chunk]
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:

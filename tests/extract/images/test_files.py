@@ -103,7 +103,7 @@ def test_what_cannot_be_used_is_named(record, words):
 
 
 def test_marks_count_in_every_turn_but_the_answers():
-    url = files.data_url(encoded(A))
+    url = f"data:image/png;base64,{BASE64}"
     later = parse_record({"turns": ["Hello", "<image>What?"], "images": [encoded(A)]}, SETTINGS)
     assert (later.messages[0].content, later.follow_ups) == ("Hello", (inline_image(url) + "What?",))
     question, answer = parse_record(chat("q", "Use <image>.") | {"image": encoded(A)}, SETTINGS).messages

@@ -48,9 +48,11 @@ def test_a_huge_value_is_refused(text, monkeypatch):
         rendering.render(text, {"messages": []})
 
 
-def test_a_huge_range_is_refused():
-    with pytest.raises(rendering.TemplateLimitError, match="loops over more than"):
-        rendering.render("{% for i in range(10 ** 12) %}{% endfor %}", {"messages": []})
+def test_a_huge_range_is_refused(target, tmp_path):
+    file = tmp_path / "long.jinja"
+    file.write_text("{% for i in range(10 ** 12) %}{% endfor %}" + TEMPLATE)
+    with pytest.raises(DFlashError, match=r"long.jinja cannot render even one message \(Range too big\)"):
+        Masker(target, chat_template=file)(chat("q", "a"))
 
 
 @pytest.mark.parametrize("text", ["fine", ENDLESS[0], HUGE[0], "{{ raise_exception('no') }}"])
