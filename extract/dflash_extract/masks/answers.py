@@ -45,14 +45,15 @@ def mark_answers(
     messages: Sequence[Message], turns: Sequence[int], tools: Tools, template: Template, warn: Warn
 ) -> list[MarkedText]:
     """Mark the answers at `turns`. One that the template refuses is left out, unless it refuses them all."""
-    finder = _AnswerFinder(messages, tools, template, warn)
     texts: list[MarkedText] = []  # the latest comes first, and so it is with the spans of each
     refusal: Unusable | None = None
     pending = list(turns)
+    can_search = True
     while pending:
         turn = pending.pop()
         try:
-            prompt, completion = finder.render(turn)
+            prompt = template.render(messages[:turn], tools, prompt=True)
+            completion = _kind(messages, turn, template).after_history(prompt, messages[: turn + 1], tools, warn)
         except Unusable as error:
             refusal = error
             continue
@@ -63,9 +64,10 @@ def mark_answers(
         current = texts[-1]
         current.spans.append((len(prompt), len(answered)))
 
-        if pending:
-            finder.compare_with_stub(turn, completion)
-            for span in finder.search(current.text, pending, before=len(prompt)):
+        if can_search:
+            found = _search(current.text, len(prompt), messages, pending, tools, template, warn)
+            can_search = found is not None
+            for span in found or ():
                 current.spans.append(span)
                 pending.pop()
 
@@ -156,71 +158,35 @@ def _boundary_ids(tokenizer: Any) -> frozenset[int]:
     )
 
 
-class _AnswerFinder:
-    """Renders the answers of one conversation, with two shortcuts.
+def _search(
+    text: str, before: int, messages: Sequence[Message], turns: list[int], tools: Tools, template: Template, warn: Warn
+) -> list[Span] | None:
+    """Find as many of the last `turns` as stand unchanged in `text[:before]`, and return them latest first.
 
-    Rendering every answer's prompt takes time quadratic in the turns. So the last answer's text is searched for the
-    earlier ones, and an answer is rendered after a short dummy history (the *stub*) where that has proved to give
-    the same text. Any doubt ends a shortcut.
+    Rendering every answer's prompt takes time quadratic in the turns. So each answer is rendered after a short dummy
+    history (the *stub*), and a later answer's text is searched for it. Any doubt gives None, which ends this shortcut.
     """
-
-    def __init__(self, messages: Sequence[Message], tools: Tools, template: Template, warn: Warn) -> None:
-        self._messages = messages
-        self._tools = tools
-        self._template = template
-        self._warn = warn
-        self._stub_completions: dict[int, str] = {}
-        self._history_free: set[Completions] = set()  # the kinds of answer that proved not to depend on the history
-        self._can_search = True
-
-    def render(self, turn: int) -> tuple[str, str]:
-        """Return the answer's prompt and its completion."""
-        prompt = self._prompt(turn)
-        kind = self._kind(turn)
-        completion = None
-        if kind not in self._history_free or not prompt.endswith(kind.generation_prompt):
-            completion = kind.after_history(prompt, self._messages[: turn + 1], self._tools, self._warn)
-        return prompt, self._stub_completion(turn) if completion is None else completion
-
-    def compare_with_stub(self, turn: int, completion: str) -> None:
-        """If a stub gives the same completion, let `render` use it for all answers of this kind."""
-        with suppress(Unusable):
-            if completion == self._stub_completion(turn):
-                self._history_free.add(self._kind(turn))
-
-    def search(self, text: str, turns: Sequence[int], before: int) -> list[Span]:
-        """Find as many of the last `turns` as stand unchanged in `text[:before]`, and return them latest first."""
-        if not self._can_search:
+    with suppress(Unusable):  # the plain rule leaves out only the answers that the template refuses
+        matches = []  # where the generation prompt starts, and where the completion starts and ends
+        for turn in reversed(turns):
+            kind = _kind(messages, turn, template)
+            wanted = kind.generation_prompt + kind.after_stub(messages[turn], warn)
+            start = text.rfind(wanted, 0, before)
+            if start < 0:
+                break
+            before = start + len(kind.generation_prompt)
+            matches.append((start, before, start + len(wanted)))
+        if not matches:
             return []
-        with suppress(Unusable):  # the plain rule leaves out only the answers that the template refuses
-            matches = []  # where the generation prompt starts, and where the completion starts and ends
-            for turn in reversed(turns):
-                generation_prompt = self._kind(turn).generation_prompt
-                wanted = generation_prompt + self._stub_completion(turn)
-                start = text.rfind(wanted, 0, before)
-                if start < 0:
-                    break
-                before = start + len(generation_prompt)
-                matches.append((start, before, start + len(wanted)))
-            if not matches:
-                return []
-            # A search from the front must find the same places, or else some message quotes an answer with its header.
-            positions = [end for _, _, end in matches[1:]] + [matches[-1][0]]
-            pairs = zip(matches, positions, strict=True)
-            is_unambiguous = all(text.find(text[start:end], position) == start for (start, _, end), position in pairs)
-            # Checking the earliest prompt is enough, since whatever rewrites a later turn rewrites that one too.
-            if is_unambiguous and self._prompt(turns[-len(matches)]) == text[:before]:
-                return [(start, end) for _, start, end in matches]
-        self._can_search = False
-        return []
+        # A search from the front must find the same places, or else some message quotes an answer with its header.
+        positions = [end for _, _, end in matches[1:]] + [matches[-1][0]]
+        pairs = zip(matches, positions, strict=True)
+        is_unambiguous = all(text.find(text[start:end], position) == start for (start, _, end), position in pairs)
+        # Checking the earliest prompt is enough, since whatever rewrites a later turn rewrites that one too.
+        if is_unambiguous and template.render(messages[: turns[-len(matches)]], tools, prompt=True) == text[:before]:
+            return [(start, end) for _, start, end in matches]
+    return None
 
-    def _prompt(self, turn: int) -> str:
-        return self._template.render(self._messages[:turn], self._tools, prompt=True)
 
-    def _kind(self, turn: int) -> Completions:
-        return completions_for(self._template, self._messages[turn - 1].role, bool(self._messages[turn].calls))
-
-    def _stub_completion(self, turn: int) -> str:
-        if turn not in self._stub_completions:
-            self._stub_completions[turn] = self._kind(turn).after_stub(self._messages[turn], self._warn)
-        return self._stub_completions[turn]
+def _kind(messages: Sequence[Message], turn: int, template: Template) -> Completions:
+    return completions_for(template, messages[turn - 1].role, bool(messages[turn].calls))

@@ -21,7 +21,6 @@ lacks the answer's reasoning. The fallbacks, in the order in which they are trie
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from dflash_extract.conversations.types import Message, Tools, Warn
 from dflash_extract.inputs.records import Unusable
@@ -53,28 +52,18 @@ class Completions:
         self._suffix_to_strip, self._suffix_to_append = _find_ending(template, similar)
         self._closing = _closing(template, similar)
 
-        def answered(**fields: Any) -> str:
-            return template.probe(*self._stub, replace(similar, **fields))
-
-        def lacks_prompt(text: str) -> bool:
-            return bool(text) and not _from_question(text).startswith(self._stub_prompt)
-
-        reasoned = answered(reasoning=REASONING_TEXT)
-        self._reasoned_lacks_prompt = lacks_prompt(reasoned)
-        self._always_lacks_prompt = lacks_prompt(reasoned) and lacks_prompt(answered())
         opens_it_itself = markup and markup.opening.strip() and not template.traits.thinking_is_switched_off
         self._can_reason = bool(markup and (opens_it_itself or markup.is_open(self._stub_prompt)))
+        reasoned = template.probe(*self._stub, replace(similar, reasoning=REASONING_TEXT))
         self._drops_reasoning = self._can_reason and REASONING_TEXT not in reasoned
-        inline = f"<think>{REASONING_TEXT}</think>{similar.content}"
-        self._drops_inline_reasoning = self._can_reason and REASONING_TEXT not in answered(content=inline)
+        inline = replace(similar, content=f"<think>{REASONING_TEXT}</think>{similar.content}")
+        self._drops_inline_reasoning = self._can_reason and REASONING_TEXT not in template.probe(*self._stub, inline)
 
-    def after_history(self, prompt: str, messages: Sequence[Message], tools: Tools, warn: Warn) -> str | None:
-        """Apply the plain rule to the last message, whose prompt is `prompt`. Return None if it fails."""
+    def after_history(self, prompt: str, messages: Sequence[Message], tools: Tools, warn: Warn) -> str:
+        """Return the completion of the last message, whose prompt is `prompt`: by the plain rule or a fallback."""
         answer = messages[-1]
-        if self._loses_reasoning(answer) or (self._always_lacks_prompt and prompt.endswith(self.generation_prompt)):
-            return None  # knowing this saves a render of the history
-        text = _continuation(prompt, self._template.render(messages, tools))
-        return None if text is None else self._finish(text, answer, warn)
+        text = None if self._loses_reasoning(answer) else _continuation(prompt, self._template.render(messages, tools))
+        return self.after_stub(answer, warn) if text is None else self._finish(text, answer, warn)
 
     def after_stub(self, answer: Message, warn: Warn) -> str:
         """Apply the fallbacks."""
@@ -83,8 +72,7 @@ class Completions:
         text = _continuation(self._stub_prompt, self._render_after_stub(answer))
         if text is None and self._previous_role == "assistant":
             return completions_for(self._template, "user", self._has_calls).after_stub(answer, warn)
-        may_be_unclosed = not answer.reasoning and self._template.format.has_reasoning
-        if text is None and may_be_unclosed and not self._reasoned_lacks_prompt:  # fallback 2
+        if text is None and not answer.reasoning and self._template.format.has_reasoning:  # fallback 2
             text = _continuation(self._stub_prompt, self._render_after_stub(replace(answer, reasoning=REASONING_TEXT)))
             text = (text or "").replace(REASONING_TEXT, "", 1) or None
         return self._finish(self._assemble(answer) if text is None else text, answer, warn)

@@ -8,8 +8,7 @@ from datetime import date
 
 import pytest
 
-from dflash_extract.masks.answers import _AnswerFinder, tokenise
-from dflash_extract.masks.completions import Completions
+from dflash_extract.masks.answers import tokenise
 from dflash_extract.masks.template import Template
 from dflash_extract.tokenise import encoder
 from support.templates import CONVERSATIONS, SYSTEM, TOOLS, Masker, answers, model_with, result, said, text_of, user
@@ -130,10 +129,7 @@ def test_the_short_cuts_give_what_rendering_and_tokenising_each_turn_gives(maske
 
     with_short_cuts = documents_by_row()
     assert sum(map(bool, with_short_cuts)) > 20
-    monkeypatch.setattr(_AnswerFinder, "search", lambda *_, **__: [])
-    monkeypatch.setattr(_AnswerFinder, "compare_with_stub", lambda *_: None)
-    for shortcut in ("_always_lacks_prompt", "_reasoned_lacks_prompt"):  # a property overrides the instances' values
-        monkeypatch.setattr(Completions, shortcut, property(lambda _: False, lambda *_: None), raising=False)
+    monkeypatch.setattr("dflash_extract.masks.answers._search", lambda *_: None)
     monkeypatch.setattr(encoder, "tokenise", tokenise_separately)
     assert documents_by_row() == with_short_cuts
 
