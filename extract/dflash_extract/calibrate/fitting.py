@@ -63,8 +63,7 @@ def fit_principal(statistics: Statistics, token_bytes: int, device: torch.device
     covariance.addmm_(first_tokens.T, first_tokens, alpha=1 / statistics.tokens)
     variances, directions = leading_components(covariance, most_components(layers, hidden_size))
 
-    codebooks = [codebook(density) for density in BAND_DENSITIES]
-    errors = [rounding_error(each) for each in codebooks]
+    codebooks, errors = zip(*map(codebook, BAND_DENSITIES), strict=True)
     weighted_variances = variances.clamp(min=_LEAST_VARIANCE).cpu().double() ** _HARM_EXPONENT
     remainder_bytes, remainder_density = _remainder_shape(layers * hidden_size, token_bytes)
     component_bytes = token_bytes - _used_bytes([remainder_bytes])
@@ -76,7 +75,7 @@ def fit_principal(statistics: Statistics, token_bytes: int, device: torch.device
         "joint_basis": basis.bfloat16().cpu().unflatten(0, (layers, hidden_size)),
         "band_bytes": torch.tensor([*band_bytes, remainder_bytes, component_bytes - _used_bytes(band_bytes)]),
         "codebooks": torch.cat(codebooks, dim=1),
-        "remainder_codebook": codebook(remainder_density),
+        "remainder_codebook": codebook(remainder_density)[0],
         "layer_place": torch.arange(layers),
     }
     return Principal(tables)
@@ -115,7 +114,20 @@ def share_bytes(variances: np.ndarray, errors: Sequence[float], token_bytes: int
     variances: the components', from the largest down, and weighted as their errors should be.
     errors: the share of variance that each band loses.
     """
-    choices = {tuple(_bytes_at_price(variances, errors, price)) for price in _PRICES}
+    # What each band costs and saves against the next. What lies after the last takes no bytes, and loses everything.
+    extra_bytes = -np.diff([*(1 / density for density in BAND_DENSITIES), 0])
+    saved_shares = np.diff([*errors, 1])
+
+    # At each price of a byte, put each component in the finest band whose smaller error is worth it.
+    choices = set()
+    for price in _PRICES:
+        counts = []
+        taken = 0
+        for density, least_variance in zip(BAND_DENSITIES, price * extra_bytes / saved_shares, strict=True):
+            worth_it = int(np.count_nonzero(variances > least_variance))
+            counts.append(max(0, worth_it - taken) // density)
+            taken += counts[-1] * density
+        choices.add(tuple(counts))
     fitting = [list(choice) for choice in sorted(choices) if _used_bytes(choice) <= token_bytes]
     variance_before = np.concatenate([[0], variances.cumsum()])
 
@@ -129,23 +141,6 @@ def share_bytes(variances: np.ndarray, errors: Sequence[float], token_bytes: int
         single_band[band] = min(token_bytes - GAIN_BYTES, len(variances) // density)
         fitting.append(single_band)
     return max(fitting, key=kept_variance)
-
-
-def _bytes_at_price(variances: np.ndarray, errors: Sequence[float], price: float) -> list[int]:
-    """Put each component in the finest band whose smaller error is worth its price."""
-    # What lies after the last band takes no bytes, and loses everything.
-    bytes_per_component = [*(1 / density for density in BAND_DENSITIES), 0]
-    errors = [*errors, 1]
-    band_bytes = []
-    taken = 0
-    for band, density in enumerate(BAND_DENSITIES):
-        extra_bytes = bytes_per_component[band] - bytes_per_component[band + 1]
-        saved_share = errors[band + 1] - errors[band]
-        worth_it = np.count_nonzero(variances > price * extra_bytes / saved_share)
-        count = max(0, int(worth_it) - taken) // density
-        band_bytes.append(count)
-        taken += count * density
-    return band_bytes
 
 
 def _used_bytes(band_bytes: Sequence[int]) -> int:
@@ -199,26 +194,17 @@ def lloyd_max(count: int) -> Tensor:
 
 
 @functools.cache
-def codebook(size: int) -> Tensor:
-    """Find the points `[256, size]` to which `size` Gaussian values are rounded together, by k-means."""
-    if size == 1:
-        return lloyd_max(_BYTE_VALUES)[:, None]
-    points = _gaussian_points(size)
-    centres = points[:_BYTE_VALUES].clone()
-    for _ in range(30):
-        owners = nearest(points, centres).long()
-        sums = torch.zeros_like(centres).index_add_(0, owners, points)
-        centres = sums / owners.bincount(minlength=_BYTE_VALUES).clamp(min=1)[:, None]
-    return centres
-
-
-def rounding_error(centres: Tensor) -> float:
-    """Return the share of a Gaussian's variance that is lost by rounding to this codebook."""
-    points = _gaussian_points(centres.shape[1])
-    return float((points - centres[nearest(points, centres).long()]).square().mean())
-
-
-def _gaussian_points(size: int) -> Tensor:
-    """Return points `[many, size]` that cover a standard Gaussian more evenly than random ones would."""
+def codebook(size: int) -> tuple[Tensor, float]:
+    """Find the points `[256, size]` to which `size` Gaussian values are rounded together, and the variance lost."""
+    # These cover a standard Gaussian more evenly than random points would.
     uniform = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(1 << 16)
-    return torch.special.ndtri(uniform.clamp(1e-6, 1 - 1e-6))
+    points = torch.special.ndtri(uniform.clamp(1e-6, 1 - 1e-6))
+    if size == 1:
+        centres = lloyd_max(_BYTE_VALUES)[:, None]
+    else:
+        centres = points[:_BYTE_VALUES].clone()
+        for _ in range(30):  # k-means
+            owners = nearest(points, centres).long()
+            sums = torch.zeros_like(centres).index_add_(0, owners, points)
+            centres = sums / owners.bincount(minlength=_BYTE_VALUES).clamp(min=1)[:, None]
+    return centres, float((points - centres[nearest(points, centres).long()]).square().mean())

@@ -129,7 +129,11 @@ class Adapter:
         values = json.loads(file.read_bytes())
         if values.get("model_type") != base_config.model_type:  # only the text model was tuned
             base_config = base_config.get_text_config(decoder=True)
-        if _rope_of(type(base_config).from_dict(values)) != _rope_of(base_config):
+        ropes = []
+        for config in (type(base_config).from_dict(values), base_config):
+            rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+            ropes.append({key: value for key, value in rope.items() if key != "type"})  # the old name of `rope_type`
+        if ropes[0] != ropes[1]:
             fix = "give the merged model with that config, or remove the file if the base's RoPE is meant"
             raise self.error(f"has a {CONFIG_NAME} with another RoPE than its base's", fix)
 
@@ -208,8 +212,3 @@ class Adapter:
             return base
         except OSError as error:
             raise OSError(f"{name}: {reason(error)}") from None
-
-
-def _rope_of(config: Any) -> dict[str, Any]:
-    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    return {key: value for key, value in rope.items() if key != "type"}  # the old name of `rope_type`

@@ -26,7 +26,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_IN
 
 from dflash_shared.errors import DFlashError, reason
 
-_SAMPLE_LENGTH = 64  # a fingerprint samples consecutive values, so that it touches few pages of the file
+_SAMPLED = 64  # a fingerprint samples consecutive values, so that it touches few pages of the file
 _DISTRIBUTED_SHARDS = "shard-*-model-*-of-*.safetensors"
 
 
@@ -135,7 +135,11 @@ class Checkpoint:
         for file in sorted(self.weight_files or [SAFE_WEIGHTS_NAME]):
             with safe_open(self.file(file), "pt") as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (it cannot be iterated)
-                    sample = _sample_bytes(tensors.get_tensor(name))
+                    values = tensors.get_tensor(name).flatten()
+                    if values.element_size() == 1:  # quantised weights count as their bits
+                        values = values.view(torch.uint8)
+                    runs = [values[:_SAMPLED], values[len(values) // 2 :][:_SAMPLED], values[-_SAMPLED:]]
+                    sample = torch.cat(runs).float().numpy().tobytes()
                     if samples.setdefault(name, sample) != sample:
                         raise DFlashError(
                             f"{self.name} has one {name} in {file} and another in an earlier shard; "
@@ -168,15 +172,6 @@ class Checkpoint:
 
 def short_hash(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
-
-
-def _sample_bytes(tensor: torch.Tensor) -> bytes:
-    values = tensor.flatten()
-    if values.element_size() == 1:  # quantised weights count as their bits
-        values = values.view(torch.uint8)
-    middle = len(values) // 2
-    sample = torch.cat([values[:_SAMPLE_LENGTH], values[middle : middle + _SAMPLE_LENGTH], values[-_SAMPLE_LENGTH:]])
-    return sample.float().numpy().tobytes()
 
 
 class HubFailure(DFlashError):

@@ -151,10 +151,8 @@ def measure_embedding(model: Any, pretrained: PretrainedTarget) -> Embedding:
 def measure_lm_head(model: Any, device: torch.device, pretrained: PretrainedTarget) -> LMHead:
     """Find the scale and the soft cap by seeing what the model makes of known logits. Its input goes to `device`."""
     module = model.get_output_embeddings()
-    if module is None:
-        raise pretrained.unsupported("transformers names no LM head for it")
     if not isinstance(module, nn.Linear) or not module.weight.is_floating_point():
-        raise pretrained.unsupported("its LM head is not a plain linear layer")
+        raise pretrained.unsupported("transformers names no LM head for it that is a plain linear layer")
 
     tokens = torch.tensor([[5, 6, 7, 8]], device=device)
     final_states: list[Tensor] = []

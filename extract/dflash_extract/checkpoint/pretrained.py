@@ -4,7 +4,6 @@ Nothing here loads the weights into a model, so a command can refuse bad input i
 `--dry-run` work without the weights. Files other than the config are read when they are first needed.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ import transformers
 
 from dflash_extract.checkpoint import families
 from dflash_extract.checkpoint.adapter import find_adapter
-from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request
+from dflash_extract.checkpoint.files import Checkpoint, HubFailure, is_failed_request, short_hash
 from dflash_extract.images.processor import Processor
 from dflash_extract.inputs.records import Unusable
 from dflash_extract.settings import ModelSettings
@@ -283,7 +282,7 @@ class PretrainedTarget:
         """Identify the tokens with the first `size` ids. A target without a tokenizer has no hash."""
         if size and size not in self._vocabulary_hashes and self.optional_tokenizer:
             tokens = sorted((index, token) for token, index in self.tokenizer.get_vocab().items() if index < size)
-            self._vocabulary_hashes[size] = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]
+            self._vocabulary_hashes[size] = short_hash([json.dumps(tokens).encode()])
         return self._vocabulary_hashes.get(size, "")
 
     def require_vocabulary_of(self, other: TargetInfo, store: object) -> None:

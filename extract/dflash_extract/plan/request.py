@@ -20,16 +20,7 @@ from dflash_extract.engines.startup import engine_devices, require_usable_engine
 from dflash_extract.inputs.sources import DataFile, Entry, is_same_data
 from dflash_extract.settings import ExtractSettings
 from dflash_extract.write.writer import intact_record, open_damaged
-from dflash_shared.drafter_files import (
-    CONFIG_FILE,
-    RUN_FILE,
-    RUN_VERSION,
-    drafter_folder,
-    published_keys,
-    require_shape,
-    require_storable_layers,
-    unless_padded,
-)
+from dflash_shared import drafter_files
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, require_same, require_version, shown
 from dflash_shared.storage.lease import is_empty
@@ -209,23 +200,26 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
 
 def _layers_of_drafter(drafter: str, pretrained: PretrainedTarget) -> list[int]:
     """Return the layers that the drafter of `--like` reads, and check that it is for a target of this shape."""
-    with drafter_folder(drafter, lambda name: name in (RUN_FILE, CONFIG_FILE)) as folder:
-        if (file := folder / RUN_FILE).is_file():
+    needed = (drafter_files.RUN_FILE, drafter_files.CONFIG_FILE)
+    with drafter_files.drafter_folder(drafter, lambda name: name in needed) as folder:
+        if (file := folder / drafter_files.RUN_FILE).is_file():
             try:
                 run = unsealed(file.read_bytes())
-                require_version(run["format_version"], RUN_VERSION, drafter)
+                require_version(run["format_version"], drafter_files.RUN_VERSION, drafter)
                 layers = run["drafter"]["layers"]
                 hidden_size, vocab_size, depth = (run["target"][key] for key in ("width", "vocab_size", "num_layers"))
             except (ValueError, LookupError, TypeError):
                 raise DFlashError(f"{file} is damaged or does not describe a run; give another --like") from None
         else:
-            keys = published_keys(folder)  # which need not include the vocabulary size and the depth
+            keys = drafter_files.published_keys(folder)  # which need not include the vocabulary size and the depth
             layers = keys["target_layer_ids"]
             hidden_size, vocab_size, depth = keys["hidden_size"], keys.get("vocab_size"), keys.get("num_target_layers")
     own_shape = (pretrained.text_config.hidden_size, pretrained.vocab_size, pretrained.num_layers)
-    vocab_size = unless_padded(vocab_size, pretrained.vocab_size, len(pretrained.optional_tokenizer or ()))
-    require_shape(f"--like {drafter}", (hidden_size, vocab_size, depth), pretrained.name, own_shape)
-    require_storable_layers(f"--like {drafter}", layers, pretrained.num_layers)
+    vocab_size = drafter_files.unless_padded(
+        vocab_size, pretrained.vocab_size, len(pretrained.optional_tokenizer or ())
+    )
+    drafter_files.require_shape(f"--like {drafter}", (hidden_size, vocab_size, depth), pretrained.name, own_shape)
+    drafter_files.require_storable_layers(f"--like {drafter}", layers, pretrained.num_layers)
     return layers
 
 

@@ -134,19 +134,16 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: 
         repeats = query.shape[1] // key.shape[1]
         key = key.repeat_interleave(repeats, dim=1)
         value = value.repeat_interleave(repeats, dim=1)
-    if needs_mask:
-        return _attend_with_masks(query, key, value, scale=scale, window=window)
-    if earlier:  # a few idle queries cost less than a mask
-        query = F.pad(query, (0, 0, earlier, 0))
-    attended = F.scaled_dot_product_attention(
-        query, key, value, is_causal=True, scale=scale, enable_gqa=suits_flash_attention
-    )
-    return attended[:, :, earlier:]
+    if not needs_mask:
+        if earlier:  # a few idle queries cost less than a mask
+            query = F.pad(query, (0, 0, earlier, 0))
+        attended = F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=suits_flash_attention
+        )
+        return attended[:, :, earlier:]
 
-
-def _attend_with_masks(query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None) -> Tensor:
     outputs = []
-    end = key.shape[2] - query.shape[2]
+    end = earlier
     for block in query.split(_MASKED_QUERIES, dim=2):
         begin = end  # the index of the block's first query among the keys
         end += block.shape[2]

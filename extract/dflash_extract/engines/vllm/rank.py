@@ -42,7 +42,24 @@ def serve(descriptor: int, worker_pid: int) -> None:
     arguments, device_type, threads, open_buffer = worker.recv()
     torch.set_num_threads(threads)
     try:
-        llm = _start_llm(arguments, device_type)
+        import vllm.platforms  # type: ignore[import-not-found]
+
+        if (found := vllm.platforms.current_platform.device_type) != device_type:
+            raise DFlashError(
+                f"the target is to run on {device_type}, but this vLLM runs on {found or 'no device that is here'}; "
+                "choose another --device or another build of vLLM"
+            )
+        known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(
+            inspect.signature(vllm.LLM).parameters
+        )
+        if unknown := arguments.keys() - known:
+            similar = difflib.get_close_matches(min(unknown), known, n=1)
+            fix = f"did you mean {similar[0]}?" if similar else "give arguments of vllm.LLM"
+            raise DFlashError(f"--engine-args has {min(unknown)}, which this vLLM does not know; {fix}")
+        if "swa_bounded_replay" in known:  # by default, it runs some targets' late layers on the last tokens only
+            arguments["swa_bounded_replay"] = False
+        llm = vllm.LLM(**arguments)
+
         recorder = None
         if open_buffer:
             [model_runner] = llm.collective_rpc(lambda each: each.model_runner)
@@ -54,24 +71,6 @@ def serve(descriptor: int, worker_pid: int) -> None:
         traceback.print_exc()  # into the log
         worker.send(DFlashError(_explained(error)))
         threading.Event().wait()  # for the worker to stop us, since it takes an exit for a crash
-
-
-def _start_llm(arguments: dict[str, Any], device_type: str) -> Any:
-    import vllm.platforms  # type: ignore[import-not-found]
-
-    if (found := vllm.platforms.current_platform.device_type) != device_type:
-        raise DFlashError(
-            f"the target is to run on {device_type}, but this vLLM runs on {found or 'no device that is here'}; "
-            "choose another --device or another build of vLLM"
-        )
-    known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(inspect.signature(vllm.LLM).parameters)
-    if unknown := arguments.keys() - known:
-        similar = difflib.get_close_matches(min(unknown), known, n=1)
-        fix = f"did you mean {similar[0]}?" if similar else "give arguments of vllm.LLM"
-        raise DFlashError(f"--engine-args has {min(unknown)}, which this vLLM does not know; {fix}")
-    if "swa_bounded_replay" in known:  # by default, it runs some targets' late layers on the last tokens only
-        arguments = arguments | {"swa_bounded_replay": False}
-    return vllm.LLM(**arguments)
 
 
 def _prefill(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from importlib import metadata, util
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -163,10 +163,8 @@ def vllm_version() -> str:
     try:
         found = metadata.version(distributions[0])
     except metadata.PackageNotFoundError:
-        if (spec := util.find_spec("vllm")) and spec.origin:
-            raise DFlashError(f"{spec.origin} is a vLLM of unknown version; install it with pip") from None
         raise DFlashError(
-            "--engine vllm needs vLLM, which this Python lacks; install dflash-offline into vLLM's environment"
+            "--engine vllm needs vLLM, and this Python has none installed; install dflash-offline beside vLLM"
         ) from None
     if [int(number) for number in re.findall(r"\d+", found)] < [0, 32]:
         raise DFlashError(f"vLLM {found} is too old for --engine vllm; upgrade it to 0.32 or later")
