@@ -1,4 +1,4 @@
-"""Tokenises all the data into a corpus, and recognises the documents that the store has already.
+"""Tokenises all the data into a corpus, and finds its shared prefixes and the documents that the store has already.
 
 The tokens wait in a temporary file, since two billion do not belong in memory. A corpus also has the records that the
 store holds, and those that `--sample` leaves for later. Conversations and the split are found among them all, and so
@@ -11,7 +11,7 @@ import os
 import sys
 import tempfile
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from dflash_extract.conversations.fields import Unread
+from dflash_extract.engines.batching import MIN_SHARED_TOKENS, shared_length
 from dflash_extract.images.files import bytes_of
 from dflash_extract.images.keys import images_in
 from dflash_extract.inputs.files import draw_records
@@ -27,6 +28,7 @@ from dflash_extract.plan.request import Request
 from dflash_extract.tokenise.counts import RecordCounts, counting_records
 from dflash_extract.tokenise.encoder import Encoder
 from dflash_extract.tokenise.pool import encode_and_count
+from dflash_extract.write.placement import shared_among
 from dflash_shared.conversations import answers_in, document_hash, short_hash
 from dflash_shared.errors import DFlashError, accessing
 from dflash_shared.store.layout import ANSWER, DOCUMENT, IMAGE, SPLITS, Source
@@ -38,6 +40,7 @@ STORED = -1
 UNSPLIT = -1  # the side of a document that comes from no store
 
 _ID_BYTES = 4
+_TOKENS_IN_MEMORY = 1 << 26  # while documents are sorted
 _MOST_SOURCES = 10_000
 _MOST_DISPLACED = 0.1  # of a file's records, that may have the usual column in place of an inherited one
 _SAMPLE_POOL = 100_000  # records among which a sample is split; in more, the cap would leave it little to validate on
@@ -237,3 +240,67 @@ def _match_stored(store: Store, sources: Sequence[str], contents: np.ndarray, or
             unmatched[key] -= 1
             matches[document] = STORED
     return matches
+
+
+class Prefixes:
+    """The prefixes that a corpus's documents share, so that each is computed and stored once, as in a prefix cache.
+
+    Sorted by their tokens, each document shares more with the one before it than with any earlier one. So one number
+    for each document describes all the sharing.
+    """
+
+    def __init__(self, corpus: Corpus) -> None:
+        # Sort by a few tokens at a time, since all would not fit in memory. Only those that tie need the next few.
+        order: list[int] = []
+        to_sort = [(list(range(len(corpus.index))), 0)]  # a stack of groups, each with the tokens that it has in common
+        while to_sort:
+            group, begin = to_sort.pop()
+            if len(group) == 1 or corpus.index["length"][group].max() <= begin:
+                order += group
+                continue
+            end = begin + max(MIN_SHARED_TOKENS, min(2 * begin, _TOKENS_IN_MEMORY // len(group)))
+            by_tokens: dict[bytes, list[int]] = defaultdict(list)
+            for member in group:
+                by_tokens[corpus.spool.tokens(corpus.index[member], begin, end).tobytes()].append(member)
+            to_sort += [(by_tokens[tokens], end) for tokens in sorted(by_tokens, reverse=True)]
+
+        self._order = np.array(order)
+        self._lengths = corpus.index["length"][self._order]
+        self._shared = np.zeros(len(self._order), np.int64)  # with the one before
+        previous = np.empty(0, np.int32)
+        for position, document in enumerate(corpus.index[self._order]):
+            tokens = corpus.spool.tokens(document)
+            self._shared[position] = shared_length(tokens, previous)
+            previous = tokens
+
+    def continuations(self) -> np.ndarray:
+        """For each document, return one that begins with all its tokens and that none continues. It may be itself."""
+        last_places = np.flatnonzero(np.append(self._shared[1:], 0) < self._lengths)
+        return self._order[last_places[np.searchsorted(last_places, self._order.argsort())]]
+
+    def parents(self) -> np.ndarray:
+        """For each document, return the longest one that it continues, or else itself. A copy continues nothing."""
+        parents = np.arange(len(self._order))
+        path: list[tuple[int, int]] = []  # the documents that the current one begins with, and their lengths
+        for document, length, shared in zip(self._order, self._lengths.tolist(), self._shared.tolist(), strict=True):
+            while path and path[-1][1] > min(shared, length - 1):
+                path.pop()
+            if path:
+                parents[document] = path[-1][0]
+            path.append((document, length))
+        return parents
+
+    def sharing_order(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return an order of `members`, and the tokens that each shares with the one before.
+
+        members: indices in the corpus, rising. A *tree* is a run of documents that share a prefix. Trees stay in the
+        order of the files.
+        """
+        places = np.flatnonzero(np.isin(self._order, members))
+        order = np.searchsorted(members, self._order[places])
+        shared = shared_among(self._shared, places)
+        shared[shared < MIN_SHARED_TOKENS] = 0
+        tree_of_each = np.cumsum(shared == 0) - 1
+        first_in_files = np.minimum.reduceat(order, np.flatnonzero(shared == 0))  # for each tree
+        by_tree = first_in_files[tree_of_each].argsort(kind="stable")
+        return order[by_tree], shared[by_tree]

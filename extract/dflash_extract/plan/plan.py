@@ -15,8 +15,7 @@ import numpy as np
 from dflash_extract.images import pending
 from dflash_extract.images.keys import plain
 from dflash_extract.inputs.sources import joint_sha256
-from dflash_extract.plan.corpus import NEW, UNSPLIT, Corpus, Spool
-from dflash_extract.plan.prefixes import Prefixes
+from dflash_extract.plan.corpus import NEW, UNSPLIT, Corpus, Prefixes, Spool
 from dflash_extract.plan.request import Destination, Request
 from dflash_extract.settings import DEFAULT_SHARD_TOKENS, ExtractSettings
 from dflash_extract.write.arrays import CHUNK_TOKENS, File, array_metadata, index_files, shard_file, table_files

@@ -22,7 +22,6 @@ from torch import Tensor
 
 from dflash_extract.engines.batching import MIN_BATCH_TOKENS, Batch, OwnTokens, make_batches, make_trees
 from dflash_extract.engines.runner import Runner, compiled, default_batch_tokens, require_finite
-from dflash_extract.engines.teacher import top_k_teacher
 from dflash_extract.images.keys import stored_tokens
 from dflash_extract.images.pending import read_pending
 from dflash_extract.write.arrays import shard_file
@@ -33,6 +32,7 @@ from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import codecs, layout, lookup
 from dflash_shared.store.layout import to_stored
 from dflash_shared.store.part import Part
+from dflash_shared.target_head import LMHead, top_k
 from dflash_shared.terminal import note
 
 _PADDED_LENGTHS = 64  # a packed sequence is padded to one of this many lengths, and most to the longest
@@ -106,18 +106,12 @@ class Collector:
         for name, (offsets, values) in batch.items():
             if name not in self._arrays:
                 self._arrays[name] = torch.zeros(self._length, *values.shape[1:], dtype=values.dtype)
-            self._arrays[name].index_copy_(0, offsets, _on_host(values))
-
-
-def _on_host(values: Tensor) -> Tensor:
-    """Copy to the host. From a GPU this uses its own stream and pinned memory, so the next batch runs meanwhile."""
-    if not values.is_cuda:
-        return values.cpu()
-    stream = torch.cuda.Stream(values.device)
-    with torch.cuda.device(values.device), torch.cuda.stream(stream):  # a new thread's own device is GPU 0
-        copy = values.to("cpu", non_blocking=True)
-    stream.synchronize()
-    return copy
+            if values.is_cuda:  # the copy has its own stream and pinned memory, so that the next batch runs meanwhile
+                stream = torch.cuda.Stream(values.device)
+                with torch.cuda.device(values.device), torch.cuda.stream(stream):  # a new thread's own device is GPU 0
+                    values = values.to("cpu", non_blocking=True)
+                stream.synchronize()
+            self._arrays[name].index_copy_(0, offsets, values.cpu())
 
 
 _Begun = tuple[PlannedShard, Iterator[Batch], int]  # a shard, its batches, and the multiple that they are padded to
@@ -181,26 +175,22 @@ class ShardMaker:
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
-                # The shard restarts with smaller batches, since a batch may need the cache of the one before.
-                self._halve_batch_tokens(planned, batch)
+                lengths = [len(offsets) for offsets in batch.offsets]
+                failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
+                can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS and not batch.images
+                has_several_documents = len(lengths) > 1 and batch.cache is None
+                if not can_be_cut and not has_several_documents:
+                    raise DFlashError(
+                        f"{planned.name_of(batch.offsets[-1][-1])} alone runs the device out of memory; "
+                        "raise --gpus-per-worker, or extract a new store with a lower --max-length"
+                    ) from None
+                # All later batches are halved. The shard restarts, since a batch may need the cache of the one before.
+                self._batch_tokens = failed_tokens // 2
+                note(f"out of memory; retrying with --batch-tokens {self._batch_tokens}")
                 _, batches, multiple = self._begin(split, shard)
             else:
                 self._advance(len(batch.stored_offsets))
         return planned, collector
-
-    def _halve_batch_tokens(self, planned: PlannedShard, failed: Batch) -> None:
-        """Limit all later batches to half of the one that ran out of memory."""
-        lengths = [len(offsets) for offsets in failed.offsets]
-        failed_tokens = sum(lengths) if self._target.is_packed else len(lengths) * max(lengths)
-        can_be_cut = self._target.has_prefix_cache and failed_tokens > MIN_BATCH_TOKENS and not failed.images
-        has_several_documents = len(lengths) > 1 and failed.cache is None
-        if not can_be_cut and not has_several_documents:
-            raise DFlashError(
-                f"{planned.name_of(failed.offsets[-1][-1])} alone runs the device out of memory; "
-                "raise --gpus-per-worker, or extract a new store with a lower --max-length"
-            ) from None
-        self._batch_tokens = failed_tokens // 2
-        note(f"out of memory; retrying with --batch-tokens {self._batch_tokens}")
 
     @torch.inference_mode()
     def _batch_arrays(self, planned: PlannedShard, batch: Batch, split: str, multiple: int) -> BatchArrays:
@@ -209,7 +199,16 @@ class ShardMaker:
         states = batch.run(self._target, planned.tokens, multiple)
         offsets = batch.stored_offsets
         arrays = {_IS_FINITE: (offsets, states.is_finite())}
-        encoded = self._encode(states.hidden, split)
+
+        # The exact codec has nothing to fuse, and a search of codebooks is a loop of matmuls.
+        codec = self._part.codec(split, manifest.layers)
+        if self._target.is_compiled and isinstance(codec, codecs.Rotated):
+            if split not in self._encoders:
+                codec.prepare(states.hidden.device)  # moving its tables in the compiled call would compile it twice
+                self._encoders[split] = compiled(codec.encode, dynamic_dim=0)
+            encoded = self._encoders[split](states.hidden.bfloat16())  # the compiler would skip the codec's rounding
+        else:
+            encoded = codec.encode(states.hidden)
         for name, values in zip(manifest.state_arrays(split, manifest.layers), encoded, strict=True):
             arrays[name] = (offsets, values)
 
@@ -226,17 +225,6 @@ class ShardMaker:
             arrays["final_hidden"] = (offsets[picked], final.bfloat16())
         return arrays
 
-    def _encode(self, hidden: Tensor, split: str) -> list[Tensor]:
-        codec = self._part.codec(split, self._part.manifest.layers)
-        # The exact codec has nothing to fuse, and a search of codebooks is a loop of matmuls.
-        if not self._target.is_compiled or not isinstance(codec, codecs.Rotated):
-            return codec.encode(hidden)
-        if split not in self._encoders:
-            codec.prepare(hidden.device)  # moving its tables within the compiled call would cost a second compilation
-            self._encoders[split] = compiled(codec.encode, dynamic_dim=0)
-        # The codec begins by rounding to bfloat16, but the compiler would skip that step.
-        return self._encoders[split](hidden.bfloat16())
-
     def _write(self, place: layout.Shard, planned: PlannedShard, collector: Collector) -> None:
         split, shard = place
         manifest = self._part.manifest
@@ -246,3 +234,26 @@ class ShardMaker:
         # One thread would compress bfloat16 slower than a GPU makes it.
         files = in_threads(lambda name: shard_file(manifest, split, name, shard, to_stored(arrays[name])), arrays)
         write_shard(self._part.location, manifest.id, place, files)
+
+
+def top_k_teacher(final: Tensor, lm_head: LMHead, k: int) -> tuple[Tensor, Tensor]:
+    """The target's next-token distribution, cut to its top k tokens and the mass of the rest (the tail).
+
+    final: [tokens, hidden]. Returns ids `[tokens, k]` and logprobs `[tokens, k + 1]`, with the tail last.
+    """
+    logits = lm_head(final)  # [tokens, vocabulary]
+    top_logits, ids = top_k(logits, k)
+    # The tail is summed directly, which stays accurate where 1 - sum(top) would round to nothing. Its terms are
+    # taken relative to the k-th logit, so that none of them is above 1.
+    kth_logit = top_logits[:, -1:]
+    if torch.compiler.is_compiling():
+        # A scatter would make the compiler store all the logits in float32, so the tail is picked by value.
+        # A logit of the tail that ties with the k-th adds exp(0) = 1.
+        below = torch.where(logits < kth_logit, (logits - kth_logit).exp(), 0.0).sum(1, keepdim=True)
+        ties = (logits >= kth_logit).sum(1, keepdim=True) - k
+        tail_sum = (below + ties).clamp(min=0)
+    else:
+        tail_sum = logits.sub_(kth_logit).exp_().scatter_(1, ids, 0.0).sum(1, keepdim=True)
+    tail_logit = tail_sum.log() + kth_logit
+    logprobs = torch.cat([top_logits, tail_logit], 1).log_softmax(1)
+    return ids.int(), logprobs.clamp(min=-6e4).half()  # which is finite in float16, so that no reader meets 0 * inf

@@ -11,7 +11,7 @@ import transformers
 from dflash_extract.engines import prefix_cache
 from dflash_extract.engines.transformers import delta_net, packing
 from dflash_extract.engines.transformers.runner import TransformersRunner
-from dflash_extract.plan import prefixes
+from dflash_extract.plan import corpus
 from dflash_shared import open_store
 from support.forward import EXACT, assert_store_equals_forward_pass, delta_rule_by_token, slow_forgetting_hybrid
 from support.helpers import ROOT, SIZES, branching_rows, extract, load_target, make_target, snapshot, write_rows
@@ -80,8 +80,8 @@ def test_flash_linear_attention_is_given_each_parents_state(flags, tmp_path, mon
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_plan_stores_each_distinct_token_once(seed, flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(prefixes, "MIN_SHARED_TOKENS", 1)
-    monkeypatch.setattr(prefixes, "_TOKENS_IN_MEMORY", 100)
+    monkeypatch.setattr(corpus, "MIN_SHARED_TOKENS", 1)
+    monkeypatch.setattr(corpus, "_TOKENS_IN_MEMORY", 100)
     rows = branching_rows(60, seed)
     flags["data"] = write_rows(tmp_path / "many.jsonl", rows)
     copies = len(rows) - len({tuple(row["input_ids"]) for row in rows})  # each has one row of its own
