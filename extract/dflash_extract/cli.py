@@ -83,12 +83,10 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
 @with_settings(InfoSettings)
 def info(store: StoreArgument, settings: InfoSettings, as_json: AsJson = False) -> None:
     """Show a store's model, layers, codec, token counts and size. It may be unfinished."""
-    from dflash_extract.commands.info import describe
+    from dflash_extract.commands.info import describe, write_card
 
     facts = describe(store)
     if settings.card:
-        from dflash_extract.commands.card import write_card
-
         write_card(store, facts, settings.describe_data)
     elif settings.describe_data:
         raise DFlashError("--describe-data has no effect alone; give --card as well")

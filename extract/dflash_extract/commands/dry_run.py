@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dflash_extract.calibrate.coding import NEW_CODECS, Coding
+from dflash_extract.commands.info import total_counts
 from dflash_extract.engines.runner import default_batch_tokens
 from dflash_extract.engines.transformers.packing import PACKED_FAMILIES
 from dflash_extract.inputs.sources import data_files
@@ -34,8 +35,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         with make_plan(request, destination) as plan:
             manifest, documents = plan.manifest, plan.documents
     own = destination.coding
-    index = np.concatenate(list(documents.values()))
-    tokens = int(index["length"].sum())
+    counts = total_counts(manifest)
 
     others = []
     if not destination.earlier:  # an appended part has no choice
@@ -48,16 +48,11 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     for coding in (*others, own):
         coded = coding.applied_to(manifest)
         fixed, data = fixed_bytes(coded), data_bytes(coded, documents)
-        sizes[coding] = {"bytes": fixed + data, "fixed_bytes": fixed, "bytes_per_token": data / tokens}
+        sizes[coding] = {"bytes": fixed + data, "fixed_bytes": fixed, "bytes_per_token": data / counts["tokens"]}
 
     return {
         **manifest.rows,
-        "documents": len(index),
-        "tokens": tokens,
-        "stored_tokens": sum(split.stored_tokens for split in manifest.splits.values()),
-        "supervised_tokens": int(index["supervised"].sum()),
-        "images": sum(split.images for split in manifest.splits.values()),
-        "image_tokens": sum(split.image_tokens for split in manifest.splits.values()),
+        **counts,
         "sources": manifest.source_counts,
         "serving_engines": request.serving_engines,
         "layers": request.layers,
@@ -69,7 +64,7 @@ def dry_run(settings: ExtractSettings) -> dict[str, Any]:
         "free_bytes": free_bytes(request.store),
         "codecs": {coding.name: size for coding, size in sizes.items() if not coding.bits or coding == own},
         "by_bits": {f"{coding.bits:g}": size for coding, size in sizes.items() if coding.bits},
-        **_gpu_needs(request, index),
+        **_gpu_needs(request, np.concatenate(list(documents.values()))),
     }
 
 

@@ -11,7 +11,6 @@ step 1 has committed, or finishes step 4.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
@@ -19,9 +18,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from dflash_extract.edit.choice import Choice, source_names
-from dflash_extract.edit.copying import write_shards
-from dflash_extract.edit.subset import Subset
+from dflash_extract.edit.subset import Choice, Subset, source_names, write_shards
 from dflash_extract.settings import RemoveSettings
 from dflash_extract.write import writer
 from dflash_extract.write.arrays import skeleton, with_dimension_names
@@ -71,9 +68,16 @@ def remove(path: str, settings: RemoveSettings, confirm: Callable[[], None]) -> 
             raise DFlashError(f"that is every document of {path}; delete the store itself")
 
         subsets = [Subset(choice, number, in_place=True) for number in range(len(store.parts))]
-        facts = _facts(choice, subsets)
+        index = np.concatenate([store.index(split) for split in SPLITS])
+        facts = {
+            "documents": int((~choice.is_kept).sum()),
+            "tokens": int(index["length"][~choice.is_kept].sum()),
+            "shards_deleted": sum(len(subset.old.manifest.shards()) - len(subset.intact) for subset in subsets),
+            "shards_written": sum(len(subset.repacked) for subset in subsets),
+            "estimated_bytes_written": sum(subset.repacked_bytes() for subset in subsets),
+        }
         if any(subset.is_changed for subset in subsets):
-            _announce(choice, facts)
+            _announce(choice, index, facts)
             confirm()
             _stage(root, subsets)
             root.write(records.record_key(records.REMOVAL), record)
@@ -84,21 +88,8 @@ def remove(path: str, settings: RemoveSettings, confirm: Callable[[], None]) -> 
     return facts
 
 
-def _facts(choice: Choice, subsets: list[Subset]) -> dict[str, int]:
-    lengths = np.concatenate([choice.store.index(split)["length"] for split in SPLITS])
-    facts = Counter(documents=int((~choice.is_kept).sum()), tokens=int(lengths[~choice.is_kept].sum()))
-    for subset in subsets:
-        facts.update(
-            shards_deleted=len(subset.old.manifest.shards()) - len(subset.intact),
-            shards_written=len(subset.repacked),
-            estimated_bytes_written=subset.repacked_bytes(),
-        )
-    return dict(facts)
-
-
-def _announce(choice: Choice, facts: dict[str, int]) -> None:
+def _announce(choice: Choice, index: np.ndarray, facts: dict[str, int]) -> None:
     store, is_removed = choice.store, ~choice.is_kept
-    index = np.concatenate([store.index(split) for split in SPLITS])
     by_source = lookup.count_by_source(store.manifest.sources, index[is_removed])
     sources = abridged([f"{name} {counts['documents']:,}" for name, counts in by_source.items() if counts["documents"]])
     size = readable(facts["estimated_bytes_written"])

@@ -73,9 +73,9 @@ def _target_problems(store: Store, settings: VerifySettings) -> tuple[list[Probl
     """Compare the store with `--model`. Return the problems, and how many documents were recomputed."""
     # These import transformers, which takes longer than checking a small store's files.
     from dflash_extract.checkpoint.pretrained import PretrainedTarget, placeholder_tokens
+    from dflash_extract.edit.matching import find_images
     from dflash_extract.engines.startup import engine_devices, open_target
     from dflash_extract.engines.vllm.runner import checked_engine_args
-    from dflash_extract.plan.stored_images import find_images
 
     manifest = store.manifest
     engine = settings.engine or manifest.settings["engine"]

@@ -1,4 +1,1 @@
-"""Edits finished stores without the target, for `convert` and `remove`.
-
-`choice` says which documents stay, `subset` places them in shards, and `copying` makes those shards from the old ones.
-"""
+"""Edits finished stores without the target, for `convert` and `remove`. Start at `subset`."""

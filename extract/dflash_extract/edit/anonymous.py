@@ -10,7 +10,7 @@ from typing import Any
 from dflash_shared.store.layout import Manifest, Source
 from dflash_shared.store.sources import SourceCounts, add_counts
 
-ANONYMOUS_NAME = re.compile(r"source-\d+")
+ANONYMOUS_NAME = re.compile(r"source-\d+")  # what `convert --anonymise` calls a source
 _LOCAL_TARGET = "TARGET"
 _PUBLIC_SAMPLING = ("weights", "temperature")  # by which `eval` knows the target's own greedy answers
 _NAMING_SETTINGS = ("source_column", "columns", "roles")
@@ -42,11 +42,6 @@ def anonymous(manifest: Manifest, names: Mapping[str, str]) -> Manifest:
         "settings": {name: value for name, value in manifest.settings.items() if name not in _NAMING_SETTINGS},
     }
     return manifest.model_copy(update=changes)
-
-
-def numbered(names: list[str]) -> dict[str, str]:
-    """Give each source a name that says nothing."""
-    return {name: f"source-{number}" for number, name in enumerate(names, 1)}
 
 
 def _without_paths(value: Any) -> Any:

@@ -1,22 +1,85 @@
-"""Works out what is left of one part of a store under a `Choice`: its tables, its manifest, and its shards.
+"""A `Choice` says which of a store's documents stay, and a `Subset` makes what is then left of one of its parts.
 
 A shard that loses no document stays as it is. The documents that are left in the others move into new shards, with
 the same order and the same shared prefixes. A prefix whose parent is gone passes to the first document that needs it.
+
+No state is rounded again unless it must be. An intact shard's files are copied byte for byte, and a repacked shard's
+rows as they are coded. Only a change of codec decodes the states. Dropping layers is no such change, except with
+`--bits`, which codes all layers together.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 
-from dflash_extract.edit.choice import Choice
+from dflash_extract.write import writer
 from dflash_extract.write.arrays import File, data_bytes, index_files, shard_file, table_files
 from dflash_extract.write.placement import place, shared_among
+from dflash_extract.write.shards import PlannedShard
 from dflash_shared.conversations import Conversations, entries_of
+from dflash_shared.errors import DFlashError
+from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
-from dflash_shared.store import layout, lookup
+from dflash_shared.store import codecs, layout, lookup, records
 from dflash_shared.store.layout import SPLITS, Manifest, Shard
+from dflash_shared.store.part import Part
+from dflash_shared.store.reader import Store
+from dflash_shared.store.sources import abridged
+from dflash_shared.terminal import progress
+
+_TOKENS_AT_ONCE = 1024  # are decoded and encoded, to bound the device's memory
+
+
+def source_names(stores: Sequence[Store], asked: Sequence[str] = ()) -> list[str]:
+    """Return the names of the stores' sources, which must include those that `--source` has `asked` for."""
+    names = list(dict.fromkeys(source.source_name for store in stores for source in store.manifest.sources))
+    if unknown := set(asked).difference(names):
+        raise DFlashError(f"--source {min(unknown)} is not in the store; choose among {', '.join(abridged(names))}")
+    return names
+
+
+class Choice:
+    """The documents that stay, at first those of the sources with these `names`. All indices count through all parts.
+
+    is_kept: [documents], the training split's and then the validation split's.
+    sources: [documents], the source of each.
+    """
+
+    def __init__(self, store: Store, names: Container[str]) -> None:
+        self.store = store
+        is_wanted = np.array([source.source_name in names for source in store.manifest.sources])
+        self.sources = np.concatenate([store.index(split)["source"] for split in layout.SPLITS])
+
+        # A document that is stored once for several sources passes to the first of them that stays.
+        copies = store.copies()
+        copies = copies[is_wanted[copies["source"]]]
+        _, firsts = np.unique(copies["document"], return_index=True)
+        heirs = firsts[~is_wanted[self.sources[copies["document"][firsts]]]]
+        self.sources[copies["document"][heirs]] = copies["source"][heirs]
+        self._copies = np.delete(copies, heirs)
+        self.is_kept = is_wanted[self.sources]
+
+    def copies(self) -> np.ndarray:
+        """Return the `layout.COPY`s of the documents that stay."""
+        return self._copies[self.is_kept[self._copies["document"]]]
+
+
+def keep_sample(choices: Sequence[Choice], count: int) -> None:
+    """Keep that many of all the documents that are kept so far. A smaller sample lies within a larger one."""
+    is_kept = np.concatenate([choice.is_kept for choice in choices])
+    sizes = [choice.store.manifest.splits[split].documents for choice in choices for split in layout.SPLITS]
+    is_val = np.repeat([False, True] * len(choices), sizes)
+    draws = np.random.default_rng(seed=0).random(len(is_kept))
+    for rank, is_member in enumerate([is_kept & ~is_val, is_kept & is_val]):
+        if is_member.any():  # each split's first moves to the front of the draw, so that both get one
+            draws[np.where(is_member, draws, np.inf).argmin()] = rank - 2
+    is_kept &= np.where(is_kept, draws, np.inf).argsort().argsort() < count
+    ends = np.cumsum([len(choice.is_kept) for choice in choices])
+    for choice, own in zip(choices, np.split(is_kept, ends[:-1]), strict=True):
+        choice.is_kept = own
 
 
 class Subset:
@@ -148,3 +211,58 @@ class Subset:
                 for tokens in in_threads(partial(self.old.tokens, split), some):
                     np.add.at(counted, tokens, 1)
         yield from table_files("statistics/token_counts", counts - counted if is_mostly_kept else counted)
+
+
+def changes_codec(old: Manifest, new: Manifest, split: str = "train") -> bool:
+    if old.splits[split].codec == new.splits[split].codec == codecs.PRINCIPAL:
+        return (old.layers, old.principal_bytes) != (new.layers, new.principal_bytes)
+    return old.splits[split].codec != new.splits[split].codec
+
+
+def write_shards(subset: Subset, new: Part, location: Location, shards: Sequence[Shard], device: torch.device) -> None:
+    """Write and commit these shards of `new`, whose files lie at `location`."""
+    writer.require_room_for_shards(location, new, shards)
+    with progress("write", len(shards), "shards") as advance:
+        for shard in shards:
+            writer.write_shard(location, new.manifest.id, shard, _shard_files(subset, new, *shard, device))
+            advance(1)
+
+
+def _shard_files(subset: Subset, new: Part, split: str, shard: int, device: torch.device) -> Iterator[File]:
+    old, manifest = subset.old, new.manifest
+    states = manifest.state_arrays(split, manifest.layers)
+    is_recoded = changes_codec(old.manifest, manifest, split)
+    if (number := subset.intact.get((split, shard))) is not None and manifest.top_k in (0, old.manifest.top_k):
+        record = records.read_record(old.location, records.shard_record(split, number))
+        if record is None:
+            raise records.Damage(old.location, records.record_key(records.shard_record(split, number)))
+        for name in (*manifest.teacher_arrays(), *(() if is_recoded else states)):
+            old_key, key = (layout.shard_key(f"{split}/{name}", each, rank=2) for each in (number, shard))
+            yield key, old.file(old_key, record["files"])
+    else:
+        positions = subset.positions(split, shard)
+        teacher = old.read_positions(split, manifest.teacher_arrays(), positions)
+        if manifest.top_k:
+            ids, logprobs = (teacher[name] for name in layout.TEACHER)
+            teacher |= zip(layout.TEACHER, lookup.cut_teacher(ids, logprobs, manifest.top_k), strict=True)
+        is_unused = ~PlannedShard(new, split, shard).has_teacher  # as in a prefix that only a removed parent supervised
+        for values in teacher.values():
+            values[is_unused] = 0
+
+        def repacked(name: str) -> File:
+            values = teacher[name] if name in teacher else old.read_positions(split, [name], positions)[name]
+            return shard_file(manifest, split, name, shard, layout.to_stored(values))
+
+        yield from in_threads(repacked, [*teacher, *(() if is_recoded else states)])
+    if not is_recoded:
+        return
+
+    old_states = old.manifest.state_arrays(split, manifest.layers)
+    positions = subset.positions(split, shard)
+    pieces = []
+    for first in range(0, len(positions), _TOKENS_AT_ONCE):
+        stored = old.read_positions(split, old_states, positions[first : first + _TOKENS_AT_ONCE])
+        decoded = old.codec(split, manifest.layers).decode([stored[name].to(device) for name in old_states])
+        pieces.append([values.cpu() for values in new.codec(split, manifest.layers).encode(decoded)])
+    for name, column in zip(states, zip(*pieces, strict=True), strict=True):
+        yield shard_file(manifest, split, name, shard, layout.to_stored(torch.cat(column)))
