@@ -75,7 +75,8 @@ def run(settings: ExtractSettings, as_json: AsJson = False) -> None:
     if settings.dry_run:
         facts = dry_run(settings)
         print(to_json(facts) if as_json else _table(in_words(facts)))
-    elif extract(settings):  # under torchrun, only rank 0 reports
+    else:
+        extract(settings)
         _print_written(str(settings.store), as_json, plan_only=settings.plan_only)
 
 

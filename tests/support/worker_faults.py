@@ -9,7 +9,6 @@ from unittest import mock
 
 from dflash_extract.commands import extract
 from dflash_extract.engines.transformers.runner import TransformersRunner
-from dflash_extract.write.queue import ShardQueue
 from dflash_extract.write.shards import ShardMaker
 
 
@@ -34,7 +33,7 @@ def starts_after(file):
         while not file.exists():
             time.sleep(0.01)
 
-    return before(ShardQueue, "write_shards", wait)
+    return before(extract.ShardQueue, "write_shards", wait)
 
 
 def strikes(action, mark):

@@ -81,15 +81,12 @@ def open_target(
     return runner_class(pretrained, layers, devices, settings)
 
 
-def require_same_rounding(target: Runner, manifest: Manifest, place: Location) -> None:
+def compare_kernels(target: Runner, manifest: Manifest, place: Location) -> None:
     if manifest.kernels.get("fp8") == AS_PUBLISHED != target.kernels.get("fp8"):
         raise DFlashError(
             f"{place} was begun with FP8 activations, which transformers does not give; "
             "extract the rest into a new --store with --engine vllm"
         )
-
-
-def note_other_kernels(target: Runner, manifest: Manifest, place: Location) -> None:
     for name, recorded in manifest.kernels.items():
         if target.kernels.get(name) != recorded:
             note(f"{place} records {name} as {recorded}; resuming with {target.kernels.get(name)}")

@@ -12,8 +12,8 @@ are the same calls.
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -23,7 +23,11 @@ from dflash_extract.calibrate.coding import appended_tables, fit, measure, store
 from dflash_extract.calibrate.sample import computed_by, sample_of
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.runner import Runner
-from dflash_extract.engines.startup import note_other_kernels, open_target, require_same_rounding, require_same_states
+from dflash_extract.engines.startup import (
+    compare_kernels,
+    open_target,
+    require_same_states,
+)
 from dflash_extract.images import pending
 from dflash_extract.inputs.sources import local_paths
 from dflash_extract.plan.plan import Plan, make_plan, package_versions
@@ -44,52 +48,46 @@ from dflash_shared.upgrade.stores import document_tables, is_earlier, require_sa
 _NEEDS_TARGET = re.compile(r"target/|codec/|statistics/(mean|std)/|(train|val)/(hidden|teacher|final_hidden)")
 
 
-@contextmanager
-def prepared(request: Request) -> Iterator["Extraction | None"]:
-    """Run the three steps under the store's lock. The block writes the shards; `--plan-only` yields None."""
-    Destination(request)  # its refusals must come before the lock, which is itself a write
-    with store_lock(request.store):
-        destination = Destination(request)  # again, since another writer may have come before the lock
-        extraction = Extraction(request, destination)
-        folder = destination.location.folder
-        try:
-            if folder:  # it is made as private as the data
-                with accessing("write", folder):
-                    make_subfolder(folder)
-                restrict(folder, local_paths(request.files), is_folder=True)
-
-            if request.settings.plan_only:
-                if not records.committed(destination.location):
-                    extraction.tokenise()
-                yield None
-            else:
-                extraction.calibrate(extraction.tokenise())
-                yield extraction
-                writer.delete_below(destination.location, pending.FOLDER)
-                writer.finish(destination.location, extraction.part.manifest)
-        finally:
-            if folder and destination.earlier:
-                with suppress(OSError):  # left empty by a refused append, a private folder would lock the readers out
-                    folder.rmdir()
-                    folder.parent.rmdir()
-
-
 class Extraction:
     """The steps of one part of a store. They share one copy of the target, which is loaded only if it is needed."""
 
-    def __init__(self, request: Request, destination: Destination) -> None:
-        self._request = request
-        self._destination = destination
-        self._location = destination.location
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.destination = Destination(request)  # its refusals must come before the lock, which is itself a write
         self._target: Runner | None = None
-        self.part_number = len(destination.earlier)
+
+    def run(self, write_shards: Callable[[], None]) -> None:
+        """Run the three steps under the store's lock. `write_shards` is the third."""
+        with store_lock(self.request.store):
+            self.destination = Destination(self.request)  # again, since another writer may have come before the lock
+            self._location = part = self.destination.location
+            try:
+                if part.folder:  # it is made as private as the data
+                    with accessing("write", part.folder):
+                        make_subfolder(part.folder)
+                    restrict(part.folder, local_paths(self.request.files), is_folder=True)
+                if self.request.settings.plan_only:
+                    if not records.committed(part):
+                        self.tokenise()
+                    return
+
+                self.calibrate(self.tokenise())
+                if self.shards:
+                    write_shards()
+                writer.delete_below(part, pending.FOLDER)
+                writer.finish(part, self.part.manifest)
+            finally:
+                if part.folder and self.destination.earlier:
+                    with suppress(OSError):  # left empty by a refused append, a private folder would lock readers out
+                        part.folder.rmdir()
+                        part.folder.parent.rmdir()
 
     def tokenise(self) -> Record:
         """The first step. Return the commit record that lists its files."""
-        record = self._destination.record
+        record = self.destination.record
         if record is None:
-            return writer.commit_tokens(self._location, self._token_files(), tokenizer_hash(self._request.pretrained))
-        if self._request.settings.recheck:
+            return writer.commit_tokens(self._location, self._token_files(), tokenizer_hash(self.request.pretrained))
+        if self.request.settings.recheck:
             keys = [key for key in record["files"] if not _NEEDS_TARGET.match(key)]
             writer.repair(self._location, record, keys, self._token_files())
         return record
@@ -100,53 +98,51 @@ class Extraction:
         self._tokenised = Part(self._location, stored=layout.StoredManifest(manifest, record["files"]))
         files = self._target_files(record)
         if record.get("record") != records.PLAN:
-            writer.commit_plan(self._location, files, self._destination.previous, written=record["files"])
-        elif self._request.settings.recheck:
+            writer.commit_plan(self._location, files, self.destination.previous, written=record["files"])
+        elif self.request.settings.recheck:
             writer.repair(self._location, record, filter(_NEEDS_TARGET.match, record["files"]), files)
         if self._location.read(PLANNED_FILE) is not None:  # a store that is intact is not written to
             self._location.delete(PLANNED_FILE)
 
-        self.part = open_part(self._request.store, self.part_number)
-        self.shards = writer.missing_shards(self._location, self.part.manifest, recheck=self._request.settings.recheck)
+        self.part = open_part(self.request.store, len(self.destination.earlier))
+        self.shards = writer.missing_shards(self._location, self.part.manifest, recheck=self.request.settings.recheck)
         if self.shards:
-            writer.require_room_for_shards(self._request.store, self.part, self.shards)
+            writer.require_room_for_shards(self.request.store, self.part, self.shards)
             self._prepare_for_images()
         else:
             note(f"{self._location} has all its shards already")
         if self.part.manifest.former_ids:
-            note(f"what was removed from {self._request.store} stays out; to have it again, extract a new store")
+            note(f"what was removed from {self.request.store} stays out; to have it again, extract a new store")
 
     def load_target(self) -> Runner:
         """Load the target once, check it against what the store holds so far, and tell the user how it runs."""
         if self._target is None:
-            request, destination = self._request, self._destination
+            request, destination = self.request, self.destination
             self._target = open_target(request.pretrained, request.layers, request.devices[0], request.settings)
             for warning in self._target.warnings:
                 note(warning)
-            if destination.first:
-                require_same_rounding(self._target, destination.first, request.store)
-            if destination.begun:
-                note_other_kernels(self._target, destination.begun, self._location)
-            elif filled := next((part for part in destination.earlier if part.manifest.shards()), None):
-                require_same_states(self._target, filled, request.settings.max_length)
+            if manifest := destination.begun or destination.first:
+                compare_kernels(self._target, manifest, self._location if destination.begun else request.store)
+            if not destination.begun and (filled := [part for part in destination.earlier if part.manifest.shards()]):
+                require_same_states(self._target, filled[0], request.settings.max_length)
         return self._target
 
     def _prepare_for_images(self) -> None:
         """Ask for the vision tower, and copy the images from the data again if any is gone, as in a repair."""
         if not self._tokenised.manifest.has_images:
             return
-        self._request.pretrained.load_with_vision_tower()
+        self.request.pretrained.load_with_vision_tower()
         if pending.lacks_any(self._tokenised):
-            with make_plan(self._request, self._destination) as plan:
+            with make_plan(self.request, self.destination) as plan:
                 plan.copy_images(self._location)
             if pending.lacks_any(self._tokenised):
-                problem = f"{self._request.data_name} no longer has all the images that {self._location} needs"
+                problem = f"{self.request.data_name} no longer has all the images that {self._location} needs"
                 raise DFlashError(f"{problem}; restore them, or check --image-root and --fetch-images")
 
     def _token_files(self) -> Iterator[File]:
         """Yield the first step's files, the manifest first, once the data and the disk have passed every check."""
-        with make_plan(self._request, self._destination) as plan:
-            if self._destination.record:  # a repair, in which the checksums choose among the files
+        with make_plan(self.request, self.destination) as plan:
+            if self.destination.record:  # a repair, in which the checksums choose among the files
                 for split, documents in plan.documents.items():
                     for table in document_tables(documents):
                         yield from table_files(f"{split}/documents", table)
@@ -154,56 +150,58 @@ class Extraction:
                 yield from self._files_after_lost_plan(plan)
             else:
                 size = fixed_bytes(plan.manifest) + data_bytes(plan.manifest, plan.documents)
-                writer.require_room(self._request.store, size)
+                writer.require_room(self.request.store, size)
                 yield layout.NODE, manifest_file(plan.manifest)
             yield from plan.files()
-            if not self._destination.record:
+            if not self.destination.record:
                 plan.copy_images(self._location)
 
     def _files_after_lost_plan(self, plan: Plan) -> Iterator[File]:
         """For a part that has shards and has lost its plan's record: check that `plan` fits, and yield what stays."""
-        part, begun = self._location, self._destination.begun
+        part, begun = self._location, self.destination.begun
         if begun and is_earlier(begun):
-            require_same_places(self._destination.intact_indexes(), plan.documents, part)
+            require_same_places(self.destination.intact_indexes(), plan.documents, part)
             kept = [f"{split}/documents/{key}" for split in layout.SPLITS for key in part.keys(f"{split}/documents/")]
             yield from ((key, part.read(key) or b"") for key in (layout.NODE, *kept))
             return
-        target = plan.manifest.target.model_copy(update={"fingerprint": self._request.pretrained.fingerprint})
+        target = plan.manifest.target.model_copy(update={"fingerprint": self.request.pretrained.fingerprint})
         part_id = plan.manifest.model_copy(update={"target": target}).identified().id
         if begun and begun.id != part_id:
-            raise DFlashError(f"{self._request.data_name} no longer gives the tokens in {part}; extract anew")
+            raise DFlashError(f"{self.request.data_name} no longer gives the tokens in {part}; extract anew")
         writer.require_id(part, part_id)
         yield layout.NODE, manifest_file(begun or plan.manifest)
 
     def _target_files(self, record: Record) -> Iterator[File]:
         """Yield the second step's files, the manifest first, once the target has passed every check."""
-        part, previous = self._location, self._destination.previous
+        part, previous = self._location, self.destination.previous
         content = record["manifest"].encode()
         manifest = self._tokenised.manifest
         try:
             self._prepare_for_images()
             target = self.load_target()
             if not manifest.id:  # else it is a repair, which must keep the versions and kernels that it records
-                manifest = _with_weights(manifest, self._request.pretrained, target)
+                manifest = _with_weights(manifest, self.request.pretrained, target)
                 content = manifest_file(manifest)
 
             sample = sample_of(self._tokenised, manifest)
-            source = partial(computed_by, target, self._request.settings.batch_tokens, part)
+            source = partial(computed_by, target, self.request.settings.batch_tokens, part)
             if previous:
                 tables = appended_tables(manifest, sample, source, previous, part, target.device)
             else:
                 statistics = measure(manifest, sample, source)
                 tables = {"statistics/mean": statistics.mean, "statistics/std": statistics.std}
-                if self._destination.coding.codec_id == codecs.JOINT:
+                if self.destination.coding.codec_id == codecs.JOINT:
                     tables |= surviving_tables(part, manifest)
                 else:
                     tables |= stored_tables(fit(manifest, statistics, target.device))
                 tables |= _embedding_and_lm_head(manifest, target)
         except Exception as error:
             # If the target is refused, the fix may be another setting, which this command's tokens would rule out.
-            if self._destination.is_vacant and not isinstance(error, AccessError):
-                writer.delete_below(part, pending.FOLDER)
-                writer.delete_tokens(part)
+            if self.destination.is_vacant and not isinstance(error, AccessError):
+                part.delete(PLANNED_FILE)
+                for folder in (pending.FOLDER, *layout.SPLITS, "statistics"):
+                    writer.delete_below(part, folder)
+                part.delete(layout.NODE)
             raise
         yield layout.NODE, content
         yield from (file for file in skeleton(manifest) if file[0] != layout.NODE)

@@ -26,15 +26,7 @@ from dflash_shared.storage.lease import another_writer
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
-from dflash_shared.store.layout import (
-    NODE,
-    SPLITS,
-    Manifest,
-    Shard,
-    StoredManifest,
-    parse_manifest,
-    part_location,
-)
+from dflash_shared.store.layout import NODE, Manifest, Shard, StoredManifest, parse_manifest, part_location
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
@@ -51,14 +43,6 @@ def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) ->
     record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
     part.write(PLANNED_FILE, records.seal(record))
     return record
-
-
-def delete_tokens(part: Location) -> None:
-    """Undo `commit_tokens`."""
-    part.delete(PLANNED_FILE)
-    for name in (*SPLITS, "statistics"):
-        delete_below(part, name)
-    part.delete(NODE)
 
 
 def delete_below(part: Location, folder: str, keep: Container[str] = ()) -> None:
