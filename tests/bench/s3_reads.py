@@ -19,6 +19,7 @@ from synthetic import synthetic_store
 
 from dflash_shared import Store, open_store
 from dflash_shared.storage.location import Location
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import part
 
 SHAPE = {"width": 5120, "layers": 5, "shards": 2, "documents_per_shard": 12, "length": 1800}
@@ -52,7 +53,8 @@ def measure(store, order):
     began = time.perf_counter()
     cpu_began = time.process_time()
     for first in range(0, len(order), DOCUMENTS_PER_SEQUENCE):
-        for document in store.read_many("train", order[first : first + DOCUMENTS_PER_SEQUENCE], store.layers):
+        indices = order[first : first + DOCUMENTS_PER_SEQUENCE]
+        for document in in_threads(lambda index: store.read("train", index, store.layers), indices, threads=16):
             stored_bytes += sum(array.nbytes for array in document.encoded)
     return {
         "gb_per_second": round(stored_bytes / 1e9 / (time.perf_counter() - began), 3),

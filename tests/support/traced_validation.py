@@ -73,7 +73,7 @@ def recipe_store(folder, tokens):
     """A store of one document of that length, which claims the recipe's sizes. Its states are int4, and all alike."""
     shape = {"width": 8, "layers": LAYERS, "codec": "bf16", "length": tokens, "vocab": 4096, "top_k": 32}
     store = open_store(synthetic_store(folder, shards=1, documents_per_shard=1, **shape))
-    document = next(store.documents("train"))
+    document = store.documents("train")[0]
     statistics = torch.zeros(LAYERS, WIDTH), torch.ones(LAYERS, WIDTH)
     codec = fit_codec("int4/1", *statistics)
     encoded = [array.expand(tokens, -1) for array in codec.encode(torch.ones(1, LAYERS, WIDTH))]

@@ -79,15 +79,12 @@ def test_a_bad_setting_is_named(settings, told):
         api.train(store="unused", out="unused", **settings)
 
 
-def test_documents_have_a_length_an_index_and_a_source_and_are_still_an_iterator(store):
+def test_documents_have_a_length_an_index_and_a_source(store):
     listed = [each.tokens.tolist() for each in store.documents()]
     assert len(store) == len(store.documents()) == len(listed) == 40
     assert [each.tokens.tolist() for each in store] == listed
     assert store[-1].tokens.tolist() == store.documents("val")[-1].tokens.tolist() == listed[-1]
     assert [each.source for each in store[2:4]] == ["data", "data"]
-    documents = store.documents()
-    next(documents)
-    assert [each.tokens.tolist() for each in documents] == listed[1:]
     some = store[:10]
     assert [[each.tokens.tolist() for each in some] for _ in range(2)] == [listed[:10]] * 2
     with pytest.raises(IndexError):

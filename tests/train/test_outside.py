@@ -126,7 +126,7 @@ def test_dsparks_published_loss_and_its_gradients_equal_specforges(store, target
     options = {"block_size": 4, "attention_backend": "sdpa", "loss_decay_gamma": 4}
     online = OnlineDSparkModel(theirs, model.lm_head, model.model.embed_tokens, settings.mask_token_id, **options)
 
-    document = next(store.documents("train"))
+    document = store.documents("train")[0]
     inputs = document.tokens, document.hidden.flatten(1), document.loss_mask.float(), document.final_hidden.float()
     expected, _, _ = online(*(tensor[None] for tensor in inputs))
     result = trainer.forward(1, make_sequence([document], [anchor_candidates(document.loss_mask)], settings))

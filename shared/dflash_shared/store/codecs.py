@@ -131,7 +131,6 @@ class Joint:
 
 def load_codec(codec_id: str, read_table: Callable[[str], Tensor]) -> Codec:
     """Make a codec from the tables that it needs, which `read_table` gives by name."""
-    require_known(codec_id)
     if codec_id == EXACT:
         return Exact()
     if codec_id == JOINT:

@@ -282,20 +282,6 @@ class _FreeForm(BaseModel, extra="allow", strict=True):
     empty_sources: list[str] = []
 
 
-def _checked(manifest: Manifest) -> Manifest:
-    target, layers = manifest.target, manifest.layers
-    for table in (manifest.settings, manifest.rows, manifest.target_config, *(s.sampling for s in manifest.sources)):
-        _FreeForm.model_validate(table or {})
-    for name, kind in {"dtype": str, "engine": str, "shard_tokens": int}.items():
-        require(isinstance(manifest.settings[name], kind))
-    require(*(date.fromisoformat(way.template_date) for way in manifest.renderings() if way.template_date))
-    require(set(manifest.splits) == set(SPLITS), len(set(layers)) == len(layers), max(layers) < target.num_layers)
-    require(manifest.top_k <= target.vocab_size, max(target.spare_token_ids, default=0) < target.vocab_size)
-    require(max(manifest.joint_components, manifest.principal_bytes) <= len(layers) * target.width)
-    require((target.intermediate_size or 0) <= max(1 << 15, 16 * target.width))  # it becomes the drafter's
-    return manifest
-
-
 class StoredManifest(NamedTuple):
     manifest: Manifest
     plan_stamps: records.Stamps | None  # the files that the plan's record lists; None until it is committed
@@ -314,19 +300,29 @@ def read_manifest(part: Location) -> StoredManifest:
 def why_unfinished(part: Location, manifest: Manifest) -> tuple[str, str]:
     """Return what is wrong with a part that has no `complete` record, and the advice that finishes it."""
     if not manifest.id:
-        return (
-            f"{part} is only planned (tokenised)",
-            "repeat its `dflash-extract run`, without --plan-only if it had it",
-        )
+        advice = "repeat its `dflash-extract run`, without --plan-only if it had it"
+        return f"{part} is only planned (tokenised)", advice
     return f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})", records.repeat_command(part)
 
 
 def parse_manifest(content: bytes, part: Location) -> Manifest:
-    """Take the manifest out of the content of a part's `zarr.json`. `part` is only named in errors."""
+    """Take the manifest out of the content of a part's `zarr.json`, and check it. `part` is only named in errors."""
     try:
         attributes = json.loads(content)["attributes"][MANIFEST_KEY]
         require_version(attributes["format_version"], FORMAT_VERSION, part)
-        return _checked(Manifest.model_validate(upgraded_manifest(attributes, config_hash)))
+        manifest = Manifest.model_validate(upgraded_manifest(attributes, config_hash))
+        target, layers = manifest.target, manifest.layers
+        samplings = [source.sampling for source in manifest.sources]
+        for table in (manifest.settings, manifest.rows, manifest.target_config, *samplings):
+            _FreeForm.model_validate(table or {})
+        for name, kind in {"dtype": str, "engine": str, "shard_tokens": int}.items():
+            require(isinstance(manifest.settings[name], kind))
+        require(*(date.fromisoformat(way.template_date) for way in manifest.renderings() if way.template_date))
+        require(set(manifest.splits) == set(SPLITS), len(set(layers)) == len(layers), max(layers) < target.num_layers)
+        require(manifest.top_k <= target.vocab_size, max(target.spare_token_ids, default=0) < target.vocab_size)
+        require(max(manifest.joint_components, manifest.principal_bytes) <= len(layers) * target.width)
+        require((target.intermediate_size or 0) <= max(1 << 15, 16 * target.width))  # it becomes the drafter's
+        return manifest
     except records.MALFORMED:
         raise DFlashError(
             f"{part}/{NODE} is not a store's manifest; give a folder that `dflash-extract run` wrote"

@@ -13,7 +13,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
 from typing import Any
@@ -72,10 +72,17 @@ class Part:
                 raise DFlashError(
                     f"{location} was encoded with other tables than the store has now; delete and append it again"
                 )
-        self._arrays = _Arrays(location, self.manifest, plan_stamps)
         self._tables: dict[tuple[str, str], np.ndarray] = {}
         self._members: dict[str, list[np.ndarray]] = {}
         self._codecs: dict[tuple[str, tuple[int, ...]], codecs.Codec] = {}
+        self._metadata_by_array: dict[str, dict[str, Any]] = {}
+        self._opened: dict[str, Any] = {}  # tensorstore's arrays; opening takes the GIL, so each is kept
+        self._context = tensorstore.Context(_TENSORSTORE_CONTEXT)
+        if str(location).startswith("s3://"):
+            os.environ["TENSORSTORE_CA_BUNDLE"] = location.bucket.ca_bundle
+        # tensorstore takes all three from nowhere else. Without these two, it waits for a silent server forever.
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
+        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's documents, as a structured array of `layout.DOCUMENT`."""
@@ -115,7 +122,7 @@ class Part:
     def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
         """Read a document from several of a split's arrays, of which one is `loss_mask`."""
         entry = self.index(split)[index]
-        values = sum(math.prod(self._arrays.metadata(f"{split}/{name}")["shape"][1:]) for name in names)
+        values = sum(math.prod(self._metadata(f"{split}/{name}")["shape"][1:]) for name in names)
         require_fits(f"{split} document {index} of {self.location}", 4 * int(entry["length"]) * values)
         if not entry["borrowed"]:
             return self.read_range(split, names, int(entry["start"]), int(entry["length"]))
@@ -130,12 +137,12 @@ class Part:
         is_next_shard = np.diff(positions // self.manifest.shard_rows) > 0
         runs = np.split(positions, np.flatnonzero(is_next_shard | (np.diff(positions) > _MAX_GAP)) + 1)
         spans = [slice(int(run[0]), int(run[-1]) + 1) for run in runs]
-        reads = {name: [self._arrays.start_read(f"{split}/{name}", span) for span in spans] for name in names}
+        futures = {name: [self._request(f"{split}/{name}", span) for span in spans] for name in names}
         tensors = {}
         for name in names:
             pieces = []
-            for wait, run in zip(reads[name], runs, strict=True):
-                piece = wait()
+            for run, span, future in zip(runs, spans, futures[name], strict=True):
+                piece = self._finish_read(f"{split}/{name}", span, future)
                 has_gaps = len(piece) > len(run)
                 pieces.append(piece[torch.from_numpy(run - run[0])] if has_gaps else piece)
             tensors[name] = torch.cat(pieces)
@@ -147,12 +154,25 @@ class Part:
 
     def read_range(self, split: str, names: Sequence[str], start: int, count: int) -> dict[str, Tensor]:
         """Read the same range, which must lie in one shard, from several of a split's arrays."""
-        reads = {name: self._arrays.start_read(f"{split}/{name}", slice(start, start + count)) for name in names}
-        return {name: wait() for name, wait in reads.items()}
+        span = slice(start, start + count)
+        futures = {name: self._request(f"{split}/{name}", span) for name in names}
+        return {name: self._finish_read(f"{split}/{name}", span, future) for name, future in futures.items()}
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, array: str) -> Tensor:
         """Read all of one of the plan's arrays."""
-        return self._arrays.read_all(name)
+        metadata = self._metadata(array)
+        require_fits(f"{self.location}/{array}", 2 * math.prod(metadata["shape"]))
+        values = np.empty(metadata["shape"], metadata["data_type"])
+        file_length = self._file_length(array)
+
+        def fill_from(start: int) -> None:
+            span = slice(start, min(start + file_length, len(values)))
+            values[span] = self._decode(array, span, self.file(self._key(array, span)))
+
+        with _as_damage(self.location, array):
+            list(in_threads(fill_from, range(0, len(values), file_length)))
+            records.require(values.dtype != np.int64 or values >= 0)  # these are counts, indices or 63-bit hashes
+        return layout.from_stored(values)
 
     def by_layer(self, name: str, layers: Sequence[int]) -> Tensor:
         """Read a table that has an entry for each stored layer, and keep those of `layers`, in that order."""
@@ -218,52 +238,10 @@ class Part:
 
         return missing_tables(documents, self.manifest.shards(), read_shard, self.manifest.target.stop_token_ids)
 
-
-@contextmanager
-def _as_damage(location: Location, key: str) -> Iterator[None]:
-    try:
-        yield
-    except (*records.MALFORMED, RuntimeError):
-        raise Damage(location, key) from None
-
-
-class _Arrays:
-    """The Zarr arrays of a part, by name."""
-
-    def __init__(self, location: Location, manifest: layout.Manifest, plan_stamps: records.Stamps) -> None:
-        self._location = location
-        self._manifest = manifest
-        self._plan_stamps = plan_stamps
-        self._context = tensorstore.Context(_TENSORSTORE_CONTEXT)
-        self._metadata_by_array: dict[str, dict[str, Any]] = {}
-        self._opened: dict[str, Any] = {}  # opening takes the GIL, so each is kept
-        if str(location).startswith("s3://"):
-            os.environ["TENSORSTORE_CA_BUNDLE"] = location.bucket.ca_bundle
-        # tensorstore takes all three from nowhere else. Without these two, it waits for a silent server forever.
-        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", "30")
-        os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
-
-    def read_all(self, array: str) -> Tensor:
-        metadata = self.metadata(array)
-        require_fits(f"{self._location}/{array}", 2 * math.prod(metadata["shape"]))
-        values = np.empty(metadata["shape"], metadata["data_type"])
-        file_length = self._file_length(array)
-
-        def fill_from(start: int) -> None:
-            span = slice(start, min(start + file_length, len(values)))
-            content = records.read_checked(self._location, self._key(array, span), self._plan_stamps)
-            values[span] = self._decode(array, span, content)
-
-        with _as_damage(self._location, array):
-            list(in_threads(fill_from, range(0, len(values), file_length)))
-            records.require(values.dtype != np.int64 or values >= 0)  # these are counts, indices or 63-bit hashes
-        return layout.from_stored(values)
-
-    def start_read(self, array: str, span: slice) -> Callable[[], Tensor]:
-        """Start to read a range that lies in one file, and return the function that waits for it."""
-        return partial(self._finish_read, array, span, self._request(array, span))
+    # Fetching a range of one file
 
     def _finish_read(self, array: str, span: slice, future: Any) -> Tensor:
+        """Wait for a `_request`, and try again if it fails."""
         with suppress(*READ_ERRORS):
             return self._result(array, span, future)
         for _ in range(_RANGE_READ_RETRIES):
@@ -274,18 +252,18 @@ class _Arrays:
 
         # Fetch the entire file, which tells damage from a fault of access.
         key = self._key(array, span)
-        if content := self._location.read(key):
+        if content := self.location.read(key):
             with suppress(*READ_ERRORS):
                 values = self._checked(self._decode(array, span, content))
-                _warn_of_slow_reads(str(self._location))
+                _warn_of_slow_reads(str(self.location))
                 return values
-        raise Damage(self._location, key)
+        raise Damage(self.location, key)
 
     def _request(self, array: str, span: slice) -> Any:
         """Return tensorstore's future of a range. A remote array is opened for the one file that a URL leads to."""
-        if self._location.folder:
+        if self.location.folder:
             if array not in self._opened:
-                files = {"driver": "file", "path": f"{self._location.folder.resolve() / array}/"}
+                files = {"driver": "file", "path": f"{self.location.folder.resolve() / array}/"}
                 self._opened[array] = self._open(array, files, self._context)
             return self._opened[array][span].read()
 
@@ -293,8 +271,8 @@ class _Arrays:
             self._opened = {}
         key = self._key(array, span)
         if (opened := self._opened.get(key)) is None:
-            if (url := self._location.url_of(key)) is None:
-                raise Damage(self._location, key)
+            if (url := self.location.url_of(key)) is None:
+                raise Damage(self.location, key)
             one_file = {"driver": "kvstack", "layers": [{"exact": key.removeprefix(f"{array}/"), "base": url}]}
             opened = self._opened[key] = self._open(array, one_file, self._context)
         return opened[span].read()
@@ -305,16 +283,16 @@ class _Arrays:
                 return self._checked(future.result(timeout=30))
             except TimeoutError:
                 self._wait_for_access()  # so that an outage is announced, and is not taken for a hang
-                if self._location.folder and not (self._location.folder / self._key(array, span)).is_file():
-                    raise Damage(self._location, self._key(array, span)) from None  # opening a pipe never ends
+                if self.location.folder and not (self.location.folder / self._key(array, span)).is_file():
+                    raise Damage(self.location, self._key(array, span)) from None  # opening a pipe never ends
 
     def _checked(self, values: np.ndarray) -> Tensor:
-        records.require(values.dtype != np.int32 or values.view(np.uint32) < self._manifest.target.vocab_size)  # ids
+        records.require(values.dtype != np.int32 or values.view(np.uint32) < self.manifest.target.vocab_size)  # ids
         return layout.from_stored(values)
 
     def _wait_for_access(self) -> None:
         """Return once the store can be reached, or raise the reason why it cannot."""
-        self._location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
+        self.location.read(records.record_key(records.COMPLETE))  # any small file would do, even an absent one
 
     def _decode(self, array: str, span: slice, content: bytes) -> np.ndarray:
         """Decode a range from the content of the file that holds it."""
@@ -324,24 +302,32 @@ class _Arrays:
 
     def _open(self, array: str, files: dict[str, Any], context: Any) -> Any:
         # The metadata is handed over, because tensorstore could not check its file against the plan's record.
-        metadata = self.metadata(array)
+        metadata = self._metadata(array)
         spec = {"driver": "zarr3", "kvstore": files, "metadata": metadata, "fill_missing_data_reads": False}
-        with _as_damage(self._location, f"{array}/{layout.NODE}"):
+        with _as_damage(self.location, f"{array}/{layout.NODE}"):
             return tensorstore.open(spec, context=context, open=True, read=True, assume_metadata=True).result()
 
-    def metadata(self, array: str) -> dict[str, Any]:
+    def _metadata(self, array: str) -> dict[str, Any]:
         if array not in self._metadata_by_array:
-            content = records.read_checked(self._location, f"{array}/{layout.NODE}", self._plan_stamps)
-            with _as_damage(self._location, f"{array}/{layout.NODE}"):
-                checks.check_array(array, metadata := json.loads(content), self._manifest, self._plan_stamps)
+            content = self.file(f"{array}/{layout.NODE}")
+            with _as_damage(self.location, f"{array}/{layout.NODE}"):
+                checks.check_array(array, metadata := json.loads(content), self.manifest, self.plan_stamps)
             self._metadata_by_array[array] = metadata
         return self._metadata_by_array[array]
 
     def _key(self, array: str, span: slice) -> str:
-        return layout.shard_key(array, span.start // self._file_length(array), len(self.metadata(array)["shape"]))
+        return layout.shard_key(array, span.start // self._file_length(array), len(self._metadata(array)["shape"]))
 
     def _file_length(self, array: str) -> int:
-        return self.metadata(array)["chunk_grid"]["configuration"]["chunk_shape"][0]
+        return self._metadata(array)["chunk_grid"]["configuration"]["chunk_shape"][0]
+
+
+@contextmanager
+def _as_damage(location: Location, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (*records.MALFORMED, RuntimeError):
+        raise Damage(location, key) from None
 
 
 @cache  # so that it is said once

@@ -6,7 +6,7 @@ whatever its size. Each chunk is then checked when it is read, so damage stops a
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -21,7 +21,6 @@ from dflash_shared.conversations import Conversations, joined, renumbered
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import shown
 from dflash_shared.storage.location import Location
-from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import layout, records
 from dflash_shared.store.cache import DocumentCache
 from dflash_shared.store.codecs import Codec, Exact
@@ -52,24 +51,14 @@ class Document:
 
 
 class Documents(Sequence[Document]):
-    """Some of a store's documents. Each is read on demand, and a loop leaves them there for the next loop."""
+    """Some of a store's documents. Each is read on demand."""
 
     def __init__(self, store: "Store", numbers: range) -> None:
         self._store = store
         self._numbers = numbers  # which count through the training split and then the validation split
-        self._taken = 0  # by `next`
 
     def __len__(self) -> int:
         return len(self._numbers)
-
-    def __iter__(self) -> Iterator[Document]:
-        return (self[index] for index in range(self._taken, len(self)))
-
-    def __next__(self) -> Document:
-        if self._taken == len(self):
-            raise StopIteration
-        self._taken += 1
-        return self[self._taken - 1]
 
     @overload
     def __getitem__(self, index: int) -> Document: ...
@@ -87,13 +76,14 @@ class Documents(Sequence[Document]):
         return self._store.read(split, index, manifest.layers, manifest.teacher_arrays())
 
 
-class Store:
-    """A finished store, read-only. Get one from `open_store`."""
+class Store(Documents):
+    """A finished store, read-only, and the sequence of all its documents. Get one from `open_store`."""
 
     def __init__(self, parts: list[Part]) -> None:
         self.parts = parts
         self.path = parts[0].location.path
         self.manifest = layout.joined(parts[0].location, [part.manifest for part in parts])
+        super().__init__(self, range(sum(split.documents for split in self.manifest.splits.values())))
         self._source_counts = [len(part.manifest.sources) for part in parts]
         self._indexes: dict[str, np.ndarray] = {}
         self._cache: DocumentCache | None = None
@@ -113,19 +103,7 @@ class Store:
         """Return the documents of `"train"`, `"val"` or `"all"` (the two in that order)."""
         names = _splits_named(split)
         in_train = self.manifest.splits["train"].documents
-        return Documents(self, range(0 if "train" in names else in_train, len(self) if "val" in names else in_train))
-
-    def __len__(self) -> int:
-        return sum(split.documents for split in self.manifest.splits.values())
-
-    @overload
-    def __getitem__(self, index: int) -> Document: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Documents: ...
-
-    def __getitem__(self, index: int | slice) -> Document | Documents:
-        return self.documents()[index]
+        return self[0 if "train" in names else in_train : len(self) if "val" in names else in_train]
 
     def as_of(self, store_id: str) -> "Store":
         """Return the store as it was when it had one of its `ids`, without later appends. No id gives all of it."""
@@ -153,7 +131,7 @@ class Store:
         """List the documents of a split, or of `"all"`, as the split and index that `read` takes."""
         return [(name, index) for name in _splits_named(split) for index in range(len(self.index(name)))]
 
-    def index(self, split: str) -> np.ndarray:
+    def index(self, split: str) -> np.ndarray:  # type: ignore[override]
         """Return the split's documents in all parts, as a structured array of `layout.DOCUMENT`.
 
         `source` is an index into this store's `manifest.sources`, but the position and the parent count within the
@@ -217,13 +195,6 @@ class Store:
         part, index_in_part = self.locate(split, index)
         arrays = part.document(split, layout.PLANNED, index_in_part)
         return arrays["tokens"].long(), arrays["loss_mask"]
-
-    def read_many(
-        self, split: str, indices: Sequence[int], layers: Sequence[int], extras: Sequence[str] = ()
-    ) -> list[Document]:
-        """Read documents in parallel, so that a packed sequence waits for the latency of S3 or NFS only once."""
-        read = partial(self.read, split, layers=layers, extras=extras)
-        return list(in_threads(read, indices, threads=16))
 
     def token_counts(self) -> Tensor:
         """Return how often each token id occurs in all parts: `[vocabulary]`."""

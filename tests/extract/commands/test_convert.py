@@ -88,7 +88,7 @@ def test_a_cache_never_gives_states_that_were_encoded_with_other_tables(twins, t
         store = open_store(twins / name)
         if cached:
             use_cache([store], tmp_path / "cache", 1 << 24)
-        return next(store.documents()).hidden
+        return store.documents()[0].hidden
 
     first_states("a", cached=True)
     assert torch.equal(first_states("b", cached=True), first_states("b", cached=False))

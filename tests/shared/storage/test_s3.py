@@ -369,8 +369,8 @@ def test_a_store_is_written_and_read_through_random_faults(proxy, store):
     faults = [SLOW_DOWN, (500, "InternalError"), (520, ""), DROP, LOSE_ANSWER, CUT_ANSWER]
     proxy.fault_for = lambda request: draw.choice(faults) if draw.random() < 0.3 else None
     extract("convert", store.path, f"{BUCKET}/stormy")
-    documents = open_store(f"{BUCKET}/stormy").read_many("train", range(6), store.layers)
-    for document in documents:
+    stormy = open_store(f"{BUCKET}/stormy")
+    for document in retry.in_threads(lambda index: stormy.read("train", index, store.layers), range(6)):
         assert torch.equal(document.hidden, store.read("train", document.index, store.layers).hidden)
     assert contents(f"{BUCKET}/stormy") == contents(store.path)
     assert set(proxy.faults) == set(faults)
@@ -478,7 +478,7 @@ def test_ctrl_c_ends_the_wait_for_an_outage(proxy, remote):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            opened.read_many("train", [1], [2])
+            list(retry.in_threads(lambda index: opened.read("train", index, [2]), [1]))
     finally:
         signal.signal(signal.SIGINT, handler)
         proxy.is_down = False

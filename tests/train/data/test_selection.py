@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import threading
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ import tomli_w
 import torch
 
 from dflash_shared import open_store
+from dflash_shared.store.part import Part
 from dflash_shared.store.reader import Store
 from dflash_train.data.batches import Batches, SequenceOrder
 from dflash_train.data.selection import Selection
@@ -229,3 +231,21 @@ def test_a_row_is_decoded_by_each_parts_own_tables(target, tmp_path):
     decoder = StateDecoder(store, store.layers, torch.device("cpu"))
     states = decoder.noised(row.documents, 1, settings, len(row.blocks.positions))
     assert torch.equal(states, torch.cat([store[each.index].hidden for each in row.documents]))
+
+
+def test_a_folders_documents_are_read_side_by_side_and_come_back_in_order(store, monkeypatch):
+    indices = [9, 2, 30, 5, 17, 0, 11, 4]
+    selection = Selection([store], resolved(store))
+    expected = [store.read("train", index, store.layers) for index in indices]
+    all_under_way = threading.Barrier(len(indices), timeout=30)
+    rows = Part.read_range
+
+    def rows_when_all_are_asked_for(*arguments):
+        all_under_way.wait()
+        return rows(*arguments)
+
+    monkeypatch.setattr(Part, "read_range", rows_when_all_are_asked_for)
+    got = selection.read_many(indices, store.layers, ())
+    for document, alone in zip(got, expected, strict=True):
+        assert torch.equal(document.tokens, alone.tokens)
+        assert torch.equal(document.hidden, alone.hidden)

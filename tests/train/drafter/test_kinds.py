@@ -33,7 +33,7 @@ each_variant = pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), i
 
 def greedy_document(store):
     """Its labels are the teacher's likeliest tokens, which is what speculators takes for labels."""
-    document = next(store.documents("val"))
+    document = store.documents("val")[0]
     _, head = store.embedding_and_lm_head(CPU, torch.float32)
     final = torch.randn(document.final_hidden.shape, generator=torch.Generator().manual_seed(0))
     tokens = head(final).argmax(1).roll(1)

@@ -149,7 +149,7 @@ def test_assisted_generation_is_greedy_and_takes_the_passes_that_replay_counts(o
 @pytest.mark.parametrize("layout", ["dflash", "transformers"])
 def test_the_cards_python_runs(learned, own_answers, target, layout, tmp_path):
     train("export", learned, out=tmp_path, format=layout, describe_data=True)
-    card, document = (tmp_path / "README.md").read_text(), next(own_answers.documents("val"))
+    card, document = (tmp_path / "README.md").read_text(), own_answers.documents("val")[0]
     names = {"input_ids": document.tokens[None, ~document.loss_mask]}
     (code,) = code_in(card, "python")
     exec(code.replace("DRAFTER", str(tmp_path)).replace("TARGET", str(target)), names)

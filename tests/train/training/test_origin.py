@@ -99,7 +99,7 @@ def test_a_drafter_saved_by_specforge_gives_its_logits(store, sliding, tmp_path)
 @pytest.mark.slow
 def test_a_drafter_saved_by_speculators_gives_its_logits(store, options, tmp_path):
     theirs = speculator("dflash", store, tmp_path / "theirs", **options)
-    expected = called(theirs._backbone_forward, next(store.documents("val")), torch.tensor([ANCHOR]))[1][0]
+    expected = called(theirs._backbone_forward, store.documents("val")[0], torch.tensor([ANCHOR]))[1][0]
     train("run", store=store.path, out=tmp_path / "r", init=tmp_path / "theirs", steps=1, lr=1e-12, eval_every=0)
     ours = logits(load_drafter(tmp_path / "r").drafter, store)
     torch.testing.assert_close(ours[:, -expected.shape[1] :], expected, atol=1e-4, rtol=1e-4)

@@ -79,9 +79,8 @@ class SequenceOrder:
 
     def sequences_in(self, epochs: int) -> int:
         """How many sequences the first `epochs` epochs have. Each shuffle packs into a slightly different number."""
-        with self._lock:
-            while len(self._sequences_before) <= epochs:
-                self._count_next_epoch()
+        while len(self._sequences_before) <= epochs:
+            self._locate(self._sequences_before[-1])  # the first of the next epoch
         return self._sequences_before[epochs]
 
     def documents(self, number: int) -> list[int]:
@@ -98,17 +97,14 @@ class SequenceOrder:
         return epoch + in_epoch / int(cumulative_tokens[-1]), self._tokens_before[epoch] + in_epoch
 
     def _locate(self, number: int) -> tuple[int, int]:
-        """Return a sequence's epoch, and its position in that."""
+        """Return a sequence's epoch, and its position in that. Pack the epochs up to it."""
         with self._lock:
             while number >= self._sequences_before[-1]:
-                self._count_next_epoch()
+                sequences, cumulative_tokens = self._epoch(len(self._sequences_before) - 1)
+                self._sequences_before.append(self._sequences_before[-1] + len(sequences))
+                self._tokens_before.append(self._tokens_before[-1] + int(cumulative_tokens[-1]))
         epoch = bisect_right(self._sequences_before, number) - 1
         return epoch, number - self._sequences_before[epoch]
-
-    def _count_next_epoch(self) -> None:
-        sequences, cumulative_tokens = self._epoch(len(self._sequences_before) - 1)
-        self._sequences_before.append(self._sequences_before[-1] + len(sequences))
-        self._tokens_before.append(self._tokens_before[-1] + int(cumulative_tokens[-1]))
 
     def _pack_epoch(self, epoch: int) -> tuple[list[list[int]], np.ndarray]:
         """Return each sequence's documents, and the epoch's tokens up to the end of each."""

@@ -1,6 +1,6 @@
 """Selecting the documents that a run trains on, from `--store` and each `--add-store`.
 
-1. Join the stores, and link their conversations (see `dflash_shared.store.conversations`).
+1. Join the stores, and link their conversations (see `dflash_shared.conversations`).
 2. Leave out every conversation and answer that any of them, or an earlier stage of the drafter's training, holds out.
 3. Apply `--mix` and `--fraction`.
 4. Deduplicate: an answer is trained on once per epoch, or under `--mix` once per pass over each source that has it.
@@ -12,7 +12,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from torch import Tensor
 
 from dflash_shared import conversations
 from dflash_shared.errors import DFlashError
+from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import layout, lookup
 from dflash_shared.store.reader import Document, Store, open_store
 from dflash_shared.store.sources import abridged
@@ -158,34 +159,37 @@ class Selection:
         return np.append(self._linked.keys_of(self._stored[self.chosen]), self._learned_answers)
 
     def read_many(self, numbers: Sequence[int], layers: Sequence[int], extras: Sequence[str]) -> list[Document]:
-        """Read documents in parallel. Each has its number as `index`, and only what it is to learn in its mask."""
-        stored = self._stored[list(numbers)].tolist()
-        documents: dict[int, Document] = {}
-        for store, (first, end) in zip(self.stores, pairwise(self._first_numbers), strict=True):
-            own = [number for number in stored if first <= number < end]
-            if own:
-                read = store.read_many("train", [number - first for number in own], layers, extras)
-                documents.update(zip(own, read, strict=True))
-        return [self._as_learned(documents[place], number) for place, number in zip(stored, numbers, strict=True)]
+        """Read documents in parallel, so that a packed sequence waits for the latency of S3 or NFS only once.
+
+        Each has its number as `index`, and only what it is to learn in its mask.
+        """
+
+        def read(number: int) -> Document:
+            store, index = self._locate(number)
+            document = store.read("train", index, layers, extras)
+            is_masked = lookup.mask_of(lookup.answers_of(self._masked, number), len(document.tokens))
+            source = self._names[self._name_numbers[number]]
+            document = replace(document, index=number, source=source, loss_mask=document.loss_mask & ~is_masked)
+            if document.teacher_ids is None or document.teacher_logprobs is None:
+                return document
+            top_k = min(each.manifest.top_k for each in self.stores)
+            ids, logprobs = lookup.cut_teacher(document.teacher_ids, document.teacher_logprobs, top_k)
+            return replace(document, teacher_ids=ids, teacher_logprobs=logprobs)
+
+        return list(in_threads(read, numbers, threads=16))
 
     def token_counts(self) -> Tensor:
         return torch.stack([store.token_counts() for store in self.stores]).sum(0)
 
     def name_of(self, number: int) -> str:
         """Name a document as a user would look for it."""
-        store = self.stores[bisect_right(self._first_numbers, self._stored[number]) - 1]
+        store, _ = self._locate(number)
         return f"{store.manifest.name_of(self.index[number])} in the store {store.path}"
 
-    def _as_learned(self, document: Document, number: int) -> Document:
-        is_masked = lookup.mask_of(lookup.answers_of(self._masked, number), len(document.tokens))
-        source = self._names[self._name_numbers[number]]
-        document = replace(document, index=number, source=source, loss_mask=document.loss_mask & ~is_masked)
-
-        if document.teacher_ids is None or document.teacher_logprobs is None:
-            return document
-        top_k = min(store.manifest.top_k for store in self.stores)
-        ids, logprobs = lookup.cut_teacher(document.teacher_ids, document.teacher_logprobs, top_k)
-        return replace(document, teacher_ids=ids, teacher_logprobs=logprobs)
+    def _locate(self, number: int) -> tuple[Store, int]:
+        """Return the store that holds a document, and the document's index in that."""
+        which = bisect_right(self._first_numbers, self._stored[number]) - 1
+        return self.stores[which], int(self._stored[number]) - self._first_numbers[which]
 
     def _shares(self, weights: dict[str, float | None]) -> list[SourceShare]:
         """An epoch has as many supervised tokens as all the chosen documents, however they are mixed."""
