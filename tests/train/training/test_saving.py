@@ -43,7 +43,8 @@ def state_of(trainer):
 
 def saved(run, step):
     folder = checkpoints.folder_of(run, step)
-    return checkpoints.read_tensors(folder / checkpoints.MODEL) | checkpoints.read_optimizer(folder)
+    weights = checkpoints.read_tensors(folder / checkpoints.MODEL)
+    return weights | checkpoints.read_tensors(folder / checkpoints.OPTIMIZER)
 
 
 def test_a_checkpoint_holds_its_own_step_though_later_ones_are_taken_first(trainer, store, disk_is_free, tmp_path):

@@ -29,13 +29,7 @@ from dflash_shared.storage.location import PARTIAL, Location, sync, with_nfs_ret
 from dflash_shared.storage.permissions import make_subfolder
 from dflash_shared.storage.sealed import sealed, unsealed
 from dflash_shared.terminal import note
-from dflash_shared.upgrade.runs import (
-    incomplete_sharded_optimizer,
-    optimizer_files,
-    read_sharded_optimizer,
-    unrecorded_files,
-    upgraded_record,
-)
+from dflash_shared.upgrade.runs import incomplete_sharded_optimizer, optimizer_files, unrecorded_files, upgraded_record
 
 FOLDER = "checkpoints"
 MODEL = "model.safetensors"
@@ -153,10 +147,6 @@ def read_tensors(file: Path, fix: str = "restore it") -> dict[str, Tensor]:
             raise DFlashError(f"{file} is missing or damaged; {fix}") from None
 
     return with_nfs_retries("read", file, attempt)
-
-
-def read_optimizer(folder: Path) -> dict[str, Tensor]:
-    return read_sharded_optimizer(folder) or read_tensors(folder / OPTIMIZER)
 
 
 def record_of(run: Path, step: int) -> dict[str, Any]:

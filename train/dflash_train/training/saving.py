@@ -23,7 +23,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from queue import Queue
 from typing import Any, Self
 
 import torch
@@ -32,9 +31,10 @@ from torch import Tensor
 from dflash_shared.storage import retry
 from dflash_shared.storage.s3_mirror import Publish
 from dflash_shared.terminal import note
+from dflash_shared.upgrade.runs import read_sharded_optimizer
 from dflash_train.drafter.finite import NotFinite, is_finite
 from dflash_train.run import checkpoints
-from dflash_train.run.checkpoints import MODEL, OPTIMIZER, read_optimizer, read_tensors
+from dflash_train.run.checkpoints import MODEL, OPTIMIZER, read_tensors
 from dflash_train.runtime.ranks import full_tensor
 from dflash_train.schedules import is_branch_point, is_checkpoint_step
 from dflash_train.training.step import Trainer, diverged
@@ -50,9 +50,12 @@ class Saver:
         self._ranks = trainer.ranks
         self._run = run
         # These are used by rank 0 only.
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread, so writes keep their order
-        self._last_write = self._writer.submit(lambda: None)  # fails with the error of any write before it too
-        self._uploader = _Uploader(publish)
+        self._publish = publish  # does one upload, or locally nothing
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="saver")  # one thread each, to keep the order
+        self._uploader = ThreadPoolExecutor(1, thread_name_prefix="uploader")
+        self._last_write = self._last_upload = self._writer.submit(lambda: None)  # each fails if any before it has
+        self._folder_lock = threading.Lock()  # an upload never takes its snapshot in the middle of a write
+        self._is_closed = False
         self._host_copy: dict[str, dict[str, Tensor]] = {MODEL: {}, OPTIMIZER: {}}  # by file, then by tensor
         self._records: checkpoints.Records = {}
 
@@ -69,10 +72,12 @@ class Saver:
                 self._ranks.expect_slow("saving a checkpoint")
                 if (write_error := self._last_write.exception()) not in (None, error):
                     note(f"warning: the last write to the run failed too: {write_error}")
-                self._uploader.wait(through_outage=False)
+                while not self._last_upload.done() and not retry.is_waiting():  # but do not wait out an outage
+                    time.sleep(0.01)
         finally:  # begin no more writes or uploads, and do not wait for those that are under way
+            self._is_closed = True
             self._writer.shutdown(wait=False, cancel_futures=True)
-            self._uploader.close()
+            self._uploader.shutdown(wait=False, cancel_futures=True)
 
     def save(self, step: int, record_fields: dict[str, Any]) -> None:
         """Copy the trainer's state and start to write it, with those fields in its record. All ranks call this."""
@@ -137,16 +142,27 @@ class Saver:
             raise
 
     def in_background(self, write: Callable[[], None]) -> None:
-        """Queue a change to the run's folder on rank 0. On the other ranks, this does nothing."""
+        """Queue a change to the run's folder on rank 0, and then an upload. On the other ranks, this does nothing."""
 
-        def after(previous: Future[None]) -> None:
+        def write_after(previous: Future[None]) -> None:
             previous.result()  # later writes build on earlier ones, so none follows one that failed
-            with self._uploader.folder_lock:
+            with self._folder_lock:
                 write()
-            self._uploader.changes.put(None)
+            self._last_upload = self._uploader.submit(upload_after, self._last_upload)
+
+        def upload_after(previous: Future[None]) -> None:
+            previous.result()
+            self._publish(MODEL, taking_snapshot())
+
+        @contextmanager
+        def taking_snapshot() -> Iterator[None]:
+            with self._folder_lock:
+                yield
+            if self._is_closed:  # the folder is being deleted, and S3 must not be made to match half of it
+                raise CancelledError
 
         if self._ranks.is_main:
-            self._last_write = self._writer.submit(after, self._last_write)
+            self._last_write = self._writer.submit(write_after, self._last_write)
 
     def wait(self, *, for_upload: bool = False) -> None:
         """Wait until all is on the disk, or also on S3. Every rank must call this, and all raise a write's error."""
@@ -154,18 +170,16 @@ class Saver:
         def wait() -> None:
             self._last_write.result()
             if for_upload:
-                self._uploader.wait(through_outage=True)
-                self.raise_if_failed()
+                self._last_upload.result()
 
         self._ranks.expect_slow("saving a checkpoint")
         self._ranks.on_rank_0(wait)
 
     def raise_if_failed(self) -> None:
         """Raise the error of any write or upload that has failed. This does not wait for those that are under way."""
-        if self._last_write.done():
-            self._last_write.result()
-        if self._uploader.error:
-            raise self._uploader.error
+        for last in (self._last_write, self._last_upload):
+            if last.done():
+                last.result()
 
 
 def restore(trainer: Trainer, run: Path, step: int) -> None:
@@ -175,7 +189,7 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
     tensors: dict[str, Tensor] = {}  # stays empty on the other ranks
 
     def read(file: str) -> dict[str, tuple[torch.Size, torch.dtype]]:
-        tensors.update(read_tensors(folder / MODEL) if file == MODEL else read_optimizer(folder))
+        tensors.update((file == OPTIMIZER and read_sharded_optimizer(folder)) or read_tensors(folder / file))
         return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
 
     for file, load in (MODEL, trainer.set_weight), (OPTIMIZER, trainer.optimizer.restore):
@@ -183,42 +197,3 @@ def restore(trainer: Trainer, run: Path, step: int) -> None:
             on_host = tensors.pop(name) if ranks.is_main else torch.empty(shape, dtype=dtype)
             load(name, ranks.broadcast(on_host.to(trainer.device, copy=True)))
     trainer.skipped = ranks.on_rank_0(lambda: checkpoints.record_of(run, step).get(checkpoints.SKIPPED, 0))
-
-
-class _Uploader:
-    """The thread that uploads the folder after each change. publish: does one upload. Locally it does nothing."""
-
-    def __init__(self, publish: Publish) -> None:
-        self.error: BaseException | None = None
-        self.folder_lock = threading.Lock()  # an upload never takes its snapshot in the middle of a write
-        self.changes: Queue[None] = Queue()  # that are still to be uploaded
-        self._is_closed = False
-        # An executor's thread would keep the process alive until an outage is over.
-        threading.Thread(target=self._upload_until_closed, args=[publish], name="uploader", daemon=True).start()
-
-    def wait(self, *, through_outage: bool) -> None:
-        """Wait until S3 has all that is on the disk, or an upload has failed."""
-        while self.changes.unfinished_tasks and not self.error and (through_outage or not retry.is_waiting()):
-            time.sleep(0.01)
-
-    def close(self) -> None:
-        self._is_closed = True
-        self.changes.put(None)
-
-    def _upload_until_closed(self, publish: Publish) -> None:
-        @contextmanager
-        def taking_snapshot() -> Iterator[None]:
-            with self.folder_lock:
-                yield
-            if self._is_closed:  # the folder is being deleted, and S3 must not be made to match half of it
-                raise CancelledError
-
-        try:
-            while True:
-                self.changes.get()
-                if self._is_closed:
-                    return
-                publish(MODEL, taking_snapshot())
-                self.changes.task_done()
-        except BaseException as error:
-            self.error = error
