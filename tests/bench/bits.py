@@ -26,6 +26,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensorMode
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -39,7 +40,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.store import layout, principal
 from dflash_train.evaluation.scores import contributions, estimate
 from dflash_train.report.gather import gather
-from dflash_train.training.estimate import tracing
+from dflash_train.training.estimate import Trace
 from support.helpers import extract
 
 CODECS = ("int8", "int4", "int2")
@@ -182,7 +183,7 @@ def traced_fit(components):
     channels = LAYERS * WIDTH
     split = layout.SplitInfo(documents=1_100_000, tokens=TOKENS, supervised_tokens=0, shards=1, codec="")
     sample_tokens = len(sample_documents(split, channels)) * DOCUMENT_TOKENS
-    with tracing() as trace:
+    with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
         states = torch.empty(2, LONGEST_DOCUMENT, channels, dtype=torch.bfloat16)  # with and without their repeats
         rows = states[0].double()
         covariance = sample._Covariance(rows)

@@ -95,29 +95,27 @@ class Quantiser:
         tables = self.prepare(vectors.device)
         values = (vectors - tables["mean"]).div_(tables["scale"])
         values = _rotate(values, tables["left"], tables["right"])
-        packed = self._round(values)
-        # The least-squares gain gives the vector its size back, and also corrects what rounding did to that size.
-        rounded = self._look_up(packed)
-        gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
-        return torch.cat([packed, *gain_to_bytes(gain)], dim=-1)
 
-    def _round(self, values: Tensor) -> Tensor:
-        """Scale each rotated vector to unit size and round it. Returns `[tokens, layers, bytes]`."""
-        tables = self.prepare(values.device)
+        # Scale each rotated vector to unit size, and round it to [tokens, layers, bytes].
         root_mean_square = values.norm(dim=-1, keepdim=True) / math.sqrt(self._hidden_size)
         root_mean_square = root_mean_square.clamp(min=1e-30)  # a token that equals the mean is all zeros here
         values_per_byte = tables["values_by_byte"].shape[1]
         padding = -self._hidden_size % values_per_byte  # fills up each vector's last byte
         groups = F.pad(values / root_mean_square, (0, padding)).view(-1, values_per_byte)
         if tables["levels"].ndim == 2:
-            return nearest(groups, tables["values_by_byte"]).view(*values.shape[:-1], -1)
+            packed = nearest(groups, tables["values_by_byte"])
+        else:
+            cells = groups.mul_(_GRID_CELLS / 2 / _GRID_REACH).add_(_GRID_CELLS / 2).int().clamp_(0, _GRID_CELLS - 1)
+            indices = tables["index_by_cell"].index_select(0, cells.flatten()).view_as(cells)
+            packed, *later_indices = indices.unbind(1)
+            for position, index in enumerate(later_indices, 1):
+                packed = packed | (index << (position * 8 // values_per_byte))
+        packed = packed.contiguous().view(*values.shape[:-1], -1)
 
-        cells = groups.mul_(_GRID_CELLS / 2 / _GRID_REACH).add_(_GRID_CELLS / 2).int().clamp_(0, _GRID_CELLS - 1)
-        indices = tables["index_by_cell"].index_select(0, cells.flatten()).view_as(cells)
-        packed, *later_indices = indices.unbind(1)
-        for position, index in enumerate(later_indices, 1):
-            packed = packed | (index << (position * 8 // values_per_byte))
-        return packed.contiguous().view(*values.shape[:-1], -1)
+        # The least-squares gain gives the vector its size back, and also corrects what rounding did to that size.
+        rounded = self._look_up(packed)
+        gain = torch.linalg.vecdot(values, rounded) / torch.linalg.vecdot(rounded, rounded)
+        return torch.cat([packed, *gain_to_bytes(gain)], dim=-1)
 
     def _look_up(self, packed: Tensor) -> Tensor:
         """Replace each byte by the values that it stands for, and drop the padding."""

@@ -59,29 +59,26 @@ def _run_rank(settings: TrainSettings, work: Work[T]) -> T | None:
     paths = (settings.store, settings.out, *(settings.add_store or ()))
     ranks = Ranks(rank, world_size, allowing_for_s3(settings.stall_seconds, paths))
     with ranks.watchdog.running():
-        if world_size > 1:
-            return _work_in_process_group(ranks, device, work)
-        ranks.expect_slow("starting or compiling")
-        return work(ranks, device)
+        if world_size == 1:
+            ranks.expect_slow("starting or compiling")
+            return work(ranks, device)
 
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        timeout = timedelta(seconds=SLOW * ranks.stall_seconds)
+        try:
+            ranks.kv_store = join_workers(ranks.stall_seconds)
+            dist.init_process_group(backend, store=ranks.kv_store, rank=rank, world_size=world_size, timeout=timeout)
+            ranks.cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+        except (RuntimeError, ValueError) as error:
+            raise DFlashError(f"the workers could not connect ({one_line(error)}); {CHECK_NETWORK}") from None
 
-def _work_in_process_group(ranks: Ranks, device: torch.device, work: Work[T]) -> T | None:
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    timeout = timedelta(seconds=SLOW * ranks.stall_seconds)
-    try:
-        store = ranks.kv_store = join_workers(ranks.stall_seconds)
-        dist.init_process_group(backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout)
-        ranks.cpu_group = dist.new_group(backend="gloo", timeout=timeout)
-    except (RuntimeError, ValueError) as error:
-        raise DFlashError(f"the workers could not connect ({one_line(error)}); {CHECK_NETWORK}") from None
-
-    with enough_memory("free the GPUs of other programs"), ranks.naming_lost_rank():
-        _probe_collectives(ranks, device)
-        ranks.expect_slow("starting or compiling")
-        result = work(ranks, device)
-        ranks.on_rank_0(lambda: None)  # no rank leaves while rank 0 still needs it
-    dist.destroy_process_group()  # not after an error, when it could wait for a collective that never ends
-    return result if ranks.rank == 0 else None
+        with enough_memory("free the GPUs of other programs"), ranks.naming_lost_rank():
+            _probe_collectives(ranks, device)
+            ranks.expect_slow("starting or compiling")
+            result = work(ranks, device)
+            ranks.on_rank_0(lambda: None)  # no rank leaves while rank 0 still needs it
+        dist.destroy_process_group()  # not after an error, when it could wait for a collective that never ends
+        return result if ranks.is_main else None
 
 
 def _probe_collectives(ranks: Ranks, device: torch.device) -> None:

@@ -10,8 +10,6 @@ import torch
 
 from dflash_train.runtime.ranks import Ranks
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 @dataclass
 class Stop:
@@ -40,7 +38,7 @@ def stop_requests(forward: Callable[[], object] = lambda: None) -> Iterator[Stop
 
     with ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():  # Python lets no other thread set a handler
-            for number in _SIGNALS:
+            for number in (signal.SIGINT, signal.SIGTERM):
                 previous_handler = signal.signal(number, record)
                 restore.callback(signal.signal, number, previous_handler)
         yield stop

@@ -53,12 +53,12 @@ class EngineSpec:
     """What differs from one engine to the next."""
 
     command: str  # up to the target's name
-    version_flag: str
     concurrency_flag: str  # that sets how many requests it runs at once
     # For timing alone. Prompts are sent more than once, so no prefix may be cached.
     timing_flags: str
     drafts_counter: str  # in Prometheus: the passes of the target that verified a draft
     accepted_counter: str | None  # the drafted tokens that they accepted
+    version_flag: str = "--version"
     reset_path: str | None = None  # that clears what it remembers of earlier answers
     environment: dict[str, str] = field(default_factory=dict)  # the user's own variables override these
 
@@ -66,7 +66,6 @@ class EngineSpec:
 _SPECS = {
     "llama.cpp": EngineSpec(
         command="llama-server -m",
-        version_flag="--version",
         concurrency_flag="--parallel",
         timing_flags="--metrics --no-cache-prompt --cache-ram 0 --ctx-size {all_tokens}",
         drafts_counter="llamacpp:spec_decode_num_drafts_total",
@@ -74,7 +73,6 @@ _SPECS = {
     ),
     "vllm": EngineSpec(
         command="vllm serve",
-        version_flag="--version",
         concurrency_flag="--max-num-seqs",
         timing_flags="--no-enable-prefix-caching --max-model-len {tokens}",
         drafts_counter="vllm:spec_decode_num_drafts_total",
@@ -178,8 +176,11 @@ class Engine:
         problem = ""
         try:
             deadline = time.monotonic() + self._timeout
-            while not (is_ready := self._is_ready()) and process.poll() is None and time.monotonic() < deadline:
+            is_ready = False
+            while not is_ready and process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.1)
+                with suppress(urllib3.exceptions.HTTPError):
+                    is_ready = self._pool.request("GET", "/health", timeout=30).status == 200
             if is_ready:
                 yield
             elif process.poll() is None:
@@ -232,11 +233,6 @@ class Engine:
         joined_tokens = [sum(tokens[n] for n in numbers) for numbers in copies.values()]
         seconds = [share * sum(latencies[n] for n in numbers) for numbers in copies.values()]
         return Timing(joined_texts, joined_tokens, seconds, drafts, decoded, steps)
-
-    def _is_ready(self) -> bool:
-        with suppress(urllib3.exceptions.HTTPError):
-            return self._pool.request("GET", "/health", timeout=30).status == 200
-        return False
 
     def _complete(self, request: Request) -> tuple[str, int, float]:
         began = time.perf_counter()

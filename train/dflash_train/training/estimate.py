@@ -13,8 +13,6 @@ import resource
 import sys
 import timeit
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -157,7 +155,8 @@ def _trace(
     for document in sequence.documents:
         document.codec.prepare(torch.device("cpu"))  # before the trace, or the codec would keep fake tables
 
-    with tracing() as trace:
+    # In this block, new tensors take no memory and operators compute nothing. Real tensors may be inputs.
+    with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
         weights = {name: torch.empty(meta.shape, dtype=weight_dtype) for name, meta in drafter.state_dict().items()}
         drafter.load_state_dict(weights | {"input_scale": weights["input_scale"].float()}, assign=True)
         embedding = Embedding(torch.empty(target.vocab_size, target.width, dtype=dtype))
@@ -243,8 +242,7 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self.flops = 0
         self.peak_bytes = 0
-        self._live_bytes = 0
-        self._live_storages: set[int] = set()  # by id
+        self._live_bytes: dict[int, int] = {}  # by the id of each storage
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -256,23 +254,11 @@ class Trace(TorchDispatchMode):
             if not isinstance(output, Tensor) or operator.is_view:
                 continue
             storage = output.untyped_storage()
-            if id(storage) not in self._live_storages:  # an in-place operator returns memory that is counted already
-                self._live_storages.add(id(storage))
-                self._live_bytes += storage.nbytes()
-                self.peak_bytes = max(self.peak_bytes, self._live_bytes)
-                weakref.finalize(storage, self._on_freed, id(storage), storage.nbytes())
+            if id(storage) not in self._live_bytes:  # an in-place operator returns memory that is counted already
+                self._live_bytes[id(storage)] = storage.nbytes()
+                self.peak_bytes = max(self.peak_bytes, sum(self._live_bytes.values()))
+                weakref.finalize(storage, self._live_bytes.pop, id(storage))
         return result
-
-    def _on_freed(self, storage_id: int, size: int) -> None:
-        self._live_storages.discard(storage_id)
-        self._live_bytes -= size
-
-
-@contextmanager
-def tracing() -> Iterator[Trace]:
-    """Within this block, new tensors take no memory and operators compute nothing. Real tensors may be inputs."""
-    with FakeTensorMode(allow_non_fake_inputs=True), Trace() as trace:
-        yield trace
 
 
 def peak_memory(device: torch.device) -> int:
