@@ -6,7 +6,7 @@ whatever its size. Each chunk is then checked when it is read, so damage stops a
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -51,14 +51,24 @@ class Document:
 
 
 class Documents(Sequence[Document]):
-    """Some of a store's documents. Each is read on demand."""
+    """Some of a store's documents. Each is read on demand, and a loop leaves them there for the next loop."""
 
     def __init__(self, store: "Store", numbers: range) -> None:
         self._store = store
         self._numbers = numbers  # which count through the training split and then the validation split
+        self._taken = 0  # by `next`
 
     def __len__(self) -> int:
         return len(self._numbers)
+
+    def __iter__(self) -> Iterator[Document]:
+        return (self[index] for index in range(self._taken, len(self)))
+
+    def __next__(self) -> Document:
+        if self._taken == len(self):
+            raise StopIteration
+        self._taken += 1
+        return self[self._taken - 1]
 
     @overload
     def __getitem__(self, index: int) -> Document: ...
