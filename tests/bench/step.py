@@ -65,7 +65,7 @@ OURS = {
     "ours": {},
     "ours-float8": {"precision": "float8"},
     "ours-equal": {"loss": "ce", "optimizer": "adamw", "weighting": "decay", "train_vocab": 0},
-    **{f"ours-{kind}": {"drafter": kind} for kind in ("dspark", "dflash2", "lilicorr")},
+    **{f"ours-{kind}": {"drafter": kind} for kind in ("dspark", "dflash2", "lilicorr", "dspine")},
 }
 PEERS = {
     "specforge": peers.SpecForge,

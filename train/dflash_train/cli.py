@@ -4,6 +4,8 @@ A command imports that function only when it is called, so that `--help` does no
 """
 
 import signal
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
@@ -13,7 +15,14 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.terminal import note
 from dflash_train.readable import readable, readable_bench, readable_estimate
-from dflash_train.settings import BenchSettings, CompareSettings, EvalSettings, ExportSettings, TrainSettings
+from dflash_train.settings import (
+    BenchSettings,
+    CompareSettings,
+    EvalSettings,
+    ExportSettings,
+    PilotSettings,
+    TrainSettings,
+)
 
 _SIGNAL_EXIT_BASE = 128  # shells report an end by signal n as the status 128 + n
 _DRY_RUN_HELP = "Only estimate the run's steps, FLOPs, memory and read bandwidth. Needs no GPU."
@@ -110,6 +119,19 @@ def sweep(
     if stop_signal:
         note("stopped; the same command again continues")
         raise typer.Exit(_SIGNAL_EXIT_BASE + stop_signal)
+
+
+@app.command(epilog="Example: dflash-train pilot --store sample --out pilot")
+@with_settings(PilotSettings)
+def pilot(settings: PilotSettings, as_json: AsJson = False) -> None:
+    """Find the best three, four and five anchor layers. Repeat the command to resume."""
+    from dflash_train.report.write import report
+    from dflash_train.sweep.pilot import write_sweep
+
+    out = f"{settings.out}/sweep"
+    with redirect_stdout(sys.stderr):
+        sweep(write_sweep(settings), out)
+    report([out], CompareSettings(), None, None, as_json)
 
 
 @app.command(epilog="Example: dflash-train report sweep")

@@ -4,6 +4,8 @@ import math
 
 from dflash_train.settings import ResolvedSettings
 
+DEFAULT_NOISE_END = 0.5  # as a share of the level after the ramp
+
 
 def share_of_steps(share: float, steps: int) -> int:
     """That share of a run as a number of steps. A share above 0 gives at least one."""
@@ -13,6 +15,14 @@ def share_of_steps(share: float, steps: int) -> int:
 def cosine_decay(progress: float) -> float:
     """Half a cosine wave, from 1 down to 0 as `progress` goes from 0 to 1."""
     return (1 + math.cos(math.pi * progress)) / 2
+
+
+def default_noise(epochs: float) -> float:
+    """The level after the ramp, in each channel's standard deviations. See "Noise" in docs/results.md.
+
+    Noise keeps a drafter from memorising states that it sees again and again. In a first pass it only hides them.
+    """
+    return round(1.5 * epochs**2 / (epochs**2 + 12**2), 2)
 
 
 def noise_level(step: int, settings: ResolvedSettings) -> float:

@@ -37,6 +37,8 @@ else:
 
 DEFAULT_EPOCHS = 6
 ADAMW_LR = 6e-4
+ABSOLUTE_NOISE = 0.05
+MOMENTUM, SHORT_RUN_MOMENTUM, SHORT_RUN = 0.95, 0.85, 2000  # stale gradients hold a short run back
 SMALL_HIDDEN_SIZE = 1024  # a target with a smaller hidden size gets the small defaults
 # The large default and the small one. The first is the published size, for a node of 8 GPUs. The second suits a CPU.
 _DEFAULTS_BY_SIZE: dict[str, tuple[Any, Any]] = {
@@ -145,6 +147,7 @@ class Continuation(BaseModel):
     derived_ramps: list[str] = []  # the warmups whose shares were worked out from the parent's
     excluded_sources: list[str] = []  # at weight 0 in the parent, which holds even if the present stores lack them
     highest_noise: float | None = None  # the level at the checkpoint, which a longer schedule must not climb back from
+    has_default_noise: bool = False  # its level follows the epochs, and so will that of a run that continues it
 
 
 class TrainSettings(Settings):
@@ -283,7 +286,9 @@ class TrainSettings(Settings):
         "Drafter",
     )
     local_start: bool | None = setting(
-        None, "Initialise attention heads to attend to nearby tokens. Default: on, except with --init.", "Drafter"
+        None,
+        "Start with attention on nearby tokens, and small logits. Default: on, except with --init.",
+        "Drafter",
     )
 
     loss: Literal["ce", "kl", "tv", "l1"] = setting(
@@ -311,7 +316,14 @@ class TrainSettings(Settings):
     noise_type: Literal["gaussian", "uniform"] = setting(
         "gaussian", "Noise added to the hidden states. Its level is a standard deviation or a half-width.", "Noise"
     )
-    noise_start: float = setting(0.05, "Noise level after --noise-warmup; 0 turns noise off.", "Noise", ge=0, le=1e6)
+    noise_start: float | None = setting(
+        None,
+        "Noise level after --noise-warmup; 0 turns noise off. Default: a relative level that grows with the run's "
+        f"epochs, or {ABSOLUTE_NOISE} with --noise-end or --noise-scale absolute.",
+        "Noise",
+        ge=0,
+        le=1e6,
+    )
     noise_end: float | None = setting(
         None, "Noise level at the last step. Default: a fifth of --noise-start.", "Noise", ge=0, le=1e6
     )
@@ -320,8 +332,10 @@ class TrainSettings(Settings):
         "cosine", "How the noise level moves from --noise-start to --noise-end.", "Noise"
     )
     noise_layers: IntList | None = setting(None, "Target layers that get noise. Default: all but the deepest.", "Noise")
-    noise_scale: Literal["absolute", "relative"] = setting(
-        "absolute", "Unit of the noise level; relative is each channel's standard deviation.", "Noise"
+    noise_scale: Literal["absolute", "relative"] | None = setting(
+        None,
+        "Unit of the noise level: absolute, as for a level that you give, or each channel's standard deviation.",
+        "Noise",
     )
 
     optimizer: Literal["adamw", "muon"] = setting(
@@ -337,8 +351,12 @@ class TrainSettings(Settings):
     betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(split_commas)] = setting(
         (0.9, 0.95), "AdamW's betas.", "Optimiser"
     )
-    muon_momentum: float = setting(
-        0.95, "Muon's momentum; a short run learns faster with less.", "Optimiser", ge=0, lt=1
+    muon_momentum: float | None = setting(
+        None,
+        f"Muon's momentum. Default: {MOMENTUM}, or {SHORT_RUN_MOMENTUM} for up to {SHORT_RUN:,} steps.",
+        "Optimiser",
+        ge=0,
+        lt=1,
     )
     muon_ns_steps: _NsSteps = setting(
         3, "Muon's Newton-Schulz steps. 5 is torch's Muon, and costs twice as much.", "Optimiser"
@@ -393,15 +411,29 @@ class ResolvedSettings(TrainSettings):
     rope_theta: float
     mask_token_id: int
     gamma: float
+    noise_start: float
     noise_end: float
+    noise_scale: Literal["absolute", "relative"]
     noise_layers: list[int]
     lr: float
+    muon_momentum: float
     rank: int
     train_vocab: int
     sample_from_anchor: bool
     local_start: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting
     continuation: Continuation = Field(Continuation(), exclude=True)
+
+
+class PilotSettings(Settings):
+    """The settings of `pilot`."""
+
+    store: Place = setting(..., "A small store with many of the target's layers.", "Pilot")
+    out: Place = setting(..., "Folder for the chosen layers and the sweep that checks them.", "Pilot")
+    config: Place | None = setting(None, "TOML file with settings of `run`, for every drafter.", "Pilot")
+    steps: int = setting(500, "Optimiser steps of each run.", "Pilot", ge=1)
+    seeds: int = setting(3, "Runs that check each set of layers.", "Pilot", ge=1, le=100)
+    device: str = setting("auto", _DEVICE, "Pilot")
 
 
 class ReplaySettings(Settings):

@@ -186,9 +186,7 @@ def anchor_layers(asked: list[int] | None, num_layers: int) -> list[int]:
     if last < 0:
         raise DFlashError("the target has a single layer, and the last cannot be an anchor layer; give a deeper one")
     if asked is None:
-        # Five layers, evenly spaced from 1 to L-3, as the published drafters have. A shallow target gets fewer.
-        low, high = (1, num_layers - 3) if num_layers >= 4 else (0, last)
-        return sorted({round(low + step * (high - low) / 4) for step in range(5)})
+        return drafter_files.evenly_spaced_layers(num_layers)
     has_repeats = len(set(asked)) < len(asked)
     if not asked or has_repeats or not all(0 <= layer <= last for layer in asked):
         raise DFlashError(

@@ -47,7 +47,8 @@ _ADDED_SETTINGS: Values = {
     "causal_sliding": True,
 }
 # An earlier release had another default for each of these, so the command that began a run may not give its value.
-KEPT_ON_RESUME = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id")
+_CHANGED_DEFAULTS = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id", "muon_momentum")
+_EARLIER_NOISE: Values = {"noise_start": 0.05, "noise_scale": "absolute"}  # its default, whatever the epochs
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
 # Under --fsdp, a checkpoint had this folder in place of optimizer.safetensors, with a file for each rank's shards.
@@ -76,6 +77,11 @@ def _upgraded_settings(settings: Values) -> Values:
     upgraded = _ADDED_SETTINGS | {"muon_ns_steps": ns_steps} | settings
     upgraded.pop(_CORRECTION, None)
     return upgraded
+
+
+def kept_on_resume(settings: Values, has_default_noise: bool) -> Values:
+    """Return those of a run's recorded settings that hold wherever the resuming command is silent."""
+    return {name: settings[name] for name in (*_CHANGED_DEFAULTS, *(() if has_default_noise else _EARLIER_NOISE))}
 
 
 def _was_uncorrected(settings: Values) -> bool:
@@ -132,6 +138,11 @@ def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str
         newer = settings.keys() - run["settings"].keys()
         if (settings["train_vocab"], today["train_vocab"]) == (0, 32_768):  # its default in format 1, and today's
             newer.add("train_vocab")
+        if settings["muon_momentum"] == _ADDED_SETTINGS["muon_momentum"]:
+            newer.add("muon_momentum")
+        if _EARLIER_NOISE.items() <= settings.items() and not given & {"noise_start", "noise_end"}:
+            is_usual = (settings["noise_end"], settings["noise_layers"]) == (0.01, settings["layers"][:-1])
+            newer |= {*_EARLIER_NOISE, "noise_end", "noise_layers"} if is_usual else set()
         if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:
             return name, {key: value for key, value in settings.items() if today[key] != value}
     return None

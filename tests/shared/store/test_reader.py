@@ -26,6 +26,8 @@ def test_a_slice_of_a_store_can_be_looped_over_again_and_sliced(store):
     some = store[2:12]
     assert [[document.index for document in some] for _ in range(2)] == [list(range(2, 12))] * 2
     assert len(some) == 10 and some[-1].index == 11 and [document.index for document in some[::4]] == [2, 6, 10]
+    assert [next(some).index, next(some).index] == [2, 3]
+    assert [[document.index for document in some] for _ in range(2)] == [list(range(4, 12))] * 2
 
 
 def test_a_store_counts_through_both_splits(store):

@@ -151,7 +151,7 @@ def test_a_strict_selector_learns_only_where_the_label_is_a_candidate(store):
     torch.testing.assert_close(losses[True], torch.where(is_candidate, losses[False], without_selector))
 
 
-@pytest.mark.parametrize("kind", ["dspark", "dflash2", "lilicorr"])
+@pytest.mark.parametrize("kind", ["dspark", "dflash2", "lilicorr", "dspine"])
 @pytest.mark.slow
 def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_whole(
     own_answers, learned, kind, tmp_path

@@ -28,10 +28,14 @@ def random_drafter(kind="dflash", **changes):
     shape |= {"drafter": kind, "vocab_size": VOCAB, "rank": 4, "selector_top_k": 2}
     if kind == "lilicorr":
         shape["extras"] = {"candidate_topk": 2}
+    if kind == "dspine":
+        shape["extras"] = {"transition_top_k": 2}
     drafter = DRAFTERS[kind](DrafterConfig(**shape | changes)).requires_grad_(False)
     torch.manual_seed(0)
     for weight in drafter.parameters():
         weight.normal_(mean=float(weight.ndim == 1), std=0.2)
+    if kind == "dspine":
+        drafter.transfer_codebook.normal_(std=0.3)
     return drafter
 
 

@@ -128,6 +128,7 @@ GPU_PATHS = [
     {"drafter": "dspark", "compile": True},
     {"drafter": "dflash2", "fsdp": True},
     {"drafter": "lilicorr", "fsdp": True},
+    {"drafter": "dspine", "compile": True},
 ]
 
 

@@ -31,7 +31,7 @@ def most_varied_steps(batches):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-@pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2", "lilicorr"])
+@pytest.mark.parametrize("kind", ["dflash", "dspark", "dflash2", "lilicorr", "dspine"])
 @pytest.mark.slow
 def test_compiled_steps_equal_eager_ones_and_nothing_compiles_after_the_first(
     store, joint_store, kind, tmp_path, monkeypatch

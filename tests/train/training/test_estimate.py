@@ -18,6 +18,7 @@ CASES = [
     {"drafter": "dspark", "teacher": "exact"},
     {"drafter": "dflash2", "train_vocab": 150},
     {"drafter": "lilicorr", "convolutions": True},
+    {"drafter": "dspine"},
 ]
 
 

@@ -20,6 +20,7 @@ class Stream(IntEnum):
     CONTROL = 5
     VOCABULARY = 6
     MIX = 8
+    LAYERS = 9
 
 
 def numpy_generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:

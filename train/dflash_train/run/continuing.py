@@ -1,8 +1,9 @@
 """`--from-checkpoint`: the settings of a new run that continues another's weights, optimiser state and step count.
 
 It inherits all the settings of that run, its *parent*, except those that are given. Its schedules are those of a run
-that was planned at the new length, except that the warmups keep their number of steps and the noise never rises again.
-Where that would leave the learning rate near 0, as after a finished decay, its schedule covers just the new steps.
+that was planned at the new length, except that the warmups keep their number of steps and the noise rises only if its
+level does. Where that would leave the learning rate near 0, as after a finished decay, its schedule covers just the new
+steps.
 """
 
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import Constraints
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.run.folder import Parent, find_store, recorded_settings, run_at
-from dflash_train.run.resolve import resolve_run, select
+from dflash_train.run.resolve import resolve_run, select, with_default_noise
 from dflash_train.schedules import learning_rate, noise_level, noise_ramp_steps, warmup_steps
-from dflash_train.settings import DERIVED, Continuation, ResolvedSettings, TrainSettings
+from dflash_train.settings import DERIVED, ResolvedSettings, TrainSettings
 
 _FIXED = ("drafter", "rank", "optimizer", "control")  # beside the shape, which `resolve_run` checks
 _DECIDING_THE_SELECTION = ("seed", "mix", "fraction")
@@ -79,6 +80,8 @@ def resolve_continued(
     dropped = {derived for source, derived in DERIVED.items() if source in changed}
     if "epochs" in given:
         dropped.add("steps")
+    if parent.continuation.has_default_noise:
+        dropped |= {"noise_start", "noise_end", "noise_scale"}
     inherited = {name: value for name, value in parent.settings.items() if name not in dropped}
     mix = {} if "mix" in given else dict.fromkeys(parent.continuation.excluded_sources, 0.0) | (before.mix or {})
     if mix:
@@ -103,19 +106,22 @@ def resolve_continued(
             f"--from-checkpoint {asked.from_checkpoint} is at step {parent.step}, and the count continues from there; "
             "give more --steps than that, or further --epochs"
         )
-    settings = _with_continuation(settings, parent, before, has_same_stores)
+    settings = _with_continuation(settings, order, parent, before, has_same_stores)
     settings.continuation.excluded_sources = [name for name, weight in mix.items() if not weight]
     return settings, order
 
 
 def _with_continuation(
-    settings: ResolvedSettings, parent: Parent, before: ResolvedSettings, has_same_stores: bool
+    settings: ResolvedSettings, order: SequenceOrder, parent: Parent, before: ResolvedSettings, has_same_stores: bool
 ) -> ResolvedSettings:
     """Decide which of the data order, the learning rate schedule and the noise continue, and which start again."""
-    continuation = Continuation(step=parent.step, rows_after_step=parent.step, tokens_before=parent.tokens_seen)
+    continuation = settings.continuation
+    continuation.step = continuation.rows_after_step = parent.step
+    continuation.tokens_before = parent.tokens_seen
     if has_same_stores and _are_equal(before, settings, _DECIDING_THE_ORDER):
         continuation.rows_after_step = parent.continuation.rows_after_step
         continuation.tokens_before = parent.continuation.tokens_before
+    settings = with_default_noise(settings, order)  # only now are its epochs known
 
     has_decayed = parent.step == before.steps and before.lr_schedule != "constant"
     begins_to_decay = settings.lr_schedule in ("cosine", "linear") and settings.lr_schedule != before.lr_schedule
@@ -135,7 +141,7 @@ def _with_continuation(
         shares["warmup"] = before.warmup if has_decayed else 0.0
     warmups = {name: min(1.0, share) for name, share in shares.items() if _are_equal(before, settings, [name])}
     continuation.derived_ramps = list(warmups)
-    return settings.model_copy(update=warmups | {"continuation": continuation})
+    return settings.model_copy(update=warmups)
 
 
 def _are_equal(before: TrainSettings, after: TrainSettings, names: Sequence[str]) -> bool:

@@ -16,12 +16,24 @@ from dflash_shared.settings import flag, shown
 from dflash_shared.store.layout import NODE, TargetInfo
 from dflash_shared.store.reader import Store
 from dflash_shared.terminal import note
-from dflash_train.data.batches import SequenceOrder
+from dflash_train.data.batches import SequenceOrder, sequences_before
 from dflash_train.data.selection import UNCONSTRAINED, Constraints, Selection
 from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.settings import DEFAULT_EPOCHS, SMALL_HIDDEN_SIZE, ResolvedSettings, TrainSettings, defaults_for
+from dflash_train.schedules import DEFAULT_NOISE_END, default_noise
+from dflash_train.settings import (
+    ABSOLUTE_NOISE,
+    DEFAULT_EPOCHS,
+    MOMENTUM,
+    SHORT_RUN,
+    SHORT_RUN_MOMENTUM,
+    SMALL_HIDDEN_SIZE,
+    Continuation,
+    ResolvedSettings,
+    TrainSettings,
+    defaults_for,
+)
 
 _MOST_COUNTED_DOCUMENTS = 500_000_000  # every epoch is packed to count its steps, and this many take minutes
 _MAX_DEFAULT_BUDGET = 65_536  # a 27B target's states and their noise then take 13 GB
@@ -77,17 +89,7 @@ def resolve_run(
     for each in selection.stores:
         each.require_layers(layers, "--layers")
 
-    noise_layers = layers[:-1] if asked.noise_layers is None else sorted(set(asked.noise_layers))
-    if not set(noise_layers) <= set(layers):
-        raise DFlashError(
-            f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
-        )
-    if asked.noise_layers is None and asked.noise_start and not noise_layers:
-        note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
-    values["noise_layers"] = noise_layers
-    if asked.noise_end is None or not asked.noise_start:
-        values["noise_end"] = asked.noise_start / 5
-
+    values |= _noise_settings(asked, layers)
     values |= layer_sizes(asked, store.manifest.target)
     values["mask_token_id"] = _mask_token(asked, selection.token_counts(), store)
     values |= _settings_of_kind(asked, values["rank"])
@@ -103,15 +105,45 @@ def resolve_run(
     _require_consistent(settings, selection)
     _warn_of_unused_settings(settings, defaults)
     order = SequenceOrder(selection, settings)
-    if asked.steps:
-        return settings, order
+    if not asked.steps:
+        epochs = asked.epochs or DEFAULT_EPOCHS
+        max_epochs = max(DEFAULT_EPOCHS, _MOST_COUNTED_DOCUMENTS // len(selection.chosen))
+        if epochs > max_epochs:
+            raise DFlashError(f"--epochs {epochs} is more than the {max_epochs:,} that this store allows; give --steps")
+        settings = settings.model_copy(update={"steps": math.ceil(order.sequences_in(epochs) / settings.rows_per_step)})
 
-    epochs = asked.epochs or DEFAULT_EPOCHS
-    max_epochs = max(DEFAULT_EPOCHS, _MOST_COUNTED_DOCUMENTS // len(selection.chosen))
-    if epochs > max_epochs:
-        raise DFlashError(f"--epochs {epochs} is more than the {max_epochs:,} that this store allows; give --steps")
-    steps = math.ceil(order.sequences_in(epochs) / settings.rows_per_step)
-    return settings.model_copy(update={"steps": steps}), order
+    if asked.muon_momentum is None and asked.optimizer == "muon" and settings.steps <= SHORT_RUN:
+        settings = settings.model_copy(update={"muon_momentum": SHORT_RUN_MOMENTUM})
+    return with_default_noise(settings, order), order
+
+
+def with_default_noise(settings: ResolvedSettings, order: SequenceOrder) -> ResolvedSettings:
+    """Unless a level was given, choose it by the number of times that the run sees its data."""
+    if not settings.continuation.has_default_noise:
+        return settings
+    level = default_noise(sequences_before(settings.steps + 1, settings) / order.sequences_in(1))
+    return settings.model_copy(update={"noise_start": level, "noise_end": level * DEFAULT_NOISE_END})
+
+
+def _noise_settings(asked: TrainSettings, layers: list[int]) -> dict[str, Any]:
+    is_default = asked.noise_start is None and asked.noise_end is None and asked.noise_scale != "absolute"
+    start = ABSOLUTE_NOISE if asked.noise_start is None else asked.noise_start
+    noise_layers = layers if is_default else layers[:-1]
+    if asked.noise_layers is not None:
+        noise_layers = sorted(set(asked.noise_layers))
+    elif start and not noise_layers:
+        note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
+    if not set(noise_layers) <= set(layers):
+        raise DFlashError(
+            f"--noise-layers {shown(noise_layers)} are not all read by this run; choose among {shown(layers)}"
+        )
+    return {
+        "noise_start": start,
+        "noise_end": start / 5 if asked.noise_end is None or not start else asked.noise_end,
+        "noise_scale": asked.noise_scale or ("relative" if is_default else "absolute"),
+        "noise_layers": noise_layers,
+        "continuation": Continuation(has_default_noise=is_default),
+    }
 
 
 def drafter_config(settings: ResolvedSettings, target: TargetInfo) -> DrafterConfig:
@@ -176,7 +208,7 @@ def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
     if needed > budget:
         with_headroom = usual * math.ceil(1.25 * needed / usual)  # sequences differ, and are not quite full
         budget = max(budget, min(with_headroom, _MAX_DEFAULT_BUDGET))
-    return defaults | {"token_budget": budget}
+    return defaults | {"token_budget": budget, "muon_momentum": MOMENTUM}
 
 
 def layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:

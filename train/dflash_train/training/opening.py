@@ -22,7 +22,7 @@ from dflash_shared.storage.s3_mirror import Publish, for_reading, for_writing
 from dflash_shared.storage.sealed import sealed
 from dflash_shared.store.reader import Store, manifest_files
 from dflash_shared.terminal import note
-from dflash_shared.upgrade.runs import KEPT_ON_RESUME, upgrade_checkpoints
+from dflash_shared.upgrade.runs import kept_on_resume, upgrade_checkpoints
 from dflash_train.data.batches import SequenceOrder
 from dflash_train.data.selection import Constraints, Selection, pinned_to
 from dflash_train.drafter.config import DrafterConfig
@@ -189,7 +189,8 @@ class RunOpener:
         stores = pinned_to(latest_stores, saved.store_ids if saved else [])  # another store is refused below
         if saved:
             given = asked.model_dump(exclude_unset=True, exclude_none=True)
-            asked = asked.model_copy(update={key: saved.settings[key] for key in KEPT_ON_RESUME if key not in given})
+            kept = kept_on_resume(saved.settings, saved.continuation.has_default_noise)
+            asked = asked.model_copy(update={name: value for name, value in kept.items() if name not in given})
             require_same(saved.settings, {"from_checkpoint": asked.from_checkpoint}, folder, "--out")
 
         # 1. A resumed run has its own weights and has recorded the rest, so what it began from may be gone. The hashes
@@ -295,6 +296,9 @@ def _announce(run: Run, saved: RunInfo | None, selection: Selection, latest: Seq
     if run.is_finished:
         return
 
+    if run.settings.continuation.has_default_noise:
+        levels = f"{run.settings.noise_start:g} falling to {run.settings.noise_end:g}"
+        note(f"noise, chosen by the run's epochs: {levels}, in each channel's standard deviations")
     if run.settings.rows_per_step % workers:
         fix = "make --rows-per-step a multiple of --workers"
         note(f"warning: some of the {workers} workers will idle in each step; {fix}")
