@@ -69,8 +69,6 @@ class Handler(BaseHTTPRequestHandler):
 
 if arguments in (["--version"], ["version"]):
     print(VERSIONS[engine].format(os.environ.get("VERSION", "1.2.3")))
-elif arguments == ["--help"]:
-    print("--spec-type", "ngram-simple" if "VERSION" in os.environ else "draft-dflash,draft-dspark")
 else:
     worker = subprocess.Popen(["sleep", "600"])
     journal(arguments=arguments, pids=[os.getpid(), worker.pid])

@@ -1,7 +1,8 @@
 """The results of `run --dry-run`, `eval` and `bench` as text, made from the objects that `--json` prints."""
 
-import math
 from typing import Any
+
+from rich import filesize
 
 from dflash_shared.store.sources import abridged
 from dflash_shared.terminal import aligned, printable
@@ -22,22 +23,16 @@ def readable_estimate(cost: Values) -> str:
         f"the drafter has {cost['parameters']:,} parameters",
         f"an epoch is {cost['steps_per_epoch']:,} steps and {cost['tokens_per_epoch']:,} tokens; "
         f"the run is {cost['steps']:,} steps and about {cost['tokens']:,} tokens",
-        f"a step is about {_with_si_prefix(cost['flops_per_step'], 'FLOP')}, "
-        f"with up to {_with_si_prefix(cost['peak_memory_bytes'], 'B')} of tensors on {where}",
-        f"a step reads about {_with_si_prefix(cost['read_bytes_per_step'], 'B')} of the store, "
-        f"so storage should deliver {_with_si_prefix(cost['read_bytes_per_second'], 'B/s')}",
+        f"a step is about {cost['flops_per_step']:.2e} FLOP, "
+        f"with up to {filesize.decimal(cost['peak_memory_bytes'])} of tensors on {where}",
+        f"a step reads about {filesize.decimal(cost['read_bytes_per_step'])} of the store, "
+        f"so storage should deliver {filesize.decimal(cost['read_bytes_per_second'])}/s",
     ]
     source_line = "{}: {documents:,} documents, {epochs:,.2f} epochs, {share:.1%} of the supervised tokens"
     lines += abridged([source_line.format(name, **source) for name, source in _largest_first(cost["sources"], "share")])
     if cost["repeated_answers"]:
         lines.append(f"{cost['repeated_answers']:,} answers are duplicates, and each is trained on once per epoch")
     return printable("\n".join(lines))
-
-
-def _with_si_prefix(amount: float, unit: str) -> str:
-    prefixes = ("", "k", "M", "G", "T", "P")
-    power = min(int(math.log10(amount)) // 3, len(prefixes) - 1)
-    return f"{amount / 1000**power:,.1f} {prefixes[power]}{unit}"
 
 
 def _largest_first(sources: dict[str, Values], size: str) -> list[tuple[str, Values]]:
@@ -117,8 +112,6 @@ def readable_bench(result: Values) -> str:
         f"{result['prompt_tokens']:,} tokens and answers of {result['answer_tokens']:,}",
         aligned(speeds),
     ]
-    if any(row["different_outputs"] for row in result["results"] if row["method"] != "untrained"):
-        paragraphs.append("An output can differ from the one without a drafter where two tokens nearly tie.")
     if is_untrained:
         paragraphs += ["The acceptance length that a DFlash drafter of each shape needs:", aligned(needs)]
 
@@ -127,19 +120,11 @@ def readable_bench(result: Values) -> str:
         if best["method"] != "none":
             verdict = f"{best['method']} with {best['speculative_tokens']} speculative tokens is fastest, "
             verdict += f"at {best['speed_up']:.2f} times the speed without a drafter"
-            verdict += "" if _is_clear_gain(best) else ", but that gain is within the noise"
+            if not best["interval"] or best["interval"][0] <= 1:
+                verdict += ", but that gain is within the noise"
         opening = "Until a drafter is trained, at" if is_untrained else "At"
         paragraphs.append(f"{opening} concurrency {best['concurrency']}, {verdict}:\n  {best['command']}")
 
     if result["stops_paying_at"] is not None:
         paragraphs.append(f"This drafter does not pay at concurrency {result['stops_paying_at']}.")
-    elif not is_untrained:
-        highest = result["best"][-1]["concurrency"]
-        ours = [row for row in result["results"] if row["shape"] and row["concurrency"] == highest]
-        gain = "still pays" if any(map(_is_clear_gain, ours)) else "has no clear gain"
-        paragraphs.append(f"This drafter {gain} at concurrency {highest}, the highest that was timed.")
     return printable("\n\n".join(paragraphs))
-
-
-def _is_clear_gain(row: Values) -> bool:
-    return bool(row["interval"]) and row["interval"][0] > 1

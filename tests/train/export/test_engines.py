@@ -61,7 +61,7 @@ def test_a_target_is_served_by_just_the_engines_that_give_its_stored_states(refu
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_linear"])
 def test_sglang_takes_some_targets_states_for_dspark_alone(refusals, model_type):
     assert "sglang" not in refusals("dspark", model_type=model_type)
-    assert "only to dspark" in refusals("dflash2", model_type=model_type)["sglang"]
+    assert "not known to give a dflash2" in refusals("dflash2", model_type=model_type)["sglang"]
 
 
 def test_sglang_is_refused_for_dspark_and_lilicorr_where_the_target_scales_its_embedding(refusals):

@@ -156,12 +156,11 @@ def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, serv
     (stand_in.folder / "kept.json").rename("run/costs.json")
     train("export", "run", out="drafter")
     card = stand_in.folder / "drafter/README.md"
-    assert f"{row.speed_up:.2f}" in card.read_text() and '"num_speculative_tokens": 2}' in card.read_text()
-    assert "--spec-draft-n-max 3" in card.read_text()  # which was not measured
+    assert f"{row.speed_up:.2f}" in card.read_text() and "\n| 1 | 2 | " in card.read_text()
 
     card.write_text(card.read_text() + "A line of the user's.\n")
     train("bench", "drafter", **stand_in.flags("llama.cpp", speculative_tokens=1))
-    assert "--spec-draft-n-max 1" in card.read_text() and card.read_text().endswith("A line of the user's.\n")
+    assert "\n| 1 | 1 | " in card.read_text() and card.read_text().endswith("A line of the user's.\n")
     assert "a drafter in F16" in card.read_text()
     assert card.read_text().count("## Speed") == card.read_text().count("Measured by") == 1
 
@@ -245,11 +244,9 @@ def test_the_engine_ends_with_the_command(stand_in, drafter, ending):
     assert ending == signal.SIGKILL or not list(stand_in.folder.glob("dflash-bench-*"))
 
 
-@pytest.mark.parametrize("engine", ["llama.cpp", "vllm", "sglang"])
-def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, monkeypatch):
-    monkeypatch.setenv("VERSION", "0.9.1")
-    assert "is version 0.9.1" in (refusal := train.refusal("bench", drafter, **stand_in.flags(engine)))
-    assert "too old" in refusal and not stand_in.entries("pids")
+def test_an_engine_that_will_not_start_is_told_which_release_it_should_be(stand_in, drafter, monkeypatch):
+    monkeypatch.setenv("FAULT", "start:dflash")
+    assert "check that it is vLLM 0.36 or later" in train.refusal("bench", drafter, **stand_in.flags())
 
 
 @pytest.mark.parametrize(
@@ -257,7 +254,7 @@ def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, mon
     [
         ({"engine_path": "absent"}, "there is no program absent; install vLLM 0.36"),
         ({"engine_path": "true"}, "prints no version"),
-        ({"engine_path": "false"}, "fails"),
+        ({"engine_path": "false"}, "prints no version of vllm ("),
         ({"engine_args": "'open"}, "cannot be split"),
         ({"engine_args": "--speculative_config={}"}, "`bench` sets for each method"),
         ({"engine": "llama.cpp", "engine_drafter": "any.gguf"}, "any.gguf is damaged"),
@@ -267,7 +264,7 @@ def test_an_engine_that_is_too_old_is_not_started(stand_in, drafter, engine, mon
         ({"out": "drafter"}, "cannot be written"),
         ({"out": "drafter/config.json"}, "is not a costs file"),
         ({"engine": "llama.cpp", "model": None}, "needs the target as a GGUF file"),
-        ({"engine": "llama.cpp", "engine_drafter": "drafter"}, "--engine-drafter drafter is not a GGUF file"),
+        ({"engine": "llama.cpp", "engine_drafter": "drafter"}, "needs the exported drafter as a GGUF file"),
     ],
 )
 def test_bad_input_is_refused_before_an_engine_starts(stand_in, drafter, changes, cause):

@@ -18,12 +18,6 @@ ENGINES: dict[str, tuple[str, ...]] = {
     "dflash": ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash"),
     "transformers": ("transformers",),
 }
-# The flags below that give the number of speculative tokens, and what each adds to it.
-COUNT_FLAGS = {
-    "vllm": {'"num_speculative_tokens":': 0},
-    "sglang": {"--speculative-dspark-block-size": 0, "--speculative-num-draft-tokens": 1},
-    "llama.cpp": {"--spec-draft-n-max": 0},
-}
 _NGRAM_LOOKUP = 3  # tokens that must match earlier text; llama.cpp's default of 12 would rarely draft
 
 
@@ -43,12 +37,9 @@ def why_engine_refuses(
 def why_target_is_unlisted(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
     """Engines add targets in every release, so a later one may serve what this refuses."""
     family = Family(target.model, target.model_type, target.architectures)
-    only_kind = family.only_kind(engine)
-    if family.is_listed(engine) or only_kind == drafter.drafter:
+    if family.is_listed(engine) or family.only_kind(engine) == drafter.drafter:
         return None
-    if only_kind:
-        return f"it gives this target's stored states only to {only_kind}"
-    return f"{RELEASES[engine]} is not known to give a drafter this target's stored states"
+    return f"{RELEASES[engine]} is not known to give a {drafter.drafter} this target's stored states"
 
 
 def why_drafter_is_unfit(

@@ -262,8 +262,6 @@ def measure(
                     first_tokens = [Request(prompt, 1) for prompt, _ in requests]
                     prefill_seconds[concurrency] += sum(engine.time(first_tokens, concurrency).seconds)
 
-    if rounds == 1:
-        note("warning: with one round, the intervals cannot show a drift in the machine's speed")
     with progress("bench", rounds * len(setups), "timings") as advance:
         for round_number in range(rounds):
             for setup in reversed(setups) if round_number % 2 else setups:

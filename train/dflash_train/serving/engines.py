@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import urllib3
-from packaging.version import Version
 
 from dflash_shared.engines import RELEASES, counter_totals
 from dflash_shared.errors import DFlashError, reason
@@ -33,10 +32,8 @@ from dflash_train.export.engines import drafting_flags
 from dflash_train.serving.model_files import require_gguf
 from dflash_train.settings import BenchSettings
 
-# The oldest releases that an export has been run in or checked against.
-_MINIMUM_VERSIONS = {"vllm": "0.32", "sglang": "1.0"}
 # The number, then a suffix and a build's id. The rest of the line may name a host or a path, and the version is public.
-_VERSION = re.compile(r"(?:^|version: )(\d+(?:\.\d+)*)([\w.+-]*(?: \((?:build|commit|[\da-f, ])+\))?)", re.MULTILINE)
+_VERSION = re.compile(r"(?:^|version: )(\d[\w.+-]*(?: \((?:build|commit|[\da-f, ])+\))?)", re.MULTILINE)
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
 # The engine leads a process group of its own, beside a watcher that reads a pipe from this process. If we are killed,
@@ -115,7 +112,7 @@ class Engine:
     """An installed engine, with the target that it is to load. `time` sends requests while it is `serving`."""
 
     def __init__(self, settings: BenchSettings, target: TargetInfo, kind: str) -> None:
-        """Check that the engine is there and knows this kind of drafter, without starting a server."""
+        """Check that the engine is there and can take the settings, without starting a server."""
         self.name = name = settings.engine
         self.spec = _SPECS[name]
         self._timeout = settings.timeout
@@ -141,16 +138,16 @@ class Engine:
         if not program:
             raise DFlashError(f"there is no program {wanted}; install {RELEASES[name]}, or give its --engine-path")
 
-        found = _VERSION.search(self._output(self.spec.version_flag))
+        try:
+            asked = [program, self.spec.version_flag]
+            done = subprocess.run(asked, input="", capture_output=True, errors="replace", timeout=self._timeout)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise DFlashError(f"{program} does not run ({reason(error)}); check --engine-path") from None
+        output = done.stdout + done.stderr
+        found = None if done.returncode else _VERSION.search(output)
         if found is None:
-            raise DFlashError(f"{program} prints no version of {name}; give `{usual_program}` as --engine-path")
-        self.version = found[1] + found[2]
-        if name in _MINIMUM_VERSIONS:  # a build from source with no tags calls itself 0.0 or 0.1
-            is_too_old = Version("0.2") <= Version(found[1]) < Version(_MINIMUM_VERSIONS[name])
-        else:  # llama.cpp's versions are in no order that we could compare
-            is_too_old = f"draft-{kind}" not in self._output("--help")
-        if is_too_old:
-            raise DFlashError(f"{program} is version {self.version}, too old to serve {kind}; install {RELEASES[name]}")
+            raise DFlashError(f"{program} prints no version of {name} ({_cause_in(output)}); check --engine-path")
+        self.version = found[1]
 
     def command(self, concurrency: int, flags: list[str]) -> list[str]:
         """The user's flags come last, so that they win."""
@@ -187,6 +184,7 @@ class Engine:
                 problem = f"was not ready {label} after --timeout {self._timeout:g} seconds"
             else:
                 problem = f"would not start {label} ({_cause_in(log.read_text(errors='replace'))})"
+                problem += f"; check that it is {RELEASES[self.name]} or later"
         except urllib3.exceptions.HTTPError as error:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(1)  # the connection of an engine that has crashed closes just before it ends
@@ -249,16 +247,6 @@ class Engine:
             text = " ".join(response.data.decode(errors="replace").split())
             raise urllib3.exceptions.HTTPError(f"{path} gave status {response.status}, {text}")
         return response
-
-    def _output(self, argument: str) -> str:
-        try:
-            done = subprocess.run([self._program, argument], input=b"", capture_output=True, timeout=self._timeout)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise DFlashError(f"{self._program} does not run ({reason(error)}); check --engine-path") from None
-        output = (done.stdout + done.stderr).decode(errors="replace")
-        if done.returncode:
-            raise DFlashError(f"`{self._program} {argument}` fails ({_cause_in(output)}); check that installation")
-        return output
 
 
 def _model(settings: BenchSettings, target: TargetInfo) -> list[str]:

@@ -57,8 +57,7 @@ def require_gguf(file: str | None, flag: str, what: str) -> None:
         with open(file, "rb") as content:
             if content.read(4) == b"GGUF":
                 return
-    problem = f"{flag} {file} is not a GGUF file" if file else f"llama.cpp needs {what} as a GGUF file"
-    raise DFlashError(f"{problem}; make one with llama.cpp's convert_hf_to_gguf.py, and give it as {flag}")
+    raise DFlashError(f"llama.cpp needs {what} as a GGUF file; make one with convert_hf_to_gguf.py, for {flag}")
 
 
 def checked_dtype(file: str, weights: dict[str, Tensor], name: str) -> str:
