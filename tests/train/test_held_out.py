@@ -201,8 +201,6 @@ def test_report_finds_the_runs_own_store_from_another_folder_or_refuses(weeks, s
 
     monkeypatch.chdir(elsewhere)
     assert train.json("report", home / "a", home / "b")["judged_on"] == f"split val of {home}/store"
-    home = home.rename(tmp_path / "moved")
-    assert train.json("report", home / "a", home / "b")["judged_on"] == f"split val of {home}/store"
     shutil.rmtree(home / "store")
     assert train.refusal("report", home / "a", home / "b").endswith("has been replaced or edited; give --store")
 

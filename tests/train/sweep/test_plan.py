@@ -25,7 +25,6 @@ def planned_jobs(file):
         ({"grid": {"lr": [1]}, "variants": {"a": {"lr": 2}}}, ["both [grid]"]),
         ({"grid": {name: list(range(1, 30)) for name in ("lr", "gamma", "clip")}}, ["more than 10,000 runs"]),
         ({"variants": {"a": {"seeds": [1]}}}, ["above the first"]),
-        ({"grid": {"device": ["gpu"]}}, ["no device"]),
         ({"steps": 4}, ["move it under [base]"]),
         ({"variant": {"a": {}}}, ['did you mean "variants"']),
         ({"seeds": []}, ["seeds", "at least 1"]),

@@ -40,7 +40,7 @@ def evaluate(path: str, settings: EvalSettings) -> dict[str, Any]:
         predicted = [predictions(scores, costs, shape, concurrency) for concurrency in sorted(costs.prefill_share)]
         result["predicted"] = list(chain(*predicted))
         result["best"] = [max(own, key=lambda each: each["speed_up"]) for own in predicted]
-        result["assumptions"] = assumptions(costs, [shape], facts["speculative_tokens"])
+        result["assumptions"] = assumptions(costs)
     return result
 
 

@@ -136,6 +136,8 @@ def replay(
 
         match = partial(match_document, drafter, document, states, embedding, lm_head)
         matches = match(budgets, speculative_tokens)
+        shorter_steps = {n: len(walk(mask, match(speculative_tokens=n).chain)) for n in shorter_drafts}
+        advance(1)
         return DocumentScore(
             source=store.manifest.sources[store.index(split)["source"][index]].file,
             source_name=document.source,
@@ -143,15 +145,11 @@ def replay(
             trained_on=replayed.trained_on,
             loss=matches.loss,
             tree_steps={budget: len(walk(mask, matches.trees[budget])) for budget in budgets},
-            shorter_steps={n: len(walk(mask, match(speculative_tokens=n).chain)) for n in shorter_drafts},
+            shorter_steps=shorter_steps,
             **counts(walk(mask, matches.chain), matches.label_ranks),
         )
 
-    scores = []
-    for document in documents:
-        scores.append(score(document))
-        advance(1)
-    return scores
+    return [score(document) for document in documents]
 
 
 def walk(loss_mask: Tensor, matched: list[int]) -> list[VerifyingPass]:

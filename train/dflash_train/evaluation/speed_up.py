@@ -19,7 +19,7 @@ from typing import Annotated, Self
 import numpy as np
 import torch
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from dflash_shared.errors import DFlashError
@@ -169,11 +169,8 @@ def read_costs(path: Path | str) -> Costs:
         values = json.loads(content)
         require_version(values["format_version"], COSTS_VERSION, path)
         costs = Costs.model_validate(values)
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise DFlashError(f"{path} has no valid {key}; give a costs file as `dflash-train bench` wrote it") from None
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise DFlashError(f"{path} is not a costs file; give one that `dflash-train bench` wrote") from None
+        raise DFlashError(f"{path} is not a costs file; give one as `dflash-train bench` wrote it") from None
     concurrencies = {result.concurrency for result in costs.results if result.shape and result.speculative_tokens}
     if not concurrencies or concurrencies != set(costs.prefill_share):
         raise DFlashError(f"{path} lacks a drafter's result at some concurrency; run `dflash-train bench` again")
@@ -228,17 +225,13 @@ def predictions(documents: Sequence[DocumentScore], costs: Costs, shape: Shape, 
     return predicted
 
 
-def assumptions(costs: Costs, shapes: Sequence[Shape], longest_draft: int) -> list[str]:
-    """Say what the predictions for these shapes rest on, beyond what was measured."""
-    timed = [result for result in costs.results if result.shape]
-    found = [
+def assumptions(costs: Costs) -> list[str]:
+    """Say what the predictions rest on, beyond what was measured."""
+    timed = sorted({result.speculative_tokens for result in costs.results if result.shape})
+    return [
         f"it is served as it was for `bench`: {costs.setup}",
         f"decoding is greedy, with prompts of about {costs.prompt_tokens:,} tokens and answers of "
         f"{costs.answer_tokens:,}",
+        f"other numbers of speculative tokens cost in line with those that were timed: {', '.join(map(str, timed))}",
+        "a drafter of a shape or kind that was not timed costs what its number of weights suggests",
     ]
-    if untimed := set(range(1, longest_draft + 1)) - {result.speculative_tokens for result in timed}:
-        listed = ", ".join(map(str, sorted(untimed)))
-        found.append(f"the costs of {listed} speculative tokens, which were not timed, are in line with the others")
-    if set(shapes) - {result.shape for result in timed}:
-        found.append("a drafter of a shape or kind that was not timed costs what its number of weights suggests")
-    return found

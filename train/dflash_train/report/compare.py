@@ -132,11 +132,9 @@ def _compared(study: Study, measures: dict[str, Measure], floor: float, is_chose
         if variant is baseline:
             return Line(variant, value, None, f"baseline, {leak}" if leak else "baseline")
 
-        if not baselines and baseline.failures:
-            return Line(variant, value, None, "the baseline failed")
         paired = [own[seed] - baselines[seed] for seed in own if seed in baselines]
         if not paired:
-            return Line(variant, value, None, "no seed in common")
+            return Line(variant, value, None, "the baseline failed" if baseline.failures else "no seed in common")
         # Later slots are harder, and some kinds of drafter are told more, so losses compare only where these agree.
         if is_loss and len({(each.drafter, len(each.documents[0].sampled)) for each in (variant, baseline)}) > 1:
             return Line(variant, value, None, "another block size or kind")

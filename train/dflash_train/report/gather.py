@@ -12,9 +12,7 @@ from typing import Any
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store.reader import open_store
-from dflash_shared.terminal import note
 from dflash_shared.upgrade.runs import upgraded_scores
-from dflash_train.drafter.finite import NotFinite
 from dflash_train.evaluation.evaluate import score_drafter
 from dflash_train.evaluation.scores import DocumentScore, Scores, count_trained_on
 from dflash_train.evaluation.speed_up import Costs, Shape
@@ -105,8 +103,6 @@ class Study:
 
 def gather(place: Location, costs: Costs | None = None) -> Study:
     """Read the scores in the folder of a sweep or of a run. `costs` take the place of a sweep's own."""
-    if place.folder and not place.folder.is_dir():
-        raise DFlashError(f"there is no folder {place}; give the --out of `dflash-train sweep` or `run`")
     title = place.folder.resolve().name if place.folder else PurePosixPath(str(place)).name  # "." gets a name too
 
     sweep = read_info(place)
@@ -132,8 +128,6 @@ def gather(place: Location, costs: Costs | None = None) -> Study:
         if costs and scored and (info := run_at(scored.path)):
             costs.require_target(info.target)
             shape = Shape.of(info.drafter, info.target.vocab_size)
-        elif costs and scored:
-            note(f"warning: {scored.path} is gone, so its variant's speed-up cannot be predicted")
         variants.append(VariantRecord(variant.name, variant.changes, runs, variant.drafter, shape))
     return Study(title, sweep.judged_on, sweep.baseline, variants, costs)
 
@@ -163,14 +157,10 @@ def replayed_study(names: Sequence[str], settings: CompareSettings, costs: Costs
             changes = {key: value for key, value in run.settings.items() if baseline.settings.get(key) != value}
         checkpoint = settings.checkpoint if run else "last"  # an export has just one
         evaluation = EvalSettings.model_validate(settings.model_dump() | {"store": store, "checkpoint": checkpoint})
-        try:
-            documents, facts = score_drafter(name, evaluation, store_id, costs)
-            scores, shape = Scores(documents=documents), Shape(**facts["shape"])
-            # A drafter with a reduced vocabulary has a loss that is like no other's.
-            kind = f"{facts['drafter']} of {name}" if "loss" in facts else facts["drafter"]
-        except NotFinite as error:
-            scores, shape, kind = Scores(documents=[], diverged=str(error)), None, ""
+        documents, facts = score_drafter(name, evaluation, store_id, costs)
+        # A drafter with a reduced vocabulary has a loss that is like no other's.
+        kind = f"{facts['drafter']} of {name}" if "loss" in facts else facts["drafter"]
         # All get one seed, so that they are paired whatever seeds they were trained with.
-        record = RunRecord(name, seed=0, steps=run.settings["steps"] if run else 0, scores=scores)
-        variants.append(VariantRecord(name, described(changes), [record], kind, shape))
+        record = RunRecord(name, seed=0, steps=run.settings["steps"] if run else 0, scores=Scores(documents=documents))
+        variants.append(VariantRecord(name, described(changes), [record], kind, Shape(**facts["shape"])))
     return Study(" and ".join(names), f"split {settings.split} of {store}", names[0], variants, costs)

@@ -24,7 +24,7 @@ from pydantic import BaseModel, Field
 from dflash_shared.drafter_files import RUN_FILE, RUN_VERSION
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import CONFIG_VERSION, read_toml, require_version
-from dflash_shared.storage.location import Location, is_remote, write_atomically
+from dflash_shared.storage.location import Location, write_atomically
 from dflash_shared.storage.sealed import from_json, sealed, unsealed
 from dflash_shared.store.layout import TargetInfo
 from dflash_shared.store.reader import Store, open_store
@@ -192,12 +192,9 @@ def find_store(run: str | Path, info: RunInfo, store_id: str, fix: str) -> Store
     number = info.store_ids.index(store_id)
     paths = info.store_paths[number : number + 1]
     with suppress(DFlashError, LookupError):
-        # The path as it was given still holds if the run and the store were moved together.
+        # A run of an earlier release has only the path as it was given.
         config = read_toml(f"{run}/{SETTINGS_FILE}")
-        given = [config["store"], *config.get("add_store", ())][number]
-        paths.append(given)
-        if not is_remote(given) and not is_remote(run):
-            paths += [str(folder / given) for folder in Path(run).resolve().parents]
+        paths.append([config["store"], *config.get("add_store", ())][number])
 
     for path in dict.fromkeys(paths):
         with suppress(DFlashError):

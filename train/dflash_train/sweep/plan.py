@@ -10,6 +10,7 @@ stored files: a change to what goes into one makes every existing sweep start ag
 
 import hashlib
 import json
+import math
 import os
 import re
 from contextlib import ExitStack
@@ -19,7 +20,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 import xxhash
 from pydantic import Field
 
@@ -37,7 +37,6 @@ from dflash_train.run.continuing import with_earlier_stores
 from dflash_train.run.resolve import drafter_config
 from dflash_train.settings import EvalSettings, ReplaySettings, ResolvedSettings, TrainSettings
 from dflash_train.sweep.folder import PlannedRun, PlannedVariant, SweepInfo, described
-from dflash_train.training.metrics import require_trackers
 from dflash_train.training.opening import Origin
 from dflash_train.weights.loading import require_same_shape
 
@@ -111,10 +110,21 @@ def read_sweep(path: str) -> SweepFile:
         config = {key: value for key, value in read_toml(config_path).items() if key not in _SET_BY_THE_SWEEP}
         base = TrainSettings.merge(config, base)
 
-    variants = []
-    for name, changes in _changes_by_name(tables, path, most_variants=_MOST_RUNS // len(seeds)).items():
-        values = TrainSettings.merge(base, changes)
+    for key, choices in tables.grid.items():
+        if not isinstance(choices, list) or not choices:
+            raise DFlashError(f"{path}: {key} in [grid] is not a list of values; write {key} = [A, B]")
+    named = tables.variants or {"": {}}  # a file with no grid either has one variant, "base"
+    if len(seeds) * len(named) * math.prod(map(len, tables.grid.values())) > _MOST_RUNS:
+        raise DFlashError(f"{path} asks for more than {_MOST_RUNS:,} runs; shorten its lists")
+
+    variants = {}
+    for (own_name, own), *choices in product(named.items(), *tables.grid.values()):
+        point = dict(zip(tables.grid, choices, strict=True))
+        name = " ".join(filter(None, (own_name, described(point)))) or "base"
+        values = TrainSettings.merge(base, own | point)
         for key in values:
+            if key in own and key in point:
+                raise DFlashError(f'{path}: both [grid] and variant "{own_name}" set {key}; remove one of them')
             if key in _SET_BY_THE_SWEEP:
                 raise DFlashError(f"{path}: a variant cannot set {key}; {_SET_BY_THE_SWEEP[key]}")
             if key in ("seeds", "baseline"):  # in TOML, a key that follows a table's heading belongs to that table
@@ -122,33 +132,13 @@ def read_sweep(path: str) -> SweepFile:
         if "store" not in values:
             raise DFlashError(f'{path}: variant "{name}" has no store; add store = "PATH" under [base]')
         settings = TrainSettings.checked(values | {"out": "."}, f'{path}, variant "{name}"')
-        variants.append(Variant(name, changes, settings))
+        variants[name] = Variant(name, own | point, settings)
 
-    names = [variant.name for variant in variants]
-    baseline = names[0] if tables.baseline is None else tables.baseline
-    if baseline not in names:
-        raise DFlashError(f'{path}: the baseline "{baseline}" is no variant; choose among {"; ".join(names)}')
-    return SweepFile(path, seeds, variants, baseline, ReplaySettings.checked(tables.eval, f"{path}, [eval]"))
-
-
-def _changes_by_name(tables: _Tables, path: str, most_variants: int) -> dict[str, Values]:
-    """Cross each named variant with each point of the grid. A file with neither has one variant, "base"."""
-    for key, choices in tables.grid.items():
-        if not isinstance(choices, list) or not choices:
-            raise DFlashError(f"{path}: {key} in [grid] is not a list of values; write {key} = [A, B]")
-        for name, changes in tables.variants.items():
-            if key in changes:
-                raise DFlashError(f'{path}: both [grid] and variant "{name}" set {key}; remove one of them')
-
-    changes_by_name = {}
-    for variant_name, changes in (tables.variants or {"": {}}).items():
-        for choices in product(*tables.grid.values()):  # an empty grid has one point, which changes nothing
-            point = dict(zip(tables.grid, choices, strict=True))
-            name = " ".join(filter(None, (variant_name, described(point)))) or "base"
-            changes_by_name[name] = changes | point
-            if len(changes_by_name) > most_variants:  # inside the loop, since the full grid may not fit in memory
-                raise DFlashError(f"{path} asks for more than {_MOST_RUNS:,} runs; shorten its lists")
-    return changes_by_name
+    baseline = next(iter(variants)) if tables.baseline is None else tables.baseline
+    if baseline not in variants:
+        raise DFlashError(f'{path}: the baseline "{baseline}" is no variant; choose among {"; ".join(variants)}')
+    replay = ReplaySettings.checked(tables.eval, f"{path}, [eval]")
+    return SweepFile(path, seeds, list(variants.values()), baseline, replay)
 
 
 def plan(file: SweepFile, out: str, before: SweepInfo | None) -> tuple[SweepInfo, list[Job]]:
@@ -283,12 +273,6 @@ class _Planner:
         self, settings: ResolvedSettings, store: Store, evaluation: EvalSettings, evaluation_store: Store
     ) -> None:
         """Refuse a run that could not be trained and then evaluated."""
-        require_trackers(settings)
-        try:  # only the form of the name, since the jobs may run on another machine
-            torch.device("cpu" if settings.device == "auto" else settings.device)
-        except RuntimeError:
-            raise DFlashError(f'"{settings.device}" is no device; use auto, cpu or cuda') from None
-
         target = store.manifest.target
         subject = "it"  # the caller puts the variant's name before these errors
         require_same_shape(target.shape, evaluation_store, subject)

@@ -4,7 +4,6 @@ A run has a process of its own so that its crash or its lack of memory spares th
 """
 
 import os
-import subprocess
 import sys
 import threading
 from collections import deque
@@ -80,7 +79,11 @@ def sweep(path: str, out: str, at_once: int | None, index: int | None, dry_run: 
 
 def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[dict[str, str], int]:
     """Give each share of the devices one job after another. Return each failure's cause by label, and any signal."""
-    shares = device_shares(jobs, at_once, _usable_gpus(jobs), torch.get_num_threads())
+    # If a job names its device, no GPUs are shared out. Otherwise they are named as in CUDA_VISIBLE_DEVICES.
+    gpu_count = torch.cuda.device_count() if all(job.train.device in ANY_GPU for job in jobs) else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:gpu_count] if visible else [str(number) for number in range(gpu_count)]
+    shares = device_shares(jobs, at_once, gpus, torch.get_num_threads())
     waiting = deque(jobs)
     running: dict[str, Task] = {}
     causes: dict[str, str] = {}
@@ -97,11 +100,16 @@ def _run_jobs(jobs: list[Job], at_once: int | None, place: Location) -> tuple[di
                 task = running[job.label] = Task(partial(run_job, job, str(place)), share | {"TTY_COMPATIBLE": "0"})
                 process = task.start()
             with task, process:
-                cause = _relay_output(job, task, process)
+                for line in process.stdout or ():
+                    note(f"[{job.label}] {line.rstrip()}")
+                status = process.wait()
+                errors = task.take_errors()
             del running[job.label]
             if stop.signal:
                 return
-            if cause:
+            if errors or status:
+                cause = str(errors[0]) if errors else f"its process {how_it_ended(status)}; repeat the command"
+                note(f"[{job.label}] failed: {cause}")
                 causes[job.label] = cause
                 place.write(job.run.failure, cause.encode())
             with lock:
@@ -143,21 +151,6 @@ def run_job(job: Job, sweep_folder: str) -> None:
     write_record(place, job.run.scores, Scores(documents=documents))
 
 
-def _relay_output(job: Job, task: Task, process: subprocess.Popen[str]) -> str:
-    """Print a job's output under its label until it ends. Return the cause of its failure, or "" if it succeeded."""
-    assert process.stdout
-    line = ""
-    for line in map(str.rstrip, process.stdout):
-        note(f"[{job.label}] {line}")
-    status = process.wait()
-    for error in task.take_errors():
-        note(f"[{job.label}] failed: {error}")
-        return str(error)
-    if status == 1 and line:
-        return line  # the end of a traceback
-    return f"its process {how_it_ended(status)}; repeat the command to resume" if status else ""
-
-
 def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads: int) -> list[DeviceShare]:
     """Divide the GPUs and threads into one share for each run that is under way at once.
 
@@ -178,12 +171,3 @@ def device_shares(jobs: list[Job], at_once: int | None, gpus: list[str], threads
             share["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + gpus_per_share])
         shares.append(share)
     return shares
-
-
-def _usable_gpus(jobs: list[Job]) -> list[str]:
-    """Return the GPUs to share out, as CUDA_VISIBLE_DEVICES names them. If a job names its device, there are none."""
-    if any(job.train.device not in ANY_GPU for job in jobs):
-        return []
-    count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
