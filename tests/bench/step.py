@@ -36,7 +36,7 @@ from dflash_train.data.batches import Batches, prefetch
 from dflash_train.run.resolve import resolve
 from dflash_train.runtime.devices import compute_dtype
 from dflash_train.settings import SMALL_HIDDEN_SIZE, TrainSettings, defaults_for
-from dflash_train.training.estimate import estimate, measured_flops, peak_memory
+from dflash_train.training.estimate import estimate, peak_flops, peak_memory
 from dflash_train.training.step import Trainer
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -112,7 +112,7 @@ def measure(name, path, flags, profile):
             peer.step(inputs, 1e-5)
             yield now() - began
     result["peak"] = peak_memory(device)
-    yield result | {"rate": measured_flops(device, compute_dtype(device, settings.precision))}
+    yield result | {"rate": peak_flops(device, compute_dtype(device, settings.precision))}
 
 
 _measurements = {}
@@ -158,7 +158,7 @@ def summary(run, peers_runs):
     line = {"step_seconds": statistics.median(steps), "fastest_and_slowest": [min(steps), max(steps)]}
     line["peak_mb"] = round(run["peak"] / 1e6)
     if "flops" in run:
-        line |= {"gflops": run["flops"] / sum(steps) / 1e9, "matmul_gflops": run["rate"] / 1e9}
+        line |= {"gflops": run["flops"] / sum(steps) / 1e9, "peak_gflops": run["rate"] / 1e9}
         line |= {"waiting": run["waited"] / sum(steps), "profile": run.get("profile")}
         for name, theirs in peers_runs.items():
             ratios = [peer / step for peer, step in zip(theirs["seconds"], steps, strict=True)]

@@ -1,14 +1,16 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from dflash_train.loss.losses import decay_weights, streak_weights, tree_pass_probability
+from dflash_train.loss.losses import slot_weights, streak_weights, tree_pass_probability
 
 
 def test_weights_follow_their_formulas():
     labelled = torch.tensor([[False, True, True, True, False]])
-    assert decay_weights(labelled, 4)[0].tolist() == pytest.approx([0, 1, math.exp(-1 / 4), math.exp(-2 / 4), 0])
+    decay = slot_weights(labelled, torch.rand(1, 5), SimpleNamespace(weighting="decay", gamma=4))[0].tolist()
+    assert decay == pytest.approx([0, 1, math.exp(-1 / 4), math.exp(-2 / 4), 0])
 
     streak = streak_weights(labelled, torch.tensor([[0, 0.8, 0.2, 0.5, 0]]), 0.5)[0].tolist()
     a, b, c = 0.9, 0.6, 0.75  # those probabilities, smoothed halfway to 1

@@ -398,4 +398,4 @@ def test_any_unknown_key_or_tensor_is_refused_by_name(seed, run, store, tmp_path
 def test_two_sets_of_a_drafters_weights_are_refused(run, store, tmp_path):
     exported(run, tmp_path)
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "model-00001-of-00001.safetensors")
-    assert "00001.safetensors and model.safetensors" in train.refusal("eval", tmp_path, store=store.path)
+    assert "twice, once in model.safetensors" in train.refusal("eval", tmp_path, store=store.path)

@@ -216,10 +216,20 @@ def cached_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
             own = slice(start, start + group_size)
             first_anchor, last_anchor = anchors[start], anchors[own][-1]
             seen = slice(first_seen_from(first_anchor), last_anchor)
-            seen_by_all = slice(min(first_seen_from(last_anchor + blocks.size - 1), first_anchor), first_anchor)
+            common = slice(min(first_seen_from(last_anchor + blocks.size - 1), first_anchor), first_anchor)
 
-            # The mask is made again in each layer, because those of all groups together would be large.
-            mask = _group_mask(seen, seen_by_all, first[own], blocks.anchors[own], sees_slot, query.dtype)
+            # The mask is made again in each layer, because those of all groups together would be large. It has a row
+            # for each slot, and a column for each token that is seen and for each slot. All slots see the `common`
+            # tokens. Comparing those too would take longer, in a long context, than a small drafter's attention.
+            same_block = torch.eye(len(anchors[own]), dtype=torch.bool, device=first.device)
+            sees_block = same_block[:, None, :, None] & sees_slot[:, None, :]  # [blocks, slots, blocks, slots]
+            parts = [
+                _context_mask(slice(seen.start, common.start), first[own], blocks.anchors[own])[:, 0],
+                query.new_zeros(common.stop - common.start).expand(*first[own].shape, -1),
+                _context_mask(slice(common.stop, seen.stop), first[own], blocks.anchors[own])[:, 0],
+                torch.where(sees_block.flatten(2), 0.0, -torch.inf),
+            ]
+            mask = torch.cat([part.to(query.dtype) for part in parts], 2).flatten(0, 1)
 
             # CUDA's kernel for masks has no `enable_gqa`. So the kv heads are the batch, each repeated without a copy.
             queries = query[own].flatten(0, 1).unflatten(1, (key.shape[2], -1)).permute(1, 2, 0, 3)
@@ -232,28 +242,3 @@ def cached_attention(blocks: Blocks, pattern: AttentionPattern) -> Attend:
         return torch.cat(results).view(query.shape)
 
     return attend
-
-
-def _group_mask(
-    seen: slice, seen_by_all: slice, first: Tensor, anchors: Tensor, sees_slot: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """Return `[blocks * slots, tokens + blocks * slots]`: 0 where a query sees a key, and -inf where it does not."""
-
-    def sees_tokens(start: int, stop: int) -> Tensor:
-        index = torch.arange(start, stop, device=first.device)
-        return (index >= first[:, :, None]) & (index < anchors[:, None, None])
-
-    def additive(sees: Tensor) -> Tensor:
-        return torch.where(sees, 0.0, -torch.inf).to(dtype)
-
-    same_block = torch.eye(len(anchors), dtype=torch.bool, device=first.device)
-    sees_block = same_block[:, None, :, None] & sees_slot[:, None, :]  # [blocks, slots, blocks, slots]
-    # Comparing every token of a long context would take longer than a small drafter's attention.
-    common_tokens = seen_by_all.stop - seen_by_all.start
-    parts = [
-        additive(sees_tokens(seen.start, seen_by_all.start)),
-        first.new_zeros(common_tokens, dtype=dtype).expand(*first.shape, -1),
-        additive(sees_tokens(seen_by_all.stop, seen.stop)),
-        additive(sees_block.flatten(2)),
-    ]
-    return torch.cat(parts, 2).flatten(0, 1)

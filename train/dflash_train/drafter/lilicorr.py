@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from dflash_shared.errors import DFlashError
 from dflash_shared.target_head import LMHead, top_k
 from dflash_train.data.vocabulary import IMPOSSIBLE_LOGIT
 from dflash_train.drafter.config import DrafterConfig, Kind
@@ -54,17 +55,6 @@ class Sizes(BaseModel):
     logit_scale: PositiveFloat  # turns a cosine into a score
     vector_eps: PositiveFloat
 
-    @field_validator("num_heads")
-    @classmethod
-    def _divides_hidden_size(cls, heads: int, info: ValidationInfo) -> int:
-        if info.data.get("hidden_size", 0) % heads:
-            raise ValueError("it must divide the hidden size")
-        return heads
-
-    @property
-    def mlp_size(self) -> int:
-        return int(self.mlp_ratio * self.hidden_size)
-
 
 def _usual_sizes(rank: int) -> dict[str, Any]:
     """At a rank of 1,024 these are the published sizes. Saved runs record only the rank, so they must never change."""
@@ -101,6 +91,8 @@ def _from_keys(keys: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, An
     given = {name: value for name, value in keys.items() if name.startswith("lilicorr_")}
     given["lilicorr_hidden_size"] = keys["lilicorr_hidden_size"] or keys["hidden_size"]  # 0 is the drafter's own
     sizes = Sizes.model_validate(given)
+    if sizes.hidden_size % sizes.num_heads:
+        raise DFlashError("the drafter has no valid lilicorr_num_heads for its hidden size; restore its config")
     usual = _usual_sizes(sizes.hidden_size)
     unusual = {name: size for name, size in sizes.model_dump().items() if size != usual[name]}
     fields: dict[str, Any] = {"rank": sizes.hidden_size, "extras": unusual}
@@ -151,7 +143,7 @@ class LatticeLayer(nn.Module):
         self.attn_norm = Norm(sizes.hidden_size, norm_eps)
         self.attn = LatticeAttention(sizes.hidden_size)
         self.mlp_norm = Norm(sizes.hidden_size, norm_eps)
-        self.mlp = PlainMLP(sizes.hidden_size, sizes.mlp_size, sizes.hidden_size)
+        self.mlp = PlainMLP(sizes.hidden_size, int(sizes.mlp_ratio * sizes.hidden_size), sizes.hidden_size)
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         x = x + self.attn(self.attn_norm(x), bias)
@@ -215,11 +207,23 @@ class Reranker(nn.Module):
         hidden: [blocks, slots, hidden size], the drafter's outputs.
         context: [blocks, hidden size], the context vector of the token before the anchor, where `has_context` [blocks].
         """
-        x = self.token_proj(tokens) + self.pass_hidden_proj(hidden)[:, :, None]
-        x = x + self.feature_mlp(self._features(logprobs))
         slots, k = logprobs.shape[1:]  # an engine may draft fewer tokens than were trained
+        x = self.token_proj(tokens) + self.pass_hidden_proj(hidden)[:, :, None]
+
+        # The features are each candidate's standing in its slot.
+        place = torch.arange(k, device=logprobs.device).expand_as(logprobs)
+        behind_best = logprobs - logprobs[..., :1]
+        features = torch.stack([logprobs, logprobs.exp(), behind_best, place / max(1, k - 1), (place == 0).float()], -1)
+        norm = self.feature_norm  # in float32, even where its weights were gathered in bfloat16
+        x = x + self.feature_mlp(F.layer_norm(features, [_FEATURES], norm.weight.float(), norm.bias.float(), norm.eps))
         x = x + (self.slot_embedding[:, :, :slots] + self.rank_embedding)[0]
-        bias = self._attention_bias(slots, k)
+
+        # The attention's bias depends only on how far apart the two candidates' slots are.
+        numbers = torch.arange(slots, device=self.same_slot_bias.device)
+        distance = numbers[:, None] - numbers
+        middle = self.relative_slot_bias.shape[1] // 2  # the column for a distance of 0
+        by_slots = self.relative_slot_bias[:, middle + distance] + self.same_slot_bias[:, None, None] * (distance == 0)
+        bias = by_slots[:, :, None, :, None].expand(-1, -1, k, -1, k).reshape(-1, slots * k, slots * k)
         x = x.flatten(1, 2)
         for layer in self.layers:
             x = layer(x, bias)
@@ -232,23 +236,6 @@ class Reranker(nn.Module):
         from_anchor = self._unit(self.anchor_out_head(anchor)).expand(-1, -1, k, -1)  # all that precedes slot 1
         outgoing = torch.cat([from_anchor, from_candidates], 1)
         return self.sizes.logit_scale * (outgoing @ incoming.mT).float()
-
-    def _features(self, logprobs: Tensor) -> Tensor:
-        """`[blocks, slots, k, 5]`: each candidate's standing in its slot."""
-        k = logprobs.shape[-1]
-        place = torch.arange(k, device=logprobs.device).expand_as(logprobs)
-        behind_best = logprobs - logprobs[..., :1]
-        features = torch.stack([logprobs, logprobs.exp(), behind_best, place / max(1, k - 1), (place == 0).float()], -1)
-        norm = self.feature_norm  # in float32, even where its weights were gathered in bfloat16
-        return F.layer_norm(features, [_FEATURES], norm.weight.float(), norm.bias.float(), norm.eps)
-
-    def _attention_bias(self, slots: int, k: int) -> Tensor:
-        """`[heads, slots * k, slots * k]`. It depends only on how far apart the two candidates' slots are."""
-        numbers = torch.arange(slots, device=self.same_slot_bias.device)
-        distance = numbers[:, None] - numbers
-        middle = self.relative_slot_bias.shape[1] // 2  # the column for a distance of 0
-        by_slots = self.relative_slot_bias[:, middle + distance] + self.same_slot_bias[:, None, None] * (distance == 0)
-        return by_slots[:, :, None, :, None].expand(-1, -1, k, -1, k).reshape(-1, slots * k, slots * k)
 
     def _unit(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors.float(), dim=-1, eps=self.sizes.vector_eps)
@@ -319,7 +306,8 @@ class LiLiCorr(Drafter):
         # The trainer takes a weighted mean over the slots, so a term that every slot has is added once.
         loss = base.loss + _RERANKER_WEIGHT * reranker_loss
         correct = is_label.any(2) & (scores.argmax(2) == label_place)
-        return replace(base, loss=loss, correct=correct.flatten()).at(places)
+        of_all_slots = replace(base, loss=loss, correct=correct.flatten())
+        return SlotLosses(**{name: values.index_select(0, places) for name, values in vars(of_all_slots).items()})
 
     def drafting(self, outputs: BlockOutputs, lm_head: LMHead) -> Drafting:
         hidden = outputs.hidden[:, 1:]

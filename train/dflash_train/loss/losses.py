@@ -14,7 +14,7 @@ slot's weight. The weights can therefore be chosen afterwards, from the drafter'
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,10 +41,6 @@ class SlotLosses:
     candidates: Tensor  # the likeliest rows of the LM head, as many as the objective asks for
     log_normaliser: Tensor  # the log of the softmax's denominator; from a sample of the LM head, its estimate
 
-    def at(self, places: Tensor) -> "SlotLosses":
-        """Keep the results of only these slots."""
-        return SlotLosses(*(getattr(self, each.name).index_select(0, places) for each in fields(self)))
-
 
 class HeadLoss:
     """Turns `Slots` into `SlotLosses`.
@@ -63,30 +59,27 @@ class HeadLoss:
         self._exact_distance = compiled(exact_distance)
 
     def __call__(self, slots: Slots, lm_head: LMHead, watch: Watcher | None = None) -> SlotLosses:
+        slot_count, device = len(slots.labels), slots.labels.device
+        if self._most_slots:
+            # `chunk_tokens` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more slots.
+            largest_chunk = lm_head.chunk_tokens * torch.float32.itemsize // lm_head.weight.itemsize
+            most_chunks = math.ceil(self._most_slots / largest_chunk)
+            chunk_size = math.ceil(self._most_slots / most_chunks)
+            padded = torch.arange(math.ceil(slot_count / chunk_size) * chunk_size, device=device)
+            chunks = padded.clamp(max=slot_count - 1).split(chunk_size)  # copies of the last slot fill the last chunk
+        else:
+            chunk_count = max(1, math.ceil(slot_count / lm_head.chunk_tokens))
+            chunks = torch.arange(slot_count, device=device).tensor_split(chunk_count)
+
         results = []
         with torch.no_grad():
-            for indices in self._chunk_indices(slots.labels, lm_head):
+            for indices in chunks:
                 teacher = {name: array[indices] for name, array in slots.teacher.items()}
                 chunk = replace(slots, hidden=slots.hidden[indices], labels=slots.labels[indices], teacher=teacher)
                 results.append(self._chunk_result(chunk, lm_head, watch))
         # The slice drops any copies that filled the last chunk.
-        grad_hidden, loss, *others = (torch.cat(pieces)[: len(slots.labels)] for pieces in zip(*results, strict=True))
+        grad_hidden, loss, *others = (torch.cat(pieces)[:slot_count] for pieces in zip(*results, strict=True))
         return SlotLosses(_AttachGradient.apply(slots.hidden, loss, grad_hidden, lm_head.scale), *others)
-
-    def _chunk_indices(self, labels: Tensor, lm_head: LMHead) -> tuple[Tensor, ...]:
-        """Return the indices of each chunk's slots."""
-        slot_count = len(labels)
-        if not self._most_slots:
-            chunk_count = max(1, math.ceil(slot_count / lm_head.chunk_tokens))
-            return torch.arange(slot_count, device=labels.device).tensor_split(chunk_count)
-
-        # `chunk_tokens` allows for float32 logits. Compiled kernels keep none, so the same bytes hold more slots.
-        largest_chunk = lm_head.chunk_tokens * torch.float32.itemsize // lm_head.weight.itemsize
-        most_chunks = math.ceil(self._most_slots / largest_chunk)
-        chunk_size = math.ceil(self._most_slots / most_chunks)
-        padded_count = math.ceil(slot_count / chunk_size) * chunk_size
-        indices = torch.arange(padded_count, device=labels.device)
-        return indices.clamp(max=slot_count - 1).split(chunk_size)  # copies of the last slot fill the last chunk
 
     def _chunk_result(self, chunk: Slots, lm_head: LMHead, watch: Watcher | None) -> tuple[Tensor, ...]:
         """Return the gradient that is kept for the backward pass, and then the fields of `SlotLosses`."""
@@ -157,19 +150,13 @@ def slot_weights(labelled: Tensor, label_probability: Tensor, settings: Resolved
 
     All tensors are `[blocks, 1 + drafted]`. label_probability: the drafter's. A slot without a label weighs nothing.
     """
-    if settings.weighting == "decay":
-        return decay_weights(labelled, settings.gamma)
+    if settings.weighting == "decay":  # slot k has the fixed weight exp(-(k - 1) / gamma)
+        distance_from_first = (torch.arange(labelled.shape[1], device=labelled.device) - 1).clamp(min=0)
+        return torch.exp(-distance_from_first / settings.gamma) * labelled
     if settings.weighting == "tree":
         pass_probability = tree_pass_probability(labelled, label_probability, settings.tree_budget)
         return streak_weights(labelled, pass_probability, settings.streak_alpha)
     return streak_weights(labelled, label_probability, settings.streak_alpha)
-
-
-def decay_weights(labelled: Tensor, gamma: float) -> Tensor:
-    """Give slot k the fixed weight exp(-(k - 1) / gamma)."""
-    slot_numbers = torch.arange(labelled.shape[1], device=labelled.device)
-    distance_from_first = (slot_numbers - 1).clamp(min=0)
-    return torch.exp(-distance_from_first / gamma) * labelled
 
 
 def streak_weights(labelled: Tensor, pass_probability: Tensor, alpha: float) -> Tensor:

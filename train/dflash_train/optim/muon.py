@@ -148,20 +148,13 @@ def _all_to_all(
 
     They are packed into one flat buffer each way, so that one collective moves them all.
     """
-
-    def flat_buffer(shapes_by_rank: list[list[Shape]]) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-        """Return an empty buffer, the number of its values that belong to each rank, and its views of these shapes."""
-        sizes = [sum(map(math.prod, shapes)) for shapes in shapes_by_rank]
-        buffer = torch.empty(sum(sizes), dtype=dtype, device=device)
-        pieces = iter(buffer.split([math.prod(shape) for shape in chain(*shapes_by_rank)]))
-        return buffer, sizes, [[next(pieces).view(shape) for shape in shapes] for shapes in shapes_by_rank]
-
-    send_buffer, send_sizes, send_views = flat_buffer([[tensor.shape for tensor in each] for each in outgoing])
-    for view, tensor in zip(chain(*send_views), chain(*outgoing), strict=True):
-        view.copy_(tensor)
-    receive_buffer, receive_sizes, incoming = flat_buffer(incoming_shapes)
-    dist.all_to_all_single(receive_buffer, send_buffer, receive_sizes, send_sizes)
-    return incoming
+    send_sizes = [sum(tensor.numel() for tensor in tensors) for tensors in outgoing]
+    receive_sizes = [sum(map(math.prod, shapes)) for shapes in incoming_shapes]
+    received = torch.empty(sum(receive_sizes), dtype=dtype, device=device)
+    sent = torch.cat([received[:0], *(tensor.flatten() for tensor in chain(*outgoing))])  # a rank may own no matrix
+    dist.all_to_all_single(received, sent, receive_sizes, send_sizes)
+    pieces = iter(received.split([math.prod(shape) for shape in chain(*incoming_shapes)]))
+    return [[next(pieces).view(shape) for shape in shapes] for shapes in incoming_shapes]
 
 
 def orthogonalised(x: Tensor, steps: int) -> Tensor:

@@ -32,7 +32,6 @@ from dflash_train.data.batches import Batches, PackedSequence, SequenceOrder
 from dflash_train.data.blocks import AttentionPattern, Blocks
 from dflash_train.data.states import StateDecoder
 from dflash_train.drafter.attention import Attend, plain_attention
-from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.drafter.model import Drafter
 from dflash_train.loss.losses import HeadLoss
@@ -177,8 +176,14 @@ def _trace(
         # The trace holds all layers' weights, and their gradients if it accumulates. `--fsdp` holds two layers' only.
         layer_bytes = sum(weight.nbytes for weight in drafter.layers[0].parameters()) * (2 if accumulates else 1)
         peak_bytes -= max(0, len(drafter.layers) - 2) * layer_bytes
-    untraced_flops = _attention_flops(sequence.blocks, config) if uses_flex else 0
-    return trace.flops + untraced_flops, peak_bytes
+
+    flops, blocks = trace.flops, sequence.blocks
+    if uses_flex:  # which is not traced, so count the pairs of a query and a key that it sees
+        for pattern in config.attention_patterns:
+            context_lengths = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
+            pairs = int(context_lengths.sum()) + len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
+            flops += 12 * pairs * config.num_heads * config.head_dim  # the scores' and values' matmuls, with gradients
+    return flops, peak_bytes
 
 
 def bytes_between_steps(drafter: Drafter, sequence: PackedSequence, settings: ResolvedSettings, workers: int) -> int:
@@ -225,16 +230,6 @@ def _flex_attention_stand_in(blocks: Blocks, pattern: AttentionPattern) -> Atten
     return attend
 
 
-def _attention_flops(blocks: Blocks, config: DrafterConfig) -> float:
-    """Count the FLOPs of all layers' attention, for the pairs of a query and a key that it sees."""
-    pairs = 0
-    for pattern in config.attention_patterns:
-        context_lengths = (blocks.anchors[:, None] - blocks.first_context(pattern.window)).clamp(min=0)
-        pairs += int(context_lengths.sum())
-        pairs += len(blocks.anchors) * int(blocks.sees_slot(pattern).sum())
-    return 12 * pairs * config.num_heads * config.head_dim  # the scores' and the values' matmul, with both gradients
-
-
 class Trace(TorchDispatchMode):
     """Sees every operator that runs. It sums the FLOPs of matmuls, and the bytes of the tensors still alive."""
 
@@ -271,17 +266,13 @@ def peak_memory(device: torch.device) -> int:
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the device's peak FLOP/s: from its data sheet if we have that, or else as measured now."""
+    """Return the device's peak FLOP/s: from its data sheet if we have that, or else that of a large matmul now."""
     if device.type == "cuda" and dtype == torch.bfloat16:
         gpu_name = torch.cuda.get_device_name(device)
         for model, tflops in _DATA_SHEET_TFLOPS.items():
             if model in gpu_name:
                 return tflops * 1e12
-    return measured_flops(device, dtype)
 
-
-def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the FLOP/s of a large matmul on this device."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.rand(size, size, device=device, dtype=dtype)
     # Reading a value waits for the device. The fastest time counts, since the first may include a warmup.

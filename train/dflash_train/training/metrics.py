@@ -6,7 +6,6 @@ A checkpoint records whatever is not logged yet, so a resumed run logs the same 
 import os
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -29,7 +28,6 @@ from dflash_train.training.step import StepResult, Trainer
 # The fields of a `StepResult`, with `waited` and `ready` of its batch. Checkpoints store these as JSON,
 # in which the loss and the norm of a skipped step become null.
 _StepRecord = dict[str, Any]
-_Tracker = Callable[[int, dict[str, float]], object]  # sends a step and its numbers to TensorBoard or W&B
 
 
 class Metrics:
@@ -41,9 +39,10 @@ class Metrics:
         self._order = order
         self._run = run
         self._block_flops = block_flops
-        self._trackers: list[_Tracker] = []
+        self._tensorboard: Any = None
+        self._wandb: Any = None
         if trainer.ranks.is_main:
-            self._trackers = _open_trackers(run, held)
+            self._open_trackers(held)
             # The lines of later steps are dropped, to be logged again.
             kept = [line for line in read_metrics(Location(run.folder)) if line["step"] <= run.steps_logged]
             write_atomically(run.folder / METRICS_FILE, "".join(to_json(line) + "\n" for line in kept))
@@ -132,8 +131,39 @@ class Metrics:
         values = line | {f"accuracy/slot_{slot}": value for slot, value in enumerate(line["accuracy_by_slot"], start=1)}
         step = values.pop("step")
         scalars = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        for tracker in self._trackers:
-            tracker(step, scalars)
+        if self._tensorboard:
+            for name, value in scalars.items():
+                self._tensorboard.add_scalar(name, value, step)
+            self._tensorboard.flush()
+        if self._wandb:
+            self._wandb.log(scalars, step=step, commit=True)
+
+    def _open_trackers(self, held: ExitStack) -> None:
+        run = self._run
+        if run.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # The steps after the checkpoint are taken again, and `purge_step` hides their earlier points.
+            writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.steps_logged + 1)
+            self._tensorboard = held.enter_context(writer)
+        if run.settings.wandb:
+            import wandb
+
+            id_file = run.folder / "wandb-id"  # kept so that a resume continues the same W&B run
+            if not id_file.exists():
+                write_atomically(id_file, uuid.uuid4().hex)
+            try:
+                session = wandb.init(
+                    id=id_file.read_text(encoding="utf-8").strip(),
+                    project=os.environ.get("WANDB_PROJECT", "dflash-offline"),
+                    name=run.folder.name,
+                    dir=run.folder,
+                    config=run.settings.result_settings(),
+                    resume="allow",
+                )
+            except wandb.Error as error:
+                raise DFlashError(f"--wandb cannot start ({reason(error)}); log in or set WANDB_MODE=offline") from None
+            self._wandb = held.enter_context(session)
 
 
 def _mean(steps: list[_StepRecord], key: str) -> float | None:
@@ -145,40 +175,3 @@ def require_trackers(settings: TrainSettings) -> None:
     for name in ("tensorboard", "wandb"):
         if getattr(settings, name) and find_spec(name) is None:
             raise DFlashError(f"--{name} needs its package; install it with pip install 'dflash-offline[{name}]'")
-
-
-def _open_trackers(run: Run, held: ExitStack) -> list[_Tracker]:
-    trackers: list[_Tracker] = []
-    if run.settings.tensorboard:
-        from torch.utils.tensorboard import SummaryWriter
-
-        # The steps after the checkpoint are taken again, and `purge_step` hides their earlier points.
-        writer = held.enter_context(SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.steps_logged + 1))
-
-        def log_scalars(step: int, scalars: dict[str, float]) -> None:
-            for name, value in scalars.items():
-                writer.add_scalar(name, value, step)
-            writer.flush()
-
-        trackers.append(log_scalars)
-
-    if run.settings.wandb:
-        import wandb
-
-        id_file = run.folder / "wandb-id"  # kept so that a resume continues the same W&B run
-        if not id_file.exists():
-            write_atomically(id_file, uuid.uuid4().hex)
-        try:
-            session = wandb.init(
-                id=id_file.read_text(encoding="utf-8").strip(),
-                project=os.environ.get("WANDB_PROJECT", "dflash-offline"),
-                name=run.folder.name,
-                dir=run.folder,
-                config=run.settings.result_settings(),
-                resume="allow",
-            )
-        except wandb.Error as error:
-            raise DFlashError(f"--wandb cannot start ({reason(error)}); log in, or set WANDB_MODE=offline") from None
-        held.enter_context(session)
-        trackers.append(lambda step, scalars: session.log(scalars, step=step, commit=True))
-    return trackers

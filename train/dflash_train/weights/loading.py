@@ -127,10 +127,7 @@ def _build(config: DrafterConfig, weights: dict[str, Tensor], file: Path) -> Dra
         )
     for name in sorted(expected):
         if name not in weights or weights[name].shape != expected[name].shape:
-            fault = f"{name} has another shape" if name in weights else f"{name} is missing"
-            raise DFlashError(
-                f"the weights in {file} do not fit the config beside them ({fault}); restore the original files"
-            )
+            raise DFlashError(f"{file} has no {name} of the shape that its config gives; restore the original files")
     drafter = drafter_class.from_weights(config, {name: weight.float() for name, weight in weights.items()})
     require_finite(drafter.state_dict(), file)
     require_finite({"its outputs": _trial_output(drafter)}, file)

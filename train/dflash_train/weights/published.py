@@ -225,16 +225,13 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         raise DFlashError(f"{folder} has a mask embedding of its own, which is not supported; choose another drafter")
     fix = "give a complete drafter in safetensors, or export the run again with --overwrite"
     weights: dict[str, Tensor] = {}
-    files: dict[str, Path] = {}  # by the name of a weight
     for file in sorted(folder.glob("model[.-]*safetensors")) or [folder / MODEL]:
         for name, tensor in read_tensors(file, fix).items():
             our_name = _OUR_NAMES.get(name, name.removeprefix("model.").removeprefix("logit_head."))  # SpecForge's
-            if our_name in files:
-                raise DFlashError(
-                    f"{folder} has {our_name} twice, in {files[our_name].name} and {file.name}; remove the stale files"
-                )
+            if our_name in weights:
+                raise DFlashError(f"{folder} has {our_name} twice, once in {file.name}; remove the stale files")
             if name not in _UNUSED_WEIGHTS:
-                weights[our_name], files[our_name] = tensor, file
+                weights[our_name] = tensor
     return weights
 
 
