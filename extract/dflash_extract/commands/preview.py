@@ -89,8 +89,6 @@ def print_preview(facts: dict[str, Any]) -> None:
     amounts = "{}: {documents:,} documents; {tokens:,} tokens, {supervised_tokens:,} supervised"
     for line in abridged([amounts.format(name, **counts) for name, counts in largest_first(facts["sources"]).items()]):
         console.print(printable(f"  {line}"))
-    if facts["empty_sources"]:
-        console.print(printable(f"nothing comes from {', '.join(abridged(facts['empty_sources']))}"))
     for key, title in (("length", "tokens in a document"), ("supervised_length", "supervised ones")):
         if facts[key]:
             quantiles = "  ".join(f"{label} {value:,}" for label, value in facts[key].items())

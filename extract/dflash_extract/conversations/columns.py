@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dflash_extract.conversations.fields import Context, Field, Used, value_of, warn_of_unread
+from dflash_extract.conversations.fields import Context, Field, Used, value_of
 from dflash_extract.conversations.messages import (
     MEDIA_FIX,
     are_typed_parts,
@@ -105,8 +105,7 @@ def parse_record(
     if _is_from_generate(values):  # the store records the first two, and a rerun of `generate` reads the third
         origin = record.find("origin")
         used += [record.find("sampling"), record.find(SOURCE_KEY), origin if origin and origin.find("hash") else None]
-    context.add_unread(record, used, "record")
-    warn_of_unread(record, columns["text"] if isinstance(example, str) else None, context)
+    context.warn_of_unread(record, used, "column")
     return example
 
 
@@ -271,11 +270,7 @@ def _add_completion(messages: list[Message], columns: Columns, used: Used, conte
             return prompt + completion
         context.warn("a completion that spells another conversation in JSON, read as text")
 
-    text = _column_text(value, "completion", context)
-    question = prompt[-1].content.strip()
-    if text.lstrip().startswith(question) and len(question.split()) >= 3:  # "Hello" may well open its own answer
-        context.warn("a completion that begins with its whole prompt, learned as it is")
-    return [*prompt, Message("assistant", text)]
+    return [*prompt, Message("assistant", _column_text(value, "completion", context))]
 
 
 def _is_missing_answer(completion: Any, last: Message, context: Context) -> bool:

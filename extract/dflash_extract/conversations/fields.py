@@ -3,14 +3,11 @@
     record = Field({"id": 7, "body": {"model": "m", "messages": [...]}})
     messages = record.at("body.messages")
     record.without([messages])    # the fields "id" and "body.model"
-
-Each warning gives the `--columns` that may read the field.
 """
 
-import shlex
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from dflash_extract.conversations.types import ReadImage, Warn
 from dflash_extract.images.files import MAX_BYTES, read_image
@@ -18,7 +15,6 @@ from dflash_extract.inputs.records import COLUMN_ALIASES, Unusable, folded, is_e
 from dflash_extract.settings import DataSettings
 
 Keys = tuple[str, ...]  # those that lead to a field
-Level = Literal["record", "message", "part"]  # a part is any object within a message, such as a call
 Used = list["Field | None"]  # the fields that a converter used; None stands for one that was absent
 
 _KIND_BY_ALIAS = {alias: kind for kind, aliases in COLUMN_ALIASES.items() for alias in aliases}
@@ -108,7 +104,6 @@ class Context:
         self.warn = warn
         self.mapping: dict[Any, str] = settings.columns or {}  # the user's name or path for each kind
         self.tool_schemas: dict[str, Any] = {}  # the parameters of the record's tools, by name
-        self.unread: list[tuple[Field, Level]] = []
         self.read_image: ReadImage = partial(read_image, settings, None)
         self.images: dict[int, Any] = {}  # those of the record's column that have no place yet, by their index
         self._image_characters = 0
@@ -124,49 +119,29 @@ class Context:
             raise Unusable(f"images of over {MAX_BYTES >> 20} MiB together", "scale them down")
         return url
 
-    def add_unread(self, parent: Field, used: Used, level: Level) -> None:
-        """Keep for a warning all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""
+    def warn_of_unread(self, parent: Field, used: Used, noun: str = "message key") -> None:
+        """Warn of all that `parent` holds besides `used`, unless `--ignore-columns` covers it."""
         for unused in parent.without(used):
             is_blank = isinstance(unused.value, str) and unused.value.strip() in ("", "[]", "{}")  # empty cells
-            if not is_blank and not is_ignored(unused.path, self.settings):
-                self.unread.append((unused, level))
+            if is_blank or is_ignored(unused.path, self.settings):
+                continue
+            warning = unread_warning(noun, unused.path)
+            kind = _KIND_BY_ALIAS.get(folded(unused.path))
+            if noun == "column" and kind in self.mapping and not parent.at(self.mapping[kind]):
+                warning.displaced_by = f"{kind}={self.mapping[kind]}"
+            self.warn(warning)
 
 
 class Unread(str):
-    """The warning that a column or key was not read."""
+    """The warning that a column, a key or a template option was not read."""
 
     pattern: str  # what silences it in `--ignore-columns`
     displaced_by = ""  # the KIND=NAME of `--columns` that is read in its place, if the record lacks that column
 
 
-def unread_warning(path: str, text: str) -> Unread:
-    warning = Unread(text)
-    warning.pattern = _shown(path).replace(",", "?")  # the flag is split at commas
+def unread_warning(noun: str, path: str) -> Unread:
+    name = path.encode(errors="ignore").decode()  # the store's manifest could not hold a stray byte
+    name = name if len(name) <= 80 else name[:80] + "*"
+    warning = Unread(f'{noun} "{name}" not read')
+    warning.pattern = name.replace(",", "?")  # the flag is split at commas
     return warning
-
-
-def warn_of_unread(record: Field, plain_text: Field | None, context: Context) -> None:
-    """Warn of each unread field. `plain_text` is the column of a record that was read as plain text."""
-    for unused, level in context.unread:
-        name = _shown(unused.path)
-        kind = _KIND_BY_ALIAS.get(folded(unused.path.rpartition(".")[2])) if level == "record" else None
-        mapping = f"{kind or 'KIND'}={name}"
-        if plain_text and kind == "completion":
-            mapping = f"prompt={_shown(plain_text.path)}"
-        elif isinstance(structured(unused.value), dict) and kind != "tools":
-            mapping = f"KIND={name}.KEY"
-        advice = f"; --columns {shlex.quote(mapping)} would read it if its value fits"
-        if level == "part" or (unused.path in context.mapping.values() and not isinstance(unused.value, dict)):
-            advice = ", since it has no place here or its value is not understood"
-
-        noun = "column" if level == "record" else "message key"
-        warning = unread_warning(unused.path, f'{noun} "{name}" not read{advice}')
-        if folded(unused.path) in _KIND_BY_ALIAS and kind in context.mapping and not record.at(context.mapping[kind]):
-            warning.displaced_by = f"{kind}={context.mapping[kind]}"
-        context.warn(warning)
-
-
-def _shown(path: str) -> str:
-    """Shorten a name, and drop any stray byte, which the store's manifest could not hold."""
-    name = path.encode(errors="ignore").decode()
-    return name if len(name) <= 80 else name[:80] + "*"

@@ -153,7 +153,7 @@ def _convert_message(entry: dict[str, Any], context: Context) -> list[Message]:
         raise _not_text(f"reasoning or a call in a {role} message")
     if value is None and not (message.calls or message.reasoning or role in ("system", "tool")):
         raise Unusable("a message has no content", "give it text, or name its key with --columns content=KEY")
-    context.add_unread(keys, [*used, role_key, content_key, name, call_id, keys.matching("type", "message")], "message")
+    context.warn_of_unread(keys, [*used, role_key, content_key, name, call_id, keys.matching("type", "message")])
 
     if content.results and role not in ("user", "tool"):
         raise _not_text(f"a tool's result in a message of role {role}")
@@ -274,7 +274,7 @@ def _add_part(content: _Content, part: Any, part_type: str, context: Context, *,
         used += [keys.find("type"), keys.find("index"), keys.matching("detail", "auto")]
     else:
         raise Unusable(part_type.removeprefix("input_").removesuffix("_url") + " in a message", MEDIA_FIX)
-    context.add_unread(keys, [*used, payload], "part")
+    context.warn_of_unread(keys, [*used, payload])
 
 
 def _key(kind: str, keys: Field, context: Context) -> Field | None:

@@ -73,7 +73,7 @@ def convert_call(entry: Any, context: Context) -> Call:
     used = [call.matching("type", "function", *CALL_TYPES), call.matching("status", "completed")]
     if isinstance(value_of(call.find("index")), int | float):  # the order of the calls says the same
         used.append(call.find("index"))
-    context.add_unread(call, [name, arguments, call_id, *used], "part")
+    context.warn_of_unread(call, [name, arguments, call_id, *used])
 
     given = decoded = arguments.value if arguments else {}
     if isinstance(given, dict):  # Arrow adds nulls to objects, but never to JSON text

@@ -28,7 +28,7 @@ from dflash_shared.storage.location import PARTIAL, sync
 from dflash_shared.storage.permissions import restrict
 from dflash_shared.storage.s3_mirror import for_writing
 from dflash_shared.storage.sealed import to_json
-from dflash_shared.terminal import note, progress
+from dflash_shared.terminal import progress
 
 _RECORD_START = b'{"sampling":'
 _PUBLISH_SECONDS = 600.0  # between uploads, if --out is on S3
@@ -54,7 +54,6 @@ def generate(settings: GenerateSettings) -> int:
         # The first pass over the data counts it, and checks that the earlier answers belong to it.
         total = done = 0
         is_named = bool(settings.source_column) or any(file.entry and file.entry.is_named for file in files)
-        has_warned = False
         for prompt in backend.prompts(islice(read_records(files, settings), settings.limit), counts):
             total += 1
             if not (saved := answered.get(prompt.index)):
@@ -63,16 +62,12 @@ def generate(settings: GenerateSettings) -> int:
             if saved.identity != prompt.identity:
                 problem = f"{path} line {saved.line} answers another prompt than {prompt.record.place}"
                 raise DFlashError(f"{problem}; repeat its --data and template, or choose another --out")
-            if saved.source not in (None, prompt.source) and not has_warned:
+            # With no name given, the file of prompts may merely have been renamed.
+            if is_named and saved.source not in (None, prompt.source):
                 problem = f"{path} has answers under the source {saved.source}, which is now {prompt.source}"
-                if is_named:  # otherwise the file of prompts may merely have been renamed
-                    raise DFlashError(f"{problem}; name it as before, or choose another --out")
-                note(f"warning: {problem}; they keep that name, and `run --data NAME={path}` gives all one")
-                has_warned = True
-        # Answers may take hours, so report now. Only a server can still add to the unusable records.
-        if isinstance(backend, Local) or counts.error():
-            counts.report_and_raise()
-        counts.report_unread()
+                raise DFlashError(f"{problem}; name it as before, or choose another --out")
+        counts.report_and_raise()  # now, since the answers may take hours
+        reported = counts.unusable
 
         offsets = {index: saved.offset for index, saved in answered.items()}  # by prompt, in the file's order
         if done < total:
@@ -88,7 +83,7 @@ def generate(settings: GenerateSettings) -> int:
                         publish()
                         published_at = time.monotonic()
         _sort(path, offsets)
-        if isinstance(backend, Server):
+        if counts.unusable > reported:  # a server has refused some
             counts.report_and_raise()
         return len(offsets)
 

@@ -40,7 +40,6 @@ class TemplateLimitError(DFlashError):
 
     def __init__(self, excess: str) -> None:
         super().__init__(f"the chat template {excess}; correct it, or give another with --chat-template")
-        self.excess = excess  # as in "takes more than its limit of 2 s"
 
 
 class _Timeout(BaseException):

@@ -9,8 +9,7 @@ import shlex
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 from dflash_extract.conversations.columns import NO_SOURCE
@@ -32,7 +31,7 @@ class _Cause:
 
     description: str  # a fault's has the first record's detail, and the fix
     count: int = 0
-    first_records: list[Record] = field(default_factory=list)
+    first_places: list[str] = field(default_factory=list)
 
 
 class RecordCounts:
@@ -50,7 +49,6 @@ class RecordCounts:
         self._faults: dict[str, _Cause] = {}
         self._warnings: dict[str, _Cause] = {}
         self._unread: dict[str, _Cause] = {}
-        self._has_reported_unread = False
         self._used: Counter[str] = Counter()  # records by file or member of an archive, in the order of reading
 
     def add(self, record: Record, fault: Unusable | None = None, warnings: Iterable[str] = ()) -> None:
@@ -118,35 +116,23 @@ class RecordCounts:
         share = f"{self.unusable:,} of {self.records:,} records cannot be used"
         if usable:
             share += f", more than --max-unusable {self._max_unusable:g} allows"
-        return DFlashError(f"{commonest.first_records[0].place}: {commonest.description} ({share})")
+        return DFlashError(f"{commonest.first_places[0]}: {commonest.description} ({share})")
 
     def report(self) -> None:
-        """Print each cause with its count and its first records."""
+        """Print each cause with its count and its first records, and the flags that deal with unread columns."""
         for causes, outcome in ((self._faults, " left out"), (self._warnings, "")):
             for cause in causes.values():
-                named = []  # without repeating a file's name, as in "a.jsonl line 1, 29, b.jsonl line 4"
-                for _, (first, *others) in groupby(cause.first_records, key=lambda record: record.file):
-                    named += [first.place, *(str(record.number) for record in others)]
-                places = ", ".join(named)
-                if cause.count > len(cause.first_records):
+                places = ", ".join(cause.first_places)
+                if cause.count > len(cause.first_places):
                     places += " and more, which --unusable-list FILE lists"
                 note(f"{cause.count:,} of {self.records:,} records{outcome}: {cause.description}\n  {places}")
-        self.report_unread()
+        for text, cause in self._unread.items():
+            note(f"{cause.count:,} of {self.records:,} records, first {cause.first_places[0]}: {text}")
+        if patterns := dict.fromkeys(text.pattern for text in self._unread if isinstance(text, Unread)):
+            note("  to read a column, map its name or a path within it, as in --columns system=NAME,prompt=NAME.KEY")
+            note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
         for name in self._empty_sources():
             note(f"warning: nothing comes from {name}, since it has no record that is used")
-
-    def report_unread(self) -> None:
-        """Print a line for each unread column, and then the one flag that silences them all. This is done only once."""
-        if self._has_reported_unread:
-            return
-        self._has_reported_unread = True
-        for text, cause in self._unread.items():
-            note(f"{cause.count:,} of {self.records:,} records, first {cause.first_records[0].place}: {text}")
-        if any("KIND=" in text for text in self._unread):
-            note("  KIND is what it holds, such as system, prompt, completion, reasoning or a message's weight")
-        patterns = dict.fromkeys(text.pattern for text in self._unread if isinstance(text, Unread))
-        if patterns:
-            note(f"  if they are meant to go unread, add --ignore-columns {shlex.quote(','.join(patterns))}")
 
     def _empty_sources(self) -> list[str]:
         """Return the files, and the members of archives, that were read to their end and gave nothing."""
@@ -165,8 +151,8 @@ class RecordCounts:
 def _count(causes: dict[str, _Cause], key: str, record: Record, description: str = "") -> None:
     cause = causes.setdefault(key, _Cause(description or key))
     cause.count += 1
-    if len(cause.first_records) < 10:  # the report names so many
-        cause.first_records.append(replace(record, content=""))
+    if len(cause.first_places) < 3:  # the report names so many
+        cause.first_places.append(record.place)
 
 
 @contextmanager

@@ -73,8 +73,6 @@ class Encoder:
         self._special = SpecialTokens(pretrained)
         self._flag_options = settings.chat_template_kwargs or {}
         self._templates: dict[tuple[str, bool], Template] = {}
-        given = settings.chat_template
-        self._template_name = f"--chat-template {given}" if given else f"the chat template of {settings.model}"
 
     def documents(self, record: Record, *, as_prompt: bool = False) -> Encoded:
         """Encode a record for training, as documents of at most `max_length` tokens."""
@@ -103,7 +101,10 @@ class Encoder:
             else:
                 documents = self._text_documents(example, warn) if isinstance(example, str) else [example]
             if result.sampling and "model" in result.sampling and any(each.images for each in documents):
-                self._require_same_processor(result.sampling.get("processor_kwargs"))
+                kwargs = result.sampling.get("processor_kwargs") or {}
+                if kwargs != (self.settings.processor_kwargs or {}):
+                    cause = "answers to images under other --processor-kwargs"
+                    raise Unusable(cause, "repeat those of `generate`", f"it had {to_json(kwargs):.100}")
             result.documents = self._truncate(documents, warn)
 
             # Later records of a log may rewrite or mask the earlier answers, but they begin with the same question.
@@ -117,8 +118,7 @@ class Encoder:
         except Unusable as fault:
             result.fault = fault
         except TemplateLimitError as error:
-            cause = f"{self._template_name} {error.excess} on this record"
-            raise DFlashError(f"{record.place}: {cause}; correct the template, or give another") from None
+            raise DFlashError(f"{record.place}: {error}") from None
         return result
 
     def prompt(self, record: Record) -> Encoded:
@@ -128,11 +128,6 @@ class Encoder:
     def _read_image(self, record: Record, reference: Any) -> str:
         _ = self.pretrained.processor  # a target without one is the first thing to know of
         return read_image(self.settings, record.folder, reference)
-
-    def _require_same_processor(self, kwargs: Any) -> None:
-        if (kwargs or None) != (self.settings.processor_kwargs or None):
-            cause = "answers to images under other --processor-kwargs"
-            raise Unusable(cause, "repeat those of `generate`", f"it had {to_json(kwargs or {}):.100}")
 
     def _with_images(self, document: Tokens, urls: Sequence[str]) -> Tokens:
         """Key a document whose images are the first few of these, and leave their tokens unsupervised."""
@@ -280,16 +275,13 @@ class Encoder:
                 # With images it ends at a supervised token, and so never within an image or the tokens that frame it.
                 kept.append(self._checked(document, supervised[-1] + 1 if document.images else length, warn))
         is_too_long = any(len(document.ids) > length for document in documents)
-        limit, fix = f"--max-length {length}", "raise --max-length"
-        if length == self.pretrained.max_positions:
-            limit = f"the target's limit, max_position_embeddings {length}"
-            fix = "that is the target's limit (max_position_embeddings), so shorten the prompt"
         if is_too_long and not kept:
+            fix = "raise --max-length, as far as the target's limit (max_position_embeddings), or shorten the prompt"
             raise Unusable(f"no supervised token in the first {length:,} tokens", fix)
         if not kept:
             raise Unusable("no supervised token", "give records with answers, which `dflash-extract generate` writes")
         if is_too_long:
-            warn(f"cut at {limit}")
+            warn(f"cut at {length:,} tokens, by --max-length or the target's max_position_embeddings")
         return kept
 
     def _checked(self, document: Tokens, length: int, warn: Warn) -> Tokens:
@@ -349,8 +341,7 @@ class Encoder:
         for name in map(str, conversation.options):
             paths = (name, f"chat_template_kwargs.{name}")
             if name not in variables_used(template.text) and not any(is_ignored(path, self.settings) for path in paths):
-                text = f"template option {name!a:.80} not read, since the template has none of that name"
-                warn(unread_warning(name, text))
+                warn(unread_warning("template option", name))
         return template, adapt_messages(messages, conversation.tools, template, warn)
 
     def template(self, options: dict[str, Any], tools: Tools = None) -> Template:
@@ -376,7 +367,8 @@ class Encoder:
             if options != self._flag_options:  # a record's own options spoil only that record
                 fix = "correct or remove them"
                 raise Unusable("the chat template refuses its options", fix, refusal.detail) from None
-            cause = f"{self._template_name} cannot render even one message ({refusal.detail})"
+            owner = self.settings.chat_template or self.settings.model
+            cause = f"the chat template of {owner} cannot render even one message ({refusal.detail})"
             raise DFlashError(f"{cause}; correct it or its options") from None
         if len(self._templates) == 256:  # every record may bring options of its own
             self._templates.clear()

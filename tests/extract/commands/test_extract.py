@@ -125,7 +125,8 @@ def test_long_documents_are_cut_and_those_left_unsupervised_are_unusable(target,
     rows = [{"input_ids": [5] * 9, "loss_mask": [0] * n + [1] * (9 - n)} for n in (3, 7)]
     flags = {"model": target, "data": write_rows(tmp_path / "d.jsonl", rows), "max_length": 6}
     refusal = extract.refusal("run", store=tmp_path / "s", **flags)
-    assert "line 2: no supervised token in the first 6 tokens; raise --max-length (1 of 2 records" in refusal
+    assert "line 2: no supervised token in the first 6 tokens; raise --max-length" in refusal
+    assert "(1 of 2 records" in refusal
     previewed = CliRunner().invoke(extract.app, arguments("preview", **flags))
     assert (previewed.exit_code, previewed.stderr.splitlines()[-1]) == (1, refusal)
 

@@ -30,7 +30,7 @@ def mixed(tmp_path):
 def test_unusable_rows_are_counted_by_cause_and_listed(target, mixed, tmp_path):
     flags = {"model": target, "data": mixed, "store": tmp_path / "s", "unusable_list": tmp_path / "bad.jsonl"}
     notes = CliRunner().invoke(extract.app, arguments("run", **flags)).stderr
-    assert "2 of 30 records left out: images" in notes and f"{mixed} line 1, 29\n" in notes
+    assert "2 of 30 records left out: images" in notes and f"{mixed} line 1, {mixed} line 29\n" in notes
     listed = [(entry["file"], entry["line"], entry["cause"]) for entry in read_lines(tmp_path / "bad.jsonl")]
     media = "images, which the target does not take"
     assert listed == [(str(mixed), 1, media), (str(mixed), 29, media), (str(mixed), 30, "not valid JSON")]
@@ -81,7 +81,7 @@ def test_several_processes_give_the_store_of_one(target, tmp_path, monkeypatch):
     assert snapshot(tmp_path / "two") == snapshot(tmp_path / "one")
 
     # By default this process begins alone, and hands over to the workers part of the way through.
-    monkeypatch.setattr(pool, "_usable_cores", lambda: 2)
+    monkeypatch.setattr(pool.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     monkeypatch.setattr(pool, "_ALONE_SECONDS", 0)
     extract("run", store=tmp_path / "handed over", **flags)
     assert snapshot(tmp_path / "handed over") == snapshot(tmp_path / "one")

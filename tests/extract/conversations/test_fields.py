@@ -4,8 +4,6 @@ import copy
 import json
 import pickle
 import random
-import re
-import shlex
 
 import pytest
 
@@ -64,36 +62,18 @@ def test_what_is_not_read_is_named(row, names):
 
 
 @pytest.mark.parametrize(
-    ("row", "flags", "gained"),
+    ("row", "flags", "flag", "gained"),
     [
-        (chat("q", "a") | {"answer": "b"}, [], "b"),
-        ({"body": chat("q", "a") | {"system": "s"}}, ["messages=body.messages"], "s"),
-        ({"messages": [{"role": "system", "content": "s"}, user("q")], "instructions": "first"}, [], "first"),
-        ({"text": "q", "completion": "a"}, [], "a"),
+        (chat("q", "a") | {"answer": "b"}, [], "completion=answer", "b"),
+        ({"body": chat("q", "a") | {"system": "s"}}, ["messages=body.messages"], "system=body.system", "s"),
+        (chat("q") | {"system": "s", "instructions": "first"}, [], "system=instructions", "first"),
+        ({"text": "q", "completion": "a"}, [], "prompt=text", "a"),
+        (chat("q", "a") | {"request log": chat("deep", "a")}, [], "messages=request log.messages", "deep"),
     ],
 )
-def test_the_flag_that_a_warning_gives_reads_the_column(row, flags, gained):
-    (warning,) = read(row, columns=flags)[1]
-    (flag,) = shlex.split(re.search("--columns (.*) would read it", warning)[1])
-    assert gained not in texts(row, columns=flags)
+def test_an_unread_column_can_be_mapped(row, flags, flag, gained):
+    assert len(unread(row, columns=flags)) == 1 and gained not in texts(row, columns=flags)
     assert gained in texts(row, columns=[*flags, flag])
-
-
-def test_the_warning_of_a_nested_column_shows_how_to_reach_into_it():
-    row = chat("q", "a") | {"request log": chat("deep", "a")}
-    (warning,) = read(row)[1]
-    assert "--columns 'KIND=request log.KEY'" in warning
-    assert "deep" in texts(row, columns=["messages=request log.messages"])
-
-
-def test_no_flag_is_offered_for_a_key_within_a_part():
-    (warning,) = read({"messages": [user([{"type": "text", "text": "q", "cite": "c"}]), said("a")]})[1]
-    assert "--columns" not in warning
-
-
-def test_a_flag_that_was_given_and_did_not_help_is_not_offered_again():
-    (warning,) = read(chat("q", "a") | {"rules": [[1]]}, columns=["system=rules"])[1]
-    assert "--columns" not in warning
 
 
 def test_an_option_that_the_template_lacks_is_named(tmp_path):

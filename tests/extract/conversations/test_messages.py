@@ -152,7 +152,6 @@ def test_json_that_is_not_messages_is_text(data):
         ([{"name": "Ann", "role": "manager"}], "read as its JSON text"),
         ('[{"role": "manager", "content": "a"}]', "--roles"),
         (json.dumps(chat("other", "a")["messages"]), "another conversation"),
-        ("Name a cloud. Cirrus.", "begins with its whole prompt"),
     ],
 )
 def test_a_doubtful_completion_is_text_with_a_warning(completion, words):

@@ -83,7 +83,7 @@ def test_a_column_names_the_rows_through_generate(target, tmp_path):
     assert "1 of 4 records: nothing in --source-column" in extract.notes(
         "generate", source_column="meta.topic", **flags
     )
-    assert "under the source maths, which is now p" in extract.notes("generate", **flags)
+    extract("generate", **flags)  # with no name given, the answers keep theirs
     assert "which is now x" in extract.refusal("generate", **flags | {"data": "x=p.jsonl"})
     assert "not read" not in extract.notes("run", model=target, data="o.jsonl", store="s", val_fraction=0)
     assert [document.source for document in open_store("s")] == ["maths", "code", "7", "p"]

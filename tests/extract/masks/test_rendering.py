@@ -82,12 +82,12 @@ def test_the_size_limits_grow_with_the_record(monkeypatch):
     assert len(rendering.render(text, {"messages": [user(content)]})) == 3 * len(content) + 2
 
 
-def test_an_exceeded_limit_names_the_template_and_the_record(target, tmp_path):
+def test_an_exceeded_limit_names_the_record(target, tmp_path):
     file = tmp_path / "greedy.jinja"
     file.write_text("{% if messages[0].content == 'more' %}" + HUGE[0] + "{% endif %}" + TEMPLATE)
     masker = Masker(target, chat_template=file)
     assert masker(chat("q", "a"))
-    with pytest.raises(DFlashError, match=r"chats.jsonl line 7: --chat-template \S+greedy.jinja builds more than"):
+    with pytest.raises(DFlashError, match=r"chats.jsonl line 7: the chat template builds more than"):
         masker(chat("more", "a"))
 
 
@@ -105,7 +105,7 @@ def test_a_command_that_renders_in_its_own_process_is_stopped(target, command, s
 def test_a_template_that_recurses_for_ever_is_named_with_the_record(target, tmp_path):
     file = tmp_path / "deep.jinja"
     file.write_text("{% macro f(m) %}{{ f(m) }}{% endmacro %}{{ f(messages) }}")
-    with pytest.raises(DFlashError, match=r"chats.jsonl line 7: --chat-template \S+deep.jinja calls itself"):
+    with pytest.raises(DFlashError, match=r"chats.jsonl line 7: the chat template calls itself"):
         Masker(target, chat_template=file)(chat("q", "a"))
 
 

@@ -20,9 +20,7 @@ def test_unread_columns_are_counted_until_they_are_ignored(target, tmp_path):
     rows = [chat("q", "a") | {"id": 1}, chat("r", "b") | {"id": 2, "my note": "n"}, chat("s", "c") | {"id": None}]
     flags = {"model": target, "data": write_rows(tmp_path / "a.jsonl", rows)}
     notes = extract.notes("preview", **flags)
-    assert '2 of 3 records, first a.jsonl line 1: column "id" not read; --columns KIND=id' in notes.replace(
-        f"{tmp_path}/", ""
-    )
+    assert f'2 of 3 records, first {flags["data"]} line 1: column "id" not read' in notes and "--columns" in notes
     assert "--ignore-columns 'id,my note'" in notes
     remarks = extract.json("preview", **flags)["remarks"]
     assert list(remarks.values()) == [2, 1]
