@@ -15,8 +15,13 @@ def echo(request):
     return reply({"content": f"Re: {request['messages'][-1]['content']}"})
 
 
+def is_greeting(request):
+    """The client sends these of its own accord, to try the server."""
+    return request["messages"] == [{"role": "user", "content": "Hello"}] and request["max_tokens"] == 1
+
+
 def generate_through(folder, rows, respond, command=extract, listed=None, metrics=None, **flags):
-    """Answer the rows with `respond(request)`. Return the rows written and the requests, or what `command` returns.
+    """Answer the rows with `respond(request)`. Return the rows written and their requests, or what `command` returns.
 
     `listed` is the server's entry for its model, and `metrics()` gives the text of its metrics.
     """
@@ -29,7 +34,8 @@ def generate_through(folder, rows, respond, command=extract, listed=None, metric
             return (200, metrics()) if metrics else (404, b"")
         assert path == "/v1/chat/completions"
         request = json.loads(body)
-        requests.append(request)
+        if not is_greeting(request):
+            requests.append(request)
         return respond(request)
 
     data = write_rows(folder / "d.jsonl", rows)

@@ -243,10 +243,33 @@ class Client:
         self._ends = ends if ends and ends.tags else None  # the tags that the server would not stop at by itself
         if self._ends:  # some servers ignore one field, and some both
             self._extras |= {"stop": self._ends.tags, "stop_token_ids": self._ends.tag_ids}
-        self.refused_extras: list[str] = []
-        self._takes_settings = False  # whether the server has answered a request that had them all
         self._has_warned_of_counts = False
-        self._probe_lock = threading.Lock()
+        self.refused_extras = self._probe_settings()
+        if self.refused_extras:
+            effect = "its own defaults decide how it samples and whether it gives token ids"
+            note(f"warning: {connection.url} refuses {', '.join(self.refused_extras)}, so {effect}")
+            self._extras = {name: value for name, value in self._extras.items() if name not in self.refused_extras}
+
+    def _probe_settings(self) -> list[str]:
+        """Return the extras that the server refuses even with a greeting. Raise if it refuses a setting of the user's.
+
+        The words of a refusal would prove nothing, since a server may quote all of the request in them.
+        """
+
+        def refusal_of(fields: Json) -> str:
+            try:
+                reply = self._connection.request({"model": self.model} | _GREETING | fields)
+            except Unusable as fault:
+                return fault.detail
+            return "" if reply.status == 200 else self._connection.error_message(reply.text)
+
+        # If it refuses a bare greeting too, nothing can be learned from greetings.
+        if not refusal_of(self._extras | self._asked) or refusal_of({}):
+            return []
+        for name, value in self._asked.items():
+            if refusal := refusal_of({name: value}):
+                raise DFlashError(f"--server refuses {flag(name)} ({refusal}); change that flag or use another server")
+        return [name for name, value in self._extras.items() if refusal_of({name: value})]
 
     def answer(self, history: Sequence[Message], fields: Json, seed: int) -> Json:
         """Return the answer as an OpenAI message, with the token ids if the server gives them."""
@@ -307,49 +330,7 @@ class Client:
         return reply.usage("prompt_tokens") if reply.status == 200 else None
 
     def _complete(self, fields: Json) -> Reply:
-        """Send a conversation. Until the server has taken the settings once, they may be the cause of a refusal."""
-        extras = self._extras  # another thread's probe may replace them meanwhile
-        reply = self._send(extras | self._asked | fields)
-        if reply.status == 200:
-            self._takes_settings = True
-        if reply.status not in (400, 422):
-            return reply
-        with self._probe_lock:
-            self._takes_settings = self._takes_settings or self._probe_settings()
-        return reply if self._extras == extras else self._send(self._extras | self._asked | fields)
-
-    def _probe_settings(self) -> bool:
-        """Leave out the extras that the server refuses even with a greeting, and say whether it takes the rest.
-
-        The words of a refusal would prove nothing, since a server may quote all of the request in them.
-        """
-        url = self._connection.url
-
-        def refusal_of(fields: Json) -> str:
-            reply = self._send(_GREETING | fields)
-            return "" if reply.status == 200 else self._connection.error_message(reply.text)
-
-        if not refusal_of(self._extras | self._asked):
-            return True
-        if refusal_of({}):  # it refuses greetings, so nothing can be learned from them
-            return False
-        for name, value in self._asked.items():
-            if refusal := refusal_of({name: value}):
-                raise DFlashError(f"{url} refuses {flag(name)} ({refusal}); change that flag or use another server")
-        refused = [name for name, value in self._extras.items() if refusal_of({name: value})]
-        kept = {name: value for name, value in self._extras.items() if name not in refused}
-        if refusal_of(kept | self._asked):
-            return False
-
-        if refused:
-            effect = "its own defaults decide how it samples and whether it gives token ids"
-            note(f"warning: {url} refuses {', '.join(refused)}, so {effect}")
-        self.refused_extras = refused
-        self._extras = kept
-        return True
-
-    def _send(self, fields: Json) -> Reply:
-        return self._connection.request({"model": self.model} | fields)
+        return self._connection.request({"model": self.model} | self._extras | self._asked | fields)
 
 
 def _assistant_message(reply: Reply, ends: TurnEnds | None) -> Json:

@@ -101,6 +101,7 @@ class Server:
             if self._served_before not in (None, client.model):
                 problem = f"{settings.out} holds answers of {self._served_before}"
                 raise DFlashError(f"{problem}, and the server has {client.model}; serve that")
+            connection.generated_tokens = 0  # the client's greetings come before the first reading of the counters
             before, began = connection.counters(_COUNTERS), time.monotonic()
             yield
             if _DRAFTS in before:

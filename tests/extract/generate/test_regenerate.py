@@ -13,7 +13,7 @@ import pytest
 from support.helpers import arguments, chat, extract, read_lines, write_rows
 from support.mocks import serving
 from support.processes import BIN
-from support.scripted_server import echo, generate_through, reply
+from support.scripted_server import echo, generate_through, is_greeting, reply
 from support.templates import CONVERSATIONS, Masker, answers, model_with, said, user
 
 
@@ -75,6 +75,8 @@ def test_requests_overlap_up_to_the_bound_and_rows_end_in_order(generate):
     peaks = []
 
     def slow(request):
+        if is_greeting(request):
+            return echo(request)
         number = int(request["messages"][0]["content"])
         with lock:
             active.add(number)
@@ -165,7 +167,7 @@ def test_more_requests_than_the_limit_on_open_files_allows(hard_limit, overlap, 
     def respond(method, path, body, headers):
         if method == "GET":
             return 404, b""
-        if next(arrivals) < overlap:
+        if not is_greeting(json.loads(body)) and next(arrivals) < overlap:
             together.wait()
         return echo(json.loads(body))
 

@@ -79,6 +79,11 @@ def test_a_refused_flag_ends_the_job_with_its_name(generate, name, value, tmp_pa
     assert not (tmp_path / "o.jsonl").exists()
 
 
+def test_an_extra_that_the_server_fails_on_is_left_out(generate):
+    (row,), (request,) = generate([chat("q")], lambda request: (500, b"") if "min_p" in request else echo(request))
+    assert row["sampling"]["refused_fields"] == ["min_p"] and EXTRAS - set(request) == {"min_p"}
+
+
 @pytest.mark.parametrize("listed", [TGI, None], ids=["itself", "behind a proxy"])
 def test_tgi_gets_no_top_p_of_one_and_no_presence_penalty(generate, listed):
     def tgi(request):
@@ -109,7 +114,7 @@ def test_ollama_gets_earlier_reasoning_and_joined_parts_and_its_sampling_default
 
     parts = [{"type": "text", "text": text} for text in ("one", "two")]
     notes = generate([chat(parts, "old", "r")], thinker, extract.notes, listed=OLLAMA, temperature=1)
-    asked, answer, _ = requests[1]["messages"]
+    asked, answer, _ = requests[-1]["messages"]
     assert (asked["content"], answer["reasoning"]) == ("one\ntwo", "Hm.")
     assert "warning: Ollama samples with the top_k" in notes
 
