@@ -8,7 +8,7 @@ import json
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from itertools import compress, count
+from itertools import chain, compress, count
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,7 +26,6 @@ from dflash_shared.errors import DFlashError, reason
 from dflash_shared.storage.location import is_remote
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store.reader import open_all_parts
-from dflash_shared.terminal import note
 
 _BLOCK_BYTES = 1 << 20
 _BATCH_RECORDS = 64  # of Parquet or Arrow: the most that are held as Python objects at once
@@ -50,8 +49,6 @@ def draw_records(
     if not settings.sample:
         return _all_records(files, settings), None
     total = sum(1 for _ in _all_records(files, settings))
-    if total <= settings.sample:
-        note(f"--sample {settings.sample} takes all of the {total:,} records")
     # Each record draws a number and the lowest win, so a smaller sample lies within a larger one.
     places = np.random.default_rng(seed=0).random(total).argsort().argsort()
     is_drawn = places < max(settings.sample, at_least)
@@ -74,7 +71,8 @@ def _all_records(files: Sequence[DataFile], settings: DataSettings) -> Iterator[
         except DFlashError:
             raise
         except Exception as error:  # each reader and decompressor raises kinds of its own for a damaged file
-            raise DFlashError(f"{file.name} cannot be read ({reason(error)}); give an intact file") from None
+            fix = "give an intact file with no password, and if it is text, check --encoding"
+            raise DFlashError(f"{file.name} cannot be read ({reason(error)}); {fix}") from None
     if record is None:
         raise DFlashError(f"{', '.join(settings.data)} is empty; give a file with one conversation in each record")
 
@@ -113,40 +111,35 @@ def _file_records(name: str, file: IO[bytes], settings: DataSettings, *, in_arch
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):  # Microsoft's formats, and OpenDocument
             raise DFlashError(f"{name} is a workbook or document; save it as CSV")
         for member in sorted(archive.infolist(), key=lambda member: member.filename):
-            if member.flag_bits & 1:  # encrypted
-                raise DFlashError(f"{name} has a password; unpack it")
             if not member.is_dir() and not re.search(r"(^|/)(\.|__MACOSX|README|LICEN[SC]E)", member.filename):
                 with archive.open(member) as unpacked:
                     yield from _file_records(f"{name}/{member.filename}", unpacked, settings, in_archive=True)
     elif start.startswith((_PARQUET_MAGIC, _ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
-        for number, content in enumerate(_arrow_rows(file, start), 1):
+        if start.startswith(_PARQUET_MAGIC):
+            batches = pq.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(_BATCH_RECORDS, use_threads=False)
+        elif start.startswith(_ARROW_FILE_MAGIC):
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        for number, content in enumerate(chain.from_iterable(map(_arrow_rows, batches)), 1):
             yield Record(name, number, content, "row")
     else:
         yield from text_records(name, file, start, settings)
 
 
-def _arrow_rows(file: IO[bytes], start: bytes) -> Iterator[dict[str, Any] | Unusable]:
-    if start.startswith(_PARQUET_MAGIC):
-        batches = pq.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(_BATCH_RECORDS, use_threads=False)
-    elif start.startswith(_ARROW_FILE_MAGIC):
-        reader = pa.ipc.open_file(file)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        batches = pa.ipc.open_stream(file)
-    for batch in batches:
-        for offset in range(0, len(batch), _BATCH_RECORDS):  # an Arrow file's batches are as large as its writer chose
-            yield from _to_python(batch.slice(offset, _BATCH_RECORDS))
-
-
-def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | Unusable]:
-    try:
-        record_type = pa.struct(batch.schema)
-        return [_as_written(values, record_type) for values in batch.to_pylist(maps_as_pydicts="lossy")]
-    except (ValueError, OverflowError, RecursionError) as error:
-        if len(batch) == 1:
-            return [Unusable("a value that cannot be read", "correct it or drop its column", reason(error))]
-    # One bad value fails the batch. Converted one at a time, it costs only its own record.
-    return [content for index in range(len(batch)) for content in _to_python(batch.slice(index, 1))]
+def _arrow_rows(batch: pa.RecordBatch, size: int = _BATCH_RECORDS) -> Iterator[dict[str, Any] | Unusable]:
+    """Convert `size` rows at a time, since an Arrow file's batches are as large as its writer chose."""
+    record_type = pa.struct(batch.schema)
+    for offset in range(0, len(batch), size):
+        rows = batch.slice(offset, size)
+        try:
+            yield from [_as_written(values, record_type) for values in rows.to_pylist(maps_as_pydicts="lossy")]
+        except (ValueError, OverflowError, RecursionError) as error:
+            if size == 1:
+                yield Unusable("a value that cannot be read", "correct it or drop its column", reason(error))
+            else:  # one bad value fails them all; converted one at a time, it costs only its own record
+                yield from _arrow_rows(rows, 1)
 
 
 def _as_written(value: Any, arrow_type: pa.DataType) -> Any:

@@ -94,10 +94,7 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
                 starts = {file.name: _start(file.place, 64) for file in files if isinstance(file.place, Path)}
                 answers = {name for name, start in starts.items() if start.startswith(b'{"sampling":{"model":')}
                 if len(answers) < len(files):
-                    _note_skipped(path, answers, "of answers")
                     files = [file for file in files if file.name not in answers]
-            if len(files) > 1:
-                note(f"{path}: {len(files):,} files, from {files[0].name} to {files[-1].name}")
 
             for file in files:
                 place = file.place.resolve() if isinstance(file.place, Path) else file.place
@@ -203,17 +200,15 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
         return _folder_files(path, settings)
     if path.is_file():
         return [DataFile(str(path), path)]
-    if path.exists():
-        raise DFlashError(f"--data {entry} is a pipe or device, and data is read twice; save it to a file")
     if glob.has_magic(entry):
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
         if not matches:
             raise DFlashError(f"--data {entry} matches no file; check the pattern")
         root = _before_wildcards(str(path)) or "."
-        paths = _without_outputs([match for match in matches if match.is_file()], root, entry, settings)
+        is_output = _output_finder(root, settings)
+        paths = [match for match in matches if match.is_file() and not is_output(match.relative_to(root))]
         # If none is named like data, the user must mean these very files.
         files = [DataFile(str(each), each) for each in _named_like_data(paths, entry, extra_suffix=".txt") or paths]
-        is_output = _output_finder(root, settings)
         for folder in filter(Path.is_dir, matches):  # ** has looked inside them already
             if "**" not in entry and not is_output(folder.relative_to(root), is_folder=True):
                 files += _folder_files(folder, settings)
@@ -237,7 +232,8 @@ def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
         return [_dataset_file(file["filename"]) for file in saved.cache_files]
 
     visible = [path for path in folder.rglob("*") if "/." not in f"/{path.relative_to(folder)}" and path.is_file()]
-    paths = _without_outputs(sorted(visible), str(folder), str(folder), settings)
+    is_output = _output_finder(str(folder), settings)
+    paths = [path for path in sorted(visible) if not is_output(path.relative_to(folder))]
     if not settings.data_config and not settings.data_split:
         return [DataFile(str(path), path) for path in _named_like_data(paths, str(folder))]
     if len(paths) == len(visible):
@@ -258,25 +254,13 @@ def _folder_files(folder: Path, settings: DataSettings) -> list[DataFile]:
     return [_dataset_file(str(file.place).replace(str(links), str(folder.resolve()))) for file in files]
 
 
-def _without_outputs(paths: list[Path], root: str, entry: str, settings: DataSettings) -> list[Path]:
-    is_output = _output_finder(root, settings)
-    ours = {path for path in paths if is_output(path.relative_to(root))}
-    _note_skipped(entry, ours, "that dflash-offline wrote")
-    return [path for path in paths if path not in ours]
-
-
 def _named_like_data(paths: list[Path], entry: str, extra_suffix: str | None = None) -> list[Path]:
     """Keep the files that are named like data. Mention the others, except those that come with any dataset."""
     paths = [path for path in paths if not _METADATA_NAME.match(path.name)]
     data = [path for path in paths if _DATA_NAME.search(path.name) or path.suffix == extra_suffix]
-    if data:
-        _note_skipped(entry, set(paths) - set(data), "of other kinds")
+    if data and (others := set(paths) - set(data)):
+        note(f"{entry}: skipping {len(others):,} files of other kinds, such as {min(others)}")
     return data
-
-
-def _note_skipped(entry: str, files: set[Path] | set[str], kind: str) -> None:
-    if files:
-        note(f"{entry}: skipping {len(files):,} files {kind}, such as {min(files)}")
 
 
 def _split_files(name: str, revision: str | None, config: str | None, split: str | None) -> list[DataFile]:

@@ -38,7 +38,6 @@ _WRAPPER = re.compile(r'\{\s*"(?P<key>data|rows|records|items|examples|instances
 _BLOCK_CHARACTERS = 1 << 20
 _DECODER = json.JSONDecoder()
 _SEPARATORS = ",\t;|"
-_MARKUP = re.compile(r'"?sep=|```')  # Excel's hint at the separator, and Markdown's fence
 
 
 def text_records(name: str, file: IO[bytes], start: bytes, settings: DataSettings) -> Iterator[Record]:
@@ -55,13 +54,10 @@ def text_records(name: str, file: IO[bytes], start: bytes, settings: DataSetting
     opening = re.sub(rf"\A(?:(?:{_COMMENT_OR_FENCE.pattern})\s*\n\s*)+", "", opening)
     named = re.search(r"\.(\w*json\w*|csv|tsv|txt)(\.\w+)?$", name.lower())  # a compression's suffix may follow
     suffix = named[1] if named else ""
-    try:
-        if re.match(r'\{\s*"|\[\s*[\[{\]]', opening) or "json" in suffix:
-            yield from _json_records(name, text, opening, settings)
-        else:
-            yield from _table_records(name, text, settings, may_be_prose=suffix == "txt")
-    except UnicodeError:  # `surrogateescape` cannot stand for a bad byte below 128, which UTF-16 can have
-        raise DFlashError(f"{name} is not {encoding} text throughout; name its encoding with --encoding") from None
+    if re.match(r'\{\s*"|\[\s*[\[{\]]', opening) or "json" in suffix:
+        yield from _json_records(name, text, opening, settings)
+    else:
+        yield from _table_records(name, text, settings, may_be_prose=suffix == "txt")
 
 
 def _bounded_lines(text: IO[str]) -> Iterator[str | Unusable]:
@@ -214,14 +210,10 @@ def _table_records(name: str, text: IO[str], settings: DataSettings, *, may_be_p
     header = _find_header(first_lines, _known_columns(settings), may_be_prose)
 
     if header:
-        above = first_lines[: header.lines_above]
-        titles = [line.strip() for line in above if line.strip(_SEPARATORS + " \n") and not _MARKUP.match(line)]
-        if titles:
-            note(
-                f"warning: {name} line {len(above) + 1} is taken as the header, and the lines above it, from "
-                f"{titles[0][:80]!r}, are not read; if your header is among them, name its columns with --columns"
-            )
-        yield from _records_below(name, header, chain(first_lines[len(above) :], lines))
+        if header.lines_above:
+            fix = "if yours is above it, name its columns with --columns"
+            note(f"warning: {name} line {header.lines_above + 1} is taken as the header; {fix}")
+        yield from _records_below(name, header, chain(first_lines[header.lines_above :], lines))
     elif may_be_prose or not filled_lines:
         for number, line in enumerate(chain(first_lines, lines), 1):
             if line.strip():
@@ -268,39 +260,16 @@ def _find_header(lines: list[str], known: set[str], may_be_prose: bool) -> _Head
 
 
 def _records_below(name: str, header: _Header, lines: Iterator[str]) -> Iterator[Record]:
-    """Yield the records of `lines`, of which the first is the header."""
-    rows = _split_into_cells(name, header, lines)
-    number, columns = next(rows)
-    if has_bad_bytes("".join(columns)):
-        note(f"warning: {name} line {number}: the header is {Unusable(*BAD_BYTES).explained}")
-    folded_columns = [folded(column) for column in columns]
-    named_columns = [folded(column) for column in columns if column.strip()]
-    if len(set(named_columns)) < len(named_columns):
-        raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
-    # A column without a name goes by its place, so that it can be mapped, and is reported if it is not.
-    keys = [column if column.strip() else f"column_{place}" for place, column in enumerate(columns, 1)]
-
-    for number, cells in rows:
-        content = "".join(cells).strip()
-        if has_bad_bytes(content):
-            yield Record(name, number, Unusable(*BAD_BYTES))
-        elif "".join(cells[len(columns) :]).strip():
-            fault = Unusable("more cells than the header has", "quote text that holds the separator")
-            yield Record(name, number, fault)
-        elif content not in ("", "```") and list(map(folded, cells)) != folded_columns:  # joined files repeat a header
-            yield Record(name, number, {key: cell for key, cell in zip(keys, cells, strict=False) if cell})
-
-
-def _split_into_cells(name: str, header: _Header, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-    """Yield the number of each record's first line, and its cells. A quoted cell may span lines."""
+    """Yield the records of `lines`, of which the first is the header. A quoted cell may span lines."""
     line = next(lines)
     # Space after a separator is part of the text, unless the header has it too.
     is_padded = f"{header.separator} " in line
     lines = chain([line], lines)
     remembered = (line := each for each in lines)  # so `line` is the latest that the reader took
     reader = csv.reader(remembered, delimiter=header.separator, skipinitialspace=is_padded, strict=True)
+    columns: list[str] = []
     while True:
-        number = header.lines_above + reader.line_num + 1
+        number = header.lines_above + reader.line_num + 1  # of the record's first line
         try:
             cells = next(reader)
         except StopIteration:
@@ -309,4 +278,20 @@ def _split_into_cells(name: str, header: _Header, lines: Iterator[str]) -> Itera
             if header.separator != "\t" or header.lines_above + reader.line_num > number:
                 raise DFlashError(f"{name} line {number}: a quote is out of place ({error}); correct it") from None
             cells = line.rstrip("\n").split("\t")  # TSV is often written with no quoting at all
-        yield number, [cell.strip(" ") for cell in cells] if is_padded else cells
+        cells = [cell.strip(" ") for cell in cells] if is_padded else cells
+
+        content = "".join(cells).strip()
+        if not columns:
+            folded_header = [folded(cell) for cell in cells]
+            named = [folded(cell) for cell in cells if cell.strip()]
+            if len(set(named)) < len(named):
+                raise DFlashError(f"{name} line {number}: the header names a column twice; rename one")
+            # A column without a name goes by its place, so that it can be mapped, and is reported if it is not.
+            columns = [cell if cell.strip() else f"column_{place}" for place, cell in enumerate(cells, 1)]
+        elif has_bad_bytes(content):
+            yield Record(name, number, Unusable(*BAD_BYTES))
+        elif "".join(cells[len(columns) :]).strip():
+            fault = Unusable("more cells than the header has", "quote text that holds the separator")
+            yield Record(name, number, fault)
+        elif content not in ("", "```") and list(map(folded, cells)) != folded_header:  # joined files repeat a header
+            yield Record(name, number, {column: cell for column, cell in zip(columns, cells, strict=False) if cell})

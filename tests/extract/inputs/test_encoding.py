@@ -112,11 +112,10 @@ def test_a_few_accents_outside_the_text_are_reported_too(target, tmp_path):
     assert set(extract.json("preview", encoding="cp1252", **flags)["sources"]) == {"tea", "café"}
 
 
-def test_a_stray_byte_in_the_header_hides_no_column(records_in, capsys):
+def test_a_stray_byte_in_the_header_hides_no_column(records_in):
     (record,) = records_in(b"sys\xfftem,prompt,completion\n" + "Sé breve,q,a\n".encode(), "csv")
     conversation = parse_record(record.fields(), DataSettings(model="unused", data=["unused"]))
     assert [message.content for message in conversation.messages] == ["Sé breve", "q", "a"]
-    assert "--encoding" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

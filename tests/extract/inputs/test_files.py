@@ -196,6 +196,15 @@ def test_fields_may_differ_in_type_and_gain_no_nulls(tmp_path):
     assert [row.fields() for row in records_of(tmp_path / "a.parquet")] == rows
 
 
+def test_a_value_that_python_cannot_hold_costs_only_its_own_row(tmp_path):
+    days = pa.array([2**31 - 1 if number == 70 else 0 for number in range(100)], pa.date32())
+    rows = pa.table({"text": ["a"] * 100, "day": days})
+    with pa.ipc.new_file(str(tmp_path / "a.arrow"), rows.schema) as writer:
+        writer.write_table(rows)
+    records = records_of(tmp_path / "a.arrow")
+    assert len(records) == 100 and [each.number for each in records if isinstance(each.content, Unusable)] == [71]
+
+
 def test_columns_that_datasets_holds_as_json_are_parsed(tmp_path):
     rows = [chat("q", "a"), chat([{"type": "text", "text": "q"}], '"a"')]
     features = datasets.Features(messages=datasets.List({"role": datasets.Value("string"), "content": datasets.Json()}))
@@ -261,6 +270,7 @@ def test_a_saved_dataset_and_its_splits(tmp_path):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
         ("a.zip", zipped(**{"a.gz": gzip.compress(JSONL.encode())}), "an archive within an archive"),
         ("a.parquet", columnar(pq.write_table)[:-12], "cannot be read"),
+        ("a.jsonl", JSONL.encode("utf-16") + b"\x00\xd8a\x00", "cannot be read .* --encoding"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "not data"),
         ("a.xlsx", zipped(**{"[Content_Types].xml": ""}), "save it as CSV"),
     ],
