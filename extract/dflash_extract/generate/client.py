@@ -52,10 +52,7 @@ class _ServerKind:
     name: str
     extras: Json = field(default_factory=dict)  # for every request, unless the user has set them
     ignores: tuple[str, ...] = ()  # fields that it accepts and does not follow
-    sampling_warning: str = ""  # what it does to sampled answers that no request can turn off
-    reasoning_key: str = "reasoning_content"  # where it looks for an earlier turn's reasoning
     safe_tokens: float = math.inf  # beyond so many it may truncate a prompt, where others refuse it
-    takes_parts: bool = True  # whether content that is in several parts stays one message
 
 
 _UNKNOWN = _ServerKind("the server", {"return_token_ids": True} | _NO_FILTERS, safe_tokens=512)
@@ -67,15 +64,7 @@ _BY_OWNER = {
 }
 # TGI has no such defaults, and refuses a top_p of 1. For tools, it writes a prompt of its own and forces a grammar.
 _TGI = _ServerKind("TGI", ignores=("top_k", "chat_template_kwargs", "tools"))
-_OLLAMA = _ServerKind(
-    "Ollama",
-    {"top_p": 1.0} | _NO_PENALTIES,
-    ignores=("top_k", "chat_template_kwargs"),
-    sampling_warning="samples with the top_k (by default 40), min_p and repeat_penalty of the model's Modelfile",
-    reasoning_key="reasoning",
-    safe_tokens=0,
-    takes_parts=False,
-)
+_OLLAMA = _ServerKind("Ollama", {"top_p": 1.0} | _NO_PENALTIES, ("top_k", "chat_template_kwargs"), safe_tokens=0)
 
 
 @dataclass
@@ -237,8 +226,8 @@ class Client:
         for name in kind.ignores:
             if name in self._asked:
                 raise DFlashError(f"{kind.name} ignores {flag(name)}; leave it out, or use vLLM, SGLang or llama.cpp")
-        if kind.sampling_warning and settings.temperature:
-            note(f"warning: {kind.name} {kind.sampling_warning}")
+        if kind is _OLLAMA and settings.temperature:  # no request can turn these off
+            note("warning: Ollama samples with the top_k (by default 40), min_p and repeat_penalty of its Modelfile")
         self._extras = {name: value for name, value in kind.extras.items() if name not in self._asked}
         self._ends = ends if ends and ends.tags else None  # the tags that the server would not stop at by itself
         if self._ends:  # some servers ignore one field, and some both
@@ -277,7 +266,7 @@ class Client:
         for name in kind.ignores:
             if name in fields:
                 raise Unusable(f"{kind.name} does not pass on its {name}", "use vLLM, SGLang or llama.cpp")
-        messages = [openai_message(each, kind.reasoning_key, takes_parts=kind.takes_parts) for each in history]
+        messages = [openai_message(each, for_ollama=kind is _OLLAMA) for each in history]
         request = fields | {"messages": messages, "max_tokens": self._max_tokens, "seed": seed}
         reply = self._complete(request)
         if reply.status != 200:

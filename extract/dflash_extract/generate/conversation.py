@@ -94,10 +94,12 @@ def template_fields(conversation: Conversation) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def openai_message(message: Message, reasoning_key: str = "reasoning_content", *, takes_parts: bool = True) -> Json:
+def openai_message(message: Message, *, for_ollama: bool = False) -> Json:
     """Return the message as OpenAI's API takes it, where a call's arguments are JSON text."""
     dumps = partial(to_json, ensure_ascii=False, default=str)
-    return message.as_openai(reasoning_key, as_parts=takes_parts and bool(message.parts), dumps=dumps)
+    if for_ollama:  # it has its own key for reasoning, and would make a message of each part
+        return message.as_openai("reasoning", as_parts=False, dumps=dumps)
+    return message.as_openai("reasoning_content", as_parts=bool(message.parts), dumps=dumps)
 
 
 def prompt_hash(conversation: Conversation) -> str:

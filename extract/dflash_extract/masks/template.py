@@ -43,7 +43,7 @@ class Template:
         """Render the messages, followed by the generation prompt if `prompt`. Raise `Unusable` on a refusal."""
         dicts = self.format.to_dicts(messages, tools)
         try:
-            rendered = self._render(dicts, tools, prompt)
+            rendered = self.render_dicts(dicts, tools, prompt)
         except Unusable:
             # A template that is meant for tools may need a list, even an empty one. Some also need each tool's
             # description, which OpenAI's API lets it go without.
@@ -51,7 +51,7 @@ class Template:
             if tools and all("description" in function for function in functions):
                 raise
             described = [{"type": "function", "function": {"description": ""} | function} for function in functions]
-            rendered = self._render(dicts, described, prompt)
+            rendered = self.render_dicts(dicts, described, prompt)
         return self.expand_images(rendered, urls) if (urls := images_of(messages)) else rendered
 
     def probe(self, *messages: Message, prompt: bool = False, format: "MessageFormat | None" = None) -> str:
@@ -61,19 +61,11 @@ class Template:
         if key not in self._probes:
             for tools in (None, [], [probes.TOOL]):  # a template that is meant for tools may need some
                 with suppress(Unusable):
-                    self._probes[key] = self._render(dicts, tools, prompt)
+                    self._probes[key] = self.render_dicts(dicts, tools, prompt)
                     break
         return self._probes.setdefault(key, "")
 
-    def thinking_is_switched_off(self) -> bool:
-        """Say whether the template has one of the usual options for reasoning, and that option is not on."""
-        question = self.format.to_dicts([USER])
-        with suppress(Unusable):
-            as_it_is = self._render(question, None, True)
-            return as_it_is != self._render(question, None, True, enable_thinking=True, thinking=True)
-        return False
-
-    def _render(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool, **options: Any) -> str:
+    def render_dicts(self, messages: list[dict[str, Any]], tools: Tools, prompt: bool, **options: Any) -> str:
         conversation = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
             return rendering.render(self.text, self._variables | options | conversation)
@@ -121,7 +113,11 @@ class Traits:
         self.any_call_ids = not self.calls or (self.calls_without_ids and self.long_call_ids and self.call_names)
 
         # Reasoning. The markup is None if the template knows of none, or if its generation prompt leaves no room.
-        self.thinking_is_switched_off = template.thinking_is_switched_off()
+        self.thinking_is_switched_off = False  # it has one of the usual options for that, and the option is not on
+        question = template.format.to_dicts([USER])
+        with suppress(Unusable):
+            switched_on = template.render_dicts(question, None, True, enable_thinking=True, thinking=True)
+            self.thinking_is_switched_off = switched_on != template.render_dicts(question, None, True)
         markup = _find_reasoning_markup(template, self.thinking_is_switched_off)
         self.reasoning_is_off = markup is _OFF
         self.reasoning_markup = None if self.reasoning_is_off else markup
@@ -179,16 +175,14 @@ class MessageFormat:
             blocks = {"thoughts": message.reasoning, "response": message.content}
             result["content"] = {"blocks": [{"type": kind, "text": said} for kind, said in blocks.items() if said]}
         if self.calls_as_code and message.calls:
-            result["function_calls"] = "\n".join(_as_code(call) for call in message.calls)
+            lines = []  # such as `tide(port="Hull", days=2)`
+            for call in message.calls:
+                arguments = call.arguments
+                if isinstance(arguments, dict):
+                    arguments = ", ".join(f"{name}={_as_json(value)}" for name, value in arguments.items())
+                lines.append(f"{call.name}({arguments})")
+            result["function_calls"] = "\n".join(lines)
         return result
-
-
-def _as_code(call: Call) -> str:
-    """Write a call as in `tide(port="Hull", days=2)`."""
-    if isinstance(call.arguments, str):
-        return f"{call.name}({call.arguments})"
-    pairs = [f"{name}={_as_json(value)}" for name, value in call.arguments.items()]
-    return f"{call.name}({', '.join(pairs)})"
 
 
 def _find_format(template: Template) -> MessageFormat:

@@ -75,7 +75,7 @@ class Encoder:
         self._templates: dict[tuple[str, bool], Template] = {}
 
     def documents(self, record: Record, *, as_prompt: bool = False) -> Encoded:
-        """Encode a record for training, as documents of at most `max_length` tokens."""
+        """Encode a record as documents of at most `max_length` tokens, or `as_prompt` as one to be answered."""
         result = Encoded(replace(record, content=""))
         warn = result.warnings.add
         if record.stored:
@@ -120,10 +120,6 @@ class Encoder:
         except TemplateLimitError as error:
             raise DFlashError(f"{record.place}: {error}") from None
         return result
-
-    def prompt(self, record: Record) -> Encoded:
-        """Encode a record for `generate`, as one unsupervised document that the target is to answer."""
-        return self.documents(record, as_prompt=True)
 
     def _read_image(self, record: Record, reference: Any) -> str:
         _ = self.pretrained.processor  # a target without one is the first thing to know of

@@ -24,7 +24,7 @@ from dflash_shared.errors import DFlashError
 from dflash_shared.processes import end_with_parent
 from dflash_shared.terminal import progress
 
-Job = Callable[[Encoder, Record], Encoded]  # Encoder.documents or Encoder.prompt
+Job = Callable[[Encoder, Record], Encoded]  # `Encoder.documents`, with any options
 
 _ALONE_SECONDS = 5.0  # about what starting the workers takes
 

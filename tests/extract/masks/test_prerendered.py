@@ -42,7 +42,8 @@ def test_a_rendered_answer_may_be_cut_off_but_not_missing(masker):
 
 
 def test_the_prompt_of_a_rendered_chat_ends_before_its_last_answer(masker):
-    encoded = masker("qwen2_5").encoder.prompt(Record("chats.jsonl", 1, {"text": PROMPT + "Sphagnum.<|im_end|>"}))
+    record = Record("chats.jsonl", 1, {"text": PROMPT + "Sphagnum.<|im_end|>"})
+    encoded = masker("qwen2_5").encoder.documents(record, as_prompt=True)
     assert masker("qwen2_5").pretrained.tokenizer.decode(encoded.documents[0].ids) == PROMPT
 
 
