@@ -1,19 +1,9 @@
 """The one exception that users are meant to see, and the ways to turn another error into it."""
 
-import errno
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-_FIXES = {
-    errno.ENOSPC: "make room on its disk",
-    errno.EDQUOT: "make room within your quota",
-    errno.EFBIG: "raise the limit on a file's size (`ulimit -f`) or use another file system",
-    errno.EROFS: "use a place that can be written",
-    errno.EACCES: "check its permissions",
-    errno.EPERM: "check its permissions",
-}
 
 
 class DFlashError(Exception):
@@ -45,7 +35,7 @@ def accessing(verb: str, path: object) -> Iterator[None]:
         number = error_number(error)
         if number is None:
             raise
-        fix = _FIXES.get(number, "check the path and its disk")
+        fix = "check the path, its permissions and the room that its disk, your quota and `ulimit -f` leave"
         raise AccessError(f"cannot {verb} {path} ({os.strerror(number)}); {fix}, then repeat the command") from None
 
 

@@ -165,10 +165,8 @@ def read_toml(file: str) -> dict[str, Any]:
     try:
         with for_reading(file) as local:
             values = tomllib.loads(local.read_text(encoding="utf-8-sig"))
-    except UnicodeError:
-        raise DFlashError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise DFlashError(f"{file} is not valid TOML ({reason(error)}); correct that line") from None
+    except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise DFlashError(f"{file} is not valid TOML in UTF-8 ({reason(error)}); correct it") from None
     require_version(values.pop("format_version", CONFIG_VERSION), CONFIG_VERSION, file)
     return values
 

@@ -255,7 +255,14 @@ def _add_completion(messages: list[Message], columns: Columns, used: Used, conte
     # Some logs end their messages with an empty answer, and hold the real one in this column.
     prompt = messages[:-1] if len(messages) > 1 and messages[-1] == Message("assistant", "") else messages
     value = columns["completion"].value
-    if not _opens_with_prompt(columns) and not _is_missing_answer(value, prompt[-1], context):
+    # Beside messages, a completion counts if the user mapped it, or if it can be the answer that they lack.
+    if "completion" in context.mapping:
+        is_missing = prompt[-1].role != "assistant" or prompt[-1].content != value
+    else:
+        objects = [value] if isinstance(value, dict) else as_objects(value)
+        are_messages = bool(objects) and all(role_of(entry, context) for entry in objects)
+        is_missing = prompt[-1].role != "assistant" and (_is_text(value) or are_messages)
+    if not is_missing and not _opens_with_prompt(columns):
         return messages
     used.append(columns["completion"])
 
@@ -265,22 +272,10 @@ def _add_completion(messages: list[Message], columns: Columns, used: Used, conte
             return prompt + completion
         if joined := _without_repeated_prompt(prompt, completion):
             return joined
-        if not isinstance(value, str):
-            context.warn("a completion that opens with other messages than the prompt, read after it")
+        context.warn("a completion that holds another conversation than the prompt's, read after it")
+        if not isinstance(value, str):  # JSON text stays text
             return prompt + completion
-        context.warn("a completion that spells another conversation in JSON, read as text")
-
     return [*prompt, Message("assistant", _column_text(value, "completion", context))]
-
-
-def _is_missing_answer(completion: Any, last: Message, context: Context) -> bool:
-    """Beside messages, a completion counts if the user mapped it, or if it can be the answer that they lack."""
-    if "completion" in context.mapping:
-        return last.role != "assistant" or last.content != completion
-    if last.role == "assistant":
-        return False
-    entries = [completion] if isinstance(completion, dict) else as_objects(completion)
-    return _is_text(completion) or (bool(entries) and all(role_of(entry, context) for entry in entries))
 
 
 def _without_repeated_prompt(prompt: list[Message], completion: list[Message]) -> list[Message] | None:

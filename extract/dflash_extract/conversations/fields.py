@@ -1,8 +1,8 @@
 """Looks up a record's values by alias or dotted path, and warns of those that no converter used.
 
-    record = Field({"id": 7, "body": {"model": "m", "messages": [...]}})
-    messages = record.at("body.messages")
-    record.without([messages])    # the fields "id" and "body.model"
+record = Field({"id": 7, "body": {"model": "m", "messages": [...]}})
+messages = record.at("body.messages")
+record.without([messages])    # the fields "id" and "body.model"
 """
 
 from collections.abc import Iterator

@@ -61,14 +61,12 @@ def convert_calls(value: Any, context: Context) -> tuple[Call, ...]:
 
 def convert_call(entry: Any, context: Context) -> Call:
     """Convert a call whose name and arguments lie in its `function`, or else in itself."""
-    if not isinstance(entry, dict):
-        raise Unusable("a tool call is not a JSON object", 'write {"name": ..., "arguments": ...}', f"{entry!r:.40}")
     call = Field(entry)
     function = call.find("function") or call
     name, call_id = function.find("name"), call.find(*CALL_ID_KEYS)
     arguments = function.find("arguments", "parameters", "args", "input")
     if not name or not isinstance(name.value, str):
-        raise Unusable("a tool call has no name", 'write {"function": {"name": ..., "arguments": ...}}')
+        raise Unusable("a tool call has no name", 'write it as {"name": ..., "arguments": ...}', f"{entry!r:.40}")
 
     used = [call.matching("type", "function", *CALL_TYPES), call.matching("status", "completed")]
     if isinstance(value_of(call.find("index")), int | float):  # the order of the calls says the same

@@ -74,7 +74,7 @@ class Reply:
     status: int | None  # None if no usable reply came, in which case `text` says why
     text: str
     retry_after: float = 0.0  # the seconds that the server asks us to wait
-    body: Any = field(default_factory=dict)  # the text, if it is JSON
+    body: Any = field(default_factory=dict)  # the text, if it is JSON and no refusal
 
     def usage(self, name: str) -> int:
         """Return the count of `prompt_tokens` or `completion_tokens`, or 0 if the server gives none."""
@@ -155,8 +155,7 @@ class Connection:
         url = re.sub(r"/v[0-9][^/]*$", "", self.url) + "/metrics"
         with suppress(urllib3.exceptions.HTTPError, ValueError, LookupError, OverflowError):  # it may be any page
             response = self._pool.request("GET", url, timeout=_CONNECT_SECONDS, redirect=False)
-            if response.status == 200:
-                return counter_totals(response.data.decode(errors="replace"), names)
+            return counter_totals(response.data.decode(errors="replace"), names)
         return Counter()
 
     def error_message(self, text: str) -> str:
@@ -188,7 +187,7 @@ class Connection:
         retry_after = response.headers.get("Retry-After", "")
         reply = Reply(status, text, float(retry_after) if retry_after.isdecimal() else 0.0)
         with suppress(ValueError, RecursionError):
-            reply.body = json.loads(text)
+            reply.body = json.loads(text) if status == 200 else {}
         with self._lock:
             self.generated_tokens += reply.usage("completion_tokens")
         return reply
@@ -269,14 +268,11 @@ class Client:
         messages = [openai_message(each, for_ollama=kind is _OLLAMA) for each in history]
         request = fields | {"messages": messages, "max_tokens": self._max_tokens, "seed": seed}
         reply = self._complete(request)
-        if reply.status != 200:
-            detail = self._connection.error_message(reply.text)
-            raise Unusable(f"the server refused it with status {reply.status}", "see the server's log", detail)
         try:
             message = _assistant_message(reply, self._ends)
         except _MALFORMED:
             detail = self._connection.error_message(reply.text)
-            raise Unusable("the server's reply is not a chat completion", "check --server", detail) from None
+            raise Unusable(f"the server gave status {reply.status} and no answer", "see its log", detail) from None
         if "prompt_token_ids" not in message:  # which would be stored in place of our prompt
             self._require_untruncated_prompt(request, reply)
         return message

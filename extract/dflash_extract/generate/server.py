@@ -90,10 +90,7 @@ class Server:
         limit = min(settings.concurrency + _SPARE_FILES, hard_limit)
         if soft_limit < limit:
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard_limit))
-        self._concurrency = allowed = max(1, limit - _SPARE_FILES)
-        if allowed < settings.concurrency:
-            why = f"`ulimit -Hn` allows only {limit} open files"
-            note(f"--concurrency {settings.concurrency} is lowered to {allowed}, since {why}")
+        self._concurrency = max(1, limit - _SPARE_FILES)
 
         with closing(Connection(settings)) as connection:
             self._encoder, ends = self._read_target()

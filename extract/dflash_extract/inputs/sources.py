@@ -88,7 +88,7 @@ def data_files(settings: DataSettings) -> Iterator[list[DataFile]]:
             path = entry.path
             files = _files_at(path, settings, copies)
             if not files:
-                raise DFlashError(f"--data {path} holds no JSONL, JSON, Parquet, Arrow, CSV or TSV file; give one")
+                raise DFlashError(f"--data {path} matches no file of JSONL, JSON, Parquet, Arrow, CSV or TSV; give one")
             if isinstance(settings, GenerateSettings):
                 # Earlier answers that lie beside the prompts are not more prompts. Alone, they are answered anew.
                 starts = {file.name: _start(file.place, 64) for file in files if isinstance(file.place, Path)}
@@ -202,8 +202,6 @@ def _local_or_hub_files(entry: str, settings: DataSettings) -> list[DataFile]:
         return [DataFile(str(path), path)]
     if glob.has_magic(entry):
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-        if not matches:
-            raise DFlashError(f"--data {entry} matches no file; check the pattern")
         root = _before_wildcards(str(path)) or "."
         is_output = _output_finder(root, settings)
         paths = [match for match in matches if match.is_file() and not is_output(match.relative_to(root))]

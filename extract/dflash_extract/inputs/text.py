@@ -145,8 +145,7 @@ def _streamed_records(name: str, text: IO[str], settings: DataSettings, *, is_wr
             if not rest and not open_arrays:
                 return
 
-            # In Shift JIS and GBK, a character's second byte can be a backslash.
-            fix = BAD_BYTES[1] if has_bad_bytes(rest) else "correct it"
+            fix = "correct it, or check --encoding"  # in Shift JIS and GBK, a second byte can be a backslash
             fault = Unusable("not valid JSON", fix, getattr(error, "msg", "") if rest else "the array is never closed")
             if isinstance(error, RecursionError) or is_too_long:
                 fault = Unusable(*(TOO_DEEP if isinstance(error, RecursionError) else TOO_LONG))
@@ -219,9 +218,7 @@ def _table_records(name: str, text: IO[str], settings: DataSettings, *, may_be_p
             if line.strip():
                 yield Record(name, number, Unusable(*BAD_BYTES) if has_bad_bytes(line) else {"text": line.rstrip("\n")})
     else:
-        fix = "add a header such as prompt,completion, or map yours with --columns prompt=NAME,completion=NAME"
-        if has_bad_bytes("".join(first_lines)):
-            fix += f"; {BAD_BYTES[1]}"
+        fix = "add one such as prompt,completion, map yours with --columns prompt=NAME, or check --encoding"
         raise DFlashError(f"{name} has no header with a known column (it begins {filled_lines[0][:80]!r}); {fix}")
 
 

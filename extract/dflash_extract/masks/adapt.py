@@ -62,7 +62,11 @@ def adapt_messages(messages: list[Message], tools: Tools, template: Template, wa
 
     # The order of the turns.
     if not has.empty_answers:
-        filled = messages[:1] + [each for each in messages[1:] if not _is_empty_answer(each)]
+        filled = messages[:1]
+        for each in messages[1:]:
+            said = each.content or each.calls or each.regenerated or (each.reasoning and each.supervised)
+            if said or each.role != "assistant":
+                filled.append(each)
         messages = change(filled, "assistant turns with nothing to write left out, since the template refuses them")
     if not has.repeated_roles:
         joined = messages[:1]
@@ -77,8 +81,6 @@ def adapt_messages(messages: list[Message], tools: Tools, template: Template, wa
 
     if tools and not has.tools:
         warn("the list of tools left out, since the template does not write it")
-    elif tools and messages[0].role in SYSTEM_ROLES and "<tools>" in messages[0].content:
-        warn("tools listed twice, in the system message and by the template; remove one of the lists")
     return messages
 
 
@@ -117,11 +119,6 @@ def adapt_message(message: Message, template: Template, warn: Warn) -> Message:
         if OTHER_TEXT not in template.probe(*probe):
             warn("a speaker's name left out, since the template does not write it")
     return message
-
-
-def _is_empty_answer(message: Message) -> bool:
-    said = message.content or message.calls or message.regenerated or (message.reasoning and message.supervised)
-    return message.role == "assistant" and not said
 
 
 def _without_duplicate_markup(message: Message, template: Template) -> Message:

@@ -18,7 +18,7 @@ from dflash_extract.masks.probes import ANSWER, ANSWER_TEXT, CALL, OTHER_TEXT, R
 from dflash_extract.masks.template import Template
 
 UNANSWERED_END = "messages after the last answer left out"
-# How a turn starts in the commonest templates. It only tells a chat in another model's markup from prose.
+# How a turn starts in the commonest templates. It only tells text with a chat's markup from prose.
 ANY_HEADER = re.compile(
     r"<\|(im_start|start_header_id|header_start|im_user|user|start)\|>|<start_of_turn>|<\|turn>|\[INST\]|<\uff5cUser"
 )
@@ -75,10 +75,6 @@ class ChatMarkup:
         if self._hides_answers and not all(self._question_or_end.match(text, end) for _, end in spans):
             warn("answers to tool results left unsupervised, since no markup shows their start; give messages")
         return spans
-
-    def occurs_in(self, text: str) -> bool:
-        """Say whether the text has a question and an answer's header, as prose that quotes a chat does."""
-        return bool(self._question_start.search(text) and self._answer_start.search(text))
 
     def _find_answer_start(self, asked: str, written: str) -> re.Pattern[str]:
         """A written answer may follow all of the generation prompt, or only its start, which is the header."""

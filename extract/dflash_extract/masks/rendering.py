@@ -80,8 +80,6 @@ def render(text: str, variables: dict[str, Any]) -> str:
         raise TemplateLimitError(f"takes more than its limit of {seconds:.0f} s") from None
     except MemoryError:
         raise TemplateLimitError(f"builds more than its limit of {memory >> 20:,} MiB") from None
-    except RecursionError:
-        raise TemplateLimitError("calls itself without end") from None
 
     if len(rendered) > OUTPUT_CHARACTERS:
         characters = OUTPUT_CHARACTERS + OUTPUT_CHARACTERS_PER_INPUT_CHARACTER * len(repr(variables))

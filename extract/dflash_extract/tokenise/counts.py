@@ -7,7 +7,7 @@ import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -51,14 +51,13 @@ class RecordCounts:
         self._unread: dict[str, _Cause] = {}
         self._used: Counter[str] = Counter()  # records by file or member of an archive, in the order of reading
 
-    def add(self, record: Record, fault: Unusable | None = None, warnings: Iterable[str] = ()) -> None:
+    def add(self, record: Record, fault: Unusable | None = None, warnings: Collection[str] = ()) -> None:
         """Count a record, with its fault if it has one and otherwise with its warnings.
 
         What was not read is counted in both cases, since the answer that a record lacks may be just there.
         """
         self.records += 1
         self._used[record.file] += 1
-        has_further_unread = False
         for text in sorted(warnings):
             if not isinstance(text, Unread):
                 if not fault:
@@ -66,9 +65,7 @@ class RecordCounts:
                     self._list(record, unusable=False, cause=text)
             elif text in self._unread or len(self._unread) < _MAX_UNREAD_NAMES:
                 _count(self._unread, text, record)
-            else:
-                has_further_unread = True
-        if has_further_unread:
+        if any(isinstance(text, Unread) and text not in self._unread for text in warnings):
             _count(self._unread, "further columns or message keys not read, beyond those that are named", record)
         if fault:
             self.reject(record, fault)

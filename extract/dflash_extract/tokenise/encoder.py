@@ -247,7 +247,7 @@ class Encoder:
     def _text_documents(self, text: str, warn: Warn) -> list[Tokens]:
         if chat := self._marked_chat(text, warn):
             return self._tokenise([chat])
-        if ANY_HEADER.search(text) or (self._chat_markup and self._chat_markup.occurs_in(text)):
+        if ANY_HEADER.search(text):
             warn("text with chat markup supervised in full, since it is not a chat in the template's own markup")
         ids = self._ids(self._special.with_bos(text))
         return [Tokens(ids, mask=np.arange(len(ids)) > 0)]  # nothing predicts the first token

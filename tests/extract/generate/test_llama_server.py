@@ -120,6 +120,6 @@ def test_a_restart_of_the_server_leaves_each_prompt_answered_once(server, flags)
 
 def test_a_wrong_key_and_a_prompt_that_is_too_long(flags, monkeypatch):
     write_rows(flags["data"], [chat("word " * 400), chat("Hi")])
-    assert "line 1: the server refused it with status 400" in extract.refusal("generate", **flags)
+    assert "line 1: the server gave status 400 and no answer" in extract.refusal("generate", **flags)
     monkeypatch.setenv("OPENAI_API_KEY", "another-dummy")
     assert "set it in OPENAI_API_KEY" in extract.refusal("generate", **flags)

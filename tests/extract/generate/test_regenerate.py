@@ -106,7 +106,9 @@ def test_a_busy_server_is_asked_again_and_a_strict_one_without_extras(generate):
     assert row["messages"][1]["content"] == "Re: q" and not script
 
 
-@pytest.mark.parametrize("failure", [(504, b""), reply({"content": "Half an"}, finish_reason="abort")])
+@pytest.mark.parametrize(
+    "failure", [(504, b""), (200, b"<html>"), reply({"content": "Half an"}, finish_reason="abort")]
+)
 def test_a_prompt_that_always_fails_costs_only_itself(generate, failure):
     prompts = [chat(str(n)) for n in range(10)]
     rows, _ = generate(prompts, lambda request: failure if request["messages"][0]["content"] == "0" else echo(request))
@@ -179,7 +181,6 @@ def test_more_requests_than_the_limit_on_open_files_allows(hard_limit, overlap, 
         done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and not together.broken, done.stderr
     assert len(read_lines(flags["out"])) == 100
-    assert ("--concurrency 100 is lowered to 16" in done.stderr) == (overlap == 16)
 
 
 def test_bad_addresses(tmp_path):

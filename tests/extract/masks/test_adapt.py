@@ -238,10 +238,9 @@ def test_a_call_that_was_cut_is_learned_without_an_end_of_turn(real, call, end):
     [
         ([user("q") | {"name": "Ann"}, said("a")], "a speaker's name left out"),
         ([user("q"), said("a"), user("Thanks.")], "messages after the last answer left out"),
-        ([{"role": "system", "content": "<tools>weather</tools>"}, user("q"), said("a")], "tools listed twice"),
     ],
 )
-def test_text_that_is_lost_or_repeated_is_warned_of(real, messages, warning):
+def test_text_that_is_lost_is_warned_of(real, messages, warning):
     (made,) = real("qwen3").encode({"messages": messages, "tools": TOOLS}).warnings
     assert made.startswith(warning)
 

@@ -259,4 +259,4 @@ def test_parts_that_hold_a_value_are_read_as_llama_factory_writes_them(masker, s
 
 def test_a_call_that_is_broken_json_is_not_said_to_lack_a_name(masker):
     broken = said([{"type": "tool_call", "value": '{"name": "weather", "argu'}])
-    assert masker("qwen3").encode({"messages": [user("?"), broken]}).fault.cause == "a tool call is not a JSON object"
+    assert masker("qwen3").encode({"messages": [user("?"), broken]}).fault.cause == "a tool call has no name"

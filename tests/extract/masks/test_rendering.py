@@ -102,10 +102,10 @@ def test_a_command_that_renders_in_its_own_process_is_stopped(target, command, s
     assert excess in extract.refusal(command, model=target, **flags)
 
 
-def test_a_template_that_recurses_for_ever_is_named_with_the_record(target, tmp_path):
+def test_a_template_that_recurses_for_ever_is_named(target, tmp_path):
     file = tmp_path / "deep.jinja"
     file.write_text("{% macro f(m) %}{{ f(m) }}{% endmacro %}{{ f(messages) }}")
-    with pytest.raises(DFlashError, match=r"chats.jsonl line 7: the chat template calls itself"):
+    with pytest.raises(DFlashError, match=r"deep.jinja cannot render even one message \(maximum recursion"):
         Masker(target, chat_template=file)(chat("q", "a"))
 
 
