@@ -170,7 +170,7 @@ def fake_target(trace, compiled):
             for name, each in tensors.items():
                 with trace.fake:
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
-    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None)
+    pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, has_vision_tower=False)
     pretrained.name = pretrained.family = config.model_type
     pretrained.require_served = lambda: None
     settings = ExtractSettings.model_construct(compile=compiled)
@@ -216,6 +216,7 @@ def trace_shards(
             stack.enter_context(each)
         target = fake_target(trace, compiled)
         maker = shards.ShardMaker(target, part, BATCH_TOKENS, lambda _: None)
+        multiple = BATCH_TOKENS // shards._PADDED_LENGTHS
         answers.answer = True  # from here on the one question is whether the states are finite
         trace.seconds.clear()
         for shard in lengths:
@@ -223,7 +224,7 @@ def trace_shards(
             for batch in make_batches(planned.trees, target, BATCH_TOKENS):
                 trace.rows = [len(offsets) for offsets in batch.offsets]
                 # The collector makes them contiguous. Its copy to the host runs beside the next batch, and is free.
-                for _, values in maker._batch_arrays(planned, batch, "train").values():
+                for _, values in maker._batch_arrays(planned, batch, "train", multiple).values():
                     values.contiguous()
     tokens = sum(map(sum, lengths))
     ideal = layer_flops(CONFIG) * SHARD_TOKENS / BFLOAT16_RATE
