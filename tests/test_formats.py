@@ -240,36 +240,25 @@ def test_the_store_is_resumed_in_its_format(expected, commands):
     require_same_documents(expected)
 
 
-@pytest.mark.slow
-def test_each_file_of_the_stores_plan_is_repaired_to_the_bytes_of_its_release(commands):
+def test_a_damaged_file_of_the_stores_plan_needs_a_copy_but_for_the_manifest(commands):
     released = snapshot(Path("store")) | {".lock": hashlib.sha256().hexdigest()}  # before any of today's code writes
-    tables = ["zarr.json", "train/zarr.json", "train/documents/c/0/0", "train/tokens/c/0", "train/hidden/0/zarr.json"]
-    tables += ["train/loss_mask/c/0", "train/answers/c/0/0", "statistics/token_counts/c/0"]
-    only_in_the_first = ["val/documents/c/0/0", "val/tokens/c/0", "target/embedding/c/0/0", "codec/levels/c/0"]
-    for part, keys, command in zip(("", "appended/1"), (tables + only_in_the_first, tables), commands, strict=True):
-        for file in (Path("store", part, key) for key in keys):
-            if "answers" in file.parts and not file.exists():  # format 1 has none
-                continue
-            file.write_bytes(b"cut")
-            extract(*command)
-            assert snapshot(Path("store")) == released, file
-
-
-@pytest.mark.slow
-def test_the_stores_lost_plan_record_is_written_again(expected, commands):
-    manifest = Path("store/zarr.json").read_bytes()
     for part, command in zip(("store", "store/appended/1"), commands, strict=True):
-        Path(part, "commits/plan.json").write_text("cut")
+        for key in ("commits/plan.json", "train/tokens/c/0", "train/hidden/0/zarr.json"):
+            file = Path(part, key)
+            content = file.read_bytes()
+            file.write_bytes(b"cut")
+            assert "from a copy, or repair it with the release that wrote it" in extract.refusal(*command)
+            assert [problem["files"] for problem in extract.problems("store")] == [[str(file)]]
+            file.write_bytes(content)
+        Path(part, "zarr.json").write_bytes(b"cut")
         extract(*command)
-    assert Path("store/zarr.json").read_bytes() == manifest
-    require_same_documents(expected)
+        assert snapshot(Path("store")) == released
 
-    Path("store/commits/plan.json").unlink()
-    for key, words in ("val/documents/c/0/0", "the release that wrote it"), ("zarr.json", "is not a store"):
+    for key in ("commits/plan.json", "zarr.json"):
         Path("store", key).unlink()
-        before = snapshot(Path("store"))
-        assert words in extract.refusal(*commands[0])
-        assert snapshot(Path("store")) == before
+    before = snapshot(Path("store"))
+    assert "is not a store" in extract.refusal(*commands[0])
+    assert snapshot(Path("store")) == before
 
 
 def test_a_grown_file_keeps_its_name_and_its_held_out_conversations(commands):

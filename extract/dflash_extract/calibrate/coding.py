@@ -8,13 +8,12 @@ from torch import Tensor
 
 from dflash_extract.calibrate.fitting import fit_codec, fit_principal
 from dflash_extract.calibrate.sample import Sample, StateSource, Statistics, measure_states
-from dflash_extract.write import writer
 from dflash_shared.devices import is_out_of_memory
 from dflash_shared.errors import DFlashError
 from dflash_shared.storage.location import Location
 from dflash_shared.store import codecs, principal, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.part import READ_ERRORS, Part
+from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 
 NEW_CODECS = ("bf16", "int8", "int4", "int2")  # `joint` is only for the stores that have its tables
@@ -99,17 +98,6 @@ def stored_tables(codec: codecs.Codec) -> dict[str, Tensor]:
     return {f"codec/{name}": table for name, table in codec.tables.items()}
 
 
-def surviving_tables(part: Location, manifest: Manifest) -> dict[str, Tensor]:
-    """Read the tables of a part that is being repaired. Those of `joint` cannot be fitted again."""
-    try:
-        return stored_tables(writer.open_damaged(part, manifest, "codec/").codec("train", manifest.layers))
-    except (records.Damage, *READ_ERRORS):
-        raise DFlashError(
-            f"{part}/codec is damaged and --codec joint is no longer fitted; "
-            "restore that folder from a copy, or extract a new store with --bits 1.5"
-        ) from None
-
-
 def appended_tables(
     manifest: Manifest, sample: Sample, source: StateSource, previous: Part, part: Location, device: torch.device
 ) -> dict[str, Tensor]:
@@ -118,11 +106,9 @@ def appended_tables(
     Text of another kind lies outside the earlier components. The two are compared on documents that neither has seen.
     """
     split = manifest.splits["train"]
-    has_own_tables = records.committed(part) and part.read(records.CODEC_GROUP)  # a repair must not choose anew
-    if split.codec == codecs.JOINT and has_own_tables:
-        return surviving_tables(part, manifest)
     if split.codec != codecs.PRINCIPAL or not split.documents or len(sample.documents) < 2:
         return {}
+    has_own_tables = records.committed(part) and part.read(records.CODEC_GROUP)  # a repair must not choose anew
     if not has_own_tables:
         held_out, others = sample.hold_out(one_in=8)
         earlier = previous.codec("train", manifest.layers)

@@ -28,7 +28,6 @@ from dflash_shared.store import lookup
 from dflash_shared.store.layout import COPY, PLANNED, SPLITS, Manifest, Source
 from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
-from dflash_shared.upgrade.stores import can_share_prefixes, is_earlier, stored_split
 
 _MAX_UNFILLED_TOKENS = 1 << 24  # each file of a shard has an index of all its chunks, which is 4 MB for this many
 MAX_VAL_DOCUMENTS = 2000  # their states are stored exactly
@@ -50,14 +49,8 @@ class Plan:
         self.conversations = find_conversations(
             corpus.index, corpus.answers, corpus.links, corpus.records, prefixes.parents(), continuations, common
         )
-        if begun and is_earlier(begun):
-            indexes = [part.index(split) for part in earlier for split in SPLITS]
-            stored = destination.intact_indexes()
-            members = stored_split(corpus.index["hash"], stored, indexes, destination.location)
-            copied = np.empty(0, np.int64)
-        else:
-            is_final = continuations == np.arange(len(continuations))
-            members, copied = self._split(is_final, settings, earlier)
+        is_final = continuations == np.arange(len(continuations))
+        members, copied = self._split(is_final, settings, earlier)
         self.members = members  # by split: its documents' indices in the corpus
 
         # Number the sources that give the part a document, or a copy of one that another source has stored.
@@ -70,7 +63,7 @@ class Plan:
         self.copies = np.stack([corpus.matches[copied], source_of[copied]], axis=1).view(COPY)[:, 0]
 
         # Order each split's documents so that neighbours share their prefixes.
-        shares_prefixes = settings.share_prefixes and (not begun or can_share_prefixes(begun))
+        shares_prefixes = settings.share_prefixes
         if shares_prefixes and (switch := pretrained.rope_switch) and settings.max_length > switch:
             note(f"no prefix is shared, since this target's RoPE changes in a document of over {switch:,} tokens")
             shares_prefixes = False
@@ -83,8 +76,7 @@ class Plan:
             orders[split] = np.arange(len(own)), np.zeros(len(own), np.int64)
             if shares_prefixes and len(own):
                 orders[split] = prefixes.sharing_order(own)
-            if not (begun and is_earlier(begun)):
-                orders[split] = grouped_by_source(self.documents[split], *orders[split])
+            orders[split] = grouped_by_source(self.documents[split], *orders[split])
         shard_tokens, shard_rows = _shard_size(corpus.index[new], corpus.sources, settings.shard_tokens, begun)
 
         # Calibration adds the id, and the other facts that need the target's weights.

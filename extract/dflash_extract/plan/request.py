@@ -7,19 +7,16 @@ began, which is how a command resumes. Nothing here loads weights or writes, so 
 
 import os
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from typing import Any
-
-import numpy as np
 
 from dflash_extract.calibrate.coding import Coding
 from dflash_extract.checkpoint.pretrained import PretrainedTarget, announce_serving_engines
 from dflash_extract.engines.startup import engine_devices, require_usable_engine
 from dflash_extract.inputs.sources import DataFile, Entry, is_same_data
 from dflash_extract.settings import ExtractSettings
-from dflash_extract.write.writer import intact_record, open_damaged
+from dflash_extract.write.writer import intact_record
 from dflash_shared import drafter_files
 from dflash_shared.errors import DFlashError
 from dflash_shared.settings import flag, require_same, require_version, shown
@@ -28,7 +25,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import unsealed
 from dflash_shared.store import layout, records
 from dflash_shared.store.layout import Manifest
-from dflash_shared.store.part import READ_ERRORS, Part
+from dflash_shared.store.part import Part
 from dflash_shared.terminal import note
 from dflash_shared.upgrade.stores import given_name, is_earlier
 
@@ -153,15 +150,6 @@ class Destination:
                 f"{self.location} was planned with another tokenizer or other stop tokens than --model "
                 f"{request.settings.model} has; give {manifest.target.model} as it was, or choose another --store"
             )
-
-    def intact_indexes(self) -> dict[str, np.ndarray]:
-        """Return the stored index of each split that can still be read."""
-        assert self.begun
-        indexes = {}
-        for split in layout.SPLITS:
-            with suppress(records.Damage, *READ_ERRORS):
-                indexes[split] = open_damaged(self.location, self.begun, f"{split}/documents/").index(split)
-        return indexes
 
 
 def tokenizer_hash(pretrained: PretrainedTarget) -> str:

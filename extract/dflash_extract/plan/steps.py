@@ -19,18 +19,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dflash_extract.calibrate.coding import appended_tables, fit, measure, stored_tables, surviving_tables
+from dflash_extract.calibrate.coding import appended_tables, fit, measure, stored_tables
 from dflash_extract.calibrate.sample import computed_by, sample_of
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines.runner import Runner
-from dflash_extract.engines.startup import (
-    compare_kernels,
-    open_target,
-    require_same_states,
-)
+from dflash_extract.engines.startup import compare_kernels, open_target, require_same_states
 from dflash_extract.images import pending
 from dflash_extract.inputs.sources import local_paths
-from dflash_extract.plan.plan import Plan, make_plan, package_versions
+from dflash_extract.plan.plan import make_plan, package_versions
 from dflash_extract.plan.request import Destination, Request, tokenizer_hash
 from dflash_extract.write import writer
 from dflash_extract.write.arrays import File, data_bytes, fixed_bytes, manifest_file, skeleton, table_files
@@ -42,7 +38,7 @@ from dflash_shared.store.layout import Manifest
 from dflash_shared.store.part import Part, open_part
 from dflash_shared.store.records import PLANNED_FILE, Record
 from dflash_shared.terminal import note
-from dflash_shared.upgrade.stores import document_tables, is_earlier, require_same_places
+from dflash_shared.upgrade.stores import require_current_format
 
 # Among the files that the plan's record lists, those of the second step.
 _NEEDS_TARGET = re.compile(r"target/|codec/|statistics/(mean|std)/|(train|val)/(hidden|teacher|final_hidden)")
@@ -141,39 +137,35 @@ class Extraction:
 
     def _token_files(self) -> Iterator[File]:
         """Yield the first step's files, the manifest first, once the data and the disk have passed every check."""
+        part, begun = self._location, self.destination.begun
+        require_current_format(begun, part)
         with make_plan(self.request, self.destination) as plan:
-            if self.destination.record:  # a repair, in which the checksums choose among the files
-                for split, documents in plan.documents.items():
-                    for table in document_tables(documents):
-                        yield from table_files(f"{split}/documents", table)
-            elif records.committed(self._location):
-                yield from self._files_after_lost_plan(plan)
+            if self.destination.record:  # a repair, which has the manifest already
+                yield from plan.files()
+                return
+
+            if records.committed(part):  # it has shards and has lost its plan's record, so this plan must fit them
+                target = plan.manifest.target.model_copy(update={"fingerprint": self.request.pretrained.fingerprint})
+                part_id = plan.manifest.model_copy(update={"target": target}).identified().id
+                if begun and begun.id != part_id:
+                    raise DFlashError(f"{self.request.data_name} no longer gives the tokens in {part}; extract anew")
+                writer.require_id(part, part_id)
             else:
                 size = fixed_bytes(plan.manifest) + data_bytes(plan.manifest, plan.documents)
                 writer.require_room(self.request.store, size)
-                yield layout.NODE, manifest_file(plan.manifest)
+            yield layout.NODE, manifest_file(begun or plan.manifest)
             yield from plan.files()
-            if not self.destination.record:
-                plan.copy_images(self._location)
-
-    def _files_after_lost_plan(self, plan: Plan) -> Iterator[File]:
-        """For a part that has shards and has lost its plan's record: check that `plan` fits, and yield what stays."""
-        part, begun = self._location, self.destination.begun
-        if begun and is_earlier(begun):
-            require_same_places(self.destination.intact_indexes(), plan.documents, part)
-            kept = [f"{split}/documents/{key}" for split in layout.SPLITS for key in part.keys(f"{split}/documents/")]
-            yield from ((key, part.read(key) or b"") for key in (layout.NODE, *kept))
-            return
-        target = plan.manifest.target.model_copy(update={"fingerprint": self.request.pretrained.fingerprint})
-        part_id = plan.manifest.model_copy(update={"target": target}).identified().id
-        if begun and begun.id != part_id:
-            raise DFlashError(f"{self.request.data_name} no longer gives the tokens in {part}; extract anew")
-        writer.require_id(part, part_id)
-        yield layout.NODE, manifest_file(begun or plan.manifest)
+            plan.copy_images(part)
 
     def _target_files(self, record: Record) -> Iterator[File]:
         """Yield the second step's files, the manifest first, once the target has passed every check."""
         part, previous = self._location, self.destination.previous
+        require_current_format(self.destination.begun, part)
+        if self.destination.coding.codec_id == codecs.JOINT and (not previous or part.read(records.CODEC_GROUP)):
+            raise DFlashError(
+                f"{part} has a damaged plan, and --codec joint is no longer fitted; "
+                "restore the files that `verify` lists from a copy, or repeat the `convert` that made it"
+            )
         content = record["manifest"].encode()
         manifest = self._tokenised.manifest
         try:
@@ -190,10 +182,7 @@ class Extraction:
             else:
                 statistics = measure(manifest, sample, source)
                 tables = {"statistics/mean": statistics.mean, "statistics/std": statistics.std}
-                if self.destination.coding.codec_id == codecs.JOINT:
-                    tables |= surviving_tables(part, manifest)
-                else:
-                    tables |= stored_tables(fit(manifest, statistics, target.device))
+                tables |= stored_tables(fit(manifest, statistics, target.device))
                 tables |= _embedding_and_lm_head(manifest, target)
         except Exception as error:
             # If the target is refused, the fix may be another setting, which this command's tokens would rule out.

@@ -26,11 +26,10 @@ from dflash_shared.storage.lease import another_writer
 from dflash_shared.storage.location import Location
 from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
-from dflash_shared.store.layout import NODE, Manifest, Shard, StoredManifest, parse_manifest, part_location
+from dflash_shared.store.layout import NODE, Manifest, Shard, parse_manifest, part_location
 from dflash_shared.store.part import Part
 from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
 from dflash_shared.terminal import note, progress
-from dflash_shared.upgrade.stores import in_format_of
 
 
 def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) -> Record:
@@ -39,7 +38,7 @@ def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) ->
     The plan's record will list these files too, so this one is deleted once that exists.
     """
     manifest_file = _write_manifest(part, files)
-    stamps = write_files(part, in_format_of(parse_manifest(manifest_file, part), files))
+    stamps = write_files(part, files)
     record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
     part.write(PLANNED_FILE, records.seal(record))
     return record
@@ -61,13 +60,12 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     previous: the part before this one. written: files that are in place already, and need only be listed.
     """
     manifest_file = _write_manifest(part, files)
-    manifest = parse_manifest(manifest_file, part)
     written = written or {}
     # States that are stored already need the codec's tables as they are, and another device would fit others.
     keeps_tables = _surviving_id(part) is not None or bool(part_location(part, 1).read(NODE))
 
     def to_write() -> Iterator[File]:
-        for key, content in in_format_of(manifest, files):
+        for key, content in files:
             if keeps_tables and key.startswith("codec/") and not key.endswith(NODE):
                 content = part.read(key) or b""  # no record lists it any more, so only the CRC at its end can check it
                 if len(content) <= CRC_BYTES or content[-CRC_BYTES:] != crc32c(content[:-CRC_BYTES]):
@@ -82,7 +80,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     if previous and records.CODEC_GROUP not in stamps:
         body["tables"] = previous.tables_id
     part.delete(records.record_key(PLAN))  # a damaged one would block the commit
-    _commit(part, PLAN, manifest.id, body)
+    _commit(part, PLAN, parse_manifest(manifest_file, part).id, body)
 
 
 def write_shard(part: Location, part_id: str, shard: Shard, files: Iterable[File]) -> None:
@@ -267,8 +265,7 @@ def repair(part: Location, record: Record, keys: Iterable[str], files: Iterator[
         return
     remaining = set(damaged)
     # The record's own copy of the manifest comes first, since a later release may describe the same data otherwise.
-    manifest_file = record["manifest"].encode()
-    for key, content in chain([(NODE, manifest_file)], in_format_of(parse_manifest(manifest_file, part), files)):
+    for key, content in chain([(NODE, record["manifest"].encode())], files):
         if key in remaining and records.stamp(content) == record["files"][key]:
             part.write(key, content)
             remaining.remove(key)
@@ -289,14 +286,6 @@ def _surviving_id(part: Location) -> str | None:
 def require_id(part: Location, part_id: str) -> None:
     if _surviving_id(part) not in (None, part_id):
         raise _not_reproduced(part, records.record_key(PLAN))
-
-
-def open_damaged(part: Location, manifest: Manifest, folder: str) -> Part:
-    """Open a part to read the tables in `folder`. If the plan's record is lost, only their own CRCs vouch for them."""
-    if record := intact_record(part, PLAN):
-        return Part(part, stored=StoredManifest(manifest, record["files"]))
-    stamps = {folder + key: records.stamp(part.read(folder + key) or b"") for key in part.keys(folder)}
-    return Part(part, stored=StoredManifest(manifest, stamps))
 
 
 def _not_reproduced(part: Location, key: str) -> DFlashError:

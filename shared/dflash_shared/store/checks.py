@@ -13,7 +13,7 @@ import numpy as np
 
 from dflash_shared.store import layout, lookup
 from dflash_shared.store.records import Stamps, require
-from dflash_shared.upgrade.stores import can_share_prefixes
+from dflash_shared.upgrade.stores import lacks_table
 
 
 def check_array(name: str, node: dict[str, Any], manifest: layout.Manifest, stamps: Stamps) -> None:
@@ -69,4 +69,5 @@ def check_table(manifest: layout.Manifest, split: str, name: str, table: np.ndar
         child, parent = table[table["borrowed"] > 0], table[table["lender"]][table["borrowed"] > 0]
         taken = child["borrowed"] - parent["borrowed"]
         require(taken > 0, taken <= lookup.own_lengths(parent), parent["start"] + taken <= child["start"])
-        require(parent["start"] // rows == child["start"] // rows, can_share_prefixes(manifest) or not len(child))
+        require(parent["start"] // rows == child["start"] // rows)
+        require(not len(child) or not lacks_table(manifest.format_version, "answers"))  # which has a child's mask

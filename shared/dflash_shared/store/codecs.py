@@ -84,7 +84,7 @@ class Joint:
     2. Subtract what the rounded components explain, and quantise each layer's remainder at 1.6 bits.
 
     The arrays are each layer's remainder, and last the components. `--bits` has replaced this codec, so its tables
-    are no longer fitted, but a store that has them can still be read, repaired and appended to.
+    are no longer fitted, but a store that has them can still be read, resumed and appended to.
     """
 
     def __init__(self, tables: Mapping[str, Tensor]) -> None:

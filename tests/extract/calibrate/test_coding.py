@@ -30,20 +30,20 @@ def test_joint_is_refused_for_a_new_store():
     assert snapshot(Path()) == before
 
 
-@pytest.mark.parametrize(
-    "key", ["commits/train-000001.json", "commits/plan.json", "train/tokens/c/0", "target/embedding/c/0/0"]
-)
-def test_a_joint_store_is_resumed_and_repaired_with_its_own_tables(key):
+def test_a_joint_store_is_resumed_with_its_own_tables():
     tables = snapshot(Path("joint/codec"))
-    Path("joint", key).unlink()
+    Path("joint/commits/train-000001.json").unlink()
     extract("run", store="joint", codec="joint", **FLAGS)
     assert extract.json("verify", "joint", model="tiny")["ok"]
     assert snapshot(Path("joint/codec")) == tables
 
 
-def test_its_damaged_tables_need_a_copy():
-    Path("joint/codec/joint_basis/c/0/0/0").write_bytes(b"cut")
-    assert "restore that folder from a copy" in extract.refusal("run", store="joint", codec="joint", **FLAGS)
+def test_its_damaged_tables_need_a_copy_in_any_format():
+    extract("convert", "joint", "converted")
+    for store, cause in (("joint", "earlier format"), ("converted", "joint is no longer fitted")):
+        Path(store, "codec/joint_basis/c/0/0/0").write_bytes(b"cut")
+        refusal = extract.refusal("run", store=store, codec="joint", **FLAGS)
+        assert cause in refusal and "from a copy" in refusal
 
 
 @pytest.mark.slow
