@@ -26,7 +26,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from dflash_extract.checkpoint.families import MEAN_OF_STREAMS, NEXT_ATTENTION_INPUT, WHY_UNSERVED, without_hub_kernels
+from dflash_extract.checkpoint.families import MEAN_OF_STREAMS, NEXT_ATTENTION_INPUT, UNSERVED, without_hub_kernels
 from support.helpers import ROOT, VOCAB, WIDTH
 from support.tiny_families import CAUSAL, FAMILIES, LAYERS, MULTIMODAL, tiny_config, tiny_model
 
@@ -309,9 +309,9 @@ def is_unfit(family):
     """No store can be made of it, or its LM head has a bias, which the servers drop."""
     model = outline(family)
     if model is None:
-        return family in WHY_UNSERVED
+        return family in UNSERVED
     has_bias = getattr(model.get_output_embeddings(), "bias", None) is not None
-    return has_bias or model.config.get_text_config().model_type in WHY_UNSERVED
+    return has_bias or model.config.get_text_config().model_type in UNSERVED
 
 
 def for_server(engine, lists):
@@ -354,7 +354,7 @@ def in_python():
                 tiny_model(family).save_pretrained(folder)
                 target, needs_multimodal = loaded(folder)
             text_type = target.config.get_text_config().model_type
-            if text_type in (*WHY_UNSERVED, *MEAN_OF_STREAMS, *NEXT_ATTENTION_INPUT):  # a store holds other states
+            if text_type in (*UNSERVED, *MEAN_OF_STREAMS, *NEXT_ATTENTION_INPUT):  # a store holds other states
                 continue
             expected = target.generate(prompt, **greedy)
         except Exception as error:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import nn
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME, CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME
 
 from dflash_extract.checkpoint.files import Checkpoint, short_hash
 from dflash_shared.devices import is_out_of_memory
@@ -64,8 +64,9 @@ class Adapter:
         try:
             base = self._named_base()
         except OSError as error:
+            cause = f"{self.config_values.get('base_model_name_or_path')}: {reason(error)}"
             fix = f"set base_model_name_or_path and revision in its {ADAPTER_CONFIG_NAME}"
-            raise self.error(f"has a base that cannot be found ({reason(error)})", fix) from None
+            raise self.error(f"has a base that cannot be found ({cause})", fix) from None
         if find_adapter(base):
             raise self.error(f"has the base {base.name}, which holds an adapter too", "merge that one first")
         return base
@@ -193,9 +194,8 @@ class Adapter:
     def _weights_file(self) -> Path:
         if file := self.checkpoint.optional_file(ADAPTER_SAFE_WEIGHTS_NAME):
             return file
-        if self.checkpoint.has(ADAPTER_WEIGHTS_NAME):
-            raise self.error(f"is a pickle, {ADAPTER_WEIGHTS_NAME}, and none is ever loaded", "save it in safetensors")
-        raise self.error(f"has no {ADAPTER_SAFE_WEIGHTS_NAME}", f"add that, or move its {ADAPTER_CONFIG_NAME} away")
+        problem = f"has no {ADAPTER_SAFE_WEIGHTS_NAME}, and a pickle is never loaded"
+        raise self.error(problem, f"save its weights in safetensors, or move its {ADAPTER_CONFIG_NAME} away")
 
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
@@ -206,9 +206,6 @@ class Adapter:
         name = self.config_values.get("base_model_name_or_path")
         if not name:
             raise FileNotFoundError("it names none")
-        try:
-            base = Checkpoint.find(name, self.config_values.get("revision"))
-            base.file(CONFIG_NAME)  # any folder is found, but only this makes it a model
-            return base
-        except OSError as error:
-            raise OSError(f"{name}: {reason(error)}") from None
+        base = Checkpoint.find(name, self.config_values.get("revision"))
+        base.file(CONFIG_NAME)  # any folder is found, but only this makes it a model
+        return base

@@ -25,16 +25,8 @@ MEAN_OF_STREAMS = ("deepseek_v4", "glm5_next_text")
 NEXT_ATTENTION_INPUT = ("qwen4_exp_text", "qwen4_moe_text", "qwen4_text")
 # DeepStack adds the vision tower's features between the first layers. A drafter is given the sum.
 DEEPSTACK = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
-
-_NO_ENGINE = "neither vLLM 0.36 nor SGLang 1.0 gives a DFlash drafter its states"
-_SEVERAL_STREAMS = f"its layers pass on several residual streams, and {_NO_ENGINE}"
-WHY_UNSERVED = {
-    "gemma3n_text": _SEVERAL_STREAMS,
-    "hy_v4": _SEVERAL_STREAMS,
-    "hy_v4_vl_text": _SEVERAL_STREAMS,
-    "longcat_flash": _NO_ENGINE,
-    "xlm": f"transformers has no module for a single layer of it, and {_NO_ENGINE}",
-}
+# Neither engine gives a drafter the hidden states of these.
+UNSERVED = ("gemma3n_text", "hy_v4", "hy_v4_vl_text", "longcat_flash", "xlm")
 
 # In order of preference. Where a multimodal family has a causal class, that mostly leaves out the other towers.
 _AUTO_CLASSES = (

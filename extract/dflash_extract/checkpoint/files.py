@@ -98,13 +98,9 @@ class Checkpoint:
         files = self._files_of(first)
         # An index may list model.safetensors itself.
         if other := next((each for each in others if not self._files_of(each) <= files), None):
-            # transformers deletes the shards that it saves over, but not their index.
-            if first == SAFE_WEIGHTS_INDEX_NAME and not any(map(self.has, files)):
-                raise DFlashError(f"{self.name} has {other} beside an index without shards; remove {first}")
             raise DFlashError(
-                f"{self.name} has two sets of weights, {first} and {other}, and loaders differ in which they "
-                "take; give a folder with only the one that is meant, and check any store that was made from both "
-                "with `verify --model`"
+                f"{self.name} names two sets of weights, {first} and {other}, and loaders differ in which they "
+                "take; remove the stale one, and check any store that was made from both with `verify --model`"
             )
         if pickles := [name for name in files if not name.endswith(".safetensors")]:
             raise DFlashError(f"{self.name} has weights in {min(pickles)}; give a checkpoint in safetensors")

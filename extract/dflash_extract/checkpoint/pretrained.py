@@ -193,15 +193,13 @@ class PretrainedTarget:
     def template(self) -> str | None:
         """The chat template: that of `--chat-template`, else the tokenizer's, else a multimodal processor's."""
         if file := self.settings.chat_template:
-            try:
-                with for_reading(file) as local:
-                    text = local.read_text(encoding="utf-8-sig")
-            except UnicodeError:
-                raise DFlashError(f"--chat-template {file} is not UTF-8 text; save it as UTF-8") from None
+            text = ""
+            with for_reading(file) as local, suppress(UnicodeError):
+                text = local.read_text(encoding="utf-8-sig")
             # Any text is valid Jinja, so the wrong file would silently stand in for every conversation.
             is_json = re.match(r'\s*\{\s*"', text)
             if is_json or "messages" not in text:
-                raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give a .jinja file")
+                raise DFlashError(f"--chat-template {file} is not a Jinja template of `messages`; give one in UTF-8")
             return text
 
         tokenizer = self.optional_tokenizer
@@ -297,8 +295,19 @@ class PretrainedTarget:
 
     def require_loadable(self) -> None:
         """Refuse what the engine would not load as it is meant, before any of the checkpoint's weights are fetched."""
+        name = self.checkpoint.name
+        fix = "give the checkpoint that it was made from, as --model or as an adapter's base_model_name_or_path"
+        # Even with `--engine vllm`, transformers must be able to dequantise the target, to check vLLM's states.
+        supported = [method for method in QUANTISATIONS if method != _ONLY_WITH_VLLM or self.engine == "vllm"]
+        if self.quantisation and self.quant_method not in supported:
+            raise DFlashError(
+                f"{name} is quantised with {self.quant_method or 'an unnamed method'}, and only fp8 and mxfp4 are "
+                f"read, or with --engine vllm {_ONLY_WITH_VLLM} too; {fix}"
+            )
         with self.reading_weights():
-            self._require_dequantisable()
+            # transformers would load weights whose quantisation only another file declares as plain ones.
+            if not self.quantisation and (file := next(filter(self.checkpoint.optional_file, _QUANTISATION_FILES), "")):
+                raise DFlashError(f"{name} is quantised as only its {file} declares; {fix}, or remove a stale {file}")
             if self.adapter:
                 self.adapter.require_mergeable(self.engine)
                 self.adapter.require_same_rope(self.config)
@@ -306,8 +315,8 @@ class PretrainedTarget:
 
     def require_served(self) -> None:
         """Refuse a family whose drafter no engine would serve, from the config alone."""
-        if why := families.WHY_UNSERVED.get(self.family):
-            raise self.unsupported(why)
+        if self.family in families.UNSERVED:
+            raise self.unsupported("neither vLLM 0.36 nor SGLang 1.0 gives a DFlash drafter its states")
 
     def require_target_of(self, manifest: Manifest, store: object, *, weights: bool = True) -> None:
         """Refuse a store that was made from other weights, or with another config: say, for RoPE.
@@ -341,37 +350,6 @@ class PretrainedTarget:
         """Within this block, a failure becomes one sentence about the checkpoint's weights."""
         fix = "give a complete checkpoint in safetensors"
         return self._explaining_failure("has weights that cannot be loaded", fix)
-
-    def _require_dequantisable(self) -> None:
-        """Even with `--engine vllm`, transformers must be able to dequantise the target, to check vLLM's states."""
-        fix = "give the checkpoint that it was made from"
-        if not self.quantisation:  # transformers would load weights that only another file declares as plain ones
-            for name in _QUANTISATION_FILES:
-                if file := self.checkpoint.optional_file(name):
-                    values = json.loads(file.read_bytes())
-                    values = values.get("quantization") or values
-                    method = values.get("quant_algo") or values.get("quant_method") or "some method"
-                    raise DFlashError(
-                        f"{self.checkpoint.name} is quantised with {method}, declared only in {name}, and cannot be "
-                        f"dequantised; {fix}, or remove that file if the weights are plain"
-                    )
-            return
-
-        method = self.quant_method or ("bitsandbytes" if "load_in_4bit" in self.quantisation else "unnamed")
-        supported = [name for name in QUANTISATIONS if name != _ONLY_WITH_VLLM or self.engine == "vllm"]
-        if method in supported:
-            return
-        subject = f"--model {self.settings.model}"
-        if self.base_model:
-            subject += f" has the base {self.base_model}, which"
-            fix += " as base_model_name_or_path in adapter_config.json"
-        elif method == _ONLY_WITH_VLLM:
-            fix += ", or extract with --engine vllm"
-        if algorithm := self.quantisation.get("quant_algo"):
-            method += f" ({algorithm})"
-        raise DFlashError(
-            f"{subject} is quantised with {method}, and only {' and '.join(supported)} can be dequantised; {fix}"
-        )
 
     def _spare_token_ids(self) -> list[int]:
         """Ids that ordinary text never yields, in order of preference as a drafter's mask token."""

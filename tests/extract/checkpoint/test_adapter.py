@@ -256,7 +256,7 @@ def test_a_base_in_another_quantisation_is_named(tuned, folder, tmp_path):
     config = json.loads((base / "config.json").read_text())
     (base / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "bitsandbytes"}}))
     change_config(folder, base_model_name_or_path=str(base))
-    with pytest.raises(DFlashError, match=r"has the base .* bitsandbytes.* as base_model_name_or_path"):
+    with pytest.raises(DFlashError, match=r"base is quantised with bitsandbytes.*adapter's base_model_name_or_path"):
         described(folder).require_loadable()
 
 
@@ -307,7 +307,7 @@ def test_a_base_with_fewer_layers_and_a_pickle_are_refused(tuned, folder, tmp_pa
     with pytest.raises(DFlashError, match=r"layers\.5\..*no place"):
         load_model(described(folder), [CPU])
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
-    with pytest.raises(DFlashError, match="is a pickle"):
+    with pytest.raises(DFlashError, match="a pickle is never loaded"):
         described(folder)
 
 

@@ -23,10 +23,8 @@ _FAMILIES_BY_REASON = {
         musicgen_melody evolla shieldgemma2""",
     "cannot run it on tokens alone": "gemma4_assistant gemma4_unified_assistant idefics kosmos-2 voxtral_realtime",
     "not one stack of layers over tokens": "blt pi0 pi05",
-    "several residual streams, and neither vLLM": "gemma3n gemma3n_text hy_v4 hy_v4_vl",
-    "because neither vLLM": "longcat_flash",
+    "because neither vLLM": "gemma3n gemma3n_text hy_v4 hy_v4_vl longcat_flash xlm",
     "runs some layers several times": "inkling2_loop inkling2_loop_text",
-    "no module for a single layer": "xlm",
     "layers are not in one list": "hrm_text",
     "do not give each token one state of the embedding's size": "cpmant reformer xlnet",
     "depend on later tokens": "paligemma",
@@ -48,6 +46,7 @@ def offline(monkeypatch):
 
 def load(folder):
     pretrained = PretrainedTarget(ModelSettings(model=str(folder)))
+    pretrained.require_served()
     return TransformersRunner(pretrained, ANCHORS, ["cpu"], ExtractSettings.model_construct())
 
 

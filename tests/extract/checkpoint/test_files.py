@@ -85,11 +85,11 @@ def test_an_append_is_refused_if_other_weights_made_the_store_than_it_records(
     assert "so other weights made it" in extract.refusal("run", **flags | more)
 
 
-def test_an_index_that_outlived_its_shards_is_not_called_a_second_set(target, folder):
+def test_an_index_that_outlived_its_shards_is_named(target, folder):
     model = load_target(target)
     model.save_pretrained(folder, max_shard_size="40KB")
     model.save_pretrained(folder)
-    with pytest.raises(DFlashError, match=f"an index without shards; remove {INDEX}"):
+    with pytest.raises(DFlashError, match=f"{INDEX} and model.safetensors.*remove the stale one"):
         described(folder).require_loadable()
 
 
@@ -130,16 +130,16 @@ def test_a_config_cannot_lead_to_a_pickle_or_to_another_config(folder):
 
 
 @pytest.mark.parametrize(
-    ("file", "content", "named"),
+    ("file", "content"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
-        ("quantize_config.json", {"bits": 4, "quant_method": "gptq"}, "gptq"),
-        ("quant_config.json", {"w_bit": 4}, "quant_config.json"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}),
+        ("quantize_config.json", {"bits": 4, "quant_method": "gptq"}),
+        ("quant_config.json", {"w_bit": 4}),
     ],
 )
-def test_a_quantisation_that_only_another_file_declares_is_named(file, content, named, folder):
+def test_a_quantisation_that_only_another_file_declares_is_refused(file, content, folder):
     (folder / file).write_text(json.dumps(content))
-    with pytest.raises(DFlashError, match=f"is quantised with .*{named}"):
+    with pytest.raises(DFlashError, match=f"is quantised as only its {file} declares"):
         described(folder).require_loadable()
 
 
