@@ -172,7 +172,6 @@ def fake_target(trace, compiled):
                     tensors[name] = each if each is None else torch.empty(each.shape, dtype=each.dtype)
     pretrained = SimpleNamespace(num_layers=TRACED_DEPTH, rope_switch=None, quant_method=None, has_vision_tower=False)
     pretrained.name = pretrained.family = config.model_type
-    pretrained.require_served = lambda: None
     settings = ExtractSettings.model_construct(compile=compiled)
     with mock.patch.object(loading, "load_model", return_value=model.eval()):
         target = runner.TransformersRunner(pretrained, ANCHORS, ["cpu"], settings)

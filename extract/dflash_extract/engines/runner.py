@@ -6,7 +6,7 @@ Only that forward pass differs by engine. Batching, the teacher and the codec ar
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,6 @@ from dflash_extract.engines.prefix_cache import PrefixCache
 from dflash_shared.devices import is_out_of_memory, pick_device
 from dflash_shared.errors import DFlashError, reason
 from dflash_shared.target_head import Embedding, LMHead
-
-if TYPE_CHECKING:  # `verify` without --model should not wait for transformers
-    from dflash_extract.checkpoint.pretrained import PretrainedTarget
 
 AS_PUBLISHED = "as published"  # in `kernels`, of quantised weights that ran as they are, which may round activations
 
@@ -49,13 +46,12 @@ class Runner(ABC):
     max_batch_tokens: int | None = None  # a limit on a batch of several documents
     rope_switch: int | None = None  # a length that padding must not take a document past
 
-    def __init__(self, pretrained: "PretrainedTarget", device_name: str, engine: str, version: str) -> None:
-        pretrained.require_served()
+    def __init__(self, device_name: str, engine: str, version: str, quant_method: str | None) -> None:
         self.device = pick_device(device_name)  # where the anchor layers' states arrive
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # Triton kernels run on the current device
         # What computes the states, for the manifest, and what to tell the user about that.
-        self.kernels = {"engine": engine, "engine_version": version, "quantisation": pretrained.quant_method or "none"}
+        self.kernels = {"engine": engine, "engine_version": version, "quantisation": quant_method or "none"}
         self.warnings: list[str] = []
 
     @abstractmethod

@@ -10,7 +10,6 @@ import torch
 
 from dflash_extract.checkpoint.pretrained import PretrainedTarget
 from dflash_extract.engines import startup
-from dflash_extract.engines.vllm.rank import Prediction
 from dflash_extract.engines.vllm.runner import VllmRunner, checked_engine_args, llm_arguments, vllm_version
 from dflash_extract.settings import ExtractSettings, ModelSettings
 from dflash_shared import open_store
@@ -43,10 +42,10 @@ def installed(monkeypatch, tmp_path):
     return install
 
 
-@pytest.mark.parametrize(("version", "error"), [(None, "needs vLLM"), ("0.9.2rc1+cu128", "0.9.2rc1+cu128 is too old")])
+@pytest.mark.parametrize(("version", "error"), [(None, "has none"), ("0.9.2rc1+cu128", "has 0.9.2rc1+cu128")])
 def test_a_missing_or_old_vllm_is_refused_before_anything_is_written(version, error, installed, flags):
     installed(version)
-    assert error in extract.refusal("run", **flags)
+    assert f"needs vLLM 0.32 or later, and this Python {error}" in extract.refusal("run", **flags)
     assert not flags["store"].exists()
     assert extract.json("run", dry_run=True, **flags)["documents"] == 40
 
@@ -100,7 +99,7 @@ def test_a_batch_fits_vllms_buffer_though_shared_prefixes_make_it_longer_than_a_
                 states = torch.cat([each.hidden_states[layer][0] for each in passes])
                 self.buffer[plane, : len(states)] = states
             best = [each.logits[0, -1].log_softmax(0).max(0) for each in passes]
-            return self.buffer[:, : len(states)], [Prediction(int(token), float(logprob)) for logprob, token in best]
+            return self.buffer[:, : len(states)], [(int(token), float(logprob)) for logprob, token in best]
 
     installed("0.36.0")
     monkeypatch.setattr("dflash_extract.engines.vllm.runner.Engine", EngineOfTransformers)
@@ -177,6 +176,6 @@ def test_a_family_whose_states_vllm_takes_before_the_all_reduce_is_refused(insta
     installed("0.9.0")  # so that a single rank gets as far as the next check
     pretrained = PretrainedTarget(ModelSettings(model=str(target)))
     pretrained.family = "glm_moe_dsa"
-    for ranks, error in ((1, "too old"), (2, "only one GPU's share")):
+    for ranks, error in ((1, "needs vLLM"), (2, "only one GPU's share")):
         with pytest.raises(DFlashError, match=error):
             VllmRunner(pretrained, [0], ["cpu"] * ranks, ExtractSettings.model_construct())

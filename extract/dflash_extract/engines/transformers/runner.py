@@ -44,7 +44,7 @@ class TransformersRunner(Runner):
     def __init__(
         self, pretrained: PretrainedTarget, layers: list[int], device_names: Sequence[str], settings: ExtractSettings
     ) -> None:
-        super().__init__(pretrained, device_names[0], "transformers", transformers.__version__)
+        super().__init__(device_names[0], "transformers", transformers.__version__, pretrained.quant_method)
         devices = [pick_device(name) for name in device_names]
         self._pretrained = pretrained
         self._anchor_layers = layers

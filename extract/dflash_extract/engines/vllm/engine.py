@@ -8,7 +8,6 @@ import inspect
 import math
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -139,15 +138,9 @@ class _Rank:
                     print(printable(self._last_line), file=sys.stderr, flush=True)
 
     def crash_error(self) -> DFlashError:
-        status = self.process.returncode
-        if status == -signal.SIGKILL:
-            return DFlashError(
-                f"vLLM {how_it_ended(status)}, as it is when the machine runs out of memory; "
-                "repeat the command to resume, with fewer --workers or --batch-tokens if memory is short"
-            )
         self._log_reader.join(timeout=1)
         last_words = f" after printing `{reason(RuntimeError(self._last_line))}`" if self._last_line else ""
-        return DFlashError(f"vLLM {how_it_ended(status)}{last_words}; {LOG_FIX}")
+        return DFlashError(f"vLLM {how_it_ended(self.process.returncode)}{last_words}; check free memory, {LOG_FIX}")
 
 
 def _stop(ranks: list[_Rank]) -> None:

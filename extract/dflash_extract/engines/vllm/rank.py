@@ -3,15 +3,13 @@
 Every rank gets every batch and has a scheduler of its own. They stay in step because scheduling is deterministic.
 """
 
-import dataclasses
-import difflib
 import inspect
 import signal
 import threading
 import traceback
 from itertools import accumulate
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import pydantic
 import torch
@@ -26,12 +24,7 @@ _RELEASE_FIX = "use another release of vLLM, or --engine transformers"
 # What vLLM says when the weights leave too little of its share of a GPU.
 _NO_ROOM_FOR_CACHE = ("No available memory for the cache", "To serve at least one request", "available Mamba cache")
 
-
-class Prediction(NamedTuple):
-    """vLLM's own likeliest token after a document."""
-
-    token: int
-    logprob: float
+Prediction = tuple[int, float]  # vLLM's own likeliest token after a document, and its log-probability
 
 
 def serve(descriptor: int, worker_pid: int) -> None:
@@ -49,13 +42,7 @@ def serve(descriptor: int, worker_pid: int) -> None:
                 f"the target is to run on {device_type}, but this vLLM runs on {found or 'no device that is here'}; "
                 "choose another --device or another build of vLLM"
             )
-        known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | set(
-            inspect.signature(vllm.LLM).parameters
-        )
-        if unknown := arguments.keys() - known:
-            similar = difflib.get_close_matches(min(unknown), known, n=1)
-            fix = f"did you mean {similar[0]}?" if similar else "give arguments of vllm.LLM"
-            raise DFlashError(f"--engine-args has {min(unknown)}, which this vLLM does not know; {fix}")
+        known = {*inspect.signature(vllm.EngineArgs).parameters, *inspect.signature(vllm.LLM).parameters}
         if "swa_bounded_replay" in known:  # by default, it runs some targets' late layers on the last tokens only
             arguments["swa_bounded_replay"] = False
         llm = vllm.LLM(**arguments)
@@ -90,26 +77,24 @@ def _prefill(
         recorder.finish()
     if not predict:
         return []
-    return [Prediction(answer.token_ids[0], answer.logprobs[0][answer.token_ids[0]].logprob) for answer in answers]
+    return [(answer.token_ids[0], answer.logprobs[0][answer.token_ids[0]].logprob) for answer in answers]
 
 
 def _explained(error: Exception) -> str:
     if isinstance(error, DFlashError):
         return str(error)
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or any(words in str(error) for words in _NO_ROOM_FOR_CACHE):
         return (
-            "vLLM ran out of memory; "
-            "raise --gpus-per-worker, or lower --batch-tokens or the gpu_memory_utilization of --engine-args"
+            "vLLM ran out of memory; raise --gpus-per-worker, lower --batch-tokens or --max-length, "
+            "or give it another gpu_memory_utilization in --engine-args"
         )
-    if any(words in str(error) for words in _NO_ROOM_FOR_CACHE):
-        return "vLLM ran out of memory for its cache; raise --gpus-per-worker, or lower --batch-tokens or --max-length"
     if "EAGLE3 interface" in str(error):
         return "vLLM gives no drafter the states of this target; to store them all the same, use --engine transformers"
     cause = reason(error)
     if isinstance(error, pydantic.ValidationError):  # of vLLM's arguments; its first line only counts the faults
         fault = error.errors()[0]
         cause = reason(ValueError(" ".join([*map(str, fault["loc"]), fault["msg"]])))
-    return f"vLLM failed with {type(error).__name__} ({cause}); {LOG_FIX}"
+    return f"vLLM failed with {type(error).__name__} ({cause}); check any --engine-args, {LOG_FIX}"
 
 
 class Recorder:
@@ -153,10 +138,9 @@ class Recorder:
             final = model.model.norm(final, None)
         outputs = [*(state.aux_hidden_states or ()), final]  # each [tokens and padding, hidden]
         slots, _, size = self._buffer.shape
-        if len(outputs) != slots:
-            raise DFlashError(f"vLLM gave {len(outputs) - 1} layers' states when asked for {slots - 1}; {_RELEASE_FIX}")
-        if any(each.shape[1:] != (size,) or len(each) < step.total_num_scheduled_tokens for each in outputs):
-            raise DFlashError(f"vLLM does not give this target one state of size {size} for each token; {_RELEASE_FIX}")
+        fitting = [each.shape[1:] == (size,) and len(each) >= step.total_num_scheduled_tokens for each in outputs]
+        if len(outputs) != slots or not all(fitting):
+            raise DFlashError(f"vLLM does not give each token {slots - 1} states of size {size}; {_RELEASE_FIX}")
 
         # The second model runner makes a batch for each step, and the first has one that it updates.
         batch = state.input_batch if hasattr(state, "input_batch") else self._model_runner.input_batch

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from dflash_extract.engines.vllm import runner
-from dflash_extract.engines.vllm.rank import Prediction
 from dflash_shared.errors import DFlashError
 from dflash_shared.target_head import LMHead
 from support.helpers import VOCAB, load_target
@@ -31,7 +30,7 @@ def test_only_the_layer_itself_passes_for_layer_0(output, is_quantised):
 
 def test_only_the_targets_own_head_and_its_input_give_the_engines_tokens(model, output):
     logprobs, tokens = output.logits[0].log_softmax(1).max(1)
-    predictions = list(map(Prediction, tokens.tolist(), logprobs.tolist()))
+    predictions = list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
     head = LMHead(model.lm_head.weight)
     final = output.hidden_states[-1][0]
     runner.require_same_predictions(head, final.bfloat16(), predictions)

@@ -73,7 +73,7 @@ def test_running_out_of_memory_names_the_flags(start):
 @pytest.mark.parametrize(
     ("message", "told"),
     [
-        ("No available memory for the cache blocks. Try increasing", "out of memory for its cache; raise --gpus"),
+        ("No available memory for the cache blocks. Try increasing", "out of memory; raise --gpus"),
         ("Model does not support EAGLE3 interface", "use --engine transformers"),
     ],
 )
@@ -87,7 +87,7 @@ def test_a_mistyped_argument_is_named_and_no_module_comes_from_the_working_folde
     (tmp_path / "work/socket.py").write_text("raise SystemExit(3)")
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setattr("sys.path", [folder for folder in sys.path if folder])
-    with pytest.raises(DFlashError, match=r"--engine-args has enforce_eagre.*did you mean enforce_eager"):
+    with pytest.raises(DFlashError, match=r"unexpected keyword argument 'enforce_eagre'.*check any --engine-args"):
         start(1, enforce_eagre=True)
 
 

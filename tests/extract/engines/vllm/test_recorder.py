@@ -81,7 +81,7 @@ def test_a_skipped_token_is_refused(ranges):
 
 
 @pytest.mark.parametrize(
-    ("shape", "error"), [((LAYERS + 1, 8, HIDDEN), "2 layers' states when asked for 3"), ((LAYERS, 8, 2), "of size 2")]
+    ("shape", "error"), [((LAYERS + 1, 8, HIDDEN), "each token 3 states"), ((LAYERS, 8, 2), "of size 2")]
 )
 def test_states_of_another_shape_are_refused(shape, error):
     runner = Runner()
