@@ -169,8 +169,6 @@ def _print_written(store: str, as_json: bool, *, plan_only: bool = False) -> Non
     summary = f"{store} holds {contents}"
     if not facts["complete"]:
         summary += ", counting an appended part that is unfinished"
-    if facts["empty_sources"]:
-        summary += f"; nothing came from {', '.join(abridged(facts['empty_sources']))}"
     print(printable(summary))
 
 

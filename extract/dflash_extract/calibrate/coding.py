@@ -75,7 +75,7 @@ class Coding:
 
 def measure(manifest: Manifest, sample: Sample, source: StateSource) -> Statistics:
     """Measure the sample's states, as the manifest's codec needs."""
-    return measure_states(sample.measured(source), with_covariance=bool(manifest.covariance_channels))
+    return measure_states(sample.measured(source), with_covariance=bool(manifest.principal_bytes))
 
 
 def fit(manifest: Manifest, statistics: Statistics, device: torch.device) -> codecs.Codec:

@@ -133,7 +133,8 @@ def sample_of(part: Part, manifest: Manifest) -> Sample:
     name = "train" if manifest.splits["train"].documents else "val"
     split = manifest.splits[name]
     index = part.index(name)
-    numbers = sample_documents(split, manifest.covariance_channels).tolist()
+    covariance_channels = len(manifest.layers) * manifest.target.width if manifest.principal_bytes else 0
+    numbers = sample_documents(split, covariance_channels).tolist()
     with_images = np.unique(part.images(name)["document"]).tolist()
     numbers += sorted(set(with_images[:: 1 + len(with_images) // (8 + len(numbers) // 8)]) - set(numbers))
     all_tokens = in_threads(partial(stored_tokens, part, name), numbers)

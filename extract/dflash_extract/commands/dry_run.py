@@ -25,10 +25,8 @@ _LOGIT_BYTES = 2 << 30  # a chunk of the teacher's logits, and their temporaries
 
 def dry_run(settings: ExtractSettings) -> dict[str, Any]:
     """Return the facts that `--json` prints. The request is checked as for a real run, except for its GPUs."""
-    if settings.device in ("auto", "cuda"):  # this need not be the machine that has them
+    if settings.device.partition(":")[0] in ("auto", "cuda"):  # this need not be the machine that has them
         settings = settings.model_copy(update={"device": "cpu", "gpus_per_worker": None})
-    elif settings.device.startswith("cuda:"):
-        settings = settings.model_copy(update={"device": "cpu"})
     with data_files(settings) as files:
         request = Request(settings, files)
         destination = Destination(request)

@@ -54,7 +54,6 @@ class Spool:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.length = 0  # in bytes
         self.images: dict[int, tuple[int, int]] = {}  # by hash, where each starts and its size
         with accessing("write the tokens to a temporary file in", folder):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
@@ -62,10 +61,10 @@ class Spool:
     def append(self, content: bytes) -> int:
         """Return where it starts."""
         with accessing("write the tokens to a temporary file in", self._folder):
+            start = self._file.seek(0, os.SEEK_END)
             self._file.write(content)
             self._file.flush()
-        self.length += len(content)
-        return self.length - len(content)
+        return start
 
     def tokens(self, document: np.void, begin: int = 0, end: int = sys.maxsize) -> np.ndarray:
         """Return a document's tokens between two positions, as far as it reaches."""

@@ -15,6 +15,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -79,13 +80,16 @@ class Extraction:
                         part.folder.parent.rmdir()
 
     def tokenise(self) -> Record:
-        """The first step. Return the commit record that lists its files."""
-        record = self.destination.record
+        """The first step. Return the commit record that lists its files, which the plan's record will replace."""
+        part, record = self._location, self.destination.record
+        files = self._token_files()
         if record is None:
-            return writer.commit_tokens(self._location, self._token_files(), tokenizer_hash(self.request.pretrained))
-        if self.request.settings.recheck:
-            keys = [key for key in record["files"] if not _NEEDS_TARGET.match(key)]
-            writer.repair(self._location, record, keys, self._token_files())
+            manifest = writer.write_manifest(part, files).decode()
+            stamps = writer.write_files(part, files)
+            record = {"manifest": manifest, "tokenizer": tokenizer_hash(self.request.pretrained), "files": stamps}
+            part.write(PLANNED_FILE, records.seal(record))
+        elif self.request.settings.recheck:
+            writer.repair(part, record, filterfalse(_NEEDS_TARGET.match, record["files"]), files)
         return record
 
     def calibrate(self, record: Record) -> None:

@@ -28,20 +28,8 @@ from dflash_shared.storage.retry import in_threads
 from dflash_shared.store import records
 from dflash_shared.store.layout import NODE, Manifest, Shard, parse_manifest, part_location
 from dflash_shared.store.part import Part
-from dflash_shared.store.records import COMPLETE, PLAN, PLANNED_FILE, Record, Stamps
+from dflash_shared.store.records import COMPLETE, PLAN, Record, Stamps
 from dflash_shared.terminal import note, progress
-
-
-def commit_tokens(part: Location, files: Iterator[File], tokenizer_hash: str) -> Record:
-    """Write the tokens and the indexes, and return their record. The manifest comes first in `files`.
-
-    The plan's record will list these files too, so this one is deleted once that exists.
-    """
-    manifest_file = _write_manifest(part, files)
-    stamps = write_files(part, files)
-    record = {"manifest": manifest_file.decode(), "tokenizer": tokenizer_hash, "files": stamps}
-    part.write(PLANNED_FILE, records.seal(record))
-    return record
 
 
 def delete_below(part: Location, folder: str, keep: Container[str] = ()) -> None:
@@ -59,7 +47,7 @@ def commit_plan(part: Location, files: Iterator[File], previous: Part | None, wr
     Usually the part is new, but it may be one that has lost its plan's record.
     previous: the part before this one. written: files that are in place already, and need only be listed.
     """
-    manifest_file = _write_manifest(part, files)
+    manifest_file = write_manifest(part, files)
     written = written or {}
     # States that are stored already need the codec's tables as they are, and another device would fit others.
     keeps_tables = _surviving_id(part) is not None or bool(part_location(part, 1).read(NODE))
@@ -106,7 +94,7 @@ def finish(part: Location, manifest: Manifest) -> None:
     _commit(part, COMPLETE, manifest.id, {"bytes": bytes_by_folder}, outdated)
 
 
-def _write_manifest(part: Location, files: Iterator[File]) -> bytes:
+def write_manifest(part: Location, files: Iterator[File]) -> bytes:
     """Write the first of the files, and return its content. It goes alone, since it marks the folder as a store."""
     version = part.read_version(NODE).version
     _, content = next(files)
@@ -183,8 +171,8 @@ def require_room(store: Location, needed: int) -> None:
 
 
 def require_room_for_shards(store: Location, part: Part, shards: Sequence[Shard]) -> None:
-    sizes = (data_bytes(part.manifest, {split: part.shard_index(split, shard)}) for split, shard in shards)
-    require_room(store, sum(sizes))
+    indexes = ({split: part.index(split)[part.shard_members(split, shard)]} for split, shard in shards)
+    require_room(store, sum(data_bytes(part.manifest, index) for index in indexes))
 
 
 def readable(size: float) -> str:

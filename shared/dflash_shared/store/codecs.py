@@ -144,12 +144,6 @@ def name_of(codec_id: str) -> str:
     return codec_id.split("/")[0]
 
 
-def nominal_bits(codec_id: str) -> float:
-    """Return the bits a value of a codec that `--codec` names, without its gains."""
-    joint_bits = 4 / 30 if codec_id == JOINT else 0  # one component of 4 bits for every 30 values
-    return 8 / VALUES_PER_BYTE[codec_id] + joint_bits
-
-
 def require_known(codec_id: str) -> None:
     if codec_id not in (*VALUES_PER_BYTE, PRINCIPAL):
         raise DFlashError(f"the store's codec {codec_id} is unknown to this release; upgrade dflash-offline")

@@ -258,11 +258,6 @@ class Manifest(BaseModel):
         joint = [JOINT_ARRAY] if self.splits[split].codec == codecs.JOINT else []
         return [hidden_array(layer) for layer in layers] + joint
 
-    @property
-    def covariance_channels(self) -> int:
-        """The size of the covariance that the codec is fitted to, or 0 if it needs none."""
-        return len(self.layers) * self.target.width if self.principal_bytes else 0
-
     def teacher_arrays(self) -> tuple[str, ...]:
         """Return the names of the optional arrays, which hold the target's own predictions, that this part has."""
         return (TEACHER if self.top_k else ()) + (FINAL_HIDDEN if self.final_hidden else ())
@@ -302,7 +297,7 @@ def why_unfinished(part: Location, manifest: Manifest) -> tuple[str, str]:
     if not manifest.id:
         advice = "repeat its `dflash-extract run`, without --plan-only if it had it"
         return f"{part} is only planned (tokenised)", advice
-    return f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})", records.repeat_command(part)
+    return f"{part} is unfinished (it has no {records.record_key(records.COMPLETE)})", records.REPEAT_COMMAND
 
 
 def parse_manifest(content: bytes, part: Location) -> Manifest:

@@ -112,12 +112,9 @@ class Part:
             self._members[split] = lookup.members_by_shard(self.index(split), shards, self.manifest.shard_rows)
         return self._members[split][shard]
 
-    def shard_index(self, split: str, shard: int) -> np.ndarray:
-        return self.index(split)[self.shard_members(split, shard)]
-
     def shard_length(self, split: str, shard: int) -> int:
         """Return how many tokens a shard stores."""
-        return int(lookup.own_lengths(self.shard_index(split, shard)).sum())
+        return int(lookup.own_lengths(self.index(split)[self.shard_members(split, shard)]).sum())
 
     def document(self, split: str, names: Sequence[str], index: int) -> dict[str, Tensor]:
         """Read a document from several of a split's arrays, of which one is `loss_mask`."""

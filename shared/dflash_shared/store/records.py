@@ -32,6 +32,7 @@ COMPLETE = "complete"
 REMOVAL = "removal"  # the record that commits a removal, and the folder of its files
 PLANNED_FILE = "planned.json"
 CODEC_GROUP = "codec/zarr.json"  # a plan lists this file if its part has tables of its own
+REPEAT_COMMAND = "repeat the `dflash-extract` command that wrote it, with its --append if any"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)  # from odd JSON
 
 Stamps = dict[str, list[Any]]  # each file's size and checksum, by its key
@@ -55,7 +56,7 @@ class Damage(DFlashError):
     """A file that should be in a store is missing, or is not what was written."""
 
     def __init__(self, location: Location, key: str) -> None:
-        super().__init__(f"{location}/{key} is missing or damaged; to repair it, {repeat_command(location)}")
+        super().__init__(f"{location}/{key} is missing or damaged; to repair it, {REPEAT_COMMAND}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker pickles its errors, and this constructor cannot be called again with just the message.
@@ -66,13 +67,6 @@ def require(*conditions: Any) -> None:
     """Raise one of `MALFORMED` unless each condition, or each element of one, is true."""
     if not all(map(np.all, conditions)):
         raise ValueError
-
-
-def repeat_command(part: Location) -> str:
-    """Return the advice that finishes or repairs a part, as the end of an error message."""
-    if re.search(r"appended.\d+$", str(part)):
-        return "repeat the `dflash-extract run --append` that added that part"
-    return "repeat the `dflash-extract` command that made the store"
 
 
 def stamp(content: bytes) -> list[Any]:

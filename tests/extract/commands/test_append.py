@@ -50,7 +50,7 @@ def test_appending_again_resumes_and_never_doubles(grown, store, target, tmp_pat
     assert not extract.json("info", grown)["complete"]
     other = write_rows(tmp_path / "other.jsonl", token_rows(3, seed=2))
     assert "more.jsonl before appending" in extract.refusal("run", data=other, **flags)
-    assert "; first repeat the `dflash-extract run --append`" in extract.refusal("convert", grown, tmp_path / "short")
+    assert re.search("appended/1 .*; first repeat .* --append", extract.refusal("convert", grown, tmp_path / "short"))
     for _ in range(2):
         extract("run", data=tmp_path / "more.jsonl", **flags)
     assert "--top-k 8 (now 4)" in extract.refusal("run", data=other, top_k=4, **flags)
