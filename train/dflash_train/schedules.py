@@ -22,7 +22,8 @@ def default_noise(epochs: float) -> float:
 
     Noise keeps a drafter from memorising states that it sees again and again. In a first pass it only hides them.
     """
-    return round(1.5 * epochs**2 / (epochs**2 + 12**2), 2)
+    repeats = max(epochs - 1, 0)
+    return round(2.5 * repeats**2 / (repeats**2 + 11**2), 2)
 
 
 def noise_level(step: int, settings: ResolvedSettings) -> float:

@@ -141,7 +141,7 @@ def test_a_sweep_is_ranked_by_speed_up_and_not_by_acceptance(own_answers, learne
     assert (row["value"], row["speculative_tokens"]) == (pytest.approx(alone["speed_up"]), 1)
     assert pytest.approx(alone["speed_up"]) in [row["value"] for row in compared]
     page = (tmp_path / "sweep/report.html").read_text()
-    assert "Predicted speed-up at concurrency 8" in page and "<b>target" not in page
+    assert "Predicted speed-up, at the best" in page and "<b>target" not in page
     with (tmp_path / "sweep/report.csv").open() as table:
         assert next(csv.DictReader(table))["measure"] == "predicted speed-up at concurrency 1"
 

@@ -61,12 +61,14 @@ def two_sources(target, tmp_path_factory):
     return folder / "store"
 
 
-@pytest.mark.parametrize(("mix", "first"), [({}, 10), ({"mix": "small=3"}, 100)])
+@pytest.mark.parametrize(("mix", "first", "loser"), [({}, 10, "small"), ({"mix": "small=3"}, 100, "large")])
 @pytest.mark.slow
-def test_tokens_follow_the_runs_mixture(two_sources, mix, first, tmp_path):
+def test_tokens_follow_the_runs_mixture_and_a_source_that_loses_is_named(two_sources, mix, first, loser, tmp_path):
     train("run", store=two_sources, out=tmp_path / "r", **SERVABLE, **mix)
-    train("export", tmp_path / "r", out=tmp_path / "d", draft_vocab=11)
+    notes = train.notes("export", tmp_path / "r", out=tmp_path / "d", draft_vocab=11)
     assert kept_tokens(tmp_path / "d") == [STOP, *range(first, first + 10)]
+    assert notes.count("cannot draft") == 1 and f"100% of the answer tokens of the source {loser}" in notes
+    assert "cannot draft" not in train.notes("export", tmp_path / "r", out=tmp_path / "e", draft_vocab=21)
 
 
 @pytest.mark.slow
@@ -113,10 +115,11 @@ def test_the_runs_own_store_is_found_from_another_folder(store, tmp_path, monkey
     assert len(kept_tokens(tmp_path / "d")) == 32
 
 
-def test_a_drafter_that_is_no_better_than_none_says_so_on_its_card(run, store, tmp_path):
-    train("export", run, out=tmp_path / "d")
+def test_a_drafter_that_is_no_better_than_none_gets_a_warning(run, store, tmp_path):
+    assert "no better than no drafter" in train.notes("export", run, out=tmp_path / "d")
     digest = weights_digest(load_file(tmp_path / "d/model.safetensors"))
-    for cost, is_slower in ((1.5, False), (2.5, True)):
+    for cost, warns in ((1.5, False), (2.5, True)):  # a measurement counts for more than the estimate
         costs = write_costs(tmp_path / "c.json", store.manifest.target, {(shape(9), 3, 1): cost}, digest=digest)
-        train("export", run, out=tmp_path / "d", costs=costs, overwrite=True)
-        assert ("slower than no drafter" in (tmp_path / "d/README.md").read_text()) == is_slower
+        notes = train.notes("export", run, out=tmp_path / "d", costs=costs, overwrite=True)
+        assert ("no better than no drafter" in notes) == warns
+        assert ("slower than no drafter" in (tmp_path / "d/README.md").read_text()) == warns

@@ -81,7 +81,7 @@ def test_exporting_again_does_not_keep_the_names(home, is_of_earlier_release, tm
 
 
 @pytest.mark.slow
-def test_a_draft_vocabulary_for_ten_thousand_sources_is_quick(run):
+def test_a_draft_vocabulary_for_ten_thousand_sources_is_quick_and_warns_once(run, capsys):
     count, vocab_size = 10_000, 10**6  # a vector for each source would take 80 GB
     index = np.rec.fromarrays([np.arange(count), np.ones(count, int)], names="source,supervised").view(np.ndarray)
     store = SimpleNamespace(
@@ -94,3 +94,5 @@ def test_a_draft_vocabulary_for_ten_thousand_sources_is_quick(run):
     began = time.process_time()
     assert len(choose_tokens(101, [store], info)) == 101
     assert time.process_time() - began < 20
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "9,899 more" in warning

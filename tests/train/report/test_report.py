@@ -102,7 +102,7 @@ def test_the_page_stands_alone_and_shows_names_as_text_in_a_browser(sweep, tmp_p
     page = Page(subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout)
     assert "script" not in page.tags and page.tags.count("b") == 1 and not page.attributes & {"src", "href"}
     assert {MARKUP, FORMULA, "no clear difference"} <= set(page.texts)
-    assert page.tags.count("polyline") == 2 * 4
+    assert page.tags.count("polyline") == 3 * 4
 
 
 def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
@@ -119,7 +119,7 @@ def test_a_single_run_is_reported_from_its_last_validation(run, tmp_path):
 @pytest.mark.slow
 def test_the_noise_chart_shows_the_logged_levels(store, tmp_path, no_estimate):
     def noise_chart(run):
-        (chart,) = [chart for chart in charts(gather(Location(run))) if chart.title.startswith("Noise")]
+        (chart,) = [chart for chart in charts(gather(Location(run)), []) if chart.title.startswith("Noise")]
         return chart
 
     flags = SMALL_DRAFTER | {"store": store.path, "steps": 20, "noise_start": 0.5, "noise_warmup": 0.2, "eval_every": 0}

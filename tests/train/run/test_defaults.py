@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_estimate")
 def test_the_default_noise_is_relative_and_grows_with_the_epochs_however_they_are_given(store):
     by_epochs = [resolved(store, steps=None, epochs=epochs) for epochs in (1, 6, 20, 200)]
     levels = [settings.noise_start for settings in by_epochs]
-    assert levels[0] < 0.05 < levels[1] < levels[2] < levels[3] <= 2
+    assert 0 == levels[0] < levels[1] < levels[2] < levels[3] <= 2.5
     for settings in by_epochs:
         assert (settings.noise_scale, settings.noise_layers) == ("relative", store.layers)
         assert resolved(store, steps=settings.steps).noise_start == settings.noise_start

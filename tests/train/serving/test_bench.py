@@ -156,11 +156,12 @@ def test_the_card_gets_the_speed_of_its_own_weights_and_no_others(stand_in, serv
     (stand_in.folder / "kept.json").rename("run/costs.json")
     train("export", "run", out="drafter")
     card = stand_in.folder / "drafter/README.md"
-    assert f"{row.speed_up:.2f}" in card.read_text() and "\n| 1 | 2 | " in card.read_text()
+    assert f"{row.speed_up:.2f}" in card.read_text() and '"num_speculative_tokens": 2}' in card.read_text()
+    assert "--spec-draft-n-max 3" in card.read_text()  # which was not measured
 
     card.write_text(card.read_text() + "A line of the user's.\n")
     train("bench", "drafter", **stand_in.flags("llama.cpp", speculative_tokens=1))
-    assert "\n| 1 | 1 | " in card.read_text() and card.read_text().endswith("A line of the user's.\n")
+    assert "--spec-draft-n-max 1" in card.read_text() and card.read_text().endswith("A line of the user's.\n")
     assert "a drafter in F16" in card.read_text()
     assert card.read_text().count("## Speed") == card.read_text().count("Measured by") == 1
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from dflash_train.settings import ResolvedSettings
 
 IMPOSSIBLE_LOGIT = -1e4  # the logit of a token that has no chance; -inf would make NaNs
-_UNSEEN_COUNT = 0.1  # added to every count: tokens that the store lacks still compete when the drafter is served
+# Tokens that the store lacks still compete when the drafter is served. So the larger of these is added to every count.
+_UNSEEN_COUNT, _UNSEEN_SHARE_OF_MEAN = 0.1, 0.01
 _NAMED_SHARE = 0.75  # the most of a sample that named tokens may take; the rest must stand for all other tokens
 
 
@@ -54,7 +55,8 @@ def draw_sample(
     mass[labels] = torch.inf
     named = mass.topk(min(int(_NAMED_SHARE * size), int(mass.count_nonzero())), sorted=False).indices
 
-    frequency = (counts + _UNSEEN_COUNT).index_fill(0, named, torch.inf)  # so a named token is certain
+    unseen = max(_UNSEEN_COUNT, _UNSEEN_SHARE_OF_MEAN * int(counts.sum()) / len(counts))
+    frequency = (counts + unseen).index_fill(0, named, torch.inf)  # so a named token is certain
     # The highest n of these priorities are a sample of n tokens by frequency, without replacement.
     priority = frequency / torch.from_numpy(generator.exponential(size=len(frequency)))
     tokens = torch.from_numpy(np.sort(np.argpartition(priority.numpy(), -size)[-size:]))

@@ -18,7 +18,7 @@ from dflash_shared.store.layout import TargetInfo
 from dflash_shared.terminal import note
 from dflash_train.drafter.kinds import DRAFTERS
 from dflash_train.evaluation.speed_up import Costs
-from dflash_train.export.engines import ENGINES, DraftVocab, drafting_flags, why_engine_refuses
+from dflash_train.export.engines import COUNT_FLAGS, ENGINES, DraftVocab, drafting_flags, why_engine_refuses
 from dflash_train.run.checkpoints import DOCUMENTS, INTERVAL, SCORE
 from dflash_train.run.folder import RunInfo, Stage
 
@@ -88,27 +88,32 @@ def public_name(target: TargetInfo) -> str:
 
 
 def update_card(export: Path, costs: Costs) -> None:
-    """Put the measured speed-ups in the card. Nothing else changes, since the user may have edited it."""
+    """Put the measured speed-ups in the card, and the best number of speculative tokens in that engine's command.
+
+    Nothing else changes, since the user may have edited the card.
+    """
     card = export / CARD
     if not card.is_file():
         return
+    best = [costs.best(concurrency, ours=True) for concurrency in sorted(costs.prefill_share)]
     lines = [
         "## Speed\n",
         f"Measured by `dflash-train bench` for {code(costs.setup)}. Decoding was greedy, on held-out prompts of "
-        f"about {costs.prompt_tokens:,} tokens with answers of {costs.answer_tokens:,}. The commands below draft a "
-        "full block, so give the engine the number of speculative tokens from this table instead.\n",
+        f"about {costs.prompt_tokens:,} tokens with answers of {costs.answer_tokens:,}. That engine's command below "
+        "has the first row's number of speculative tokens.\n",
         "| Concurrency | Best number of speculative tokens | Speed-up | 95% interval | Tokens a second |",
         "|---|---|---|---|---|",
     ]
-    for concurrency in sorted(costs.prefill_share):
-        result = costs.best(concurrency, ours=True)
+    for result in best:
         interval = "{:.2f} to {:.2f}".format(*result.interval) if result.interval else "None"
         speed_up = ("**{:.2f}**" if result.speed_up > 1 else "{:.2f}, slower than no drafter").format(result.speed_up)
         cells = (result.concurrency, result.speculative_tokens, speed_up, interval, f"{result.tokens_per_second:,.1f}")
         lines.append("| " + " | ".join(map(str, cells)) + " |")
 
     before = card.read_bytes().decode(errors="replace")
-    after = _SPEED_SECTION.sub(lambda _: "\n".join(lines) + "\n\n", before, count=1)
-    if after != before:
+    after, has_section = _SPEED_SECTION.subn(lambda _: "\n".join(lines) + "\n\n", before, count=1)
+    for flag, more in COUNT_FLAGS.get(costs.engine, {}).items():
+        after = re.sub(rf"{flag} \d+", f"{flag} {best[0].speculative_tokens + more}", after)
+    if has_section and after != before:
         write_atomically(card, after)
         note(f"put the speed-up in {card}")

@@ -18,6 +18,12 @@ ENGINES: dict[str, tuple[str, ...]] = {
     "dflash": ("vllm", "sglang", "llama.cpp", "tensorrt-llm", "dflash"),
     "transformers": ("transformers",),
 }
+# The flags below that give the number of speculative tokens, and what each adds to it.
+COUNT_FLAGS = {
+    "vllm": {'"num_speculative_tokens":': 0},
+    "sglang": {"--speculative-dspark-block-size": 0, "--speculative-num-draft-tokens": 1},
+    "llama.cpp": {"--spec-draft-n-max": 0},
+}
 _NGRAM_LOOKUP = 3  # tokens that must match earlier text; llama.cpp's default of 12 would rarely draft
 
 

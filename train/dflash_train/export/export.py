@@ -8,7 +8,8 @@ import filecmp
 import math
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -28,16 +29,18 @@ from dflash_shared.store.reader import Store, manifest_files, open_store
 from dflash_shared.terminal import note
 from dflash_train.drafter.finite import require_finite
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, read_costs, weights_digest
+from dflash_train.evaluation.speed_up import COSTS_FILE, Costs, Shape, read_costs, target_weights, weights_digest
 from dflash_train.export.card import model_card, public_stages, update_card
 from dflash_train.export.engines import ENGINES, DraftVocab, why_drafter_is_unfit, why_engine_refuses
-from dflash_train.run.checkpoints import MODEL, is_not_optimizer, record_of, write_tensors
+from dflash_train.run.checkpoints import MODEL, SCORE, is_not_optimizer, record_of, write_tensors
 from dflash_train.run.folder import RunInfo, find_store
 from dflash_train.settings import ExportSettings
 from dflash_train.weights.loading import load_run
 from dflash_train.weights.published import DESCRIBES_DATA_KEY, STAGES_KEY, VERSION_KEY, add_draft_vocab, exported
 
 _MOST_DOCUMENTS = 10_000  # that are counted of each source
+_WARNING_SHARE = 0.05  # of one source's answer tokens
+_Sample = dict[str, list[tuple[Store, str, int]]]  # by source, each document's store, split and number
 
 
 def export(run: str, settings: ExportSettings, *, check_engines: bool = True) -> None:
@@ -74,6 +77,7 @@ def export(run: str, settings: ExportSettings, *, check_engines: bool = True) ->
     require_finite(weights, f"{run} in bfloat16")  # folding the scales in, or rounding, can overflow
 
     costs = _own_costs(run, settings, weights_digest(weights))
+    _warn_if_no_faster(run, info, record.get(SCORE), settings.draft_vocab, costs)
     card = model_card(info, stages, record, settings.layout, vocab)
     inputs = [*drafter_files(run), *manifest_files(*(store.path for store in stores))]
     with for_writing(settings.out, [CONFIG_FILE]) as (out, publish):
@@ -110,6 +114,18 @@ def _own_costs(run: str, settings: ExportSettings, digest: str) -> Costs | None:
     return None
 
 
+def _warn_if_no_faster(run: str, info: RunInfo, accepted: float | None, vocab: int | None, costs: Costs | None) -> None:
+    """Go by the measured speed, or else by the acceptance length against an estimated cost."""
+    draft_cost = Shape.of(info.drafter, vocab or info.target.vocab_size).weights / target_weights(info.target)
+    if costs and (fastest := max(result.speed_up for result in costs.results if result.shape)) <= 1:
+        evidence = f"it reached {fastest:.2f} times the speed of plain decoding in {costs.engine}"
+    elif not costs and accepted and accepted <= 1 + draft_cost:  # even if verifying cost no more than one token
+        evidence = f"its acceptance length is {accepted:.2f}, and drafting alone costs about {draft_cost:.2f} steps"
+    else:
+        return
+    note(f"warning: {run} is no better than no drafter: {evidence}; train it longer, or make it smaller")
+
+
 def _require_servable(run: str, info: RunInfo, settings: ExportSettings, vocab: DraftVocab | None) -> None:
     """Refuse unless `--engine` can serve the drafter.
 
@@ -137,8 +153,10 @@ def _move_into_place(staged: Path, out: Path, overwrite: bool) -> None:
     elif not filecmp.cmp(staged / MODEL, out / MODEL, shallow=False):
         raise DFlashError(f"{out} holds another drafter; pass --overwrite or choose another --out")
     elif published_keys(out).get(DESCRIBES_DATA_KEY) != published_keys(staged)[DESCRIBES_DATA_KEY]:
-        # The card and the config that are there may name data that these leave out.
-        raise DFlashError(f"{out} was exported by an earlier release or with another --describe-data; pass --overwrite")
+        raise DFlashError(  # the card and the config that are there may name data that these leave out
+            f"{out} holds this drafter, exported by an earlier release or with another --describe-data; "
+            "pass --overwrite to replace its config and card"
+        )
     for name in (CONFIG_FILE, CARD, MODEL):
         if replaces or not (out / name).exists():
             (staged / name).replace(out / name)
@@ -154,27 +172,48 @@ def choose_tokens(size: int, stores: Sequence[Store], info: RunInfo) -> Tensor:
     """Return the ids, ascending, of the commonest tokens in the training answers, with sources mixed as in the run."""
     if size >= info.target.vocab_size:
         raise DFlashError(f"--draft-vocab {size} is not below the target's {info.target.vocab_size:,} tokens; lower it")
-    by_source = defaultdict(list)  # each document's store and number
-    for store in stores:
-        index = store.index("train")
-        for number in np.flatnonzero(index["supervised"]).tolist():
-            by_source[store.manifest.sources[index["source"][number]].source_name].append((store, number))
-    if not by_source:
-        raise DFlashError(f"{stores[0].path} has no training answers to choose tokens by; give another --store")
-
-    # Count evenly spaced documents of each source. A token weighs the share of the mixture that it stands for.
     mix = info.data.shares if info.data else {}
-    sample, weights = [], []
-    for name in [name for name in by_source if name in mix] or by_source:
-        own = by_source[name][:: math.ceil(len(by_source[name]) / _MOST_DOCUMENTS)]
-        share_of_source = 1 / sum(int(store.index("train")["supervised"][number]) for store, number in own)
-        sample += own
-        weights += [mix.get(name, 1) * share_of_source] * len(own)
+    training = _sample(stores, "train")
+    training = {name: own for name, own in training.items() if name in mix} or training
+    if not training:
+        raise DFlashError(f"{stores[0].path} has no training answers to choose tokens by; give another --store")
     frequency = torch.zeros(info.target.vocab_size, dtype=torch.float64)
-    read = in_threads(lambda each: each[0].tokens_and_mask("train", each[1]), sample)
-    for (tokens, mask), weight in zip(read, weights, strict=True):
-        answer = tokens[mask]
-        frequency.index_add_(0, answer, frequency.new_full(answer.shape, weight))
+    for name, answer, weight in _answers(training):
+        frequency.index_add_(0, answer, frequency.new_full(answer.shape, mix.get(name, 1) * weight))
     frequency[info.target.stop_token_ids] = torch.inf
     # Among unseen tokens the lowest ids win, which in most tokenizers are the commonest.
-    return frequency.sort(descending=True, stable=True).indices[:size].sort().values
+    tokens = frequency.sort(descending=True, stable=True).indices[:size].sort().values
+
+    # Held-out answers show the true loss, and also that of a source which the run left out.
+    is_dropped = torch.ones_like(frequency).index_fill(0, tokens, 0)
+    lost: dict[str, float] = defaultdict(float)
+    for name, answer, weight in _answers(training | _sample(stores, "val")):
+        lost[name] += weight * float(is_dropped[answer].sum())
+    losers = [name for name, share in lost.items() if share > _WARNING_SHARE]
+    if losers:
+        worst = max(losers, key=lost.__getitem__)
+        others = f", and over {_WARNING_SHARE:.0%} of those of {len(losers) - 1:,} more" if len(losers) > 1 else ""
+        note(
+            f"warning: --draft-vocab {size} cannot draft {lost[worst]:.0%} of the answer tokens of the source {worst}"
+            f"{others}; compare this export with the run in `dflash-train eval`, or raise it"
+        )
+    return tokens
+
+
+def _sample(stores: Sequence[Store], split: str) -> _Sample:
+    """For each source that has answers in the split, choose evenly spaced documents."""
+    by_source: _Sample = defaultdict(list)
+    for store in stores:
+        index = store.index(split)
+        for number in np.flatnonzero(index["supervised"]).tolist():
+            by_source[store.manifest.sources[index["source"][number]].source_name].append((store, split, number))
+    return {name: own[:: math.ceil(len(own) / _MOST_DOCUMENTS)] for name, own in by_source.items()}
+
+
+def _answers(sample: _Sample) -> Iterator[tuple[str, Tensor, float]]:
+    """Yield each document's source, its answer tokens, and the share of its source that each token stands for."""
+    read = in_threads(lambda each: each[0].tokens_and_mask(*each[1:]), chain(*sample.values()))
+    for name, own in sample.items():
+        total = sum(int(store.index(split)["supervised"][number]) for store, split, number in own)
+        for tokens, mask in islice(read, len(own)):
+            yield name, tokens[mask], 1 / total

@@ -21,7 +21,7 @@ from dflash_shared.storage.location import Location
 from dflash_shared.storage.sealed import to_json
 from dflash_shared.store.reader import manifest_files
 from dflash_shared.terminal import aligned, note, printable
-from dflash_train.evaluation.scores import Estimate
+from dflash_train.evaluation.scores import Estimate, by_position
 from dflash_train.evaluation.speed_up import assumptions, read_costs
 from dflash_train.report import compare
 from dflash_train.report.compare import Line, Table
@@ -82,7 +82,7 @@ def report(
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.globals |= {"shown": shown, "width": WIDTH, "height": HEIGHT}
     template = environment.from_string(files(__package__).joinpath("page.jinja").read_text(encoding="utf-8"))
-    page = template.render(study=study, tables=tables, charts=charts(study), assumptions=assumed)
+    page = template.render(study=study, tables=tables, charts=charts(study, tables), assumptions=assumed)
 
     destination = Location(out, inputs=[*folders, *(manifest_files(settings.store) if settings.store else ())])
     destination.write("report.csv", spreadsheet.getvalue().encode())
@@ -155,23 +155,29 @@ def _terminal_text(study: Study, tables: list[Table], assumed: list[str]) -> str
 
 class Chart(NamedTuple):
     title: str
+    x_label: str
     x_ticks: list[tuple[float, str]]  # each one's pixel and text
     y_ticks: list[tuple[float, str]]
     curves: list[Points]  # one for each variant, in pixels
 
 
-def charts(study: Study) -> list[Chart]:
-    """The learning curves of every metric that some variant has logged."""
-    found = []
-    for metric, title in _TITLE_BY_METRIC.items():
-        curves = []
-        for variant in study.variants:
-            # In a comparison the runs that diverged are left out, since their losses would flatten every other curve.
-            finite = [run for run in variant.runs if not (run.scores and run.scores.diverged)]
-            curves.append(_metric_curve(finite if len(study.variants) > 1 else variant.runs, metric))
-        if any(curves):
-            found.append(_chart(title, curves))
-    return found
+def charts(study: Study, tables: list[Table]) -> list[Chart]:
+    """Every chart for which some variant has a point."""
+    curves: dict[tuple[str, str], list[Points]] = defaultdict(list)  # by title and x label, one for each variant
+    for variant in study.variants:
+        lines = [(table.concurrency, line) for table in tables for line in table.lines if line.variant is variant]
+        speed_ups: Points = [(x, line.value.value) for x, line in lines if x and line.value]
+        curves["Predicted speed-up, at the best number of speculative tokens", "concurrency"].append(speed_ups)
+
+        # In a comparison the runs that diverged are left out, since their losses would flatten every other curve.
+        runs = [run for run in variant.runs if len(study.variants) == 1 or not (run.scores and run.scores.diverged)]
+        for metric, title in _TITLE_BY_METRIC.items():
+            curves[title, "step"].append(_metric_curve(runs, metric))
+
+        shares = by_position(variant.documents) if variant.documents else []
+        positions: Points = [(position, share) for position, share in enumerate(shares, 1) if share is not None]
+        curves["Share of steps that accept a position", "position"].append(positions)
+    return [_chart(title, x_label, own) for (title, x_label), own in curves.items() if any(own)]
 
 
 def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
@@ -190,7 +196,7 @@ def _metric_curve(runs: list[RunRecord], metric: str) -> Points:
     return [(fmean(group), fmean(fmean(values_by_step[step]) for step in group)) for group in groups]
 
 
-def _chart(title: str, curves: list[Points]) -> Chart:
+def _chart(title: str, x_label: str, curves: list[Points]) -> Chart:
     """Choose axes that hold all the curves, and turn values into pixels."""
     xs = _ticks([x for curve in curves for x, _ in curve], least_gap=1)
     ys = _ticks([y for curve in curves for _, y in curve], least_gap=1e-4)
@@ -200,7 +206,7 @@ def _chart(title: str, curves: list[Points]) -> Chart:
 
     x_ticks = [(pixel(x, 0)[0], f"{x:,.0f}") for x in xs]
     y_ticks = [(pixel(0, y)[1], f"{y:,.6g}") for y in ys]
-    return Chart(title, x_ticks, y_ticks, [[pixel(x, y) for x, y in curve] for curve in curves])
+    return Chart(title, x_label, x_ticks, y_ticks, [[pixel(x, y) for x, y in curve] for curve in curves])
 
 
 def _ticks(values: list[float], least_gap: float) -> list[float]:

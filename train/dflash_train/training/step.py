@@ -34,7 +34,7 @@ from dflash_train.settings import ResolvedSettings
 from dflash_train.training.parallel import compile_parts, convert_to_float8, shard
 
 _MAX_SKIPPED = 3  # consecutive steps; that many is divergence, and not one bad batch
-_INITIAL_LOGIT_STD = 0.75  # at most, with --local-start
+_INITIAL_LOGIT_STD = 0.75  # at most
 _MIN_FLEX_HEAD_DIM = 16  # FlexAttention's kernel does not compile for a smaller head dimension
 
 
@@ -263,7 +263,9 @@ def _initial_drafter(
         drafter.load_state_dict(weights, strict=False)  # those that it lacks, such as DSpark's tables, stay random
     elif settings.local_start:
         add_local_attention(drafter, embedding, mean)
-        # The target's LM head may have long rows. Random outputs would then begin sure of wrong tokens.
+    if not start and (settings.local_start or settings.train_vocab):
+        # With long rows in the LM head, random outputs would begin sure of wrong tokens. That slows a run, and a rare
+        # token that the sampled softmax hardly ever draws could stay the likeliest everywhere.
         row_length = lm_head.scale * float(torch.linalg.vector_norm(lm_head.weight, dim=1).float().mean())
         drafter.norm.weight.fill_(min(1.0, _INITIAL_LOGIT_STD / row_length))
     return drafter
