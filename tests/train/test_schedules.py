@@ -15,6 +15,6 @@ def test_the_rate_warms_up_and_then_follows_a_cosine(store):
 @pytest.mark.parametrize("steps", [1, 2, 3])
 @pytest.mark.parametrize("share", [0, 0.04, 1])
 def test_schedules_stay_in_range_in_the_shortest_runs(store, steps, share):
-    settings = resolved(store, steps=steps, warmup=share, noise_warmup=share)
+    settings = resolved(store, steps=steps, warmup=share, noise_warmup=share, noise_start=0.05)
     for step in range(1, steps + 1):
         assert 0 <= noise_level(step, settings) <= 0.05 and 0 < learning_rate(step, settings) <= settings.lr

@@ -4,8 +4,6 @@ import math
 
 from dflash_train.settings import ResolvedSettings
 
-DEFAULT_NOISE_END = 0.5  # as a share of the level after the ramp
-
 
 def share_of_steps(share: float, steps: int) -> int:
     """That share of a run as a number of steps. A share above 0 gives at least one."""

@@ -141,8 +141,7 @@ def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str
         if settings["muon_momentum"] == _ADDED_SETTINGS["muon_momentum"]:
             newer.add("muon_momentum")
         if _EARLIER_NOISE.items() <= settings.items() and not given & {"noise_start", "noise_end"}:
-            is_usual = (settings["noise_end"], settings["noise_layers"]) == (0.01, settings["layers"][:-1])
-            newer |= {*_EARLIER_NOISE, "noise_end", "noise_layers"} if is_usual else set()
+            newer |= {*_EARLIER_NOISE, "noise_end"} if settings["noise_end"] == 0.01 else set()
         if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:
             return name, {key: value for key, value in settings.items() if today[key] != value}
     return None

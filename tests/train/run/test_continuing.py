@@ -24,7 +24,7 @@ RECORDS = {"log_every": 1, "checkpoint_every": 5, "keep_checkpoints": 9, "eval_e
 
 @pytest.fixture(scope="module")
 def flags(store):
-    return SMALL_DRAFTER | RECORDS | {"store": store.path, "optimizer": "muon"}
+    return SMALL_DRAFTER | RECORDS | {"store": store.path, "optimizer": "muon", "noise_start": 0.05}
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def test_the_default_noise_is_relative_and_grows_with_the_epochs_however_they_ar
     levels = [settings.noise_start for settings in by_epochs]
     assert 0 == levels[0] < levels[1] < levels[2] < levels[3] <= 2.5
     for settings in by_epochs:
-        assert (settings.noise_scale, settings.noise_layers) == ("relative", store.layers)
+        assert (settings.noise_scale, settings.noise_layers) == ("relative", store.layers[:-1])
         assert resolved(store, steps=settings.steps).noise_start == settings.noise_start
     assert resolved(store, steps=by_epochs[1].steps, fraction=0.3).noise_start > levels[1]
 

@@ -55,7 +55,7 @@ class StateDecoder:
         # An added store or an appended part may have codec tables of its own, so their documents are decoded singly.
         if self._is_control or settings.add_store or not self._has_one_codec:
             states = [self.clean(document, settings.seed, step) for document in documents]
-            return _add_noise(_join_and_pad(states, tokens), noise, unit)
+            return _decode_and_noise(None, [_join_and_pad(states, tokens)], noise, unit)
 
         codec = documents[0].codec
         codec.prepare(self._device)
@@ -94,16 +94,12 @@ def _join_and_pad(pieces: Sequence[Tensor], length: int) -> Tensor:
     return torch.cat([*pieces, padding])
 
 
-def _decode_and_noise(codec: Codec, stored: list[Tensor], noise: Tensor | None, unit: Tensor | None) -> Tensor:
-    """One function, so that the compiler can fuse the noise into the decoding."""
-    return _add_noise(codec.decode(stored), noise, unit)
-
-
-def _add_noise(states: Tensor, noise: Tensor | None, unit: Tensor | None) -> Tensor:
-    """Add what `_draw_noise` gave to `states: [tokens, layers, hidden]`, in place.
+def _decode_and_noise(codec: Codec | None, stored: list[Tensor], noise: Tensor | None, unit: Tensor | None) -> Tensor:
+    """One function, so that the compiler can fuse the noise into the decoding. With no codec, the states are given.
 
     unit: `[layers, hidden]`, each channel's standard deviation for relative noise. None for absolute noise.
     """
+    states = codec.decode(stored) if codec else stored[0]
     if noise is None:
         return states
     noise = noise.transpose(0, 1)

@@ -165,7 +165,7 @@ def summarise(documents: Sequence[DocumentScore]) -> dict[str, Any]:
     return _acceptance(documents) | {
         "loss": sum(document.loss for document in documents) / int(np.sum(sampled)),
         "tokens": sum(document.tokens for document in documents),
-        "by_position": _shares_by_slot([each.accepted for each in documents], [each.reached for each in documents]),
+        "by_position": by_position(documents),
         "top_k_accuracy": {k: _shares_by_slot([each.within_top[k] for each in documents], sampled) for k in TOP_K},
         "tree_acceptance_length": trees[-1]["acceptance_length"] if trees else None,
         "trees": trees,
@@ -185,6 +185,11 @@ def _acceptance(documents: Sequence[DocumentScore], terms: Sequence[tuple[int, i
         "documents": len(documents),
         "conversations": len({document.conversation for document in documents}),
     }
+
+
+def by_position(documents: Sequence[DocumentScore]) -> list[float | None]:
+    """For each drafted slot, the share of steps that accepted it."""
+    return _shares_by_slot([each.accepted for each in documents], [each.reached for each in documents])
 
 
 def _shares_by_slot(hits: list[list[int]], tries: list[list[int]]) -> list[float | None]:

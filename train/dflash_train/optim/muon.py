@@ -27,7 +27,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dflash_train.runtime.ranks import Ranks, local_shard
-from dflash_train.settings import TrainSettings
+from dflash_train.settings import ResolvedSettings
 
 _ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this usual size of AdamW's, so that one learning rate serves both
 
@@ -50,7 +50,13 @@ class Muon(torch.optim.Optimizer):
     grad_scale = torch.ones(())  # the gradients are divided by this; torch's fused optimisers use the same name
 
     def __init__(
-        self, matrices: list[Any], settings: TrainSettings, ranks: Ranks, dtype: torch.dtype, *, compiled: bool = False
+        self,
+        matrices: list[Any],
+        settings: ResolvedSettings,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        *,
+        compiled: bool = False,
     ) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": settings.weight_decay})
         self._ranks = ranks

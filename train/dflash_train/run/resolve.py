@@ -21,7 +21,7 @@ from dflash_train.data.selection import UNCONSTRAINED, Constraints, Selection
 from dflash_train.data.vocabulary import sample_size
 from dflash_train.drafter.config import DrafterConfig
 from dflash_train.drafter.kinds import DRAFTERS
-from dflash_train.schedules import DEFAULT_NOISE_END, default_noise
+from dflash_train.schedules import default_noise
 from dflash_train.settings import (
     ABSOLUTE_NOISE,
     DEFAULT_EPOCHS,
@@ -122,16 +122,14 @@ def with_default_noise(settings: ResolvedSettings, order: SequenceOrder) -> Reso
     if not settings.continuation.has_default_noise:
         return settings
     level = default_noise(sequences_before(settings.steps + 1, settings) / order.sequences_in(1))
-    return settings.model_copy(update={"noise_start": level, "noise_end": level * DEFAULT_NOISE_END})
+    return settings.model_copy(update={"noise_start": level, "noise_end": level / 2})
 
 
 def _noise_settings(asked: TrainSettings, layers: list[int]) -> dict[str, Any]:
     is_default = asked.noise_start is None and asked.noise_end is None and asked.noise_scale != "absolute"
     start = ABSOLUTE_NOISE if asked.noise_start is None else asked.noise_start
-    noise_layers = layers if is_default else layers[:-1]
-    if asked.noise_layers is not None:
-        noise_layers = sorted(set(asked.noise_layers))
-    elif start and not noise_layers:
+    noise_layers = layers[:-1] if asked.noise_layers is None else sorted(set(asked.noise_layers))
+    if asked.noise_layers is None and start and not noise_layers:
         note(f"there is no noise, because the deepest layer gets none by default; --noise-layers {layers[0]} adds it")
     if not set(noise_layers) <= set(layers):
         raise DFlashError(

@@ -41,7 +41,7 @@ def write_sweep(settings: PilotSettings) -> str:
         raise DFlashError(f"{store.path} has only {len(store.layers)} layers; extract a sample with more --layers")
     if not store.document_ids("val"):
         raise DFlashError(f"{store.path} has no held-out documents to compare on; extract it with a --val-fraction")
-    config = read_toml(settings.config) if settings.config else {}
+    config = read_toml(str(settings.config)) if settings.config else {}
     base = {name: value for name, value in config.items() if name not in _LEFT_OUT}
     base |= settings.model_dump(mode="json", include={"store", "steps", "device"}) | {"eval_every": 0}
     asked = TrainSettings.load(base | {"out": settings.out})

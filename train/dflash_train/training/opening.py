@@ -296,7 +296,7 @@ def _announce(run: Run, saved: RunInfo | None, selection: Selection, latest: Seq
     if run.is_finished:
         return
 
-    if run.settings.continuation.has_default_noise:
+    if run.settings.continuation.has_default_noise and run.settings.noise_layers:
         levels = f"{run.settings.noise_start:g} falling to {run.settings.noise_end:g}"
         note(f"noise, chosen by the run's epochs: {levels}, in each channel's standard deviations")
     if run.settings.rows_per_step % workers:
