@@ -29,7 +29,7 @@ GUIDES = ("data", "extraction", "training", "evaluation", "serving")
 
 # A guide's command with one of these words needs an engine, or inputs that the test lacks, so it is only parsed.
 ONLY_PARSED = {"--server", "vllm", "bench", "--costs", "--add-store", "--from-checkpoint"}
-ONLY_PARSED |= {"long.jsonl", "live", "pruned", "hf://datasets/OWNER/NAME"}
+ONLY_PARSED |= {"long.jsonl", "sample", "live", "pruned", "hf://datasets/OWNER/NAME"}
 
 
 def text_of(name):
@@ -159,8 +159,7 @@ def test_the_sweep_files_are_valid():
 
 
 def test_best_toml_is_what_the_study_measured():
-    *_, measured = read_sweep(str(ROOT / "docs/studies/recipe.toml")).variants
-    shipped = read_toml(str(ROOT / "docs/examples/best.toml"))
-    assert measured.name == "best"
-    by_default = {"local_start": True}  # in the file, it would draw a note from --init
-    assert measured.settings.model_dump(include=set(shipped) | set(measured.changes)) == shipped | by_default
+    variants = read_sweep(str(ROOT / "docs/studies/recipe.toml")).variants
+    (measured,) = [variant.changes for variant in variants if variant.name == "DSpark"]
+    # The study's block is one shorter only so that every kind drafts four tokens.
+    assert measured == read_toml(str(ROOT / "docs/examples/best.toml")) | {"block_size": 4}

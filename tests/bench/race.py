@@ -36,7 +36,7 @@ from support.helpers import ROOT
 CPU = torch.device("cpu")
 SEEDS = (0, 1, 2)
 PEER_STEPS = 300
-# The momentum of docs/examples/best.toml, and no noise, which does nothing for less than an epoch.
+# The defaults of a run that is short and sees its data once.
 OUR_RECIPE = {"muon_momentum": 0.85, "noise_start": 0}
 # All get the bed's schedule. A peer's recipe is chosen at the middle one of its learning rates.
 RATES = {"specforge": (1e-3, 2e-3, 4e-3), "speculators": (3e-3, 6e-3, 12e-3)}

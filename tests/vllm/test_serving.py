@@ -48,8 +48,8 @@ ROUNDING_IN_16_BITS = 1.0  # in nats; the tiny targets' logits have a standard d
 ROUNDING = 0.0 if ON_CPU else ROUNDING_IN_16_BITS
 CONCURRENCY = 10
 DEMO = ROOT / os.environ.get("DEMO", "demo")
-STUDY_WORK = ROOT / os.environ.get("STUDY_WORK", "bench")
-BEST_SCORES = sorted(STUDY_WORK.glob("study/scores/*/best-seed0-*.json"), key=os.path.getmtime)
+STUDY_WORK = ROOT / os.environ.get("STUDY_WORK", "bench/135M")
+BEST_SCORES = sorted(STUDY_WORK.glob("recipe/scores/*/[Dd][Ss]park-seed0-*.json"), key=os.path.getmtime)
 
 
 def prompts(count, seed):
@@ -311,7 +311,7 @@ def test_a_drafter_is_served_with_images(family, tmp_path):
 
 @pytest.mark.skipif(not BEST_SCORES, reason="needs the runs that tests/bench/study.py trains, in STUDY_WORK")
 def test_a_real_target_is_served_with_the_studys_best_drafter(tmp_path):
-    run = STUDY_WORK / "study/runs" / BEST_SCORES[-1].stem
+    run = STUDY_WORK / "recipe/runs" / BEST_SCORES[-1].stem
     export = tmp_path / "drafter"
     train("export", run, out=export, engine="vllm")
     rows = []

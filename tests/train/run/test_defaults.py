@@ -44,7 +44,7 @@ def test_a_run_prints_the_level_that_it_logs_and_one_that_continues_it_follows_t
     flags = {"store": store.path, "log_every": 1, "eval_every": 0}
     notes = train.notes("run", out=tmp_path / "a", steps=10, **flags, **SMALL_DRAFTER)
     level, _ = noise_of("a")
-    assert f"epochs: {level:g} falling to" in notes
+    assert f"epochs: {level:g} after its ramp" in notes
     assert max(line["noise"] for line in read_lines(tmp_path / "a/metrics.jsonl")) == level > 0
 
     train("run", out=tmp_path / "longer", from_checkpoint=tmp_path / "a", steps=20, **flags)

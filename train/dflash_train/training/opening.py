@@ -268,6 +268,9 @@ class RunOpener:
         if not (steps and (run.folder / DOCUMENTS_FILE).exists()):
             write_history(run.folder, self.order.selection, self.origin.history)
         self.publish(checkpoints.MODEL)
+        if run.settings.continuation.has_default_noise and run.settings.noise_layers:
+            levels = f"{run.settings.noise_start:g} after its ramp and {run.settings.noise_end:g} at the end"
+            note(f"noise, chosen by the run's epochs: {levels}, in each channel's standard deviations")
 
 
 def _val_documents(store: Store, settings: ResolvedSettings, history: History) -> list[Replayed]:
@@ -296,9 +299,6 @@ def _announce(run: Run, saved: RunInfo | None, selection: Selection, latest: Seq
     if run.is_finished:
         return
 
-    if run.settings.continuation.has_default_noise and run.settings.noise_layers:
-        levels = f"{run.settings.noise_start:g} falling to {run.settings.noise_end:g}"
-        note(f"noise, chosen by the run's epochs: {levels}, in each channel's standard deviations")
     if run.settings.rows_per_step % workers:
         fix = "make --rows-per-step a multiple of --workers"
         note(f"warning: some of the {workers} workers will idle in each step; {fix}")
