@@ -68,6 +68,19 @@ def test_an_edited_store_with_images_reads_the_same_and_knows_its_pictures(tmp_p
     assert extract.json("remove", "store", data="rows.jsonl", model=model, yes=True)["documents"] == 2
 
 
+def test_a_dspine_run_with_default_noise_resumes_and_its_export_is_judged_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = unpacked(ROOT / "tests/formats/dspine/2.tar.xz", tmp_path)
+    assert train.json("eval", "drafter", store="store", split="all")["loss"] == pytest.approx(
+        expected["loss"], rel=1e-4
+    )
+    losses = losses_of("run")
+    shutil.rmtree("run/checkpoints/step-0000004")
+    train("run", **expected["flags"])
+    assert Path("run/checkpoints/step-0000004").is_dir()
+    assert losses_of("run") == pytest.approx(losses, rel=1e-4)
+
+
 def require_same_documents(expected):
     assert extract.json("verify", "store")["ok"]
     for document, (tokens, last_state) in zip(open_store("store").documents(), expected["documents"], strict=True):
@@ -199,7 +212,14 @@ def test_a_run_with_the_uncorrected_one_resumes_corrected_and_says_so(sampled):
 def test_a_sweep_keeps_its_runs(sampled):
     before = snapshot(Path("sweep/runs"))
     notes = train.notes("sweep", "sweep.toml", out="sweep")
-    assert "keep muon_ns_steps=5" in notes
+    (warning,) = [line for line in notes.splitlines() if "an earlier release planned keep " in line]
+    kept = set(warning.partition(" keep ")[2].partition(";")[0].split())
+    assert kept == {
+        "muon_ns_steps=5",
+        "muon_momentum=0.95",
+        "noise_start=0.05",
+        "noise_scale=absolute",
+    }
     assert "biased" not in notes  # its runs were corrected
     after = snapshot(Path("sweep/runs"))
     assert {name: after[name] for name in after if not name.endswith("/.lock")} == before  # they are only judged again

@@ -165,7 +165,8 @@ def test_a_successor_starts_as_the_plain_drafter_that_it_is_given_and_exports_wh
     train("run", out=tmp_path / "still", steps=1, lr=1e-12, **flags)
     assert judged(tmp_path / "still") == plain
 
-    train("run", out=tmp_path / "r", steps=60, lr=3e-3, loss="ce", train_vocab=200, **flags)
+    steps = 200 if kind == "dspine" else 60  # its layers must first learn to guess in the transfer space
+    train("run", out=tmp_path / "r", steps=steps, lr=3e-3, loss="ce", train_vocab=200, **flags)
     train("export", tmp_path / "r", out=tmp_path / "d")
     exported = judged(tmp_path / "d")
     assert exported == pytest.approx(judged(tmp_path / "r"), rel=0.02)

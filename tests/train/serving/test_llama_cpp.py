@@ -122,7 +122,7 @@ def test_the_cards_commands_serve_a_listed_target(family, shape, data, tmp_path)
 @pytest.mark.parametrize("family", ["smollm3", "olmo2"])
 def test_an_unlisted_target_has_no_commands_and_would_end_the_server(family, data, tmp_path, monkeypatch, capfd):
     assert "llama.cpp" not in tiny_export(family, data, tmp_path)
-    monkeypatch.setattr("dflash_train.export.engines.why_target_is_unlisted", lambda *_: None)
+    monkeypatch.setattr("dflash_train.export.engines.why_release_lacks_it", lambda *_: None)
     train("export", tmp_path / "run", out=tmp_path / "drafter", overwrite=True)
     code = code_by_section((tmp_path / "drafter/README.md").read_text(), TARGET="model", DRAFTER="drafter")
     assert drafted_tokens(code["llama.cpp"], tmp_path) is None

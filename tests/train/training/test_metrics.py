@@ -37,10 +37,12 @@ def test_a_line_describes_the_steps_since_the_line_before(store, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_logged_noise_is_zero_whenever_none_is_applied(store, run, tmp_path, monkeypatch):
+def test_the_logged_noise_is_zero_whenever_none_is_applied(store, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    run = tmp_path / "noisy"
+    train("run", store=store.path, out=run, steps=12, eval_every=0, **SMALL_DRAFTER)
     train("run", config=run / "config.toml", out="~/off", noise_start=0, eval_every=0)
-    train("run", store=store.path, out="~/one-layer", steps=4, layers=2, eval_every=0, **SMALL_DRAFTER)
+    train("run", store=store.path, out="~/one-layer", steps=12, layers=2, eval_every=0, **SMALL_DRAFTER)
     assert read_lines(run / "metrics.jsonl")[-1]["noise"] > 0
     for name in ("off", "one-layer"):
         assert {line["noise"] for line in read_lines(tmp_path / name / "metrics.jsonl")} == {0}

@@ -37,11 +37,13 @@ def why_engine_refuses(
     engine: str, drafter: DrafterConfig, target: TargetInfo, vocab: DraftVocab | None = None
 ) -> str | None:
     """Say why the engine would not serve the drafter as it was trained, or return None if it would."""
-    return why_drafter_is_unfit(engine, drafter, target, vocab) or why_target_is_unlisted(engine, drafter, target)
+    return why_drafter_is_unfit(engine, drafter, target, vocab) or why_release_lacks_it(engine, drafter, target)
 
 
-def why_target_is_unlisted(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
-    """Engines add targets in every release, so a later one may serve what this refuses."""
+def why_release_lacks_it(engine: str, drafter: DrafterConfig, target: TargetInfo) -> str | None:
+    """Engines add targets and kernels in every release, so a later one may serve what this refuses."""
+    if engine == "vllm" and (drafter.head_dim % 8 or not 32 <= drafter.head_dim <= 256):
+        return f"its attention kernels lack the head size {drafter.head_dim}"
     family = Family(target.model, target.model_type, target.architectures)
     if family.is_listed(engine) or family.only_kind(engine) == drafter.drafter:
         return None
@@ -51,7 +53,7 @@ def why_target_is_unlisted(engine: str, drafter: DrafterConfig, target: TargetIn
 def why_drafter_is_unfit(
     engine: str, drafter: DrafterConfig, target: TargetInfo, vocab: DraftVocab | None = None
 ) -> str | None:
-    """Give the reasons that would hold even if the engine served the target's family."""
+    """Give the reasons that would hold even if the engine had the target's family and the kernels."""
     kind = DRAFTERS[drafter.drafter].kind
     is_causal = [pattern.causal for pattern in drafter.attention_patterns]
     is_plain = not any(drafter.windows) and not any(is_causal)
@@ -72,8 +74,6 @@ def why_drafter_is_unfit(
 
     if engine == "transformers" and not is_plain:
         return "it has no causal layers, and counts a sliding window differently"
-    if engine == "vllm" and (drafter.head_dim % 8 or not 32 <= drafter.head_dim <= 256):
-        return f"its attention kernels lack the head size {drafter.head_dim}"
     if engine == "sglang" and target.embedding_scale != 1:
         if kind.method == "dspark":
             return "it scales dspark's embedding a second time"

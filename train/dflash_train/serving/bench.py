@@ -31,7 +31,7 @@ from dflash_train.evaluation.replay import Replayed, replayable, spread, with_tr
 from dflash_train.evaluation.scores import contributions, estimate
 from dflash_train.evaluation.speed_up import COSTS_FILE, MTP, NGRAM, NO_DRAFTER, UNTRAINED, Costs, Result, Shape
 from dflash_train.export.card import update_card
-from dflash_train.export.engines import DraftVocab, drafting_flags, why_drafter_is_unfit, why_target_is_unlisted
+from dflash_train.export.engines import DraftVocab, drafting_flags, why_drafter_is_unfit, why_release_lacks_it
 from dflash_train.export.export import export, is_export
 from dflash_train.run.checkpoints import is_not_optimizer
 from dflash_train.run.resolve import layer_sizes
@@ -212,7 +212,7 @@ def _engine_for(
     target = store.manifest.target
     if why := why_drafter_is_unfit(settings.engine, config, target, vocab):
         raise DFlashError(f"{settings.engine} would not serve {name}: {why}; choose another engine or export")
-    if why := why_target_is_unlisted(settings.engine, config, target):
+    if why := why_release_lacks_it(settings.engine, config, target):
         note(f"warning: {settings.engine} may not start or may accept little: {why}")
     return Engine(settings, target, config.drafter)
 
