@@ -110,7 +110,7 @@ def guesser(shared, target):
     """A run that has learned the easy answer."""
     data = write_rows(shared / "easy.jsonl", written(chats(60, random.Random(100)), "once", random.Random(0)))
     extract("run", model=target, data=data, store=shared / "easy")
-    train("run", store=shared / "easy", out=shared / "guesser", loss="ce", lr=0.01, **SMALL_DRAFTER, steps=60)
+    train("run", store=shared / "easy", out=shared / "guesser", loss="ce", lr=0.01, **SMALL_DRAFTER, steps=120)
     return shared / "guesser"
 
 
