@@ -261,9 +261,7 @@ class TrainSettings(Settings):
     )
     sliding_layers: int = setting(0, "How many of the first layers have a sliding window.", "Drafter", ge=0, le=128)
     sliding_window: int = setting(2048, "Attention window of --sliding-layers, in tokens.", "Drafter", ge=2, le=10**9)
-    causal_sliding: bool = setting(
-        True, "Make sliding-window layers causal within a draft block. Other layers are bidirectional.", "Drafter"
-    )
+    causal_sliding: bool = setting(True, "Make sliding-window layers causal within a draft block.", "Drafter")
     rope_theta: float | None = setting(
         None, "RoPE base. Default: the target's, else 1,000,000.", "Drafter", ge=1e-6, le=1e30
     )
@@ -325,7 +323,7 @@ class TrainSettings(Settings):
         le=1e6,
     )
     noise_end: float | None = setting(
-        None, "Noise level at the last step. Default: a fifth of --noise-start.", "Noise", ge=0, le=1e6
+        None, "Last step's noise level. Default: a fifth of a given --noise-start, else half.", "Noise", ge=0, le=1e6
     )
     noise_warmup: float = setting(0.04, "Fraction of the steps over which noise rises from 0.", "Noise", ge=0, le=1)
     noise_schedule: Literal["cosine", "linear", "constant"] = setting(

@@ -48,7 +48,7 @@ _ADDED_SETTINGS: Values = {
 }
 # An earlier release had another default for each of these, so the command that began a run may not give its value.
 _CHANGED_DEFAULTS = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id", "muon_momentum")
-_EARLIER_NOISE: Values = {"noise_start": 0.05, "noise_scale": "absolute"}  # its default, whatever the epochs
+_EARLIER_NOISE: Values = {"noise_start": 0.05, "noise_end": 0.01, "noise_scale": "absolute"}  # whatever the epochs
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
 # Under --fsdp, a checkpoint had this folder in place of optimizer.safetensors, with a file for each rank's shards.
@@ -141,7 +141,7 @@ def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str
         if settings["muon_momentum"] == _ADDED_SETTINGS["muon_momentum"]:
             newer.add("muon_momentum")
         if _EARLIER_NOISE.items() <= settings.items() and not given & {"noise_start", "noise_end"}:
-            newer |= {*_EARLIER_NOISE, "noise_end"} if settings["noise_end"] == 0.01 else set()
+            newer |= _EARLIER_NOISE.keys()
         if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:
             return name, {key: value for key, value in settings.items() if today[key] != value}
     return None

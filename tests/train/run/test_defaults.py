@@ -53,6 +53,17 @@ def test_a_run_prints_the_level_that_it_logs_and_one_that_continues_it_follows_t
     assert noise_of("given") == (0.3, "absolute")
 
 
+def test_a_run_with_the_default_noise_resumes_by_its_config_and_by_its_command_in_turn(store, tmp_path):
+    flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path / "run", "steps": 10, "checkpoint_every": 5}
+    train("run", **flags)
+    unbroken = results(tmp_path / "run")
+    assert read_toml(str(tmp_path / "run/config.toml"))["noise_start"] > 0
+    for again in {"config": tmp_path / "run/config.toml", "out": tmp_path / "run"}, flags:
+        shutil.rmtree(tmp_path / "run/checkpoints/step-0000010")
+        train("run", **again)
+        assert results(tmp_path / "run") == unbroken
+
+
 def test_only_a_short_run_gets_less_momentum(store):
     assert [resolved(store, optimizer="muon", steps=steps).muon_momentum for steps in (2000, 2001)] == [0.85, 0.95]
     assert resolved(store, optimizer="muon", steps=10, muon_momentum=0.95).muon_momentum == 0.95
