@@ -296,8 +296,8 @@ class TrainSettings(Settings):
     teacher: Literal["top-k", "exact"] = setting(
         "top-k", "Distil from the stored top-k logits, or from all logits (needs a store with --final-hidden).", "Loss"
     )
-    strict_selector: bool = setting(
-        False, "Train dflash2's selector only at positions whose label is among its candidates.", "Loss"
+    strict_selector: bool | None = setting(
+        None, "Train dflash2's selector only at positions whose label is among its candidates. Default: on.", "Loss"
     )
     weighting: Literal["decay", "streak", "tree"] = setting(
         "streak", "Loss weights within a block: exponential decay, D-PACE (streak), or D-PACE for draft trees.", "Loss"
@@ -419,6 +419,7 @@ class ResolvedSettings(TrainSettings):
     train_vocab: int
     sample_from_anchor: bool
     local_start: bool
+    strict_selector: bool
     inherited: dict[str, Any] = Field({}, exclude=True)  # fields of --init's config that have no setting
     continuation: Continuation = Field(Continuation(), exclude=True)
 

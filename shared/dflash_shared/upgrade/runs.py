@@ -81,7 +81,8 @@ def _upgraded_settings(settings: Values) -> Values:
 
 def kept_on_resume(settings: Values, has_default_noise: bool) -> Values:
     """Return those of a run's recorded settings that hold wherever the resuming command is silent."""
-    return {name: settings[name] for name in (*_CHANGED_DEFAULTS, *(() if has_default_noise else _EARLIER_NOISE))}
+    names = (*_CHANGED_DEFAULTS, "strict_selector", *(() if has_default_noise else _EARLIER_NOISE))
+    return {name: settings[name] for name in names}
 
 
 def _was_uncorrected(settings: Values) -> bool:
@@ -138,8 +139,7 @@ def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str
         newer = settings.keys() - run["settings"].keys()
         if (settings["train_vocab"], today["train_vocab"]) == (0, 32_768):  # its default in format 1, and today's
             newer.add("train_vocab")
-        if settings["muon_momentum"] == _ADDED_SETTINGS["muon_momentum"]:
-            newer.add("muon_momentum")
+        newer |= {key for key in ("muon_momentum", "strict_selector") if settings[key] == _ADDED_SETTINGS[key]}
         if _EARLIER_NOISE.items() <= settings.items() and not given & {"noise_start", "noise_end"}:
             newer |= _EARLIER_NOISE.keys()
         if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:

@@ -1,4 +1,4 @@
-"""The defaults that follow a run's length: the noise level and Muon's momentum."""
+"""The defaults that follow a run's length or kind: the noise level, Muon's momentum and the strict selector."""
 
 import shutil
 
@@ -69,29 +69,37 @@ def test_only_a_short_run_gets_less_momentum(store):
     assert resolved(store, optimizer="muon", steps=10, muon_momentum=0.95).muon_momentum == 0.95
 
 
-EARLIER = {"optimizer": "muon", "noise_start": 0.05, "muon_momentum": 0.95}
+def test_the_selector_is_strict_also_under_the_config_of_another_kind(store, tmp_path):
+    train("run", store=store.path, out=tmp_path / "dflash", steps=1, **SMALL_DRAFTER)
+    notes = train.notes("run", config=tmp_path / "dflash/config.toml", out=tmp_path / "dflash2", drafter="dflash2")
+    assert read_toml(str(tmp_path / "dflash2/config.toml"))["strict_selector"] and "no effect" not in notes
+
+
+EARLIER = {"noise_start": 0.05, "muon_momentum": 0.95, "no_strict_selector": True}
 
 
 def test_a_run_with_the_earlier_defaults_resumes_with_them(store, tmp_path):
     flags = SMALL_DRAFTER | {"store": store.path, "out": tmp_path / "run", "steps": 4, "checkpoint_every": 2}
+    flags |= {"optimizer": "muon", "drafter": "dflash2"}
     train("run", **flags | EARLIER)
     unbroken = results(tmp_path / "run")
     record = unsealed((tmp_path / "run/run.json").read_bytes())
     del record["continuation"]["has_default_noise"]
     (tmp_path / "run/run.json").write_text(sealed(record))
     shutil.rmtree(tmp_path / "run/checkpoints/step-0000004")
-    train("run", **flags | {"optimizer": "muon"})
+    train("run", **flags)
     assert results(tmp_path / "run") == unbroken
 
 
 def test_a_sweep_with_the_earlier_defaults_keeps_its_runs(store, tmp_path):
     def planned(record, text):
-        (tmp_path / "sweep.toml").write_text(f'[base]\nstore = "{store.path}"\nsteps = 40\n{text}')
+        (tmp_path / "sweep.toml").write_text(f'[base]\nstore = "{store.path}"\nsteps = 40\ndrafter = "dflash2"\n{text}')
         record, (job,) = plan(read_sweep(str(tmp_path / "sweep.toml")), "out", record)
         return record, job
 
-    record, earlier = planned(None, "noise_start = 0.05\nmuon_momentum = 0.95")
+    record, earlier = planned(None, "noise_start = 0.05\nmuon_momentum = 0.95\nstrict_selector = false")
     del record.known[earlier.run.name]["settings"]["causal_sliding"]  # which no earlier release had
     _, again = planned(record, "")
     assert (again.run.name, again.train.noise_start, again.train.muon_momentum) == (earlier.run.name, 0.05, 0.95)
+    assert again.train.strict_selector is False
     assert planned(record, "noise_start = 0.1")[1].run.name != earlier.run.name

@@ -171,6 +171,8 @@ def write_config(run: Path, settings: ResolvedSettings) -> None:
             unused.add("sample_from_anchor")
     if settings.init:
         unused.add("local_start")
+    if settings.drafter != "dflash2":
+        unused.add("strict_selector")
     values = settings.model_dump(mode="json", exclude_none=True, exclude=unused)
     write_atomically(run / SETTINGS_FILE, tomli_w.dumps({"format_version": CONFIG_VERSION} | values))
 

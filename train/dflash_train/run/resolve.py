@@ -206,7 +206,7 @@ def _defaults(asked: TrainSettings, selection: Selection) -> dict[str, Any]:
     if needed > budget:
         with_headroom = usual * math.ceil(1.25 * needed / usual)  # sequences differ, and are not quite full
         budget = max(budget, min(with_headroom, _MAX_DEFAULT_BUDGET))
-    return defaults | {"token_budget": budget, "muon_momentum": MOMENTUM}
+    return defaults | {"token_budget": budget, "muon_momentum": MOMENTUM, "strict_selector": asked.drafter == "dflash2"}
 
 
 def layer_sizes(asked: TrainSettings, target: TargetInfo) -> dict[str, Any]:
