@@ -11,8 +11,8 @@ are run, for both targets, which takes about twelve hours of one core. The same 
     serve    each recipe's first seed in llama.cpp, with four speculative tokens, one thread and one request at a time
     tables   a table for each target, and the chart of noise against epochs
 
-The baseline also trains for as long as DSpark took, and both are also served with a draft vocabulary. Seconds a step
-are CPU time: the median of 20 steps that the variants take in turn.
+Drafters are served in bfloat16, with a draft vocabulary of 4,096 tokens. Seconds a step are CPU time: the median of 20
+steps that the variants take in turn.
 """
 
 import argparse
@@ -42,9 +42,8 @@ from support.processes import BIN
 STUDIES = ROOT / "docs/studies"
 STAGES = ("bed", "sweeps", "layers", "serve", "tables")
 PILOT_LAYERS = {"135M": "1,4,8,11,14,17,20,23,25,26,27,28", "360M": "1,4,8,12,15,19,22,25,27,28,29,30"}
-LONGER = "baseline, equal time"
 DRAFT_VOCAB = 4096
-SERVED = [("baseline", None), ("defaults", None), (LONGER, None), (LONGER, DRAFT_VOCAB), ("DSpark", DRAFT_VOCAB)]
+SERVED = ("baseline", "defaults", "DSpark")  # llama.cpp has no DSpine
 TIMED_STEPS = 20
 
 
@@ -96,8 +95,8 @@ def first_run(variant):
     return Path("recipe/runs", planned[variant]["runs"][0]["name"])
 
 
-def costs_file(name, vocab):
-    return Path(f"served/{name.replace(', ', '-').replace(' ', '-')}-{vocab or 'all'}.json")
+def costs_file(name):
+    return Path(f"served/{name}.json")
 
 
 def serve(target, options):
@@ -107,22 +106,15 @@ def serve(target, options):
             run("python", converter, folder, *more, outtype="bf16", outfile=file)
         return file
 
-    seconds, config = seconds_a_step(), first_run("baseline") / "config.toml"
-    steps = read_sweep(str(STUDIES / "recipe.toml")).variants[0].settings.steps
-    run(
-        "dflash-train", "run", config=config, out="longer", steps=round(steps * seconds["DSpark"] / seconds["baseline"])
-    )
-
     Path("served").mkdir(exist_ok=True)
     weights = snapshot_download(model_of(target), allow_patterns=["*.json", "model.safetensors", "*.txt"])
     engine = {"engine": "llama.cpp", "engine_path": options.llama_cpp / "build/bin/llama-server"}
     engine |= {"engine_args": "--threads 1", "model": to_gguf(weights, "served/target.gguf")}
-    load = {"store": "test", "concurrency": 1, "speculative_tokens": 4, "prompts": 6, "max_new_tokens": 64, "rounds": 2}
-    for name, vocab in SERVED:
-        if not (file := costs_file(name, vocab)).exists():
-            export, flags = file.with_suffix(""), {"draft_vocab": vocab} if vocab else {}
-            run("dflash-train", "export", "longer" if name == LONGER else first_run(name), out=export,
-                engine="llama.cpp", **flags)  # fmt: skip
+    load = {"store": "test", "concurrency": 1, "speculative_tokens": 4, "prompts": 6, "max_new_tokens": 64, "rounds": 3}
+    for name in SERVED:
+        if not (file := costs_file(name)).exists():
+            export = file.with_suffix("")
+            run("dflash-train", "export", first_run(name), out=export, engine="llama.cpp", draft_vocab=DRAFT_VOCAB)
             drafter = to_gguf(export, f"{export}.gguf", "--target-model-dir", weights)
             run("dflash-train", "bench", export, engine_drafter=drafter, out=file, **engine, **load)
 
@@ -140,16 +132,16 @@ def with_margin(row, key, sign=""):
     return "" if row[key] is None else f"{row[key]:{sign}.3f} ± {row[key + '_high'] - row[key]:.3f}"
 
 
-def speed_up(name, vocab):
-    if not costs_file(name, vocab).exists():
+def speed_up(name):
+    if not costs_file(name).exists():
         return ""
-    (ours,) = [row for row in json.loads(costs_file(name, vocab).read_text())["results"] if row["shape"]]
+    (ours,) = [row for row in json.loads(costs_file(name).read_text())["results"] if row["shape"]]
     return "{:.2f} ({:.2f} to {:.2f})".format(ours["speed_up"], *ours["interval"])
 
 
 def tables(target, _options):
-    print(f"\n| {target} | Seeds | Acceptance length | Gain | Maths | Code | Seconds a step | Speed-up | Pruned |")
-    print("|---" * 9 + "|")
+    print(f"\n| {target} | Seeds | Acceptance length | Gain | Maths | Code | Seconds a step | Speed-up |")
+    print("|---" * 8 + "|")
     lengths, seconds = lengths_in("recipe"), seconds_a_step()
     baseline = lengths["baseline"][None]["value"]
     for name, rows in lengths.items():
@@ -159,23 +151,19 @@ def tables(target, _options):
             gain = f"{both['difference'] / baseline:+.1%} ± {100 * margin / baseline:.1f}"
         cells = [name, both["seeds"], with_margin(both, "value"), gain]
         cells += [f"{rows[source]['value']:.3f}" for source in ("maths", "code")]
-        cells += [f"{seconds[name]:.2f}", speed_up(name, None), speed_up(name, DRAFT_VOCAB)]
+        cells += [f"{seconds[name]:.2f}", speed_up(name)]
         print("| " + " | ".join(map(str, cells)) + " |")
-    if Path("longer").exists():
-        length = train.json("eval", "longer", store="test", limit=120, precision="bfloat16")["acceptance_length"]
-        cells = [LONGER, 1, f"{length:.3f}", f"{length / baseline - 1:+.1%}", "", "", f"{seconds['baseline']:.2f}"]
-        print("| " + " | ".join(map(str, [*cells, speed_up(LONGER, None), speed_up(LONGER, DRAFT_VOCAB)])) + " |")
 
 
 def noise_gains(sweep):
     """The default noise's gain over none, in percent, as (epochs, gain, low, high) for each number of epochs."""
-    points = []
+    points = [(1, 0, 0, 0)]  # with no repeats, the default is no noise
     for name in lengths_in(sweep):
-        if name.endswith(", none"):
-            lengths = lengths_in(sweep, baseline=name)
-            # With no repeats the default is no noise, and the two variants share their runs.
-            none, default = lengths[name][None], lengths[name.replace("none", "default")][None]
-            shares = [100 * (default[f"difference{end}"] or 0) / none["value"] for end in ("", "_low", "_high")]
+        if name.endswith(", default"):
+            without = name.replace("default", "none")
+            lengths = lengths_in(sweep, baseline=without)
+            none, default = lengths[without][None], lengths[name][None]
+            shares = [100 * default[f"difference{end}"] / none["value"] for end in ("", "_low", "_high")]
             print(f"{name}: {none['seeds']} seeds, {none['value']:.3f} against {default['value']:.3f}, gain", shares)
             points.append((int(name.split(", ")[1]), *shares))
     return points
