@@ -47,9 +47,8 @@ def test_the_loss_and_its_gradients_equal_speculators(store, kind, options, loss
     theirs = speculator(kind, store, tmp_path, **options)
     start = load_drafter(tmp_path).drafter
     own = {"loss": "tv", "ce_share": 0.1} if loss == "mixed" else {}
-    asked = TrainSettings(
-        store=store.path, out="-", teacher="exact", weighting="decay", gamma=2.5, noise_start=0, **own
-    )
+    their_recipe = {"teacher": "exact", "weighting": "decay", "gamma": 2.5, "noise_start": 0, "strict_selector": False}
+    asked = TrainSettings(store=store.path, out="-", **their_recipe, **own)
     settings = resolve(asked, store, start.config)
     trainer, document = Trainer(store, settings, CPU, start=start), greedy_document(store)
     anchors = torch.arange(1, len(document.tokens) - 5)
