@@ -3,7 +3,7 @@
     python tests/bench/study.py --work FOLDER --llama-cpp TREE [--target 135M] [STAGE ...]
 
 TREE is a checkout of llama.cpp that is built natively in `build/`. Its converter needs sentencepiece. With no STAGE all
-are run, for both targets, which takes about twelve hours of one core. The same command again skips work that is done.
+are run, for both targets, which takes many hours of one core. The same command again skips work that is done.
 
     bed      the test bed, from bed.py, with a copy of its training store at 0.6 bits
     sweeps   rates, recipe, noise, noise-coded and, for the 360M, choices, from docs/studies/
