@@ -334,7 +334,7 @@ def test_the_other_readings_figure_is_that_of_a_config_which_states_it(learned, 
 @pytest.mark.slow
 def test_both_scales_of_the_embedding_are_scored_if_the_config_states_none(scaled_store, tmp_path):
     store = scaled_store
-    run = trained(store, tmp_path / "r", loss="ce", steps=150)
+    run = trained(store, tmp_path / "r", loss="ce", steps=300)
     config, _ = exported(run, tmp_path / "e")
     config["rms_norm_eps"] = 1e-6
     del config["dflash_config"]["input_embedding_scale"]
