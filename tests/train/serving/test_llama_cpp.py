@@ -49,7 +49,7 @@ def flags(weights, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["dflash", "dspark"])
 def test_a_reduced_vocabulary_and_short_drafts_are_served_as_eval_scores_them(flags, weights, kind, tmp_path):
     store = flags["store"]
-    train("run", config=ROOT / "docs/examples/demo.toml", store=store, out=tmp_path / "run", steps=30, drafter=kind)
+    train("run", config=ROOT / "docs/examples/demo.toml", store=store, out=tmp_path / "run", steps=60, drafter=kind)
     export = tmp_path / "drafter"
     train("export", tmp_path / "run", out=export, draft_vocab=48, engine="llama.cpp")
     file = to_gguf(tmp_path / "drafter.gguf", export, "--target-model-dir", weights)
