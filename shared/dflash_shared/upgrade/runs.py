@@ -46,8 +46,10 @@ _ADDED_SETTINGS: Values = {
     "muon_momentum": 0.95,
     "causal_sliding": True,
 }
+# The values above were also the defaults of these, after they had become settings.
+_ONCE_AS_ADDED = ("muon_momentum", "strict_selector")
 # An earlier release had another default for each of these, so the command that began a run may not give its value.
-_CHANGED_DEFAULTS = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id", "muon_momentum")
+_CHANGED_DEFAULTS = ("train_vocab", "muon_ns_steps", "local_start", "token_budget", "mask_token_id", *_ONCE_AS_ADDED)
 _EARLIER_NOISE: Values = {"noise_start": 0.05, "noise_end": 0.01, "noise_scale": "absolute"}  # whatever the epochs
 # In format 1, the sampled softmax of `--train-vocab` was importance-weighted only if this setting was true.
 _CORRECTION = "vocab_correction"
@@ -81,8 +83,7 @@ def _upgraded_settings(settings: Values) -> Values:
 
 def kept_on_resume(settings: Values, has_default_noise: bool) -> Values:
     """Return those of a run's recorded settings that hold wherever the resuming command is silent."""
-    names = (*_CHANGED_DEFAULTS, "strict_selector", *(() if has_default_noise else _EARLIER_NOISE))
-    return {name: settings[name] for name in names}
+    return {name: settings[name] for name in (*_CHANGED_DEFAULTS, *(() if has_default_noise else _EARLIER_NOISE))}
 
 
 def _was_uncorrected(settings: Values) -> bool:
@@ -139,7 +140,7 @@ def match_earlier_run(earlier: dict[str, Values], wanted: Values, given: set[str
         newer = settings.keys() - run["settings"].keys()
         if (settings["train_vocab"], today["train_vocab"]) == (0, 32_768):  # its default in format 1, and today's
             newer.add("train_vocab")
-        newer |= {key for key in ("muon_momentum", "strict_selector") if settings[key] == _ADDED_SETTINGS[key]}
+        newer |= {key for key in _ONCE_AS_ADDED if settings[key] == _ADDED_SETTINGS[key]}
         if _EARLIER_NOISE.items() <= settings.items() and not given & {"noise_start", "noise_end"}:
             newer |= _EARLIER_NOISE.keys()
         if run | {"settings": settings | {key: today[key] for key in newer - given}} == wanted:
